@@ -1,0 +1,1 @@
+//! The wire types, client and authentication of gpupowerd's API.

@@ -1,0 +1,1 @@
+//! What is read on this machine: the config, the node record, and Slurm's files and commands.

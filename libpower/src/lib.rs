@@ -2,4 +2,6 @@
 
 #![forbid(unsafe_code)]
 
+pub mod fit;
+pub mod topology;
 pub mod units;

@@ -1,0 +1,78 @@
+//! A topology as plain data that refers to domains by name. Nothing here is checked yet.
+
+use serde::{Deserialize, Serialize};
+
+use super::{DomainId, Topology};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Description {
+    pub domains: Vec<DomainDescription>,
+    pub nodes: Vec<NodeDescription>,
+}
+
+/// See [`super::Domain`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a domain object")]
+pub struct DomainDescription {
+    pub name: String,
+    pub limit_w: Option<f64>,
+    pub efficiency: f64,
+    pub parents: Vec<String>,
+    pub base_w: f64,
+    pub redundant: bool,
+    pub feed: Option<String>,
+}
+
+impl Default for DomainDescription {
+    fn default() -> Self {
+        DomainDescription {
+            name: String::new(),
+            limit_w: None,
+            efficiency: 1.0,
+            parents: Vec::new(),
+            base_w: 0.0,
+            redundant: false,
+            feed: None,
+        }
+    }
+}
+
+/// See [`super::Node`].
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a node object")]
+pub struct NodeDescription {
+    pub name: String,
+    pub parents: Vec<String>,
+    pub base_w: f64,
+    pub max_w: Option<f64>,
+    pub entry: u32,
+}
+
+impl From<Topology> for Description {
+    fn from(topology: Topology) -> Description {
+        let names = |ids: &[DomainId]| {
+            let name = |id: &DomainId| topology.domains[id.index()].name.clone();
+            ids.iter().map(name).collect()
+        };
+        let domains = topology.domains.iter().map(|domain| DomainDescription {
+            name: domain.name.clone(),
+            limit_w: domain.limit_w,
+            efficiency: domain.efficiency,
+            parents: names(&domain.parents),
+            base_w: domain.base_w,
+            redundant: domain.redundant,
+            feed: domain.feed.clone(),
+        });
+        let nodes = topology.nodes.into_iter().map(|node| NodeDescription {
+            parents: names(&node.parents),
+            name: node.name,
+            base_w: node.base_w,
+            max_w: node.max_w,
+            entry: node.entry,
+        });
+        Description {
+            domains: domains.collect(),
+            nodes: nodes.collect(),
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! What can be wrong with a description.
+
+use std::fmt;
+
+/// A position in a description.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Item {
+    Domain(usize),
+    Node(usize),
+}
+
+impl fmt::Display for Item {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Item::Domain(index) => write!(f, "domains[{index}]"),
+            Item::Node(index) => write!(f, "nodes[{index}]"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Problem {
+    #[error("the name is missing or empty; give one")]
+    NoName,
+    #[error("{name:?} is already defined at {first}; rename or remove one of them")]
+    Duplicate { name: String, first: Item },
+    #[error("parent {0:?} is not a domain; define it or correct the name")]
+    UnknownParent(String),
+    #[error("parent {0:?} is listed twice; list it once")]
+    RepeatedParent(String),
+    /// Each domain is followed by its parent, and the first is also the last.
+    #[error("cycle {}: a domain cannot supply itself; remove one of these links", .0.join(" -> "))]
+    Cycle(Vec<String>),
+    #[error("efficiency {0} is out of range; write a number above 0 and at most 1, such as 0.95")]
+    Efficiency(f64),
+    #[error("the {what} of {watts} W is out of range; write 0 W or more, up to 1000000 MW")]
+    Power { what: &'static str, watts: f64 },
+    #[error(
+        "the maximum load ({max_w} W) is below the base load ({base_w} W); it covers the whole node, so raise it"
+    )]
+    MaxBelowBase { max_w: f64, base_w: f64 },
+    #[error(
+        "too many paths lead from the nodes to this domain and others; remove domains that limit nothing"
+    )]
+    TooLarge,
+}
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{item}: {problem}")]
+pub struct Fault {
+    pub item: Item,
+    pub problem: Problem,
+}
+
+/// Every fault of a description; never empty.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{}", .0.iter().map(Fault::to_string).collect::<Vec<_>>().join("\n"))]
+pub struct Faults(pub Vec<Fault>);

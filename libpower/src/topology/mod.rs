@@ -1,0 +1,134 @@
+//! The power supply of a cluster: a DAG of domains over nodes, and the loads on it.
+
+mod description;
+mod fault;
+mod feed_loss;
+mod flow;
+pub(crate) mod grid;
+pub(crate) mod lists;
+mod loads;
+pub(crate) mod sum;
+mod validate;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+pub use description::{Description, DomainDescription, NodeDescription};
+pub use fault::{Fault, Faults, Item, Problem};
+pub(crate) use loads::tolerance;
+pub use loads::{Excess, Loads, round_down, round_up};
+
+use grid::Grid;
+
+macro_rules! id {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[serde(transparent)]
+        pub struct $name(pub u32);
+
+        impl $name {
+            pub fn index(self) -> usize {
+                self.0 as usize
+            }
+        }
+    };
+}
+
+id! {
+    /// A position in [`Topology::domains`].
+    DomainId
+}
+id! {
+    /// A position in [`Topology::nodes`].
+    NodeId
+}
+
+/// A feed, PDU, rack or power shelf.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Domain {
+    pub name: String,
+    /// Bounds the sum of `base_w` and what the children pass up.
+    pub limit_w: Option<f64>,
+    pub efficiency: f64,
+    pub parents: Vec<DomainId>,
+    /// Load that belongs to no node, such as a rack's switches.
+    pub base_w: f64,
+    /// The limit must also hold when any one other domain is lost.
+    pub redundant: bool,
+    /// Domains of one feed are lost together, and every limit must hold when they are.
+    pub feed: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Node {
+    pub name: String,
+    pub parents: Vec<DomainId>,
+    pub base_w: f64,
+    /// The whole node's charge, base load included, until it first reports.
+    pub max_w: Option<f64>,
+    /// Equal for nodes that are alike: those of one `[[nodes]]` entry, or of one DPS model.
+    pub entry: u32,
+}
+
+/// A validated topology.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(try_from = "Description", into = "Description")]
+pub struct Topology {
+    domains: Vec<Domain>,
+    nodes: Vec<Node>,
+    domain_ids: HashMap<String, DomainId>,
+    node_ids: HashMap<String, NodeId>,
+    grid: Arc<Grid>,
+}
+
+impl Topology {
+    pub fn domains(&self) -> &[Domain] {
+        &self.domains
+    }
+
+    pub fn nodes(&self) -> &[Node] {
+        &self.nodes
+    }
+
+    pub fn domain_id(&self, name: &str) -> Option<DomainId> {
+        self.domain_ids.get(name).copied()
+    }
+
+    pub fn node_id(&self, name: &str) -> Option<NodeId> {
+        self.node_ids.get(name).copied()
+    }
+
+    /// Each domain's limit; infinity where it has none.
+    pub fn limits(&self) -> Vec<f64> {
+        let limit = |domain: &Domain| domain.limit_w.unwrap_or(f64::INFINITY);
+        self.domains.iter().map(limit).collect()
+    }
+
+    /// Each node's base load.
+    pub fn base_loads(&self) -> Vec<f64> {
+        self.nodes.iter().map(|node| node.base_w).collect()
+    }
+
+    /// Every domain above a node, children before their parents.
+    pub fn ancestors(&self, node: NodeId) -> Vec<DomainId> {
+        self.grid.domains_above(self.grid.tap_of(node)).collect()
+    }
+
+    /// Whether a loss that this domain must survive would add to its load.
+    pub fn carries_failover(&self, domain: DomainId) -> bool {
+        self.grid.rows_of(domain).count() > 1
+    }
+
+    pub(crate) fn grid(&self) -> &Arc<Grid> {
+        &self.grid
+    }
+}
+
+impl PartialEq for Topology {
+    fn eq(&self, other: &Topology) -> bool {
+        self.domains == other.domains && self.nodes == other.nodes
+    }
+}

@@ -1,0 +1,198 @@
+//! From a description to a topology, or to all of its faults.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+
+use super::grid::Grid;
+use super::{
+    Description, Domain, DomainDescription, DomainId, Fault, Faults, Item, Node, NodeDescription,
+    NodeId, Problem, Topology,
+};
+
+const MOST_WATTS: f64 = 1e12;
+
+impl TryFrom<Description> for Topology {
+    type Error = Faults;
+
+    fn try_from(description: Description) -> Result<Topology, Faults> {
+        let mut check = Check::default();
+        let names = description.domains.iter().map(|domain| &domain.name);
+        check.domain_ids = check.index(names, Item::Domain, DomainId, DomainId::index);
+        let names = description.nodes.iter().map(|node| &node.name);
+        let node_ids = check.index(names, Item::Node, NodeId, NodeId::index);
+
+        let domains: Vec<Domain> = (description.domains.into_iter().enumerate())
+            .map(|(index, domain)| check.domain(Item::Domain(index), domain))
+            .collect();
+        let nodes: Vec<Node> = (description.nodes.into_iter().enumerate())
+            .map(|(index, node)| check.node(Item::Node(index), node))
+            .collect();
+        let depths = check.depths(&domains);
+        if !check.faults.is_empty() {
+            check.faults.sort_by_key(|fault| fault.item);
+            return Err(Faults(check.faults));
+        }
+        let grid = Grid::new(&domains, &nodes, &depths).map_err(|domain| {
+            Faults(vec![Fault {
+                item: Item::Domain(domain.index()),
+                problem: Problem::TooLarge,
+            }])
+        })?;
+        Ok(Topology {
+            domains,
+            nodes,
+            domain_ids: check.domain_ids,
+            node_ids,
+            grid: Arc::new(grid),
+        })
+    }
+}
+
+#[derive(Default)]
+struct Check {
+    domain_ids: HashMap<String, DomainId>,
+    faults: Vec<Fault>,
+    /// The last parents that were found good. Neighbours mostly have the same.
+    known_parents: (Vec<String>, Vec<DomainId>),
+}
+
+impl Check {
+    fn report(&mut self, item: Item, problem: Problem) {
+        self.faults.push(Fault { item, problem });
+    }
+
+    fn index<'a, Id: Copy>(
+        &mut self,
+        names: impl ExactSizeIterator<Item = &'a String>,
+        item: fn(usize) -> Item,
+        id: fn(u32) -> Id,
+        position: fn(Id) -> usize,
+    ) -> HashMap<String, Id> {
+        let mut ids = HashMap::with_capacity(names.len());
+        for (index, name) in names.enumerate() {
+            if name.trim().is_empty() {
+                self.report(item(index), Problem::NoName);
+                continue;
+            }
+            match ids.entry(name.clone()) {
+                Entry::Vacant(free) => {
+                    free.insert(id(index as u32));
+                }
+                Entry::Occupied(taken) => {
+                    let (name, first) = (name.clone(), item(position(*taken.get())));
+                    self.report(item(index), Problem::Duplicate { name, first });
+                }
+            }
+        }
+        ids
+    }
+
+    fn domain(&mut self, item: Item, domain: DomainDescription) -> Domain {
+        self.power(item, "limit", domain.limit_w);
+        self.power(item, "base load", Some(domain.base_w));
+        if !(domain.efficiency > 0.0 && domain.efficiency <= 1.0) {
+            self.report(item, Problem::Efficiency(domain.efficiency));
+        }
+        Domain {
+            name: domain.name,
+            limit_w: domain.limit_w,
+            efficiency: domain.efficiency,
+            parents: self.parents(item, domain.parents),
+            base_w: domain.base_w,
+            redundant: domain.redundant,
+            feed: domain.feed,
+        }
+    }
+
+    fn node(&mut self, item: Item, node: NodeDescription) -> Node {
+        let base_w = node.base_w;
+        self.power(item, "base load", Some(base_w));
+        self.power(item, "maximum load", node.max_w);
+        if let Some(max_w) = node.max_w.filter(|max_w| (0.0..base_w).contains(max_w)) {
+            self.report(item, Problem::MaxBelowBase { max_w, base_w });
+        }
+        Node {
+            name: node.name,
+            parents: self.parents(item, node.parents),
+            base_w,
+            max_w: node.max_w,
+            entry: node.entry,
+        }
+    }
+
+    fn power(&mut self, item: Item, what: &'static str, watts: Option<f64>) {
+        if let Some(watts) = watts.filter(|watts| !(0.0..=MOST_WATTS).contains(watts)) {
+            self.report(item, Problem::Power { what, watts });
+        }
+    }
+
+    /// The parents' ids, sorted.
+    fn parents(&mut self, item: Item, names: Vec<String>) -> Vec<DomainId> {
+        if names == self.known_parents.0 {
+            return self.known_parents.1.clone();
+        }
+        let mut ids = Vec::with_capacity(names.len());
+        for name in &names {
+            match self
+                .domain_ids
+                .get(name)
+                .map(|id| (*id, ids.binary_search(id)))
+            {
+                Some((id, Err(place))) => ids.insert(place, id),
+                Some(_) => self.report(item, Problem::RepeatedParent(name.clone())),
+                None => self.report(item, Problem::UnknownParent(name.clone())),
+            }
+        }
+        if ids.len() == names.len() {
+            self.known_parents = (names, ids.clone());
+        }
+        ids
+    }
+
+    /// Each domain's longest way up to a root. Reports the cycles.
+    fn depths(&mut self, domains: &[Domain]) -> Vec<u32> {
+        #[derive(Clone, Copy, PartialEq)]
+        enum Visit {
+            New,
+            OnPath,
+            InReportedCycle,
+            Done,
+        }
+        let mut visits = vec![Visit::New; domains.len()];
+        let mut depths = vec![0; domains.len()];
+        // An explicit stack, since a chain of domains can be deeper than the thread's.
+        let mut path = Vec::new();
+        for start in 0..domains.len() {
+            if visits[start] == Visit::New {
+                visits[start] = Visit::OnPath;
+                path.push((start, domains[start].parents.iter()));
+            }
+            while let Some((domain, unvisited)) = path.last_mut() {
+                let domain = *domain;
+                let Some(parent) = unvisited.next().map(|id| id.index()) else {
+                    let parents = domains[domain].parents.iter();
+                    depths[domain] = parents.map(|id| depths[id.index()] + 1).max().unwrap_or(0);
+                    visits[domain] = Visit::Done;
+                    path.pop();
+                    continue;
+                };
+                match visits[parent] {
+                    Visit::New => {
+                        visits[parent] = Visit::OnPath;
+                        path.push((parent, domains[parent].parents.iter()));
+                    }
+                    Visit::OnPath => {
+                        visits[parent] = Visit::InReportedCycle;
+                        let ring = path.iter().map(|step| step.0).skip_while(|d| *d != parent);
+                        let names = [domain].into_iter().chain(ring);
+                        let names = names.map(|d| domains[d].name.clone()).collect();
+                        self.report(Item::Domain(domain), Problem::Cycle(names));
+                    }
+                    Visit::InReportedCycle | Visit::Done => {}
+                }
+            }
+        }
+        depths
+    }
+}

@@ -1,1 +1,3 @@
 //! What is read on this machine: the config, the node record, and Slurm's files and commands.
+
+pub mod slurm_files;

@@ -3,5 +3,7 @@
 #![forbid(unsafe_code)]
 
 pub mod fit;
+pub mod gres;
+pub mod hostlist;
 pub mod topology;
 pub mod units;

@@ -1,0 +1,172 @@
+//! Reads slurm.conf, gres.conf and the files that they include.
+
+mod slurmd;
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
+
+use libpower::gres::document::{Document, Files, IncludeProblem};
+use libpower::gres::syntax::SourceFile;
+use libpower::gres::{DetectedGpu, NodeGpuConfig, OrderError, SlurmDevice};
+
+use slurmd::ParentSlurmd;
+
+const MAX_FILE_BYTES: u64 = 64 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum SlurmFileError {
+    #[error("cannot read {}: {source}", path.display())]
+    Unreadable { path: PathBuf, source: io::Error },
+    #[error("{}:{line}: {problem}; run `gpupower gres check`", path.display())]
+    Include {
+        path: PathBuf,
+        line: usize,
+        problem: IncludeProblem,
+    },
+}
+
+/// Reads a text file. Slurm takes any bytes in comments, so those that are no UTF-8 are replaced.
+pub fn read_source(path: &Path) -> Result<SourceFile, SlurmFileError> {
+    let path = path.to_owned();
+    match read_text(&path) {
+        Ok(text) => Ok(SourceFile { path, text }),
+        Err(source) => Err(SlurmFileError::Unreadable { path, source }),
+    }
+}
+
+fn read_text(path: &Path) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    File::open(path)?
+        .take(MAX_FILE_BYTES + 1)
+        .read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        return Err(io::Error::other("it is larger than 64 MiB"));
+    }
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+/// Included files on this machine.
+struct Disk<'a> {
+    folder: &'a Path,
+}
+
+impl Disk<'_> {
+    /// A copy of the configuration (a repository, or configless Slurm's cache) keeps the absolute
+    /// paths of the original, so a path that does not exist is also sought beside slurm.conf.
+    fn locate(&self, path: &Path) -> PathBuf {
+        if path.exists()
+            || path.is_relative()
+            || self.folder.is_absolute() && path.starts_with(self.folder)
+        {
+            return path.to_owned();
+        }
+        let parts: Vec<_> = path.components().collect();
+        (1..parts.len())
+            .map(|skipped| {
+                self.folder
+                    .join(parts[skipped..].iter().collect::<PathBuf>())
+            })
+            .find(|copy| copy.exists())
+            .unwrap_or_else(|| path.to_owned())
+    }
+}
+
+impl Files for Disk<'_> {
+    fn read(&self, path: &Path) -> Result<SourceFile, String> {
+        let path = self.locate(path);
+        if fs::metadata(&path).is_ok_and(|file| file.file_type().is_fifo()) {
+            return Err("it is a pipe".to_owned());
+        }
+        let text = read_text(&path).map_err(|error| error.to_string())?;
+        Ok(SourceFile { path, text })
+    }
+
+    fn identity(&self, path: &Path) -> PathBuf {
+        path.canonicalize().unwrap_or_else(|_| path.to_owned())
+    }
+
+    fn list(&self, folder: &Path) -> Vec<String> {
+        let folder = self.locate(&folder.join("."));
+        let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+        entries
+            .filter_map(|entry| entry.file_name().into_string().ok())
+            .collect()
+    }
+}
+
+/// slurm.conf and gres.conf, with their includes.
+#[derive(Debug)]
+pub struct SlurmFiles {
+    pub slurm_conf: Document,
+    /// Empty if there is no gres.conf.
+    pub gres_conf: Document,
+    /// Where gres.conf is, or would be.
+    pub gres_conf_path: PathBuf,
+}
+
+impl SlurmFiles {
+    /// Without `gres_conf`, the one beside slurm.conf is read if there is one.
+    pub fn load(slurm_conf: &Path, gres_conf: Option<&Path>) -> Result<SlurmFiles, SlurmFileError> {
+        let folder = slurm_conf.parent().unwrap_or(Path::new(""));
+        let disk = Disk { folder };
+        let slurm_conf = Document::load(read_source(slurm_conf)?, folder, None, &disk);
+        let gres_conf_path = gres_conf.map_or_else(|| folder.join("gres.conf"), Path::to_owned);
+        let gres_conf = match read_source(&gres_conf_path) {
+            Err(SlurmFileError::Unreadable { source, .. })
+                if gres_conf.is_none() && source.kind() == io::ErrorKind::NotFound =>
+            {
+                Document::default()
+            }
+            file => Document::load(file?, folder, slurm_conf.cluster_name.clone(), &disk),
+        };
+        Ok(SlurmFiles {
+            slurm_conf,
+            gres_conf,
+            gres_conf_path,
+        })
+    }
+}
+
+/// One node's GPUs as Slurm is configured to see them.
+#[derive(Clone, Debug)]
+pub struct NodeGres {
+    config: NodeGpuConfig,
+}
+
+impl NodeGres {
+    pub fn load(slurm_conf: &Path, node: &str) -> Result<NodeGres, SlurmFileError> {
+        let files = SlurmFiles::load(slurm_conf, None)?;
+        let faults = [&files.slurm_conf, &files.gres_conf].map(|file| &file.include_faults);
+        if let Some(fault) = faults.into_iter().flatten().next() {
+            return Err(SlurmFileError::Include {
+                path: fault.statement.file.path.clone(),
+                line: fault.statement.line,
+                problem: fault.problem.clone(),
+            });
+        }
+        let dynamic_gres = || ParentSlurmd.dynamic_gres();
+        let mut config =
+            NodeGpuConfig::new(&files.slurm_conf, &files.gres_conf, node, dynamic_gres);
+        if let Ok(text) = read_text(&slurm_conf.with_file_name("fake_gpus.conf")) {
+            config = config.with_fake_gpus(&text);
+        }
+        Ok(NodeGres { config })
+    }
+
+    /// Whether the node has shards or MPS.
+    pub fn shares_gpus(&self) -> bool {
+        self.config.shares_gpus()
+    }
+
+    /// Element i is what Slurm's index i means; `None` is a device that is none of these GPUs.
+    ///
+    /// `detected` must hold all of the node's GPUs.
+    pub fn device_order(
+        &self,
+        detected: &[DetectedGpu],
+    ) -> Result<Vec<Option<SlurmDevice>>, OrderError> {
+        self.config.device_order(detected, &ParentSlurmd)
+    }
+}

@@ -1,0 +1,177 @@
+//! A configuration file with everything that it includes.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::syntax::{SourceFile, Statement, statements};
+
+/// Bounds on files that include each other many times over without a loop.
+const MAX_INCLUDES: usize = 20_000;
+const MAX_DEPTH: usize = 64;
+const MAX_BYTES: usize = 64 << 20;
+
+/// Where included files come from.
+pub trait Files {
+    /// The file that an `Include` names, or why it cannot be read.
+    fn read(&self, path: &Path) -> Result<SourceFile, String>;
+
+    /// A name that is the same for every path to one file.
+    fn identity(&self, path: &Path) -> PathBuf {
+        path.to_owned()
+    }
+
+    /// The names in a folder.
+    fn list(&self, folder: &Path) -> Vec<String>;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum IncludeProblem {
+    #[error("Include does not expand wildcards")]
+    Glob {
+        /// The paths that a shell would have given, as they would be written.
+        matches: Vec<String>,
+    },
+    #[error("the included file {} cannot be read: {why}", path.display())]
+    Unreadable { path: PathBuf, why: String },
+    #[error("Include loop: {} is already being read, so the files include each other forever", .0.display())]
+    Loop(PathBuf),
+    #[error("the files include too much, or too deeply")]
+    TooMuch,
+    #[error("Include knows only the modifier %c, and only after ClusterName is set")]
+    Modifier,
+}
+
+#[derive(Clone, Debug)]
+pub struct IncludeFault {
+    pub statement: Statement,
+    pub problem: IncludeProblem,
+}
+
+/// The statements of a file and its includes, in the order that Slurm reads them.
+#[derive(Clone, Debug, Default)]
+pub struct Document {
+    pub statements: Vec<Statement>,
+    pub include_faults: Vec<IncludeFault>,
+    /// In lower case, as `%c` gives it.
+    pub cluster_name: Option<String>,
+}
+
+impl Document {
+    /// Relative includes start from `folder`, which is slurm.conf's for both files.
+    pub fn load(
+        root: SourceFile,
+        folder: &Path,
+        cluster_name: Option<String>,
+        files: &dyn Files,
+    ) -> Document {
+        let mut loader = Loader {
+            document: Document {
+                cluster_name,
+                ..Document::default()
+            },
+            folder,
+            files,
+            open: Vec::new(),
+            includes: 0,
+            bytes: 0,
+            gave_up: false,
+        };
+        loader.add(root);
+        loader.document
+    }
+}
+
+struct Loader<'a> {
+    document: Document,
+    folder: &'a Path,
+    files: &'a dyn Files,
+    open: Vec<PathBuf>,
+    includes: usize,
+    bytes: usize,
+    gave_up: bool,
+}
+
+/// The path of an `Include` line, which must start in the first column.
+pub fn include_path(text: &str) -> Option<&str> {
+    let (word, rest) = text.split_once(|c: char| c.is_ascii_whitespace())?;
+    let path = rest.split_ascii_whitespace().next()?;
+    word.eq_ignore_ascii_case("include").then_some(path)
+}
+
+impl Loader<'_> {
+    fn add(&mut self, file: SourceFile) {
+        self.bytes += file.text.len();
+        self.open.push(self.files.identity(&file.path));
+        for statement in statements(&Arc::new(file)) {
+            let Some(path) = include_path(&statement.text) else {
+                let first = statement.pairs().next();
+                if let Some(name) = first.filter(|pair| pair.is("ClusterName")) {
+                    self.document.cluster_name = Some(name.value.to_lowercase());
+                }
+                self.document.statements.push(statement);
+                continue;
+            };
+            if self.gave_up {
+                continue;
+            }
+            if let Err(problem) = self.include(path) {
+                self.gave_up |=
+                    matches!(problem, IncludeProblem::Loop(_) | IncludeProblem::TooMuch);
+                let fault = IncludeFault { statement, problem };
+                self.document.include_faults.push(fault);
+            }
+        }
+        self.open.pop();
+    }
+
+    fn include(&mut self, written: &str) -> Result<(), IncludeProblem> {
+        let written = match &self.document.cluster_name {
+            Some(name) => written.replace("%c", name),
+            None => written.to_owned(),
+        };
+        if written.contains('%') {
+            return Err(IncludeProblem::Modifier);
+        }
+        if !written.contains('*') {
+            return self.include_file(&written);
+        }
+        // Reading what was meant spares the reader findings about nodes that seem undefined.
+        let matches = self.glob(&written);
+        for path in &matches {
+            let _ = self.include_file(path);
+        }
+        Err(IncludeProblem::Glob { matches })
+    }
+
+    fn include_file(&mut self, written: &str) -> Result<(), IncludeProblem> {
+        self.includes += 1;
+        if self.includes > MAX_INCLUDES || self.bytes > MAX_BYTES || self.open.len() > MAX_DEPTH {
+            return Err(IncludeProblem::TooMuch);
+        }
+        let path = self.folder.join(written);
+        let file =
+            (self.files.read(&path)).map_err(|why| IncludeProblem::Unreadable { path, why })?;
+        if self.open.contains(&self.files.identity(&file.path)) {
+            return Err(IncludeProblem::Loop(file.path));
+        }
+        self.add(file);
+        Ok(())
+    }
+
+    fn glob(&self, written: &str) -> Vec<String> {
+        let (folder, pattern) = written.split_at(written.rfind('/').map_or(0, |slash| slash + 1));
+        let Some((head, tail)) = pattern.split_once('*') else {
+            return Vec::new();
+        };
+        let mut names = self.files.list(&self.folder.join(folder));
+        names.retain(|name| {
+            let path = self.folder.join(folder).join(name);
+            name.strip_prefix(head)
+                .is_some_and(|rest| rest.ends_with(tail))
+                && !name.starts_with('.')
+                && !self.open.contains(&self.files.identity(&path))
+        });
+        names.sort();
+        names.iter().map(|name| format!("{folder}{name}")).collect()
+    }
+}

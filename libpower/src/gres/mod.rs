@@ -1,0 +1,16 @@
+//! Slurm's GPU configuration: what it means, and what is wrong with it.
+
+pub mod config;
+mod detected;
+pub mod document;
+mod merge;
+mod model;
+mod order;
+pub mod spec;
+pub mod syntax;
+mod version;
+
+pub use detected::{DetectedGpu, DetectedSlice};
+pub use model::GpuModel;
+pub use order::{NodeGpuConfig, OrderError, SlurmDevice, Slurmd};
+pub use version::{SlurmVersion, VersionError};

@@ -1,0 +1,55 @@
+//! Slurm's release numbers.
+
+use std::fmt;
+use std::str::FromStr;
+
+/// A release such as 24.11.5.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SlurmVersion {
+    pub year: u8,
+    pub month: u8,
+    pub patch: u8,
+}
+
+impl SlurmVersion {
+    /// The newest release whose rules are known here.
+    pub const NEWEST: SlurmVersion = SlurmVersion::new(26, 5, 0);
+
+    pub const fn new(year: u8, month: u8, patch: u8) -> SlurmVersion {
+        SlurmVersion { year, month, patch }
+    }
+
+    pub fn at_least(self, year: u8, month: u8) -> bool {
+        (self.year, self.month) >= (year, month)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0:?} is not a Slurm version; write one such as 24.11 or 24.11.5")]
+pub struct VersionError(String);
+
+impl FromStr for SlurmVersion {
+    type Err = VersionError;
+
+    /// Also reads what `slurmd -V` prints and package versions: `slurm-wlm 22.05.8`, `24.11.5-1`.
+    fn from_str(text: &str) -> Result<Self, VersionError> {
+        let numbers = text.trim_start_matches(|c: char| !c.is_ascii_digit());
+        let mut parts = numbers
+            .split(|c: char| !c.is_ascii_digit())
+            .map(|part| part.parse::<u8>().ok());
+        match (parts.next().flatten(), parts.next().flatten()) {
+            (Some(year @ 14..), Some(month @ 1..=12)) => Ok(SlurmVersion {
+                year,
+                month,
+                patch: parts.next().flatten().unwrap_or(0),
+            }),
+            _ => Err(VersionError(text.to_owned())),
+        }
+    }
+}
+
+impl fmt::Display for SlurmVersion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{:02}.{}", self.year, self.month, self.patch)
+    }
+}

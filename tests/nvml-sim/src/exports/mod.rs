@@ -1,0 +1,17 @@
+//! NVML's functions, by subject.
+
+/// Exports functions under their C names. A body is a closure that gets that name, for faults.
+macro_rules! export {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) = |$call:pat_param| $body:expr;)*) => {$(
+        #[unsafe(no_mangle)]
+        extern "C" fn $name($($argument: $type),*) -> u32 {
+            let $call = stringify!($name);
+            $body
+        }
+    )*};
+}
+
+mod inventory;
+mod mig;
+mod power;
+mod profiles;

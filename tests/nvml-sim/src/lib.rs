@@ -1,0 +1,14 @@
+//! A simulated `libnvidia-ml.so`, with state shared between processes.
+//!
+//! A process is on the node that `SLURMD_NODENAME` names. Everything else is found beside the
+//! library's own file: `events.log`, and the state in `nodes/NAME/`.
+
+mod abi;
+mod client;
+mod control;
+mod events;
+mod exports;
+mod fault;
+mod gpu;
+mod model;
+mod node;

@@ -1,0 +1,293 @@
+"""The tests' side of the simulated NVML in tests/nvml-sim."""
+
+import ctypes
+import json
+import uuid
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+from rig.layout import Node
+from rig.paths import built
+
+PROFILE_IDS = {
+    "MAX_P": 0,
+    "MAX_Q": 1,
+    "NETWORK": 4,
+    "BALANCED": 5,
+    "LLM_INFERENCE": 6,
+    "LLM_TRAINING": 7,
+    "HPC": 13,
+}
+PROFILE_NAMES = {number: name for name, number in PROFILE_IDS.items()}
+
+
+class Library(Enum):
+    """A driver generation, as the prefix of the symbols that it lacks."""
+
+    CURRENT = None
+    NO_UPDATE_CALL = b"nvmlDeviceWorkloadPowerProfileUpdateProfiles_v1"
+    NO_PROFILES = b"nvmlDeviceWorkloadPowerProfile"
+
+
+@dataclass(frozen=True)
+class Fault:
+    effect: object
+    # Parts of the names of the NVML functions that it strikes; "$" marks the end. Empty means all.
+    calls: Sequence[str] = ()
+
+    def on(self, *calls: str) -> "Fault":
+        return replace(self, calls=calls)
+
+    @staticmethod
+    def error(code: int) -> "Fault":
+        return Fault({"error": code})
+
+    @staticmethod
+    def delay(seconds: float) -> "Fault":
+        return Fault({"delay_ms": round(seconds * 1000)})
+
+    @staticmethod
+    def hang() -> "Fault":
+        """Blocks until the node's faults are cleared."""
+        return Fault("hang")
+
+    @staticmethod
+    def crash() -> "Fault":
+        return Fault("abort")
+
+    @staticmethod
+    def ignored_writes() -> "Fault":
+        """Writes report success and change nothing."""
+        return Fault("ignore").on(*WRITES)
+
+    @staticmethod
+    def lost_gpu() -> "Fault":
+        return Fault.error(15).on("nvmlDevice")
+
+    @staticmethod
+    def no_permission() -> "Fault":
+        return Fault.error(4).on(*WRITES)
+
+    @staticmethod
+    def no_driver() -> "Fault":
+        return Fault.error(9).on("nvmlInit")
+
+    @staticmethod
+    def no_energy_counter() -> "Fault":
+        return Fault.error(3).on("GetTotalEnergyConsumption")
+
+    @staticmethod
+    def no_limit_getter() -> "Fault":
+        """The enforced limit and the range can still be read."""
+        return Fault.error(3).on("GetPowerManagementLimit$")
+
+
+WRITES = ("Set", "Clear", "Update")
+
+
+@dataclass(frozen=True)
+class GpuState:
+    node: str
+    index: int
+    uuid: str
+    minor: int
+    name: str
+    slice_uuids: list[str]
+    min_w: float
+    max_w: float
+    limit_w: float
+    enforced_limit_w: float
+    draw_w: float
+    energy_j: float
+    throttled_s: float
+    persistence: bool
+    # NVML's names, in the order of their ids.
+    requested_profiles: list[str]
+    enforced_profiles: list[str]
+
+
+@dataclass(frozen=True)
+class Event:
+    time_us: int
+    node: str
+    pid: int
+    cause: Literal["nvml", "test", "unload", "reboot", "install"]
+    what: Literal["limit_w", "profiles", "persistence", "load", "fault"]
+    uuid: str
+    # A limit is None while its GPU is not installed. A load's `new` is the hook's
+    # SLURM_SCRIPT_CONTEXT, if a hook loaded the library, and a fault's is the call it struck.
+    old: Any
+    new: Any
+
+
+@cache
+def _control_library() -> ctypes.CDLL:
+    return ctypes.CDLL(str(built("libnvml_sim.so")))
+
+
+def _milliwatts(watts: float) -> int:
+    return round(watts * 1000)
+
+
+def _names(ids: Iterable[int]) -> list[str]:
+    return [PROFILE_NAMES[number] for number in ids]
+
+
+def _uuid(prefix: str, *seed: object) -> str:
+    return f"{prefix}-{uuid.uuid5(uuid.NAMESPACE_OID, repr(seed))}"
+
+
+class Gpus:
+    """The simulated GPUs of a cluster. A GPU is named by its node and its NVML index."""
+
+    def __init__(self, folder: Path, nodes: Iterable[Node], library: Library) -> None:
+        self._folder = folder
+        self._installs: dict[str, int] = {}
+        self._found: dict[str, list[GpuState]] = {}
+        self.library = folder / "libnvidia-ml.so.1"
+        folder.mkdir()
+        image = built("libnvml_sim.so").read_bytes()
+        if library.value:
+            # Renamed in the symbol table, the functions are absent for dlsym.
+            image = image.replace(library.value, b"gone" + library.value[4:])
+        self.library.write_bytes(image)
+        for node in nodes:
+            self.install(node)
+
+    def install(self, node: Node) -> None:
+        """Gives a node new GPUs with new UUIDs, as swapping its tray does."""
+        tray = self._installs[node.name] = self._installs.get(node.name, 0) + 1
+        identities = [
+            {
+                "model": gpu.model,
+                "uuid": _uuid("GPU", node.name, tray, minor),
+                "minor": minor,
+                "slices": [
+                    {
+                        "uuid": _uuid("MIG", node.name, tray, minor, instance),
+                        "profile": profile,
+                        "gpu_instance": instance,
+                    }
+                    for instance, profile in enumerate(gpu.slices, 1)
+                ],
+            }
+            for gpu, minor in zip(node.gpus, node.minors(), strict=True)
+        ]
+        self._control(node.name, {"install": {"driver": node.driver, "gpus": identities}})
+        for index, gpu in enumerate(node.gpus):
+            if gpu.persistence or gpu.limit_w is not None:
+                self.set(node.name, index, persistence=True, limit_w=gpu.limit_w)
+        self.remember(node.name)
+
+    def on(self, node: str) -> list[GpuState]:
+        return self._control(node, "read")
+
+    def all(self) -> list[GpuState]:
+        return [gpu for node in self._installs for gpu in self.on(node)]
+
+    def by_minor(self, node: str, minor: int) -> GpuState:
+        """The GPU behind /dev/nvidia<minor>."""
+        return {gpu.minor: gpu for gpu in self.on(node)}[minor]
+
+    def set(
+        self,
+        node: str,
+        index: int,
+        *,
+        limit_w: float | None = None,
+        profiles: Iterable[str] | None = None,
+        persistence: bool | None = None,
+        demand_w: float | None = None,
+    ) -> None:
+        """Acts as another writer. `demand_w` is the draw without a limit, at first the maximum."""
+        changes: list[object] = []
+        if persistence is not None:
+            changes.append({"persistence": persistence})
+        if limit_w is not None:
+            changes.append({"limit_mw": _milliwatts(limit_w)})
+        if profiles is not None:
+            changes.append({"profiles": sum(1 << PROFILE_IDS[name] for name in profiles)})
+        if demand_w is not None:
+            changes.append({"demand_mw": _milliwatts(demand_w)})
+        self._change(node, index, *changes)
+
+    def set_out_of_band_limit(self, node: str, index: int, limit_w: float | None) -> None:
+        """Acts as the BMC, whose limit shows only in the enforced one."""
+        limit_mw = None if limit_w is None else _milliwatts(limit_w)
+        self._change(node, index, {"out_of_band_limit_mw": limit_mw})
+
+    def reset_counters(self, node: str, index: int) -> None:
+        self._change(node, index, "reset_counters")
+
+    def reboot(self, node: str) -> None:
+        """Resets settings and counters. `Cluster.reboot` also restarts the node's daemons."""
+        self._control(node, "reboot")
+        self.remember(node)
+
+    def inject(
+        self,
+        node: str,
+        fault: Fault,
+        *,
+        gpu: int | None = None,
+        after: int = 0,
+        times: int | None = None,
+    ) -> None:
+        """Lets `after` matching calls pass, then strikes `times` of them, or all."""
+        rule = {"effect": fault.effect, "calls": fault.calls}
+        self._control(node, {"inject": {**rule, "gpu": gpu, "after": after, "times": times}})
+
+    def clear_faults(self, node: str | None = None) -> None:
+        for name in [node] if node else self._installs:
+            self._control(name, "clear_faults")
+
+    def events(self) -> list[Event]:
+        """Everything that has happened on any node, in order."""
+        self.all()  # Logs what a killed client left undone.
+        *lines, _unfinished = (self._folder / "events.log").read_text().split("\n")
+        events = [Event(**json.loads(line)) for line in dict.fromkeys(lines)]
+        return [
+            replace(it, old=_names(it.old), new=_names(it.new)) if it.what == "profiles" else it
+            for it in events
+        ]
+
+    def writes(self) -> list[Event]:
+        """The settings written through NVML, even those that changed nothing."""
+        return [event for event in self.events() if event.cause == "nvml" and event.uuid]
+
+    def loads(self) -> list[Event]:
+        return [event for event in self.events() if event.what == "load"]
+
+    def remember(self, node: str) -> None:
+        """Makes the node's present settings count as "as found"."""
+        self._found[node] = self.on(node)
+
+    def changes(self, settings: Sequence[str]) -> list[str]:
+        """Describes each of these GpuState fields that is not as found."""
+        return [
+            f"{node} GPU {now.index}: {name} is {getattr(now, name)}, was {getattr(then, name)}"
+            for node, found in self._found.items()
+            for then, now in zip(found, self.on(node), strict=True)
+            for name in settings
+            if getattr(then, name) != getattr(now, name)
+        ]
+
+    def _change(self, node: str, index: int, *changes: object) -> None:
+        self._control(node, {"change": {"gpu": index, "changes": changes}})
+
+    def _control(self, node: str, command: object) -> list[GpuState]:
+        request = json.dumps([{"root": str(self._folder), "node": node}, command])
+        reply = ctypes.create_string_buffer(1 << 16)
+        if code := _control_library().nvmlSimControl(request.encode(), reply, len(reply)):
+            raise RuntimeError(f"the simulator answered {request} with NVML error {code}")
+        answer = json.loads(reply.value)
+        if "error" in answer:
+            raise RuntimeError(f"the simulator refused {request}: {answer['error']}")
+        for gpu in answer["gpus"]:
+            for key in ("requested_profiles", "enforced_profiles"):
+                gpu[key] = _names(gpu[key])
+        return [GpuState(node=node, **gpu) for gpu in answer["gpus"]]

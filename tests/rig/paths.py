@@ -1,0 +1,16 @@
+"""Where the rig finds what it runs."""
+
+import os
+from pathlib import Path
+
+REPOSITORY = Path(__file__).resolve().parents[2]
+EXAMPLES = REPOSITORY / "slurm-conf-examples"
+BINARIES = Path(os.environ.get("GPUPOWER_BINARIES", REPOSITORY / "target/debug")).resolve()
+SLURM_ROOT = Path(os.environ.get("GPUPOWER_SLURM_ROOT", "/")).resolve()
+
+
+def built(name: str) -> Path:
+    path = BINARIES / name
+    if not path.exists():
+        raise FileNotFoundError(f"{path} is missing: run `cargo build --workspace`")
+    return path

@@ -1,0 +1,89 @@
+"""Process 1 of a sandbox: makes its mounts and network, then lives until its input closes.
+
+Usage: sandbox_init.py ROOT FOLDER. FOLDER/etc is laid over /etc, and FOLDER/dev becomes /dev.
+"""
+
+import ctypes
+import fcntl
+import os
+import signal
+import socket
+import struct
+import sys
+from pathlib import Path
+
+MS_BIND_RECURSIVE = 0x5000
+SIOCSIFFLAGS = 0x8914
+SIOCSIFADDR = 0x8916
+IFF_UP = 1
+REAL_ETC = Path("/run/real-etc")
+REAL_DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
+
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+def mount(source: Path | str, target: Path, kind: str = "", options: str = "") -> None:
+    """Mounts a new file system of that kind, or else binds the source."""
+    flags = 0 if kind else MS_BIND_RECURSIVE
+    if libc.mount(os.fsencode(source), bytes(target), kind.encode(), flags, options.encode()):
+        raise OSError(ctypes.get_errno(), f"cannot mount {source} on {target}")
+
+
+def inside(root: Path, path: Path) -> Path:
+    return root / path.relative_to("/")
+
+
+def mount_etc(root: Path, etc: Path) -> None:
+    """Links in whatever `etc` lacks, because the real /etc must not gain even a mount point."""
+    inside(root, REAL_ETC).mkdir()
+    mount(root / "etc", inside(root, REAL_ETC))
+    for entry in (root / "etc").iterdir():
+        if not (etc / entry.name).exists():
+            target = entry.readlink() if entry.is_symlink() else REAL_ETC / entry.name
+            (etc / entry.name).symlink_to(target)
+    mount(etc, root / "etc")
+
+
+def mount_dev(root: Path, dev: Path) -> None:
+    for name in REAL_DEVICES:
+        (dev / name).touch()
+        mount(Path("/dev", name), dev / name)
+    for name, kind, options in (("pts", "devpts", "ptmxmode=666"), ("shm", "tmpfs", "")):
+        (dev / name).mkdir()
+        mount(kind, dev / name, kind, options)
+    links = {"ptmx": "pts/ptmx", "fd": "/proc/self/fd"}
+    for name, target in {**links, "stdin": "fd/0", "stdout": "fd/1", "stderr": "fd/2"}.items():
+        (dev / name).symlink_to(target)
+    mount(dev, root / "dev")
+
+
+def start_loopback() -> None:
+    # Slurm resolves with AI_ADDRCONFIG, for which 127.0.0.1 does not count as having IPv4.
+    second = struct.pack("16sH2x4s16x", b"lo:1", socket.AF_INET, socket.inet_aton("127.0.0.2"))
+    with socket.socket() as any_socket:
+        fcntl.ioctl(any_socket, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
+        fcntl.ioctl(any_socket, SIOCSIFADDR, second)
+
+
+def main(root: Path, folder: Path) -> None:
+    outer_pid = Path("/proc/self").readlink()
+    mount("tmpfs", root / "run", "tmpfs", "mode=755")
+    (root / "run/munge").mkdir()
+    mount_etc(root, folder / "etc")
+    mount_dev(root, folder / "dev")
+    mount("proc", root / "proc", "proc")
+    if root != Path("/"):
+        mount("/sys", root / "sys")
+        mount("tmpfs", root / "tmp", "tmpfs")
+        inside(root, folder).mkdir(parents=True)
+        mount(folder, inside(root, folder))
+        os.chroot(root)
+    socket.sethostname((folder / "etc/hostname").read_text().strip())
+    start_loopback()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps orphans.
+    print(outer_pid, flush=True)
+    sys.stdin.read()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), Path(sys.argv[2]))

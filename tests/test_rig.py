@@ -1,0 +1,105 @@
+"""The rig itself, on real Slurm with /bin/true as the hooks."""
+
+import signal
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from rig import Cluster, Gpu, Hook, Node, Setup, wait_until
+
+BARE = {"hooks": False, "plugin": False, "server": False}
+
+
+@pytest.fixture
+def start_bare(start_cluster):
+    return partial(start_cluster, **BARE)
+
+
+def test_the_example_cluster_runs_a_users_job_on_both_nodes(start_bare):
+    cluster = start_bare()
+    script = "echo $SLURMD_NODENAME $(id -un) $CUDA_VISIBLE_DEVICES"
+    job = cluster.run("srun", "-N2", "--gres=gpu:b200:4", "sh", "-c", script, user="alice")
+    assert sorted(job.stdout.splitlines()) == ["n1 alice 0,1,2,3", "n2 alice 0,1,2,3"]
+
+
+def test_a_test_chooses_nodes_and_settings(start_bare):
+    cluster = start_bare(
+        nodes=[Node("mixed", [Gpu("A100"), Gpu("H100"), Gpu("H100")]), Node("cpu", [])],
+        slurm_conf="KillWait=7\nPartitionName=debug Nodes=cpu",
+    )
+    listed = cluster.run("sinfo", "-hN", "-o", "%N %R %G %T").stdout.splitlines()
+    assert sorted(listed) == [
+        "cpu debug (null) idle",
+        "cpu gpu (null) idle",
+        "mixed gpu gpu:h100:2,gpu:a100:1 idle",
+    ]
+    assert "= 7 sec" in cluster.run("sh", "-c", "scontrol show config | grep KillWait").stdout
+
+
+def test_clusters_are_apart_and_leave_nothing_behind(start_bare):
+    other = start_bare()
+    with Cluster(Setup(**BARE)) as cluster:
+        job = cluster.start_job("--gpus=1")
+        assert other.run("squeue", "-h").stdout == ""
+        assert cluster.job_state(job) == "RUNNING"
+        init = cluster.sandbox.path("").parent
+        assert init.exists()
+    assert not init.exists()
+    assert not cluster.folder.exists()
+    assert other.wait_job(other.sbatch()) == "COMPLETED"
+
+
+def test_a_gate_holds_one_nodes_prolog(start_bare):
+    cluster = start_bare()
+    gate = cluster.hooks.gate(Hook.PROLOG, "n2")
+    job = cluster.sbatch("-N2", script="echo ran")
+    gate.wait_reached()
+    assert not (cluster.work / f"slurm-{job}.out").exists()
+    gate.open()
+    assert cluster.wait_job(job) == "COMPLETED"
+    assert (cluster.output(job), gate.arrivals()) == ("ran\n", 1)
+
+
+def test_controller_hooks_run_as_slurm_and_can_fail_or_die(start_bare):
+    cluster = start_bare()
+    cluster.hooks.wrap(Hook.EPILOG_SLURMCTLD, f"id -un > {cluster.work}/who")
+    cluster.hooks.kill(Hook.PROLOG_SLURMCTLD)
+    assert cluster.wait_job(cluster.sbatch()) == "COMPLETED"
+    assert (cluster.work / "who").read_text() == "slurm\n"
+    cluster.hooks.fail(Hook.PROLOG_SLURMCTLD)
+    assert cluster.wait_job(cluster.sbatch("--no-requeue")) == "CANCELLED"
+
+
+def test_a_job_outlives_its_daemons(start_bare):
+    cluster = start_bare()
+    job = cluster.start_job("-w", "n1", "--gpus=1")
+    cluster.slurmctld.restart(signal.SIGTERM)
+    cluster.slurmd["n1"].restart()
+    assert cluster.end_job(job) == "COMPLETED"
+
+
+def test_a_hook_called_by_hand_gets_only_slurms_variables(start_bare):
+    cluster = start_bare()
+    cluster.hooks.program = Path("/usr/bin/env")
+    lines = cluster.call_hook(Hook.PROLOG, 7, gpus="1,2", env={"SLURM_CONF": None}).stdout.split()
+    assert {"SLURM_JOB_ID=7", "SLURM_JOB_GPUS=1,2", "SLURMD_NODENAME=n1"} <= set(lines)
+    assert not [line for line in lines if line.startswith(("PATH=", "SLURM_CONF="))]
+
+
+def test_the_final_check_finds_a_drained_node(start_bare):
+    cluster = start_bare()
+    cluster.expect_clean = False
+    cluster.hooks.fail(Hook.EPILOG)
+    cluster.sbatch("-w", "n2")
+    wait_until(lambda: cluster.node_states()["n2"] == "drained", "n2 to drain")
+    with pytest.raises(AssertionError, match="n2: Epilog error"):
+        cluster.check_clean()
+
+
+def test_the_final_check_finds_a_changed_gpu(start_bare):
+    cluster = start_bare()
+    cluster.gpus.set("n2", 3, persistence=True, limit_w=600)
+    with pytest.raises(AssertionError, match=r"n2 GPU 3: limit_w is 600\.0, was 1000\.0"):
+        cluster.check_clean(restore_timeout_s=0)
+    cluster.reboot("n2")

@@ -1,4 +1,4 @@
-"""What the plugin and hooks cost a job, beside Slurm with no plugin and /bin/true as all four hooks.
+"""What the plugin and hooks cost a job, beside no plugin and /bin/true as all four hooks.
 
 Slurm is real. The GPUs are simulated, so a real NVML's own latency is not in these figures.
 """

@@ -1,3 +1,4 @@
 //! What is read on this machine: the config, the node record, and Slurm's files and commands.
 
 pub mod slurm_files;
+pub mod topology;

@@ -22,11 +22,11 @@ impl fmt::Display for Item {
 pub enum Problem {
     #[error("the name is missing or empty; give one")]
     NoName,
-    #[error("{name:?} is already defined at {first}; rename or remove one of them")]
+    #[error("duplicate name {name:?}, first at {first}; rename or remove one of them")]
     Duplicate { name: String, first: Item },
-    #[error("parent {0:?} is not a domain; define it or correct the name")]
+    #[error("unknown parent {0:?}; define that domain or correct the name")]
     UnknownParent(String),
-    #[error("parent {0:?} is listed twice; list it once")]
+    #[error("duplicate parent {0:?}; list it once")]
     RepeatedParent(String),
     /// Each domain is followed by its parent, and the first is also the last.
     #[error("cycle {}: a domain cannot supply itself; remove one of these links", .0.join(" -> "))]

@@ -1,0 +1,294 @@
+//! DPS's topology JSON: entities, and relations that name their children and override their properties.
+
+use std::collections::HashMap;
+
+use libpower::topology::{DomainDescription, NodeDescription};
+use libpower::units::parse_power;
+
+use super::devices::Devices;
+use super::draft::{Draft, Place};
+use super::reader::{Field, Keys, Reader, Table, near_miss};
+use super::tree::{Kind, Value};
+
+const FILE: Keys = Keys::Dps(&["Entities", "Topology", "Policies"]);
+const TOPOLOGY: Keys = Keys::Dps(&["Name", "Entities"]);
+const ENTITY: Keys = Keys::Dps(&[
+    "Name",
+    "Type",
+    "Model",
+    "OperatingLimit",
+    "Constraints",
+    "StaticLoad",
+    "FeedTag",
+    "Children",
+    // Not used.
+    "AgentId",
+    "Policy",
+    "Redfish",
+    "TelemetryId",
+]);
+const POWER: Keys = Keys::Dps(&["PowerValue", "PowerFactor", "Value", "Type"]);
+
+const NODE_TYPE: &str = "ComputerSystem";
+const DOMAIN_TYPES: [&str; 3] = ["PowerDomain", "PowerDistribution", "PowerSupply"];
+/// A node's parts, whose power its own figures cover.
+const PART_TYPES: [&str; 3] = ["GPU", "CPU", "Memory"];
+
+#[derive(Clone, Copy, Default)]
+struct Properties<'a> {
+    kind: Option<&'a str>,
+    model: Option<&'a str>,
+    limit_w: Option<f64>,
+    static_w: Option<f64>,
+    feed: Option<&'a str>,
+}
+
+struct Entity<'a> {
+    name: &'a str,
+    line: usize,
+    properties: Properties<'a>,
+    /// The line of its own relation.
+    relation: Option<usize>,
+    /// Each with the line that makes it a parent.
+    parents: Vec<(&'a str, usize)>,
+}
+
+pub(super) fn draft(reader: &mut Reader, root: &Value, devices: &Devices) -> Draft {
+    let mut draft = Draft::default();
+    let Some(file) = reader.table(Field::file(root), FILE) else {
+        return draft;
+    };
+    let mut site = Site::default();
+    for table in reader.tables(file.get("Entities"), ENTITY) {
+        site.add_entity(reader, &table);
+    }
+    let topology = reader.required(&file, "Topology");
+    let Some(topology) = topology.and_then(|topology| reader.table(topology, TOPOLOGY)) else {
+        return draft;
+    };
+    for table in reader.tables(topology.get("Entities"), ENTITY) {
+        site.add_relation(reader, &table);
+    }
+
+    let mut models = HashMap::new();
+    for entity in site
+        .entities
+        .iter()
+        .filter(|entity| !entity.is(&PART_TYPES))
+    {
+        if entity.relation.is_none() && entity.parents.is_empty() {
+            let message = format!("{} is in no relation, so it is left out", entity.name);
+            reader.warn(entity.line, message);
+        } else if entity.is(&[NODE_TYPE]) {
+            let next = models.len() as u32;
+            let entry = *models.entry(entity.properties.model).or_insert(next);
+            entity.add_as_node(reader, devices, entry, &mut draft);
+        } else {
+            entity.add_as_domain(reader, devices, &mut draft);
+        }
+    }
+    draft
+}
+
+#[derive(Default)]
+struct Site<'a> {
+    entities: Vec<Entity<'a>>,
+    positions: HashMap<&'a str, usize>,
+}
+
+impl<'a> Site<'a> {
+    fn add_entity(&mut self, reader: &mut Reader, table: &Table<'a>) {
+        let properties = Properties::read(reader, table, Properties::default());
+        reader.required(table, "Type");
+        if let Some(children) = table.get("Children") {
+            reader.fault(
+                children.value.line,
+                "Children belongs in Topology.Entities; move it",
+            );
+        }
+        let Some((name, line)) = reader.required_text(table, "Name") else {
+            return;
+        };
+        if let Some(&first) = self.positions.get(name) {
+            let first = self.entities[first].line;
+            let message = format!("duplicate entity {name}, first on line {first}; keep one");
+            return reader.fault(line, message);
+        }
+        self.positions.insert(name, self.entities.len());
+        self.entities.push(Entity {
+            name,
+            line,
+            properties,
+            relation: None,
+            parents: Vec::new(),
+        });
+    }
+
+    fn find(&mut self, reader: &mut Reader, name: &str, line: usize) -> Option<&mut Entity<'a>> {
+        let position = self.positions.get(name);
+        if position.is_none() {
+            let fix = "add it to the file's Entities or correct the name";
+            reader.fault(line, format!("unknown entity {name:?}; {fix}"));
+        }
+        self.entities.get_mut(*position?)
+    }
+
+    fn add_relation(&mut self, reader: &mut Reader, table: &Table<'a>) {
+        let named = reader.required_text(table, "Name");
+        let parent = named.and_then(|(name, line)| {
+            let entity = self.find(reader, name, line)?;
+            if let Some(first) = entity.relation.replace(line) {
+                let message =
+                    format!("duplicate relation {name}, first on line {first}; merge them");
+                reader.fault(line, message);
+            }
+            entity.properties = Properties::read(reader, table, entity.properties);
+            Some((
+                entity.name,
+                entity.is(&[NODE_TYPE]) || entity.is(&PART_TYPES),
+            ))
+        });
+        for (name, line) in reader.texts(table.get("Children")) {
+            let (Some(child), Some((parent, is_load))) = (self.find(reader, name, line), parent)
+            else {
+                continue;
+            };
+            if is_load && !child.is(&PART_TYPES) {
+                let message = format!("{parent} supplies no power, so {name} cannot be its child");
+                reader.fault(line, message);
+            } else if child.parents.iter().any(|(other, _)| *other == parent) {
+                reader.fault(
+                    line,
+                    format!("duplicate child {name} of {parent}; list it once"),
+                );
+            } else {
+                child.parents.push((parent, line));
+            }
+        }
+    }
+}
+
+impl<'a> Properties<'a> {
+    fn read(reader: &mut Reader, table: &Table<'a>, inherited: Properties<'a>) -> Properties<'a> {
+        let mut text = |key| reader.text(table.get(key)).filter(|text| !text.is_empty());
+        let (kind, model, feed) = (text("Type"), text("Model"), text("FeedTag"));
+        let limits = ["OperatingLimit", "Constraints"]
+            .map(|key| power(reader, table.get(key)).map(|(watts, factor)| watts * factor));
+        let static_w = power(reader, table.get("StaticLoad")).map(|(watts, _)| watts);
+        Properties {
+            kind: kind.or(inherited.kind),
+            model: model.or(inherited.model),
+            limit_w: lowest(limits).or(inherited.limit_w),
+            static_w: static_w.or(inherited.static_w),
+            feed: feed.or(inherited.feed),
+        }
+    }
+}
+
+fn lowest(limits: [Option<f64>; 2]) -> Option<f64> {
+    limits.into_iter().flatten().reduce(f64::min)
+}
+
+/// Watts and a power factor, from `{PowerValue: {Value, Type}, PowerFactor}` or any inner part of that.
+fn power(reader: &mut Reader, field: Option<Field>) -> Option<(f64, f64)> {
+    if !matches!(field?.value.kind, Kind::Table(_)) {
+        return Some((reader.power(field)?, 1.0));
+    }
+    let table = reader.table(field?, POWER)?;
+    let factor = reader.dps_factor(table.get("PowerFactor")).unwrap_or(1.0);
+    if let Some(inner) = table.get("PowerValue") {
+        return power(reader, Some(inner)).map(|(watts, inner)| (watts, factor * inner));
+    }
+    if matches!(&field?.value.kind, Kind::Table(pairs) if pairs.is_empty()) {
+        return None;
+    }
+    let value = reader.required(&table, "Value");
+    let value = reader.number(value)?;
+    let unit = reader.text(table.get("Type")).unwrap_or("W");
+    let unit = unit
+        .to_ascii_lowercase()
+        .replace("va", "w")
+        .replace("watts", "w");
+    match parse_power(&format!("{value} {unit}")) {
+        Ok(watts) => Some((watts, factor)),
+        Err(_) => reader.expected(
+            field?,
+            "a power below 4000 MW, in W, kW, MW, VA, kVA or MVA",
+        ),
+    }
+}
+
+impl Entity<'_> {
+    fn is(&self, kinds: &[&str]) -> bool {
+        let kind = self.properties.kind.unwrap_or_default();
+        kinds.iter().any(|other| other.eq_ignore_ascii_case(kind))
+    }
+
+    fn add_as_domain(&self, reader: &mut Reader, devices: &Devices, draft: &mut Draft) {
+        let kind = self.properties.kind.unwrap_or_default();
+        let model = self.properties.model.unwrap_or_default();
+        let spec = devices.of_domain(kind, model);
+        if near_miss(kind, [NODE_TYPE]).is_some() {
+            reader.fault(
+                self.line,
+                format!("unknown Type {kind:?}; write {NODE_TYPE}"),
+            );
+        } else if !self.is(&DOMAIN_TYPES) {
+            reader.warn(
+                self.line,
+                format!("Type {kind:?} is read as a power domain"),
+            );
+        }
+        let limit_w = lowest([self.properties.limit_w, spec.max_w]);
+        if !model.is_empty() && limit_w.is_none() {
+            let fix = "give it an OperatingLimit, or a spec in devices.yaml";
+            reader.warn(self.line, format!("model {model} has no rating; {fix}"));
+        }
+        let place = Place::new(self.line, &self.parents);
+        let domain = DomainDescription {
+            name: self.name.to_owned(),
+            limit_w,
+            efficiency: spec.efficiency.unwrap_or(1.0),
+            parents: place.parents(),
+            base_w: self.properties.static_w.unwrap_or(0.0),
+            redundant: false,
+            feed: self.properties.feed.map(str::to_owned),
+        };
+        draft.add_domain(domain, place);
+    }
+
+    fn add_as_node(&self, reader: &mut Reader, devices: &Devices, entry: u32, draft: &mut Draft) {
+        let model = self.properties.model.unwrap_or_default();
+        let spec = devices.get(NODE_TYPE, model);
+        let max_w = spec.and_then(|spec| spec.max_w);
+        let gpus = spec.and_then(|spec| devices.gpus_of(spec));
+        // Only GPUs are capped here, so everything else counts at its maximum.
+        let others_w = max_w.zip(gpus).map(|(max_w, gpus)| max_w - gpus.max_w);
+        if others_w.is_none() && self.properties.static_w.is_none() {
+            let message = format!(
+                "nodes of model {model:?} have no base load, so only their GPUs are counted; add specs for the model and its GPUs to devices.yaml, or a StaticLoad"
+            );
+            reader.warn(self.line, message);
+        }
+        let mut place = Place::new(self.line, &self.parents);
+        if self.properties.limit_w.is_some() {
+            let own_limit = DomainDescription {
+                name: self.name.to_owned(),
+                limit_w: self.properties.limit_w,
+                parents: place.parents(),
+                ..DomainDescription::default()
+            };
+            draft.add_domain(own_limit, place);
+            place = Place::new(self.line, &[(self.name, self.line)]);
+        }
+        let static_w = self.properties.static_w.unwrap_or(0.0);
+        let node = NodeDescription {
+            name: self.name.to_owned(),
+            parents: place.parents(),
+            base_w: static_w + others_w.unwrap_or(0.0).max(0.0),
+            max_w: max_w.map(|max_w| max_w + static_w),
+            entry,
+        };
+        draft.add_node(node, place, gpus);
+    }
+}

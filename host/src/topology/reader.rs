@@ -1,0 +1,248 @@
+//! Takes typed values out of a tree. A fault is noted and reading goes on, so that one run shows them all.
+
+use std::fmt::Display;
+use std::path::Path;
+
+use libpower::units::parse_power;
+
+use super::Finding;
+use super::tree::{Kind, Value};
+
+pub(super) struct Reader {
+    file: String,
+    pub faults: Vec<Finding>,
+    pub warnings: Vec<Finding>,
+}
+
+/// The keys that a table may have.
+#[derive(Clone, Copy)]
+pub(super) enum Keys {
+    /// These and no others.
+    Ours(&'static [&'static str]),
+    /// DPS's, in any letter case. Its versions add keys, so only a near miss of these is a fault.
+    Dps(&'static [&'static str]),
+}
+
+/// A table's known keys. A null counts as absent.
+pub(super) struct Table<'a> {
+    pub line: usize,
+    fields: Vec<Field<'a>>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Field<'a> {
+    pub key: &'static str,
+    pub value: &'a Value,
+}
+
+impl<'a> Field<'a> {
+    pub fn file(value: &'a Value) -> Field<'a> {
+        let key = "the file";
+        Field { key, value }
+    }
+}
+
+impl<'a> Table<'a> {
+    pub fn get(&self, key: &str) -> Option<Field<'a>> {
+        self.fields.iter().copied().find(|field| field.key == key)
+    }
+}
+
+fn fold_case(key: &str) -> String {
+    key.replace(['_', '-'], "").to_ascii_lowercase()
+}
+
+/// The candidate that `word` may be a misspelling of.
+pub(super) fn near_miss<'a>(
+    word: &str,
+    candidates: impl IntoIterator<Item = &'a str>,
+) -> Option<&'a str> {
+    let word = fold_case(word);
+    let distance = |candidate| {
+        (
+            strsim::osa_distance(&word, &fold_case(candidate)),
+            candidate,
+        )
+    };
+    let (distance, nearest) = candidates.into_iter().map(distance).min()?;
+    (distance <= if word.len() > 6 { 2 } else { 1 }).then_some(nearest)
+}
+
+impl Reader {
+    pub fn new(path: &Path) -> Reader {
+        Reader {
+            file: path.display().to_string(),
+            faults: Vec::new(),
+            warnings: Vec::new(),
+        }
+    }
+
+    fn finding(&self, line: usize, message: impl Display) -> Finding {
+        Finding {
+            file: self.file.clone(),
+            line,
+            message: message.to_string(),
+        }
+    }
+
+    pub fn fault(&mut self, line: usize, message: impl Display) {
+        self.faults.push(self.finding(line, message));
+    }
+
+    /// Each warning is given once, at its first place.
+    pub fn warn(&mut self, line: usize, message: impl Display) {
+        let warning = self.finding(line, message);
+        if !self.warnings.iter().any(|w| w.message == warning.message) {
+            self.warnings.push(warning);
+        }
+    }
+
+    pub fn expected<T>(&mut self, field: Field, what: &str) -> Option<T> {
+        self.fault(field.value.line, format!("{} must be {what}", field.key));
+        None
+    }
+
+    pub fn table<'a>(&mut self, field: Field<'a>, keys: Keys) -> Option<Table<'a>> {
+        let (Keys::Ours(known) | Keys::Dps(known)) = keys;
+        let Kind::Table(pairs) = &field.value.kind else {
+            return self.expected(
+                field,
+                &format!("a table with the keys {}", known.join(", ")),
+            );
+        };
+        let mut table = Table {
+            line: field.value.line,
+            fields: Vec::new(),
+        };
+        for (name, value) in pairs {
+            let loosely = || match keys {
+                Keys::Ours(_) => None,
+                Keys::Dps(_) => known.iter().find(|key| fold_case(key) == fold_case(name)),
+            };
+            match known.iter().find(|key| *key == name).or_else(loosely) {
+                None => self.unknown_key(name, value.line, keys),
+                Some(_) if matches!(value.kind, Kind::Null) => {}
+                Some(key) if table.get(key).is_some() => {
+                    self.fault(value.line, format!("{key} is given twice; keep one"));
+                }
+                Some(key) => table.fields.push(Field { key, value }),
+            }
+        }
+        Some(table)
+    }
+
+    fn unknown_key(&mut self, name: &str, line: usize, keys: Keys) {
+        let (Keys::Ours(known) | Keys::Dps(known)) = keys;
+        match (near_miss(name, known.iter().copied()), keys) {
+            (Some(key), _) => self.fault(line, format!("unknown key {name:?}; write {key}")),
+            (None, Keys::Ours(_)) => {
+                let known = known.join(", ");
+                self.fault(line, format!("unknown key {name:?}; use one of {known}"));
+            }
+            (None, Keys::Dps(_)) if name.starts_with(['@', '$']) => {}
+            (None, Keys::Dps(_)) => self.warn(line, format!("unknown key {name:?} is ignored")),
+        }
+    }
+
+    /// The tables of a list that may be absent.
+    pub fn tables<'a>(&mut self, list: Option<Field<'a>>, keys: Keys) -> Vec<Table<'a>> {
+        let Some(Field { key, value }) = list else {
+            return Vec::new();
+        };
+        let Kind::List(items) = &value.kind else {
+            let what = match keys {
+                Keys::Ours(_) => format!("a list of tables; start each with [[{key}]]"),
+                Keys::Dps(_) => "a list".to_owned(),
+            };
+            return self
+                .expected(Field { key, value }, &what)
+                .unwrap_or_default();
+        };
+        let table = |value| self.table(Field { key, value }, keys);
+        items.iter().filter_map(table).collect()
+    }
+
+    pub fn required<'a>(&mut self, table: &Table<'a>, key: &str) -> Option<Field<'a>> {
+        let field = table.get(key);
+        if field.is_none() {
+            self.fault(table.line, format!("{key} is missing here; add it"));
+        }
+        field
+    }
+
+    pub fn required_text<'a>(&mut self, table: &Table<'a>, key: &str) -> Option<(&'a str, usize)> {
+        let field = self.required(table, key);
+        Some((self.text(field)?, field?.value.line))
+    }
+
+    /// DPS writes a zero for a factor that is not set.
+    pub fn dps_factor(&mut self, field: Option<Field>) -> Option<f64> {
+        self.fraction(field.filter(|field| !matches!(field.value.kind, Kind::Number(0.0))))
+    }
+
+    pub fn text<'a>(&mut self, field: Option<Field<'a>>) -> Option<&'a str> {
+        match &field?.value.kind {
+            Kind::Text(text) => Some(text.trim()),
+            _ => self.expected(field?, "text in quotes"),
+        }
+    }
+
+    /// One text or a list of them, each with its line.
+    pub fn texts<'a>(&mut self, field: Option<Field<'a>>) -> Vec<(&'a str, usize)> {
+        let Some(Field { key, value }) = field else {
+            return Vec::new();
+        };
+        let values = match &value.kind {
+            Kind::List(items) => items.as_slice(),
+            _ => std::slice::from_ref(value),
+        };
+        let text = |value: &'a Value| Some((self.text(Some(Field { key, value }))?, value.line));
+        values.iter().filter_map(text).collect()
+    }
+
+    pub fn flag(&mut self, field: Option<Field>) -> Option<bool> {
+        match field?.value.kind {
+            Kind::Flag(flag) => Some(flag),
+            _ => self.expected(field?, "true or false, without quotes"),
+        }
+    }
+
+    pub fn number(&mut self, field: Option<Field>) -> Option<f64> {
+        let number = match &field?.value.kind {
+            Kind::Number(number) => Some(*number),
+            Kind::Text(text) => text.trim().parse().ok(),
+            _ => None,
+        };
+        number
+            .filter(|number| number.is_finite() && *number >= 0.0)
+            .or_else(|| self.expected(field?, "a number that is not negative"))
+    }
+
+    /// `0.95` or `"95%"`.
+    pub fn fraction(&mut self, field: Option<Field>) -> Option<f64> {
+        let fraction = match &field?.value.kind {
+            Kind::Number(number) => Some(*number),
+            Kind::Text(text) => match text.trim().strip_suffix('%') {
+                Some(percent) => format!("{}e-2", percent.trim()).parse().ok(),
+                None => text.trim().parse().ok(),
+            },
+            _ => None,
+        };
+        fraction
+            .filter(|fraction| *fraction > 0.0 && *fraction <= 1.0)
+            .or_else(|| self.expected(field?, "above 0 and at most 1, such as 0.95"))
+    }
+
+    /// Watts as a number, or text such as `"7.5 kW"`.
+    pub fn power(&mut self, field: Option<Field>) -> Option<f64> {
+        let Field { key, value } = field?;
+        let watts = match &value.kind {
+            Kind::Number(watts) => parse_power(&watts.to_string()),
+            Kind::Text(text) => parse_power(text),
+            _ => return self.expected(field?, "a power, such as \"500W\" or \"7.5kW\""),
+        };
+        watts
+            .map_err(|error| self.fault(value.line, format!("{key}: {error}")))
+            .ok()
+    }
+}

@@ -1,0 +1,214 @@
+//! TOML, JSON and YAML as one kind of tree in which every value knows its line.
+
+use std::fmt;
+use std::path::Path;
+
+use serde::de::{Deserializer, MapAccess, Visitor};
+use serde_json::value::RawValue;
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use super::{Finding, TopologyError};
+
+/// Far deeper than any key that is read.
+const DEEPEST: usize = 16;
+
+#[derive(Debug)]
+pub(super) struct Value {
+    pub line: usize,
+    pub kind: Kind,
+}
+
+#[derive(Debug)]
+pub(super) enum Kind {
+    Null,
+    Flag(bool),
+    Number(f64),
+    Text(String),
+    List(Vec<Value>),
+    Table(Vec<(String, Value)>),
+    Other,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Syntax {
+    Toml,
+    Json,
+    Yaml,
+}
+
+/// A line and what is wrong there.
+type Parsed<T> = Result<T, (usize, String)>;
+
+/// Reads a file as JSON if its name or its opening brace says so, and else in the other syntax.
+pub(super) fn read(path: &Path, other: Syntax) -> Result<(Value, Syntax), TopologyError> {
+    let bytes = std::fs::read(path).map_err(|source| TopologyError::Unreadable {
+        path: path.to_owned(),
+        source,
+    })?;
+    let named_json = (path.extension()).is_some_and(|ending| ending.eq_ignore_ascii_case("json"));
+    let parsed = decode(&bytes).and_then(|text| {
+        let is_json = named_json || text.trim_start().starts_with('{');
+        let syntax = if is_json { Syntax::Json } else { other };
+        Ok((Source::new(text).parse(syntax)?, syntax))
+    });
+    parsed.map_err(|(line, message)| {
+        let file = path.display().to_string();
+        TopologyError::Syntax(Finding {
+            file,
+            line,
+            message,
+        })
+    })
+}
+
+fn decode(bytes: &[u8]) -> Parsed<&str> {
+    let text = str::from_utf8(bytes).map_err(|error| {
+        let line = bytes[..error.valid_up_to()].split(|b| *b == b'\n').count();
+        (line, "this is not UTF-8; save the file as UTF-8".to_owned())
+    })?;
+    Ok(text.trim_start_matches('\u{feff}'))
+}
+
+struct Source<'a> {
+    text: &'a str,
+    newlines: Vec<usize>,
+}
+
+impl<'a> Source<'a> {
+    fn new(text: &'a str) -> Source<'a> {
+        let newlines = text.match_indices('\n').map(|(at, _)| at).collect();
+        Source { text, newlines }
+    }
+
+    fn line(&self, offset: usize) -> usize {
+        self.newlines.partition_point(|at| *at < offset) + 1
+    }
+
+    fn parse(&self, syntax: Syntax) -> Parsed<Value> {
+        match syntax {
+            Syntax::Toml => {
+                let table = DeTable::parse(self.text).map_err(|error| {
+                    let line = self.line(error.span().map_or(0, |span| span.start));
+                    let text = self.text.lines().nth(line - 1).unwrap_or_default().trim();
+                    (
+                        line,
+                        format!("not TOML: {} in `{text:.80}`", error.message()),
+                    )
+                })?;
+                let kind = self.toml_table(table.get_ref());
+                Ok(Value { line: 1, kind })
+            }
+            Syntax::Json => match serde_json::from_str(self.text) {
+                Ok(raw) => self.json(raw, 0),
+                Err(error) => Err((error.line(), format!("not JSON: {error}"))),
+            },
+            Syntax::Yaml => yaml(self.text),
+        }
+    }
+
+    fn toml_table(&self, table: &DeTable) -> Kind {
+        let pairs = table.iter();
+        let pairs = pairs.map(|(key, value)| (key.get_ref().to_string(), self.toml(value)));
+        Kind::Table(pairs.collect())
+    }
+
+    fn toml(&self, value: &Spanned<DeValue>) -> Value {
+        let kind = match value.get_ref() {
+            DeValue::String(text) => Kind::Text(text.to_string()),
+            DeValue::Integer(number) => i128::from_str_radix(number.as_str(), number.radix())
+                .map_or(Kind::Other, |number| Kind::Number(number as f64)),
+            DeValue::Float(number) => number.as_str().parse().map_or(Kind::Other, Kind::Number),
+            DeValue::Boolean(flag) => Kind::Flag(*flag),
+            DeValue::Datetime(_) => Kind::Other,
+            DeValue::Array(items) => Kind::List(items.iter().map(|item| self.toml(item)).collect()),
+            DeValue::Table(table) => self.toml_table(table),
+        };
+        let line = self.line(value.span().start);
+        Value { line, kind }
+    }
+
+    fn json(&self, raw: &'a RawValue, depth: usize) -> Parsed<Value> {
+        // A raw value is a slice of the text, so its address gives its place.
+        let text = raw.get();
+        let line = self.line(text.as_ptr().addr() - self.text.as_ptr().addr());
+        let bad = |error: serde_json::Error| (line, format!("not JSON: {error} of this value"));
+        let kind = match text.as_bytes().first() {
+            _ if depth > DEEPEST => Kind::Other,
+            Some(b'{') => {
+                let mut parser = serde_json::Deserializer::from_str(text);
+                let pairs = parser.deserialize_map(Pairs).map_err(bad)?.into_iter();
+                let pairs = pairs.map(|(key, raw)| Ok((key, self.json(raw, depth + 1)?)));
+                Kind::Table(pairs.collect::<Parsed<_>>()?)
+            }
+            Some(b'[') => {
+                let items: Vec<&RawValue> = serde_json::from_str(text).map_err(bad)?;
+                let items = items.into_iter().map(|raw| self.json(raw, depth + 1));
+                Kind::List(items.collect::<Parsed<_>>()?)
+            }
+            Some(b'"') => Kind::Text(serde_json::from_str(text).map_err(bad)?),
+            Some(b'n') => Kind::Null,
+            Some(b't' | b'f') => Kind::Flag(text == "true"),
+            _ => text.parse().map_or(Kind::Other, Kind::Number),
+        };
+        Ok(Value { line, kind })
+    }
+}
+
+/// Keeps repeated keys, which a map would silently drop.
+struct Pairs;
+
+impl<'a> Visitor<'a> for Pairs {
+    type Value = Vec<(String, &'a RawValue)>;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+        std::iter::from_fn(|| map.next_entry().transpose()).collect()
+    }
+}
+
+/// Gives the items of all of a stream's documents as one list.
+#[cfg(feature = "yaml")]
+fn yaml(text: &str) -> Parsed<Value> {
+    use saphyr::{LoadableYamlNode, MarkedYaml, Scalar, YamlData};
+
+    fn convert(node: &MarkedYaml, depth: usize) -> Value {
+        let deeper = |node| convert(node, depth + 1);
+        let kind = match &node.data {
+            _ if depth > DEEPEST => Kind::Other,
+            YamlData::Value(Scalar::Null) => Kind::Null,
+            YamlData::Value(Scalar::Boolean(flag)) => Kind::Flag(*flag),
+            YamlData::Value(Scalar::Integer(number)) => Kind::Number(*number as f64),
+            YamlData::Value(Scalar::FloatingPoint(number)) => Kind::Number(number.0),
+            YamlData::Value(Scalar::String(text)) => Kind::Text(text.to_string()),
+            YamlData::Sequence(items) => Kind::List(items.iter().map(deeper).collect()),
+            YamlData::Mapping(pairs) => {
+                let name = |key: &MarkedYaml| key.data.as_str().unwrap_or_default().to_owned();
+                Kind::Table(pairs.iter().map(|(k, v)| (name(k), deeper(v))).collect())
+            }
+            _ => Kind::Other,
+        };
+        let line = node.span.start.line();
+        Value { line, kind }
+    }
+
+    let documents = MarkedYaml::load_from_str(text)
+        .map_err(|error| (error.marker().line(), format!("not YAML: {}", error.info())))?;
+    let items = (documents.iter()).flat_map(|document| match convert(document, 0) {
+        Value {
+            kind: Kind::List(items),
+            ..
+        } => items,
+        single => vec![single],
+    });
+    let kind = Kind::List(items.filter(|v| !matches!(v.kind, Kind::Null)).collect());
+    Ok(Value { line: 1, kind })
+}
+
+#[cfg(not(feature = "yaml"))]
+fn yaml(_: &str) -> Parsed<Value> {
+    Err((1, "this program reads no YAML; use JSON".to_owned()))
+}

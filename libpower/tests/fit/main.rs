@@ -1,0 +1,7 @@
+//! The fit and the gate on raises, by example and against exact arithmetic.
+
+mod case;
+mod exact;
+mod examples;
+mod properties;
+mod topology;

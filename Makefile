@@ -2,18 +2,31 @@
 
 PYTEST_ARGS ?= -n 4
 BENCH ?= $(basename $(notdir $(wildcard tests/bench/*.py)))
+SLURM_ROOTS ?= target/slurm-roots
 
 VENV := .venv/installed
 # The private cluster needs root for its namespaces and its users.
-RIG := $(if $(filter 0,$(shell id -u)),,sudo) env PYTHONPATH=tests PYTHONDONTWRITEBYTECODE=1
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+RIG := $(SUDO) env PYTHONPATH=tests PYTHONDONTWRITEBYTECODE=1
 BINDGEN := --locked --manifest-path scripts/spank-bindings/Cargo.toml --target-dir target/bindings
 
 .PHONY: test demo bench lint bindings check-bindings debug release test-packages lint-packages
-.PHONY: target/bindings/sys.rs
+.PHONY: test-releases target/bindings/sys.rs
 
 test: debug $(VENV)
 	cargo test --locked --workspace
 	$(RIG) .venv/bin/pytest $(PYTEST_ARGS)
+
+test-releases: debug $(VENV) | $(SLURM_ROOTS)/trixie $(SLURM_ROOTS)/forky
+	for root in $|; do $(RIG) GPUPOWER_SLURM_ROOT=$$root .venv/bin/pytest $(PYTEST_ARGS) || exit; done
+
+$(SLURM_ROOTS)/trixie:
+	@scripts/install-packages debian-archive-keyring debootstrap
+	$(SUDO) scripts/make-slurm-root trixie $@
+
+# Debian 12 does not know the key that signs forky.
+$(SLURM_ROOTS)/forky: | $(SLURM_ROOTS)/trixie
+	$(SUDO) scripts/make-slurm-root forky $@ --keyring=$|/usr/share/keyrings/debian-archive-keyring.gpg
 
 demo: debug $(VENV)
 	@$(RIG) .venv/bin/python tests/demo.py

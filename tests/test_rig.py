@@ -1,6 +1,11 @@
 """The rig itself, on real Slurm with /bin/true as the hooks."""
 
+import os
+import select
+import shutil
 import signal
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -37,6 +42,17 @@ def test_a_test_chooses_nodes_and_settings(start_bare):
     assert "= 7 sec" in cluster.run("sh", "-c", "scontrol show config | grep KillWait").stdout
 
 
+def test_mig_slices_can_be_scheduled(start_bare):
+    cluster = start_bare(
+        nodes=[Node("n1", [Gpu("A100", slices=["3g.20gb"] * 2)], gres="gpu:half:2")],
+        gres_conf="""
+            Name=gpu Type=half MultipleFiles=/dev/nvidia0,/dev/nvidia-caps/nvidia-cap[12-13]
+            Name=gpu Type=half MultipleFiles=/dev/nvidia0,/dev/nvidia-caps/nvidia-cap[21-22]
+        """,
+    )
+    assert cluster.run("srun", "--gres=gpu:2", "printenv", "SLURM_STEP_GPUS").stdout == "0,1\n"
+
+
 def test_clusters_are_apart_and_leave_nothing_behind(start_bare):
     other = start_bare()
     with Cluster(Setup(**BARE)) as cluster:
@@ -48,6 +64,27 @@ def test_clusters_are_apart_and_leave_nothing_behind(start_bare):
     assert not init.exists()
     assert not cluster.folder.exists()
     assert other.wait_job(other.sbatch()) == "COMPLETED"
+
+
+def test_a_cluster_dies_with_its_owner():
+    code = f"""
+from rig import *
+cluster = Cluster(Setup(**{BARE}))
+print(cluster.folder, cluster.slurmd["n1"].process.pid, flush=True)
+input()
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(
+        [sys.executable, "-c", code],
+        env={**os.environ, "PYTHONPATH": Path(__file__).parent},
+        **pipes,
+    ) as owner:
+        folder, pid = owner.stdout.readline().split()
+        slurmd = os.pidfd_open(int(pid))
+        owner.kill()
+    wait_until(lambda: select.select([slurmd], [], [], 0)[0], "slurmd to end")
+    os.close(slurmd)
+    shutil.rmtree(folder)
 
 
 def test_a_gate_holds_one_nodes_prolog(start_bare):

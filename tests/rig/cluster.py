@@ -23,6 +23,9 @@ from rig.waiting import TIMEOUT_S, wait_until
 
 SLURMCTLD_PORT = 6817
 SERVER_PORT = 6840
+GPU_MINORS = 16
+# The driver numbers three files of its own, then 135 for each GPU.
+MIG_CAP_MINORS = 3 + 135 * GPU_MINORS
 PRODUCT = ("gpupower", "gpupowerd", "gpupower-hook", "libspank_gpupower.so")
 
 Result = subprocess.CompletedProcess[str]
@@ -141,7 +144,9 @@ class Cluster:
         job = f"{self.work}/job-$SLURM_JOB_ID"
         script = f": > {job}.started; until [ -e {job}.end ]; do sleep 0.05; done"
         job_id = self.sbatch(*options, script=script, user=user)
-        wait_until((self.work / f"job-{job_id}.started").exists, f"job {job_id} to start")
+        started = self.work / f"job-{job_id}.started"
+        wait_until(lambda: started.exists() or self._is_over(job_id), f"job {job_id} to start")
+        assert started.exists(), f"job {job_id} ended as {self.job_state(job_id)} before its script"
         return job_id
 
     def end_job(self, job_id: int) -> str:
@@ -156,7 +161,7 @@ class Cluster:
 
     def wait_job(self, job_id: int) -> str:
         """Waits until the job and its epilogs are over, and returns its final state."""
-        wait_until(lambda: str(job_id) not in self._queue("%A %F"), f"job {job_id} to end")
+        wait_until(lambda: self._is_over(job_id), f"job {job_id} to end")
         return self.job_state(job_id)
 
     def wait_idle(self, timeout_s: float = TIMEOUT_S) -> None:
@@ -205,6 +210,9 @@ class Cluster:
         paths = sorted((self.folder / "log").glob("*.log"))
         return {path.name: path.read_text(errors="replace") for path in paths}
 
+    def _is_over(self, job_id: int) -> bool:
+        return str(job_id) not in self._queue("%A %F")
+
     def _queue(self, columns: str) -> set[str]:
         return set(self.run("squeue", "-h", "-o", columns).stdout.split())
 
@@ -215,7 +223,7 @@ class Cluster:
     def _write_files(self) -> None:
         self.folder.chmod(0o755)
         folders = ["bin", "dev/nvidia-caps", "etc/munge", "log", "spool/slurmctld", "state", "work"]
-        for name in folders:
+        for name in folders + [f"spool/{node}" for node in self.nodes]:
             (self.folder / name).mkdir(parents=True)
         self.work.chmod(0o777)
         for name in ("log", "spool/slurmctld"):
@@ -227,9 +235,10 @@ class Cluster:
         key.touch(0o600)
         key.write_bytes(os.urandom(128))
         # Slurm needs only that a GPU's file is some character device.
-        gres_conf = (self.etc / "slurm/gres.conf").read_text()
-        devices = {*re.findall(r"nvidia-caps/nvidia-cap\d+", gres_conf)}
-        for device in devices | {f"nvidia{minor}" for minor in range(16)}:
+        devices = [f"nvidia{minor}" for minor in range(GPU_MINORS)]
+        if "nvidia-caps" in (self.etc / "slurm/gres.conf").read_text():
+            devices += [f"nvidia-caps/nvidia-cap{minor}" for minor in range(MIG_CAP_MINORS)]
+        for device in devices:
             (self.folder / "dev" / device).symlink_to("/dev/null")
         if self.setup.hooks or self.setup.plugin or self.setup.server:
             for name in PRODUCT:

@@ -2,3 +2,7 @@
 
 pub mod slurm_files;
 pub mod topology;
+pub mod config;
+pub mod node_files;
+pub mod slurm;
+pub mod system;

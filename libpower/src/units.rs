@@ -5,6 +5,8 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
+use crate::text::quote;
+
 /// Whole watts: the unit of every limit that gpupower chooses.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
@@ -59,10 +61,10 @@ impl From<Watts> for Milliwatts {
 /// Why a text is no amount of power.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum PowerError {
-    #[error("{0:?} is not a power; write watts such as 500, 500W or 7.5kW")]
+    #[error("{0} is not a power; write watts such as 500, 500W or 7.5kW")]
     NotWatts(String),
     #[error(
-        "{0:?} is not a power limit; write watts (500 or 500W) or a share of the maximum (1% to 100%)"
+        "{0} is not a power limit; write watts (500 or 500W) or a share of the maximum (1% to 100%)"
     )]
     NotAmount(String),
 }
@@ -88,7 +90,7 @@ pub fn parse_power(text: &str) -> Result<f64, PowerError> {
     thousandths(number.trim_end(), scale_digits)
         .filter(|milliwatts| milliwatts / 1000 < u64::from(u32::MAX))
         .map(|milliwatts| milliwatts as f64 / 1000.0)
-        .ok_or_else(|| PowerError::NotWatts(text.to_owned()))
+        .ok_or_else(|| PowerError::NotWatts(quote(text)))
 }
 
 /// A limit in watts, or as a share of some maximum.
@@ -130,7 +132,7 @@ impl FromStr for Amount {
                 .filter(|watts| *watts >= 1.0)
                 .map(|watts| Amount::Watts(Watts(watts as u32))),
         };
-        amount.ok_or_else(|| PowerError::NotAmount(text.to_owned()))
+        amount.ok_or_else(|| PowerError::NotAmount(quote(text)))
     }
 }
 

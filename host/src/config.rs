@@ -1,0 +1,234 @@
+//! gpupower.toml. Every key is optional, and an unknown key is an error.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use libpower::policy::{BundleSpec, Policy, Priorities};
+use libpower::span::Span;
+use libpower::units::Amount;
+use serde::Deserialize;
+use toml::Spanned;
+
+const DEFAULT_PATH: &str = "/etc/gpupower/gpupower.toml";
+
+#[derive(Debug, thiserror::Error)]
+pub enum ConfigError {
+    #[error("cannot read {}: {source}; name the config with --config or GPUPOWER_CONF", path.display())]
+    Unreadable { path: PathBuf, source: io::Error },
+    #[error("{}, line {line}: {message}", path.display())]
+    Invalid { path: PathBuf, line: usize, message: String },
+}
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// Where the config was looked for.
+    pub path: PathBuf,
+    pub state_dir: PathBuf,
+    pub server: ServerConfig,
+    pub slurm: SlurmConfig,
+    pub munge: MungeConfig,
+    pub nvml: NvmlConfig,
+    pub hook: HookConfig,
+    pub agent: AgentConfig,
+    pub policy: Policy,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct ServerConfig {
+    #[serde(deserialize_with = "http_url")]
+    pub url: Option<String>,
+    pub listen: String,
+    pub topology: Option<PathBuf>,
+    /// The account that gpupowerd runs as, if that is neither root nor SlurmUser.
+    pub user: Option<String>,
+    /// Who may change things, besides root and SlurmUser.
+    pub admins: Vec<String>,
+    /// How long a node may take to lower a GPU before that GPU counts as fixed load.
+    pub lower_deadline: Span,
+    pub silent_after: Span,
+    pub reconcile_interval: Span,
+}
+
+impl Default for ServerConfig {
+    fn default() -> Self {
+        ServerConfig {
+            url: None,
+            listen: "127.0.0.1:6840".to_owned(),
+            topology: None,
+            user: None,
+            admins: Vec::new(),
+            lower_deadline: Span::seconds(5),
+            silent_after: Span::seconds(20),
+            reconcile_interval: Span::seconds(15),
+        }
+    }
+}
+
+fn http_url<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
+    let url = String::deserialize(deserializer)?;
+    match url.split_once("://") {
+        Some(("http", address)) if !address.is_empty() => Ok(Some(url.trim_end_matches('/').to_owned())),
+        _ => Err(serde::de::Error::custom(format!("{url:?} is not a server's address; write it as \"http://HOST:6840\""))),
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct SlurmConfig {
+    pub conf: Option<PathBuf>,
+    pub bin_dir: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct MungeConfig {
+    /// Absent means libmunge's own default.
+    pub socket: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct NvmlConfig {
+    pub library: PathBuf,
+}
+
+impl Default for NvmlConfig {
+    fn default() -> Self {
+        NvmlConfig { library: "libnvidia-ml.so.1".into() }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct HookConfig {
+    /// How long a node hook may work before it gives up.
+    pub deadline: Span,
+}
+
+impl Default for HookConfig {
+    fn default() -> Self {
+        HookConfig { deadline: Span::seconds(10) }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct AgentConfig {
+    /// The time between looks at the GPUs when nothing changes.
+    pub interval: Span,
+}
+
+impl Default for AgentConfig {
+    fn default() -> Self {
+        AgentConfig { interval: Span::seconds(5) }
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+struct PolicySection {
+    default_bundle: Option<Spanned<String>>,
+    idle_limit: Option<Amount>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+struct File {
+    state_dir: Option<PathBuf>,
+    server: ServerConfig,
+    slurm: SlurmConfig,
+    munge: MungeConfig,
+    nvml: NvmlConfig,
+    hook: HookConfig,
+    agent: AgentConfig,
+    policy: PolicySection,
+    bundles: BTreeMap<String, BundleSpec>,
+    priority: Priorities,
+}
+
+impl Config {
+    /// Reads `path`, else `GPUPOWER_CONF`, else the default file, which alone may be missing.
+    pub fn load(path: Option<&Path>) -> Result<Config, ConfigError> {
+        let from_environment = || std::env::var_os("GPUPOWER_CONF").filter(|path| !path.is_empty()).map(PathBuf::from);
+        Config::load_ignoring_environment(path.map(Path::to_owned).or_else(from_environment).as_deref())
+    }
+
+    /// For code whose environment may be a user's.
+    pub fn load_ignoring_environment(named: Option<&Path>) -> Result<Config, ConfigError> {
+        let path = named.unwrap_or(Path::new(DEFAULT_PATH));
+        match std::fs::read_to_string(path) {
+            Ok(text) => Config::parse(&text, path),
+            Err(error) if named.is_none() && error.kind() == io::ErrorKind::NotFound => Config::parse("", path),
+            Err(source) => Err(ConfigError::Unreadable { path: path.to_owned(), source }),
+        }
+    }
+
+    /// Relative paths in `text` start from the folder of `path`.
+    pub fn parse(text: &str, path: &Path) -> Result<Config, ConfigError> {
+        let invalid = |offset: usize, message: String| ConfigError::Invalid {
+            path: path.to_owned(),
+            line: text.bytes().take(offset).filter(|byte| *byte == b'\n').count() + 1,
+            message,
+        };
+        let mut file: File = toml::from_str(text).map_err(|error| {
+            let message = error.message().replace("unknown field", "unknown key");
+            invalid(error.span().map_or(0, |span| span.start), message)
+        })?;
+
+        let default_bundle = file.policy.default_bundle.as_ref();
+        let policy = Policy::new(file.bundles, default_bundle.map(|name| name.get_ref().as_str()), file.policy.idle_limit, file.priority)
+            .map_err(|error| invalid(default_bundle.map_or(0, |name| name.span().start), error.to_string()))?;
+
+        let folder = path.parent().unwrap_or(Path::new(""));
+        let paths = [&mut file.state_dir, &mut file.server.topology, &mut file.slurm.conf, &mut file.slurm.bin_dir, &mut file.munge.socket];
+        // A bare library name is for the dynamic loader to find.
+        let library = Some(&mut file.nvml.library).filter(|library| library.components().count() > 1);
+        for path in paths.into_iter().flatten().chain(library) {
+            *path = folder.join(&*path);
+        }
+        Ok(Config {
+            path: path.to_owned(),
+            state_dir: file.state_dir.unwrap_or_else(|| "/var/lib/gpupower".into()),
+            server: file.server,
+            slurm: file.slurm,
+            munge: file.munge,
+            nvml: file.nvml,
+            hook: file.hook,
+            agent: file.agent,
+            policy,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(text: &str) -> Result<Config, String> {
+        Config::parse(text, Path::new("/site/gpupower.toml")).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn paths_start_from_the_config_s_folder() {
+        let config = parse("\u{feff}[server]\r\ntopology = \"topology.toml\"\r\nurl = \"http://ctl:6840/\"\r\n").unwrap();
+        assert_eq!(config.server.topology.unwrap(), Path::new("/site/topology.toml"));
+        assert_eq!(config.server.url.unwrap(), "http://ctl:6840");
+        assert_eq!(config.nvml.library, Path::new("libnvidia-ml.so.1"));
+    }
+
+    #[test]
+    fn errors_name_the_line() {
+        for (text, expected) in [
+            ("\n[server]\nulr = \"x\"", "line 3: unknown key `ulr`, expected one of `url`"),
+            ("[server]\nurl = \"ctl:6840\"", "line 2: \"ctl:6840\" is not a server's address"),
+            ("[bundles.Eco]\n\ntarget = \"120%\"", "line 3: '120%' is not a power limit"),
+            ("[policy]\ndefault_bundle = \"Eco\"", "line 2: there is no bundle 'Eco'; choose from MaxP, MaxQ, MaxLPS"),
+            ("[hook]\ndeadline = \"10\"", "line 2: \"10\" is not a length of time"),
+        ] {
+            let message = parse(text).unwrap_err();
+            assert!(message.starts_with(&format!("/site/gpupower.toml, {expected}")), "{message}");
+        }
+    }
+}

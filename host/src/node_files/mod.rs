@@ -1,0 +1,221 @@
+//! A node's folder under `state_dir`.
+//!
+//! | Path | Holds |
+//! |---|---|
+//! | `record.json` | the node record |
+//! | `found.json` | a second copy of the GPUs' settings as found, for when the record is damaged |
+//! | `outbox/` | ended holds that the server has not yet stored |
+//! | `jobs/` | each job's holds, for the plugin and for `gpupower job` without a server |
+//! | `told/` | a marker for each hold whose user has been told what it got |
+
+mod document;
+mod jobs;
+
+use std::collections::BTreeMap;
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use libpower::hold::{Hold, HoldId};
+use libpower::inventory::Settings;
+use libpower::node::Record;
+use libpower::sync::{Desired, Mode};
+use libpower::text::{is_plain_name, quote};
+use serde::{Deserialize, Serialize};
+
+use document::{Durability, FORMAT_VERSION};
+
+#[derive(Debug, thiserror::Error)]
+pub enum FileError {
+    #[error("{0} is not a node's name; it may have letters, digits, '-', '_' and '.'")]
+    BadNodeName(String),
+    #[error("{}: {source}", path.display())]
+    Io { path: PathBuf, source: io::Error },
+    #[error("{} is damaged: {source}", path.display())]
+    Damaged { path: PathBuf, source: serde_json::Error },
+    #[error("{} has format version {version}, and this gpupower reads up to {FORMAT_VERSION}; upgrade gpupower on this node", path.display())]
+    TooNew { path: PathBuf, version: u32 },
+    #[error("another gpupower process held {} for too long", path.display())]
+    Busy { path: PathBuf },
+}
+
+fn at(path: &Path) -> impl FnOnce(io::Error) -> FileError {
+    move |source| FileError::Io { path: path.to_owned(), source }
+}
+
+/// Held by the node's one writer.
+#[must_use]
+pub struct NodeLock {
+    _file: File,
+}
+
+/// What is needed to put the GPUs back safely.
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+struct Essentials {
+    found: BTreeMap<String, Settings>,
+    budgeted: bool,
+    mode: Mode,
+}
+
+impl Essentials {
+    fn of(record: &Record) -> Essentials {
+        Essentials { found: record.found.clone(), budgeted: record.desired.budgeted, mode: record.desired.mode }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct NodeFiles {
+    pub node: String,
+    folder: PathBuf,
+}
+
+impl NodeFiles {
+    pub fn new(state_dir: &Path, node: &str) -> Result<NodeFiles, FileError> {
+        if !is_plain_name(node) {
+            return Err(FileError::BadNodeName(quote(node)));
+        }
+        Ok(NodeFiles { node: node.to_owned(), folder: state_dir.join(node) })
+    }
+
+    /// Every node that keeps its files on this machine: one, unless it runs several slurmds.
+    pub fn all(state_dir: &Path) -> Result<Vec<NodeFiles>, FileError> {
+        let names = document::list(state_dir)?.into_iter().filter(|path| path.join("lock").exists());
+        names.filter_map(|path| Some(NodeFiles::new(state_dir, path.file_name()?.to_str()?))).collect()
+    }
+
+    pub fn lock(&self, patience: Duration) -> Result<NodeLock, FileError> {
+        let path = self.folder.join("lock");
+        // Whoever can open the file can lock it, so only its owner may.
+        let open = || File::options().create(true).append(true).mode(0o600).open(&path);
+        let file = document::in_new_folder_if_needed(&path, open).map_err(at(&path))?;
+        let deadline = Instant::now() + patience;
+        loop {
+            match file.try_lock() {
+                Ok(()) => return Ok(NodeLock { _file: file }),
+                Err(TryLockError::Error(error)) => return Err(at(&path)(error)),
+                Err(TryLockError::WouldBlock) if Instant::now() >= deadline => return Err(FileError::Busy { path }),
+                Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(1)),
+            }
+        }
+    }
+
+    /// The record as last saved. It is replaced whole, so reading needs no lock.
+    pub fn read_record(&self) -> Result<Record, FileError> {
+        Ok(document::read(&self.folder.join("record.json"))?.unwrap_or_default())
+    }
+
+    /// Reads the record. One that is damaged is set aside and rebuilt, and the damage is returned with it.
+    pub fn load(&self, _lock: &NodeLock) -> Result<(Record, Option<FileError>), FileError> {
+        let path = self.folder.join("record.json");
+        let damage = match document::read(&path) {
+            Ok(Some(record)) => return Ok((record, None)),
+            Ok(None) => None,
+            Err(damage @ FileError::Damaged { .. }) => {
+                fs::rename(&path, path.with_extension("damaged")).map_err(at(&path))?;
+                Some(damage)
+            }
+            Err(error) => return Err(error),
+        };
+        let spare: Essentials = document::read(&self.folder.join("found.json")).ok().flatten().unwrap_or_default();
+        let desired = Desired { budgeted: spare.budgeted, mode: spare.mode, ..Desired::default() };
+        let mut record = Record { found: spare.found, desired, ..Record::default() };
+        if damage.is_some() {
+            record.boot_id = crate::system::stamp().boot_id;
+            record.holds = self.all_holds()?.into_iter().filter(Hold::is_open).collect();
+        }
+        Ok((record, damage))
+    }
+
+    /// Saves `record`, which was `before` when it was last read or saved.
+    pub fn save(&self, _lock: &NodeLock, before: &Record, record: &Record) -> Result<(), FileError> {
+        let (old, essentials) = (Essentials::of(before), Essentials::of(record));
+        // A copy that lags behind a restore could bring back a limit that the site has since changed.
+        if essentials != old {
+            let has_news = essentials.budgeted != old.budgeted || essentials.found.keys().any(|uuid| !old.found.contains_key(uuid));
+            let durability = if has_news { Durability::Disk } else { Durability::Cache };
+            document::write(&self.folder.join("found.json"), &essentials, durability, None)?;
+        }
+        if record != before {
+            document::write(&self.folder.join("record.json"), record, Durability::Cache, None)?;
+        }
+        Ok(())
+    }
+
+    fn outbox_path(&self, hold: &HoldId) -> PathBuf {
+        self.folder.join("outbox").join(format!("{}.json", hold.0))
+    }
+
+    pub fn post(&self, hold: &Hold) -> Result<(), FileError> {
+        document::write(&self.outbox_path(&hold.id), hold, Durability::Cache, None)
+    }
+
+    /// The oldest holds in the outbox. A damaged one is set aside, so that it cannot block the rest.
+    pub fn outbox(&self, most: usize) -> Result<Vec<Hold>, FileError> {
+        let mut paths = document::list(&self.folder.join("outbox"))?;
+        paths.retain(|path| document::is_document(path));
+        paths.sort();
+        let mut holds = Vec::new();
+        for path in paths.into_iter().take(most) {
+            match document::read(&path) {
+                Err(FileError::Damaged { .. }) => fs::rename(&path, path.with_extension("damaged")).map_err(at(&path))?,
+                hold => holds.extend(hold?),
+            }
+        }
+        Ok(holds)
+    }
+
+    pub fn remove_from_outbox(&self, hold: &HoldId) -> Result<(), FileError> {
+        document::remove(&self.outbox_path(hold))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use libpower::units::Milliwatts;
+
+    use super::*;
+
+    fn files() -> (tempfile::TempDir, NodeFiles) {
+        let folder = tempfile::tempdir().unwrap();
+        let files = NodeFiles::new(&folder.path().join("state"), "n1").unwrap();
+        (folder, files)
+    }
+
+    #[test]
+    fn a_damaged_record_keeps_the_settings_as_found() {
+        let (_folder, files) = files();
+        let lock = files.lock(Duration::ZERO).unwrap();
+        let mut record = Record::default();
+        record.found.insert("a".into(), Settings { limit: Some(Milliwatts(312_500)), ..Settings::default() });
+        record.desired.budgeted = true;
+        files.save(&lock, &Record::default(), &record).unwrap();
+        fs::write(files.folder.join("record.json"), "{\"version\": 1, \"con").unwrap();
+        let (rebuilt, damage) = files.load(&lock).unwrap();
+        assert_eq!((rebuilt.found, rebuilt.desired.budgeted, damage.is_some()), (record.found, true, true));
+    }
+
+    #[test]
+    fn a_newer_format_is_left_alone() {
+        let (_folder, files) = files();
+        let lock = files.lock(Duration::ZERO).unwrap();
+        fs::write(files.folder.join("record.json"), "{\"version\": 99, \"content\": 5}").unwrap();
+        assert!(matches!(files.load(&lock), Err(FileError::TooNew { version: 99, .. })));
+        assert!(files.folder.join("record.json").exists());
+    }
+
+    #[test]
+    fn the_lock_admits_one_writer() {
+        let (_folder, files) = files();
+        let _held = files.lock(Duration::ZERO).unwrap();
+        assert!(matches!(files.lock(Duration::ZERO), Err(FileError::Busy { .. })));
+    }
+
+    #[test]
+    fn a_node_s_name_cannot_leave_the_folder() {
+        for name in ["", "..", "a/b", "/etc"] {
+            assert!(NodeFiles::new(Path::new("/state"), name).is_err(), "{name}");
+        }
+    }
+}

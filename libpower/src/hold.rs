@@ -1,0 +1,163 @@
+//! A hold: one run of a job on one node, with what its GPUs really ran at.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::job::Job;
+use crate::meter::Meter;
+use crate::profile::ProfileSet;
+use crate::request::Request;
+use crate::units::{GpuIndex, Timestamp, Watts};
+
+/// Made by the node at Prolog, because neither a job's id nor its restart count names one run.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct HoldId(pub String);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Hold {
+    pub id: HoldId,
+    pub node: String,
+    pub job: Job,
+    pub request: Request,
+    pub started: Timestamp,
+    pub ending: Option<Ending>,
+    pub gpus: Vec<GpuUse>,
+    /// Trouble that concerns no single GPU.
+    pub notices: Vec<String>,
+    /// Whether the job has had all that it asked for, at least once. A strict job needs that to start.
+    pub satisfied: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ending {
+    pub at: Timestamp,
+    pub by: EndedBy,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum EndedBy {
+    Epilog,
+    NextProlog,
+    /// Slurm showed the job gone from the node.
+    Slurm,
+    Reboot,
+    /// The node no longer knows the hold.
+    LostRecord,
+}
+
+impl EndedBy {
+    /// What a reader of the job's figures should know.
+    pub fn caveat(self) -> Option<&'static str> {
+        match self {
+            EndedBy::Epilog => None,
+            EndedBy::NextProlog => Some("the job's Epilog was lost, so its figures run until the next job's Prolog"),
+            EndedBy::Slurm => Some("the job's Epilog was lost, so its figures run until Slurm showed it gone"),
+            EndedBy::Reboot => Some("the node rebooted during the job"),
+            EndedBy::LostRecord => Some("the node has no final record of the job"),
+        }
+    }
+}
+
+/// One GPU in a hold.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct GpuUse {
+    pub uuid: String,
+    pub index: GpuIndex,
+    pub model: String,
+    /// The job holds a MIG slice, shards or an MPS share, not the whole GPU.
+    pub shared: bool,
+    /// The limit that the job's options and bundle call for, if they call for one.
+    pub target: Option<Watts>,
+    /// Whether the GPU was ever left beneath its floor.
+    pub starved: bool,
+    /// How the GPU last differed from the request.
+    pub warnings: Vec<String>,
+    pub meter: Meter,
+    /// Oldest first. A node drops the entries that the server has stored, except the last.
+    pub timeline: Vec<Period>,
+}
+
+impl GpuUse {
+    pub fn latest(&self) -> Option<&Period> {
+        self.timeline.last()
+    }
+}
+
+/// A stretch of time under one set of settings, as read back.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Period {
+    pub from: Timestamp,
+    pub limit: Option<Watts>,
+    pub profiles: ProfileSet,
+    pub cause: Cause,
+}
+
+/// Why a GPU has its limit.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", tag = "kind")]
+pub enum Cause {
+    /// gpupower left the GPU as it found it.
+    Untouched,
+    Idle,
+    Target,
+    Throttled { domain: String },
+    Starved { domain: String },
+    /// A raise waits for other GPUs to be lowered.
+    Waiting,
+    /// A raise is held back by a load that is unknown or over its limit.
+    Blocked,
+    AdminGroup { group: String },
+    Offline,
+    Observed { would_be: Option<Watts> },
+    Paused,
+    WriteFailed,
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Cause::Untouched => f.write_str("the site's own setting"),
+            Cause::Idle => f.write_str("idle"),
+            Cause::Target => f.write_str("at its target"),
+            Cause::Throttled { domain } => write!(f, "throttled: {domain} is at its power limit"),
+            Cause::Starved { domain } => write!(f, "starved: the floors do not fit in {domain}"),
+            Cause::Waiting => f.write_str("waiting for other GPUs to be lowered"),
+            Cause::Blocked => f.write_str("raises are blocked; `gpupower status` says why"),
+            Cause::AdminGroup { group } => write!(f, "the grant of resource group {group}"),
+            Cause::Offline => f.write_str("gpupowerd is unreachable, so limits only go down"),
+            Cause::Observed { would_be: Some(limit) } => write!(f, "observe mode: would be {limit}"),
+            Cause::Observed { would_be: None } => f.write_str("observe mode: nothing is written"),
+            Cause::Paused => f.write_str("an admin has paused gpupower on this node"),
+            Cause::WriteFailed => f.write_str("NVML did not take the setting"),
+        }
+    }
+}
+
+impl Hold {
+    pub fn is_open(&self) -> bool {
+        self.ending.is_none()
+    }
+
+    pub fn gpu(&self, uuid: &str) -> Option<&GpuUse> {
+        self.gpus.iter().find(|gpu| gpu.uuid == uuid)
+    }
+
+    pub fn add_notice(&mut self, notice: String) {
+        if !self.notices.contains(&notice) {
+            self.notices.push(notice);
+        }
+    }
+}
+
+/// The holds on one GPU, and the options that count there: none, unless one job has the whole GPU.
+pub fn holders<'a>(holds: impl IntoIterator<Item = &'a Hold>, uuid: &str) -> (Vec<&'a Hold>, Request) {
+    let holders: Vec<&Hold> = holds.into_iter().filter(|hold| hold.gpu(uuid).is_some()).collect();
+    let request = match holders[..] {
+        [only] if only.gpu(uuid).is_some_and(|gpu| !gpu.shared) => only.request,
+        _ => Request::NONE,
+    };
+    (holders, request)
+}

@@ -1,0 +1,119 @@
+//! Slurm jobs, as the hooks and Slurm's commands describe them.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::text::quote;
+use crate::units::JobId;
+
+/// What every hook is told of its job.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Job {
+    pub id: JobId,
+    pub restart_count: u32,
+    pub uid: u32,
+    pub user: String,
+    pub account: Option<String>,
+    pub partition: Option<String>,
+    pub qos: Option<String>,
+}
+
+/// A job as users name it: `123`, the array task `123_4`, or the heterogeneous part `123+1`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub enum JobName {
+    Plain(JobId),
+    ArrayTask(JobId, u32),
+    HetPart(JobId, u32),
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0} is not a job id; write 123, an array task as 123_4, or a heterogeneous part as 123+1")]
+pub struct JobNameError(String);
+
+impl FromStr for JobName {
+    type Err = JobNameError;
+
+    fn from_str(text: &str) -> Result<JobName, JobNameError> {
+        let number = |part: &str| {
+            let plain = part.bytes().all(|byte| byte.is_ascii_digit());
+            part.parse().ok().filter(|_| plain).ok_or_else(|| JobNameError(quote(text)))
+        };
+        Ok(match (text.split_once('_'), text.split_once('+')) {
+            (Some((job, task)), _) => JobName::ArrayTask(JobId(number(job)?), number(task)?),
+            (_, Some((job, part))) => JobName::HetPart(JobId(number(job)?), number(part)?),
+            _ => JobName::Plain(JobId(number(text)?)),
+        })
+    }
+}
+
+impl fmt::Display for JobName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            JobName::Plain(job) => write!(f, "{job}"),
+            JobName::ArrayTask(job, task) => write!(f, "{job}_{task}"),
+            JobName::HetPart(job, part) => write!(f, "{job}+{part}"),
+        }
+    }
+}
+
+impl TryFrom<String> for JobName {
+    type Error = JobNameError;
+
+    fn try_from(text: String) -> Result<JobName, JobNameError> {
+        text.parse()
+    }
+}
+
+impl From<JobName> for String {
+    fn from(name: JobName) -> String {
+        name.to_string()
+    }
+}
+
+/// Where Slurm shows one job.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Whereabouts {
+    /// Allocated these nodes.
+    On(Vec<String>),
+    /// Being cleaned up. Its tasks may still be computing.
+    Completing,
+    /// Finished, or back in the queue.
+    Gone,
+}
+
+/// One complete answer of squeue. A job that it lacks is gone.
+#[derive(Clone, Debug, Default)]
+pub struct Queue(pub HashMap<JobId, Whereabouts>);
+
+impl Queue {
+    pub fn whereabouts(&self, job: JobId) -> &Whereabouts {
+        self.0.get(&job).unwrap_or(&Whereabouts::Gone)
+    }
+
+    pub fn is_gone_from(&self, job: JobId, node: &str) -> bool {
+        match self.whereabouts(job) {
+            Whereabouts::On(nodes) => !nodes.iter().any(|name| name == node),
+            Whereabouts::Completing => false,
+            Whereabouts::Gone => true,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn job_names_survive_printing_and_others_are_refused() {
+        for text in ["123", "123_4", "123+1"] {
+            assert_eq!(text.parse::<JobName>().unwrap().to_string(), text);
+        }
+        for text in ["", "12x", "1_", "+1", "1_+2", "1.0", "-3", "99999999999"] {
+            assert!(text.parse::<JobName>().is_err(), "{text}");
+        }
+    }
+}

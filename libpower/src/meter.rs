@@ -1,0 +1,127 @@
+//! Energy and throttled time, from a GPU's running counters.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::units::Timestamp;
+
+/// A GPU's counters at one moment. One is absent where it could not be read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counters {
+    pub energy_mj: Option<u64>,
+    pub throttled_ns: Option<u64>,
+}
+
+/// Why a counter gives no figure for the whole job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Gap {
+    /// The counter has been read only at the job's start.
+    Pending,
+    Missing,
+    /// The counter started again, as it does when the driver is reloaded.
+    Reset,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+struct Tally {
+    last: Option<u64>,
+    sum: u64,
+    gap: Option<Gap>,
+}
+
+impl Tally {
+    fn start(value: Option<u64>) -> Tally {
+        Tally { last: value, sum: 0, gap: Some(if value.is_some() { Gap::Pending } else { Gap::Missing }) }
+    }
+
+    fn advance(&mut self, value: Option<u64>) {
+        let Some(last) = self.last else { return };
+        if self.gap != Some(Gap::Reset) {
+            // A later good reading makes up for a failed one, since the counter ran on.
+            self.gap = value.map_or(Some(Gap::Missing), |value| (value < last).then_some(Gap::Reset));
+        }
+        if let Some(value) = value {
+            self.sum = self.sum.saturating_add(value.checked_sub(last).unwrap_or(value));
+            self.last = Some(value);
+        }
+    }
+
+    fn total(&self) -> Result<u64, Gap> {
+        self.gap.map_or(Ok(self.sum), Err)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Meter {
+    from: Timestamp,
+    until: Timestamp,
+    energy: Tally,
+    throttled: Tally,
+}
+
+impl Meter {
+    pub fn start(counters: Counters, now: Timestamp) -> Meter {
+        Meter { from: now, until: now, energy: Tally::start(counters.energy_mj), throttled: Tally::start(counters.throttled_ns) }
+    }
+
+    pub fn advance(&mut self, counters: Counters, now: Timestamp) {
+        self.energy.advance(counters.energy_mj);
+        self.throttled.advance(counters.throttled_ns);
+        self.until = now;
+    }
+
+    /// Marks the figures as incomplete, keeping what was counted.
+    pub fn interrupt(&mut self, gap: Gap) {
+        self.energy.gap = Some(gap);
+        self.throttled.gap = Some(gap);
+    }
+
+    pub fn joules(&self) -> Result<f64, Gap> {
+        self.energy.total().map(|_| self.counted_joules())
+    }
+
+    /// A lower bound that holds across gaps.
+    pub fn counted_joules(&self) -> f64 {
+        self.energy.sum as f64 / 1000.0
+    }
+
+    pub fn mean_watts(&self) -> Option<f64> {
+        let seconds = self.until.since(self.from).as_secs_f64();
+        self.joules().ok().filter(|_| seconds > 0.0).map(|joules| joules / seconds)
+    }
+
+    pub fn throttled(&self) -> Option<Duration> {
+        self.throttled.total().ok().map(Duration::from_nanos)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn meter(readings: &[Option<u64>]) -> Meter {
+        let counters = |energy_mj| Counters { energy_mj, throttled_ns: None };
+        let mut meter = Meter::start(counters(readings[0]), Timestamp(0));
+        for (second, reading) in (1..).zip(&readings[1..]) {
+            meter.advance(counters(*reading), Timestamp(second * 1000));
+        }
+        meter
+    }
+
+    #[test]
+    fn energy_is_the_counter_s_advance() {
+        let meter = meter(&[Some(5_000), None, Some(805_000)]);
+        assert_eq!((meter.joules(), meter.mean_watts(), meter.throttled()), (Ok(800.0), Some(400.0), None));
+    }
+
+    #[test]
+    fn a_gap_is_marked_and_never_counted_as_zero() {
+        assert_eq!(meter(&[Some(5)]).joules(), Err(Gap::Pending));
+        assert_eq!(meter(&[None, Some(9)]).joules(), Err(Gap::Missing));
+        assert_eq!(meter(&[Some(5), None]).joules(), Err(Gap::Missing));
+        let reset = meter(&[Some(9_000), Some(10_000), Some(2_000), Some(30_000)]);
+        assert_eq!((reset.joules(), reset.counted_joules()), (Err(Gap::Reset), 31.0));
+    }
+}

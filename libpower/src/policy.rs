@@ -1,0 +1,230 @@
+//! The site's policy: bundles, and who is important.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::gres::GpuModel;
+use crate::inventory::LimitRange;
+use crate::job::Job;
+use crate::profile::ProfileId;
+use crate::request::Request;
+use crate::text::quote;
+use crate::units::{Amount, Priority, Watts};
+
+const MAX_P: &str = "MaxP";
+const MAX_Q: &str = "MaxQ";
+
+/// A target and a floor, either of which may be left to a more general entry.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Levels {
+    pub target: Option<Amount>,
+    pub floor: Option<Amount>,
+}
+
+/// A bundle as the config gives it. What it omits comes from the built-in bundle of that name, else from MaxP.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct BundleSpec {
+    pub target: Option<Amount>,
+    pub floor: Option<Amount>,
+    pub models: BTreeMap<String, Levels>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Bundle {
+    pub name: String,
+    target: Amount,
+    floor: Amount,
+    /// The most specific model comes first.
+    models: Vec<(GpuModel, Levels)>,
+}
+
+/// The watts that one GPU should get.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Aim {
+    /// The target before it was clamped to the GPU's range.
+    pub asked: Watts,
+    pub target: Watts,
+    pub floor: Watts,
+}
+
+impl Bundle {
+    fn built_in(name: &str, target_percent: u32) -> Bundle {
+        Bundle { name: name.to_owned(), target: Amount::percent(target_percent), floor: Amount::percent(50), models: Vec::new() }
+    }
+
+    fn amend(&mut self, spec: BundleSpec) {
+        self.target = spec.target.unwrap_or(self.target);
+        self.floor = spec.floor.unwrap_or(self.floor);
+        self.models = spec.models.iter().map(|(name, levels)| (GpuModel::from_spelling(name), *levels)).collect();
+        self.models.sort_by_key(|(model, _)| std::cmp::Reverse(model.specificity()));
+    }
+
+    /// This bundle's watts on one GPU. A cap replaces the target.
+    pub fn aim(&self, model: &str, range: LimitRange, cap: Option<Amount>) -> Aim {
+        let device = (!self.models.is_empty()).then(|| GpuModel::from_spelling(model));
+        let matching = || {
+            let entries = self.models.iter().filter(|(name, _)| device.as_ref().is_some_and(|device| name.matches(device)));
+            entries.map(|(_, levels)| levels)
+        };
+        let asked = cap.or_else(|| matching().find_map(|levels| levels.target)).unwrap_or(self.target).of(range.max);
+        let floor = matching().find_map(|levels| levels.floor).unwrap_or(self.floor).of(range.max);
+        let target = range.clamp(asked);
+        Aim { asked, target, floor: range.clamp(floor).min(target) }
+    }
+}
+
+/// Priorities by a job's QOS, else its account, else its partition.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Priorities {
+    pub default: Priority,
+    pub qos: BTreeMap<String, Priority>,
+    pub account: BTreeMap<String, Priority>,
+    pub partition: BTreeMap<String, Priority>,
+}
+
+impl Priorities {
+    pub fn of(&self, job: &Job) -> Priority {
+        // Slurm lower-cases accounts and QOS names, but tells partitions apart by case.
+        let any_case = |table: &BTreeMap<String, Priority>, name: &Option<String>| {
+            let name = name.as_ref()?;
+            table.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, priority)| *priority)
+        };
+        any_case(&self.qos, &job.qos)
+            .or_else(|| any_case(&self.account, &job.account))
+            .or_else(|| self.partition.get(job.partition.as_ref()?).copied())
+            .unwrap_or(self.default)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("there is no bundle {quoted}; choose from {known}, or define it under [bundles] in gpupower.toml")]
+pub struct UnknownBundle {
+    quoted: String,
+    known: String,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Policy {
+    bundles: Vec<Bundle>,
+    default_bundle: usize,
+    idle_limit: Option<Amount>,
+    pub priorities: Priorities,
+}
+
+impl Default for Policy {
+    fn default() -> Policy {
+        let bundles = vec![Bundle::built_in(MAX_P, 100), Bundle::built_in(MAX_Q, 85), Bundle::built_in("MaxLPS", 100)];
+        Policy { bundles, default_bundle: 0, idle_limit: None, priorities: Priorities::default() }
+    }
+}
+
+impl Policy {
+    pub fn new(
+        specs: BTreeMap<String, BundleSpec>,
+        default_bundle: Option<&str>,
+        idle_limit: Option<Amount>,
+        priorities: Priorities,
+    ) -> Result<Policy, UnknownBundle> {
+        let mut policy = Policy { idle_limit, priorities, ..Policy::default() };
+        for (name, spec) in specs {
+            let place = policy.place_of(&name).unwrap_or_else(|_| {
+                policy.bundles.push(Bundle::built_in(&name, 100));
+                policy.bundles.len() - 1
+            });
+            policy.bundles[place].amend(spec);
+        }
+        policy.default_bundle = policy.place_of(default_bundle.unwrap_or(MAX_P))?;
+        Ok(policy)
+    }
+
+    fn place_of(&self, name: &str) -> Result<usize, UnknownBundle> {
+        self.bundles.iter().position(|bundle| bundle.name.eq_ignore_ascii_case(name)).ok_or_else(|| UnknownBundle {
+            quoted: quote(name),
+            known: self.bundles.iter().map(|bundle| bundle.name.as_str()).collect::<Vec<_>>().join(", "),
+        })
+    }
+
+    pub fn bundle(&self, name: &str) -> Result<&Bundle, UnknownBundle> {
+        Ok(&self.bundles[self.place_of(name)?])
+    }
+
+    pub fn default_bundle(&self) -> &Bundle {
+        &self.bundles[self.default_bundle]
+    }
+
+    /// The bundle that the job's profiles choose, if they do. Given both, max-q wins: it is the safer limit.
+    pub fn chosen_bundle(&self, request: &Request) -> Option<&Bundle> {
+        let choices = [(ProfileId::MAX_Q, MAX_Q), (ProfileId::MAX_P, MAX_P)];
+        let (_, name) = choices.into_iter().find(|(profile, _)| request.profiles.contains(*profile))?;
+        self.bundle(name).ok()
+    }
+
+    pub fn bundle_for(&self, request: &Request) -> &Bundle {
+        self.chosen_bundle(request).unwrap_or_else(|| self.default_bundle())
+    }
+
+    pub fn aim(&self, request: &Request, model: &str, range: LimitRange) -> Aim {
+        self.bundle_for(request).aim(model, range, request.cap)
+    }
+
+    /// The limit of a GPU that is inside a budget and that nobody holds.
+    pub fn idle_limit(&self, range: LimitRange) -> Watts {
+        self.idle_limit.map_or(range.min, |amount| range.clamp(amount.of(range.max)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::request::JobOption;
+
+    const H100: &str = "NVIDIA H100 80GB HBM3";
+    const RANGE: LimitRange = LimitRange { min: Watts(200), max: Watts(700) };
+
+    fn watts(policy: &Policy, options: &[(JobOption, &str)], model: &str) -> (u32, u32) {
+        let mut request = Request::NONE;
+        for (option, text) in options {
+            request.set(*option, text).unwrap();
+        }
+        let aim = policy.aim(&request, model, RANGE);
+        (aim.floor.0, aim.target.0)
+    }
+
+    #[test]
+    fn a_cap_replaces_the_target_and_pulls_the_floor_down() {
+        let policy = Policy::default();
+        assert_eq!(watts(&policy, &[], H100), (350, 700));
+        assert_eq!(watts(&policy, &[(JobOption::Profile, "max-q")], H100), (350, 595));
+        assert_eq!(watts(&policy, &[(JobOption::Profile, "max-q"), (JobOption::Cap, "650")], H100), (350, 650));
+        assert_eq!(watts(&policy, &[(JobOption::Cap, "40%")], H100), (280, 280));
+        assert_eq!(watts(&policy, &[(JobOption::Cap, "50")], H100), (200, 200));
+        assert_eq!(watts(&policy, &[(JobOption::Cap, "5kW")], H100), (350, 700));
+    }
+
+    #[test]
+    fn a_site_amends_a_bundle_per_model() {
+        let levels = Levels { target: Some(Amount::Watts(Watts(450))), floor: None };
+        let spec = BundleSpec { floor: Some(Amount::percent(60)), models: [("h100".into(), levels)].into(), target: None };
+        let policy = Policy::new([("maxq".into(), spec)].into(), Some("MaxQ"), None, Priorities::default()).unwrap();
+        assert_eq!(watts(&policy, &[], H100), (420, 450));
+        assert_eq!(watts(&policy, &[], "NVIDIA H200"), (420, 595));
+    }
+
+    #[test]
+    fn qos_outranks_account_and_partition() {
+        let table = |name: &str, priority| BTreeMap::from([(name.to_owned(), Priority(priority))]);
+        let priorities = Priorities { default: Priority(9), qos: table("Urgent", 1), account: table("bio", 2), partition: table("gpu", 3) };
+        let mut job = Job { qos: Some("urgent".into()), account: Some("bio".into()), partition: Some("gpu".into()), ..Job::default() };
+        assert_eq!(priorities.of(&job), Priority(1));
+        job.qos = None;
+        assert_eq!(priorities.of(&job), Priority(2));
+        job.account = None;
+        assert_eq!(priorities.of(&job), Priority(3));
+        job.partition = None;
+        assert_eq!(priorities.of(&job), Priority(9));
+    }
+}

@@ -1,0 +1,84 @@
+//! What a job asks for, and the variables that carry it from the plugin to the hooks.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::profile::{ProfileError, ProfileSet};
+use crate::units::{Amount, PowerError};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Request {
+    pub profiles: ProfileSet,
+    pub cap: Option<Amount>,
+    pub strict: bool,
+}
+
+/// One of the job options.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum JobOption {
+    Profile,
+    Cap,
+    Strict,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum RequestError {
+    #[error("--gpu-power-profile: {0}")]
+    Profile(#[from] ProfileError),
+    #[error("--gpu-power-cap: {0}")]
+    Cap(#[from] PowerError),
+}
+
+impl JobOption {
+    pub const ALL: [JobOption; 3] = [JobOption::Profile, JobOption::Cap, JobOption::Strict];
+
+    /// The option's variable in the job's control environment. Hooks see it behind `SPANK_`.
+    pub fn variable(self) -> &'static str {
+        match self {
+            JobOption::Profile => "GPUPOWER_PROFILE",
+            JobOption::Cap => "GPUPOWER_CAP",
+            JobOption::Strict => "GPUPOWER_STRICT",
+        }
+    }
+}
+
+impl Request {
+    pub const NONE: Request = Request { profiles: ProfileSet([0; 8]), cap: None, strict: false };
+
+    /// Whether the job wants its GPUs changed.
+    pub fn has_settings(&self) -> bool {
+        !self.profiles.is_empty() || self.cap.is_some()
+    }
+
+    /// Takes in one option's text.
+    pub fn set(&mut self, option: JobOption, text: &str) -> Result<(), RequestError> {
+        match option {
+            JobOption::Profile => self.profiles = text.parse()?,
+            JobOption::Cap => self.cap = Some(text.parse()?),
+            JobOption::Strict => self.strict = true,
+        }
+        Ok(())
+    }
+
+    /// One option's text, as `set` reads it, if the option was given.
+    pub fn get(&self, option: JobOption) -> Option<String> {
+        match option {
+            JobOption::Profile => (!self.profiles.is_empty()).then(|| self.profiles.to_string()),
+            JobOption::Cap => self.cap.map(|cap| cap.to_string()),
+            JobOption::Strict => self.strict.then(|| "1".to_owned()),
+        }
+    }
+}
+
+impl fmt::Display for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let parts = [
+            self.get(JobOption::Profile),
+            self.cap.map(|cap| format!("cap {cap}")),
+            self.strict.then(|| "strict".to_owned()),
+        ];
+        let parts: Vec<String> = parts.into_iter().flatten().collect();
+        if parts.is_empty() { f.write_str("nothing") } else { f.write_str(&parts.join(", ")) }
+    }
+}

@@ -1,0 +1,250 @@
+//! One run of a job, and the report that is made of it.
+
+use serde::{Deserialize, Serialize};
+
+use crate::hold::{GpuUse, Hold};
+use crate::hostlist::{fold, natural_cmp};
+use crate::job::{Job, JobName};
+use crate::meter::Gap;
+use crate::node::summary;
+use crate::policy::Policy;
+use crate::profile::ProfileSet;
+use crate::request::Request;
+use crate::units::{Amount, GpuIndex, JobId, Priority, Timestamp, Watts};
+
+/// Numbers the server's groups. A job's group and its run share one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct GroupId(pub u64);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Run {
+    pub id: GroupId,
+    pub job: Job,
+    /// The job's `--job-name`. Only the controller hooks are told it.
+    pub title: Option<String>,
+    /// The job's name as an array task or a heterogeneous part.
+    pub alias: Option<JobName>,
+    pub request: Request,
+    pub bundle: String,
+    pub priority: Priority,
+    pub started: Timestamp,
+    pub ended: Option<Timestamp>,
+    /// Why a strict job was not let in.
+    pub refusal: Option<String>,
+}
+
+impl Run {
+    /// The run as far as one node knows it.
+    pub fn of_hold(hold: &Hold, policy: &Policy) -> Run {
+        Run {
+            job: hold.job.clone(),
+            request: hold.request,
+            bundle: policy.bundle_for(&hold.request).name.clone(),
+            priority: policy.priorities.of(&hold.job),
+            started: hold.started,
+            ended: hold.ending.map(|ending| ending.at),
+            ..Run::default()
+        }
+    }
+
+    /// Whether another node's hold can be part of this run. Job ids come round again, so time counts too.
+    pub fn could_include(&self, hold: &Hold) -> bool {
+        // Covers clock skew, and a Prolog that is still running when the job is cancelled.
+        const SLACK: std::time::Duration = std::time::Duration::from_secs(600);
+        let identity = |job: &Job| (job.id, job.restart_count, job.uid);
+        identity(&self.job) == identity(&hold.job)
+            && self.request == hold.request
+            && self.refusal.is_none()
+            && self.started.since(hold.started) < SLACK
+            && self.ended.is_none_or(|ended| hold.started.since(ended) < SLACK)
+    }
+}
+
+/// Groups holds into runs, newest first, where no server has done so.
+pub fn runs_of(mut holds: Vec<Hold>, policy: &Policy) -> Vec<(Run, Vec<Hold>)> {
+    holds.sort_by_key(|hold| (hold.job.id, hold.started));
+    let mut runs: Vec<(Run, Vec<Hold>)> = Vec::new();
+    for hold in holds {
+        match runs.last_mut() {
+            Some((run, others)) if run.could_include(&hold) && others.iter().all(|other| other.node != hold.node) => {
+                run.ended = run.ended.zip(hold.ending).map(|(ended, ending)| ended.max(ending.at));
+                others.push(hold);
+            }
+            _ => runs.push((Run::of_hold(&hold, policy), vec![hold])),
+        }
+    }
+    runs.sort_by_key(|(run, _)| std::cmp::Reverse(run.started));
+    runs
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RunState {
+    Running,
+    Ended,
+    Refused,
+}
+
+/// What `gpupower job` shows.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RunReport {
+    pub job_id: JobId,
+    pub alias: Option<JobName>,
+    pub name: Option<String>,
+    pub restart_count: u32,
+    pub user: String,
+    pub account: Option<String>,
+    pub partition: Option<String>,
+    pub nodes: String,
+    pub state: RunState,
+    pub refusal: Option<String>,
+    pub started_ms: Timestamp,
+    pub ended_ms: Option<Timestamp>,
+    pub requested_profiles: Vec<String>,
+    pub requested_cap: Option<Amount>,
+    pub strict: bool,
+    pub bundle: String,
+    pub priority: Priority,
+    pub starved: bool,
+    /// Absent unless every GPU's energy is known.
+    pub energy_j: Option<f64>,
+    /// What was measured, whatever is missing.
+    pub energy_at_least_j: f64,
+    pub notices: Vec<String>,
+    pub gpus: Vec<GpuReport>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GpuReport {
+    pub node: String,
+    pub index: GpuIndex,
+    pub uuid: String,
+    pub model: String,
+    pub requested_profiles: Vec<String>,
+    pub enforced_profiles: Vec<String>,
+    pub target_w: Option<Watts>,
+    /// The last limit enforced in the job.
+    pub limit_w: Option<Watts>,
+    pub energy_j: Option<f64>,
+    /// Why `energy_j` is absent.
+    pub energy_gap: Option<Gap>,
+    /// The figures are those of a whole GPU that other jobs may have used too.
+    pub shared: bool,
+    pub mean_power_w: Option<f64>,
+    pub throttled_s: Option<f64>,
+    pub starved: bool,
+    pub timeline: Vec<PeriodReport>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PeriodReport {
+    pub from_ms: Timestamp,
+    pub duration_s: f64,
+    pub limit_w: Option<Watts>,
+    pub enforced_profiles: Vec<String>,
+    pub reason: String,
+}
+
+impl RunReport {
+    pub fn new(run: Run, mut holds: Vec<Hold>, now: Timestamp) -> RunReport {
+        holds.sort_by(|a, b| natural_cmp(&a.node, &b.node));
+        let gpus: Vec<GpuReport> = holds.iter().flat_map(|hold| hold.gpus.iter().map(move |gpu| GpuReport::new(hold, gpu, now))).collect();
+        let every_gpu_known = !gpus.is_empty() && holds.iter().all(|hold| !hold.gpus.is_empty());
+        RunReport {
+            job_id: run.job.id,
+            alias: run.alias,
+            name: run.title,
+            restart_count: run.job.restart_count,
+            user: run.job.user,
+            account: run.job.account,
+            partition: run.job.partition,
+            nodes: fold(holds.iter().map(|hold| &hold.node)),
+            state: match (&run.refusal, run.ended) {
+                (Some(_), _) => RunState::Refused,
+                (None, Some(_)) => RunState::Ended,
+                (None, None) => RunState::Running,
+            },
+            refusal: run.refusal,
+            started_ms: run.started,
+            ended_ms: run.ended,
+            requested_profiles: run.request.profiles.names(),
+            requested_cap: run.request.cap,
+            strict: run.request.strict,
+            bundle: run.bundle,
+            priority: run.priority,
+            starved: gpus.iter().any(|gpu| gpu.starved),
+            energy_j: gpus.iter().map(|gpu| gpu.energy_j).sum::<Option<f64>>().filter(|_| every_gpu_known),
+            energy_at_least_j: holds.iter().flat_map(|hold| &hold.gpus).fold(0.0, |sum, gpu| sum + gpu.meter.counted_joules()),
+            notices: notices(&holds),
+            gpus,
+        }
+    }
+}
+
+/// Each notice once, behind the nodes that it concerns.
+fn notices(holds: &[Hold]) -> Vec<String> {
+    let mut nodes_by_notice = std::collections::BTreeMap::<String, Vec<&str>>::new();
+    for hold in holds {
+        let caveat = hold.ending.and_then(|ending| ending.by.caveat()).map(str::to_owned);
+        for notice in summary::warnings(hold).into_iter().chain(caveat) {
+            nodes_by_notice.entry(notice).or_default().push(&hold.node);
+        }
+    }
+    nodes_by_notice.into_iter().map(|(notice, nodes)| format!("{}: {notice}", fold(nodes))).collect()
+}
+
+impl GpuReport {
+    fn new(hold: &Hold, gpu: &GpuUse, now: Timestamp) -> GpuReport {
+        let end = hold.ending.map_or(now, |ending| ending.at);
+        let ends = gpu.timeline.iter().skip(1).map(|period| period.from).chain([end]);
+        let timeline = gpu.timeline.iter().zip(ends).map(|(period, until)| PeriodReport {
+            from_ms: period.from,
+            duration_s: until.since(period.from).as_secs_f64(),
+            limit_w: period.limit,
+            enforced_profiles: period.profiles.names(),
+            reason: period.cause.to_string(),
+        });
+        GpuReport {
+            node: hold.node.clone(),
+            index: gpu.index,
+            uuid: gpu.uuid.clone(),
+            model: gpu.model.clone(),
+            requested_profiles: hold.request.profiles.names(),
+            enforced_profiles: gpu.latest().map(|period| period.profiles.names()).unwrap_or_default(),
+            target_w: gpu.target,
+            limit_w: gpu.latest().and_then(|period| period.limit),
+            energy_j: gpu.meter.joules().ok(),
+            energy_gap: gpu.meter.joules().err(),
+            shared: gpu.shared,
+            mean_power_w: gpu.meter.mean_watts(),
+            throttled_s: gpu.meter.throttled().map(|time| time.as_secs_f64()),
+            starved: gpu.starved,
+            timeline: timeline.collect(),
+        }
+    }
+}
+
+/// Which runs `gpupower jobs` lists.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RunFilter {
+    pub user: Option<String>,
+    pub account: Option<String>,
+    /// The run asked for all of these.
+    pub profiles: ProfileSet,
+    /// The run was going at some time between these two.
+    pub since_ms: Option<Timestamp>,
+    pub until_ms: Option<Timestamp>,
+}
+
+impl RunFilter {
+    pub fn accepts(&self, run: &Run) -> bool {
+        let account = run.job.account.as_deref();
+        self.user.as_ref().is_none_or(|user| *user == run.job.user)
+            && self.account.as_ref().is_none_or(|wanted| account.is_some_and(|account| account.eq_ignore_ascii_case(wanted)))
+            && self.profiles.without(run.request.profiles).is_empty()
+            && self.since_ms.zip(run.ended).is_none_or(|(since, ended)| ended >= since)
+            && self.until_ms.is_none_or(|until| run.started < until)
+    }
+}

@@ -1,0 +1,121 @@
+//! The exchange between a node and the server: a report in, a desired state out.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::hold::{Cause, Hold, HoldId};
+use crate::inventory::{Inventory, Reading};
+use crate::profile::ProfileSet;
+use crate::units::Watts;
+
+/// Orders a node's desired states. An older one is never applied.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Generation(pub u64);
+
+/// What gpupower may do on a node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    #[default]
+    Enforce,
+    /// Record what would be done, and write nothing.
+    Observe,
+    /// Leave every GPU as it is now.
+    Pause,
+    /// Put every GPU back as it was found, then write nothing.
+    Restore,
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Mode::Enforce => "enforce",
+            Mode::Observe => "observe",
+            Mode::Pause => "pause",
+            Mode::Restore => "restore",
+        })
+    }
+}
+
+/// Orders one node's reports, whatever its wall clock does.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stamp {
+    pub boot_id: String,
+    pub uptime_ns: u64,
+}
+
+impl Stamp {
+    pub fn is_before(&self, other: &Stamp) -> bool {
+        self.boot_id == other.boot_id && self.uptime_ns < other.uptime_ns
+    }
+}
+
+/// A node's whole state, taken under its lock. It is safe to lose or to repeat.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    pub node: String,
+    /// The gpupower release that made the report.
+    pub version: String,
+    pub from_agent: bool,
+    pub stamp: Stamp,
+    /// The newest desired state that the node has stored.
+    pub generation: Generation,
+    /// Absent when NVML failed.
+    pub inventory: Option<Inventory>,
+    pub gpus: Vec<GpuState>,
+    /// Every open hold, and ended ones that the server has not yet stored.
+    pub holds: Vec<Hold>,
+    /// Why NVML failed, or what else is wrong with the node as a whole.
+    pub problem: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct GpuState {
+    pub uuid: String,
+    /// Absent when the GPU could not be read.
+    pub reading: Option<Reading>,
+    /// The limit to go back to, while gpupower holds a setting.
+    pub found_limit: Option<Watts>,
+    /// The highest limit that the GPU has, or may be given on what the node already knows.
+    pub reach: Watts,
+    /// Why the last read or write failed.
+    pub fault: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Desired {
+    pub generation: Generation,
+    pub mode: Mode,
+    /// Whether the node lies inside a power budget.
+    pub budgeted: bool,
+    /// One for each GPU that a budget or an admin's group governs. The node decides about the others.
+    pub grants: Vec<Grant>,
+    /// Holds whose jobs are gone.
+    pub released: Vec<HoldId>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Grant {
+    pub uuid: String,
+    /// The holds that the server knew on this GPU. With any others, the grant allows no raise.
+    pub holds: Vec<HoldId>,
+    pub limit: Watts,
+    /// The limit to drop to once nobody holds the GPU.
+    pub idle_limit: Watts,
+    /// An admin's profiles, for when no job asks for any.
+    pub profiles: ProfileSet,
+    pub cause: Cause,
+}
+
+impl Desired {
+    pub fn grant(&self, uuid: &str) -> Option<&Grant> {
+        self.grants.iter().find(|grant| grant.uuid == uuid)
+    }
+
+    /// Whether one of this hold's raises waits for other GPUs to be lowered.
+    pub fn is_waiting(&self, hold: &HoldId) -> bool {
+        self.grants.iter().any(|grant| grant.cause == Cause::Waiting && grant.holds.contains(hold))
+    }
+}

@@ -19,3 +19,4 @@ pub mod run;
 pub mod span;
 pub mod sync;
 pub mod text;
+pub mod ledger;

@@ -1,0 +1,241 @@
+//! Resource groups: a job's run, or a set of GPUs that an admin has named.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Ledger, Refusal};
+use crate::hostlist::expand;
+use crate::profile::ProfileSet;
+use crate::run::{GroupId, Run};
+use crate::text::quote;
+use crate::units::{GpuIndex, Priority, Timestamp, Watts};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Group {
+    pub id: GroupId,
+    pub(super) name: String,
+    /// Its floors have been met once. Where floors do not fit, such groups keep theirs before newcomers get any.
+    pub(super) admitted: bool,
+    pub(super) owner: Owner,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Owner {
+    Job(JobGroup),
+    Admin(AdminGroup),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct JobGroup {
+    pub run: Run,
+    /// The nodes on which it holds or has reserved GPUs. A job without GPUs never has any.
+    pub nodes: BTreeSet<String>,
+    /// When EpilogSlurmctld came.
+    pub ending_since: Option<Timestamp>,
+    pub last_release: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct AdminGroup {
+    pub spec: GroupSpec,
+    pub phase: Phase,
+    pub members: BTreeMap<String, Member>,
+}
+
+/// What an admin chooses for a group.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct GroupSpec {
+    pub external_id: i64,
+    /// Absent means the cluster's default, which is then fixed for the group's life.
+    pub bundle: Option<String>,
+    pub priority: Priority,
+    pub profiles: ProfileSet,
+    /// Whether `gpu-policy` may move watts between the group's nodes.
+    pub shared_gpu: bool,
+    pub prs_enabled: bool,
+    /// Without it the group needs its target, and is never throttled for another.
+    pub dpm_enable: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    Inactive,
+    Activating,
+    Active,
+    Deactivating,
+}
+
+impl Phase {
+    pub fn name(self) -> &'static str {
+        match self {
+            Phase::Inactive => "inactive",
+            Phase::Activating => "activating",
+            Phase::Active => "active",
+            Phase::Deactivating => "deactivating",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct Member {
+    /// Absent means every GPU of the node. Indices, not UUIDs, so that a swapped tray stays in the group.
+    pub gpus: Option<BTreeSet<GpuIndex>>,
+    /// Limits set with `gpu-policy`.
+    pub pinned: BTreeMap<GpuIndex, Watts>,
+    /// It joined without reprovisioning, so it gets only what no other group wants, until it has its target.
+    pub yielding: bool,
+}
+
+impl Member {
+    pub fn includes(&self, gpu: GpuIndex) -> bool {
+        self.gpus.as_ref().is_none_or(|gpus| gpus.contains(&gpu))
+    }
+
+    pub fn join(&mut self, other: &Member) {
+        self.gpus = self.gpus.as_ref().zip(other.gpus.as_ref()).map(|(own, other)| own | other);
+    }
+
+    pub fn overlaps(&self, other: &Member) -> bool {
+        self.gpus.as_ref().is_none_or(|gpus| gpus.iter().any(|gpu| other.includes(*gpu)))
+    }
+}
+
+/// A node, or some of its GPUs.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Entity {
+    pub node: String,
+    pub gpus: Option<BTreeSet<GpuIndex>>,
+}
+
+impl Entity {
+    /// Reads `node001,n[1-4],n5:0-3,n6:[0,2],n7:0,2`.
+    pub fn parse_list(text: &str) -> Result<Vec<Entity>, Refusal> {
+        const MOST_GPUS: usize = 256;
+        let bad = |item: &str, why: String| Refusal(format!("bad entity {}: {why}; write node001, n[1-4] or n1:0-3", quote(item)));
+        let mut entities = Vec::new();
+        for item in split_items(text) {
+            let (nodes, gpus) = item.split_once(':').map_or((&*item, None), |(nodes, gpus)| (nodes, Some(gpus)));
+            let indices = |list: &str| {
+                let names = expand(&format!("[{}]", list.trim_matches(['[', ']']))).ok().filter(|names| names.len() <= MOST_GPUS)?;
+                names.iter().map(|name| name.parse().ok().map(GpuIndex)).collect::<Option<BTreeSet<_>>>()
+            };
+            let gpus = gpus.map(|list| indices(list).ok_or_else(|| bad(&item, "its GPU indices cannot be read".into()))).transpose()?;
+            let nodes = expand(nodes).map_err(|error| bad(&item, error.to_string()))?;
+            if nodes.is_empty() {
+                return Err(bad(&item, "it names no node".into()));
+            }
+            entities.extend(nodes.into_iter().map(|node| Entity { node, gpus: gpus.clone() }));
+        }
+        if entities.is_empty() { Err(bad(text, "it names no node".into())) } else { Ok(entities) }
+    }
+}
+
+/// Splits at commas outside brackets. Bare numbers after `node:` continue its list of GPUs.
+fn split_items(text: &str) -> Vec<String> {
+    let mut depth = 0;
+    let parts = text.split(|c: char| {
+        depth += i32::from(c == '[') - i32::from(c == ']');
+        depth == 0 && (c == ',' || c.is_whitespace())
+    });
+    let mut items: Vec<String> = Vec::new();
+    for part in parts.filter(|part| !part.is_empty()) {
+        match items.last_mut() {
+            Some(last) if last.contains(':') && part.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-') => {
+                last.extend([",", part]);
+            }
+            _ => items.push(part.to_owned()),
+        }
+    }
+    items
+}
+
+impl Group {
+    pub(super) fn priority(&self) -> Priority {
+        match &self.owner {
+            Owner::Job(job) => job.run.priority,
+            Owner::Admin(admin) => admin.spec.priority,
+        }
+    }
+
+    pub(super) fn job(&self) -> Option<&JobGroup> {
+        match &self.owner {
+            Owner::Job(job) => Some(job),
+            Owner::Admin(_) => None,
+        }
+    }
+
+    pub(super) fn admin(&self) -> Option<&AdminGroup> {
+        match &self.owner {
+            Owner::Admin(admin) => Some(admin),
+            Owner::Job(_) => None,
+        }
+    }
+
+    /// The nodes on which this admin's group claims GPUs now.
+    fn claimed_nodes(&self) -> impl Iterator<Item = &String> {
+        let active = self.admin().filter(|admin| matches!(admin.phase, Phase::Activating | Phase::Active));
+        active.into_iter().flat_map(|admin| admin.members.keys())
+    }
+}
+
+impl Ledger {
+    /// Adds, replaces or deletes a group, and gives back what was there.
+    pub(super) fn put_group(&mut self, id: GroupId, new: Option<Group>, now: Timestamp) -> Option<Group> {
+        let mut touched = BTreeSet::new();
+        let old = self.groups.remove(&id);
+        if let Some(old) = &old {
+            self.group_names.remove(&old.name);
+            if let Some(job) = old.job() {
+                self.job_groups.remove(&(job.run.job.id, id));
+            }
+            touched.extend(old.claimed_nodes().map(|name| self.enrol(name)));
+            for place in &touched {
+                self.nodes[*place].live.admin_groups.retain(|group| *group != id);
+            }
+        }
+        if let Some(new) = new {
+            self.group_names.insert(new.name.clone(), id);
+            self.job_groups.extend(new.job().map(|job| (job.run.job.id, id)));
+            for name in new.claimed_nodes() {
+                let place = self.enrol(name);
+                self.nodes[place].live.admin_groups.push(id);
+                touched.insert(place);
+            }
+            self.groups.insert(id, new);
+        }
+        self.unsaved.groups.insert(id);
+        for place in touched {
+            self.refresh_claims(place, now);
+        }
+        old
+    }
+
+    pub(super) fn job_group_mut(&mut self, id: GroupId) -> Option<&mut JobGroup> {
+        self.unsaved.groups.insert(id);
+        match &mut self.groups.get_mut(&id)?.owner {
+            Owner::Job(job) => Some(job),
+            Owner::Admin(_) => None,
+        }
+    }
+
+    /// Changes a copy of an admin's group, and puts that in its place.
+    pub(super) fn amend_admin_group(&mut self, id: GroupId, now: Timestamp, amend: impl FnOnce(&mut AdminGroup)) -> Option<Group> {
+        let mut group = self.groups.get(&id)?.clone();
+        if let Owner::Admin(admin) = &mut group.owner {
+            amend(admin);
+        }
+        self.put_group(id, Some(group), now)
+    }
+
+    pub(super) fn admin_group_named(&self, name: &str) -> Result<(GroupId, &AdminGroup), Refusal> {
+        let group = self.group_names.get(name).and_then(|id| self.groups.get(id));
+        let group = group.ok_or_else(|| Refusal(format!("resource group {} not found; `gpupower resource-group list` shows them all", quote(name))))?;
+        match &group.owner {
+            Owner::Admin(admin) => Ok((group.id, admin)),
+            Owner::Job(job) => Err(Refusal(format!("resource group {name} belongs to Slurm job {}, and ends with it", job.run.job.id))),
+        }
+    }
+}

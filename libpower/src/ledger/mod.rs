@@ -1,0 +1,257 @@
+//! The server's ledger: which groups exist, what each GPU is charged, and what it is granted.
+//!
+//! A caller changes the ledger, calls [`Ledger::settle`], stores [`Ledger::take_changes`], and only then
+//! hands out any [`Ledger::desired`] state. That order is what makes a grant stored before it is sent.
+
+mod claims;
+mod gpu_policy;
+mod grants;
+mod group;
+mod group_changes;
+mod jobs;
+mod node;
+mod operations;
+mod reports;
+mod site;
+mod solve;
+#[cfg(test)]
+mod tests;
+mod trial;
+pub mod views;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+pub use gpu_policy::{GpuPolicy, GpuPolicyResult};
+pub use group::{Entity, Group, GroupSpec};
+pub use group_changes::{GroupChange, GroupUpdate, Terms};
+pub use jobs::{Admission, JobStart, Suspects};
+pub use node::NodeEntry;
+pub use operations::{Loss, Operation, OperationId, Status};
+pub use reports::Past;
+pub use site::{Cut, Site};
+
+use crate::hold::Hold;
+use crate::policy::Policy;
+use crate::run::{GroupId, Run};
+use crate::sync::{Desired, Generation};
+use crate::units::Timestamp;
+
+/// After a start, raises wait this long for the agents, whose reports reveal a database restored from backup.
+const START_UP_GRACE: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Timing {
+    pub lower_deadline: Duration,
+    pub silent_after: Duration,
+}
+
+/// Why the ledger did nothing.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Refusal(pub String);
+
+/// Who acts, and when.
+#[derive(Clone, Copy, Debug)]
+pub struct Actor<'a> {
+    pub name: &'a str,
+    pub now: Timestamp,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Event {
+    pub at_ms: Timestamp,
+    pub who: String,
+    pub what: String,
+}
+
+/// Something for the history.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Entry {
+    Run(Run),
+    Hold(GroupId, Hold),
+    Event(Event),
+}
+
+/// The ledger as it is stored.
+#[derive(Clone, Debug, Default)]
+pub struct Stored {
+    pub site: Site,
+    pub nodes: Vec<NodeEntry>,
+    pub groups: Vec<Group>,
+}
+
+/// What has changed since it was last stored.
+#[derive(Debug, Default)]
+pub struct Changes<'a> {
+    pub site: Option<&'a Site>,
+    pub nodes: Vec<&'a NodeEntry>,
+    /// A group that is absent was deleted.
+    pub groups: Vec<(GroupId, Option<&'a Group>)>,
+    pub last_group_id: GroupId,
+    /// Whether losing these changes in a power cut could break a limit or undo an admin's command.
+    pub vital: bool,
+}
+
+#[derive(Debug, Default)]
+struct Unsaved {
+    site: bool,
+    nodes: BTreeSet<usize>,
+    groups: BTreeSet<GroupId>,
+    vital: bool,
+}
+
+#[derive(Debug)]
+pub struct Ledger {
+    policy: Policy,
+    timing: Timing,
+    site: Site,
+    nodes: Vec<NodeEntry>,
+    node_places: HashMap<String, usize>,
+    groups: BTreeMap<GroupId, Group>,
+    group_names: HashMap<String, GroupId>,
+    /// Each job's runs that still have a group.
+    job_groups: BTreeSet<(crate::units::JobId, GroupId)>,
+    last_group_id: GroupId,
+    operations: VecDeque<operations::Tracked>,
+    /// Each domain's limit, with the cuts that are in force.
+    limits: Vec<f64>,
+    raises_wait_until: Option<Timestamp>,
+    next_lower_deadline: Option<Timestamp>,
+    needs_fit: bool,
+    needs_grants: bool,
+    unsaved: Unsaved,
+    journal: Vec<Entry>,
+}
+
+impl Ledger {
+    pub fn new(stored: Stored, last_group_id: GroupId, policy: Policy, timing: Timing, now: Timestamp) -> Ledger {
+        let mut ledger = Ledger {
+            policy,
+            timing,
+            site: stored.site,
+            node_places: stored.nodes.iter().zip(0..).map(|(node, place)| (node.name.clone(), place)).collect(),
+            nodes: stored.nodes,
+            groups: BTreeMap::new(),
+            group_names: HashMap::new(),
+            job_groups: BTreeSet::new(),
+            last_group_id,
+            operations: VecDeque::new(),
+            limits: Vec::new(),
+            raises_wait_until: Some(now + START_UP_GRACE),
+            next_lower_deadline: None,
+            needs_fit: true,
+            needs_grants: true,
+            unsaved: Unsaved::default(),
+            journal: Vec::new(),
+        };
+        for node in &mut ledger.nodes {
+            node.live.stored_generation = Some(node.generation).filter(|generation| *generation > Generation(0));
+        }
+        for group in stored.groups {
+            ledger.put_group(group.id, Some(group), now);
+        }
+        ledger.place_nodes(now);
+        ledger.resume_operations(now);
+        ledger
+    }
+
+    pub fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
+    /// Lets time pass: deadlines, silences and scheduled cuts. Call it a few times a second.
+    pub fn tick(&mut self, now: Timestamp) {
+        self.apply_cuts(now);
+        self.forget_empty_runs(now);
+        for node in self.nodes.iter_mut().filter(|node| node.live.awake_until.is_some_and(|until| until <= now)) {
+            node.live.awake_until = None;
+            self.needs_fit |= node.live.place.is_some();
+        }
+        let all_agents_heard = || self.nodes.iter().all(|node| !node.has_agent || node.absent || node.live.stamp.is_some());
+        if self.raises_wait_until.is_some_and(|until| until <= now || all_agents_heard()) {
+            self.raises_wait_until = None;
+            self.needs_grants = true;
+        }
+        if self.next_lower_deadline.is_some_and(|deadline| deadline <= now) {
+            self.mark_overdue_gpus(now);
+        }
+    }
+
+    /// Fits and grants, if anything that matters to them has changed.
+    pub fn settle(&mut self, now: Timestamp) {
+        loop {
+            self.refit(now);
+            if std::mem::take(&mut self.needs_grants) {
+                self.issue_grants(now);
+            }
+            self.finish_operations(now);
+            if !self.needs_fit {
+                return;
+            }
+        }
+    }
+
+    /// What a node should do.
+    pub fn desired(&self, node: &str) -> Desired {
+        self.node_places.get(node).map(|place| self.desired_of(&self.nodes[*place])).unwrap_or_default()
+    }
+
+    pub fn take_journal(&mut self) -> Vec<Entry> {
+        std::mem::take(&mut self.journal)
+    }
+
+    pub fn take_changes(&mut self) -> Changes<'_> {
+        let unsaved = std::mem::take(&mut self.unsaved);
+        Changes {
+            site: unsaved.site.then_some(&self.site),
+            nodes: unsaved.nodes.iter().map(|place| &self.nodes[*place]).collect(),
+            groups: unsaved.groups.iter().map(|id| (*id, self.groups.get(id))).collect(),
+            last_group_id: self.last_group_id,
+            vital: unsaved.vital,
+        }
+    }
+
+    fn log(&mut self, actor: Actor, what: String) {
+        self.unsaved.vital |= actor.name != SELF;
+        self.journal.push(Entry::Event(Event { at_ms: actor.now, who: actor.name.to_owned(), what }));
+    }
+
+    fn log_own(&mut self, now: Timestamp, what: String) {
+        self.log(Actor { name: SELF, now }, what);
+    }
+
+    fn new_group_id(&mut self) -> GroupId {
+        self.last_group_id.0 += 1;
+        self.last_group_id
+    }
+
+    /// A node's place in `nodes`. It gets one if it has none.
+    fn enrol(&mut self, name: &str) -> usize {
+        self.node_places.get(name).copied().unwrap_or_else(|| {
+            self.nodes.push(NodeEntry { name: name.to_owned(), ..NodeEntry::default() });
+            self.node_places.insert(name.to_owned(), self.nodes.len() - 1);
+            self.nodes.len() - 1
+        })
+    }
+
+    fn known_node(&self, name: &str) -> Result<usize, Refusal> {
+        self.node_places.get(name).copied().ok_or_else(|| {
+            Refusal(format!(
+                "node {} is not in the topology and has never reported; check its name, or start `gpupower-hook agent` on it",
+                crate::text::quote(name)
+            ))
+        })
+    }
+
+    /// Notes that a node's desired state has changed.
+    fn reissue(&mut self, place: usize, now: Timestamp) {
+        self.nodes[place].advance_generation(now);
+        self.unsaved.nodes.insert(place);
+    }
+}
+
+/// The name under which the ledger logs what it does by itself.
+const SELF: &str = "gpupowerd";

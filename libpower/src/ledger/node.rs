@@ -1,0 +1,178 @@
+//! What the ledger keeps of each node and GPU.
+
+use serde::{Deserialize, Serialize};
+
+use super::Ledger;
+use super::claims::Claim;
+use crate::gres::SlurmDevice;
+use crate::hold::{Cause, Hold, HoldId, holders};
+use crate::inventory::Gpu;
+use crate::run::GroupId;
+use crate::sync::{Desired, Generation, GpuState, Grant, Mode, Stamp};
+use crate::topology::{DomainId, NodeId};
+use crate::units::{GpuIndex, Timestamp, Watts};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct NodeEntry {
+    pub name: String,
+    pub generation: Generation,
+    /// Overrides the cluster's mode.
+    pub(super) mode: Option<Mode>,
+    /// Powered down or forgotten, and so charged nothing until it reports again.
+    pub(super) absent: bool,
+    pub(super) has_agent: bool,
+    pub(super) version: String,
+    /// Absent until NVML has first answered.
+    pub(super) driver: Option<String>,
+    pub(super) unreadable: Vec<GpuIndex>,
+    pub(super) slurm_order: Vec<Option<SlurmDevice>>,
+    pub(super) gpus: Vec<GpuEntry>,
+    pub(super) holds: Vec<Held>,
+    /// Holds that the ledger has ended and the node has not.
+    pub(super) released: Vec<HoldId>,
+    pub(super) problem: Option<String>,
+    pub(super) last_report: Option<Timestamp>,
+    #[serde(skip)]
+    pub(super) live: LiveNode,
+}
+
+/// The part of a node's entry that a restart of the server rebuilds.
+#[derive(Clone, Debug, Default)]
+pub(super) struct LiveNode {
+    /// Its place in the topology, if it lies inside a budget.
+    pub place: Option<NodeId>,
+    /// Of the newest report since the server started.
+    pub stamp: Option<Stamp>,
+    pub acknowledged: Generation,
+    /// The generation that the database held at start, until the node first reports.
+    pub stored_generation: Option<Generation>,
+    /// Absent while the node is silent.
+    pub awake_until: Option<Timestamp>,
+    pub agent_heard: Option<Timestamp>,
+    /// The active groups of admins that have GPUs here.
+    pub admin_groups: Vec<GroupId>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Held {
+    pub hold: Hold,
+    pub group: GroupId,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct GpuEntry {
+    pub info: Gpu,
+    pub state: GpuState,
+    /// The highest of its last acknowledged limit and every limit issued since.
+    pub charge: Watts,
+    pub grant: Option<Watts>,
+    /// The node's generation when `grant` last changed.
+    pub granted_in: Generation,
+    /// The job that Slurm has given this GPU, until its Prolog reports.
+    pub reserved: Option<GroupId>,
+    #[serde(skip)]
+    pub live: LiveGpu,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct LiveGpu {
+    pub claim: Option<Claim>,
+    /// The last fit's answer. Absent where the GPU was fixed load.
+    pub fitted: Option<(Watts, Standing)>,
+    /// Why the grant is what it is.
+    pub standing: Standing,
+    pub lower_by: Option<Timestamp>,
+    pub overdue: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Standing {
+    #[default]
+    Satisfied,
+    Throttled(DomainId),
+    Starved(DomainId),
+    Waiting,
+    Blocked,
+    Observed(Watts),
+}
+
+impl GpuEntry {
+    pub fn configured(&self) -> Option<Watts> {
+        self.state.reading.and_then(|reading| reading.configured_watts())
+    }
+
+    /// The limit that the GPU has or is about to have.
+    pub fn level(&self) -> Watts {
+        self.grant.or(self.configured()).unwrap_or(self.charge)
+    }
+}
+
+impl NodeEntry {
+    pub(super) fn is_silent(&self) -> bool {
+        self.live.awake_until.is_none()
+    }
+
+    pub(super) fn open_holds(&self) -> impl Iterator<Item = &Hold> {
+        self.holds.iter().map(|held| &held.hold)
+    }
+
+    pub(super) fn has_group(&self, group: GroupId) -> bool {
+        self.holds.iter().any(|held| held.group == group) || self.gpus.iter().any(|gpu| gpu.reserved == Some(group))
+    }
+
+    /// Generations follow the clock, so that even a new database starts above the nodes'.
+    pub(super) fn advance_generation(&mut self, now: Timestamp) {
+        self.generation = Generation(now.0.max(self.generation.0.saturating_add(1)));
+    }
+}
+
+impl Ledger {
+    pub(super) fn mode_of(&self, node: &NodeEntry) -> Mode {
+        node.mode.unwrap_or(self.site.mode)
+    }
+
+    pub(super) fn domain_name(&self, domain: DomainId) -> String {
+        self.site.topology.domains()[domain.index()].name.clone()
+    }
+
+    pub(super) fn admin_group_of(&self, gpu: &GpuEntry) -> Option<&super::Group> {
+        self.groups.get(&gpu.live.claim.filter(|claim| claim.by_admin)?.group)
+    }
+
+    pub(super) fn cause_of(&self, gpu: &GpuEntry) -> Cause {
+        match (gpu.live.standing, self.admin_group_of(gpu)) {
+            (Standing::Satisfied, Some(group)) => Cause::AdminGroup { group: group.name.clone() },
+            (Standing::Satisfied, None) if gpu.live.claim.is_none() => Cause::Idle,
+            (Standing::Satisfied, None) => Cause::Target,
+            (Standing::Throttled(domain), _) => Cause::Throttled { domain: self.domain_name(domain) },
+            (Standing::Starved(domain), _) => Cause::Starved { domain: self.domain_name(domain) },
+            (Standing::Waiting, _) => Cause::Waiting,
+            (Standing::Blocked, _) => Cause::Blocked,
+            (Standing::Observed(limit), _) => Cause::Observed { would_be: Some(limit) },
+        }
+    }
+
+    pub(super) fn desired_of(&self, node: &NodeEntry) -> Desired {
+        let grant = |gpu: &GpuEntry| {
+            let observed = matches!(gpu.live.standing, Standing::Observed(_));
+            let limit = gpu.grant.or(observed.then(|| gpu.level()))?;
+            let admin_group = self.admin_group_of(gpu);
+            let rests_at = gpu.info.range.filter(|_| admin_group.is_none()).map(|range| self.policy.idle_limit(range));
+            Some(Grant {
+                uuid: gpu.info.uuid.clone(),
+                holds: holders(node.open_holds(), &gpu.info.uuid).0.iter().map(|hold| hold.id.clone()).collect(),
+                limit,
+                idle_limit: rests_at.unwrap_or(limit),
+                profiles: admin_group.and_then(|group| group.admin()).map(|admin| admin.spec.profiles).unwrap_or_default(),
+                cause: self.cause_of(gpu),
+            })
+        };
+        Desired {
+            generation: node.generation,
+            mode: self.mode_of(node),
+            budgeted: node.live.place.is_some(),
+            grants: node.gpus.iter().filter_map(grant).collect(),
+            released: node.released.clone(),
+        }
+    }
+}

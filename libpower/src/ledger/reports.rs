@@ -1,0 +1,248 @@
+//! Takes in a node's report: its GPUs, what they were read back at, and its holds.
+
+use super::node::{GpuEntry, Held};
+use super::{Entry, Ledger};
+use crate::hold::{EndedBy, Ending, GpuUse, Hold};
+use crate::inventory::{Inventory, Reading};
+use crate::meter::Gap;
+use crate::run::{GroupId, Run};
+use crate::sync::{GpuState, Mode, Report};
+use crate::units::Timestamp;
+
+/// What the history knows of a hold that the ledger does not.
+#[derive(Clone, Debug)]
+pub enum Past {
+    /// The hold is stored, as part of this run, and has ended.
+    Ended(GroupId),
+    /// The hold is new. These runs of its job, newest first, have no hold on its node.
+    New(Vec<Run>),
+}
+
+impl Ledger {
+    /// `look_up` is asked about each hold that the ledger does not have open.
+    pub fn take_report<E>(&mut self, mut report: Report, now: Timestamp, mut look_up: impl FnMut(&Hold) -> Result<Past, E>) -> Result<(), E> {
+        let place = self.enrol(&report.node);
+        let node = &self.nodes[place];
+        let is_stale = node.live.stamp.as_ref().is_some_and(|newest| report.stamp.is_before(newest));
+        let (inventory, gpus) = (report.inventory.take(), std::mem::take(&mut report.gpus));
+        let mut holds = std::mem::take(&mut report.holds);
+        // Of a report that was overtaken, only final figures still hold.
+        holds.retain(|hold| !is_stale || !hold.is_open());
+
+        let mut changed = false;
+        if !is_stale {
+            changed |= self.note_contact(place, &report, now);
+            changed |= inventory.is_some_and(|inventory| self.take_inventory(place, inventory));
+            self.take_states(place, gpus, &report, now);
+        }
+        for hold in &mut holds {
+            hold.node.clone_from(&report.node);
+        }
+        let reported: Vec<_> = holds.iter().map(|hold| (hold.id.clone(), hold.is_open())).collect();
+        // Open ones first, so that a group that passes from one hold to another is not ended in between.
+        holds.sort_by_key(|hold| (!hold.is_open(), hold.started));
+        for hold in holds {
+            changed |= self.take_hold(place, hold, now, &mut look_up)?;
+        }
+        if !is_stale {
+            let lost = |hold: &Hold| reported.iter().all(|(id, _)| *id != hold.id);
+            changed |= self.end_holds(place, EndedBy::LostRecord, now, lost);
+            self.nodes[place].released.retain(|id| reported.iter().any(|(other, is_open)| other == id && *is_open));
+        }
+        if changed {
+            self.refresh_claims(place, now);
+        }
+        Ok(())
+    }
+
+    /// Returns whether the node's standing has changed.
+    fn note_contact(&mut self, place: usize, report: &Report, now: Timestamp) -> bool {
+        let stored_generation = self.nodes[place].live.stored_generation.take();
+        if stored_generation.is_some_and(|stored| report.generation > stored) {
+            self.distrust_unheard_nodes(&report.node, now);
+        }
+        if report.generation > self.nodes[place].generation {
+            self.nodes[place].generation = report.generation;
+            self.reissue(place, now);
+        }
+        let node = &mut self.nodes[place];
+        let changed = (node.absent, &node.problem, &node.version) != (false, &report.problem, &report.version)
+            || (report.from_agent && !node.has_agent);
+        self.needs_fit |= node.is_silent() && node.live.place.is_some();
+        node.absent = false;
+        node.has_agent |= report.from_agent;
+        node.problem.clone_from(&report.problem);
+        node.version.clone_from(&report.version);
+        node.last_report = Some(now);
+        node.live.awake_until = Some(now + self.timing.silent_after);
+        node.live.acknowledged = report.generation;
+        if report.from_agent {
+            node.live.agent_heard = Some(now);
+        }
+        changed
+    }
+
+    /// The database is older than what the nodes were told, so any of them may be above its stored charge.
+    fn distrust_unheard_nodes(&mut self, witness: &str, now: Timestamp) {
+        for place in 0..self.nodes.len() {
+            let node = &mut self.nodes[place];
+            if node.live.stored_generation.take().is_some() {
+                node.absent = false;
+                node.gpus.iter_mut().for_each(|gpu| gpu.charge = gpu.most());
+                self.unsaved.nodes.insert(place);
+            }
+        }
+        self.needs_fit = true;
+        self.log_own(now, format!("{witness} is ahead of the database, which must come from a backup; nodes count as full until they report"));
+    }
+
+    fn take_inventory(&mut self, place: usize, inventory: Inventory) -> bool {
+        let node = &mut self.nodes[place];
+        let is_lost = |gpu: &GpuEntry| inventory.unreadable.contains(&gpu.info.index);
+        let unchanged = node.driver.as_ref() == Some(&inventory.driver)
+            && (&node.unreadable, &node.slurm_order) == (&inventory.unreadable, &inventory.slurm_order)
+            && node.gpus.iter().filter(|gpu| !is_lost(gpu)).map(|gpu| &gpu.info).eq(&inventory.gpus);
+        if unchanged {
+            return false;
+        }
+        // A lost GPU may still draw power, so it keeps its charge. One that is simply gone was taken out.
+        let (mut gpus, mut others): (Vec<_>, Vec<_>) = std::mem::take(&mut node.gpus).into_iter().partition(is_lost);
+        gpus.retain(|lost| inventory.gpus.iter().all(|gpu| gpu.uuid != lost.info.uuid));
+        for info in inventory.gpus {
+            let known = others.iter().position(|gpu| gpu.info.uuid == info.uuid).map(|at| others.swap_remove(at));
+            let new = GpuEntry { charge: info.range.map(|range| range.max).unwrap_or_default(), ..GpuEntry::default() };
+            gpus.push(GpuEntry { info, ..known.unwrap_or(new) });
+        }
+        gpus.sort_by_key(|gpu| gpu.info.index);
+        node.gpus = gpus;
+        node.driver = Some(inventory.driver);
+        node.unreadable = inventory.unreadable;
+        node.slurm_order = inventory.slurm_order;
+        true
+    }
+
+    fn take_states(&mut self, place: usize, mut states: Vec<GpuState>, report: &Report, now: Timestamp) {
+        let is_first = self.nodes[place].live.stamp.replace(report.stamp.clone()).is_none();
+        if is_first && self.nodes[place].gpus.iter().any(|gpu| gpu.grant.is_some()) {
+            self.reissue(place, now);
+        }
+        let node = &mut self.nodes[place];
+        let (mut charge_moved, mut state_moved, mut mobility_changed) = (false, false, false);
+        for gpu in &mut node.gpus {
+            let state = states.iter().position(|state| state.uuid == gpu.info.uuid).map(|at| states.swap_remove(at));
+            let state = state.unwrap_or_else(|| GpuState { reading: None, ..gpu.state.clone() });
+            state_moved |= without_draw(&state) != without_draw(&gpu.state);
+            mobility_changed |= state.reading.is_some() != gpu.state.reading.is_some();
+            gpu.state = state;
+
+            // A stored grant may be older than what the node last had, so it has to pass the gate again.
+            if let Some((grant, configured)) = gpu.grant.zip(gpu.configured()).filter(|(grant, configured)| is_first && configured < grant) {
+                (gpu.grant, gpu.granted_in) = (Some(grant.min(configured)), node.generation);
+            }
+            let is_acknowledged = gpu.configured().is_some() && report.generation >= gpu.granted_in;
+            let still_owed = if is_acknowledged { gpu.grant.unwrap_or_default() } else { gpu.charge };
+            let charge = gpu.state.reach.max(still_owed);
+            if charge < gpu.charge {
+                gpu.live.lower_by = None;
+            }
+            charge_moved |= std::mem::replace(&mut gpu.charge, charge) != charge;
+            if gpu.live.overdue && gpu.grant.is_none_or(|grant| charge <= grant) {
+                gpu.live.overdue = false;
+                mobility_changed = true;
+            }
+            mobility_changed |= charge_moved && gpu.live.fitted.is_none();
+        }
+        if charge_moved || state_moved {
+            self.unsaved.nodes.insert(place);
+        }
+        if node.live.place.is_some() {
+            let is_enforced = node.mode.unwrap_or(self.site.mode) == Mode::Enforce;
+            self.needs_grants |= charge_moved || state_moved || is_first;
+            self.needs_fit |= mobility_changed || (charge_moved && !is_enforced);
+        }
+    }
+
+    /// Returns whether the node's set of open holds has changed.
+    fn take_hold<E>(&mut self, place: usize, hold: Hold, now: Timestamp, look_up: impl FnOnce(&Hold) -> Result<Past, E>) -> Result<bool, E> {
+        let node = &mut self.nodes[place];
+        if let Some(at) = node.holds.iter().position(|held| held.hold.id == hold.id) {
+            let group = node.holds[at].group;
+            if !hold.is_open() {
+                node.holds.remove(at);
+                self.store_ended_hold(place, group, hold, now);
+                return Ok(true);
+            }
+            if !differs_only_in_meters(&node.holds[at].hold, &hold) {
+                self.unsaved.nodes.insert(place);
+                self.journal.push(Entry::Hold(group, hold.clone()));
+            }
+            node.holds[at].hold = hold;
+            return Ok(false);
+        }
+        match look_up(&hold)? {
+            Past::Ended(_) if hold.is_open() => {
+                if !node.released.contains(&hold.id) {
+                    node.released.push(hold.id);
+                    self.reissue(place, now);
+                }
+                Ok(false)
+            }
+            Past::Ended(group) => {
+                self.journal.push(Entry::Hold(group, hold));
+                Ok(false)
+            }
+            Past::New(runs) => {
+                let group = self.group_for_hold(&hold, runs, now);
+                let node = &mut self.nodes[place];
+                for gpu in node.gpus.iter_mut().filter(|gpu| gpu.reserved == Some(group)) {
+                    gpu.reserved = None;
+                }
+                if hold.is_open() {
+                    node.holds.push(Held { hold: hold.clone(), group });
+                    self.journal.push(Entry::Hold(group, hold));
+                    self.recount_node(group, place, now);
+                } else {
+                    self.store_ended_hold(place, group, hold, now);
+                }
+                Ok(true)
+            }
+        }
+    }
+
+    fn store_ended_hold(&mut self, place: usize, group: GroupId, hold: Hold, now: Timestamp) {
+        let ended = hold.ending.map_or(now, |ending| ending.at);
+        if let Some(job) = self.job_group_mut(group) {
+            job.last_release = job.last_release.max(Some(ended));
+        }
+        self.journal.push(Entry::Hold(group, hold));
+        self.recount_node(group, place, now);
+    }
+
+    /// Ends holds without the node's word. Its final figures, if they come, replace these.
+    pub(super) fn end_holds(&mut self, place: usize, by: EndedBy, now: Timestamp, chosen: impl Fn(&Hold) -> bool) -> bool {
+        let ended: Vec<Held> = self.nodes[place].holds.extract_if(.., |held| chosen(&held.hold)).collect();
+        let any = !ended.is_empty();
+        for Held { mut hold, group } in ended {
+            hold.ending = Some(Ending { at: now, by });
+            hold.gpus.iter_mut().for_each(|gpu| gpu.meter.interrupt(Gap::Missing));
+            if by != EndedBy::LostRecord {
+                self.nodes[place].released.push(hold.id.clone());
+                self.reissue(place, now);
+            }
+            self.store_ended_hold(place, group, hold, now);
+        }
+        any
+    }
+}
+
+fn without_draw(state: &GpuState) -> (Option<Reading>, &Option<String>) {
+    (state.reading.map(|reading| Reading { draw: None, ..reading }), &state.fault)
+}
+
+/// Telemetry alone is not worth a write.
+fn differs_only_in_meters(old: &Hold, new: &Hold) -> bool {
+    let same_gpu = |(old, new): (&GpuUse, &GpuUse)| {
+        (old.latest(), old.target, old.starved, &old.warnings) == (new.latest(), new.target, new.starved, &new.warnings)
+    };
+    (&old.notices, old.satisfied, old.gpus.len()) == (&new.notices, new.satisfied, new.gpus.len()) && old.gpus.iter().zip(&new.gpus).all(same_gpu)
+}

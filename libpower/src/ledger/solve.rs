@@ -1,0 +1,229 @@
+//! Turns the ledger into a fitting problem, and keeps the answer.
+
+use std::collections::{BTreeSet, HashMap};
+
+use super::Ledger;
+use super::claims::Tier;
+use super::node::{GpuEntry, NodeEntry, Standing};
+use crate::fit::{Demand, fit};
+use crate::run::GroupId;
+use crate::sync::Mode;
+use crate::topology::{DomainId, Excess, NodeId};
+use crate::units::{Timestamp, Watts};
+
+/// Ranks from here on come after every priority.
+const LAST: u64 = 1 << 34;
+
+/// One GPU's part in the answer.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Share {
+    pub node: usize,
+    pub gpu: usize,
+    pub cap: Watts,
+    pub standing: Standing,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Solution {
+    pub shares: Vec<Share>,
+    /// Where the floors do not fit.
+    pub overloaded: Vec<Excess>,
+}
+
+/// Each node's load, as far as the ledger can vouch for it.
+pub(super) struct NodeLoads {
+    pub watts: Vec<f64>,
+    /// Nodes that have never reported and give no clue to their load.
+    pub unknown: Vec<NodeId>,
+}
+
+/// The GPUs that rise together.
+struct Cohort {
+    group: Option<GroupId>,
+    tier: Tier,
+    rank: u64,
+    /// Who keeps their floor when not all can.
+    floor_rank: u64,
+}
+
+impl Ledger {
+    /// Every node's base load, plus `watts_of` each of its GPUs. A node that has never reported counts as full.
+    pub(super) fn node_loads(&self, watts_of: impl Fn(&NodeEntry, &GpuEntry) -> Watts) -> NodeLoads {
+        let topology = self.site.topology.nodes();
+        let mut loads = NodeLoads { watts: vec![0.0; topology.len()], unknown: Vec::new() };
+        let placed = || self.nodes.iter().filter_map(|node| Some((node, node.live.place?)));
+        let mut fullest_of_entry: Option<HashMap<u32, f64>> = None;
+        for (node, place) in placed().filter(|(node, _)| !node.absent) {
+            let described = &topology[place.index()];
+            let load = if node.driver.is_some() {
+                Some(described.base_w + node.sum_with_unseen_gpus(|gpu| watts_of(node, gpu)))
+            } else {
+                described.max_w.or_else(|| {
+                    let fullest = fullest_of_entry.get_or_insert_with(|| {
+                        let mut fullest = HashMap::new();
+                        for (peer, place) in placed().filter(|(peer, _)| peer.driver.is_some()) {
+                            let most = fullest.entry(topology[place.index()].entry).or_insert(0.0);
+                            *most = peer.sum_with_unseen_gpus(GpuEntry::most).max(*most);
+                        }
+                        fullest
+                    });
+                    Some(described.base_w + fullest.get(&described.entry)?)
+                })
+            };
+            loads.watts[place.index()] = load.unwrap_or(described.base_w);
+            loads.unknown.extend(load.is_none().then_some(place));
+        }
+        loads
+    }
+
+    /// The limited domains above the given nodes.
+    pub(super) fn domains_above(&self, nodes: &[NodeId]) -> BTreeSet<DomainId> {
+        let all = nodes.iter().flat_map(|node| self.site.topology.ancestors(*node));
+        all.filter(|domain| self.limits[domain.index()].is_finite()).collect()
+    }
+
+    pub(super) fn lies_under(&self, node: NodeId, domains: &BTreeSet<DomainId>) -> bool {
+        !domains.is_empty() && self.site.topology.ancestors(node).iter().any(|domain| domains.contains(domain))
+    }
+
+    fn cohort(&self, group: Option<GroupId>, tier: Tier) -> Cohort {
+        let Some(owner) = group.and_then(|id| self.groups.get(&id)) else {
+            return Cohort { group, tier, rank: 2 * LAST, floor_rank: 2 * LAST };
+        };
+        let priority = u64::from(owner.priority().0);
+        let rank = match tier {
+            Tier::Pinned => 2 * priority,
+            Tier::Normal => 2 * priority + 1,
+            Tier::Yielding => LAST + priority,
+        };
+        Cohort { group, tier, rank, floor_rank: if owner.admitted { priority } else { LAST + priority } }
+    }
+
+    /// Fits the GPUs of nodes in the given modes. All others are fixed load.
+    pub(super) fn solve(&self, modes: &[Mode]) -> Solution {
+        let can_move = |node: &NodeEntry, gpu: &GpuEntry| {
+            let node_listens = !node.is_silent() && !node.absent && modes.contains(&self.mode_of(node));
+            node_listens && gpu.info.range.is_some() && gpu.state.reading.is_some() && !gpu.live.overdue
+        };
+        let fixed = self.node_loads(|node, gpu| if can_move(node, gpu) { Watts(0) } else { gpu.charge });
+        let blocked = self.domains_above(&fixed.unknown);
+
+        let mut cohorts = vec![self.cohort(None, Tier::Normal)];
+        let mut cohort_numbers = HashMap::new();
+        let (mut shares, mut demands, mut minimums) = (Vec::new(), Vec::new(), Vec::new());
+        for (place, node) in self.nodes.iter().enumerate() {
+            let Some(node_id) = node.live.place else { continue };
+            let is_blocked = self.lies_under(node_id, &blocked);
+            for (slot, gpu) in node.gpus.iter().enumerate().filter(|(_, gpu)| can_move(node, gpu)) {
+                let Some(range) = gpu.info.range else { continue };
+                let (cohort, floor, target) = match gpu.live.claim {
+                    None => (0, self.policy.idle_limit(range), self.policy.idle_limit(range)),
+                    Some(claim) => {
+                        let is_its = |cohort: &Cohort| (cohort.group, cohort.tier) == (Some(claim.group), claim.tier);
+                        // Neighbours mostly share a group, which spares the look-up.
+                        let previous = demands.last().map(|demand: &Demand| demand.group as usize);
+                        let cohort = previous.filter(|previous| is_its(&cohorts[*previous])).unwrap_or_else(|| {
+                            *cohort_numbers.entry((claim.group, claim.tier)).or_insert_with(|| {
+                                cohorts.push(self.cohort(Some(claim.group), claim.tier));
+                                cohorts.len() - 1
+                            })
+                        });
+                        (cohort, claim.floor, claim.target)
+                    }
+                };
+                // Nobody should be lowered for a GPU that may not rise.
+                let most = if is_blocked { range.clamp(gpu.level()).min(target) } else { target };
+                let standing = if most < target { Standing::Blocked } else { Standing::Satisfied };
+                demands.push(Demand { node: node_id, group: cohort as u32, rank: cohorts[cohort].rank, floor: floor.min(most), target: most });
+                minimums.push(range.min);
+                shares.push(Share { node: place, gpu: slot, cap: most, standing });
+            }
+        }
+
+        let fit_all = |demands: &[Demand]| fit(&self.site.topology, &self.limits, &fixed.watts, demands);
+        let mut answer = fit_all(&demands);
+        let overloaded = std::mem::take(&mut answer.overloaded);
+        if !overloaded.is_empty() {
+            // The floors themselves are shared out, upward from the hardware minimum.
+            let toward_floor = |(demand, minimum): (&Demand, &Watts)| Demand {
+                rank: cohorts[demand.group as usize].floor_rank,
+                floor: *minimum,
+                target: demand.floor,
+                ..*demand
+            };
+            let floors = fit_all(&demands.iter().zip(&minimums).map(toward_floor).collect::<Vec<_>>());
+            for (at, demand) in demands.iter_mut().enumerate() {
+                if let Some(domain) = floors.limited_by[at] {
+                    shares[at].standing = Standing::Starved(domain);
+                    (demand.floor, demand.target) = (floors.caps[at], floors.caps[at]);
+                }
+            }
+            answer = fit_all(&demands);
+        }
+        for (at, share) in shares.iter_mut().enumerate() {
+            share.cap = answer.caps[at];
+            if let (Standing::Satisfied, Some(domain)) = (share.standing, answer.limited_by[at]) {
+                share.standing = Standing::Throttled(domain);
+            }
+        }
+        Solution { shares, overloaded }
+    }
+
+    pub(super) fn refit(&mut self, now: Timestamp) {
+        while std::mem::take(&mut self.needs_fit) {
+            self.needs_grants = true;
+            let mut shares = self.solve(&[Mode::Enforce]).shares;
+            self.note_admissions(&shares, now);
+            if self.nodes.iter().any(|node| self.mode_of(node) == Mode::Observe) {
+                let imagined = self.solve(&[Mode::Enforce, Mode::Observe]).shares.into_iter();
+                shares.extend(imagined.filter(|share| self.mode_of(&self.nodes[share.node]) == Mode::Observe));
+            }
+            for gpu in self.nodes.iter_mut().flat_map(|node| &mut node.gpus) {
+                gpu.live.fitted = None;
+            }
+            for share in shares {
+                self.nodes[share.node].gpus[share.gpu].live.fitted = Some((share.cap, share.standing));
+            }
+        }
+    }
+
+    /// Marks the groups that have their floors, and ends the yielding of those that have their targets.
+    fn note_admissions(&mut self, shares: &[Share], now: Timestamp) {
+        let mut has_floors = HashMap::new();
+        let mut has_targets = HashMap::new();
+        let mut previous = None;
+        for share in shares {
+            let Some(claim) = self.nodes[share.node].gpus[share.gpu].live.claim else { continue };
+            if previous.replace((claim, share.cap)) == Some((claim, share.cap)) {
+                continue;
+            }
+            *has_floors.entry(claim.group).or_insert(true) &= share.cap >= claim.floor;
+            if claim.tier == Tier::Yielding {
+                *has_targets.entry(claim.group).or_insert(true) &= share.cap >= claim.target;
+            }
+        }
+        for (id, group) in self.groups.iter_mut().filter(|(id, group)| !group.admitted && has_floors.get(id) == Some(&true)) {
+            group.admitted = true;
+            self.unsaved.groups.insert(*id);
+        }
+        let content: BTreeSet<GroupId> = has_targets.into_iter().filter(|(_, has)| *has).map(|(id, _)| id).collect();
+        for id in content {
+            self.amend_admin_group(id, now, |admin| admin.members.values_mut().for_each(|member| member.yielding = false));
+        }
+    }
+}
+
+impl GpuEntry {
+    pub(super) fn most(&self) -> Watts {
+        self.info.range.map_or(self.charge, |range| range.max)
+    }
+}
+
+impl NodeEntry {
+    /// A GPU that NVML counts but has never opened is taken to be like the node's largest.
+    fn sum_with_unseen_gpus(&self, watts_of: impl Fn(&GpuEntry) -> Watts) -> f64 {
+        let unseen = self.unreadable.iter().filter(|index| self.gpus.iter().all(|gpu| gpu.info.index != **index));
+        let largest = || self.gpus.iter().map(GpuEntry::most).max().unwrap_or_default();
+        self.gpus.iter().map(watts_of).chain(unseen.map(|_| largest())).sum::<Watts>().as_f64()
+    }
+}

@@ -17,7 +17,11 @@ pub enum ConfigError {
     #[error("cannot read {}: {source}; name the config with --config or GPUPOWER_CONF", path.display())]
     Unreadable { path: PathBuf, source: io::Error },
     #[error("{}, line {line}: {message}", path.display())]
-    Invalid { path: PathBuf, line: usize, message: String },
+    Invalid {
+        path: PathBuf,
+        line: usize,
+        message: String,
+    },
 }
 
 #[derive(Clone, Debug)]
@@ -69,8 +73,12 @@ impl Default for ServerConfig {
 fn http_url<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
     let url = String::deserialize(deserializer)?;
     match url.split_once("://") {
-        Some(("http", address)) if !address.is_empty() => Ok(Some(url.trim_end_matches('/').to_owned())),
-        _ => Err(serde::de::Error::custom(format!("{url:?} is not a server's address; write it as \"http://HOST:6840\""))),
+        Some(("http", address)) if !address.is_empty() => {
+            Ok(Some(url.trim_end_matches('/').to_owned()))
+        }
+        _ => Err(serde::de::Error::custom(format!(
+            "{url:?} is not a server's address; write it as \"http://HOST:6840\""
+        ))),
     }
 }
 
@@ -96,7 +104,9 @@ pub struct NvmlConfig {
 
 impl Default for NvmlConfig {
     fn default() -> Self {
-        NvmlConfig { library: "libnvidia-ml.so.1".into() }
+        NvmlConfig {
+            library: "libnvidia-ml.so.1".into(),
+        }
     }
 }
 
@@ -109,7 +119,9 @@ pub struct HookConfig {
 
 impl Default for HookConfig {
     fn default() -> Self {
-        HookConfig { deadline: Span::seconds(10) }
+        HookConfig {
+            deadline: Span::seconds(10),
+        }
     }
 }
 
@@ -122,7 +134,9 @@ pub struct AgentConfig {
 
 impl Default for AgentConfig {
     fn default() -> Self {
-        AgentConfig { interval: Span::seconds(5) }
+        AgentConfig {
+            interval: Span::seconds(5),
+        }
     }
 }
 
@@ -151,8 +165,16 @@ struct File {
 impl Config {
     /// Reads `path`, else `GPUPOWER_CONF`, else the default file, which alone may be missing.
     pub fn load(path: Option<&Path>) -> Result<Config, ConfigError> {
-        let from_environment = || std::env::var_os("GPUPOWER_CONF").filter(|path| !path.is_empty()).map(PathBuf::from);
-        Config::load_ignoring_environment(path.map(Path::to_owned).or_else(from_environment).as_deref())
+        let from_environment = || {
+            std::env::var_os("GPUPOWER_CONF")
+                .filter(|path| !path.is_empty())
+                .map(PathBuf::from)
+        };
+        Config::load_ignoring_environment(
+            path.map(Path::to_owned)
+                .or_else(from_environment)
+                .as_deref(),
+        )
     }
 
     /// For code whose environment may be a user's.
@@ -160,8 +182,13 @@ impl Config {
         let path = named.unwrap_or(Path::new(DEFAULT_PATH));
         match std::fs::read_to_string(path) {
             Ok(text) => Config::parse(&text, path),
-            Err(error) if named.is_none() && error.kind() == io::ErrorKind::NotFound => Config::parse("", path),
-            Err(source) => Err(ConfigError::Unreadable { path: path.to_owned(), source }),
+            Err(error) if named.is_none() && error.kind() == io::ErrorKind::NotFound => {
+                Config::parse("", path)
+            }
+            Err(source) => Err(ConfigError::Unreadable {
+                path: path.to_owned(),
+                source,
+            }),
         }
     }
 
@@ -169,7 +196,12 @@ impl Config {
     pub fn parse(text: &str, path: &Path) -> Result<Config, ConfigError> {
         let invalid = |offset: usize, message: String| ConfigError::Invalid {
             path: path.to_owned(),
-            line: text.bytes().take(offset).filter(|byte| *byte == b'\n').count() + 1,
+            line: text
+                .bytes()
+                .take(offset)
+                .filter(|byte| *byte == b'\n')
+                .count()
+                + 1,
             message,
         };
         let mut file: File = toml::from_str(text).map_err(|error| {
@@ -178,13 +210,30 @@ impl Config {
         })?;
 
         let default_bundle = file.policy.default_bundle.as_ref();
-        let policy = Policy::new(file.bundles, default_bundle.map(|name| name.get_ref().as_str()), file.policy.idle_limit, file.priority)
-            .map_err(|error| invalid(default_bundle.map_or(0, |name| name.span().start), error.to_string()))?;
+        let policy = Policy::new(
+            file.bundles,
+            default_bundle.map(|name| name.get_ref().as_str()),
+            file.policy.idle_limit,
+            file.priority,
+        )
+        .map_err(|error| {
+            invalid(
+                default_bundle.map_or(0, |name| name.span().start),
+                error.to_string(),
+            )
+        })?;
 
         let folder = path.parent().unwrap_or(Path::new(""));
-        let paths = [&mut file.state_dir, &mut file.server.topology, &mut file.slurm.conf, &mut file.slurm.bin_dir, &mut file.munge.socket];
+        let paths = [
+            &mut file.state_dir,
+            &mut file.server.topology,
+            &mut file.slurm.conf,
+            &mut file.slurm.bin_dir,
+            &mut file.munge.socket,
+        ];
         // A bare library name is for the dynamic loader to find.
-        let library = Some(&mut file.nvml.library).filter(|library| library.components().count() > 1);
+        let library =
+            Some(&mut file.nvml.library).filter(|library| library.components().count() > 1);
         for path in paths.into_iter().flatten().chain(library) {
             *path = folder.join(&*path);
         }
@@ -212,8 +261,14 @@ mod tests {
 
     #[test]
     fn paths_start_from_the_config_s_folder() {
-        let config = parse("\u{feff}[server]\r\ntopology = \"topology.toml\"\r\nurl = \"http://ctl:6840/\"\r\n").unwrap();
-        assert_eq!(config.server.topology.unwrap(), Path::new("/site/topology.toml"));
+        let config = parse(
+            "\u{feff}[server]\r\ntopology = \"topology.toml\"\r\nurl = \"http://ctl:6840/\"\r\n",
+        )
+        .unwrap();
+        assert_eq!(
+            config.server.topology.unwrap(),
+            Path::new("/site/topology.toml")
+        );
         assert_eq!(config.server.url.unwrap(), "http://ctl:6840");
         assert_eq!(config.nvml.library, Path::new("libnvidia-ml.so.1"));
     }
@@ -221,14 +276,32 @@ mod tests {
     #[test]
     fn errors_name_the_line() {
         for (text, expected) in [
-            ("\n[server]\nulr = \"x\"", "line 3: unknown key `ulr`, expected one of `url`"),
-            ("[server]\nurl = \"ctl:6840\"", "line 2: \"ctl:6840\" is not a server's address"),
-            ("[bundles.Eco]\n\ntarget = \"120%\"", "line 3: '120%' is not a power limit"),
-            ("[policy]\ndefault_bundle = \"Eco\"", "line 2: there is no bundle 'Eco'; choose from MaxP, MaxQ, MaxLPS"),
-            ("[hook]\ndeadline = \"10\"", "line 2: \"10\" is not a length of time"),
+            (
+                "\n[server]\nulr = \"x\"",
+                "line 3: unknown key `ulr`, expected one of `url`",
+            ),
+            (
+                "[server]\nurl = \"ctl:6840\"",
+                "line 2: \"ctl:6840\" is not a server's address",
+            ),
+            (
+                "[bundles.Eco]\n\ntarget = \"120%\"",
+                "line 3: '120%' is not a power limit",
+            ),
+            (
+                "[policy]\ndefault_bundle = \"Eco\"",
+                "line 2: there is no bundle 'Eco'; choose from MaxP, MaxQ, MaxLPS",
+            ),
+            (
+                "[hook]\ndeadline = \"10\"",
+                "line 2: \"10\" is not a length of time",
+            ),
         ] {
             let message = parse(text).unwrap_err();
-            assert!(message.starts_with(&format!("/site/gpupower.toml, {expected}")), "{message}");
+            assert!(
+                message.starts_with(&format!("/site/gpupower.toml, {expected}")),
+                "{message}"
+            );
         }
     }
 }

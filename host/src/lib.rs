@@ -1,8 +1,8 @@
 //! What is read on this machine: the config, the node record, and Slurm's files and commands.
 
-pub mod slurm_files;
-pub mod topology;
 pub mod config;
 pub mod node_files;
 pub mod slurm;
+pub mod slurm_files;
 pub mod system;
+pub mod topology;

@@ -7,13 +7,18 @@ use libpower::sync::Stamp;
 use libpower::units::Timestamp;
 
 pub fn now() -> Timestamp {
-    let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    let since_epoch = SystemTime::now()
+        .duration_since(UNIX_EPOCH)
+        .unwrap_or_default();
     Timestamp(0) + since_epoch
 }
 
 /// This boot's id, and the time since it.
 pub fn stamp() -> Stamp {
-    let mut uptime = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    let mut uptime = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
     // SAFETY: `uptime` is a valid timespec. If the call fails it stays zero.
     unsafe { libc::clock_gettime(libc::CLOCK_BOOTTIME, &mut uptime) };
     Stamp {
@@ -29,10 +34,13 @@ fn kernel_value(name: &str) -> String {
 
 /// `SLURMD_NODENAME`, else the short host name.
 pub fn node_name() -> String {
-    std::env::var("SLURMD_NODENAME").ok().filter(|name| !name.is_empty()).unwrap_or_else(|| {
-        let host = kernel_value("hostname");
-        host.split('.').next().unwrap_or_default().to_owned()
-    })
+    std::env::var("SLURMD_NODENAME")
+        .ok()
+        .filter(|name| !name.is_empty())
+        .unwrap_or_else(|| {
+            let host = kernel_value("hostname");
+            host.split('.').next().unwrap_or_default().to_owned()
+        })
 }
 
 pub fn effective_uid() -> u32 {
@@ -41,7 +49,9 @@ pub fn effective_uid() -> u32 {
 }
 
 /// Runs one of the `getpw*_r` functions, and gives the account's id and name.
-fn account(look_up: impl Fn(*mut libc::passwd, &mut [libc::c_char], *mut *mut libc::passwd) -> libc::c_int) -> Option<(u32, String)> {
+fn account(
+    look_up: impl Fn(*mut libc::passwd, &mut [libc::c_char], *mut *mut libc::passwd) -> libc::c_int,
+) -> Option<(u32, String)> {
     let mut entry = std::mem::MaybeUninit::<libc::passwd>::uninit();
     let mut strings = vec![0; 16 * 1024];
     let mut result = std::ptr::null_mut();
@@ -58,7 +68,15 @@ pub fn uid_of(user: &str) -> Option<u32> {
     let name = CString::new(user).ok()?;
     let by_name = account(|entry, strings, result| {
         // SAFETY: every pointer is valid for the call, and the length is the buffer's own.
-        unsafe { libc::getpwnam_r(name.as_ptr(), entry, strings.as_mut_ptr(), strings.len(), result) }
+        unsafe {
+            libc::getpwnam_r(
+                name.as_ptr(),
+                entry,
+                strings.as_mut_ptr(),
+                strings.len(),
+                result,
+            )
+        }
     });
     by_name.map(|(uid, _)| uid).or_else(|| user.parse().ok())
 }

@@ -53,8 +53,12 @@ impl EndedBy {
     pub fn caveat(self) -> Option<&'static str> {
         match self {
             EndedBy::Epilog => None,
-            EndedBy::NextProlog => Some("the job's Epilog was lost, so its figures run until the next job's Prolog"),
-            EndedBy::Slurm => Some("the job's Epilog was lost, so its figures run until Slurm showed it gone"),
+            EndedBy::NextProlog => {
+                Some("the job's Epilog was lost, so its figures run until the next job's Prolog")
+            }
+            EndedBy::Slurm => {
+                Some("the job's Epilog was lost, so its figures run until Slurm showed it gone")
+            }
             EndedBy::Reboot => Some("the node rebooted during the job"),
             EndedBy::LostRecord => Some("the node has no final record of the job"),
         }
@@ -103,15 +107,23 @@ pub enum Cause {
     Untouched,
     Idle,
     Target,
-    Throttled { domain: String },
-    Starved { domain: String },
+    Throttled {
+        domain: String,
+    },
+    Starved {
+        domain: String,
+    },
     /// A raise waits for other GPUs to be lowered.
     Waiting,
     /// A raise is held back by a load that is unknown or over its limit.
     Blocked,
-    AdminGroup { group: String },
+    AdminGroup {
+        group: String,
+    },
     Offline,
-    Observed { would_be: Option<Watts> },
+    Observed {
+        would_be: Option<Watts>,
+    },
     Paused,
     WriteFailed,
 }
@@ -128,7 +140,9 @@ impl fmt::Display for Cause {
             Cause::Blocked => f.write_str("raises are blocked; `gpupower status` says why"),
             Cause::AdminGroup { group } => write!(f, "the grant of resource group {group}"),
             Cause::Offline => f.write_str("gpupowerd is unreachable, so limits only go down"),
-            Cause::Observed { would_be: Some(limit) } => write!(f, "observe mode: would be {limit}"),
+            Cause::Observed {
+                would_be: Some(limit),
+            } => write!(f, "observe mode: would be {limit}"),
             Cause::Observed { would_be: None } => f.write_str("observe mode: nothing is written"),
             Cause::Paused => f.write_str("an admin has paused gpupower on this node"),
             Cause::WriteFailed => f.write_str("NVML did not take the setting"),
@@ -153,8 +167,14 @@ impl Hold {
 }
 
 /// The holds on one GPU, and the options that count there: none, unless one job has the whole GPU.
-pub fn holders<'a>(holds: impl IntoIterator<Item = &'a Hold>, uuid: &str) -> (Vec<&'a Hold>, Request) {
-    let holders: Vec<&Hold> = holds.into_iter().filter(|hold| hold.gpu(uuid).is_some()).collect();
+pub fn holders<'a>(
+    holds: impl IntoIterator<Item = &'a Hold>,
+    uuid: &str,
+) -> (Vec<&'a Hold>, Request) {
+    let holders: Vec<&Hold> = holds
+        .into_iter()
+        .filter(|hold| hold.gpu(uuid).is_some())
+        .collect();
     let request = match holders[..] {
         [only] if only.gpu(uuid).is_some_and(|gpu| !gpu.shared) => only.request,
         _ => Request::NONE,

@@ -85,6 +85,8 @@ impl Reading {
     }
 
     pub fn enforced_watts(&self) -> Option<Watts> {
-        self.enforced_limit.or(self.settings.limit).map(Milliwatts::round_up)
+        self.enforced_limit
+            .or(self.settings.limit)
+            .map(Milliwatts::round_up)
     }
 }

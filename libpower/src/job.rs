@@ -40,7 +40,10 @@ impl FromStr for JobName {
     fn from_str(text: &str) -> Result<JobName, JobNameError> {
         let number = |part: &str| {
             let plain = part.bytes().all(|byte| byte.is_ascii_digit());
-            part.parse().ok().filter(|_| plain).ok_or_else(|| JobNameError(quote(text)))
+            part.parse()
+                .ok()
+                .filter(|_| plain)
+                .ok_or_else(|| JobNameError(quote(text)))
         };
         Ok(match (text.split_once('_'), text.split_once('+')) {
             (Some((job, task)), _) => JobName::ArrayTask(JobId(number(job)?), number(task)?),

@@ -4,12 +4,11 @@
 
 pub mod fit;
 pub mod gres;
-pub mod hostlist;
-pub mod topology;
-pub mod units;
 pub mod hold;
+pub mod hostlist;
 pub mod inventory;
 pub mod job;
+pub mod ledger;
 pub mod meter;
 pub mod node;
 pub mod policy;
@@ -19,4 +18,5 @@ pub mod run;
 pub mod span;
 pub mod sync;
 pub mod text;
-pub mod ledger;
+pub mod topology;
+pub mod units;

@@ -33,17 +33,29 @@ struct Tally {
 
 impl Tally {
     fn start(value: Option<u64>) -> Tally {
-        Tally { last: value, sum: 0, gap: Some(if value.is_some() { Gap::Pending } else { Gap::Missing }) }
+        Tally {
+            last: value,
+            sum: 0,
+            gap: Some(if value.is_some() {
+                Gap::Pending
+            } else {
+                Gap::Missing
+            }),
+        }
     }
 
     fn advance(&mut self, value: Option<u64>) {
         let Some(last) = self.last else { return };
         if self.gap != Some(Gap::Reset) {
             // A later good reading makes up for a failed one, since the counter ran on.
-            self.gap = value.map_or(Some(Gap::Missing), |value| (value < last).then_some(Gap::Reset));
+            self.gap = value.map_or(Some(Gap::Missing), |value| {
+                (value < last).then_some(Gap::Reset)
+            });
         }
         if let Some(value) = value {
-            self.sum = self.sum.saturating_add(value.checked_sub(last).unwrap_or(value));
+            self.sum = self
+                .sum
+                .saturating_add(value.checked_sub(last).unwrap_or(value));
             self.last = Some(value);
         }
     }
@@ -63,7 +75,12 @@ pub struct Meter {
 
 impl Meter {
     pub fn start(counters: Counters, now: Timestamp) -> Meter {
-        Meter { from: now, until: now, energy: Tally::start(counters.energy_mj), throttled: Tally::start(counters.throttled_ns) }
+        Meter {
+            from: now,
+            until: now,
+            energy: Tally::start(counters.energy_mj),
+            throttled: Tally::start(counters.throttled_ns),
+        }
     }
 
     pub fn advance(&mut self, counters: Counters, now: Timestamp) {
@@ -89,7 +106,10 @@ impl Meter {
 
     pub fn mean_watts(&self) -> Option<f64> {
         let seconds = self.until.since(self.from).as_secs_f64();
-        self.joules().ok().filter(|_| seconds > 0.0).map(|joules| joules / seconds)
+        self.joules()
+            .ok()
+            .filter(|_| seconds > 0.0)
+            .map(|joules| joules / seconds)
     }
 
     pub fn throttled(&self) -> Option<Duration> {
@@ -102,7 +122,10 @@ mod tests {
     use super::*;
 
     fn meter(readings: &[Option<u64>]) -> Meter {
-        let counters = |energy_mj| Counters { energy_mj, throttled_ns: None };
+        let counters = |energy_mj| Counters {
+            energy_mj,
+            throttled_ns: None,
+        };
         let mut meter = Meter::start(counters(readings[0]), Timestamp(0));
         for (second, reading) in (1..).zip(&readings[1..]) {
             meter.advance(counters(*reading), Timestamp(second * 1000));
@@ -113,7 +136,10 @@ mod tests {
     #[test]
     fn energy_is_the_counter_s_advance() {
         let meter = meter(&[Some(5_000), None, Some(805_000)]);
-        assert_eq!((meter.joules(), meter.mean_watts(), meter.throttled()), (Ok(800.0), Some(400.0), None));
+        assert_eq!(
+            (meter.joules(), meter.mean_watts(), meter.throttled()),
+            (Ok(800.0), Some(400.0), None)
+        );
     }
 
     #[test]
@@ -122,6 +148,9 @@ mod tests {
         assert_eq!(meter(&[None, Some(9)]).joules(), Err(Gap::Missing));
         assert_eq!(meter(&[Some(5), None]).joules(), Err(Gap::Missing));
         let reset = meter(&[Some(9_000), Some(10_000), Some(2_000), Some(30_000)]);
-        assert_eq!((reset.joules(), reset.counted_joules()), (Err(Gap::Reset), 31.0));
+        assert_eq!(
+            (reset.joules(), reset.counted_joules()),
+            (Err(Gap::Reset), 31.0)
+        );
     }
 }

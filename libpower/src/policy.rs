@@ -52,27 +52,50 @@ pub struct Aim {
 
 impl Bundle {
     fn built_in(name: &str, target_percent: u32) -> Bundle {
-        Bundle { name: name.to_owned(), target: Amount::percent(target_percent), floor: Amount::percent(50), models: Vec::new() }
+        Bundle {
+            name: name.to_owned(),
+            target: Amount::percent(target_percent),
+            floor: Amount::percent(50),
+            models: Vec::new(),
+        }
     }
 
     fn amend(&mut self, spec: BundleSpec) {
         self.target = spec.target.unwrap_or(self.target);
         self.floor = spec.floor.unwrap_or(self.floor);
-        self.models = spec.models.iter().map(|(name, levels)| (GpuModel::from_spelling(name), *levels)).collect();
-        self.models.sort_by_key(|(model, _)| std::cmp::Reverse(model.specificity()));
+        self.models = spec
+            .models
+            .iter()
+            .map(|(name, levels)| (GpuModel::from_spelling(name), *levels))
+            .collect();
+        self.models
+            .sort_by_key(|(model, _)| std::cmp::Reverse(model.specificity()));
     }
 
     /// This bundle's watts on one GPU. A cap replaces the target.
     pub fn aim(&self, model: &str, range: LimitRange, cap: Option<Amount>) -> Aim {
         let device = (!self.models.is_empty()).then(|| GpuModel::from_spelling(model));
         let matching = || {
-            let entries = self.models.iter().filter(|(name, _)| device.as_ref().is_some_and(|device| name.matches(device)));
+            let entries = self
+                .models
+                .iter()
+                .filter(|(name, _)| device.as_ref().is_some_and(|device| name.matches(device)));
             entries.map(|(_, levels)| levels)
         };
-        let asked = cap.or_else(|| matching().find_map(|levels| levels.target)).unwrap_or(self.target).of(range.max);
-        let floor = matching().find_map(|levels| levels.floor).unwrap_or(self.floor).of(range.max);
+        let asked = cap
+            .or_else(|| matching().find_map(|levels| levels.target))
+            .unwrap_or(self.target)
+            .of(range.max);
+        let floor = matching()
+            .find_map(|levels| levels.floor)
+            .unwrap_or(self.floor)
+            .of(range.max);
         let target = range.clamp(asked);
-        Aim { asked, target, floor: range.clamp(floor).min(target) }
+        Aim {
+            asked,
+            target,
+            floor: range.clamp(floor).min(target),
+        }
     }
 }
 
@@ -91,7 +114,10 @@ impl Priorities {
         // Slurm lower-cases accounts and QOS names, but tells partitions apart by case.
         let any_case = |table: &BTreeMap<String, Priority>, name: &Option<String>| {
             let name = name.as_ref()?;
-            table.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, priority)| *priority)
+            table
+                .iter()
+                .find(|(key, _)| key.eq_ignore_ascii_case(name))
+                .map(|(_, priority)| *priority)
         };
         any_case(&self.qos, &job.qos)
             .or_else(|| any_case(&self.account, &job.account))
@@ -101,7 +127,9 @@ impl Priorities {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("there is no bundle {quoted}; choose from {known}, or define it under [bundles] in gpupower.toml")]
+#[error(
+    "there is no bundle {quoted}; choose from {known}, or define it under [bundles] in gpupower.toml"
+)]
 pub struct UnknownBundle {
     quoted: String,
     known: String,
@@ -117,8 +145,17 @@ pub struct Policy {
 
 impl Default for Policy {
     fn default() -> Policy {
-        let bundles = vec![Bundle::built_in(MAX_P, 100), Bundle::built_in(MAX_Q, 85), Bundle::built_in("MaxLPS", 100)];
-        Policy { bundles, default_bundle: 0, idle_limit: None, priorities: Priorities::default() }
+        let bundles = vec![
+            Bundle::built_in(MAX_P, 100),
+            Bundle::built_in(MAX_Q, 85),
+            Bundle::built_in("MaxLPS", 100),
+        ];
+        Policy {
+            bundles,
+            default_bundle: 0,
+            idle_limit: None,
+            priorities: Priorities::default(),
+        }
     }
 }
 
@@ -129,7 +166,11 @@ impl Policy {
         idle_limit: Option<Amount>,
         priorities: Priorities,
     ) -> Result<Policy, UnknownBundle> {
-        let mut policy = Policy { idle_limit, priorities, ..Policy::default() };
+        let mut policy = Policy {
+            idle_limit,
+            priorities,
+            ..Policy::default()
+        };
         for (name, spec) in specs {
             let place = policy.place_of(&name).unwrap_or_else(|_| {
                 policy.bundles.push(Bundle::built_in(&name, 100));
@@ -142,10 +183,18 @@ impl Policy {
     }
 
     fn place_of(&self, name: &str) -> Result<usize, UnknownBundle> {
-        self.bundles.iter().position(|bundle| bundle.name.eq_ignore_ascii_case(name)).ok_or_else(|| UnknownBundle {
-            quoted: quote(name),
-            known: self.bundles.iter().map(|bundle| bundle.name.as_str()).collect::<Vec<_>>().join(", "),
-        })
+        self.bundles
+            .iter()
+            .position(|bundle| bundle.name.eq_ignore_ascii_case(name))
+            .ok_or_else(|| UnknownBundle {
+                quoted: quote(name),
+                known: self
+                    .bundles
+                    .iter()
+                    .map(|bundle| bundle.name.as_str())
+                    .collect::<Vec<_>>()
+                    .join(", "),
+            })
     }
 
     pub fn bundle(&self, name: &str) -> Result<&Bundle, UnknownBundle> {
@@ -159,12 +208,15 @@ impl Policy {
     /// The bundle that the job's profiles choose, if they do. Given both, max-q wins: it is the safer limit.
     pub fn chosen_bundle(&self, request: &Request) -> Option<&Bundle> {
         let choices = [(ProfileId::MAX_Q, MAX_Q), (ProfileId::MAX_P, MAX_P)];
-        let (_, name) = choices.into_iter().find(|(profile, _)| request.profiles.contains(*profile))?;
+        let (_, name) = choices
+            .into_iter()
+            .find(|(profile, _)| request.profiles.contains(*profile))?;
         self.bundle(name).ok()
     }
 
     pub fn bundle_for(&self, request: &Request) -> &Bundle {
-        self.chosen_bundle(request).unwrap_or_else(|| self.default_bundle())
+        self.chosen_bundle(request)
+            .unwrap_or_else(|| self.default_bundle())
     }
 
     pub fn aim(&self, request: &Request, model: &str, range: LimitRange) -> Aim {
@@ -173,7 +225,8 @@ impl Policy {
 
     /// The limit of a GPU that is inside a budget and that nobody holds.
     pub fn idle_limit(&self, range: LimitRange) -> Watts {
-        self.idle_limit.map_or(range.min, |amount| range.clamp(amount.of(range.max)))
+        self.idle_limit
+            .map_or(range.min, |amount| range.clamp(amount.of(range.max)))
     }
 }
 
@@ -183,7 +236,10 @@ mod tests {
     use crate::request::JobOption;
 
     const H100: &str = "NVIDIA H100 80GB HBM3";
-    const RANGE: LimitRange = LimitRange { min: Watts(200), max: Watts(700) };
+    const RANGE: LimitRange = LimitRange {
+        min: Watts(200),
+        max: Watts(700),
+    };
 
     fn watts(policy: &Policy, options: &[(JobOption, &str)], model: &str) -> (u32, u32) {
         let mut request = Request::NONE;
@@ -198,8 +254,18 @@ mod tests {
     fn a_cap_replaces_the_target_and_pulls_the_floor_down() {
         let policy = Policy::default();
         assert_eq!(watts(&policy, &[], H100), (350, 700));
-        assert_eq!(watts(&policy, &[(JobOption::Profile, "max-q")], H100), (350, 595));
-        assert_eq!(watts(&policy, &[(JobOption::Profile, "max-q"), (JobOption::Cap, "650")], H100), (350, 650));
+        assert_eq!(
+            watts(&policy, &[(JobOption::Profile, "max-q")], H100),
+            (350, 595)
+        );
+        assert_eq!(
+            watts(
+                &policy,
+                &[(JobOption::Profile, "max-q"), (JobOption::Cap, "650")],
+                H100
+            ),
+            (350, 650)
+        );
         assert_eq!(watts(&policy, &[(JobOption::Cap, "40%")], H100), (280, 280));
         assert_eq!(watts(&policy, &[(JobOption::Cap, "50")], H100), (200, 200));
         assert_eq!(watts(&policy, &[(JobOption::Cap, "5kW")], H100), (350, 700));
@@ -207,9 +273,22 @@ mod tests {
 
     #[test]
     fn a_site_amends_a_bundle_per_model() {
-        let levels = Levels { target: Some(Amount::Watts(Watts(450))), floor: None };
-        let spec = BundleSpec { floor: Some(Amount::percent(60)), models: [("h100".into(), levels)].into(), target: None };
-        let policy = Policy::new([("maxq".into(), spec)].into(), Some("MaxQ"), None, Priorities::default()).unwrap();
+        let levels = Levels {
+            target: Some(Amount::Watts(Watts(450))),
+            floor: None,
+        };
+        let spec = BundleSpec {
+            floor: Some(Amount::percent(60)),
+            models: [("h100".into(), levels)].into(),
+            target: None,
+        };
+        let policy = Policy::new(
+            [("maxq".into(), spec)].into(),
+            Some("MaxQ"),
+            None,
+            Priorities::default(),
+        )
+        .unwrap();
         assert_eq!(watts(&policy, &[], H100), (420, 450));
         assert_eq!(watts(&policy, &[], "NVIDIA H200"), (420, 595));
     }
@@ -217,8 +296,18 @@ mod tests {
     #[test]
     fn qos_outranks_account_and_partition() {
         let table = |name: &str, priority| BTreeMap::from([(name.to_owned(), Priority(priority))]);
-        let priorities = Priorities { default: Priority(9), qos: table("Urgent", 1), account: table("bio", 2), partition: table("gpu", 3) };
-        let mut job = Job { qos: Some("urgent".into()), account: Some("bio".into()), partition: Some("gpu".into()), ..Job::default() };
+        let priorities = Priorities {
+            default: Priority(9),
+            qos: table("Urgent", 1),
+            account: table("bio", 2),
+            partition: table("gpu", 3),
+        };
+        let mut job = Job {
+            qos: Some("urgent".into()),
+            account: Some("bio".into()),
+            partition: Some("gpu".into()),
+            ..Job::default()
+        };
         assert_eq!(priorities.of(&job), Priority(1));
         job.qos = None;
         assert_eq!(priorities.of(&job), Priority(2));

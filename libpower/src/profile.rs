@@ -9,18 +9,51 @@ use crate::text::{nearest, quote};
 
 /// The names that users type, by NVML id.
 const NAMES: [&str; 25] = [
-    "max-p", "max-q", "compute", "memory-bound", "network", "balanced", "llm-inference", "llm-training", "rbm",
-    "dcpcie", "hmma-sparse", "hmma-dense", "sync-balanced", "hpc", "mig", "max-q-1", "network-bound",
-    "high-throughput-inference", "medium-throughput-inference", "low-latency-inference", "training", "inference",
-    "max-q-2", "max-q-3", "low-priority-background",
+    "max-p",
+    "max-q",
+    "compute",
+    "memory-bound",
+    "network",
+    "balanced",
+    "llm-inference",
+    "llm-training",
+    "rbm",
+    "dcpcie",
+    "hmma-sparse",
+    "hmma-dense",
+    "sync-balanced",
+    "hpc",
+    "mig",
+    "max-q-1",
+    "network-bound",
+    "high-throughput-inference",
+    "medium-throughput-inference",
+    "low-latency-inference",
+    "training",
+    "inference",
+    "max-q-2",
+    "max-q-3",
+    "low-priority-background",
 ];
 
 /// Mission Control's four choices, each of which is two profiles.
 pub const PAIRS: [(&str, [ProfileId; 2]); 4] = [
-    ("max-q-training", [ProfileId::MAX_Q, ProfileId::LLM_TRAINING]),
-    ("max-q-inference", [ProfileId::MAX_Q, ProfileId::LLM_INFERENCE]),
-    ("max-p-training", [ProfileId::MAX_P, ProfileId::LLM_TRAINING]),
-    ("max-p-inference", [ProfileId::MAX_P, ProfileId::LLM_INFERENCE]),
+    (
+        "max-q-training",
+        [ProfileId::MAX_Q, ProfileId::LLM_TRAINING],
+    ),
+    (
+        "max-q-inference",
+        [ProfileId::MAX_Q, ProfileId::LLM_INFERENCE],
+    ),
+    (
+        "max-p-training",
+        [ProfileId::MAX_P, ProfileId::LLM_TRAINING],
+    ),
+    (
+        "max-p-inference",
+        [ProfileId::MAX_P, ProfileId::LLM_INFERENCE],
+    ),
 ];
 
 /// A profile in NVML's numbering.
@@ -65,7 +98,11 @@ impl From<ProfileId> for DpsProfileId {
 
 /// Reads a profile id in DPS's numbering.
 pub fn parse_dps_id(text: &str) -> Result<ProfileId, ProfileError> {
-    let nvml = text.trim().parse::<u16>().ok().and_then(|id| id.checked_sub(DPS_OFFSET));
+    let nvml = text
+        .trim()
+        .parse::<u16>()
+        .ok()
+        .and_then(|id| id.checked_sub(DPS_OFFSET));
     nvml.and_then(|id| u8::try_from(id).ok())
         .filter(|id| *id < u8::MAX)
         .map(ProfileId)
@@ -76,8 +113,13 @@ pub fn parse_dps_id(text: &str) -> Result<ProfileId, ProfileError> {
 pub enum ProfileError {
     #[error("unknown profile {quoted} (nearest: {nearest}); choose from {}, or an id from 0 to {}",
         choices().collect::<Vec<_>>().join(", "), NAMES.len() - 1)]
-    Unknown { quoted: String, nearest: &'static str },
-    #[error("{0} is not a DPS profile id; these run from 3 to 257 and are NVML's ids plus 3, so MAX_P is 3 and MAX_Q is 4")]
+    Unknown {
+        quoted: String,
+        nearest: &'static str,
+    },
+    #[error(
+        "{0} is not a DPS profile id; these run from 3 to 257 and are NVML's ids plus 3, so MAX_P is 3 and MAX_Q is 4"
+    )]
     NotDpsId(String),
 }
 
@@ -101,7 +143,11 @@ impl ProfileSet {
 
     pub fn iter(self) -> impl Iterator<Item = ProfileId> {
         let words = (0u8..).zip(self.0).filter(|(_, word)| *word != 0);
-        words.flat_map(|(at, word)| (0..32u8).filter(move |bit| word >> bit & 1 == 1).map(move |bit| ProfileId(at * 32 + bit)))
+        words.flat_map(|(at, word)| {
+            (0..32u8)
+                .filter(move |bit| word >> bit & 1 == 1)
+                .map(move |bit| ProfileId(at * 32 + bit))
+        })
     }
 
     pub fn shared_with(self, other: ProfileSet) -> ProfileSet {
@@ -148,14 +194,17 @@ impl fmt::Display for ProfileSet {
 fn parse_one(typed: &str) -> Result<Vec<ProfileId>, ProfileError> {
     let lower = typed.trim().to_ascii_lowercase().replace('_', "-");
     let name = lower.strip_prefix("nvml-power-profile-").unwrap_or(&lower);
-    if let Some((id, _)) = ProfileId::named().find(|(id, known)| *known == name || id.0.to_string() == name) {
+    if let Some((id, _)) =
+        ProfileId::named().find(|(id, known)| *known == name || id.0.to_string() == name)
+    {
         return Ok(vec![id]);
     }
     let pair = PAIRS.iter().find(|(known, _)| *known == name);
-    pair.map(|(_, ids)| ids.to_vec()).ok_or_else(|| ProfileError::Unknown {
-        quoted: quote(typed),
-        nearest: nearest(name, choices()).unwrap_or(NAMES[0]),
-    })
+    pair.map(|(_, ids)| ids.to_vec())
+        .ok_or_else(|| ProfileError::Unknown {
+            quoted: quote(typed),
+            nearest: nearest(name, choices()).unwrap_or(NAMES[0]),
+        })
 }
 
 /// Reads comma-separated names, pairs and ids, in any letter case, with `-` or `_`.
@@ -163,7 +212,10 @@ impl FromStr for ProfileSet {
     type Err = ProfileError;
 
     fn from_str(text: &str) -> Result<ProfileSet, ProfileError> {
-        let lists = text.split(',').map(parse_one).collect::<Result<Vec<_>, _>>()?;
+        let lists = text
+            .split(',')
+            .map(parse_one)
+            .collect::<Result<Vec<_>, _>>()?;
         Ok(lists.into_iter().flatten().collect())
     }
 }
@@ -183,17 +235,41 @@ mod tests {
 
     #[test]
     fn every_spelling_gives_the_same_set() {
-        for text in ["max-q,llm-training", "MAX_Q, LLM_Training", "1,7", "Max-Q-Training", "7,max_q,1"] {
-            assert_eq!(text.parse::<ProfileSet>().unwrap().to_string(), "MAX_Q,LLM_TRAINING", "{text}");
+        for text in [
+            "max-q,llm-training",
+            "MAX_Q, LLM_Training",
+            "1,7",
+            "Max-Q-Training",
+            "7,max_q,1",
+        ] {
+            assert_eq!(
+                text.parse::<ProfileSet>().unwrap().to_string(),
+                "MAX_Q,LLM_TRAINING",
+                "{text}"
+            );
         }
     }
 
     #[test]
     fn a_typo_is_quoted_with_the_nearest_name_on_one_line() {
-        let message = "max-q,llm-trainig".parse::<ProfileSet>().unwrap_err().to_string();
-        assert!(message.starts_with("unknown profile 'llm-trainig' (nearest: llm-training)"), "{message}");
+        let message = "max-q,llm-trainig"
+            .parse::<ProfileSet>()
+            .unwrap_err()
+            .to_string();
+        assert!(
+            message.starts_with("unknown profile 'llm-trainig' (nearest: llm-training)"),
+            "{message}"
+        );
         assert!(message.contains("max-p-inference"));
-        for text in ["", "max-q,", "25", "-1", "a\nb", "$(reboot)", &"x".repeat(100_000)] {
+        for text in [
+            "",
+            "max-q,",
+            "25",
+            "-1",
+            "a\nb",
+            "$(reboot)",
+            &"x".repeat(100_000),
+        ] {
             let message = text.parse::<ProfileSet>().unwrap_err().to_string();
             assert!(!message.contains('\n') && message.len() < 700, "{message}");
         }
@@ -209,7 +285,10 @@ mod tests {
     #[test]
     fn dps_counts_from_three() {
         assert_eq!(parse_dps_id("4"), Ok(ProfileId::MAX_Q));
-        assert_eq!(DpsProfileId::from(ProfileId::LLM_TRAINING), DpsProfileId(10));
+        assert_eq!(
+            DpsProfileId::from(ProfileId::LLM_TRAINING),
+            DpsProfileId(10)
+        );
         assert!(parse_dps_id("2").is_err() && parse_dps_id("258").is_err());
     }
 }

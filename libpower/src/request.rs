@@ -44,7 +44,11 @@ impl JobOption {
 }
 
 impl Request {
-    pub const NONE: Request = Request { profiles: ProfileSet([0; 8]), cap: None, strict: false };
+    pub const NONE: Request = Request {
+        profiles: ProfileSet([0; 8]),
+        cap: None,
+        strict: false,
+    };
 
     /// Whether the job wants its GPUs changed.
     pub fn has_settings(&self) -> bool {
@@ -79,6 +83,10 @@ impl fmt::Display for Request {
             self.strict.then(|| "strict".to_owned()),
         ];
         let parts: Vec<String> = parts.into_iter().flatten().collect();
-        if parts.is_empty() { f.write_str("nothing") } else { f.write_str(&parts.join(", ")) }
+        if parts.is_empty() {
+            f.write_str("nothing")
+        } else {
+            f.write_str(&parts.join(", "))
+        }
     }
 }

@@ -13,7 +13,9 @@ use crate::request::Request;
 use crate::units::{Amount, GpuIndex, JobId, Priority, Timestamp, Watts};
 
 /// Numbers the server's groups. A job's group and its run share one.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 #[serde(transparent)]
 pub struct GroupId(pub u64);
 
@@ -57,7 +59,9 @@ impl Run {
             && self.request == hold.request
             && self.refusal.is_none()
             && self.started.since(hold.started) < SLACK
-            && self.ended.is_none_or(|ended| hold.started.since(ended) < SLACK)
+            && self
+                .ended
+                .is_none_or(|ended| hold.started.since(ended) < SLACK)
     }
 }
 
@@ -67,8 +71,14 @@ pub fn runs_of(mut holds: Vec<Hold>, policy: &Policy) -> Vec<(Run, Vec<Hold>)> {
     let mut runs: Vec<(Run, Vec<Hold>)> = Vec::new();
     for hold in holds {
         match runs.last_mut() {
-            Some((run, others)) if run.could_include(&hold) && others.iter().all(|other| other.node != hold.node) => {
-                run.ended = run.ended.zip(hold.ending).map(|(ended, ending)| ended.max(ending.at));
+            Some((run, others))
+                if run.could_include(&hold)
+                    && others.iter().all(|other| other.node != hold.node) =>
+            {
+                run.ended = run
+                    .ended
+                    .zip(hold.ending)
+                    .map(|(ended, ending)| ended.max(ending.at));
                 others.push(hold);
             }
             _ => runs.push((Run::of_hold(&hold, policy), vec![hold])),
@@ -149,7 +159,14 @@ pub struct PeriodReport {
 impl RunReport {
     pub fn new(run: Run, mut holds: Vec<Hold>, now: Timestamp) -> RunReport {
         holds.sort_by(|a, b| natural_cmp(&a.node, &b.node));
-        let gpus: Vec<GpuReport> = holds.iter().flat_map(|hold| hold.gpus.iter().map(move |gpu| GpuReport::new(hold, gpu, now))).collect();
+        let gpus: Vec<GpuReport> = holds
+            .iter()
+            .flat_map(|hold| {
+                hold.gpus
+                    .iter()
+                    .map(move |gpu| GpuReport::new(hold, gpu, now))
+            })
+            .collect();
         let every_gpu_known = !gpus.is_empty() && holds.iter().all(|hold| !hold.gpus.is_empty());
         RunReport {
             job_id: run.job.id,
@@ -174,8 +191,15 @@ impl RunReport {
             bundle: run.bundle,
             priority: run.priority,
             starved: gpus.iter().any(|gpu| gpu.starved),
-            energy_j: gpus.iter().map(|gpu| gpu.energy_j).sum::<Option<f64>>().filter(|_| every_gpu_known),
-            energy_at_least_j: holds.iter().flat_map(|hold| &hold.gpus).fold(0.0, |sum, gpu| sum + gpu.meter.counted_joules()),
+            energy_j: gpus
+                .iter()
+                .map(|gpu| gpu.energy_j)
+                .sum::<Option<f64>>()
+                .filter(|_| every_gpu_known),
+            energy_at_least_j: holds
+                .iter()
+                .flat_map(|hold| &hold.gpus)
+                .fold(0.0, |sum, gpu| sum + gpu.meter.counted_joules()),
             notices: notices(&holds),
             gpus,
         }
@@ -186,32 +210,50 @@ impl RunReport {
 fn notices(holds: &[Hold]) -> Vec<String> {
     let mut nodes_by_notice = std::collections::BTreeMap::<String, Vec<&str>>::new();
     for hold in holds {
-        let caveat = hold.ending.and_then(|ending| ending.by.caveat()).map(str::to_owned);
+        let caveat = hold
+            .ending
+            .and_then(|ending| ending.by.caveat())
+            .map(str::to_owned);
         for notice in summary::warnings(hold).into_iter().chain(caveat) {
             nodes_by_notice.entry(notice).or_default().push(&hold.node);
         }
     }
-    nodes_by_notice.into_iter().map(|(notice, nodes)| format!("{}: {notice}", fold(nodes))).collect()
+    nodes_by_notice
+        .into_iter()
+        .map(|(notice, nodes)| format!("{}: {notice}", fold(nodes)))
+        .collect()
 }
 
 impl GpuReport {
     fn new(hold: &Hold, gpu: &GpuUse, now: Timestamp) -> GpuReport {
         let end = hold.ending.map_or(now, |ending| ending.at);
-        let ends = gpu.timeline.iter().skip(1).map(|period| period.from).chain([end]);
-        let timeline = gpu.timeline.iter().zip(ends).map(|(period, until)| PeriodReport {
-            from_ms: period.from,
-            duration_s: until.since(period.from).as_secs_f64(),
-            limit_w: period.limit,
-            enforced_profiles: period.profiles.names(),
-            reason: period.cause.to_string(),
-        });
+        let ends = gpu
+            .timeline
+            .iter()
+            .skip(1)
+            .map(|period| period.from)
+            .chain([end]);
+        let timeline = gpu
+            .timeline
+            .iter()
+            .zip(ends)
+            .map(|(period, until)| PeriodReport {
+                from_ms: period.from,
+                duration_s: until.since(period.from).as_secs_f64(),
+                limit_w: period.limit,
+                enforced_profiles: period.profiles.names(),
+                reason: period.cause.to_string(),
+            });
         GpuReport {
             node: hold.node.clone(),
             index: gpu.index,
             uuid: gpu.uuid.clone(),
             model: gpu.model.clone(),
             requested_profiles: hold.request.profiles.names(),
-            enforced_profiles: gpu.latest().map(|period| period.profiles.names()).unwrap_or_default(),
+            enforced_profiles: gpu
+                .latest()
+                .map(|period| period.profiles.names())
+                .unwrap_or_default(),
             target_w: gpu.target,
             limit_w: gpu.latest().and_then(|period| period.limit),
             energy_j: gpu.meter.joules().ok(),
@@ -242,9 +284,14 @@ impl RunFilter {
     pub fn accepts(&self, run: &Run) -> bool {
         let account = run.job.account.as_deref();
         self.user.as_ref().is_none_or(|user| *user == run.job.user)
-            && self.account.as_ref().is_none_or(|wanted| account.is_some_and(|account| account.eq_ignore_ascii_case(wanted)))
+            && self.account.as_ref().is_none_or(|wanted| {
+                account.is_some_and(|account| account.eq_ignore_ascii_case(wanted))
+            })
             && self.profiles.without(run.request.profiles).is_empty()
-            && self.since_ms.zip(run.ended).is_none_or(|(since, ended)| ended >= since)
+            && self
+                .since_ms
+                .zip(run.ended)
+                .is_none_or(|(since, ended)| ended >= since)
             && self.until_ms.is_none_or(|until| run.started < until)
     }
 }

@@ -6,14 +6,22 @@ use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, de};
 
-const UNITS: [(&str, u64); 5] = [("d", 86_400_000), ("h", 3_600_000), ("m", 60_000), ("s", 1000), ("ms", 1)];
+const UNITS: [(&str, u64); 5] = [
+    ("d", 86_400_000),
+    ("h", 3_600_000),
+    ("m", 60_000),
+    ("s", 1000),
+    ("ms", 1),
+];
 
 /// A length of time above zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span(pub Duration);
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{0:?} is not a length of time; write whole numbers with units, such as 500ms, 30s, 1h30m or 7d")]
+#[error(
+    "{0:?} is not a length of time; write whole numbers with units, such as 500ms, 30s, 1h30m or 7d"
+)]
 pub struct SpanError(String);
 
 impl Span {
@@ -27,8 +35,13 @@ fn milliseconds(text: &str) -> Option<u64> {
     let mut total: u64 = 0;
     while !rest.is_empty() {
         let (number, tail) = rest.split_at(rest.find(|c: char| !c.is_ascii_digit())?);
-        let (unit, tail) = tail.split_at(tail.find(|c: char| c.is_ascii_digit()).unwrap_or(tail.len()));
-        let (_, size) = UNITS.iter().find(|(name, _)| name.eq_ignore_ascii_case(unit.trim()))?;
+        let (unit, tail) = tail.split_at(
+            tail.find(|c: char| c.is_ascii_digit())
+                .unwrap_or(tail.len()),
+        );
+        let (_, size) = UNITS
+            .iter()
+            .find(|(name, _)| name.eq_ignore_ascii_case(unit.trim()))?;
         total = total.checked_add(u64::from(number.parse::<u32>().ok()?) * size)?;
         rest = tail;
     }
@@ -39,13 +52,17 @@ impl FromStr for Span {
     type Err = SpanError;
 
     fn from_str(text: &str) -> Result<Span, SpanError> {
-        milliseconds(text).map(|total| Span(Duration::from_millis(total))).ok_or_else(|| SpanError(text.to_owned()))
+        milliseconds(text)
+            .map(|total| Span(Duration::from_millis(total)))
+            .ok_or_else(|| SpanError(text.to_owned()))
     }
 }
 
 impl<'de> Deserialize<'de> for Span {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Span, D::Error> {
-        String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
+        String::deserialize(deserializer)?
+            .parse()
+            .map_err(de::Error::custom)
     }
 }
 

@@ -116,6 +116,8 @@ impl Desired {
 
     /// Whether one of this hold's raises waits for other GPUs to be lowered.
     pub fn is_waiting(&self, hold: &HoldId) -> bool {
-        self.grants.iter().any(|grant| grant.cause == Cause::Waiting && grant.holds.contains(hold))
+        self.grants
+            .iter()
+            .any(|grant| grant.cause == Cause::Waiting && grant.holds.contains(hold))
     }
 }

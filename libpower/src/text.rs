@@ -3,15 +3,25 @@
 /// Quotes untrusted text on one line, cut to a readable length.
 pub fn quote(text: &str) -> String {
     const LONGEST: usize = 60;
-    let shown: String = text.chars().take(LONGEST).flat_map(char::escape_debug).collect();
-    let cut = if text.chars().count() > LONGEST { "..." } else { "" };
+    let shown: String = text
+        .chars()
+        .take(LONGEST)
+        .flat_map(char::escape_debug)
+        .collect();
+    let cut = if text.chars().count() > LONGEST {
+        "..."
+    } else {
+        ""
+    };
     format!("'{shown}{cut}'")
 }
 
 /// The candidate that takes the fewest single-character edits to reach from `text`.
 pub fn nearest<'a>(text: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let typed: Vec<char> = text.chars().take(64).collect();
-    candidates.into_iter().min_by_key(|candidate| edit_distance(&typed, candidate))
+    candidates
+        .into_iter()
+        .min_by_key(|candidate| edit_distance(&typed, candidate))
 }
 
 fn edit_distance(typed: &[char], candidate: &str) -> usize {
@@ -36,5 +46,7 @@ pub fn count(number: usize, noun: &str) -> String {
 pub fn is_plain_name(name: &str) -> bool {
     (1..=128).contains(&name.len())
         && !name.starts_with('.')
-        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+        && name
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
 }

@@ -27,7 +27,8 @@ pub enum Durability {
 }
 
 pub fn is_document(path: &Path) -> bool {
-    path.extension().is_some_and(|extension| extension == "json")
+    path.extension()
+        .is_some_and(|extension| extension == "json")
 }
 
 pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, FileError> {
@@ -39,23 +40,45 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, FileError> {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
         bytes => bytes.map_err(at(path))?,
     };
-    let too_new = |version| FileError::TooNew { path: path.to_owned(), version };
+    let too_new = |version| FileError::TooNew {
+        path: path.to_owned(),
+        version,
+    };
     match serde_json::from_slice::<Document<T>>(&bytes) {
         Ok(document) if document.version <= FORMAT_VERSION => Ok(Some(document.content)),
         Ok(document) => Err(too_new(document.version)),
         Err(source) => match serde_json::from_slice(&bytes) {
             Ok(Header { version }) if version > FORMAT_VERSION => Err(too_new(version)),
-            _ => Err(FileError::Damaged { path: path.to_owned(), source }),
+            _ => Err(FileError::Damaged {
+                path: path.to_owned(),
+                source,
+            }),
         },
     }
 }
 
 /// Only the writer and `reader` may read the file.
-pub fn write<T: Serialize>(path: &Path, content: &T, durability: Durability, reader: Option<u32>) -> Result<(), FileError> {
+pub fn write<T: Serialize>(
+    path: &Path,
+    content: &T,
+    durability: Durability,
+    reader: Option<u32>,
+) -> Result<(), FileError> {
     let draft = path.with_extension("new");
     let replace = || {
-        let bytes = serde_json::to_vec(&Document { version: FORMAT_VERSION, content })?;
-        let create = || File::options().write(true).create(true).truncate(true).mode(0o600).custom_flags(libc::O_NOFOLLOW).open(&draft);
+        let bytes = serde_json::to_vec(&Document {
+            version: FORMAT_VERSION,
+            content,
+        })?;
+        let create = || {
+            File::options()
+                .write(true)
+                .create(true)
+                .truncate(true)
+                .mode(0o600)
+                .custom_flags(libc::O_NOFOLLOW)
+                .open(&draft)
+        };
         let mut file = in_new_folder_if_needed(&draft, create)?;
         file.write_all(&bytes)?;
         if let Some(uid) = reader {
@@ -73,19 +96,44 @@ pub fn write<T: Serialize>(path: &Path, content: &T, durability: Durability, rea
 fn let_read(file: &File, uid: u32) {
     const NOBODY: u32 = u32::MAX;
     // Tag, permissions and id of: the owner, the reader, the group, the mask, others.
-    let entries: [(u16, u16, u32); 5] = [(0x01, 6, NOBODY), (0x02, 4, uid), (0x04, 0, NOBODY), (0x10, 4, NOBODY), (0x20, 0, NOBODY)];
+    let entries: [(u16, u16, u32); 5] = [
+        (0x01, 6, NOBODY),
+        (0x02, 4, uid),
+        (0x04, 0, NOBODY),
+        (0x10, 4, NOBODY),
+        (0x20, 0, NOBODY),
+    ];
     let mut list = 2u32.to_le_bytes().to_vec();
     for (tag, permissions, id) in entries {
-        list.extend(tag.to_le_bytes().into_iter().chain(permissions.to_le_bytes()).chain(id.to_le_bytes()));
+        list.extend(
+            tag.to_le_bytes()
+                .into_iter()
+                .chain(permissions.to_le_bytes())
+                .chain(id.to_le_bytes()),
+        );
     }
     // SAFETY: the descriptor is open, the name is a C string, and the length is the list's own.
-    unsafe { libc::fsetxattr(file.as_raw_fd(), c"system.posix_acl_access".as_ptr(), list.as_ptr().cast(), list.len(), 0) };
+    unsafe {
+        libc::fsetxattr(
+            file.as_raw_fd(),
+            c"system.posix_acl_access".as_ptr(),
+            list.as_ptr().cast(),
+            list.len(),
+            0,
+        )
+    };
 }
 
-pub fn in_new_folder_if_needed(path: &Path, create: impl Fn() -> io::Result<File>) -> io::Result<File> {
+pub fn in_new_folder_if_needed(
+    path: &Path,
+    create: impl Fn() -> io::Result<File>,
+) -> io::Result<File> {
     match (create(), path.parent()) {
         (Err(error), Some(folder)) if error.kind() == ErrorKind::NotFound => {
-            let missing: Vec<&Path> = folder.ancestors().take_while(|folder| !folder.exists()).collect();
+            let missing: Vec<&Path> = folder
+                .ancestors()
+                .take_while(|folder| !folder.exists())
+                .collect();
             fs::create_dir_all(folder)?;
             // Whatever the daemon's umask, users must reach their own jobs' files.
             for folder in missing.into_iter().filter(|folder| folder.exists()) {
@@ -100,7 +148,9 @@ pub fn in_new_folder_if_needed(path: &Path, create: impl Fn() -> io::Result<File
 pub fn list(folder: &Path) -> Result<Vec<PathBuf>, FileError> {
     match fs::read_dir(folder) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
-        entries => entries.and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect()).map_err(at(folder)),
+        entries => entries
+            .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect())
+            .map_err(at(folder)),
     }
 }
 

@@ -36,8 +36,13 @@ impl NodeFiles {
 
     /// The holds of every job whose file the caller can read.
     pub fn all_holds(&self) -> Result<Vec<Hold>, FileError> {
-        let paths = document::list(&self.folder.join("jobs"))?.into_iter().filter(|path| document::is_document(path));
-        Ok(paths.filter_map(|path| document::read::<Vec<Hold>>(&path).ok().flatten()).flatten().collect())
+        let paths = document::list(&self.folder.join("jobs"))?
+            .into_iter()
+            .filter(|path| document::is_document(path));
+        Ok(paths
+            .filter_map(|path| document::read::<Vec<Hold>>(&path).ok().flatten())
+            .flatten()
+            .collect())
     }
 
     pub fn publish(&self, hold: &Hold) -> Result<(), FileError> {
@@ -47,8 +52,17 @@ impl NodeFiles {
         holds.push(hold.clone());
         holds.sort_by_key(|hold| hold.started);
         holds.drain(..holds.len().saturating_sub(MOST_RUNS));
-        document::write(&self.job_path(hold.job.id), &holds, Durability::Cache, Some(hold.job.uid))?;
-        if hold.is_open() { Ok(()) } else { document::remove(&self.told_path(&hold.id)) }
+        document::write(
+            &self.job_path(hold.job.id),
+            &holds,
+            Durability::Cache,
+            Some(hold.job.uid),
+        )?;
+        if hold.is_open() {
+            Ok(())
+        } else {
+            document::remove(&self.told_path(&hold.id))
+        }
     }
 
     /// True for the first caller only, so that a job with many steps and tasks is told once.
@@ -67,6 +81,9 @@ impl NodeFiles {
         fs::write(&stamp, "\n").map_err(at(&stamp))?;
         let is_running = |path: &PathBuf| running.iter().any(|job| self.job_path(*job) == *path);
         let paths = document::list(&self.folder.join("jobs"))?;
-        paths.iter().filter(|path| is_older(path, RETENTION) && !is_running(path)).try_for_each(|path| document::remove(path))
+        paths
+            .iter()
+            .filter(|path| is_older(path, RETENTION) && !is_running(path))
+            .try_for_each(|path| document::remove(path))
     }
 }

@@ -34,7 +34,10 @@ pub enum FileError {
     #[error("{}: {source}", path.display())]
     Io { path: PathBuf, source: io::Error },
     #[error("{} is damaged: {source}", path.display())]
-    Damaged { path: PathBuf, source: serde_json::Error },
+    Damaged {
+        path: PathBuf,
+        source: serde_json::Error,
+    },
     #[error("{} has format version {version}, and this gpupower reads up to {FORMAT_VERSION}; upgrade gpupower on this node", path.display())]
     TooNew { path: PathBuf, version: u32 },
     #[error("another gpupower process held {} for too long", path.display())]
@@ -42,7 +45,10 @@ pub enum FileError {
 }
 
 fn at(path: &Path) -> impl FnOnce(io::Error) -> FileError {
-    move |source| FileError::Io { path: path.to_owned(), source }
+    move |source| FileError::Io {
+        path: path.to_owned(),
+        source,
+    }
 }
 
 /// Held by the node's one writer.
@@ -61,7 +67,11 @@ struct Essentials {
 
 impl Essentials {
     fn of(record: &Record) -> Essentials {
-        Essentials { found: record.found.clone(), budgeted: record.desired.budgeted, mode: record.desired.mode }
+        Essentials {
+            found: record.found.clone(),
+            budgeted: record.desired.budgeted,
+            mode: record.desired.mode,
+        }
     }
 }
 
@@ -76,26 +86,41 @@ impl NodeFiles {
         if !is_plain_name(node) {
             return Err(FileError::BadNodeName(quote(node)));
         }
-        Ok(NodeFiles { node: node.to_owned(), folder: state_dir.join(node) })
+        Ok(NodeFiles {
+            node: node.to_owned(),
+            folder: state_dir.join(node),
+        })
     }
 
     /// Every node that keeps its files on this machine: one, unless it runs several slurmds.
     pub fn all(state_dir: &Path) -> Result<Vec<NodeFiles>, FileError> {
-        let names = document::list(state_dir)?.into_iter().filter(|path| path.join("lock").exists());
-        names.filter_map(|path| Some(NodeFiles::new(state_dir, path.file_name()?.to_str()?))).collect()
+        let names = document::list(state_dir)?
+            .into_iter()
+            .filter(|path| path.join("lock").exists());
+        names
+            .filter_map(|path| Some(NodeFiles::new(state_dir, path.file_name()?.to_str()?)))
+            .collect()
     }
 
     pub fn lock(&self, patience: Duration) -> Result<NodeLock, FileError> {
         let path = self.folder.join("lock");
         // Whoever can open the file can lock it, so only its owner may.
-        let open = || File::options().create(true).append(true).mode(0o600).open(&path);
+        let open = || {
+            File::options()
+                .create(true)
+                .append(true)
+                .mode(0o600)
+                .open(&path)
+        };
         let file = document::in_new_folder_if_needed(&path, open).map_err(at(&path))?;
         let deadline = Instant::now() + patience;
         loop {
             match file.try_lock() {
                 Ok(()) => return Ok(NodeLock { _file: file }),
                 Err(TryLockError::Error(error)) => return Err(at(&path)(error)),
-                Err(TryLockError::WouldBlock) if Instant::now() >= deadline => return Err(FileError::Busy { path }),
+                Err(TryLockError::WouldBlock) if Instant::now() >= deadline => {
+                    return Err(FileError::Busy { path });
+                }
                 Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(1)),
             }
         }
@@ -118,27 +143,65 @@ impl NodeFiles {
             }
             Err(error) => return Err(error),
         };
-        let spare: Essentials = document::read(&self.folder.join("found.json")).ok().flatten().unwrap_or_default();
-        let desired = Desired { budgeted: spare.budgeted, mode: spare.mode, ..Desired::default() };
-        let mut record = Record { found: spare.found, desired, ..Record::default() };
+        let spare: Essentials = document::read(&self.folder.join("found.json"))
+            .ok()
+            .flatten()
+            .unwrap_or_default();
+        let desired = Desired {
+            budgeted: spare.budgeted,
+            mode: spare.mode,
+            ..Desired::default()
+        };
+        let mut record = Record {
+            found: spare.found,
+            desired,
+            ..Record::default()
+        };
         if damage.is_some() {
             record.boot_id = crate::system::stamp().boot_id;
-            record.holds = self.all_holds()?.into_iter().filter(Hold::is_open).collect();
+            record.holds = self
+                .all_holds()?
+                .into_iter()
+                .filter(Hold::is_open)
+                .collect();
         }
         Ok((record, damage))
     }
 
     /// Saves `record`, which was `before` when it was last read or saved.
-    pub fn save(&self, _lock: &NodeLock, before: &Record, record: &Record) -> Result<(), FileError> {
+    pub fn save(
+        &self,
+        _lock: &NodeLock,
+        before: &Record,
+        record: &Record,
+    ) -> Result<(), FileError> {
         let (old, essentials) = (Essentials::of(before), Essentials::of(record));
         // A copy that lags behind a restore could bring back a limit that the site has since changed.
         if essentials != old {
-            let has_news = essentials.budgeted != old.budgeted || essentials.found.keys().any(|uuid| !old.found.contains_key(uuid));
-            let durability = if has_news { Durability::Disk } else { Durability::Cache };
-            document::write(&self.folder.join("found.json"), &essentials, durability, None)?;
+            let has_news = essentials.budgeted != old.budgeted
+                || essentials
+                    .found
+                    .keys()
+                    .any(|uuid| !old.found.contains_key(uuid));
+            let durability = if has_news {
+                Durability::Disk
+            } else {
+                Durability::Cache
+            };
+            document::write(
+                &self.folder.join("found.json"),
+                &essentials,
+                durability,
+                None,
+            )?;
         }
         if record != before {
-            document::write(&self.folder.join("record.json"), record, Durability::Cache, None)?;
+            document::write(
+                &self.folder.join("record.json"),
+                record,
+                Durability::Cache,
+                None,
+            )?;
         }
         Ok(())
     }
@@ -159,7 +222,9 @@ impl NodeFiles {
         let mut holds = Vec::new();
         for path in paths.into_iter().take(most) {
             match document::read(&path) {
-                Err(FileError::Damaged { .. }) => fs::rename(&path, path.with_extension("damaged")).map_err(at(&path))?,
+                Err(FileError::Damaged { .. }) => {
+                    fs::rename(&path, path.with_extension("damaged")).map_err(at(&path))?
+                }
                 hold => holds.extend(hold?),
             }
         }
@@ -188,20 +253,36 @@ mod tests {
         let (_folder, files) = files();
         let lock = files.lock(Duration::ZERO).unwrap();
         let mut record = Record::default();
-        record.found.insert("a".into(), Settings { limit: Some(Milliwatts(312_500)), ..Settings::default() });
+        record.found.insert(
+            "a".into(),
+            Settings {
+                limit: Some(Milliwatts(312_500)),
+                ..Settings::default()
+            },
+        );
         record.desired.budgeted = true;
         files.save(&lock, &Record::default(), &record).unwrap();
         fs::write(files.folder.join("record.json"), "{\"version\": 1, \"con").unwrap();
         let (rebuilt, damage) = files.load(&lock).unwrap();
-        assert_eq!((rebuilt.found, rebuilt.desired.budgeted, damage.is_some()), (record.found, true, true));
+        assert_eq!(
+            (rebuilt.found, rebuilt.desired.budgeted, damage.is_some()),
+            (record.found, true, true)
+        );
     }
 
     #[test]
     fn a_newer_format_is_left_alone() {
         let (_folder, files) = files();
         let lock = files.lock(Duration::ZERO).unwrap();
-        fs::write(files.folder.join("record.json"), "{\"version\": 99, \"content\": 5}").unwrap();
-        assert!(matches!(files.load(&lock), Err(FileError::TooNew { version: 99, .. })));
+        fs::write(
+            files.folder.join("record.json"),
+            "{\"version\": 99, \"content\": 5}",
+        )
+        .unwrap();
+        assert!(matches!(
+            files.load(&lock),
+            Err(FileError::TooNew { version: 99, .. })
+        ));
         assert!(files.folder.join("record.json").exists());
     }
 
@@ -209,7 +290,10 @@ mod tests {
     fn the_lock_admits_one_writer() {
         let (_folder, files) = files();
         let _held = files.lock(Duration::ZERO).unwrap();
-        assert!(matches!(files.lock(Duration::ZERO), Err(FileError::Busy { .. })));
+        assert!(matches!(
+            files.lock(Duration::ZERO),
+            Err(FileError::Busy { .. })
+        ));
     }
 
     #[test]

@@ -24,14 +24,26 @@ pub fn record_count(answer: &str) -> usize {
 
 pub fn parse(answer: &str, job: JobId) -> Result<Vec<NodeAllocation>, SlurmError> {
     let heading = format!("JobId={job} ");
-    let record = answer.lines().skip_while(|line| !line.starts_with(&heading)).skip(1);
-    let lines: Vec<&str> = record.take_while(|line| !starts_record(line)).map(str::trim).collect();
+    let record = answer
+        .lines()
+        .skip_while(|line| !line.starts_with(&heading))
+        .skip(1);
+    let lines: Vec<&str> = record
+        .take_while(|line| !starts_record(line))
+        .map(str::trim)
+        .collect();
     // Names and comments can hold line breaks. The real table follows this line, which Slurm prints once.
-    let anchors: Vec<usize> = (0..lines.len()).filter(|at| lines[*at].starts_with("Socks/Node=")).collect();
+    let anchors: Vec<usize> = (0..lines.len())
+        .filter(|at| lines[*at].starts_with("Socks/Node="))
+        .collect();
     let [anchor] = anchors[..] else {
-        return Err(SlurmError::Unexpected(format!("scontrol shows no single resource table for job {job}")));
+        return Err(SlurmError::Unexpected(format!(
+            "scontrol shows no single resource table for job {job}"
+        )));
     };
-    let table = lines[anchor..].iter().take_while(|line| !line.starts_with("MinCPUsNode="));
+    let table = lines[anchor..]
+        .iter()
+        .take_while(|line| !line.starts_with("MinCPUsNode="));
     let mut nodes = Vec::new();
     for line in table.filter(|line| line.starts_with("Nodes=")) {
         nodes.extend(parse_row(line).ok_or_else(|| SlurmError::Unexpected((*line).to_owned()))?);
@@ -41,21 +53,40 @@ pub fn parse(answer: &str, job: JobId) -> Result<Vec<NodeAllocation>, SlurmError
 
 /// `Nodes=n[1-3] CPU_IDs=0 Mem=0 GRES=gpu:h100:2(IDX:0,3),nic:1(IDX:0)`
 fn parse_row(line: &str) -> Option<Vec<NodeAllocation>> {
-    let field = |key: &str| line.split_whitespace().find_map(|field| field.strip_prefix(key));
+    let field = |key: &str| {
+        line.split_whitespace()
+            .find_map(|field| field.strip_prefix(key))
+    };
     let mut each = NodeAllocation::default();
     for entry in field("GRES=").unwrap_or_default().split_inclusive(')') {
         let (counts, details) = entry.split_once('(').unwrap_or((entry, ""));
-        let names: Vec<&str> = counts.split(',').filter_map(|count| count.split(':').next()).collect();
+        let names: Vec<&str> = counts
+            .split(',')
+            .filter_map(|count| count.split(':').next())
+            .collect();
         each.shares |= names.iter().any(|name| ["shard", "mps"].contains(name));
-        let indices = details.strip_prefix("IDX:").map(|list| list.trim_end_matches(')'));
-        if let (Some(&"gpu"), Some(list)) = (names.last(), indices.filter(|list| !["", "N/A"].contains(list))) {
+        let indices = details
+            .strip_prefix("IDX:")
+            .map(|list| list.trim_end_matches(')'));
+        if let (Some(&"gpu"), Some(list)) = (
+            names.last(),
+            indices.filter(|list| !["", "N/A"].contains(list)),
+        ) {
             for index in expand(&format!("[{list}]")).ok()? {
                 each.gpus.push(SlurmIndex(index.parse().ok()?));
             }
         }
     }
     let nodes = expand(field("Nodes=")?).ok()?;
-    Some(nodes.into_iter().map(|node| NodeAllocation { node, ..each.clone() }).collect())
+    Some(
+        nodes
+            .into_iter()
+            .map(|node| NodeAllocation {
+                node,
+                ..each.clone()
+            })
+            .collect(),
+    )
 }
 
 #[cfg(test)]
@@ -63,7 +94,9 @@ mod tests {
     use super::*;
 
     fn record(id: u32, name: &str, rows: &str) -> String {
-        format!("JobId={id} JobName={name}\n   Socks/Node=* CoreSpec=*\n   JOB_GRES=x\n{rows}\n   MinCPUsNode=1\n\n")
+        format!(
+            "JobId={id} JobName={name}\n   Socks/Node=* CoreSpec=*\n   JOB_GRES=x\n{rows}\n   MinCPUsNode=1\n\n"
+        )
     }
 
     #[test]
@@ -71,14 +104,37 @@ mod tests {
         let rows = "  Nodes=n[1-2] CPU_IDs=0 Mem=0 GRES=gpu:a:2(IDX:0,3),gpu:b:2(IDX:5-6),nic:1(IDX:0)\n  Nodes=n3 CPU_IDs=0 Mem=0 GRES=shard:2(2/4,0/4)";
         let answer = record(8, "other", "  Nodes=n9 GRES=gpu:1(IDX:1)") + &record(7, "mine", rows);
         let nodes = parse(&answer, JobId(7)).unwrap();
-        assert_eq!(nodes[1], NodeAllocation { node: "n2".into(), gpus: [0, 3, 5, 6].map(SlurmIndex).into(), shares: false });
-        assert_eq!(nodes[2], NodeAllocation { node: "n3".into(), gpus: vec![], shares: true });
+        assert_eq!(
+            nodes[1],
+            NodeAllocation {
+                node: "n2".into(),
+                gpus: [0, 3, 5, 6].map(SlurmIndex).into(),
+                shares: false
+            }
+        );
+        assert_eq!(
+            nodes[2],
+            NodeAllocation {
+                node: "n3".into(),
+                gpus: vec![],
+                shares: true
+            }
+        );
     }
 
     #[test]
     fn a_job_s_name_cannot_add_rows() {
         let forged = "x\n  Nodes=n1 GRES=gpu:8(IDX:0-7)";
-        assert_eq!(parse(&record(7, forged, "  Nodes=n1 GRES="), JobId(7)).unwrap()[0].gpus, []);
-        assert!(parse(&record(7, &format!("x\n Socks/Node={forged}"), ""), JobId(7)).is_err());
+        assert_eq!(
+            parse(&record(7, forged, "  Nodes=n1 GRES="), JobId(7)).unwrap()[0].gpus,
+            []
+        );
+        assert!(
+            parse(
+                &record(7, &format!("x\n Socks/Node={forged}"), ""),
+                JobId(7)
+            )
+            .is_err()
+        );
     }
 }

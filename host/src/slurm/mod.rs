@@ -18,7 +18,12 @@ use crate::config::SlurmConfig;
 
 const BIN_DIRS: [&str; 3] = ["/usr/bin", "/usr/local/bin", "/opt/slurm/bin"];
 /// The last is slurmd's copy on a configless cluster.
-const CONF_FILES: [&str; 4] = ["/etc/slurm/slurm.conf", "/usr/local/etc/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf"];
+const CONF_FILES: [&str; 4] = [
+    "/etc/slurm/slurm.conf",
+    "/usr/local/etc/slurm.conf",
+    "/etc/slurm-llnl/slurm.conf",
+    "/run/slurm/conf/slurm.conf",
+];
 
 #[derive(Debug, thiserror::Error)]
 pub enum SlurmError {
@@ -42,12 +47,22 @@ pub struct Slurm {
 impl Slurm {
     pub fn new(config: &SlurmConfig, time_limit: Duration) -> Slurm {
         let inherited = || std::env::var_os("SLURM_CONF").map(PathBuf::from);
-        Slurm { conf: config.conf.clone().or_else(inherited), bin_dir: config.bin_dir.clone(), time_limit }
+        Slurm {
+            conf: config.conf.clone().or_else(inherited),
+            bin_dir: config.bin_dir.clone(),
+            time_limit,
+        }
     }
 
     /// slurm.conf: `slurm.conf` in the config, else `SLURM_CONF`, else the first of the usual places.
     pub fn conf_path(&self) -> PathBuf {
-        let usual = || CONF_FILES.into_iter().find(|path| Path::new(path).exists()).unwrap_or(CONF_FILES[0]).into();
+        let usual = || {
+            CONF_FILES
+                .into_iter()
+                .find(|path| Path::new(path).exists())
+                .unwrap_or(CONF_FILES[0])
+                .into()
+        };
         self.conf.clone().unwrap_or_else(usual)
     }
 
@@ -58,25 +73,46 @@ impl Slurm {
             None => {
                 // Hooks have no PATH.
                 let path = std::env::var_os("PATH").unwrap_or_default();
-                let folders = std::env::split_paths(&path).filter(|folder| folder.is_absolute()).chain(BIN_DIRS.map(PathBuf::from));
-                folders.map(|folder| folder.join(name)).find(|program| program.exists()).unwrap_or_else(|| name.into())
+                let folders = std::env::split_paths(&path)
+                    .filter(|folder| folder.is_absolute())
+                    .chain(BIN_DIRS.map(PathBuf::from));
+                folders
+                    .map(|folder| folder.join(name))
+                    .find(|program| program.exists())
+                    .unwrap_or_else(|| name.into())
             }
         };
         let mut command = Command::new(&program);
         command.args(arguments);
         // These filter the answers, and a job that is filtered out would look gone.
-        let is_filter = |name: &str| ["SQUEUE_", "SINFO_", "SCONTROL_", "SLURM_CLUSTERS"].iter().any(|prefix| name.starts_with(prefix));
-        for (name, _) in std::env::vars_os().filter(|(name, _)| is_filter(&name.to_string_lossy())) {
+        let is_filter = |name: &str| {
+            ["SQUEUE_", "SINFO_", "SCONTROL_", "SLURM_CLUSTERS"]
+                .iter()
+                .any(|prefix| name.starts_with(prefix))
+        };
+        for (name, _) in std::env::vars_os().filter(|(name, _)| is_filter(&name.to_string_lossy()))
+        {
             command.env_remove(name);
         }
         if let Some(conf) = &self.conf {
             command.env("SLURM_CONF", conf);
         }
-        let output = process::output_within(command, self.time_limit).map_err(|source| SlurmError::Spawn { program, source })?;
-        let output = output.ok_or_else(|| SlurmError::Timeout { command: name.to_owned(), limit: self.time_limit })?;
+        let output = process::output_within(command, self.time_limit)
+            .map_err(|source| SlurmError::Spawn { program, source })?;
+        let output = output.ok_or_else(|| SlurmError::Timeout {
+            command: name.to_owned(),
+            limit: self.time_limit,
+        })?;
         if !output.status.success() {
-            let complaint = if output.stderr.is_empty() { &output.stdout } else { &output.stderr };
-            return Err(SlurmError::Failed { command: name.to_owned(), message: String::from_utf8_lossy(complaint).trim().to_owned() });
+            let complaint = if output.stderr.is_empty() {
+                &output.stdout
+            } else {
+                &output.stderr
+            };
+            return Err(SlurmError::Failed {
+                command: name.to_owned(),
+                message: String::from_utf8_lossy(complaint).trim().to_owned(),
+            });
         }
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
     }
@@ -89,17 +125,40 @@ impl Slurm {
     /// The id of an array task or a heterogeneous part, while Slurm remembers it.
     pub fn resolve(&self, name: JobName) -> Result<Option<JobId>, SlurmError> {
         let name = name.to_string();
-        let answer = self.run("squeue", &["--all", "--array", "--noheader", "--states=all", "--format=%i|%A", "--jobs", &name])?;
-        let mut rows = answer.lines().filter_map(|line| line.trim().split_once('|'));
-        Ok(rows.find(|(shown, _)| *shown == name).and_then(|(_, id)| id.parse().ok()).map(JobId))
+        let answer = self.run(
+            "squeue",
+            &[
+                "--all",
+                "--array",
+                "--noheader",
+                "--states=all",
+                "--format=%i|%A",
+                "--jobs",
+                &name,
+            ],
+        )?;
+        let mut rows = answer
+            .lines()
+            .filter_map(|line| line.trim().split_once('|'));
+        Ok(rows
+            .find(|(shown, _)| *shown == name)
+            .and_then(|(_, id)| id.parse().ok())
+            .map(JobId))
     }
 
     /// A job's QOS. Hooks are told it only from Slurm 25.11.
     pub fn qos(&self, job: JobId) -> Result<Option<String>, SlurmError> {
         let job = job.to_string();
-        let answer = self.run("squeue", &["--all", "--noheader", "--format=%A|%q", "--jobs", &job])?;
-        let mut rows = answer.lines().filter_map(|line| line.trim().split_once('|'));
-        Ok(rows.find(|(id, qos)| *id == job && *qos != "(null)").map(|(_, qos)| qos.to_owned()))
+        let answer = self.run(
+            "squeue",
+            &["--all", "--noheader", "--format=%A|%q", "--jobs", &job],
+        )?;
+        let mut rows = answer
+            .lines()
+            .filter_map(|line| line.trim().split_once('|'));
+        Ok(rows
+            .find(|(id, qos)| *id == job && *qos != "(null)")
+            .map(|(_, qos)| qos.to_owned()))
     }
 
     /// The GPUs that a job has on each of its nodes.
@@ -108,28 +167,53 @@ impl Slurm {
         let answer = self.run("scontrol", &["--details", "show", "job", &id])?;
         // Arrays and heterogeneous jobs print several records. A job's name can pose as the start of one.
         if allocation::record_count(&answer) > 1 {
-            let names = self.run("squeue", &["--all", "--noheader", "--states=all", "--format=%j", "--jobs", &id])?;
+            let names = self.run(
+                "squeue",
+                &[
+                    "--all",
+                    "--noheader",
+                    "--states=all",
+                    "--format=%j",
+                    "--jobs",
+                    &id,
+                ],
+            )?;
             if allocation::record_count(&names) > 0 {
-                return Err(SlurmError::Unexpected(format!("the name of job {job} imitates scontrol's output")));
+                return Err(SlurmError::Unexpected(format!(
+                    "the name of job {job} imitates scontrol's output"
+                )));
             }
         }
         allocation::parse(&answer, job)
     }
 
     pub fn powered_down_nodes(&self) -> Result<Vec<String>, SlurmError> {
-        let answer = self.run("sinfo", &["--all", "--noheader", "--Node", "--format=%N|%T"])?;
-        let rows = answer.lines().filter_map(|line| line.trim().split_once('|'));
-        Ok(rows.filter(|(_, state)| state.ends_with('~')).map(|(node, _)| node.to_owned()).collect())
+        let answer = self.run(
+            "sinfo",
+            &["--all", "--noheader", "--Node", "--format=%N|%T"],
+        )?;
+        let rows = answer
+            .lines()
+            .filter_map(|line| line.trim().split_once('|'));
+        Ok(rows
+            .filter(|(_, state)| state.ends_with('~'))
+            .map(|(node, _)| node.to_owned())
+            .collect())
     }
 
     /// Prints a message on the terminal of a waiting srun or salloc.
     pub fn notify(&self, job: JobId, message: &str) -> Result<(), SlurmError> {
-        self.run("scontrol", &["notify", &job.to_string(), message]).map(drop)
+        self.run("scontrol", &["notify", &job.to_string(), message])
+            .map(drop)
     }
 
     /// Makes Slurm cancel a batch job whose PrologSlurmctld fails, instead of trying it again for ever.
     pub fn forbid_requeue(&self, job: JobName) -> Result<(), SlurmError> {
-        self.run("scontrol", &["update", &format!("JobId={job}"), "Requeue=0"]).map(drop)
+        self.run(
+            "scontrol",
+            &["update", &format!("JobId={job}"), "Requeue=0"],
+        )
+        .map(drop)
     }
 }
 
@@ -139,7 +223,9 @@ fn parse_queue(answer: &str) -> Result<Queue, SlurmError> {
         let (id, state, nodes) = (fields.next()?.parse().ok()?, fields.next()?, fields.next()?);
         let whereabouts = match state {
             "PENDING" | "REQUEUE_HOLD" | "SPECIAL_EXIT" => Whereabouts::Gone,
-            "RUNNING" | "CONFIGURING" | "SUSPENDED" if !nodes.is_empty() => Whereabouts::On(expand(nodes).ok()?),
+            "RUNNING" | "CONFIGURING" | "SUSPENDED" if !nodes.is_empty() => {
+                Whereabouts::On(expand(nodes).ok()?)
+            }
             // Any state that is not understood ends nothing.
             _ => Whereabouts::Completing,
         };
@@ -156,7 +242,8 @@ mod tests {
 
     #[test]
     fn completing_is_not_gone() {
-        let queue = parse_queue("1|RUNNING|n[1-2]\n2|COMPLETING|n3\n3|PENDING|\n4|STAGE_OUT|\n").unwrap();
+        let queue =
+            parse_queue("1|RUNNING|n[1-2]\n2|COMPLETING|n3\n3|PENDING|\n4|STAGE_OUT|\n").unwrap();
         let gone = |job, node| queue.is_gone_from(JobId(job), node);
         assert_eq!([gone(1, "n2"), gone(2, "n1"), gone(4, "n1")], [false; 3]);
         assert_eq!([gone(1, "n3"), gone(3, "n1"), gone(5, "n1")], [true; 3]);

@@ -5,7 +5,9 @@ use std::process::{Command, Output, Stdio};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-fn read_in_background(pipe: Option<impl Read + Send + 'static>) -> io::Result<mpsc::Receiver<io::Result<Vec<u8>>>> {
+fn read_in_background(
+    pipe: Option<impl Read + Send + 'static>,
+) -> io::Result<mpsc::Receiver<io::Result<Vec<u8>>>> {
     let (sender, receiver) = mpsc::channel();
     let mut pipe = pipe.ok_or(io::ErrorKind::BrokenPipe)?;
     std::thread::Builder::new().spawn(move || {
@@ -19,10 +21,21 @@ fn read_in_background(pipe: Option<impl Read + Send + 'static>) -> io::Result<mp
 /// Gives `None`, and kills the program, if it takes longer than `limit`.
 pub fn output_within(mut command: Command, limit: Duration) -> io::Result<Option<Output>> {
     let deadline = Instant::now() + limit;
-    let mut child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
-    let pipes = [read_in_background(child.stdout.take())?, read_in_background(child.stderr.take())?];
+    let mut child = command
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()?;
+    let pipes = [
+        read_in_background(child.stdout.take())?,
+        read_in_background(child.stderr.take())?,
+    ];
     match pipes.map(|pipe| pipe.recv_timeout(deadline.saturating_duration_since(Instant::now()))) {
-        [Ok(stdout), Ok(stderr)] => Ok(Some(Output { status: child.wait()?, stdout: stdout?, stderr: stderr? })),
+        [Ok(stdout), Ok(stderr)] => Ok(Some(Output {
+            status: child.wait()?,
+            stdout: stdout?,
+            stderr: stderr?,
+        })),
         _ => {
             child.kill()?;
             child.wait()?;

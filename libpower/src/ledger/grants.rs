@@ -23,13 +23,22 @@ struct Raise {
 
 enum Move {
     Set(Option<Watts>, Standing),
-    Raise { under: NodeId, from: Watts, to: Watts, standing: Standing },
+    Raise {
+        under: NodeId,
+        from: Watts,
+        to: Watts,
+        standing: Standing,
+    },
 }
 
 impl Ledger {
     /// The load that every domain is charged.
     pub(super) fn charged_loads(&self) -> Loads {
-        Loads::new(&self.site.topology, &self.limits, &self.node_loads(|_, gpu| gpu.charge).watts)
+        Loads::new(
+            &self.site.topology,
+            &self.limits,
+            &self.node_loads(|_, gpu| gpu.charge).watts,
+        )
     }
 
     pub(super) fn issue_grants(&mut self, now: Timestamp) {
@@ -37,15 +46,35 @@ impl Ledger {
         let any_excess = !loads.excesses().is_empty();
         let mut raises = Vec::new();
         for place in 0..self.nodes.len() {
-            let over_limit = any_excess && self.nodes[place].live.place.is_some_and(|node| loads.try_add(node, 0.0).is_err());
+            let over_limit = any_excess
+                && self.nodes[place]
+                    .live
+                    .place
+                    .is_some_and(|node| loads.try_add(node, 0.0).is_err());
             for slot in 0..self.nodes[place].gpus.len() {
                 let node = &self.nodes[place];
                 match self.next_move(node, &node.gpus[slot], over_limit) {
                     Move::Set(grant, standing) => self.grant(place, slot, grant, standing, now),
-                    Move::Raise { under, from, to, standing } => {
-                        let group = node.gpus[slot].live.claim.and_then(|claim| self.groups.get(&claim.group));
+                    Move::Raise {
+                        under,
+                        from,
+                        to,
+                        standing,
+                    } => {
+                        let group = node.gpus[slot]
+                            .live
+                            .claim
+                            .and_then(|claim| self.groups.get(&claim.group));
                         let rank = group.map_or(u32::MAX, |group| group.priority().0);
-                        raises.push(Raise { rank, node: place, gpu: slot, under, from, to, standing });
+                        raises.push(Raise {
+                            rank,
+                            node: place,
+                            gpu: slot,
+                            under,
+                            from,
+                            to,
+                            standing,
+                        });
                     }
                 }
             }
@@ -54,12 +83,18 @@ impl Ledger {
         let lowering = self.next_deadline(now).is_some();
         raises.sort_by_key(|raise| raise.rank);
         for raise in raises {
-            let extra = raise.to.above(self.nodes[raise.node].gpus[raise.gpu].charge);
+            let extra = raise
+                .to
+                .above(self.nodes[raise.node].gpus[raise.gpu].charge);
             let may_raise = self.raises_wait_until.is_none();
             if may_raise && loads.try_add(raise.under, extra.as_f64()).is_ok() {
                 self.grant(raise.node, raise.gpu, Some(raise.to), raise.standing, now);
             } else {
-                let standing = if lowering || !may_raise { Standing::Waiting } else { Standing::Blocked };
+                let standing = if lowering || !may_raise {
+                    Standing::Waiting
+                } else {
+                    Standing::Blocked
+                };
                 self.grant(raise.node, raise.gpu, Some(raise.from), standing, now);
             }
         }
@@ -68,15 +103,22 @@ impl Ledger {
 
     fn next_move(&self, node: &NodeEntry, gpu: &GpuEntry, over_limit: bool) -> Move {
         let ungoverned = Move::Set(None, Standing::Satisfied);
-        let Some(range) = gpu.info.range.filter(|_| !node.absent) else { return ungoverned };
+        let Some(range) = gpu.info.range.filter(|_| !node.absent) else {
+            return ungoverned;
+        };
         let claim = gpu.live.claim;
-        let admin_target = claim.filter(|claim| claim.by_admin).map(|claim| claim.target);
+        let admin_target = claim
+            .filter(|claim| claim.by_admin)
+            .map(|claim| claim.target);
         let under = match (self.mode_of(node), node.live.place) {
             (Mode::Enforce, Some(under)) => under,
             (Mode::Enforce, None) => return Move::Set(admin_target, Standing::Satisfied),
             (Mode::Observe, _) => {
                 let would_be = gpu.live.fitted.map(|(cap, _)| cap).or(admin_target);
-                return Move::Set(None, would_be.map_or(Standing::Satisfied, Standing::Observed));
+                return Move::Set(
+                    None,
+                    would_be.map_or(Standing::Satisfied, Standing::Observed),
+                );
             }
             (Mode::Pause | Mode::Restore, _) => return ungoverned,
         };
@@ -99,11 +141,23 @@ impl Ledger {
         } else if cap.above(level) < SMALLEST_RAISE && cap < target && !reaches_floor {
             Move::Set(Some(level), standing)
         } else {
-            Move::Raise { under, from: level, to: cap, standing }
+            Move::Raise {
+                under,
+                from: level,
+                to: cap,
+                standing,
+            }
         }
     }
 
-    fn grant(&mut self, place: usize, slot: usize, grant: Option<Watts>, standing: Standing, now: Timestamp) {
+    fn grant(
+        &mut self,
+        place: usize,
+        slot: usize,
+        grant: Option<Watts>,
+        standing: Standing,
+        now: Timestamp,
+    ) {
         let gpu = &self.nodes[place].gpus[slot];
         if (gpu.grant, gpu.live.standing) == (grant, standing) {
             return;
@@ -126,7 +180,8 @@ impl Ledger {
         let deadline = now + self.timing.lower_deadline;
         let gpus = self.nodes.iter_mut().flat_map(|node| &mut node.gpus);
         let deadlines = gpus.filter_map(|gpu| {
-            let is_coming_down = gpu.live.fitted.is_some() && gpu.grant.is_some_and(|grant| gpu.charge > grant);
+            let is_coming_down =
+                gpu.live.fitted.is_some() && gpu.grant.is_some_and(|grant| gpu.charge > grant);
             gpu.live.lower_by = is_coming_down.then(|| gpu.live.lower_by.unwrap_or(deadline));
             gpu.live.lower_by
         });
@@ -137,14 +192,24 @@ impl Ledger {
     pub(super) fn mark_overdue_gpus(&mut self, now: Timestamp) {
         let mut late = Vec::new();
         for node in &mut self.nodes {
-            for gpu in node.gpus.iter_mut().filter(|gpu| gpu.live.lower_by.is_some_and(|deadline| deadline <= now)) {
+            for gpu in node
+                .gpus
+                .iter_mut()
+                .filter(|gpu| gpu.live.lower_by.is_some_and(|deadline| deadline <= now))
+            {
                 (gpu.live.overdue, gpu.live.lower_by) = (true, None);
                 late.push(node.name.clone());
             }
         }
         self.needs_fit = true;
         if !late.is_empty() {
-            self.log_own(now, format!("GPUs on {} missed their deadline to lower, and count as fixed load", fold(late)));
+            self.log_own(
+                now,
+                format!(
+                    "GPUs on {} missed their deadline to lower, and count as fixed load",
+                    fold(late)
+                ),
+            );
         }
     }
 }

@@ -23,7 +23,7 @@ pub struct Group {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Owner {
-    Job(JobGroup),
+    Job(Box<JobGroup>),
     Admin(AdminGroup),
 }
 
@@ -95,11 +95,17 @@ impl Member {
     }
 
     pub fn join(&mut self, other: &Member) {
-        self.gpus = self.gpus.as_ref().zip(other.gpus.as_ref()).map(|(own, other)| own | other);
+        self.gpus = self
+            .gpus
+            .as_ref()
+            .zip(other.gpus.as_ref())
+            .map(|(own, other)| own | other);
     }
 
     pub fn overlaps(&self, other: &Member) -> bool {
-        self.gpus.as_ref().is_none_or(|gpus| gpus.iter().any(|gpu| other.includes(*gpu)))
+        self.gpus
+            .as_ref()
+            .is_none_or(|gpus| gpus.iter().any(|gpu| other.includes(*gpu)))
     }
 }
 
@@ -114,22 +120,45 @@ impl Entity {
     /// Reads `node001,n[1-4],n5:0-3,n6:[0,2],n7:0,2`.
     pub fn parse_list(text: &str) -> Result<Vec<Entity>, Refusal> {
         const MOST_GPUS: usize = 256;
-        let bad = |item: &str, why: String| Refusal(format!("bad entity {}: {why}; write node001, n[1-4] or n1:0-3", quote(item)));
+        let bad = |item: &str, why: String| {
+            Refusal(format!(
+                "bad entity {}: {why}; write node001, n[1-4] or n1:0-3",
+                quote(item)
+            ))
+        };
         let mut entities = Vec::new();
         for item in split_items(text) {
-            let (nodes, gpus) = item.split_once(':').map_or((&*item, None), |(nodes, gpus)| (nodes, Some(gpus)));
+            let (nodes, gpus) = item
+                .split_once(':')
+                .map_or((&*item, None), |(nodes, gpus)| (nodes, Some(gpus)));
             let indices = |list: &str| {
-                let names = expand(&format!("[{}]", list.trim_matches(['[', ']']))).ok().filter(|names| names.len() <= MOST_GPUS)?;
-                names.iter().map(|name| name.parse().ok().map(GpuIndex)).collect::<Option<BTreeSet<_>>>()
+                let names = expand(&format!("[{}]", list.trim_matches(['[', ']'])))
+                    .ok()
+                    .filter(|names| names.len() <= MOST_GPUS)?;
+                names
+                    .iter()
+                    .map(|name| name.parse().ok().map(GpuIndex))
+                    .collect::<Option<BTreeSet<_>>>()
             };
-            let gpus = gpus.map(|list| indices(list).ok_or_else(|| bad(&item, "its GPU indices cannot be read".into()))).transpose()?;
+            let gpus = gpus
+                .map(|list| {
+                    indices(list).ok_or_else(|| bad(&item, "its GPU indices cannot be read".into()))
+                })
+                .transpose()?;
             let nodes = expand(nodes).map_err(|error| bad(&item, error.to_string()))?;
             if nodes.is_empty() {
                 return Err(bad(&item, "it names no node".into()));
             }
-            entities.extend(nodes.into_iter().map(|node| Entity { node, gpus: gpus.clone() }));
+            entities.extend(nodes.into_iter().map(|node| Entity {
+                node,
+                gpus: gpus.clone(),
+            }));
         }
-        if entities.is_empty() { Err(bad(text, "it names no node".into())) } else { Ok(entities) }
+        if entities.is_empty() {
+            Err(bad(text, "it names no node".into()))
+        } else {
+            Ok(entities)
+        }
     }
 }
 
@@ -143,7 +172,12 @@ fn split_items(text: &str) -> Vec<String> {
     let mut items: Vec<String> = Vec::new();
     for part in parts.filter(|part| !part.is_empty()) {
         match items.last_mut() {
-            Some(last) if last.contains(':') && part.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-') => {
+            Some(last)
+                if last.contains(':')
+                    && part
+                        .bytes()
+                        .all(|byte| byte.is_ascii_digit() || byte == b'-') =>
+            {
                 last.extend([",", part]);
             }
             _ => items.push(part.to_owned()),
@@ -176,14 +210,21 @@ impl Group {
 
     /// The nodes on which this admin's group claims GPUs now.
     fn claimed_nodes(&self) -> impl Iterator<Item = &String> {
-        let active = self.admin().filter(|admin| matches!(admin.phase, Phase::Activating | Phase::Active));
+        let active = self
+            .admin()
+            .filter(|admin| matches!(admin.phase, Phase::Activating | Phase::Active));
         active.into_iter().flat_map(|admin| admin.members.keys())
     }
 }
 
 impl Ledger {
     /// Adds, replaces or deletes a group, and gives back what was there.
-    pub(super) fn put_group(&mut self, id: GroupId, new: Option<Group>, now: Timestamp) -> Option<Group> {
+    pub(super) fn put_group(
+        &mut self,
+        id: GroupId,
+        new: Option<Group>,
+        now: Timestamp,
+    ) -> Option<Group> {
         let mut touched = BTreeSet::new();
         let old = self.groups.remove(&id);
         if let Some(old) = &old {
@@ -193,12 +234,16 @@ impl Ledger {
             }
             touched.extend(old.claimed_nodes().map(|name| self.enrol(name)));
             for place in &touched {
-                self.nodes[*place].live.admin_groups.retain(|group| *group != id);
+                self.nodes[*place]
+                    .live
+                    .admin_groups
+                    .retain(|group| *group != id);
             }
         }
         if let Some(new) = new {
             self.group_names.insert(new.name.clone(), id);
-            self.job_groups.extend(new.job().map(|job| (job.run.job.id, id)));
+            self.job_groups
+                .extend(new.job().map(|job| (job.run.job.id, id)));
             for name in new.claimed_nodes() {
                 let place = self.enrol(name);
                 self.nodes[place].live.admin_groups.push(id);
@@ -222,7 +267,12 @@ impl Ledger {
     }
 
     /// Changes a copy of an admin's group, and puts that in its place.
-    pub(super) fn amend_admin_group(&mut self, id: GroupId, now: Timestamp, amend: impl FnOnce(&mut AdminGroup)) -> Option<Group> {
+    pub(super) fn amend_admin_group(
+        &mut self,
+        id: GroupId,
+        now: Timestamp,
+        amend: impl FnOnce(&mut AdminGroup),
+    ) -> Option<Group> {
         let mut group = self.groups.get(&id)?.clone();
         if let Owner::Admin(admin) = &mut group.owner {
             amend(admin);
@@ -231,11 +281,22 @@ impl Ledger {
     }
 
     pub(super) fn admin_group_named(&self, name: &str) -> Result<(GroupId, &AdminGroup), Refusal> {
-        let group = self.group_names.get(name).and_then(|id| self.groups.get(id));
-        let group = group.ok_or_else(|| Refusal(format!("resource group {} not found; `gpupower resource-group list` shows them all", quote(name))))?;
+        let group = self
+            .group_names
+            .get(name)
+            .and_then(|id| self.groups.get(id));
+        let group = group.ok_or_else(|| {
+            Refusal(format!(
+                "resource group {} not found; `gpupower resource-group list` shows them all",
+                quote(name)
+            ))
+        })?;
         match &group.owner {
             Owner::Admin(admin) => Ok((group.id, admin)),
-            Owner::Job(job) => Err(Refusal(format!("resource group {name} belongs to Slurm job {}, and ends with it", job.run.job.id))),
+            Owner::Job(job) => Err(Refusal(format!(
+                "resource group {name} belongs to Slurm job {}, and ends with it",
+                job.run.job.id
+            ))),
         }
     }
 }

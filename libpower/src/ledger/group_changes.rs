@@ -51,7 +51,11 @@ pub struct Terms {
 
 impl Default for Terms {
     fn default() -> Terms {
-        Terms { strict: false, allow_reprovision: true, dry_run: false }
+        Terms {
+            strict: false,
+            allow_reprovision: true,
+            dry_run: false,
+        }
     }
 }
 
@@ -68,27 +72,44 @@ struct Proposal {
 }
 
 impl Ledger {
-    pub fn change_group(&mut self, name: &str, change: GroupChange, terms: Terms, actor: Actor) -> Result<Operation, Refusal> {
+    pub fn change_group(
+        &mut self,
+        name: &str,
+        change: GroupChange,
+        terms: Terms,
+        actor: Actor,
+    ) -> Result<Operation, Refusal> {
         if let GroupChange::Create(spec) = change {
             return self.create_group(name, spec, terms, actor);
         }
         let (id, old) = self.admin_group_named(name)?;
-        let terms = Terms { strict: terms.strict || !old.spec.dpm_enable, ..terms };
+        let terms = Terms {
+            strict: terms.strict || !old.spec.dpm_enable,
+            ..terms
+        };
         let was_active = old.phase != Phase::Inactive;
         let mut proposal = self.propose(id, name, old.clone(), change, terms)?;
-        if proposal.asks_for_power && terms.strict && let Some((node, status)) = proposal.rejected.first_key_value() {
+        if proposal.asks_for_power
+            && terms.strict
+            && let Some((node, status)) = proposal.rejected.first_key_value()
+        {
             return Err(Refusal(format!("{node}: {}", status.diag_msg)));
         }
 
         self.refit(actor.now);
         let is_live = was_active || proposal.group.phase == Phase::Activating;
-        let nodes = if is_live { self.places_of(&proposal.scope) } else { Vec::new() };
+        let nodes = if is_live {
+            self.places_of(&proposal.scope)
+        } else {
+            Vec::new()
+        };
         let places: Vec<usize> = nodes.iter().map(|(place, _)| *place).collect();
         let floors_before = self.floors_of(id, &places);
         let old = self.amend_admin_group(id, actor.now, |admin| *admin = proposal.group.clone());
 
         let trial = self.trial();
-        let is_its = |_: &NodeEntry, gpu: &GpuEntry| gpu.live.claim.is_some_and(|claim| claim.group == id);
+        let is_its =
+            |_: &NodeEntry, gpu: &GpuEntry| gpu.live.claim.is_some_and(|claim| claim.group == id);
         let losses = self.losses(&trial, is_its);
         let objection = proposal.asks_for_power.then(|| {
             let floors = (self.floors_of(id, &places) > floors_before).then(|| self.floor_excess(&trial, &places)).flatten();
@@ -105,32 +126,67 @@ impl Ledger {
             self.put_group(id, old.clone(), actor.now);
         }
         if let Some(objection) = objection {
-            return Err(Refusal(format!("resource group {name} is unchanged: {objection}")));
+            return Err(Refusal(format!(
+                "resource group {name} is unchanged: {objection}"
+            )));
         }
 
         if !is_live {
-            proposal.rejected.extend(proposal.scope.into_keys().map(|node| (node, Status::ok("recorded; the group is inactive"))));
+            proposal.rejected.extend(
+                proposal
+                    .scope
+                    .into_keys()
+                    .map(|node| (node, Status::ok("recorded; the group is inactive"))),
+            );
         }
         if !terms.dry_run {
             self.log(actor, proposal.message.clone());
         }
-        let mut made = Made { group: Some(id), nodes, ..Made::new(proposal.kind, proposal.message) };
+        let mut made = Made {
+            group: Some(id),
+            nodes,
+            ..Made::new(proposal.kind, proposal.message)
+        };
         made.undo = old.filter(|_| terms.strict && proposal.asks_for_power);
-        made.operation = Operation { dry_run: terms.dry_run, node_statuses: proposal.rejected, losses, ..made.operation };
+        made.operation = Operation {
+            dry_run: terms.dry_run,
+            node_statuses: proposal.rejected,
+            losses,
+            ..made.operation
+        };
         Ok(self.track(made, actor.now))
     }
 
     fn floors_of(&self, id: GroupId, places: &[usize]) -> Watts {
-        let claims = places.iter().flat_map(|place| &self.nodes[*place].gpus).filter_map(|gpu| gpu.live.claim);
-        claims.filter(|claim| claim.group == id).map(|claim| claim.floor).sum()
+        let claims = places
+            .iter()
+            .flat_map(|place| &self.nodes[*place].gpus)
+            .filter_map(|gpu| gpu.live.claim);
+        claims
+            .filter(|claim| claim.group == id)
+            .map(|claim| claim.floor)
+            .sum()
     }
 
     fn bundle_name(&self, name: Option<&str>) -> Result<Option<String>, Refusal> {
-        let bundle = name.map_or(Ok(self.policy.default_bundle()), |name| self.policy.bundle(name));
-        Ok(Some(bundle.map_err(|error| Refusal(error.to_string()))?.name.clone()))
+        let bundle = name.map_or(Ok(self.policy.default_bundle()), |name| {
+            self.policy.bundle(name)
+        });
+        Ok(Some(
+            bundle
+                .map_err(|error| Refusal(error.to_string()))?
+                .name
+                .clone(),
+        ))
     }
 
-    fn create_group(&mut self, name: &str, spec: GroupSpec, terms: Terms, actor: Actor) -> Result<Operation, Refusal> {
+    fn create_group(
+        &mut self,
+        name: &str,
+        spec: GroupSpec,
+        terms: Terms,
+        actor: Actor,
+    ) -> Result<Operation, Refusal> {
         if !is_plain_name(name) || name.starts_with(JOB_GROUP_PREFIX) {
             return Err(Refusal(format!(
                 "{} cannot name a resource group; use up to 128 letters, digits, '-', '_' and '.', and leave the prefix {JOB_GROUP_PREFIX} to jobs",
@@ -140,35 +196,78 @@ impl Ledger {
         if self.group_names.contains_key(name) {
             return Err(Refusal(format!("resource group {name} already exists")));
         }
-        let spec = GroupSpec { bundle: self.bundle_name(spec.bundle.as_deref())?, ..spec };
-        let message = format!("created resource group {name} with bundle {} and priority {}", spec.bundle.as_deref().unwrap_or_default(), spec.priority);
+        let spec = GroupSpec {
+            bundle: self.bundle_name(spec.bundle.as_deref())?,
+            ..spec
+        };
+        let message = format!(
+            "created resource group {name} with bundle {} and priority {}",
+            spec.bundle.as_deref().unwrap_or_default(),
+            spec.priority
+        );
         let mut made = Made::new("create", message.clone());
         made.operation.dry_run = terms.dry_run;
         if !terms.dry_run {
             let id = self.new_group_id();
-            let owner = Owner::Admin(AdminGroup { spec, phase: Phase::Inactive, members: BTreeMap::new() });
-            self.put_group(id, Some(Group { id, name: name.to_owned(), admitted: false, owner }), actor.now);
+            let owner = Owner::Admin(AdminGroup {
+                spec,
+                phase: Phase::Inactive,
+                members: BTreeMap::new(),
+            });
+            self.put_group(
+                id,
+                Some(Group {
+                    id,
+                    name: name.to_owned(),
+                    admitted: false,
+                    owner,
+                }),
+                actor.now,
+            );
             self.log(actor, message);
             made.group = Some(id);
         }
         Ok(self.track(made, actor.now))
     }
 
-    fn propose(&self, id: GroupId, name: &str, mut group: AdminGroup, change: GroupChange, terms: Terms) -> Result<Proposal, Refusal> {
+    fn propose(
+        &self,
+        id: GroupId,
+        name: &str,
+        mut group: AdminGroup,
+        change: GroupChange,
+        terms: Terms,
+    ) -> Result<Proposal, Refusal> {
         let may_interrupt = change == GroupChange::Delete && group.phase == Phase::Activating;
         if matches!(group.phase, Phase::Activating | Phase::Deactivating) && !may_interrupt {
-            return Err(Refusal(format!("resource group {name} is {}; try again when that has finished", group.phase.name())));
+            return Err(Refusal(format!(
+                "resource group {name} is {}; try again when that has finished",
+                group.phase.name()
+            )));
         }
         let mut rejected = BTreeMap::new();
         let mut scope = group.members.clone();
         let (kind, message, asks_for_power) = match change {
             GroupChange::Add(entities) => {
-                (scope, rejected) = self.sort_entities(entities, |node, member| self.check_addition(id, group.phase, node, member));
+                (scope, rejected) = self.sort_entities(entities, |node, member| {
+                    self.check_addition(id, group.phase, node, member)
+                });
                 for (node, added) in &scope {
-                    let new = Member { yielding: !terms.allow_reprovision && group.phase == Phase::Active, ..added.clone() };
-                    group.members.entry(node.clone()).and_modify(|member| member.join(added)).or_insert(new);
+                    let new = Member {
+                        yielding: !terms.allow_reprovision && group.phase == Phase::Active,
+                        ..added.clone()
+                    };
+                    group
+                        .members
+                        .entry(node.clone())
+                        .and_modify(|member| member.join(added))
+                        .or_insert(new);
                 }
-                ("add", format!("added {} to resource group {name}", listed(&scope)), true)
+                (
+                    "add",
+                    format!("added {} to resource group {name}", listed(&scope)),
+                    true,
+                )
             }
             GroupChange::Remove(entities) => {
                 let is_member = |node: &str, gpus: &Member| match group.members.get(node) {
@@ -179,7 +278,11 @@ impl Ledger {
                 for (node, removed) in &scope {
                     self.remove_member(&mut group, node, removed);
                 }
-                ("remove", format!("removed {} from resource group {name}", listed(&scope)), false)
+                (
+                    "remove",
+                    format!("removed {} from resource group {name}", listed(&scope)),
+                    false,
+                )
             }
             GroupChange::Activate if group.phase == Phase::Active => {
                 return Err(Refusal(format!("resource group {name} is already active")));
@@ -188,7 +291,8 @@ impl Ledger {
                 group.phase = Phase::Activating;
                 for (node, member) in &mut group.members {
                     member.yielding = !terms.allow_reprovision;
-                    self.check_addition(id, Phase::Active, node, member).map_err(|why| Refusal(format!("{node}: {why}")))?;
+                    self.check_addition(id, Phase::Active, node, member)
+                        .map_err(|why| Refusal(format!("{node}: {why}")))?;
                 }
                 ("activate", format!("activated resource group {name}"), true)
             }
@@ -197,23 +301,45 @@ impl Ledger {
                 if update.bundle.is_some() || update.use_default_bundle {
                     spec.bundle = self.bundle_name(update.bundle.as_deref())?;
                     // Limits that were spread within the old bundle's budget say nothing of the new one.
-                    group.members.values_mut().for_each(|member| member.pinned.clear());
+                    group
+                        .members
+                        .values_mut()
+                        .for_each(|member| member.pinned.clear());
                 }
                 spec.priority = update.priority.unwrap_or(spec.priority);
                 spec.profiles = update.profiles.unwrap_or(spec.profiles);
                 spec.shared_gpu = update.shared_gpu.unwrap_or(spec.shared_gpu);
                 spec.prs_enabled = update.prs_enabled.unwrap_or(spec.prs_enabled);
-                group.members.values_mut().for_each(|member| member.yielding &= !terms.allow_reprovision);
+                group
+                    .members
+                    .values_mut()
+                    .for_each(|member| member.yielding &= !terms.allow_reprovision);
                 let bundle = spec.bundle.as_deref().unwrap_or_default();
-                ("update", format!("updated resource group {name}: bundle {bundle}, priority {}, profiles [{}]", spec.priority, spec.profiles), true)
+                (
+                    "update",
+                    format!(
+                        "updated resource group {name}: bundle {bundle}, priority {}, profiles [{}]",
+                        spec.priority, spec.profiles
+                    ),
+                    true,
+                )
             }
             GroupChange::Delete => {
                 group.phase = Phase::Deactivating;
                 ("delete", format!("deleted resource group {name}"), false)
             }
-            GroupChange::Create(_) => return Err(Refusal(format!("resource group {name} already exists"))),
+            GroupChange::Create(_) => {
+                return Err(Refusal(format!("resource group {name} already exists")));
+            }
         };
-        Ok(Proposal { group, kind, message, scope, asks_for_power, rejected })
+        Ok(Proposal {
+            group,
+            kind,
+            message,
+            scope,
+            asks_for_power,
+            rejected,
+        })
     }
 
     /// Joins the entities by node, and sorts the nodes into those that pass `check` and those that do not.
@@ -224,40 +350,89 @@ impl Ledger {
     ) -> (BTreeMap<String, Member>, BTreeMap<String, Status>) {
         let mut members: BTreeMap<String, Member> = BTreeMap::new();
         for Entity { node, gpus } in entities {
-            let named = Member { gpus, ..Member::default() };
-            members.entry(node).and_modify(|member| member.join(&named)).or_insert(named);
+            let named = Member {
+                gpus,
+                ..Member::default()
+            };
+            members
+                .entry(node)
+                .and_modify(|member| member.join(&named))
+                .or_insert(named);
         }
-        let failures = members.iter().filter_map(|(node, member)| Some((node.clone(), Status::failed(check(node, member).err()?.0))));
+        let failures = members.iter().filter_map(|(node, member)| {
+            Some((node.clone(), Status::failed(check(node, member).err()?.0)))
+        });
         let rejected: BTreeMap<String, Status> = failures.collect();
         members.retain(|node, _| !rejected.contains_key(node));
         (members, rejected)
     }
 
-    fn check_addition(&self, id: GroupId, phase: Phase, name: &str, member: &Member) -> Result<(), Refusal> {
+    fn check_addition(
+        &self,
+        id: GroupId,
+        phase: Phase,
+        name: &str,
+        member: &Member,
+    ) -> Result<(), Refusal> {
         let node = &self.nodes[self.known_node(name)?];
-        let is_missing = |index: &&_| node.driver.is_some() && node.gpus.iter().all(|gpu| gpu.info.index != **index);
+        let is_missing = |index: &&_| {
+            node.driver.is_some() && node.gpus.iter().all(|gpu| gpu.info.index != **index)
+        };
         if let Some(index) = member.gpus.iter().flatten().find(is_missing) {
-            return Err(Refusal(format!("the node has no GPU {index}; `gpupower gpus -n {name}` lists them")));
+            return Err(Refusal(format!(
+                "the node has no GPU {index}; `gpupower gpus -n {name}` lists them"
+            )));
         }
-        let mut others = node.live.admin_groups.iter().filter(|other| phase == Phase::Active && **other != id).filter_map(|other| self.groups.get(other));
-        match others.find(|other| other.admin().and_then(|admin| admin.members.get(name)).is_some_and(|taken| taken.overlaps(member))) {
-            Some(other) => Err(Refusal(format!("its GPUs are in the active resource group {}; remove them from that first", other.name))),
+        let mut others = node
+            .live
+            .admin_groups
+            .iter()
+            .filter(|other| phase == Phase::Active && **other != id)
+            .filter_map(|other| self.groups.get(other));
+        match others.find(|other| {
+            other
+                .admin()
+                .and_then(|admin| admin.members.get(name))
+                .is_some_and(|taken| taken.overlaps(member))
+        }) {
+            Some(other) => Err(Refusal(format!(
+                "its GPUs are in the active resource group {}; remove them from that first",
+                other.name
+            ))),
             None => Ok(()),
         }
     }
 
     fn remove_member(&self, group: &mut AdminGroup, name: &str, removed: &Member) {
-        let Some(mut member) = group.members.remove(name) else { return };
-        let all = || self.known_node(name).into_iter().flat_map(|place| &self.nodes[place].gpus).map(|gpu| gpu.info.index).collect();
+        let Some(mut member) = group.members.remove(name) else {
+            return;
+        };
+        let all = || {
+            self.known_node(name)
+                .into_iter()
+                .flat_map(|place| &self.nodes[place].gpus)
+                .map(|gpu| gpu.info.index)
+                .collect()
+        };
         let mut gpus = member.gpus.take().unwrap_or_else(all);
         gpus.retain(|index| !removed.includes(*index));
         member.pinned.retain(|index, _| gpus.contains(index));
         if !gpus.is_empty() {
-            group.members.insert(name.to_owned(), Member { gpus: Some(gpus), ..member });
+            group.members.insert(
+                name.to_owned(),
+                Member {
+                    gpus: Some(gpus),
+                    ..member
+                },
+            );
         }
     }
 }
 
 fn listed(members: &BTreeMap<String, Member>) -> String {
-    if members.is_empty() { "nothing".to_owned() } else { fold(members.keys()) }
+    if members.is_empty() {
+        "nothing".to_owned()
+    } else {
+        fold(members.keys())
+    }
 }

@@ -127,12 +127,23 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    pub fn new(stored: Stored, last_group_id: GroupId, policy: Policy, timing: Timing, now: Timestamp) -> Ledger {
+    pub fn new(
+        stored: Stored,
+        last_group_id: GroupId,
+        policy: Policy,
+        timing: Timing,
+        now: Timestamp,
+    ) -> Ledger {
         let mut ledger = Ledger {
             policy,
             timing,
             site: stored.site,
-            node_places: stored.nodes.iter().zip(0..).map(|(node, place)| (node.name.clone(), place)).collect(),
+            node_places: stored
+                .nodes
+                .iter()
+                .zip(0..)
+                .map(|(node, place)| (node.name.clone(), place))
+                .collect(),
             nodes: stored.nodes,
             groups: BTreeMap::new(),
             group_names: HashMap::new(),
@@ -148,7 +159,8 @@ impl Ledger {
             journal: Vec::new(),
         };
         for node in &mut ledger.nodes {
-            node.live.stored_generation = Some(node.generation).filter(|generation| *generation > Generation(0));
+            node.live.stored_generation =
+                Some(node.generation).filter(|generation| *generation > Generation(0));
         }
         for group in stored.groups {
             ledger.put_group(group.id, Some(group), now);
@@ -166,16 +178,30 @@ impl Ledger {
     pub fn tick(&mut self, now: Timestamp) {
         self.apply_cuts(now);
         self.forget_empty_runs(now);
-        for node in self.nodes.iter_mut().filter(|node| node.live.awake_until.is_some_and(|until| until <= now)) {
+        for node in self
+            .nodes
+            .iter_mut()
+            .filter(|node| node.live.awake_until.is_some_and(|until| until <= now))
+        {
             node.live.awake_until = None;
             self.needs_fit |= node.live.place.is_some();
         }
-        let all_agents_heard = || self.nodes.iter().all(|node| !node.has_agent || node.absent || node.live.stamp.is_some());
-        if self.raises_wait_until.is_some_and(|until| until <= now || all_agents_heard()) {
+        let all_agents_heard = || {
+            self.nodes
+                .iter()
+                .all(|node| !node.has_agent || node.absent || node.live.stamp.is_some())
+        };
+        if self
+            .raises_wait_until
+            .is_some_and(|until| until <= now || all_agents_heard())
+        {
             self.raises_wait_until = None;
             self.needs_grants = true;
         }
-        if self.next_lower_deadline.is_some_and(|deadline| deadline <= now) {
+        if self
+            .next_lower_deadline
+            .is_some_and(|deadline| deadline <= now)
+        {
             self.mark_overdue_gpus(now);
         }
     }
@@ -196,7 +222,10 @@ impl Ledger {
 
     /// What a node should do.
     pub fn desired(&self, node: &str) -> Desired {
-        self.node_places.get(node).map(|place| self.desired_of(&self.nodes[*place])).unwrap_or_default()
+        self.node_places
+            .get(node)
+            .map(|place| self.desired_of(&self.nodes[*place]))
+            .unwrap_or_default()
     }
 
     pub fn take_journal(&mut self) -> Vec<Entry> {
@@ -207,8 +236,16 @@ impl Ledger {
         let unsaved = std::mem::take(&mut self.unsaved);
         Changes {
             site: unsaved.site.then_some(&self.site),
-            nodes: unsaved.nodes.iter().map(|place| &self.nodes[*place]).collect(),
-            groups: unsaved.groups.iter().map(|id| (*id, self.groups.get(id))).collect(),
+            nodes: unsaved
+                .nodes
+                .iter()
+                .map(|place| &self.nodes[*place])
+                .collect(),
+            groups: unsaved
+                .groups
+                .iter()
+                .map(|id| (*id, self.groups.get(id)))
+                .collect(),
             last_group_id: self.last_group_id,
             vital: unsaved.vital,
         }
@@ -216,7 +253,11 @@ impl Ledger {
 
     fn log(&mut self, actor: Actor, what: String) {
         self.unsaved.vital |= actor.name != SELF;
-        self.journal.push(Entry::Event(Event { at_ms: actor.now, who: actor.name.to_owned(), what }));
+        self.journal.push(Entry::Event(Event {
+            at_ms: actor.now,
+            who: actor.name.to_owned(),
+            what,
+        }));
     }
 
     fn log_own(&mut self, now: Timestamp, what: String) {
@@ -231,8 +272,12 @@ impl Ledger {
     /// A node's place in `nodes`. It gets one if it has none.
     fn enrol(&mut self, name: &str) -> usize {
         self.node_places.get(name).copied().unwrap_or_else(|| {
-            self.nodes.push(NodeEntry { name: name.to_owned(), ..NodeEntry::default() });
-            self.node_places.insert(name.to_owned(), self.nodes.len() - 1);
+            self.nodes.push(NodeEntry {
+                name: name.to_owned(),
+                ..NodeEntry::default()
+            });
+            self.node_places
+                .insert(name.to_owned(), self.nodes.len() - 1);
             self.nodes.len() - 1
         })
     }

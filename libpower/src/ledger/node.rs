@@ -98,7 +98,9 @@ pub(super) enum Standing {
 
 impl GpuEntry {
     pub fn configured(&self) -> Option<Watts> {
-        self.state.reading.and_then(|reading| reading.configured_watts())
+        self.state
+            .reading
+            .and_then(|reading| reading.configured_watts())
     }
 
     /// The limit that the GPU has or is about to have.
@@ -117,7 +119,8 @@ impl NodeEntry {
     }
 
     pub(super) fn has_group(&self, group: GroupId) -> bool {
-        self.holds.iter().any(|held| held.group == group) || self.gpus.iter().any(|gpu| gpu.reserved == Some(group))
+        self.holds.iter().any(|held| held.group == group)
+            || self.gpus.iter().any(|gpu| gpu.reserved == Some(group))
     }
 
     /// Generations follow the clock, so that even a new database starts above the nodes'.
@@ -136,19 +139,28 @@ impl Ledger {
     }
 
     pub(super) fn admin_group_of(&self, gpu: &GpuEntry) -> Option<&super::Group> {
-        self.groups.get(&gpu.live.claim.filter(|claim| claim.by_admin)?.group)
+        self.groups
+            .get(&gpu.live.claim.filter(|claim| claim.by_admin)?.group)
     }
 
     pub(super) fn cause_of(&self, gpu: &GpuEntry) -> Cause {
         match (gpu.live.standing, self.admin_group_of(gpu)) {
-            (Standing::Satisfied, Some(group)) => Cause::AdminGroup { group: group.name.clone() },
+            (Standing::Satisfied, Some(group)) => Cause::AdminGroup {
+                group: group.name.clone(),
+            },
             (Standing::Satisfied, None) if gpu.live.claim.is_none() => Cause::Idle,
             (Standing::Satisfied, None) => Cause::Target,
-            (Standing::Throttled(domain), _) => Cause::Throttled { domain: self.domain_name(domain) },
-            (Standing::Starved(domain), _) => Cause::Starved { domain: self.domain_name(domain) },
+            (Standing::Throttled(domain), _) => Cause::Throttled {
+                domain: self.domain_name(domain),
+            },
+            (Standing::Starved(domain), _) => Cause::Starved {
+                domain: self.domain_name(domain),
+            },
             (Standing::Waiting, _) => Cause::Waiting,
             (Standing::Blocked, _) => Cause::Blocked,
-            (Standing::Observed(limit), _) => Cause::Observed { would_be: Some(limit) },
+            (Standing::Observed(limit), _) => Cause::Observed {
+                would_be: Some(limit),
+            },
         }
     }
 
@@ -157,13 +169,24 @@ impl Ledger {
             let observed = matches!(gpu.live.standing, Standing::Observed(_));
             let limit = gpu.grant.or(observed.then(|| gpu.level()))?;
             let admin_group = self.admin_group_of(gpu);
-            let rests_at = gpu.info.range.filter(|_| admin_group.is_none()).map(|range| self.policy.idle_limit(range));
+            let rests_at = gpu
+                .info
+                .range
+                .filter(|_| admin_group.is_none())
+                .map(|range| self.policy.idle_limit(range));
             Some(Grant {
                 uuid: gpu.info.uuid.clone(),
-                holds: holders(node.open_holds(), &gpu.info.uuid).0.iter().map(|hold| hold.id.clone()).collect(),
+                holds: holders(node.open_holds(), &gpu.info.uuid)
+                    .0
+                    .iter()
+                    .map(|hold| hold.id.clone())
+                    .collect(),
                 limit,
                 idle_limit: rests_at.unwrap_or(limit),
-                profiles: admin_group.and_then(|group| group.admin()).map(|admin| admin.spec.profiles).unwrap_or_default(),
+                profiles: admin_group
+                    .and_then(|group| group.admin())
+                    .map(|admin| admin.spec.profiles)
+                    .unwrap_or_default(),
                 cause: self.cause_of(gpu),
             })
         };

@@ -28,11 +28,17 @@ pub struct Status {
 
 impl Status {
     pub fn ok(diag_msg: impl Into<String>) -> Status {
-        Status { ok: true, diag_msg: diag_msg.into() }
+        Status {
+            ok: true,
+            diag_msg: diag_msg.into(),
+        }
     }
 
     pub fn failed(diag_msg: impl Into<String>) -> Status {
-        Status { ok: false, diag_msg: diag_msg.into() }
+        Status {
+            ok: false,
+            diag_msg: diag_msg.into(),
+        }
     }
 }
 
@@ -82,18 +88,33 @@ pub(super) struct Made {
 
 impl Made {
     pub fn new(operation_type: &str, message: String) -> Made {
-        let operation = Operation { operation_type: operation_type.to_owned(), status: Status::ok(message), ..Operation::default() };
-        Made { operation, ..Made::default() }
+        let operation = Operation {
+            operation_type: operation_type.to_owned(),
+            status: Status::ok(message),
+            ..Operation::default()
+        };
+        Made {
+            operation,
+            ..Made::default()
+        }
     }
 }
 
 impl Ledger {
     /// Starts to follow a change. A dry run is complete at once.
     pub(super) fn track(&mut self, made: Made, now: Timestamp) -> Operation {
-        let Made { mut operation, group, nodes, undo } = made;
+        let Made {
+            mut operation,
+            group,
+            nodes,
+            undo,
+        } = made;
         if operation.dry_run {
             operation.status.ok &= operation.node_statuses.values().all(|status| status.ok);
-            return Operation { completed: true, ..operation };
+            return Operation {
+                completed: true,
+                ..operation
+            };
         }
         operation.operation_id = OperationId(format!("{:x}-{:x}", now.0, self.new_group_id().0));
         let awaited = nodes.into_iter().map(|(place, member)| {
@@ -103,12 +124,19 @@ impl Ledger {
         let tracked = Tracked {
             operation: operation.clone(),
             awaited: awaited.collect(),
-            group_name: group.and_then(|id| self.groups.get(&id)).map(|group| group.name.clone()),
+            group_name: group
+                .and_then(|id| self.groups.get(&id))
+                .map(|group| group.name.clone()),
             deadline: now + self.timing.lower_deadline + READ_BACK_TIME,
             group,
             undo,
         };
-        if let Some(oldest) = self.operations.iter().position(|old| old.operation.completed).filter(|_| self.operations.len() >= REMEMBERED) {
+        if let Some(oldest) = self
+            .operations
+            .iter()
+            .position(|old| old.operation.completed)
+            .filter(|_| self.operations.len() >= REMEMBERED)
+        {
             self.operations.remove(oldest);
         }
         self.operations.push_back(tracked);
@@ -116,29 +144,56 @@ impl Ledger {
     }
 
     pub fn operation(&self, id: &OperationId) -> Result<Operation, Refusal> {
-        let found = self.operations.iter().map(|tracked| &tracked.operation).find(|operation| operation.operation_id == *id);
+        let found = self
+            .operations
+            .iter()
+            .map(|tracked| &tracked.operation)
+            .find(|operation| operation.operation_id == *id);
         found.cloned().ok_or_else(|| Refusal(format!("operation {} is not known; gpupowerd remembers the last {REMEMBERED} since it started", crate::text::quote(&id.0))))
     }
 
     /// A group's latest operation, of one type or of any.
-    pub fn latest_operation(&self, group: &str, operation_type: Option<&str>) -> Result<Operation, Refusal> {
+    pub fn latest_operation(
+        &self,
+        group: &str,
+        operation_type: Option<&str>,
+    ) -> Result<Operation, Refusal> {
         let is_wanted = |tracked: &&Tracked| {
-            tracked.group_name.as_deref() == Some(group) && operation_type.is_none_or(|wanted| tracked.operation.operation_type == wanted)
+            tracked.group_name.as_deref() == Some(group)
+                && operation_type.is_none_or(|wanted| tracked.operation.operation_type == wanted)
         };
         if let Some(tracked) = self.operations.iter().rev().find(is_wanted) {
             return Ok(tracked.operation.clone());
         }
         let (_, admin) = self.admin_group_named(group)?;
-        let status = Status::ok(format!("resource group {group} is {}; no such operation is on record", admin.phase.name()));
-        Ok(Operation { operation_type: operation_type.unwrap_or("activate").to_owned(), completed: true, status, ..Operation::default() })
+        let status = Status::ok(format!(
+            "resource group {group} is {}; no such operation is on record",
+            admin.phase.name()
+        ));
+        Ok(Operation {
+            operation_type: operation_type.unwrap_or("activate").to_owned(),
+            completed: true,
+            status,
+            ..Operation::default()
+        })
     }
 
     /// Groups that a restart caught between two phases go on from there.
     pub(super) fn resume_operations(&mut self, now: Timestamp) {
         let between = self.groups.values().filter_map(|group| {
-            let admin = group.admin().filter(|admin| matches!(admin.phase, Phase::Activating | Phase::Deactivating))?;
-            let kind = if admin.phase == Phase::Activating { "activate" } else { "delete" };
-            Some(Made { group: Some(group.id), nodes: self.places_of(&admin.members), ..Made::new(kind, "resumed after a restart".into()) })
+            let admin = group
+                .admin()
+                .filter(|admin| matches!(admin.phase, Phase::Activating | Phase::Deactivating))?;
+            let kind = if admin.phase == Phase::Activating {
+                "activate"
+            } else {
+                "delete"
+            };
+            Some(Made {
+                group: Some(group.id),
+                nodes: self.places_of(&admin.members),
+                ..Made::new(kind, "resumed after a restart".into())
+            })
         });
         for made in between.collect::<Vec<_>>() {
             self.track(made, now);
@@ -146,7 +201,10 @@ impl Ledger {
     }
 
     pub(super) fn places_of(&self, members: &BTreeMap<String, Member>) -> Vec<(usize, Member)> {
-        members.iter().filter_map(|(name, member)| Some((*self.node_places.get(name)?, member.clone()))).collect()
+        members
+            .iter()
+            .filter_map(|(name, member)| Some((*self.node_places.get(name)?, member.clone())))
+            .collect()
     }
 
     pub(super) fn finish_operations(&mut self, now: Timestamp) {
@@ -160,8 +218,13 @@ impl Ledger {
                 let late = || (tracked.deadline <= now).then(|| Status::failed("the node did not confirm the change in time; its agent applies it when it is back"));
                 Some((node, self.read_back(node, member, *generation, tracked.undo.is_some(), now).or_else(late)?))
             });
-            let Some(statuses) = statuses.collect::<Option<Vec<_>>>() else { continue };
-            let statuses: Vec<_> = statuses.into_iter().map(|(node, status)| (node.name.clone(), status)).collect();
+            let Some(statuses) = statuses.collect::<Option<Vec<_>>>() else {
+                continue;
+            };
+            let statuses: Vec<_> = statuses
+                .into_iter()
+                .map(|(node, status)| (node.name.clone(), status))
+                .collect();
             let results = self.read_results(&tracked.operation.results, &statuses);
 
             let tracked = &mut self.operations[at];
@@ -170,11 +233,23 @@ impl Ledger {
             operation.results = results;
             operation.completed = true;
             tracked.awaited = Vec::new();
-            let failed: Vec<&String> = operation.node_statuses.iter().filter(|(_, status)| !status.ok).map(|(node, _)| node).collect();
+            let failed: Vec<&String> = operation
+                .node_statuses
+                .iter()
+                .filter(|(_, status)| !status.ok)
+                .map(|(node, _)| node)
+                .collect();
             let undo = tracked.undo.take().filter(|_| !failed.is_empty());
             if !failed.is_empty() {
-                let what = if undo.is_some() { "the strict change was undone" } else { &operation.status.diag_msg };
-                operation.status = Status::failed(format!("{what}; it failed on {}", crate::hostlist::fold(failed)));
+                let what = if undo.is_some() {
+                    "the strict change was undone"
+                } else {
+                    &operation.status.diag_msg
+                };
+                operation.status = Status::failed(format!(
+                    "{what}; it failed on {}",
+                    crate::hostlist::fold(failed)
+                ));
             }
             if let Some(id) = tracked.group {
                 self.conclude(id, undo, now);
@@ -183,42 +258,90 @@ impl Ledger {
     }
 
     fn conclude(&mut self, id: GroupId, undo: Option<Group>, now: Timestamp) {
-        match (self.groups.get(&id).and_then(Group::admin).map(|admin| admin.phase), undo) {
+        match (
+            self.groups
+                .get(&id)
+                .and_then(Group::admin)
+                .map(|admin| admin.phase),
+            undo,
+        ) {
             (Some(Phase::Deactivating), _) => {
-                let is_awaited = self.operations.iter().any(|other| other.group == Some(id) && !other.operation.completed);
+                let is_awaited = self
+                    .operations
+                    .iter()
+                    .any(|other| other.group == Some(id) && !other.operation.completed);
                 if !is_awaited {
                     self.put_group(id, None, now);
                 }
             }
             (Some(_), Some(undo)) => {
-                self.log_own(now, format!("undid a strict change to resource group {}, which a node did not confirm", undo.name));
+                self.log_own(
+                    now,
+                    format!(
+                        "undid a strict change to resource group {}, which a node did not confirm",
+                        undo.name
+                    ),
+                );
                 self.put_group(id, Some(undo), now);
             }
-            (Some(Phase::Activating), None) => drop(self.amend_admin_group(id, now, |admin| admin.phase = Phase::Active)),
+            (Some(Phase::Activating), None) => {
+                drop(self.amend_admin_group(id, now, |admin| admin.phase = Phase::Active))
+            }
             _ => {}
         }
     }
 
     /// How a change went on one node, or `None` while that is not yet known.
-    fn read_back(&self, node: &NodeEntry, member: &Member, generation: Generation, strict: bool, now: Timestamp) -> Option<Status> {
+    fn read_back(
+        &self,
+        node: &NodeEntry,
+        member: &Member,
+        generation: Generation,
+        strict: bool,
+        now: Timestamp,
+    ) -> Option<Status> {
         if node.absent {
-            return Some(Status { ok: !strict, diag_msg: "the node is powered down or forgotten; the change applies when it is back".into() });
+            return Some(Status {
+                ok: !strict,
+                diag_msg:
+                    "the node is powered down or forgotten; the change applies when it is back"
+                        .into(),
+            });
         }
         let agent_is_expected = node.has_agent && self.raises_wait_until.is_some();
         if !self.agent_is_alive(node, now) && !agent_is_expected {
-            return Some(Status::failed("no agent is reporting; start `gpupower-hook agent` there, and the change applies"));
+            return Some(Status::failed(
+                "no agent is reporting; start `gpupower-hook agent` there, and the change applies",
+            ));
         }
-        let gpus: Vec<&GpuEntry> = node.gpus.iter().filter(|gpu| member.includes(gpu.info.index)).collect();
+        let gpus: Vec<&GpuEntry> = node
+            .gpus
+            .iter()
+            .filter(|gpu| member.includes(gpu.info.index))
+            .collect();
         let acknowledged = node.live.acknowledged;
-        if acknowledged < generation || gpus.iter().any(|gpu| acknowledged < gpu.granted_in || gpu.live.standing == Standing::Waiting) {
+        if acknowledged < generation
+            || gpus
+                .iter()
+                .any(|gpu| acknowledged < gpu.granted_in || gpu.live.standing == Standing::Waiting)
+        {
             return None;
         }
-        let fault = |gpu: &&GpuEntry| Some(format!("GPU {}: {}", gpu.info.index, gpu.state.fault.as_ref()?));
+        let fault = |gpu: &&GpuEntry| {
+            Some(format!(
+                "GPU {}: {}",
+                gpu.info.index,
+                gpu.state.fault.as_ref()?
+            ))
+        };
         if let Some(problem) = node.problem.clone().or_else(|| gpus.iter().find_map(fault)) {
             return Some(Status::failed(problem));
         }
         // Between two steps of a hook, a node can have stored a grant that it has not yet written.
-        if gpus.iter().any(|gpu| gpu.grant.is_some() && gpu.grant != gpu.configured()) {
+        if gpus
+            .iter()
+            .any(|gpu| gpu.grant.is_some() && gpu.grant != gpu.configured())
+        {
             return None;
         }
         let mode = self.mode_of(node);
@@ -226,7 +349,10 @@ impl Ledger {
             return Some(Status::ok(format!("the node is in {mode} mode")));
         }
         Some(match gpus.iter().find_map(|gpu| self.shortcoming(gpu)) {
-            Some(shortcoming) => Status { ok: !strict, diag_msg: shortcoming },
+            Some(shortcoming) => Status {
+                ok: !strict,
+                diag_msg: shortcoming,
+            },
             None => Status::ok("read back"),
         })
     }
@@ -234,7 +360,11 @@ impl Ledger {
     fn shortcoming(&self, gpu: &GpuEntry) -> Option<String> {
         let (index, target) = (gpu.info.index, gpu.live.claim?.target);
         if gpu.live.standing != Standing::Satisfied {
-            return Some(format!("GPU {index} is at {} of {target} ({})", gpu.level(), self.cause_of(gpu)));
+            return Some(format!(
+                "GPU {index} is at {} of {target} ({})",
+                gpu.level(),
+                self.cause_of(gpu)
+            ));
         }
         let wanted = self.admin_group_of(gpu)?.admin()?.spec.profiles;
         let missing = wanted.without(gpu.state.reading?.enforced_profiles);

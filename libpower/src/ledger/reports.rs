@@ -20,10 +20,19 @@ pub enum Past {
 
 impl Ledger {
     /// `look_up` is asked about each hold that the ledger does not have open.
-    pub fn take_report<E>(&mut self, mut report: Report, now: Timestamp, mut look_up: impl FnMut(&Hold) -> Result<Past, E>) -> Result<(), E> {
+    pub fn take_report<E>(
+        &mut self,
+        mut report: Report,
+        now: Timestamp,
+        mut look_up: impl FnMut(&Hold) -> Result<Past, E>,
+    ) -> Result<(), E> {
         let place = self.enrol(&report.node);
         let node = &self.nodes[place];
-        let is_stale = node.live.stamp.as_ref().is_some_and(|newest| report.stamp.is_before(newest));
+        let is_stale = node
+            .live
+            .stamp
+            .as_ref()
+            .is_some_and(|newest| report.stamp.is_before(newest));
         let (inventory, gpus) = (report.inventory.take(), std::mem::take(&mut report.gpus));
         let mut holds = std::mem::take(&mut report.holds);
         // Of a report that was overtaken, only final figures still hold.
@@ -38,7 +47,10 @@ impl Ledger {
         for hold in &mut holds {
             hold.node.clone_from(&report.node);
         }
-        let reported: Vec<_> = holds.iter().map(|hold| (hold.id.clone(), hold.is_open())).collect();
+        let reported: Vec<_> = holds
+            .iter()
+            .map(|hold| (hold.id.clone(), hold.is_open()))
+            .collect();
         // Open ones first, so that a group that passes from one hold to another is not ended in between.
         holds.sort_by_key(|hold| (!hold.is_open(), hold.started));
         for hold in holds {
@@ -47,7 +59,11 @@ impl Ledger {
         if !is_stale {
             let lost = |hold: &Hold| reported.iter().all(|(id, _)| *id != hold.id);
             changed |= self.end_holds(place, EndedBy::LostRecord, now, lost);
-            self.nodes[place].released.retain(|id| reported.iter().any(|(other, is_open)| other == id && *is_open));
+            self.nodes[place].released.retain(|id| {
+                reported
+                    .iter()
+                    .any(|(other, is_open)| other == id && *is_open)
+            });
         }
         if changed {
             self.refresh_claims(place, now);
@@ -66,7 +82,8 @@ impl Ledger {
             self.reissue(place, now);
         }
         let node = &mut self.nodes[place];
-        let changed = (node.absent, &node.problem, &node.version) != (false, &report.problem, &report.version)
+        let changed = (node.absent, &node.problem, &node.version)
+            != (false, &report.problem, &report.version)
             || (report.from_agent && !node.has_agent);
         self.needs_fit |= node.is_silent() && node.live.place.is_some();
         node.absent = false;
@@ -100,18 +117,35 @@ impl Ledger {
         let node = &mut self.nodes[place];
         let is_lost = |gpu: &GpuEntry| inventory.unreadable.contains(&gpu.info.index);
         let unchanged = node.driver.as_ref() == Some(&inventory.driver)
-            && (&node.unreadable, &node.slurm_order) == (&inventory.unreadable, &inventory.slurm_order)
-            && node.gpus.iter().filter(|gpu| !is_lost(gpu)).map(|gpu| &gpu.info).eq(&inventory.gpus);
+            && (&node.unreadable, &node.slurm_order)
+                == (&inventory.unreadable, &inventory.slurm_order)
+            && node
+                .gpus
+                .iter()
+                .filter(|gpu| !is_lost(gpu))
+                .map(|gpu| &gpu.info)
+                .eq(&inventory.gpus);
         if unchanged {
             return false;
         }
         // A lost GPU may still draw power, so it keeps its charge. One that is simply gone was taken out.
-        let (mut gpus, mut others): (Vec<_>, Vec<_>) = std::mem::take(&mut node.gpus).into_iter().partition(is_lost);
+        let (mut gpus, mut others): (Vec<_>, Vec<_>) = std::mem::take(&mut node.gpus)
+            .into_iter()
+            .partition(is_lost);
         gpus.retain(|lost| inventory.gpus.iter().all(|gpu| gpu.uuid != lost.info.uuid));
         for info in inventory.gpus {
-            let known = others.iter().position(|gpu| gpu.info.uuid == info.uuid).map(|at| others.swap_remove(at));
-            let new = GpuEntry { charge: info.range.map(|range| range.max).unwrap_or_default(), ..GpuEntry::default() };
-            gpus.push(GpuEntry { info, ..known.unwrap_or(new) });
+            let known = others
+                .iter()
+                .position(|gpu| gpu.info.uuid == info.uuid)
+                .map(|at| others.swap_remove(at));
+            let new = GpuEntry {
+                charge: info.range.map(|range| range.max).unwrap_or_default(),
+                ..GpuEntry::default()
+            };
+            gpus.push(GpuEntry {
+                info,
+                ..known.unwrap_or(new)
+            });
         }
         gpus.sort_by_key(|gpu| gpu.info.index);
         node.gpus = gpus;
@@ -121,26 +155,50 @@ impl Ledger {
         true
     }
 
-    fn take_states(&mut self, place: usize, mut states: Vec<GpuState>, report: &Report, now: Timestamp) {
-        let is_first = self.nodes[place].live.stamp.replace(report.stamp.clone()).is_none();
+    fn take_states(
+        &mut self,
+        place: usize,
+        mut states: Vec<GpuState>,
+        report: &Report,
+        now: Timestamp,
+    ) {
+        let is_first = self.nodes[place]
+            .live
+            .stamp
+            .replace(report.stamp.clone())
+            .is_none();
         if is_first && self.nodes[place].gpus.iter().any(|gpu| gpu.grant.is_some()) {
             self.reissue(place, now);
         }
         let node = &mut self.nodes[place];
         let (mut charge_moved, mut state_moved, mut mobility_changed) = (false, false, false);
         for gpu in &mut node.gpus {
-            let state = states.iter().position(|state| state.uuid == gpu.info.uuid).map(|at| states.swap_remove(at));
-            let state = state.unwrap_or_else(|| GpuState { reading: None, ..gpu.state.clone() });
+            let state = states
+                .iter()
+                .position(|state| state.uuid == gpu.info.uuid)
+                .map(|at| states.swap_remove(at));
+            let state = state.unwrap_or_else(|| GpuState {
+                reading: None,
+                ..gpu.state.clone()
+            });
             state_moved |= without_draw(&state) != without_draw(&gpu.state);
             mobility_changed |= state.reading.is_some() != gpu.state.reading.is_some();
             gpu.state = state;
 
             // A stored grant may be older than what the node last had, so it has to pass the gate again.
-            if let Some((grant, configured)) = gpu.grant.zip(gpu.configured()).filter(|(grant, configured)| is_first && configured < grant) {
+            if let Some((grant, configured)) = gpu
+                .grant
+                .zip(gpu.configured())
+                .filter(|(grant, configured)| is_first && configured < grant)
+            {
                 (gpu.grant, gpu.granted_in) = (Some(grant.min(configured)), node.generation);
             }
             let is_acknowledged = gpu.configured().is_some() && report.generation >= gpu.granted_in;
-            let still_owed = if is_acknowledged { gpu.grant.unwrap_or_default() } else { gpu.charge };
+            let still_owed = if is_acknowledged {
+                gpu.grant.unwrap_or_default()
+            } else {
+                gpu.charge
+            };
             let charge = gpu.state.reach.max(still_owed);
             if charge < gpu.charge {
                 gpu.live.lower_by = None;
@@ -163,7 +221,13 @@ impl Ledger {
     }
 
     /// Returns whether the node's set of open holds has changed.
-    fn take_hold<E>(&mut self, place: usize, hold: Hold, now: Timestamp, look_up: impl FnOnce(&Hold) -> Result<Past, E>) -> Result<bool, E> {
+    fn take_hold<E>(
+        &mut self,
+        place: usize,
+        hold: Hold,
+        now: Timestamp,
+        look_up: impl FnOnce(&Hold) -> Result<Past, E>,
+    ) -> Result<bool, E> {
         let node = &mut self.nodes[place];
         if let Some(at) = node.holds.iter().position(|held| held.hold.id == hold.id) {
             let group = node.holds[at].group;
@@ -194,11 +258,18 @@ impl Ledger {
             Past::New(runs) => {
                 let group = self.group_for_hold(&hold, runs, now);
                 let node = &mut self.nodes[place];
-                for gpu in node.gpus.iter_mut().filter(|gpu| gpu.reserved == Some(group)) {
+                for gpu in node
+                    .gpus
+                    .iter_mut()
+                    .filter(|gpu| gpu.reserved == Some(group))
+                {
                     gpu.reserved = None;
                 }
                 if hold.is_open() {
-                    node.holds.push(Held { hold: hold.clone(), group });
+                    node.holds.push(Held {
+                        hold: hold.clone(),
+                        group,
+                    });
                     self.journal.push(Entry::Hold(group, hold));
                     self.recount_node(group, place, now);
                 } else {
@@ -219,12 +290,23 @@ impl Ledger {
     }
 
     /// Ends holds without the node's word. Its final figures, if they come, replace these.
-    pub(super) fn end_holds(&mut self, place: usize, by: EndedBy, now: Timestamp, chosen: impl Fn(&Hold) -> bool) -> bool {
-        let ended: Vec<Held> = self.nodes[place].holds.extract_if(.., |held| chosen(&held.hold)).collect();
+    pub(super) fn end_holds(
+        &mut self,
+        place: usize,
+        by: EndedBy,
+        now: Timestamp,
+        chosen: impl Fn(&Hold) -> bool,
+    ) -> bool {
+        let ended: Vec<Held> = self.nodes[place]
+            .holds
+            .extract_if(.., |held| chosen(&held.hold))
+            .collect();
         let any = !ended.is_empty();
         for Held { mut hold, group } in ended {
             hold.ending = Some(Ending { at: now, by });
-            hold.gpus.iter_mut().for_each(|gpu| gpu.meter.interrupt(Gap::Missing));
+            hold.gpus
+                .iter_mut()
+                .for_each(|gpu| gpu.meter.interrupt(Gap::Missing));
             if by != EndedBy::LostRecord {
                 self.nodes[place].released.push(hold.id.clone());
                 self.reissue(place, now);
@@ -236,13 +318,21 @@ impl Ledger {
 }
 
 fn without_draw(state: &GpuState) -> (Option<Reading>, &Option<String>) {
-    (state.reading.map(|reading| Reading { draw: None, ..reading }), &state.fault)
+    (
+        state.reading.map(|reading| Reading {
+            draw: None,
+            ..reading
+        }),
+        &state.fault,
+    )
 }
 
 /// Telemetry alone is not worth a write.
 fn differs_only_in_meters(old: &Hold, new: &Hold) -> bool {
     let same_gpu = |(old, new): (&GpuUse, &GpuUse)| {
-        (old.latest(), old.target, old.starved, &old.warnings) == (new.latest(), new.target, new.starved, &new.warnings)
+        (old.latest(), old.target, old.starved, &old.warnings)
+            == (new.latest(), new.target, new.starved, &new.warnings)
     };
-    (&old.notices, old.satisfied, old.gpus.len()) == (&new.notices, new.satisfied, new.gpus.len()) && old.gpus.iter().zip(&new.gpus).all(same_gpu)
+    (&old.notices, old.satisfied, old.gpus.len()) == (&new.notices, new.satisfied, new.gpus.len())
+        && old.gpus.iter().zip(&new.gpus).all(same_gpu)
 }

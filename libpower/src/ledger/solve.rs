@@ -48,10 +48,20 @@ struct Cohort {
 
 impl Ledger {
     /// Every node's base load, plus `watts_of` each of its GPUs. A node that has never reported counts as full.
-    pub(super) fn node_loads(&self, watts_of: impl Fn(&NodeEntry, &GpuEntry) -> Watts) -> NodeLoads {
+    pub(super) fn node_loads(
+        &self,
+        watts_of: impl Fn(&NodeEntry, &GpuEntry) -> Watts,
+    ) -> NodeLoads {
         let topology = self.site.topology.nodes();
-        let mut loads = NodeLoads { watts: vec![0.0; topology.len()], unknown: Vec::new() };
-        let placed = || self.nodes.iter().filter_map(|node| Some((node, node.live.place?)));
+        let mut loads = NodeLoads {
+            watts: vec![0.0; topology.len()],
+            unknown: Vec::new(),
+        };
+        let placed = || {
+            self.nodes
+                .iter()
+                .filter_map(|node| Some((node, node.live.place?)))
+        };
         let mut fullest_of_entry: Option<HashMap<u32, f64>> = None;
         for (node, place) in placed().filter(|(node, _)| !node.absent) {
             let described = &topology[place.index()];
@@ -78,17 +88,31 @@ impl Ledger {
 
     /// The limited domains above the given nodes.
     pub(super) fn domains_above(&self, nodes: &[NodeId]) -> BTreeSet<DomainId> {
-        let all = nodes.iter().flat_map(|node| self.site.topology.ancestors(*node));
-        all.filter(|domain| self.limits[domain.index()].is_finite()).collect()
+        let all = nodes
+            .iter()
+            .flat_map(|node| self.site.topology.ancestors(*node));
+        all.filter(|domain| self.limits[domain.index()].is_finite())
+            .collect()
     }
 
     pub(super) fn lies_under(&self, node: NodeId, domains: &BTreeSet<DomainId>) -> bool {
-        !domains.is_empty() && self.site.topology.ancestors(node).iter().any(|domain| domains.contains(domain))
+        !domains.is_empty()
+            && self
+                .site
+                .topology
+                .ancestors(node)
+                .iter()
+                .any(|domain| domains.contains(domain))
     }
 
     fn cohort(&self, group: Option<GroupId>, tier: Tier) -> Cohort {
         let Some(owner) = group.and_then(|id| self.groups.get(&id)) else {
-            return Cohort { group, tier, rank: 2 * LAST, floor_rank: 2 * LAST };
+            return Cohort {
+                group,
+                tier,
+                rank: 2 * LAST,
+                floor_rank: 2 * LAST,
+            };
         };
         let priority = u64::from(owner.priority().0);
         let rank = match tier {
@@ -96,51 +120,109 @@ impl Ledger {
             Tier::Normal => 2 * priority + 1,
             Tier::Yielding => LAST + priority,
         };
-        Cohort { group, tier, rank, floor_rank: if owner.admitted { priority } else { LAST + priority } }
+        Cohort {
+            group,
+            tier,
+            rank,
+            floor_rank: if owner.admitted {
+                priority
+            } else {
+                LAST + priority
+            },
+        }
     }
 
     /// Fits the GPUs of nodes in the given modes. All others are fixed load.
     pub(super) fn solve(&self, modes: &[Mode]) -> Solution {
         let can_move = |node: &NodeEntry, gpu: &GpuEntry| {
-            let node_listens = !node.is_silent() && !node.absent && modes.contains(&self.mode_of(node));
-            node_listens && gpu.info.range.is_some() && gpu.state.reading.is_some() && !gpu.live.overdue
+            let node_listens =
+                !node.is_silent() && !node.absent && modes.contains(&self.mode_of(node));
+            node_listens
+                && gpu.info.range.is_some()
+                && gpu.state.reading.is_some()
+                && !gpu.live.overdue
         };
-        let fixed = self.node_loads(|node, gpu| if can_move(node, gpu) { Watts(0) } else { gpu.charge });
+        let fixed = self.node_loads(|node, gpu| {
+            if can_move(node, gpu) {
+                Watts(0)
+            } else {
+                gpu.charge
+            }
+        });
         let blocked = self.domains_above(&fixed.unknown);
 
         let mut cohorts = vec![self.cohort(None, Tier::Normal)];
         let mut cohort_numbers = HashMap::new();
         let (mut shares, mut demands, mut minimums) = (Vec::new(), Vec::new(), Vec::new());
         for (place, node) in self.nodes.iter().enumerate() {
-            let Some(node_id) = node.live.place else { continue };
+            let Some(node_id) = node.live.place else {
+                continue;
+            };
             let is_blocked = self.lies_under(node_id, &blocked);
-            for (slot, gpu) in node.gpus.iter().enumerate().filter(|(_, gpu)| can_move(node, gpu)) {
-                let Some(range) = gpu.info.range else { continue };
+            for (slot, gpu) in node
+                .gpus
+                .iter()
+                .enumerate()
+                .filter(|(_, gpu)| can_move(node, gpu))
+            {
+                let Some(range) = gpu.info.range else {
+                    continue;
+                };
                 let (cohort, floor, target) = match gpu.live.claim {
-                    None => (0, self.policy.idle_limit(range), self.policy.idle_limit(range)),
+                    None => (
+                        0,
+                        self.policy.idle_limit(range),
+                        self.policy.idle_limit(range),
+                    ),
                     Some(claim) => {
-                        let is_its = |cohort: &Cohort| (cohort.group, cohort.tier) == (Some(claim.group), claim.tier);
+                        let is_its = |cohort: &Cohort| {
+                            (cohort.group, cohort.tier) == (Some(claim.group), claim.tier)
+                        };
                         // Neighbours mostly share a group, which spares the look-up.
                         let previous = demands.last().map(|demand: &Demand| demand.group as usize);
-                        let cohort = previous.filter(|previous| is_its(&cohorts[*previous])).unwrap_or_else(|| {
-                            *cohort_numbers.entry((claim.group, claim.tier)).or_insert_with(|| {
-                                cohorts.push(self.cohort(Some(claim.group), claim.tier));
-                                cohorts.len() - 1
-                            })
-                        });
+                        let cohort = previous
+                            .filter(|previous| is_its(&cohorts[*previous]))
+                            .unwrap_or_else(|| {
+                                *cohort_numbers
+                                    .entry((claim.group, claim.tier))
+                                    .or_insert_with(|| {
+                                        cohorts.push(self.cohort(Some(claim.group), claim.tier));
+                                        cohorts.len() - 1
+                                    })
+                            });
                         (cohort, claim.floor, claim.target)
                     }
                 };
                 // Nobody should be lowered for a GPU that may not rise.
-                let most = if is_blocked { range.clamp(gpu.level()).min(target) } else { target };
-                let standing = if most < target { Standing::Blocked } else { Standing::Satisfied };
-                demands.push(Demand { node: node_id, group: cohort as u32, rank: cohorts[cohort].rank, floor: floor.min(most), target: most });
+                let most = if is_blocked {
+                    range.clamp(gpu.level()).min(target)
+                } else {
+                    target
+                };
+                let standing = if most < target {
+                    Standing::Blocked
+                } else {
+                    Standing::Satisfied
+                };
+                demands.push(Demand {
+                    node: node_id,
+                    group: cohort as u32,
+                    rank: cohorts[cohort].rank,
+                    floor: floor.min(most),
+                    target: most,
+                });
                 minimums.push(range.min);
-                shares.push(Share { node: place, gpu: slot, cap: most, standing });
+                shares.push(Share {
+                    node: place,
+                    gpu: slot,
+                    cap: most,
+                    standing,
+                });
             }
         }
 
-        let fit_all = |demands: &[Demand]| fit(&self.site.topology, &self.limits, &fixed.watts, demands);
+        let fit_all =
+            |demands: &[Demand]| fit(&self.site.topology, &self.limits, &fixed.watts, demands);
         let mut answer = fit_all(&demands);
         let overloaded = std::mem::take(&mut answer.overloaded);
         if !overloaded.is_empty() {
@@ -151,7 +233,13 @@ impl Ledger {
                 target: demand.floor,
                 ..*demand
             };
-            let floors = fit_all(&demands.iter().zip(&minimums).map(toward_floor).collect::<Vec<_>>());
+            let floors = fit_all(
+                &demands
+                    .iter()
+                    .zip(&minimums)
+                    .map(toward_floor)
+                    .collect::<Vec<_>>(),
+            );
             for (at, demand) in demands.iter_mut().enumerate() {
                 if let Some(domain) = floors.limited_by[at] {
                     shares[at].standing = Standing::Starved(domain);
@@ -174,15 +262,25 @@ impl Ledger {
             self.needs_grants = true;
             let mut shares = self.solve(&[Mode::Enforce]).shares;
             self.note_admissions(&shares, now);
-            if self.nodes.iter().any(|node| self.mode_of(node) == Mode::Observe) {
-                let imagined = self.solve(&[Mode::Enforce, Mode::Observe]).shares.into_iter();
-                shares.extend(imagined.filter(|share| self.mode_of(&self.nodes[share.node]) == Mode::Observe));
+            if self
+                .nodes
+                .iter()
+                .any(|node| self.mode_of(node) == Mode::Observe)
+            {
+                let imagined = self
+                    .solve(&[Mode::Enforce, Mode::Observe])
+                    .shares
+                    .into_iter();
+                shares.extend(
+                    imagined.filter(|share| self.mode_of(&self.nodes[share.node]) == Mode::Observe),
+                );
             }
             for gpu in self.nodes.iter_mut().flat_map(|node| &mut node.gpus) {
                 gpu.live.fitted = None;
             }
             for share in shares {
-                self.nodes[share.node].gpus[share.gpu].live.fitted = Some((share.cap, share.standing));
+                self.nodes[share.node].gpus[share.gpu].live.fitted =
+                    Some((share.cap, share.standing));
             }
         }
     }
@@ -193,7 +291,9 @@ impl Ledger {
         let mut has_targets = HashMap::new();
         let mut previous = None;
         for share in shares {
-            let Some(claim) = self.nodes[share.node].gpus[share.gpu].live.claim else { continue };
+            let Some(claim) = self.nodes[share.node].gpus[share.gpu].live.claim else {
+                continue;
+            };
             if previous.replace((claim, share.cap)) == Some((claim, share.cap)) {
                 continue;
             }
@@ -202,13 +302,26 @@ impl Ledger {
                 *has_targets.entry(claim.group).or_insert(true) &= share.cap >= claim.target;
             }
         }
-        for (id, group) in self.groups.iter_mut().filter(|(id, group)| !group.admitted && has_floors.get(id) == Some(&true)) {
+        for (id, group) in self
+            .groups
+            .iter_mut()
+            .filter(|(id, group)| !group.admitted && has_floors.get(id) == Some(&true))
+        {
             group.admitted = true;
             self.unsaved.groups.insert(*id);
         }
-        let content: BTreeSet<GroupId> = has_targets.into_iter().filter(|(_, has)| *has).map(|(id, _)| id).collect();
+        let content: BTreeSet<GroupId> = has_targets
+            .into_iter()
+            .filter(|(_, has)| *has)
+            .map(|(id, _)| id)
+            .collect();
         for id in content {
-            self.amend_admin_group(id, now, |admin| admin.members.values_mut().for_each(|member| member.yielding = false));
+            self.amend_admin_group(id, now, |admin| {
+                admin
+                    .members
+                    .values_mut()
+                    .for_each(|member| member.yielding = false)
+            });
         }
     }
 }
@@ -222,8 +335,22 @@ impl GpuEntry {
 impl NodeEntry {
     /// A GPU that NVML counts but has never opened is taken to be like the node's largest.
     fn sum_with_unseen_gpus(&self, watts_of: impl Fn(&GpuEntry) -> Watts) -> f64 {
-        let unseen = self.unreadable.iter().filter(|index| self.gpus.iter().all(|gpu| gpu.info.index != **index));
-        let largest = || self.gpus.iter().map(GpuEntry::most).max().unwrap_or_default();
-        self.gpus.iter().map(watts_of).chain(unseen.map(|_| largest())).sum::<Watts>().as_f64()
+        let unseen = self
+            .unreadable
+            .iter()
+            .filter(|index| self.gpus.iter().all(|gpu| gpu.info.index != **index));
+        let largest = || {
+            self.gpus
+                .iter()
+                .map(GpuEntry::most)
+                .max()
+                .unwrap_or_default()
+        };
+        self.gpus
+            .iter()
+            .map(watts_of)
+            .chain(unseen.map(|_| largest()))
+            .sum::<Watts>()
+            .as_f64()
     }
 }

@@ -11,21 +11,48 @@ const LONGEST_TIMELINE: usize = 2000;
 
 impl Record {
     /// Notes a GPU's read-back in every open hold on it. `fault` is why a write failed.
-    pub fn audit(&mut self, gpu: &Gpu, goal: &Goal, reading: &Reading, fault: Option<&str>, now: Timestamp) {
+    pub fn audit(
+        &mut self,
+        gpu: &Gpu,
+        goal: &Goal,
+        reading: &Reading,
+        fault: Option<&str>,
+        now: Timestamp,
+    ) {
         let limit_failed = reading.settings.limit != goal.settings.limit;
-        let cause = if limit_failed { &Cause::WriteFailed } else { &goal.cause };
+        let cause = if limit_failed {
+            &Cause::WriteFailed
+        } else {
+            &goal.cause
+        };
         for (request, used) in self.uses_of(&gpu.uuid) {
             used.target = goal.aim.map(|aim| aim.target);
-            let short_of_power = matches!(cause, Cause::Starved { .. } | Cause::Blocked | Cause::Offline);
-            used.starved |= short_of_power && reading.configured_watts() < goal.aim.map(|aim| aim.floor);
+            let short_of_power = matches!(
+                cause,
+                Cause::Starved { .. } | Cause::Blocked | Cause::Offline
+            );
+            used.starved |=
+                short_of_power && reading.configured_watts() < goal.aim.map(|aim| aim.floor);
 
             used.warnings = limit_warnings(gpu, goal, reading, cause);
             used.warnings.extend(profile_warnings(gpu, goal, reading));
-            used.warnings.extend(fault.map(|fault| format!("NVML failed: {fault}")));
+            used.warnings
+                .extend(fault.map(|fault| format!("NVML failed: {fault}")));
             if request.has_settings() && !goal.request.has_settings() {
-                used.warnings.push("the job's options are declined, because it does not hold the whole GPU".to_owned());
+                used.warnings.push(
+                    "the job's options are declined, because it does not hold the whole GPU"
+                        .to_owned(),
+                );
             }
-            extend_timeline(used, Period { from: now, limit: reading.enforced_watts(), profiles: reading.enforced_profiles, cause: cause.clone() });
+            extend_timeline(
+                used,
+                Period {
+                    from: now,
+                    limit: reading.enforced_watts(),
+                    profiles: reading.enforced_profiles,
+                    cause: cause.clone(),
+                },
+            );
         }
     }
 
@@ -39,20 +66,30 @@ impl Record {
     /// Call once every GPU is audited.
     pub fn note_satisfied_holds(&mut self) {
         for hold in self.holds.iter_mut().filter(|hold| hold.is_open()) {
-            let all_well = hold.gpus.iter().all(|gpu| gpu.warnings.is_empty() && gpu.latest().is_some());
+            let all_well = hold
+                .gpus
+                .iter()
+                .all(|gpu| gpu.warnings.is_empty() && gpu.latest().is_some());
             hold.satisfied |= all_well && hold.notices.is_empty();
         }
     }
 
     fn uses_of<'a>(&'a mut self, uuid: &'a str) -> impl Iterator<Item = (Request, &'a mut GpuUse)> {
         let open = self.holds.iter_mut().filter(|hold| hold.is_open());
-        open.filter_map(move |hold| Some((hold.request, hold.gpus.iter_mut().find(|gpu| gpu.uuid == uuid)?)))
+        open.filter_map(move |hold| {
+            Some((
+                hold.request,
+                hold.gpus.iter_mut().find(|gpu| gpu.uuid == uuid)?,
+            ))
+        })
     }
 }
 
 fn extend_timeline(used: &mut GpuUse, mut period: Period) {
     if let Some(last) = used.latest() {
-        if (last.limit, last.profiles, &last.cause) == (period.limit, period.profiles, &period.cause) {
+        if (last.limit, last.profiles, &last.cause)
+            == (period.limit, period.profiles, &period.cause)
+        {
             return;
         }
         // A period is known by its start, so starts must rise even if the clock does not.
@@ -65,27 +102,48 @@ fn extend_timeline(used: &mut GpuUse, mut period: Period) {
 }
 
 fn limit_warnings(gpu: &Gpu, goal: &Goal, reading: &Reading, cause: &Cause) -> Vec<String> {
-    let (Some(aim), Some(range), Some(configured)) = (goal.aim, gpu.range, reading.configured_watts()) else {
-        let warning = goal.chose_watts.then(|| "this GPU's power limit cannot be set".to_owned());
+    let (Some(aim), Some(range), Some(configured)) =
+        (goal.aim, gpu.range, reading.configured_watts())
+    else {
+        let warning = goal
+            .chose_watts
+            .then(|| "this GPU's power limit cannot be set".to_owned());
         return warning.into_iter().collect();
     };
     let mut warnings = Vec::new();
     if goal.chose_watts && aim.asked != aim.target {
-        warnings.push(format!("{} is outside this GPU's range of {} to {}, and was clamped to {}", aim.asked, range.min, range.max, aim.target));
+        warnings.push(format!(
+            "{} is outside this GPU's range of {} to {}, and was clamped to {}",
+            aim.asked, range.min, range.max, aim.target
+        ));
     }
     match cause {
         _ if configured == aim.target => {}
         Cause::Untouched if goal.chose_watts => {
-            warnings.push(format!("{} was clamped to {configured}, the limit that the site has set on this GPU", aim.target));
+            warnings.push(format!(
+                "{} was clamped to {configured}, the limit that the site has set on this GPU",
+                aim.target
+            ));
         }
         Cause::Untouched => {}
         Cause::Offline | Cause::Blocked if configured < aim.floor => {
-            warnings.push(format!("starved: the limit is {configured} instead of {} ({cause})", aim.target));
+            warnings.push(format!(
+                "starved: the limit is {configured} instead of {} ({cause})",
+                aim.target
+            ));
         }
-        _ => warnings.push(format!("the limit is {configured} instead of {} ({cause})", aim.target)),
+        _ => warnings.push(format!(
+            "the limit is {configured} instead of {} ({cause})",
+            aim.target
+        )),
     }
-    if let Some(enforced) = reading.enforced_watts().filter(|enforced| goal.chose_watts && *enforced < configured) {
-        warnings.push(format!("another limiter, such as the BMC, holds this GPU at {enforced} instead of {configured}"));
+    if let Some(enforced) = reading
+        .enforced_watts()
+        .filter(|enforced| goal.chose_watts && *enforced < configured)
+    {
+        warnings.push(format!(
+            "another limiter, such as the BMC, holds this GPU at {enforced} instead of {configured}"
+        ));
     }
     warnings
 }
@@ -96,17 +154,28 @@ fn profile_warnings(gpu: &Gpu, goal: &Goal, reading: &Reading) -> Vec<String> {
         return Vec::new();
     }
     if gpu.profiles.is_empty() {
-        return vec![format!("no firmware profile was enforced: {} has no workload profiles with this driver ({missing} was requested)", gpu.model)];
+        return vec![format!(
+            "no firmware profile was enforced: {} has no workload profiles with this driver ({missing} was requested)",
+            gpu.model
+        )];
     }
     let explain = |id| {
         let Some(offered) = gpu.profiles.iter().find(|offered| offered.id == id) else {
-            return format!("{id} is not enforced: {} offers only {}", gpu.model, gpu.offered_profiles());
+            return format!(
+                "{id} is not enforced: {} offers only {}",
+                gpu.model,
+                gpu.offered_profiles()
+            );
         };
         let winners = offered.conflicts.shared_with(reading.enforced_profiles);
         match &goal.cause {
-            cause @ (Cause::Observed { .. } | Cause::Paused) => format!("{id} is not enforced ({cause})"),
+            cause @ (Cause::Observed { .. } | Cause::Paused) => {
+                format!("{id} is not enforced ({cause})")
+            }
             _ if winners.is_empty() => format!("{id} is not enforced"),
-            _ => format!("{id} is not enforced: it conflicts with {winners} and lost the arbitration"),
+            _ => format!(
+                "{id} is not enforced: it conflicts with {winners} and lost the arbitration"
+            ),
         }
     };
     missing.iter().map(explain).collect()

@@ -28,12 +28,19 @@ impl Record {
     /// `in_contact` says that the desired state has only just come from the server.
     /// Without that, a governed GPU is only lowered: the server may have given its watts away.
     pub fn goal(&self, gpu: &Gpu, reading: &Reading, policy: &Policy, in_contact: bool) -> Goal {
-        let found = self.found.get(&gpu.uuid).copied().unwrap_or(reading.settings);
+        let found = self
+            .found
+            .get(&gpu.uuid)
+            .copied()
+            .unwrap_or(reading.settings);
         let (holders, request) = holders(self.open_holds(), &gpu.uuid);
         let grant = self.desired.grant(&gpu.uuid);
         let governed = grant.is_some() || self.desired.budgeted;
         let wants_limit = !holders.is_empty() && (governed || request.has_settings());
-        let aim = gpu.range.filter(|_| wants_limit).map(|range| policy.aim(&request, &gpu.model, range));
+        let aim = gpu
+            .range
+            .filter(|_| wants_limit)
+            .map(|range| policy.aim(&request, &gpu.model, range));
         let target = aim.map(|aim| aim.target);
 
         let (limit, cause) = match grant {
@@ -46,39 +53,90 @@ impl Record {
                 }
             }
             _ if governed => {
-                let ceiling = if holders.is_empty() { grant.map(|grant| grant.idle_limit) } else { target };
-                let ceiling = [ceiling, grant.map(|grant| grant.limit)].into_iter().flatten().min();
-                let limit = lowered(reading.settings.limit, gpu.range.zip(ceiling).map(|(range, watts)| range.clamp(watts)));
+                let ceiling = if holders.is_empty() {
+                    grant.map(|grant| grant.idle_limit)
+                } else {
+                    target
+                };
+                let ceiling = [ceiling, grant.map(|grant| grant.limit)]
+                    .into_iter()
+                    .flatten()
+                    .min();
+                let limit = lowered(
+                    reading.settings.limit,
+                    gpu.range
+                        .zip(ceiling)
+                        .map(|(range, watts)| range.clamp(watts)),
+                );
                 let at_target = limit == target.map(Milliwatts::from);
-                (limit, if at_target { Cause::Target } else { Cause::Offline })
+                (
+                    limit,
+                    if at_target {
+                        Cause::Target
+                    } else {
+                        Cause::Offline
+                    },
+                )
             }
             // Outside a budget, no job lifts a GPU above the limit that the site had set.
-            _ if target.is_some() && target.map(Milliwatts::from) <= found.limit => (lowered(found.limit, target), Cause::Target),
+            _ if target.is_some() && target.map(Milliwatts::from) <= found.limit => {
+                (lowered(found.limit, target), Cause::Target)
+            }
             _ => (found.limit, Cause::Untouched),
         };
 
         let admin_profiles = grant.map(|grant| grant.profiles).unwrap_or_default();
-        let asked = if request.profiles.is_empty() { admin_profiles } else { request.profiles };
+        let asked = if request.profiles.is_empty() {
+            admin_profiles
+        } else {
+            request.profiles
+        };
         let usable: ProfileSet = asked.shared_with(gpu.offered_profiles());
-        let profiles = found.profiles.map(|found| if usable.is_empty() { found } else { usable });
+        let profiles = found
+            .profiles
+            .map(|found| if usable.is_empty() { found } else { usable });
 
         // Without persistence mode the driver forgets settings as soon as its last client exits.
         let as_found = !governed && (limit, profiles) == (found.limit, found.profiles);
-        let untouched = !self.found.contains_key(&gpu.uuid) && (limit, profiles) == (found.limit, found.profiles);
-        let persistence = found.persistence.map(|found| found || !(as_found || untouched));
+        let untouched = !self.found.contains_key(&gpu.uuid)
+            && (limit, profiles) == (found.limit, found.profiles);
+        let persistence = found
+            .persistence
+            .map(|found| found || !(as_found || untouched));
 
         let (settings, restores, cause) = match self.desired.mode {
-            Mode::Enforce => (Settings { limit, profiles, persistence }, as_found, cause),
+            Mode::Enforce => (
+                Settings {
+                    limit,
+                    profiles,
+                    persistence,
+                },
+                as_found,
+                cause,
+            ),
             Mode::Observe => {
                 let would_be = limit.filter(|_| wants_limit).map(Milliwatts::round_up);
-                let cause = grant.map(|grant| &grant.cause).filter(|cause| matches!(cause, Cause::Observed { .. }));
-                (reading.settings, false, cause.cloned().unwrap_or(Cause::Observed { would_be }))
+                let cause = grant
+                    .map(|grant| &grant.cause)
+                    .filter(|cause| matches!(cause, Cause::Observed { .. }));
+                (
+                    reading.settings,
+                    false,
+                    cause.cloned().unwrap_or(Cause::Observed { would_be }),
+                )
             }
             Mode::Pause => (reading.settings, false, Cause::Paused),
             Mode::Restore => (found, true, Cause::Paused),
         };
         let chose_watts = request.cap.is_some() || policy.chosen_bundle(&request).is_some();
-        Goal { settings, restores, cause, request, aim, chose_watts }
+        Goal {
+            settings,
+            restores,
+            cause,
+            request,
+            aim,
+            chose_watts,
+        }
     }
 }
 

@@ -40,7 +40,11 @@ impl Record {
     }
 
     pub fn end_holds(&mut self, by: EndedBy, now: Timestamp, chosen: impl Fn(&Hold) -> bool) {
-        for hold in self.holds.iter_mut().filter(|hold| hold.is_open() && chosen(hold)) {
+        for hold in self
+            .holds
+            .iter_mut()
+            .filter(|hold| hold.is_open() && chosen(hold))
+        {
             hold.ending = Some(Ending { at: now, by });
         }
     }
@@ -56,11 +60,24 @@ impl Record {
     /// Opens a hold at Prolog, and ends those that a lost Epilog left in its way.
     /// A repeated Prolog finds its own hold, which is returned in place of the new one.
     pub fn open(&mut self, new: Hold, now: Timestamp) -> &Hold {
-        let uuids = |hold: &Hold| hold.gpus.iter().map(|gpu| gpu.uuid.clone()).collect::<Vec<_>>();
-        let is_repeat = |old: &Hold| old.is_open() && old.job == new.job && old.request == new.request && uuids(old) == uuids(&new);
+        let uuids = |hold: &Hold| {
+            hold.gpus
+                .iter()
+                .map(|gpu| gpu.uuid.clone())
+                .collect::<Vec<_>>()
+        };
+        let is_repeat = |old: &Hold| {
+            old.is_open()
+                && old.job == new.job
+                && old.request == new.request
+                && uuids(old) == uuids(&new)
+        };
         let place = self.holds.iter().position(is_repeat).unwrap_or_else(|| {
             self.end_holds(EndedBy::NextProlog, now, |old| {
-                let collides = new.gpus.iter().any(|gpu| old.gpu(&gpu.uuid).is_some_and(|held| !(held.shared && gpu.shared)));
+                let collides = new.gpus.iter().any(|gpu| {
+                    old.gpu(&gpu.uuid)
+                        .is_some_and(|held| !(held.shared && gpu.shared))
+                });
                 old.job.id == new.job.id || collides
             });
             self.holds.push(new);
@@ -78,7 +95,9 @@ impl Record {
     pub fn accept(&mut self, desired: Desired, now: Timestamp) -> bool {
         let is_current = desired.generation >= self.desired.generation;
         if is_current {
-            self.end_holds(EndedBy::Slurm, now, |hold| desired.released.contains(&hold.id));
+            self.end_holds(EndedBy::Slurm, now, |hold| {
+                desired.released.contains(&hold.id)
+            });
             self.desired = desired;
         }
         is_current
@@ -87,7 +106,9 @@ impl Record {
     /// Drops the periods that the server has stored from `sent`, except each GPU's current one.
     pub fn forget_stored_periods(&mut self, sent: &[Hold]) {
         for hold in &mut self.holds {
-            let Some(sent) = sent.iter().find(|sent| sent.id == hold.id) else { continue };
+            let Some(sent) = sent.iter().find(|sent| sent.id == hold.id) else {
+                continue;
+            };
             for gpu in &mut hold.gpus {
                 if let Some(stored) = sent.gpu(&gpu.uuid).and_then(|gpu| gpu.latest()) {
                     gpu.timeline.retain(|period| period.from >= stored.from);
@@ -97,15 +118,35 @@ impl Record {
     }
 
     /// One GPU's entry in a report.
-    pub fn gpu_state(&self, uuid: &str, reading: Option<Reading>, fault: Option<String>) -> GpuState {
-        let found_limit = self.found.get(uuid).and_then(|found| found.limit).map(Milliwatts::round_up);
+    pub fn gpu_state(
+        &self,
+        uuid: &str,
+        reading: Option<Reading>,
+        fault: Option<String>,
+    ) -> GpuState {
+        let found_limit = self
+            .found
+            .get(uuid)
+            .and_then(|found| found.limit)
+            .map(Milliwatts::round_up);
         let next_write = match self.desired.mode {
-            Mode::Enforce if self.desired.budgeted => self.desired.grant(uuid).map(|grant| grant.limit),
+            Mode::Enforce if self.desired.budgeted => {
+                self.desired.grant(uuid).map(|grant| grant.limit)
+            }
             Mode::Enforce => found_limit.max(self.desired.grant(uuid).map(|grant| grant.limit)),
             Mode::Restore => found_limit,
             Mode::Observe | Mode::Pause => None,
         };
-        let reach = reading.and_then(|reading| reading.configured_watts()).max(next_write).unwrap_or(Watts(0));
-        GpuState { uuid: uuid.to_owned(), reading, found_limit, reach, fault }
+        let reach = reading
+            .and_then(|reading| reading.configured_watts())
+            .max(next_write)
+            .unwrap_or(Watts(0));
+        GpuState {
+            uuid: uuid.to_owned(),
+            reading,
+            found_limit,
+            reach,
+            fault,
+        }
     }
 }

@@ -4,7 +4,9 @@ use crate::hold::{GpuUse, Hold};
 use crate::text::count;
 
 /// Groups equal descriptions, in the order of their first appearance.
-fn grouped<'a>(described: impl Iterator<Item = (String, &'a GpuUse)>) -> Vec<(String, Vec<&'a GpuUse>)> {
+fn grouped<'a>(
+    described: impl Iterator<Item = (String, &'a GpuUse)>,
+) -> Vec<(String, Vec<&'a GpuUse>)> {
     let mut groups: Vec<(String, Vec<&GpuUse>)> = Vec::new();
     for (text, gpu) in described {
         match groups.iter_mut().find(|(known, _)| *known == text) {
@@ -19,17 +21,30 @@ fn grouped<'a>(described: impl Iterator<Item = (String, &'a GpuUse)>) -> Vec<(St
 pub fn enforced(hold: &Hold) -> Option<String> {
     let described = hold.gpus.iter().filter_map(|gpu| {
         let period = gpu.latest()?;
-        let limit = period.limit.map_or("with no limit".to_owned(), |limit| format!("at {limit}"));
-        let profiles = if period.profiles.is_empty() { String::new() } else { format!(" with {}", period.profiles) };
+        let limit = period
+            .limit
+            .map_or("with no limit".to_owned(), |limit| format!("at {limit}"));
+        let profiles = if period.profiles.is_empty() {
+            String::new()
+        } else {
+            format!(" with {}", period.profiles)
+        };
         Some((limit + &profiles, gpu))
     });
-    let parts: Vec<String> = grouped(described).iter().map(|(text, gpus)| format!("{} {text}", count(gpus.len(), "GPU"))).collect();
+    let parts: Vec<String> = grouped(described)
+        .iter()
+        .map(|(text, gpus)| format!("{} {text}", count(gpus.len(), "GPU")))
+        .collect();
     (!parts.is_empty()).then(|| parts.join("; "))
 }
 
 /// Each difference from the request once, with the GPUs that it concerns.
 pub fn warnings(hold: &Hold) -> Vec<String> {
-    let described = hold.gpus.iter().flat_map(|gpu| gpu.warnings.iter().map(move |warning| (warning.clone(), gpu)));
+    let described = hold.gpus.iter().flat_map(|gpu| {
+        gpu.warnings
+            .iter()
+            .map(move |warning| (warning.clone(), gpu))
+    });
     let per_gpu = grouped(described).into_iter().map(|(warning, gpus)| {
         let indices: Vec<String> = gpus.iter().map(|gpu| gpu.index.to_string()).collect();
         format!("GPU {}: {warning}", indices.join(","))

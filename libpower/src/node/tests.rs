@@ -9,26 +9,53 @@ use crate::units::{Amount, JobId};
 const NOW: Timestamp = Timestamp(1000);
 
 fn gpu() -> Gpu {
-    Gpu { uuid: "a".into(), range: Some(LimitRange { min: Watts(200), max: Watts(700) }), ..Gpu::default() }
+    Gpu {
+        uuid: "a".into(),
+        range: Some(LimitRange {
+            min: Watts(200),
+            max: Watts(700),
+        }),
+        ..Gpu::default()
+    }
 }
 
 fn at(watts: u32) -> Reading {
-    let settings = Settings { limit: Some(Watts(watts).into()), profiles: None, persistence: Some(false) };
-    Reading { settings, ..Reading::default() }
+    let settings = Settings {
+        limit: Some(Watts(watts).into()),
+        profiles: None,
+        persistence: Some(false),
+    };
+    Reading {
+        settings,
+        ..Reading::default()
+    }
 }
 
 fn hold(name: &str, job: u32, cap: Option<u32>, shared: bool) -> Hold {
     Hold {
         id: HoldId(name.into()),
-        job: Job { id: JobId(job), ..Job::default() },
-        request: Request { cap: cap.map(|cap| Amount::Watts(Watts(cap))), ..Request::NONE },
-        gpus: vec![GpuUse { uuid: "a".into(), shared, ..GpuUse::default() }],
+        job: Job {
+            id: JobId(job),
+            ..Job::default()
+        },
+        request: Request {
+            cap: cap.map(|cap| Amount::Watts(Watts(cap))),
+            ..Request::NONE
+        },
+        gpus: vec![GpuUse {
+            uuid: "a".into(),
+            shared,
+            ..GpuUse::default()
+        }],
         ..Hold::default()
     }
 }
 
 fn holding(holds: Vec<Hold>) -> Record {
-    Record { holds, ..Record::default() }
+    Record {
+        holds,
+        ..Record::default()
+    }
 }
 
 fn granted(generation: u64, holds: &[&str], watts: u32) -> Desired {
@@ -40,29 +67,53 @@ fn granted(generation: u64, holds: &[&str], watts: u32) -> Desired {
         profiles: Default::default(),
         cause: Cause::Target,
     };
-    Desired { generation: Generation(generation), budgeted: true, grants: vec![grant], ..Desired::default() }
+    Desired {
+        generation: Generation(generation),
+        budgeted: true,
+        grants: vec![grant],
+        ..Desired::default()
+    }
 }
 
 fn limit(record: &Record, reading: u32, in_contact: bool) -> u32 {
-    record.goal(&gpu(), &at(reading), &Policy::default(), in_contact).settings.limit.unwrap().round_up().0
+    record
+        .goal(&gpu(), &at(reading), &Policy::default(), in_contact)
+        .settings
+        .limit
+        .unwrap()
+        .round_up()
+        .0
 }
 
 #[test]
 fn outside_a_budget_a_job_that_asks_for_nothing_changes_nothing() {
-    let goal = holding(vec![hold("h", 1, None, false)]).goal(&gpu(), &at(500), &Policy::default(), true);
+    let goal =
+        holding(vec![hold("h", 1, None, false)]).goal(&gpu(), &at(500), &Policy::default(), true);
     assert_eq!(goal.settings, at(500).settings);
 }
 
 #[test]
 fn no_job_lifts_a_gpu_above_the_site_s_limit() {
-    assert_eq!(limit(&holding(vec![hold("h", 1, Some(650), false)]), 500, true), 500);
-    assert_eq!(limit(&holding(vec![hold("h", 1, Some(400), false)]), 500, true), 400);
+    assert_eq!(
+        limit(&holding(vec![hold("h", 1, Some(650), false)]), 500, true),
+        500
+    );
+    assert_eq!(
+        limit(&holding(vec![hold("h", 1, Some(400), false)]), 500, true),
+        400
+    );
 }
 
 #[test]
 fn a_held_setting_turns_persistence_on_and_a_release_restores_it() {
     let mut record = holding(vec![hold("h", 1, Some(400), false)]);
-    assert_eq!(record.goal(&gpu(), &at(500), &Policy::default(), true).settings.persistence, Some(true));
+    assert_eq!(
+        record
+            .goal(&gpu(), &at(500), &Policy::default(), true)
+            .settings
+            .persistence,
+        Some(true)
+    );
     record.found.insert("a".into(), at(500).settings);
     record.end_holds(EndedBy::Epilog, NOW, |_| true);
     let goal = record.goal(&gpu(), &at(400), &Policy::default(), false);
@@ -71,7 +122,10 @@ fn a_held_setting_turns_persistence_on_and_a_release_restores_it() {
 
 #[test]
 fn options_count_only_on_a_whole_gpu() {
-    assert_eq!(limit(&holding(vec![hold("h", 1, Some(300), true)]), 700, true), 700);
+    assert_eq!(
+        limit(&holding(vec![hold("h", 1, Some(300), true)]), 700, true),
+        700
+    );
 }
 
 #[test]
@@ -82,7 +136,11 @@ fn offline_a_budgeted_gpu_is_only_lowered() {
     assert_eq!(limit(&record, 200, false), 200);
     assert_eq!(limit(&record, 700, false), 600);
     record.open(hold("next", 2, Some(650), false), NOW);
-    assert_eq!(limit(&record, 200, true), 200, "the grant was for another hold");
+    assert_eq!(
+        limit(&record, 200, true),
+        200,
+        "the grant was for another hold"
+    );
     record.end_holds(EndedBy::Epilog, NOW, |_| true);
     assert_eq!(limit(&record, 600, false), 200);
 }
@@ -99,7 +157,10 @@ fn an_older_desired_state_is_never_applied() {
 fn a_repeated_prolog_keeps_its_hold_and_another_job_s_ends_it() {
     let mut record = Record::default();
     record.open(hold("first", 1, Some(400), false), NOW);
-    assert_eq!(record.open(hold("again", 1, Some(400), false), NOW).id.0, "first");
+    assert_eq!(
+        record.open(hold("again", 1, Some(400), false), NOW).id.0,
+        "first"
+    );
     record.open(hold("next", 2, None, true), NOW);
     record.open(hold("beside", 3, None, true), NOW);
     let open: Vec<&str> = record.open_holds().map(|hold| hold.id.0.as_str()).collect();
@@ -111,7 +172,12 @@ fn observe_and_pause_write_nothing() {
     for mode in [Mode::Observe, Mode::Pause] {
         let mut record = holding(vec![hold("h", 1, Some(300), false)]);
         record.desired.mode = mode;
-        assert_eq!(record.goal(&gpu(), &at(700), &Policy::default(), true).settings, at(700).settings);
+        assert_eq!(
+            record
+                .goal(&gpu(), &at(700), &Policy::default(), true)
+                .settings,
+            at(700).settings
+        );
     }
 }
 
@@ -123,6 +189,9 @@ fn the_record_holds_what_was_read_back() {
     record.note_satisfied_holds();
     let held = &record.holds[0];
     assert_eq!(summary::enforced(held).unwrap(), "1 GPU at 700 W");
-    assert_eq!(summary::warnings(held)[1], "GPU 0: NVML failed: no permission");
+    assert_eq!(
+        summary::warnings(held)[1],
+        "GPU 0: NVML failed: no permission"
+    );
     assert!(!held.satisfied);
 }

@@ -32,7 +32,12 @@ pub struct GpuView {
 }
 
 impl GpuView {
-    fn new<'a>(node: &str, gpu: &Gpu, state: &GpuState, holds: impl Iterator<Item = &'a Hold>) -> GpuView {
+    fn new<'a>(
+        node: &str,
+        gpu: &Gpu,
+        state: &GpuState,
+        holds: impl Iterator<Item = &'a Hold>,
+    ) -> GpuView {
         GpuView {
             node: node.to_owned(),
             index: gpu.index,
@@ -41,10 +46,20 @@ impl GpuView {
             limit_w: state.reading.and_then(|reading| reading.enforced_watts()),
             min_w: gpu.range.map(|range| range.min),
             max_w: gpu.range.map(|range| range.max),
-            draw_w: state.reading.and_then(|reading| reading.draw).map(Milliwatts::round_down),
-            enforced_profiles: state.reading.map(|reading| reading.enforced_profiles.names()).unwrap_or_default(),
+            draw_w: state
+                .reading
+                .and_then(|reading| reading.draw)
+                .map(Milliwatts::round_down),
+            enforced_profiles: state
+                .reading
+                .map(|reading| reading.enforced_profiles.names())
+                .unwrap_or_default(),
             group: None,
-            jobs: holders(holds, &gpu.uuid).0.iter().map(|hold| hold.job.id).collect(),
+            jobs: holders(holds, &gpu.uuid)
+                .0
+                .iter()
+                .map(|hold| hold.job.id)
+                .collect(),
             granted_w: None,
             reason: None,
             fault: state.fault.clone(),
@@ -54,7 +69,12 @@ impl GpuView {
     /// A node's GPUs by its own record, where there is no server.
     pub fn of_record(node: &str, record: &Record) -> Vec<GpuView> {
         let view = |gpu: &Gpu| {
-            let state = record.gpus.iter().find(|state| state.uuid == gpu.uuid).cloned().unwrap_or_default();
+            let state = record
+                .gpus
+                .iter()
+                .find(|state| state.uuid == gpu.uuid)
+                .cloned()
+                .unwrap_or_default();
             GpuView::new(node, gpu, &state, record.open_holds())
         };
         record.inventory.gpus.iter().map(view).collect()
@@ -79,12 +99,21 @@ pub struct NodeView {
 
 impl Ledger {
     /// The named nodes, or all, in natural order.
-    pub(super) fn chosen_nodes(&self, names: Option<&[String]>) -> Result<Vec<&NodeEntry>, Refusal> {
+    pub(super) fn chosen_nodes(
+        &self,
+        names: Option<&[String]>,
+    ) -> Result<Vec<&NodeEntry>, Refusal> {
         let mut nodes: Vec<&NodeEntry> = match names {
             None => self.nodes.iter().collect(),
-            Some(names) => names.iter().filter_map(|name| Some(&self.nodes[self.known_node(name).ok()?])).collect(),
+            Some(names) => names
+                .iter()
+                .filter_map(|name| Some(&self.nodes[self.known_node(name).ok()?]))
+                .collect(),
         };
-        if let Some(first) = names.and_then(<[String]>::first).filter(|_| nodes.is_empty()) {
+        if let Some(first) = names
+            .and_then(<[String]>::first)
+            .filter(|_| nodes.is_empty())
+        {
             self.known_node(first)?;
         }
         nodes.sort_by(|a, b| natural_cmp(&a.name, &b.name));
@@ -95,13 +124,27 @@ impl Ledger {
     pub fn gpu_views(&self, names: Option<&[String]>) -> Result<Vec<GpuView>, Refusal> {
         let views = self.chosen_nodes(names)?.into_iter().flat_map(|node| {
             node.gpus.iter().map(move |gpu| {
-                let holder = || node.holds.iter().find(|held| held.hold.gpu(&gpu.info.uuid).is_some()).map(|held| held.group);
-                let group = gpu.live.claim.map(|claim| claim.group).or_else(holder).and_then(|id| self.groups.get(&id));
-                let observed = matches!(gpu.live.standing, crate::ledger::node::Standing::Observed(_));
+                let holder = || {
+                    node.holds
+                        .iter()
+                        .find(|held| held.hold.gpu(&gpu.info.uuid).is_some())
+                        .map(|held| held.group)
+                };
+                let group = gpu
+                    .live
+                    .claim
+                    .map(|claim| claim.group)
+                    .or_else(holder)
+                    .and_then(|id| self.groups.get(&id));
+                let observed = matches!(
+                    gpu.live.standing,
+                    crate::ledger::node::Standing::Observed(_)
+                );
                 GpuView {
                     group: group.map(|group| group.name.clone()),
                     granted_w: gpu.grant,
-                    reason: (gpu.grant.is_some() || observed).then(|| self.cause_of(gpu).to_string()),
+                    reason: (gpu.grant.is_some() || observed)
+                        .then(|| self.cause_of(gpu).to_string()),
                     ..GpuView::new(&node.name, &gpu.info, &gpu.state, node.open_holds())
                 }
             })
@@ -109,7 +152,11 @@ impl Ledger {
         Ok(views.collect())
     }
 
-    pub fn node_views(&self, names: Option<&[String]>, now: Timestamp) -> Result<Vec<NodeView>, Refusal> {
+    pub fn node_views(
+        &self,
+        names: Option<&[String]>,
+        now: Timestamp,
+    ) -> Result<Vec<NodeView>, Refusal> {
         let view = |node: &NodeEntry| NodeView {
             node: node.name.clone(),
             version: node.version.clone(),
@@ -121,7 +168,12 @@ impl Ledger {
             problem: node.problem.clone(),
             inventory: node.driver.clone().map(|driver| Inventory {
                 driver,
-                gpus: node.gpus.iter().map(|gpu| gpu.info.clone()).filter(|gpu| !node.unreadable.contains(&gpu.index)).collect(),
+                gpus: node
+                    .gpus
+                    .iter()
+                    .map(|gpu| gpu.info.clone())
+                    .filter(|gpu| !node.unreadable.contains(&gpu.index))
+                    .collect(),
                 unreadable: node.unreadable.clone(),
                 slurm_order: node.slurm_order.clone(),
             }),
@@ -131,8 +183,17 @@ impl Ledger {
 
     /// A running job's holds, with telemetry that is newer than the history's.
     pub fn open_holds_of(&self, run: GroupId) -> Vec<&Hold> {
-        let nodes = self.groups.get(&run).and_then(|group| group.job()).into_iter().flat_map(|job| &job.nodes);
-        let held = nodes.filter_map(|name| self.known_node(name).ok()).flat_map(|place| &self.nodes[place].holds);
-        held.filter(|held| held.group == run).map(|held| &held.hold).collect()
+        let nodes = self
+            .groups
+            .get(&run)
+            .and_then(|group| group.job())
+            .into_iter()
+            .flat_map(|job| &job.nodes);
+        let held = nodes
+            .filter_map(|name| self.known_node(name).ok())
+            .flat_map(|place| &self.nodes[place].holds);
+        held.filter(|held| held.group == run)
+            .map(|held| &held.hold)
+            .collect()
     }
 }

@@ -35,13 +35,22 @@ pub struct GroupView {
 
 impl Ledger {
     pub fn group_views(&self, only_active: bool) -> Vec<GroupView> {
-        let views = self.groups.values().filter_map(|group| self.group_view(group));
-        views.filter(|view| !only_active || view.activation_status == Phase::Active.name()).collect()
+        let views = self
+            .groups
+            .values()
+            .filter_map(|group| self.group_view(group));
+        views
+            .filter(|view| !only_active || view.activation_status == Phase::Active.name())
+            .collect()
     }
 
     fn group_view(&self, group: &Group) -> Option<GroupView> {
         let (spec, phase, mut nodes): (GroupSpec, Phase, Vec<String>) = match &group.owner {
-            Owner::Admin(admin) => (admin.spec.clone(), admin.phase, admin.members.keys().cloned().collect()),
+            Owner::Admin(admin) => (
+                admin.spec.clone(),
+                admin.phase,
+                admin.members.keys().cloned().collect(),
+            ),
             Owner::Job(job) if job.nodes.is_empty() => return None,
             Owner::Job(job) => {
                 let spec = GroupSpec {
@@ -53,16 +62,32 @@ impl Ledger {
                     prs_enabled: true,
                     dpm_enable: true,
                 };
-                (spec, if job.ending_since.is_some() { Phase::Deactivating } else { Phase::Active }, job.nodes.iter().cloned().collect())
+                (
+                    spec,
+                    if job.ending_since.is_some() {
+                        Phase::Deactivating
+                    } else {
+                        Phase::Active
+                    },
+                    job.nodes.iter().cloned().collect(),
+                )
             }
         };
         nodes.sort_by(|a, b| natural_cmp(a, b));
         let (mut gpus, mut limit_w) = (BTreeMap::<String, Vec<GpuIndex>>::new(), Watts(0));
-        for node in nodes.iter().filter_map(|name| Some(&self.nodes[self.known_node(name).ok()?])) {
+        for node in nodes
+            .iter()
+            .filter_map(|name| Some(&self.nodes[self.known_node(name).ok()?]))
+        {
             for gpu in &node.gpus {
-                let is_held = node.holds.iter().any(|held| held.group == group.id && held.hold.gpu(&gpu.info.uuid).is_some());
+                let is_held = node
+                    .holds
+                    .iter()
+                    .any(|held| held.group == group.id && held.hold.gpu(&gpu.info.uuid).is_some());
                 if is_held || gpu.live.claim.is_some_and(|claim| claim.group == group.id) {
-                    gpus.entry(node.name.clone()).or_default().push(gpu.info.index);
+                    gpus.entry(node.name.clone())
+                        .or_default()
+                        .push(gpu.info.index);
                     limit_w.0 += gpu.configured().unwrap_or_default().0;
                 }
             }

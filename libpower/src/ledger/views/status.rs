@@ -83,77 +83,158 @@ fn by_message(troubles: Vec<(&str, String)>) -> Vec<NodeTrouble> {
     for (node, message) in troubles {
         nodes.entry(message).or_default().push(node);
     }
-    nodes.into_iter().map(|(message, nodes)| NodeTrouble { nodes: fold(nodes), message }).collect()
+    nodes
+        .into_iter()
+        .map(|(message, nodes)| NodeTrouble {
+            nodes: fold(nodes),
+            message,
+        })
+        .collect()
 }
 
 impl Ledger {
     pub(in crate::ledger) fn agent_is_alive(&self, node: &NodeEntry, now: Timestamp) -> bool {
-        node.live.agent_heard.is_some_and(|heard| now.since(heard) < self.timing.silent_after)
+        node.live
+            .agent_heard
+            .is_some_and(|heard| now.since(heard) < self.timing.silent_after)
     }
 
     /// Each node's load by measurement. It is infinite where there is none, which carries up to its domains.
     fn draws(&self, now: Timestamp) -> Vec<f64> {
         let mut draws = self.site.topology.base_loads();
-        for (node, place) in self.nodes.iter().filter_map(|node| Some((node, node.live.place?.index()))) {
-            let measured = node.gpus.iter().map(|gpu| gpu.state.reading?.draw.map(Milliwatts::round_down)).sum::<Option<Watts>>();
-            let measured = measured.filter(|_| self.agent_is_alive(node, now)).map_or(f64::INFINITY, Watts::as_f64);
-            draws[place] = if node.absent { 0.0 } else { draws[place] + measured };
+        for (node, place) in self
+            .nodes
+            .iter()
+            .filter_map(|node| Some((node, node.live.place?.index())))
+        {
+            let measured = node
+                .gpus
+                .iter()
+                .map(|gpu| gpu.state.reading?.draw.map(Milliwatts::round_down))
+                .sum::<Option<Watts>>();
+            let measured = measured
+                .filter(|_| self.agent_is_alive(node, now))
+                .map_or(f64::INFINITY, Watts::as_f64);
+            draws[place] = if node.absent {
+                0.0
+            } else {
+                draws[place] + measured
+            };
         }
         draws
     }
 
     fn domain_views(&self, draws: &[f64]) -> Vec<DomainView> {
         let finite = |watts: f64| watts.is_finite().then_some(watts);
-        let (charged, drawn) = (self.charged_loads(), Loads::new(&self.site.topology, &self.limits, draws));
-        let views = self.site.topology.domains().iter().zip((0..).map(DomainId)).map(|(domain, id)| DomainView {
-            name: domain.name.clone(),
-            limit_w: finite(self.limits[id.index()]),
-            rated_w: domain.limit_w,
-            charge_w: round_up(charged.load(id)),
-            draw_w: finite(drawn.load(id)).map(round_up),
-            headroom_w: finite(charged.headroom(id)).map(round_down),
-        });
+        let (charged, drawn) = (
+            self.charged_loads(),
+            Loads::new(&self.site.topology, &self.limits, draws),
+        );
+        let views = self
+            .site
+            .topology
+            .domains()
+            .iter()
+            .zip((0..).map(DomainId))
+            .map(|(domain, id)| DomainView {
+                name: domain.name.clone(),
+                limit_w: finite(self.limits[id.index()]),
+                rated_w: domain.limit_w,
+                charge_w: round_up(charged.load(id)),
+                draw_w: finite(drawn.load(id)).map(round_up),
+                headroom_w: finite(charged.headroom(id)).map(round_down),
+            });
         views.collect()
     }
 
     pub fn topology_view(&self, now: Timestamp) -> TopologyView {
         let draws = self.draws(now);
         let charges = self.node_loads(|_, gpu| gpu.charge).watts;
-        let floor = |gpu: &GpuEntry| gpu.info.range.map_or(gpu.charge, |range| self.policy.default_bundle().aim(&gpu.info.model, range, None).floor);
-        let nodes = self.site.topology.nodes().iter().enumerate().map(|(at, described)| {
-            let node = self.known_node(&described.name).ok().map(|place| &self.nodes[place]).filter(|node| node.driver.is_some());
-            NodeCharge {
-                name: described.name.clone(),
-                charge_w: round_up(charges[at]),
-                draw_w: draws[at].is_finite().then_some(draws[at]),
-                gpu_floors_w: node.map(|node| node.gpus.iter().map(floor).sum::<Watts>().as_f64()),
-            }
-        });
-        TopologyView { topology: self.site.topology.clone(), domains: self.domain_views(&draws), nodes: nodes.collect() }
+        let floor = |gpu: &GpuEntry| {
+            gpu.info.range.map_or(gpu.charge, |range| {
+                self.policy
+                    .default_bundle()
+                    .aim(&gpu.info.model, range, None)
+                    .floor
+            })
+        };
+        let nodes = self
+            .site
+            .topology
+            .nodes()
+            .iter()
+            .enumerate()
+            .map(|(at, described)| {
+                let node = self
+                    .known_node(&described.name)
+                    .ok()
+                    .map(|place| &self.nodes[place])
+                    .filter(|node| node.driver.is_some());
+                NodeCharge {
+                    name: described.name.clone(),
+                    charge_w: round_up(charges[at]),
+                    draw_w: draws[at].is_finite().then_some(draws[at]),
+                    gpu_floors_w: node
+                        .map(|node| node.gpus.iter().map(floor).sum::<Watts>().as_f64()),
+                }
+            });
+        TopologyView {
+            topology: self.site.topology.clone(),
+            domains: self.domain_views(&draws),
+            nodes: nodes.collect(),
+        }
     }
 
     pub fn status(&self, now: Timestamp) -> StatusView {
         let mut domains = self.domain_views(&self.draws(now));
         domains.retain(|domain| domain.limit_w.is_some());
-        let spare = |domain: &DomainView| domain.headroom_w.unwrap_or_default() / domain.limit_w.unwrap_or_default().max(1.0);
+        let spare = |domain: &DomainView| {
+            domain.headroom_w.unwrap_or_default() / domain.limit_w.unwrap_or_default().max(1.0)
+        };
         domains.sort_by(|a, b| spare(a).total_cmp(&spare(b)));
-        let over_limit: Vec<DomainView> = domains.iter().filter(|domain| domain.headroom_w < Some(0.0)).cloned().collect();
+        let over_limit: Vec<DomainView> = domains
+            .iter()
+            .filter(|domain| domain.headroom_w < Some(0.0))
+            .cloned()
+            .collect();
 
         let mut node_modes: BTreeMap<String, Vec<&str>> = BTreeMap::new();
-        for (node, mode) in self.nodes.iter().filter_map(|node| Some((node, node.mode.filter(|mode| *mode != self.site.mode)?))) {
-            node_modes.entry(mode.to_string()).or_default().push(&node.name);
+        for (node, mode) in self
+            .nodes
+            .iter()
+            .filter_map(|node| Some((node, node.mode.filter(|mode| *mode != self.site.mode)?)))
+        {
+            node_modes
+                .entry(mode.to_string())
+                .or_default()
+                .push(&node.name);
         }
         let (starved, throttled) = self.short_groups();
         let (silent, faults) = (self.silent_nodes(now), self.faulty_nodes());
-        let gpus = || self.nodes.iter().filter(|node| !node.absent).flat_map(|node| &node.gpus);
+        let gpus = || {
+            self.nodes
+                .iter()
+                .filter(|node| !node.absent)
+                .flat_map(|node| &node.gpus)
+        };
         StatusView {
-            healthy: over_limit.is_empty() && starved.is_empty() && silent.is_empty() && faults.is_empty(),
+            healthy: over_limit.is_empty()
+                && starved.is_empty()
+                && silent.is_empty()
+                && faults.is_empty(),
             mode: self.site.mode,
-            node_modes: node_modes.into_iter().map(|(mode, nodes)| (mode, fold(nodes))).collect(),
+            node_modes: node_modes
+                .into_iter()
+                .map(|(mode, nodes)| (mode, fold(nodes)))
+                .collect(),
             nodes: self.nodes.iter().filter(|node| !node.absent).count(),
             gpus: gpus().count(),
             gpus_in_use: gpus().filter(|gpu| gpu.live.claim.is_some()).count(),
-            groups: self.groups.values().filter(|group| group.job().is_none_or(|job| !job.nodes.is_empty())).count(),
+            groups: self
+                .groups
+                .values()
+                .filter(|group| group.job().is_none_or(|job| !job.nodes.is_empty()))
+                .count(),
             domains,
             over_limit,
             cuts: self.site.cuts.clone(),
@@ -168,45 +249,95 @@ impl Ledger {
     fn short_groups(&self) -> (Vec<GroupTrouble>, Vec<GroupTrouble>) {
         let mut short = BTreeMap::new();
         for gpu in self.nodes.iter().flat_map(|node| &node.gpus) {
-            let Some((claim, grant)) = gpu.live.claim.zip(gpu.grant).filter(|(claim, grant)| *grant < claim.target) else { continue };
-            let Some(group) = self.groups.get(&claim.group) else { continue };
+            let Some((claim, grant)) = gpu
+                .live
+                .claim
+                .zip(gpu.grant)
+                .filter(|(claim, grant)| *grant < claim.target)
+            else {
+                continue;
+            };
+            let Some(group) = self.groups.get(&claim.group) else {
+                continue;
+            };
             let (is_starved, trouble) = short.entry(claim.group).or_insert_with(|| {
-                (false, GroupTrouble { group: group.name.clone(), gpus: 0, granted_w: Watts(0), target_w: Watts(0), reason: self.cause_of(gpu).to_string() })
+                (
+                    false,
+                    GroupTrouble {
+                        group: group.name.clone(),
+                        gpus: 0,
+                        granted_w: Watts(0),
+                        target_w: Watts(0),
+                        reason: self.cause_of(gpu).to_string(),
+                    },
+                )
             });
             *is_starved |= grant < claim.floor && gpu.live.standing != Standing::Waiting;
             trouble.gpus += 1;
             trouble.granted_w.0 += grant.0;
             trouble.target_w.0 += claim.target.0;
         }
-        let pick = |wanted: bool| short.values().filter(|(is_starved, _)| *is_starved == wanted).map(|(_, trouble)| trouble.clone()).collect();
+        let pick = |wanted: bool| {
+            short
+                .values()
+                .filter(|(is_starved, _)| *is_starved == wanted)
+                .map(|(_, trouble)| trouble.clone())
+                .collect()
+        };
         (pick(true), pick(false))
     }
 
     fn silent_nodes(&self, now: Timestamp) -> Vec<NodeTrouble> {
         let unknown = BTreeSet::from_iter(self.node_loads(|_, gpu| gpu.charge).unknown);
         let needs_agent = |node: &&NodeEntry| node.live.place.is_some() || node.has_agent;
-        let silent = self.nodes.iter().filter(needs_agent).filter(|node| !node.absent && !self.agent_is_alive(node, now));
+        let silent = self
+            .nodes
+            .iter()
+            .filter(needs_agent)
+            .filter(|node| !node.absent && !self.agent_is_alive(node, now));
         let explain = |node: &NodeEntry| match node.live.place {
             None => "the agent has stopped reporting",
             Some(place) if unknown.contains(&place) => {
                 "never reported and has no max_load, so nothing under its domains rises; start `gpupower-hook agent`, set max_load, or run `gpupower node forget`"
             }
-            Some(_) if node.driver.is_none() => "never reported, and is charged its maximum load; start `gpupower-hook agent`",
-            Some(_) => "no agent is reporting, so it keeps its last charge; start `gpupower-hook agent`, or run `gpupower node forget` if it is gone",
+            Some(_) if node.driver.is_none() => {
+                "never reported, and is charged its maximum load; start `gpupower-hook agent`"
+            }
+            Some(_) => {
+                "no agent is reporting, so it keeps its last charge; start `gpupower-hook agent`, or run `gpupower node forget` if it is gone"
+            }
         };
-        by_message(silent.map(|node| (node.name.as_str(), explain(node).to_owned())).collect())
+        by_message(
+            silent
+                .map(|node| (node.name.as_str(), explain(node).to_owned()))
+                .collect(),
+        )
     }
 
     fn faulty_nodes(&self) -> Vec<NodeTrouble> {
         let mut faults = Vec::new();
         for node in self.nodes.iter().filter(|node| !node.absent) {
-            let lost = node.unreadable.iter().map(|index| format!("GPU {index} cannot be opened; it may have fallen off the bus"));
-            let of_gpus = node.gpus.iter().filter_map(|gpu| {
-                let late = gpu.live.overdue.then(|| "missed its deadline to lower, and counts as fixed load".to_owned());
-                let troubles: Vec<String> = gpu.state.fault.clone().into_iter().chain(late).collect();
-                (!troubles.is_empty()).then(|| format!("GPU {}: {}", gpu.info.index, troubles.join("; ")))
+            let lost = node.unreadable.iter().map(|index| {
+                format!("GPU {index} cannot be opened; it may have fallen off the bus")
             });
-            faults.extend(node.problem.clone().into_iter().chain(lost).chain(of_gpus).map(|message| (node.name.as_str(), message)));
+            let of_gpus = node.gpus.iter().filter_map(|gpu| {
+                let late = gpu
+                    .live
+                    .overdue
+                    .then(|| "missed its deadline to lower, and counts as fixed load".to_owned());
+                let troubles: Vec<String> =
+                    gpu.state.fault.clone().into_iter().chain(late).collect();
+                (!troubles.is_empty())
+                    .then(|| format!("GPU {}: {}", gpu.info.index, troubles.join("; ")))
+            });
+            faults.extend(
+                node.problem
+                    .clone()
+                    .into_iter()
+                    .chain(lost)
+                    .chain(of_gpus)
+                    .map(|message| (node.name.as_str(), message)),
+            );
         }
         by_message(faults)
     }

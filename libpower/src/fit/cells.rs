@@ -1,6 +1,6 @@
 //! Gathers GPUs into the units that rise together.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
 use super::Demand;
 use crate::topology::grid::Grid;
@@ -28,57 +28,75 @@ impl Risers {
     }
 }
 
-/// One riser per group, and the position of each GPU's cell among all cells.
+/// Ends a chain of GPUs.
+const END: u32 = u32::MAX;
+
+/// The groups as risers, and the position of each GPU's cell among all cells.
+///
+/// Groups of one rank that lie wholly on the same tap cannot part ways, so they share a riser.
 pub(super) fn of_groups(grid: &Grid, gpus: &[Demand]) -> (Risers, Vec<u32>) {
-    let (mut ranked, mut numbers) = number_groups(gpus);
-    let numbered = numbers.iter().zip(0u32..);
-    let members = Lists::by_key(ranked.len(), numbered.map(|(n, gpu)| (*n as usize, gpu)));
-    ranked.sort_by_key(|(rank, _)| *rank);
+    // Each link is replaced by its GPU's cell as it is followed.
+    let (mut heads, mut links) = chain_groups(gpus);
+    heads.sort_by_key(|head| gpus[*head as usize].rank);
 
     let mut risers = Risers::default();
     let mut cells: Vec<Cell> = Vec::new();
     // By tap: its place in `cells`, if the cell there agrees. Left over from earlier groups otherwise.
     let mut places = vec![0; grid.tap_count()];
-    for (rank, group) in ranked {
-        let first_cell = risers.cells.items().len();
-        for &member in &members[group as usize] {
-            let gpu = &gpus[member as usize];
+    // By tap: the last rank that had a group wholly on it, and that group's cell.
+    let mut shared: Vec<Option<(u64, usize)>> = vec![None; grid.tap_count()];
+    let mut members = Vec::new();
+    for head in heads {
+        let mut next = head;
+        while next != END {
+            let gpu = &gpus[next as usize];
             let tap = grid.tap_of(gpu.node);
             if cells.get(places[tap]).is_none_or(|cell| cell.tap != tap) {
                 places[tap] = cells.len();
                 cells.push(Cell { tap, gap: 0.0 });
             }
             cells[places[tap]].gap += f64::from(gpu.gap());
-            numbers[member as usize] = (first_cell + places[tap]) as u32;
+            members.push((next as usize, places[tap]));
+            next = links[next as usize];
         }
-        risers.push(rank, cells.drain(..));
+        let (rank, new_cell) = (gpus[head as usize].rank, risers.cells.items().len());
+        let first_cell = match cells[..] {
+            [only] => match &mut shared[only.tap] {
+                Some((shared_rank, cell)) if *shared_rank == rank => *cell,
+                other => other.insert((rank, new_cell)).1,
+            },
+            _ => new_cell,
+        };
+        if first_cell == new_cell {
+            risers.push(rank, cells.iter().copied());
+        } else {
+            risers.cells.items_mut()[first_cell].gap += cells[0].gap;
+        }
+        cells.clear();
+        for (gpu, place) in members.drain(..) {
+            links[gpu] = (first_cell + place) as u32;
+        }
     }
-    (risers, numbers)
+    (risers, links)
 }
 
-/// Numbers the distinct pairs of group and rank. Gives each number with its rank, and each GPU's number.
-fn number_groups(gpus: &[Demand]) -> (Vec<(u64, u32)>, Vec<u32>) {
-    let mut ranked: Vec<(u64, u32)> = Vec::new();
-    let mut by_group: Vec<Option<u32>> = Vec::new();
-    let mut further_ranks = HashMap::new();
-    let new_number = |ranked: &mut Vec<(u64, u32)>, rank| {
-        let number = ranked.len() as u32;
-        ranked.push((rank, number));
-        number
-    };
-    let number = |gpu: &Demand| {
+/// Chains the GPUs of each pair of group and rank. Gives each chain's first GPU, and each GPU's next.
+fn chain_groups(gpus: &[Demand]) -> (Vec<u32>, Vec<u32>) {
+    let mut heads: Vec<u32> = Vec::new();
+    let mut at_other_ranks = BTreeMap::new();
+    let link = |(index, gpu): (usize, &Demand)| {
         let group = gpu.group as usize;
-        if group >= by_group.len() {
-            by_group.resize(group + 1, None);
+        if group >= heads.len() {
+            heads.resize(2 * group + 1, END);
         }
-        let first = *by_group[group].get_or_insert_with(|| new_number(&mut ranked, gpu.rank));
-        if ranked[first as usize].0 == gpu.rank {
-            return first;
-        }
-        *further_ranks
-            .entry((gpu.group, gpu.rank))
-            .or_insert_with(|| new_number(&mut ranked, gpu.rank))
+        let head = match &mut heads[group] {
+            head if *head == END || gpus[*head as usize].rank == gpu.rank => head,
+            _ => at_other_ranks.entry((group, gpu.rank)).or_insert(END),
+        };
+        std::mem::replace(head, index as u32)
     };
-    let numbers = gpus.iter().map(number).collect();
-    (ranked, numbers)
+    let links = gpus.iter().enumerate().map(link).collect();
+    heads.retain(|head| *head != END);
+    heads.extend(at_other_ranks.into_values());
+    (heads, links)
 }

@@ -49,12 +49,12 @@ pub struct NodeDescription {
 }
 
 impl From<Topology> for Description {
-    fn from(topology: Topology) -> Description {
+    fn from(Topology { wiring, .. }: Topology) -> Description {
         let names = |ids: &[DomainId]| {
-            let name = |id: &DomainId| topology.domains[id.index()].name.clone();
+            let name = |id: &DomainId| wiring.domains[id.index()].name.clone();
             ids.iter().map(name).collect()
         };
-        let domains = topology.domains.iter().map(|domain| DomainDescription {
+        let domains = wiring.domains.iter().map(|domain| DomainDescription {
             name: domain.name.clone(),
             limit_w: domain.limit_w,
             efficiency: domain.efficiency,
@@ -63,7 +63,7 @@ impl From<Topology> for Description {
             redundant: domain.redundant,
             feed: domain.feed.clone(),
         });
-        let nodes = topology.nodes.into_iter().map(|node| NodeDescription {
+        let nodes = wiring.nodes.into_iter().map(|node| NodeDescription {
             parents: names(&node.parents),
             name: node.name,
             base_w: node.base_w,

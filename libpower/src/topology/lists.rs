@@ -1,6 +1,6 @@
 //! Many short lists in one allocation.
 
-use std::ops::{Index, Range};
+use std::ops::Index;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Lists<T> {
@@ -52,9 +52,8 @@ impl<T> Lists<T> {
         &self.items
     }
 
-    /// Where a list lies in [`Lists::items`].
-    pub fn range(&self, list: usize) -> Range<usize> {
-        self.bounds[list] as usize..self.bounds[list + 1] as usize
+    pub fn items_mut(&mut self) -> &mut [T] {
+        &mut self.items
     }
 
     /// Every item with the number of its list.
@@ -67,6 +66,6 @@ impl<T> Index<usize> for Lists<T> {
     type Output = [T];
 
     fn index(&self, list: usize) -> &[T] {
-        &self.items[self.range(list)]
+        &self.items[self.bounds[list] as usize..self.bounds[list + 1] as usize]
     }
 }

@@ -8,9 +8,8 @@ pub(crate) mod grid;
 pub(crate) mod lists;
 mod loads;
 pub(crate) mod sum;
-mod validate;
+mod wiring;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -19,6 +18,7 @@ pub use description::{Description, DomainDescription, NodeDescription};
 pub use fault::{Fault, Faults, Item, Problem};
 pub(crate) use loads::tolerance;
 pub use loads::{Excess, Loads, round_down, round_up};
+pub use wiring::Wiring;
 
 use grid::Grid;
 
@@ -77,39 +77,36 @@ pub struct Node {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(try_from = "Description", into = "Description")]
 pub struct Topology {
-    domains: Vec<Domain>,
-    nodes: Vec<Node>,
-    domain_ids: HashMap<String, DomainId>,
-    node_ids: HashMap<String, NodeId>,
+    wiring: Wiring,
     grid: Arc<Grid>,
 }
 
 impl Topology {
     pub fn domains(&self) -> &[Domain] {
-        &self.domains
+        &self.wiring.domains
     }
 
     pub fn nodes(&self) -> &[Node] {
-        &self.nodes
+        &self.wiring.nodes
     }
 
     pub fn domain_id(&self, name: &str) -> Option<DomainId> {
-        self.domain_ids.get(name).copied()
+        self.wiring.domain_ids.get(name).copied()
     }
 
     pub fn node_id(&self, name: &str) -> Option<NodeId> {
-        self.node_ids.get(name).copied()
+        self.wiring.node_id(name)
     }
 
     /// Each domain's limit; infinity where it has none.
     pub fn limits(&self) -> Vec<f64> {
         let limit = |domain: &Domain| domain.limit_w.unwrap_or(f64::INFINITY);
-        self.domains.iter().map(limit).collect()
+        self.domains().iter().map(limit).collect()
     }
 
     /// Each node's base load.
     pub fn base_loads(&self) -> Vec<f64> {
-        self.nodes.iter().map(|node| node.base_w).collect()
+        self.nodes().iter().map(|node| node.base_w).collect()
     }
 
     /// Every domain above a node, children before their parents.
@@ -127,8 +124,31 @@ impl Topology {
     }
 }
 
+impl TryFrom<Wiring> for Topology {
+    type Error = Faults;
+
+    fn try_from(wiring: Wiring) -> Result<Topology, Faults> {
+        let grid = Grid::new(&wiring.domains, &wiring.nodes, &wiring.depths).map_err(|domain| {
+            Faults(vec![Fault {
+                item: Item::Domain(domain.index()),
+                problem: Problem::TooLarge,
+            }])
+        })?;
+        let grid = Arc::new(grid);
+        Ok(Topology { wiring, grid })
+    }
+}
+
+impl TryFrom<Description> for Topology {
+    type Error = Faults;
+
+    fn try_from(description: Description) -> Result<Topology, Faults> {
+        Wiring::try_from(description)?.try_into()
+    }
+}
+
 impl PartialEq for Topology {
     fn eq(&self, other: &Topology) -> bool {
-        self.domains == other.domains && self.nodes == other.nodes
+        self.domains() == other.domains() && self.nodes() == other.nodes()
     }
 }

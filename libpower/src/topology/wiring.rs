@@ -1,21 +1,36 @@
-//! From a description to a topology, or to all of its faults.
+//! Checks a description and turns its names into ids.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::sync::Arc;
 
-use super::grid::Grid;
 use super::{
     Description, Domain, DomainDescription, DomainId, Fault, Faults, Item, Node, NodeDescription,
-    NodeId, Problem, Topology,
+    NodeId, Problem,
 };
 
 const MOST_WATTS: f64 = 1e12;
 
-impl TryFrom<Description> for Topology {
+/// A description that has no faults, with ids for names. A [`super::Topology`] adds the arithmetic.
+#[derive(Clone, Debug, Default)]
+pub struct Wiring {
+    pub(super) domains: Vec<Domain>,
+    pub(super) nodes: Vec<Node>,
+    pub(super) domain_ids: HashMap<String, DomainId>,
+    node_ids: HashMap<String, NodeId>,
+    /// By domain: its longest way up to a root.
+    pub(super) depths: Vec<u32>,
+}
+
+impl Wiring {
+    pub fn node_id(&self, name: &str) -> Option<NodeId> {
+        self.node_ids.get(name).copied()
+    }
+}
+
+impl TryFrom<Description> for Wiring {
     type Error = Faults;
 
-    fn try_from(description: Description) -> Result<Topology, Faults> {
+    fn try_from(description: Description) -> Result<Wiring, Faults> {
         let mut check = Check::default();
         let names = description.domains.iter().map(|domain| &domain.name);
         check.domain_ids = check.index(names, Item::Domain, DomainId, DomainId::index);
@@ -33,18 +48,12 @@ impl TryFrom<Description> for Topology {
             check.faults.sort_by_key(|fault| fault.item);
             return Err(Faults(check.faults));
         }
-        let grid = Grid::new(&domains, &nodes, &depths).map_err(|domain| {
-            Faults(vec![Fault {
-                item: Item::Domain(domain.index()),
-                problem: Problem::TooLarge,
-            }])
-        })?;
-        Ok(Topology {
+        Ok(Wiring {
             domains,
             nodes,
             domain_ids: check.domain_ids,
             node_ids,
-            grid: Arc::new(grid),
+            depths,
         })
     }
 }
@@ -53,8 +62,6 @@ impl TryFrom<Description> for Topology {
 struct Check {
     domain_ids: HashMap<String, DomainId>,
     faults: Vec<Fault>,
-    /// The last parents that were found good. Neighbours mostly have the same.
-    known_parents: (Vec<String>, Vec<DomainId>),
 }
 
 impl Check {
@@ -129,9 +136,6 @@ impl Check {
 
     /// The parents' ids, sorted.
     fn parents(&mut self, item: Item, names: Vec<String>) -> Vec<DomainId> {
-        if names == self.known_parents.0 {
-            return self.known_parents.1.clone();
-        }
         let mut ids = Vec::with_capacity(names.len());
         for name in &names {
             match self
@@ -143,9 +147,6 @@ impl Check {
                 Some(_) => self.report(item, Problem::RepeatedParent(name.clone())),
                 None => self.report(item, Problem::UnknownParent(name.clone())),
             }
-        }
-        if ids.len() == names.len() {
-            self.known_parents = (names, ids.clone());
         }
         ids
     }

@@ -2,7 +2,10 @@
 
 #![forbid(unsafe_code)]
 
+mod fit;
 mod outcome;
+mod table;
+mod topology;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -48,10 +51,19 @@ impl Global {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    /// Fit GPU limits into a topology: a what-if that needs no server
+    Fit(fit::FitArgs),
+    /// Check and show the power topology
+    #[command(subcommand)]
+    Topology(topology::TopologyCommand),
+}
 
 fn run(Cli { global, command }: Cli) -> Result<Outcome, outcome::Failure> {
-    match command {}
+    match command {
+        Command::Fit(args) => fit::run(args, global.wants_json()),
+        Command::Topology(command) => topology::run(command, global.config.as_deref()),
+    }
 }
 
 fn main() -> ExitCode {

@@ -1,0 +1,36 @@
+//! Text in aligned columns.
+
+/// A longer cell pushes its own line's later cells aside rather than everyone's.
+const WIDEST: usize = 60;
+
+/// Columns whose cells are all numbers or watts are aligned to the right.
+pub fn table<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
+    let rows = Vec::from_iter(std::iter::once(header.map(str::to_owned)).chain(rows));
+    let is_figure = |cell: &str| {
+        let number = cell.trim_end_matches(" W");
+        number
+            .chars()
+            .all(|c| c.is_ascii_digit() || "-.".contains(c))
+    };
+    let columns: [(usize, bool); N] = std::array::from_fn(|column| {
+        let widths = rows.iter().map(|row| row[column].chars().count());
+        let width = widths.filter(|width| *width <= WIDEST).max().unwrap_or(0);
+        (width, rows[1..].iter().all(|row| is_figure(&row[column])))
+    });
+    let mut text = String::new();
+    for row in &rows {
+        for (cell, (width, to_right)) in row.iter().zip(columns) {
+            text += &if to_right {
+                format!("{cell:>width$}  ")
+            } else {
+                format!("{cell:width$}  ")
+            };
+        }
+        text.truncate(text.trim_end_matches(' ').len());
+        text.push('\n');
+    }
+    text
+}

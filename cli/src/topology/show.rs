@@ -1,0 +1,63 @@
+//! `gpupower topology show`.
+
+use std::path::Path;
+
+use host::topology::TopologyError;
+use libpower::topology::{DomainId, Loads, Topology, round_down, round_up};
+use serde_json::{Value, json};
+
+use super::floors;
+use super::tree::{self, DomainFigures, NodeFigures};
+use crate::outcome::{Failure, Outcome};
+
+/// Shows a file with every node charged its base load and the floors that the file tells.
+pub fn file(path: &Path, devices: Option<&Path>) -> Result<Outcome, Failure> {
+    let file = host::topology::read(path, devices).map_err(|error| match error {
+        TopologyError::Faults(_) => Failure::Refused(error.to_string()),
+        _ => Failure::bad_input(error),
+    })?;
+    let topology = &file.topology;
+    let charges = floors::least_loads(topology, &floors::from_specs(&file));
+    let limits = topology.limits();
+    let loads = Loads::new(topology, &limits, &charges);
+    let domains: Vec<DomainFigures> = ((0..).map(DomainId).zip(limits))
+        .map(|(id, limit)| DomainFigures {
+            limit,
+            charge: loads.load(id),
+            draw: None,
+            headroom: loads.headroom(id),
+        })
+        .collect();
+    let node = |charge| NodeFigures { charge, draw: None };
+    let nodes: Vec<NodeFigures> = charges.into_iter().map(node).collect();
+    Ok(outcome(topology, &domains, &nodes))
+}
+
+/// The figures are indexed as the topology's domains and nodes are.
+pub fn outcome(topology: &Topology, domains: &[DomainFigures], nodes: &[NodeFigures]) -> Outcome {
+    let whole = |watts: f64| watts.is_finite().then_some(watts as i64);
+    let names = |ids: &[DomainId]| -> Value {
+        let name = |id: &DomainId| topology.domains()[id.index()].name.as_str();
+        ids.iter().map(name).collect()
+    };
+    let json = json!({
+        "domains": Value::from_iter(topology.domains().iter().zip(domains).map(|(domain, figures)| json!({
+            "name": domain.name,
+            "parents": names(&domain.parents),
+            "efficiency": domain.efficiency,
+            "redundant": domain.redundant,
+            "feed": domain.feed,
+            "limit_w": whole(round_down(figures.limit)),
+            "charge_w": whole(round_up(figures.charge)),
+            "draw_w": figures.draw.map(round_up).and_then(whole),
+            "headroom_w": whole(round_down(figures.headroom)),
+        }))),
+        "nodes": Value::from_iter(topology.nodes().iter().zip(nodes).map(|(node, figures)| json!({
+            "name": node.name,
+            "parents": names(&node.parents),
+            "charge_w": whole(round_up(figures.charge)),
+            "draw_w": figures.draw.map(round_up).and_then(whole),
+        }))),
+    });
+    Outcome::new(&json, tree::draw(topology, domains, nodes))
+}

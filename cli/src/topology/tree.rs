@@ -1,0 +1,219 @@
+//! Draws a topology as a tree with its figures.
+//!
+//! Whatever has several parents is drawn once, beneath the last of them. Nodes with the same parents share
+//! a line, and so do domains that differ only in name.
+
+use std::collections::{BTreeMap, HashMap};
+
+use libpower::hostlist;
+use libpower::topology::{DomainId, Topology, round_down, round_up};
+
+use crate::table::table;
+
+/// Deeper levels are not indented further.
+const DEEPEST_INDENT: usize = 24;
+
+/// Watts. An infinite limit or headroom is none, and an infinite charge is unknown.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct DomainFigures {
+    pub limit: f64,
+    pub charge: f64,
+    pub draw: Option<f64>,
+    pub headroom: f64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct NodeFigures {
+    pub charge: f64,
+    pub draw: Option<f64>,
+}
+
+/// Everything that has one set of parents.
+#[derive(Default)]
+struct Siblings<'a> {
+    parents: &'a [DomainId],
+    domains: Vec<usize>,
+    nodes: Vec<usize>,
+}
+
+/// One line of the tree.
+enum Branch {
+    Domains(Vec<usize>),
+    /// The nodes of these siblings.
+    Nodes(usize),
+}
+
+struct Tree<'a> {
+    topology: &'a Topology,
+    domains: &'a [DomainFigures],
+    nodes: &'a [NodeFigures],
+    /// The first are those with no parents.
+    siblings: Vec<Siblings<'a>>,
+    /// By domain: the siblings that it supplies.
+    children: Vec<Vec<usize>>,
+}
+
+/// The figures are indexed as the topology's domains and nodes are.
+pub fn draw(topology: &Topology, domains: &[DomainFigures], nodes: &[NodeFigures]) -> String {
+    let rows = Tree::new(topology, domains, nodes).rows();
+    table(["", "LIMIT", "CHARGE", "DRAW", "HEADROOM", ""], rows)
+}
+
+impl<'a> Tree<'a> {
+    fn new(topology: &'a Topology, domains: &'a [DomainFigures], nodes: &'a [NodeFigures]) -> Self {
+        let mut by_parents = BTreeMap::from([(&[][..], Siblings::default())]);
+        for (index, domain) in topology.domains().iter().enumerate() {
+            by_parents
+                .entry(&domain.parents)
+                .or_default()
+                .domains
+                .push(index);
+        }
+        for (index, node) in topology.nodes().iter().enumerate() {
+            by_parents
+                .entry(&node.parents)
+                .or_default()
+                .nodes
+                .push(index);
+        }
+        let mut children = vec![Vec::new(); topology.domains().len()];
+        let mut siblings = Vec::new();
+        for (parents, members) in by_parents {
+            for parent in parents {
+                children[parent.index()].push(siblings.len());
+            }
+            siblings.push(Siblings { parents, ..members });
+        }
+        Tree {
+            topology,
+            domains,
+            nodes,
+            siblings,
+            children,
+        }
+    }
+
+    fn rows(&self) -> Vec<[String; 6]> {
+        let mut rows = Vec::new();
+        let mut undrawn_parents: Vec<usize> =
+            self.siblings.iter().map(|s| s.parents.len()).collect();
+        // For each level: its indent, and the branches still to draw.
+        let mut levels = vec![(String::new(), self.branches(&[0]).into_iter())];
+        while let depth @ 1.. = levels.len() {
+            let (indent, branches) = &mut levels[depth - 1];
+            let Some(branch) = branches.next() else {
+                levels.pop();
+                continue;
+            };
+            let (joint, trunk) = match (depth, branches.len()) {
+                (1, _) => ("", ""),
+                (_, 0) => ("└─ ", "   "),
+                _ => ("├─ ", "│  "),
+            };
+            let mut row = self.row(&branch);
+            row[0].insert_str(0, &format!("{indent}{joint}"));
+            rows.push(row);
+            if let Branch::Domains(domains) = branch {
+                let mut ready = Vec::new();
+                for &siblings in domains.iter().flat_map(|domain| &self.children[*domain]) {
+                    undrawn_parents[siblings] -= 1;
+                    if undrawn_parents[siblings] == 0 {
+                        ready.push(siblings);
+                    }
+                }
+                let indent = format!(
+                    "{indent}{}",
+                    if depth < DEEPEST_INDENT { trunk } else { "" }
+                );
+                levels.push((indent, self.branches(&ready).into_iter()));
+            }
+        }
+        rows
+    }
+
+    fn branches(&self, ready: &[usize]) -> Vec<Branch> {
+        let mut branches = Vec::new();
+        for &index in ready {
+            let mut alike = HashMap::new();
+            let mut lines: Vec<Vec<usize>> = Vec::new();
+            for &domain in &self.siblings[index].domains {
+                let [_, rest @ ..] = self.domain_row(&[domain]);
+                let line = *alike
+                    .entry((&self.children[domain], rest))
+                    .or_insert(lines.len());
+                lines.resize(lines.len().max(line + 1), Vec::new());
+                lines[line].push(domain);
+            }
+            branches.extend(lines.into_iter().map(Branch::Domains));
+            if !self.siblings[index].nodes.is_empty() {
+                branches.push(Branch::Nodes(index));
+            }
+        }
+        branches
+    }
+
+    fn row(&self, branch: &Branch) -> [String; 6] {
+        match branch {
+            Branch::Domains(alike) => self.domain_row(alike),
+            Branch::Nodes(siblings) => self.node_row(&self.siblings[*siblings]),
+        }
+    }
+
+    fn domain_row(&self, alike: &[usize]) -> [String; 6] {
+        let (domain, figures) = (&self.topology.domains()[alike[0]], self.domains[alike[0]]);
+        let notes = [
+            (figures.headroom < 0.0).then(|| "OVER ITS LIMIT".to_owned()),
+            (alike.len() > 1).then(|| format!("each of {}", alike.len())),
+            (domain.efficiency < 1.0).then(|| format!("efficiency {}", domain.efficiency)),
+            domain.redundant.then(|| "redundant".to_owned()),
+            domain.feed.as_ref().map(|feed| format!("feed {feed}")),
+            self.shared(&domain.parents),
+        ];
+        [
+            self.domain_names(alike.iter().copied()),
+            watts(Some(round_down(figures.limit))),
+            watts(Some(round_up(figures.charge))),
+            watts(figures.draw.map(round_up)),
+            watts(Some(round_down(figures.headroom))),
+            join(notes),
+        ]
+    }
+
+    fn node_row(&self, Siblings { parents, nodes, .. }: &Siblings) -> [String; 6] {
+        let name = |node: &usize| &self.topology.nodes()[*node].name;
+        let figures = nodes.iter().map(|node| self.nodes[*node]);
+        let draws: Vec<f64> = figures.clone().filter_map(|node| node.draw).collect();
+        let notes = [
+            (nodes.len() > 1).then(|| format!("{} nodes", nodes.len())),
+            ((1..nodes.len()).contains(&draws.len())).then(|| format!("draw of {}", draws.len())),
+            parents.is_empty().then(|| "in no domain".to_owned()),
+            self.shared(parents),
+        ];
+        [
+            hostlist::fold(nodes.iter().map(name)),
+            String::new(),
+            watts(Some(round_up(figures.map(|node| node.charge).sum()))),
+            watts(draws.into_iter().reduce(|a, b| a + b).map(round_up)),
+            String::new(),
+            join(notes),
+        ]
+    }
+
+    fn shared(&self, parents: &[DomainId]) -> Option<String> {
+        let names = || self.domain_names(parents.iter().map(|parent| parent.index()));
+        (parents.len() > 1).then(|| format!("split over {}", names()))
+    }
+
+    fn domain_names(&self, domains: impl Iterator<Item = usize>) -> String {
+        let name = |domain: usize| &self.topology.domains()[domain].name;
+        hostlist::fold(domains.map(name))
+    }
+}
+
+fn watts(watts: Option<f64>) -> String {
+    (watts.filter(|watts| watts.is_finite())).map_or_else(|| "-".to_owned(), |w| format!("{w} W"))
+}
+
+fn join<const N: usize>(notes: [Option<String>; N]) -> String {
+    notes.into_iter().flatten().collect::<Vec<_>>().join("; ")
+}

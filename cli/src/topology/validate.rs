@@ -1,0 +1,60 @@
+//! `gpupower topology validate`.
+
+use std::path::Path;
+
+use host::topology::{Finding, TopologyError};
+use serde::Serialize;
+
+use super::floors::{self, FloorCheck};
+use crate::outcome::{Failure, Outcome};
+
+#[derive(Default, Serialize)]
+struct Report {
+    valid: bool,
+    faults: Vec<Finding>,
+    warnings: Vec<Finding>,
+    #[serde(flatten)]
+    floors: Option<FloorCheck>,
+}
+
+/// `reported_floors` gives the sum of a node's GPUs' floors by its name, and outranks device specs.
+pub fn run(
+    path: &Path,
+    devices: Option<&Path>,
+    reported_floors: impl Fn(&str) -> Option<f64>,
+) -> Result<Outcome, Failure> {
+    let file = match host::topology::read(path, devices) {
+        Ok(file) => file,
+        Err(TopologyError::Faults(faults)) => {
+            let text = faults.iter().map(|fault| format!("{fault}\n")).collect();
+            let report = Report {
+                faults,
+                ..Report::default()
+            };
+            return Ok(Outcome::new(&report, text).with_faults(true));
+        }
+        Err(unreadable) => return Err(Failure::bad_input(unreadable)),
+    };
+    let topology = &file.topology;
+    let floors: Vec<Option<f64>> = (topology.nodes().iter().zip(floors::from_specs(&file)))
+        .map(|(node, specified)| reported_floors(&node.name).or(specified))
+        .collect();
+    let check = FloorCheck::new(topology, &floors);
+
+    let warnings = file.warnings.iter();
+    let mut text: String = warnings.map(|w| format!("warning: {w}\n")).collect();
+    text += &format!(
+        "{} is valid (domains: {}, nodes: {}).\n{check}",
+        path.display(),
+        topology.domains().len(),
+        topology.nodes().len()
+    );
+    let overloaded = check.floors_fit == Some(false);
+    let report = Report {
+        valid: true,
+        faults: Vec::new(),
+        warnings: file.warnings,
+        floors: Some(check),
+    };
+    Ok(Outcome::new(&report, text).with_faults(overloaded))
+}

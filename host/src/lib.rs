@@ -6,3 +6,4 @@ pub mod slurm;
 pub mod slurm_files;
 pub mod system;
 pub mod topology;
+pub mod trust;

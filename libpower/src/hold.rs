@@ -21,6 +21,8 @@ pub struct Hold {
     pub node: String,
     pub job: Job,
     pub request: Request,
+    /// Whether the job gave options or a comment, valid or not, and so expects an answer.
+    pub has_asked: bool,
     pub started: Timestamp,
     pub ending: Option<Ending>,
     pub gpus: Vec<GpuUse>,
@@ -28,6 +30,8 @@ pub struct Hold {
     pub notices: Vec<String>,
     /// Whether the job has had all that it asked for, at least once. A strict job needs that to start.
     pub satisfied: bool,
+    /// An admin has restored the GPUs under the running job.
+    pub settings_withdrawn: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -159,6 +163,11 @@ impl Hold {
         self.gpus.iter().find(|gpu| gpu.uuid == uuid)
     }
 
+    pub fn give_up_settings(&mut self) {
+        self.settings_withdrawn = true;
+        self.add_notice("an admin put the GPUs back as they were found".to_owned());
+    }
+
     pub fn add_notice(&mut self, notice: String) {
         if !self.notices.contains(&notice) {
             self.notices.push(notice);
@@ -176,7 +185,9 @@ pub fn holders<'a>(
         .filter(|hold| hold.gpu(uuid).is_some())
         .collect();
     let request = match holders[..] {
-        [only] if only.gpu(uuid).is_some_and(|gpu| !gpu.shared) => only.request,
+        [only] if !only.settings_withdrawn && only.gpu(uuid).is_some_and(|gpu| !gpu.shared) => {
+            only.request
+        }
         _ => Request::NONE,
     };
     (holders, request)

@@ -1,1 +1,130 @@
-fn main() {}
+//! `gpupower-hook`: Slurm's four hooks, and the node agent. The only program that calls NVML.
+
+mod agent;
+mod converge;
+mod environment;
+mod guard;
+mod hooks;
+mod log;
+mod mapping;
+mod nvml;
+mod probe;
+mod station;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use host::config::Config;
+use libpower::text::quote;
+
+const USAGE: &str = "\
+Usage: gpupower-hook [COMMAND] [--config FILE] [--node NAME]
+
+With no command it is the Slurm hook that SLURM_SCRIPT_CONTEXT names.
+
+Commands:
+  agent     Follow the server's changes, repair drift and report telemetry
+  probe     Print what NVML says about this node, and change nothing [--json]
+  restore   Put this node's GPUs back as they were found, without the server";
+
+/// Why a command could not do its work.
+#[derive(Debug, thiserror::Error)]
+pub enum HookError {
+    #[error(transparent)]
+    Files(#[from] host::node_files::FileError),
+    #[error(transparent)]
+    Server(#[from] api::client::ClientError),
+    #[error("{0}")]
+    Incomplete(String),
+}
+
+#[derive(Default)]
+struct Arguments {
+    command: Option<String>,
+    config: Option<PathBuf>,
+    node: Option<String>,
+    json: bool,
+}
+
+fn parse(mut words: impl Iterator<Item = String>) -> Result<Arguments, String> {
+    let mut arguments = Arguments::default();
+    while let Some(word) = words.next() {
+        let (name, attached) = word
+            .split_once('=')
+            .map_or((&*word, None), |(name, value)| {
+                (name, Some(value.to_owned()))
+            });
+        let value = || {
+            attached
+                .or_else(|| words.next())
+                .ok_or_else(|| format!("{name} needs a value"))
+        };
+        match name {
+            "--config" => arguments.config = Some(value()?.into()),
+            "--node" => arguments.node = Some(value()?),
+            "--json" => arguments.json = true,
+            "-h" | "--help" | "-V" | "--version" => arguments.command = Some(word),
+            "agent" | "probe" | "restore" if arguments.command.is_none() => {
+                arguments.command = Some(word)
+            }
+            _ => return Err(format!("unknown argument {}", quote(&word))),
+        }
+    }
+    Ok(arguments)
+}
+
+fn main() -> ExitCode {
+    let arguments = parse(
+        std::env::args_os()
+            .skip(1)
+            .map(|word| word.to_string_lossy().into_owned()),
+    );
+    let context = std::env::var("SLURM_SCRIPT_CONTEXT").ok();
+    match (arguments, context) {
+        (
+            Ok(Arguments {
+                command: None,
+                config,
+                ..
+            }),
+            Some(context),
+        ) => hooks::run(&context, config.as_deref()),
+        (Ok(arguments), _) => run_command(arguments),
+        (Err(error), context) => {
+            log::problem(format_args!("{error}; see gpupower-hook --help"));
+            // Any other status from a hook drains the node.
+            ExitCode::from(if context.is_some() { 0 } else { 2 })
+        }
+    }
+}
+
+fn run_command(arguments: Arguments) -> ExitCode {
+    let command = match arguments.command.as_deref() {
+        Some("-h" | "--help") => return probe::print(USAGE),
+        Some("-V" | "--version") => {
+            return probe::print(concat!("gpupower-hook ", env!("CARGO_PKG_VERSION")));
+        }
+        Some(command) => command,
+        None => {
+            eprintln!("{USAGE}");
+            return ExitCode::from(2);
+        }
+    };
+    let config = match Config::load(arguments.config.as_deref()) {
+        Ok(config) => config,
+        Err(error) => {
+            log::problem(error);
+            return ExitCode::from(2);
+        }
+    };
+    let node = arguments.node.unwrap_or_else(host::system::node_name);
+    let result = match command {
+        "agent" => agent::run(&config, &node),
+        "probe" => probe::run(&config, &node, arguments.json),
+        _ => hooks::restore(&config, &node),
+    };
+    result.unwrap_or_else(|error| {
+        log::problem(error);
+        ExitCode::FAILURE
+    })
+}

@@ -1,1 +1,194 @@
-fn main() {}
+//! `gpupowerd`: the ledger of groups and history, behind an HTTP API.
+
+mod engine;
+mod handlers;
+mod http;
+mod reconcile;
+mod store;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use api::munge::{Munge, MungeError};
+use clap::Parser;
+use host::config::{Config, ConfigError};
+use host::topology::TopologyError;
+use host::trust::Trusted;
+use libpower::ledger::Actor;
+use libpower::topology::Topology;
+use tokio::net::TcpSocket;
+use tokio::signal::unix::{SignalKind, signal};
+
+use engine::{Engine, Fault};
+use store::{History, StoreError};
+
+/// Enough for munged, which has two threads by default, beside a few slow queries.
+const BLOCKING_THREADS: usize = 8;
+/// Every agent connects at once after a restart.
+const BACKLOG: u32 = 8192;
+
+/// gpupower's server. It runs in the foreground and logs to standard error.
+#[derive(Parser)]
+#[command(version)]
+struct Arguments {
+    /// The config file [default: $GPUPOWER_CONF, else /etc/gpupower/gpupower.toml]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum StartError {
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    #[error(transparent)]
+    Topology(#[from] TopologyError),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error(transparent)]
+    Munge(#[from] MungeError),
+    #[error(transparent)]
+    Ledger(#[from] Fault),
+    #[error("cannot listen on {address}: {source}; check server.listen in gpupower.toml")]
+    Listen {
+        address: String,
+        source: std::io::Error,
+    },
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+}
+
+/// What every request shares.
+pub struct Server {
+    config: Config,
+    engine: Engine,
+    history: History,
+    munge: Munge,
+    admins: Trusted,
+}
+
+/// A log that cannot be written must not stop the server.
+fn log(message: impl std::fmt::Display) {
+    use std::io::Write;
+    writeln!(std::io::stderr(), "gpupowerd: {message}").ok();
+}
+
+/// The topology that the config names. Naming none means no budget.
+fn read_topology(config: &Config) -> Result<Topology, TopologyError> {
+    config
+        .server
+        .topology
+        .as_deref()
+        .map_or_else(|| Ok(Topology::default()), host::topology::load)
+}
+
+/// Each agent keeps a connection open.
+fn allow_many_connections() {
+    let mut limit = libc::rlimit {
+        rlim_cur: 0,
+        rlim_max: 0,
+    };
+    // SAFETY: `limit` is valid for both calls.
+    unsafe {
+        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 {
+            limit.rlim_cur = limit.rlim_max;
+            libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
+        }
+    }
+}
+
+async fn listen(address: &str) -> std::io::Result<tokio::net::TcpListener> {
+    let address = tokio::net::lookup_host(address)
+        .await?
+        .next()
+        .ok_or(std::io::ErrorKind::AddrNotAvailable)?;
+    let socket = if address.is_ipv4() {
+        TcpSocket::new_v4()
+    } else {
+        TcpSocket::new_v6()
+    }?;
+    socket.set_reuseaddr(true)?;
+    socket.set_nodelay(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
+async fn serve(config: Config) -> Result<(), StartError> {
+    let topology = read_topology(&config);
+    let engine = Engine::start(&config)?;
+    match topology {
+        Ok(topology) => {
+            let adopt = |state: &mut engine::State, now| {
+                state.ledger.set_topology(
+                    topology,
+                    Actor {
+                        name: "gpupowerd",
+                        now,
+                    },
+                );
+                Ok(())
+            };
+            engine.change(adopt).await?;
+        }
+        // Running with the last good topology is safer than leaving every node without a server.
+        Err(error)
+            if engine
+                .read(|ledger, _| !ledger.topology().nodes().is_empty())
+                .await? =>
+        {
+            log(format_args!(
+                "{error}\nThe last good topology stays in force. Mend the file, and run `gpupower topology reload`"
+            ));
+        }
+        Err(error) => return Err(error.into()),
+    }
+    let address = config.server.listen.clone();
+    let listener = listen(&address)
+        .await
+        .map_err(|source| StartError::Listen { address, source })?;
+    let server = Arc::new(Server {
+        history: History::new(&config.state_dir),
+        munge: Munge::load(config.munge.socket.as_deref())?,
+        admins: Trusted::admins(&config),
+        engine,
+        config,
+    });
+    tokio::spawn(reconcile::run(Arc::clone(&server)));
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
+    log(format_args!("listening on {}", listener.local_addr()?));
+    // Whatever was acknowledged is stored already, so there is nothing to finish.
+    tokio::select! {
+        result = axum::serve(listener, handlers::router(server)).into_future() => Ok(result?),
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+    }
+}
+
+fn run(arguments: Arguments) -> Result<(), StartError> {
+    let config = Config::load(arguments.config.as_deref())?;
+    allow_many_connections();
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .max_blocking_threads(BLOCKING_THREADS)
+        .enable_all()
+        .build()?;
+    let result = runtime.block_on(serve(config));
+    runtime.shutdown_background();
+    result
+}
+
+fn main() -> ExitCode {
+    let Err(error) = run(Arguments::parse()) else {
+        return ExitCode::SUCCESS;
+    };
+    log(&error);
+    ExitCode::from(
+        if matches!(error, StartError::Config(_) | StartError::Topology(_)) {
+            2
+        } else {
+            1
+        },
+    )
+}

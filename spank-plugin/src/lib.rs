@@ -1,1 +1,65 @@
-//! The SPANK plugin.
+//! The SPANK plugin. It runs inside srun, sbatch, salloc and slurmstepd: no threads, no NVML, no network.
+//!
+//! The entry points only catch panics and switch on the context.
+
+mod options;
+mod remote;
+mod spank;
+mod submit;
+mod sys;
+mod version;
+
+use std::ffi::{c_char, c_int};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use spank::{Context, Spank};
+
+/// The job, or its submission, must not go on. The user has been told why.
+struct Refused;
+
+/// The status for Slurm. A panic is a fault of ours, which must neither cross into C nor cost a job.
+fn guarded(hook: impl FnOnce() -> Result<(), Refused>) -> c_int {
+    match catch_unwind(AssertUnwindSafe(hook)) {
+        Ok(Err(Refused)) => -1,
+        Ok(Ok(())) | Err(_) => 0,
+    }
+}
+
+/// Defines a SPANK entry point.
+macro_rules! entry_point {
+    ($name:ident, $hook:expr) => {
+        /// # Safety
+        /// Slurm calls this, with a live handle and `count` C strings.
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C" fn $name(
+            handle: sys::spank_t,
+            count: c_int,
+            arguments: *mut *mut c_char,
+        ) -> c_int {
+            // SAFETY: the caller's contract is that of `Spank::new`.
+            guarded(|| $hook(&unsafe { Spank::new(handle, count, arguments) }))
+        }
+    };
+}
+
+entry_point!(slurm_spank_init, |spank: &Spank| {
+    match spank::context() {
+        Context::Allocator => submit::forget_inherited_options(),
+        Context::Local if !submit::is_in_allocation() => submit::forget_inherited_options(),
+        Context::Local | Context::Remote => {}
+        Context::Other => return Ok(()),
+    }
+    options::register(spank);
+    Ok(())
+});
+
+entry_point!(
+    slurm_spank_init_post_opt,
+    |spank: &Spank| match spank::context() {
+        Context::Local | Context::Allocator => submit::pass_on(spank),
+        Context::Remote | Context::Other => Ok(()),
+    }
+);
+
+// The one hook whose failure fails the job and does not drain the node.
+entry_point!(slurm_spank_task_init_privileged, remote::before_task);

@@ -249,8 +249,15 @@ impl Ledger {
             ended: None,
             ..Run::of_hold(hold, &self.policy)
         });
+        self.revive(run, now)
+    }
+
+    /// Gives a run a group, if it has none.
+    pub(super) fn revive(&mut self, run: Run, now: Timestamp) -> GroupId {
         let id = run.id;
-        self.start_group(run, now);
+        if !self.groups.contains_key(&id) {
+            self.start_group(run, now);
+        }
         id
     }
 

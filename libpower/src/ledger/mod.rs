@@ -37,7 +37,7 @@ use crate::hold::Hold;
 use crate::policy::Policy;
 use crate::run::{GroupId, Run};
 use crate::sync::{Desired, Generation};
-use crate::units::Timestamp;
+use crate::units::{JobId, Timestamp};
 
 /// After a start, raises wait this long for the agents, whose reports reveal a database restored from backup.
 const START_UP_GRACE: Duration = Duration::from_secs(3);
@@ -81,6 +81,7 @@ pub struct Stored {
     pub site: Site,
     pub nodes: Vec<NodeEntry>,
     pub groups: Vec<Group>,
+    pub last_group_id: GroupId,
 }
 
 /// What has changed since it was last stored.
@@ -113,7 +114,7 @@ pub struct Ledger {
     groups: BTreeMap<GroupId, Group>,
     group_names: HashMap<String, GroupId>,
     /// Each job's runs that still have a group.
-    job_groups: BTreeSet<(crate::units::JobId, GroupId)>,
+    job_groups: BTreeSet<(JobId, GroupId)>,
     last_group_id: GroupId,
     operations: VecDeque<operations::Tracked>,
     /// Each domain's limit, with the cuts that are in force.
@@ -127,13 +128,7 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    pub fn new(
-        stored: Stored,
-        last_group_id: GroupId,
-        policy: Policy,
-        timing: Timing,
-        now: Timestamp,
-    ) -> Ledger {
+    pub fn new(stored: Stored, policy: Policy, timing: Timing, now: Timestamp) -> Ledger {
         let mut ledger = Ledger {
             policy,
             timing,
@@ -148,7 +143,7 @@ impl Ledger {
             groups: BTreeMap::new(),
             group_names: HashMap::new(),
             job_groups: BTreeSet::new(),
-            last_group_id,
+            last_group_id: stored.last_group_id,
             operations: VecDeque::new(),
             limits: Vec::new(),
             raises_wait_until: Some(now + START_UP_GRACE),

@@ -12,8 +12,10 @@ use crate::units::Timestamp;
 /// What the history knows of a hold that the ledger does not.
 #[derive(Clone, Debug)]
 pub enum Past {
-    /// The hold is stored, as part of this run, and has ended.
-    Ended(GroupId),
+    Stored {
+        run: Box<Run>,
+        ended_by: Option<EndedBy>,
+    },
     /// The hold is new. These runs of its job, newest first, have no hold on its node.
     New(Vec<Run>),
 }
@@ -243,41 +245,44 @@ impl Ledger {
             node.holds[at].hold = hold;
             return Ok(false);
         }
-        match look_up(&hold)? {
-            Past::Ended(_) if hold.is_open() => {
+        let group = match look_up(&hold)? {
+            Past::Stored { run, .. } if !hold.is_open() => {
+                self.journal.push(Entry::Hold(run.id, hold));
+                return Ok(false);
+            }
+            // The ledger gave the hold up for lost, and here it is.
+            Past::Stored {
+                run,
+                ended_by: None | Some(EndedBy::LostRecord),
+            } => self.revive(*run, now),
+            Past::Stored { .. } => {
                 if !node.released.contains(&hold.id) {
                     node.released.push(hold.id);
                     self.reissue(place, now);
                 }
-                Ok(false)
+                return Ok(false);
             }
-            Past::Ended(group) => {
-                self.journal.push(Entry::Hold(group, hold));
-                Ok(false)
-            }
-            Past::New(runs) => {
-                let group = self.group_for_hold(&hold, runs, now);
-                let node = &mut self.nodes[place];
-                for gpu in node
-                    .gpus
-                    .iter_mut()
-                    .filter(|gpu| gpu.reserved == Some(group))
-                {
-                    gpu.reserved = None;
-                }
-                if hold.is_open() {
-                    node.holds.push(Held {
-                        hold: hold.clone(),
-                        group,
-                    });
-                    self.journal.push(Entry::Hold(group, hold));
-                    self.recount_node(group, place, now);
-                } else {
-                    self.store_ended_hold(place, group, hold, now);
-                }
-                Ok(true)
-            }
+            Past::New(runs) => self.group_for_hold(&hold, runs, now),
+        };
+        let node = &mut self.nodes[place];
+        for gpu in node
+            .gpus
+            .iter_mut()
+            .filter(|gpu| gpu.reserved == Some(group))
+        {
+            gpu.reserved = None;
         }
+        if hold.is_open() {
+            node.holds.push(Held {
+                hold: hold.clone(),
+                group,
+            });
+            self.journal.push(Entry::Hold(group, hold));
+            self.recount_node(group, place, now);
+        } else {
+            self.store_ended_hold(place, group, hold, now);
+        }
+        Ok(true)
     }
 
     fn store_ended_hold(&mut self, place: usize, group: GroupId, hold: Hold, now: Timestamp) {

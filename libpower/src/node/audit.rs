@@ -38,7 +38,7 @@ impl Record {
             used.warnings.extend(profile_warnings(gpu, goal, reading));
             used.warnings
                 .extend(fault.map(|fault| format!("NVML failed: {fault}")));
-            if request.has_settings() && !goal.request.has_settings() {
+            if used.shared && request.has_settings() && !goal.request.has_settings() {
                 used.warnings.push(
                     "the job's options are declined, because it does not hold the whole GPU"
                         .to_owned(),

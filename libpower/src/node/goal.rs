@@ -9,6 +9,16 @@ use crate::request::Request;
 use crate::sync::Mode;
 use crate::units::{Milliwatts, Watts};
 
+/// How the node stands with the server. A governed GPU rises only on a fresh answer:
+/// since an older one, the server may have given its watts away.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Contact {
+    Fresh,
+    /// The server is about to be asked.
+    Pending,
+    Lost,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Goal {
     /// The settings to reach. They equal the reading's when there is nothing to write.
@@ -25,9 +35,7 @@ pub struct Goal {
 }
 
 impl Record {
-    /// `in_contact` says that the desired state has only just come from the server.
-    /// Without that, a governed GPU is only lowered: the server may have given its watts away.
-    pub fn goal(&self, gpu: &Gpu, reading: &Reading, policy: &Policy, in_contact: bool) -> Goal {
+    pub fn goal(&self, gpu: &Gpu, reading: &Reading, policy: &Policy, contact: Contact) -> Goal {
         let found = self
             .found
             .get(&gpu.uuid)
@@ -43,13 +51,20 @@ impl Record {
             .map(|range| policy.aim(&request, &gpu.model, range));
         let target = aim.map(|aim| aim.target);
 
+        let held_back = if contact == Contact::Lost {
+            Cause::Offline
+        } else {
+            Cause::Waiting
+        };
         let (limit, cause) = match grant {
             Some(grant) if grant.holds.iter().eq(holders.iter().map(|hold| &hold.id)) => {
                 let granted = gpu.range.map(|range| range.clamp(grant.limit));
-                if in_contact || reading.settings.limit >= granted.map(Milliwatts::from) {
+                if contact == Contact::Fresh
+                    || reading.settings.limit >= granted.map(Milliwatts::from)
+                {
                     (granted.map(Milliwatts::from), grant.cause.clone())
                 } else {
-                    (reading.settings.limit, Cause::Offline)
+                    (reading.settings.limit, held_back)
                 }
             }
             _ if governed => {
@@ -69,14 +84,7 @@ impl Record {
                         .map(|(range, watts)| range.clamp(watts)),
                 );
                 let at_target = limit == target.map(Milliwatts::from);
-                (
-                    limit,
-                    if at_target {
-                        Cause::Target
-                    } else {
-                        Cause::Offline
-                    },
-                )
+                (limit, if at_target { Cause::Target } else { held_back })
             }
             // Outside a budget, no job lifts a GPU above the limit that the site had set.
             _ if target.is_some() && target.map(Milliwatts::from) <= found.limit => {

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-pub use goal::Goal;
+pub use goal::{Contact, Goal};
 
 use crate::hold::{EndedBy, Ending, Hold};
 use crate::inventory::{Inventory, Reading, Settings};

@@ -75,9 +75,9 @@ fn granted(generation: u64, holds: &[&str], watts: u32) -> Desired {
     }
 }
 
-fn limit(record: &Record, reading: u32, in_contact: bool) -> u32 {
+fn limit(record: &Record, reading: u32, contact: Contact) -> u32 {
     record
-        .goal(&gpu(), &at(reading), &Policy::default(), in_contact)
+        .goal(&gpu(), &at(reading), &Policy::default(), contact)
         .settings
         .limit
         .unwrap()
@@ -87,19 +87,31 @@ fn limit(record: &Record, reading: u32, in_contact: bool) -> u32 {
 
 #[test]
 fn outside_a_budget_a_job_that_asks_for_nothing_changes_nothing() {
-    let goal =
-        holding(vec![hold("h", 1, None, false)]).goal(&gpu(), &at(500), &Policy::default(), true);
+    let goal = holding(vec![hold("h", 1, None, false)]).goal(
+        &gpu(),
+        &at(500),
+        &Policy::default(),
+        Contact::Fresh,
+    );
     assert_eq!(goal.settings, at(500).settings);
 }
 
 #[test]
 fn no_job_lifts_a_gpu_above_the_site_s_limit() {
     assert_eq!(
-        limit(&holding(vec![hold("h", 1, Some(650), false)]), 500, true),
+        limit(
+            &holding(vec![hold("h", 1, Some(650), false)]),
+            500,
+            Contact::Fresh
+        ),
         500
     );
     assert_eq!(
-        limit(&holding(vec![hold("h", 1, Some(400), false)]), 500, true),
+        limit(
+            &holding(vec![hold("h", 1, Some(400), false)]),
+            500,
+            Contact::Fresh
+        ),
         400
     );
 }
@@ -109,21 +121,25 @@ fn a_held_setting_turns_persistence_on_and_a_release_restores_it() {
     let mut record = holding(vec![hold("h", 1, Some(400), false)]);
     assert_eq!(
         record
-            .goal(&gpu(), &at(500), &Policy::default(), true)
+            .goal(&gpu(), &at(500), &Policy::default(), Contact::Fresh)
             .settings
             .persistence,
         Some(true)
     );
     record.found.insert("a".into(), at(500).settings);
     record.end_holds(EndedBy::Epilog, NOW, |_| true);
-    let goal = record.goal(&gpu(), &at(400), &Policy::default(), false);
+    let goal = record.goal(&gpu(), &at(400), &Policy::default(), Contact::Lost);
     assert_eq!((goal.settings, goal.restores), (at(500).settings, true));
 }
 
 #[test]
 fn options_count_only_on_a_whole_gpu() {
     assert_eq!(
-        limit(&holding(vec![hold("h", 1, Some(300), true)]), 700, true),
+        limit(
+            &holding(vec![hold("h", 1, Some(300), true)]),
+            700,
+            Contact::Fresh
+        ),
         700
     );
 }
@@ -132,17 +148,17 @@ fn options_count_only_on_a_whole_gpu() {
 fn offline_a_budgeted_gpu_is_only_lowered() {
     let mut record = holding(vec![hold("h", 1, None, false)]);
     record.accept(granted(1, &["h"], 600), NOW);
-    assert_eq!(limit(&record, 200, true), 600);
-    assert_eq!(limit(&record, 200, false), 200);
-    assert_eq!(limit(&record, 700, false), 600);
+    assert_eq!(limit(&record, 200, Contact::Fresh), 600);
+    assert_eq!(limit(&record, 200, Contact::Lost), 200);
+    assert_eq!(limit(&record, 700, Contact::Lost), 600);
     record.open(hold("next", 2, Some(650), false), NOW);
     assert_eq!(
-        limit(&record, 200, true),
+        limit(&record, 200, Contact::Fresh),
         200,
         "the grant was for another hold"
     );
     record.end_holds(EndedBy::Epilog, NOW, |_| true);
-    assert_eq!(limit(&record, 600, false), 200);
+    assert_eq!(limit(&record, 600, Contact::Lost), 200);
 }
 
 #[test]
@@ -150,7 +166,7 @@ fn an_older_desired_state_is_never_applied() {
     let mut record = Record::default();
     assert!(record.accept(granted(5, &[], 300), NOW));
     assert!(!record.accept(granted(4, &[], 700), NOW));
-    assert_eq!(limit(&record, 300, true), 300);
+    assert_eq!(limit(&record, 300, Contact::Fresh), 300);
 }
 
 #[test]
@@ -174,7 +190,7 @@ fn observe_and_pause_write_nothing() {
         record.desired.mode = mode;
         assert_eq!(
             record
-                .goal(&gpu(), &at(700), &Policy::default(), true)
+                .goal(&gpu(), &at(700), &Policy::default(), Contact::Fresh)
                 .settings,
             at(700).settings
         );
@@ -184,7 +200,7 @@ fn observe_and_pause_write_nothing() {
 #[test]
 fn the_record_holds_what_was_read_back() {
     let mut record = holding(vec![hold("h", 1, Some(300), false)]);
-    let goal = record.goal(&gpu(), &at(700), &Policy::default(), true);
+    let goal = record.goal(&gpu(), &at(700), &Policy::default(), Contact::Fresh);
     record.audit(&gpu(), &goal, &at(700), Some("no permission"), NOW);
     record.note_satisfied_holds();
     let held = &record.holds[0];

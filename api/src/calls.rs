@@ -1,0 +1,83 @@
+//! Every call is a POST of one JSON object to its own path, and has one type of reply.
+
+use libpower::job::{Job, JobName};
+use libpower::ledger::views::{GpuView, GroupView, NodeView, StatusView, TopologyView};
+use libpower::ledger::{
+    Admission, Cut, Event, GpuPolicy, GroupChange, JobStart, Operation, OperationId, Terms,
+};
+use libpower::run::{RunFilter, RunReport};
+use libpower::sync::{Desired, Mode, Report};
+use libpower::units::Timestamp;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// Any user that MUNGE vouches for.
+    Anyone,
+    Admin,
+}
+
+pub trait Call: Serialize + DeserializeOwned + Send + 'static {
+    const PATH: &'static str;
+    const ACCESS: Access;
+    type Reply: Serialize + DeserializeOwned + Send + 'static;
+}
+
+/// The body of every reply whose status is not 200.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ErrorReply {
+    pub error: String,
+}
+
+macro_rules! calls {
+    ($($(#[$doc:meta])* $access:ident $path:literal $name:ident { $($(#[$field_doc:meta])* $field:ident: $type:ty),* $(,)? } -> $reply:ty;)*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Debug, Serialize, Deserialize)]
+        pub struct $name {
+            $($(#[$field_doc])* pub $field: $type),*
+        }
+
+        impl Call for $name {
+            const PATH: &'static str = $path;
+            const ACCESS: Access = Access::$access;
+            type Reply = $reply;
+        }
+    )*};
+}
+
+calls! {
+    /// A node's report, answered with its desired state.
+    Admin "/v1/sync" SyncNode {
+        report: Report,
+        /// How long the server may hold the answer while it has nothing newer than the report's generation.
+        wait_ms: u64,
+    } -> Desired;
+    Admin "/v1/jobs/start" StartJob { start: JobStart } -> Admission;
+    Admin "/v1/jobs/end" EndJob { job: Job } -> ();
+
+    /// A job's latest run. Users see only their own.
+    Anyone "/v1/jobs/show" ShowJob { job: JobName } -> Option<RunReport>;
+    /// The newest runs first.
+    Anyone "/v1/jobs/list" ListJobs { filter: RunFilter, limit: u32 } -> Vec<RunReport>;
+    Anyone "/v1/gpus" ListGpus { nodes: Option<Vec<String>> } -> Vec<GpuView>;
+    Anyone "/v1/nodes" ListNodes { nodes: Option<Vec<String>> } -> Vec<NodeView>;
+    Anyone "/v1/groups/list" ListGroups { only_active: bool } -> Vec<GroupView>;
+    Anyone "/v1/groups/status" GroupStatus { group: String, operation_type: Option<String> } -> Operation;
+    /// Answers once the operation is complete, or after `wait_ms`.
+    Anyone "/v1/operations/show" ShowOperation { id: OperationId, wait_ms: u64 } -> Operation;
+    Anyone "/v1/status" ShowStatus {} -> StatusView;
+    Anyone "/v1/topology/show" ShowTopology {} -> TopologyView;
+    /// The last `limit` events, oldest first.
+    Anyone "/v1/events" ListEvents { since_ms: Option<Timestamp>, limit: u32 } -> Vec<Event>;
+
+    Admin "/v1/groups/change" ChangeGroup { group: String, change: GroupChange, terms: Terms } -> Operation;
+    Admin "/v1/gpu-policy" SetGpuPolicy { policies: Vec<GpuPolicy>, dry_run: bool } -> Operation;
+    /// Reads the server's own `server.topology` again.
+    Admin "/v1/topology/reload" ReloadTopology {} -> TopologyView;
+    Admin "/v1/domains/set" CutDomain { cut: Cut, dry_run: bool } -> Operation;
+    Admin "/v1/domains/reset" ResetDomain { domain: String, dry_run: bool } -> Operation;
+    /// Without nodes, for the whole cluster.
+    Admin "/v1/mode" SetMode { mode: Mode, nodes: Option<Vec<String>> } -> Operation;
+    Admin "/v1/nodes/forget" ForgetNodes { nodes: Vec<String> } -> Operation;
+}

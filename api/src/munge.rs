@@ -1,0 +1,148 @@
+//! libmunge, loaded at run time so that building needs none of its files.
+
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::ptr::{NonNull, null_mut};
+
+use libloading::Library;
+
+const LIBRARY: &str = "libmunge.so.2";
+const OPTION_SOCKET: c_int = 8;
+const SUCCESS: c_int = 0;
+const SOCKET_ERROR: c_int = 6;
+
+#[derive(Debug, thiserror::Error)]
+pub enum MungeError {
+    #[error("cannot load {LIBRARY}: {0}; install MUNGE")]
+    Library(#[from] libloading::Error),
+    #[error("cannot reach munged: {0}; check that it runs, and munge.socket in gpupower.toml")]
+    Unreachable(String),
+    #[error("MUNGE refused the credential: {0}")]
+    Refused(String),
+}
+
+type Context = *mut c_void;
+
+pub struct Munge {
+    socket: Option<CString>,
+    create: unsafe extern "C" fn() -> Context,
+    destroy: unsafe extern "C" fn(Context),
+    set: unsafe extern "C" fn(Context, c_int, ...) -> c_int,
+    describe: unsafe extern "C" fn(Context) -> *const c_char,
+    encode: unsafe extern "C" fn(*mut *mut c_char, Context, *const c_void, c_int) -> c_int,
+    decode: unsafe extern "C" fn(
+        *const c_char,
+        Context,
+        *mut *mut c_void,
+        *mut c_int,
+        *mut libc::uid_t,
+        *mut libc::gid_t,
+    ) -> c_int,
+    /// Keeps the functions above valid.
+    _library: Library,
+}
+
+/// What a credential vouches for.
+pub struct Decoded {
+    pub uid: u32,
+    pub payload: Vec<u8>,
+}
+
+impl Munge {
+    pub fn load(socket: Option<&Path>) -> Result<Munge, MungeError> {
+        let socket = socket
+            .map(|path| CString::new(path.as_os_str().as_bytes()))
+            .transpose();
+        let socket = socket.map_err(|error| MungeError::Unreachable(error.to_string()))?;
+        // SAFETY: libmunge has no initialisers with requirements, and each field's type is its function's in munge.h.
+        unsafe {
+            let library = Library::new(LIBRARY)?;
+            Ok(Munge {
+                socket,
+                create: *library.get(b"munge_ctx_create\0")?,
+                destroy: *library.get(b"munge_ctx_destroy\0")?,
+                set: *library.get(b"munge_ctx_set\0")?,
+                describe: *library.get(b"munge_ctx_strerror\0")?,
+                encode: *library.get(b"munge_encode\0")?,
+                decode: *library.get(b"munge_decode\0")?,
+                _library: library,
+            })
+        }
+    }
+
+    /// Runs one call in a context of its own, since a context cannot be shared between threads.
+    fn in_context(&self, call: impl FnOnce(Context) -> c_int) -> Result<(), MungeError> {
+        // SAFETY: munge_ctx_create takes no arguments.
+        let context = NonNull::new(unsafe { (self.create)() })
+            .ok_or_else(|| MungeError::Unreachable("out of memory".into()))?
+            .as_ptr();
+        // SAFETY: the context is live, and this option takes one C string, which libmunge copies.
+        let code = self.socket.as_ref().map_or(SUCCESS, |socket| unsafe {
+            (self.set)(context, OPTION_SOCKET, socket.as_ptr())
+        });
+        let code = if code == SUCCESS { call(context) } else { code };
+        // SAFETY: the message is null or a C string that lives as long as the context, which is not used afterwards.
+        let message = unsafe {
+            let message = (self.describe)(context);
+            let message = (!message.is_null())
+                .then(|| CStr::from_ptr(message).to_string_lossy().into_owned());
+            (self.destroy)(context);
+            message.unwrap_or_default()
+        };
+        match code {
+            SUCCESS => Ok(()),
+            SOCKET_ERROR => Err(MungeError::Unreachable(message)),
+            _ => Err(MungeError::Refused(message)),
+        }
+    }
+
+    pub fn encode(&self, payload: &[u8; 32]) -> Result<String, MungeError> {
+        let mut credential = null_mut();
+        // SAFETY: the context is live, and the length is the payload's own.
+        self.in_context(|context| unsafe {
+            (self.encode)(
+                &mut credential,
+                context,
+                payload.as_ptr().cast(),
+                payload.len() as c_int,
+            )
+        })?;
+        // SAFETY: on success `credential` is a C string from malloc, which is ours to free.
+        unsafe {
+            let text = CStr::from_ptr(credential).to_string_lossy().into_owned();
+            libc::free(credential.cast());
+            Ok(text)
+        }
+    }
+
+    /// munged refuses a credential that is forged, expired, or that it has decoded before.
+    pub fn decode(&self, credential: &str) -> Result<Decoded, MungeError> {
+        let credential =
+            CString::new(credential).map_err(|error| MungeError::Refused(error.to_string()))?;
+        let (mut buffer, mut length, mut uid, mut gid) = (null_mut(), 0, u32::MAX, u32::MAX);
+        // SAFETY: the context is live, and every pointer is valid for the call.
+        let result = self.in_context(|context| unsafe {
+            (self.decode)(
+                credential.as_ptr(),
+                context,
+                &mut buffer,
+                &mut length,
+                &mut uid,
+                &mut gid,
+            )
+        });
+        let mut payload = Vec::new();
+        if !buffer.is_null() {
+            // SAFETY: a buffer that is not null has `length` bytes from malloc, also after some errors, and is ours to free.
+            unsafe {
+                payload.extend_from_slice(std::slice::from_raw_parts(
+                    buffer.cast(),
+                    usize::try_from(length).unwrap_or(0),
+                ));
+                libc::free(buffer);
+            }
+        }
+        result.map(|()| Decoded { uid, payload })
+    }
+}

@@ -1,0 +1,121 @@
+//! Follows the server's changes between hooks, repairs drift, and reports telemetry.
+
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode};
+use std::sync::mpsc::{self, TryRecvError};
+use std::time::{Duration, Instant};
+
+use api::client::Client;
+use host::config::Config;
+use libpower::inventory::Inventory;
+
+use crate::converge::{Link, Step, release_gone};
+use crate::station::{Station, open_driver};
+use crate::{HookError, log};
+
+const RETRY_PAUSE: Duration = Duration::from_millis(500);
+/// Starting NVML again finds GPUs that have come back, and Slurm's files are read again with it.
+const RESTART_INTERVAL: Duration = Duration::from_secs(60);
+
+/// Starts the program afresh if it makes no progress, which frees the node's lock when NVML hangs.
+fn start_watchdog(limit: Duration) -> mpsc::Sender<()> {
+    let (progress, watched) = mpsc::channel();
+    std::thread::spawn(move || {
+        while watched.recv_timeout(limit).is_ok() {}
+        if watched.try_recv() == Err(TryRecvError::Disconnected) {
+            return;
+        }
+        log::problem(format_args!(
+            "no progress for {} s, most likely in NVML; starting afresh",
+            limit.as_secs()
+        ));
+        let mut words = std::env::args_os();
+        let error = Command::new("/proc/self/exe")
+            .arg0(words.next().unwrap_or_default())
+            .args(words)
+            .exec();
+        log::problem(error);
+        std::process::exit(1);
+    });
+    progress
+}
+
+/// Logs a trouble when it begins or changes, not at every round.
+#[derive(Default)]
+struct Troubles {
+    last: Option<String>,
+}
+
+impl Troubles {
+    fn note(&mut self, trouble: Option<String>) {
+        if trouble != self.last {
+            log::problem(trouble.as_deref().unwrap_or("working again"));
+            self.last = trouble;
+        }
+    }
+}
+
+pub fn run(config: &Config, node: &str) -> Result<ExitCode, HookError> {
+    let client = Client::of(config).transpose()?;
+    let interval = config.agent.interval.0;
+    let progress = start_watchdog(config.hook.deadline.0 + interval);
+    let mut station = Station::new(config, node, Err(String::new()))?;
+    let mut surveyed: Option<(Instant, Inventory)> = None;
+    let mut troubles = Troubles::default();
+    let mut link = Link::Pending;
+    loop {
+        progress.send(()).ok();
+        let is_due = surveyed
+            .as_ref()
+            .is_none_or(|(when, _)| when.elapsed() > RESTART_INTERVAL);
+        let driver = station
+            .gpus
+            .ok()
+            .filter(|(_, inventory)| !is_due || inventory.unreadable.is_empty())
+            .map(|(driver, _)| driver);
+        station = Station::new(config, node, driver.map_or_else(|| open_driver(config), Ok))?;
+        let has_changed = |(_, seen): &(_, Inventory)| {
+            surveyed
+                .as_ref()
+                .is_none_or(|(_, known)| known.gpus != seen.gpus)
+        };
+        if is_due || station.gpus.as_ref().is_ok_and(has_changed) {
+            surveyed = Some((
+                Instant::now(),
+                station.survey(station.load_gres().as_ref()).0,
+            ));
+        }
+
+        let gone = station.holds_gone_by_slurm(None);
+        let report = station.converge(Step {
+            link,
+            telemetry: true,
+            change: &|record| release_gone(record, &gone),
+        });
+        progress.send(()).ok();
+        let answer = report.map_err(HookError::from).and_then(|report| {
+            let problem = report.problem.clone();
+            let answer = client
+                .as_ref()
+                .map(|client| station.sync(client, report, interval))
+                .transpose()?;
+            Ok((answer, problem))
+        });
+        link = match answer {
+            Ok((Some((desired, sent)), problem)) => {
+                troubles.note(problem);
+                Link::Answered(desired, sent.holds)
+            }
+            Ok((None, problem)) => {
+                troubles.note(problem);
+                std::thread::sleep(interval);
+                Link::Down
+            }
+            Err(error) => {
+                troubles.note(Some(error.to_string()));
+                std::thread::sleep(RETRY_PAUSE);
+                Link::Down
+            }
+        };
+    }
+}

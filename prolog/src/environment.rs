@@ -1,0 +1,169 @@
+//! What Slurm tells a hook. Options and comments come from users, so they are checked again here.
+
+use libpower::job::{Job, JobName};
+use libpower::profile::ProfileSet;
+use libpower::request::{JobOption, Request};
+use libpower::text::quote;
+use libpower::units::JobId;
+use serde_json::Value;
+
+pub fn variable(name: &str) -> Option<String> {
+    let value = std::env::var_os(name)?.to_string_lossy().into_owned();
+    // sbatch without an account gives the text "(null)".
+    Some(value).filter(|value| !value.is_empty() && value != "(null)")
+}
+
+fn number(name: &str) -> Option<u32> {
+    variable(name)?.parse().ok()
+}
+
+pub fn job() -> Option<Job> {
+    let uid = number("SLURM_JOB_UID")
+        .or_else(|| number("SLURM_UID"))
+        .unwrap_or_default();
+    Some(Job {
+        id: JobId(number("SLURM_JOB_ID").or_else(|| number("SLURM_JOBID"))?),
+        restart_count: number("SLURM_JOB_RESTART_COUNT").unwrap_or_default(),
+        uid,
+        user: variable("SLURM_JOB_USER").unwrap_or_else(|| host::system::user_name(uid)),
+        account: variable("SLURM_JOB_ACCOUNT"),
+        partition: variable("SLURM_JOB_PARTITION"),
+        qos: variable("SLURM_JOB_QOS"),
+    })
+}
+
+pub fn alias() -> Option<JobName> {
+    let pair = |job: &str, part: &str| {
+        number(job)
+            .map(JobId)
+            .filter(|job| job.0 != 0)
+            .zip(number(part))
+    };
+    let task = pair("SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID")
+        .map(|(job, task)| JobName::ArrayTask(job, task));
+    task.or_else(|| {
+        pair("SLURM_HET_JOB_ID", "SLURM_HET_JOB_OFFSET")
+            .map(|(job, part)| JobName::HetPart(job, part))
+    })
+}
+
+/// The job's request, and a notice for each part of it that had to be ignored.
+pub fn request() -> (Request, Vec<String>) {
+    let mut request = Request::NONE;
+    let mut notices = Vec::new();
+    for option in JobOption::ALL {
+        if let Some(Err(error)) =
+            variable(&format!("SPANK_{}", option.variable())).map(|text| request.set(option, &text))
+        {
+            notices.push(format!("ignored {error}"));
+        }
+    }
+    match variable("SLURM_JOB_COMMENT")
+        .filter(|_| request.profiles.is_empty())
+        .and_then(|comment| comment_profiles(&comment))
+    {
+        Some(Ok(profiles)) => request.profiles = profiles,
+        Some(Err(why)) => notices.push(format!("ignored the profiles in --comment: {why}")),
+        None => {}
+    }
+    (request, notices)
+}
+
+/// Base Command Manager's `{"wpps": {"profiles": ...}}`. Any other comment gives `None`.
+fn comment_profiles(comment: &str) -> Option<Result<ProfileSet, String>> {
+    let comment: Value = serde_json::from_str(comment).ok()?;
+    let Some(profiles) = comment.get("wpps")?.get("profiles") else {
+        return Some(Err(
+            r#"write it as {"wpps":{"profiles":["max_q"]}}"#.to_owned()
+        ));
+    };
+    let items = profiles
+        .as_array()
+        .map_or(std::slice::from_ref(profiles), Vec::as_slice);
+    let sets = items.iter().map(|item| match item {
+        Value::String(name) => name
+            .parse::<ProfileSet>()
+            .map_err(|error| error.to_string()),
+        Value::Number(id) => id
+            .to_string()
+            .parse::<ProfileSet>()
+            .map_err(|error| error.to_string()),
+        other => Err(format!(
+            "{} is neither a name nor a number",
+            quote(&other.to_string())
+        )),
+    });
+    Some(
+        sets.collect::<Result<Vec<_>, _>>()
+            .map(|sets| sets.into_iter().flat_map(ProfileSet::iter).collect()),
+    )
+}
+
+/// The job's devices on this node, each a Slurm index or a UUID. A UUID, where Slurm gives one, is surer.
+pub fn devices() -> Vec<String> {
+    let list = |name: &str| -> Vec<String> {
+        let text = variable(name)
+            .filter(|text| text != "NoDevFiles")
+            .unwrap_or_default();
+        text.split(',')
+            .filter(|item| !item.is_empty())
+            .map(str::to_owned)
+            .collect()
+    };
+    let (visible, indices) = (list("CUDA_VISIBLE_DEVICES"), list("SLURM_JOB_GPUS"));
+    let has_uuids = visible.iter().any(|device| device.parse::<u32>().is_err());
+    if has_uuids || indices.is_empty() {
+        visible
+    } else {
+        indices
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(comment: &str) -> Option<Result<String, String>> {
+        comment_profiles(comment).map(|result| result.map(|profiles| profiles.to_string()))
+    }
+
+    #[test]
+    fn a_comment_may_hold_a_list_a_name_or_a_number() {
+        assert_eq!(
+            read(r#"{"team": "x", "wpps": {"profiles": ["max_q", "7"]}}"#),
+            Some(Ok("MAX_Q,LLM_TRAINING".into()))
+        );
+        assert_eq!(
+            read(r#"{"wpps": {"profiles": "max_p"}}"#),
+            Some(Ok("MAX_P".into()))
+        );
+        assert_eq!(
+            read(r#"{"wpps": {"profiles": 6}}"#),
+            Some(Ok("LLM_INFERENCE".into()))
+        );
+        assert_eq!(
+            read(r#"{"wpps": {"profiles": []}}"#),
+            Some(Ok(String::new()))
+        );
+    }
+
+    #[test]
+    fn other_comments_are_left_alone_and_bad_profiles_are_named() {
+        for comment in [
+            "wpps max_q",
+            "[1]",
+            r#"{"profiles": ["max_q"]}"#,
+            &"[".repeat(5000),
+        ] {
+            assert_eq!(read(comment), None);
+        }
+        for profiles in ["\"max_x\"", "[null]", "1.5", "{}"] {
+            assert!(
+                read(&format!(r#"{{"wpps": {{"profiles": {profiles}}}}}"#))
+                    .unwrap()
+                    .is_err(),
+                "{profiles}"
+            );
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! The four Slurm hooks. Only a strict job's refusal exits with anything but 0.
+
+mod controller;
+mod node;
+
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use host::config::Config;
+
+pub use node::restore;
+
+use crate::guard::run_within;
+use crate::station::open_driver;
+use crate::{environment, log};
+
+/// A slow EpilogSlurmctld stalls scheduling, and the server notices an ending without it.
+const CONTROLLER_EPILOG_LIMIT: Duration = Duration::from_millis(250);
+/// For the bookkeeping that is left when NVML has hung or crashed.
+const SECOND_TRY_LIMIT: Duration = Duration::from_secs(4);
+
+pub fn run(context: &str, config_path: Option<&Path>) -> ExitCode {
+    let status = std::panic::catch_unwind(|| dispatch(context, config_path));
+    ExitCode::from(status.ok().flatten().unwrap_or(0))
+}
+
+fn dispatch(context: &str, config_path: Option<&Path>) -> Option<u8> {
+    if context == "prolog_slurmd" && environment::devices().is_empty() {
+        return None;
+    }
+    let config = Config::load(config_path).map_err(log::problem).ok()?;
+    let job = environment::job()
+        .ok_or("SLURM_JOB_ID is not set; this program is for Slurm to run")
+        .map_err(log::problem)
+        .ok()?;
+    let complain =
+        |mishap| log::problem(format_args!("job {}: the {context} hook {mishap}", job.id));
+    let node_hook = match context {
+        "prolog_slurmctld" | "epilog_slurmctld" if config.server.url.is_none() => return None,
+        "prolog_slurmctld" => {
+            return run_within(config.hook.deadline.0, || {
+                controller::prolog(&config, job.clone())
+            })
+            .map_err(complain)
+            .ok();
+        }
+        "epilog_slurmctld" => {
+            return run_within(CONTROLLER_EPILOG_LIMIT, || {
+                controller::epilog(&config, job.clone())
+            })
+            .map_err(complain)
+            .ok();
+        }
+        "prolog_slurmd" => node::prolog,
+        "epilog_slurmd" if node::has_work_at_epilog(&config, &job) => node::epilog,
+        "epilog_slurmd" => return None,
+        _ => {
+            log::problem(format_args!(
+                "it has no work as {context}; use it as Prolog, Epilog, PrologSlurmctld and EpilogSlurmctld"
+            ));
+            return None;
+        }
+    };
+    let attempt = |limit, driver: &dyn Fn() -> _| {
+        run_within(limit, || {
+            node_hook(&config, &job, driver)
+                .unwrap_or_else(|error| log::problem(format_args!("job {}: {error}", job.id)));
+            0
+        })
+    };
+    let mishap = attempt(config.hook.deadline.0, &|| open_driver(&config)).err()?;
+    let why = format!("it {mishap}");
+    complain(mishap);
+    attempt(SECOND_TRY_LIMIT, &|| Err(why.clone()))
+        .map_err(complain)
+        .ok()
+}

@@ -1,0 +1,236 @@
+//! Prolog and Epilog, and the restore that an admin runs by hand.
+
+use std::hash::{BuildHasher, RandomState};
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use api::client::Client;
+use host::config::Config;
+use host::node_files::{FileError, NodeFiles};
+use host::system::{node_name, now};
+use libpower::hold::{EndedBy, Ending, Hold, HoldId};
+use libpower::job::Job;
+use libpower::meter::Meter;
+use libpower::node::Record;
+use libpower::request::Request;
+use libpower::sync::{Mode, Report};
+
+use crate::converge::{Link, Step, is_full, release_gone};
+use crate::nvml::Driver;
+use crate::station::{Station, open_driver};
+use crate::{HookError, environment, log, mapping, probe};
+
+type OpenDriver<'a> = &'a dyn Fn() -> Result<Driver, String>;
+
+/// Bounds a hook's exchanges on a node whose desired state keeps changing.
+const MOST_EXCHANGES: usize = 3;
+
+pub fn prolog(config: &Config, job: &Job, driver: OpenDriver) -> Result<(), HookError> {
+    // The rest of the deadline is for the last exchange.
+    let wait_until = Instant::now() + config.hook.deadline.0 * 7 / 10;
+    let mut station = Station::new(config, &node_name(), driver())?;
+    let hold = new_hold(&mut station, job);
+    let gone = station.holds_gone_by_slurm(Some(job.id));
+    let open = |record: &mut Record| {
+        release_gone(record, &gone);
+        record.open(hold.clone(), now());
+    };
+    let link = if config.server.url.is_some() {
+        Link::AboutToAsk
+    } else {
+        Link::Down
+    };
+    let report = station
+        .converge(Step {
+            change: &open,
+            ..Step::after(link)
+        })
+        .inspect_err(|error| record_failure(&station, &hold, error))?;
+    let running: Vec<_> = report.holds.iter().map(|hold| hold.job.id).collect();
+    station.files.prune(&running).unwrap_or_else(log::problem);
+    let own = report
+        .holds
+        .iter()
+        .find(|hold| hold.is_open() && hold.job.id == job.id)
+        .map(|hold| (hold.id.clone(), wait_until));
+    exchange(&station, report, own)
+}
+
+fn new_hold(station: &mut Station, job: &Job) -> Hold {
+    let gres = station.load_gres();
+    let (inventory, order) = station.survey(gres.as_ref());
+    let (request, mut notices) = environment::request();
+    let has_asked = request != Request::NONE || !notices.is_empty();
+    // A shard job's environment looks like a whole GPU's, so Slurm is asked. In doubt, the GPU counts as shared.
+    let in_shares = environment::variable("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE")
+        .is_some_and(|share| share != "100")
+        || gres.is_ok_and(|gres| gres.shares_gpus()) && {
+            let nodes = station
+                .slurm
+                .allocation(job.id)
+                .map_err(log::problem)
+                .unwrap_or_default();
+            !nodes.iter().any(|node| {
+                node.node == station.files.node && !node.gpus.is_empty() && !node.shares
+            })
+        };
+    let (mut gpus, unmapped) =
+        mapping::job_gpus(&environment::devices(), &inventory, &order, in_shares);
+    unmapped.iter().for_each(log::problem);
+    notices.extend(unmapped);
+    let started = now();
+    for gpu in &mut gpus {
+        gpu.meter = Meter::start(station.counters(&gpu.uuid), started);
+    }
+    let id = HoldId(format!(
+        "{:012x}-{:016x}",
+        started.0,
+        RandomState::new().hash_one(job.id)
+    ));
+    Hold {
+        id,
+        node: station.files.node.clone(),
+        job: job.clone(),
+        request,
+        has_asked,
+        started,
+        gpus,
+        notices,
+        ..Hold::default()
+    }
+}
+
+/// Leaves word for the user and the server when the record is out of reach.
+fn record_failure(station: &Station, hold: &Hold, error: &FileError) {
+    let mut hold = Hold {
+        gpus: Vec::new(),
+        ..hold.clone()
+    };
+    hold.add_notice(format!("the GPUs are left untouched: {error}"));
+    station.files.publish(&hold).unwrap_or_else(log::problem);
+    hold.ending = Some(Ending {
+        at: now(),
+        by: EndedBy::LostRecord,
+    });
+    if station.config.server.url.is_some() {
+        station.files.post(&hold).unwrap_or_else(log::problem);
+    }
+}
+
+/// Epilog runs on every node of a job, also where Prolog did not, and for jobs without GPUs.
+pub fn has_work_at_epilog(config: &Config, job: &Job) -> bool {
+    match NodeFiles::new(&config.state_dir, &node_name()).and_then(|files| files.read_record()) {
+        Ok(record)
+            if record
+                .holds
+                .iter()
+                .any(|hold| Record::is_ended_by_epilog(hold, job)) =>
+        {
+            true
+        }
+        Ok(record) if record.found.is_empty() => false,
+        _ => !environment::devices().is_empty(),
+    }
+}
+
+pub fn epilog(config: &Config, job: &Job, driver: OpenDriver) -> Result<(), HookError> {
+    let station = Station::new(config, &node_name(), driver())?;
+    let end = |record: &mut Record| {
+        record.end_holds(EndedBy::Epilog, now(), |hold| {
+            Record::is_ended_by_epilog(hold, job)
+        })
+    };
+    let link = if config.server.url.is_some() {
+        Link::Pending
+    } else {
+        Link::Down
+    };
+    let report = station.converge(Step {
+        change: &end,
+        ..Step::after(link)
+    })?;
+    exchange(&station, report, None)
+}
+
+/// Reports and applies until the server has seen the result.
+/// `starting` is a Prolog's hold, which is yet to be applied, and how long it may wait for its raise.
+fn exchange(
+    station: &Station,
+    mut report: Report,
+    starting: Option<(HoldId, Instant)>,
+) -> Result<(), HookError> {
+    let Some(client) = Client::of(station.config) else {
+        return Ok(());
+    };
+    let go_on_alone = |error| match &starting {
+        Some(_) => station
+            .converge(Step::after(Link::Down))
+            .map_or_else(HookError::from, |_| HookError::from(error)),
+        None => HookError::from(error),
+    };
+    let client = client.map_err(go_on_alone)?;
+    let mut wait = Duration::ZERO;
+    let mut rounds_left = MOST_EXCHANGES;
+    for round in 1.. {
+        let (desired, sent) = station.sync(&client, report, wait).map_err(go_on_alone)?;
+        let waiting = starting
+            .as_ref()
+            .filter(|(hold, _)| desired.is_waiting(hold));
+        wait = waiting.map_or(Duration::ZERO, |(_, until)| {
+            until.saturating_duration_since(Instant::now())
+        });
+        let is_unapplied =
+            desired.generation > sent.generation || (round == 1 && starting.is_some());
+        if !is_unapplied && !is_full(&sent) && wait.is_zero() {
+            break;
+        }
+        report = station.converge(Step::after(Link::Answered(desired, sent.holds)))?;
+        // The rounds spent waiting do not count.
+        rounds_left -= usize::from(wait.is_zero());
+        if rounds_left == 0 {
+            break;
+        }
+    }
+    Ok(())
+}
+
+/// Works without the server, and lasts until the node's next exchange with it or its next job.
+pub fn restore(config: &Config, node: &str) -> Result<ExitCode, HookError> {
+    let station = Station::new(config, node, open_driver(config))?;
+    let mode = station
+        .files
+        .read_record()
+        .map(|record| record.desired.mode)
+        .unwrap_or_default();
+    let report = station.converge(Step {
+        change: &|record| record.desired.mode = Mode::Restore,
+        ..Step::after(Link::Down)
+    })?;
+    let resume = |record: &mut Record| {
+        record.desired.mode = mode;
+        // Or the next step would put the running jobs' settings back.
+        record.holds.iter_mut().for_each(Hold::give_up_settings);
+    };
+    station.converge(Step {
+        change: &resume,
+        ..Step::after(Link::AboutToAsk)
+    })?;
+    let unrestored = report
+        .gpus
+        .iter()
+        .find(|gpu| gpu.found_limit.is_some() || gpu.fault.is_some());
+    match report.problem.or(unrestored.map(|gpu| {
+        format!(
+            "{}: {}",
+            gpu.uuid,
+            gpu.fault.as_deref().unwrap_or("not restored")
+        )
+    })) {
+        Some(problem) => Err(HookError::Incomplete(format!(
+            "{node} is not wholly restored: {problem}"
+        ))),
+        None => Ok(probe::print(&format!(
+            "{node}: every GPU is as it was found"
+        ))),
+    }
+}

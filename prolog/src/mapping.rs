@@ -1,0 +1,183 @@
+//! From the devices that Slurm gave a job to physical GPUs. Where that is in doubt, no GPU is touched.
+
+use host::slurm_files::NodeGres;
+use libpower::gres::{DetectedGpu, SlurmDevice};
+use libpower::hold::GpuUse;
+use libpower::inventory::{Gpu, Inventory};
+use libpower::text::quote;
+
+pub type Order = Result<Vec<Option<SlurmDevice>>, String>;
+
+/// What each of Slurm's indices means on this node.
+pub fn slurm_order(gres: Result<&NodeGres, &String>, inventory: &Inventory) -> Order {
+    // A lost GPU keeps its place in Slurm's list.
+    let lost = inventory.unreadable.iter().map(|index| DetectedGpu {
+        index: *index,
+        minor: None,
+        uuid: format!("lost GPU {index}"),
+        name: inventory
+            .gpus
+            .first()
+            .map(|gpu| gpu.model.clone())
+            .unwrap_or_default(),
+        slices: Vec::new(),
+    });
+    let mut detected: Vec<DetectedGpu> = inventory
+        .gpus
+        .iter()
+        .map(Gpu::detected)
+        .chain(lost)
+        .collect();
+    detected.sort_by_key(|gpu| gpu.index);
+    gres.map_err(String::clone)?
+        .device_order(&detected)
+        .map_err(|error| error.to_string())
+}
+
+/// The GPU behind a device, and the MIG slice of it if the device is one.
+fn resolve<'a>(
+    device: &str,
+    inventory: &'a Inventory,
+    order: &Order,
+) -> Result<(&'a Gpu, Option<String>), String> {
+    let gpu_named = |uuid: &str| {
+        inventory
+            .gpus
+            .iter()
+            .find(|gpu| gpu.uuid.eq_ignore_ascii_case(uuid))
+    };
+    let found = if let Ok(index) = device.parse::<usize>() {
+        let listed = order
+            .as_ref()
+            .map_err(String::clone)?
+            .get(index)
+            .and_then(Option::as_ref);
+        listed.and_then(|listed| Some((gpu_named(&listed.gpu_uuid)?, listed.slice_uuid.clone())))
+    } else if let Some((parent, _)) = device
+        .strip_prefix("MIG-")
+        .and_then(|rest| rest.split_once('/'))
+    {
+        gpu_named(parent).map(|gpu| (gpu, Some(device.to_owned())))
+    } else {
+        let parent = || {
+            inventory.gpus.iter().find(|gpu| {
+                gpu.slices
+                    .iter()
+                    .any(|slice| slice.uuid.eq_ignore_ascii_case(device))
+            })
+        };
+        gpu_named(device)
+            .map(|gpu| (gpu, None))
+            .or_else(|| Some((parent()?, Some(device.to_owned()))))
+    };
+    found.ok_or_else(|| {
+        format!(
+            "NVML cannot open the GPU that Slurm calls {}; an admin can run `gpupower gres check`",
+            quote(device)
+        )
+    })
+}
+
+/// The job's GPUs in NVML's order, and a notice for devices that could not be identified.
+/// `in_shares` says that the job has its GPUs through shards or MPS.
+pub fn job_gpus(
+    devices: &[String],
+    inventory: &Inventory,
+    order: &Order,
+    in_shares: bool,
+) -> (Vec<GpuUse>, Vec<String>) {
+    let mut notices = Vec::new();
+    let mut parts = Vec::new();
+    for device in devices {
+        match resolve(device, inventory, order) {
+            Ok(part) if !parts.contains(&part) => parts.push(part),
+            Ok(_) => {}
+            Err(why) => notices.push(format!("a GPU is left untouched: {why}")),
+        }
+    }
+    notices.dedup();
+    let uses = inventory.gpus.iter().filter_map(|gpu| {
+        let slices: Vec<&Option<String>> = parts
+            .iter()
+            .filter(|(other, _)| other.uuid == gpu.uuid)
+            .map(|(_, slice)| slice)
+            .collect();
+        let is_whole = if gpu.slices.is_empty() {
+            slices.first()?.is_none()
+        } else {
+            slices.first()?.is_some() && slices.len() == gpu.slices.len()
+        };
+        Some(GpuUse {
+            uuid: gpu.uuid.clone(),
+            index: gpu.index,
+            model: gpu.model.clone(),
+            shared: in_shares || !is_whole,
+            ..GpuUse::default()
+        })
+    });
+    (uses.collect(), notices)
+}
+
+#[cfg(test)]
+mod tests {
+    use libpower::gres::DetectedSlice;
+    use libpower::units::GpuIndex;
+
+    use super::*;
+
+    fn map(devices: &[&str], order: Order) -> (Vec<(u32, bool)>, usize) {
+        let slice = |uuid: &str| DetectedSlice {
+            uuid: uuid.into(),
+            name: String::new(),
+            gpu_instance: 0,
+            compute_instance: 0,
+        };
+        let gpu = |index, uuid: &str, slices| Gpu {
+            index: GpuIndex(index),
+            uuid: uuid.into(),
+            slices,
+            ..Gpu::default()
+        };
+        let gpus = vec![
+            gpu(0, "GPU-a", vec![]),
+            gpu(1, "GPU-b", vec![]),
+            gpu(2, "GPU-c", vec![slice("MIG-1"), slice("MIG-2")]),
+        ];
+        let devices: Vec<String> = devices.iter().map(|device| (*device).to_owned()).collect();
+        let (uses, notices) = job_gpus(
+            &devices,
+            &Inventory {
+                gpus,
+                ..Inventory::default()
+            },
+            &order,
+            false,
+        );
+        (
+            uses.iter().map(|gpu| (gpu.index.0, gpu.shared)).collect(),
+            notices.len(),
+        )
+    }
+
+    #[test]
+    fn an_index_goes_through_slurm_s_order_and_is_never_guessed() {
+        let order = vec![Some(SlurmDevice {
+            gpu_uuid: "GPU-b".into(),
+            slice_uuid: None,
+        })];
+        assert_eq!(map(&["0", "1"], Ok(order)), (vec![(1, false)], 1));
+        assert_eq!(map(&["0", "1"], Err("no gres.conf".into())), (vec![], 1));
+    }
+
+    #[test]
+    fn uuids_need_no_order_and_only_all_slices_make_a_whole() {
+        let unknown = || Err("no gres.conf".to_owned());
+        assert_eq!(
+            map(&["GPU-b", "MIG-2", "MIG-2"], unknown()),
+            (vec![(1, false), (2, true)], 0)
+        );
+        assert_eq!(map(&["MIG-GPU-c/1/0"], unknown()), (vec![(2, true)], 0));
+        assert_eq!(map(&["MIG-1", "MIG-2"], unknown()), (vec![(2, false)], 0));
+        assert_eq!(map(&["GPU-c", "GPU-x"], unknown()), (vec![(2, true)], 1));
+    }
+}

@@ -1,0 +1,290 @@
+//! What each call of the API does.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use api::calls::{
+    ChangeGroup, CutDomain, EndJob, ForgetNodes, GroupStatus, ListEvents, ListGpus, ListGroups,
+    ListJobs, ListNodes, ReloadTopology, ResetDomain, SetGpuPolicy, SetMode, ShowJob,
+    ShowOperation, ShowStatus, ShowTopology, StartJob, SyncNode,
+};
+use axum::Router;
+use axum::http::header::CONTENT_TYPE;
+use axum::routing::get;
+use host::config::Config;
+use host::system::user_name;
+use libpower::hold::Hold;
+use libpower::ledger::views::TopologyView;
+use libpower::ledger::{Actor, Ledger, Operation, Refusal};
+use libpower::run::{Run, RunReport};
+use libpower::sync::Desired;
+use libpower::text::{is_plain_name, quote};
+
+use crate::engine::{Fault, State};
+use crate::http::{Caller, Routes, blocking};
+use crate::{Server, read_topology};
+
+const LONGEST_WAIT: Duration = Duration::from_secs(120);
+const OPERATION_POLL: Duration = Duration::from_millis(20);
+const HEALTH: &str = concat!(
+    r#"{"ok":true,"version":""#,
+    env!("CARGO_PKG_VERSION"),
+    r#""}"#
+);
+
+pub fn router(server: Arc<Server>) -> Router {
+    Router::new()
+        .route(
+            "/v1/health",
+            get(async || ([(CONTENT_TYPE, "application/json")], HEALTH)),
+        )
+        .call(sync)
+        .call(|server, _, StartJob { start }| async move {
+            server
+                .engine
+                .change(|state, now| Ok(state.ledger.admit(start, now)))
+                .await
+        })
+        .call(end_job)
+        .call(show_job)
+        .call(list_jobs)
+        .call(|server, _, ListGpus { nodes }| async move {
+            Ok(server
+                .engine
+                .read(move |ledger, _| ledger.gpu_views(nodes.as_deref()))
+                .await??)
+        })
+        .call(|server, _, ListNodes { nodes }| async move {
+            Ok(server
+                .engine
+                .read(move |ledger, now| ledger.node_views(nodes.as_deref(), now))
+                .await??)
+        })
+        .call(|server, _, ListGroups { only_active }| async move {
+            server
+                .engine
+                .read(move |ledger, _| ledger.group_views(only_active))
+                .await
+        })
+        .call(
+            |server,
+             _,
+             GroupStatus {
+                 group,
+                 operation_type,
+             }| async move {
+                Ok(server
+                    .engine
+                    .read(move |ledger, _| {
+                        ledger.latest_operation(&group, operation_type.as_deref())
+                    })
+                    .await??)
+            },
+        )
+        .call(show_operation)
+        .call(|server, _, ShowStatus {}| async move { server.engine.read(Ledger::status).await })
+        .call(|server, _, ShowTopology {}| async move {
+            server.engine.read(Ledger::topology_view).await
+        })
+        .call(|server, _, ListEvents { since_ms, limit }| {
+            blocking(move || Ok(server.history.events(since_ms, limit)?))
+        })
+        .call(
+            |server,
+             caller,
+             ChangeGroup {
+                 group,
+                 change,
+                 terms,
+             }| {
+                act(server, caller, move |ledger, actor| {
+                    ledger.change_group(&group, change, terms, actor)
+                })
+            },
+        )
+        .call(|server, caller, SetGpuPolicy { policies, dry_run }| {
+            act(server, caller, move |ledger, actor| {
+                ledger.set_gpu_policy(&policies, dry_run, actor)
+            })
+        })
+        .call(reload_topology)
+        .call(|server, caller, CutDomain { cut, dry_run }| {
+            act(server, caller, move |ledger, actor| {
+                ledger.cut_domain(cut, dry_run, actor)
+            })
+        })
+        .call(|server, caller, ResetDomain { domain, dry_run }| {
+            act(server, caller, move |ledger, actor| {
+                ledger.reset_domain(&domain, dry_run, actor)
+            })
+        })
+        .call(|server, caller, SetMode { mode, nodes }| {
+            act(server, caller, move |ledger, actor| {
+                ledger.set_mode(mode, nodes.as_deref(), actor)
+            })
+        })
+        .call(|server, caller, ForgetNodes { nodes }| {
+            act(server, caller, move |ledger, actor| {
+                ledger.forget_nodes(&nodes, actor)
+            })
+        })
+        .with_state(server)
+}
+
+/// An admin's change, logged under their name.
+async fn act<T: Send + 'static>(
+    server: Arc<Server>,
+    caller: Caller,
+    action: impl FnOnce(&mut Ledger, Actor) -> Result<T, Refusal> + Send + 'static,
+) -> Result<T, Fault> {
+    let name = blocking(move || user_name(caller.uid)).await;
+    server
+        .engine
+        .change(move |state, now| Ok(action(&mut state.ledger, Actor { name: &name, now })?))
+        .await
+}
+
+fn bounded(wait_ms: u64) -> Duration {
+    Duration::from_millis(wait_ms).min(LONGEST_WAIT)
+}
+
+async fn sync(
+    server: Arc<Server>,
+    _: Caller,
+    SyncNode { report, wait_ms }: SyncNode,
+) -> Result<Desired, Fault> {
+    if !is_plain_name(&report.node) {
+        return Err(Fault::BadRequest(format!(
+            "{} is not a node's name",
+            quote(&report.node)
+        )));
+    }
+    let (node, known) = (report.node.clone(), report.generation);
+    let take = |State { ledger, store, .. }: &mut State, now| {
+        Ok(ledger.take_report(report, now, |hold| store.past_of(hold))?)
+    };
+    let answer = move |state: &mut State, ()| {
+        let desired = state.ledger.desired(&node);
+        let news = (wait_ms > 0 && desired.generation <= known)
+            .then(|| state.watch(node, desired.generation));
+        (desired, news)
+    };
+    match server.engine.change_then(take, answer).await? {
+        (desired, Some(news)) => Ok(tokio::time::timeout(bounded(wait_ms), news)
+            .await
+            .ok()
+            .and_then(Result::ok)
+            .unwrap_or(desired)),
+        (desired, None) => Ok(desired),
+    }
+}
+
+async fn end_job(server: Arc<Server>, _: Caller, EndJob { job }: EndJob) -> Result<(), Fault> {
+    let end = move |state: &mut State, now| {
+        state.ledger.end_job(&job, now);
+        Ok(())
+    };
+    server.engine.change(end).await
+}
+
+/// Adds the running jobs' latest telemetry, which is not stored.
+async fn reports_of(
+    server: &Server,
+    mut runs: Vec<(Run, Vec<Hold>)>,
+) -> Result<Vec<RunReport>, Fault> {
+    let refresh = move |ledger: &Ledger, now| {
+        for (run, holds) in &mut runs {
+            let live: std::collections::HashMap<_, _> = ledger
+                .open_holds_of(run.id)
+                .into_iter()
+                .map(|hold| (&hold.id, hold))
+                .collect();
+            for (hold, live) in holds
+                .iter_mut()
+                .filter_map(|hold| live.get(&hold.id).map(|live| (hold, live)))
+            {
+                hold.gpus
+                    .iter_mut()
+                    .zip(&live.gpus)
+                    .for_each(|(gpu, live)| gpu.meter = live.meter);
+            }
+        }
+        (runs, now)
+    };
+    let (runs, now) = server.engine.read(refresh).await?;
+    Ok(runs
+        .into_iter()
+        .map(|(run, holds)| RunReport::new(run, holds, now))
+        .collect())
+}
+
+async fn show_job(
+    server: Arc<Server>,
+    caller: Caller,
+    ShowJob { job }: ShowJob,
+) -> Result<Option<RunReport>, Fault> {
+    let reader = Arc::clone(&server);
+    let found = blocking(move || reader.history.latest_run(job)).await?;
+    if found
+        .as_ref()
+        .is_some_and(|(run, _)| !caller.is_admin && run.job.uid != caller.uid)
+    {
+        return Err(Fault::Forbidden(format!(
+            "permission denied: job {job} belongs to another user"
+        )));
+    }
+    Ok(reports_of(&server, Vec::from_iter(found)).await?.pop())
+}
+
+async fn list_jobs(
+    server: Arc<Server>,
+    caller: Caller,
+    ListJobs { filter, limit }: ListJobs,
+) -> Result<Vec<RunReport>, Fault> {
+    let reader = Arc::clone(&server);
+    let owner = (!caller.is_admin).then_some(caller.uid);
+    let runs = blocking(move || reader.history.runs(&filter, owner, limit)).await?;
+    reports_of(&server, runs).await
+}
+
+async fn show_operation(
+    server: Arc<Server>,
+    _: Caller,
+    ShowOperation { id, wait_ms }: ShowOperation,
+) -> Result<Operation, Fault> {
+    let deadline = Instant::now() + bounded(wait_ms);
+    loop {
+        let id = id.clone();
+        let operation = server
+            .engine
+            .read(move |ledger, _| ledger.operation(&id))
+            .await??;
+        if operation.completed || Instant::now() >= deadline {
+            return Ok(operation);
+        }
+        tokio::time::sleep(OPERATION_POLL).await;
+    }
+}
+
+async fn reload_topology(
+    server: Arc<Server>,
+    caller: Caller,
+    _: ReloadTopology,
+) -> Result<TopologyView, Fault> {
+    // The config is read again for the topology's name alone, so that a budget can be turned on without a restart.
+    let path = server.config.path.clone();
+    let read = move || {
+        let config =
+            Config::load_ignoring_environment(Some(&path)).map_err(|error| error.to_string())?;
+        read_topology(&config).map_err(|error| error.to_string())
+    };
+    let topology = blocking(read)
+        .await
+        .map_err(|why| Refusal(format!("{why}\nThe old topology stays in force")))?;
+    let adopt = |ledger: &mut Ledger, actor: Actor| {
+        ledger.set_topology(topology, actor);
+        Ok(())
+    };
+    act(Arc::clone(&server), caller, adopt).await?;
+    server.engine.read(Ledger::topology_view).await
+}

@@ -1,0 +1,200 @@
+//! The SQLite database: the ledger as it stands, and the history of runs and events.
+
+mod history;
+mod schema;
+
+use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use libpower::hold::Hold;
+use libpower::ledger::{Changes, Entry, Past, Stored};
+use libpower::run::GroupId;
+use rusqlite::{Connection, Params, params};
+use serde::de::DeserializeOwned;
+use serde_json::to_string;
+
+pub use history::History;
+
+const DATABASE: &str = "gpupowerd.db";
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error("{}: {source}; check state_dir in gpupower.toml", path.display())]
+    Io {
+        path: PathBuf,
+        source: std::io::Error,
+    },
+    #[error("another gpupowerd is using {}", .0.display())]
+    InUse(PathBuf),
+    #[error("the database {DATABASE} failed: {0}")]
+    Sql(#[from] rusqlite::Error),
+    #[error("a row of {DATABASE} is damaged: {0}; restore the database from a backup")]
+    Damaged(#[from] serde_json::Error),
+    #[error(
+        "{DATABASE} has schema version {found}, and this gpupowerd knows up to {known}; run the newer release"
+    )]
+    TooNew { found: u32, known: u32 },
+}
+
+/// Runs a query whose one column is JSON.
+fn select<T: DeserializeOwned>(
+    database: &Connection,
+    query: &str,
+    parameters: impl Params,
+) -> Result<Vec<T>, StoreError> {
+    let mut statement = database.prepare_cached(query)?;
+    let rows = statement.query_map(parameters, |row| row.get::<_, String>(0))?;
+    rows.map(|json| Ok(serde_json::from_str(&json?)?)).collect()
+}
+
+/// The writer. Its changes gather in one transaction until `commit`.
+pub struct Store {
+    database: Connection,
+    write_ahead_log: PathBuf,
+    last_group_id: GroupId,
+    _lock: File,
+}
+
+impl Store {
+    pub fn open(state_dir: &Path) -> Result<Store, StoreError> {
+        let (path, lock_path) = (state_dir.join(DATABASE), state_dir.join("gpupowerd.lock"));
+        let create = |path: &Path| {
+            let file = std::fs::create_dir_all(state_dir).and_then(|()| {
+                File::options()
+                    .create(true)
+                    .append(true)
+                    .mode(0o600)
+                    .open(path)
+            });
+            file.map_err(|source| StoreError::Io {
+                path: path.to_owned(),
+                source,
+            })
+        };
+        let lock = create(&lock_path)?;
+        lock.try_lock()
+            .map_err(|_| StoreError::InUse(path.clone()))?;
+        // SQLite gives its other files the database's permissions.
+        drop(create(&path)?);
+        let mut database = Connection::open(&path)?;
+        database.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")?;
+        schema::migrate(&mut database)?;
+        Ok(Store {
+            database,
+            write_ahead_log: state_dir.join(format!("{DATABASE}-wal")),
+            last_group_id: GroupId(0),
+            _lock: lock,
+        })
+    }
+
+    pub fn load(&self) -> Result<Stored, StoreError> {
+        let by_key = "SELECT json FROM ledger WHERE key = ?1";
+        Ok(Stored {
+            site: select(&self.database, by_key, ["site"])?
+                .pop()
+                .unwrap_or_default(),
+            last_group_id: select(&self.database, by_key, ["last_group_id"])?
+                .pop()
+                .unwrap_or_default(),
+            nodes: select(&self.database, "SELECT json FROM nodes ORDER BY name", [])?,
+            groups: select(&self.database, "SELECT json FROM groups ORDER BY id", [])?,
+        })
+    }
+
+    fn write(&self, statement: &str, parameters: impl Params) -> Result<(), StoreError> {
+        if self.database.is_autocommit() {
+            self.database.execute_batch("BEGIN IMMEDIATE")?;
+        }
+        self.database
+            .prepare_cached(statement)?
+            .execute(parameters)?;
+        Ok(())
+    }
+
+    pub fn record(&self, entry: Entry) -> Result<(), StoreError> {
+        match entry {
+            Entry::Run(run) => self.write(
+                "INSERT INTO runs VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT (id) DO UPDATE SET json = excluded.json",
+                params![run.id.0 as i64, run.job.id.0, run.alias.map(String::from), run.job.uid, run.started.0 as i64, to_string(&run)?],
+            ),
+            Entry::Hold(run, mut hold) => {
+                for gpu in &mut hold.gpus {
+                    for period in gpu.timeline.drain(..gpu.timeline.len().saturating_sub(1)) {
+                        let row = params![hold.id.0, gpu.uuid, period.from.0 as i64, to_string(&period)?];
+                        self.write("INSERT OR IGNORE INTO periods VALUES (?1, ?2, ?3, ?4)", row)?;
+                    }
+                }
+                self.write(
+                    "INSERT INTO holds VALUES (?1, ?2, ?3, ?4) ON CONFLICT (id) DO UPDATE SET json = excluded.json",
+                    params![hold.id.0, run.0 as i64, hold.node, to_string(&hold)?],
+                )
+            }
+            Entry::Event(event) => {
+                self.write("INSERT INTO events (at_ms, who, what) VALUES (?1, ?2, ?3)", params![event.at_ms.0 as i64, event.who, event.what])
+            }
+        }
+    }
+
+    pub fn past_of(&self, hold: &Hold) -> Result<Past, StoreError> {
+        let of_hold = "SELECT json_array(json(holds.json), json(runs.json)) FROM holds JOIN runs ON runs.id = run_id WHERE holds.id = ?1";
+        if let Some((stored, run)) =
+            select::<(Hold, _)>(&self.database, of_hold, [&hold.id.0])?.pop()
+        {
+            return Ok(Past::Stored {
+                run,
+                ended_by: stored.ending.map(|ending| ending.by),
+            });
+        }
+        let without_node = "SELECT json FROM runs WHERE job_id = ?1 AND NOT EXISTS (SELECT 1 FROM holds WHERE run_id = runs.id AND node = ?2)
+            ORDER BY started_ms DESC LIMIT 16";
+        Ok(Past::New(select(
+            &self.database,
+            without_node,
+            params![hold.job.id.0, hold.node],
+        )?))
+    }
+
+    /// Once this returns, everything survives `kill -9`, and what is vital survives a power cut too.
+    pub fn commit(&mut self, changes: &Changes) -> Result<(), StoreError> {
+        let put = "INSERT OR REPLACE INTO ledger VALUES (?1, ?2)";
+        if let Some(site) = changes.site {
+            self.write(put, ["site", &to_string(site)?])?;
+        }
+        if changes.last_group_id != self.last_group_id {
+            self.write(put, ["last_group_id", &to_string(&changes.last_group_id)?])?;
+        }
+        for node in &changes.nodes {
+            self.write("INSERT INTO nodes VALUES (?1, ?2) ON CONFLICT (name) DO UPDATE SET json = excluded.json", [&node.name, &to_string(node)?])?;
+        }
+        for (id, group) in &changes.groups {
+            match group {
+                Some(group) => self.write(
+                    "INSERT OR REPLACE INTO groups VALUES (?1, ?2)",
+                    params![id.0 as i64, to_string(group)?],
+                )?,
+                None => self.write("DELETE FROM groups WHERE id = ?1", [id.0 as i64])?,
+            }
+        }
+        if self.database.is_autocommit() {
+            return Ok(());
+        }
+        self.database.execute_batch("COMMIT")?;
+        self.last_group_id = changes.last_group_id;
+        // What `synchronous = FULL` would do, but that cannot be chosen once a transaction has begun.
+        let flush = || File::open(&self.write_ahead_log)?.sync_data();
+        if changes.vital {
+            flush().map_err(|source| StoreError::Io {
+                path: self.write_ahead_log.clone(),
+                source,
+            })
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn roll_back(&self) {
+        // SQLite rolls back by itself after some errors, and then refuses this.
+        self.database.execute_batch("ROLLBACK").ok();
+    }
+}

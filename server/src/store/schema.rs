@@ -1,0 +1,96 @@
+//! The database's layout. A release only ever appends to `MIGRATIONS`.
+
+use rusqlite::Connection;
+
+use super::StoreError;
+
+/// Entry n takes a database from version n to n + 1. Columns named `json` hold libpower's types.
+const MIGRATIONS: [&str; 1] = ["
+    CREATE TABLE ledger (key TEXT PRIMARY KEY, json TEXT NOT NULL) WITHOUT ROWID;
+    CREATE TABLE nodes (name TEXT PRIMARY KEY, json TEXT NOT NULL);
+    CREATE TABLE groups (id INTEGER PRIMARY KEY, json TEXT NOT NULL);
+
+    CREATE TABLE runs (
+        id INTEGER PRIMARY KEY,
+        job_id INTEGER NOT NULL,
+        alias TEXT,
+        uid INTEGER NOT NULL,
+        started_ms INTEGER NOT NULL,
+        json TEXT NOT NULL
+    );
+    CREATE INDEX runs_by_job ON runs (job_id);
+    CREATE INDEX runs_by_alias ON runs (alias) WHERE alias IS NOT NULL;
+    CREATE INDEX runs_by_start ON runs (started_ms);
+
+    -- Each GPU's timeline in `json` has only its latest period. The earlier ones are in `periods`.
+    CREATE TABLE holds (
+        id TEXT PRIMARY KEY,
+        run_id INTEGER NOT NULL,
+        node TEXT NOT NULL,
+        json TEXT NOT NULL
+    );
+    CREATE INDEX holds_by_run ON holds (run_id, node);
+    CREATE TABLE periods (
+        hold_id TEXT NOT NULL,
+        uuid TEXT NOT NULL,
+        from_ms INTEGER NOT NULL,
+        json TEXT NOT NULL,
+        PRIMARY KEY (hold_id, uuid, from_ms)
+    ) WITHOUT ROWID;
+
+    CREATE TABLE events (id INTEGER PRIMARY KEY, at_ms INTEGER NOT NULL, who TEXT NOT NULL, what TEXT NOT NULL);
+"];
+
+pub fn migrate(database: &mut Connection) -> Result<(), StoreError> {
+    apply(database, &MIGRATIONS)
+}
+
+/// All pending steps take effect together, or none does.
+fn apply(database: &mut Connection, migrations: &[&str]) -> Result<(), StoreError> {
+    let transaction = database.transaction()?;
+    let found: u32 = transaction.pragma_query_value(None, "user_version", |row| row.get(0))?;
+    let known = migrations.len() as u32;
+    for migration in migrations
+        .get(found as usize..)
+        .ok_or(StoreError::TooNew { found, known })?
+    {
+        transaction.execute_batch(migration)?;
+    }
+    if found < known {
+        transaction.pragma_update(None, "user_version", known)?;
+    }
+    Ok(transaction.commit()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn migrations_keep_the_data_and_fail_as_a_whole() {
+        let mut database = Connection::open_in_memory().unwrap();
+        migrate(&mut database).unwrap();
+        database
+            .execute("INSERT INTO events VALUES (1, 2, 'root', 'kept')", [])
+            .unwrap();
+        let next = "ALTER TABLE events ADD COLUMN extra TEXT";
+        assert!(
+            apply(
+                &mut database,
+                &[&MIGRATIONS[..], &[next, "NOT SQL"]].concat()
+            )
+            .is_err()
+        );
+        apply(&mut database, &[&MIGRATIONS[..], &[next]].concat()).unwrap();
+        let what: String = database
+            .query_row("SELECT what FROM events WHERE extra IS NULL", [], |row| {
+                row.get(0)
+            })
+            .unwrap();
+        assert_eq!(what, "kept");
+        assert!(matches!(
+            migrate(&mut database),
+            Err(StoreError::TooNew { .. })
+        ));
+    }
+}

@@ -1,0 +1,147 @@
+//! Safe forms of the SPANK calls that the plugin makes.
+
+use std::ffi::{CStr, CString, c_char, c_int};
+
+use crate::sys;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Context {
+    /// srun.
+    Local,
+    /// sbatch and salloc.
+    Allocator,
+    /// slurmstepd.
+    Remote,
+    Other,
+}
+
+pub fn context() -> Context {
+    // SAFETY: the call takes no arguments.
+    match unsafe { sys::spank_context() } {
+        sys::S_CTX_LOCAL => Context::Local,
+        sys::S_CTX_ALLOCATOR => Context::Allocator,
+        sys::S_CTX_REMOTE => Context::Remote,
+        _ => Context::Other,
+    }
+}
+
+fn c_string(text: &str) -> CString {
+    CString::new(text.replace('\0', " ")).unwrap_or_default()
+}
+
+/// Prints an error for the user. The message is never the format.
+pub fn error(message: &str) {
+    // SAFETY: the format takes exactly one C string.
+    unsafe { sys::slurm_error(c"gpupower: %s".as_ptr(), c_string(message).as_ptr()) }
+}
+
+/// Prints a line for the user.
+pub fn tell(message: &str) {
+    // SAFETY: the format takes exactly one C string.
+    unsafe { sys::slurm_spank_log(c"gpupower: %s".as_ptr(), c_string(message).as_ptr()) }
+}
+
+/// The items that Slurm gives as a `uint32_t`.
+#[derive(Clone, Copy)]
+#[repr(u32)]
+pub enum Item {
+    JobId = sys::S_JOB_ID,
+    StepId = sys::S_JOB_STEPID,
+    NodeInStep = sys::S_JOB_NODEID,
+}
+
+/// Slurm's handle for one call of one hook, and the plugin's arguments from plugstack.conf.
+pub struct Spank {
+    handle: sys::spank_t,
+    arguments: Vec<String>,
+}
+
+impl Spank {
+    /// # Safety
+    /// `handle` must stay live for as long as the result, and `arguments` must hold `count` C strings.
+    pub unsafe fn new(handle: sys::spank_t, count: c_int, arguments: *mut *mut c_char) -> Spank {
+        let read = |at: usize| {
+            // SAFETY: the caller vouches for each of the `count` strings.
+            unsafe { CStr::from_ptr(*arguments.add(at)) }
+                .to_string_lossy()
+                .into_owned()
+        };
+        Spank {
+            handle,
+            arguments: (0..usize::try_from(count).unwrap_or(0)).map(read).collect(),
+        }
+    }
+
+    pub fn argument(&self, key: &str) -> Option<&str> {
+        self.arguments
+            .iter()
+            .rev()
+            .find_map(|argument| argument.strip_prefix(key)?.strip_prefix('='))
+    }
+
+    pub fn register(
+        &self,
+        name: &'static CStr,
+        value_name: Option<&'static CStr>,
+        help: &'static CStr,
+        number: c_int,
+        callback: sys::spank_opt_cb_f,
+    ) -> bool {
+        let mut option = sys::spank_option {
+            name: name.as_ptr().cast_mut(),
+            arginfo: value_name.map_or(std::ptr::null(), CStr::as_ptr).cast_mut(),
+            usage: help.as_ptr().cast_mut(),
+            has_arg: value_name.is_some().into(),
+            val: number,
+            cb: callback,
+        };
+        // SAFETY: the handle is live, the strings are static, and Slurm copies the option without writing to it.
+        unsafe { sys::spank_option_register(self.handle, &mut option) == sys::ESPANK_SUCCESS }
+    }
+
+    /// Sets or removes a variable that the prologs and epilogs see behind `SPANK_`.
+    pub fn set_for_hooks(&self, name: &str, value: Option<&str>) -> bool {
+        let name = c_string(name);
+        // SAFETY: the handle is live, and Slurm copies the strings.
+        let code = unsafe {
+            match value {
+                Some(value) => sys::spank_job_control_setenv(
+                    self.handle,
+                    name.as_ptr(),
+                    c_string(value).as_ptr(),
+                    1,
+                ),
+                None => sys::spank_job_control_unsetenv(self.handle, name.as_ptr()),
+            }
+        };
+        code == sys::ESPANK_SUCCESS
+    }
+
+    pub fn item(&self, item: Item) -> Option<u32> {
+        let mut value: u32 = 0;
+        // SAFETY: the handle is live, and every `Item` takes one pointer to a uint32_t.
+        let code = unsafe { sys::spank_get_item(self.handle, item as u32, &raw mut value) };
+        (code == sys::ESPANK_SUCCESS).then_some(value)
+    }
+
+    pub fn is_first_task_on_node(&self) -> bool {
+        let mut task: c_int = 0;
+        // SAFETY: the handle is live, and S_TASK_ID takes one pointer to an int.
+        unsafe { sys::spank_get_item(self.handle, sys::S_TASK_ID, &raw mut task) };
+        task == 0
+    }
+
+    /// Whether the job's own environment has this variable.
+    pub fn job_has_variable(&self, name: &CStr) -> bool {
+        let mut buffer = [0; 4096];
+        // SAFETY: the handle is live, and the length is the buffer's own.
+        unsafe {
+            sys::spank_getenv(
+                self.handle,
+                name.as_ptr(),
+                buffer.as_mut_ptr(),
+                buffer.len() as c_int,
+            ) == sys::ESPANK_SUCCESS
+        }
+    }
+}

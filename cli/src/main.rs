@@ -2,10 +2,20 @@
 
 #![forbid(unsafe_code)]
 
+mod display;
 mod fit;
+mod gpus;
+mod groups;
+mod jobs;
+mod operation;
 mod outcome;
+mod profiles;
+mod site;
+mod source;
+mod status;
 mod table;
 mod topology;
+mod values;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -52,6 +62,33 @@ impl Global {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Show what a job asked for and what each of its GPUs ran at
+    Job(jobs::JobArgs),
+    /// List jobs that used GPUs
+    Jobs(jobs::JobsArgs),
+    /// List GPUs with their profiles, limits and jobs
+    Gpus(values::NodeChoice),
+    /// List the profiles, and what each does on this cluster's GPUs
+    Profiles,
+    /// Show what is healthy, throttled, starved, silent or over its limit
+    Status,
+    /// List who changed what, and when
+    Events(site::EventsArgs),
+    /// Manage resource groups, as with dpsctl
+    #[command(subcommand, visible_alias = "rg")]
+    ResourceGroup(groups::GroupCommand),
+    /// Set single GPUs' limits within their group's budget
+    GpuPolicy(groups::GpuPolicyArgs),
+    /// Cut a domain's limit, or end the cut
+    #[command(subcommand)]
+    Domain(site::DomainCommand),
+    /// Choose whether gpupower enforces, only observes, or pauses
+    Mode(site::ModeArgs),
+    /// Put GPUs back as they were found, for an incident or an uninstall
+    Restore(site::RestoreArgs),
+    /// Manage what the server remembers of nodes
+    #[command(subcommand)]
+    Node(site::NodeCommand),
     /// Fit GPU limits into a topology: a what-if that needs no server
     Fit(fit::FitArgs),
     /// Check and show the power topology
@@ -60,7 +97,20 @@ enum Command {
 }
 
 fn run(Cli { global, command }: Cli) -> Result<Outcome, outcome::Failure> {
+    let source = || source::Source::open(global.config.as_deref());
     match command {
+        Command::Job(args) => jobs::show(&source()?, args),
+        Command::Jobs(args) => jobs::search(&source()?, args),
+        Command::Gpus(nodes) => gpus::run(&source()?, nodes),
+        Command::Profiles => profiles::run(&source()?),
+        Command::Status => status::run(&source()?),
+        Command::Events(args) => site::events(&source()?, args),
+        Command::ResourceGroup(command) => groups::run(&source()?, command),
+        Command::GpuPolicy(args) => groups::gpu_policy(&source()?, args),
+        Command::Domain(command) => site::domain(&source()?, command),
+        Command::Mode(args) => site::mode(&source()?, args),
+        Command::Restore(args) => site::restore(&source()?, args),
+        Command::Node(command) => site::node(&source()?, command),
         Command::Fit(args) => fit::run(args, global.wants_json()),
         Command::Topology(command) => topology::run(command, global.config.as_deref()),
     }

@@ -5,14 +5,17 @@ mod show;
 mod tree;
 mod validate;
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
+use api::calls::{ReloadTopology, ShowTopology};
 use clap::{Args, Subcommand};
 use host::config::Config;
 
 pub use floors::Overload;
 
 use crate::outcome::{Failure, Outcome};
+use crate::source::Source;
 
 #[derive(Subcommand)]
 pub enum TopologyCommand {
@@ -20,6 +23,8 @@ pub enum TopologyCommand {
     Validate(FileArgs),
     /// Draw the domains and nodes with limit, charge, draw and headroom
     Show(FileArgs),
+    /// Have the server read its topology again; a bad one leaves the old in force
+    Reload,
 }
 
 #[derive(Args)]
@@ -43,11 +48,30 @@ impl FileArgs {
     }
 }
 
+/// The GPU floors of the nodes that have reported. A file can be checked without them.
+fn reported_floors(config: Option<&Path>) -> HashMap<String, f64> {
+    let view = Source::open(config).and_then(|source| source.call(&ShowTopology {}));
+    let nodes = view.into_iter().flat_map(|view| view.gpu_floors_w);
+    nodes.collect()
+}
+
 pub fn run(command: TopologyCommand, config: Option<&Path>) -> Result<Outcome, Failure> {
     match command {
         TopologyCommand::Validate(args) => {
-            validate::run(&args.path(config)?, args.devices.as_deref(), |_| None)
+            let floors = reported_floors(config);
+            validate::run(&args.path(config)?, args.devices.as_deref(), |node| {
+                floors.get(node).copied()
+            })
         }
-        TopologyCommand::Show(args) => show::file(&args.path(config)?, args.devices.as_deref()),
+        TopologyCommand::Show(args) => match args
+            .file
+            .is_none()
+            .then(|| Source::open(config))
+            .transpose()?
+        {
+            Some(source) if source.has_server() => Ok(show::live(&source.call(&ShowTopology {})?)),
+            _ => show::file(&args.path(config)?, args.devices.as_deref()),
+        },
+        TopologyCommand::Reload => Ok(show::live(&Source::open(config)?.call(&ReloadTopology {})?)),
     }
 }

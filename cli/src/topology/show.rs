@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use host::topology::TopologyError;
+use libpower::ledger::views::{DomainView, NodeCharge, TopologyView};
 use libpower::topology::{DomainId, Loads, Topology, round_down, round_up};
 use serde_json::{Value, json};
 
@@ -33,8 +34,27 @@ pub fn file(path: &Path, devices: Option<&Path>) -> Result<Outcome, Failure> {
     Ok(outcome(topology, &domains, &nodes))
 }
 
+/// Shows the server's topology, with what it charges and measures.
+pub fn live(view: &TopologyView) -> Outcome {
+    let domain = |domain: &DomainView| DomainFigures {
+        limit: domain.limit_w.unwrap_or(f64::INFINITY),
+        charge: domain.charge_w,
+        draw: domain.draw_w,
+        headroom: domain.headroom_w.unwrap_or(f64::INFINITY),
+    };
+    let node = |node: &NodeCharge| NodeFigures {
+        charge: node.charge_w,
+        draw: node.draw_w,
+    };
+    outcome(
+        &view.topology,
+        &Vec::from_iter(view.domains.iter().map(domain)),
+        &Vec::from_iter(view.nodes.iter().map(node)),
+    )
+}
+
 /// The figures are indexed as the topology's domains and nodes are.
-pub fn outcome(topology: &Topology, domains: &[DomainFigures], nodes: &[NodeFigures]) -> Outcome {
+fn outcome(topology: &Topology, domains: &[DomainFigures], nodes: &[NodeFigures]) -> Outcome {
     let whole = |watts: f64| watts.is_finite().then_some(watts as i64);
     let names = |ids: &[DomainId]| -> Value {
         let name = |id: &DomainId| topology.domains()[id.index()].name.as_str();
@@ -59,5 +79,12 @@ pub fn outcome(topology: &Topology, domains: &[DomainFigures], nodes: &[NodeFigu
             "draw_w": figures.draw.map(round_up).and_then(whole),
         }))),
     });
+    if topology.nodes().is_empty() && topology.domains().is_empty() {
+        return Outcome::new(
+            &json,
+            "There is no topology, so there is no budget. Set server.topology in gpupower.toml."
+                .into(),
+        );
+    }
     Outcome::new(&json, tree::draw(topology, domains, nodes))
 }

@@ -29,8 +29,6 @@ pub struct NodeCharge {
     pub name: String,
     pub charge_w: f64,
     pub draw_w: Option<f64>,
-    /// The sum of its GPUs' floors in the default bundle, once it has reported them.
-    pub gpu_floors_w: Option<f64>,
 }
 
 /// `domains` and `nodes` are in the topology's order.
@@ -39,6 +37,8 @@ pub struct TopologyView {
     pub topology: Topology,
     pub domains: Vec<DomainView>,
     pub nodes: Vec<NodeCharge>,
+    /// For every node that has reported, in the topology or not: its GPUs' floors in the default bundle.
+    pub gpu_floors_w: BTreeMap<String, f64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -164,24 +164,24 @@ impl Ledger {
             .nodes()
             .iter()
             .enumerate()
-            .map(|(at, described)| {
-                let node = self
-                    .known_node(&described.name)
-                    .ok()
-                    .map(|place| &self.nodes[place])
-                    .filter(|node| node.driver.is_some());
-                NodeCharge {
-                    name: described.name.clone(),
-                    charge_w: round_up(charges[at]),
-                    draw_w: draws[at].is_finite().then_some(draws[at]),
-                    gpu_floors_w: node
-                        .map(|node| node.gpus.iter().map(floor).sum::<Watts>().as_f64()),
-                }
+            .map(|(at, node)| NodeCharge {
+                name: node.name.clone(),
+                charge_w: round_up(charges[at]),
+                draw_w: draws[at].is_finite().then_some(draws[at]),
             });
+        let reported = self.nodes.iter().filter(|node| node.driver.is_some());
         TopologyView {
             topology: self.site.topology.clone(),
             domains: self.domain_views(&draws),
             nodes: nodes.collect(),
+            gpu_floors_w: reported
+                .map(|node| {
+                    (
+                        node.name.clone(),
+                        node.gpus.iter().map(floor).sum::<Watts>().as_f64(),
+                    )
+                })
+                .collect(),
         }
     }
 

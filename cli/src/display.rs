@@ -1,0 +1,63 @@
+//! How values look in text output.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use jiff::tz::TimeZone;
+use libpower::span::Span;
+use libpower::units::Timestamp;
+
+pub fn or_dash(value: Option<impl Display>) -> String {
+    value.map_or_else(|| "-".to_owned(), |value| value.to_string())
+}
+
+pub fn list(items: &[impl Display]) -> String {
+    or_dash((!items.is_empty()).then(|| {
+        items
+            .iter()
+            .map(ToString::to_string)
+            .collect::<Vec<_>>()
+            .join(",")
+    }))
+}
+
+/// Users' text, with nothing in it that a terminal would act on.
+pub fn printable(text: &str) -> String {
+    text.chars()
+        .map(|c| {
+            if c.is_control() {
+                c.escape_default().to_string()
+            } else {
+                c.to_string()
+            }
+        })
+        .collect()
+}
+
+pub fn watts(watts: Option<f64>) -> String {
+    or_dash(watts.map(|watts| format!("{watts:.0} W")))
+}
+
+pub fn energy(joules: f64) -> String {
+    match joules {
+        ..1e3 => format!("{joules:.0} J"),
+        ..3.6e6 => format!("{:.1} kJ", joules / 1e3),
+        _ => format!("{:.2} kWh", joules / 3.6e6),
+    }
+}
+
+pub fn seconds(seconds: f64) -> String {
+    Span(Duration::try_from_secs_f64(seconds).unwrap_or_default()).to_string()
+}
+
+pub fn local_time(time: Timestamp) -> String {
+    let instant = i64::try_from(time.0)
+        .ok()
+        .and_then(|time| jiff::Timestamp::from_millisecond(time).ok());
+    or_dash(instant.map(|instant| {
+        instant
+            .to_zoned(TimeZone::system())
+            .strftime("%Y-%m-%dT%H:%M:%S")
+            .to_string()
+    }))
+}

@@ -1,0 +1,93 @@
+//! Waits for a change to be read back, and shows how it went.
+
+use std::collections::BTreeMap;
+
+use api::calls::{Call, ShowOperation};
+use libpower::hostlist::fold;
+use libpower::ledger::Operation;
+
+use crate::outcome::{Failure, Outcome};
+use crate::source::Source;
+use crate::table::table;
+
+const POLL_MS: u64 = 10_000;
+
+/// Makes a change, and returns once its nodes have read it back or the server has given up on them.
+pub fn perform(source: &Source, call: &impl Call<Reply = Operation>) -> Result<Outcome, Failure> {
+    let mut operation = source.call(call)?;
+    while !operation.completed {
+        operation = source.call(&ShowOperation {
+            id: operation.operation_id,
+            wait_ms: POLL_MS,
+        })?;
+    }
+    Ok(outcome(&operation))
+}
+
+pub fn outcome(operation: &Operation) -> Outcome {
+    Outcome::new(operation, describe(operation)).with_faults(!operation.status.ok)
+}
+
+pub fn describe(operation: &Operation) -> String {
+    let prefix = match operation {
+        Operation { dry_run: true, .. } => "Dry run, nothing changed: ".to_owned(),
+        Operation {
+            completed: false, ..
+        } => format!("In progress as operation {}: ", operation.operation_id.0),
+        _ if operation.status.ok => "Done: ".to_owned(),
+        _ => "Failed: ".to_owned(),
+    };
+    let mut text = format!("{prefix}{}\n", operation.status.diag_msg);
+    let mut nodes: BTreeMap<(bool, &str), Vec<&str>> = BTreeMap::new();
+    for (node, status) in &operation.node_statuses {
+        nodes
+            .entry((status.ok, &status.diag_msg))
+            .or_default()
+            .push(node);
+    }
+    text.extend(nodes.iter().map(|((ok, message), nodes)| {
+        format!(
+            "  {}: {}{message}\n",
+            fold(nodes),
+            if *ok { "" } else { "FAILED: " }
+        )
+    }));
+    if !operation.results.is_empty() {
+        let rows = operation.results.iter().map(|gpu| {
+            [
+                gpu.resource_name.clone(),
+                gpu.gpu_id.to_string(),
+                gpu.set_limit.to_string(),
+                gpu.diag_msg.clone(),
+            ]
+        });
+        text += &format!("\n{}", table(["NODE", "GPU", "LIMIT", ""], rows));
+    }
+    if !operation.losses.is_empty() {
+        let rows = operation.losses.iter().map(|loss| {
+            [
+                loss.group.clone(),
+                loss.gpus.to_string(),
+                loss.lost_w.to_string(),
+            ]
+        });
+        text += &format!(
+            "\n{}",
+            table(
+                [
+                    "GROUP",
+                    "GPUS",
+                    if operation.dry_run {
+                        "WOULD LOSE"
+                    } else {
+                        "LOSES"
+                    }
+                ],
+                rows
+            )
+        );
+    } else if operation.dry_run {
+        text += "No other group would lose power.\n";
+    }
+    text
+}

@@ -1,0 +1,215 @@
+//! Commands for running a site: `domain`, `mode`, `restore`, `node` and `events`.
+
+use std::process::Command;
+
+use api::calls::{CutDomain, ForgetNodes, ListEvents, ResetDomain, SetMode};
+use clap::{Args, Subcommand, ValueEnum};
+use libpower::ledger::{Cut, Event, Operation, Status};
+use libpower::span::Span;
+use libpower::sync::Mode;
+use libpower::units::{Amount, Timestamp};
+use serde_json::json;
+
+use crate::display::{local_time, printable};
+use crate::operation::{self, perform};
+use crate::outcome::{Failure, Outcome};
+use crate::source::Source;
+use crate::table::table;
+use crate::values::{Hosts, NodeChoice, future_time, hosts, past_time};
+
+#[derive(Subcommand)]
+pub enum DomainCommand {
+    /// Lower a domain's limit, now or later, for a while or until it is reset
+    Set {
+        name: String,
+        /// Watts (5kW), or a share of the topology's limit (75%)
+        #[arg(long)]
+        limit: Amount,
+        /// When the cut starts: 2026-11-30T14:00, 14:00 or +30m [default: now]
+        #[arg(long, value_name = "TIME", value_parser = future_time)]
+        at: Option<Timestamp>,
+        /// How long it lasts, such as 2h [default: until reset]
+        #[arg(long = "for", value_name = "LENGTH")]
+        length: Option<Span>,
+        /// Change nothing, and show who would lose how much
+        #[arg(long)]
+        dry_run: bool,
+    },
+    /// Go back to the topology's limit, and drop scheduled cuts
+    Reset {
+        name: String,
+        /// Change nothing
+        #[arg(long)]
+        dry_run: bool,
+    },
+}
+
+pub fn domain(source: &Source, command: DomainCommand) -> Result<Outcome, Failure> {
+    match command {
+        DomainCommand::Set {
+            name,
+            limit,
+            at,
+            length,
+            dry_run,
+        } => {
+            let until_ms = length.map(|length| at.unwrap_or_else(host::system::now) + length.0);
+            perform(
+                source,
+                &CutDomain {
+                    cut: Cut {
+                        domain: name,
+                        limit,
+                        from_ms: at.unwrap_or_default(),
+                        until_ms,
+                    },
+                    dry_run,
+                },
+            )
+        }
+        DomainCommand::Reset { name, dry_run } => perform(
+            source,
+            &ResetDomain {
+                domain: name,
+                dry_run,
+            },
+        ),
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum ModeName {
+    /// Record what would be done, and write nothing
+    Observe,
+    /// Apply profiles, limits and the budget
+    Enforce,
+    /// Leave every GPU as it is now
+    Pause,
+}
+
+#[derive(Args)]
+pub struct ModeArgs {
+    mode: ModeName,
+    #[command(flatten)]
+    nodes: NodeChoice,
+}
+
+pub fn mode(source: &Source, args: ModeArgs) -> Result<Outcome, Failure> {
+    let mode = match args.mode {
+        ModeName::Observe => Mode::Observe,
+        ModeName::Enforce => Mode::Enforce,
+        ModeName::Pause => Mode::Pause,
+    };
+    perform(
+        source,
+        &SetMode {
+            mode,
+            nodes: args.nodes.names(),
+        },
+    )
+}
+
+#[derive(Args)]
+#[group(required = true, multiple = false)]
+pub struct RestoreArgs {
+    /// Every node
+    #[arg(long)]
+    all: bool,
+    /// Only these nodes
+    #[arg(short, long, value_name = "HOSTLIST", value_parser = hosts)]
+    nodes: Option<Hosts>,
+}
+
+pub fn restore(source: &Source, args: RestoreArgs) -> Result<Outcome, Failure> {
+    let nodes = args.nodes.map(|hosts| hosts.0);
+    if source.has_server() {
+        eprintln!(
+            "gpupower: restored nodes keep no budget until `gpupower mode enforce`. Without the server, run `gpupower-hook restore` on each node"
+        );
+        return perform(
+            source,
+            &SetMode {
+                mode: Mode::Restore,
+                nodes,
+            },
+        );
+    }
+    let mut operation = Operation {
+        operation_type: "restore".into(),
+        completed: true,
+        ..Operation::default()
+    };
+    for files in source.local_nodes(nodes.as_deref())? {
+        operation
+            .node_statuses
+            .insert(files.node.clone(), restore_here(source, &files.node));
+    }
+    let ok = operation.node_statuses.values().all(|status| status.ok);
+    operation.status = Status {
+        ok,
+        diag_msg: "restored this machine; there is no server to reach any other".into(),
+    };
+    Ok(operation::outcome(&operation))
+}
+
+/// Only gpupower-hook calls NVML.
+fn restore_here(source: &Source, node: &str) -> Status {
+    let beside = std::env::current_exe()
+        .map(|own| own.with_file_name("gpupower-hook"))
+        .ok()
+        .filter(|hook| hook.exists());
+    let mut command = Command::new(beside.unwrap_or_else(|| "gpupower-hook".into()));
+    command.arg("restore").env("SLURMD_NODENAME", node);
+    if source.config.path.exists() {
+        command.arg("--config").arg(&source.config.path);
+    }
+    match command.output() {
+        Ok(output) if output.status.success() => Status::ok("as found"),
+        Ok(output) => Status::failed(String::from_utf8_lossy(&output.stderr).trim()),
+        Err(error) => Status::failed(format!("cannot run gpupower-hook: {error}")),
+    }
+}
+
+#[derive(Subcommand)]
+pub enum NodeCommand {
+    /// Stop charging nodes that are gone; one that reports again is charged again
+    Forget {
+        #[arg(value_name = "HOSTLIST", value_parser = hosts)]
+        nodes: Hosts,
+    },
+}
+
+pub fn node(
+    source: &Source,
+    NodeCommand::Forget { nodes }: NodeCommand,
+) -> Result<Outcome, Failure> {
+    perform(source, &ForgetNodes { nodes: nodes.0 })
+}
+
+#[derive(Args)]
+pub struct EventsArgs {
+    /// Only events at or after this time: 2026-11-30, 2026-11-30T14:00, 14:00, or 2h ago as 2h
+    #[arg(long, value_name = "TIME", value_parser = past_time, allow_hyphen_values = true)]
+    since: Option<Timestamp>,
+    /// The most events to list, counting from the newest
+    #[arg(long, default_value_t = 100, value_name = "N")]
+    limit: u32,
+}
+
+pub fn events(source: &Source, args: EventsArgs) -> Result<Outcome, Failure> {
+    let events = source.call(&ListEvents {
+        since_ms: args.since,
+        limit: args.limit,
+    })?;
+    let row = |event: &Event| {
+        [
+            local_time(event.at_ms),
+            printable(&event.who),
+            printable(&event.what),
+        ]
+    };
+    Ok(Outcome::new(
+        &json!({"events": events}),
+        table(["WHEN", "WHO", "WHAT"], events.iter().map(row)),
+    ))
+}

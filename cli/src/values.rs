@@ -1,0 +1,127 @@
+//! Reads the values of options that several commands share.
+
+use clap::Args;
+use jiff::civil::{DateTime, Time};
+use jiff::{ToSpan, Zoned};
+use libpower::hostlist::expand;
+use libpower::span::Span;
+use libpower::units::Timestamp;
+
+/// An expanded hostlist.
+#[derive(Clone, Debug)]
+pub struct Hosts(pub Vec<String>);
+
+pub fn hosts(text: &str) -> Result<Hosts, String> {
+    let names = expand(text).map_err(|error| error.to_string())?;
+    if names.is_empty() {
+        Err("it names no node".to_owned())
+    } else {
+        Ok(Hosts(names))
+    }
+}
+
+#[derive(Args)]
+pub struct NodeChoice {
+    /// Only these nodes, such as n[1-4]
+    #[arg(short, long, value_name = "HOSTLIST", value_parser = hosts)]
+    nodes: Option<Hosts>,
+}
+
+impl NodeChoice {
+    pub fn names(self) -> Option<Vec<String>> {
+        self.nodes.map(|hosts| hosts.0)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Direction {
+    Past,
+    Future,
+}
+
+/// A date and time, a time of day, or a length of time from `now`. The last two lie in `direction`.
+fn time_from(text: &str, now: &Zoned, direction: Direction) -> Option<Timestamp> {
+    let (text, is_future) = (text.trim(), direction == Direction::Future);
+    let instant = if text == "now" {
+        now.timestamp()
+    } else if let Ok(Span(length)) = text
+        .strip_prefix(if is_future { '+' } else { '-' })
+        .unwrap_or(text)
+        .parse()
+    {
+        if is_future {
+            now.timestamp().checked_add(length)
+        } else {
+            now.timestamp().checked_sub(length)
+        }
+        .ok()?
+    } else if let Ok(instant) = text.parse::<jiff::Timestamp>() {
+        instant
+    } else if let Ok(local) = text.parse::<DateTime>() {
+        local.to_zoned(now.time_zone().clone()).ok()?.timestamp()
+    } else {
+        let today = now
+            .with()
+            .time(text.parse::<Time>().ok().filter(|_| text.contains(':'))?)
+            .build()
+            .ok()?;
+        let days = if (today > *now) == is_future {
+            0
+        } else if is_future {
+            1
+        } else {
+            -1
+        };
+        today.checked_add(days.days()).ok()?.timestamp()
+    };
+    Some(Timestamp(
+        u64::try_from(instant.as_millisecond()).unwrap_or(0),
+    ))
+}
+
+pub fn past_time(text: &str) -> Result<Timestamp, &'static str> {
+    time_from(text, &Zoned::now(), Direction::Past)
+        .ok_or("write 2026-11-30, 2026-11-30T14:00, 14:00, or how long ago, such as 2h or 7d")
+}
+
+pub fn future_time(text: &str) -> Result<Timestamp, &'static str> {
+    time_from(text, &Zoned::now(), Direction::Future)
+        .ok_or("write 2026-11-30T14:00, 14:00, or how long from now, such as +30m")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(text: &str, direction: Direction) -> Option<String> {
+        let now: Zoned = "2026-11-30T12:00+02:00[+02:00]".parse().unwrap();
+        time_from(text, &now, direction).map(|time| {
+            jiff::Timestamp::from_millisecond(time.0 as i64)
+                .unwrap()
+                .to_string()
+        })
+    }
+
+    #[test]
+    fn times_are_local_unless_they_say_otherwise() {
+        for (text, direction, expected) in [
+            ("2026-11-01", Direction::Past, "2026-10-31T22:00:00Z"),
+            ("2026-11-01 08:30", Direction::Past, "2026-11-01T06:30:00Z"),
+            (
+                "2026-11-01T08:30:00Z",
+                Direction::Future,
+                "2026-11-01T08:30:00Z",
+            ),
+            ("2h", Direction::Past, "2026-11-30T08:00:00Z"),
+            ("+30m", Direction::Future, "2026-11-30T10:30:00Z"),
+            ("11:00", Direction::Future, "2026-12-01T09:00:00Z"),
+            ("11:00", Direction::Past, "2026-11-30T09:00:00Z"),
+            ("13:00", Direction::Past, "2026-11-29T11:00:00Z"),
+        ] {
+            assert_eq!(read(text, direction).as_deref(), Some(expected), "{text}");
+        }
+        for text in ["01/02/2026", "12", "soon", ""] {
+            assert_eq!(read(text, Direction::Past), None, "{text}");
+        }
+    }
+}

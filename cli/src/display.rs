@@ -56,7 +56,7 @@ pub fn local_time(time: Timestamp) -> String {
         .and_then(|time| jiff::Timestamp::from_millisecond(time).ok());
     or_dash(instant.map(|instant| {
         instant
-            .to_zoned(TimeZone::system())
+            .to_zoned_datetime(TimeZone::system())
             .strftime("%Y-%m-%dT%H:%M:%S")
             .to_string()
     }))

@@ -2,7 +2,7 @@
 
 use clap::Args;
 use jiff::civil::{DateTime, Time};
-use jiff::{ToSpan, Zoned};
+use jiff::{ToSpan, ZonedDateTime};
 use libpower::hostlist::expand;
 use libpower::span::Span;
 use libpower::units::Timestamp;
@@ -40,7 +40,7 @@ enum Direction {
 }
 
 /// A date and time, a time of day, or a length of time from `now`. The last two lie in `direction`.
-fn time_from(text: &str, now: &Zoned, direction: Direction) -> Option<Timestamp> {
+fn time_from(text: &str, now: &ZonedDateTime, direction: Direction) -> Option<Timestamp> {
     let (text, is_future) = (text.trim(), direction == Direction::Future);
     let instant = if text == "now" {
         now.timestamp()
@@ -58,7 +58,10 @@ fn time_from(text: &str, now: &Zoned, direction: Direction) -> Option<Timestamp>
     } else if let Ok(instant) = text.parse::<jiff::Timestamp>() {
         instant
     } else if let Ok(local) = text.parse::<DateTime>() {
-        local.to_zoned(now.time_zone().clone()).ok()?.timestamp()
+        local
+            .to_zoned_datetime(now.time_zone().clone())
+            .ok()?
+            .timestamp()
     } else {
         let today = now
             .with()
@@ -80,12 +83,12 @@ fn time_from(text: &str, now: &Zoned, direction: Direction) -> Option<Timestamp>
 }
 
 pub fn past_time(text: &str) -> Result<Timestamp, &'static str> {
-    time_from(text, &Zoned::now(), Direction::Past)
+    time_from(text, &ZonedDateTime::now(), Direction::Past)
         .ok_or("write 2026-11-30, 2026-11-30T14:00, 14:00, or how long ago, such as 2h or 7d")
 }
 
 pub fn future_time(text: &str) -> Result<Timestamp, &'static str> {
-    time_from(text, &Zoned::now(), Direction::Future)
+    time_from(text, &ZonedDateTime::now(), Direction::Future)
         .ok_or("write 2026-11-30T14:00, 14:00, or how long from now, such as +30m")
 }
 
@@ -94,7 +97,7 @@ mod tests {
     use super::*;
 
     fn read(text: &str, direction: Direction) -> Option<String> {
-        let now: Zoned = "2026-11-30T12:00+02:00[+02:00]".parse().unwrap();
+        let now: ZonedDateTime = "2026-11-30T12:00+02:00[+02:00]".parse().unwrap();
         time_from(text, &now, direction).map(|time| {
             jiff::Timestamp::from_millisecond(time.0 as i64)
                 .unwrap()

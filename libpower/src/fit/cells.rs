@@ -15,16 +15,38 @@ pub(super) struct Cell {
 }
 
 /// Sets of cells that each rise and stop as one, in order of rank.
-#[derive(Default)]
 pub(super) struct Risers {
     pub ranks: Vec<u64>,
     pub cells: Lists<Cell>,
+    /// By tap: the last rank that had a riser wholly on it, and that riser's cell.
+    lone_cells: Vec<Option<(u64, u32)>>,
 }
 
 impl Risers {
-    pub fn push(&mut self, rank: u64, cells: impl IntoIterator<Item = Cell>) {
+    pub fn new(grid: &Grid, most_cells: usize) -> Risers {
+        Risers {
+            ranks: Vec::new(),
+            cells: Lists::with_capacity(most_cells),
+            lone_cells: vec![None; grid.tap_count()],
+        }
+    }
+
+    /// Adds a riser, and gives the position of its first cell among all cells.
+    /// Those of one rank that lie wholly on the same tap cannot part ways, so they become one.
+    pub fn add(&mut self, rank: u64, cells: &[Cell]) -> u32 {
+        let first = self.cells.items().len() as u32;
+        if let [only] = cells {
+            match &mut self.lone_cells[only.tap] {
+                Some((lone_rank, cell)) if *lone_rank == rank => {
+                    self.cells.items_mut()[*cell as usize].gap += only.gap;
+                    return *cell;
+                }
+                other => *other = Some((rank, first)),
+            }
+        }
         self.ranks.push(rank);
-        self.cells.push(cells);
+        self.cells.push(cells.iter().copied());
+        first
     }
 }
 
@@ -32,19 +54,15 @@ impl Risers {
 const END: u32 = u32::MAX;
 
 /// The groups as risers, and the position of each GPU's cell among all cells.
-///
-/// Groups of one rank that lie wholly on the same tap cannot part ways, so they share a riser.
 pub(super) fn of_groups(grid: &Grid, gpus: &[Demand]) -> (Risers, Vec<u32>) {
-    // Each link is replaced by its GPU's cell as it is followed.
+    // Each link is replaced by its GPU's cell once it has been followed.
     let (mut heads, mut links) = chain_groups(gpus);
     heads.sort_by_key(|head| gpus[*head as usize].rank);
 
-    let mut risers = Risers::default();
+    let mut risers = Risers::new(grid, gpus.len());
     let mut cells: Vec<Cell> = Vec::new();
     // By tap: its place in `cells`, if the cell there agrees. Left over from earlier groups otherwise.
     let mut places = vec![0; grid.tap_count()];
-    // By tap: the last rank that had a group wholly on it, and that group's cell.
-    let mut shared: Vec<Option<(u64, usize)>> = vec![None; grid.tap_count()];
     let mut members = Vec::new();
     for head in heads {
         let mut next = head;
@@ -56,25 +74,13 @@ pub(super) fn of_groups(grid: &Grid, gpus: &[Demand]) -> (Risers, Vec<u32>) {
                 cells.push(Cell { tap, gap: 0.0 });
             }
             cells[places[tap]].gap += f64::from(gpu.gap());
-            members.push((next as usize, places[tap]));
+            members.push((next, places[tap] as u32));
             next = links[next as usize];
         }
-        let (rank, new_cell) = (gpus[head as usize].rank, risers.cells.items().len());
-        let first_cell = match cells[..] {
-            [only] => match &mut shared[only.tap] {
-                Some((shared_rank, cell)) if *shared_rank == rank => *cell,
-                other => other.insert((rank, new_cell)).1,
-            },
-            _ => new_cell,
-        };
-        if first_cell == new_cell {
-            risers.push(rank, cells.iter().copied());
-        } else {
-            risers.cells.items_mut()[first_cell].gap += cells[0].gap;
-        }
+        let first_cell = risers.add(gpus[head as usize].rank, &cells);
         cells.clear();
         for (gpu, place) in members.drain(..) {
-            links[gpu] = (first_cell + place) as u32;
+            links[gpu as usize] = first_cell + place;
         }
     }
     (risers, links)

@@ -11,6 +11,7 @@ mod cells;
 mod filling;
 mod rounding;
 
+use crate::topology::grid::Grid;
 use crate::topology::{DomainId, Excess, Loads, NodeId, Topology};
 use crate::units::Watts;
 
@@ -64,7 +65,7 @@ pub fn fit(topology: &Topology, limits: &[f64], fixed: &[f64], gpus: &[Demand]) 
     let mut filling = Filling::new(grid, &at_floors);
     let (groups, cell_of_gpu) = cells::of_groups(grid, gpus);
     let group_levels = filling.raise(&groups);
-    let levels = raise_single_gpus(&mut filling, &groups, &group_levels);
+    let levels = raise_single_gpus(grid, &mut filling, &groups, &group_levels);
 
     let level_of = |gpu: usize| levels[cell_of_gpu[gpu] as usize];
     let caps = rounding::caps(grid, &at_floors, gpus, level_of);
@@ -79,26 +80,29 @@ pub fn fit(topology: &Topology, limits: &[f64], fixed: &[f64], gpus: &[Demand]) 
 }
 
 /// Step 3. Gives the fraction of its whole gap at which each cell ends.
-fn raise_single_gpus(filling: &mut Filling, groups: &Risers, group_levels: &[f64]) -> Vec<f64> {
+fn raise_single_gpus(
+    grid: &Grid,
+    filling: &mut Filling,
+    groups: &Risers,
+    group_levels: &[f64],
+) -> Vec<f64> {
     let mut levels = Vec::with_capacity(groups.cells.items().len());
-    let mut singles = Risers::default();
-    let mut origins = Vec::new();
+    let mut singles = Risers::new(grid, 0);
+    // The cells that can still rise, each with its single. A single has one cell.
+    let mut still_short = Vec::new();
     for (group, cell) in groups.cells.entries() {
         let level = group_levels[group];
         if level < 1.0 && filling.blocker(cell.tap).is_none() {
             let gap = cell.gap * (1.0 - level);
-            singles.push(groups.ranks[group], [Cell { gap, ..*cell }]);
-            origins.push(levels.len());
+            let single = singles.add(groups.ranks[group], &[Cell { gap, ..*cell }]);
+            still_short.push((levels.len() as u32, single));
         }
         levels.push(level);
     }
-    for (cell, further) in origins.into_iter().zip(filling.raise(&singles)) {
-        let level = &mut levels[cell];
-        *level = if further < 1.0 {
-            *level + (1.0 - *level) * further
-        } else {
-            1.0
-        };
+    let single_levels = filling.raise(&singles);
+    for (cell, single) in still_short {
+        let level = &mut levels[cell as usize];
+        *level = 1.0 - (1.0 - *level) * (1.0 - single_levels[single as usize]);
     }
     levels
 }

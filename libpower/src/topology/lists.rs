@@ -11,10 +11,7 @@ pub(crate) struct Lists<T> {
 
 impl<T> Default for Lists<T> {
     fn default() -> Self {
-        Lists {
-            bounds: vec![0],
-            items: Vec::new(),
-        }
+        Lists::with_capacity(0)
     }
 }
 
@@ -38,6 +35,13 @@ impl<T: Copy + Default> Lists<T> {
 }
 
 impl<T> Lists<T> {
+    pub fn with_capacity(items: usize) -> Lists<T> {
+        Lists {
+            bounds: vec![0],
+            items: Vec::with_capacity(items),
+        }
+    }
+
     pub fn push(&mut self, list: impl IntoIterator<Item = T>) {
         self.items.extend(list);
         self.bounds.push(self.items.len() as u32);

@@ -52,7 +52,8 @@ struct Gpu<'a> {
     #[serde(borrow)]
     group: Option<Group<'a>>,
     #[serde(default)]
-    priority: u64,
+    /// A float, since spreadsheets write 1 as 1.0.
+    priority: f64,
     floor_w: f64,
     target_w: f64,
 }
@@ -149,7 +150,7 @@ fn demands(wiring: &Wiring, gpus: &[Gpu]) -> Result<Vec<Demand>, Vec<String>> {
 #[derive(Default)]
 struct Groups<'a> {
     numbers: HashMap<&'a Group<'a>, u32>,
-    priorities: Vec<u64>,
+    priorities: Vec<f64>,
 }
 
 impl<'a> Groups<'a> {
@@ -186,10 +187,16 @@ impl Gpu<'_> {
             Some((gpu, demand)) if self.group.is_some() && gpu.group == self.group => demand.group,
             _ => groups.number(self),
         };
-        let rank = groups.priorities[group as usize];
-        if rank != self.priority {
+        let (rank, earlier) = (self.priority as u64, groups.priorities[group as usize]);
+        if rank as f64 != self.priority {
             return Err(format!(
-                "priority {} differs from the {rank} of earlier GPUs in group {}; a group has one priority",
+                "priority {} is out of range; write a whole number from 0",
+                self.priority
+            ));
+        }
+        if earlier != self.priority {
+            return Err(format!(
+                "priority {} differs from the {earlier} of earlier GPUs in group {}; a group has one priority",
                 self.priority,
                 self.group_name()
             ));

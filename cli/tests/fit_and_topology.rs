@@ -44,7 +44,7 @@ fn case(limit_w: f64) -> String {
         "domains": [{"name": "rack1", "limit_w": limit_w, "efficiency": 1.0, "parents": []}],
         "nodes": [{"name": "n1", "base_w": 500.5, "parents": ["rack1"]}],
         "gpus": [
-            {"node": "n1", "group": 8, "priority": 1, "floor_w": 299.5, "target_w": 700},
+            {"node": "n1", "group": 8, "priority": 1.0, "floor_w": 299.5, "target_w": 700},
             {"node": "n1", "group": "job7", "priority": 0, "floor_w": 350, "target_w": 700.9},
         ],
     })
@@ -86,6 +86,11 @@ fn fit_says_where_its_input_is_bad() {
         ),
         ("[]", "[\"rack1\"]", "domains[0]: cycle rack1 -> rack1"),
         ("350", "800", "gpus[1]: floor_w 800 is above target_w"),
+        (
+            "\"priority\":0",
+            "\"priority\":-1",
+            "gpus[1]: priority -1 is out of range",
+        ),
         ("350", "-1", "gpus[1]: floor_w -1 is out of range"),
         (
             "\"group\":8",

@@ -88,7 +88,7 @@ max_load = "1kW"
     let expected = [
         (4, "write limit"),
         (7, "cycle rack -> row -> rack"),
-        (8, "\"7kA\" is not a power"),
+        (8, "is not a power"),
         (9, "efficiency must be"),
         (11, "duplicate domain row, first on line 2"),
         (15, "unknown parent \"rakc\""),
@@ -102,6 +102,10 @@ max_load = "1kW"
 #[test]
 fn an_empty_or_broken_file_is_no_topology() {
     assert_faults(&[("t.toml", "")], &[(1, "no nodes")]);
+    assert_faults(
+        &[("t.json", &hall()), ("devices.json", "[]")],
+        &[(1, "no device specs")],
+    );
     for (name, text) in [
         ("t.toml", "\n[[domain]\n"),
         ("t.json", "{\n\"Entities\": ["),

@@ -130,7 +130,8 @@ def lp_timer(case: Case) -> Callable[[], float]:
 
     def seconds() -> float:
         started = time.perf_counter()
-        result = linprog(costs, A_ub=matrix, b_ub=room, bounds=bounds, method="highs")
+        # linprog takes sparse matrices, but its type stubs do not say so.
+        result = linprog(costs, matrix, room, bounds=bounds, method="highs")  # type: ignore[call-overload]
         if not result.success:
             sys.exit(f"HiGHS failed: {result.message}")
         return time.perf_counter() - started

@@ -79,6 +79,12 @@ impl Devices {
                 reader.fault(line, format!("duplicate device {kind} {model}; keep one"));
             }
         }
+        if devices.0.is_empty() && reader.faults.is_empty() {
+            reader.fault(
+                1,
+                "the file has no device specs; add them or remove the file",
+            );
+        }
         topology.faults.append(&mut reader.faults);
         topology.warnings.append(&mut reader.warnings);
         Ok(devices)

@@ -270,6 +270,13 @@ impl Entity<'_> {
             );
             reader.warn(self.line, message);
         }
+        if self.parents.is_empty() {
+            let fix = "add it to a domain's Children";
+            reader.warn(
+                self.line,
+                format!("{} is beneath no domain; {fix}", self.name),
+            );
+        }
         let mut place = Place::new(self.line, &self.parents);
         if self.properties.limit_w.is_some() {
             let own_limit = DomainDescription {

@@ -63,7 +63,10 @@ impl Draft {
     pub fn finish(self, mut reader: Reader) -> Result<TopologyFile, TopologyError> {
         // An empty or cut-off file must not lift every limit at a reload.
         if self.description.nodes.is_empty() && reader.faults.is_empty() {
-            reader.fault(1, "the topology has no nodes; add them beneath its domains");
+            reader.fault(
+                1,
+                "the topology has no nodes; add [[nodes]], or in DPS's JSON a ComputerSystem",
+            );
         }
         match Topology::try_from(self.description.clone()) {
             Ok(topology) if reader.faults.is_empty() => {

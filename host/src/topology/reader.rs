@@ -1,5 +1,6 @@
 //! Takes typed values out of a tree. A fault is noted and reading goes on, so that one run shows them all.
 
+use std::collections::HashSet;
 use std::fmt::Display;
 use std::path::Path;
 
@@ -12,6 +13,7 @@ pub(super) struct Reader {
     file: String,
     pub faults: Vec<Finding>,
     pub warnings: Vec<Finding>,
+    warned: HashSet<String>,
 }
 
 /// The keys that a table may have.
@@ -74,6 +76,7 @@ impl Reader {
             file: path.display().to_string(),
             faults: Vec::new(),
             warnings: Vec::new(),
+            warned: HashSet::new(),
         }
     }
 
@@ -92,7 +95,7 @@ impl Reader {
     /// Each warning is given once, at its first place.
     pub fn warn(&mut self, line: usize, message: impl Display) {
         let warning = self.finding(line, message);
-        if !self.warnings.iter().any(|w| w.message == warning.message) {
+        if self.warned.insert(warning.message.clone()) {
             self.warnings.push(warning);
         }
     }

@@ -90,7 +90,8 @@ impl<'a> Source<'a> {
             Syntax::Toml => {
                 let table = DeTable::parse(self.text).map_err(|error| {
                     let line = self.line(error.span().map_or(0, |span| span.start));
-                    let text = self.text.lines().nth(line - 1).unwrap_or_default().trim();
+                    let text = self.text.lines().nth(line - 1).unwrap_or_default();
+                    let text = text.trim().replace(char::is_control, " ");
                     (
                         line,
                         format!("not TOML: {} in `{text:.80}`", error.message()),

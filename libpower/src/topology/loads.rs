@@ -45,7 +45,8 @@ pub struct Loads {
 }
 
 impl Loads {
-    /// `node_loads` includes each node's base load. An infinite one blocks every limited domain above it.
+    /// `node_loads` includes each node's base load. An infinite one blocks every limited domain above it,
+    /// and cannot be taken away again.
     ///
     /// # Panics
     /// Unless there is one limit per domain and one load per node.

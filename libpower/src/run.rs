@@ -28,6 +28,8 @@ pub struct Run {
     /// The job's name as an array task or a heterogeneous part.
     pub alias: Option<JobName>,
     pub request: Request,
+    /// Absent where no server has placed the run in a pool.
+    pub pool: Option<String>,
     pub bundle: String,
     pub priority: Priority,
     pub started: Timestamp,

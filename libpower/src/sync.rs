@@ -80,6 +80,8 @@ pub struct GpuState {
     pub found_limit: Option<Watts>,
     /// The highest limit that the GPU has, or may be given on what the node already knows.
     pub reach: Watts,
+    /// The energy counter. Only the agent reads it.
+    pub energy_mj: Option<u64>,
     /// Why the last read or write failed.
     pub fault: Option<String>,
 }

@@ -121,6 +121,9 @@ impl Station<'_> {
         let problem = problem
             .inspect(|problem| log::problem(problem))
             .map(|problem| format!("cannot write the node's files: {problem}"));
+        for gpu in record.gpus.iter_mut().filter(|_| step.telemetry) {
+            gpu.energy_mj = self.counters(&gpu.uuid).energy_mj;
+        }
         Ok(Report {
             node: self.files.node.clone(),
             version: env!("CARGO_PKG_VERSION").to_owned(),

@@ -122,6 +122,7 @@ impl Ledger {
             started: now,
             ended: None,
             refusal: None,
+            pool: None,
         };
         let id = run.id;
         self.start_group(run.clone(), now);

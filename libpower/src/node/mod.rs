@@ -146,6 +146,7 @@ impl Record {
             reading,
             found_limit,
             reach,
+            energy_mj: None,
             fault,
         }
     }

@@ -5,6 +5,7 @@
 mod display;
 mod fit;
 mod gpus;
+mod gres;
 mod groups;
 mod jobs;
 mod operation;
@@ -94,6 +95,9 @@ enum Command {
     /// Check and show the power topology
     #[command(subcommand)]
     Topology(topology::TopologyCommand),
+    /// Check Slurm's GPU configuration
+    #[command(subcommand)]
+    Gres(gres::Command),
 }
 
 fn run(Cli { global, command }: Cli) -> Result<Outcome, outcome::Failure> {
@@ -113,6 +117,7 @@ fn run(Cli { global, command }: Cli) -> Result<Outcome, outcome::Failure> {
         Command::Node(command) => site::node(&source()?, command),
         Command::Fit(args) => fit::run(args, global.wants_json()),
         Command::Topology(command) => topology::run(command, global.config.as_deref()),
+        Command::Gres(command) => gres::run(command, global.config.as_deref()),
     }
 }
 

@@ -97,7 +97,7 @@ impl Files for Disk<'_> {
 }
 
 /// slurm.conf and gres.conf, with their includes.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct SlurmFiles {
     pub slurm_conf: Document,
     /// Empty if there is no gres.conf.

@@ -10,9 +10,26 @@ use crate::hostlist::{self, Hostlist};
 /// More devices than any node has. It bounds the work on counts such as `gpu:4G`.
 pub const MAX_DEVICES: usize = 1024;
 
-/// The last value of a cluster-wide key such as `GresTypes`.
-pub fn setting<'a>(document: &'a Document, key: &str) -> Option<Pair<'a>> {
-    settings(document).filter(|pair| pair.is(key)).last()
+pub const GRES_CONF_KEYS: &[&str] = &[
+    "AutoDetect",
+    "Cores",
+    "Count",
+    "CPUs",
+    "File",
+    "Files",
+    "Flags",
+    "Link",
+    "Links",
+    "MultipleFiles",
+    "Name",
+    "Type",
+];
+
+impl Document {
+    /// The last value of a cluster-wide key such as `GresTypes`.
+    pub fn setting(&self, key: &str) -> Option<Pair<'_>> {
+        settings(self).filter(|pair| pair.is(key)).last()
+    }
 }
 
 /// Every pair outside the lines that describe nodes and partitions.
@@ -128,11 +145,11 @@ impl<'a> GresLine<'a> {
     pub fn read(statement: &'a Statement) -> GresLine<'a> {
         let pairs: Vec<Pair> = statement.pairs().collect();
         let get = |key| pairs.iter().rfind(|pair| pair.is(key)).copied();
-        // `AutoDetect=nvml Name=gpu` is a global setting and then a record; the reverse is ignored.
+        // Slurm ignores AutoDetect on a line that starts with Name.
         let opens_with_name = pairs.first().is_some_and(|pair| pair.is("Name"));
         GresLine {
             statement,
-            nodes: get("NodeName").filter(|_| !opens_with_name),
+            nodes: get("NodeName"),
             name: get("Name"),
             kind: get("Type"),
             count: get("Count"),

@@ -50,6 +50,8 @@ pub struct IncludeFault {
 /// The statements of a file and its includes, in the order that Slurm reads them.
 #[derive(Clone, Debug, Default)]
 pub struct Document {
+    /// The file itself; `None` if there is none.
+    pub root: Option<Arc<SourceFile>>,
     pub statements: Vec<Statement>,
     pub include_faults: Vec<IncludeFault>,
     /// In lower case, as `%c` gives it.
@@ -102,7 +104,9 @@ impl Loader<'_> {
     fn add(&mut self, file: SourceFile) {
         self.bytes += file.text.len();
         self.open.push(self.files.identity(&file.path));
-        for statement in statements(&Arc::new(file)) {
+        let file = Arc::new(file);
+        self.document.root.get_or_insert_with(|| Arc::clone(&file));
+        for statement in statements(&file) {
             let Some(path) = include_path(&statement.text) else {
                 let first = statement.pairs().next();
                 if let Some(name) = first.filter(|pair| pair.is("ClusterName")) {

@@ -1,11 +1,14 @@
 //! Slurm's GPU configuration: what it means, and what is wrong with it.
 
-pub mod config;
+pub mod check;
+mod config;
 mod detected;
 pub mod document;
+pub mod evidence;
 mod merge;
 mod model;
 mod order;
+pub mod patch;
 pub mod spec;
 pub mod syntax;
 mod version;

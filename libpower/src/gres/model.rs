@@ -178,9 +178,27 @@ impl GpuModel {
         self.mig_profile.as_deref()
     }
 
-    /// Whether the name has a model number, unlike a site's own label such as `fast` or `ampere`.
-    pub fn is_numbered(&self) -> bool {
-        self.chip.contains(|c: char| c.is_ascii_digit())
+    /// Whether the name is shaped like a model, unlike a site's own label such as `fast` or `sm80`.
+    pub fn is_known_model(&self) -> bool {
+        const SERIES: &[&str] = &[
+            "a", "b", "gb", "gh", "h", "k", "l", "m", "mi", "p", "t", "v",
+        ];
+        let numbered = self.chip.trim_end_matches(['s', 'g', 'x']);
+        let series = numbered.trim_end_matches(|c: char| c.is_ascii_digit());
+        let digits = numbered.len() - series.len();
+        SERIES.contains(&series) && digits > 0 || series.is_empty() && digits == 4
+    }
+
+    /// Whether this name is sure to mean something other than that device.
+    pub fn contradicts(&self, device: &GpuModel) -> bool {
+        let (form, memory_gb) = device.form_and_memory();
+        fn differ<T: PartialEq>(named: Option<T>, real: Option<T>) -> bool {
+            named.zip(real).is_some_and(|(named, real)| named != real)
+        }
+        self.is_known_model()
+            && (self.family() != device.family()
+                || differ(self.form.as_deref(), form)
+                || self.mig_profile.is_none() && differ(self.memory_gb, memory_gb))
     }
 }
 

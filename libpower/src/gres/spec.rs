@@ -111,6 +111,15 @@ pub fn wanted(items: &[GresItem], name: &str) -> Vec<Wanted> {
     totals
 }
 
+/// The counts as a `Gres=` value.
+pub fn write_gres(name: &str, wanted: &[Wanted]) -> String {
+    let item = |Wanted { kind, count }: &Wanted| match kind {
+        Some(kind) => format!("{name}:{kind}:{count}"),
+        None => format!("{name}:{count}"),
+    };
+    wanted.iter().map(item).collect::<Vec<_>>().join(",")
+}
+
 pub fn total(wanted: &[Wanted]) -> u64 {
     wanted
         .iter()

@@ -1,0 +1,139 @@
+//! `gpupower gres check`: explains what is wrong with Slurm's GPU configuration.
+
+mod diff;
+mod live;
+mod offline;
+pub mod text;
+
+use std::path::PathBuf;
+
+use clap::{Args, Subcommand};
+use host::config::Config;
+use host::slurm_files::SlurmFiles;
+use libpower::gres::SlurmVersion;
+use libpower::gres::check::{self, Finding, Input, Report, Severity};
+use libpower::gres::evidence::Evidence;
+use libpower::hostlist;
+use serde::Serialize;
+
+use crate::Global;
+use crate::outcome::{Failure, Outcome};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Find faults in slurm.conf and gres.conf, and say how to fix each
+    ///
+    /// With no file it checks the live cluster: its config files, `scontrol show node`, its jobs
+    /// and the GPUs that nodes reported. With files it needs no Slurm, server or GPU.
+    /// The exit status is 1 only for errors.
+    Check(CheckArgs),
+}
+
+#[derive(Args)]
+pub struct CheckArgs {
+    /// Report on these nodes only
+    #[arg(short, long, value_name = "HOSTLIST")]
+    nodes: Option<String>,
+    /// Print the fixes as a patch
+    #[arg(long)]
+    diff: bool,
+    /// Apply this release's rules [default: the one that the evidence shows, else the newest]
+    #[arg(long, value_name = "V")]
+    slurm_version: Option<SlurmVersion>,
+    #[command(flatten)]
+    files: offline::Files,
+}
+
+/// What a check looks at.
+struct Subject {
+    files: SlurmFiles,
+    evidence: Evidence,
+    /// What could not be looked at.
+    notes: Vec<String>,
+}
+
+/// A finished check.
+pub struct Checked {
+    pub report: Report,
+    pub notes: Vec<String>,
+    slurm_conf: Option<PathBuf>,
+}
+
+impl Subject {
+    fn check(self, version: Option<SlurmVersion>, nodes: Option<&[String]>) -> Checked {
+        let report = check::check(&Input {
+            slurm_conf: &self.files.slurm_conf,
+            gres_conf: &self.files.gres_conf,
+            gres_conf_path: &self.files.gres_conf_path,
+            evidence: &self.evidence,
+            version,
+            nodes,
+        });
+        Checked {
+            report,
+            notes: self.notes,
+            slurm_conf: self
+                .files
+                .slurm_conf
+                .root
+                .as_ref()
+                .map(|file| file.path.clone()),
+        }
+    }
+}
+
+/// Checks the whole live cluster.
+pub fn check_cluster(config: &Config) -> Result<Checked, Failure> {
+    Ok(live::gather(config)?.check(None, None))
+}
+
+#[derive(Serialize)]
+struct Answer<'a> {
+    findings: &'a [Finding],
+    nodes_checked: usize,
+    slurm_version: String,
+    slurm_version_assumed: bool,
+    notes: &'a [String],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    patch: Option<&'a str>,
+}
+
+pub fn run(global: &Global, Command::Check(args): Command) -> Result<Outcome, Failure> {
+    let nodes = args
+        .nodes
+        .as_deref()
+        .map(hostlist::expand)
+        .transpose()
+        .map_err(|error| Failure::BadInput(format!("--nodes: {error}")))?;
+    if nodes.as_ref().is_some_and(Vec::is_empty) {
+        return Err(Failure::bad_input(
+            "--nodes names no node; write a hostlist such as gpu[01-08]",
+        ));
+    }
+    let subject = if args.files.are_given() {
+        args.files.read()?
+    } else {
+        live::gather(&Config::load(global.config.as_deref()).map_err(Failure::bad_input)?)?
+    };
+    let checked = subject.check(args.slurm_version, nodes.as_deref());
+    let report = &checked.report;
+    let has_errors = report.count(Severity::Error) > 0;
+    // A fault in the files, such as a broken hostlist, can be why a node is unknown.
+    if !report.unknown_nodes.is_empty() && (report.nodes_checked > 0 || !has_errors) {
+        let names = hostlist::fold(&report.unknown_nodes);
+        return Err(Failure::BadInput(format!(
+            "--nodes: slurm.conf does not define {names}; zero padding and letter case count"
+        )));
+    }
+    let patch = args.diff.then(|| diff::patch(&checked));
+    let answer = Answer {
+        findings: &report.findings,
+        nodes_checked: report.nodes_checked,
+        slurm_version: report.version.to_string(),
+        slurm_version_assumed: report.version_assumed,
+        notes: &checked.notes,
+        patch: patch.as_deref(),
+    };
+    let text = patch.clone().unwrap_or_else(|| text::report(&checked));
+    Ok(Outcome::new(&answer, text).with_faults(has_errors))
+}

@@ -1,0 +1,158 @@
+//! Reads the files that the command line names.
+
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use host::slurm_files::{SlurmFiles, read_source};
+use libpower::gres::evidence::{Evidence, Hardware, ShownNode, SlurmdListing};
+use libpower::hostlist;
+use serde::Deserialize;
+
+use super::Subject;
+use crate::outcome::Failure;
+
+#[derive(Args)]
+#[command(next_help_heading = "Offline")]
+pub struct Files {
+    /// Check this slurm.conf, and the gres.conf beside it
+    #[arg(long, value_name = "FILE")]
+    slurm_conf: Option<PathBuf>,
+    /// The gres.conf, if it lies elsewhere
+    #[arg(long, value_name = "FILE", requires = "slurm_conf")]
+    gres_conf: Option<PathBuf>,
+    /// The output of `scontrol -d show node`
+    #[arg(long, value_name = "FILE")]
+    scontrol_nodes: Vec<PathBuf>,
+    /// The output of `slurmd -G` on a node
+    #[arg(long, value_name = "NODE=FILE", value_parser = NodeFile::parse, requires = "slurm_conf")]
+    slurmd_g: Vec<NodeFile>,
+    /// The output of `nvidia-smi -L` or `nvidia-smi -q` on a node; give it twice for both
+    #[arg(long, value_name = "NODE=FILE", value_parser = NodeFile::parse, requires = "slurm_conf")]
+    nvidia_smi: Vec<NodeFile>,
+}
+
+/// One file that speaks for a node, or for a hostlist of like nodes.
+#[derive(Clone)]
+struct NodeFile {
+    nodes: Vec<String>,
+    path: PathBuf,
+}
+
+impl NodeFile {
+    fn parse(argument: &str) -> Result<NodeFile, String> {
+        let parts = argument
+            .split_once('=')
+            .filter(|(nodes, path)| !nodes.is_empty() && !path.is_empty());
+        let (nodes, path) =
+            parts.ok_or("name the node that the output came from, as in gpu01=output.txt")?;
+        Ok(NodeFile {
+            nodes: hostlist::expand(nodes).map_err(|error| error.to_string())?,
+            path: path.into(),
+        })
+    }
+}
+
+fn read<T, E: Display>(path: &Path, parse: impl Fn(&str) -> Result<T, E>) -> Result<T, Failure> {
+    let text = read_source(path).map_err(Failure::bad_input)?.text;
+    let unusable = |why: &dyn Display| Failure::BadInput(format!("{}: {why}", path.display()));
+    if text.contains('\0') {
+        return Err(unusable(
+            &"it holds zero bytes, as UTF-16 does; save it as UTF-8 text",
+        ));
+    }
+    parse(&text).map_err(|error| unusable(&error))
+}
+
+impl Files {
+    pub fn are_given(&self) -> bool {
+        self.slurm_conf.is_some() || !self.scontrol_nodes.is_empty()
+    }
+
+    pub(super) fn read(&self) -> Result<Subject, Failure> {
+        let mut notes = Vec::new();
+        let files = match &self.slurm_conf {
+            Some(path) => {
+                SlurmFiles::load(path, self.gres_conf.as_deref()).map_err(Failure::bad_input)?
+            }
+            None => {
+                notes.push("Without --slurm-conf, only the nodes' states were checked.".to_owned());
+                SlurmFiles::default()
+            }
+        };
+        if let Some(path) = self.slurm_conf.as_ref().filter(|_| {
+            files.slurm_conf.statements.is_empty() && files.slurm_conf.include_faults.is_empty()
+        }) {
+            return Err(Failure::BadInput(format!(
+                "{} holds no settings; name the cluster's slurm.conf",
+                path.display()
+            )));
+        }
+        let mut evidence = Evidence::default();
+        for path in &self.scontrol_nodes {
+            let nodes = read(path, shown_nodes)?;
+            evidence
+                .shown
+                .extend(nodes.into_iter().map(|node| (node.name.clone(), node)));
+        }
+        for NodeFile { nodes, path } in &self.slurmd_g {
+            let listing = read(path, SlurmdListing::parse)?;
+            evidence
+                .slurmd
+                .extend(nodes.iter().map(|node| (node.clone(), listing.clone())));
+        }
+        for NodeFile { nodes, path } in &self.nvidia_smi {
+            let hardware = read(path, Hardware::parse)?;
+            for node in nodes {
+                evidence
+                    .hardware
+                    .entry(node.clone())
+                    .or_default()
+                    .absorb(hardware.clone());
+            }
+        }
+        Ok(Subject {
+            files,
+            evidence,
+            notes,
+        })
+    }
+}
+
+/// Reads scontrol's text, or its `--json`.
+fn shown_nodes(text: &str) -> Result<Vec<ShownNode>, String> {
+    #[derive(Deserialize)]
+    struct Answer {
+        nodes: Vec<Node>,
+    }
+    #[derive(Default, Deserialize)]
+    #[serde(default)]
+    struct Node {
+        name: String,
+        gres: Option<String>,
+        gres_used: String,
+        tres_used: Option<String>,
+        alloc_cpus: Option<u64>,
+        state: Vec<String>,
+        reason: String,
+        version: String,
+    }
+    let json = text.trim_start_matches('\u{feff}').trim_start();
+    if !json.starts_with('{') {
+        return ShownNode::parse_all(text).map_err(|error| error.to_string());
+    }
+    let answer: Answer = serde_json::from_str(json)
+        .map_err(|error| format!("{error}; give the output of `scontrol show node --json`"))?;
+    let shown = |node: Node| ShownNode {
+        name: node.name,
+        gres: node.gres,
+        gres_used: node.gres_used,
+        alloc_tres: node.tres_used.unwrap_or_default(),
+        cpus_allocated: node.alloc_cpus,
+        state: node.state.join("+"),
+        reason: node.reason,
+        version: node.version.parse().ok(),
+        gpus_held_by_jobs: None,
+    };
+    Ok(answer.nodes.into_iter().map(shown).collect())
+}

@@ -1,0 +1,163 @@
+//! Finds what is wrong with a cluster's GPU configuration, and how to put it right.
+//!
+//! The checks run from causes to symptoms: syntax, settings, single lines, each node's lines
+//! together, and then the evidence. A later check keeps quiet about what an earlier one explains.
+
+mod autodetect;
+mod cluster;
+mod controller;
+mod cores;
+mod counts;
+mod finding;
+mod generated;
+mod gres_lines;
+mod gres_values;
+mod hardware;
+mod node_names;
+mod peers;
+mod records;
+mod settings;
+mod slurmd;
+mod spelling;
+mod statements;
+
+use std::path::Path;
+
+use super::SlurmVersion;
+use super::document::Document;
+use super::evidence::Evidence;
+use cluster::Cluster;
+use finding::Faults;
+pub use finding::{Finding, Place, Severity};
+
+pub struct Input<'a> {
+    pub slurm_conf: &'a Document,
+    pub gres_conf: &'a Document,
+    /// Where gres.conf is, or would be.
+    pub gres_conf_path: &'a Path,
+    pub evidence: &'a Evidence,
+    /// Without it: the newest release that the evidence shows, else the newest known.
+    pub version: Option<SlurmVersion>,
+    /// Report on these nodes only.
+    pub nodes: Option<&'a [String]>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Report {
+    pub findings: Vec<Finding>,
+    pub nodes_checked: usize,
+    /// The release whose rules were applied.
+    pub version: SlurmVersion,
+    /// Nothing said which release the cluster runs.
+    pub version_assumed: bool,
+    /// Nodes that were asked for, and that nothing defines.
+    pub unknown_nodes: Vec<String>,
+}
+
+impl Report {
+    pub fn count(&self, severity: Severity) -> usize {
+        self.findings
+            .iter()
+            .filter(|finding| finding.severity == severity)
+            .count()
+    }
+}
+
+pub fn check(input: &Input) -> Report {
+    let shown = input
+        .evidence
+        .shown
+        .values()
+        .filter_map(|node| node.version);
+    let known_version = input.version.or(shown.max());
+    let mut faults = Faults::default();
+    let mut cluster = Cluster::new(
+        input,
+        known_version.unwrap_or(SlurmVersion::NEWEST),
+        &mut faults,
+    );
+    statements::check(&mut cluster, &mut faults);
+    gres_values::check(&mut cluster, &mut faults);
+    gres_lines::check(&mut cluster, &mut faults);
+    node_names::check(&mut cluster, &mut faults);
+    settings::check(&cluster, &mut faults);
+
+    let groups = cluster.groups();
+    for group in &groups {
+        autodetect::check(&cluster, group, &mut faults);
+        let records_agree = records::check(group, &mut faults);
+        if group.sound && records_agree {
+            counts::check(&cluster, group, &mut faults);
+        }
+        cores::check(&cluster, group, &mut faults);
+        for node in &group.nodes {
+            slurmd::check(&cluster, group, *node, &mut faults);
+            hardware::check(&cluster, group, *node, &mut faults);
+            controller::compare(&cluster, group, *node, &mut faults);
+        }
+    }
+    controller::check(&cluster, &mut faults);
+    spelling::check(&groups, &mut faults);
+    peers::check(&cluster, &groups, &mut faults);
+
+    let mut selected = vec![input.nodes.is_none(); cluster.node_count()];
+    let mut unknown_nodes = Vec::new();
+    for name in input.nodes.unwrap_or_default() {
+        match cluster.find(name) {
+            Some(node) => selected[node] = true,
+            None => unknown_nodes.push(name.clone()),
+        }
+    }
+    Report {
+        nodes_checked: selected.iter().filter(|selected| **selected).count(),
+        findings: faults.finish(&cluster, &selected),
+        version: cluster.version,
+        version_assumed: known_version.is_none(),
+        unknown_nodes,
+    }
+}
+
+/// `1 GPU` or `8 GPUs`.
+fn gpus(count: impl TryInto<u64>) -> String {
+    match count.try_into().unwrap_or(u64::MAX) {
+        1 => "1 GPU".to_owned(),
+        count => format!("{count} GPUs"),
+    }
+}
+
+/// The known word that a mistyped one most likely means.
+fn nearest<'k>(word: &str, known: impl IntoIterator<Item = &'k str>) -> Option<&'k str> {
+    let word = word.to_ascii_lowercase();
+    let allowed = if word.len() > 5 { 2 } else { 1 };
+    let close = known
+        .into_iter()
+        .filter(|known| known.len().abs_diff(word.len()) <= allowed);
+    let scored = close.map(|known| {
+        (
+            typing_distance(word.as_bytes(), known.to_ascii_lowercase().as_bytes()),
+            known,
+        )
+    });
+    scored
+        .min()
+        .filter(|(distance, _)| *distance <= allowed)
+        .map(|(_, known)| known)
+}
+
+/// The letters added, dropped, changed or swapped between two words.
+fn typing_distance(a: &[u8], b: &[u8]) -> usize {
+    let mut rows = vec![(0..=b.len()).collect::<Vec<_>>()];
+    for i in 1..=a.len() {
+        let mut row = vec![i];
+        for j in 1..=b.len() {
+            let changed = rows[i - 1][j - 1] + usize::from(a[i - 1] != b[j - 1]);
+            let mut best = changed.min(rows[i - 1][j] + 1).min(row[j - 1] + 1);
+            if i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1] {
+                best = best.min(rows[i - 2][j - 2] + 1);
+            }
+            row.push(best);
+        }
+        rows.push(row);
+    }
+    rows[a.len()][b.len()]
+}

@@ -1,0 +1,70 @@
+//! Undoes what terminals and mail do to a command's output.
+
+/// Narrower text is not taken to be wrapped.
+const MIN_WRAP_WIDTH: usize = 40;
+
+/// The lines of the output, without mail quoting, colours and prompts.
+///
+/// A terminal breaks lines in the middle of words, all at one width. Such a line is joined with
+/// the next unless that one `starts_anew`. Breaks between words are left for the reader to skip.
+pub fn lines(text: &str, starts_anew: impl Fn(&str) -> bool) -> Vec<String> {
+    let text = without_colours(text)
+        .replace('\u{a0}', " ")
+        .replace('\u{feff}', "");
+    let lines: Vec<&str> = (text.lines().flat_map(|line| line.split('\r')))
+        .map(unquoted)
+        .map(|line| if is_prompt(line) { "" } else { line })
+        .collect();
+    let width = lines.iter().map(|line| line.len()).max().unwrap_or(0);
+    let mut joined: Vec<String> = Vec::new();
+    let mut was_full = false;
+    for line in lines {
+        match joined.last_mut() {
+            Some(last) if was_full && !starts_anew(line) => *last += line,
+            _ => joined.push(line.to_owned()),
+        }
+        was_full = line.len() == width && width >= MIN_WRAP_WIDTH;
+    }
+    joined
+}
+
+fn unquoted(mut line: &str) -> &str {
+    while let Some(rest) = line.trim_start().strip_prefix(['>', '|']) {
+        line = rest.strip_prefix(' ').unwrap_or(rest);
+    }
+    line
+}
+
+/// `$ cmd`, `# cmd`, `user@host:~$ cmd` or `[user@host dir]# cmd`.
+fn is_prompt(line: &str) -> bool {
+    let line = line.trim_start();
+    let Some(end) = line.find(['$', '#', '%']) else {
+        return false;
+    };
+    let (prompt, command) = (&line[..end], &line[end + 1..]);
+    (command.is_empty() || command.starts_with(' '))
+        && !prompt.contains('=')
+        && (prompt.contains('@') || !prompt.contains(' '))
+}
+
+fn without_colours(text: &str) -> String {
+    let mut parts = text.split("\u{1b}[");
+    let mut plain = parts.next().unwrap_or_default().to_owned();
+    for part in parts {
+        plain += part
+            .split_once(|c: char| c.is_ascii_alphabetic())
+            .map_or("", |(_, rest)| rest);
+    }
+    plain
+}
+
+/// The text without white space, for finding a phrase wherever its lines were broken.
+pub fn squeezed(text: &str) -> String {
+    text.split_whitespace().collect()
+}
+
+/// Whether a line starts with one of these keys and then `=` or `:`.
+pub fn starts_with_key(line: &str, keys: &str) -> bool {
+    let key = line.split(['=', ':']).next().unwrap_or_default();
+    key.len() < line.len() && keys.split(' ').any(|known| known == key)
+}

@@ -7,6 +7,7 @@ use std::time::Duration;
 use host::config::Config;
 use host::slurm::{Slurm, SlurmError};
 use host::slurm_files::SlurmFiles;
+use libpower::gres::config::setting;
 use libpower::gres::evidence::{Evidence, ShownNode};
 
 use super::Subject;
@@ -68,7 +69,7 @@ pub fn slurm_conf(config: &Config, slurm: &Slurm) -> PathBuf {
 }
 
 fn sees_every_job(files: &SlurmFiles) -> bool {
-    let private = files.slurm_conf.setting("PrivateData");
+    let private = setting(&files.slurm_conf, "PrivateData");
     host::system::effective_uid() == 0
         || private.is_none_or(|what| !what.value.to_lowercase().contains("job"))
 }

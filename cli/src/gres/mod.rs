@@ -5,7 +5,7 @@ mod live;
 mod offline;
 pub mod text;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand};
 use host::config::Config;
@@ -16,7 +16,6 @@ use libpower::gres::evidence::Evidence;
 use libpower::hostlist;
 use serde::Serialize;
 
-use crate::Global;
 use crate::outcome::{Failure, Outcome};
 
 #[derive(Subcommand)]
@@ -82,11 +81,6 @@ impl Subject {
     }
 }
 
-/// Checks the whole live cluster.
-pub fn check_cluster(config: &Config) -> Result<Checked, Failure> {
-    Ok(live::gather(config)?.check(None, None))
-}
-
 #[derive(Serialize)]
 struct Answer<'a> {
     findings: &'a [Finding],
@@ -98,7 +92,7 @@ struct Answer<'a> {
     patch: Option<&'a str>,
 }
 
-pub fn run(global: &Global, Command::Check(args): Command) -> Result<Outcome, Failure> {
+pub fn run(Command::Check(args): Command, config: Option<&Path>) -> Result<Outcome, Failure> {
     let nodes = args
         .nodes
         .as_deref()
@@ -113,7 +107,7 @@ pub fn run(global: &Global, Command::Check(args): Command) -> Result<Outcome, Fa
     let subject = if args.files.are_given() {
         args.files.read()?
     } else {
-        live::gather(&Config::load(global.config.as_deref()).map_err(Failure::bad_input)?)?
+        live::gather(&Config::load(config).map_err(Failure::bad_input)?)?
     };
     let checked = subject.check(args.slurm_version, nodes.as_deref());
     let report = &checked.report;

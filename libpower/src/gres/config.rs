@@ -25,11 +25,9 @@ pub const GRES_CONF_KEYS: &[&str] = &[
     "Type",
 ];
 
-impl Document {
-    /// The last value of a cluster-wide key such as `GresTypes`.
-    pub fn setting(&self, key: &str) -> Option<Pair<'_>> {
-        settings(self).filter(|pair| pair.is(key)).last()
-    }
+/// The last value of a cluster-wide key such as `GresTypes`.
+pub fn setting<'a>(document: &'a Document, key: &str) -> Option<Pair<'a>> {
+    settings(document).filter(|pair| pair.is(key)).last()
 }
 
 /// Every pair outside the lines that describe nodes and partitions.

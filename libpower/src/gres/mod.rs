@@ -1,7 +1,7 @@
 //! Slurm's GPU configuration: what it means, and what is wrong with it.
 
 pub mod check;
-mod config;
+pub mod config;
 mod detected;
 pub mod document;
 pub mod evidence;

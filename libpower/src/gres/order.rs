@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::config::{AutoDetect, GresLine, NodeLines, names_node, node_lines, paths};
+use super::config::{AutoDetect, GresLine, NodeLines, names_node, node_lines, paths, setting};
 use super::detected::{DetectedGpu, Detector, cap_of, minor_of};
 use super::document::Document;
 use super::merge::{
@@ -108,7 +108,7 @@ impl NodeGpuConfig {
                 (Configured::Known { devices, count }, shares)
             }
             None => {
-                let types = slurm_conf.setting("GresTypes");
+                let types = setting(slurm_conf, "GresTypes");
                 let shares = types.is_some_and(|types| types.value.split(',').any(is_shared));
                 (Configured::GresUnknown(all_devices(&records)), shares)
             }

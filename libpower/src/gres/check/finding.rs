@@ -161,10 +161,12 @@ impl<'a> Fault<'a> {
     }
 }
 
-/// Collects faults. One without nodes concerns the whole cluster.
+/// A fault and its nodes. One without nodes concerns the whole cluster.
+type Entry<'a> = (Fault<'a>, Option<Vec<NodeId>>);
+
 #[derive(Default)]
 pub struct Faults<'a> {
-    faults: Vec<(Fault<'a>, Option<Vec<NodeId>>)>,
+    faults: Vec<Entry<'a>>,
     failing: HashSet<NodeId>,
 }
 
@@ -196,7 +198,7 @@ impl<'a> Faults<'a> {
     /// The findings about the `selected` nodes, the gravest first.
     pub fn finish(mut self, cluster: &Cluster, selected: &[bool]) -> Vec<Finding> {
         self.settle_shared_edits(cluster);
-        let mut alike: Vec<Vec<&(Fault, Option<Vec<NodeId>>)>> = Vec::new();
+        let mut alike: Vec<Vec<&Entry>> = Vec::new();
         let mut positions = HashMap::new();
         for entry @ (fault, nodes) in &self.faults {
             let unselected = |nodes: &Vec<NodeId>| !nodes.iter().any(|node| selected[*node]);

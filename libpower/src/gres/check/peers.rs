@@ -12,6 +12,7 @@ const MIN_CONFIGURED_ALIKE: usize = 3;
 
 /// Nodes by a value that they have.
 type Tally = BTreeMap<String, Vec<NodeId>>;
+type Aspect = fn(&Hardware) -> Option<String>;
 
 fn series(name: &str) -> String {
     name.replace(|c: char| c.is_ascii_digit(), "")
@@ -60,7 +61,7 @@ pub fn check<'a>(cluster: &Cluster<'a>, groups: &[Group<'a>], faults: &mut Fault
     let hardware = |node: NodeId| cluster.input.evidence.hardware.get(cluster.name(node));
     for mut configured in by_series.into_values() {
         for alike in configured.values() {
-            let aspects: [(_, fn(&Hardware) -> Option<String>, _); 2] = [
+            let aspects: [(_, Aspect, _); 2] = [
                 (
                     "",
                     models,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import pytest
@@ -38,6 +39,14 @@ def start_cluster(request: pytest.FixtureRequest) -> Iterator[Callable[..., Clus
 def cluster(start_cluster: Callable[..., Cluster]) -> Cluster:
     """The cluster of slurm-conf-examples/."""
     return start_cluster()
+
+
+@pytest.fixture(params=[True, False], ids=["server", "alone"])
+def start_either(
+    request: pytest.FixtureRequest, start_cluster: Callable[..., Cluster]
+) -> Callable[..., Cluster]:
+    """`start_cluster` for a test that runs twice: with the server and without."""
+    return partial(start_cluster, server=request.param)
 
 
 @pytest.hookimpl(wrapper=True)

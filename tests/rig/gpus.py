@@ -24,6 +24,9 @@ PROFILE_IDS = {
 }
 PROFILE_NAMES = {number: name for name, number in PROFILE_IDS.items()}
 
+# By node and minor number: the limit, and the enforced profiles joined by commas.
+Altered = dict[tuple[str, int], tuple[float, str]]
+
 
 class Library(Enum):
     """A driver generation, as the prefix of the symbols that it lacks."""
@@ -265,6 +268,15 @@ class Gpus:
     def remember(self, node: str) -> None:
         """Makes the node's present settings count as "as found"."""
         self._found[node] = self.on(node)
+
+    def altered(self) -> Altered:
+        """The GPUs whose limit or profiles are not as found."""
+        return {
+            (node, now.minor): (now.limit_w, ",".join(now.enforced_profiles))
+            for node, found in self._found.items()
+            for then, now in zip(found, self.on(node), strict=True)
+            if (then.limit_w, then.requested_profiles) != (now.limit_w, now.requested_profiles)
+        }
 
     def changes(self, settings: Sequence[str]) -> list[str]:
         """Describes each of these GpuState fields that is not as found."""

@@ -7,7 +7,8 @@ SLURM_ROOTS ?= target/slurm-roots
 VENV := .venv/installed
 # The private cluster needs root for its namespaces and its users.
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
-RIG := $(SUDO) env PYTHONPATH=tests PYTHONDONTWRITEBYTECODE=1
+RUSTC = $(shell rustc --print sysroot)/bin/rustc
+RIG = $(SUDO) env PYTHONPATH=tests PYTHONDONTWRITEBYTECODE=1 RUSTC=$(RUSTC)
 BINDGEN := --locked --manifest-path scripts/spank-bindings/Cargo.toml --target-dir target/bindings
 
 .PHONY: test demo bench lint bindings check-bindings debug release test-packages lint-packages

@@ -155,7 +155,9 @@ def test_sbatch_takes_directives_and_the_command_line_wins(cluster):
     script = f"#SBATCH --gpus=1 {MAX_Q}\n#SBATCH --gpu-power-cap=500\nsrun true; srun true"
     plain = cluster.sbatch(script=script)
     overridden = cluster.sbatch("--gpu-power-cap=600", script=script)
-    bare = cluster.sbatch("--export=NONE", script=script.replace("srun", "/usr/bin/srun"))
+    bare = cluster.sbatch(
+        "--export=NONE", script=script.replace("srun true", "/usr/bin/srun /bin/true")
+    )
     cluster.wait_idle()
     assert limits(cluster, plain, overridden, bare) == [[500], [600], [500]]
     for job, limit in ((plain, 500), (overridden, 600), (bare, 500)):
@@ -168,7 +170,9 @@ def test_sbatch_takes_directives_and_the_command_line_wins(cluster):
 )
 def test_the_command_line_wins_under_the_caps_other_name(cluster, directive, typed):
     script = f"#SBATCH {directive}=500\nsrun echo ran"
-    job = cluster.sbatch("-w", "n1", "--gpus=1", f"{typed}=600", "--gpu-power-strict", script=script)
+    job = cluster.sbatch(
+        "-w", "n1", "--gpus=1", f"{typed}=600", "--gpu-power-strict", script=script
+    )
     assert cluster.wait_job(job) == "COMPLETED", cluster.output(job)
     assert told(cluster.output(job)) == ["n1: 1 GPU at 600 W"]
     assert {it.new for it in cluster.gpus.writes() if it.what == "limit_w"} == {600, 1000}
@@ -176,7 +180,7 @@ def test_the_command_line_wins_under_the_caps_other_name(cluster, directive, typ
 
 def test_steps_inherit_sallocs_options_and_the_line_comes_once(cluster):
     steps = "echo $SLURM_JOB_ID; srun -N1 -n1 -w n2 true && srun -n4 true && srun true"
-    options = ["-N2", "--gres=gpu:1", MAX_Q, "--gpu-power-strict"]
+    options = ["-N2", "-n4", "--gres=gpu:1", MAX_Q, "--gpu-power-strict"]
     done = cluster.run("salloc", *options, "sh", "-c", steps, user="alice")
     job = int(done.stdout)
     cluster.wait_job(job)
@@ -188,7 +192,7 @@ def test_steps_inherit_sallocs_options_and_the_line_comes_once(cluster):
 
 
 def test_a_job_submitted_from_a_job_inherits_nothing(cluster):
-    inner = "sbatch --parsable --gpus=1 --wrap='/usr/bin/srun true'"
+    inner = "sbatch --parsable --gpus=1 --wrap='/usr/bin/srun /bin/true'"
     script = f"""
         {inner} > nested
         {inner} --export=NONE >> nested

@@ -167,6 +167,14 @@ class Cluster:
     def wait_idle(self, timeout_s: float = TIMEOUT_S) -> None:
         wait_until(lambda: not self._queue("%A"), "all jobs and their epilogs to end", timeout_s)
 
+    def wait_registered(self) -> None:
+        wait_until(self._all_registered, "the nodes to register")
+
+    def wait_file(self, name: str) -> str:
+        """Waits until a file in `work` has text, and returns that."""
+        path = self.work / name
+        return wait_until(lambda: path.read_text() if path.exists() else None, f"text in {name}")
+
     def output(self, job_id: int) -> str:
         """What a batch job has printed."""
         return (self.work / f"slurm-{job_id}.out").read_text()
@@ -302,7 +310,7 @@ class Cluster:
         if self.setup.agents:
             for agent in self.agents.values():
                 agent.start()
-        wait_until(self._all_registered, "the nodes to register")
+        self.wait_registered()
 
     def _all_registered(self) -> bool:
         return not any(re.search(r"^unk|\*$", state) for state in self.node_states().values())

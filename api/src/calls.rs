@@ -1,10 +1,12 @@
 //! Every call is a POST of one JSON object to its own path, and has one type of reply.
 
 use libpower::job::{Job, JobName};
-use libpower::ledger::views::{GpuView, GroupView, NodeView, StatusView, TopologyView};
+use libpower::ledger::views::{GpuView, GroupView, NodeView, PoolView, StatusView, TopologyView};
 use libpower::ledger::{
-    Admission, Cut, Event, GpuPolicy, GroupChange, JobStart, Operation, OperationId, Terms,
+    Admission, Cut, Event, GpuPolicy, GroupChange, JobStart, Operation, OperationId,
+    SettingsChange, Terms,
 };
+use libpower::pool::PoolChange;
 use libpower::run::{RunFilter, RunReport};
 use libpower::sync::{Desired, Mode, Report};
 use libpower::units::Timestamp;
@@ -66,6 +68,9 @@ calls! {
     Anyone "/v1/groups/status" GroupStatus { group: String, operation_type: Option<String> } -> Operation;
     /// Answers once the operation is complete, or after `wait_ms`.
     Anyone "/v1/operations/show" ShowOperation { id: OperationId, wait_ms: u64 } -> Operation;
+    Anyone "/v1/pools/list" ListPools { only: Option<String> } -> Vec<PoolView>;
+    /// For the job's owner or an admin. Without a change, the job gets its own options back.
+    Anyone "/v1/jobs/set" SetJob { job: JobName, change: Option<SettingsChange> } -> Operation;
     Anyone "/v1/status" ShowStatus {} -> StatusView;
     Anyone "/v1/topology/show" ShowTopology {} -> TopologyView;
     /// The last `limit` events, oldest first.
@@ -79,5 +84,8 @@ calls! {
     Admin "/v1/domains/reset" ResetDomain { domain: String, dry_run: bool } -> Operation;
     /// Without nodes, for the whole cluster.
     Admin "/v1/mode" SetMode { mode: Mode, nodes: Option<Vec<String>> } -> Operation;
+    Admin "/v1/pools/change" ChangePools { change: PoolChange } -> Operation;
+    /// Without a change, the standing setting is dropped.
+    Admin "/v1/nodes/set" SetNodes { nodes: Vec<String>, change: Option<SettingsChange> } -> Operation;
     Admin "/v1/nodes/forget" ForgetNodes { nodes: Vec<String> } -> Operation;
 }

@@ -3,6 +3,7 @@
 use clap::Args;
 use libpower::job::JobName;
 use libpower::meter::Gap;
+use libpower::pool::DEFAULT_POOL;
 use libpower::profile::ProfileSet;
 use libpower::run::{GpuReport, RunFilter, RunReport, RunState};
 use libpower::units::Timestamp;
@@ -150,6 +151,19 @@ fn heading(report: &RunReport) -> String {
         seconds(length.as_secs_f64())
     );
     text += &format!("Requested:  {}\n", requested(report));
+    text.extend(
+        report
+            .changed_to
+            .iter()
+            .map(|request| format!("Changed to: {request}\n")),
+    );
+    text.extend(
+        report
+            .pool
+            .iter()
+            .filter(|pool| *pool != DEFAULT_POOL)
+            .map(|pool| format!("Pool:       {}\n", printable(pool))),
+    );
     match &report.refusal {
         Some(reason) => text + &format!("Refused:    {reason}\n"),
         None => text + &format!("Energy:     {}\n", total_energy(report)),
@@ -202,6 +216,7 @@ fn timeline_table(gpus: &[GpuReport]) -> String {
                     period.limit_w,
                     period.enforced_profiles.clone(),
                     period.reason.clone(),
+                    period.step,
                 )
             })
             .collect::<Vec<_>>()
@@ -210,21 +225,33 @@ fn timeline_table(gpus: &[GpuReport]) -> String {
         .chunk_by(|a, b| a.node == b.node && course(a) == course(b))
         .flat_map(|alike| {
             let indices = list(&alike.iter().map(|gpu| gpu.index).collect::<Vec<_>>());
-            alike[0].timeline.iter().map(move |period| {
-                let (from, length) = (local_time(period.from_ms), seconds(period.duration_s));
-                [
-                    alike[0].node.clone(),
-                    indices.clone(),
-                    from,
-                    length,
-                    or_dash(period.limit_w),
-                    list(&period.enforced_profiles),
-                    period.reason.clone(),
-                ]
-            })
+            alike[0]
+                .timeline
+                .iter()
+                .enumerate()
+                .map(move |(at, period)| {
+                    let joules = alike
+                        .iter()
+                        .map(|gpu| gpu.timeline[at].energy_j)
+                        .sum::<Option<f64>>();
+                    let (from, length) = (local_time(period.from_ms), seconds(period.duration_s));
+                    [
+                        alike[0].node.clone(),
+                        indices.clone(),
+                        from,
+                        length,
+                        or_dash(period.step),
+                        or_dash(period.limit_w),
+                        list(&period.enforced_profiles),
+                        or_dash(joules.map(energy)),
+                        period.reason.clone(),
+                    ]
+                })
         });
     table(
-        ["NODE", "GPUS", "FROM", "FOR", "LIMIT", "PROFILES", "WHY"],
+        [
+            "NODE", "GPUS", "FROM", "FOR", "STEP", "LIMIT", "PROFILES", "ENERGY", "WHY",
+        ],
         rows,
     )
 }

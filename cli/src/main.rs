@@ -10,7 +10,9 @@ mod groups;
 mod jobs;
 mod operation;
 mod outcome;
+mod pools;
 mod profiles;
+mod set;
 mod site;
 mod source;
 mod status;
@@ -80,6 +82,13 @@ enum Command {
     ResourceGroup(groups::GroupCommand),
     /// Set single GPUs' limits within their group's budget
     GpuPolicy(groups::GpuPolicyArgs),
+    /// Manage power pools and their bindings to accounts
+    #[command(subcommand)]
+    Pool(pools::PoolCommand),
+    /// Change a running job's profiles or cap, or give nodes a standing setting
+    Set(set::SetArgs),
+    /// Give a job its own options back, or drop nodes' standing setting
+    Unset(set::Subject),
     /// Cut a domain's limit, or end the cut
     #[command(subcommand)]
     Domain(site::DomainCommand),
@@ -111,6 +120,9 @@ fn run(Cli { global, command }: Cli) -> Result<Outcome, outcome::Failure> {
         Command::Events(args) => site::events(&source()?, args),
         Command::ResourceGroup(command) => groups::run(&source()?, command),
         Command::GpuPolicy(args) => groups::gpu_policy(&source()?, args),
+        Command::Pool(command) => pools::run(&source()?, command),
+        Command::Set(args) => set::set(&source()?, args),
+        Command::Unset(subject) => set::unset(&source()?, subject),
         Command::Domain(command) => site::domain(&source()?, command),
         Command::Mode(args) => site::mode(&source()?, args),
         Command::Restore(args) => site::restore(&source()?, args),

@@ -1,9 +1,13 @@
 //! Reads the values of options that several commands share.
 
+use std::fmt::Display;
+use std::str::FromStr;
+
 use clap::Args;
 use jiff::civil::{DateTime, Time};
 use jiff::{ToSpan, ZonedDateTime};
 use libpower::hostlist::expand;
+use libpower::pool::Edit;
 use libpower::span::Span;
 use libpower::units::Timestamp;
 
@@ -18,6 +22,24 @@ pub fn hosts(text: &str) -> Result<Hosts, String> {
     } else {
         Ok(Hosts(names))
     }
+}
+
+/// A new value for a setting, or `none` to drop it.
+pub fn edit_with<T, E: Display>(
+    text: &str,
+    parse: impl Fn(&str) -> Result<T, E>,
+) -> Result<Edit<T>, String> {
+    if text.eq_ignore_ascii_case("none") {
+        Ok(Edit::Clear)
+    } else {
+        parse(text)
+            .map(Edit::Set)
+            .map_err(|error| error.to_string())
+    }
+}
+
+pub fn edit<T: FromStr<Err: Display>>(text: &str) -> Result<Edit<T>, String> {
+    edit_with(text, str::parse)
 }
 
 #[derive(Args)]

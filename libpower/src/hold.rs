@@ -8,7 +8,8 @@ use crate::job::Job;
 use crate::meter::Meter;
 use crate::profile::ProfileSet;
 use crate::request::Request;
-use crate::units::{GpuIndex, Timestamp, Watts};
+use crate::units::{GpuIndex, SlurmIndex, StepId, Timestamp, Watts};
+use crate::wish::Ruling;
 
 /// Made by the node at Prolog, because neither a job's id nor its restart count names one run.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -32,6 +33,23 @@ pub struct Hold {
     pub satisfied: bool,
     /// An admin has restored the GPUs under the running job.
     pub settings_withdrawn: bool,
+    pub ruling: Ruling,
+    /// The server has not yet answered about this hold, so its GPUs stay as they are.
+    pub awaits_ruling: bool,
+    /// The running steps that have options of their own, oldest first.
+    pub steps: Vec<Step>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Step {
+    pub id: StepId,
+    pub request: Request,
+    /// The UUIDs of the GPUs on which its options count.
+    pub gpus: Vec<String>,
+    /// Why they do not count on others.
+    pub notices: Vec<String>,
+    /// The process that ends the step. If that dies, any other does.
+    pub keeper_pid: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -74,6 +92,8 @@ impl EndedBy {
 pub struct GpuUse {
     pub uuid: String,
     pub index: GpuIndex,
+    /// The job's devices on this GPU, as Slurm numbers them.
+    pub slurm_indices: Vec<SlurmIndex>,
     pub model: String,
     /// The job holds a MIG slice, shards or an MPS share, not the whole GPU.
     pub shared: bool,
@@ -101,6 +121,10 @@ pub struct Period {
     pub limit: Option<Watts>,
     pub profiles: ProfileSet,
     pub cause: Cause,
+    /// The step whose options were in force.
+    pub step: Option<StepId>,
+    /// The job's energy on this GPU when the period began, if that is known.
+    pub joules_before: Option<f64>,
 }
 
 /// Why a GPU has its limit.
@@ -124,6 +148,8 @@ pub enum Cause {
     AdminGroup {
         group: String,
     },
+    /// An admin's standing setting for the node.
+    Preset,
     Offline,
     Observed {
         would_be: Option<Watts>,
@@ -143,6 +169,7 @@ impl fmt::Display for Cause {
             Cause::Waiting => f.write_str("waiting for other GPUs to be lowered"),
             Cause::Blocked => f.write_str("raises are blocked; `gpupower status` says why"),
             Cause::AdminGroup { group } => write!(f, "the grant of resource group {group}"),
+            Cause::Preset => f.write_str("an admin's setting for the node"),
             Cause::Offline => f.write_str("gpupowerd is unreachable, so limits only go down"),
             Cause::Observed {
                 would_be: Some(limit),
@@ -175,20 +202,10 @@ impl Hold {
     }
 }
 
-/// The holds on one GPU, and the options that count there: none, unless one job has the whole GPU.
-pub fn holders<'a>(
-    holds: impl IntoIterator<Item = &'a Hold>,
-    uuid: &str,
-) -> (Vec<&'a Hold>, Request) {
-    let holders: Vec<&Hold> = holds
+/// The holds on one GPU. There are several only where it is shared.
+pub fn holders<'a>(holds: impl IntoIterator<Item = &'a Hold>, uuid: &str) -> Vec<&'a Hold> {
+    holds
         .into_iter()
         .filter(|hold| hold.gpu(uuid).is_some())
-        .collect();
-    let request = match holders[..] {
-        [only] if !only.settings_withdrawn && only.gpu(uuid).is_some_and(|gpu| !gpu.shared) => {
-            only.request
-        }
-        _ => Request::NONE,
-    };
-    (holders, request)
+        .collect()
 }

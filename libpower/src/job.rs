@@ -19,6 +19,8 @@ pub struct Job {
     pub account: Option<String>,
     pub partition: Option<String>,
     pub qos: Option<String>,
+    /// The pool that the job names.
+    pub pool: Option<String>,
 }
 
 /// A job as users name it: `123`, the array task `123_4`, or the heterogeneous part `123+1`.

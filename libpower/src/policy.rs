@@ -11,6 +11,7 @@ use crate::profile::ProfileId;
 use crate::request::Request;
 use crate::text::quote;
 use crate::units::{Amount, Priority, Watts};
+use crate::wish::Wish;
 
 const MAX_P: &str = "MaxP";
 const MAX_Q: &str = "MaxQ";
@@ -44,8 +45,10 @@ pub struct Bundle {
 /// The watts that one GPU should get.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Aim {
-    /// The target before it was clamped to the GPU's range.
+    /// The target before it was clamped to the pool's range and the GPU's.
     pub asked: Watts,
+    /// The target within the pool's range alone.
+    pub allowed: Watts,
     pub target: Watts,
     pub floor: Watts,
 }
@@ -93,6 +96,7 @@ impl Bundle {
         let target = range.clamp(asked);
         Aim {
             asked,
+            allowed: asked,
             target,
             floor: range.clamp(floor).min(target),
         }
@@ -214,13 +218,31 @@ impl Policy {
         self.bundle(name).ok()
     }
 
-    pub fn bundle_for(&self, request: &Request) -> &Bundle {
-        self.chosen_bundle(request)
+    pub fn bundle_for(&self, wish: Wish) -> &Bundle {
+        let of_pool = || self.bundle(wish.rules.default_bundle.as_ref()?).ok();
+        self.chosen_bundle(&wish.request)
+            .or_else(of_pool)
             .unwrap_or_else(|| self.default_bundle())
     }
 
-    pub fn aim(&self, request: &Request, model: &str, range: LimitRange) -> Aim {
-        self.bundle_for(request).aim(model, range, request.cap)
+    pub fn aim(&self, wish: Wish, model: &str, range: LimitRange) -> Aim {
+        let aim = self.bundle_for(wish).aim(model, range, wish.request.cap);
+        let bound = |cap: Option<Amount>| cap.map(|cap| cap.of(range.max));
+        let allowed = aim.asked.max(bound(wish.rules.min_cap).unwrap_or_default());
+        let allowed = bound(wish.rules.max_cap).map_or(allowed, |most| allowed.min(most));
+        let target = range.clamp(allowed);
+        Aim {
+            allowed,
+            target,
+            floor: aim.floor.min(target),
+            ..aim
+        }
+    }
+
+    /// The limit of an admin's standing setting, if that has a cap or chooses a bundle.
+    pub fn preset_limit(&self, preset: Request, model: &str, range: LimitRange) -> Option<Watts> {
+        (preset.cap.is_some() || self.chosen_bundle(&preset).is_some())
+            .then(|| self.aim(Wish::plain(preset), model, range).target)
     }
 
     /// The limit of a GPU that is inside a budget and that nobody holds.
@@ -246,7 +268,7 @@ mod tests {
         for (option, text) in options {
             request.set(*option, text).unwrap();
         }
-        let aim = policy.aim(&request, model, RANGE);
+        let aim = policy.aim(Wish::plain(request), model, RANGE);
         (aim.floor.0, aim.target.0)
     }
 

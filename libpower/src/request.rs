@@ -5,6 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::profile::{ProfileError, ProfileSet};
+use crate::text::{is_plain_name, quote};
 use crate::units::{Amount, PowerError};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -13,6 +14,9 @@ pub struct Request {
     pub cap: Option<Amount>,
     pub strict: bool,
 }
+
+/// Carries `--gpu-power-pool`, as [`JobOption::variable`] does the others.
+pub const POOL_VARIABLE: &str = "GPUPOWER_POOL";
 
 /// One of the job options.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +32,17 @@ pub enum RequestError {
     Profile(#[from] ProfileError),
     #[error("--gpu-power-cap: {0}")]
     Cap(#[from] PowerError),
+    #[error("--gpu-power-pool: {0} is not a pool's name; `gpupower pool list` shows them")]
+    Pool(String),
+}
+
+/// Checks the form of a pool's name. Only the server knows which pools exist.
+pub fn parse_pool(text: &str) -> Result<String, RequestError> {
+    if is_plain_name(text) {
+        Ok(text.to_owned())
+    } else {
+        Err(RequestError::Pool(quote(text)))
+    }
 }
 
 impl JobOption {
@@ -53,6 +68,19 @@ impl Request {
     /// Whether the job wants its GPUs changed.
     pub fn has_settings(&self) -> bool {
         !self.profiles.is_empty() || self.cap.is_some()
+    }
+
+    /// This request, with what it leaves open taken from `base`.
+    pub fn over(self, base: Request) -> Request {
+        Request {
+            profiles: if self.profiles.is_empty() {
+                base.profiles
+            } else {
+                self.profiles
+            },
+            cap: self.cap.or(base.cap),
+            ..self
+        }
     }
 
     /// Takes in one option's text.
@@ -84,7 +112,7 @@ impl fmt::Display for Request {
         ];
         let parts: Vec<String> = parts.into_iter().flatten().collect();
         if parts.is_empty() {
-            f.write_str("nothing")
+            f.write_str("no options")
         } else {
             f.write_str(&parts.join(", "))
         }

@@ -10,7 +10,8 @@ use crate::node::summary;
 use crate::policy::Policy;
 use crate::profile::ProfileSet;
 use crate::request::Request;
-use crate::units::{Amount, GpuIndex, JobId, Priority, Timestamp, Watts};
+use crate::units::{Amount, GpuIndex, JobId, Priority, StepId, Timestamp, Watts};
+use crate::wish::{Ruling, Wish};
 
 /// Numbers the server's groups. A job's group and its run share one.
 #[derive(
@@ -30,11 +31,14 @@ pub struct Run {
     pub request: Request,
     /// Absent where no server has placed the run in a pool.
     pub pool: Option<String>,
+    pub ruling: Ruling,
+    /// The job had no GPUs, and only counts in reports.
+    pub without_gpus: bool,
     pub bundle: String,
     pub priority: Priority,
     pub started: Timestamp,
     pub ended: Option<Timestamp>,
-    /// Why a strict job was not let in.
+    /// Why PrologSlurmctld did not let the job in.
     pub refusal: Option<String>,
 }
 
@@ -44,7 +48,10 @@ impl Run {
         Run {
             job: hold.job.clone(),
             request: hold.request,
-            bundle: policy.bundle_for(&hold.request).name.clone(),
+            bundle: policy
+                .bundle_for(Wish::of_job(hold.request, &hold.ruling))
+                .name
+                .clone(),
             priority: policy.priorities.of(&hold.job),
             started: hold.started,
             ended: hold.ending.map(|ending| ending.at),
@@ -116,6 +123,9 @@ pub struct RunReport {
     pub requested_profiles: Vec<String>,
     pub requested_cap: Option<Amount>,
     pub strict: bool,
+    /// What `gpupower set` has put in place of the job's options.
+    pub changed_to: Option<String>,
+    pub pool: Option<String>,
     pub bundle: String,
     pub priority: Priority,
     pub starved: bool,
@@ -156,6 +166,9 @@ pub struct PeriodReport {
     pub limit_w: Option<Watts>,
     pub enforced_profiles: Vec<String>,
     pub reason: String,
+    /// The step whose own options were in force.
+    pub step: Option<StepId>,
+    pub energy_j: Option<f64>,
 }
 
 impl RunReport {
@@ -169,6 +182,10 @@ impl RunReport {
                     .map(move |gpu| GpuReport::new(hold, gpu, now))
             })
             .collect();
+        let refusal = run
+            .refusal
+            .or(run.ruling.refusal)
+            .or_else(|| holds.iter().find_map(|hold| hold.ruling.refusal.clone()));
         let every_gpu_known = !gpus.is_empty() && holds.iter().all(|hold| !hold.gpus.is_empty());
         RunReport {
             job_id: run.job.id,
@@ -179,17 +196,19 @@ impl RunReport {
             account: run.job.account,
             partition: run.job.partition,
             nodes: fold(holds.iter().map(|hold| &hold.node)),
-            state: match (&run.refusal, run.ended) {
+            state: match (&refusal, run.ended) {
                 (Some(_), _) => RunState::Refused,
                 (None, Some(_)) => RunState::Ended,
                 (None, None) => RunState::Running,
             },
-            refusal: run.refusal,
+            refusal,
             started_ms: run.started,
             ended_ms: run.ended,
             requested_profiles: run.request.profiles.names(),
             requested_cap: run.request.cap,
             strict: run.request.strict,
+            changed_to: run.ruling.replacement.map(|request| request.to_string()),
+            pool: run.pool,
             bundle: run.bundle,
             priority: run.priority,
             starved: gpus.iter().any(|gpu| gpu.starved),
@@ -233,18 +252,22 @@ impl GpuReport {
             .timeline
             .iter()
             .skip(1)
-            .map(|period| period.from)
-            .chain([end]);
+            .map(|period| (period.from, period.joules_before))
+            .chain([(end, gpu.meter.joules().ok())]);
         let timeline = gpu
             .timeline
             .iter()
             .zip(ends)
-            .map(|(period, until)| PeriodReport {
+            .map(|(period, (until, joules_after))| PeriodReport {
                 from_ms: period.from,
                 duration_s: until.since(period.from).as_secs_f64(),
                 limit_w: period.limit,
                 enforced_profiles: period.profiles.names(),
                 reason: period.cause.to_string(),
+                step: period.step,
+                energy_j: joules_after
+                    .zip(period.joules_before)
+                    .map(|(after, before)| after - before),
             });
         GpuReport {
             node: hold.node.clone(),

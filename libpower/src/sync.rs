@@ -7,7 +7,9 @@ use serde::{Deserialize, Serialize};
 use crate::hold::{Cause, Hold, HoldId};
 use crate::inventory::{Inventory, Reading};
 use crate::profile::ProfileSet;
+use crate::request::Request;
 use crate::units::Watts;
+use crate::wish::Ruling;
 
 /// Orders a node's desired states. An older one is never applied.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -96,6 +98,10 @@ pub struct Desired {
     pub grants: Vec<Grant>,
     /// Holds whose jobs are gone.
     pub released: Vec<HoldId>,
+    /// For the holds that are under any rules.
+    pub rulings: Vec<(HoldId, Ruling)>,
+    /// An admin's standing setting: profiles for jobs that ask for none, and a ceiling for all.
+    pub preset: Request,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -104,8 +110,8 @@ pub struct Grant {
     /// The holds that the server knew on this GPU. With any others, the grant allows no raise.
     pub holds: Vec<HoldId>,
     pub limit: Watts,
-    /// The limit to drop to once nobody holds the GPU.
-    pub idle_limit: Watts,
+    /// The limit to drop to once nobody holds the GPU. Absent where the grant is for these holds' pool alone.
+    pub idle_limit: Option<Watts>,
     /// An admin's profiles, for when no job asks for any.
     pub profiles: ProfileSet,
     pub cause: Cause,

@@ -202,6 +202,10 @@ number! {
     JobId
 }
 number! {
+    /// Slurm's number for a step within its job.
+    StepId
+}
+number! {
     /// A group's importance. 0 is the highest.
     Priority
 }

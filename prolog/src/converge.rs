@@ -1,5 +1,6 @@
 //! The one function that writes GPUs, shared by the hooks and the agent, and the exchange around it.
 
+use std::path::Path;
 use std::time::Duration;
 
 use api::calls::SyncNode;
@@ -71,9 +72,13 @@ impl Station<'_> {
         let contact = match step.link {
             Link::AboutToAsk => None,
             Link::Pending => Some(Contact::Pending),
-            Link::Down => Some(Contact::Lost),
+            Link::Down => {
+                record.go_on_without_ruling();
+                Some(Contact::Lost)
+            }
             Link::Answered(desired, sent) => {
                 record.forget_stored_periods(&sent);
+                record.stop_awaiting(|hold| sent.iter().any(|sent| sent.id == hold.id));
                 Some(if record.accept(desired, now()) {
                     Contact::Fresh
                 } else {
@@ -81,6 +86,7 @@ impl Station<'_> {
                 })
             }
         };
+        record.end_steps(|step| !Path::new(&format!("/proc/{}", step.keeper_pid)).exists());
         (step.change)(&mut record);
         self.read_meters(&mut record, step.telemetry);
 
@@ -177,7 +183,12 @@ impl Station<'_> {
         let gpus: Vec<Gpu> = record.inventory.gpus.clone();
         let readings: Vec<_> = gpus.iter().map(|gpu| driver.read(gpu)).collect();
         let goals = gpus.iter().zip(&readings).map(|(gpu, reading)| {
-            Some(record.goal(gpu, reading.as_ref().ok()?, &self.config.policy, contact?))
+            Some(record.goal(
+                gpu,
+                reading.as_ref().ok()?,
+                &self.config.policy,
+                contact.filter(|_| !record.awaits_ruling(&gpu.uuid))?,
+            ))
         });
         let goals: Vec<_> = goals.collect();
 
@@ -233,7 +244,14 @@ impl Station<'_> {
             );
             match (reading, goal, &fault) {
                 (Some(reading), Some(goal), _) => {
-                    record.audit(gpu, &goal, &reading, fault.as_deref(), now());
+                    record.audit(
+                        gpu,
+                        &goal,
+                        &reading,
+                        fault.as_deref(),
+                        || driver.counters(gpu),
+                        now(),
+                    );
                     if goal.restores && reading.settings == goal.settings {
                         record.found.remove(&gpu.uuid);
                     }

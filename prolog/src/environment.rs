@@ -1,11 +1,15 @@
 //! What Slurm tells a hook. Options and comments come from users, so they are checked again here.
 
+use host::config::Config;
+use host::node_files::Launcher;
 use libpower::job::{Job, JobName};
 use libpower::profile::ProfileSet;
-use libpower::request::{JobOption, Request};
+use libpower::request::{JobOption, POOL_VARIABLE, Request};
 use libpower::text::quote;
-use libpower::units::JobId;
+use libpower::units::{JobId, SlurmIndex};
 use serde_json::Value;
+
+const LONGEST_NAME: usize = 256;
 
 pub fn variable(name: &str) -> Option<String> {
     let value = std::env::var_os(name)?.to_string_lossy().into_owned();
@@ -13,7 +17,7 @@ pub fn variable(name: &str) -> Option<String> {
     Some(value).filter(|value| !value.is_empty() && value != "(null)")
 }
 
-fn number(name: &str) -> Option<u32> {
+pub fn number(name: &str) -> Option<u32> {
     variable(name)?.parse().ok()
 }
 
@@ -29,6 +33,9 @@ pub fn job() -> Option<Job> {
         account: variable("SLURM_JOB_ACCOUNT"),
         partition: variable("SLURM_JOB_PARTITION"),
         qos: variable("SLURM_JOB_QOS"),
+        // A forged name is kept, so that the job is refused like any other that names no pool.
+        pool: variable(&format!("SPANK_{POOL_VARIABLE}"))
+            .map(|name| name.chars().take(LONGEST_NAME).collect()),
     })
 }
 
@@ -97,6 +104,43 @@ fn comment_profiles(comment: &str) -> Option<Result<ProfileSet, String>> {
         sets.collect::<Result<Vec<_>, _>>()
             .map(|sets| sets.into_iter().flat_map(ProfileSet::iter).collect()),
     )
+}
+
+pub fn indices(name: &str) -> Vec<SlurmIndex> {
+    variable(name)
+        .unwrap_or_default()
+        .split(',')
+        .filter_map(|index| index.parse().ok())
+        .map(SlurmIndex)
+        .collect()
+}
+
+/// How this hook was run, less all that concerns its job.
+pub fn launcher(config: &Config) -> Option<Launcher> {
+    const OF_THE_JOB: [&str; 11] = [
+        "SLURM_",
+        "SPANK_",
+        "CUDA_",
+        "ROCR_",
+        "ZE_",
+        "GPU_DEVICE_",
+        "OFFLOAD_",
+        "OMPI_",
+        "PWD",
+        "SHLVL",
+        "_",
+    ];
+    let variables = std::env::vars_os()
+        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
+    Some(Launcher {
+        program: std::env::current_exe().ok()?,
+        config: config.path.canonicalize().ok(),
+        environment: variables
+            .filter(|(name, _)| {
+                name == "SLURM_CONF" || !OF_THE_JOB.iter().any(|prefix| name.starts_with(prefix))
+            })
+            .collect(),
+    })
 }
 
 /// The job's devices on this node, each a Slurm index or a UUID. A UUID, where Slurm gives one, is surer.

@@ -88,3 +88,16 @@ fn relay_until_closed(output: &mut PipeReader, deadline: Instant) -> bool {
         }
     }
 }
+
+/// Forks into a session of its own, so that Slurm does not count the process among a step's.
+/// False in the parent, which should exit. Call it only while the process has one thread.
+pub fn leave_parent() -> bool {
+    // SAFETY: the process has one thread. A failed fork leaves only the parent.
+    unsafe {
+        let is_child = libc::fork() == 0;
+        if is_child {
+            libc::setsid();
+        }
+        is_child
+    }
+}

@@ -64,7 +64,7 @@ fn parse(mut words: impl Iterator<Item = String>) -> Result<Arguments, String> {
             "--node" => arguments.node = Some(value()?),
             "--json" => arguments.json = true,
             "-h" | "--help" | "-V" | "--version" => arguments.command = Some(word),
-            "agent" | "probe" | "restore" if arguments.command.is_none() => {
+            "agent" | "probe" | "restore" | "step" if arguments.command.is_none() => {
                 arguments.command = Some(word)
             }
             _ => return Err(format!("unknown argument {}", quote(&word))),
@@ -120,6 +120,7 @@ fn run_command(arguments: Arguments) -> ExitCode {
     let node = arguments.node.unwrap_or_else(host::system::node_name);
     let result = match command {
         "agent" => agent::run(&config, &node),
+        "step" => hooks::step(&config),
         "probe" => probe::run(&config, &node, arguments.json),
         _ => hooks::restore(&config, &node),
     };

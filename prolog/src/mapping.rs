@@ -5,6 +5,7 @@ use libpower::gres::{DetectedGpu, SlurmDevice};
 use libpower::hold::GpuUse;
 use libpower::inventory::{Gpu, Inventory};
 use libpower::text::quote;
+use libpower::units::SlurmIndex;
 
 pub type Order = Result<Vec<Option<SlurmDevice>>, String>;
 
@@ -82,14 +83,24 @@ fn resolve<'a>(
 /// `in_shares` says that the job has its GPUs through shards or MPS.
 pub fn job_gpus(
     devices: &[String],
+    indices: &[SlurmIndex],
     inventory: &Inventory,
     order: &Order,
     in_shares: bool,
 ) -> (Vec<GpuUse>, Vec<String>) {
     let mut notices = Vec::new();
     let mut parts = Vec::new();
-    for device in devices {
-        match resolve(device, inventory, order) {
+    let mut numbered = Vec::new();
+    for (at, device) in devices.iter().enumerate() {
+        let resolved = resolve(device, inventory, order);
+        // Slurm lists a job's UUIDs in the order of its indices.
+        let index = device
+            .parse()
+            .ok()
+            .map(SlurmIndex)
+            .or(indices.get(at).copied());
+        numbered.extend(resolved.as_ref().ok().map(|(gpu, _)| gpu.index).zip(index));
+        match resolved {
             Ok(part) if !parts.contains(&part) => parts.push(part),
             Ok(_) => {}
             Err(why) => notices.push(format!("a GPU is left untouched: {why}")),
@@ -112,6 +123,11 @@ pub fn job_gpus(
             index: gpu.index,
             model: gpu.model.clone(),
             shared: in_shares || !is_whole,
+            slurm_indices: numbered
+                .iter()
+                .filter(|(on, _)| *on == gpu.index)
+                .map(|(_, index)| *index)
+                .collect(),
             ..GpuUse::default()
         })
     });
@@ -146,6 +162,7 @@ mod tests {
         let devices: Vec<String> = devices.iter().map(|device| (*device).to_owned()).collect();
         let (uses, notices) = job_gpus(
             &devices,
+            &[],
             &Inventory {
                 gpus,
                 ..Inventory::default()

@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use api::calls::{
-    ChangeGroup, CutDomain, EndJob, ForgetNodes, GroupStatus, ListEvents, ListGpus, ListGroups,
-    ListJobs, ListNodes, ReloadTopology, ResetDomain, SetGpuPolicy, SetMode, ShowJob,
-    ShowOperation, ShowStatus, ShowTopology, StartJob, SyncNode,
+    ChangeGroup, ChangePools, CutDomain, EndJob, ForgetNodes, GroupStatus, ListEvents, ListGpus,
+    ListGroups, ListJobs, ListNodes, ListPools, ReloadTopology, ResetDomain, SetGpuPolicy, SetJob,
+    SetMode, SetNodes, ShowJob, ShowOperation, ShowStatus, ShowTopology, StartJob, SyncNode,
 };
 use axum::Router;
 use axum::http::header::CONTENT_TYPE;
@@ -15,14 +15,15 @@ use host::config::Config;
 use host::system::user_name;
 use libpower::hold::Hold;
 use libpower::ledger::views::TopologyView;
-use libpower::ledger::{Actor, Ledger, Operation, Refusal};
+use libpower::ledger::{Actor, Admission, Ledger, Operation, Refusal};
+use libpower::pool::PoolChange;
 use libpower::run::{Run, RunReport};
 use libpower::sync::Desired;
 use libpower::text::{is_plain_name, quote};
 
 use crate::engine::{Fault, State};
 use crate::http::{Caller, Routes, blocking};
-use crate::{Server, read_topology};
+use crate::{Server, accounts, read_topology};
 
 const LONGEST_WAIT: Duration = Duration::from_secs(120);
 const OPERATION_POLL: Duration = Duration::from_millis(20);
@@ -39,12 +40,7 @@ pub fn router(server: Arc<Server>) -> Router {
             get(async || ([(CONTENT_TYPE, "application/json")], HEALTH)),
         )
         .call(sync)
-        .call(|server, _, StartJob { start }| async move {
-            server
-                .engine
-                .change(|state, now| Ok(state.ledger.admit(start, now)))
-                .await
-        })
+        .call(start_job)
         .call(end_job)
         .call(show_job)
         .call(list_jobs)
@@ -108,6 +104,19 @@ pub fn router(server: Arc<Server>) -> Router {
             })
         })
         .call(reload_topology)
+        .call(|server, _, ListPools { only }| async move {
+            Ok(server
+                .engine
+                .read(move |ledger, _| ledger.pool_views(only.as_deref()))
+                .await??)
+        })
+        .call(change_pools)
+        .call(set_job)
+        .call(|server, caller, SetNodes { nodes, change }| {
+            act(server, caller, move |ledger, actor| {
+                ledger.set_nodes(&nodes, change, actor)
+            })
+        })
         .call(|server, caller, CutDomain { cut, dry_run }| {
             act(server, caller, move |ledger, actor| {
                 ledger.cut_domain(cut, dry_run, actor)
@@ -177,6 +186,51 @@ async fn sync(
             .unwrap_or(desired)),
         (desired, None) => Ok(desired),
     }
+}
+
+async fn start_job(
+    server: Arc<Server>,
+    _: Caller,
+    StartJob { start }: StartJob,
+) -> Result<Admission, Fault> {
+    accounts::refresh_for(&server, &start).await?;
+    server
+        .engine
+        .change(|state, now| Ok(state.ledger.admit(start, now)))
+        .await
+}
+
+async fn change_pools(
+    server: Arc<Server>,
+    caller: Caller,
+    ChangePools { change }: ChangePools,
+) -> Result<Operation, Fault> {
+    if matches!(
+        change,
+        PoolChange::Bind { .. } | PoolChange::SetDefaults { .. }
+    ) {
+        accounts::refresh(&server, Duration::ZERO).await?;
+    }
+    act(server, caller, move |ledger, actor| {
+        ledger.change_pools(change, actor)
+    })
+    .await
+}
+
+async fn set_job(
+    server: Arc<Server>,
+    caller: Caller,
+    SetJob { job, change }: SetJob,
+) -> Result<Operation, Fault> {
+    let set = move |ledger: &mut Ledger, actor: Actor| {
+        if !caller.is_admin && ledger.running(job)?.job.uid != caller.uid {
+            return Err(Refusal(format!(
+                "permission denied: job {job} belongs to another user"
+            )));
+        }
+        ledger.set_job(job, change, actor)
+    };
+    act(server, caller, set).await
 }
 
 async fn end_job(server: Arc<Server>, _: Caller, EndJob { job }: EndJob) -> Result<(), Fault> {

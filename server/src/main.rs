@@ -1,5 +1,6 @@
 //! `gpupowerd`: the ledger of groups and history, behind an HTTP API.
 
+mod accounts;
 mod engine;
 mod handlers;
 mod http;
@@ -65,6 +66,7 @@ pub struct Server {
     history: History,
     munge: Munge,
     admins: Trusted,
+    accounts: accounts::Accounts,
 }
 
 /// A log that cannot be written must not stop the server.
@@ -150,6 +152,7 @@ async fn serve(config: Config) -> Result<(), StartError> {
         history: History::new(&config.state_dir),
         munge: Munge::load(config.munge.socket.as_deref())?,
         admins: Trusted::admins(&config),
+        accounts: Default::default(),
         engine,
         config,
     });

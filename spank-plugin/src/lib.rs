@@ -5,6 +5,7 @@
 mod options;
 mod remote;
 mod spank;
+mod step;
 mod submit;
 mod sys;
 mod version;
@@ -44,22 +45,32 @@ macro_rules! entry_point {
 
 entry_point!(slurm_spank_init, |spank: &Spank| {
     match spank::context() {
-        Context::Allocator => submit::forget_inherited_options(),
-        Context::Local if !submit::is_in_allocation() => submit::forget_inherited_options(),
-        Context::Local | Context::Remote => {}
+        Context::Local | Context::Allocator => submit::forget_inherited_options(),
+        Context::Remote => {}
         Context::Other => return Ok(()),
     }
     options::register(spank);
     Ok(())
 });
 
-entry_point!(
-    slurm_spank_init_post_opt,
-    |spank: &Spank| match spank::context() {
-        Context::Local | Context::Allocator => submit::pass_on(spank),
-        Context::Remote | Context::Other => Ok(()),
+entry_point!(slurm_spank_init_post_opt, |spank: &Spank| {
+    match spank::context() {
+        Context::Local | Context::Allocator => return submit::pass_on(spank),
+        Context::Remote => step::start(spank),
+        Context::Other => {}
     }
-);
+    Ok(())
+});
 
 // The one hook whose failure fails the job and does not drain the node.
 entry_point!(slurm_spank_task_init_privileged, remote::before_task);
+
+entry_point!(slurm_spank_task_exit, |spank: &Spank| {
+    step::after_task(spank);
+    Ok(())
+});
+
+entry_point!(slurm_spank_exit, |_: &Spank| {
+    step::finish();
+    Ok(())
+});

@@ -3,14 +3,15 @@
 use std::ffi::{CStr, c_char, c_int};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use libpower::request::{JobOption, Request};
+use libpower::request::{JobOption, Request, RequestError, parse_pool};
 
 use crate::spank::{self, Spank};
 use crate::{Refused, guarded};
 
-const OPTIONS: [(JobOption, &CStr, Option<&CStr>, &CStr); 4] = [
+/// The one that is no part of the request names the pool.
+const OPTIONS: [(Option<JobOption>, &CStr, Option<&CStr>, &CStr); 5] = [
     (
-        JobOption::Profile,
+        Some(JobOption::Profile),
         c"gpu-power-profile",
         Some(c"LIST"),
         c"GPU power profiles, comma-separated: max-q, max-p, llm-training, max-q-inference, ... `gpupower profiles` lists them all.",
@@ -18,13 +19,33 @@ const OPTIONS: [(JobOption, &CStr, Option<&CStr>, &CStr); 4] = [
     (JobOption::Cap, c"gpu-power-cap", Some(c"LIMIT"), c"Power limit for each GPU, in watts (500 or 500W) or as a share of its maximum (80%)."),
     (JobOption::Cap, c"gpu-power", Some(c"LIMIT"), c"The same as --gpu-power-cap."),
     (JobOption::Strict, c"gpu-power-strict", None, c"Do not run the job unless it gets its profiles and its full limit."),
+    (None, c"gpu-power-pool", Some(c"POOL"), c"The power pool to run in. `gpupower pool list` shows them."),
 ];
 
-static REQUEST: Mutex<Request> = Mutex::new(Request::NONE);
+#[derive(Clone, Default)]
+pub struct Typed {
+    pub request: Request,
+    pub pool: Option<String>,
+}
+
+impl Typed {
+    fn set(&mut self, option: Option<JobOption>, text: &str) -> Result<(), RequestError> {
+        match option {
+            Some(option) => self.request.set(option, text)?,
+            None => self.pool = Some(parse_pool(text)?),
+        }
+        Ok(())
+    }
+}
+
+static TYPED: Mutex<Typed> = Mutex::new(Typed {
+    request: Request::NONE,
+    pool: None,
+});
 
 /// The options read so far.
-pub fn request() -> MutexGuard<'static, Request> {
-    REQUEST.lock().unwrap_or_else(PoisonError::into_inner)
+pub fn typed() -> MutexGuard<'static, Typed> {
+    TYPED.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 pub fn register(spank: &Spank) {
@@ -52,7 +73,7 @@ unsafe extern "C" fn read_option(number: c_int, value: *const c_char, remote: c_
             // SAFETY: a pointer that is not null is a C string.
             unsafe { CStr::from_ptr(value) }.to_string_lossy()
         };
-        match request().set(*option, &text) {
+        match typed().set(*option, &text) {
             Err(error) if remote == 0 => {
                 spank::error(&error.to_string());
                 Err(Refused)

@@ -1,88 +1,67 @@
-//! In slurmstepd: tells the user what Prolog read back, and stops a strict job that did not get it.
+//! In slurmstepd: tells the user what was read back, and stops a job that must not run.
 
 use std::path::Path;
 
 use host::config::Config;
 use host::node_files::NodeFiles;
-use libpower::hold::Hold;
+use host::system::node_name;
+use libpower::hold::{Hold, Step};
 use libpower::node::summary;
-use libpower::request::Request;
-use libpower::units::JobId;
+use libpower::text::quote;
+use libpower::units::{JobId, StepId};
 
+use crate::options::{self, Typed};
 use crate::spank::{self, Item, Spank};
-use crate::{Refused, options};
+use crate::{Refused, step};
 
 /// The step that only holds the allocation's cgroup. Nobody reads its output.
 const EXTERN_STEP: u32 = 0xffff_fffc;
+const STRICT: &str = "it did not get all that it asked for, and --gpu-power-strict stops it";
 
-pub fn before_task(spank: &Spank) -> Result<(), Refused> {
-    let (Some(job), Some(step)) = (
-        spank.item(Item::JobId),
-        spank.item(Item::StepId).filter(|step| *step != EXTERN_STEP),
-    ) else {
-        return Ok(());
-    };
-    let typed = *options::request();
-    let node = host::system::node_name();
-    let is_first_task = spank.is_first_task_on_node();
-    let say = |line: &str| spank::tell(&format!("{node}: {line}"));
-    let has_gpus = || {
-        [c"SLURM_JOB_GPUS", c"SLURM_STEP_GPUS"]
+/// Speaks for a node through its first task alone.
+struct Voice {
+    node: String,
+    is_first_task: bool,
+    is_first_node: bool,
+}
+
+impl Voice {
+    fn warn(&self, warning: &str) {
+        if self.is_first_task {
+            spank::tell(&format!("{}: warning: {warning}", self.node));
+        }
+    }
+
+    /// One line from the first node, and warnings from any.
+    fn report(&self, prefix: &str, hold: &Hold, with_summary: bool) {
+        if let Some(line) = summary::enforced(hold)
+            .filter(|_| with_summary && self.is_first_task && self.is_first_node)
+        {
+            spank::tell(&format!("{}: {prefix}{line}", self.node));
+        }
+        summary::warnings(hold)
             .iter()
-            .any(|name| spank.job_has_variable(name))
-    };
-
-    let (files, hold) = match find_hold(spank, &node, JobId(job)) {
-        Ok(Some(found)) => found,
-        _ if typed == Request::NONE => return Ok(()),
-        Ok(None) if !has_gpus() => {
-            if is_first_task && spank.item(Item::NodeInStep) == Some(0) {
-                say(
-                    "warning: the GPU power options have no effect, because the job has no GPUs here",
-                );
-            }
-            return Ok(());
-        }
-        missing => {
-            let why = missing.err().unwrap_or_else(|| {
-                "its Prolog left no record; an admin can run `gpupower doctor`".to_owned()
-            });
-            if is_first_task {
-                say(&format!(
-                    "warning: the GPU power options were not applied: {why}"
-                ));
-            }
-            return if typed.strict {
-                refuse(&node, is_first_task)
-            } else {
-                Ok(())
-            };
-        }
-    };
-
-    let fails = hold.request.strict && !hold.satisfied;
-    if is_first_task && (files.claim_telling(&hold.id) || fails) {
-        report(&hold, spank.item(Item::NodeInStep) == Some(0), say);
+            .for_each(|warning| self.warn(&format!("{prefix}{warning}")));
     }
-    let differs = typed.has_settings()
-        && (typed.profiles, typed.cap) != (hold.request.profiles, hold.request.cap);
-    if differs && is_first_task && spank.item(Item::NodeInStep) == Some(0) {
-        say(&format!(
-            "warning: step {step} asks for {typed}, but only the job's options count ({}); give them to sbatch or salloc",
-            hold.request
-        ));
-    }
-    if fails || (differs && typed.strict) {
-        refuse(&node, is_first_task)
-    } else {
-        Ok(())
+
+    fn refuse(&self, what: &str, why: &str) -> Result<(), Refused> {
+        if self.is_first_task {
+            spank::error(&format!("{}: the {what} does not run: {why}", self.node));
+        }
+        Err(Refused)
     }
 }
 
-fn find_hold(spank: &Spank, node: &str, job: JobId) -> Result<Option<(NodeFiles, Hold)>, String> {
+pub fn find_hold(spank: &Spank) -> Result<Option<(NodeFiles, Hold)>, String> {
+    let job = JobId(
+        spank
+            .item(Item::JobId)
+            .ok_or("Slurm does not give the job's id")?,
+    );
     let config = Config::load_ignoring_environment(spank.argument("config").map(Path::new))
         .map_err(|error| error.to_string())?;
-    let files = NodeFiles::new(&config.state_dir, node).map_err(|error| error.to_string())?;
+    let files =
+        NodeFiles::new(&config.state_dir, &node_name()).map_err(|error| error.to_string())?;
     let latest = files
         .job_holds(job)
         .map_err(|error| error.to_string())?
@@ -90,23 +69,111 @@ fn find_hold(spank: &Spank, node: &str, job: JobId) -> Result<Option<(NodeFiles,
     Ok(latest.filter(Hold::is_open).map(|hold| (files, hold)))
 }
 
-/// A job gets one line, from its first node, and warnings from any. One that asked for nothing hears only of a budget.
-fn report(hold: &Hold, is_first_node: bool, say: impl Fn(&str)) {
-    if hold.has_asked && is_first_node {
-        summary::enforced(hold).inspect(|line| say(line));
-    }
-    if hold.has_asked || hold.gpus.iter().any(|gpu| gpu.target.is_some()) {
-        summary::warnings(hold)
-            .iter()
-            .for_each(|warning| say(&format!("warning: {warning}")));
+pub fn before_task(spank: &Spank) -> Result<(), Refused> {
+    let Some(step) = spank
+        .item(Item::StepId)
+        .filter(|step| *step != EXTERN_STEP)
+        .map(StepId)
+    else {
+        return Ok(());
+    };
+    let typed = options::typed().clone();
+    let voice = Voice {
+        node: node_name(),
+        is_first_task: spank.is_first_task_on_node(),
+        is_first_node: spank.item(Item::NodeInStep) == Some(0),
+    };
+    match find_hold(spank) {
+        Ok(Some((files, hold))) => {
+            check_job(&voice, &files, &hold)?;
+            check_step(&voice, step, &typed, hold)
+        }
+        _ if !typed.request.has_settings() && !typed.request.strict => Ok(()),
+        Ok(None)
+            if [c"SLURM_JOB_GPUS", c"SLURM_STEP_GPUS"]
+                .iter()
+                .all(|name| spank.job_variable(name).is_none()) =>
+        {
+            if voice.is_first_node {
+                voice
+                    .warn("the GPU power options have no effect, because the job has no GPUs here");
+            }
+            Ok(())
+        }
+        missing => {
+            let why = missing.err().unwrap_or_else(|| {
+                "its Prolog left no record; an admin can run `gpupower doctor`".to_owned()
+            });
+            voice.warn(&format!("the GPU power options were not applied: {why}"));
+            if typed.request.strict {
+                voice.refuse("job", STRICT)
+            } else {
+                Ok(())
+            }
+        }
     }
 }
 
-fn refuse(node: &str, is_first_task: bool) -> Result<(), Refused> {
-    if is_first_task {
-        spank::error(&format!(
-            "{node}: the job did not get all that it asked for, and --gpu-power-strict stops it"
+fn check_job(voice: &Voice, files: &NodeFiles, hold: &Hold) -> Result<(), Refused> {
+    if let Some(refusal) = &hold.ruling.refusal {
+        return voice.refuse("job", refusal);
+    }
+    let fails = hold.request.strict && !hold.satisfied;
+    // A job that asked for nothing hears only of what a budget or a pool does to it.
+    let is_concerned = hold.has_asked || hold.gpus.iter().any(|gpu| gpu.target.is_some());
+    if voice.is_first_task
+        && is_concerned
+        && (files.claim_telling(&hold.id) || fails)
+        && !step::state().has_own_options
+    {
+        voice.report(
+            "",
+            hold,
+            hold.has_asked || hold.ruling != Default::default(),
+        );
+    }
+    if fails {
+        voice.refuse("job", STRICT)
+    } else {
+        Ok(())
+    }
+}
+
+fn check_step(voice: &Voice, id: StepId, typed: &Typed, mut hold: Hold) -> Result<(), Refused> {
+    if let Some(pool) = typed
+        .pool
+        .as_ref()
+        .filter(|_| typed.pool != hold.job.pool && voice.is_first_node)
+    {
+        voice.warn(&format!(
+            "step {id} stays in its job's pool; give --gpu-power-pool={} to sbatch or salloc",
+            quote(pool)
         ));
     }
-    Err(Refused)
+    if !step::state().has_own_options {
+        return Ok(());
+    }
+    let Step { gpus, notices, .. } = hold
+        .steps
+        .iter()
+        .find(|step| step.id == id)
+        .cloned()
+        .unwrap_or_else(|| {
+            let why = step::state()
+                .failure
+                .clone()
+                .unwrap_or_else(|| "gpupower-hook could not record them".to_owned());
+            Step {
+                notices: vec![format!("its options were not applied: {why}")],
+                ..Step::default()
+            }
+        });
+    hold.gpus.retain(|gpu| gpus.contains(&gpu.uuid));
+    hold.notices = notices;
+    voice.report(&format!("step {id}: "), &hold, true);
+    if typed.request.strict && !summary::warnings(&hold).is_empty() {
+        voice.refuse("step", STRICT)
+    } else {
+        Ok(())
+    }
 }

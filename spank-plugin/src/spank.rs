@@ -48,6 +48,7 @@ pub enum Item {
     JobId = sys::S_JOB_ID,
     StepId = sys::S_JOB_STEPID,
     NodeInStep = sys::S_JOB_NODEID,
+    LocalTaskCount = sys::S_JOB_LOCAL_TASK_COUNT,
 }
 
 /// Slurm's handle for one call of one hook, and the plugin's arguments from plugstack.conf.
@@ -131,17 +132,21 @@ impl Spank {
         task == 0
     }
 
-    /// Whether the job's own environment has this variable.
-    pub fn job_has_variable(&self, name: &CStr) -> bool {
-        let mut buffer = [0; 4096];
+    /// A variable of the job's own environment, which its user controls.
+    pub fn job_variable(&self, name: &CStr) -> Option<String> {
+        let mut buffer = [0u8; 4096];
         // SAFETY: the handle is live, and the length is the buffer's own.
-        unsafe {
+        let code = unsafe {
             sys::spank_getenv(
                 self.handle,
                 name.as_ptr(),
-                buffer.as_mut_ptr(),
+                buffer.as_mut_ptr().cast(),
                 buffer.len() as c_int,
-            ) == sys::ESPANK_SUCCESS
-        }
+            )
+        };
+        let value = CStr::from_bytes_until_nul(&buffer)
+            .ok()
+            .filter(|_| code == sys::ESPANK_SUCCESS)?;
+        Some(value.to_string_lossy().into_owned())
     }
 }

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `record.json` | the node record |
 //! | `found.json` | a second copy of the GPUs' settings as found, for when the record is damaged |
+//! | `launcher.json` | how Prolog was run, so that the plugin can run the same program for a step |
 //! | `outbox/` | ended holds that the server has not yet stored |
 //! | `jobs/` | each job's holds, for the plugin and for `gpupower job` without a server |
 //! | `told/` | a marker for each hold whose user has been told what it got |
@@ -73,6 +74,14 @@ impl Essentials {
             mode: record.desired.mode,
         }
     }
+}
+
+/// How to run gpupower-hook as Prolog was run, with whatever a site's wrapper script set for it.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Launcher {
+    pub program: PathBuf,
+    pub config: Option<PathBuf>,
+    pub environment: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug)]
@@ -204,6 +213,26 @@ impl NodeFiles {
             )?;
         }
         Ok(())
+    }
+
+    pub fn launcher(&self) -> Result<Option<Launcher>, FileError> {
+        document::read(&self.folder.join("launcher.json"))
+    }
+
+    pub fn set_launcher(&self, launcher: &Launcher) -> Result<(), FileError> {
+        let is_current = self
+            .launcher()
+            .is_ok_and(|old| old.as_ref() == Some(launcher));
+        if is_current {
+            Ok(())
+        } else {
+            document::write(
+                &self.folder.join("launcher.json"),
+                launcher,
+                Durability::Cache,
+                None,
+            )
+        }
     }
 
     fn outbox_path(&self, hold: &HoldId) -> PathBuf {

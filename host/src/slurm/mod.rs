@@ -10,11 +10,13 @@ use std::time::Duration;
 
 use libpower::hostlist::expand;
 use libpower::job::{JobName, Queue, Whereabouts};
+use libpower::pool::AccountTree;
 use libpower::units::JobId;
 
 pub use allocation::NodeAllocation;
 
 use crate::config::SlurmConfig;
+use crate::slurm_files::SlurmFiles;
 
 const BIN_DIRS: [&str; 3] = ["/usr/bin", "/usr/local/bin", "/opt/slurm/bin"];
 /// The last is slurmd's copy on a configless cluster.
@@ -185,6 +187,32 @@ impl Slurm {
             }
         }
         allocation::parse(&answer, job)
+    }
+
+    /// Each account's parent. It needs slurmdbd.
+    pub fn account_tree(&self) -> Result<AccountTree, SlurmError> {
+        let files = SlurmFiles::load(&self.conf_path(), None).ok();
+        let cluster = files
+            .and_then(|files| files.slurm_conf.cluster_name)
+            .map(|name| format!("cluster={name}"));
+        let query = [
+            "--noheader",
+            "--parsable2",
+            "show",
+            "associations",
+            "format=Account,ParentName,User",
+        ];
+        let answer = self.run(
+            "sacctmgr",
+            &Vec::from_iter(query.into_iter().chain(cluster.as_deref())),
+        )?;
+        let rows = answer
+            .lines()
+            .filter_map(|line| line.strip_suffix('|')?.split_once('|'));
+        Ok(rows
+            .filter(|(_, parent)| !parent.is_empty())
+            .map(|(account, parent)| (account.trim().to_lowercase(), parent.to_lowercase()))
+            .collect())
     }
 
     pub fn powered_down_nodes(&self) -> Result<Vec<String>, SlurmError> {

@@ -3,12 +3,13 @@
 use super::Ledger;
 use super::group::AdminGroup;
 use super::node::{GpuEntry, NodeEntry};
-use crate::hold::holders;
+
 use crate::inventory::Gpu;
 use crate::policy::Aim;
-use crate::request::Request;
-use crate::run::GroupId;
+use crate::pool::PoolId;
+use crate::run::{GroupId, Run};
 use crate::units::{Timestamp, Watts};
+use crate::wish::Wish;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Claim {
@@ -17,6 +18,17 @@ pub(super) struct Claim {
     pub tier: Tier,
     pub floor: Watts,
     pub target: Watts,
+    /// What holds the target beneath the job's own.
+    pub ceiling: Option<Ceiling>,
+    /// Its job's pool, if that has a budget.
+    pub pool: Option<PoolId>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Ceiling {
+    Preset,
+    /// The limit that the GPU was found with, which holds outside the topology.
+    Site,
 }
 
 /// A GPU's turn within its group's priority.
@@ -44,8 +56,10 @@ impl Ledger {
         }
         let has_grants = node.gpus.iter().any(|gpu| gpu.grant.is_some());
         self.unsaved.nodes.insert(place);
-        if node.live.place.is_some() || !node.live.admin_groups.is_empty() || has_grants {
-            self.needs_fit = true;
+        let node = &self.nodes[place];
+        let is_governed = node.is_fitted() || !node.live.admin_groups.is_empty() || has_grants;
+        self.needs_fit |= is_governed;
+        if is_governed || node.holds.iter().any(|held| self.ruling_on(held).is_some()) {
             self.reissue(place, now);
         }
     }
@@ -67,14 +81,35 @@ impl Ledger {
 
     fn claim_on(&self, node: &NodeEntry, gpu: &GpuEntry) -> Option<Claim> {
         let range = gpu.info.range?;
-        let job = self.job_on(node, gpu).map(|(group, request)| {
-            let aim = self.policy.aim(&request, &gpu.info.model, range);
+        let preset = self
+            .policy
+            .preset_limit(node.preset, &gpu.info.model, range);
+        let site_limit = gpu
+            .state
+            .found_limit
+            .or(gpu.configured())
+            .filter(|_| node.live.place.is_none());
+        let job = self.job_on(node, gpu).map(|(run, wish)| {
+            let aim = self.policy.aim(wish, &gpu.info.model, range);
+            let pool = self.budget_of(run).map(|(id, _)| id);
+            let site_limit = site_limit
+                .filter(|_| pool.is_some())
+                .map(|limit| (range.clamp(limit), Ceiling::Site));
+            let ceiling = preset
+                .map(|limit| (limit, Ceiling::Preset))
+                .or(site_limit)
+                .filter(|(limit, _)| *limit < aim.target);
+            let (target, ceiling) = ceiling.map_or((aim.target, None), |(limit, ceiling)| {
+                (limit, Some(ceiling))
+            });
             Claim {
-                group,
+                group: run.id,
                 by_admin: false,
                 tier: Tier::Normal,
-                floor: aim.floor,
-                target: aim.target,
+                floor: aim.floor.min(target),
+                target,
+                ceiling,
+                pool,
             }
         });
         let admin = node.live.admin_groups.iter().find_map(|id| {
@@ -90,7 +125,10 @@ impl Ledger {
                 None => (Tier::Normal, aim.target),
             };
             // A job on an admin's GPU runs within that group's grant.
-            let target = job.map_or(target, |job| job.target.min(target));
+            let target = [job.map(|job| job.target), preset]
+                .into_iter()
+                .flatten()
+                .fold(target, Watts::min);
             let floor = if admin.spec.dpm_enable {
                 aim.floor.min(target)
             } else {
@@ -102,23 +140,26 @@ impl Ledger {
                 tier,
                 floor,
                 target,
+                ceiling: None,
+                pool: job.and_then(|job| job.pool),
             })
         });
         admin.or(job)
     }
 
     /// A shared GPU is charged once, to its most important holder.
-    fn job_on(&self, node: &NodeEntry, gpu: &GpuEntry) -> Option<(GroupId, Request)> {
-        if let Some(job) = gpu.reserved.and_then(|id| self.groups.get(&id)?.job()) {
-            return Some((job.run.id, job.run.request));
+    fn job_on(&self, node: &NodeEntry, gpu: &GpuEntry) -> Option<(&Run, Wish<'_>)> {
+        let run_of = |id: GroupId| Some(&self.groups.get(&id)?.job()?.run);
+        if let Some(run) = gpu.reserved.and_then(run_of) {
+            return Some((run, Wish::of_job(run.request, &run.ruling)));
         }
         let on_gpu = node
             .holds
             .iter()
             .filter(|held| held.hold.gpu(&gpu.info.uuid).is_some());
-        let group = on_gpu
-            .filter_map(|held| self.groups.get(&held.group))
-            .min_by_key(|group| (group.priority(), group.id))?;
-        Some((group.id, holders(node.open_holds(), &gpu.info.uuid).1))
+        let (run, hold) = on_gpu
+            .filter_map(|held| Some((run_of(held.group)?, &held.hold)))
+            .min_by_key(|(run, _)| (run.priority, run.id))?;
+        Some((run, Wish::on_gpu(hold, &run.ruling, &gpu.info.uuid)))
     }
 }

@@ -15,7 +15,7 @@ struct Raise {
     rank: u32,
     node: usize,
     gpu: usize,
-    under: NodeId,
+    under: Option<NodeId>,
     from: Watts,
     to: Watts,
     standing: Standing,
@@ -24,7 +24,7 @@ struct Raise {
 enum Move {
     Set(Option<Watts>, Standing),
     Raise {
-        under: NodeId,
+        under: Option<NodeId>,
         from: Watts,
         to: Watts,
         standing: Standing,
@@ -44,6 +44,7 @@ impl Ledger {
     pub(super) fn issue_grants(&mut self, now: Timestamp) {
         let mut loads = self.charged_loads();
         let any_excess = !loads.excesses().is_empty();
+        let mut pool_headroom = self.pool_headroom();
         let mut raises = Vec::new();
         for place in 0..self.nodes.len() {
             let over_limit = any_excess
@@ -83,11 +84,22 @@ impl Ledger {
         let lowering = self.next_deadline(now).is_some();
         raises.sort_by_key(|raise| raise.rank);
         for raise in raises {
-            let extra = raise
-                .to
-                .above(self.nodes[raise.node].gpus[raise.gpu].charge);
-            let may_raise = self.raises_wait_until.is_none();
-            if may_raise && loads.try_add(raise.under, extra.as_f64()).is_ok() {
+            let gpu = &self.nodes[raise.node].gpus[raise.gpu];
+            let extra = raise.to.above(gpu.charge);
+            let pool_left = gpu.pool().and_then(|pool| pool_headroom.get_mut(&pool));
+            let fits_pool = pool_left
+                .as_deref()
+                .is_none_or(|left| *left >= extra.0.into());
+            let may_raise = self.raises_wait_until.is_none() && self.forgetting_until.is_none();
+            if may_raise
+                && fits_pool
+                && raise
+                    .under
+                    .is_none_or(|node| loads.try_add(node, extra.as_f64()).is_ok())
+            {
+                if let Some(left) = pool_left {
+                    *left -= i64::from(extra.0);
+                }
                 self.grant(raise.node, raise.gpu, Some(raise.to), raise.standing, now);
             } else {
                 let standing = if lowering || !may_raise {
@@ -111,8 +123,8 @@ impl Ledger {
             .filter(|claim| claim.by_admin)
             .map(|claim| claim.target);
         let under = match (self.mode_of(node), node.live.place) {
-            (Mode::Enforce, Some(under)) => under,
-            (Mode::Enforce, None) => return Move::Set(admin_target, Standing::Satisfied),
+            (Mode::Enforce, under) if under.is_some() || gpu.pool().is_some() => under,
+            (Mode::Enforce, _) => return Move::Set(admin_target, Standing::Satisfied),
             (Mode::Observe, _) => {
                 let would_be = gpu.live.fitted.map(|(cap, _)| cap).or(admin_target);
                 return Move::Set(

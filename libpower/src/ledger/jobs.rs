@@ -13,7 +13,7 @@ use crate::job::{Job, JobName, Queue, Whereabouts};
 use crate::request::Request;
 use crate::run::{GroupId, Run};
 use crate::topology::Loads;
-use crate::units::{JobId, SlurmIndex, Timestamp};
+use crate::units::{JobId, SlurmIndex, Timestamp, Watts};
 
 /// How long an ended run without GPUs is kept, in case a Prolog is still on its way.
 const LINGER: Duration = Duration::from_secs(30);
@@ -27,17 +27,32 @@ pub struct JobStart {
     pub title: Option<String>,
     pub alias: Option<JobName>,
     pub request: Request,
-    /// The job's GPUs by node. Left empty where no budget calls for asking Slurm.
-    pub gpus: Vec<(String, Vec<SlurmIndex>)>,
+    pub nodes: Vec<String>,
+    pub gpus: Gpus,
+}
+
+/// Slurm does not tell PrologSlurmctld a job's GPUs, and asking costs more than all the rest.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Gpus {
+    #[default]
+    NotAsked,
+    /// Slurm did not answer.
+    Unknown,
+    None,
+    /// By node. Shards and MPS have no indices.
+    At(Vec<(String, Vec<SlurmIndex>)>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", tag = "verdict")]
 pub enum Admission {
     Admitted,
+    /// The answer depends on the job's GPUs. Nothing was recorded.
+    AskForGpus,
     Refused {
         reason: String,
-        /// The job would not fit even on an otherwise idle cluster.
+        /// Trying again would not help.
         for_good: bool,
     },
 }
@@ -104,54 +119,65 @@ impl Ledger {
         if self.live_runs(start.job.id).any(is_repeat) {
             return Admission::Admitted;
         }
-        self.end_job(
-            &Job {
-                restart_count: u32::MAX,
-                ..start.job.clone()
-            },
-            now,
-        );
-        let run = Run {
-            id: self.new_group_id(),
-            bundle: self.policy.bundle_for(&start.request).name.clone(),
-            priority: self.policy.priorities.of(&start.job),
+        let priority = self.policy.priorities.of(&start.job);
+        let mut run = Run {
+            priority,
             job: start.job,
             title: start.title,
             alias: start.alias,
             request: start.request,
             started: now,
-            ended: None,
-            refusal: None,
-            pool: None,
+            ..Run::default()
         };
-        let id = run.id;
-        self.start_group(run.clone(), now);
-        let places: Vec<usize> = start
-            .gpus
-            .iter()
-            .filter_map(|(node, indices)| self.reserve(id, node, indices, now))
-            .collect();
+        self.place_run(&mut run, &start.nodes, start.gpus != Gpus::None);
+        let is_under_domain = |node: &String| self.site.topology.node_id(node).is_some();
+        let has_budget = self.budget_of(&run).is_some() || start.nodes.iter().any(is_under_domain);
+        let gpus = match start.gpus {
+            Gpus::NotAsked if has_budget || run.ruling.refusal.is_some() => {
+                return Admission::AskForGpus;
+            }
+            Gpus::At(gpus) => gpus,
+            _ => Vec::new(),
+        };
 
-        let is_its = |_: &NodeEntry, gpu: &GpuEntry| gpu.reserved == Some(id);
+        self.end_job(
+            &Job {
+                restart_count: u32::MAX,
+                ..run.job.clone()
+            },
+            now,
+        );
+        run.id = self.new_group_id();
+        if let Some(reason) = run.ruling.refusal.take() {
+            return self.refuse(run, reason, true, now);
+        }
+        self.start_group(run.clone(), now);
+        let places: Vec<usize> = gpus
+            .iter()
+            .filter_map(|(node, indices)| self.reserve(run.id, node, indices, now))
+            .collect();
+        let is_its = |_: &NodeEntry, gpu: &GpuEntry| gpu.reserved == Some(run.id);
         let shortfall = (run.request.strict && !places.is_empty())
             .then(|| self.shortfall(&self.trial(), &places, is_its))
             .flatten();
         let Some(shortfall) = shortfall else {
             return Admission::Admitted;
         };
-        let for_good = !self.could_ever_fit(id, &places);
+
+        let for_good = !self.could_ever_fit(&run, &places);
         let remedy = if for_good {
             "It would not fit on an idle cluster either: lower"
         } else {
             "Try again later, lower"
         };
-        let reason = format!(
-            "the strict job cannot have its target: {shortfall}. {remedy} --gpu-power-cap, or drop --gpu-power-strict"
-        );
         for place in places {
-            self.unreserve(id, place, now);
+            self.unreserve(run.id, place, now);
         }
-        self.log_own(now, format!("refused job {}: {shortfall}", run.job.id));
+        self.refuse(run, format!("the strict job cannot have its target: {shortfall}. {remedy} --gpu-power-cap, or drop --gpu-power-strict"), for_good, now)
+    }
+
+    fn refuse(&mut self, run: Run, reason: String, for_good: bool, now: Timestamp) -> Admission {
+        self.log_own(now, format!("refused job {}: {reason}", run.job.id));
         self.journal.push(Entry::Run(Run {
             ended: Some(now),
             refusal: Some(reason.clone()),
@@ -169,8 +195,11 @@ impl Ledger {
         now: Timestamp,
     ) -> Option<usize> {
         let place = *self.node_places.get(name)?;
+        let in_pool_budget = self
+            .budget_of(&self.groups.get(&group)?.job()?.run)
+            .is_some();
         let node = &mut self.nodes[place];
-        node.live.place.filter(|_| !node.absent)?;
+        (!node.absent && (node.live.place.is_some() || in_pool_budget)).then_some(())?;
         let devices = indices
             .iter()
             .filter_map(|index| node.slurm_order.get(index.0 as usize)?.as_ref());
@@ -202,11 +231,22 @@ impl Ledger {
         self.recount_node(group, place, now);
     }
 
-    fn could_ever_fit(&self, group: GroupId, places: &[usize]) -> bool {
+    fn could_ever_fit(&self, run: &Run, places: &[usize]) -> bool {
         let watts = |_: &NodeEntry, gpu: &GpuEntry| match (gpu.live.claim, gpu.info.range) {
-            (Some(claim), _) if gpu.reserved == Some(group) => claim.target,
+            (Some(claim), _) if gpu.reserved == Some(run.id) => claim.target,
             (_, range) => range.map_or(gpu.charge, |range| range.min),
         };
+        let targets = places
+            .iter()
+            .flat_map(|place| &self.nodes[*place].gpus)
+            .filter(|gpu| gpu.reserved == Some(run.id))
+            .filter_map(|gpu| Some(gpu.live.claim?.target));
+        if self
+            .budget_of(run)
+            .is_some_and(|(_, budget)| targets.sum::<Watts>() > budget)
+        {
+            return false;
+        }
         let mut loads = self.node_loads(watts);
         let topology = &self.site.topology;
         // A node that has not reported yet may turn out to need far less than it is charged.
@@ -245,11 +285,35 @@ impl Ledger {
         let ended = stored
             .into_iter()
             .find(|run| run.could_include(hold) && !self.groups.contains_key(&run.id));
-        let run = ended.unwrap_or_else(|| Run {
+        let mut run = ended.unwrap_or_else(|| Run {
             id: self.new_group_id(),
             ended: None,
             ..Run::of_hold(hold, &self.policy)
         });
+        if run.without_gpus || (run.pool.is_none() && run.ruling.refusal.is_none()) {
+            self.place_run(&mut run, std::slice::from_ref(&hold.node), true);
+            // The job has started without the server. It may go on, in the pool that it would have had by default.
+            if run.ruling.refusal.is_some() && !hold.awaits_ruling {
+                let default_pool = self
+                    .site
+                    .pools
+                    .name_for(
+                        &Job {
+                            pool: None,
+                            ..run.job.clone()
+                        },
+                        true,
+                    )
+                    .to_owned();
+                run.ruling.rules = self
+                    .site
+                    .pools
+                    .get(&default_pool)
+                    .map(|pool| pool.rules.clone())
+                    .unwrap_or_default();
+                (run.pool, run.ruling.refusal) = (Some(default_pool), None);
+            }
+        }
         self.revive(run, now)
     }
 
@@ -307,8 +371,19 @@ impl Ledger {
         let Some(job) = self.job_group_mut(id) else {
             return;
         };
+        let nodes = job.nodes.clone();
+        let is_news = job.ending_since.is_none();
         job.ending_since.get_or_insert(now);
-        for node in job.nodes.clone() {
+        if is_news && nodes.is_empty() {
+            let run = Run {
+                ended: Some(now),
+                without_gpus: true,
+                ..job.run.clone()
+            };
+            let pool = Some(self.site.pools.name_for(&run.job, false).to_owned());
+            self.journal.push(Entry::Run(Run { pool, ..run }));
+        }
+        for node in nodes {
             let place = self.enrol(&node);
             self.unreserve(id, place, now);
         }

@@ -11,7 +11,9 @@ mod group_changes;
 mod jobs;
 mod node;
 mod operations;
+mod pools;
 mod reports;
+mod settings;
 mod site;
 mod solve;
 #[cfg(test)]
@@ -27,10 +29,11 @@ use serde::{Deserialize, Serialize};
 pub use gpu_policy::{GpuPolicy, GpuPolicyResult};
 pub use group::{Entity, Group, GroupSpec};
 pub use group_changes::{GroupChange, GroupUpdate, Terms};
-pub use jobs::{Admission, JobStart, Suspects};
+pub use jobs::{Admission, Gpus, JobStart, Suspects};
 pub use node::NodeEntry;
 pub use operations::{Loss, Operation, OperationId, Status};
 pub use reports::Past;
+pub use settings::SettingsChange;
 pub use site::{Cut, Site};
 
 use crate::hold::Hold;
@@ -120,6 +123,8 @@ pub struct Ledger {
     /// Each domain's limit, with the cuts that are in force.
     limits: Vec<f64>,
     raises_wait_until: Option<Timestamp>,
+    /// A node that was forgotten by mistake gets this long to say that it is alive.
+    forgetting_until: Option<Timestamp>,
     next_lower_deadline: Option<Timestamp>,
     needs_fit: bool,
     needs_grants: bool,
@@ -147,6 +152,7 @@ impl Ledger {
             operations: VecDeque::new(),
             limits: Vec::new(),
             raises_wait_until: Some(now + START_UP_GRACE),
+            forgetting_until: None,
             next_lower_deadline: None,
             needs_fit: true,
             needs_grants: true,
@@ -179,7 +185,7 @@ impl Ledger {
             .filter(|node| node.live.awake_until.is_some_and(|until| until <= now))
         {
             node.live.awake_until = None;
-            self.needs_fit |= node.live.place.is_some();
+            self.needs_fit |= node.is_fitted();
         }
         let all_agents_heard = || {
             self.nodes
@@ -193,6 +199,10 @@ impl Ledger {
             self.raises_wait_until = None;
             self.needs_grants = true;
         }
+        self.needs_grants |= self
+            .forgetting_until
+            .take_if(|until| *until <= now)
+            .is_some();
         if self
             .next_lower_deadline
             .is_some_and(|deadline| deadline <= now)

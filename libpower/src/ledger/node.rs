@@ -3,14 +3,17 @@
 use serde::{Deserialize, Serialize};
 
 use super::Ledger;
-use super::claims::Claim;
+use super::claims::{Ceiling, Claim};
 use crate::gres::SlurmDevice;
 use crate::hold::{Cause, Hold, HoldId, holders};
 use crate::inventory::Gpu;
+use crate::pool::PoolId;
+use crate::request::Request;
 use crate::run::GroupId;
 use crate::sync::{Desired, Generation, GpuState, Grant, Mode, Stamp};
 use crate::topology::{DomainId, NodeId};
 use crate::units::{GpuIndex, Timestamp, Watts};
+use crate::wish::Ruling;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct NodeEntry {
@@ -18,6 +21,8 @@ pub struct NodeEntry {
     pub generation: Generation,
     /// Overrides the cluster's mode.
     pub(super) mode: Option<Mode>,
+    /// An admin's standing setting.
+    pub(super) preset: Request,
     /// Powered down or forgotten, and so charged nothing until it reports again.
     pub(super) absent: bool,
     pub(super) has_agent: bool,
@@ -89,11 +94,18 @@ pub(super) struct LiveGpu {
 pub(super) enum Standing {
     #[default]
     Satisfied,
-    Throttled(DomainId),
-    Starved(DomainId),
+    Throttled(Limiter),
+    Starved(Limiter),
     Waiting,
     Blocked,
     Observed(Watts),
+}
+
+/// A limit that is reached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Limiter {
+    Domain(DomainId),
+    Pool(PoolId),
 }
 
 impl GpuEntry {
@@ -101,6 +113,11 @@ impl GpuEntry {
         self.state
             .reading
             .and_then(|reading| reading.configured_watts())
+    }
+
+    /// The pool against whose budget it counts.
+    pub fn pool(&self) -> Option<PoolId> {
+        self.live.claim?.pool
     }
 
     /// The limit that the GPU has or is about to have.
@@ -112,6 +129,11 @@ impl GpuEntry {
 impl NodeEntry {
     pub(super) fn is_silent(&self) -> bool {
         self.live.awake_until.is_none()
+    }
+
+    /// Whether any of its GPUs lies under a domain or in a pool with a budget.
+    pub(super) fn is_fitted(&self) -> bool {
+        self.live.place.is_some() || self.gpus.iter().any(|gpu| gpu.pool().is_some())
     }
 
     pub(super) fn open_holds(&self) -> impl Iterator<Item = &Hold> {
@@ -138,6 +160,27 @@ impl Ledger {
         self.site.topology.domains()[domain.index()].name.clone()
     }
 
+    pub(super) fn limiter_name(&self, limiter: Limiter) -> String {
+        match limiter {
+            Limiter::Domain(domain) => self.domain_name(domain),
+            Limiter::Pool(id) => {
+                let name = self
+                    .site
+                    .pools
+                    .iter()
+                    .find(|(_, pool)| pool.id == id)
+                    .map_or("", |(name, _)| name);
+                format!("pool {name}")
+            }
+        }
+    }
+
+    /// What the server has decided about a hold, unless that is nothing.
+    pub(super) fn ruling_on(&self, held: &Held) -> Option<&Ruling> {
+        Some(&self.groups.get(&held.group)?.job()?.run.ruling)
+            .filter(|ruling| **ruling != Ruling::default())
+    }
+
     pub(super) fn admin_group_of(&self, gpu: &GpuEntry) -> Option<&super::Group> {
         self.groups
             .get(&gpu.live.claim.filter(|claim| claim.by_admin)?.group)
@@ -149,12 +192,16 @@ impl Ledger {
                 group: group.name.clone(),
             },
             (Standing::Satisfied, None) if gpu.live.claim.is_none() => Cause::Idle,
-            (Standing::Satisfied, None) => Cause::Target,
+            (Standing::Satisfied, None) => match gpu.live.claim.and_then(|claim| claim.ceiling) {
+                Some(Ceiling::Preset) => Cause::Preset,
+                Some(Ceiling::Site) => Cause::Untouched,
+                None => Cause::Target,
+            },
             (Standing::Throttled(domain), _) => Cause::Throttled {
-                domain: self.domain_name(domain),
+                domain: self.limiter_name(domain),
             },
             (Standing::Starved(domain), _) => Cause::Starved {
-                domain: self.domain_name(domain),
+                domain: self.limiter_name(domain),
             },
             (Standing::Waiting, _) => Cause::Waiting,
             (Standing::Blocked, _) => Cause::Blocked,
@@ -169,20 +216,17 @@ impl Ledger {
             let observed = matches!(gpu.live.standing, Standing::Observed(_));
             let limit = gpu.grant.or(observed.then(|| gpu.level()))?;
             let admin_group = self.admin_group_of(gpu);
-            let rests_at = gpu
-                .info
-                .range
-                .filter(|_| admin_group.is_none())
-                .map(|range| self.policy.idle_limit(range));
+            let in_budget = gpu.info.range.filter(|_| node.live.place.is_some());
             Some(Grant {
                 uuid: gpu.info.uuid.clone(),
                 holds: holders(node.open_holds(), &gpu.info.uuid)
-                    .0
                     .iter()
                     .map(|hold| hold.id.clone())
                     .collect(),
                 limit,
-                idle_limit: rests_at.unwrap_or(limit),
+                idle_limit: admin_group
+                    .map(|_| limit)
+                    .or(in_budget.map(|range| self.policy.idle_limit(range))),
                 profiles: admin_group
                     .and_then(|group| group.admin())
                     .map(|admin| admin.spec.profiles)
@@ -196,6 +240,12 @@ impl Ledger {
             budgeted: node.live.place.is_some(),
             grants: node.gpus.iter().filter_map(grant).collect(),
             released: node.released.clone(),
+            rulings: node
+                .holds
+                .iter()
+                .filter_map(|held| Some((held.hold.id.clone(), self.ruling_on(held)?.clone())))
+                .collect(),
+            preset: node.preset,
         }
     }
 }

@@ -348,26 +348,49 @@ impl Ledger {
         if mode != Mode::Enforce {
             return Some(Status::ok(format!("the node is in {mode} mode")));
         }
-        Some(match gpus.iter().find_map(|gpu| self.shortcoming(gpu)) {
-            Some(shortcoming) => Status {
-                ok: !strict,
-                diag_msg: shortcoming,
+        Some(
+            match gpus.iter().find_map(|gpu| self.shortcoming(node, gpu)) {
+                Some(shortcoming) => Status {
+                    ok: !strict,
+                    diag_msg: shortcoming,
+                },
+                None => Status::ok("read back"),
             },
-            None => Status::ok("read back"),
-        })
+        )
     }
 
-    fn shortcoming(&self, gpu: &GpuEntry) -> Option<String> {
-        let (index, target) = (gpu.info.index, gpu.live.claim?.target);
-        if gpu.live.standing != Standing::Satisfied {
+    fn shortcoming(&self, node: &NodeEntry, gpu: &GpuEntry) -> Option<String> {
+        let index = gpu.info.index;
+        if let Some(claim) = gpu
+            .live
+            .claim
+            .filter(|_| gpu.live.standing != Standing::Satisfied)
+        {
             return Some(format!(
-                "GPU {index} is at {} of {target} ({})",
+                "GPU {index} is at {} of {} ({})",
                 gpu.level(),
+                claim.target,
                 self.cause_of(gpu)
             ));
         }
-        let wanted = self.admin_group_of(gpu)?.admin()?.spec.profiles;
-        let missing = wanted.without(gpu.state.reading?.enforced_profiles);
-        (!missing.is_empty()).then(|| format!("GPU {index} does not enforce {missing}"))
+        let of_group = self
+            .admin_group_of(gpu)
+            .and_then(Group::admin)
+            .map(|admin| admin.spec.profiles);
+        match node.open_holds().find_map(|hold| hold.gpu(&gpu.info.uuid)) {
+            // A job's own profiles come first, and what it lacks is not the group's failing.
+            Some(used) => used
+                .warnings
+                .first()
+                .filter(|_| of_group.is_none())
+                .map(|warning| format!("GPU {index}: {warning}")),
+            None => {
+                let wanted = of_group
+                    .filter(|profiles| !profiles.is_empty())
+                    .unwrap_or(node.preset.profiles);
+                let missing = wanted.without(gpu.state.reading?.enforced_profiles);
+                (!missing.is_empty()).then(|| format!("GPU {index} does not enforce {missing}"))
+            }
+        }
     }
 }

@@ -87,7 +87,7 @@ impl Ledger {
         let changed = (node.absent, &node.problem, &node.version)
             != (false, &report.problem, &report.version)
             || (report.from_agent && !node.has_agent);
-        self.needs_fit |= node.is_silent() && node.live.place.is_some();
+        self.needs_fit |= node.is_silent() && node.is_fitted();
         node.absent = false;
         node.has_agent |= report.from_agent;
         node.problem.clone_from(&report.problem);
@@ -215,14 +215,14 @@ impl Ledger {
         if charge_moved || state_moved {
             self.unsaved.nodes.insert(place);
         }
-        if node.live.place.is_some() {
+        if node.is_fitted() {
             let is_enforced = node.mode.unwrap_or(self.site.mode) == Mode::Enforce;
             self.needs_grants |= charge_moved || state_moved || is_first;
             self.needs_fit |= mobility_changed || (charge_moved && !is_enforced);
         }
     }
 
-    /// Returns whether the node's set of open holds has changed.
+    /// Returns whether the node's claims may have changed.
     fn take_hold<E>(
         &mut self,
         place: usize,
@@ -242,8 +242,9 @@ impl Ledger {
                 self.unsaved.nodes.insert(place);
                 self.journal.push(Entry::Hold(group, hold.clone()));
             }
-            node.holds[at].hold = hold;
-            return Ok(false);
+            let old = std::mem::replace(&mut node.holds[at].hold, hold);
+            let new = &node.holds[at].hold;
+            return Ok((&old.steps, old.settings_withdrawn) != (&new.steps, new.settings_withdrawn));
         }
         let group = match look_up(&hold)? {
             Past::Stored { run, .. } if !hold.is_open() => {
@@ -338,6 +339,7 @@ fn differs_only_in_meters(old: &Hold, new: &Hold) -> bool {
         (old.latest(), old.target, old.starved, &old.warnings)
             == (new.latest(), new.target, new.starved, &new.warnings)
     };
-    (&old.notices, old.satisfied, old.gpus.len()) == (&new.notices, new.satisfied, new.gpus.len())
+    (&old.notices, &old.steps, old.satisfied, old.gpus.len())
+        == (&new.notices, &new.steps, new.satisfied, new.gpus.len())
         && old.gpus.iter().zip(&new.gpus).all(same_gpu)
 }

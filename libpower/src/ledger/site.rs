@@ -9,17 +9,21 @@ use super::operations::Made;
 use super::{Actor, Ledger, Operation, Refusal};
 use crate::hold::EndedBy;
 use crate::hostlist::fold;
+use crate::pool::Pools;
 use crate::span::Span;
 use crate::sync::Mode;
 use crate::text::{count, nearest, quote};
 use crate::topology::{DomainId, Topology};
 use crate::units::{Amount, Timestamp, Watts};
 
+const TIME_TO_OBJECT: std::time::Duration = std::time::Duration::from_secs(2);
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Site {
     pub(super) topology: Topology,
     pub(super) cuts: Vec<Cut>,
     pub(super) mode: Mode,
+    pub(super) pools: Pools,
 }
 
 /// A lower limit on one domain, for a time.
@@ -319,6 +323,10 @@ impl Ledger {
             .map(|name| self.known_node(name))
             .collect::<Result<_, _>>()?;
         for place in places {
+            if self.agent_is_alive(&self.nodes[place], actor.now) {
+                self.forgetting_until = Some(actor.now + TIME_TO_OBJECT);
+                self.reissue(place, actor.now);
+            }
             self.mark_absent(place, actor.now);
             let node = &mut self.nodes[place];
             (node.gpus, node.slurm_order, node.driver, node.has_agent) = Default::default();

@@ -4,11 +4,12 @@ use std::collections::{BTreeSet, HashMap};
 
 use super::Ledger;
 use super::claims::Tier;
-use super::node::{GpuEntry, NodeEntry, Standing};
+use super::node::{GpuEntry, Limiter, NodeEntry, Standing};
 use crate::fit::{Demand, fit};
+use crate::pool::PoolId;
 use crate::run::GroupId;
 use crate::sync::Mode;
-use crate::topology::{DomainId, Excess, NodeId};
+use crate::topology::{DomainId, Excess, NodeId, Pooled};
 use crate::units::{Timestamp, Watts};
 
 /// Ranks from here on come after every priority.
@@ -151,21 +152,31 @@ impl Ledger {
         });
         let blocked = self.domains_above(&fixed.unknown);
 
+        let (pools, budgets): (Vec<PoolId>, Vec<Watts>) = self.pool_budgets().unzip();
+        let pool_numbers: HashMap<PoolId, usize> = pools.iter().copied().zip(0..).collect();
+        let mut pooled = Pooled::new(&self.site.topology, pools.len());
+        let mut pool_limits: Vec<f64> = budgets.into_iter().map(Watts::as_f64).collect();
+
         let mut cohorts = vec![self.cohort(None, Tier::Normal)];
         let mut cohort_numbers = HashMap::new();
         let (mut shares, mut demands, mut minimums) = (Vec::new(), Vec::new(), Vec::new());
         for (place, node) in self.nodes.iter().enumerate() {
-            let Some(node_id) = node.live.place else {
-                continue;
-            };
-            let is_blocked = self.lies_under(node_id, &blocked);
-            for (slot, gpu) in node
-                .gpus
-                .iter()
-                .enumerate()
-                .filter(|(_, gpu)| can_move(node, gpu))
-            {
-                let Some(range) = gpu.info.range else {
+            let is_blocked = node
+                .live
+                .place
+                .is_some_and(|node| self.lies_under(node, &blocked));
+            for (slot, gpu) in node.gpus.iter().enumerate() {
+                let pool = gpu.pool().and_then(|pool| pool_numbers.get(&pool).copied());
+                let Some(range) = gpu.info.range.filter(|_| can_move(node, gpu)) else {
+                    if let Some(pool) = pool {
+                        pool_limits[pool] -= gpu.charge.as_f64();
+                    }
+                    continue;
+                };
+                let Some(node_id) = pool
+                    .map(|pool| pooled.node(node.live.place, pool))
+                    .or(node.live.place)
+                else {
                     continue;
                 };
                 let (cohort, floor, target) = match gpu.live.claim {
@@ -221,8 +232,16 @@ impl Ledger {
             }
         }
 
-        let fit_all =
-            |demands: &[Demand]| fit(&self.site.topology, &self.limits, &fixed.watts, demands);
+        let (constraints, node_count) = pooled.finish();
+        let (limits, mut fixed) = ([&self.limits[..], &pool_limits].concat(), fixed.watts);
+        fixed.resize(node_count, 0.0);
+        let limiter = |domain: DomainId| {
+            domain
+                .index()
+                .checked_sub(self.limits.len())
+                .map_or(Limiter::Domain(domain), |pool| Limiter::Pool(pools[pool]))
+        };
+        let fit_all = |demands: &[Demand]| fit(&constraints, &limits, &fixed, demands);
         let mut answer = fit_all(&demands);
         let overloaded = std::mem::take(&mut answer.overloaded);
         if !overloaded.is_empty() {
@@ -242,7 +261,7 @@ impl Ledger {
             );
             for (at, demand) in demands.iter_mut().enumerate() {
                 if let Some(domain) = floors.limited_by[at] {
-                    shares[at].standing = Standing::Starved(domain);
+                    shares[at].standing = Standing::Starved(limiter(domain));
                     (demand.floor, demand.target) = (floors.caps[at], floors.caps[at]);
                 }
             }
@@ -251,7 +270,7 @@ impl Ledger {
         for (at, share) in shares.iter_mut().enumerate() {
             share.cap = answer.caps[at];
             if let (Standing::Satisfied, Some(domain)) = (share.standing, answer.limited_by[at]) {
-                share.standing = Standing::Throttled(domain);
+                share.standing = Standing::Throttled(limiter(domain));
             }
         }
         Solution { shares, overloaded }

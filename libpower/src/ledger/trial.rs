@@ -34,15 +34,12 @@ impl Ledger {
         let (mut missing, mut short_gpus, mut why) = (Watts(0), 0, None);
         for place in places {
             let node = &self.nodes[place];
-            if node.live.place.is_none() || self.mode_of(node) != Mode::Enforce {
+            if self.mode_of(node) != Mode::Enforce {
                 continue;
             }
-            for (slot, gpu) in node
-                .gpus
-                .iter()
-                .enumerate()
-                .filter(|(_, gpu)| chosen(node, gpu))
-            {
+            for (slot, gpu) in node.gpus.iter().enumerate().filter(|(_, gpu)| {
+                (node.live.place.is_some() || gpu.pool().is_some()) && chosen(node, gpu)
+            }) {
                 let share = shares.get(&(place, slot));
                 let short = gpu.live.claim.map_or(Watts(0), |claim| {
                     claim
@@ -53,7 +50,7 @@ impl Ledger {
                     (missing, short_gpus) = (Watts(missing.0 + short.0), short_gpus + 1);
                     why.get_or_insert_with(|| match share.map(|share| share.standing) {
                         Some(Standing::Throttled(domain) | Standing::Starved(domain)) => {
-                            format!("{} is at its power limit", self.domain_name(domain))
+                            format!("{} is at its power limit", self.limiter_name(domain))
                         }
                         Some(_) => "a node in the same domain has never reported".to_owned(),
                         None => format!("{} is not answering", node.name),

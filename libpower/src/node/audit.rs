@@ -3,6 +3,7 @@
 use super::{Goal, Record};
 use crate::hold::{Cause, GpuUse, Period};
 use crate::inventory::{Gpu, Reading};
+use crate::meter::Counters;
 use crate::request::Request;
 use crate::units::Timestamp;
 
@@ -10,13 +11,14 @@ use crate::units::Timestamp;
 const LONGEST_TIMELINE: usize = 2000;
 
 impl Record {
-    /// Notes a GPU's read-back in every open hold on it. `fault` is why a write failed.
+    /// Notes a GPU's read-back in every open hold on it. `fault` is why a write failed. `counters` is called only if a period ends.
     pub fn audit(
         &mut self,
         gpu: &Gpu,
         goal: &Goal,
         reading: &Reading,
         fault: Option<&str>,
+        counters: impl Fn() -> Counters,
         now: Timestamp,
     ) {
         let limit_failed = reading.settings.limit != goal.settings.limit;
@@ -51,7 +53,10 @@ impl Record {
                     limit: reading.enforced_watts(),
                     profiles: reading.enforced_profiles,
                     cause: cause.clone(),
+                    step: goal.step,
+                    joules_before: Some(0.0),
                 },
+                &counters,
             );
         }
     }
@@ -70,7 +75,7 @@ impl Record {
                 .gpus
                 .iter()
                 .all(|gpu| gpu.warnings.is_empty() && gpu.latest().is_some());
-            hold.satisfied |= all_well && hold.notices.is_empty();
+            hold.satisfied |= all_well && hold.notices.is_empty() && !hold.awaits_ruling;
         }
     }
 
@@ -85,15 +90,17 @@ impl Record {
     }
 }
 
-fn extend_timeline(used: &mut GpuUse, mut period: Period) {
+fn extend_timeline(used: &mut GpuUse, mut period: Period, counters: impl Fn() -> Counters) {
     if let Some(last) = used.latest() {
-        if (last.limit, last.profiles, &last.cause)
-            == (period.limit, period.profiles, &period.cause)
+        if (last.limit, last.profiles, &last.cause, last.step)
+            == (period.limit, period.profiles, &period.cause, period.step)
         {
             return;
         }
         // A period is known by its start, so starts must rise even if the clock does not.
         period.from = period.from.max(Timestamp(last.from.0 + 1));
+        used.meter.advance(counters(), period.from);
+        period.joules_before = used.meter.joules().ok();
     }
     if used.timeline.len() >= LONGEST_TIMELINE {
         used.timeline.remove(0);
@@ -111,21 +118,27 @@ fn limit_warnings(gpu: &Gpu, goal: &Goal, reading: &Reading, cause: &Cause) -> V
         return warning.into_iter().collect();
     };
     let mut warnings = Vec::new();
-    if goal.chose_watts && aim.asked != aim.target {
+    if goal.request.cap.is_some() && aim.asked != aim.allowed {
+        warnings.push(format!(
+            "{} is outside the pool's range, and was clamped to {}",
+            aim.asked, aim.allowed
+        ));
+    }
+    if goal.chose_watts && aim.allowed != aim.target {
         warnings.push(format!(
             "{} is outside this GPU's range of {} to {}, and was clamped to {}",
-            aim.asked, range.min, range.max, aim.target
+            aim.allowed, range.min, range.max, aim.target
         ));
     }
     match cause {
         _ if configured == aim.target => {}
-        Cause::Untouched if goal.chose_watts => {
+        Cause::Untouched | Cause::Preset if goal.chose_watts => {
             warnings.push(format!(
                 "{} was clamped to {configured}, the limit that the site has set on this GPU",
                 aim.target
             ));
         }
-        Cause::Untouched => {}
+        Cause::Untouched | Cause::Preset => {}
         Cause::Offline | Cause::Blocked if configured < aim.floor => {
             warnings.push(format!(
                 "starved: the limit is {configured} instead of {} ({cause})",

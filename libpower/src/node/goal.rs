@@ -6,8 +6,9 @@ use crate::inventory::{Gpu, Reading, Settings};
 use crate::policy::{Aim, Policy};
 use crate::profile::ProfileSet;
 use crate::request::Request;
-use crate::sync::Mode;
-use crate::units::{Milliwatts, Watts};
+use crate::sync::{Grant, Mode};
+use crate::units::{Milliwatts, StepId, Watts};
+use crate::wish::Wish;
 
 /// How the node stands with the server. A governed GPU rises only on a fresh answer:
 /// since an older one, the server may have given its watts away.
@@ -28,6 +29,7 @@ pub struct Goal {
     pub cause: Cause,
     /// The options that count on this GPU.
     pub(super) request: Request,
+    pub(super) step: Option<StepId>,
     /// Absent where gpupower has no limit in mind for the job.
     pub(super) aim: Option<Aim>,
     /// Whether the job chose its watts, by a cap or a bundle.
@@ -41,39 +43,40 @@ impl Record {
             .get(&gpu.uuid)
             .copied()
             .unwrap_or(reading.settings);
-        let (holders, request) = holders(self.open_holds(), &gpu.uuid);
-        let grant = self.desired.grant(&gpu.uuid);
+        let holders = holders(self.open_holds(), &gpu.uuid);
+        let wish = match holders[..] {
+            [only] => Wish::on_gpu(only, &only.ruling, &gpu.uuid),
+            _ => Wish::NONE,
+        };
+        let request = wish.request;
+        let is_current = |grant: &Grant| grant.holds.iter().eq(holders.iter().map(|hold| &hold.id));
+        let grant = self
+            .desired
+            .grant(&gpu.uuid)
+            .filter(|grant| grant.idle_limit.is_some() || is_current(grant));
         let governed = grant.is_some() || self.desired.budgeted;
-        let wants_limit = !holders.is_empty() && (governed || request.has_settings());
+        let wants_limit = !holders.is_empty() && (governed || wish.has_settings());
         let aim = gpu
             .range
             .filter(|_| wants_limit)
-            .map(|range| policy.aim(&request, &gpu.model, range));
+            .map(|range| policy.aim(wish, &gpu.model, range));
         let target = aim.map(|aim| aim.target);
+        let preset = gpu
+            .range
+            .and_then(|range| policy.preset_limit(self.desired.preset, &gpu.model, range));
 
-        let held_back = if contact == Contact::Lost {
-            Cause::Offline
-        } else {
-            Cause::Waiting
-        };
         let (limit, cause) = match grant {
-            Some(grant) if grant.holds.iter().eq(holders.iter().map(|hold| &hold.id)) => {
-                let granted = gpu.range.map(|range| range.clamp(grant.limit));
-                if contact == Contact::Fresh
-                    || reading.settings.limit >= granted.map(Milliwatts::from)
-                {
-                    (granted.map(Milliwatts::from), grant.cause.clone())
-                } else {
-                    (reading.settings.limit, held_back)
-                }
-            }
+            Some(grant) if is_current(grant) && contact == Contact::Fresh => (
+                gpu.range.map(|range| range.clamp(grant.limit).into()),
+                grant.cause.clone(),
+            ),
             _ if governed => {
-                let ceiling = if holders.is_empty() {
-                    grant.map(|grant| grant.idle_limit)
+                let wanted = if holders.is_empty() {
+                    grant.and_then(|grant| grant.idle_limit)
                 } else {
                     target
                 };
-                let ceiling = [ceiling, grant.map(|grant| grant.limit)]
+                let ceiling = [wanted, grant.map(|grant| grant.limit)]
                     .into_iter()
                     .flatten()
                     .min();
@@ -83,23 +86,39 @@ impl Record {
                         .zip(ceiling)
                         .map(|(range, watts)| range.clamp(watts)),
                 );
-                let at_target = limit == target.map(Milliwatts::from);
-                (limit, if at_target { Cause::Target } else { held_back })
+                let cause = match grant
+                    .filter(|grant| is_current(grant) && limit == Some(grant.limit.into()))
+                {
+                    Some(grant) => grant.cause.clone(),
+                    None if limit == target.map(Milliwatts::from) => Cause::Target,
+                    None if contact == Contact::Lost => Cause::Offline,
+                    None => Cause::Waiting,
+                };
+                (limit, cause)
             }
-            // Outside a budget, no job lifts a GPU above the limit that the site had set.
-            _ if target.is_some() && target.map(Milliwatts::from) <= found.limit => {
-                (lowered(found.limit, target), Cause::Target)
+            _ => {
+                // Outside a budget, no job lifts a GPU above the limit that the site has set.
+                let (site_limit, cause) = preset.map_or((found.limit, Cause::Untouched), |limit| {
+                    (Some(limit.into()), Cause::Preset)
+                });
+                let fits = target.is_some() && target.map(Milliwatts::from) <= site_limit;
+                (
+                    lowered(site_limit, target),
+                    if fits { Cause::Target } else { cause },
+                )
             }
-            _ => (found.limit, Cause::Untouched),
         };
 
-        let admin_profiles = grant.map(|grant| grant.profiles).unwrap_or_default();
-        let asked = if request.profiles.is_empty() {
-            admin_profiles
-        } else {
-            request.profiles
-        };
-        let usable: ProfileSet = asked.shared_with(gpu.offered_profiles());
+        let sources = [
+            request.profiles,
+            grant.map(|grant| grant.profiles).unwrap_or_default(),
+            self.desired.preset.profiles,
+        ];
+        let usable: ProfileSet = sources
+            .into_iter()
+            .find(|set| !set.is_empty())
+            .unwrap_or_default()
+            .shared_with(gpu.offered_profiles());
         let profiles = found
             .profiles
             .map(|found| if usable.is_empty() { found } else { usable });
@@ -142,6 +161,7 @@ impl Record {
             restores,
             cause,
             request,
+            step: wish.step,
             aim,
             chose_watts,
         }

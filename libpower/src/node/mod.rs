@@ -2,6 +2,7 @@
 
 mod audit;
 mod goal;
+mod steps;
 pub mod summary;
 #[cfg(test)]
 mod tests;
@@ -98,9 +99,45 @@ impl Record {
             self.end_holds(EndedBy::Slurm, now, |hold| {
                 desired.released.contains(&hold.id)
             });
+            for hold in &mut self.holds {
+                if let Some((_, ruling)) = desired.rulings.iter().find(|(id, _)| *id == hold.id) {
+                    hold.ruling.clone_from(ruling);
+                } else if hold.is_open() {
+                    hold.ruling = Default::default();
+                }
+            }
             self.desired = desired;
         }
         is_current
+    }
+
+    /// Lets the holds that the server has answered about, or cannot be asked about, have their settings.
+    pub fn stop_awaiting(&mut self, chosen: impl Fn(&Hold) -> bool) {
+        self.holds
+            .iter_mut()
+            .filter(|hold| chosen(hold))
+            .for_each(|hold| hold.awaits_ruling = false);
+    }
+
+    /// Marks the waiting holds as unchecked, since the server that knows the pools is out of reach.
+    pub fn go_on_without_ruling(&mut self) {
+        for hold in self
+            .holds
+            .iter_mut()
+            .filter(|hold| hold.awaits_ruling && hold.job.pool.is_some())
+        {
+            hold.add_notice(
+                "gpupowerd is unreachable, so the pool's settings apply only once it is back"
+                    .to_owned(),
+            );
+        }
+        self.stop_awaiting(|_| true);
+    }
+
+    /// Whether a GPU must be left alone until the server has answered about a new hold on it.
+    pub fn awaits_ruling(&self, uuid: &str) -> bool {
+        self.open_holds()
+            .any(|hold| hold.awaits_ruling && hold.gpu(uuid).is_some())
     }
 
     /// Drops the periods that the server has stored from `sent`, except each GPU's current one.

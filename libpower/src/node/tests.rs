@@ -63,7 +63,7 @@ fn granted(generation: u64, holds: &[&str], watts: u32) -> Desired {
         uuid: "a".into(),
         holds: holds.iter().map(|name| HoldId((*name).into())).collect(),
         limit: Watts(watts),
-        idle_limit: Watts(200),
+        idle_limit: Some(Watts(200)),
         profiles: Default::default(),
         cause: Cause::Target,
     };
@@ -201,7 +201,14 @@ fn observe_and_pause_write_nothing() {
 fn the_record_holds_what_was_read_back() {
     let mut record = holding(vec![hold("h", 1, Some(300), false)]);
     let goal = record.goal(&gpu(), &at(700), &Policy::default(), Contact::Fresh);
-    record.audit(&gpu(), &goal, &at(700), Some("no permission"), NOW);
+    record.audit(
+        &gpu(),
+        &goal,
+        &at(700),
+        Some("no permission"),
+        Default::default,
+        NOW,
+    );
     record.note_satisfied_holds();
     let held = &record.holds[0];
     assert_eq!(summary::enforced(held).unwrap(), "1 GPU at 700 W");

@@ -115,6 +115,60 @@ impl Grid {
         Ok(())
     }
 
+    /// This grid with a domain for each pool, and a node on a tap of its own for each pair of real tap and pool.
+    pub(super) fn with_pools(&self, pools: usize, stand_ins: &[(Option<usize>, usize)]) -> Grid {
+        let (domains, taps) = (self.domain_count(), self.tap_count());
+        let moved = |row: usize| if row < domains { row } else { row + pools };
+        let terms_of = |tap: usize| {
+            self.terms[tap].iter().map(|term| Term {
+                row: moved(term.row),
+                ..*term
+            })
+        };
+        let mut terms = Lists::default();
+        (0..taps).for_each(|tap| terms.push(terms_of(tap)));
+        for (tap, pool) in stand_ins {
+            terms.push(
+                std::iter::once(Term {
+                    row: domains + pool,
+                    weight: 1.0,
+                })
+                .chain(tap.iter().flat_map(|tap| terms_of(*tap))),
+            );
+        }
+        let mut loss_rows = Lists::default();
+        (0..domains)
+            .for_each(|domain| loss_rows.push(self.loss_rows[domain].iter().copied().map(moved)));
+        (0..pools).for_each(|_| loss_rows.push(0..0));
+        let normal = terms
+            .entries()
+            .filter(|(_, term)| term.row < domains + pools);
+        Grid {
+            node_taps: self
+                .node_taps
+                .iter()
+                .copied()
+                .chain(taps as u32..(taps + stand_ins.len()) as u32)
+                .collect(),
+            taps_beneath: Lists::by_key(
+                domains + pools,
+                normal.map(|(tap, term)| (term.row, tap as u32)),
+            ),
+            standing_w: self
+                .standing_w
+                .iter()
+                .copied()
+                .chain(stand_ins.iter().map(|_| 0.0))
+                .collect(),
+            row_domains: (0..(domains + pools) as u32)
+                .map(DomainId)
+                .chain(self.row_domains[domains..].iter().copied())
+                .collect(),
+            terms,
+            loss_rows,
+        }
+    }
+
     pub fn domain_count(&self) -> usize {
         self.taps_beneath.len()
     }

@@ -7,6 +7,7 @@ mod flow;
 pub(crate) mod grid;
 pub(crate) mod lists;
 mod loads;
+mod pooled;
 pub(crate) mod sum;
 mod wiring;
 
@@ -19,6 +20,8 @@ pub use fault::{Fault, Faults, Item, Problem};
 pub(crate) use loads::tolerance;
 pub use loads::{Excess, Loads, round_down, round_up};
 pub use wiring::Wiring;
+
+pub use pooled::Pooled;
 
 use grid::Grid;
 

@@ -6,8 +6,10 @@ use api::calls::{Call, EndJob, StartJob};
 use api::client::Client;
 use host::config::Config;
 use host::slurm::Slurm;
+use libpower::hostlist::expand;
 use libpower::job::{Job, JobName};
-use libpower::ledger::{Admission, JobStart};
+use libpower::ledger::{Admission, Gpus, JobStart};
+use libpower::units::JobId;
 
 use crate::{environment, log};
 
@@ -24,39 +26,56 @@ fn call<C: Call>(config: &Config, call: &C) -> Option<C::Reply> {
         .ok()
 }
 
+fn gpus_of(slurm: &Slurm, job: JobId) -> Gpus {
+    match slurm.allocation(job).map_err(log::problem) {
+        Ok(nodes)
+            if nodes
+                .iter()
+                .all(|node| node.gpus.is_empty() && !node.shares) =>
+        {
+            Gpus::None
+        }
+        Ok(nodes) => Gpus::At(
+            nodes
+                .into_iter()
+                .map(|node| (node.node, node.gpus))
+                .collect(),
+        ),
+        Err(()) => Gpus::Unknown,
+    }
+}
+
 pub fn prolog(config: &Config, mut job: Job) -> u8 {
     let slurm = Slurm::new(&config.slurm, TIME_LIMIT);
     let (id, alias) = (job.id, environment::alias());
-    // Asking Slurm costs more than all the rest, so it is done only where a budget needs the answer.
-    let mut gpus = Vec::new();
-    if config.server.topology.is_some()
-        && let Ok(nodes) = slurm.allocation(id).map_err(log::problem)
-    {
-        if nodes
-            .iter()
-            .all(|node| node.gpus.is_empty() && !node.shares)
-        {
-            return GO_ON;
-        }
-        gpus = nodes
-            .into_iter()
-            .map(|node| (node.node, node.gpus))
-            .collect();
-    }
     if job.qos.is_none() && !config.policy.priorities.qos.is_empty() {
         job.qos = slurm.qos(id).map_err(log::problem).ok().flatten();
     }
-    let title = environment::variable("SLURM_JOB_NAME")
-        .map(|title| title.chars().take(LONGEST_TITLE).collect());
-    let start = JobStart {
-        job,
-        title,
-        alias,
-        request: environment::request().0,
-        gpus,
+    let mut start = StartJob {
+        start: JobStart {
+            job,
+            title: environment::variable("SLURM_JOB_NAME")
+                .map(|title| title.chars().take(LONGEST_TITLE).collect()),
+            alias,
+            request: environment::request().0,
+            nodes: environment::variable("SLURM_JOB_NODELIST")
+                .and_then(|nodes| expand(&nodes).ok())
+                .unwrap_or_default(),
+            // Under a topology the server would ask anyway.
+            gpus: if config.server.topology.is_some() {
+                gpus_of(&slurm, id)
+            } else {
+                Gpus::NotAsked
+            },
+        },
     };
+    let mut admission = call(config, &start);
+    if admission == Some(Admission::AskForGpus) {
+        start.start.gpus = gpus_of(&slurm, id);
+        admission = call(config, &start);
+    }
 
-    let Some(Admission::Refused { reason, for_good }) = call(config, &StartJob { start }) else {
+    let Some(Admission::Refused { reason, for_good }) = admission else {
         return GO_ON;
     };
     log::problem(format_args!("job {id}: {reason}"));

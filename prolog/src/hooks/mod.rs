@@ -2,18 +2,24 @@
 
 mod controller;
 mod node;
+mod step;
 
+use std::fmt::Display;
 use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use host::config::Config;
 
+use libpower::units::JobId;
+
+use node::OpenDriver;
 pub use node::restore;
+pub use step::run as step;
 
 use crate::guard::run_within;
 use crate::station::open_driver;
-use crate::{environment, log};
+use crate::{HookError, environment, log};
 
 /// A slow EpilogSlurmctld stalls scheduling, and the server notices an ending without it.
 const CONTROLLER_EPILOG_LIMIT: Duration = Duration::from_millis(250);
@@ -62,17 +68,29 @@ fn dispatch(context: &str, config_path: Option<&Path>) -> Option<u8> {
             return None;
         }
     };
-    let attempt = |limit, driver: &dyn Fn() -> _| {
-        run_within(limit, || {
-            node_hook(&config, &job, driver)
-                .unwrap_or_else(|error| log::problem(format_args!("job {}: {error}", job.id)));
-            0
-        })
+    with_second_try(&config, job.id, |driver| node_hook(&config, &job, driver));
+    None
+}
+
+/// Does a node's work under the deadline. If NVML hangs or crashes, the bookkeeping is done again without it.
+fn with_second_try(
+    config: &Config,
+    job: JobId,
+    work: impl Fn(OpenDriver) -> Result<(), HookError>,
+) {
+    let complain = |what: &dyn Display| log::problem(format_args!("job {job}: {what}"));
+    let attempt = |limit, driver: OpenDriver| {
+        let status = run_within(limit, || {
+            work(driver)
+                .map_err(|error| complain(&error))
+                .is_err()
+                .into()
+        });
+        status
+            .inspect_err(|mishap| complain(&format_args!("the hook {mishap}")))
+            .err()
     };
-    let mishap = attempt(config.hook.deadline.0, &|| open_driver(&config)).err()?;
-    let why = format!("it {mishap}");
-    complain(mishap);
-    attempt(SECOND_TRY_LIMIT, &|| Err(why.clone()))
-        .map_err(complain)
-        .ok()
+    if let Some(mishap) = attempt(config.hook.deadline.0, &|| open_driver(config)) {
+        attempt(SECOND_TRY_LIMIT, &|| Err(format!("it {mishap}")));
+    }
 }

@@ -12,22 +12,30 @@ use libpower::hold::{EndedBy, Ending, Hold, HoldId};
 use libpower::job::Job;
 use libpower::meter::Meter;
 use libpower::node::Record;
+use libpower::pool::DEFAULT_POOL;
 use libpower::request::Request;
 use libpower::sync::{Mode, Report};
+use libpower::text::quote;
+use libpower::units::JobId;
+use libpower::wish::Ruling;
 
 use crate::converge::{Link, Step, is_full, release_gone};
 use crate::nvml::Driver;
 use crate::station::{Station, open_driver};
 use crate::{HookError, environment, log, mapping, probe};
 
-type OpenDriver<'a> = &'a dyn Fn() -> Result<Driver, String>;
+pub type OpenDriver<'a> = &'a dyn Fn() -> Result<Driver, String>;
 
 /// Bounds a hook's exchanges on a node whose desired state keeps changing.
 const MOST_EXCHANGES: usize = 3;
 
+/// How long a hook may wait for a raise. The rest of its deadline is for the last exchange.
+pub fn wait_limit(config: &Config) -> Instant {
+    Instant::now() + config.hook.deadline.0 * 7 / 10
+}
+
 pub fn prolog(config: &Config, job: &Job, driver: OpenDriver) -> Result<(), HookError> {
-    // The rest of the deadline is for the last exchange.
-    let wait_until = Instant::now() + config.hook.deadline.0 * 7 / 10;
+    let wait_until = wait_limit(config);
     let mut station = Station::new(config, &node_name(), driver())?;
     let hold = new_hold(&mut station, job);
     let gone = station.holds_gone_by_slurm(Some(job.id));
@@ -48,19 +56,20 @@ pub fn prolog(config: &Config, job: &Job, driver: OpenDriver) -> Result<(), Hook
         .inspect_err(|error| record_failure(&station, &hold, error))?;
     let running: Vec<_> = report.holds.iter().map(|hold| hold.job.id).collect();
     station.files.prune(&running).unwrap_or_else(log::problem);
-    let own = report
-        .holds
-        .iter()
-        .find(|hold| hold.is_open() && hold.job.id == job.id)
-        .map(|hold| (hold.id.clone(), wait_until));
-    exchange(&station, report, own)
+    if let Some(launcher) = environment::launcher(config) {
+        station
+            .files
+            .set_launcher(&launcher)
+            .unwrap_or_else(log::problem);
+    }
+    exchange(&station, report, Some((job.id, wait_until)))
 }
 
 fn new_hold(station: &mut Station, job: &Job) -> Hold {
     let gres = station.load_gres();
     let (inventory, order) = station.survey(gres.as_ref());
     let (request, mut notices) = environment::request();
-    let has_asked = request != Request::NONE || !notices.is_empty();
+    let has_asked = request != Request::NONE || !notices.is_empty() || job.pool.is_some();
     // A shard job's environment looks like a whole GPU's, so Slurm is asked. In doubt, the GPU counts as shared.
     let in_shares = environment::variable("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE")
         .is_some_and(|share| share != "100")
@@ -74,14 +83,30 @@ fn new_hold(station: &mut Station, job: &Job) -> Hold {
                 node.node == station.files.node && !node.gpus.is_empty() && !node.shares
             })
         };
-    let (mut gpus, unmapped) =
-        mapping::job_gpus(&environment::devices(), &inventory, &order, in_shares);
+    let (mut gpus, unmapped) = mapping::job_gpus(
+        &environment::devices(),
+        &environment::indices("SLURM_JOB_GPUS"),
+        &inventory,
+        &order,
+        in_shares,
+    );
     unmapped.iter().for_each(log::problem);
     notices.extend(unmapped);
     let started = now();
     for gpu in &mut gpus {
         gpu.meter = Meter::start(station.counters(&gpu.uuid), started);
     }
+    let awaits_ruling = station.config.server.url.is_some();
+    let no_such_pool = job
+        .pool
+        .as_ref()
+        .filter(|pool| !awaits_ruling && *pool != DEFAULT_POOL);
+    let refusal = no_such_pool.map(|pool| {
+        format!(
+            "there is no pool {}, because this cluster runs no gpupowerd",
+            quote(pool)
+        )
+    });
     let id = HoldId(format!(
         "{:012x}-{:016x}",
         started.0,
@@ -96,6 +121,11 @@ fn new_hold(station: &mut Station, job: &Job) -> Hold {
         started,
         gpus,
         notices,
+        awaits_ruling,
+        ruling: Ruling {
+            refusal,
+            ..Ruling::default()
+        },
         ..Hold::default()
     }
 }
@@ -153,11 +183,11 @@ pub fn epilog(config: &Config, job: &Job, driver: OpenDriver) -> Result<(), Hook
 }
 
 /// Reports and applies until the server has seen the result.
-/// `starting` is a Prolog's hold, which is yet to be applied, and how long it may wait for its raise.
-fn exchange(
+/// `starting` is a job whose settings are yet to be applied, and how long it may wait for a raise.
+pub fn exchange(
     station: &Station,
     mut report: Report,
-    starting: Option<(HoldId, Instant)>,
+    starting: Option<(JobId, Instant)>,
 ) -> Result<(), HookError> {
     let Some(client) = Client::of(station.config) else {
         return Ok(());
@@ -173,9 +203,11 @@ fn exchange(
     let mut rounds_left = MOST_EXCHANGES;
     for round in 1.. {
         let (desired, sent) = station.sync(&client, report, wait).map_err(go_on_alone)?;
-        let waiting = starting
-            .as_ref()
-            .filter(|(hold, _)| desired.is_waiting(hold));
+        let waiting = starting.as_ref().filter(|(job, _)| {
+            sent.holds
+                .iter()
+                .any(|hold| hold.job.id == *job && desired.is_waiting(&hold.id))
+        });
         wait = waiting.map_or(Duration::ZERO, |(_, until)| {
             until.saturating_duration_since(Instant::now())
         });

@@ -56,7 +56,6 @@ impl GpuView {
                 .unwrap_or_default(),
             group: None,
             jobs: holders(holds, &gpu.uuid)
-                .0
                 .iter()
                 .map(|hold| hold.job.id)
                 .collect(),

@@ -2,8 +2,10 @@
 
 mod gpus;
 mod groups;
+mod pools;
 mod status;
 
 pub use gpus::{GpuView, NodeView};
 pub use groups::GroupView;
+pub use pools::PoolView;
 pub use status::{DomainView, GroupTrouble, NodeCharge, NodeTrouble, StatusView, TopologyView};

@@ -1,0 +1,328 @@
+//! `gpupower pool`.
+
+use std::collections::BTreeSet;
+
+use api::calls::{ChangePools, ListPools};
+use clap::{Args, Subcommand};
+use libpower::ledger::views::PoolView;
+use libpower::pool::{BindingChange, Edit, PoolChange, PoolUpdate};
+use libpower::profile::ProfileSet;
+use libpower::units::{Amount, Priority, Watts, parse_power};
+use serde_json::json;
+
+use crate::display::{list, or_dash, printable};
+use crate::operation::perform;
+use crate::outcome::{Failure, Outcome};
+use crate::source::Source;
+use crate::table::table;
+use crate::values::{edit, edit_with, hosts};
+
+#[derive(Subcommand)]
+pub enum PoolCommand {
+    /// Make a pool. It is open to all until it is bound
+    Create {
+        name: String,
+        #[command(flatten)]
+        settings: Box<Settings>,
+    },
+    /// Change a pool. A new budget applies at once, and the rest to new jobs. `none` drops a setting
+    Update {
+        name: String,
+        #[command(flatten)]
+        settings: Box<Settings>,
+    },
+    /// Delete a pool that has no running job and is nobody's default
+    Delete { name: String },
+    /// List the pools
+    List,
+    /// Show one pool
+    Show { name: String },
+    /// Bind pools to Slurm accounts, and so to their sub-accounts
+    #[command(subcommand)]
+    Bindings(BindingsCommand),
+    /// Show or set the pools of an account's jobs that name none
+    Default {
+        account: String,
+        /// For jobs with GPUs; `none` drops it
+        #[arg(long, value_name = "POOL", value_parser = edit::<String>)]
+        compute: Option<Edit<String>>,
+        /// For jobs without GPUs, which only count in reports; `none` drops it
+        #[arg(long, value_name = "POOL", value_parser = edit::<String>)]
+        aux: Option<Edit<String>>,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum BindingsCommand {
+    /// Bind more accounts
+    Add(Binding),
+    /// Unbind accounts. Their running jobs go on
+    Remove(Binding),
+    /// Make these the pool's only accounts, in one step
+    Replace(Binding),
+    /// List the accounts of one pool, or of all
+    List { pool: Option<String> },
+}
+
+#[derive(Args)]
+pub struct Binding {
+    pool: String,
+    #[arg(
+        value_name = "ACCOUNT",
+        value_delimiter = ',',
+        required_unless_present = "yes"
+    )]
+    accounts: Vec<String>,
+    /// Go ahead even if the pool loses its last binding, which opens it to everyone
+    #[arg(long, short)]
+    yes: bool,
+}
+
+#[derive(Args)]
+pub struct Settings {
+    /// The most that its jobs' GPU limits may add up to, such as 20kW
+    #[arg(long, value_name = "WATTS", value_parser = budget)]
+    budget: Option<Edit<Watts>>,
+    /// The only nodes that its jobs may run on
+    #[arg(long, short, value_name = "HOSTLIST", value_parser = node_set)]
+    nodes: Option<Edit<BTreeSet<String>>>,
+    /// The profiles of jobs that ask for none
+    #[arg(long, alias = "default-profiles", value_name = "LIST", value_parser = edit::<ProfileSet>)]
+    default_profile: Option<Edit<ProfileSet>>,
+    /// The bundle of jobs whose profiles choose none
+    #[arg(long, alias = "policy-bundle", value_name = "BUNDLE", value_parser = edit::<String>)]
+    default_bundle: Option<Edit<String>>,
+    /// The profiles that jobs may ask for: a list, `all` (the default) or `none`
+    #[arg(long, value_name = "LIST", value_parser = allowed_profiles)]
+    allow_profiles: Option<Edit<ProfileSet>>,
+    /// The lowest target of a GPU: watts, or a share of its maximum
+    #[arg(long, value_name = "LIMIT", value_parser = edit::<Amount>)]
+    min_cap: Option<Edit<Amount>>,
+    /// The highest target of a GPU, whether or not its job asks for a cap
+    #[arg(long, value_name = "LIMIT", value_parser = edit::<Amount>)]
+    max_cap: Option<Edit<Amount>>,
+    /// Its jobs' priority, in place of the config's. 0 is the most important
+    #[arg(long, value_name = "N", value_parser = |text: &str| edit_with(text, |text| text.parse().map(Priority)))]
+    priority: Option<Edit<Priority>>,
+}
+
+fn budget(text: &str) -> Result<Edit<Watts>, String> {
+    edit_with(text, |text| match parse_power(text) {
+        Ok(..1.0) => Err("a budget must be at least 1 W; `none` means no budget".to_owned()),
+        watts => watts
+            .map(|watts| Watts(watts as u32))
+            .map_err(|error| error.to_string()),
+    })
+}
+
+fn allowed_profiles(text: &str) -> Result<Edit<ProfileSet>, String> {
+    match text.to_ascii_lowercase().as_str() {
+        "all" => Ok(Edit::Clear),
+        "none" => Ok(Edit::Set(ProfileSet::default())),
+        _ => edit(text),
+    }
+}
+
+fn node_set(text: &str) -> Result<Edit<BTreeSet<String>>, String> {
+    edit_with(text, |text| {
+        hosts(text).map(|hosts| BTreeSet::from_iter(hosts.0))
+    })
+}
+
+impl From<Box<Settings>> for PoolUpdate {
+    fn from(settings: Box<Settings>) -> PoolUpdate {
+        PoolUpdate {
+            budget: settings.budget.unwrap_or_default(),
+            nodes: settings.nodes.unwrap_or_default(),
+            priority: settings.priority.unwrap_or_default(),
+            default_bundle: settings.default_bundle.unwrap_or_default(),
+            default_profiles: settings.default_profile.unwrap_or_default(),
+            allowed_profiles: settings.allow_profiles.unwrap_or_default(),
+            min_cap: settings.min_cap.unwrap_or_default(),
+            max_cap: settings.max_cap.unwrap_or_default(),
+        }
+    }
+}
+
+pub fn run(source: &Source, command: PoolCommand) -> Result<Outcome, Failure> {
+    let bind = |change,
+                Binding {
+                    pool,
+                    accounts,
+                    yes,
+                }| PoolChange::Bind {
+        pool,
+        change,
+        accounts,
+        confirmed: yes,
+    };
+    let change = match command {
+        PoolCommand::List => return Ok(overview(&source.call(&ListPools { only: None })?)),
+        PoolCommand::Show { name } => {
+            return source
+                .call(&ListPools { only: Some(name) })?
+                .first()
+                .map(details)
+                .ok_or_else(|| Failure::Refused("no such pool".into()));
+        }
+        PoolCommand::Bindings(BindingsCommand::List { pool }) => {
+            return Ok(bindings(&source.call(&ListPools { only: pool })?));
+        }
+        PoolCommand::Default {
+            account,
+            compute: None,
+            aux: None,
+        } => {
+            return Ok(defaults(
+                &account.to_lowercase(),
+                &source.call(&ListPools { only: None })?,
+            ));
+        }
+        PoolCommand::Create { name, settings } => PoolChange::Create {
+            pool: name,
+            settings: settings.into(),
+        },
+        PoolCommand::Update { name, settings } => PoolChange::Update {
+            pool: name,
+            settings: settings.into(),
+        },
+        PoolCommand::Delete { name } => PoolChange::Delete { pool: name },
+        PoolCommand::Bindings(BindingsCommand::Add(binding)) => bind(BindingChange::Add, binding),
+        PoolCommand::Bindings(BindingsCommand::Remove(binding)) => {
+            bind(BindingChange::Remove, binding)
+        }
+        PoolCommand::Bindings(BindingsCommand::Replace(binding)) => {
+            bind(BindingChange::Replace, binding)
+        }
+        PoolCommand::Default {
+            account,
+            compute,
+            aux,
+        } => PoolChange::SetDefaults {
+            account,
+            compute: compute.unwrap_or_default(),
+            aux: aux.unwrap_or_default(),
+        },
+    };
+    perform(source, &ChangePools { change })
+}
+
+fn accounts(pool: &PoolView) -> String {
+    if pool.accounts.is_empty() {
+        "open to all".to_owned()
+    } else {
+        printable(&list(&pool.accounts))
+    }
+}
+
+fn overview(pools: &[PoolView]) -> Outcome {
+    let row = |pool: &PoolView| {
+        let nodes = pool.nodes.clone().unwrap_or("all".into());
+        [
+            pool.name.clone(),
+            or_dash(pool.budget_w),
+            pool.limit_w.to_string(),
+            pool.running_jobs.to_string(),
+            or_dash(pool.priority),
+            nodes,
+            list(&pool.default_profiles),
+            accounts(pool),
+        ]
+    };
+    Outcome::new(
+        &json!({"pools": pools}),
+        table(
+            [
+                "POOL", "BUDGET", "IN USE", "JOBS", "PRIORITY", "NODES", "DEFAULT", "ACCOUNTS",
+            ],
+            pools.iter().map(row),
+        ),
+    )
+}
+
+fn details(pool: &PoolView) -> Outcome {
+    let lines = [
+        (
+            "Pool",
+            format!(
+                "{}{}",
+                pool.name,
+                if pool.is_cluster_default {
+                    " (the cluster's default)"
+                } else {
+                    ""
+                }
+            ),
+        ),
+        ("Budget", or_dash(pool.budget_w)),
+        (
+            "In use",
+            format!(
+                "{} by {}",
+                pool.limit_w,
+                libpower::text::count(pool.running_jobs, "job")
+            ),
+        ),
+        ("Nodes", pool.nodes.clone().unwrap_or("all".into())),
+        ("Priority", or_dash(pool.priority)),
+        ("Default bundle", or_dash(pool.default_bundle.as_ref())),
+        ("Default profiles", list(&pool.default_profiles)),
+        (
+            "Allowed profiles",
+            pool.allowed_profiles
+                .as_ref()
+                .map_or("all".into(), |allowed| list(allowed)),
+        ),
+        ("Lowest cap", or_dash(pool.min_cap)),
+        ("Highest cap", or_dash(pool.max_cap)),
+        ("Accounts", accounts(pool)),
+        (
+            "Compute default of",
+            printable(&list(&pool.compute_default_of)),
+        ),
+        ("Aux default of", printable(&list(&pool.aux_default_of))),
+    ];
+    Outcome::new(
+        pool,
+        lines
+            .iter()
+            .map(|(name, value)| format!("{:<20}{value}\n", format!("{name}:")))
+            .collect(),
+    )
+}
+
+fn bindings(pools: &[PoolView]) -> Outcome {
+    let pairs = pools.iter().flat_map(|pool| {
+        pool.accounts
+            .iter()
+            .map(|account| json!({"pool": pool.name, "account": account}))
+    });
+    let rows = pools.iter().map(|pool| [pool.name.clone(), accounts(pool)]);
+    Outcome::new(
+        &json!({"bindings": pairs.collect::<Vec<_>>()}),
+        table(["POOL", "ACCOUNTS"], rows),
+    )
+}
+
+fn defaults(account: &String, pools: &[PoolView]) -> Outcome {
+    let find = |accounts: fn(&PoolView) -> &Vec<String>| {
+        pools
+            .iter()
+            .find(|pool| accounts(pool).contains(account))
+            .map(|pool| pool.name.as_str())
+    };
+    let (compute, aux) = (
+        find(|pool| &pool.compute_default_of),
+        find(|pool| &pool.aux_default_of),
+    );
+    let inherited = "its parent account's, else the cluster's";
+    let text = format!(
+        "Compute: {}\nAux:     {}",
+        compute.unwrap_or(inherited),
+        aux.unwrap_or(inherited)
+    );
+    Outcome::new(
+        &json!({"account": account, "compute": compute, "aux": aux}),
+        text,
+    )
+}

@@ -1,0 +1,145 @@
+//! `gpupower set`: new options for a running job, or a standing setting for nodes.
+
+use serde::{Deserialize, Serialize};
+
+use super::group::Member;
+use super::operations::Made;
+use super::{Actor, Ledger, Operation, Refusal};
+use crate::hostlist::fold;
+use crate::job::JobName;
+use crate::pool::Edit;
+use crate::profile::ProfileSet;
+use crate::request::Request;
+use crate::run::Run;
+use crate::units::Amount;
+use crate::wish::Wish;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SettingsChange {
+    pub profiles: Edit<ProfileSet>,
+    pub cap: Edit<Amount>,
+}
+
+impl SettingsChange {
+    fn apply(self, old: Request) -> Request {
+        Request {
+            profiles: self.profiles.apply(Some(old.profiles)).unwrap_or_default(),
+            cap: self.cap.apply(old.cap),
+            ..old
+        }
+    }
+}
+
+impl Ledger {
+    /// A job's run, while it holds GPUs.
+    pub fn running(&self, name: JobName) -> Result<&Run, Refusal> {
+        let is_named = |run: &Run| name == JobName::Plain(run.job.id) || Some(name) == run.alias;
+        let mut live = self
+            .groups
+            .values()
+            .rev()
+            .filter_map(|group| group.job())
+            .filter(|job| !job.nodes.is_empty() && job.ending_since.is_none());
+        live.find(|job| is_named(&job.run))
+            .map(|job| &job.run)
+            .ok_or_else(|| Refusal(format!("job {name} is not running on any GPU")))
+    }
+
+    /// Without a change, the job gets its own options back. The rules of its pool hold either way.
+    pub fn set_job(
+        &mut self,
+        name: JobName,
+        change: Option<SettingsChange>,
+        actor: Actor,
+    ) -> Result<Operation, Refusal> {
+        let mut run = self.running(name)?.clone();
+        if self
+            .open_holds_of(run.id)
+            .iter()
+            .flat_map(|hold| &hold.gpus)
+            .all(|gpu| gpu.shared)
+        {
+            return Err(Refusal(format!(
+                "job {name} holds no whole GPU, and a shared one takes no job's settings"
+            )));
+        }
+        run.ruling.replacement =
+            change.map(|change| change.apply(run.ruling.replacement.unwrap_or(run.request)));
+        let request = run.ruling.replacement.unwrap_or(run.request);
+        if let Some(why) = run.ruling.rules.forbids(request.profiles) {
+            return Err(Refusal(format!(
+                "pool {} {why}",
+                run.pool.unwrap_or_default()
+            )));
+        }
+        run.bundle.clone_from(
+            &self
+                .policy
+                .bundle_for(Wish::of_job(run.request, &run.ruling))
+                .name,
+        );
+
+        let message = format!("set job {name} to {request}");
+        self.log(actor, message.clone());
+        self.journal.push(super::Entry::Run(run.clone()));
+        let mut made = Made::new("set", message);
+        let id = run.id;
+        let nodes = self.job_group_mut(id).map(|job| {
+            job.run = run;
+            job.nodes.clone()
+        });
+        for node in nodes.into_iter().flatten() {
+            let place = self.enrol(&node);
+            self.refresh_claims(place, actor.now);
+            let held = self.nodes[place]
+                .holds
+                .iter()
+                .filter(|held| held.group == id);
+            let gpus = held
+                .flat_map(|held| &held.hold.gpus)
+                .map(|gpu| gpu.index)
+                .collect();
+            made.nodes.push((
+                place,
+                Member {
+                    gpus: Some(gpus),
+                    ..Member::default()
+                },
+            ));
+        }
+        Ok(self.track(made, actor.now))
+    }
+
+    /// Without a change, the nodes' standing setting is dropped.
+    pub fn set_nodes(
+        &mut self,
+        names: &[String],
+        change: Option<SettingsChange>,
+        actor: Actor,
+    ) -> Result<Operation, Refusal> {
+        let places: Vec<usize> = names
+            .iter()
+            .map(|name| self.known_node(name))
+            .collect::<Result<_, _>>()?;
+        let message = match &change {
+            Some(change) => format!(
+                "set {} to {}",
+                fold(names),
+                change.clone().apply(Request::NONE)
+            ),
+            None => format!("dropped the standing setting of {}", fold(names)),
+        };
+        self.log(actor, message.clone());
+        let mut made = Made::new("set", message);
+        for place in places {
+            let node = &mut self.nodes[place];
+            node.preset = change
+                .clone()
+                .map_or(Request::NONE, |change| change.apply(node.preset));
+            self.refresh_claims(place, actor.now);
+            made.nodes.push((place, Member::default()));
+        }
+        Ok(self.track(made, actor.now))
+    }
+}

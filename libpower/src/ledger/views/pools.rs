@@ -1,0 +1,90 @@
+//! Pools, with their bindings and their use.
+
+use serde::{Deserialize, Serialize};
+
+use crate::hostlist::fold;
+use crate::ledger::{Ledger, Refusal};
+use crate::pool::{DEFAULT_POOL, Defaults, Pool};
+use crate::profile::ProfileSet;
+use crate::units::{Amount, Priority, Watts};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PoolView {
+    pub name: String,
+    pub is_cluster_default: bool,
+    pub budget_w: Option<Watts>,
+    /// The sum of its jobs' GPU limits, as last read.
+    pub limit_w: Watts,
+    pub running_jobs: usize,
+    /// A hostlist. Absent means all.
+    pub nodes: Option<String>,
+    pub priority: Option<Priority>,
+    pub default_bundle: Option<String>,
+    pub default_profiles: Vec<String>,
+    /// Absent means all.
+    pub allowed_profiles: Option<Vec<String>>,
+    pub min_cap: Option<Amount>,
+    pub max_cap: Option<Amount>,
+    /// With none, the pool is open to all.
+    pub accounts: Vec<String>,
+    pub compute_default_of: Vec<String>,
+    pub aux_default_of: Vec<String>,
+}
+
+impl Ledger {
+    /// One pool, or all.
+    pub fn pool_views(&self, only: Option<&str>) -> Result<Vec<PoolView>, Refusal> {
+        only.map(|name| self.pools().named(name))
+            .transpose()
+            .map_err(|error| Refusal(error.0))?;
+        let chosen = self
+            .pools()
+            .iter()
+            .filter(|(name, _)| only.is_none_or(|only| only == *name));
+        Ok(chosen
+            .map(|(name, pool)| self.pool_view(name, pool))
+            .collect())
+    }
+
+    fn pool_view(&self, name: &str, pool: &Pool) -> PoolView {
+        let default_of = |kind: fn(&Defaults) -> &Option<String>| {
+            let accounts = self
+                .pools()
+                .defaults()
+                .iter()
+                .filter(|(_, defaults)| kind(defaults).as_deref() == Some(name));
+            accounts.map(|(account, _)| account.clone()).collect()
+        };
+        let mut limits = std::collections::HashMap::new();
+        for hold in self
+            .groups_in_pool(name)
+            .flat_map(|job| self.open_holds_of(job.run.id))
+        {
+            let gpus = self
+                .known_node(&hold.node)
+                .into_iter()
+                .flat_map(|place| &self.nodes[place].gpus);
+            limits.extend(
+                gpus.filter(|gpu| hold.gpu(&gpu.info.uuid).is_some())
+                    .map(|gpu| (&gpu.info.uuid, gpu.configured().unwrap_or(gpu.charge))),
+            );
+        }
+        PoolView {
+            name: name.to_owned(),
+            is_cluster_default: name == DEFAULT_POOL,
+            budget_w: pool.budget,
+            limit_w: limits.into_values().sum(),
+            running_jobs: self.groups_in_pool(name).count(),
+            nodes: pool.nodes.as_ref().map(fold),
+            priority: pool.priority,
+            default_bundle: pool.rules.default_bundle.clone(),
+            default_profiles: pool.rules.default_profiles.names(),
+            allowed_profiles: pool.rules.allowed_profiles.map(ProfileSet::names),
+            min_cap: pool.rules.min_cap,
+            max_cap: pool.rules.max_cap,
+            accounts: pool.accounts.iter().cloned().collect(),
+            compute_default_of: default_of(|defaults| &defaults.compute),
+            aux_default_of: default_of(|defaults| &defaults.aux),
+        }
+    }
+}

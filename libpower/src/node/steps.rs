@@ -1,0 +1,55 @@
+//! Steps that have options of their own.
+
+use super::Record;
+use crate::hold::{Hold, Step};
+use crate::units::{JobId, SlurmIndex};
+
+impl Record {
+    /// Gives a step those of its GPUs that the job has whole, and on which no earlier step disagrees.
+    pub fn start_step(&mut self, job: JobId, mut step: Step, devices: &[SlurmIndex]) {
+        let Some(hold) = self
+            .holds
+            .iter_mut()
+            .find(|hold| hold.is_open() && hold.job.id == job)
+        else {
+            return;
+        };
+        hold.steps.retain(|other| other.id != step.id);
+        if let Some(why) = hold.ruling.rules.forbids(step.request.profiles) {
+            step.notices
+                .push(format!("its options are declined: the job's pool {why}"));
+        } else {
+            for gpu in hold.gpus.iter().filter(|gpu| {
+                gpu.slurm_indices
+                    .iter()
+                    .any(|index| devices.contains(index))
+            }) {
+                match rival(hold, &step, &gpu.uuid) {
+                    _ if gpu.shared => step.notices.push(format!("GPU {}: its options are declined, because the job does not hold the whole GPU", gpu.index)),
+                    Some(earlier) => step.notices.push(format!("GPU {}: step {} was first, and keeps its settings ({})", gpu.index, earlier.id, earlier.request)),
+                    None => step.gpus.push(gpu.uuid.clone()),
+                }
+            }
+        }
+        if step.gpus.is_empty() && step.notices.is_empty() {
+            step.notices
+                .push("its options have no effect, because it has no GPUs here".to_owned());
+        }
+        hold.steps.push(step);
+    }
+
+    pub fn end_steps(&mut self, chosen: impl Fn(&Step) -> bool) {
+        self.holds
+            .iter_mut()
+            .for_each(|hold| hold.steps.retain(|step| !chosen(step)));
+    }
+}
+
+fn rival<'a>(hold: &'a Hold, step: &Step, uuid: &str) -> Option<&'a Step> {
+    let disagrees = |other: &Step| {
+        (other.request.profiles, other.request.cap) != (step.request.profiles, step.request.cap)
+    };
+    hold.steps
+        .iter()
+        .find(|other| other.gpus.iter().any(|gpu| gpu == uuid) && disagrees(other))
+}

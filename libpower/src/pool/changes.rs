@@ -1,0 +1,281 @@
+//! What admins do to pools. A change takes effect whole, or not at all.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::{DEFAULT_POOL, Defaults, Pool, PoolError, Pools};
+use crate::policy::Policy;
+use crate::profile::ProfileSet;
+use crate::text::{is_plain_name, nearest, quote};
+use crate::units::{Amount, Priority, Watts};
+
+/// What to do with one optional setting.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Edit<T> {
+    #[default]
+    Keep,
+    Clear,
+    Set(T),
+}
+
+impl<T> Edit<T> {
+    pub fn apply(self, old: Option<T>) -> Option<T> {
+        match self {
+            Edit::Keep => old,
+            Edit::Clear => None,
+            Edit::Set(new) => Some(new),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PoolUpdate {
+    pub budget: Edit<Watts>,
+    pub nodes: Edit<BTreeSet<String>>,
+    pub priority: Edit<Priority>,
+    pub default_bundle: Edit<String>,
+    pub default_profiles: Edit<ProfileSet>,
+    pub allowed_profiles: Edit<ProfileSet>,
+    pub min_cap: Edit<Amount>,
+    pub max_cap: Edit<Amount>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum BindingChange {
+    Add,
+    Remove,
+    Replace,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PoolChange {
+    Create {
+        pool: String,
+        settings: PoolUpdate,
+    },
+    Update {
+        pool: String,
+        settings: PoolUpdate,
+    },
+    Delete {
+        pool: String,
+    },
+    Bind {
+        pool: String,
+        change: BindingChange,
+        accounts: Vec<String>,
+        /// The admin knows that a pool which loses its last binding is open to all.
+        confirmed: bool,
+    },
+    SetDefaults {
+        account: String,
+        compute: Edit<String>,
+        aux: Edit<String>,
+    },
+}
+
+fn refuse<T>(message: String) -> Result<T, PoolError> {
+    Err(PoolError(message))
+}
+
+/// Slurm lower-cases accounts.
+fn account_name(typed: &str) -> Result<String, PoolError> {
+    let is_valid =
+        (1..=128).contains(&typed.len()) && !typed.contains(|c: char| c.is_control() || c == ',');
+    if is_valid {
+        Ok(typed.to_lowercase())
+    } else {
+        refuse(format!("{} is not a Slurm account's name", quote(typed)))
+    }
+}
+
+fn listed<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
+    names
+        .into_iter()
+        .map(String::as_str)
+        .collect::<Vec<_>>()
+        .join(", ")
+}
+
+impl Pools {
+    /// Says what was done.
+    pub fn change(&mut self, change: PoolChange, policy: &Policy) -> Result<String, PoolError> {
+        let mut changed = self.clone();
+        let done = changed.apply(change, policy)?;
+        // Only what this change orphans counts: a moved account must not block every later one.
+        if let Some((account, pool)) = changed
+            .orphaned_defaults()
+            .difference(&self.orphaned_defaults())
+            .next()
+        {
+            return refuse(format!(
+                "account {account} could not use its default pool {pool}; bind it to that pool, or first change its default with `gpupower pool default {account}`"
+            ));
+        }
+        *self = changed;
+        Ok(done)
+    }
+
+    fn orphaned_defaults(&self) -> BTreeSet<(String, String)> {
+        let all = self.defaults.iter().flat_map(|(account, defaults)| {
+            defaults
+                .compute
+                .iter()
+                .chain(&defaults.aux)
+                .map(move |pool| (account, pool))
+        });
+        let is_usable = |account: &str, pool: &str| {
+            self.pools
+                .get(pool)
+                .is_some_and(|pool| self.is_open_to(pool, Some(account)))
+        };
+        all.filter(|(account, pool)| !is_usable(account, pool))
+            .map(|(account, pool)| (account.clone(), pool.clone()))
+            .collect()
+    }
+
+    pub fn named(&self, name: &str) -> Result<&Pool, PoolError> {
+        let nearest =
+            || nearest(name, self.pools.keys().map(String::as_str)).unwrap_or(DEFAULT_POOL);
+        self.pools.get(name).ok_or_else(|| {
+            PoolError(format!(
+                "there is no pool {} (nearest: {}); `gpupower pool list` shows them",
+                quote(name),
+                nearest()
+            ))
+        })
+    }
+
+    fn apply(&mut self, change: PoolChange, policy: &Policy) -> Result<String, PoolError> {
+        match change {
+            PoolChange::Create { pool, .. } if self.pools.contains_key(&pool) => refuse(format!("pool {pool} already exists; `gpupower pool update` changes it")),
+            PoolChange::Create { pool, .. } if !is_plain_name(&pool) || pool == "none" => {
+                refuse(format!("{} cannot name a pool; use up to 128 letters, digits, '-', '_' and '.', but not the word none", quote(&pool)))
+            }
+            PoolChange::Create { pool, settings } => {
+                self.last_id.0 += 1;
+                self.pools.insert(pool.clone(), updated(Pool { id: self.last_id, ..Pool::default() }, settings, policy)?);
+                Ok(format!("created pool {pool}"))
+            }
+            PoolChange::Update { pool, settings } => {
+                self.pools.insert(pool.clone(), updated(self.named(&pool)?.clone(), settings, policy)?);
+                Ok(format!("updated pool {pool}"))
+            }
+            PoolChange::Delete { pool } | PoolChange::Bind { pool, .. } if pool == DEFAULT_POOL => {
+                refuse("the cluster's default pool cannot be bound or deleted, because every account must have a pool to use".to_owned())
+            }
+            PoolChange::Delete { pool } => {
+                self.named(&pool)?;
+                self.pools.remove(&pool);
+                Ok(format!("deleted pool {pool}"))
+            }
+            PoolChange::Bind { pool, change, accounts, confirmed } => {
+                let accounts = accounts.iter().map(|account| account_name(account)).collect::<Result<_, _>>()?;
+                self.bind(&pool, change, accounts, confirmed)
+            }
+            PoolChange::SetDefaults { account, compute, aux } => {
+                let account = account_name(&account)?;
+                let old = self.defaults.remove(&account).unwrap_or_default();
+                let new = Defaults { compute: compute.apply(old.compute), aux: aux.apply(old.aux) };
+                new.compute.iter().chain(&new.aux).try_for_each(|pool| self.named(pool).map(drop))?;
+                let [compute, aux] = [&new.compute, &new.aux].map(|pool| pool.as_deref().unwrap_or("none"));
+                let done = format!("set the default pools of account {account}: compute {compute}, aux {aux}{}", self.unknown_among([&account]));
+                self.defaults.extend((new != Defaults::default()).then_some((account, new)));
+                Ok(done)
+            }
+        }
+    }
+
+    fn bind(
+        &mut self,
+        name: &str,
+        change: BindingChange,
+        given: BTreeSet<String>,
+        confirmed: bool,
+    ) -> Result<String, PoolError> {
+        let old = self.named(name)?.clone();
+        let accounts = match change {
+            BindingChange::Add => &old.accounts | &given,
+            BindingChange::Replace => given,
+            BindingChange::Remove if given.is_subset(&old.accounts) => &old.accounts - &given,
+            BindingChange::Remove => {
+                return refuse(format!(
+                    "pool {name} is not bound to {}; `gpupower pool bindings list {name}` shows its accounts",
+                    listed(given.difference(&old.accounts))
+                ));
+            }
+        };
+        if accounts.is_empty() && !old.accounts.is_empty() && !confirmed {
+            return refuse(format!(
+                "removing the last binding opens pool {name} to everyone; add --yes if you mean that"
+            ));
+        }
+        let done = match accounts.is_empty() {
+            true => format!("opened pool {name} to everyone"),
+            false => format!(
+                "bound pool {name} to {}{}",
+                listed(&accounts),
+                self.unknown_among(&accounts)
+            ),
+        };
+        self.pools.insert(name.to_owned(), Pool { accounts, ..old });
+        Ok(done)
+    }
+
+    /// A remark on likely typos. They are not refused, since an account may be made later.
+    fn unknown_among<'a>(&self, accounts: impl IntoIterator<Item = &'a String>) -> String {
+        let is_unknown = |account: &&String| {
+            !self.account_tree.is_empty()
+                && *account != "root"
+                && !self.account_tree.contains_key(*account)
+        };
+        let unknown = listed(accounts.into_iter().filter(is_unknown));
+        if unknown.is_empty() {
+            unknown
+        } else {
+            format!(" (Slurm has no account {unknown})")
+        }
+    }
+}
+
+fn updated(old: Pool, update: PoolUpdate, policy: &Policy) -> Result<Pool, PoolError> {
+    let bundle = update.default_bundle.apply(old.rules.default_bundle);
+    let bundle = bundle
+        .map(|name| policy.bundle(&name).map(|bundle| bundle.name.clone()))
+        .transpose();
+    let rules = super::Rules {
+        default_bundle: bundle.map_err(|error| PoolError(error.to_string()))?,
+        default_profiles: update
+            .default_profiles
+            .apply(Some(old.rules.default_profiles))
+            .unwrap_or_default(),
+        allowed_profiles: update.allowed_profiles.apply(old.rules.allowed_profiles),
+        min_cap: update.min_cap.apply(old.rules.min_cap),
+        max_cap: update.max_cap.apply(old.rules.max_cap),
+    };
+    if let Some(why) = rules.forbids(rules.default_profiles) {
+        return refuse(format!(
+            "the default profiles must be allowed, and the pool {why}"
+        ));
+    }
+    match (rules.min_cap, rules.max_cap) {
+        (Some(Amount::Watts(Watts(min))), Some(Amount::Watts(Watts(max))))
+        | (Some(Amount::Share(min)), Some(Amount::Share(max)))
+            if min > max =>
+        {
+            refuse("--min-cap lies above --max-cap".to_owned())
+        }
+        _ => Ok(Pool {
+            budget: update.budget.apply(old.budget),
+            nodes: update.nodes.apply(old.nodes),
+            priority: update.priority.apply(old.priority),
+            rules,
+            ..old
+        }),
+    }
+}

@@ -27,6 +27,8 @@ pub struct Hold {
     pub started: Timestamp,
     pub ending: Option<Ending>,
     pub gpus: Vec<GpuUse>,
+    /// The job had further GPUs here, which could not be identified.
+    pub has_unknown_gpus: bool,
     /// Trouble that concerns no single GPU.
     pub notices: Vec<String>,
     /// Whether the job has had all that it asked for, at least once. A strict job needs that to start.

@@ -10,6 +10,7 @@ use crate::node::summary;
 use crate::policy::Policy;
 use crate::profile::ProfileSet;
 use crate::request::Request;
+use crate::text::count;
 use crate::units::{Amount, GpuIndex, JobId, Priority, StepId, Timestamp, Watts};
 use crate::wish::{Ruling, Wish};
 
@@ -32,6 +33,8 @@ pub struct Run {
     /// Absent where no server has placed the run in a pool.
     pub pool: Option<String>,
     pub ruling: Ruling,
+    /// Zero where PrologSlurmctld did not report.
+    pub node_count: usize,
     /// The job had no GPUs, and only counts in reports.
     pub without_gpus: bool,
     pub bundle: String,
@@ -186,7 +189,14 @@ impl RunReport {
             .refusal
             .or(run.ruling.refusal)
             .or_else(|| holds.iter().find_map(|hold| hold.ruling.refusal.clone()));
-        let every_gpu_known = !gpus.is_empty() && holds.iter().all(|hold| !hold.gpus.is_empty());
+        let unheard = run.node_count.saturating_sub(holds.len());
+        let every_gpu_known =
+            !gpus.is_empty() && unheard == 0 && holds.iter().all(|hold| !hold.has_unknown_gpus);
+        let mut notices = notices(&holds);
+        notices.extend(
+            (unheard > 0 && refusal.is_none())
+                .then(|| format!("{} of the job did not report", count(unheard, "node"))),
+        );
         RunReport {
             job_id: run.job.id,
             alias: run.alias,
@@ -221,7 +231,7 @@ impl RunReport {
                 .iter()
                 .flat_map(|hold| &hold.gpus)
                 .fold(0.0, |sum, gpu| sum + gpu.meter.counted_joules()),
-            notices: notices(&holds),
+            notices,
             gpus,
         }
     }

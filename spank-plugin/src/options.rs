@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char, c_int};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use libpower::request::{JobOption, Request, RequestError, parse_pool};
+use libpower::request::{JobOption, POOL_VARIABLE, Request, RequestError, parse_pool};
 
 use crate::spank::{self, Spank};
 use crate::{Refused, guarded};
@@ -16,19 +16,37 @@ const OPTIONS: [(Option<JobOption>, &CStr, Option<&CStr>, &CStr); 5] = [
         Some(c"LIST"),
         c"GPU power profiles, comma-separated: max-q, max-p, llm-training, max-q-inference, ... `gpupower profiles` lists them all.",
     ),
-    (JobOption::Cap, c"gpu-power-cap", Some(c"LIMIT"), c"Power limit for each GPU, in watts (500 or 500W) or as a share of its maximum (80%)."),
-    (JobOption::Cap, c"gpu-power", Some(c"LIMIT"), c"The same as --gpu-power-cap."),
-    (JobOption::Strict, c"gpu-power-strict", None, c"Do not run the job unless it gets its profiles and its full limit."),
+    (Some(JobOption::Cap), c"gpu-power-cap", Some(c"LIMIT"), c"Power limit for each GPU, in watts (500 or 500W) or as a share of its maximum (80%)."),
+    (Some(JobOption::Cap), c"gpu-power", Some(c"LIMIT"), c"The same as --gpu-power-cap."),
+    (Some(JobOption::Strict), c"gpu-power-strict", None, c"Do not run the job unless it gets its profiles and its full limit."),
     (None, c"gpu-power-pool", Some(c"POOL"), c"The power pool to run in. `gpupower pool list` shows them."),
 ];
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Typed {
     pub request: Request,
     pub pool: Option<String>,
 }
 
 impl Typed {
+    /// Each option's variable, and its value if it was given.
+    pub fn variables(&self) -> impl Iterator<Item = (&'static str, Option<String>)> {
+        let of_request = JobOption::ALL.map(|option| (option.variable(), self.request.get(option)));
+        of_request
+            .into_iter()
+            .chain([(POOL_VARIABLE, self.pool.clone())])
+    }
+
+    /// The reverse of `variables`. A value that cannot be read is left out.
+    pub fn from_variables(value_of: impl Fn(&str) -> Option<String>) -> Typed {
+        let mut typed = Typed::default();
+        for option in JobOption::ALL.map(Some).into_iter().chain([None]) {
+            value_of(option.map_or(POOL_VARIABLE, JobOption::variable))
+                .map(|text| typed.set(option, &text));
+        }
+        typed
+    }
+
     fn set(&mut self, option: Option<JobOption>, text: &str) -> Result<(), RequestError> {
         match option {
             Some(option) => self.request.set(option, text)?,
@@ -46,6 +64,12 @@ static TYPED: Mutex<Typed> = Mutex::new(Typed {
 /// The options read so far.
 pub fn typed() -> MutexGuard<'static, Typed> {
     TYPED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub fn names() -> impl Iterator<Item = &'static str> {
+    OPTIONS
+        .iter()
+        .filter_map(|(_, name, ..)| name.to_str().ok())
 }
 
 pub fn register(spank: &Spank) {

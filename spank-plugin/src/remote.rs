@@ -86,11 +86,11 @@ pub fn before_task(spank: &Spank) -> Result<(), Refused> {
     match find_hold(spank) {
         Ok(Some((files, hold))) => {
             check_job(&voice, &files, &hold)?;
-            check_step(&voice, step, &typed, hold)
+            check_step(&voice, step, &step::typed(spank), hold)
         }
         _ if !typed.request.has_settings() && !typed.request.strict => Ok(()),
         Ok(None)
-            if [c"SLURM_JOB_GPUS", c"SLURM_STEP_GPUS"]
+            if ["SLURM_JOB_GPUS", "SLURM_STEP_GPUS"]
                 .iter()
                 .all(|name| spank.job_variable(name).is_none()) =>
         {

@@ -133,13 +133,13 @@ impl Spank {
     }
 
     /// A variable of the job's own environment, which its user controls.
-    pub fn job_variable(&self, name: &CStr) -> Option<String> {
+    pub fn job_variable(&self, name: &str) -> Option<String> {
         let mut buffer = [0u8; 4096];
         // SAFETY: the handle is live, and the length is the buffer's own.
         let code = unsafe {
             sys::spank_getenv(
                 self.handle,
-                name.as_ptr(),
+                c_string(name).as_ptr(),
                 buffer.as_mut_ptr().cast(),
                 buffer.len() as c_int,
             )

@@ -6,10 +6,10 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use libpower::request::{JobOption, Request};
 
-use crate::options;
+use crate::options::Typed;
 use crate::remote::find_hold;
 use crate::spank::{Item, Spank};
-use crate::submit::AMBIGUOUS_OPTIONS;
+use crate::submit::FOR_STEP;
 
 /// Slurm numbers the batch, extern and interactive steps from here up.
 const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;
@@ -35,16 +35,21 @@ pub fn state() -> MutexGuard<'static, State> {
     STATE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// What was typed on this step's srun.
+pub fn typed(spank: &Spank) -> Typed {
+    Typed::from_variables(|variable| spank.job_variable(&format!("{FOR_STEP}{variable}")))
+}
+
 /// Runs as root, outside the job's device cgroup. It never fails: here that would drain the node.
 pub fn start(spank: &Spank) {
-    let typed = options::typed().request;
     let Some(step) = spank
         .item(Item::StepId)
         .filter(|step| *step < FIRST_SPECIAL_STEP)
     else {
         return;
     };
-    if !typed.has_settings() || spank.job_variable(AMBIGUOUS_OPTIONS).is_some() {
+    let typed = typed(spank).request;
+    if !typed.has_settings() {
         return;
     }
     let Ok(Some((files, hold))) = find_hold(spank) else {
@@ -79,7 +84,7 @@ pub fn start(spank: &Spank) {
         // The user can forge this, but it only chooses among the job's own GPUs.
         command.env(
             "SLURM_STEP_GPUS",
-            spank.job_variable(c"SLURM_STEP_GPUS").unwrap_or_default(),
+            spank.job_variable("SLURM_STEP_GPUS").unwrap_or_default(),
         );
         command.envs(JobOption::ALL.into_iter().filter_map(|option| {
             Some((format!("SPANK_{}", option.variable()), typed.get(option)?))

@@ -1,9 +1,8 @@
 //! In srun, sbatch and salloc: passes the options on to the hooks.
 
-use std::ffi::CStr;
 use std::sync::{Mutex, PoisonError};
 
-use libpower::request::{JobOption, POOL_VARIABLE, Request};
+use crate::options::Typed;
 
 use crate::spank::{self, Context, Spank};
 use crate::{Refused, options};
@@ -16,11 +15,21 @@ const INHERITED: [&str; 2] = [
 /// What the hooks of the surrounding job were told.
 const FOR_HOOKS: &str = "SLURM_SPANK_GPUPOWER_";
 
-/// Set for a heterogeneous srun whose parts differ. Slurm sends every node the options that it read last.
-pub const AMBIGUOUS_OPTIONS: &CStr = c"SLURM_GPUPOWER_PARTS_DIFFER";
+/// Carries srun's options to its step. What Slurm itself sends is a mixture of all parts' and both names of the cap.
+pub const FOR_STEP: &str = "SLURM_STEP_";
 
 /// The options of the first part of a heterogeneous srun.
-static FIRST_PART: Mutex<Option<Request>> = Mutex::new(None);
+static FIRST_PART: Mutex<Option<Typed>> = Mutex::new(None);
+
+fn set_variable(name: &str, value: Option<&str>) {
+    // SAFETY: Slurm's commands load plugins and read options before they start any thread that reads the environment.
+    unsafe {
+        match value {
+            Some(value) => std::env::set_var(name, value),
+            None => std::env::remove_var(name),
+        }
+    }
+}
 
 fn is_step() -> bool {
     spank::context() == Context::Local
@@ -34,43 +43,50 @@ pub fn forget_inherited_options() {
     let is_new_job = !is_step();
     let is_inherited = |name: &String| {
         INHERITED.iter().any(|prefix| name.starts_with(prefix))
-            || name.as_bytes() == AMBIGUOUS_OPTIONS.to_bytes()
+            || name
+                .strip_prefix(FOR_STEP)
+                .is_some_and(|rest| rest.starts_with("GPUPOWER_"))
             || (is_new_job && name.starts_with(FOR_HOOKS))
     };
     for name in std::env::vars_os()
         .filter_map(|(name, _)| name.into_string().ok())
         .filter(is_inherited)
     {
-        // SAFETY: Slurm's commands load plugins before they start any thread that reads the environment.
-        unsafe { std::env::remove_var(name) };
+        set_variable(&name, None);
     }
 }
 
 /// Called once for each part of a heterogeneous job, so it leaves no options behind for the next.
 pub fn pass_on(spank: &Spank) -> Result<(), Refused> {
     let typed = std::mem::take(&mut *options::typed());
-    let first_part = *FIRST_PART
-        .lock()
-        .unwrap_or_else(PoisonError::into_inner)
-        .get_or_insert(typed.request);
-    if first_part != typed.request && spank::context() == Context::Local {
-        // SAFETY: srun reads its options before it starts any thread that reads the environment.
-        unsafe { libc::setenv(AMBIGUOUS_OPTIONS.as_ptr(), c"1".as_ptr(), 1) };
-        if is_step() {
-            spank::tell(
-                "warning: the parts of a step cannot have different GPU power options, so each runs as its job does",
-            );
-        }
+    if spank::context() == Context::Local {
+        pass_to_step(&typed);
     }
-    if is_step() {
-        return Ok(());
+    // Slurm would export these, and read them again for the next part.
+    for name in options::names() {
+        spank.set_for_hooks(&format!("{}{}", INHERITED[1], name.replace('-', "_")), None);
     }
-    let values = JobOption::ALL.map(|option| (option.variable(), typed.request.get(option)));
-    for (variable, value) in values.into_iter().chain([(POOL_VARIABLE, typed.pool)]) {
+    for (variable, value) in typed.variables().filter(|_| !is_step()) {
         if !spank.set_for_hooks(variable, value.as_deref()) && value.is_some() {
             spank::error("Slurm did not take the GPU power options for the job");
             return Err(Refused);
         }
     }
     Ok(())
+}
+
+/// All parts of a step share one environment, so they can only share their options too.
+fn pass_to_step(typed: &Typed) {
+    let mut first_part = FIRST_PART.lock().unwrap_or_else(PoisonError::into_inner);
+    if first_part.get_or_insert_with(|| typed.clone()) != typed {
+        *first_part = Some(Typed::default());
+        if is_step() {
+            spank::tell(
+                "warning: the parts of a step cannot have different GPU power options, so each runs as its job does",
+            );
+        }
+    }
+    for (variable, value) in first_part.iter().flat_map(Typed::variables) {
+        set_variable(&format!("{FOR_STEP}{variable}"), value.as_deref());
+    }
 }

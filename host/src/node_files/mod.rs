@@ -166,7 +166,7 @@ impl NodeFiles {
             desired,
             ..Record::default()
         };
-        if damage.is_some() {
+        if damage.is_some() || !record.found.is_empty() {
             record.boot_id = crate::system::stamp().boot_id;
             record.holds = self
                 .all_holds()?

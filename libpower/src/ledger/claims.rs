@@ -37,7 +37,7 @@ pub(super) enum Tier {
     /// Set by `gpu-policy`: served just before the rest of its priority.
     Pinned,
     Normal,
-    /// Served after every priority.
+    /// Takes nothing from any other group.
     Yielding,
 }
 

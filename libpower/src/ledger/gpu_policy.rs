@@ -174,6 +174,32 @@ impl Ledger {
         }
     }
 
+    /// When a group shrinks or stops sharing, limits that only the old budget allowed go back to the bundle's.
+    pub(super) fn drop_pins_beyond_budget(&self, admin: &mut AdminGroup) {
+        let surplus = |(name, member): (&String, &Member)| -> i64 {
+            let gpus = self
+                .known_node(name)
+                .into_iter()
+                .flat_map(|place| &self.nodes[place].gpus);
+            let over_target = |gpu: &GpuEntry| {
+                Some(
+                    i64::from(member.pinned.get(&gpu.info.index)?.0)
+                        - i64::from(self.bundle_aim(admin, &gpu.info)?.target.0),
+                )
+            };
+            gpus.filter_map(over_target).sum()
+        };
+        let surpluses: Vec<i64> = admin.members.iter().map(surplus).collect();
+        if !admin.spec.shared_gpu || surpluses.iter().sum::<i64>() > 0 {
+            admin
+                .members
+                .values_mut()
+                .zip(surpluses)
+                .filter(|(_, surplus)| *surplus > 0)
+                .for_each(|(member, _)| member.pinned.clear());
+        }
+    }
+
     fn is_shared(&self, id: GroupId) -> bool {
         self.groups
             .get(&id)

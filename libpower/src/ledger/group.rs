@@ -85,7 +85,7 @@ pub(super) struct Member {
     pub gpus: Option<BTreeSet<GpuIndex>>,
     /// Limits set with `gpu-policy`.
     pub pinned: BTreeMap<GpuIndex, Watts>,
-    /// It joined without reprovisioning, so it gets only what no other group wants, until it has its target.
+    /// It joined without reprovisioning, so it grows only into what no other group wants, until it has its target.
     pub yielding: bool,
 }
 

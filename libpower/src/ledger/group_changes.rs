@@ -332,6 +332,7 @@ impl Ledger {
                 return Err(Refusal(format!("resource group {name} already exists")));
             }
         };
+        self.drop_pins_beyond_budget(&mut group);
         Ok(Proposal {
             group,
             kind,

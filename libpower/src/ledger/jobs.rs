@@ -122,6 +122,7 @@ impl Ledger {
         let priority = self.policy.priorities.of(&start.job);
         let mut run = Run {
             priority,
+            node_count: start.nodes.len(),
             job: start.job,
             title: start.title,
             alias: start.alias,

@@ -118,8 +118,7 @@ impl Ledger {
         let priority = u64::from(owner.priority().0);
         let rank = match tier {
             Tier::Pinned => 2 * priority,
-            Tier::Normal => 2 * priority + 1,
-            Tier::Yielding => LAST + priority,
+            Tier::Normal | Tier::Yielding => 2 * priority + 1,
         };
         Cohort {
             group,
@@ -210,6 +209,13 @@ impl Ledger {
                 } else {
                     target
                 };
+                // A yielding GPU keeps what it has at its own priority, and grows only into what is left at the end.
+                let has = gpu.live.fitted.map_or(gpu.level(), |(cap, _)| cap);
+                let at_first = if cohorts[cohort].tier == Tier::Yielding {
+                    has.max(floor).min(most)
+                } else {
+                    most
+                };
                 let standing = if most < target {
                     Standing::Blocked
                 } else {
@@ -220,7 +226,7 @@ impl Ledger {
                     group: cohort as u32,
                     rank: cohorts[cohort].rank,
                     floor: floor.min(most),
-                    target: most,
+                    target: at_first,
                 });
                 minimums.push(range.min);
                 shares.push(Share {
@@ -266,6 +272,23 @@ impl Ledger {
                 }
             }
             answer = fit_all(&demands);
+        }
+        let is_yielding = |demand: &Demand| cohorts[demand.group as usize].tier == Tier::Yielding;
+        if demands.iter().any(is_yielding) {
+            let rest =
+                demands
+                    .iter()
+                    .zip(&shares)
+                    .zip(&answer.caps)
+                    .map(|((demand, share), cap)| Demand {
+                        floor: *cap,
+                        target: if is_yielding(demand) { share.cap } else { *cap },
+                        ..*demand
+                    });
+            let grown = fit_all(&rest.collect::<Vec<_>>());
+            for at in (0..demands.len()).filter(|at| is_yielding(&demands[*at])) {
+                (answer.caps[at], answer.limited_by[at]) = (grown.caps[at], grown.limited_by[at]);
+            }
         }
         for (at, share) in shares.iter_mut().enumerate() {
             share.cap = answer.caps[at];

@@ -92,9 +92,9 @@ impl Record {
 
 fn extend_timeline(used: &mut GpuUse, mut period: Period, counters: impl Fn() -> Counters) {
     if let Some(last) = used.latest() {
-        if (last.limit, last.profiles, &last.cause, last.step)
-            == (period.limit, period.profiles, &period.cause, period.step)
-        {
+        let same_settings =
+            (last.limit, last.profiles, last.step) == (period.limit, period.profiles, period.step);
+        if same_settings && (period.cause == last.cause || period.cause == Cause::Waiting) {
             return;
         }
         // A period is known by its start, so starts must rise even if the clock does not.

@@ -91,6 +91,7 @@ fn new_hold(station: &mut Station, job: &Job) -> Hold {
         in_shares,
     );
     unmapped.iter().for_each(log::problem);
+    let has_unknown_gpus = !unmapped.is_empty();
     notices.extend(unmapped);
     let started = now();
     for gpu in &mut gpus {
@@ -120,6 +121,7 @@ fn new_hold(station: &mut Station, job: &Job) -> Hold {
         has_asked,
         started,
         gpus,
+        has_unknown_gpus,
         notices,
         awaits_ruling,
         ruling: Ruling {
@@ -134,6 +136,8 @@ fn new_hold(station: &mut Station, job: &Job) -> Hold {
 fn record_failure(station: &Station, hold: &Hold, error: &FileError) {
     let mut hold = Hold {
         gpus: Vec::new(),
+        has_unknown_gpus: true,
+        awaits_ruling: false,
         ..hold.clone()
     };
     hold.add_notice(format!("the GPUs are left untouched: {error}"));
@@ -147,20 +151,18 @@ fn record_failure(station: &Station, hold: &Hold, error: &FileError) {
     }
 }
 
-/// Epilog runs on every node of a job, also where Prolog did not, and for jobs without GPUs.
+/// Epilog also runs for jobs without GPUs, which must never load NVML.
 pub fn has_work_at_epilog(config: &Config, job: &Job) -> bool {
-    match NodeFiles::new(&config.state_dir, &node_name()).and_then(|files| files.read_record()) {
-        Ok(record)
-            if record
-                .holds
-                .iter()
-                .any(|hold| Record::is_ended_by_epilog(hold, job)) =>
-        {
-            true
-        }
-        Ok(record) if record.found.is_empty() => false,
-        _ => !environment::devices().is_empty(),
-    }
+    let has_hold = |record: Record| {
+        record
+            .holds
+            .iter()
+            .any(|hold| Record::is_ended_by_epilog(hold, job))
+    };
+    !environment::devices().is_empty()
+        || NodeFiles::new(&config.state_dir, &node_name())
+            .and_then(|files| files.read_record())
+            .is_ok_and(has_hold)
 }
 
 pub fn epilog(config: &Config, job: &Job, driver: OpenDriver) -> Result<(), HookError> {
@@ -178,7 +180,27 @@ pub fn epilog(config: &Config, job: &Job, driver: OpenDriver) -> Result<(), Hook
     let report = station.converge(Step {
         change: &end,
         ..Step::after(link)
-    })?;
+    });
+    // A Prolog that could not reach the record left its hold in the job's file alone.
+    for hold in station
+        .files
+        .job_holds(job.id)
+        .unwrap_or_default()
+        .into_iter()
+        .filter(|hold| hold.is_open() && hold.gpus.is_empty())
+    {
+        station
+            .files
+            .publish(&Hold {
+                ending: Some(Ending {
+                    at: now(),
+                    by: EndedBy::Epilog,
+                }),
+                ..hold
+            })
+            .unwrap_or_else(log::problem);
+    }
+    let report = report?;
     exchange(&station, report, None)
 }
 

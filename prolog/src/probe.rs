@@ -109,7 +109,7 @@ pub fn run(config: &Config, node: &str, as_json: bool) -> Result<ExitCode, HookE
         for gpu in &gpus {
             write!(text, "\n\nGPU {}: {}", gpu["index"], plain(&gpu["model"])).ok();
             let is_shown = |(key, value): &(&String, &Value)| {
-                !["index", "model"].contains(&key.as_str()) && !(*key == "error" && value.is_null())
+                !(["index", "model"].contains(&key.as_str()) || *key == "error" && value.is_null())
             };
             for (key, value) in gpu.as_object().into_iter().flatten().filter(is_shown) {
                 write!(text, "\n  {key:<20}{}", plain(value)).ok();

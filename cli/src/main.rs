@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod display;
+mod doctor;
 mod fit;
 mod gpus;
 mod gres;
@@ -107,6 +108,8 @@ enum Command {
     /// Check Slurm's GPU configuration
     #[command(subcommand)]
     Gres(gres::Command),
+    /// Check this installation, and say how to fix what is wrong
+    Doctor,
 }
 
 fn run(Cli { global, command }: Cli) -> Result<Outcome, outcome::Failure> {
@@ -129,6 +132,7 @@ fn run(Cli { global, command }: Cli) -> Result<Outcome, outcome::Failure> {
         Command::Node(command) => site::node(&source()?, command),
         Command::Fit(args) => fit::run(args, global.wants_json()),
         Command::Topology(command) => topology::run(command, global.config.as_deref()),
+        Command::Doctor => doctor::run(global.config.as_deref()),
         Command::Gres(command) => gres::run(command, global.config.as_deref()),
     }
 }

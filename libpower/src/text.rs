@@ -24,7 +24,7 @@ pub fn nearest<'a>(text: &str, candidates: impl IntoIterator<Item = &'a str>) ->
         .min_by_key(|candidate| edit_distance(&typed, candidate))
 }
 
-fn edit_distance(typed: &[char], candidate: &str) -> usize {
+pub(crate) fn edit_distance(typed: &[char], candidate: &str) -> usize {
     let mut row: Vec<usize> = (0..=typed.len()).collect();
     for (line, wanted) in candidate.chars().enumerate() {
         let mut diagonal = std::mem::replace(&mut row[0], line + 1);

@@ -217,3 +217,19 @@ fn shards_and_mps_share_gpus() {
     assert!(node("gpu:1,mps:100", "").shares_gpus());
     assert!(!node("gpu:1,shard:0", "").shares_gpus());
 }
+
+#[test]
+fn a_lost_gpu_keeps_its_place_where_that_is_certain() {
+    let mut gpus = cards();
+    gpus[1].minor = None;
+    let on = |gres, gres_conf| order(&node(gres, gres_conf), &gpus, &Daemon::default());
+    assert_eq!(
+        on("gpu:4", "Name=gpu File=/dev/nvidia[0-3]").as_deref(),
+        Ok("C D A -")
+    );
+    assert_eq!(on("gpu:4", "AutoDetect=nvml").as_deref(), Ok("A - C D"));
+    assert_eq!(
+        on("gpu:3", "AutoDetect=nvml"),
+        Err(OrderError::NoMinor("B".to_owned()))
+    );
+}

@@ -1,7 +1,7 @@
 //! `gpupower gres check`: explains what is wrong with Slurm's GPU configuration.
 
 mod diff;
-mod live;
+pub mod live;
 mod offline;
 pub mod text;
 
@@ -81,6 +81,11 @@ impl Subject {
     }
 }
 
+/// Checks the whole live cluster. `ask_slurm` is false where the controller is known to be down.
+pub fn check_cluster(config: &Config, files: SlurmFiles, ask_slurm: bool) -> Checked {
+    live::gather(config, files, ask_slurm).check(None, None)
+}
+
 #[derive(Serialize)]
 struct Answer<'a> {
     findings: &'a [Finding],
@@ -107,7 +112,8 @@ pub fn run(Command::Check(args): Command, config: Option<&Path>) -> Result<Outco
     let subject = if args.files.are_given() {
         args.files.read()?
     } else {
-        live::gather(&Config::load(config).map_err(Failure::bad_input)?)?
+        let config = Config::load(config).map_err(Failure::bad_input)?;
+        live::gather(&config, live::slurm_files(&config)?.1, true)
     };
     let checked = subject.check(args.slurm_version, nodes.as_deref());
     let report = &checked.report;

@@ -14,6 +14,7 @@ use libpower::pool::AccountTree;
 use libpower::units::JobId;
 
 pub use allocation::NodeAllocation;
+pub use process::output_within;
 
 use crate::config::SlurmConfig;
 use crate::slurm_files::SlurmFiles;

@@ -7,7 +7,7 @@ use std::io::{self, Read};
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
-use libpower::gres::document::{Document, Files, IncludeProblem};
+use libpower::gres::document::{Document, Files, IncludeProblem, glob};
 use libpower::gres::syntax::SourceFile;
 use libpower::gres::{DetectedGpu, NodeGpuConfig, OrderError, SlurmDevice};
 
@@ -45,6 +45,15 @@ fn read_text(path: &Path) -> io::Result<String> {
         return Err(io::Error::other("it is larger than 64 MiB"));
     }
     Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+/// The files that a path with or without a `*` in its name stands for, from `folder`.
+pub fn matching_files(folder: &Path, pattern: &str) -> Vec<PathBuf> {
+    if !pattern.contains('*') {
+        return vec![folder.join(pattern)];
+    }
+    let names = glob(&Disk { folder }, folder, pattern);
+    names.iter().map(|name| folder.join(name)).collect()
 }
 
 /// Included files on this machine.

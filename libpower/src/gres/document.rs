@@ -140,7 +140,12 @@ impl Loader<'_> {
             return self.include_file(&written);
         }
         // Reading what was meant spares the reader findings about nodes that seem undefined.
-        let matches = self.glob(&written);
+        let mut matches = glob(self.files, self.folder, &written);
+        matches.retain(|path| {
+            !self
+                .open
+                .contains(&self.files.identity(&self.folder.join(path)))
+        });
         for path in &matches {
             let _ = self.include_file(path);
         }
@@ -161,21 +166,21 @@ impl Loader<'_> {
         self.add(file);
         Ok(())
     }
+}
 
-    fn glob(&self, written: &str) -> Vec<String> {
-        let (folder, pattern) = written.split_at(written.rfind('/').map_or(0, |slash| slash + 1));
-        let Some((head, tail)) = pattern.split_once('*') else {
-            return Vec::new();
-        };
-        let mut names = self.files.list(&self.folder.join(folder));
-        names.retain(|name| {
-            let path = self.folder.join(folder).join(name);
-            name.strip_prefix(head)
+/// The paths that a `*` in the last part of `written` stands for, sorted and written alike.
+pub fn glob(files: &dyn Files, folder: &Path, written: &str) -> Vec<String> {
+    let (parent, pattern) = written.split_at(written.rfind('/').map_or(0, |slash| slash + 1));
+    let Some((head, tail)) = pattern.split_once('*') else {
+        return Vec::new();
+    };
+    let mut names = files.list(&folder.join(parent));
+    names.retain(|name| {
+        !name.starts_with('.')
+            && name
+                .strip_prefix(head)
                 .is_some_and(|rest| rest.ends_with(tail))
-                && !name.starts_with('.')
-                && !self.open.contains(&self.files.identity(&path))
-        });
-        names.sort();
-        names.iter().map(|name| format!("{folder}{name}")).collect()
-    }
+    });
+    names.sort();
+    names.iter().map(|name| format!("{parent}{name}")).collect()
 }

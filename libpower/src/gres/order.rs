@@ -152,7 +152,9 @@ impl NodeGpuConfig {
         slurmd: &dyn Slurmd,
     ) -> Result<Order, OrderError> {
         if let Some(gpu) = gpus.iter().find(|gpu| gpu.minor.is_none()) {
-            return Err(OrderError::NoMinor(gpu.uuid.clone()));
+            return self
+                .order_without_minors(gpus)
+                .ok_or_else(|| OrderError::NoMinor(gpu.uuid.clone()));
         }
         let by = |detector| self.detected_order(detector, gpus);
         if let Some(system) = &self.stand_ins {
@@ -182,6 +184,36 @@ impl NodeGpuConfig {
             }
             _ => meant,
         }
+    }
+
+    /// A GPU that has fallen off the bus keeps its place in slurmd's list, but has no minor number.
+    /// That is harmless where each place is fixed by a file's name, or by NVML's index.
+    fn order_without_minors(&self, gpus: &[DetectedGpu]) -> Option<Order> {
+        let Configured::Known { devices, .. } = &self.configured else {
+            return None;
+        };
+        if self.stand_ins.is_some() || gpus.iter().all(|gpu| gpu.minor.is_none()) {
+            return None;
+        }
+        if self.autodetect == AutoDetect::Off {
+            return self.order(None, gpus).ok();
+        }
+        let in_place =
+            |(at, gpu): (usize, &DetectedGpu)| gpu.index.0 as usize == at && gpu.slices.is_empty();
+        let all_by_nvml = self.autodetect == AutoDetect::Nvml
+            && devices.len() == gpus.len()
+            && devices.iter().all(|device| device.file.is_none())
+            && gpus.iter().enumerate().all(in_place)
+            && merge_detected(devices, &Detector::Nvml.list(gpus))
+                .missing
+                .is_empty();
+        let whole = |gpu: &DetectedGpu| {
+            gpu.minor.map(|_| SlurmDevice {
+                gpu_uuid: gpu.uuid.clone(),
+                slice_uuid: None,
+            })
+        };
+        all_by_nvml.then(|| gpus.iter().map(whole).collect())
     }
 
     /// The order without detection, if the node could run jobs that way.

@@ -74,6 +74,9 @@ impl<'a> Resource<'a, '_> {
         if is_shared(self.name) {
             return self.shared().into_iter().collect();
         }
+        if let Some(fault) = self.case_twins() {
+            return vec![fault];
+        }
         let mut found: Vec<Fault> = self.letter_case().collect();
         let mut unclaimed: Vec<&GresLine> = self
             .records
@@ -186,6 +189,36 @@ impl<'a> Resource<'a, '_> {
             ),
         );
         Some(declare(self.group, fault.related(first.name), &value))
+    }
+
+    /// Two entries of one `Gres=` compete for the same lines.
+    fn case_twins(&self) -> Option<Fault<'a>> {
+        let kinds: Vec<&str> = self
+            .wanted
+            .iter()
+            .filter_map(|each| each.kind.as_deref())
+            .collect();
+        let twin_of = |at: usize| {
+            kinds[..at]
+                .iter()
+                .find(|first| first.eq_ignore_ascii_case(kinds[at]))
+                .map(|first| (first, kinds[at]))
+        };
+        let (first, second) = (1..kinds.len())
+            .find_map(twin_of)
+            .filter(|_| !self.records.is_empty())?;
+        let fault = Fault::error(
+            "type-case",
+            format!(
+                "Gres= has both {first} and {second}. slurmd ignores letter case when it hands out gres.conf's lines, but slurmctld counts them as two types."
+            ),
+        );
+        Some(
+            fault
+                .at(self.group.gres)
+                .slurm_says(COUNT_TOO_LOW)
+                .fix("Use one spelling in both files, with the counts added up."),
+        )
     }
 
     /// slurmd pairs types without regard to case and reports gres.conf's; slurmctld minds the case.
@@ -447,7 +480,7 @@ impl<'a> Resource<'a, '_> {
             .filter_map(|each| each.kind.as_deref())
             .find(|kind| !has_gpus_of(kind))
         {
-            let fault = Fault::error(
+            let fault = Fault::warning(
                 "sharing",
                 format!(
                     "{name} takes its type from the GPU, and these nodes have no gpu:{kind} of that exact spelling."

@@ -201,7 +201,7 @@ fn count<'a>(cluster: &Cluster, line: &GresLine<'a>) -> Option<Fault<'a>> {
         "count",
         format!(
             "Count={count} differs from the {} that {}={} describes, which stops slurmd.",
-            devices(files.len()),
+            crate::text::count(files.len(), "device"),
             file.key,
             file.value
         ),
@@ -232,10 +232,6 @@ fn count<'a>(cluster: &Cluster, line: &GresLine<'a>) -> Option<Fault<'a>> {
                 .edit(Edit::set_value(written, &files.len().to_string())),
         },
     )
-}
-
-fn devices(count: usize) -> String {
-    format!("{count} device{}", if count == 1 { "" } else { "s" })
 }
 
 /// A list of `/dev/nvidiaN` files that counts on, or stops early, to hold `count` of them.

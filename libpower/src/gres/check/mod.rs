@@ -26,6 +26,7 @@ use std::path::Path;
 use super::SlurmVersion;
 use super::document::Document;
 use super::evidence::Evidence;
+use crate::text;
 use cluster::Cluster;
 use finding::Faults;
 pub use finding::{Finding, Place, Severity};
@@ -117,47 +118,22 @@ pub fn check(input: &Input) -> Report {
     }
 }
 
-/// `1 GPU` or `8 GPUs`.
-fn gpus(count: impl TryInto<u64>) -> String {
-    match count.try_into().unwrap_or(u64::MAX) {
-        1 => "1 GPU".to_owned(),
-        count => format!("{count} GPUs"),
-    }
+fn gpus(count: impl TryInto<usize>) -> String {
+    text::count(count.try_into().unwrap_or(usize::MAX), "GPU")
 }
 
-/// The known word that a mistyped one most likely means.
+/// The known word that a mistyped one stands for, if one is close enough to be sure.
 fn nearest<'k>(word: &str, known: impl IntoIterator<Item = &'k str>) -> Option<&'k str> {
-    let word = word.to_ascii_lowercase();
-    let allowed = if word.len() > 5 { 2 } else { 1 };
-    let close = known
-        .into_iter()
-        .filter(|known| known.len().abs_diff(word.len()) <= allowed);
-    let scored = close.map(|known| {
-        (
-            typing_distance(word.as_bytes(), known.to_ascii_lowercase().as_bytes()),
-            known,
-        )
-    });
-    scored
-        .min()
-        .filter(|(distance, _)| *distance <= allowed)
-        .map(|(_, known)| known)
-}
-
-/// The letters added, dropped, changed or swapped between two words.
-fn typing_distance(a: &[u8], b: &[u8]) -> usize {
-    let mut rows = vec![(0..=b.len()).collect::<Vec<_>>()];
-    for i in 1..=a.len() {
-        let mut row = vec![i];
-        for j in 1..=b.len() {
-            let changed = rows[i - 1][j - 1] + usize::from(a[i - 1] != b[j - 1]);
-            let mut best = changed.min(rows[i - 1][j] + 1).min(row[j - 1] + 1);
-            if i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1] {
-                best = best.min(rows[i - 2][j - 2] + 1);
-            }
-            row.push(best);
-        }
-        rows.push(row);
-    }
-    rows[a.len()][b.len()]
+    let typed: Vec<char> = word.chars().collect();
+    let allowed = if typed.len() > 5 { 2 } else { 1 };
+    let letters = |word: &str| {
+        let mut letters = word.to_ascii_lowercase().into_bytes();
+        letters.sort_unstable();
+        letters
+    };
+    let is_close = |known: &&str| {
+        known.len().abs_diff(typed.len()) <= allowed
+            && (text::edit_distance(&typed, known) <= allowed || letters(known) == letters(word))
+    };
+    text::nearest(word, known.into_iter().filter(is_close))
 }

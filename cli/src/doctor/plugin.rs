@@ -1,0 +1,149 @@
+//! Whether Slurm loads the plugin.
+
+use std::path::{Path, PathBuf};
+
+use host::config::Config;
+use host::slurm_files::{matching_files, read_source};
+use libpower::gres::check::{Finding, Severity};
+
+use super::site::Site;
+use super::{Check, error, finding};
+
+const NAME: &str = "plugin";
+const EXAMPLE: &str =
+    "required /usr/local/lib/slurm/libspank_gpupower.so config=/etc/gpupower/gpupower.toml";
+const MAX_INCLUDE_DEPTH: usize = 4;
+
+/// The plugin's line in plugstack.conf.
+struct Entry {
+    file: PathBuf,
+    line: usize,
+    text: String,
+}
+
+impl Entry {
+    fn words(&self) -> impl Iterator<Item = &str> {
+        self.text
+            .split('#')
+            .next()
+            .unwrap_or_default()
+            .split_whitespace()
+    }
+
+    fn place(&self, finding: Finding) -> Finding {
+        Finding {
+            file: Some(self.file.clone()),
+            line: Some(self.line),
+            text: Some(self.text.clone()),
+            ..finding
+        }
+    }
+}
+
+/// Unlike slurm.conf, plugstack.conf includes by wildcard.
+fn entries(file: &Path, depth: usize) -> Vec<Entry> {
+    let text = read_source(file)
+        .map(|source| source.text)
+        .unwrap_or_default();
+    let mut found = Vec::new();
+    for (index, text) in text.lines().enumerate() {
+        let entry = Entry {
+            file: file.to_owned(),
+            line: index + 1,
+            text: text.to_owned(),
+        };
+        let words: Vec<&str> = entry.words().collect();
+        match words[..] {
+            ["include", pattern, ..] if depth < MAX_INCLUDE_DEPTH => {
+                let included = matching_files(file.parent().unwrap_or(Path::new("")), pattern);
+                found.extend(included.iter().flat_map(|file| entries(file, depth + 1)));
+            }
+            [_, library, ..]
+                if library
+                    .rsplit('/')
+                    .next()
+                    .is_some_and(|name| name.contains("gpupower")) =>
+            {
+                found.push(entry)
+            }
+            _ => {}
+        }
+    }
+    found
+}
+
+pub fn check(site: &Site) -> Check {
+    let plugstack = site.slurm_conf.with_file_name("").join(
+        site.setting("PlugStackConfig")
+            .map_or("plugstack.conf", |path| path.value),
+    );
+    let entries = entries(&plugstack, 0);
+    let Some(entry) = entries.first() else {
+        let message = format!(
+            "{} does not list the plugin, so srun and sbatch do not know --gpu-power-profile.",
+            plugstack.display()
+        );
+        let fix =
+            format!("Add this line to it, wherever srun, sbatch, salloc or slurmd runs: {EXAMPLE}");
+        return Check::failed(Finding {
+            file: Some(plugstack),
+            ..error(NAME, message, fix)
+        });
+    };
+    let mut findings: Vec<Finding> = loading_fault(site, entry).into_iter().collect();
+    if let Some(path) = entry.words().find_map(|word| word.strip_prefix("config="))
+        && let Err(why) = Config::load(Some(Path::new(path)))
+    {
+        findings.push(error(
+            NAME,
+            format!("The plugin cannot use its config: {why}"),
+            "Point config= at the gpupower.toml that the hooks read, and let every user read it.",
+        ));
+    }
+    if entry.words().next() == Some("optional") {
+        let message = "The plugin is optional, so if it stops loading after an upgrade, jobs go on without it and nobody is told.";
+        findings.push(finding(
+            Severity::Advice,
+            NAME,
+            message,
+            "Write required in place of optional.",
+        ));
+    }
+    let repeated = entries.get(1).map(|again| {
+        again.place(error(
+            NAME,
+            "The plugin is listed twice, so its options collide.",
+            "Remove this line.",
+        ))
+    });
+    let findings = findings.into_iter().map(|finding| entry.place(finding));
+    Check::new(
+        NAME,
+        "sbatch loads it and offers --gpu-power-profile",
+        findings.chain(repeated),
+    )
+}
+
+/// Slurm's own client is the judge: it lists a plugin's options only once it has loaded it.
+fn loading_fault(site: &Site, entry: &Entry) -> Option<Finding> {
+    let library = Path::new(entry.words().nth(1)?);
+    if library.is_absolute() && !library.exists() {
+        let message = format!("The plugin {} does not exist.", library.display());
+        return Some(error(
+            NAME,
+            message,
+            "Install libspank_gpupower.so there, or correct the path.",
+        ));
+    }
+    let why = match site.slurm.run("sbatch", &["--help"]) {
+        Ok(help) if help.contains("--gpu-power-profile") => return None,
+        Ok(_) => "sbatch --help does not list --gpu-power-profile".to_owned(),
+        Err(failure) => failure.to_string(),
+    };
+    let fix = "Check that the file is gpupower's plugin for this machine and readable by all. For a Slurm release that it does not know, upgrade gpupower, or rebuild it with GPUPOWER_SLURM_RELEASE set.";
+    Some(error(
+        NAME,
+        format!("The plugin does not load on this Slurm: {why}"),
+        fix,
+    ))
+}

@@ -1,0 +1,127 @@
+//! What every check needs to know about Slurm and this machine's part in it.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use host::config::Config;
+use host::slurm::Slurm;
+use host::slurm_files::SlurmFiles;
+use libpower::gres::config::{names_node, node_lines, setting, settings};
+use libpower::gres::spec::{parse_gres, total, wanted};
+use libpower::gres::syntax::Pair;
+use libpower::hostlist;
+
+use super::{Check, error};
+use crate::gres::live;
+use crate::outcome::Failure;
+
+pub const TIME_LIMIT: Duration = Duration::from_secs(15);
+
+pub struct Site {
+    pub config: Config,
+    pub slurm: Slurm,
+    pub files: SlurmFiles,
+    pub slurm_conf: PathBuf,
+    /// The answer to `scontrol show config`, or why there is none.
+    pub running: Result<String, String>,
+    /// The nodes whose `Gres=` has GPUs.
+    pub gpu_nodes: Vec<String>,
+    /// The one of them that this machine is.
+    pub local_node: Option<String>,
+}
+
+impl Site {
+    pub fn open(config: Config) -> Result<Site, Failure> {
+        let slurm = Slurm::new(&config.slurm, TIME_LIMIT);
+        let (slurm_conf, files) = live::slurm_files(&config)?;
+        let running = match files.slurm_conf.include_faults.first() {
+            Some(fault) => Err(format!(
+                "scontrol cannot read slurm.conf: {}",
+                fault.problem
+            )),
+            None => slurm
+                .run("scontrol", &["show", "config"])
+                .map_err(|error| error.to_string()),
+        };
+        let here = host::system::node_name();
+        let (mut gpu_nodes, mut hosted) = (Vec::new(), None);
+        for line in node_lines(&files.slurm_conf) {
+            let gres = parse_gres(line.get("Gres").map_or("", |gres| gres.value));
+            if total(&wanted(&gres, "gpu")) == 0 {
+                continue;
+            }
+            let names = hostlist::expand(line.names.value).unwrap_or_default();
+            if let Some(hosts) = line
+                .get("NodeHostname")
+                .filter(|hosts| hosted.is_none() && names_node(*hosts, &here))
+            {
+                let position = hostlist::expand(hosts.value)
+                    .unwrap_or_default()
+                    .iter()
+                    .position(|host| *host == here);
+                hosted = position.and_then(|position| names.get(position).cloned());
+            }
+            gpu_nodes.extend(names);
+        }
+        let local_node = if gpu_nodes.contains(&here) {
+            Some(here)
+        } else {
+            hosted
+        };
+        Ok(Site {
+            config,
+            slurm,
+            files,
+            slurm_conf,
+            running,
+            gpu_nodes,
+            local_node,
+        })
+    }
+
+    pub fn setting(&self, key: &str) -> Option<Pair<'_>> {
+        setting(&self.files.slurm_conf, key)
+    }
+
+    /// Every line with this key. From 24.05, each hook may have several.
+    pub fn all_settings(&self, key: &str) -> Vec<Pair<'_>> {
+        settings(&self.files.slurm_conf)
+            .filter(|pair| pair.is(key))
+            .collect()
+    }
+
+    /// The running controller's values for a key, if it answered.
+    pub fn running_values(&self, key: &str) -> Option<Vec<&str>> {
+        Some(live::shown_settings(self.running.as_ref().ok()?, key).collect())
+    }
+
+    pub fn is_controller(&self) -> bool {
+        let here = host::system::node_name();
+        let controllers = [
+            self.all_settings("SlurmctldHost"),
+            self.all_settings("ControlMachine"),
+        ]
+        .concat();
+        controllers.iter().any(|host| {
+            host.value
+                .split(['(', '.'])
+                .next()
+                .is_some_and(|name| name == here || name == "localhost")
+        })
+    }
+
+    pub fn controller_check(&self) -> Check {
+        match (&self.running, self.running_values("SLURM_VERSION")) {
+            (Err(why), _) => Check::failed(error(
+                "slurm",
+                why,
+                "Start munged and slurmctld; if slurmctld does not start, see the gres findings and its log.",
+            )),
+            (_, version) => Check::new(
+                "slurm",
+                format!("slurmctld {} answers", version.unwrap_or_default().concat()),
+                [],
+            ),
+        }
+    }
+}

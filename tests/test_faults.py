@@ -300,3 +300,40 @@ def test_a_reboot_under_a_job_is_marked(start_either):
     assert cluster.end_job(job) == "COMPLETED"
     (gpu,) = report(cluster, job)["gpus"]
     assert (gpu["energy_j"], gpu["energy_gap"]) == (None, "reset")
+
+
+def test_a_job_id_that_comes_round_again_is_a_new_run(start_either):
+    cluster = start_either()
+    for user, cap in (("alice", 400), ("alice", 400), ("bob", 500)):
+        for hook in Hook:
+            cluster.call_hook(hook, 900, user=user, env={"SPANK_GPUPOWER_CAP": str(cap)})
+        shown = report(cluster, 900, user=user)
+        assert (shown["user"], [gpu["limit_w"] for gpu in shown["gpus"]]) == (user, [cap])
+    assert cluster.run("gpupower", "job", "900", user="alice", check=False).returncode == 1
+
+
+def test_a_long_outages_outbox_arrives_whole(start_cluster):
+    cluster = start_cluster(nodes=uniform_nodes(1, gpus=1))
+    cluster.server.kill()
+    jobs = range(1000, 1070)  # More than one report holds.
+    for job in jobs:
+        cluster.call_hook(Hook.PROLOG, job)
+    cluster.call_hook(Hook.EPILOG, jobs[-1])
+    (cluster.state / "n1/outbox/0-cut.json").write_text('{"version": 1, "con')
+    cluster.server.start()
+    cluster.agents["n1"].start()
+    wait_until(lambda: not list(cluster.state.glob("n1/outbox/*.json")), "the outbox to empty")
+    assert sorted(run["job_id"] for run in cluster.gpupower("jobs")["jobs"]) == list(jobs)
+    assert groups(cluster) == []
+
+
+def test_an_array_task_keeps_its_name_when_slurm_has_forgotten_it(start_either):
+    cluster = start_either()
+    array = cluster.sbatch("--array=4,5", *ONE)
+    cluster.wait_idle()
+    cluster.slurmctld.stop()
+    for state in (cluster.folder / "spool/slurmctld").glob("job_state*"):
+        state.unlink()
+    cluster.slurmctld.start()
+    assert cluster.run("squeue", "-h", "-t", "all").stdout == ""
+    assert enforced(cluster, f"{array}_4") == [("n1", *HELD)]

@@ -1,9 +1,11 @@
 """Slurm's GPU indices lead to the right simulated GPU, and never to a neighbour's."""
 
+from collections import Counter
+
 import pytest
 
-from rig import Fault, Gpu, Hook, Node, uniform_nodes
-from rig.jobs import groups, report, srun, told
+from rig import Fault, Gpu, Hook, Node, uniform_nodes, wait_until
+from rig.jobs import enforced, groups, report, srun, told, wait_released
 
 MAX_Q = "--gpu-power-profile=max-q"
 # In NVML's order. No GPU's minor number is its index.
@@ -190,3 +192,50 @@ def test_a_share_of_a_gpu_is_declined(start_either, kind, total, part):
     assert cluster.gpus.altered() == {("n1", 0): (400, "")}
     cluster.end_job(whole)
     assert written_minors(cluster) == {0}
+
+
+def test_every_way_of_asking_for_gpus(cluster):
+    for options, counts in {
+        "-N2 --gpus=5": [1, 4],
+        "-N1 -n2 --gpus-per-task=1": [2],
+        "-N1 --exclusive --gres=gpu:b200:1": [4],
+    }.items():
+        ran = srun(cluster, *options.split(), "--gpu-power=400")
+        assert sorted(Counter(node for node, _ in ran.during).values()) == counts, options
+        assert len(report(cluster, ran.job)["gpus"]) == sum(counts)
+
+
+def test_whole_gpus_count_as_whole_on_a_node_with_shards(start_cluster):
+    cluster = start_cluster(
+        nodes=[Node("n1", gres="gpu:4,shard:8")],
+        slurm_conf="GresTypes=gpu,shard",
+        gres_conf="Name=gpu File=/dev/nvidia[0-3] Flags=no_gpu_env\nName=shard Count=8",
+    )
+    name = "--job-name=x\n   Nodes=n1 CPU_IDs=0 Mem=0 GRES=gpu:1(IDX:3)"
+    array = cluster.sbatch("--array=0-2", "--gres=gpu:1", "--gpu-power=400", "--gpu-power-strict")
+    share = cluster.sbatch("--gres=shard:1", "--gpu-power=300", name)
+    cluster.wait_idle()
+    for task in range(3):
+        assert enforced(cluster, f"{array}_{task}") == [("n1", 400, "")]
+    assert report(cluster, share)["gpus"][0]["shared"]
+    assert 300 not in [event.new for event in cluster.gpus.writes()]
+
+
+def test_a_stream_of_short_jobs_each_get_their_own_cap(start_either):
+    cluster = start_either(agents=True, gpupower_toml='agent.interval = "200ms"')
+    jobs = {}
+    for cap in range(300, 324):
+        jobs[cluster.sbatch(f"--gres=gpu:{1 + cap % 3}", f"--gpu-power={cap}")] = cap
+        if cluster.setup.server and cap % 10 == 9:
+            cluster.server.restart()
+    cluster.wait_idle()
+    wait_until(lambda: not list(cluster.state.glob("*/outbox/*")), "the outboxes to empty")
+    runs = cluster.gpupower("jobs")["jobs"]
+    assert sorted(run["job_id"] for run in runs) == sorted(jobs)
+    for run in runs:
+        cap = jobs[run["job_id"]]
+        assert [gpu["limit_w"] for gpu in run["gpus"]] == [cap] * (1 + cap % 3)
+        assert (run["state"], run["notices"], run["energy_j"] > 0) == ("ended", [], True)
+        (line,) = told(cluster.output(run["job_id"]))
+        assert line.endswith(f"at {cap} W")
+    wait_released(cluster)

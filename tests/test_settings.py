@@ -187,3 +187,31 @@ def test_a_reset_or_missing_counter_is_marked(start_either):
     assert (shown["energy_j"], sound["energy_j"] > 0) == (None, True)
     text = cluster.run("gpupower", "job", str(job)).stdout
     assert all(word in text for word in ("counter reset", "missing", "at least"))
+
+
+def test_the_report_has_the_last_limit_that_was_enforced(start_either):
+    cluster = start_either(nodes=uniform_nodes(1, gpus=2))
+    job = cluster.start_job("--gpus=2", MAX_Q)
+    cluster.gpus.set("n1", 0, limit_w=1000, profiles=[])
+    cluster.end_job(job)
+    assert enforced(cluster, job) == [("n1", 1000, ""), ("n1", 850, "MAX_Q")]
+
+
+def test_a_passing_failure_to_list_the_profiles_leaves_no_trace(start_cluster):
+    cluster = start_cluster(nodes=ONE_GPU)
+    cluster.gpus.inject("n1", Fault.error(999).on("GetProfilesInfo"))
+    job = cluster.start_job("--gpus=1", MAX_Q)
+    assert cluster.gpus.altered() == {GPU: (850, "")}
+    cluster.gpus.clear_faults()
+    cluster.end_job(job)
+    assert cluster.gpus.changes(["limit_w", "persistence"]) == []
+    assert srun(cluster, "--gpus=1", MAX_Q).during == {GPU: (850, "MAX_Q")}
+
+
+def test_a_gpu_that_refuses_a_write_does_not_cost_the_others_theirs(start_cluster):
+    cluster = start_cluster(nodes=uniform_nodes(1, gpus=3))
+    cluster.gpus.inject("n1", Fault.no_permission(), gpu=0)
+    cluster.gpus.inject("n1", Fault.error(999).on("Profiles_v1"), gpu=1)
+    ran = srun(cluster, "--gpus=3", MAX_Q)
+    assert ran.during == {("n1", 2): (850, ""), ("n1", 0): (850, "MAX_Q")}
+    assert enforced(cluster, ran.job) == [("n1", 1000, ""), ("n1", 850, ""), ("n1", 850, "MAX_Q")]

@@ -33,6 +33,7 @@ demo: debug $(VENV)
 	@$(RIG) .venv/bin/python tests/demo.py
 
 bench: release $(VENV)
+	cargo build --locked --workspace --release --example fill_history
 	@for name in $(BENCH); do \
 		$(RIG) GPUPOWER_BINARIES=target/release .venv/bin/python -P tests/bench/$$name.py || exit; \
 	done

@@ -10,6 +10,7 @@ use libpower::pool::PoolChange;
 use libpower::run::{RunFilter, RunReport};
 use libpower::sync::{Desired, Mode, Report};
 use libpower::units::Timestamp;
+use libpower::usage::{Grouping, Interval, UsageReport};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -30,6 +31,13 @@ pub trait Call: Serialize + DeserializeOwned + Send + 'static {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ErrorReply {
     pub error: String,
+}
+
+/// A part of a backup.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct BackupPiece {
+    pub base64: String,
+    pub is_last: bool,
 }
 
 macro_rules! calls {
@@ -62,6 +70,12 @@ calls! {
     Anyone "/v1/jobs/show" ShowJob { job: JobName } -> Option<RunReport>;
     /// The newest runs first.
     Anyone "/v1/jobs/list" ListJobs { filter: RunFilter, limit: u32 } -> Vec<RunReport>;
+    /// Users see only their own jobs.
+    Anyone "/v1/report" ShowUsage { by: Grouping, window: Interval } -> UsageReport;
+    /// Starts a copy of the database, and gives its id.
+    Admin "/v1/backup/start" StartBackup {} -> u64;
+    /// Gives nothing while the copy is still being made.
+    Admin "/v1/backup/read" ReadBackup { id: u64, offset: u64 } -> Option<BackupPiece>;
     Anyone "/v1/gpus" ListGpus { nodes: Option<Vec<String>> } -> Vec<GpuView>;
     Anyone "/v1/nodes" ListNodes { nodes: Option<Vec<String>> } -> Vec<NodeView>;
     Anyone "/v1/groups/list" ListGroups { only_active: bool } -> Vec<GroupView>;

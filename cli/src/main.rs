@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod backup;
 mod display;
 mod doctor;
 mod fit;
@@ -13,6 +14,7 @@ mod operation;
 mod outcome;
 mod pools;
 mod profiles;
+mod report;
 mod set;
 mod site;
 mod source;
@@ -70,6 +72,10 @@ enum Command {
     Job(jobs::JobArgs),
     /// List jobs that used GPUs
     Jobs(jobs::JobsArgs),
+    /// Add up GPU-hours and energy by account, user, pool, profile or node
+    Report(report::ReportArgs),
+    /// Copy the running server's database to a new file on this machine
+    Backup(backup::BackupArgs),
     /// List GPUs with their profiles, limits and jobs
     Gpus(values::NodeChoice),
     /// List the profiles, and what each does on this cluster's GPUs
@@ -117,6 +123,8 @@ fn run(Cli { global, command }: Cli) -> Result<Outcome, outcome::Failure> {
     match command {
         Command::Job(args) => jobs::show(&source()?, args),
         Command::Jobs(args) => jobs::search(&source()?, args),
+        Command::Report(args) => report::run(&source()?, args, global.wants_json()),
+        Command::Backup(args) => backup::run(&source()?, args),
         Command::Gpus(nodes) => gpus::run(&source()?, nodes),
         Command::Profiles => profiles::run(&source()?),
         Command::Status => status::run(&source()?),

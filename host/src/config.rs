@@ -35,6 +35,7 @@ pub struct Config {
     pub nvml: NvmlConfig,
     pub hook: HookConfig,
     pub agent: AgentConfig,
+    pub history: HistoryConfig,
     pub policy: Policy,
 }
 
@@ -140,6 +141,13 @@ impl Default for AgentConfig {
     }
 }
 
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct HistoryConfig {
+    /// How long the server keeps what has ended. Absent means for ever.
+    pub retention: Option<Span>,
+}
+
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 struct PolicySection {
@@ -157,6 +165,7 @@ struct File {
     nvml: NvmlConfig,
     hook: HookConfig,
     agent: AgentConfig,
+    history: HistoryConfig,
     policy: PolicySection,
     bundles: BTreeMap<String, BundleSpec>,
     priority: Priorities,
@@ -246,6 +255,7 @@ impl Config {
             nvml: file.nvml,
             hook: file.hook,
             agent: file.agent,
+            history: file.history,
             policy,
         })
     }

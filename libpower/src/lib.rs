@@ -21,4 +21,5 @@ pub mod sync;
 pub mod text;
 pub mod topology;
 pub mod units;
+pub mod usage;
 pub mod wish;

@@ -63,7 +63,17 @@ impl Tally {
     fn total(&self) -> Result<u64, Gap> {
         self.gap.map_or(Ok(self.sum), Err)
     }
+
+    fn readings(&self) -> Option<Readings> {
+        let last = self.last?;
+        let is_unbroken = matches!(self.gap, None | Some(Gap::Pending));
+        Some(Readings(last.checked_sub(self.sum)?, last)).filter(|_| is_unbroken)
+    }
 }
+
+/// A counter's first and last value, with no reset between them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Readings(pub u64, pub u64);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Meter {
@@ -114,6 +124,20 @@ impl Meter {
 
     pub fn throttled(&self) -> Option<Duration> {
         self.throttled.total().ok().map(Duration::from_nanos)
+    }
+
+    pub fn last_read(&self) -> Timestamp {
+        self.until
+    }
+
+    /// In millijoules. The two are the same while the counter has been read once.
+    pub fn energy_readings(&self) -> Option<Readings> {
+        self.energy.readings()
+    }
+
+    /// In nanoseconds.
+    pub fn throttled_readings(&self) -> Option<Readings> {
+        self.throttled.readings()
     }
 }
 

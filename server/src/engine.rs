@@ -9,6 +9,7 @@ use host::system::now;
 use libpower::ledger::{Entry, Ledger, Refusal, Timing};
 use libpower::sync::{Desired, Generation};
 use libpower::units::Timestamp;
+use libpower::usage::IdleMeter;
 use tokio::sync::oneshot;
 
 use crate::log;
@@ -37,6 +38,7 @@ pub enum Fault {
 pub struct State {
     pub ledger: Ledger,
     pub store: Store,
+    pub idle: IdleMeter,
     /// By node: the long polls, each with the generation that it already has.
     watchers: HashMap<String, Vec<(Generation, oneshot::Sender<Desired>)>>,
 }
@@ -66,6 +68,7 @@ impl Engine {
         let state = State {
             ledger: load(&store, config)?,
             store,
+            idle: IdleMeter::new(now()),
             watchers: HashMap::new(),
         };
         let (tasks, queue) = mpsc::channel();

@@ -44,6 +44,9 @@ pub fn router(server: Arc<Server>) -> Router {
         .call(end_job)
         .call(show_job)
         .call(list_jobs)
+        .call(crate::usage::report)
+        .call(crate::backup::start)
+        .call(crate::backup::read)
         .call(|server, _, ListGpus { nodes }| async move {
             Ok(server
                 .engine
@@ -169,7 +172,14 @@ async fn sync(
         )));
     }
     let (node, known) = (report.node.clone(), report.generation);
-    let take = |State { ledger, store, .. }: &mut State, now| {
+    let take = move |State {
+                         ledger,
+                         store,
+                         idle,
+                         ..
+                     }: &mut State,
+                     now| {
+        idle.observe(&report, now);
         Ok(ledger.take_report(report, now, |hold| store.past_of(hold))?)
     };
     let answer = move |state: &mut State, ()| {

@@ -1,11 +1,14 @@
 //! `gpupowerd`: the ledger of groups and history, behind an HTTP API.
 
 mod accounts;
+mod backup;
 mod engine;
 mod handlers;
 mod http;
 mod reconcile;
 mod store;
+mod upkeep;
+mod usage;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -64,6 +67,7 @@ pub struct Server {
     config: Config,
     engine: Engine,
     history: History,
+    backups: backup::Backups,
     munge: Munge,
     admins: Trusted,
     accounts: accounts::Accounts,
@@ -150,6 +154,7 @@ async fn serve(config: Config) -> Result<(), StartError> {
         .map_err(|source| StartError::Listen { address, source })?;
     let server = Arc::new(Server {
         history: History::new(&config.state_dir),
+        backups: backup::Backups::default(),
         munge: Munge::load(config.munge.socket.as_deref())?,
         admins: Trusted::admins(&config),
         accounts: Default::default(),
@@ -157,6 +162,7 @@ async fn serve(config: Config) -> Result<(), StartError> {
         config,
     });
     tokio::spawn(reconcile::run(Arc::clone(&server)));
+    upkeep::start(&server);
     let (mut terminate, mut interrupt) = (
         signal(SignalKind::terminate())?,
         signal(SignalKind::interrupt())?,

@@ -7,14 +7,38 @@ use libpower::job::JobName;
 use libpower::ledger::Event;
 use libpower::run::{Run, RunFilter};
 use libpower::units::Timestamp;
+use libpower::usage::Label;
 use rusqlite::{Connection, OpenFlags, params};
 
-use super::{DATABASE, StoreError, select};
+use super::{DATABASE, StoreError, millis, select};
 
 const MOST_ROWS: u32 = 100_000;
+/// Jobs without GPUs are stored for reports alone.
+const IS_LISTED: &str = "(has_holds OR refused OR ended_ms IS NULL)";
 
 pub struct History {
-    path: PathBuf,
+    pub(super) path: PathBuf,
+}
+
+pub(super) fn labels(database: &Connection) -> Result<Vec<(i64, Label)>, StoreError> {
+    select(
+        database,
+        "SELECT '[' || id || ',' || json || ']' FROM labels",
+        [],
+    )
+}
+
+/// Whether the runs of this label pass the filter, times aside.
+fn passes(label: Label, filter: &RunFilter) -> bool {
+    let mut run = Run::default();
+    (run.job.user, run.job.account) = (label.user, label.account);
+    (run.pool, run.request.profiles) = (label.pool, label.profiles);
+    let timeless = RunFilter {
+        since_ms: None,
+        until_ms: None,
+        ..filter.clone()
+    };
+    timeless.accepts(&run)
 }
 
 fn holds_of(database: &Connection, run: &Run) -> Result<Vec<Hold>, StoreError> {
@@ -32,9 +56,14 @@ impl History {
         }
     }
 
-    /// A connection that sees one moment of the database.
-    fn connect(&self) -> Result<Connection, StoreError> {
-        let database = Connection::open_with_flags(&self.path, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
+    pub(super) fn open(&self) -> Result<Connection, StoreError> {
+        let flags = OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+        Ok(Connection::open_with_flags(&self.path, flags)?)
+    }
+
+    /// A connection that sees one moment of the database: that of its first query.
+    pub(super) fn connect(&self) -> Result<Connection, StoreError> {
+        let database = self.open()?;
         database.execute_batch("BEGIN")?;
         Ok(database)
     }
@@ -44,7 +73,7 @@ impl History {
         let database = self.connect()?;
         let latest = |condition: &str| {
             format!(
-                "SELECT json FROM runs WHERE {condition} ORDER BY started_ms DESC, id DESC LIMIT 1"
+                "SELECT json FROM runs WHERE {condition} AND {IS_LISTED} ORDER BY started_ms DESC, id DESC LIMIT 1"
             )
         };
         let mut runs: Vec<Run> = match job {
@@ -76,21 +105,31 @@ impl History {
         limit: u32,
     ) -> Result<Vec<(Run, Vec<Hold>)>, StoreError> {
         let database = self.connect()?;
-        let mut statement = database.prepare(
-            "SELECT json FROM runs WHERE ?1 IS NULL OR uid = ?1 ORDER BY started_ms DESC, id DESC",
-        )?;
-        let mut found = Vec::new();
-        for json in statement.query_map([owner], |row| row.get::<_, String>(0))? {
-            if found.len() >= limit.min(MOST_ROWS) as usize {
-                break;
-            }
-            let run: Run = serde_json::from_str(&json?)?;
-            if filter.accepts(&run) {
-                let holds = holds_of(&database, &run)?;
-                found.push((run, holds));
+        let mut wanted = Vec::new();
+        for (id, label) in labels(&database)? {
+            if owner.is_none_or(|owner| owner == label.uid) && passes(label, filter) {
+                wanted.push(id);
             }
         }
-        Ok(found)
+        if wanted.is_empty() {
+            return Ok(Vec::new());
+        }
+        let query = format!(
+            "SELECT json FROM runs INDEXED BY runs_by_start
+            WHERE started_ms < ?1 AND (ended_ms >= ?2 OR ended_ms IS NULL) AND {IS_LISTED}
+                AND label IN (SELECT value FROM json_each(?3))
+            ORDER BY started_ms DESC, id DESC LIMIT ?4"
+        );
+        let parameters = params![
+            filter.until_ms.map_or(i64::MAX, millis),
+            filter.since_ms.map_or(0, millis),
+            serde_json::to_string(&wanted)?,
+            limit.min(MOST_ROWS)
+        ];
+        select(&database, &query, parameters)?
+            .into_iter()
+            .map(|run| holds_of(&database, &run).map(|holds| (run, holds)))
+            .collect()
     }
 
     pub fn events(&self, since: Option<Timestamp>, limit: u32) -> Result<Vec<Event>, StoreError> {
@@ -98,7 +137,7 @@ impl History {
         let mut events = select(
             &self.connect()?,
             query,
-            params![since.unwrap_or_default().0 as i64, limit.min(MOST_ROWS)],
+            params![since.map_or(0, millis), limit.min(MOST_ROWS)],
         )?;
         events.reverse();
         Ok(events)

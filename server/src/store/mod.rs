@@ -1,15 +1,22 @@
 //! The SQLite database: the ledger as it stands, and the history of runs and events.
 
+mod backup;
 mod history;
+mod journal;
+mod prune;
 mod schema;
+#[cfg(test)]
+mod tests;
+mod usage;
 
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use libpower::hold::Hold;
-use libpower::ledger::{Changes, Entry, Past, Stored};
+use libpower::ledger::{Changes, Past, Stored};
 use libpower::run::GroupId;
+use libpower::units::Timestamp;
 use rusqlite::{Connection, Params, params};
 use serde::de::DeserializeOwned;
 use serde_json::to_string;
@@ -35,6 +42,11 @@ pub enum StoreError {
         "{DATABASE} has schema version {found}, and this gpupowerd knows up to {known}; run the newer release"
     )]
     TooNew { found: u32, known: u32 },
+}
+
+/// SQLite's integers are signed.
+fn millis(time: Timestamp) -> i64 {
+    i64::try_from(time.0).unwrap_or(i64::MAX)
 }
 
 /// Runs a query whose one column is JSON.
@@ -77,8 +89,11 @@ impl Store {
             .map_err(|_| StoreError::InUse(path.clone()))?;
         // SQLite gives its other files the database's permissions.
         drop(create(&path)?);
+        backup::clear_leftovers(state_dir)?;
         let mut database = Connection::open(&path)?;
-        database.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")?;
+        // The log grows while a backup or a report reads, and the limit shrinks it afterwards.
+        database.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 67108864;")?;
+        database.set_prepared_statement_cache_capacity(64);
         schema::migrate(&mut database)?;
         Ok(Store {
             database,
@@ -103,37 +118,22 @@ impl Store {
     }
 
     fn write(&self, statement: &str, parameters: impl Params) -> Result<(), StoreError> {
+        self.write_counting(statement, parameters).map(drop)
+    }
+
+    /// Gives the number of rows changed.
+    fn write_counting(
+        &self,
+        statement: &str,
+        parameters: impl Params,
+    ) -> Result<usize, StoreError> {
         if self.database.is_autocommit() {
             self.database.execute_batch("BEGIN IMMEDIATE")?;
         }
-        self.database
+        Ok(self
+            .database
             .prepare_cached(statement)?
-            .execute(parameters)?;
-        Ok(())
-    }
-
-    pub fn record(&self, entry: Entry) -> Result<(), StoreError> {
-        match entry {
-            Entry::Run(run) => self.write(
-                "INSERT INTO runs VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT (id) DO UPDATE SET json = excluded.json",
-                params![run.id.0 as i64, run.job.id.0, run.alias.map(String::from), run.job.uid, run.started.0 as i64, to_string(&run)?],
-            ),
-            Entry::Hold(run, mut hold) => {
-                for gpu in &mut hold.gpus {
-                    for period in gpu.timeline.drain(..gpu.timeline.len().saturating_sub(1)) {
-                        let row = params![hold.id.0, gpu.uuid, period.from.0 as i64, to_string(&period)?];
-                        self.write("INSERT OR IGNORE INTO periods VALUES (?1, ?2, ?3, ?4)", row)?;
-                    }
-                }
-                self.write(
-                    "INSERT INTO holds VALUES (?1, ?2, ?3, ?4) ON CONFLICT (id) DO UPDATE SET json = excluded.json",
-                    params![hold.id.0, run.0 as i64, hold.node, to_string(&hold)?],
-                )
-            }
-            Entry::Event(event) => {
-                self.write("INSERT INTO events (at_ms, who, what) VALUES (?1, ?2, ?3)", params![event.at_ms.0 as i64, event.who, event.what])
-            }
-        }
+            .execute(parameters)?)
     }
 
     pub fn past_of(&self, hold: &Hold) -> Result<Past, StoreError> {

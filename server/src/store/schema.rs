@@ -10,26 +10,49 @@ const MIGRATIONS: [&str; 1] = ["
     CREATE TABLE nodes (name TEXT PRIMARY KEY, json TEXT NOT NULL);
     CREATE TABLE groups (id INTEGER PRIMARY KEY, json TEXT NOT NULL);
 
+    CREATE TABLE labels (id INTEGER PRIMARY KEY, json TEXT NOT NULL UNIQUE);
+
+    -- Searches and reports read the indexes alone, which is why these repeat so many columns.
     CREATE TABLE runs (
         id INTEGER PRIMARY KEY,
         job_id INTEGER NOT NULL,
         alias TEXT,
-        uid INTEGER NOT NULL,
+        label INTEGER NOT NULL,
         started_ms INTEGER NOT NULL,
+        ended_ms INTEGER,
+        refused INTEGER NOT NULL,
+        has_holds INTEGER NOT NULL,
         json TEXT NOT NULL
     );
     CREATE INDEX runs_by_job ON runs (job_id);
     CREATE INDEX runs_by_alias ON runs (alias) WHERE alias IS NOT NULL;
-    CREATE INDEX runs_by_start ON runs (started_ms);
+    CREATE INDEX runs_by_start ON runs (started_ms, id, ended_ms, label, refused, has_holds);
+    CREATE INDEX runs_without_gpus ON runs (ended_ms, started_ms, label, refused, has_holds)
+        WHERE ended_ms IS NOT NULL AND refused = 0 AND has_holds = 0;
 
     -- Each GPU's timeline in `json` has only its latest period. The earlier ones are in `periods`.
+    -- The columns from `started_ms` to `shares` are an ended hold's Portion.
     CREATE TABLE holds (
         id TEXT PRIMARY KEY,
         run_id INTEGER NOT NULL,
         node TEXT NOT NULL,
+        label INTEGER,
+        started_ms INTEGER,
+        ended_ms INTEGER,
+        gpus INTEGER,
+        metered INTEGER,
+        joules REAL,
+        partial_joules REAL,
+        timed INTEGER,
+        throttled_s REAL,
+        shares TEXT,
         json TEXT NOT NULL
     );
     CREATE INDEX holds_by_run ON holds (run_id, node);
+    CREATE INDEX holds_by_end
+        ON holds (ended_ms, started_ms, label, run_id, node, gpus, metered, joules, partial_joules, timed, throttled_s)
+        WHERE ended_ms IS NOT NULL;
+    CREATE INDEX holds_with_shares ON holds (ended_ms, started_ms, label, node, shares) WHERE shares IS NOT NULL;
     CREATE TABLE periods (
         hold_id TEXT NOT NULL,
         uuid TEXT NOT NULL,
@@ -39,6 +62,15 @@ const MIGRATIONS: [&str; 1] = ["
     ) WITHOUT ROWID;
 
     CREATE TABLE events (id INTEGER PRIMARY KEY, at_ms INTEGER NOT NULL, who TEXT NOT NULL, what TEXT NOT NULL);
+    CREATE INDEX events_by_time ON events (at_ms);
+
+    CREATE TABLE idle (
+        until_ms INTEGER PRIMARY KEY,
+        from_ms INTEGER NOT NULL,
+        gpus INTEGER NOT NULL,
+        metered_s REAL NOT NULL,
+        joules REAL NOT NULL
+    );
 "];
 
 pub fn migrate(database: &mut Connection) -> Result<(), StoreError> {

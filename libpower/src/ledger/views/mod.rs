@@ -4,6 +4,7 @@ mod gpus;
 mod groups;
 mod pools;
 mod status;
+mod usage;
 
 pub use gpus::{GpuView, NodeView};
 pub use groups::GroupView;

@@ -1,0 +1,25 @@
+//! The part of a report that is not in the history yet.
+
+use crate::ledger::{Group, Ledger};
+use crate::units::Timestamp;
+use crate::usage::Usage;
+
+impl Ledger {
+    /// Adds the running jobs, with their latest telemetry.
+    pub fn add_running_jobs(&self, usage: &mut Usage, now: Timestamp) {
+        for job in self.groups.values().filter_map(Group::job) {
+            let holds = self.open_holds_of(job.run.id);
+            let is_without_gpus =
+                job.nodes.is_empty() && job.ending_since.is_none() && job.last_release.is_none();
+            if is_without_gpus || !holds.is_empty() {
+                usage.add_run(&job.run, holds, now);
+            }
+        }
+    }
+
+    /// How many GPUs the nodes have, without those that are powered down or forgotten.
+    pub fn installed_gpus(&self) -> u32 {
+        let present = self.nodes.iter().filter(|node| !node.absent);
+        present.map(|node| node.gpus.len() as u32).sum()
+    }
+}

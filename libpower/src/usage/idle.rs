@@ -1,0 +1,168 @@
+//! The energy of GPUs that no job holds, from the agents' readings and those at each hold's start and end.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use super::Interval;
+use crate::hold::Hold;
+use crate::meter::Readings;
+use crate::sync::{Report, Stamp};
+use crate::units::Timestamp;
+
+/// Over a longer time between readings, a counter may have been reset and have caught up unseen.
+const LONGEST_GAP: Duration = Duration::from_secs(600);
+/// Far above any GPU.
+const MOST_WATTS: f64 = 10_000.0;
+
+/// The whole cluster's idle GPUs over a short time.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct IdleStretch {
+    pub time: Interval,
+    /// How many GPUs there were, idle or not.
+    pub gpus: u32,
+    /// The GPU-seconds that `joules` covers.
+    pub metered_s: f64,
+    pub joules: f64,
+}
+
+/// The point on a GPU's counter up to which everything is accounted for.
+#[derive(Clone, Copy, Debug)]
+struct Mark {
+    at: Timestamp,
+    energy_mj: u64,
+    /// Whether the GPU has been idle since, as far as is known.
+    is_idle: bool,
+}
+
+impl Mark {
+    fn move_to(&mut self, next: Mark, stretch: &mut IdleStretch) {
+        let length = next.at.since(self.at);
+        if let Some(millijoules) = next.energy_mj.checked_sub(self.energy_mj)
+            && self.is_idle
+            && length <= LONGEST_GAP
+        {
+            stretch.joules += millijoules as f64 / 1e3;
+            stretch.metered_s += length.as_secs_f64();
+        }
+        *self = next;
+    }
+
+    /// Steps over a hold. Holds are reported many times, and the counter tells which are behind the mark.
+    fn pass(&mut self, hold: &Hold, uuid: &str, now: Timestamp, stretch: &mut IdleStretch) {
+        let readings = match hold.gpu(uuid) {
+            Some(gpu) => gpu.meter.energy_readings(),
+            // The node could not tell which GPUs the job has.
+            None if hold.gpus.is_empty() => None,
+            None => return,
+        };
+        // A hold that is reported late may have its readings from before a reset.
+        let reach_mj = MOST_WATTS * 1e3 * (now.since(self.at).as_secs_f64() + 1.0);
+        let is_in_reach =
+            |hold: &Readings| hold.1.saturating_sub(self.energy_mj) as f64 <= reach_mj;
+        let Some(Readings(first, last)) = readings.filter(is_in_reach) else {
+            self.is_idle = false;
+            return;
+        };
+        // A hold's times are by its node's clock.
+        let earliest = self.at;
+        let mark = |at: Timestamp, energy_mj, is_idle| Mark {
+            at: at.min(now).max(earliest),
+            energy_mj,
+            is_idle,
+        };
+        if first >= self.energy_mj {
+            self.move_to(mark(hold.started, first, false), stretch);
+        }
+        match hold.ending {
+            Some(ending) if last >= self.energy_mj => *self = mark(ending.at, last, true),
+            Some(_) => {}
+            None => self.is_idle = false,
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+struct NodeMarks {
+    stamp: Stamp,
+    by_uuid: HashMap<String, Mark>,
+}
+
+/// Adds up all nodes' idle energy in memory, so that a report costs no write.
+#[derive(Debug)]
+pub struct IdleMeter {
+    nodes: HashMap<String, NodeMarks>,
+    stretch: IdleStretch,
+}
+
+impl IdleMeter {
+    pub fn new(now: Timestamp) -> IdleMeter {
+        let mut meter = IdleMeter {
+            nodes: HashMap::new(),
+            stretch: IdleStretch::default(),
+        };
+        meter.take(0, now);
+        meter
+    }
+
+    /// Takes every report, from hooks too: a job can come and go between two of the agent's.
+    pub fn observe(&mut self, report: &Report, now: Timestamp) {
+        if report.from_agent && !self.nodes.contains_key(&report.node) {
+            self.nodes.insert(report.node.clone(), NodeMarks::default());
+        }
+        let node = self.nodes.get_mut(&report.node);
+        let Some(node) = node.filter(|node| !report.stamp.is_before(&node.stamp)) else {
+            return;
+        };
+        if node.stamp.boot_id != report.stamp.boot_id {
+            node.by_uuid.clear();
+        }
+        node.stamp.clone_from(&report.stamp);
+
+        let mut holds: Vec<&Hold> = report.holds.iter().collect();
+        holds.sort_by_key(|hold| hold.started);
+        let is_idle = |uuid: &str| {
+            let may_hold = |hold: &Hold| hold.gpus.is_empty() || hold.gpu(uuid).is_some();
+            !holds.iter().any(|hold| hold.is_open() && may_hold(hold))
+        };
+        for (uuid, mark) in &mut node.by_uuid {
+            for hold in &holds {
+                mark.pass(hold, uuid, now, &mut self.stretch);
+            }
+            mark.is_idle &= is_idle(uuid);
+        }
+        for gpu in report.gpus.iter().filter(|_| report.from_agent) {
+            let Some(energy_mj) = gpu.energy_mj else {
+                continue;
+            };
+            let next = Mark {
+                at: now,
+                energy_mj,
+                is_idle: is_idle(&gpu.uuid),
+            };
+            match node.by_uuid.get_mut(&gpu.uuid) {
+                Some(mark) => mark.move_to(next, &mut self.stretch),
+                None => drop(node.by_uuid.insert(gpu.uuid.clone(), next)),
+            }
+        }
+    }
+
+    /// What has gathered since the last `take`, in a cluster of `gpus`.
+    pub fn so_far(&self, gpus: u32, now: Timestamp) -> IdleStretch {
+        let from = self.stretch.time.from;
+        IdleStretch {
+            time: Interval {
+                from,
+                until: now.max(from),
+            },
+            gpus,
+            ..self.stretch
+        }
+    }
+
+    pub fn take(&mut self, gpus: u32, now: Timestamp) -> IdleStretch {
+        let taken = self.so_far(gpus, now);
+        self.stretch = IdleStretch::default();
+        self.stretch.time.from = now;
+        taken
+    }
+}

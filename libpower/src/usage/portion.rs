@@ -1,0 +1,132 @@
+//! A hold, cut down to what reports need.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::Interval;
+use super::report::Sums;
+use crate::hold::Hold;
+use crate::meter::Readings;
+use crate::units::{GpuIndex, Timestamp};
+
+/// A running job counts up to its last reading. Once that is older than this, the time since counts as unmeasured.
+const FRESH: Duration = Duration::from_secs(60);
+
+/// The GPUs that a job had to itself on one node.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct WholeGpus {
+    /// Absent where the node could not tell which GPUs the job had.
+    pub count: Option<u32>,
+    /// How many of them `joules` covers.
+    pub metered: u32,
+    pub joules: f64,
+    /// What the others counted before their measurement broke.
+    pub partial_joules: f64,
+    /// How many of them `throttled_s` covers.
+    pub timed: u32,
+    pub throttled_s: f64,
+}
+
+impl WholeGpus {
+    pub const NONE: WholeGpus = WholeGpus {
+        count: Some(0),
+        metered: 0,
+        joules: 0.0,
+        partial_joules: 0.0,
+        timed: 0,
+        throttled_s: 0.0,
+    };
+
+    pub(super) fn sums(&self, time: Interval) -> Sums {
+        let seconds = time.seconds();
+        Sums {
+            gpu_s: f64::from(self.count.unwrap_or(0)) * seconds,
+            metered_s: f64::from(self.metered) * seconds,
+            joules: self.joules,
+            partial_joules: self.partial_joules,
+            lacks_energy: self.count != Some(self.metered),
+            timed_s: f64::from(self.timed) * seconds,
+            throttled_s: self.throttled_s,
+            lacks_throttled: self.count != Some(self.timed),
+        }
+    }
+}
+
+/// A GPU that other jobs may have used too, with its energy and throttled counters where they were measured.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Share(pub GpuIndex, pub Option<Readings>, pub Option<Readings>);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Portion {
+    pub time: Interval,
+    pub whole: WholeGpus,
+    pub shares: Vec<Share>,
+}
+
+impl Portion {
+    /// `None` while the hold is open.
+    pub fn of_ended(hold: &Hold) -> Option<Portion> {
+        Some(Portion::measured(hold, hold.ending?.at))
+    }
+
+    pub(super) fn all_of(hold: &Hold, now: Timestamp) -> Vec<Portion> {
+        if let Some(ended) = Portion::of_ended(hold) {
+            return vec![ended];
+        }
+        let readings = hold.gpus.iter().map(|gpu| gpu.meter);
+        let last_read = readings
+            .filter(|meter| meter.joules().is_ok() || meter.throttled().is_some())
+            .map(|meter| meter.last_read())
+            .max();
+        let Some(last_read) = last_read else {
+            return vec![Portion::measured(hold, now)];
+        };
+        let mut rest = Portion {
+            time: Interval {
+                from: last_read,
+                until: now,
+            },
+            whole: WholeGpus::NONE,
+            shares: Vec::new(),
+        };
+        let measured = Portion::measured(hold, last_read);
+        if now.since(last_read) > FRESH {
+            rest.whole.count = measured.whole.count;
+            let unmeasured = |share: &Share| Share(share.0, None, None);
+            rest.shares = measured.shares.iter().map(unmeasured).collect();
+        }
+        vec![measured, rest]
+    }
+
+    fn measured(hold: &Hold, until: Timestamp) -> Portion {
+        let (mut whole, mut shares) = (WholeGpus::NONE, Vec::new());
+        for gpu in &hold.gpus {
+            let (joules, throttled) = (gpu.meter.joules().ok(), gpu.meter.throttled());
+            if gpu.shared {
+                shares.push(Share(
+                    gpu.index,
+                    joules.and(gpu.meter.energy_readings()),
+                    throttled.and(gpu.meter.throttled_readings()),
+                ));
+                continue;
+            }
+            whole.metered += u32::from(joules.is_some());
+            match joules {
+                Some(joules) => whole.joules += joules,
+                None => whole.partial_joules += gpu.meter.counted_joules(),
+            }
+            whole.timed += u32::from(throttled.is_some());
+            whole.throttled_s += throttled.unwrap_or_default().as_secs_f64();
+        }
+        whole.count = (!hold.gpus.is_empty()).then(|| (hold.gpus.len() - shares.len()) as u32);
+        Portion {
+            time: Interval {
+                from: hold.started,
+                until: until.max(hold.started),
+            },
+            whole,
+            shares,
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! Hands a copy of the database to `gpupower backup`, in pieces that are signed like any reply.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use api::calls::{BackupPiece, ReadBackup, StartBackup};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use host::system::{now, user_name};
+use libpower::ledger::Refusal;
+use tokio::sync::watch;
+
+use crate::engine::Fault;
+use crate::http::{Caller, blocking};
+use crate::{Server, log};
+
+const PIECE_BYTES: u64 = 1 << 20;
+/// Well within a client's time limit.
+const LONGEST_WAIT: Duration = Duration::from_secs(5);
+/// A copy that nobody has asked for in this time is dropped.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+struct Backup {
+    /// Absent while the copy is being made.
+    copy: watch::Receiver<Option<Result<Arc<File>, String>>>,
+    asked_for: Instant,
+}
+
+#[derive(Default)]
+pub struct Backups(Mutex<HashMap<u64, Backup>>);
+
+impl Backups {
+    fn lock(&self) -> MutexGuard<'_, HashMap<u64, Backup>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn drop_abandoned(&self) {
+        self.lock()
+            .retain(|_, backup| backup.asked_for.elapsed() < PATIENCE);
+    }
+}
+
+pub async fn start(server: Arc<Server>, caller: Caller, _: StartBackup) -> Result<u64, Fault> {
+    let (done, copy) = watch::channel(None);
+    let id = {
+        let mut backups = server.backups.lock();
+        // Ids follow the clock, so that no caller goes on with another's copy after a restart.
+        let id = backups.keys().fold(now().0, |id, taken| id.max(taken + 1));
+        let asked_for = Instant::now();
+        backups.insert(id, Backup { copy, asked_for });
+        id
+    };
+    // Not on the blocking pool, which every job's hooks need.
+    std::thread::spawn(move || {
+        log(format_args!("{}: takes a backup", user_name(caller.uid)));
+        let copy = server.history.copy().map(Arc::new);
+        done.send_replace(Some(copy.map_err(|error| error.to_string())));
+    });
+    Ok(id)
+}
+
+pub async fn read(
+    server: Arc<Server>,
+    _: Caller,
+    ReadBackup { id, offset }: ReadBackup,
+) -> Result<Option<BackupPiece>, Fault> {
+    let gone = || Refusal("gpupowerd no longer has this backup; start it again".to_owned());
+    let mut copy = {
+        let mut backups = server.backups.lock();
+        let backup = backups.get_mut(&id).ok_or_else(gone)?;
+        backup.asked_for = Instant::now();
+        backup.copy.clone()
+    };
+    let made = async { copy.wait_for(Option::is_some).await.ok()?.clone() };
+    let Ok(made) = tokio::time::timeout(LONGEST_WAIT, made).await else {
+        return Ok(None);
+    };
+    let file = made.ok_or_else(gone)?.map_err(|why| {
+        Refusal(format!(
+            "gpupowerd cannot copy its database: {why}; its state_dir needs room for the copy"
+        ))
+    })?;
+    let piece = blocking(move || piece_of(&file, offset))
+        .await
+        .map_err(|error| Refusal(format!("gpupowerd cannot read its copy: {error}")))?;
+    if piece.is_last {
+        let backup = server.backups.lock().remove(&id);
+        // Freeing a large file takes a while.
+        blocking(move || drop((backup, copy))).await;
+    }
+    Ok(Some(piece))
+}
+
+fn piece_of(file: &File, offset: u64) -> std::io::Result<BackupPiece> {
+    let left = file.metadata()?.len().saturating_sub(offset);
+    let mut bytes = vec![0; left.min(PIECE_BYTES) as usize];
+    file.read_exact_at(&mut bytes, offset)?;
+    Ok(BackupPiece {
+        base64: BASE64_STANDARD.encode(bytes),
+        is_last: left <= PIECE_BYTES,
+    })
+}

@@ -1,0 +1,119 @@
+//! Writes the history. Runs and holds are written inside every job's Prolog and Epilog.
+
+use libpower::hold::Hold;
+use libpower::ledger::Entry;
+use libpower::run::{GroupId, Run};
+use libpower::usage::{IdleStretch, Label, Portion};
+use rusqlite::{OptionalExtension, params};
+use serde_json::to_string;
+
+use super::{Store, StoreError, millis};
+
+impl Store {
+    /// A run and its holds may come in either order, and any number of times.
+    pub fn record(&self, entry: Entry) -> Result<(), StoreError> {
+        match entry {
+            Entry::Run(run) => self.record_run(&run),
+            Entry::Hold(run, hold) => self.record_hold(run, hold),
+            Entry::Event(event) => self.write(
+                "INSERT INTO events (at_ms, who, what) VALUES (?1, ?2, ?3)",
+                params![millis(event.at_ms), event.who, event.what],
+            ),
+        }
+    }
+
+    fn label_id(&self, label: &Label) -> Result<i64, StoreError> {
+        let json = to_string(label)?;
+        let known = self
+            .database
+            .prepare_cached("SELECT id FROM labels WHERE json = ?1")?
+            .query_row([&json], |row| row.get(0))
+            .optional()?;
+        if let Some(id) = known {
+            return Ok(id);
+        }
+        self.write("INSERT INTO labels (json) VALUES (?1)", [json])?;
+        Ok(self.database.last_insert_rowid())
+    }
+
+    fn record_run(&self, run: &Run) -> Result<(), StoreError> {
+        let (id, label) = (run.id.0 as i64, self.label_id(&Label::of(run))?);
+        self.write(
+            "INSERT INTO runs VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, EXISTS (SELECT 1 FROM holds WHERE run_id = ?1), ?8)
+            ON CONFLICT (id) DO UPDATE SET label = ?4, ended_ms = ?6, refused = ?7, json = ?8",
+            params![
+                id,
+                run.job.id.0,
+                run.alias.map(String::from),
+                label,
+                millis(run.started),
+                run.ended.map(|ended| millis(ended.max(run.started))),
+                run.refusal.is_some(),
+                to_string(run)?
+            ],
+        )?;
+        self.write(
+            "UPDATE holds SET label = ?2 WHERE run_id = ?1 AND label IS NOT ?2",
+            [id, label],
+        )
+    }
+
+    fn record_hold(&self, run: GroupId, mut hold: Hold) -> Result<(), StoreError> {
+        for gpu in &mut hold.gpus {
+            for period in gpu.timeline.drain(..gpu.timeline.len().saturating_sub(1)) {
+                self.write(
+                    "INSERT OR IGNORE INTO periods VALUES (?1, ?2, ?3, ?4)",
+                    params![
+                        hold.id.0,
+                        gpu.uuid,
+                        millis(period.from),
+                        to_string(&period)?
+                    ],
+                )?;
+            }
+        }
+        let portion = Portion::of_ended(&hold);
+        let time = portion.as_ref().map(|portion| portion.time);
+        let whole = portion.as_ref().map(|portion| portion.whole);
+        let shares = portion.filter(|portion| !portion.shares.is_empty());
+        self.write(
+            "INSERT INTO holds VALUES (?1, ?2, ?3, (SELECT label FROM runs WHERE id = ?2), ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13)
+            ON CONFLICT (id) DO UPDATE SET started_ms = ?4, ended_ms = ?5, gpus = ?6, metered = ?7, joules = ?8,
+                partial_joules = ?9, timed = ?10, throttled_s = ?11, shares = ?12, json = ?13",
+            params![
+                hold.id.0,
+                run.0 as i64,
+                hold.node,
+                time.map(|time| millis(time.from)),
+                time.map(|time| millis(time.until)),
+                whole.and_then(|whole| whole.count),
+                whole.map(|whole| whole.metered),
+                whole.map(|whole| whole.joules),
+                whole.map(|whole| whole.partial_joules),
+                whole.map(|whole| whole.timed),
+                whole.map(|whole| whole.throttled_s),
+                shares.map(|portion| to_string(&portion.shares)).transpose()?,
+                to_string(&hold)?
+            ],
+        )?;
+        self.write(
+            "UPDATE runs SET has_holds = 1 WHERE id = ?1 AND has_holds = 0",
+            [run.0 as i64],
+        )
+    }
+
+    /// The time since the last stretch, in which the server was down, is stored too, as unmeasured.
+    pub fn record_idle(&self, stretch: &IdleStretch) -> Result<(), StoreError> {
+        let (from, until) = (millis(stretch.time.from), millis(stretch.time.until));
+        self.write(
+            "INSERT INTO idle SELECT ?1, last, ?2, 0, 0 FROM (SELECT max(until_ms) AS last FROM idle) WHERE last < ?1",
+            params![from, stretch.gpus],
+        )?;
+        // Two stretches end together only if the clock was set back.
+        self.write(
+            "INSERT INTO idle VALUES (?1, ?2, ?3, ?4, ?5)
+            ON CONFLICT (until_ms) DO UPDATE SET metered_s = metered_s + ?4, joules = joules + ?5",
+            params![until, from, stretch.gpus, stretch.metered_s, stretch.joules],
+        )
+    }
+}

@@ -1,0 +1,289 @@
+use libpower::hold::{EndedBy, Ending, GpuUse, HoldId};
+use libpower::job::JobName;
+use libpower::ledger::{Entry, Event};
+use libpower::meter::{Counters, Meter};
+use libpower::run::{Run, RunFilter};
+use libpower::units::JobId;
+use libpower::usage::{Grouping, IdleStretch, Interval, Row, Usage, UsageReport};
+
+use super::*;
+
+struct Site {
+    folder: tempfile::TempDir,
+    store: Store,
+    history: History,
+}
+
+impl Site {
+    fn new() -> Site {
+        let folder = tempfile::tempdir().unwrap();
+        Site {
+            store: Store::open(folder.path()).unwrap(),
+            history: History::new(folder.path()),
+            folder,
+        }
+    }
+
+    fn record(&mut self, entries: impl IntoIterator<Item = Entry>) {
+        for entry in entries {
+            self.store.record(entry).unwrap();
+        }
+        self.store.commit(&Changes::default()).unwrap();
+    }
+
+    fn report(&self, by: Grouping, from: u64, until: u64) -> UsageReport {
+        let mut usage = Usage::new(by, seconds(from, until), None);
+        self.history.snapshot().unwrap().add_to(&mut usage).unwrap();
+        usage.finish()
+    }
+
+    fn listed(&self, filter: &RunFilter, owner: Option<u32>) -> Vec<u64> {
+        let runs = self.history.runs(filter, owner, 100).unwrap();
+        runs.iter().map(|(run, _)| run.id.0).collect()
+    }
+
+    fn rows(&self, table: &str) -> u32 {
+        let query = format!("SELECT count(*) FROM {table}");
+        self.store
+            .database
+            .query_row(&query, [], |row| row.get(0))
+            .unwrap()
+    }
+}
+
+fn at(second: u64) -> Timestamp {
+    Timestamp(second * 1000)
+}
+
+fn seconds(from: u64, until: u64) -> Interval {
+    Interval {
+        from: at(from),
+        until: at(until),
+    }
+}
+
+/// Odd ids are alice's and even ones bob's.
+fn run(id: u32, from: u64, until: Option<u64>) -> Run {
+    let mut run = Run {
+        id: GroupId(id.into()),
+        pool: Some("main".into()),
+        started: at(from),
+        ended: until.map(at),
+        ..Run::default()
+    };
+    (run.job.id, run.job.uid) = (JobId(id), id % 2);
+    run.job.user = ["bob", "alice"][id as usize % 2].into();
+    run
+}
+
+/// The run, and its hold of a GPU whose counter reads the square of the second in joules.
+fn with_hold(run: Run, shared: bool, periods: u64) -> [Entry; 2] {
+    let counters = |time: Timestamp| Counters {
+        energy_mj: Some(time.0 * time.0 / 1000),
+        throttled_ns: None,
+    };
+    let mut meter = Meter::start(counters(run.started), run.started);
+    run.ended
+        .inspect(|ended| meter.advance(counters(*ended), *ended));
+    let period = |from| {
+        let json = serde_json::json!({"from": from, "profiles": [], "cause": {"kind": "target"}});
+        serde_json::from_value(json).unwrap()
+    };
+    let hold = Hold {
+        id: HoldId(format!("hold-{}", run.id.0)),
+        node: "n1".into(),
+        started: run.started,
+        ending: run.ended.map(|at| Ending {
+            at,
+            by: EndedBy::Epilog,
+        }),
+        gpus: vec![GpuUse {
+            shared,
+            meter,
+            timeline: (0..periods).map(period).collect(),
+            ..GpuUse::default()
+        }],
+        ..Hold::default()
+    };
+    [Entry::Hold(run.id, hold), Entry::Run(run)]
+}
+
+/// Jobs, GPU-seconds and joules.
+fn figures(row: &Row) -> (u64, f64, Option<f64>) {
+    let joules = row.energy_kwh.map(|kwh| (kwh * 3.6e6).round());
+    (row.jobs, (row.gpu_hours * 3600.0).round(), joules)
+}
+
+#[test]
+fn a_run_counts_once_in_whatever_order_and_however_often_it_is_stored() {
+    let mut site = Site::new();
+    site.record(with_hold(run(1, 10, None), false, 1));
+    assert_eq!(site.report(Grouping::Pool, 0, 100).rows, []);
+    site.record(with_hold(run(1, 10, Some(20)), false, 1));
+    site.record(with_hold(run(1, 10, Some(20)), false, 1));
+    site.record(with_hold(run(2, 20, Some(30)), false, 1).into_iter().rev());
+    let rows = site.report(Grouping::Pool, 0, 100).rows;
+    assert_eq!((rows.len(), figures(&rows[0])), (1, (2, 20.0, Some(800.0))));
+
+    let moved = Run {
+        pool: Some("other".into()),
+        ..run(2, 20, Some(30))
+    };
+    site.record([Entry::Run(moved)]);
+    let rows = site.report(Grouping::Pool, 0, 100).rows;
+    assert_eq!(rows[1].name.as_deref(), Some("other"));
+    assert_eq!(figures(&rows[1]), (1, 10.0, Some(500.0)));
+}
+
+#[test]
+fn jobs_without_gpus_are_only_counted_and_refused_ones_only_listed() {
+    let mut site = Site::new();
+    let refused = Run {
+        refusal: Some("no room".into()),
+        ..run(2, 10, Some(10))
+    };
+    site.record([run(1, 10, Some(20)), run(2, 10, None), refused].map(Entry::Run));
+    let UsageReport { rows, total, .. } = site.report(Grouping::User, 0, 100);
+    assert_eq!((rows.len(), rows[0].name.as_deref()), (1, Some("alice")));
+    assert_eq!(
+        (figures(&total), total.mean_power_w),
+        ((1, 0.0, Some(0.0)), None)
+    );
+    assert_eq!(site.listed(&RunFilter::default(), None), [2]);
+    assert!(
+        site.history
+            .latest_run(JobName::Plain(JobId(1)))
+            .unwrap()
+            .is_none()
+    );
+
+    // A Prolog that comes after the job's end shows that it had GPUs after all.
+    let [late, _] = with_hold(run(1, 10, Some(20)), false, 1);
+    site.record([late]);
+    assert_eq!(
+        figures(&site.report(Grouping::Node, 0, 100).total),
+        (1, 10.0, Some(300.0))
+    );
+    assert_eq!(site.report(Grouping::Node, 0, 100).rows.len(), 1);
+    assert_eq!(site.listed(&RunFilter::default(), None), [2, 1]);
+}
+
+#[test]
+fn shares_outside_the_window_help_to_split_those_across_its_edge() {
+    let mut site = Site::new();
+    site.record(with_hold(run(1, 0, Some(40)), true, 1));
+    site.record(with_hold(run(2, 10, Some(19)), true, 1));
+    site.record(with_hold(run(4, 21, Some(30)), true, 1));
+    let halves = [(0, 20), (20, 40)]
+        .map(|(from, until)| figures(&site.report(Grouping::User, from, until).total));
+    assert_eq!(halves, [(2, 20.0, Some(401.0)), (2, 20.0, Some(1199.0))]);
+}
+
+#[test]
+fn a_search_in_sql_finds_what_the_filter_accepts() {
+    let mut site = Site::new();
+    let mut runs = [run(3, 30, None), run(2, 20, Some(30)), run(1, 10, Some(20))];
+    runs[1].job.account = Some("Physics".into());
+    runs[2].request.profiles = "max-q,llm-training".parse().unwrap();
+    site.record(runs.iter().flat_map(|run| with_hold(run.clone(), false, 1)));
+    for (filter, expected) in [
+        (r#"{"user": "alice"}"#, &[3, 1][..]),
+        (r#"{"user": "carol"}"#, &[]),
+        (r#"{"account": "physics"}"#, &[2]),
+        (r#"{"profiles": [1]}"#, &[1]),
+        (r#"{"since_ms": 30000}"#, &[3, 2]),
+        (r#"{"until_ms": 20000}"#, &[1]),
+        (r#"{"until_ms": 18446744073709551615}"#, &[3, 2, 1]),
+    ] {
+        let filter: RunFilter = serde_json::from_str(filter).unwrap();
+        let accepted = runs.iter().filter(|run| filter.accepts(run));
+        assert_eq!(Vec::from_iter(accepted.map(|run| run.id.0)), expected);
+        assert_eq!(site.listed(&filter, None), expected);
+    }
+    assert_eq!(site.listed(&RunFilter::default(), Some(0)), [2]);
+}
+
+fn idle(from: u64, until: u64) -> IdleStretch {
+    IdleStretch {
+        time: seconds(from, until),
+        gpus: 2,
+        metered_s: 2.0 * (until - from) as f64,
+        joules: 1000.0,
+    }
+}
+
+#[test]
+fn the_idle_time_of_an_outage_is_unmeasured() {
+    let mut site = Site::new();
+    for stretch in [idle(0, 10), idle(10, 20), idle(50, 60)] {
+        site.store.record_idle(&stretch).unwrap();
+    }
+    site.record([]);
+    let idle = |from, until| figures(&site.report(Grouping::User, from, until).idle.unwrap());
+    assert_eq!(idle(5, 55), (0, 100.0, Some(2000.0)));
+    assert_eq!(idle(25, 45), (0, 40.0, None));
+}
+
+#[test]
+fn pruning_takes_small_steps_and_spares_what_is_running_or_recent() {
+    let mut site = Site::new();
+    site.record(with_hold(run(1, 10, Some(20)), false, 25));
+    site.record(with_hold(run(2, 10, None), false, 3));
+    site.record(with_hold(run(3, 10, Some(200)), false, 3));
+    // One whose hold is still open, one that still has a group, and one without GPUs.
+    site.record(with_hold(run(4, 10, None), false, 1));
+    site.record([4, 5, 6].map(|id| Entry::Run(run(id, 10, Some(20)))));
+    site.store
+        .write("INSERT INTO groups VALUES (5, '')", [])
+        .unwrap();
+    for second in [50, 150] {
+        site.store.record_idle(&idle(50 - 10, second)).unwrap();
+        site.record([Entry::Event(Event {
+            at_ms: at(second),
+            who: "root".into(),
+            what: "something".into(),
+        })]);
+    }
+    let counts = || ["runs", "holds", "periods", "events", "idle"].map(|table| site.rows(table));
+    assert_eq!(counts(), [6, 4, 28, 2, 2]);
+    let mut has_more = true;
+    while has_more {
+        let before: u32 = counts().iter().sum();
+        has_more = site.store.prune(at(100), 4).unwrap();
+        let deleted = before - counts().iter().sum::<u32>();
+        assert!(
+            if has_more { deleted == 4 } else { deleted < 4 },
+            "{deleted}"
+        );
+    }
+    assert_eq!(counts(), [4, 3, 4, 1, 1]);
+}
+
+#[test]
+fn a_copy_has_what_was_committed_and_restores_beside_a_stale_log() {
+    let mut site = Site::new();
+    site.record(with_hold(run(1, 10, Some(20)), false, 1));
+    site.store.record(Entry::Run(run(2, 30, None))).unwrap();
+    let mut copy = site.history.copy().unwrap();
+    site.record((3..50).flat_map(|id| with_hold(run(id, 30, Some(40)), false, 9)));
+    assert!(!site.folder.path().join("gpupowerd.db-copy").exists());
+
+    // The state that `kill -9` leaves, with the backup put in place.
+    let restored = tempfile::tempdir().unwrap();
+    std::fs::copy(
+        &site.store.write_ahead_log,
+        restored.path().join("gpupowerd.db-wal"),
+    )
+    .unwrap();
+    std::io::copy(
+        &mut copy,
+        &mut File::create(restored.path().join(DATABASE)).unwrap(),
+    )
+    .unwrap();
+    let site = Site {
+        store: Store::open(restored.path()).unwrap(),
+        history: History::new(restored.path()),
+        folder: restored,
+    };
+    assert_eq!(site.listed(&RunFilter::default(), None), [1]);
+}

@@ -1,0 +1,117 @@
+//! Feeds a report from the history.
+
+use std::collections::HashMap;
+
+use libpower::run::GroupId;
+use libpower::units::Timestamp;
+use libpower::usage::{IdleStretch, Interval, Payer, Share, Usage, WholeGpus};
+use rusqlite::{Connection, Row};
+
+use super::history::labels;
+use super::{History, StoreError, millis};
+
+/// The history at one moment.
+pub struct Snapshot {
+    database: Connection,
+}
+
+impl History {
+    pub fn snapshot(&self) -> Result<Snapshot, StoreError> {
+        let database = self.connect()?;
+        database.query_row("SELECT count(*) FROM ledger", [], |_| Ok(()))?;
+        Ok(Snapshot { database })
+    }
+}
+
+/// A row's first two columns.
+fn interval(row: &Row) -> rusqlite::Result<Interval> {
+    let time = |column| row.get(column).map(|ms: i64| Timestamp(ms as u64));
+    Ok(Interval {
+        from: time(0)?,
+        until: time(1)?,
+    })
+}
+
+fn text<'a>(row: &'a Row, column: usize) -> rusqlite::Result<&'a str> {
+    Ok(row.get_ref(column)?.as_str()?)
+}
+
+impl Snapshot {
+    fn scan(
+        &self,
+        query: &str,
+        time: Interval,
+        mut take: impl FnMut(&Row) -> Result<(), StoreError>,
+    ) -> Result<(), StoreError> {
+        let mut statement = self.database.prepare(query)?;
+        let mut rows = statement.query([millis(time.from), millis(time.until)])?;
+        while let Some(row) = rows.next()? {
+            take(row)?;
+        }
+        Ok(())
+    }
+
+    /// Adds all that has ended.
+    pub fn add_to(&self, usage: &mut Usage) -> Result<(), StoreError> {
+        let payers: HashMap<i64, Payer> = labels(&self.database)?
+            .iter()
+            .map(|(id, label)| (*id, usage.payer(label)))
+            .collect();
+        let payer = |row: &Row| {
+            let label: Option<i64> = row.get(2)?;
+            let payer = label.and_then(|label| payers.get(&label).copied());
+            Ok::<_, StoreError>(payer.unwrap_or(Payer::Hidden))
+        };
+        let run = |row: &Row| row.get(3).map(|id: i64| GroupId(id as u64));
+        let window = usage.window();
+
+        let query = "SELECT started_ms, ended_ms, label, run_id, node, gpus, metered, joules, partial_joules, timed, throttled_s
+            FROM holds INDEXED BY holds_by_end WHERE ended_ms >= ?1 AND started_ms < ?2";
+        self.scan(query, window, |row| {
+            let gpus = WholeGpus {
+                count: row.get(5)?,
+                metered: row.get(6)?,
+                joules: row.get(7)?,
+                partial_joules: row.get(8)?,
+                timed: row.get(9)?,
+                throttled_s: row.get(10)?,
+            };
+            usage.add_whole(payer(row)?, run(row)?, text(row, 4)?, interval(row)?, &gpus);
+            Ok(())
+        })?;
+
+        let query = "SELECT started_ms, ended_ms, label, id FROM runs INDEXED BY runs_without_gpus
+            WHERE ended_ms >= ?1 AND started_ms < ?2 AND refused = 0 AND has_holds = 0";
+        self.scan(query, window, |row| {
+            usage.add_run_without_gpus(payer(row)?, run(row)?, interval(row)?);
+            Ok(())
+        })?;
+
+        // Shares outside the window say how much of those across its edges lies inside.
+        let shares = "FROM holds INDEXED BY holds_with_shares WHERE shares IS NOT NULL AND ended_ms >= ?1 AND started_ms < ?2";
+        let mut extent = usage.shared_extent();
+        let query =
+            format!("SELECT coalesce(min(started_ms), ?1), coalesce(max(ended_ms), ?2) {shares}");
+        self.scan(&query, window, |row| {
+            extent = extent.joined(interval(row)?);
+            Ok(())
+        })?;
+        let query = format!("SELECT started_ms, ended_ms, label, node, shares {shares}");
+        self.scan(&query, extent, |row| {
+            let shares: Vec<Share> = serde_json::from_str(text(row, 4)?)?;
+            usage.add_shares(payer(row)?, text(row, 3)?, interval(row)?, &shares);
+            Ok(())
+        })?;
+
+        let query = "SELECT from_ms, until_ms, gpus, metered_s, joules FROM idle WHERE until_ms >= ?1 AND from_ms < ?2";
+        self.scan(query, window, |row| {
+            usage.add_idle(&IdleStretch {
+                time: interval(row)?,
+                gpus: row.get(2)?,
+                metered_s: row.get(3)?,
+                joules: row.get(4)?,
+            });
+            Ok(())
+        })
+    }
+}

@@ -3,6 +3,8 @@
 import shlex
 
 from rig import Cluster, Setup
+from rig.budget import URGENT, Budget, budget_setup, one_rack
+from rig.replay import is_raise
 
 USER = "alice"
 
@@ -20,7 +22,7 @@ def run_and_report(cluster: Cluster, srun: str) -> None:
     show(cluster, f"gpupower job {max(map(int, job_ids))}")
 
 
-def main() -> None:
+def show_profiles() -> None:
     with Cluster(Setup(agents=True)) as cluster:
         print(f"Slurm {cluster.slurm_version}, MUNGE and gpupower are real, and run in private.")
         print(
@@ -34,5 +36,23 @@ def main() -> None:
         print("\nEvery simulated GPU is as it was found, and no node is drained.")
 
 
+def show_budget() -> None:
+    with Cluster(Setup(**budget_setup(one_rack(6600), nodes=None))) as cluster:
+        budget = Budget(cluster)
+        print("\nNow the same nodes, which could draw 8200 W, share a rack of 6600 W.")
+        job = budget.start_job("n1")
+        print(f"Job {job} is running on n1, and the partition `urgent` is more important.")
+        show(cluster, f"srun {URGENT} --gres=gpu:4 sh -c 'sleep 2; gpupower status'")
+        budget.settles(n1=1000)
+        cluster.run("srun", f"--jobid={job}", "sleep", "1", user=USER)
+        cluster.end_job(job)
+        show(cluster, f"gpupower job {job} --timeline")
+        assert [limit for limit, _ in budget.timeline(job)] == [1000, 600, 1000]
+        budget.check_raises()
+        raises = sum(map(is_raise, cluster.gpus.events()))
+        print(f"\nNone of the {raises} raises in the simulated NVML's own log broke the limit.")
+
+
 if __name__ == "__main__":
-    main()
+    show_profiles()
+    show_budget()

@@ -1,0 +1,228 @@
+//! One node: the product's own record over eight B200 in memory, with its agent and its Prolog.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use api::calls::SyncNode;
+use host::system::now;
+use libpower::gres::SlurmDevice;
+use libpower::hold::{GpuUse, Hold, HoldId};
+use libpower::inventory::{Gpu, Inventory, LimitRange, Reading, Settings};
+use libpower::job::Job;
+use libpower::meter::{Counters, Meter};
+use libpower::node::{Contact, Record};
+use libpower::policy::Policy;
+use libpower::profile::{OfferedProfile, ProfileSet};
+use libpower::sync::{Desired, Report, Stamp};
+use libpower::units::{GpuIndex, Milliwatts, MinorNumber, Watts};
+
+use crate::Failure;
+use crate::link::Link;
+
+pub const GPUS: u32 = 8;
+const RANGE: LimitRange = LimitRange {
+    min: Watts(200),
+    max: Watts(1000),
+};
+const PROFILES: &str = "MAX_P,MAX_Q,NETWORK,BALANCED,LLM_INFERENCE,LLM_TRAINING,HPC";
+/// These two are as in the real agent.
+const SERVER_TIME_LIMIT: Duration = Duration::from_secs(2);
+const RETRY_PAUSE: Duration = Duration::from_millis(500);
+
+pub static WRITES: AtomicU64 = AtomicU64::new(0);
+pub static SYNCS: AtomicU64 = AtomicU64::new(0);
+pub static FAILED_SYNCS: AtomicU64 = AtomicU64::new(0);
+
+pub struct Node {
+    pub name: String,
+    policy: Arc<Policy>,
+    state: Mutex<State>,
+}
+
+struct State {
+    record: Record,
+    settings: [Settings; GPUS as usize],
+    reports: u64,
+}
+
+fn inventory(number: usize) -> Result<Inventory, Failure> {
+    let offered: ProfileSet = PROFILES.parse()?;
+    let profile = |(id, priority)| OfferedProfile {
+        id,
+        priority,
+        conflicts: offered,
+    };
+    let gpu = |index| Gpu {
+        index: GpuIndex(index),
+        uuid: format!("GPU-{number:08x}-0000-0000-0000-{index:012x}"),
+        model: "NVIDIA B200".to_owned(),
+        minor: Some(MinorNumber(index)),
+        pci_bus_id: Some(format!("00000000:{index:02X}:00.0")),
+        range: Some(RANGE),
+        profiles: offered.iter().zip(0..).map(profile).collect(),
+        ..Gpu::default()
+    };
+    let gpus: Vec<Gpu> = (0..GPUS).map(gpu).collect();
+    let device = |gpu: &Gpu| SlurmDevice {
+        gpu_uuid: gpu.uuid.clone(),
+        slice_uuid: None,
+    };
+    Ok(Inventory {
+        driver: "595.71.05".to_owned(),
+        slurm_order: gpus.iter().map(device).map(Some).collect(),
+        gpus,
+        ..Inventory::default()
+    })
+}
+
+fn counters() -> Counters {
+    Counters {
+        energy_mj: Some(now().0),
+        throttled_ns: Some(now().0),
+    }
+}
+
+fn read(settings: Settings) -> Reading {
+    let wobble = now().0 as u32 % 50_000;
+    Reading {
+        settings,
+        enforced_limit: settings.limit,
+        draw: settings.limit.map(|limit| Milliwatts(limit.0 - wobble)),
+        ..Reading::default()
+    }
+}
+
+impl Node {
+    pub fn new(number: usize, name: &str, policy: &Arc<Policy>) -> Result<Node, Failure> {
+        let as_found = Settings {
+            limit: Some(RANGE.max.into()),
+            profiles: Some(ProfileSet::default()),
+            persistence: Some(true),
+        };
+        let state = State {
+            record: Record {
+                inventory: inventory(number)?,
+                ..Record::default()
+            },
+            settings: [as_found; GPUS as usize],
+            reports: 0,
+        };
+        Ok(Node {
+            name: name.to_owned(),
+            policy: Arc::clone(policy),
+            state: Mutex::new(state),
+        })
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The sum of its GPUs' limits.
+    pub fn watts(&self) -> f64 {
+        let limits = self.state().settings.map(|settings| settings.limit);
+        let watts = limits.into_iter().flatten().map(Milliwatts::round_up);
+        watts.sum::<Watts>().as_f64()
+    }
+
+    /// Gives a job all of its GPUs.
+    pub fn open_hold(&self, job: Job) {
+        let record = &mut self.state().record;
+        let used = |gpu: &Gpu| GpuUse {
+            uuid: gpu.uuid.clone(),
+            index: gpu.index,
+            model: gpu.model.clone(),
+            meter: Meter::start(counters(), now()),
+            ..GpuUse::default()
+        };
+        let hold = Hold {
+            id: HoldId(format!("{:012x}-{}", now().0, self.name)),
+            job,
+            started: now(),
+            gpus: record.inventory.gpus.iter().map(used).collect(),
+            ..Hold::default()
+        };
+        record.open(hold, now());
+    }
+
+    fn converge(&self, answer: Option<Desired>, from_agent: bool) -> Report {
+        let State {
+            record,
+            settings,
+            reports,
+        } = &mut *self.state();
+        let is_fresh = answer.is_some_and(|desired| record.accept(desired, now()));
+        let contact = if is_fresh {
+            Contact::Fresh
+        } else {
+            Contact::Pending
+        };
+        for gpu in record.holds.iter_mut().flat_map(|hold| &mut hold.gpus) {
+            gpu.meter.advance(counters(), now());
+            if is_fresh {
+                gpu.timeline.drain(..gpu.timeline.len().saturating_sub(1));
+            }
+        }
+        let (inventory, mut gpus) = (record.inventory.clone(), Vec::new());
+        for (gpu, settings) in inventory.gpus.iter().zip(settings) {
+            let goal = record.goal(gpu, &read(*settings), &self.policy, contact);
+            if goal.settings != *settings {
+                record.found.entry(gpu.uuid.clone()).or_insert(*settings);
+                *settings = goal.settings;
+                WRITES.fetch_add(1, Relaxed);
+            }
+            record.audit(gpu, &goal, &read(*settings), None, now());
+            let mut state = record.gpu_state(&gpu.uuid, Some(read(*settings)), None);
+            state.energy_mj = counters().energy_mj.filter(|_| from_agent);
+            gpus.push(state);
+        }
+        *reports += 1;
+        Report {
+            node: self.name.clone(),
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            from_agent,
+            stamp: Stamp {
+                uptime_ns: *reports,
+                ..Stamp::default()
+            },
+            generation: record.desired.generation,
+            inventory: Some(inventory),
+            gpus,
+            holds: record.holds.clone(),
+            ..Report::default()
+        }
+    }
+
+    pub async fn run_agent(&self, mut link: Link, interval: Duration) {
+        let mut answer = None;
+        loop {
+            answer = sync(&mut link, self.converge(answer, true), interval).await;
+            if answer.is_none() {
+                tokio::time::sleep(RETRY_PAUSE).await;
+            }
+        }
+    }
+
+    /// Reports the new hold, applies the answer, and reports that. The agent sees to a raise that has to wait.
+    pub async fn run_prolog(&self, mut link: Link, job: Job) {
+        self.open_hold(job);
+        let answer = sync(&mut link, self.converge(None, false), Duration::ZERO).await;
+        sync(&mut link, self.converge(answer, false), Duration::ZERO).await;
+    }
+}
+
+async fn sync(link: &mut Link, report: Report, wait: Duration) -> Option<Desired> {
+    let call = SyncNode {
+        report,
+        wait_ms: wait.as_millis() as u64,
+    };
+    let answer = link.call(&call, wait + SERVER_TIME_LIMIT).await.ok();
+    if answer.is_some() {
+        &SYNCS
+    } else {
+        &FAILED_SYNCS
+    }
+    .fetch_add(1, Relaxed);
+    answer
+}

@@ -17,7 +17,7 @@ use api::munge::Munge;
 use clap::Parser;
 use host::config::Config;
 use libpower::job::Job;
-use libpower::ledger::{Admission, Cut, JobStart};
+use libpower::ledger::{Admission, Cut, Gpus, JobStart};
 use libpower::units::{Amount, JobId, SlurmIndex, Timestamp};
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
@@ -127,10 +127,11 @@ impl Fleet {
     async fn start_job(self: Arc<Fleet>, at: usize) -> Result<Duration, Failure> {
         let start = JobStart {
             job: job(at),
-            gpus: vec![(
+            nodes: vec![self.nodes[at].name.clone()],
+            gpus: Gpus::At(vec![(
                 self.nodes[at].name.clone(),
                 (0..GPUS).map(SlurmIndex).collect(),
-            )],
+            )]),
             ..JobStart::default()
         };
         let asked = Instant::now();

@@ -172,7 +172,7 @@ impl Node {
                 *settings = goal.settings;
                 WRITES.fetch_add(1, Relaxed);
             }
-            record.audit(gpu, &goal, &read(*settings), None, now());
+            record.audit(gpu, &goal, &read(*settings), None, counters, now());
             let mut state = record.gpu_state(&gpu.uuid, Some(read(*settings)), None);
             state.energy_mj = counters().energy_mj.filter(|_| from_agent);
             gpus.push(state);

@@ -12,7 +12,9 @@ use world::{DOMAINS, NODES, PARTITIONS, RATED_W, World, above};
 
 use crate::hold::EndedBy;
 use crate::job::{Job, Queue, Whereabouts};
-use crate::ledger::{Admission, Cut, Entity, GpuPolicy, GroupChange, GroupSpec, JobStart, Terms};
+use crate::ledger::{
+    Admission, Cut, Entity, GpuPolicy, Gpus, GroupChange, GroupSpec, JobStart, Terms,
+};
 use crate::request::Request;
 use crate::sync::Mode;
 use crate::units::{Amount, JobId, Priority, SlurmIndex, Timestamp, Watts};
@@ -103,10 +105,12 @@ impl Disorder {
         let start = JobStart {
             job: job.clone(),
             request,
-            gpus: gpus
-                .iter()
-                .map(|(node, its)| (NODES[*node].to_owned(), its.clone()))
-                .collect(),
+            nodes: gpus.keys().map(|node| NODES[*node].to_owned()).collect(),
+            gpus: Gpus::At(
+                gpus.iter()
+                    .map(|(node, its)| (NODES[*node].to_owned(), its.clone()))
+                    .collect(),
+            ),
             ..JobStart::default()
         };
         let is_hook_lost = self.dice.one_in(6);

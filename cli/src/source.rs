@@ -6,13 +6,13 @@ use std::time::Duration;
 use api::calls::{Call, ListGpus, ListJobs, ListNodes, ShowJob};
 use api::client::{Client, ClientError};
 use host::config::Config;
-use host::node_files::{FileError, NodeFiles};
+use host::node_files::{FileError, NodeFiles, PublicState};
 use host::slurm::Slurm;
 use host::system::now;
 use libpower::hostlist::natural_cmp;
 use libpower::job::JobName;
 use libpower::ledger::views::{GpuView, NodeView};
-use libpower::node::Record;
+
 use libpower::run::{RunFilter, RunReport, runs_of};
 
 use crate::outcome::Failure;
@@ -33,7 +33,7 @@ impl From<FileError> for Failure {
                 if source.kind() == std::io::ErrorKind::PermissionDenied =>
             {
                 Failure::Refused(format!(
-                    "{error}; without a server, only root reads a node's record and other users' jobs"
+                    "{error}; without a server, only root reads other users' jobs"
                 ))
             }
             _ => Failure::bad_input(error),
@@ -83,14 +83,26 @@ impl Source {
         let mut nodes = NodeFiles::all(&self.config.state_dir)?;
         nodes.retain(|files| names.is_none_or(|names| names.contains(&files.node)));
         nodes.sort_by(|a, b| natural_cmp(&a.node, &b.node));
+        if let Some(name) = names
+            .and_then(<[String]>::first)
+            .filter(|_| nodes.is_empty())
+        {
+            return Err(Failure::Refused(format!(
+                "this machine has no record of node {name}, and there is no server to ask"
+            )));
+        }
         Ok(nodes)
     }
 
-    fn local_records(&self, names: Option<&[String]>) -> Result<Vec<(String, Record)>, Failure> {
-        self.local_nodes(names)?
+    fn local_states(
+        &self,
+        names: Option<&[String]>,
+    ) -> Result<Vec<(String, PublicState)>, Failure> {
+        let states = self
+            .local_nodes(names)?
             .into_iter()
-            .map(|files| Ok((files.node.clone(), files.read_record()?)))
-            .collect()
+            .map(|files| Ok(files.public_state()?.map(|state| (files.node, state))));
+        states.filter_map(Result::transpose).collect()
     }
 
     pub fn gpus(&self, nodes: Option<Vec<String>>) -> Result<Vec<GpuView>, Failure> {
@@ -98,9 +110,9 @@ impl Source {
             return self.call(&ListGpus { nodes });
         }
         Ok(self
-            .local_records(nodes.as_deref())?
-            .iter()
-            .flat_map(|(node, record)| GpuView::of_record(node, record))
+            .local_states(nodes.as_deref())?
+            .into_iter()
+            .flat_map(|(_, state)| state.gpus)
             .collect())
     }
 
@@ -109,16 +121,16 @@ impl Source {
         if self.has_server() {
             return self.call(&ListNodes { nodes });
         }
-        let view = |(node, record): (String, Record)| {
-            let has_seen_gpus = record.inventory != Default::default();
+        let view = |(node, state): (String, PublicState)| {
+            let has_seen_gpus = state.inventory != Default::default();
             NodeView {
                 node,
-                inventory: has_seen_gpus.then_some(record.inventory),
+                inventory: has_seen_gpus.then_some(state.inventory),
                 ..NodeView::default()
             }
         };
         Ok(self
-            .local_records(nodes.as_deref())?
+            .local_states(nodes.as_deref())?
             .into_iter()
             .map(view)
             .collect())
@@ -147,9 +159,14 @@ impl Source {
                     .next();
                 latest.map(|(run, holds)| RunReport::new(run, holds, now()))
             }
-            // Nodes are not told a job's other names, so Slurm is asked.
-            alias => match self.slurm().resolve(alias) {
-                Ok(Some(id)) => {
+
+            alias => match self
+                .local_nodes(None)?
+                .iter()
+                .find_map(|files| files.job_named(alias))
+                .or_else(|| self.slurm().resolve(alias).ok()?)
+            {
+                Some(id) => {
                     return Ok(self.job(JobName::Plain(id))?.map(|report| RunReport {
                         alias: Some(alias),
                         ..report

@@ -158,6 +158,8 @@ pub enum Cause {
     },
     Paused,
     WriteFailed,
+    /// Found only at the job's end.
+    ChangedOutside,
 }
 
 impl fmt::Display for Cause {
@@ -178,6 +180,9 @@ impl fmt::Display for Cause {
             } => write!(f, "observe mode: would be {limit}"),
             Cause::Observed { would_be: None } => f.write_str("observe mode: nothing is written"),
             Cause::Paused => f.write_str("an admin has paused gpupower on this node"),
+            Cause::ChangedOutside => {
+                f.write_str("something else changed the GPU, at some time before the job ended")
+            }
             Cause::WriteFailed => f.write_str("NVML did not take the setting"),
         }
     }

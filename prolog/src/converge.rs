@@ -182,6 +182,16 @@ impl Station<'_> {
     ) -> Result<(), FileError> {
         let gpus: Vec<Gpu> = record.inventory.gpus.clone();
         let readings: Vec<_> = gpus.iter().map(|gpu| driver.read(gpu)).collect();
+        for (gpu, reading) in gpus
+            .iter()
+            .zip(&readings)
+            .filter_map(|(gpu, reading)| Some((gpu, reading.as_ref().ok()?)))
+        {
+            record.complete_found(&gpu.uuid, reading.settings);
+            record.audit_ending(&gpu.uuid, reading, |hold| {
+                saved.open_holds().any(|open| open.id == hold.id)
+            });
+        }
         let goals = gpus.iter().zip(&readings).map(|(gpu, reading)| {
             Some(record.goal(
                 gpu,
@@ -295,7 +305,12 @@ impl Station<'_> {
             self.files.publish(hold)?;
         }
         record.holds.retain(Hold::is_open);
-        self.files.save(lock, saved, record)
+        self.files.save(lock, saved, record)?;
+        if self.config.server.url.is_none() {
+            self.files.publish_gpus(record)
+        } else {
+            Ok(())
+        }
     }
 
     /// Sends a report. The server may hold its answer for `wait` while it has no news.

@@ -16,7 +16,7 @@ use crate::log;
 use crate::mapping::{self, Order};
 use crate::nvml::Driver;
 
-const SLURM_TIME_LIMIT: Duration = Duration::from_secs(3);
+pub const SLURM_TIME_LIMIT: Duration = Duration::from_secs(3);
 /// Without a server, a node asks Slurm about its holds at most this often.
 const SLURM_CHECK_INTERVAL: Duration = Duration::from_secs(10);
 const YOUNGEST_SUSPECT: Duration = Duration::from_secs(1);

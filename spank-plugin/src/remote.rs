@@ -6,6 +6,7 @@ use host::config::Config;
 use host::node_files::NodeFiles;
 use host::system::node_name;
 use libpower::hold::{Hold, Step};
+use libpower::job::JobName;
 use libpower::node::summary;
 use libpower::text::quote;
 use libpower::units::{JobId, StepId};
@@ -85,6 +86,12 @@ pub fn before_task(spank: &Spank) -> Result<(), Refused> {
     };
     match find_hold(spank) {
         Ok(Some((files, hold))) => {
+            if let Some(alias) = array_task(spank)
+                .filter(|alias| voice.is_first_task && files.job_named(*alias) != Some(hold.job.id))
+            {
+                // Without it, `gpupower job` asks Slurm.
+                files.set_alias(alias, hold.job.id).ok();
+            }
             check_job(&voice, &files, &hold)?;
             check_step(&voice, step, &step::typed(spank), hold)
         }
@@ -112,6 +119,17 @@ pub fn before_task(spank: &Spank) -> Result<(), Refused> {
             }
         }
     }
+}
+
+fn array_task(spank: &Spank) -> Option<JobName> {
+    const NO_VALUE: u32 = 0xffff_fffe;
+    let task = spank
+        .item(Item::ArrayTask)
+        .filter(|task| *task < NO_VALUE)?;
+    Some(JobName::ArrayTask(
+        JobId(spank.item(Item::ArrayJob).filter(|job| *job != 0)?),
+        task,
+    ))
 }
 
 fn check_job(voice: &Voice, files: &NodeFiles, hold: &Hold) -> Result<(), Refused> {

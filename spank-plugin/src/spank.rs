@@ -48,6 +48,8 @@ pub enum Item {
     JobId = sys::S_JOB_ID,
     StepId = sys::S_JOB_STEPID,
     NodeInStep = sys::S_JOB_NODEID,
+    ArrayJob = sys::S_JOB_ARRAY_ID,
+    ArrayTask = sys::S_JOB_ARRAY_TASK_ID,
     LocalTaskCount = sys::S_JOB_LOCAL_TASK_COUNT,
 }
 

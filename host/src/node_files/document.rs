@@ -26,6 +26,13 @@ pub enum Durability {
     Disk,
 }
 
+#[derive(Clone, Copy)]
+pub enum Readers {
+    Owner,
+    Also(u32),
+    All,
+}
+
 pub fn is_document(path: &Path) -> bool {
     path.extension()
         .is_some_and(|extension| extension == "json")
@@ -57,12 +64,11 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, FileError> {
     }
 }
 
-/// Only the writer and `reader` may read the file.
 pub fn write<T: Serialize>(
     path: &Path,
     content: &T,
     durability: Durability,
-    reader: Option<u32>,
+    readers: Readers,
 ) -> Result<(), FileError> {
     let draft = path.with_extension("new");
     let replace = || {
@@ -81,8 +87,10 @@ pub fn write<T: Serialize>(
         };
         let mut file = in_new_folder_if_needed(&draft, create)?;
         file.write_all(&bytes)?;
-        if let Some(uid) = reader {
-            let_read(&file, uid);
+        match readers {
+            Readers::Owner => {}
+            Readers::Also(uid) => let_read(&file, uid),
+            Readers::All => file.set_permissions(Permissions::from_mode(0o644))?,
         }
         if durability == Durability::Disk {
             file.sync_data()?;

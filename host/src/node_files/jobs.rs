@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use libpower::hold::{Hold, HoldId};
+use libpower::job::JobName;
 use libpower::units::JobId;
 
-use super::document::{self, Durability};
+use super::document::{self, Durability, Readers};
 use super::{FileError, NodeFiles, at};
 
 const DAY: Duration = Duration::from_secs(86_400);
@@ -23,6 +24,10 @@ fn is_older(path: &Path, age: Duration) -> bool {
 impl NodeFiles {
     fn job_path(&self, job: JobId) -> PathBuf {
         self.folder.join("jobs").join(format!("{job}.json"))
+    }
+
+    fn alias_path(&self, alias: JobName) -> PathBuf {
+        self.folder.join("names").join(format!("{alias}.json"))
     }
 
     fn told_path(&self, hold: &HoldId) -> PathBuf {
@@ -56,13 +61,27 @@ impl NodeFiles {
             &self.job_path(hold.job.id),
             &holds,
             Durability::Cache,
-            Some(hold.job.uid),
+            Readers::Also(hold.job.uid),
         )?;
         if hold.is_open() {
             Ok(())
         } else {
             document::remove(&self.told_path(&hold.id))
         }
+    }
+
+    /// Prolog is not told a job's other name, so the plugin leaves it here.
+    pub fn set_alias(&self, alias: JobName, job: JobId) -> Result<(), FileError> {
+        document::write(
+            &self.alias_path(alias),
+            &job,
+            Durability::Cache,
+            Readers::All,
+        )
+    }
+
+    pub fn job_named(&self, alias: JobName) -> Option<JobId> {
+        document::read(&self.alias_path(alias)).ok()?
     }
 
     /// True for the first caller only, so that a job with many steps and tasks is told once.
@@ -80,7 +99,11 @@ impl NodeFiles {
         }
         fs::write(&stamp, "\n").map_err(at(&stamp))?;
         let is_running = |path: &PathBuf| running.iter().any(|job| self.job_path(*job) == *path);
-        let paths = document::list(&self.folder.join("jobs"))?;
+        let paths = [
+            document::list(&self.folder.join("jobs"))?,
+            document::list(&self.folder.join("names"))?,
+        ]
+        .concat();
         paths
             .iter()
             .filter(|path| is_older(path, RETENTION) && !is_running(path))

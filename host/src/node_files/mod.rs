@@ -7,6 +7,8 @@
 //! | `launcher.json` | how Prolog was run, so that the plugin can run the same program for a step |
 //! | `outbox/` | ended holds that the server has not yet stored |
 //! | `jobs/` | each job's holds, for the plugin and for `gpupower job` without a server |
+//! | `gpus.json` | what any user may know of the GPUs, where there is no server to ask |
+//! | `names/` | the job id of each array task |
 //! | `told/` | a marker for each hold whose user has been told what it got |
 
 mod document;
@@ -20,13 +22,14 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use libpower::hold::{Hold, HoldId};
-use libpower::inventory::Settings;
+use libpower::inventory::{Inventory, Settings};
+use libpower::ledger::views::GpuView;
 use libpower::node::Record;
 use libpower::sync::{Desired, Mode};
 use libpower::text::{is_plain_name, quote};
 use serde::{Deserialize, Serialize};
 
-use document::{Durability, FORMAT_VERSION};
+use document::{Durability, FORMAT_VERSION, Readers};
 
 #[derive(Debug, thiserror::Error)]
 pub enum FileError {
@@ -74,6 +77,12 @@ impl Essentials {
             mode: record.desired.mode,
         }
     }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct PublicState {
+    pub inventory: Inventory,
+    pub gpus: Vec<GpuView>,
 }
 
 /// How to run gpupower-hook as Prolog was run, with whatever a site's wrapper script set for it.
@@ -201,7 +210,7 @@ impl NodeFiles {
                 &self.folder.join("found.json"),
                 &essentials,
                 durability,
-                None,
+                Readers::Owner,
             )?;
         }
         if record != before {
@@ -209,10 +218,27 @@ impl NodeFiles {
                 &self.folder.join("record.json"),
                 record,
                 Durability::Cache,
-                None,
+                Readers::Owner,
             )?;
         }
         Ok(())
+    }
+
+    pub fn publish_gpus(&self, record: &Record) -> Result<(), FileError> {
+        let state = PublicState {
+            inventory: record.inventory.clone(),
+            gpus: GpuView::of_record(&self.node, record),
+        };
+        document::write(
+            &self.folder.join("gpus.json"),
+            &state,
+            Durability::Cache,
+            Readers::All,
+        )
+    }
+
+    pub fn public_state(&self) -> Result<Option<PublicState>, FileError> {
+        document::read(&self.folder.join("gpus.json"))
     }
 
     pub fn launcher(&self) -> Result<Option<Launcher>, FileError> {
@@ -230,7 +256,7 @@ impl NodeFiles {
                 &self.folder.join("launcher.json"),
                 launcher,
                 Durability::Cache,
-                None,
+                Readers::Owner,
             )
         }
     }
@@ -240,7 +266,12 @@ impl NodeFiles {
     }
 
     pub fn post(&self, hold: &Hold) -> Result<(), FileError> {
-        document::write(&self.outbox_path(&hold.id), hold, Durability::Cache, None)
+        document::write(
+            &self.outbox_path(&hold.id),
+            hold,
+            Durability::Cache,
+            Readers::Owner,
+        )
     }
 
     /// The oldest holds in the outbox. A damaged one is set aside, so that it cannot block the rest.

@@ -201,7 +201,12 @@ impl Ledger {
             } else {
                 gpu.charge
             };
-            let charge = gpu.state.reach.max(still_owed);
+            // Outside the topology only a pool counts the GPU, and what it goes back to after the job is not the pool's.
+            let reach = gpu
+                .configured()
+                .filter(|_| node.live.place.is_none())
+                .unwrap_or(gpu.state.reach);
+            let charge = reach.max(still_owed);
             if charge < gpu.charge {
                 gpu.live.lower_by = None;
             }

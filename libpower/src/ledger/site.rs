@@ -80,6 +80,9 @@ impl Ledger {
             node.live.place = self.site.topology.node_id(&node.name);
             for gpu in &mut node.gpus {
                 (gpu.live.fitted, gpu.live.standing) = Default::default();
+                if node.live.place.is_some() {
+                    gpu.charge = gpu.charge.max(gpu.state.reach);
+                }
             }
             if node.last_report.is_some() {
                 self.refresh_claims(place, now);

@@ -1,7 +1,7 @@
 //! Writes into each hold what was read back, and how that differs from what the job asked for.
 
 use super::{Goal, Record};
-use crate::hold::{Cause, GpuUse, Period};
+use crate::hold::{Cause, EndedBy, Ending, GpuUse, Hold, Period};
 use crate::inventory::{Gpu, Reading};
 use crate::meter::Counters;
 use crate::request::Request;
@@ -58,6 +58,45 @@ impl Record {
                 },
                 &counters,
             );
+        }
+    }
+
+    /// Notes what a GPU is at as Epilog ends its holds, before it is restored. Without an agent, nobody has looked since Prolog.
+    pub fn audit_ending(
+        &mut self,
+        uuid: &str,
+        reading: &Reading,
+        has_just_ended: impl Fn(&Hold) -> bool,
+    ) {
+        let (limit, profiles) = (reading.enforced_watts(), reading.enforced_profiles);
+        for hold in self.holds.iter_mut().filter(|hold| has_just_ended(hold)) {
+            let Some(Ending {
+                at,
+                by: EndedBy::Epilog,
+            }) = hold.ending
+            else {
+                continue;
+            };
+            let has_changed = |used: &&mut GpuUse| {
+                used.uuid == uuid
+                    && used
+                        .latest()
+                        .is_some_and(|last| (last.limit, last.profiles) != (limit, profiles))
+            };
+            for used in hold.gpus.iter_mut().filter(has_changed) {
+                let from = used
+                    .latest()
+                    .map_or(at, |last| at.max(Timestamp(last.from.0 + 1)));
+                used.warnings.push(Cause::ChangedOutside.to_string());
+                used.timeline.push(Period {
+                    from,
+                    limit,
+                    profiles,
+                    cause: Cause::ChangedOutside,
+                    step: None,
+                    joules_before: used.meter.joules().ok(),
+                });
+            }
         }
     }
 

@@ -155,6 +155,14 @@ impl Record {
             Mode::Pause => (reading.settings, false, Cause::Paused),
             Mode::Restore => (found, true, Cause::Paused),
         };
+        // A part that cannot be read now cannot be written either, and a restore waits until it can.
+        let seen = reading.settings;
+        let writable = Settings {
+            limit: seen.limit.and(settings.limit),
+            profiles: seen.profiles.and(settings.profiles),
+            persistence: seen.persistence.and(settings.persistence),
+        };
+        let (settings, restores) = (writable, restores && writable == settings);
         let chose_watts = request.cap.is_some() || policy.chosen_bundle(&request).is_some();
         Goal {
             settings,

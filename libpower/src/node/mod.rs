@@ -154,6 +154,17 @@ impl Record {
         }
     }
 
+    /// Adds the parts that a GPU shows only now, as after a driver upgrade. gpupower cannot have changed them yet.
+    pub fn complete_found(&mut self, uuid: &str, seen: Settings) {
+        if let Some(found) = self.found.get_mut(uuid) {
+            *found = Settings {
+                limit: found.limit.or(seen.limit),
+                profiles: found.profiles.or(seen.profiles),
+                persistence: found.persistence.or(seen.persistence),
+            };
+        }
+    }
+
     /// One GPU's entry in a report.
     pub fn gpu_state(
         &self,

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use host::config::Config;
 
+use libpower::request::Request;
 use libpower::units::JobId;
 
 use node::OpenDriver;
@@ -32,7 +33,10 @@ pub fn run(context: &str, config_path: Option<&Path>) -> ExitCode {
 }
 
 fn dispatch(context: &str, config_path: Option<&Path>) -> Option<u8> {
-    if context == "prolog_slurmd" && environment::devices().is_empty() {
+    if context == "prolog_slurmd"
+        && environment::devices().is_empty()
+        && environment::request().0 == Request::NONE
+    {
         return None;
     }
     let config = Config::load(config_path).map_err(log::problem).ok()?;

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use api::client::Client;
 use host::config::Config;
 use host::node_files::{FileError, NodeFiles};
+use host::slurm::Slurm;
 use host::system::{node_name, now};
 use libpower::hold::{EndedBy, Ending, Hold, HoldId};
 use libpower::job::Job;
@@ -21,7 +22,7 @@ use libpower::wish::Ruling;
 
 use crate::converge::{Link, Step, is_full, release_gone};
 use crate::nvml::Driver;
-use crate::station::{Station, open_driver};
+use crate::station::{SLURM_TIME_LIMIT, Station, open_driver};
 use crate::{HookError, environment, log, mapping, probe};
 
 pub type OpenDriver<'a> = &'a dyn Fn() -> Result<Driver, String>;
@@ -36,8 +37,14 @@ pub fn wait_limit(config: &Config) -> Instant {
 
 pub fn prolog(config: &Config, job: &Job, driver: OpenDriver) -> Result<(), HookError> {
     let wait_until = wait_limit(config);
+    let devices = Some(environment::devices())
+        .filter(|devices| !devices.is_empty())
+        .unwrap_or_else(|| devices_by_slurm(config, job));
+    if devices.is_empty() {
+        return Ok(());
+    }
     let mut station = Station::new(config, &node_name(), driver())?;
-    let hold = new_hold(&mut station, job);
+    let hold = new_hold(&mut station, job, &devices);
     let gone = station.holds_gone_by_slurm(Some(job.id));
     let open = |record: &mut Record| {
         release_gone(record, &gone);
@@ -65,7 +72,20 @@ pub fn prolog(config: &Config, job: &Job, driver: OpenDriver) -> Result<(), Hook
     exchange(&station, report, Some((job.id, wait_until)))
 }
 
-fn new_hold(station: &mut Station, job: &Job) -> Hold {
+/// After a restart of slurmctld, Slurm 22.05 tells Prolog of no GPUs although the job has some.
+fn devices_by_slurm(config: &Config, job: &Job) -> Vec<String> {
+    let nodes = Slurm::new(&config.slurm, SLURM_TIME_LIMIT)
+        .allocation(job.id)
+        .unwrap_or_default();
+    let here = nodes
+        .into_iter()
+        .filter(|allocation| allocation.node == node_name());
+    here.flat_map(|allocation| allocation.gpus)
+        .map(|index| index.to_string())
+        .collect()
+}
+
+fn new_hold(station: &mut Station, job: &Job, devices: &[String]) -> Hold {
     let gres = station.load_gres();
     let (inventory, order) = station.survey(gres.as_ref());
     let (request, mut notices) = environment::request();
@@ -84,7 +104,7 @@ fn new_hold(station: &mut Station, job: &Job) -> Hold {
             })
         };
     let (mut gpus, unmapped) = mapping::job_gpus(
-        &environment::devices(),
+        devices,
         &environment::indices("SLURM_JOB_GPUS"),
         &inventory,
         &order,

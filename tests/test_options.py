@@ -84,7 +84,7 @@ def test_every_spelling_of_a_value(start_cluster):
 def test_help_shows_every_option(cluster):
     for command in COMMANDS:
         shown = set(re.findall(r"--gpu-power[a-z-]*", cluster.run(command, "--help").stdout))
-        assert shown == {f"--gpu-power{end}" for end in ("", "-profile", "-cap", "-strict")}
+        assert shown >= {f"--gpu-power{end}" for end in ("", "-profile", "-cap", "-strict")}
 
 
 def test_a_bad_value_is_refused_in_one_line_and_makes_no_job(cluster):

@@ -32,7 +32,7 @@ def _write_identity(etc: Path, aliases: Sequence[str]) -> None:
         "hostname": HOST_NAME,
         "hosts": " ".join(["127.0.0.1", HOST_NAME, "localhost", *aliases]),
         "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files",
-        "passwd": "\n".join(f"{name}:x:{uid}:{uid}::/:/bin/sh" for name, uid in USERS.items()),
+        "passwd": "\n".join(f"{name}:*:{uid}:{uid}::/:/bin/sh" for name, uid in USERS.items()),
         "group": "\n".join(f"{name}:x:{uid}:" for name, uid in USERS.items()),
     }
     for name, text in files.items():

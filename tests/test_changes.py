@@ -1,4 +1,4 @@
-"""Settings that change while a job runs: a step's options and `gpupower set`. GPUs are simulated."""
+"""A step's own options and `gpupower set`, on real Slurm with simulated GPUs."""
 
 import pytest
 

@@ -28,6 +28,10 @@ def pools(cluster, *lines):
         assert done.returncode == 0, done.stdout + done.stderr
 
 
+def doctor(cluster):
+    return cluster.run("gpupower", "doctor", check=False).stdout
+
+
 def limits(cluster, node):
     return sorted(gpu.limit_w for gpu in cluster.gpus.on(node))
 
@@ -81,6 +85,7 @@ def test_changes_are_for_admins_guarded_and_stored(cluster):
         refused = pool(cluster, line)
         assert (refused.returncode, cause in refused.stderr) == (1, True), line
     assert "permission denied" in pool(cluster, "bindings add lab arts", user="alice").stderr
+    assert "only when it enforces associations" in doctor(cluster)
     pools(cluster, "default bio --compute lab", "bindings replace lab bio chem")
     for line in ("delete lab", "bindings replace lab chem"):
         assert "default pool lab" in pool(cluster, line).stderr
@@ -193,6 +198,7 @@ def test_sub_accounts_and_qos_come_from_slurmdbd(start_cluster):
     )
     pools(cluster, "create lab", "create aux", "bindings add lab science")
     pools(cluster, "default science --compute lab --aux aux")
+    assert "Slurm enforces associations" in doctor(cluster)
     assert "no account typo" in pool(cluster, "bindings add aux science typo").stdout
 
     job = report(cluster, srun(cluster, "--gpus=1", "--qos=urgent").job)

@@ -48,7 +48,8 @@ def _start(cluster: Cluster, name: str, argv: list[str], port: int) -> Daemon:
 def start_accounting(cluster: Cluster, *commands: str) -> Daemon:
     """Runs each sacctmgr command, and has Slurm enforce associations. Returns slurmdbd."""
     data = cluster.folder / "mariadb"
-    data.mkdir()
+    install = "mariadb-install-db --no-defaults --skip-test-db --innodb-log-file-size=8M"
+    cluster.run(*install.split(), f"--datadir={data}", "--user=root", "--debug-no-sync")
     _start(cluster, "mariadb", [*MARIADB.split(), f"--datadir={data}", f"--socket={data}/s"], 3306)
 
     conf: Path = cluster.etc / "slurm/slurmdbd.conf"

@@ -3,6 +3,7 @@
 mod hooks;
 mod nvml;
 mod plugin;
+mod pools;
 mod services;
 mod site;
 
@@ -146,7 +147,7 @@ fn examine(config: Config) -> Vec<Check> {
         hooks::check(&site),
     ]);
     checks.extend(services::check(&site));
-    checks.push(nvml::check(&site));
+    checks.extend([pools::check(&site), nvml::check(&site)]);
     let checked = gres::check_cluster(&site.config, site.files, site.running.is_ok());
     let mut detail = format!(
         "{} checked",

@@ -81,6 +81,8 @@ pub enum Entry {
 /// The ledger as it is stored.
 #[derive(Clone, Debug, Default)]
 pub struct Stored {
+    /// It was put back from a copy.
+    pub is_restored: bool,
     pub site: Site,
     pub nodes: Vec<NodeEntry>,
     pub groups: Vec<Group>,
@@ -167,6 +169,9 @@ impl Ledger {
             ledger.put_group(group.id, Some(group), now);
         }
         ledger.place_nodes(now);
+        if stored.is_restored {
+            ledger.distrust_unheard_nodes(now);
+        }
         ledger.resume_operations(now);
         ledger
     }

@@ -77,7 +77,7 @@ impl Ledger {
     fn note_contact(&mut self, place: usize, report: &Report, now: Timestamp) -> bool {
         let stored_generation = self.nodes[place].live.stored_generation.take();
         if stored_generation.is_some_and(|stored| report.generation > stored) {
-            self.distrust_unheard_nodes(&report.node, now);
+            self.distrust_unheard_nodes(now);
         }
         if report.generation > self.nodes[place].generation {
             self.nodes[place].generation = report.generation;
@@ -102,7 +102,7 @@ impl Ledger {
     }
 
     /// The database is older than what the nodes were told, so any of them may be above its stored charge.
-    fn distrust_unheard_nodes(&mut self, witness: &str, now: Timestamp) {
+    pub(super) fn distrust_unheard_nodes(&mut self, now: Timestamp) {
         for place in 0..self.nodes.len() {
             let node = &mut self.nodes[place];
             if node.live.stored_generation.take().is_some() {
@@ -111,8 +111,12 @@ impl Ledger {
                 self.unsaved.nodes.insert(place);
             }
         }
+        self.unsaved.vital = true;
         self.needs_fit = true;
-        self.log_own(now, format!("{witness} is ahead of the database, which must come from a backup; nodes count as full until they report"));
+        self.log_own(
+            now,
+            "the database comes from a backup, so nodes count as full until they report".to_owned(),
+        );
     }
 
     fn take_inventory(&mut self, place: usize, inventory: Inventory) -> bool {

@@ -8,6 +8,7 @@ mod schema;
 #[cfg(test)]
 mod tests;
 mod usage;
+mod witness;
 
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
@@ -22,6 +23,7 @@ use serde::de::DeserializeOwned;
 use serde_json::to_string;
 
 pub use history::History;
+use witness::{Mark, Witness};
 
 const DATABASE: &str = "gpupowerd.db";
 
@@ -65,7 +67,8 @@ pub struct Store {
     database: Connection,
     write_ahead_log: PathBuf,
     last_group_id: GroupId,
-    _lock: File,
+    /// It also holds the lock that keeps a second server out.
+    witness: Witness,
 }
 
 impl Store {
@@ -75,7 +78,9 @@ impl Store {
             let file = std::fs::create_dir_all(state_dir).and_then(|()| {
                 File::options()
                     .create(true)
-                    .append(true)
+                    .truncate(false)
+                    .read(true)
+                    .write(true)
                     .mode(0o600)
                     .open(path)
             });
@@ -99,13 +104,17 @@ impl Store {
             database,
             write_ahead_log: state_dir.join(format!("{DATABASE}-wal")),
             last_group_id: GroupId(0),
-            _lock: lock,
+            witness: Witness::new(lock).map_err(|source| StoreError::Io {
+                path: lock_path,
+                source,
+            })?,
         })
     }
 
     pub fn load(&self) -> Result<Stored, StoreError> {
         let by_key = "SELECT json FROM ledger WHERE key = ?1";
         Ok(Stored {
+            is_restored: self.witness.is_ahead_of(self.stored_mark()?),
             site: select(&self.database, by_key, ["site"])?
                 .pop()
                 .unwrap_or_default(),
@@ -115,6 +124,15 @@ impl Store {
             nodes: select(&self.database, "SELECT json FROM nodes ORDER BY name", [])?,
             groups: select(&self.database, "SELECT json FROM groups ORDER BY id", [])?,
         })
+    }
+
+    fn stored_mark(&self) -> Result<Option<Mark>, StoreError> {
+        Ok(select(
+            &self.database,
+            "SELECT json FROM ledger WHERE key = ?1",
+            ["mark"],
+        )?
+        .pop())
     }
 
     fn write(&self, statement: &str, parameters: impl Params) -> Result<(), StoreError> {
@@ -161,6 +179,14 @@ impl Store {
         if let Some(site) = changes.site {
             self.write(put, ["site", &to_string(site)?])?;
         }
+        let mark = if changes.vital {
+            Some(self.witness.next(self.stored_mark()?))
+        } else {
+            None
+        };
+        if let Some(mark) = mark {
+            self.write(put, ["mark", &to_string(&mark)?])?;
+        }
         if changes.last_group_id != self.last_group_id {
             self.write(put, ["last_group_id", &to_string(&changes.last_group_id)?])?;
         }
@@ -181,16 +207,15 @@ impl Store {
         }
         self.database.execute_batch("COMMIT")?;
         self.last_group_id = changes.last_group_id;
+        let Some(mark) = mark else { return Ok(()) };
         // What `synchronous = FULL` would do, but that cannot be chosen once a transaction has begun.
-        let flush = || File::open(&self.write_ahead_log)?.sync_data();
-        if changes.vital {
-            flush().map_err(|source| StoreError::Io {
+        let flushed = File::open(&self.write_ahead_log).and_then(|log| log.sync_data());
+        flushed
+            .and_then(|()| self.witness.saw(mark))
+            .map_err(|source| StoreError::Io {
                 path: self.write_ahead_log.clone(),
                 source,
             })
-        } else {
-            Ok(())
-        }
     }
 
     pub fn roll_back(&self) {

@@ -33,9 +33,10 @@ demo: debug $(VENV)
 	@$(RIG) .venv/bin/python tests/demo.py
 
 bench: release $(VENV)
-	cargo build --locked --workspace --release --example fill_history
+	cargo build --locked --workspace --release --examples
 	@for name in $(BENCH); do \
-		$(RIG) GPUPOWER_BINARIES=target/release .venv/bin/python -P tests/bench/$$name.py || exit; \
+		$(RIG) GPUPOWER_BINARIES=target/release GPUPOWER_TRACES="$(TRACES)" \
+			.venv/bin/python -P tests/bench/$$name.py || exit; \
 	done
 
 lint: check-bindings $(VENV)

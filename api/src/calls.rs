@@ -98,6 +98,7 @@ calls! {
     Admin "/v1/domains/reset" ResetDomain { domain: String, dry_run: bool } -> Operation;
     /// Without nodes, for the whole cluster.
     Admin "/v1/mode" SetMode { mode: Mode, nodes: Option<Vec<String>> } -> Operation;
+    Admin "/v1/steering" SetSteering { on: bool } -> Operation;
     Admin "/v1/pools/change" ChangePools { change: PoolChange } -> Operation;
     /// Without a change, the standing setting is dropped.
     Admin "/v1/nodes/set" SetNodes { nodes: Vec<String>, change: Option<SettingsChange> } -> Operation;

@@ -143,7 +143,7 @@ pub struct Settings {
     /// Whether gpu-policy may move watts between the group's nodes [default: true]
     #[arg(long, num_args = 0..=1, default_missing_value = "true", value_name = "BOOL")]
     shared_gpu_enable: Option<bool>,
-    /// Stored and listed as in DPS [default: true]
+    /// Let its limits follow its draw, if its bundle is steered as MaxLPS is [default: true]
     #[arg(long, num_args = 0..=1, default_missing_value = "true", value_name = "BOOL")]
     prs_enabled: Option<bool>,
 }

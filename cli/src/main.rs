@@ -16,9 +16,11 @@ mod pools;
 mod profiles;
 mod report;
 mod set;
+mod simulate;
 mod site;
 mod source;
 mod status;
+mod steering;
 mod table;
 mod topology;
 mod values;
@@ -101,6 +103,8 @@ enum Command {
     Domain(site::DomainCommand),
     /// Choose whether gpupower enforces, only observes, or pauses
     Mode(site::ModeArgs),
+    /// Turn the steering of watts to busy GPUs on or off, or show it
+    Steering(steering::SteeringArgs),
     /// Put GPUs back as they were found, for an incident or an uninstall
     Restore(site::RestoreArgs),
     /// Manage what the server remembers of nodes
@@ -108,6 +112,8 @@ enum Command {
     Node(site::NodeCommand),
     /// Fit GPU limits into a topology: a what-if that needs no server
     Fit(fit::FitArgs),
+    /// Replay a job history under a power budget, to see what the budget would cost
+    Simulate(simulate::SimulateArgs),
     /// Check and show the power topology
     #[command(subcommand)]
     Topology(topology::TopologyCommand),
@@ -136,9 +142,11 @@ fn run(Cli { global, command }: Cli) -> Result<Outcome, outcome::Failure> {
         Command::Unset(subject) => set::unset(&source()?, subject),
         Command::Domain(command) => site::domain(&source()?, command),
         Command::Mode(args) => site::mode(&source()?, args),
+        Command::Steering(args) => steering::run(&source()?, args),
         Command::Restore(args) => site::restore(&source()?, args),
         Command::Node(command) => site::node(&source()?, command),
         Command::Fit(args) => fit::run(args, global.wants_json()),
+        Command::Simulate(args) => simulate::run(args),
         Command::Topology(command) => topology::run(command, global.config.as_deref()),
         Command::Doctor => doctor::run(global.config.as_deref()),
         Command::Gres(command) => gres::run(command, global.config.as_deref()),

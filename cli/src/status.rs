@@ -1,8 +1,8 @@
 //! `gpupower status`: one screen.
 
 use api::calls::ShowStatus;
-use libpower::ledger::Cut;
 use libpower::ledger::views::{DomainView, GroupTrouble, NodeTrouble};
+use libpower::ledger::{Cut, SteeringState};
 use libpower::text::count;
 
 use crate::display::{local_time, printable, watts};
@@ -72,6 +72,9 @@ pub fn run(source: &Source) -> Result<Outcome, Failure> {
             status.domains.iter().take(MOST_LINES).map(row),
         );
         text += &more(status.domains.len());
+    }
+    if status.steering.gpus > 0 || status.steering.state == SteeringState::Off {
+        text += &format!("\n{}\n", crate::steering::summary(&status.steering));
     }
 
     let group = |group: &GroupTrouble| {

@@ -35,6 +35,7 @@ pub struct Config {
     pub nvml: NvmlConfig,
     pub hook: HookConfig,
     pub agent: AgentConfig,
+    pub steering: SteeringConfig,
     pub history: HistoryConfig,
     pub policy: Policy,
 }
@@ -148,6 +149,18 @@ pub struct HistoryConfig {
     pub retention: Option<Span>,
 }
 
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct SteeringConfig {
+    pub enabled: bool,
+}
+
+impl Default for SteeringConfig {
+    fn default() -> Self {
+        SteeringConfig { enabled: true }
+    }
+}
+
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 struct PolicySection {
@@ -166,6 +179,7 @@ struct File {
     hook: HookConfig,
     agent: AgentConfig,
     history: HistoryConfig,
+    steering: SteeringConfig,
     policy: PolicySection,
     bundles: BTreeMap<String, BundleSpec>,
     priority: Priorities,
@@ -255,6 +269,7 @@ impl Config {
             nvml: file.nvml,
             hook: file.hook,
             agent: file.agent,
+            steering: file.steering,
             history: file.history,
             policy,
         })

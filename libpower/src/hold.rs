@@ -143,6 +143,8 @@ pub enum Cause {
     Starved {
         domain: String,
     },
+    /// Steering has fitted the limit to the draw.
+    Steered,
     /// A raise waits for other GPUs to be lowered.
     Waiting,
     /// A raise is held back by a load that is unknown or over its limit.
@@ -170,6 +172,7 @@ impl fmt::Display for Cause {
             Cause::Target => f.write_str("at its target"),
             Cause::Throttled { domain } => write!(f, "throttled: {domain} is at its power limit"),
             Cause::Starved { domain } => write!(f, "starved: the floors do not fit in {domain}"),
+            Cause::Steered => f.write_str("steered: it draws less, and the limit follows its draw"),
             Cause::Waiting => f.write_str("waiting for other GPUs to be lowered"),
             Cause::Blocked => f.write_str("raises are blocked; `gpupower status` says why"),
             Cause::AdminGroup { group } => write!(f, "the grant of resource group {group}"),

@@ -15,6 +15,7 @@ use crate::wish::Wish;
 
 const MAX_P: &str = "MaxP";
 const MAX_Q: &str = "MaxQ";
+const MAX_LPS: &str = "MaxLPS";
 
 /// A target and a floor, either of which may be left to a more general entry.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -30,12 +31,15 @@ pub struct Levels {
 pub struct BundleSpec {
     pub target: Option<Amount>,
     pub floor: Option<Amount>,
+    pub steered: Option<bool>,
     pub models: BTreeMap<String, Levels>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Bundle {
     pub name: String,
+    /// Whether its limits follow what the GPUs draw.
+    pub steered: bool,
     target: Amount,
     floor: Amount,
     /// The most specific model comes first.
@@ -57,6 +61,7 @@ impl Bundle {
     fn built_in(name: &str, target_percent: u32) -> Bundle {
         Bundle {
             name: name.to_owned(),
+            steered: name == MAX_LPS,
             target: Amount::percent(target_percent),
             floor: Amount::percent(50),
             models: Vec::new(),
@@ -66,6 +71,7 @@ impl Bundle {
     fn amend(&mut self, spec: BundleSpec) {
         self.target = spec.target.unwrap_or(self.target);
         self.floor = spec.floor.unwrap_or(self.floor);
+        self.steered = spec.steered.unwrap_or(self.steered);
         self.models = spec
             .models
             .iter()
@@ -152,7 +158,7 @@ impl Default for Policy {
         let bundles = vec![
             Bundle::built_in(MAX_P, 100),
             Bundle::built_in(MAX_Q, 85),
-            Bundle::built_in("MaxLPS", 100),
+            Bundle::built_in(MAX_LPS, 100),
         ];
         Policy {
             bundles,
@@ -302,7 +308,7 @@ mod tests {
         let spec = BundleSpec {
             floor: Some(Amount::percent(60)),
             models: [("h100".into(), levels)].into(),
-            target: None,
+            ..BundleSpec::default()
         };
         let policy = Policy::new(
             [("maxq".into(), spec)].into(),

@@ -124,6 +124,7 @@ fn load(store: &Store, config: &Config) -> Result<Ledger, StoreError> {
     let timing = Timing {
         lower_deadline: config.server.lower_deadline.0,
         silent_after: config.server.silent_after.0,
+        steering_step: config.steering.enabled.then_some(config.agent.interval.0),
     };
     Ok(Ledger::new(
         store.load()?,

@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use api::calls::{
     ChangeGroup, ChangePools, CutDomain, EndJob, ForgetNodes, GroupStatus, ListEvents, ListGpus,
     ListGroups, ListJobs, ListNodes, ListPools, ReloadTopology, ResetDomain, SetGpuPolicy, SetJob,
-    SetMode, SetNodes, ShowJob, ShowOperation, ShowStatus, ShowTopology, StartJob, SyncNode,
+    SetMode, SetNodes, SetSteering, ShowJob, ShowOperation, ShowStatus, ShowTopology, StartJob,
+    SyncNode,
 };
 use axum::Router;
 use axum::http::header::CONTENT_TYPE;
@@ -133,6 +134,11 @@ pub fn router(server: Arc<Server>) -> Router {
         .call(|server, caller, SetMode { mode, nodes }| {
             act(server, caller, move |ledger, actor| {
                 ledger.set_mode(mode, nodes.as_deref(), actor)
+            })
+        })
+        .call(|server, caller, SetSteering { on }| {
+            act(server, caller, move |ledger, actor| {
+                ledger.set_steering(on, actor)
             })
         })
         .call(|server, caller, ForgetNodes { nodes }| {

@@ -9,6 +9,7 @@
 
 mod cells;
 mod filling;
+mod floors;
 mod rounding;
 
 use crate::topology::grid::Grid;
@@ -17,6 +18,7 @@ use crate::units::Watts;
 
 use cells::{Cell, Risers};
 use filling::Filling;
+pub use floors::ration_floors;
 
 /// What one GPU needs and wants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

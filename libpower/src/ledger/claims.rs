@@ -5,7 +5,7 @@ use super::group::AdminGroup;
 use super::node::{GpuEntry, NodeEntry};
 
 use crate::inventory::Gpu;
-use crate::policy::Aim;
+use crate::policy::{Aim, Bundle};
 use crate::pool::PoolId;
 use crate::run::{GroupId, Run};
 use crate::units::{Timestamp, Watts};
@@ -22,6 +22,8 @@ pub(super) struct Claim {
     pub ceiling: Option<Ceiling>,
     /// Its job's pool, if that has a budget.
     pub pool: Option<PoolId>,
+    /// If it is steered: the job, or else the admin's group, whose GPUs it moves with.
+    pub steered_with: Option<GroupId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,19 +66,16 @@ impl Ledger {
         }
     }
 
+    fn bundle_of(&self, admin: &AdminGroup) -> &Bundle {
+        // A bundle that has left the config since the group was made gives way to the default.
+        let named = admin.spec.bundle.as_ref();
+        (named.and_then(|name| self.policy.bundle(name).ok()))
+            .unwrap_or(self.policy.default_bundle())
+    }
+
     /// What the group's bundle gives one GPU.
     pub(super) fn bundle_aim(&self, admin: &AdminGroup, gpu: &Gpu) -> Option<Aim> {
-        // A bundle that has left the config since the group was made gives way to the default.
-        let bundle = admin
-            .spec
-            .bundle
-            .as_ref()
-            .and_then(|name| self.policy.bundle(name).ok());
-        Some(
-            bundle
-                .unwrap_or(self.policy.default_bundle())
-                .aim(&gpu.model, gpu.range?, None),
-        )
+        Some(self.bundle_of(admin).aim(&gpu.model, gpu.range?, None))
     }
 
     fn claim_on(&self, node: &NodeEntry, gpu: &GpuEntry) -> Option<Claim> {
@@ -110,6 +109,7 @@ impl Ledger {
                 target,
                 ceiling,
                 pool,
+                steered_with: self.policy.bundle_for(wish).steered.then_some(run.id),
             }
         });
         let admin = node.live.admin_groups.iter().find_map(|id| {
@@ -134,7 +134,12 @@ impl Ledger {
             } else {
                 target
             };
+            let is_steered = self.bundle_of(admin).steered
+                && admin.spec.prs_enabled
+                && admin.spec.dpm_enable
+                && tier != Tier::Pinned;
             Some(Claim {
+                steered_with: is_steered.then(|| job.map_or(*id, |job| job.group)),
                 group: *id,
                 by_admin: true,
                 tier,
@@ -144,7 +149,10 @@ impl Ledger {
                 pool: job.and_then(|job| job.pool),
             })
         });
-        admin.or(job)
+        let mut claim = admin.or(job)?;
+        // A job starts on its whole share: until its Prolog, the draw is not yet its own.
+        claim.steered_with.take_if(|_| gpu.reserved.is_some());
+        Some(claim)
     }
 
     /// A shared GPU is charged once, to its most important holder.

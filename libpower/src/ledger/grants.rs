@@ -102,7 +102,10 @@ impl Ledger {
                 }
                 self.grant(raise.node, raise.gpu, Some(raise.to), raise.standing, now);
             } else {
-                let standing = if lowering || !may_raise {
+                let standing = if raise.standing == Standing::Steered {
+                    // It does not need the watts that it is waiting for.
+                    Standing::Steered
+                } else if lowering || !may_raise {
                     Standing::Waiting
                 } else {
                     Standing::Blocked
@@ -139,7 +142,7 @@ impl Ledger {
         let unused = gpu.configured().filter(|_| over_limit);
         let level = unused.map_or(gpu.level(), |configured| configured.min(gpu.level()));
         let target = claim.map_or_else(|| self.policy.idle_limit(range), |claim| claim.target);
-        let Some((cap, standing)) = gpu.live.fitted else {
+        let Some((cap, standing)) = gpu.live.steered.or(gpu.live.fitted) else {
             let standing = match gpu.live.standing {
                 _ if level >= target => Standing::Satisfied,
                 kept @ (Standing::Throttled(_) | Standing::Starved(_)) => kept,

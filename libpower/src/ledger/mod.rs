@@ -16,6 +16,7 @@ mod reports;
 mod settings;
 mod site;
 mod solve;
+mod steering;
 #[cfg(test)]
 mod tests;
 mod trial;
@@ -35,6 +36,7 @@ pub use operations::{Loss, Operation, OperationId, Status};
 pub use reports::Past;
 pub use settings::SettingsChange;
 pub use site::{Cut, Site};
+pub use steering::{SteeringState, SteeringView};
 
 use crate::hold::Hold;
 use crate::policy::Policy;
@@ -49,6 +51,8 @@ const START_UP_GRACE: Duration = Duration::from_secs(3);
 pub struct Timing {
     pub lower_deadline: Duration,
     pub silent_after: Duration,
+    /// Absent where the config turns steering off.
+    pub steering_step: Option<Duration>,
 }
 
 /// Why the ledger did nothing.
@@ -128,6 +132,7 @@ pub struct Ledger {
     /// A node that was forgotten by mistake gets this long to say that it is alive.
     forgetting_until: Option<Timestamp>,
     next_lower_deadline: Option<Timestamp>,
+    steering: steering::Steering,
     needs_fit: bool,
     needs_grants: bool,
     unsaved: Unsaved,
@@ -156,6 +161,7 @@ impl Ledger {
             raises_wait_until: Some(now + START_UP_GRACE),
             forgetting_until: None,
             next_lower_deadline: None,
+            steering: steering::Steering::default(),
             needs_fit: true,
             needs_grants: true,
             unsaved: Unsaved::default(),
@@ -184,6 +190,7 @@ impl Ledger {
     pub fn tick(&mut self, now: Timestamp) {
         self.apply_cuts(now);
         self.forget_empty_runs(now);
+        self.watch_appetites(now);
         for node in self
             .nodes
             .iter_mut()
@@ -220,6 +227,7 @@ impl Ledger {
     pub fn settle(&mut self, now: Timestamp) {
         loop {
             self.refit(now);
+            self.resteer();
             if std::mem::take(&mut self.needs_grants) {
                 self.issue_grants(now);
             }

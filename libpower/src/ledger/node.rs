@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Ledger;
 use super::claims::{Ceiling, Claim};
+use super::steering::Sample;
 use crate::gres::SlurmDevice;
 use crate::hold::{Cause, Hold, HoldId, holders};
 use crate::inventory::Gpu;
@@ -84,6 +85,9 @@ pub(super) struct LiveGpu {
     pub claim: Option<Claim>,
     /// The last fit's answer. Absent where the GPU was fixed load.
     pub fitted: Option<(Watts, Standing)>,
+    /// What steering gives it instead, if that differs.
+    pub steered: Option<(Watts, Standing)>,
+    pub sample: Option<Sample>,
     /// Why the grant is what it is.
     pub standing: Standing,
     pub lower_by: Option<Timestamp>,
@@ -96,6 +100,8 @@ pub(super) enum Standing {
     Satisfied,
     Throttled(Limiter),
     Starved(Limiter),
+    /// Beneath its target, but with more than it draws.
+    Steered,
     Waiting,
     Blocked,
     Observed(Watts),
@@ -203,6 +209,7 @@ impl Ledger {
             (Standing::Starved(domain), _) => Cause::Starved {
                 domain: self.limiter_name(domain),
             },
+            (Standing::Steered, _) => Cause::Steered,
             (Standing::Waiting, _) => Cause::Waiting,
             (Standing::Blocked, _) => Cause::Blocked,
             (Standing::Observed(limit), _) => Cause::Observed {

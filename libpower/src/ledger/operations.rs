@@ -364,7 +364,7 @@ impl Ledger {
         if let Some(claim) = gpu
             .live
             .claim
-            .filter(|_| gpu.live.standing != Standing::Satisfied)
+            .filter(|_| !matches!(gpu.live.standing, Standing::Satisfied | Standing::Steered))
         {
             return Some(format!(
                 "GPU {index} is at {} of {} ({})",

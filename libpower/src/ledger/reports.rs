@@ -45,6 +45,9 @@ impl Ledger {
             changed |= self.note_contact(place, &report, now);
             changed |= inventory.is_some_and(|inventory| self.take_inventory(place, inventory));
             self.take_states(place, gpus, &report, now);
+            if report.from_agent {
+                self.take_samples(place, now);
+            }
         }
         for hold in &mut holds {
             hold.node.clone_from(&report.node);

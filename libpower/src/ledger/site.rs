@@ -24,6 +24,8 @@ pub struct Site {
     pub(super) cuts: Vec<Cut>,
     pub(super) mode: Mode,
     pub(super) pools: Pools,
+    #[serde(default)]
+    pub(super) steering_is_off: bool,
 }
 
 /// A lower limit on one domain, for a time.
@@ -79,7 +81,7 @@ impl Ledger {
             let node = &mut self.nodes[place];
             node.live.place = self.site.topology.node_id(&node.name);
             for gpu in &mut node.gpus {
-                (gpu.live.fitted, gpu.live.standing) = Default::default();
+                (gpu.live.fitted, gpu.live.steered, gpu.live.standing) = Default::default();
                 if node.live.place.is_some() {
                     gpu.charge = gpu.charge.max(gpu.state.reach);
                 }

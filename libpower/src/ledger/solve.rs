@@ -5,11 +5,11 @@ use std::collections::{BTreeSet, HashMap};
 use super::Ledger;
 use super::claims::Tier;
 use super::node::{GpuEntry, Limiter, NodeEntry, Standing};
-use crate::fit::{Demand, fit};
+use crate::fit::{Demand, Fit, fit, ration_floors};
 use crate::pool::PoolId;
 use crate::run::GroupId;
 use crate::sync::Mode;
-use crate::topology::{DomainId, Excess, NodeId, Pooled};
+use crate::topology::{DomainId, Excess, NodeId, Pooled, Topology};
 use crate::units::{Timestamp, Watts};
 
 /// Ranks from here on come after every priority.
@@ -29,6 +29,32 @@ pub(super) struct Solution {
     pub shares: Vec<Share>,
     /// Where the floors do not fit.
     pub overloaded: Vec<Excess>,
+    pub problem: Problem,
+}
+
+/// The topology and the pools as one set of limits, and what each share's GPU asks of them.
+#[derive(Debug, Default)]
+pub(super) struct Problem {
+    constraints: Topology,
+    /// The domains' limits, then the pools'.
+    limits: Vec<f64>,
+    pools: Vec<PoolId>,
+    fixed: Vec<f64>,
+    pub demands: Vec<Demand>,
+}
+
+impl Problem {
+    pub fn fit(&self, demands: &[Demand]) -> Fit {
+        fit(&self.constraints, &self.limits, &self.fixed, demands)
+    }
+
+    pub fn limiter(&self, domain: DomainId) -> Limiter {
+        (domain.index() + self.pools.len())
+            .checked_sub(self.limits.len())
+            .map_or(Limiter::Domain(domain), |pool| {
+                Limiter::Pool(self.pools[pool])
+            })
+    }
 }
 
 /// Each node's load, as far as the ledger can vouch for it.
@@ -241,34 +267,24 @@ impl Ledger {
         let (constraints, node_count) = pooled.finish();
         let (limits, mut fixed) = ([&self.limits[..], &pool_limits].concat(), fixed.watts);
         fixed.resize(node_count, 0.0);
-        let limiter = |domain: DomainId| {
-            domain
-                .index()
-                .checked_sub(self.limits.len())
-                .map_or(Limiter::Domain(domain), |pool| Limiter::Pool(pools[pool]))
+        let mut problem = Problem {
+            constraints,
+            limits,
+            pools,
+            fixed,
+            demands: demands.clone(),
         };
-        let fit_all = |demands: &[Demand]| fit(&constraints, &limits, &fixed, demands);
+        let fit_all = |demands: &[Demand]| problem.fit(demands);
         let mut answer = fit_all(&demands);
         let overloaded = std::mem::take(&mut answer.overloaded);
         if !overloaded.is_empty() {
-            // The floors themselves are shared out, upward from the hardware minimum.
-            let toward_floor = |(demand, minimum): (&Demand, &Watts)| Demand {
-                rank: cohorts[demand.group as usize].floor_rank,
-                floor: *minimum,
-                target: demand.floor,
-                ..*demand
+            let least = |at: usize, demand: &Demand| {
+                (minimums[at], cohorts[demand.group as usize].floor_rank)
             };
-            let floors = fit_all(
-                &demands
-                    .iter()
-                    .zip(&minimums)
-                    .map(toward_floor)
-                    .collect::<Vec<_>>(),
-            );
-            for (at, demand) in demands.iter_mut().enumerate() {
-                if let Some(domain) = floors.limited_by[at] {
-                    shares[at].standing = Standing::Starved(limiter(domain));
-                    (demand.floor, demand.target) = (floors.caps[at], floors.caps[at]);
+            let starved_by = ration_floors(&mut demands, least, fit_all);
+            for (share, domain) in shares.iter_mut().zip(starved_by) {
+                if let Some(domain) = domain {
+                    share.standing = Standing::Starved(problem.limiter(domain));
                 }
             }
             answer = fit_all(&demands);
@@ -293,37 +309,39 @@ impl Ledger {
         for (at, share) in shares.iter_mut().enumerate() {
             share.cap = answer.caps[at];
             if let (Standing::Satisfied, Some(domain)) = (share.standing, answer.limited_by[at]) {
-                share.standing = Standing::Throttled(limiter(domain));
+                share.standing = Standing::Throttled(problem.limiter(domain));
             }
+            let target = &mut problem.demands[at].target;
+            *target = share.cap.max(*target);
         }
-        Solution { shares, overloaded }
+        Solution {
+            shares,
+            overloaded,
+            problem,
+        }
     }
 
     pub(super) fn refit(&mut self, now: Timestamp) {
         while std::mem::take(&mut self.needs_fit) {
             self.needs_grants = true;
-            let mut shares = self.solve(&[Mode::Enforce]).shares;
+            let Solution {
+                shares, problem, ..
+            } = self.solve(&[Mode::Enforce]);
             self.note_admissions(&shares, now);
-            if self
-                .nodes
-                .iter()
-                .any(|node| self.mode_of(node) == Mode::Observe)
-            {
-                let imagined = self
-                    .solve(&[Mode::Enforce, Mode::Observe])
-                    .shares
-                    .into_iter();
-                shares.extend(
-                    imagined.filter(|share| self.mode_of(&self.nodes[share.node]) == Mode::Observe),
-                );
+            let is_observed = |node: &NodeEntry| self.mode_of(node) == Mode::Observe;
+            let mut imagined = Vec::new();
+            if self.nodes.iter().any(is_observed) {
+                imagined = self.solve(&[Mode::Enforce, Mode::Observe]).shares;
+                imagined.retain(|share| is_observed(&self.nodes[share.node]));
             }
             for gpu in self.nodes.iter_mut().flat_map(|node| &mut node.gpus) {
-                gpu.live.fitted = None;
+                (gpu.live.fitted, gpu.live.steered) = (None, None);
             }
-            for share in shares {
+            for share in shares.iter().chain(&imagined) {
                 self.nodes[share.node].gpus[share.gpu].live.fitted =
                     Some((share.cap, share.standing));
             }
+            self.steering.start_from(problem, shares);
         }
     }
 

@@ -177,7 +177,7 @@ fn limit_warnings(gpu: &Gpu, goal: &Goal, reading: &Reading, cause: &Cause) -> V
                 aim.target
             ));
         }
-        Cause::Untouched | Cause::Preset => {}
+        Cause::Untouched | Cause::Preset | Cause::Steered => {}
         Cause::Offline | Cause::Blocked if configured < aim.floor => {
             warnings.push(format!(
                 "starved: the limit is {configured} instead of {} ({cause})",

@@ -2,6 +2,7 @@
 
 mod disk;
 mod node;
+mod steering;
 mod world;
 
 use std::collections::BTreeMap;
@@ -53,6 +54,16 @@ struct Disorder {
 }
 
 impl Disorder {
+    fn new(seed: u64, default_bundle: &str) -> Disorder {
+        Disorder {
+            dice: Dice(seed),
+            world: World::new(default_bundle),
+            running: BTreeMap::new(),
+            owners: Default::default(),
+            last_job: 0,
+        }
+    }
+
     fn step(&mut self) {
         let node = self.dice.below(NODES.len());
         match self.dice.below(100) {
@@ -305,13 +316,7 @@ impl Disorder {
 
 /// Returns how many raises it checked.
 fn play(seed: u64) -> usize {
-    let mut disorder = Disorder {
-        dice: Dice(seed),
-        world: World::new(),
-        running: BTreeMap::new(),
-        owners: Default::default(),
-        last_job: 0,
-    };
+    let mut disorder = Disorder::new(seed, "MaxP");
     for _ in 0..2 {
         (0..STEPS / 2).for_each(|_| disorder.step());
         disorder.calm_down();

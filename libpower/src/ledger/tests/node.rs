@@ -20,6 +20,8 @@ pub struct Node {
     pub name: String,
     pub record: Record,
     pub settings: [Settings; GPUS],
+    /// What each GPU would draw without a limit. Absent where it reports no draw.
+    pub demands: [Option<Watts>; GPUS],
     /// Its GPUs take no writes.
     pub stuck: bool,
     /// No message reaches it or leaves it.
@@ -59,6 +61,7 @@ impl Node {
                 ..Record::default()
             },
             settings: [as_found; GPUS],
+            demands: [None; GPUS],
             stuck: false,
             cut_off: false,
             reports: 0,
@@ -89,6 +92,7 @@ impl Node {
     fn read(&self, slot: usize) -> Reading {
         Reading {
             settings: self.settings[slot],
+            draw: self.demands[slot].map(|watts| watts.min(self.limits()[slot]).into()),
             ..Reading::default()
         }
     }

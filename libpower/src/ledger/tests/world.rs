@@ -22,6 +22,7 @@ pub const PARTITIONS: [&str; 3] = ["high", "middle", "low"];
 const BASE_W: f64 = 100.0;
 const EFFICIENCY: f64 = 0.95;
 const TIMING: Timing = Timing {
+    steering_step: Some(Duration::from_secs(1)),
     lower_deadline: Duration::from_secs(5),
     silent_after: Duration::from_secs(20),
 };
@@ -56,7 +57,7 @@ pub struct World {
     polls: [Generation; NODES.len()],
 }
 
-fn policy() -> Policy {
+fn policy(default_bundle: &str) -> Policy {
     let priorities = Priorities {
         partition: (0..)
             .zip(PARTITIONS)
@@ -64,9 +65,7 @@ fn policy() -> Policy {
             .collect(),
         ..Priorities::default()
     };
-    let mut policy = Policy::default();
-    policy.priorities = priorities;
-    policy
+    Policy::new(BTreeMap::new(), Some(default_bundle), None, priorities).unwrap()
 }
 
 /// The domains above a node, as places in `DOMAINS`. n1 hangs on both racks.
@@ -75,7 +74,7 @@ pub fn above(node: usize) -> &'static [usize] {
 }
 
 impl World {
-    pub fn new() -> World {
+    pub fn new(default_bundle: &str) -> World {
         let (disk, now) = (Disk::default(), Timestamp(1_000_000));
         let rack = |at: usize| json!({"name": DOMAINS[at], "limit_w": RATED_W[at], "efficiency": EFFICIENCY, "parents": ["row"]});
         let node = |at: usize| {
@@ -88,7 +87,7 @@ impl World {
             "nodes": [node(0), node(1), node(2), node(3)],
         });
         let mut world = World {
-            ledger: Ledger::new(disk.load(), policy(), TIMING, now),
+            ledger: Ledger::new(disk.load(), policy(default_bundle), TIMING, now),
             nodes: NODES.map(Node::new).into(),
             network: Vec::new(),
             now,
@@ -146,7 +145,12 @@ impl World {
     /// Long polls do not outlive the server, so nodes hear nothing more until they report.
     pub fn restart(&mut self) {
         self.commit();
-        self.ledger = Ledger::new(self.disk.load(), policy(), TIMING, self.now);
+        self.ledger = Ledger::new(
+            self.disk.load(),
+            self.ledger.policy().clone(),
+            TIMING,
+            self.now,
+        );
         self.polls.fill(Generation(u64::MAX));
     }
 

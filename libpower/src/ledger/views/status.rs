@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::hostlist::fold;
 use crate::ledger::node::{GpuEntry, NodeEntry, Standing};
-use crate::ledger::{Cut, Ledger};
+use crate::ledger::{Cut, Ledger, SteeringView};
 use crate::sync::Mode;
 use crate::topology::{DomainId, Loads, Topology, round_down, round_up};
 use crate::units::{Milliwatts, Timestamp, Watts};
@@ -64,6 +64,7 @@ pub struct StatusView {
     pub mode: Mode,
     /// Hostlists of the nodes that have a mode of their own.
     pub node_modes: BTreeMap<String, String>,
+    pub steering: SteeringView,
     pub nodes: usize,
     pub gpus: usize,
     pub gpus_in_use: usize,
@@ -223,6 +224,7 @@ impl Ledger {
                 && silent.is_empty()
                 && faults.is_empty(),
             mode: self.site.mode,
+            steering: self.steering_view(),
             node_modes: node_modes
                 .into_iter()
                 .map(|(mode, nodes)| (mode, fold(nodes)))
@@ -254,6 +256,7 @@ impl Ledger {
                 .claim
                 .zip(gpu.grant)
                 .filter(|(claim, grant)| *grant < claim.target)
+                .filter(|_| gpu.live.standing != Standing::Steered)
             else {
                 continue;
             };

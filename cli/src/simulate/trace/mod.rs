@@ -1,0 +1,156 @@
+//! Reads a job history: `sacct -P`, `gpupower jobs --json`, or a table of submissions.
+
+mod cells;
+mod sheet;
+
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::path::Path;
+
+use libpower::simulation::TraceJob;
+use libpower::text::count;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+/// No job runs for longer. A larger figure is in the wrong unit, and would keep the replay busy for ever.
+const LONGEST_JOB_S: f64 = 2.0 * 365.0 * 86_400.0;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{file}{}: {message}", line.map(|line| format!(":{line}")).unwrap_or_default())]
+pub struct TraceError {
+    file: String,
+    line: Option<u64>,
+    message: String,
+}
+
+/// What is wrong, and on which line if on one.
+type Problem = (Option<u64>, String);
+
+pub struct Trace {
+    /// In order of submission, which starts at 0.
+    pub jobs: Vec<TraceJob>,
+    /// What was left out, and why.
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum LeftOut {
+    NoGpus,
+    NeverRan,
+    Unfinished,
+    TooLarge,
+}
+
+/// A job, or why it is not replayed.
+type Entry = Result<TraceJob, LeftOut>;
+
+pub fn read(path: &Path, gpu_count: usize) -> Result<Trace, TraceError> {
+    let (file, bytes) = if path == Path::new("-") {
+        let mut bytes = Vec::new();
+        let read = std::io::stdin().read_to_end(&mut bytes);
+        ("standard input".to_owned(), read.map(|_| bytes))
+    } else {
+        (path.display().to_string(), std::fs::read(path))
+    };
+    bytes
+        .map_err(|error| (None, format!("cannot read it: {error}")))
+        .and_then(|bytes| parse(&bytes, gpu_count))
+        .map_err(|(line, message)| TraceError {
+            file,
+            line,
+            message,
+        })
+}
+
+fn parse(bytes: &[u8], gpu_count: usize) -> Result<Trace, Problem> {
+    let (text, _, _) = encoding_rs::UTF_8.decode(bytes);
+    let mut notes = Vec::new();
+    let entries = if text.trim_start().starts_with('{') {
+        own_history(&text, &mut notes)?
+    } else {
+        sheet::entries(&text, &mut notes)?
+    };
+    let (mut jobs, mut left_out) = (Vec::new(), BTreeMap::new());
+    for entry in entries {
+        match entry.and_then(|job| replayable(job, gpu_count)) {
+            Ok(job) => jobs.push(job),
+            Err(why) => *left_out.entry(why).or_insert(0) += 1,
+        }
+    }
+    for (why, number) in left_out {
+        let why = match why {
+            LeftOut::NoGpus => "had no GPUs".to_owned(),
+            LeftOut::NeverRan => "never ran".to_owned(),
+            LeftOut::Unfinished => "had not ended".to_owned(),
+            LeftOut::TooLarge => format!("needed more than --gpus {gpu_count}"),
+        };
+        notes.push(format!("left out {} that {why}", count(number, "job")));
+    }
+    // The order of the rows must not matter, also among jobs that were submitted together.
+    jobs.sort_by(|a, b| {
+        let by_time = a.submitted_s.total_cmp(&b.submitted_s);
+        (by_time.then(a.duration_s.total_cmp(&b.duration_s))).then(a.gpus.cmp(&b.gpus))
+    });
+    let Some(first_s) = jobs.first().map(|job| job.submitted_s) else {
+        notes.insert(0, "it has no job to replay".to_owned());
+        return Err((None, notes.join("; ")));
+    };
+    jobs.iter_mut().for_each(|job| job.submitted_s -= first_s);
+    Ok(Trace { jobs, notes })
+}
+
+fn replayable(job: TraceJob, gpu_count: usize) -> Entry {
+    match job.gpus {
+        _ if job.duration_s < 0.001 => Err(LeftOut::NeverRan),
+        0 => Err(LeftOut::NoGpus),
+        gpus if gpus > gpu_count => Err(LeftOut::TooLarge),
+        _ => Ok(job),
+    }
+}
+
+fn checked_length(duration_s: f64) -> Result<f64, String> {
+    match duration_s {
+        ..0.0 => Err("the job ends before it starts; correct its times".to_owned()),
+        ..=LONGEST_JOB_S => Ok(duration_s),
+        _ => Err(format!(
+            "a job of {duration_s} s is longer than two years; give lengths in seconds"
+        )),
+    }
+}
+
+#[derive(Deserialize)]
+struct History {
+    jobs: Vec<PastRun>,
+    #[serde(default)]
+    has_more: bool,
+}
+
+/// The part of a `RunReport` that a replay needs, so that other releases' output is read too.
+#[derive(Deserialize)]
+struct PastRun {
+    started_ms: f64,
+    ended_ms: Option<f64>,
+    refusal: Option<String>,
+    gpus: Vec<IgnoredAny>,
+}
+
+fn own_history(text: &str, notes: &mut Vec<String>) -> Result<Vec<Entry>, Problem> {
+    let History { jobs, has_more } = serde_json::from_str(text).map_err(|error| {
+        let message = format!("{error}; JSON must be as `gpupower jobs --json` prints it");
+        (None, message)
+    })?;
+    if has_more {
+        notes.push("the history is cut short; raise the --limit of `gpupower jobs`".to_owned());
+    }
+    let entry = |(place, run): (usize, PastRun)| match (run.refusal, run.ended_ms) {
+        (Some(_), _) => Ok(Err(LeftOut::NeverRan)),
+        (None, None) => Ok(Err(LeftOut::Unfinished)),
+        (None, Some(ended_ms)) => Ok(Ok(TraceJob {
+            submitted_s: run.started_ms.clamp(0.0, cells::LARGEST * 1e3) / 1e3,
+            duration_s: checked_length((ended_ms - run.started_ms).max(0.0) / 1e3)
+                .map_err(|message| (None, format!("jobs[{place}]: {message}")))?,
+            gpus: run.gpus.len(),
+        })),
+    };
+    jobs.into_iter().enumerate().map(entry).collect()
+}

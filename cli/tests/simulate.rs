@@ -1,0 +1,168 @@
+//! `gpupower simulate`, on traces written here.
+
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+const CSV: &str =
+    "job_id,submission_time,duration,num_gpu\na,100,1800,2\nb,160,3600,8\nc,1060,900,1\n";
+const SACCT: &str = "\
+JobID|JobName|Submit|Start|End|AllocTRES
+7|a|b|2026-03-13T10:00:00|2026-03-13T10:05:00|2026-03-13T10:35:00|cpu=4,gres/gpu:a100=2,gres/gpu=2,gres/gpumem=80G
+7.batch|batch|2026-03-13T10:05:00|2026-03-13T10:05:00|2026-03-13T10:35:00|cpu=4,gres/gpu=2
+8_1|\"odd|2026-03-13T10:01:00|2026-03-13T23:30:00|2026-03-14T00:30:00|gres/gpu:a100=4,gres/gpu:h100=4
+9|c|2026-03-13T10:16:00|2026-03-13T10:16:00|2026-03-13T10:31:00|gres/gpu=1
+10|cpu|2026-03-13T10:16:00|2026-03-13T10:16:00|2026-03-13T10:31:00|cpu=1
+11|pending|2026-03-13T10:16:00|None|2026-03-13T10:17:00|
+12|running|2026-03-13T10:16:00|2026-03-13T10:16:00|Unknown|gres/gpu=1
+13|huge|2026-03-13T10:16:00|2026-03-13T10:16:00|2026-03-13T10:31:00|gres/gpu=16
+";
+
+/// The exit status, standard output and standard error, and the file `out.svg`.
+fn simulate(trace: &[u8], options: &str) -> (i32, String, String, String) {
+    let folder = tempfile::tempdir().expect("a temporary folder");
+    std::fs::write(folder.path().join("trace"), trace).expect("a writable folder");
+    let topology = "[[domain]]\nname='rack'\nlimit=2200\n\
+        [[nodes]]\nnames='n[1-2]'\nparents=['rack']\nbase_load=300\n";
+    std::fs::write(folder.path().join("site.toml"), topology).expect("a writable folder");
+    let output = Command::new(env!("CARGO_BIN_EXE_gpupower"))
+        .args(["simulate", "--trace", "trace"])
+        .args(options.split(' '))
+        .current_dir(&folder)
+        .output()
+        .expect("a built gpupower");
+    let text = |bytes| String::from_utf8(bytes).expect("UTF-8");
+    let svg = std::fs::read_to_string(folder.path().join("out.svg")).unwrap_or_default();
+    let status = output.status.code().expect("no signal");
+    (status, text(output.stdout), text(output.stderr), svg)
+}
+
+fn report(trace: &[u8], options: &str) -> Value {
+    let (status, out, errors, _) = simulate(trace, &format!("--json {options}"));
+    assert_eq!(status, 0, "{errors}");
+    serde_json::from_str(&out).expect("JSON")
+}
+
+#[test]
+fn every_form_of_a_history_gives_the_same_answer() {
+    let answer = |trace: &[u8]| report(trace, "--gpus 8 --budget 70%");
+    let expected = answer(CSV.as_bytes());
+    assert_eq!(expected["budget_w"], 2240.0);
+    for policy in [
+        "uncapped",
+        "fewer-gpus",
+        "equal-cap",
+        "fitted",
+        "steered",
+        "foresight",
+    ] {
+        assert_eq!(expected["policies"][policy]["work_done"], 9.25, "{policy}");
+    }
+    assert_eq!(expected["policies"]["uncapped"]["p99_slowdown"], 1.0);
+    assert_eq!(expected["policies"]["fewer-gpus"]["gpus"], 5);
+
+    let run = |start: u64, length: u64, gpus| json!({"started_ms": start * 1000, "ended_ms": (start + length) * 1000, "gpus": vec![json!({}); gpus]});
+    let history = json!({"jobs": [run(1060, 900, 1), run(160, 3600, 8), run(100, 1800, 2)]});
+    let utf16 = format!("\u{feff}{}", CSV.replace(',', "\t"));
+    let forms: [Vec<u8>; 7] = [
+        SACCT.into(),
+        history.to_string().into(),
+        utf16.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        "\u{feff}Our jobs;;\r\n\r\nNum GPU;Duration (s);Submission Time\r\n2;1.800,00;100\r\n;;\r\n8;3,6E+03;160\r\n1;900;1.060\r\n".into(),
+        "num_gpu,duration,submission_time,\r2.0,\"1,800\",100,\r8,3600,160,\r1,900,\"1,060\",".into(),
+        "Submit|Elapsed|ReqTRES|\n100|30:00|gres/gpu=2|\n160|0-01:00:00|gres/gpu=8|\n1060|00:15:00|gres/gpu=1|\n".into(),
+        "JobID,Submit,ElapsedRaw,AllocTRES\n1,3/13/26 1:00 PM,1800,\"cpu=1,gres/gpu=2\"\n2,3/13/2026 13:01,3600,gres/gpu=8\n3,3/13/2026 13:16:00,900,gres/gpu=1\n".into(),
+    ];
+    for form in forms {
+        let shown = String::from_utf8_lossy(&form);
+        assert_eq!(answer(&form)["policies"], expected["policies"], "{shown}");
+    }
+    let left_out = [
+        "had no GPUs",
+        "never ran",
+        "had not ended",
+        "needed more than --gpus 8",
+    ];
+    let notes = left_out.map(|why| format!("left out 1 job that {why}"));
+    assert_eq!(answer(SACCT.as_bytes())["notes"], json!(notes));
+}
+
+#[test]
+fn bad_input_is_named_with_its_line() {
+    let header = "submission_time,duration,num_gpu\n";
+    for (trace, options, message) in [
+        ("", "70%", "trace: it is empty"),
+        (header, "70%", "trace: it has no job to replay"),
+        (
+            "JobID|Submit|Elapsed\n",
+            "70%",
+            "trace:1: the header lacks a column; add num_gpu or AllocTRES",
+        ),
+        (
+            &format!("{header}0,60,1\n\n5,-60,1\n"),
+            "70%",
+            "trace:4: duration '-60' is not a number",
+        ),
+        (
+            &format!("{header}0,60,1.5\n"),
+            "70%",
+            "trace:2: num_gpu '1.5' is not a whole number",
+        ),
+        (
+            &format!("{header}0,1,800,1\n"),
+            "70%",
+            "trace:2: the row has 4 cells",
+        ),
+        (
+            &format!("{header}0,9e9,1\n"),
+            "70%",
+            "longer than two years",
+        ),
+        (
+            &format!("{header}1/2/2026 10:00,60,1\n"),
+            "70%",
+            "the day or the month",
+        ),
+        (
+            "submission_time;duration;num_gpu\n0;1.800;1\n",
+            "70%",
+            "a thousands separator",
+        ),
+        (
+            CSV,
+            "70",
+            "lacks 730 W even with every GPU at its minimum of 100 W; raise the limit or take fewer GPUs (for a share, write 70%)",
+        ),
+    ] {
+        let (status, _, errors, _) =
+            simulate(trace.as_bytes(), &format!("--gpus 8 --budget {options}"));
+        assert!(
+            status == 2 && errors.contains(message),
+            "{status}: {errors}"
+        );
+    }
+}
+
+#[test]
+fn a_topology_bounds_every_policy_but_uncapped() {
+    let report = report(
+        CSV.as_bytes(),
+        "--gpus 8 --topology site.toml --saturate --window 2h",
+    );
+    assert_eq!(report["budget_w"], 3800.0);
+    for (name, policy) in report["policies"].as_object().unwrap() {
+        let most_w = if name == "uncapped" { 3800.0 } else { 2200.0 };
+        assert_eq!(policy["peak_charge_w"], most_w, "{name}");
+        assert_eq!(policy["length_s"], 7200.0, "{name}");
+    }
+}
+
+#[test]
+fn a_budget_in_which_no_gpu_fits_at_full_power_still_gets_its_report_and_plot() {
+    let options = "--gpus 1 --budget 250W --saturate --window 1h --plot out.svg";
+    let (status, out, errors, svg) = simulate(CSV.as_bytes(), options);
+    assert_eq!(status, 0, "{errors}");
+    assert!(out.starts_with("A model of 1 job on 1 GPU") && out.contains("Not even one GPU"));
+    assert!(svg.contains("Draw against the limit") && svg.contains("Work against budget"));
+    assert!(!svg.contains("NaN") && !svg.contains("inf"));
+}

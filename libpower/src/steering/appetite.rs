@@ -1,0 +1,122 @@
+//! What one job wants, judged from its GPUs' draw and limits alone.
+
+use crate::units::Watts;
+
+/// A GPU that draws this share of its limit may be hiding its real demand.
+const PRESSED: f32 = 0.95;
+/// A job is given this multiple of its draw.
+const HEADROOM: f32 = 1.12;
+/// While the multiple stays within these, nothing moves: noise must not rewrite limits.
+const LEAST_HEADROOM: f32 = 1.07;
+const MOST_HEADROOM: f32 = 1.25;
+/// The calm steps that a job sits out before it gives anything up.
+const LEAST_PATIENCE: u16 = 2;
+const MOST_PATIENCE: u16 = 16;
+/// A job that needs its watts back within this many steps was lowered too soon.
+const TOO_SOON: u16 = 3;
+/// Patience halves after this many steps in which that did not happen.
+const FORGIVEN_AFTER: u16 = 120;
+
+/// The telemetry of a job's GPUs over one step. The busiest speaks for all, since a job waits for its slowest.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Look {
+    /// The highest draw, as a share of the target.
+    fullest: f32,
+    pressed: bool,
+}
+
+impl Look {
+    /// `limit` is the one in force when `draw_w` was read.
+    pub fn add(&mut self, draw_w: f32, limit: Watts, target: Watts) {
+        self.fullest = self.fullest.max(draw_w / target.0 as f32);
+        self.pressed |= draw_w >= PRESSED * limit.0 as f32;
+    }
+
+    pub fn is_pressed(&self) -> bool {
+        self.pressed
+    }
+}
+
+/// The default wants the whole target, as a new job does, and one whose telemetry is stale.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Appetite {
+    /// The share of its target that each GPU wants.
+    level: f32,
+    /// The steps in a row with too much headroom, and the highest draw of the latest of them.
+    calm_steps: u16,
+    calm_peak: f32,
+    patience: u16,
+    since_lowered: u16,
+    since_regret: u16,
+}
+
+impl Default for Appetite {
+    fn default() -> Appetite {
+        Appetite {
+            level: 1.0,
+            calm_steps: 0,
+            calm_peak: 0.0,
+            patience: LEAST_PATIENCE,
+            since_lowered: u16::MAX,
+            since_regret: 0,
+        }
+    }
+}
+
+impl Appetite {
+    pub fn want(&self, minimum: Watts, target: Watts) -> Watts {
+        let watts = Watts((self.level * target.0 as f32 + 0.5) as u32);
+        watts.max(minimum).min(target)
+    }
+
+    pub fn wants_all(&self) -> bool {
+        self.level >= 1.0
+    }
+
+    /// Takes one step's telemetry. Returns whether the want has moved.
+    pub fn step(&mut self, look: Look) -> bool {
+        let before = self.level;
+        self.since_lowered = self.since_lowered.saturating_add(1);
+        self.since_regret += 1;
+        if self.since_regret == FORGIVEN_AFTER {
+            (self.patience, self.since_regret) = ((self.patience / 2).max(LEAST_PATIENCE), 0);
+        }
+        if look.pressed {
+            // The demand behind a limit is unknown, and one step too high costs less than several too low.
+            self.rise_to(1.0);
+        } else if look.fullest * LEAST_HEADROOM > self.level {
+            self.rise_to(look.fullest * HEADROOM);
+        } else if look.fullest * MOST_HEADROOM < self.level {
+            self.ease_off(look.fullest);
+        } else {
+            (self.calm_steps, self.calm_peak) = (0, 0.0);
+        }
+        self.level != before
+    }
+
+    fn rise_to(&mut self, level: f32) {
+        if self.since_lowered <= TOO_SOON {
+            self.patience = (self.patience * 2).min(MOST_PATIENCE);
+            (self.since_lowered, self.since_regret) = (u16::MAX, 0);
+        }
+        (self.level, self.calm_steps, self.calm_peak) = (level.min(1.0), 0, 0.0);
+    }
+
+    /// Gives up three quarters of what is unused.
+    fn ease_off(&mut self, fullest: f32) {
+        self.calm_steps = self.calm_steps.saturating_add(1);
+        // The least share keeps a draw of zero from being approached for ever.
+        self.calm_peak = self.calm_peak.max(fullest).max(0.01);
+        if self.calm_steps <= self.patience {
+            return;
+        }
+        let enough = self.calm_peak * HEADROOM;
+        let nearer = enough + (self.level - enough) / 4.0;
+        let is_close = nearer < self.calm_peak * MOST_HEADROOM;
+        let level = if is_close { enough } else { nearer };
+        if level < self.level {
+            (self.level, self.since_lowered) = (level, 0);
+        }
+        self.calm_peak = fullest;
+    }
+}

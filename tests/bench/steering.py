@@ -1,0 +1,120 @@
+"""Compares steering with the other policies of `gpupower simulate`, and times it.
+
+The traces are the CSV files of github.com/microsoft/elasticflow-traces, or any others that
+`simulate` reads: name their folder as the argument, or in GPUPOWER_TRACES.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from rig.measure import verdict
+from rig.paths import built
+
+DEFAULT_TRACES = "../shared/data/traces"
+GPUS = 512
+BUDGETS = ("60%", "70%", "80%")
+WINDOW = "2d"
+LEAST_OF_FORESIGHT = 0.99
+STEP_GPUS = 100_000
+LONGEST_STEP_MS = 26
+LONGEST_REPLAY_S = 30
+# Harder loads than the model's own, to show how far its figures carry.
+OTHER_LOADS = ("--phase=1m", "--busy=60%", "--busy=80%")
+
+
+def simulate(trace: Path, budget: str, *options: str) -> dict[str, Any]:
+    command = [built("gpupower"), "simulate", "--json", "--trace", trace, f"--gpus={GPUS}"]
+    result = subprocess.run([*command, "--budget", budget, *options], capture_output=True)
+    if result.returncode:
+        sys.exit(result.stderr.decode())
+    return dict(json.loads(result.stdout))
+
+
+def find_traces(place: Path) -> list[Path]:
+    """Takes one file, a folder of traces, or a folder that holds `microsoft-itp`."""
+    if place.is_file():
+        return [place]
+    folder = place / "microsoft-itp" if (place / "microsoft-itp").is_dir() else place
+    return sorted(path for path in folder.glob("*") if path.suffix in (".csv", ".json", ".txt"))
+
+
+def compare(name: str, trace: Path, budget: str, *options: str) -> None:
+    report = simulate(trace, budget, "--saturate", "--window", WINDOW, *options)
+    work = {name: policy["work_done"] for name, policy in report["policies"].items()}
+    steered, peak = work["steered"], report["policies"]["steered"]["peak_charge_w"]
+    misses = [
+        what
+        for what, is_met in [
+            ("99% of foresight", steered >= LEAST_OF_FORESIGHT * work["foresight"]),
+            ("beating the fixed limits", steered > max(work["equal-cap"], work["fitted"])),
+            ("the budget", peak <= report["budget_w"]),
+        ]
+        if not is_met
+    ]
+    outcome = f"MISSES {', '.join(misses)}" if misses else "meets"
+    gains = "".join(
+        f"{steered / work[o] - 1:>+12.1%}" for o in ("equal-cap", "fitted", "fewer-gpus")
+    )
+    print(
+        f"  {name:<14}{budget:>6}{steered / work['foresight']:>14.2%}{gains}"
+        f"{peak / report['budget_w']:>13.1%}  {outcome}",
+        flush=True,
+    )
+
+
+def time_steps() -> None:
+    output = subprocess.check_output([built("examples/steering_step"), str(STEP_GPUS)], text=True)
+    steps = [line.split() for line in output.splitlines()]
+    times_ms = [float(seconds) * 1e3 for seconds, lowered in steps if int(lowered) > 0]
+    median = statistics.median(times_ms)
+    spread = f"{min(times_ms):.1f}-{max(times_ms):.1f}"
+    print(f"\nOne step for {STEP_GPUS:,} GPUs, from telemetry to grants, without storing them")
+    print(f"  {median:.1f} ms ({spread}) over {len(times_ms)}, {verdict(median, LONGEST_STEP_MS)}")
+
+
+def time_replays(trace: Path) -> None:
+    print(f"\nAll six policies on {trace.name}, {GPUS} GPUs and a budget of 70%")
+    for name, options in [
+        ("as submitted", []),
+        ("full for 60 days", ["--saturate", "--window=60d"]),
+    ]:
+        started = time.perf_counter()
+        days = simulate(trace, "70%", *options)["policies"]["steered"]["length_s"] / 86_400
+        seconds = time.perf_counter() - started
+        print(
+            f"  {name:<18}{days:.0f} days in {seconds:.1f} s, {verdict(seconds, LONGEST_REPLAY_S)}"
+        )
+
+
+def main() -> None:
+    time_steps()
+    place = sys.argv[1] if sys.argv[1:] else os.environ.get("GPUPOWER_TRACES") or DEFAULT_TRACES
+    traces = find_traces(Path(place))
+    if not traces:
+        print(f"\nNo policies were compared: {place} has no traces. Name their folder in TRACES.")
+        return
+    print(f"\nThe work of steered, in a model of {GPUS} GPUs that are kept full for {WINDOW}")
+    print(
+        f"  {'':<14}{'budget':>6}{'of foresight':>14}{'equal-cap':>12}{'fitted':>12}"
+        f"{'fewer-gpus':>12}{'peak limits':>13}"
+    )
+    for trace in traces:
+        for budget in BUDGETS:
+            compare(trace.stem, trace, budget)
+    largest = max(traces, key=lambda trace: trace.stat().st_size)
+    print(f"  Beyond the targets: {largest.stem} with shorter phases or busier jobs")
+    for option in OTHER_LOADS:
+        compare(option, largest, BUDGETS[0], option)
+    print("  Steering learns of a new phase a step late and gives watts up slowly. Both cost more")
+    print("  where phases are short, or where jobs are so busy that no watt is spare.")
+    time_replays(largest)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,6 +1,7 @@
 //! The part of a report that is not in the history yet.
 
 use crate::ledger::{Group, Ledger};
+use crate::run::Run;
 use crate::units::Timestamp;
 use crate::usage::Usage;
 
@@ -11,7 +12,17 @@ impl Ledger {
             let holds = self.open_holds_of(job.run.id);
             let is_without_gpus =
                 job.nodes.is_empty() && job.ending_since.is_none() && job.last_release.is_none();
-            if is_without_gpus || !holds.is_empty() {
+            if is_without_gpus {
+                let pool = Some(self.site.pools.name_for(&job.run.job, false).to_owned());
+                usage.add_run(
+                    &Run {
+                        pool,
+                        ..job.run.clone()
+                    },
+                    [],
+                    now,
+                );
+            } else if !holds.is_empty() {
                 usage.add_run(&job.run, holds, now);
             }
         }

@@ -106,7 +106,8 @@ impl Store {
     pub fn record_idle(&self, stretch: &IdleStretch) -> Result<(), StoreError> {
         let (from, until) = (millis(stretch.time.from), millis(stretch.time.until));
         self.write(
-            "INSERT INTO idle SELECT ?1, last, ?2, 0, 0 FROM (SELECT max(until_ms) AS last FROM idle) WHERE last < ?1",
+            "INSERT INTO idle SELECT ?1, until_ms, ?2, 0, 0 FROM idle
+            WHERE until_ms = (SELECT max(until_ms) FROM idle) AND until_ms < ?1",
             params![from, stretch.gpus],
         )?;
         // Two stretches end together only if the clock was set back.

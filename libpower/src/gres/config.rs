@@ -5,7 +5,7 @@ use std::rc::Rc;
 use super::document::Document;
 use super::spec::parse_count;
 use super::syntax::{Pair, Statement};
-use crate::hostlist::{self, Hostlist};
+use crate::hostlist::Hostlist;
 
 /// More devices than any node has. It bounds the work on counts such as `gpu:4G`.
 pub const MAX_DEVICES: usize = 1024;
@@ -137,6 +137,7 @@ pub struct GresLine<'a> {
     pub links: Option<Pair<'a>>,
     pub flags: Option<Pair<'a>>,
     pub autodetect: Option<Pair<'a>>,
+    device_files: Vec<String>,
 }
 
 impl<'a> GresLine<'a> {
@@ -145,14 +146,20 @@ impl<'a> GresLine<'a> {
         let get = |key| pairs.iter().rfind(|pair| pair.is(key)).copied();
         // Slurm ignores AutoDetect on a line that starts with Name.
         let opens_with_name = pairs.first().is_some_and(|pair| pair.is("Name"));
+        let file = get("File").or(get("Files"));
+        let multiple_files = get("MultipleFiles");
         GresLine {
+            device_files: match multiple_files {
+                Some(files) => vec![files.value.to_owned()],
+                None => file.map(|file| paths(file.value)).unwrap_or_default(),
+            },
             statement,
             nodes: get("NodeName"),
             name: get("Name"),
             kind: get("Type"),
             count: get("Count"),
-            file: get("File").or(get("Files")),
-            multiple_files: get("MultipleFiles"),
+            file,
+            multiple_files,
             cores: get("Cores").or(get("CPUs")),
             links: get("Link").or(get("Links")),
             flags: get("Flags"),
@@ -170,11 +177,8 @@ impl<'a> GresLine<'a> {
     }
 
     /// One entry a device: a path, or all the paths of `MultipleFiles`.
-    pub fn device_files(&self) -> Vec<String> {
-        if let Some(files) = self.multiple_files {
-            return vec![files.value.to_owned()];
-        }
-        self.file.map(|file| paths(file.value)).unwrap_or_default()
+    pub fn device_files(&self) -> &[String] {
+        &self.device_files
     }
 
     /// `Count`, else the number of files, else 1.
@@ -187,9 +191,7 @@ impl<'a> GresLine<'a> {
 /// The paths in a `File=` value; none if it is malformed or absurdly long.
 pub fn paths(value: &str) -> Vec<String> {
     match Hostlist::parse(value) {
-        Ok(list) if list.count() <= MAX_DEVICES as u64 => {
-            hostlist::expand(value).unwrap_or_default()
-        }
+        Ok(list) if list.count() <= MAX_DEVICES as u64 => list.names().unwrap_or_default(),
         _ => Vec::new(),
     }
 }
@@ -198,11 +200,11 @@ pub fn paths(value: &str) -> Vec<String> {
 #[derive(Clone, Debug, Default)]
 pub struct NodeLines<'a> {
     /// In slurmd's order, which puts lines without `NodeName` first.
-    pub lines: Vec<GresLine<'a>>,
+    pub lines: Vec<Rc<GresLine<'a>>>,
 }
 
 impl<'a> NodeLines<'a> {
-    pub fn new(mut lines: Vec<GresLine<'a>>) -> NodeLines<'a> {
+    pub fn new(mut lines: Vec<Rc<GresLine<'a>>>) -> NodeLines<'a> {
         lines.sort_by_key(|line| line.nodes.is_some());
         NodeLines { lines }
     }
@@ -216,12 +218,13 @@ impl<'a> NodeLines<'a> {
             .filter(|statement| !for_others(statement))
             .map(GresLine::read)
             .filter(|line| line.nodes.is_none_or(|names| names_node(names, node)));
-        NodeLines::new(lines.collect())
+        NodeLines::new(lines.map(Rc::new).collect())
     }
 
     pub fn records(&self, resource: &str) -> Vec<&GresLine<'a>> {
         self.lines
             .iter()
+            .map(Rc::as_ref)
             .filter(|line| line.is_for(resource))
             .collect()
     }

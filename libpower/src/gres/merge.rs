@@ -39,8 +39,8 @@ pub fn record_devices(record: &GresLine, index: usize) -> Vec<Device> {
         detected: None,
     };
     match record.device_files() {
-        files if files.is_empty() => vec![device(None); bounded(record.amount())],
-        files => files.into_iter().map(Some).map(device).collect(),
+        [] => vec![device(None); bounded(record.amount())],
+        files => files.iter().cloned().map(Some).map(device).collect(),
     }
 }
 

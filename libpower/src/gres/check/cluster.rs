@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
+use std::rc::Rc;
 use std::sync::Arc;
 
 use super::finding::Faults;
@@ -35,7 +36,7 @@ pub struct Cluster<'a> {
     pub input: &'a Input<'a>,
     pub version: SlurmVersion,
     pub node_lines: Vec<NodeLine<'a>>,
-    pub gres_lines: Vec<GresLine<'a>>,
+    pub gres_lines: Vec<Rc<GresLine<'a>>>,
     pub settings: Vec<Pair<'a>>,
     /// The names in each gres.conf hostlist that are no node's.
     pub strangers: Vec<(Pair<'a>, Vec<String>)>,
@@ -124,6 +125,7 @@ impl<'a> Cluster<'a> {
                 .statements
                 .iter()
                 .map(GresLine::read)
+                .map(Rc::new)
                 .collect(),
             settings: settings(input.slurm_conf).collect(),
             strangers: Vec::new(),
@@ -205,7 +207,7 @@ impl<'a> Cluster<'a> {
         for index in 0..self.gres_lines.len() {
             let GresLine {
                 statement, nodes, ..
-            } = self.gres_lines[index];
+            } = *self.gres_lines[index];
             let Some(list) = nodes else {
                 self.for_everyone.insert(statement);
                 self.common_lines.push(index);
@@ -258,7 +260,7 @@ impl<'a> Cluster<'a> {
     }
 
     /// The gres.conf lines that apply to a node.
-    pub fn gres_lines_of(&self, node: NodeId) -> impl Iterator<Item = &GresLine<'a>> {
+    pub fn gres_lines_of(&self, node: NodeId) -> impl Iterator<Item = &Rc<GresLine<'a>>> {
         let indices = self.common_lines.iter().chain(&self.nodes[node].gres_lines);
         indices.map(|index| &self.gres_lines[*index])
     }

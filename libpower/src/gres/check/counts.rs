@@ -3,18 +3,18 @@
 use super::autodetect::COUNT_TOO_LOW;
 use super::cluster::{Cluster, Group};
 use super::finding::{Fault, Faults, Severity};
-use super::gpus;
+use super::gres_edits::{declare, recount, respell};
 use super::gres_lines::resized;
+use super::{gpus, sharing};
 use crate::gres::GpuModel;
 use crate::gres::config::{GresLine, paths};
 use crate::gres::patch::Edit;
-use crate::gres::spec::{Wanted, is_shared, parse_gres, total, wanted, write_gres};
-use crate::gres::syntax::Pair;
+use crate::gres::spec::{Wanted, is_shared, parse_gres, wanted, write_gres};
 use crate::hostlist;
 
 pub const STEP_FAILS: &str =
     "Unable to create step for job: Invalid generic resource (gres) specification";
-const EXTRA_IGNORED: &str =
+pub const EXTRA_IGNORED: &str =
     "A line in gres.conf has more configured than expected in slurm.conf. Ignoring extra GRES.";
 
 pub fn check<'a>(cluster: &Cluster<'a>, group: &Group<'a>, faults: &mut Faults<'a>) {
@@ -50,7 +50,7 @@ struct Resource<'a, 'g> {
     records: Vec<&'g GresLine<'a>>,
 }
 
-fn amount(records: &[&GresLine]) -> u64 {
+pub fn amount(records: &[&GresLine]) -> u64 {
     records
         .iter()
         .map(|record| record.amount())
@@ -72,7 +72,9 @@ impl<'a> Resource<'a, '_> {
             return self.undeclared().into_iter().collect();
         }
         if is_shared(self.name) {
-            return self.shared().into_iter().collect();
+            return sharing::fault(self.group, self.name, &self.wanted, &self.records)
+                .into_iter()
+                .collect();
         }
         if let Some(fault) = self.case_twins() {
             return vec![fault];
@@ -359,7 +361,7 @@ impl<'a> Resource<'a, '_> {
         let all_files: Vec<String> = self
             .records
             .iter()
-            .flat_map(|record| record.device_files())
+            .flat_map(|record| record.device_files().to_vec())
             .collect();
         let added = resized(
             &all_files,
@@ -405,7 +407,7 @@ impl<'a> Resource<'a, '_> {
         ));
         let mut files: Vec<String> = own
             .iter()
-            .flat_map(|record| record.device_files())
+            .flat_map(|record| record.device_files().to_vec())
             .collect();
         files.sort();
         if files.windows(2).any(|two| two[0] == two[1]) {
@@ -439,75 +441,6 @@ impl<'a> Resource<'a, '_> {
                 .fix(format!("Put the type in slurm.conf too, as in Gres=gpu:{}:{count}.", kind.value)),
         )
     }
-
-    /// Shards and MPS are spread over the GPUs, or tied to them by file.
-    fn shared(&self) -> Option<Fault<'a>> {
-        let name = self.name;
-        let gpu_files: Vec<&str> = self
-            .group
-            .configured
-            .iter()
-            .filter_map(|device| device.file.as_deref())
-            .collect();
-        let all_known = !gpu_files.is_empty() && gpu_files.len() == self.group.configured.len();
-        for record in self
-            .records
-            .iter()
-            .filter(|record| all_known && record.file.is_some())
-        {
-            if let Some(stray) = record
-                .device_files()
-                .iter()
-                .find(|file| !gpu_files.contains(&file.as_str()))
-            {
-                let fault = Fault::error("sharing", format!("The {name} line names {stray}, which is not the file of one of the node's GPUs, so slurmd discards that share."))
-                    .slurm_says(format!("gres/{name} count reported lower than configured"));
-                return Some(fault.at(record.file).fix(format!(
-                    "Use only the GPUs' files: {}.",
-                    hostlist::compress(&gpu_files)
-                )));
-            }
-        }
-        let has_gpus_of = |kind: &str| {
-            self.group
-                .wanted_gpus
-                .iter()
-                .any(|each| each.kind.as_deref() == Some(kind))
-        };
-        if let Some(kind) = self
-            .wanted
-            .iter()
-            .filter_map(|each| each.kind.as_deref())
-            .find(|kind| !has_gpus_of(kind))
-        {
-            let fault = Fault::warning(
-                "sharing",
-                format!(
-                    "{name} takes its type from the GPU, and these nodes have no gpu:{kind} of that exact spelling."
-                ),
-            );
-            return Some(
-                fault
-                    .at(self.group.gres)
-                    .fix(format!("Give {name} the GPU's type, or none.")),
-            );
-        }
-        let (listed, declared) = (amount(&self.records), total(&self.wanted));
-        let first = self.records.first().filter(|_| listed != declared)?;
-        let cause =
-            format!("slurm.conf has {declared} {name}, but gres.conf's lines add up to {listed}");
-        let fault = match listed < declared {
-            true => Fault::error("sharing", cause + ", which stops slurmd.")
-                .slurm_says("fatal: bad configuration, multiple configurations without \"File\""),
-            false => Fault::warning("sharing", cause + ", so slurmd ignores the rest.")
-                .slurm_says(EXTRA_IGNORED),
-        };
-        let fault = fault.at(first.count.or(first.name)).related(self.group.gres).fix(format!("Make the counts add up to {declared}; Count= is for all of a line's files together."));
-        Some(match (first.count, self.records.len()) {
-            (Some(count), 1) => fault.set(count, &declared.to_string()),
-            _ => fault,
-        })
-    }
 }
 
 /// Takes the unclaimed lines that most likely describe the wanted type: those of the same model,
@@ -529,76 +462,4 @@ fn take_stand_ins<'a, 'g>(
         takes
     });
     Some(taken.collect())
-}
-
-/// Adds to the group's `Gres=`, or gives it one.
-pub fn declare<'a>(group: &Group<'a>, fault: Fault<'a>, value: &str) -> Fault<'a> {
-    let fault = fault
-        .at(group.place())
-        .slurm_says("Requested node configuration is not available");
-    let own = group
-        .gres
-        .filter(|gres| std::ptr::eq(gres.statement, group.line.names.statement));
-    let existing = group
-        .gres
-        .map(|gres| gres.value)
-        .filter(|value| !value.is_empty());
-    let value = existing.map_or_else(
-        || value.to_owned(),
-        |existing| format!("{existing},{value}"),
-    );
-    let fault = fault.fix(format!("Write Gres={value} on the NodeName line."));
-    match own {
-        Some(gres) => fault.set(gres, &value),
-        None => fault.shared_edit(
-            group.line.names,
-            Edit::extend(group.line.names.statement, &format!("Gres={value}")),
-        ),
-    }
-}
-
-/// Changes the count of one entry of the group's `Gres=`.
-pub fn recount<'a>(
-    group: &Group<'a>,
-    fault: Fault<'a>,
-    name: &str,
-    each: &Wanted,
-    count: u64,
-) -> Fault<'a> {
-    let mut items = group
-        .items
-        .iter()
-        .filter(|item| item.name == name && item.kind == each.kind.as_deref());
-    let (Some(gres), Some(item), None) = (group.gres, items.next(), items.next()) else {
-        return fault;
-    };
-    let end = item.span.end;
-    let text = if item.count_text.is_empty() {
-        format!(":{count}")
-    } else {
-        count.to_string()
-    };
-    fault.shared_edit(
-        gres,
-        Edit::within_value(gres, end - item.count_text.len()..end, &text),
-    )
-}
-
-/// Changes a type wherever the group's `Gres=` has it.
-pub fn respell<'a>(group: &Group<'a>, fault: Fault<'a>, from: &str, to: &str) -> Fault<'a> {
-    let Some(gres): Option<Pair> = group.gres else {
-        return fault;
-    };
-    group
-        .items
-        .iter()
-        .filter(|item| item.kind == Some(from))
-        .fold(fault, |fault, item| {
-            let fields = item.span.start + item.name.len();
-            let start = fields + gres.value[fields..].find(from).unwrap_or(0);
-            fault.shared_edit(
-                gres,
-                Edit::within_value(gres, start..start + from.len(), to),
-            )
-        })
 }

@@ -221,7 +221,7 @@ fn count<'a>(cluster: &Cluster, line: &GresLine<'a>) -> Option<Fault<'a>> {
             each.count == count && each.kind.as_deref() == line.kind.map(|kind| kind.value)
         });
     Some(
-        match resized(&files, count).filter(|_| count_is_meant && line.file.is_some()) {
+        match resized(files, count).filter(|_| count_is_meant && line.file.is_some()) {
             Some(meant) => fault
                 .fix(format!(
                     "Write File={meant} if those devices exist; otherwise lower Count= and Gres=."

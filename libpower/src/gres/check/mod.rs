@@ -4,12 +4,14 @@
 //! together, and then the evidence. A later check keeps quiet about what an earlier one explains.
 
 mod autodetect;
+mod cards;
 mod cluster;
 mod controller;
 mod cores;
 mod counts;
 mod finding;
 mod generated;
+mod gres_edits;
 mod gres_lines;
 mod gres_values;
 mod hardware;
@@ -17,6 +19,7 @@ mod node_names;
 mod peers;
 mod records;
 mod settings;
+mod sharing;
 mod slurmd;
 mod spelling;
 mod statements;

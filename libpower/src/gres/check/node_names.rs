@@ -199,6 +199,9 @@ pub fn check<'a>(cluster: &mut Cluster<'a>, faults: &mut Faults<'a>) {
         .collect();
     check_partitions(cluster, &loose, faults);
     for (list, strangers) in std::mem::take(&mut cluster.strangers) {
+        if !cluster.trusts(list.statement) && list.value.contains(char::is_whitespace) {
+            continue;
+        }
         if ["DEFAULT", "ALL"]
             .iter()
             .any(|word| list.value.eq_ignore_ascii_case(word))

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::cluster::{Group, NodeId};
-use super::counts::respell;
 use super::finding::{Fault, Faults};
+use super::gres_edits::respell;
 use crate::gres::GpuModel;
 use crate::gres::spec::type_id;
 

@@ -68,6 +68,12 @@ pub fn check<'a>(cluster: &mut Cluster<'a>, faults: &mut Faults<'a>) {
 
     let mut previous = None;
     for statement in &slurm_conf.statements {
+        if let Some(fault) = false_separator(statement) {
+            cluster.slurm_conf_incomplete = true;
+            cluster.distrust(statement);
+            faults.add_for_all(fault);
+            continue;
+        }
         if let Some(fault) = unparsed(statement).or_else(|| slurm_conf_key(statement, previous)) {
             note_damage(cluster, statement, previous);
             faults.add_for(cluster, statement, fault);
@@ -77,6 +83,12 @@ pub fn check<'a>(cluster: &mut Cluster<'a>, faults: &mut Faults<'a>) {
         previous = Some(statement);
     }
     for statement in &gres_conf.statements {
+        if let Some(fault) = false_separator(statement) {
+            cluster.gres_conf_incomplete = true;
+            cluster.distrust(statement);
+            faults.add_for_all(fault);
+            continue;
+        }
         if let Some(fault) = unparsed(statement).or_else(|| gres_conf_key(statement)) {
             cluster.distrust(statement);
             faults.add_for(cluster, statement, fault);
@@ -151,6 +163,31 @@ fn include_fault(IncludeFault { statement, problem }: &IncludeFault) -> Fault<'_
         IncludeProblem::TooMuch => fault.fix("Include each file once."),
         IncludeProblem::Modifier => fault.fix("Put ClusterName= above this line, or write the path in full."),
     }
+}
+
+/// A character that looks like a blank or a line break in an editor, and is none to Slurm.
+fn false_separator(statement: &Statement) -> Option<Fault<'_>> {
+    let text = statement.text.trim_end_matches('\r');
+    let (found, meant, cause) = if text.contains('\u{a0}') && !text.contains('"') {
+        (
+            "\u{a0}",
+            " ",
+            "The line holds no-break spaces, as text copied from a web page does, and Slurm takes them as part of a value.",
+        )
+    } else if text.contains('\r') && !statement.file.text.trim_end().contains('\n') {
+        (
+            "\r",
+            "\n",
+            "The lines end in bare carriage returns, so Slurm reads the file as one line.",
+        )
+    } else {
+        return None;
+    };
+    let fault = Fault::error("syntax", cause)
+        .at_offset(statement, text.find(found)?)
+        .fix("Replace them with plain blanks and line feeds.");
+    let edit = |(at, _)| Edit::replace(statement, at..at + found.len(), meant);
+    Some(text.match_indices(found).map(edit).fold(fault, Fault::edit))
 }
 
 /// Text that is no `Key=value`.

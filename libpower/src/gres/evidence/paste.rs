@@ -15,7 +15,18 @@ pub fn lines(text: &str, starts_anew: impl Fn(&str) -> bool) -> Vec<String> {
         .map(unquoted)
         .map(|line| if is_prompt(line) { "" } else { line })
         .collect();
-    let width = lines.iter().map(|line| line.len()).max().unwrap_or(0);
+    // The mail around the output may be wider than the terminal was.
+    let is_output = |line: &&&str| {
+        ["=", "UUID", "slurmd:"]
+            .iter()
+            .any(|mark| line.contains(mark))
+    };
+    let width = lines
+        .iter()
+        .filter(is_output)
+        .map(|line| line.len())
+        .max()
+        .unwrap_or(0);
     let mut joined: Vec<String> = Vec::new();
     let mut was_full = false;
     for line in lines {
@@ -65,6 +76,7 @@ pub fn squeezed(text: &str) -> String {
 
 /// Whether a line starts with one of these keys and then `=` or `:`.
 pub fn starts_with_key(line: &str, keys: &str) -> bool {
+    let line = line.trim_start();
     let key = line.split(['=', ':']).next().unwrap_or_default();
     key.len() < line.len() && keys.split(' ').any(|known| known == key)
 }

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from rig import Fault, uniform_nodes, wait_until
+from rig import Fault, Hook, uniform_nodes, wait_until
 from rig.budget import IDLE_W, TIGHT_RACK, URGENT, Budget, budget_setup, one_rack
 from rig.replay import is_raise, overloads
 
@@ -232,3 +232,36 @@ def test_a_gpu_that_misses_its_deadline_to_lower_becomes_fixed_load(start_cluste
         cluster.agents["n1"].start()
     budget.settles(n1=600, n2=1000)
     budget.wait_status(lambda status: status["healthy"], "the fault to clear")
+
+
+def test_a_job_s_watts_move_only_once_it_has_left_its_gpus(budget):
+    cluster = budget.cluster
+    budget.start_job("n2")
+    cancelled = budget.start_job("n1", URGENT)
+    gate = cluster.hooks.gate(Hook.EPILOG, "n1")
+    cluster.run("scancel", str(cancelled))
+    gate.wait_reached()
+    wait_until(
+        lambda: budget.groups()[f"slurm-{cancelled}"]["activation_status"] == "deactivating",
+        "EpilogSlurmctld",
+    )
+    budget.has(n1=1000, n2=600)
+    gate.open()
+    budget.settles(n1=IDLE_W, n2=1000)
+
+    cluster.hooks.lose(Hook.EPILOG)
+    cluster.hooks.lose(Hook.PROLOG_SLURMCTLD)
+    unannounced = budget.start_job("n1", URGENT)
+    budget.has(n1=1000, n2=600)
+    cluster.end_job(unannounced)
+    budget.settles(n1=IDLE_W, n2=1000)
+
+
+def test_hooks_alone_keep_the_budget(start_cluster):
+    budget = Budget(start_cluster(**budget_setup(server='lower_deadline = "1s"', agents=False)))
+    first = budget.start_job("n1")
+    budget.has(n1=600, n2=1000)
+    budget.start_job("n2", URGENT)
+    budget.has(n1=600, n2=1000)
+    budget.cluster.end_job(first)
+    budget.has(n1=IDLE_W, n2=1000)

@@ -151,6 +151,26 @@ def test_a_reload_applies_at_once_and_a_bad_one_keeps_the_old_topology(busy):
     assert [gpu.persistence for gpu in cluster.gpus.on("n2")] == [False, False]
 
 
+def test_a_cut_can_be_reset_after_its_domain_is_renamed(budget):
+    budget.do("domain set rack --limit 50%")
+    budget.topology = budget.topology.replace('"rack"', '"cabinet"')
+    (budget.cluster.etc / "gpupower/topology.toml").write_text(budget.topology)
+    budget.do("topology reload")
+    budget.attempt("domain reset rack")
+    assert budget.status()["cuts"] == []
+
+
+def test_a_cut_and_a_restore_name_the_node_that_does_not_answer(start_cluster):
+    budget = Budget(start_cluster(**budget_setup(server='silent_after = "3s"')))
+    budget.start_job("n1")
+    budget.start_job("n2")
+    budget.cluster.agents["n2"].kill()
+    assert "n2: FAILED" in budget.refused("domain set rack --limit 3000")
+    budget.settles(n1=600, n2=800)
+    assert "n2: FAILED" in budget.refused("restore --all")
+    assert budget.limits("n1") == [1000, 1000]
+
+
 def test_only_admins_change_things_and_events_name_them(start_cluster):
     budget = Budget(start_cluster(**budget_setup(server='admins = ["bob"]')))
     changes = [

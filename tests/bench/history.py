@@ -1,7 +1,7 @@
 """How long `gpupower job`, `jobs`, `report` and `backup` take on a large history.
 
 The jobs are made up, and all lie in one month. They are stored by the server's own code, in about
-2 GB for a million. Each time is a whole command's, with the database in the page cache.
+3 GB for a million. Each time is a whole command's, with the database in the page cache.
 """
 
 import argparse

@@ -11,6 +11,7 @@ pub mod job;
 pub mod ledger;
 pub mod meter;
 pub mod node;
+pub mod pace;
 pub mod policy;
 pub mod pool;
 pub mod profile;

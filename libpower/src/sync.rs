@@ -64,7 +64,7 @@ pub struct Report {
     pub stamp: Stamp,
     /// The newest desired state that the node has stored.
     pub generation: Generation,
-    /// Absent when NVML failed.
+    /// Absent when NVML failed, or when an agent has sent the same before.
     pub inventory: Option<Inventory>,
     pub gpus: Vec<GpuState>,
     /// Every open hold, and ended ones that the server has not yet stored.
@@ -94,6 +94,8 @@ pub struct Desired {
     pub mode: Mode,
     /// Whether the node lies inside a power budget.
     pub budgeted: bool,
+    /// Whether the server knows the node's GPUs.
+    pub has_inventory: bool,
     /// One for each GPU that a budget or an admin's group governs. The node decides about the others.
     pub grants: Vec<Grant>,
     /// Holds whose jobs are gone.

@@ -8,20 +8,23 @@ use std::time::{Duration, Instant};
 use api::client::Client;
 use host::config::Config;
 use libpower::inventory::Inventory;
+use libpower::pace::{PATIENCE, Pace};
 
 use crate::converge::{Link, Step, release_gone};
 use crate::station::{Station, open_driver};
 use crate::{HookError, log};
 
-const RETRY_PAUSE: Duration = Duration::from_millis(500);
 /// Starting NVML again finds GPUs that have come back, and Slurm's files are read again with it.
 const RESTART_INTERVAL: Duration = Duration::from_secs(60);
 
 /// Starts the program afresh if it makes no progress, which frees the node's lock when NVML hangs.
-fn start_watchdog(limit: Duration) -> mpsc::Sender<()> {
+/// Each message says how long the next may take.
+fn start_watchdog(mut limit: Duration) -> mpsc::Sender<Duration> {
     let (progress, watched) = mpsc::channel();
     std::thread::spawn(move || {
-        while watched.recv_timeout(limit).is_ok() {}
+        while let Ok(next) = watched.recv_timeout(limit) {
+            limit = next;
+        }
         if watched.try_recv() == Err(TryRecvError::Disconnected) {
             return;
         }
@@ -58,13 +61,14 @@ impl Troubles {
 pub fn run(config: &Config, node: &str) -> Result<ExitCode, HookError> {
     let client = Client::of(config).transpose()?;
     let interval = config.agent.interval.0;
-    let progress = start_watchdog(config.hook.deadline.0 + interval);
+    let progress = start_watchdog(config.hook.deadline.0);
+    let mut pace = Pace::default();
     let mut station = Station::new(config, node, Err(String::new()))?;
     let mut surveyed: Option<(Instant, Inventory)> = None;
     let mut troubles = Troubles::default();
     let mut link = Link::Pending;
     loop {
-        progress.send(()).ok();
+        progress.send(config.hook.deadline.0).ok();
         let is_due = surveyed
             .as_ref()
             .is_none_or(|(when, _)| when.elapsed() > RESTART_INTERVAL);
@@ -92,18 +96,21 @@ pub fn run(config: &Config, node: &str) -> Result<ExitCode, HookError> {
             telemetry: true,
             change: &|record| release_gone(record, &gone),
         });
-        progress.send(()).ok();
+        progress
+            .send(interval + PATIENCE + config.hook.deadline.0)
+            .ok();
         let answer = report.map_err(HookError::from).and_then(|report| {
             let problem = report.problem.clone();
             let answer = client
                 .as_ref()
-                .map(|client| station.sync(client, report, interval))
+                .map(|client| station.sync(client, pace.shorten(report), interval))
                 .transpose()?;
             Ok((answer, problem))
         });
         link = match answer {
             Ok((Some((desired, sent)), problem)) => {
                 troubles.note(problem);
+                pace.answered(&desired);
                 Link::Answered(desired, sent.holds)
             }
             Ok((None, problem)) => {
@@ -113,7 +120,7 @@ pub fn run(config: &Config, node: &str) -> Result<ExitCode, HookError> {
             }
             Err(error) => {
                 troubles.note(Some(error.to_string()));
-                std::thread::sleep(RETRY_PAUSE);
+                std::thread::sleep(pace.failed(host::system::now().0));
                 Link::Down
             }
         };

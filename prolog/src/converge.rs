@@ -11,6 +11,7 @@ use libpower::hold::{EndedBy, Hold, HoldId};
 use libpower::inventory::{Gpu, Inventory};
 use libpower::meter::Gap;
 use libpower::node::{Contact, Record};
+use libpower::pace::PATIENCE;
 use libpower::sync::{Desired, Report};
 
 use crate::log;
@@ -94,8 +95,10 @@ impl Station<'_> {
         match &self.gpus {
             Ok((driver, inventory)) => {
                 remember_inventory(&mut record, inventory);
+                let is_due = |gpu: &&Gpu| step.telemetry || record.needs_look(&saved, &gpu.uuid);
+                let gpus: Vec<Gpu> = inventory.gpus.iter().filter(is_due).cloned().collect();
                 problem = self
-                    .align_gpus(driver, &lock, &mut saved, &mut record, contact)
+                    .align_gpus(driver, &gpus, &lock, &mut saved, &mut record, contact)
                     .err();
             }
             Err(why) => {
@@ -127,8 +130,11 @@ impl Station<'_> {
         let problem = problem
             .inspect(|problem| log::problem(problem))
             .map(|problem| format!("cannot write the node's files: {problem}"));
-        for gpu in record.gpus.iter_mut().filter(|_| step.telemetry) {
-            gpu.energy_mj = self.counters(&gpu.uuid).energy_mj;
+        for gpu in &mut record.gpus {
+            gpu.energy_mj = step
+                .telemetry
+                .then(|| self.counters(&gpu.uuid).energy_mj)
+                .flatten();
         }
         Ok(Report {
             node: self.files.node.clone(),
@@ -175,12 +181,12 @@ impl Station<'_> {
     fn align_gpus(
         &self,
         driver: &Driver,
+        gpus: &[Gpu],
         lock: &NodeLock,
         saved: &mut Record,
         record: &mut Record,
         contact: Option<Contact>,
     ) -> Result<(), FileError> {
-        let gpus: Vec<Gpu> = record.inventory.gpus.clone();
         let readings: Vec<_> = gpus.iter().map(|gpu| driver.read(gpu)).collect();
         for (gpu, reading) in gpus
             .iter()
@@ -281,7 +287,7 @@ impl Station<'_> {
                 .inspect(|fault| log::problem(format_args!("GPU {}: {fault}", gpu.index)));
             states.push(record.gpu_state(&gpu.uuid, reading, fault));
         }
-        record.gpus = states;
+        record.update_states(states);
         record.note_satisfied_holds();
         stored
     }
@@ -297,7 +303,7 @@ impl Station<'_> {
         for hold in record
             .holds
             .iter()
-            .filter(|hold| !hold.is_open() || !published.contains(hold))
+            .filter(|hold| !hold.is_open() || !(hold.awaits_ruling || published.contains(hold)))
         {
             if !hold.is_open() && self.config.server.url.is_some() {
                 self.files.post(hold)?;
@@ -326,11 +332,16 @@ impl Station<'_> {
         } else {
             Duration::ZERO
         };
+        let patience = if report.from_agent {
+            PATIENCE
+        } else {
+            SERVER_TIME_LIMIT
+        };
         let call = SyncNode {
             report,
             wait_ms: wait.as_millis() as u64,
         };
-        let desired = client.call(&call, wait + SERVER_TIME_LIMIT)?;
+        let desired = client.call(&call, wait + patience)?;
         for hold in call.report.holds.iter().filter(|hold| !hold.is_open()) {
             self.files
                 .remove_from_outbox(&hold.id)

@@ -188,7 +188,7 @@ fn run_batch(
     state.store.commit(&changes)?;
 
     let mut woken = Vec::new();
-    for node in changes.nodes {
+    for node in changes.reissued {
         if let Some(watchers) = state.watchers.get_mut(&node.name) {
             woken.extend(
                 watchers

@@ -23,7 +23,7 @@ use libpower::sync::Desired;
 use libpower::text::{is_plain_name, quote};
 
 use crate::engine::{Fault, State};
-use crate::http::{Caller, Routes, blocking};
+use crate::http::{Caller, Routes, Turn, blocking};
 use crate::{Server, accounts, read_topology};
 
 const LONGEST_WAIT: Duration = Duration::from_secs(120);
@@ -40,7 +40,7 @@ pub fn router(server: Arc<Server>) -> Router {
             "/v1/health",
             get(async || ([(CONTENT_TYPE, "application/json")], HEALTH)),
         )
-        .call(sync)
+        .reports(sync)
         .call(start_job)
         .call(end_job)
         .call(show_job)
@@ -168,7 +168,7 @@ fn bounded(wait_ms: u64) -> Duration {
 
 async fn sync(
     server: Arc<Server>,
-    _: Caller,
+    turn: Turn,
     SyncNode { report, wait_ms }: SyncNode,
 ) -> Result<Desired, Fault> {
     if !is_plain_name(&report.node) {
@@ -194,8 +194,11 @@ async fn sync(
             .then(|| state.watch(node, desired.generation));
         (desired, news)
     };
-    match server.engine.change_then(take, answer).await? {
-        (desired, Some(news)) => Ok(tokio::time::timeout(bounded(wait_ms), news)
+    let answered = server.engine.change_then(take, answer).await?;
+    let wait = bounded(wait_ms).saturating_sub(turn.arrived.elapsed());
+    drop(turn);
+    match answered {
+        (desired, Some(news)) => Ok(tokio::time::timeout(wait, news)
             .await
             .ok()
             .and_then(Result::ok)
@@ -325,12 +328,12 @@ async fn show_operation(
     let deadline = Instant::now() + bounded(wait_ms);
     loop {
         let id = id.clone();
-        let operation = server
-            .engine
-            .read(move |ledger, _| ledger.operation(&id))
-            .await??;
-        if operation.completed || Instant::now() >= deadline {
-            return Ok(operation);
+        let if_ready = move |ledger: &Ledger, _| {
+            (!ledger.is_in_progress(&id) || Instant::now() >= deadline)
+                .then(|| ledger.operation(&id))
+        };
+        if let Some(operation) = server.engine.read(if_ready).await? {
+            return Ok(operation?);
         }
         tokio::time::sleep(OPERATION_POLL).await;
     }

@@ -1,8 +1,9 @@
 //! Turns a handler into a route: MUNGE on the way in and on the way out, access, and JSON.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use api::calls::{Access, Call, ErrorReply};
+use api::calls::{Access, Call, ErrorReply, SyncNode};
 use api::signature;
 use axum::Router;
 use axum::body::to_bytes;
@@ -10,6 +11,8 @@ use axum::extract::{Request, State};
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::post;
+use libpower::sync::Desired;
+use tokio::sync::OwnedSemaphorePermit;
 
 use crate::Server;
 use crate::engine::Fault;
@@ -17,6 +20,8 @@ use crate::engine::Fault;
 /// A node's report after a long outage is the largest request.
 const LARGEST_ADMIN_REQUEST: usize = 32 << 20;
 const LARGEST_USER_REQUEST: usize = 2 << 20;
+/// A node that dies halfway through a report must not keep its turn.
+const BODY_TIME_LIMIT: Duration = Duration::from_secs(10);
 
 /// Who made a request, as MUNGE vouches.
 #[derive(Clone, Copy)]
@@ -32,10 +37,22 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'stat
         .unwrap_or_else(|error| std::panic::resume_unwind(Box::new(error)))
 }
 
+/// One of the places for reports in progress.
+pub struct Turn {
+    pub arrived: Instant,
+    _permit: Option<OwnedSemaphorePermit>,
+}
+
 pub trait Routes {
     fn call<C: Call, F: Future<Output = Result<C::Reply, Fault>> + Send + 'static>(
         self,
         handler: fn(Arc<Server>, Caller, C) -> F,
+    ) -> Self;
+
+    /// The handler lets go of its turn once the report is stored, before any long poll.
+    fn reports<F: Future<Output = Result<Desired, Fault>> + Send + 'static>(
+        self,
+        handler: fn(Arc<Server>, Turn, SyncNode) -> F,
     ) -> Self;
 }
 
@@ -44,20 +61,45 @@ impl Routes for Router<Arc<Server>> {
         self,
         handler: fn(Arc<Server>, Caller, C) -> F,
     ) -> Self {
-        let route = move |State(server): State<Arc<Server>>, request: Request| async move {
-            let credential = request
-                .headers()
-                .get(signature::HEADER)
-                .and_then(|value| value.to_str().ok())
-                .map(str::to_owned);
-            let reply = match admit::<C>(&server, credential.clone(), request).await {
-                Ok((caller, call)) => handler(Arc::clone(&server), caller, call).await,
-                Err(fault) => Err(fault),
-            };
-            blocking(move || respond(&server, credential, reply)).await
-        };
-        self.route(C::PATH, post(route))
+        self.route(
+            C::PATH,
+            post(move |State(server), request| serve(server, request, handler)),
+        )
     }
+
+    fn reports<F: Future<Output = Result<Desired, Fault>> + Send + 'static>(
+        self,
+        handler: fn(Arc<Server>, Turn, SyncNode) -> F,
+    ) -> Self {
+        let route = move |State(server): State<Arc<Server>>, request| async move {
+            let turn = Turn {
+                arrived: Instant::now(),
+                _permit: Arc::clone(&server.report_turns).acquire_owned().await.ok(),
+            };
+            serve(server, request, move |server, _, call| {
+                handler(server, turn, call)
+            })
+            .await
+        };
+        self.route(SyncNode::PATH, post(route))
+    }
+}
+
+async fn serve<C: Call, F: Future<Output = Result<C::Reply, Fault>>>(
+    server: Arc<Server>,
+    request: Request,
+    handler: impl FnOnce(Arc<Server>, Caller, C) -> F,
+) -> Response {
+    let credential = request
+        .headers()
+        .get(signature::HEADER)
+        .and_then(|value| value.to_str().ok())
+        .map(str::to_owned);
+    let reply = match admit::<C>(&server, credential.clone(), request).await {
+        Ok((caller, call)) => handler(Arc::clone(&server), caller, call).await,
+        Err(fault) => Err(fault),
+    };
+    blocking(move || respond(&server, credential, reply)).await
 }
 
 async fn admit<C: Call>(
@@ -87,7 +129,9 @@ async fn admit<C: Call>(
     } else {
         LARGEST_USER_REQUEST
     };
-    let body = to_bytes(request.into_body(), largest).await;
+    let body = tokio::time::timeout(BODY_TIME_LIMIT, to_bytes(request.into_body(), largest)).await;
+    let body = body
+        .map_err(|_| Fault::BadRequest("the request's body did not arrive in time".to_owned()))?;
     let body = body.map_err(|error| {
         Fault::BadRequest(format!(
             "cannot read a request of at most {largest} bytes: {error}"

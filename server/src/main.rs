@@ -23,6 +23,7 @@ use libpower::ledger::Actor;
 use libpower::topology::Topology;
 use tokio::net::TcpSocket;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::Semaphore;
 
 use engine::{Engine, Fault};
 use store::{History, StoreError};
@@ -31,6 +32,7 @@ use store::{History, StoreError};
 const BLOCKING_THREADS: usize = 8;
 /// Every agent connects at once after a restart.
 const BACKLOG: u32 = 8192;
+const REPORTS_AT_ONCE: usize = 512;
 
 /// gpupower's server. It runs in the foreground and logs to standard error.
 #[derive(Parser)]
@@ -71,6 +73,8 @@ pub struct Server {
     munge: Munge,
     admins: Trusted,
     accounts: accounts::Accounts,
+    /// Bounds the reports in progress, so that a burst waits on its sockets and not in front of jobs and commands.
+    report_turns: Arc<Semaphore>,
 }
 
 /// A log that cannot be written must not stop the server.
@@ -158,6 +162,7 @@ async fn serve(config: Config) -> Result<(), StartError> {
         munge: Munge::load(config.munge.socket.as_deref())?,
         admins: Trusted::admins(&config),
         accounts: Default::default(),
+        report_turns: Arc::new(Semaphore::new(REPORTS_AT_ONCE)),
         engine,
         config,
     });
@@ -170,7 +175,7 @@ async fn serve(config: Config) -> Result<(), StartError> {
     log(format_args!("listening on {}", listener.local_addr()?));
     // Whatever was acknowledged is stored already, so there is nothing to finish.
     tokio::select! {
-        result = axum::serve(listener, handlers::router(server)).into_future() => Ok(result?),
+        result = axum::serve(listener, handlers::router(server).into_make_service()).into_future() => Ok(result?),
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
     }

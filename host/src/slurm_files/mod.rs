@@ -169,6 +169,10 @@ impl NodeGres {
         self.config.shares_gpus()
     }
 
+    pub fn has_several_types(&self) -> bool {
+        self.config.has_several_types()
+    }
+
     /// Element i is what Slurm's index i means; `None` is a device that is none of these GPUs.
     ///
     /// `detected` must hold all of the node's GPUs.

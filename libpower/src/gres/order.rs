@@ -70,6 +70,7 @@ pub struct NodeGpuConfig {
     configured: Configured,
     autodetect: AutoDetect,
     shares_gpus: bool,
+    has_several_types: bool,
     stand_ins: Option<Vec<Device>>,
 }
 
@@ -95,6 +96,9 @@ impl NodeGpuConfig {
             Some(line) => Some(line.get("Gres").map_or("", |gres| gres.value).to_owned()),
             None => dynamic_gres(),
         };
+        let has_several_types = gres
+            .as_deref()
+            .is_some_and(|gres| wanted(&parse_gres(gres), "gpu").len() > 1);
         let lines = NodeLines::of(gres_conf, node);
         let records = lines.records("gpu");
         let (configured, shares_gpus) = match gres.as_deref().map(parse_gres) {
@@ -117,6 +121,7 @@ impl NodeGpuConfig {
             configured,
             autodetect: lines.autodetect_mode(),
             shares_gpus,
+            has_several_types,
             stand_ins: None,
         }
     }
@@ -143,6 +148,10 @@ impl NodeGpuConfig {
     /// Whether the node has shards or MPS.
     pub fn shares_gpus(&self) -> bool {
         self.shares_gpus
+    }
+
+    pub fn has_several_types(&self) -> bool {
+        self.has_several_types
     }
 
     /// Element i is what Slurm's index i means; `None` is a device that is none of these GPUs.

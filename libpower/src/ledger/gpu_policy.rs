@@ -298,7 +298,7 @@ impl Ledger {
     pub(super) fn read_results(
         &self,
         planned: &[GpuPolicyResult],
-        statuses: &[(String, Status)],
+        statuses: &BTreeMap<String, Status>,
     ) -> Vec<GpuPolicyResult> {
         let read = |result: &GpuPolicyResult| {
             let node = self
@@ -308,10 +308,7 @@ impl Ledger {
             let gpu =
                 node.and_then(|node| node.gpus.iter().find(|gpu| gpu.info.index == result.gpu_id));
             let set_limit = gpu.and_then(GpuEntry::configured).unwrap_or_default();
-            let status = statuses
-                .iter()
-                .find(|(node, _)| *node == result.resource_name)
-                .map(|(_, status)| status);
+            let status = statuses.get(&result.resource_name);
             match status.filter(|_| set_limit != result.set_limit) {
                 Some(status) => GpuPolicyResult {
                     ok: status.ok,

@@ -187,6 +187,7 @@ impl Ledger {
         if let Some(raised) = grant.filter(|grant| *grant > gpu.charge) {
             gpu.charge = raised;
             self.unsaved.vital = true;
+            self.unsaved.nodes.insert(place);
         }
     }
 

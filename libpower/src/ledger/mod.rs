@@ -47,6 +47,8 @@ use crate::units::{JobId, Timestamp};
 /// After a start, raises wait this long for the agents, whose reports reveal a database restored from backup.
 const START_UP_GRACE: Duration = Duration::from_secs(3);
 
+const UNHURRIED_PER_TICK: usize = 32;
+
 #[derive(Clone, Copy, Debug)]
 pub struct Timing {
     pub lower_deadline: Duration,
@@ -87,6 +89,8 @@ pub enum Entry {
 pub struct Stored {
     /// It was put back from a copy.
     pub is_restored: bool,
+    /// Of any node.
+    pub newest_generation: Generation,
     pub site: Site,
     pub nodes: Vec<NodeEntry>,
     pub groups: Vec<Group>,
@@ -98,6 +102,10 @@ pub struct Stored {
 pub struct Changes<'a> {
     pub site: Option<&'a Site>,
     pub nodes: Vec<&'a NodeEntry>,
+    /// The nodes whose desired state has changed.
+    pub reissued: Vec<&'a NodeEntry>,
+    /// Zero unless a node's has advanced.
+    pub newest_generation: Generation,
     /// A group that is absent was deleted.
     pub groups: Vec<(GroupId, Option<&'a Group>)>,
     pub last_group_id: GroupId,
@@ -109,6 +117,7 @@ pub struct Changes<'a> {
 struct Unsaved {
     site: bool,
     nodes: BTreeSet<usize>,
+    reissued: BTreeSet<usize>,
     groups: BTreeSet<GroupId>,
     vital: bool,
 }
@@ -136,6 +145,9 @@ pub struct Ledger {
     needs_fit: bool,
     needs_grants: bool,
     unsaved: Unsaved,
+    /// Nodes whose changes are safe to lose, because their stored charges are no lower than their real ones.
+    unhurried: BTreeSet<usize>,
+    newest_generation: Generation,
     journal: Vec<Entry>,
 }
 
@@ -165,11 +177,13 @@ impl Ledger {
             needs_fit: true,
             needs_grants: true,
             unsaved: Unsaved::default(),
+            unhurried: BTreeSet::new(),
+            newest_generation: stored.newest_generation,
             journal: Vec::new(),
         };
         for node in &mut ledger.nodes {
-            node.live.stored_generation =
-                Some(node.generation).filter(|generation| *generation > Generation(0));
+            node.live.stored_generation = (node.generation > Generation(0))
+                .then_some(node.generation.max(stored.newest_generation));
         }
         for group in stored.groups {
             ledger.put_group(group.id, Some(group), now);
@@ -188,6 +202,9 @@ impl Ledger {
 
     /// Lets time pass: deadlines, silences and scheduled cuts. Call it a few times a second.
     pub fn tick(&mut self, now: Timestamp) {
+        self.unsaved
+            .nodes
+            .extend(std::iter::from_fn(|| self.unhurried.pop_first()).take(UNHURRIED_PER_TICK));
         self.apply_cuts(now);
         self.forget_empty_runs(now);
         self.watch_appetites(now);
@@ -265,6 +282,16 @@ impl Ledger {
                 .map(|id| (*id, self.groups.get(id)))
                 .collect(),
             last_group_id: self.last_group_id,
+            reissued: unsaved
+                .reissued
+                .iter()
+                .map(|place| &self.nodes[*place])
+                .collect(),
+            newest_generation: if unsaved.reissued.is_empty() {
+                Generation(0)
+            } else {
+                self.newest_generation
+            },
             vital: unsaved.vital,
         }
     }
@@ -312,7 +339,9 @@ impl Ledger {
     /// Notes that a node's desired state has changed.
     fn reissue(&mut self, place: usize, now: Timestamp) {
         self.nodes[place].advance_generation(now);
-        self.unsaved.nodes.insert(place);
+        self.newest_generation = self.newest_generation.max(self.nodes[place].generation);
+        self.unsaved.reissued.insert(place);
+        self.unhurried.insert(place);
     }
 }
 

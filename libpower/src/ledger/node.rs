@@ -50,7 +50,7 @@ pub(super) struct LiveNode {
     /// Of the newest report since the server started.
     pub stamp: Option<Stamp>,
     pub acknowledged: Generation,
-    /// The generation that the database held at start, until the node first reports.
+    /// The database's newest generation at start, until the node first reports.
     pub stored_generation: Option<Generation>,
     /// Absent while the node is silent.
     pub awake_until: Option<Timestamp>,
@@ -245,6 +245,7 @@ impl Ledger {
             generation: node.generation,
             mode: self.mode_of(node),
             budgeted: node.live.place.is_some(),
+            has_inventory: node.driver.is_some(),
             grants: node.gpus.iter().filter_map(grant).collect(),
             released: node.released.clone(),
             rulings: node

@@ -143,6 +143,12 @@ impl Ledger {
         operation
     }
 
+    pub fn is_in_progress(&self, id: &OperationId) -> bool {
+        self.operations
+            .iter()
+            .any(|tracked| tracked.operation.operation_id == *id && !tracked.operation.completed)
+    }
+
     pub fn operation(&self, id: &OperationId) -> Result<Operation, Refusal> {
         let found = self
             .operations
@@ -209,30 +215,15 @@ impl Ledger {
 
     pub(super) fn finish_operations(&mut self, now: Timestamp) {
         for at in 0..self.operations.len() {
-            let tracked = &self.operations[at];
-            if tracked.operation.completed {
+            if self.operations[at].operation.completed || !self.collect_statuses(at, now) {
                 continue;
             }
-            let statuses = tracked.awaited.iter().map(|(place, member, generation)| {
-                let node = &self.nodes[*place];
-                let late = || (tracked.deadline <= now).then(|| Status::failed("the node did not confirm the change in time; its agent applies it when it is back"));
-                Some((node, self.read_back(node, member, *generation, tracked.undo.is_some(), now).or_else(late)?))
-            });
-            let Some(statuses) = statuses.collect::<Option<Vec<_>>>() else {
-                continue;
-            };
-            let statuses: Vec<_> = statuses
-                .into_iter()
-                .map(|(node, status)| (node.name.clone(), status))
-                .collect();
-            let results = self.read_results(&tracked.operation.results, &statuses);
-
+            let operation = &self.operations[at].operation;
+            let results = self.read_results(&operation.results, &operation.node_statuses);
             let tracked = &mut self.operations[at];
             let operation = &mut tracked.operation;
-            operation.node_statuses.extend(statuses);
             operation.results = results;
             operation.completed = true;
-            tracked.awaited = Vec::new();
             let failed: Vec<&String> = operation
                 .node_statuses
                 .iter()
@@ -255,6 +246,29 @@ impl Ledger {
                 self.conclude(id, undo, now);
             }
         }
+    }
+
+    /// Takes the nodes' results as far as they are known. Returns whether all are.
+    fn collect_statuses(&mut self, at: usize, now: Timestamp) -> bool {
+        while let Some((place, member, generation)) = self.operations[at].awaited.last() {
+            let (tracked, node) = (&self.operations[at], &self.nodes[*place]);
+            let late = || {
+                Status::failed(
+                    "the node did not confirm the change in time; its agent applies it when it is back",
+                )
+            };
+            let status = self.read_back(node, member, *generation, tracked.undo.is_some(), now);
+            let Some(status) = status.or_else(|| (tracked.deadline <= now).then(late)) else {
+                return false;
+            };
+            let tracked = &mut self.operations[at];
+            tracked
+                .operation
+                .node_statuses
+                .insert(node.name.clone(), status);
+            tracked.awaited.pop();
+        }
+        true
     }
 
     fn conclude(&mut self, id: GroupId, undo: Option<Group>, now: Timestamp) {

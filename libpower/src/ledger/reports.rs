@@ -181,6 +181,7 @@ impl Ledger {
         }
         let node = &mut self.nodes[place];
         let (mut charge_moved, mut state_moved, mut mobility_changed) = (false, false, false);
+        let mut charge_rose = false;
         for gpu in &mut node.gpus {
             let state = states
                 .iter()
@@ -214,6 +215,7 @@ impl Ledger {
                 .filter(|_| node.live.place.is_none())
                 .unwrap_or(gpu.state.reach);
             let charge = reach.max(still_owed);
+            charge_rose |= charge > gpu.charge;
             if charge < gpu.charge {
                 gpu.live.lower_by = None;
             }
@@ -224,8 +226,10 @@ impl Ledger {
             }
             mobility_changed |= charge_moved && gpu.live.fitted.is_none();
         }
-        if charge_moved || state_moved {
+        if charge_rose {
             self.unsaved.nodes.insert(place);
+        } else if charge_moved || state_moved {
+            self.unhurried.insert(place);
         }
         if node.is_fitted() {
             let is_enforced = node.mode.unwrap_or(self.site.mode) == Mode::Enforce;
@@ -251,7 +255,7 @@ impl Ledger {
                 return Ok(true);
             }
             if !differs_only_in_meters(&node.holds[at].hold, &hold) {
-                self.unsaved.nodes.insert(place);
+                self.unhurried.insert(place);
                 self.journal.push(Entry::Hold(group, hold.clone()));
             }
             let old = std::mem::replace(&mut node.holds[at].hold, hold);

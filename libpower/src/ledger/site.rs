@@ -59,6 +59,20 @@ impl Ledger {
                 count(topology.nodes().len(), "node"),
             );
             self.log(actor, format!("loaded a topology of {domains} and {nodes}"));
+            for cut in self
+                .site
+                .cuts
+                .extract_if(.., |cut| topology.domain_id(&cut.domain).is_none())
+                .collect::<Vec<_>>()
+            {
+                self.log(
+                    actor,
+                    format!(
+                        "dropped the cut of {} to {}, since the topology no longer has that domain",
+                        cut.domain, cut.limit
+                    ),
+                );
+            }
             self.site.topology = topology;
             self.unsaved.site = true;
             self.place_nodes(actor.now);
@@ -303,6 +317,7 @@ impl Ledger {
         let mut made = Made::new("mode", message);
         for place in places {
             self.reissue(place, actor.now);
+            self.unsaved.nodes.insert(place);
             let node = &mut self.nodes[place];
             node.mode = nodes.map(|_| mode);
             // The node is about to write its limits as found, whatever the budget says.

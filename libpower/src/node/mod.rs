@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 
 pub use goal::{Contact, Goal};
 
-use crate::hold::{EndedBy, Ending, Hold};
-use crate::inventory::{Inventory, Reading, Settings};
+use crate::hold::{EndedBy, Ending, Hold, holders};
+use crate::inventory::{Gpu, Inventory, Reading, Settings};
 use crate::job::Job;
 use crate::sync::{Desired, GpuState, Mode};
 use crate::units::{Milliwatts, Timestamp, Watts};
@@ -163,6 +163,37 @@ impl Record {
                 persistence: found.persistence.or(seen.persistence),
             };
         }
+    }
+
+    /// Whether a hook has to read this GPU, given the record as it was `before`. Other jobs' GPUs are left to the agent.
+    pub fn needs_look(&self, before: &Record, uuid: &str) -> bool {
+        let (holds, holds_before) = (holders(&self.holds, uuid), holders(&before.holds, uuid));
+        let was_sound = before
+            .gpus
+            .iter()
+            .any(|gpu| gpu.uuid == uuid && gpu.reading.is_some() && gpu.fault.is_none());
+        let is_settled = match &holds[..] {
+            [] => !self.found.contains_key(uuid),
+            holds => holds.iter().all(|hold| {
+                hold.is_open() && hold.gpu(uuid).is_some_and(|gpu| gpu.latest().is_some())
+            }),
+        };
+        let is_governed = self.desired.budgeted
+            || !self.desired.grants.is_empty()
+            || self.desired.preset.has_settings();
+        is_governed
+            || !was_sound
+            || !is_settled
+            || self.desired != before.desired
+            || self.boot_id != before.boot_id
+            || holds != holds_before
+    }
+
+    /// Replaces the states of these GPUs, and drops those of GPUs that are gone.
+    pub fn update_states(&mut self, mut states: Vec<GpuState>) {
+        states.append(&mut self.gpus);
+        let newest = |gpu: &Gpu| states.iter().find(|state| state.uuid == gpu.uuid).cloned();
+        self.gpus = self.inventory.gpus.iter().filter_map(newest).collect();
     }
 
     /// One GPU's entry in a report.

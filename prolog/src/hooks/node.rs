@@ -88,6 +88,15 @@ fn devices_by_slurm(config: &Config, job: &Job) -> Vec<String> {
 fn new_hold(station: &mut Station, job: &Job, devices: &[String]) -> Hold {
     let gres = station.load_gres();
     let (inventory, order) = station.survey(gres.as_ref());
+    // From 24.11, Prolog is told only the last type of a job that has GPUs of several.
+    let all_types = gres
+        .as_ref()
+        .is_ok_and(|gres| gres.has_several_types())
+        .then(|| devices_by_slurm(station.config, job));
+    let devices = all_types
+        .as_deref()
+        .filter(|all| all.len() > devices.len())
+        .unwrap_or(devices);
     let (request, mut notices) = environment::request();
     let has_asked = request != Request::NONE || !notices.is_empty() || job.pool.is_some();
     // A shard job's environment looks like a whole GPU's, so Slurm is asked. In doubt, the GPU counts as shared.

@@ -114,6 +114,9 @@ impl Store {
     pub fn load(&self) -> Result<Stored, StoreError> {
         let by_key = "SELECT json FROM ledger WHERE key = ?1";
         Ok(Stored {
+            newest_generation: select(&self.database, by_key, ["newest_generation"])?
+                .pop()
+                .unwrap_or_default(),
             is_restored: self.witness.is_ahead_of(self.stored_mark()?),
             site: select(&self.database, by_key, ["site"])?
                 .pop()
@@ -189,6 +192,12 @@ impl Store {
         }
         if changes.last_group_id != self.last_group_id {
             self.write(put, ["last_group_id", &to_string(&changes.last_group_id)?])?;
+        }
+        if changes.newest_generation != Default::default() {
+            self.write(
+                put,
+                ["newest_generation", &to_string(&changes.newest_generation)?],
+            )?;
         }
         for node in &changes.nodes {
             self.write("INSERT INTO nodes VALUES (?1, ?2) ON CONFLICT (name) DO UPDATE SET json = excluded.json", [&node.name, &to_string(node)?])?;

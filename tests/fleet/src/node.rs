@@ -12,6 +12,7 @@ use libpower::inventory::{Gpu, Inventory, LimitRange, Reading, Settings};
 use libpower::job::Job;
 use libpower::meter::{Counters, Meter};
 use libpower::node::{Contact, Record};
+use libpower::pace::{PATIENCE, Pace};
 use libpower::policy::Policy;
 use libpower::profile::{OfferedProfile, ProfileSet};
 use libpower::sync::{Desired, Report, Stamp};
@@ -26,9 +27,8 @@ const RANGE: LimitRange = LimitRange {
     max: Watts(1000),
 };
 const PROFILES: &str = "MAX_P,MAX_Q,NETWORK,BALANCED,LLM_INFERENCE,LLM_TRAINING,HPC";
-/// These two are as in the real agent.
-const SERVER_TIME_LIMIT: Duration = Duration::from_secs(2);
-const RETRY_PAUSE: Duration = Duration::from_millis(500);
+/// As in the real Prolog.
+const HOOK_PATIENCE: Duration = Duration::from_secs(2);
 
 pub static WRITES: AtomicU64 = AtomicU64::new(0);
 pub static SYNCS: AtomicU64 = AtomicU64::new(0);
@@ -195,11 +195,17 @@ impl Node {
     }
 
     pub async fn run_agent(&self, mut link: Link, interval: Duration) {
-        let mut answer = None;
+        let (mut answer, mut pace) = (None, Pace::default());
         loop {
-            answer = sync(&mut link, self.converge(answer, true), interval).await;
-            if answer.is_none() {
-                tokio::time::sleep(RETRY_PAUSE).await;
+            answer = sync(
+                &mut link,
+                pace.shorten(self.converge(answer, true)),
+                interval,
+            )
+            .await;
+            match &answer {
+                Some(desired) => pace.answered(desired),
+                None => tokio::time::sleep(pace.failed(now().0)).await,
             }
         }
     }
@@ -213,11 +219,16 @@ impl Node {
 }
 
 async fn sync(link: &mut Link, report: Report, wait: Duration) -> Option<Desired> {
+    let patience = if report.from_agent {
+        PATIENCE
+    } else {
+        HOOK_PATIENCE
+    };
     let call = SyncNode {
         report,
         wait_ms: wait.as_millis() as u64,
     };
-    let answer = link.call(&call, wait + SERVER_TIME_LIMIT).await.ok();
+    let answer = link.call(&call, wait + patience).await.ok();
     if answer.is_some() {
         &SYNCS
     } else {

@@ -14,6 +14,7 @@ pub struct Disk {
     nodes: BTreeMap<String, String>,
     groups: BTreeMap<GroupId, String>,
     last_group_id: GroupId,
+    newest_generation: crate::sync::Generation,
     runs: BTreeMap<GroupId, Run>,
     holds: BTreeMap<HoldId, (GroupId, Hold)>,
 }
@@ -47,6 +48,7 @@ impl Disk {
             };
         }
         self.last_group_id = changes.last_group_id;
+        self.newest_generation = self.newest_generation.max(changes.newest_generation);
     }
 
     pub fn load(&self) -> Stored {
@@ -65,6 +67,7 @@ impl Disk {
             .map(|it| from_str(it).unwrap())
             .collect();
         stored.last_group_id = self.last_group_id;
+        stored.newest_generation = self.newest_generation;
         stored
     }
 

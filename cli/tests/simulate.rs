@@ -64,7 +64,9 @@ fn every_form_of_a_history_gives_the_same_answer() {
     let run = |start: u64, length: u64, gpus| json!({"started_ms": start * 1000, "ended_ms": (start + length) * 1000, "gpus": vec![json!({}); gpus]});
     let history = json!({"jobs": [run(1060, 900, 1), run(160, 3600, 8), run(100, 1800, 2)]});
     let utf16 = format!("\u{feff}{}", CSV.replace(',', "\t"));
-    let forms: [Vec<u8>; 7] = [
+    let forms: [Vec<u8>; 9] = [
+        format!("{CSV}Total,1320,6300,8\n").into(),
+        "JobID;Submit;Elapsed;AllocTRES\n7;46094,5;0:30:00;gres/gpu=2\n7;46094,5;0:29:00;gres/gpu=2\n7,1;46094,5;0:01:00;gres/gpu=2\n8;46094,500694;1:00:00;gres/gpu=8\n9,0;46094,511111;0:15:00;gres/gpu=1\n".into(),
         SACCT.into(),
         history.to_string().into(),
         utf16.encode_utf16().flat_map(u16::to_le_bytes).collect(),

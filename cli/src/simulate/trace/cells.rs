@@ -107,7 +107,9 @@ impl Notation {
             return Ok(instant.as_second() as f64);
         }
         let dates: &[&str] = match (slashed(text), self.day_first) {
-            (None, _) => &["%d.%m.%y", "%d.%m.%Y", "%Y/%m/%d", "%Y-%m-%d"],
+            (None, _) => &[
+                "%d.%m.%y", "%d.%m.%Y", "%Y/%m/%d", "%Y-%m-%d", "%d %b %Y", "%d-%b-%y",
+            ],
             (Some(_), Some(true)) => &["%d/%m/%y", "%d/%m/%Y"],
             (Some(_), Some(false)) => &["%m/%d/%y", "%m/%d/%Y"],
             (Some(_), None) => {

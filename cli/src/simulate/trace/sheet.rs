@@ -1,5 +1,7 @@
 //! Reads jobs from rows and columns, as sacct prints them or a spreadsheet saves them.
 
+use std::collections::HashSet;
+
 use csv::{ReaderBuilder, StringRecord, Trim};
 use libpower::simulation::TraceJob;
 use libpower::text::quote;
@@ -13,6 +15,9 @@ const HEADER_WITHIN: usize = 30;
 const NO_HEADER: &str = "found no header that names a job's time, length and GPUs. Give it the output of \
     `sacct -a -X -P -o JobID,Submit,Start,End,AllocTRES` or `gpupower jobs --json`, \
     or CSV with the columns submission_time, duration and num_gpu";
+
+/// A line's number, and its cells.
+type Row = (Option<u64>, StringRecord);
 
 /// Where each fact stands in a row.
 struct Columns {
@@ -67,8 +72,29 @@ impl Columns {
         unmet.map(|(_, names)| names).collect()
     }
 
-    /// Absent for a job's step, whose GPUs are the job's own.
-    fn entry(&self, row: &StringRecord, notation: Notation) -> Result<Option<Entry>, String> {
+    /// Drops the rows that would count a job twice: a sum of rows, and sacct's steps.
+    fn keep_jobs(&self, rows: &mut Vec<Row>, delimiter: u8) {
+        let is_sum = |cell: &str| {
+            let words = ["total", "totals", "grand total", "sum"];
+            words.iter().any(|word| cell.eq_ignore_ascii_case(word))
+        };
+        rows.retain(|(_, row)| !row.get(self.id.unwrap_or(0)).is_some_and(is_sum));
+        let Some(column) = self.resources.and(self.id) else {
+            return;
+        };
+        let id = |row: &StringRecord| row.get(column).unwrap_or_default().to_owned();
+        let (all, mut seen): (HashSet<String>, _) = (
+            rows.iter().map(|(_, row)| id(row)).collect(),
+            HashSet::new(),
+        );
+        // A spreadsheet takes ids for numbers, so step 7.0 may have become 7, and job 7 may have become 7.0.
+        rows.retain(|(_, row)| match id(row).split_once(['.', ',']) {
+            Some((job, step)) => step == "0" && !all.contains(job) && seen.insert(id(row)),
+            None => delimiter == b'|' || seen.insert(id(row)),
+        });
+    }
+
+    fn entry(&self, row: &StringRecord, notation: Notation) -> Result<Entry, String> {
         let cell = |column: Option<usize>| Some(row.get(column?).unwrap_or_default());
         let read = |column: Option<usize>, reader: &dyn Fn(&str) -> Result<f64, &'static str>| {
             let value = |(column, text)| {
@@ -77,17 +103,24 @@ impl Columns {
             };
             column.zip(cell(column)).map(value).transpose()
         };
-        if self.resources.is_some() && cell(self.id).is_some_and(|id| id.contains('.')) {
-            return Ok(None);
-        }
-        let is_unset = |column| matches!(cell(column), Some("Unknown" | "None" | ""));
+        let is_unset = |column: Option<usize>| {
+            matches!(
+                column.and_then(|at| row.get(at)),
+                Some("Unknown" | "None" | "")
+            )
+        };
         if is_unset(self.start) {
-            return Ok(Some(Err(LeftOut::NeverRan)));
+            return Ok(Err(LeftOut::NeverRan));
         }
         if is_unset(self.end) {
-            return Ok(Some(Err(LeftOut::Unfinished)));
+            return Ok(Err(LeftOut::Unfinished));
         }
-        let time = |column| read(column, &|text| notation.time(text));
+        // sacct's times count from 1970, so a small one is a spreadsheet's count of days.
+        let in_seconds = |time: f64| match time {
+            30_000.0..100_000.0 if self.resources.is_some() => (time * 86_400.0).round(),
+            _ => time,
+        };
+        let time = |column| read(column, &|text| notation.time(text).map(in_seconds));
         let duration_s = match read(self.length, &|text| notation.length(text))? {
             Some(length) => length,
             None => (time(self.end)?.zip(time(self.start)?)).map_or(0.0, |(end, start)| {
@@ -105,11 +138,11 @@ impl Columns {
             Some(gpus) => gpus,
             None => read(self.resources, &cells::gpus_among)?.unwrap_or_default(),
         };
-        Ok(Some(Ok(TraceJob {
+        Ok(Ok(TraceJob {
             submitted_s: time(self.submitted.or(self.start))?.unwrap_or_default(),
             duration_s: checked_length(duration_s)?,
             gpus: gpus as usize,
-        })))
+        }))
     }
 
     /// Puts a row's cells back under their headings, if it has too many.
@@ -193,6 +226,7 @@ pub fn entries(text: &str, notes: &mut Vec<String>) -> Result<Vec<Entry>, Proble
             rows.push((line, row.map_err(|message| (line, message))?));
         }
     }
+    columns.keep_jobs(&mut rows, delimiter);
     let used = [
         columns.submitted,
         columns.start,
@@ -202,9 +236,9 @@ pub fn entries(text: &str, notes: &mut Vec<String>) -> Result<Vec<Entry>, Proble
     ];
     let all_cells = (rows.iter()).flat_map(|(_, row)| used.iter().filter_map(|at| row.get((*at)?)));
     let notation = Notation::of(all_cells, delimiter);
-    let entry = |(line, row): &(Option<u64>, StringRecord)| {
+    let entry = |(line, row): &Row| {
         let entry = columns.entry(row, notation);
-        entry.map_err(|message| (*line, message)).transpose()
+        entry.map_err(|message| (*line, message))
     };
-    rows.iter().filter_map(entry).collect()
+    rows.iter().map(entry).collect()
 }

@@ -1,6 +1,6 @@
 //! Times the ledger's steering steps on a large site, for tests/bench/steering.py.
 //!
-//! Prints one line a step: the seconds from the telemetry to the grants, and the GPUs that steering has lowered.
+//! Prints one line a step: the seconds from the telemetry to the caps and to the grants, and the GPUs that lend.
 
 use std::convert::Infallible;
 use std::error::Error;
@@ -153,9 +153,14 @@ fn main() -> Result<(), Box<dyn Error>> {
         now = now + step;
         let started = Instant::now();
         ledger.tick(now);
+        ledger.plan(now);
+        let planned = started.elapsed().as_secs_f64();
         ledger.settle(now);
-        let seconds = started.elapsed().as_secs_f64();
-        println!("{seconds} {}", ledger.steering_view().lowered_gpus);
+        let granted = started.elapsed().as_secs_f64();
+        println!(
+            "{planned} {granted} {}",
+            ledger.steering_view().lowered_gpus
+        );
         for job in &mut phases {
             job.advance(STEP_S);
         }

@@ -70,12 +70,14 @@ def compare(name: str, trace: Path, budget: str, *options: str) -> None:
 
 def time_steps() -> None:
     output = subprocess.check_output([built("examples/steering_step"), str(STEP_GPUS)], text=True)
-    steps = [line.split() for line in output.splitlines()]
-    times_ms = [float(seconds) * 1e3 for seconds, lowered in steps if int(lowered) > 0]
-    median = statistics.median(times_ms)
-    spread = f"{min(times_ms):.1f}-{max(times_ms):.1f}"
-    print(f"\nOne step for {STEP_GPUS:,} GPUs, from telemetry to grants, without storing them")
-    print(f"  {median:.1f} ms ({spread}) over {len(times_ms)}, {verdict(median, LONGEST_STEP_MS)}")
+    steps = [[float(word) for word in line.split()] for line in output.splitlines()]
+    steps = [step for step in steps if step[2] > 0]
+    print(f"\nOne step of the ledger for {STEP_GPUS:,} GPUs: median (range) of {len(steps)}")
+    for column, name in enumerate(["telemetry to caps", "and on to grants"]):
+        times_ms = [step[column] * 1e3 for step in steps]
+        median, spread = statistics.median(times_ms), f"{min(times_ms):.1f}-{max(times_ms):.1f}"
+        print(f"  {name:<20}{median:5.1f} ms ({spread}), {verdict(median, LONGEST_STEP_MS)}")
+    print("  Granting visits every GPU, after any change to the ledger. Storing is not timed.")
 
 
 def time_replays(trace: Path) -> None:
@@ -114,6 +116,7 @@ def main() -> None:
     print("  Steering learns of a new phase a step late and gives watts up slowly. Both cost more")
     print("  where phases are short, or where jobs are so busy that no watt is spare.")
     time_replays(largest)
+    print("  A cluster that is always full needs a fit in nearly every one of a million steps.")
 
 
 if __name__ == "__main__":

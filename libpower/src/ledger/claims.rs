@@ -57,6 +57,7 @@ impl Ledger {
             gpu.live.claim = claim;
         }
         let has_grants = node.gpus.iter().any(|gpu| gpu.grant.is_some());
+        self.refresh_glimpses(place);
         self.unsaved.nodes.insert(place);
         let node = &self.nodes[place];
         let is_governed = node.is_fitted() || !node.live.admin_groups.is_empty() || has_grants;

@@ -46,6 +46,7 @@ impl Ledger {
         let any_excess = !loads.excesses().is_empty();
         let mut pool_headroom = self.pool_headroom();
         let mut raises = Vec::new();
+        let (lower_by, mut deadlines) = (now + self.timing.lower_deadline, Vec::new());
         for place in 0..self.nodes.len() {
             let over_limit = any_excess
                 && self.nodes[place]
@@ -79,9 +80,11 @@ impl Ledger {
                     }
                 }
             }
+            let gpus = self.nodes[place].gpus.iter_mut();
+            deadlines.extend(gpus.filter_map(|gpu| gpu.time_lowering(lower_by)).min());
         }
 
-        let lowering = self.next_deadline(now).is_some();
+        let lowering = !deadlines.is_empty();
         raises.sort_by_key(|raise| raise.rank);
         for raise in raises {
             let gpu = &self.nodes[raise.node].gpus[raise.gpu];
@@ -112,8 +115,9 @@ impl Ledger {
                 };
                 self.grant(raise.node, raise.gpu, Some(raise.from), standing, now);
             }
+            deadlines.extend(self.nodes[raise.node].gpus[raise.gpu].time_lowering(lower_by));
         }
-        self.next_lower_deadline = self.next_deadline(now);
+        self.next_lower_deadline = deadlines.into_iter().min();
     }
 
     fn next_move(&self, node: &NodeEntry, gpu: &GpuEntry, over_limit: bool) -> Move {
@@ -191,19 +195,6 @@ impl Ledger {
         }
     }
 
-    /// Starts the clock on every GPU that has yet to come down, and gives the first deadline.
-    fn next_deadline(&mut self, now: Timestamp) -> Option<Timestamp> {
-        let deadline = now + self.timing.lower_deadline;
-        let gpus = self.nodes.iter_mut().flat_map(|node| &mut node.gpus);
-        let deadlines = gpus.filter_map(|gpu| {
-            let is_coming_down =
-                gpu.live.fitted.is_some() && gpu.grant.is_some_and(|grant| gpu.charge > grant);
-            gpu.live.lower_by = is_coming_down.then(|| gpu.live.lower_by.unwrap_or(deadline));
-            gpu.live.lower_by
-        });
-        deadlines.min()
-    }
-
     /// A GPU that has missed its deadline becomes fixed load, and the fit runs again.
     pub(super) fn mark_overdue_gpus(&mut self, now: Timestamp) {
         let mut late = Vec::new();
@@ -227,5 +218,15 @@ impl Ledger {
                 ),
             );
         }
+    }
+}
+
+impl GpuEntry {
+    /// Starts the clock if the GPU has yet to come down, and gives its deadline.
+    fn time_lowering(&mut self, deadline: Timestamp) -> Option<Timestamp> {
+        let is_coming_down =
+            self.live.fitted.is_some() && self.grant.is_some_and(|grant| self.charge > grant);
+        self.live.lower_by = is_coming_down.then(|| self.live.lower_by.unwrap_or(deadline));
+        self.live.lower_by
     }
 }

@@ -240,11 +240,16 @@ impl Ledger {
         }
     }
 
+    /// The first half of [`Ledger::settle`]: works out every GPU's cap, and grants nothing.
+    pub fn plan(&mut self, now: Timestamp) {
+        self.refit(now);
+        self.resteer();
+    }
+
     /// Fits and grants, if anything that matters to them has changed.
     pub fn settle(&mut self, now: Timestamp) {
         loop {
-            self.refit(now);
-            self.resteer();
+            self.plan(now);
             if std::mem::take(&mut self.needs_grants) {
                 self.issue_grants(now);
             }

@@ -29,6 +29,15 @@ pub(super) struct Sample {
     at: Timestamp,
 }
 
+/// The latest samples of one job's GPUs on one node.
+#[derive(Clone, Copy, Debug)]
+struct Glimpse {
+    job: GroupId,
+    look: Look,
+    /// Absent if one of the GPUs has no sample.
+    oldest: Option<Timestamp>,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum SteeringState {
@@ -41,7 +50,7 @@ pub enum SteeringState {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SteeringView {
     pub state: SteeringState,
-    /// The GPUs whose groups ask for steering.
+    /// The GPUs under a budget whose groups ask for steering.
     pub gpus: usize,
     /// Those of them that are beneath their fitted shares, and by how much together.
     pub lowered_gpus: usize,
@@ -52,6 +61,8 @@ pub struct SteeringView {
 pub(super) struct Steering {
     /// A job that is absent wants its target.
     appetites: HashMap<GroupId, Appetite>,
+    /// By node. Kept up to date, so that a step need not visit every GPU.
+    glimpses: Vec<Vec<Glimpse>>,
     /// The last fit, which a step reuses.
     fitted: Option<(Problem, Vec<Share>)>,
     /// The last fit's GPUs, in its order. Made when a step first needs them.
@@ -75,12 +86,6 @@ impl Steering {
 impl GpuEntry {
     fn steered_with(&self) -> Option<GroupId> {
         self.live.claim?.steered_with
-    }
-
-    fn add_to(&self, look: &mut Look, sample: Sample) {
-        if let Some(claim) = self.live.claim {
-            look.add(sample.draw_w, sample.limit, claim.target);
-        }
     }
 }
 
@@ -127,7 +132,9 @@ impl Ledger {
         let loans = || gpus().filter_map(lent).filter(|watts| *watts > Watts(0));
         SteeringView {
             state: self.steering_state(),
-            gpus: gpus().filter_map(GpuEntry::steered_with).count(),
+            gpus: (gpus().filter(|gpu| gpu.live.fitted.is_some()))
+                .filter_map(GpuEntry::steered_with)
+                .count(),
             lowered_gpus: loans().count(),
             lent_w: loans().sum(),
         }
@@ -143,22 +150,43 @@ impl Ledger {
             let Some((draw, limit)) = draw.zip(gpu.configured()) else {
                 continue;
             };
-            let sample = Sample {
+            gpu.live.sample = Some(Sample {
                 draw_w: draw.0 as f32 / 1000.0,
                 limit,
                 at: now,
-            };
-            gpu.live.sample = Some(sample);
-            let mut look = Look::default();
-            gpu.add_to(&mut look, sample);
-            if let Some(job) = gpu.steered_with().filter(|_| look.is_pressed())
-                && let Some(appetite) = self.steering.appetites.get_mut(&job)
+            });
+        }
+        self.refresh_glimpses(place);
+        let steering = &mut self.steering;
+        for glimpse in &steering.glimpses[place] {
+            if glimpse.look.is_pressed()
+                && let Some(appetite) = steering.appetites.get_mut(&glimpse.job)
                 && !appetite.wants_all()
             {
-                appetite.step(look);
-                (self.steering.serve_woken_at).get_or_insert(now + step / WAKING_PARTS);
+                appetite.step(glimpse.look);
+                (steering.serve_woken_at).get_or_insert(now + step / WAKING_PARTS);
             }
         }
+    }
+
+    /// Call when a node's samples or claims have changed.
+    pub(super) fn refresh_glimpses(&mut self, place: usize) {
+        let glimpse = |gpus: &[GpuEntry]| {
+            let (job, mut look) = (gpus[0].steered_with()?, Look::default());
+            for (claim, sample) in gpus
+                .iter()
+                .filter_map(|gpu| gpu.live.claim.zip(gpu.live.sample))
+            {
+                look.add(sample.draw_w, sample.limit, claim.target);
+            }
+            let oldest = gpus.iter().map(|gpu| Some(gpu.live.sample?.at)).min()?;
+            Some(Glimpse { job, look, oldest })
+        };
+        let by_job = (self.nodes[place].gpus).chunk_by(|a, b| a.steered_with() == b.steered_with());
+        let glimpses = &mut self.steering.glimpses;
+        glimpses.resize_with(self.nodes.len(), Vec::new);
+        glimpses[place].clear();
+        glimpses[place].extend(by_job.filter_map(glimpse));
     }
 
     /// Takes a step if one is due.
@@ -178,21 +206,11 @@ impl Ledger {
         // A job's look is absent if any of its GPUs has no fresh sample.
         let mut looks: HashMap<GroupId, Option<Look>> = HashMap::new();
         let stale_after = (step * STALE_AFTER_STEPS).max(SOONEST_STALE);
-        let is_fresh =
-            |sample: &Sample| now.since(sample.at).max(sample.at.since(now)) < stale_after;
-        for node in &self.nodes {
-            for gpus in (node.gpus).chunk_by(|a, b| a.steered_with() == b.steered_with()) {
-                let Some(job) = gpus[0].steered_with() else {
-                    continue;
-                };
-                let look = looks.entry(job).or_insert(Some(Look::default()));
-                for gpu in gpus {
-                    match (&mut *look, gpu.live.sample.filter(is_fresh)) {
-                        (Some(look), Some(sample)) => gpu.add_to(look, sample),
-                        _ => *look = None,
-                    }
-                }
-            }
+        let is_fresh = |at: Timestamp| now.since(at).max(at.since(now)) < stale_after;
+        for glimpse in steering.glimpses.iter().flatten() {
+            let look = looks.entry(glimpse.job).or_insert(Some(Look::default()));
+            *look = (look.filter(|_| glimpse.oldest.is_some_and(is_fresh)))
+                .map(|look| look.with(glimpse.look));
         }
         steering.appetites.retain(|job, appetite| {
             let is_seen = looks.get(job).is_some_and(Option::is_some);
@@ -228,11 +246,17 @@ impl Ledger {
             let wanted = |(job, minimum)| Some(steering.appetites.get(&job)?.want(minimum, target));
             batch.want = owner.and_then(wanted).unwrap_or(target);
         }
+        let answer_of = |batch: &Batch| (batch.cap, batch.limited_by);
+        let before = Vec::from_iter(steering.batches.iter().map(answer_of));
         steer(&mut steering.batches, |demands| problem.fit(demands));
 
-        let mut shares = shares.iter();
-        for batch in &steering.batches {
-            for share in shares.by_ref().take(batch.gpus as usize) {
+        let mut end = 0;
+        for (batch, before) in steering.batches.iter().zip(before) {
+            end += batch.gpus as usize;
+            if answer_of(batch) == before {
+                continue;
+            }
+            for share in &shares[end - batch.gpus as usize..end] {
                 let standing = match batch.limited_by.map(|domain| problem.limiter(domain)) {
                     Some(full) if batch.cap < batch.demand.floor => Standing::Starved(full),
                     Some(full) => Standing::Throttled(full),

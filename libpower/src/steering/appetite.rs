@@ -32,6 +32,14 @@ impl Look {
         self.pressed |= draw_w >= PRESSED * limit.0 as f32;
     }
 
+    /// The look at both sets of GPUs.
+    pub fn with(self, other: Look) -> Look {
+        Look {
+            fullest: self.fullest.max(other.fullest),
+            pressed: self.pressed || other.pressed,
+        }
+    }
+
     pub fn is_pressed(&self) -> bool {
         self.pressed
     }

@@ -85,6 +85,14 @@ def test_a_hungry_job_gains_the_watts_of_a_quiet_one_and_gives_them_back(start_c
     assert not cluster.gpupower("job", str(quiet))["starved"]
     assert_never_over_budget(cluster)
 
+    def both_ended() -> bool:
+        return [job["state"] for job in cluster.gpupower("jobs")["jobs"]] == ["ended"] * 2
+
+    wait_until(both_ended, "both jobs to end in the history")
+    history = cluster.run("gpupower", "jobs", "--json").stdout
+    simulate = ["gpupower", "simulate", "--trace=-", "--gpus=2", "--budget=70%"]
+    assert cluster.run(*simulate, stdin=history).stdout.startswith("A model of 2 jobs")
+
 
 def test_each_switch_gives_the_fitted_shares_back(start_cluster):
     cluster = start(start_cluster, QUICK)

@@ -29,8 +29,8 @@ OTHER_LOADS = ("--phase=1m", "--busy=60%", "--busy=80%")
 
 
 def simulate(trace: Path, budget: str, *options: str) -> dict[str, Any]:
-    command = [built("gpupower"), "simulate", "--json", "--trace", trace, f"--gpus={GPUS}"]
-    result = subprocess.run([*command, "--budget", budget, *options], capture_output=True)
+    options = ("--json", f"--trace={trace}", f"--gpus={GPUS}", f"--budget={budget}", *options)
+    result = subprocess.run([built("gpupower"), "simulate", *options], capture_output=True)
     if result.returncode:
         sys.exit(result.stderr.decode())
     return dict(json.loads(result.stdout))

@@ -62,6 +62,11 @@ impl Run {
         }
     }
 
+    /// The job's own profiles, its pool's default, or what `gpupower set` last gave it.
+    pub fn profiles(&self) -> ProfileSet {
+        Wish::of_job(self.request, &self.ruling).request.profiles
+    }
+
     /// Whether another node's hold can be part of this run. Job ids come round again, so time counts too.
     pub fn could_include(&self, hold: &Hold) -> bool {
         // Covers clock skew, and a Prolog that is still running when the job is cancelled.
@@ -322,7 +327,7 @@ impl RunFilter {
             && self.account.as_ref().is_none_or(|wanted| {
                 account.is_some_and(|account| account.eq_ignore_ascii_case(wanted))
             })
-            && self.profiles.without(run.request.profiles).is_empty()
+            && self.profiles.without(run.profiles()).is_empty()
             && self
                 .since_ms
                 .zip(run.ended)

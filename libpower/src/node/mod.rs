@@ -175,7 +175,12 @@ impl Record {
         let is_settled = match &holds[..] {
             [] => !self.found.contains_key(uuid),
             holds => holds.iter().all(|hold| {
-                hold.is_open() && hold.gpu(uuid).is_some_and(|gpu| gpu.latest().is_some())
+                hold.is_open()
+                    && hold.steps.is_empty()
+                    && hold
+                        .gpu(uuid)
+                        .and_then(|gpu| gpu.latest())
+                        .is_some_and(|period| period.step.is_none())
             }),
         };
         let is_governed = self.desired.budgeted

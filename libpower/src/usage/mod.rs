@@ -82,7 +82,7 @@ impl Label {
             user: run.job.user.clone(),
             account: run.job.account.clone(),
             pool: run.pool.clone(),
-            profiles: run.request.profiles,
+            profiles: run.profiles(),
         }
     }
 }

@@ -5,6 +5,7 @@
 use std::io::{self, ErrorKind, PipeReader, Read, Write};
 use std::os::fd::AsRawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 const PANICKED: u8 = 101;
@@ -55,6 +56,19 @@ pub fn run_within(limit: Duration, work: impl FnOnce() -> u8) -> Result<u8, Mish
     let code =
         (waited == child && libc::WIFEXITED(status)).then(|| libc::WEXITSTATUS(status) as u8);
     code.filter(|code| *code != PANICKED).ok_or(Mishap::Crashed)
+}
+
+/// The cheaper guard, for work that calls no driver. The caller must exit afterwards, which ends a thread that hangs.
+pub fn run_in_thread(
+    limit: Duration,
+    work: impl FnOnce() -> u8 + Send + 'static,
+) -> Result<u8, Mishap> {
+    let (sender, receiver) = mpsc::channel();
+    std::thread::Builder::new().spawn(move || sender.send(work()))?;
+    receiver.recv_timeout(limit).map_err(|error| match error {
+        RecvTimeoutError::Timeout => Mishap::Hung(limit),
+        RecvTimeoutError::Disconnected => Mishap::Crashed,
+    })
 }
 
 /// Copies the child's output to standard error. Returns whether the child closed it in time.

@@ -51,6 +51,28 @@ impl<'a> Station<'a> {
         })
     }
 
+    /// For Epilog, which need not list the GPUs again: each is checked against its UUID before it is used.
+    pub fn with_known_gpus(
+        config: &'a Config,
+        node: &str,
+        driver: Result<Driver, String>,
+    ) -> Result<Station<'a>, FileError> {
+        let mut station = Station::new(config, node, Err(String::new()))?;
+        let record = station
+            .files
+            .read_record()
+            .ok()
+            .filter(|record| record.boot_id == host::system::stamp().boot_id);
+        let known = record
+            .map(|record| record.inventory)
+            .filter(|known| !known.gpus.is_empty() && known.unreadable.is_empty());
+        let Some(known) = known else {
+            return Station::new(config, node, driver);
+        };
+        station.gpus = driver.map(|driver| (driver, known));
+        Ok(station)
+    }
+
     pub fn load_gres(&self) -> Result<NodeGres, String> {
         NodeGres::load(&self.slurm.conf_path(), &self.files.node).map_err(|error| error.to_string())
     }

@@ -1,8 +1,10 @@
 //! Versioned JSON files that are replaced whole.
 
+use std::ffi::CString;
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
@@ -95,9 +97,31 @@ pub fn write<T: Serialize>(
         if durability == Durability::Disk {
             file.sync_data()?;
         }
-        fs::rename(&draft, path)
+        if durability == Durability::Cache && exchange(&draft, path) {
+            fs::remove_file(&draft)
+        } else {
+            fs::rename(&draft, path)
+        }
     };
     replace().map_err(at(path))
+}
+
+/// Swaps two files in one step, where both exist and the file system can. A rename over a file makes ext4 write
+/// the new one out at once, which took a quarter of a hook's time.
+fn exchange(a: &Path, b: &Path) -> bool {
+    let [Ok(a), Ok(b)] = [a, b].map(|path| CString::new(path.as_os_str().as_bytes())) else {
+        return false;
+    };
+    // SAFETY: both paths are C strings that outlive the call.
+    unsafe {
+        libc::renameat2(
+            libc::AT_FDCWD,
+            a.as_ptr(),
+            libc::AT_FDCWD,
+            b.as_ptr(),
+            libc::RENAME_EXCHANGE,
+        ) == 0
+    }
 }
 
 /// Adds one user to a file's POSIX access list. On a file system without such lists, only root reads the file.

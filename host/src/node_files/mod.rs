@@ -196,12 +196,12 @@ impl NodeFiles {
         let (old, essentials) = (Essentials::of(before), Essentials::of(record));
         // A copy that lags behind a restore could bring back a limit that the site has since changed.
         if essentials != old {
-            let has_news = essentials.budgeted != old.budgeted
-                || essentials
-                    .found
-                    .keys()
-                    .any(|uuid| !old.found.contains_key(uuid));
-            let durability = if has_news {
+            // A power cut resets the GPUs, and so voids their settings as found. It does not void a budget or a mode.
+            let outlasts_reboot = essentials.budgeted
+                || old.budgeted
+                || essentials.mode != old.mode
+                || essentials.mode != Mode::Enforce;
+            let durability = if outlasts_reboot {
                 Durability::Disk
             } else {
                 Durability::Cache

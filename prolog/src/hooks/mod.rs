@@ -18,7 +18,7 @@ use node::OpenDriver;
 pub use node::restore;
 pub use step::run as step;
 
-use crate::guard::run_within;
+use crate::guard::{run_in_thread, run_within};
 use crate::station::open_driver;
 use crate::{HookError, environment, log};
 
@@ -44,20 +44,20 @@ fn dispatch(context: &str, config_path: Option<&Path>) -> Option<u8> {
         .ok_or("SLURM_JOB_ID is not set; this program is for Slurm to run")
         .map_err(log::problem)
         .ok()?;
-    let complain =
-        |mishap| log::problem(format_args!("job {}: the {context} hook {mishap}", job.id));
+    let id = job.id;
+    let complain = |mishap| log::problem(format_args!("job {id}: the {context} hook {mishap}"));
     let node_hook = match context {
         "prolog_slurmctld" | "epilog_slurmctld" if config.server.url.is_none() => return None,
         "prolog_slurmctld" => {
-            return run_within(config.hook.deadline.0, || {
-                controller::prolog(&config, job.clone())
+            return run_in_thread(config.hook.deadline.0, move || {
+                controller::prolog(&config, job)
             })
             .map_err(complain)
             .ok();
         }
         "epilog_slurmctld" => {
-            return run_within(CONTROLLER_EPILOG_LIMIT, || {
-                controller::epilog(&config, job.clone())
+            return run_in_thread(CONTROLLER_EPILOG_LIMIT, move || {
+                controller::epilog(&config, job)
             })
             .map_err(complain)
             .ok();

@@ -195,7 +195,7 @@ pub fn has_work_at_epilog(config: &Config, job: &Job) -> bool {
 }
 
 pub fn epilog(config: &Config, job: &Job, driver: OpenDriver) -> Result<(), HookError> {
-    let station = Station::new(config, &node_name(), driver())?;
+    let station = Station::with_known_gpus(config, &node_name(), driver())?;
     let end = |record: &mut Record| {
         record.end_holds(EndedBy::Epilog, now(), |hold| {
             Record::is_ended_by_epilog(hold, job)

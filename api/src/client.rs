@@ -16,7 +16,8 @@ pub enum ClientError {
     #[error(transparent)]
     Munge(#[from] MungeError),
     #[error(
-        "cannot reach gpupowerd at {url}: {source}; check that it runs, and server.url in gpupower.toml"
+        "cannot reach gpupowerd at {url}: {source}; check that it runs, and server.url in \
+         gpupower.toml"
     )]
     Unreachable { url: String, source: ureq::Error },
     #[error("the reply from {url} is not gpupowerd's: {why}")]
@@ -110,7 +111,8 @@ impl Client {
         }
         if !self.servers.includes(signed.uid) {
             return Err(untrusted(format!(
-                "uid {} signed it; if gpupowerd runs as that user, set server.user in gpupower.toml",
+                "uid {} signed it; if gpupowerd runs as that user, set server.user in \
+                 gpupower.toml",
                 signed.uid
             )));
         }

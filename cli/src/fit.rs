@@ -196,7 +196,8 @@ impl Gpu<'_> {
         }
         if earlier != self.priority {
             return Err(format!(
-                "priority {} differs from the {earlier} of earlier GPUs in group {}; a group has one priority",
+                "priority {} differs from the {earlier} of earlier GPUs in group {}; a group has \
+                 one priority",
                 self.priority,
                 self.group_name()
             ));
@@ -226,7 +227,8 @@ impl Gpu<'_> {
         }
         if floor_w > target_w {
             return Err(format!(
-                "floor_w {floor_w} is above target_w {target_w}; lower the floor or raise the target"
+                "floor_w {floor_w} is above target_w {target_w}; lower the floor or raise the \
+                 target"
             ));
         }
         let (below_floor, target) = (floor_w as u32, target_w as u32);

@@ -24,7 +24,9 @@ pub fn run(source: &Source, nodes: NodeChoice) -> Result<Outcome, Failure> {
         ]
     };
     let text = if gpus.is_empty() {
-        "No GPUs are known yet. A node reports them at its first GPU job, or as soon as `gpupower-hook agent` runs there.".to_owned()
+        "No GPUs are known yet. A node reports them at its first GPU job, or as soon as \
+         `gpupower-hook agent` runs there."
+            .to_owned()
     } else {
         table(
             [

@@ -120,7 +120,8 @@ fn of_this_machine(source: &Source, mut usage: Usage) -> Result<UsageReport, Fai
     let mut report = usage.finish();
     report.idle = None;
     report.notices.push(
-        "there is no server, so this has only the records that you can read on this machine, and idle energy was not measured"
+        "there is no server, so this has only the records that you can read on this machine, and \
+         idle energy was not measured"
             .to_owned(),
     );
     Ok(report)
@@ -128,8 +129,9 @@ fn of_this_machine(source: &Source, mut usage: Usage) -> Result<UsageReport, Fai
 
 fn gaps(report: &UsageReport) -> Vec<String> {
     let jobs = (!report.total.energy_complete).then(|| {
-        "some jobs' energy was not measured, or not yet, and is left out; `gpupower job ID` says why"
-            .to_owned()
+        "some jobs' energy was not measured, or not yet, and is left out; `gpupower job ID` says \
+         why"
+        .to_owned()
     });
     let idle = report.idle.as_ref().filter(|idle| !idle.energy_complete);
     let idle = idle.map(|idle| {
@@ -140,7 +142,10 @@ fn gaps(report: &UsageReport) -> Vec<String> {
             }
             None => String::new(),
         };
-        format!("idle energy was not measured{when}; that takes gpupowerd, and `gpupower-hook agent` on each node")
+        format!(
+            "idle energy was not measured{when}; that takes gpupowerd, and `gpupower-hook agent` \
+             on each node"
+        )
     });
     jobs.into_iter().chain(idle).collect()
 }

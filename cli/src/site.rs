@@ -124,7 +124,8 @@ pub fn restore(source: &Source, args: RestoreArgs) -> Result<Outcome, Failure> {
     let nodes = args.nodes.map(|hosts| hosts.0);
     if source.has_server() {
         eprintln!(
-            "gpupower: restored nodes keep no budget until `gpupower mode enforce`. Without the server, run `gpupower-hook restore` on each node"
+            "gpupower: restored nodes keep no budget until `gpupower mode enforce`. Without the \
+             server, run `gpupower-hook restore` on each node"
         );
         return perform(
             source,

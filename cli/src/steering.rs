@@ -37,10 +37,9 @@ pub fn summary(view: &SteeringView) -> String {
     match view.state {
         SteeringState::Off => "Steering is off; `gpupower steering on` turns it on.".to_owned(),
         SteeringState::OffInConfig => "Steering is off in the config.".to_owned(),
-        SteeringState::On if view.gpus == 0 => {
-            "Steering is on, but no GPU under a budget has a steered bundle, such as MaxLPS."
-                .to_owned()
-        }
+        SteeringState::On if view.gpus == 0 => "Steering is on, but no GPU under a budget has a \
+                                                steered bundle, such as MaxLPS."
+            .to_owned(),
         SteeringState::On => format!(
             "Steering is on for {}, and has taken {} from {} of them.",
             count(view.gpus, "GPU"),

@@ -18,13 +18,15 @@ pub enum HostlistError {
     #[error("{0:?} has a [ that is never closed; add the ]")]
     Unclosed(String),
     #[error(
-        "{item:?} has the invalid range {range:?}; brackets hold numbers and rising ranges, as in n[1,4-8]"
+        "{item:?} has the invalid range {range:?}; brackets hold numbers and rising ranges, as in \
+         n[1,4-8]"
     )]
     BadRange { item: String, range: String },
     #[error("{0:?} has a range of more than 65536 names, which is too large for Slurm; narrow it")]
     RangeTooLong(String),
     #[error(
-        "{0:?} has text after its last ], which Slurm accepts only from 23.11; list the names one by one"
+        "{0:?} has text after its last ], which Slurm accepts only from 23.11; list the names one \
+         by one"
     )]
     Suffix(String),
     #[error(

@@ -138,7 +138,8 @@ impl Priorities {
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
-    "there is no bundle {quoted}; choose from {known}, or define it under [bundles] in gpupower.toml"
+    "there is no bundle {quoted}; choose from {known}, or define it under [bundles] in \
+     gpupower.toml"
 )]
 pub struct UnknownBundle {
     quoted: String,

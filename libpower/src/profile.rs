@@ -118,7 +118,8 @@ pub enum ProfileError {
         nearest: &'static str,
     },
     #[error(
-        "{0} is not a DPS profile id; these run from 3 to 257 and are NVML's ids plus 3, so MAX_P is 3 and MAX_Q is 4"
+        "{0} is not a DPS profile id; these run from 3 to 257 and are NVML's ids plus 3, so MAX_P \
+         is 3 and MAX_Q is 4"
     )]
     NotDpsId(String),
 }

@@ -20,7 +20,8 @@ pub struct Span(pub Duration);
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
-    "{0:?} is not a length of time; write whole numbers with units, such as 500ms, 30s, 1h30m or 7d"
+    "{0:?} is not a length of time; write whole numbers with units, such as 500ms, 30s, 1h30m or \
+     7d"
 )]
 pub struct SpanError(String);
 

@@ -64,7 +64,8 @@ pub enum PowerError {
     #[error("{0} is not a power; write watts such as 500, 500W or 7.5kW")]
     NotWatts(String),
     #[error(
-        "{0} is not a power limit; write watts (500 or 500W) or a share of the maximum (1% to 100%)"
+        "{0} is not a power limit; write watts (500 or 500W) or a share of the maximum (1% to \
+         100%)"
     )]
     NotAmount(String),
 }

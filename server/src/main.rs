@@ -147,7 +147,8 @@ async fn serve(config: Config) -> Result<(), StartError> {
                 .await? =>
         {
             log(format_args!(
-                "{error}\nThe last good topology stays in force. Mend the file, and run `gpupower topology reload`"
+                "{error}\nThe last good topology stays in force. Mend the file, and run `gpupower \
+                 topology reload`"
             ));
         }
         Err(error) => return Err(error.into()),

@@ -39,7 +39,8 @@ pub async fn report(
         && now().since(window.from) > retention.0
     {
         report.notices.push(format!(
-            "what ended more than {retention} ago is left out, because history.retention deletes it"
+            "what ended more than {retention} ago is left out, because history.retention deletes \
+             it"
         ));
     }
     Ok(report)

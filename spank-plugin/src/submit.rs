@@ -82,7 +82,8 @@ fn pass_to_step(typed: &Typed) {
         *first_part = Some(Typed::default());
         if is_step() {
             spank::tell(
-                "warning: the parts of a step cannot have different GPU power options, so each runs as its job does",
+                "warning: the parts of a step cannot have different GPU power options, so each \
+                 runs as its job does",
             );
         }
     }

@@ -139,7 +139,8 @@ fn hook_fault(site: &Site, key: &str, loss: &str) -> Option<Finding> {
                 Severity::Warning,
                 NAME,
                 format!(
-                    "{key} is the script {}, which does not mention {PROGRAM}. Unless it calls it some other way, {loss}.",
+                    "{key} is the script {}, which does not mention {PROGRAM}. Unless it calls it \
+                     some other way, {loss}.",
                     last.value
                 ),
                 call_it,

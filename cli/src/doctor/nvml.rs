@@ -14,7 +14,8 @@ use super::{Check, error, finding};
 
 const NAME: &str = "nvml";
 const CAP_SYS_ADMIN: u64 = 1 << 21;
-const CHECK_DRIVER: &str = "Check that nvidia-smi works and lists the GPUs; if the library lies elsewhere, set nvml.library in gpupower.toml.";
+const CHECK_DRIVER: &str = "Check that nvidia-smi works and lists the GPUs; if the library lies \
+                            elsewhere, set nvml.library in gpupower.toml.";
 
 #[derive(Deserialize)]
 struct Probe {
@@ -67,7 +68,8 @@ pub fn check(site: &Site) -> Check {
         ),
     };
     if lacks_the_right_to_write() {
-        let message = "Root has no CAP_SYS_ADMIN here. If slurmd and the agent run like this, NVML refuses their changes.";
+        let message = "Root has no CAP_SYS_ADMIN here. If slurmd and the agent run like this, \
+                       NVML refuses their changes.";
         findings.push(finding(
             Severity::Warning,
             NAME,
@@ -146,7 +148,8 @@ fn judge(probe: &Probe) -> Vec<Finding> {
     }
     if let Some(why) = &probe.slurm_order_error {
         let message = format!(
-            "Slurm's GPU indices cannot be tied to GPUs here, so jobs that Slurm does not name by UUID get no settings: {why}"
+            "Slurm's GPU indices cannot be tied to GPUs here, so jobs that Slurm does not name by \
+             UUID get no settings: {why}"
         );
         findings.push(finding(
             Severity::Warning,

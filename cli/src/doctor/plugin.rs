@@ -101,7 +101,8 @@ pub fn check(site: &Site) -> Check {
         ));
     }
     if entry.words().next() == Some("optional") {
-        let message = "The plugin is optional, so if it stops loading after an upgrade, jobs go on without it and nobody is told.";
+        let message = "The plugin is optional, so if it stops loading after an upgrade, jobs go \
+                       on without it and nobody is told.";
         findings.push(finding(
             Severity::Advice,
             NAME,
@@ -140,7 +141,9 @@ fn loading_fault(site: &Site, entry: &Entry) -> Option<Finding> {
         Ok(_) => "sbatch --help does not list --gpu-power-profile".to_owned(),
         Err(failure) => failure.to_string(),
     };
-    let fix = "Check that the file is gpupower's plugin for this machine and readable by all. For a Slurm release that it does not know, upgrade gpupower, or rebuild it with GPUPOWER_SLURM_RELEASE set.";
+    let fix = "Check that the file is gpupower's plugin for this machine and readable by all. For \
+               a Slurm release that it does not know, upgrade gpupower, or rebuild it with \
+               GPUPOWER_SLURM_RELEASE set.";
     Some(error(
         NAME,
         format!("The plugin does not load on this Slurm: {why}"),

@@ -46,9 +46,11 @@ pub fn check(site: &Site) -> Check {
     let warning = finding(
         Severity::Warning,
         "pools",
-        "Slurm checks --account only when it enforces associations, and this cluster does not, so any user can reach any pool by naming its account.",
+        "Slurm checks --account only when it enforces associations, and this cluster does not, so \
+         any user can reach any pool by naming its account.",
         "Run slurmdbd, and set AccountingStorageEnforce=associations in slurm.conf.",
     );
-    let detail = "none is bound; bindings would need Slurm to enforce associations, or it does not check --account";
+    let detail = "none is bound; bindings would need Slurm to enforce associations, or it does \
+                  not check --account";
     Check::new("pools", detail, in_use.then(|| at(warning, configured)))
 }

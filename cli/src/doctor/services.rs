@@ -47,7 +47,8 @@ pub fn check(site: &Site) -> Vec<Check> {
         let fault = error(
             "munge",
             why,
-            "Start munged with the cluster's key, and set munge.socket in gpupower.toml if its socket is not the default.",
+            "Start munged with the cluster's key, and set munge.socket in gpupower.toml if its \
+             socket is not the default.",
         );
         return unanswered(
             vec![Check::failed(fault)],
@@ -75,7 +76,12 @@ pub fn check(site: &Site) -> Vec<Check> {
             checks
         }
         Err(why) => {
-            checks.push(Check::failed(error("server", why, "Start gpupowerd, and check that server.listen there matches server.url here and that both machines share a MUNGE key.")));
+            checks.push(Check::failed(error(
+                "server",
+                why,
+                "Start gpupowerd, and check that server.listen there matches server.url here and \
+                 that both machines share a MUNGE key.",
+            )));
             unanswered(checks, &["agents"], "needs the server")
         }
     }
@@ -127,18 +133,49 @@ fn agents(site: &Site, views: &[NodeView]) -> Check {
         .iter()
         .map(|view| (view.node.as_str(), view))
         .collect();
-    let missing = site.gpu_nodes.iter().filter(|node| !asleep.contains(*node)).filter_map(|node| {
-        let fault = match by_name.get(node.as_str()) {
-            Some(view) if view.agent_alive || view.absent => return None,
-            Some(view) if view.budgeted => error("agents", "No agent is reporting from these nodes, which are under a budget, so their limits cannot follow it while jobs run.", START),
-            _ => finding(Severity::Warning, "agents", "No agent is reporting from these nodes, so later changes do not reach running jobs and drift is not repaired.", START),
-        };
-        Some((node.as_str(), fault))
-    });
-    let outdated = views.iter().filter(|view| !view.absent && !view.version.is_empty() && !is_compatible(&view.version, VERSION)).map(|view| {
-        let message = format!("These nodes run gpupower {}, which is not compatible with this machine's {VERSION}.", view.version);
-        (view.node.as_str(), error("agents", message, "Install the same release everywhere, and restart the agents."))
-    });
+    let missing = site
+        .gpu_nodes
+        .iter()
+        .filter(|node| !asleep.contains(*node))
+        .filter_map(|node| {
+            let fault = match by_name.get(node.as_str()) {
+                Some(view) if view.agent_alive || view.absent => return None,
+                Some(view) if view.budgeted => error(
+                    "agents",
+                    "No agent is reporting from these nodes, which are under a budget, so their \
+                     limits cannot follow it while jobs run.",
+                    START,
+                ),
+                _ => finding(
+                    Severity::Warning,
+                    "agents",
+                    "No agent is reporting from these nodes, so later changes do not reach \
+                     running jobs and drift is not repaired.",
+                    START,
+                ),
+            };
+            Some((node.as_str(), fault))
+        });
+    let outdated = views
+        .iter()
+        .filter(|view| {
+            !view.absent && !view.version.is_empty() && !is_compatible(&view.version, VERSION)
+        })
+        .map(|view| {
+            let message = format!(
+                "These nodes run gpupower {}, which is not compatible with this machine's \
+                 {VERSION}.",
+                view.version
+            );
+            (
+                view.node.as_str(),
+                error(
+                    "agents",
+                    message,
+                    "Install the same release everywhere, and restart the agents.",
+                ),
+            )
+        });
     let alive = views.iter().filter(|view| view.agent_alive).count();
     Check::new(
         "agents",
@@ -164,7 +201,8 @@ fn reports(
     source: &Source,
     views: &[NodeView],
 ) -> Result<Check, crate::outcome::Failure> {
-    const LOOK: &str = "Run `gpupower doctor` as root on the node. NVML needs a loaded driver, and root with CAP_SYS_ADMIN to write.";
+    const LOOK: &str = "Run `gpupower doctor` as root on the node. NVML needs a loaded driver, \
+                        and root with CAP_SYS_ADMIN to write.";
     let gpus = source.gpus(None)?;
     let expected: HashSet<&String> = site.gpu_nodes.iter().collect();
     let of_nodes = views

@@ -115,7 +115,8 @@ impl Site {
             (Err(why), _) => Check::failed(error(
                 "slurm",
                 why,
-                "Start munged and slurmctld; if slurmctld does not start, see the gres findings and its log.",
+                "Start munged and slurmctld; if slurmctld does not start, see the gres findings \
+                 and its log.",
             )),
             (_, version) => Check::new(
                 "slurm",

@@ -84,7 +84,9 @@ pub fn slurm_files(config: &Config) -> Result<(PathBuf, SlurmFiles), Failure> {
     let path = slurm_conf(config);
     let files = SlurmFiles::load(&path, None).map_err(|error| {
         Failure::BadInput(format!(
-            "{error}; set slurm.conf in gpupower.toml or SLURM_CONF, or check files with `gpupower gres check --slurm-conf`. A configless cluster has them on the controller and wherever slurmd or sackd runs"
+            "{error}; set slurm.conf in gpupower.toml or SLURM_CONF, or check files with \
+             `gpupower gres check --slurm-conf`. A configless cluster has them on the controller \
+             and wherever slurmd or sackd runs"
         ))
     })?;
     Ok((path, files))

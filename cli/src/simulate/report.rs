@@ -117,9 +117,14 @@ impl Report {
         text += &match (self.window_s, self.steered_gain_over_fewer_gpus) {
             (_, None) => "\nNot even one GPU fits at full power.\n".to_owned(),
             (Some(_), Some(gain)) => {
-                format!("\nWork of steered against fewer-gpus: {:+.1}%\n", gain * 100.0)
+                format!(
+                    "\nWork of steered against fewer-gpus: {:+.1}%\n",
+                    gain * 100.0
+                )
             }
-            (None, _) => "\nEvery job runs to its end, so the cost shows as slowdown. --saturate compares work.\n".to_owned(),
+            (None, _) => "\nEvery job runs to its end, so the cost shows as slowdown. --saturate \
+                          compares work.\n"
+                .to_owned(),
         };
         for note in &self.notes {
             text += &format!("Note: {note}\n");
@@ -135,13 +140,15 @@ impl Report {
 fn assumptions(scenario: Scenario, has_site: bool) -> Vec<String> {
     let (range, workload) = (scenario.cluster.range, scenario.workload);
     let distribution = if workload.busy_share == Workload::default().busy_share {
-        "That reproduces the draw of the Acme clusters, idle GPUs included, so busier jobs gain less (--busy)."
+        "That reproduces the draw of the Acme clusters, idle GPUs included, so busier jobs gain \
+         less (--busy)."
     } else {
         "The draw within a phase comes from the Acme clusters."
     };
     let load = if has_site {
         format!(
-            "Power is the load at the top of the topology, with its losses and {:.1} kW of base load.",
+            "Power is the load at the top of the topology, with its losses and {:.1} kW of base \
+             load.",
             scenario.cluster.base_w / 1e3
         )
     } else {
@@ -149,26 +156,37 @@ fn assumptions(scenario: Scenario, has_site: bool) -> Vec<String> {
     };
     let scheduling = match scenario.arrivals {
         Arrivals::AsSubmitted => {
-            "Jobs start in order where they fit. Slowdown is the time from submission to the end, against uncapped."
+            "Jobs start in order where they fit. Slowdown is the time from submission to the end, \
+             against uncapped."
         }
         Arrivals::Saturated { .. } => {
-            "Jobs run back to back, in the trace's mix of sizes. Slowdown is running time alone, against uncapped."
+            "Jobs run back to back, in the trace's mix of sizes. Slowdown is running time alone, \
+             against uncapped."
         }
     };
     vec![
         format!(
-            "All GPUs take limits of {} to {}, and all jobs have one priority and the MaxLPS bundle. {load}",
+            "All GPUs take limits of {} to {}, and all jobs have one priority and the MaxLPS \
+             bundle. {load}",
             range.min, range.max
         ),
-        "The trace gives only each job's submission, GPUs and length, which is taken to be at full power.".to_owned(),
+        "The trace gives only each job's submission, GPUs and length, which is taken to be at \
+         full power."
+            .to_owned(),
         format!(
-            "A job is busy {:.0}% of the time, in independent phases of {} on average (--phase; this length is a guess).",
+            "A job is busy {:.0}% of the time, in independent phases of {} on average (--phase; \
+             this length is a guess).",
             workload.busy_share * 100.0,
             seconds(workload.busy_phase_s)
         ),
         distribution.to_owned(),
-        "Speed under a limit follows one of five measured training curves, at the pace of the job's slowest GPU.".to_owned(),
-        format!("Steering sees only each GPU's limit and its draw (±2%), one step of {STEP_S} s late. No GPU exceeds its limit."),
+        "Speed under a limit follows one of five measured training curves, at the pace of the \
+         job's slowest GPU."
+            .to_owned(),
+        format!(
+            "Steering sees only each GPU's limit and its draw (±2%), one step of {STEP_S} s late. \
+             No GPU exceeds its limit."
+        ),
         scheduling.to_owned(),
     ]
 }

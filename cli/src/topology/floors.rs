@@ -35,7 +35,8 @@ impl fmt::Display for Overload {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,
-            "The floors do not fit in {}: {} W missing. Raise its limit, lower the floors or move nodes.",
+            "The floors do not fit in {}: {} W missing. Raise its limit, lower the floors or move \
+             nodes.",
             self.domain, self.missing_w
         )
     }
@@ -95,7 +96,8 @@ impl fmt::Display for FloorCheck {
             Some(false) => self.overloaded.iter().try_for_each(|o| writeln!(f, "{o}")),
             None => writeln!(
                 f,
-                "The base loads fit. Only they could be checked for the nodes whose GPUs are unknown ({}).",
+                "The base loads fit. Only they could be checked for the nodes whose GPUs are \
+                 unknown ({}).",
                 self.nodes_with_unknown_floors
             ),
         }

@@ -95,13 +95,16 @@ mod tests {
 
     fn record(id: u32, name: &str, rows: &str) -> String {
         format!(
-            "JobId={id} JobName={name}\n   Socks/Node=* CoreSpec=*\n   JOB_GRES=x\n{rows}\n   MinCPUsNode=1\n\n"
+            "JobId={id} JobName={name}\n   Socks/Node=* CoreSpec=*\n   JOB_GRES=x\n{rows}\n   \
+             MinCPUsNode=1\n\n"
         )
     }
 
     #[test]
     fn rows_give_each_node_its_indices() {
-        let rows = "  Nodes=n[1-2] CPU_IDs=0 Mem=0 GRES=gpu:a:2(IDX:0,3),gpu:b:2(IDX:5-6),nic:1(IDX:0)\n  Nodes=n3 CPU_IDs=0 Mem=0 GRES=shard:2(2/4,0/4)";
+        let rows = "  Nodes=n[1-2] CPU_IDs=0 Mem=0 \
+                    GRES=gpu:a:2(IDX:0,3),gpu:b:2(IDX:5-6),nic:1(IDX:0)\n  Nodes=n3 CPU_IDs=0 \
+                    Mem=0 GRES=shard:2(2/4,0/4)";
         let answer = record(8, "other", "  Nodes=n9 GRES=gpu:1(IDX:1)") + &record(7, "mine", rows);
         let nodes = parse(&answer, JobId(7)).unwrap();
         assert_eq!(

@@ -266,7 +266,8 @@ impl Entity<'_> {
         let others_w = max_w.zip(gpus).map(|(max_w, gpus)| max_w - gpus.max_w);
         if others_w.is_none() && self.properties.static_w.is_none() {
             let message = format!(
-                "nodes of model {model:?} have no base load, so only their GPUs are counted; add specs for the model and its GPUs to devices.yaml, or a StaticLoad"
+                "nodes of model {model:?} have no base load, so only their GPUs are counted; add \
+                 specs for the model and its GPUs to devices.yaml, or a StaticLoad"
             );
             reader.warn(self.line, message);
         }

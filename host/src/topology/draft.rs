@@ -130,7 +130,8 @@ impl Draft {
         for (id, domain) in (0..).map(DomainId).zip(topology.domains()) {
             if domain.redundant && !topology.carries_failover(id) {
                 let message = format!(
-                    "redundant changes nothing on {}: no loss would add to its load; mark the feeds that back each other up",
+                    "redundant changes nothing on {}: no loss would add to its load; mark the \
+                     feeds that back each other up",
                     domain.name
                 );
                 reader.warn(self.places[&Item::Domain(id.index())].line, message);

@@ -24,33 +24,40 @@ pub struct SlurmDevice {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum OrderError {
     #[error(
-        "Slurm expects {configured} GPUs on this node, but only {found} of those present fit its configuration, so its indices may have shifted; run `gpupower gres check`"
+        "Slurm expects {configured} GPUs on this node, but only {found} of those present fit its \
+         configuration, so its indices may have shifted; run `gpupower gres check`"
     )]
     Shortfall { configured: u64, found: usize },
     #[error(
-        "NVML does not show every GPU that slurmd may have found when it started, so Slurm's indices may have shifted; check nvidia-smi, then restart slurmd"
+        "NVML does not show every GPU that slurmd may have found when it started, so Slurm's \
+         indices may have shifted; check nvidia-smi, then restart slurmd"
     )]
     GpuGone,
     #[error(
-        "NVML gives no minor number for GPU {0}, so it cannot be tied to a /dev/nvidiaN file; check the driver with `nvidia-smi -q`"
+        "NVML gives no minor number for GPU {0}, so it cannot be tied to a /dev/nvidiaN file; \
+         check the driver with `nvidia-smi -q`"
     )]
     NoMinor(String),
     #[error(
-        "slurm.conf has no line for this node, and the order of its GPUs depends on its Gres=; give it one in slurm.conf or in slurmd's --conf"
+        "slurm.conf has no line for this node, and the order of its GPUs depends on its Gres=; \
+         give it one in slurm.conf or in slurmd's --conf"
     )]
     UnknownGres,
     #[error(
-        "the order of MIG slices changed in Slurm 23.02.7, and slurmd's release is unknown; let Slurm set CUDA_VISIBLE_DEVICES (no Flags=no_gpu_env), which names each slice"
+        "the order of MIG slices changed in Slurm 23.02.7, and slurmd's release is unknown; let \
+         Slurm set CUDA_VISIBLE_DEVICES (no Flags=no_gpu_env), which names each slice"
     )]
     UnknownRelease,
     #[error("gres.conf's {0} makes one device of several GPUs; give each GPU its own File=")]
     SeveralGpus(String),
     #[error(
-        "two of the node's GPUs would have the file {0}, which slurmd refuses; run `gpupower gres check`"
+        "two of the node's GPUs would have the file {0}, which slurmd refuses; run `gpupower gres \
+         check`"
     )]
     RepeatedFile(String),
     #[error(
-        "gres.conf lists NVIDIA GPUs beside those of AutoDetect={0}, whose number is unknown here; set AutoDetect=off and list every File="
+        "gres.conf lists NVIDIA GPUs beside those of AutoDetect={0}, whose number is unknown \
+         here; set AutoDetect=off and list every File="
     )]
     MixedVendors(&'static str),
 }

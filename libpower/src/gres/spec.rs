@@ -160,7 +160,8 @@ mod tests {
 
     #[test]
     fn the_last_field_is_a_count_only_if_it_starts_with_a_digit() {
-        let list = "gpu,gpu:t4,gpu:4090,gpu:4090:2(S:0,2),gpu:2g.10gb,nic:ib:NO_CONSUME:2k,gpu:(null):0(IDX:N/A)";
+        let list = "gpu,gpu:t4,gpu:4090,gpu:4090:2(S:0,2),gpu:2g.10gb,nic:ib:NO_CONSUME:2k,gpu:\
+                    (null):0(IDX:N/A)";
         let read: Vec<_> = parse_gres(list).iter().map(|i| (i.kind, i.count)).collect();
         let expected = [
             (None, Some(1)),

@@ -119,13 +119,15 @@ impl Ledger {
         let gpus: Vec<_> = node.gpus.iter().filter_map(in_active_group).collect();
         if gpus.is_empty() {
             return Err(Refusal(format!(
-                "{} has no GPU in an admin's active resource group; add it to one, and activate that",
+                "{} has no GPU in an admin's active resource group; add it to one, and activate \
+                 that",
                 node.name
             )));
         }
         if gpus.len() != limits.len() {
             return Err(Refusal(format!(
-                "{} has {} GPUs in active resource groups, and {} limits were given; list one for each, in index order",
+                "{} has {} GPUs in active resource groups, and {} limits were given; list one for \
+                 each, in index order",
                 node.name,
                 gpus.len(),
                 limits.len()
@@ -271,7 +273,8 @@ impl Ledger {
             "response violates topology constraints".to_owned()
         };
         Err(Refusal(format!(
-            "{headline}; {} W are missing at {domain}. Ask for less, lower other GPUs under {domain} in the same call, or raise its limit",
+            "{headline}; {} W are missing at {domain}. Ask for less, lower other GPUs under \
+             {domain} in the same call, or raise its limit",
             round_up(excess.watts)
         )))
     }

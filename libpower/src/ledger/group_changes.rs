@@ -112,14 +112,43 @@ impl Ledger {
             |_: &NodeEntry, gpu: &GpuEntry| gpu.live.claim.is_some_and(|claim| claim.group == id);
         let losses = self.losses(&trial, is_its);
         let objection = proposal.asks_for_power.then(|| {
-            let floors = (self.floors_of(id, &places) > floors_before).then(|| self.floor_excess(&trial, &places)).flatten();
-            let in_scope = |node: &NodeEntry, gpu: &GpuEntry| is_its(node, gpu) && proposal.scope[&node.name].includes(gpu.info.index);
-            let target = || terms.strict.then(|| self.shortfall(&trial, &places, in_scope)).flatten();
+            let floors = (self.floors_of(id, &places) > floors_before)
+                .then(|| self.floor_excess(&trial, &places))
+                .flatten();
+            let in_scope = |node: &NodeEntry, gpu: &GpuEntry| {
+                is_its(node, gpu) && proposal.scope[&node.name].includes(gpu.info.index)
+            };
+            let target = || {
+                terms
+                    .strict
+                    .then(|| self.shortfall(&trial, &places, in_scope))
+                    .flatten()
+            };
             let victim = || losses.first().filter(|_| !terms.allow_reprovision);
             floors
-                .map(|why| format!("{why}. Remove GPUs, choose a bundle with a lower floor, or raise the limit"))
-                .or_else(|| target().map(|why| format!("the strict policy cannot be met: {why}. Drop --strict-policy, choose a lower bundle, or give the group a smaller --priority number")))
-                .or_else(|| victim().map(|loss| format!("it would take {} from {}, and reprovisioning is not allowed. Drop --allow-reprovision=false, or free power first", loss.lost_w, loss.group)))
+                .map(|why| {
+                    format!(
+                        "{why}. Remove GPUs, choose a bundle with a lower floor, or raise the \
+                         limit"
+                    )
+                })
+                .or_else(|| {
+                    target().map(|why| {
+                        format!(
+                            "the strict policy cannot be met: {why}. Drop --strict-policy, choose \
+                             a lower bundle, or give the group a smaller --priority number"
+                        )
+                    })
+                })
+                .or_else(|| {
+                    victim().map(|loss| {
+                        format!(
+                            "it would take {} from {}, and reprovisioning is not allowed. Drop \
+                             --allow-reprovision=false, or free power first",
+                            loss.lost_w, loss.group
+                        )
+                    })
+                })
         });
         let objection = objection.flatten();
         if objection.is_some() || terms.dry_run {
@@ -189,7 +218,8 @@ impl Ledger {
     ) -> Result<Operation, Refusal> {
         if !is_plain_name(name) || name.starts_with(JOB_GROUP_PREFIX) {
             return Err(Refusal(format!(
-                "{} cannot name a resource group; use up to 128 letters, digits, '-', '_' and '.', and leave the prefix {JOB_GROUP_PREFIX} to jobs",
+                "{} cannot name a resource group; use up to 128 letters, digits, '-', '_' and \
+                 '.', and leave the prefix {JOB_GROUP_PREFIX} to jobs",
                 quote(name)
             )));
         }
@@ -318,7 +348,8 @@ impl Ledger {
                 (
                     "update",
                     format!(
-                        "updated resource group {name}: bundle {bundle}, priority {}, profiles [{}]",
+                        "updated resource group {name}: bundle {bundle}, priority {}, profiles \
+                         [{}]",
                         spec.priority, spec.profiles
                     ),
                     true,

@@ -174,7 +174,15 @@ impl Ledger {
         for place in places {
             self.unreserve(run.id, place, now);
         }
-        self.refuse(run, format!("the strict job cannot have its target: {shortfall}. {remedy} --gpu-power-cap, or drop --gpu-power-strict"), for_good, now)
+        self.refuse(
+            run,
+            format!(
+                "the strict job cannot have its target: {shortfall}. {remedy} --gpu-power-cap, or \
+                 drop --gpu-power-strict"
+            ),
+            for_good,
+            now,
+        )
     }
 
     fn refuse(&mut self, run: Run, reason: String, for_good: bool, now: Timestamp) -> Admission {
@@ -458,7 +466,13 @@ impl Ledger {
                     hold.job.id == job_id && suspects.holds.contains(&hold.id)
                 }) {
                     self.refresh_claims(place, now);
-                    self.log_own(now, format!("released job {job_id} on {node}: Slurm shows it gone, and no Epilog has reported"));
+                    self.log_own(
+                        now,
+                        format!(
+                            "released job {job_id} on {node}: Slurm shows it gone, and no Epilog \
+                             has reported"
+                        ),
+                    );
                 }
                 self.unreserve(*id, place, now);
             }

@@ -335,7 +335,8 @@ impl Ledger {
     fn known_node(&self, name: &str) -> Result<usize, Refusal> {
         self.node_places.get(name).copied().ok_or_else(|| {
             Refusal(format!(
-                "node {} is not in the topology and has never reported; check its name, or start `gpupower-hook agent` on it",
+                "node {} is not in the topology and has never reported; check its name, or start \
+                 `gpupower-hook agent` on it",
                 crate::text::quote(name)
             ))
         })

@@ -155,7 +155,13 @@ impl Ledger {
             .iter()
             .map(|tracked| &tracked.operation)
             .find(|operation| operation.operation_id == *id);
-        found.cloned().ok_or_else(|| Refusal(format!("operation {} is not known; gpupowerd remembers the last {REMEMBERED} since it started", crate::text::quote(&id.0))))
+        found.cloned().ok_or_else(|| {
+            Refusal(format!(
+                "operation {} is not known; gpupowerd remembers the last {REMEMBERED} since it \
+                 started",
+                crate::text::quote(&id.0)
+            ))
+        })
     }
 
     /// A group's latest operation, of one type or of any.
@@ -254,7 +260,8 @@ impl Ledger {
             let (tracked, node) = (&self.operations[at], &self.nodes[*place]);
             let late = || {
                 Status::failed(
-                    "the node did not confirm the change in time; its agent applies it when it is back",
+                    "the node did not confirm the change in time; its agent applies it when it is \
+                     back",
                 )
             };
             let status = self.read_back(node, member, *generation, tracked.undo.is_some(), now);
@@ -317,9 +324,9 @@ impl Ledger {
         if node.absent {
             return Some(Status {
                 ok: !strict,
-                diag_msg:
-                    "the node is powered down or forgotten; the change applies when it is back"
-                        .into(),
+                diag_msg: "the node is powered down or forgotten; the change applies when it is \
+                           back"
+                    .into(),
             });
         }
         let agent_is_expected = node.has_agent && self.raises_wait_until.is_some();

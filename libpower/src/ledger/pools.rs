@@ -94,7 +94,8 @@ impl Ledger {
             PoolChange::Delete { pool } => {
                 if let Some(job) = self.groups_in_pool(pool).next() {
                     return Err(Refusal(format!(
-                        "job {} is running in pool {pool}; wait for the pool's jobs, or cancel them",
+                        "job {} is running in pool {pool}; wait for the pool's jobs, or cancel \
+                         them",
                         job.run.job.id
                     )));
                 }

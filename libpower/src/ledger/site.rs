@@ -164,10 +164,25 @@ impl Ledger {
 
     fn known_domain(&self, name: &str) -> Result<DomainId, Refusal> {
         self.site.topology.domain_id(name).ok_or_else(|| {
-            Refusal(match nearest(name, self.site.topology.domains().iter().map(|domain| domain.name.as_str())) {
-                Some(nearest) => format!("there is no domain {} (nearest: {nearest}); `gpupower topology show` lists them", quote(name)),
-                None => "there are no domains; set server.topology in gpupower.toml, and run `gpupower topology reload`".to_owned(),
-            })
+            Refusal(
+                match nearest(
+                    name,
+                    self.site
+                        .topology
+                        .domains()
+                        .iter()
+                        .map(|domain| domain.name.as_str()),
+                ) {
+                    Some(nearest) => format!(
+                        "there is no domain {} (nearest: {nearest}); `gpupower topology show` \
+                         lists them",
+                        quote(name)
+                    ),
+                    None => "there are no domains; set server.topology in gpupower.toml, and run \
+                             `gpupower topology reload`"
+                        .to_owned(),
+                },
+            )
         })
     }
 
@@ -189,7 +204,8 @@ impl Ledger {
         }
         if watts > rated {
             return Err(Refusal(format!(
-                "{watts} W is above the {rated} W that the topology gives {name}; to raise that, edit the topology and reload it"
+                "{watts} W is above the {rated} W that the topology gives {name}; to raise that, \
+                 edit the topology and reload it"
             )));
         }
         cut.from_ms = cut.from_ms.max(now);

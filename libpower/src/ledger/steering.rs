@@ -105,7 +105,9 @@ impl Ledger {
     pub fn set_steering(&mut self, on: bool, actor: Actor) -> Result<Operation, Refusal> {
         if on && self.steering_state() == SteeringState::OffInConfig {
             return Err(Refusal(
-                "steering is off in gpupowerd's config; set enabled = true under [steering] and restart it".to_owned(),
+                "steering is off in gpupowerd's config; set enabled = true under [steering] and \
+                 restart it"
+                    .to_owned(),
             ));
         }
         self.site.steering_is_off = !on;

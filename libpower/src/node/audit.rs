@@ -194,7 +194,8 @@ fn limit_warnings(gpu: &Gpu, goal: &Goal, reading: &Reading, cause: &Cause) -> V
         .filter(|enforced| goal.chose_watts && *enforced < configured)
     {
         warnings.push(format!(
-            "another limiter, such as the BMC, holds this GPU at {enforced} instead of {configured}"
+            "another limiter, such as the BMC, holds this GPU at {enforced} instead of \
+             {configured}"
         ));
     }
     warnings
@@ -207,7 +208,8 @@ fn profile_warnings(gpu: &Gpu, goal: &Goal, reading: &Reading) -> Vec<String> {
     }
     if gpu.profiles.is_empty() {
         return vec![format!(
-            "no firmware profile was enforced: {} has no workload profiles with this driver ({missing} was requested)",
+            "no firmware profile was enforced: {} has no workload profiles with this driver \
+             ({missing} was requested)",
             gpu.model
         )];
     }

@@ -25,8 +25,15 @@ impl Record {
                     .any(|index| devices.contains(index))
             }) {
                 match rival(hold, &step, &gpu.uuid) {
-                    _ if gpu.shared => step.notices.push(format!("GPU {}: its options are declined, because the job does not hold the whole GPU", gpu.index)),
-                    Some(earlier) => step.notices.push(format!("GPU {}: step {} was first, and keeps its settings ({})", gpu.index, earlier.id, earlier.request)),
+                    _ if gpu.shared => step.notices.push(format!(
+                        "GPU {}: its options are declined, because the job does not hold the \
+                         whole GPU",
+                        gpu.index
+                    )),
+                    Some(earlier) => step.notices.push(format!(
+                        "GPU {}: step {} was first, and keeps its settings ({})",
+                        gpu.index, earlier.id, earlier.request
+                    )),
                     None => step.gpus.push(gpu.uuid.clone()),
                 }
             }

@@ -114,7 +114,8 @@ impl Pools {
             .next()
         {
             return refuse(format!(
-                "account {account} could not use its default pool {pool}; bind it to that pool, or first change its default with `gpupower pool default {account}`"
+                "account {account} could not use its default pool {pool}; bind it to that pool, \
+                 or first change its default with `gpupower pool default {account}`"
             ));
         }
         *self = changed;
@@ -153,39 +154,85 @@ impl Pools {
 
     fn apply(&mut self, change: PoolChange, policy: &Policy) -> Result<String, PoolError> {
         match change {
-            PoolChange::Create { pool, .. } if self.pools.contains_key(&pool) => refuse(format!("pool {pool} already exists; `gpupower pool update` changes it")),
+            PoolChange::Create { pool, .. } if self.pools.contains_key(&pool) => refuse(format!(
+                "pool {pool} already exists; `gpupower pool update` changes it"
+            )),
             PoolChange::Create { pool, .. } if !is_plain_name(&pool) || pool == "none" => {
-                refuse(format!("{} cannot name a pool; use up to 128 letters, digits, '-', '_' and '.', but not the word none", quote(&pool)))
+                refuse(format!(
+                    "{} cannot name a pool; use up to 128 letters, digits, '-', '_' and '.', but \
+                     not the word none",
+                    quote(&pool)
+                ))
             }
             PoolChange::Create { pool, settings } => {
                 self.last_id.0 += 1;
-                self.pools.insert(pool.clone(), updated(Pool { id: self.last_id, ..Pool::default() }, settings, policy)?);
+                self.pools.insert(
+                    pool.clone(),
+                    updated(
+                        Pool {
+                            id: self.last_id,
+                            ..Pool::default()
+                        },
+                        settings,
+                        policy,
+                    )?,
+                );
                 Ok(format!("created pool {pool}"))
             }
             PoolChange::Update { pool, settings } => {
-                self.pools.insert(pool.clone(), updated(self.named(&pool)?.clone(), settings, policy)?);
+                self.pools.insert(
+                    pool.clone(),
+                    updated(self.named(&pool)?.clone(), settings, policy)?,
+                );
                 Ok(format!("updated pool {pool}"))
             }
             PoolChange::Delete { pool } | PoolChange::Bind { pool, .. } if pool == DEFAULT_POOL => {
-                refuse("the cluster's default pool cannot be bound or deleted, because every account must have a pool to use".to_owned())
+                refuse(
+                    "the cluster's default pool cannot be bound or deleted, because every account \
+                     must have a pool to use"
+                        .to_owned(),
+                )
             }
             PoolChange::Delete { pool } => {
                 self.named(&pool)?;
                 self.pools.remove(&pool);
                 Ok(format!("deleted pool {pool}"))
             }
-            PoolChange::Bind { pool, change, accounts, confirmed } => {
-                let accounts = accounts.iter().map(|account| account_name(account)).collect::<Result<_, _>>()?;
+            PoolChange::Bind {
+                pool,
+                change,
+                accounts,
+                confirmed,
+            } => {
+                let accounts = accounts
+                    .iter()
+                    .map(|account| account_name(account))
+                    .collect::<Result<_, _>>()?;
                 self.bind(&pool, change, accounts, confirmed)
             }
-            PoolChange::SetDefaults { account, compute, aux } => {
+            PoolChange::SetDefaults {
+                account,
+                compute,
+                aux,
+            } => {
                 let account = account_name(&account)?;
                 let old = self.defaults.remove(&account).unwrap_or_default();
-                let new = Defaults { compute: compute.apply(old.compute), aux: aux.apply(old.aux) };
-                new.compute.iter().chain(&new.aux).try_for_each(|pool| self.named(pool).map(drop))?;
-                let [compute, aux] = [&new.compute, &new.aux].map(|pool| pool.as_deref().unwrap_or("none"));
-                let done = format!("set the default pools of account {account}: compute {compute}, aux {aux}{}", self.unknown_among([&account]));
-                self.defaults.extend((new != Defaults::default()).then_some((account, new)));
+                let new = Defaults {
+                    compute: compute.apply(old.compute),
+                    aux: aux.apply(old.aux),
+                };
+                new.compute
+                    .iter()
+                    .chain(&new.aux)
+                    .try_for_each(|pool| self.named(pool).map(drop))?;
+                let [compute, aux] =
+                    [&new.compute, &new.aux].map(|pool| pool.as_deref().unwrap_or("none"));
+                let done = format!(
+                    "set the default pools of account {account}: compute {compute}, aux {aux}{}",
+                    self.unknown_among([&account])
+                );
+                self.defaults
+                    .extend((new != Defaults::default()).then_some((account, new)));
                 Ok(done)
             }
         }
@@ -205,14 +252,16 @@ impl Pools {
             BindingChange::Remove if given.is_subset(&old.accounts) => &old.accounts - &given,
             BindingChange::Remove => {
                 return refuse(format!(
-                    "pool {name} is not bound to {}; `gpupower pool bindings list {name}` shows its accounts",
+                    "pool {name} is not bound to {}; `gpupower pool bindings list {name}` shows \
+                     its accounts",
                     listed(given.difference(&old.accounts))
                 ));
             }
         };
         if accounts.is_empty() && !old.accounts.is_empty() && !confirmed {
             return refuse(format!(
-                "removing the last binding opens pool {name} to everyone; add --yes if you mean that"
+                "removing the last binding opens pool {name} to everyone; add --yes if you mean \
+                 that"
             ));
         }
         let done = match accounts.is_empty() {

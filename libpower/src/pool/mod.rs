@@ -204,7 +204,8 @@ impl Pools {
         {
             let outside = fold(nodes.iter().filter(|node| !own.contains(*node)));
             return Err(PoolError(format!(
-                "pool {name} has the nodes {}, and the job was given {outside}; choose nodes with --nodelist or --partition, or another pool ({})",
+                "pool {name} has the nodes {}, and the job was given {outside}; choose nodes with \
+                 --nodelist or --partition, or another pool ({})",
                 fold(own),
                 choices()
             )));

@@ -10,7 +10,8 @@ use crate::units::{Amount, Watts};
 #[derive(Debug, thiserror::Error)]
 pub enum ClusterError {
     #[error(
-        "{domain} lacks {missing_w} W even with every GPU at its minimum of {minimum}; raise the limit or take fewer GPUs"
+        "{domain} lacks {missing_w} W even with every GPU at its minimum of {minimum}; raise the \
+         limit or take fewer GPUs"
     )]
     TooTight {
         domain: String,

@@ -36,11 +36,13 @@ pub enum Problem {
     #[error("the {what} of {watts} W is out of range; write 0 W or more, up to 1000000 MW")]
     Power { what: &'static str, watts: f64 },
     #[error(
-        "the maximum load ({max_w} W) is below the base load ({base_w} W); it covers the whole node, so raise it"
+        "the maximum load ({max_w} W) is below the base load ({base_w} W); it covers the whole \
+         node, so raise it"
     )]
     MaxBelowBase { max_w: f64, base_w: f64 },
     #[error(
-        "too many paths lead from the nodes to this domain and others; remove domains that limit nothing"
+        "too many paths lead from the nodes to this domain and others; remove domains that limit \
+         nothing"
     )]
     TooLarge,
 }

@@ -67,7 +67,8 @@ fn dispatch(context: &str, config_path: Option<&Path>) -> Option<u8> {
         "epilog_slurmd" => return None,
         _ => {
             log::problem(format_args!(
-                "it has no work as {context}; use it as Prolog, Epilog, PrologSlurmctld and EpilogSlurmctld"
+                "it has no work as {context}; use it as Prolog, Epilog, PrologSlurmctld and \
+                 EpilogSlurmctld"
             ));
             return None;
         }

@@ -55,7 +55,8 @@ impl Notation {
         let mark = match self.decimal_mark {
             None if text.contains(['.', ',']) => {
                 return Err(
-                    "could have a decimal mark or a thousands separator; save it without separators",
+                    "could have a decimal mark or a thousands separator; save it without \
+                     separators",
                 );
             }
             mark => mark.unwrap_or('.'),

@@ -12,9 +12,10 @@ use super::{Entry, LeftOut, Problem, checked_length};
 /// A title may stand above the header, on at most this many lines.
 const HEADER_WITHIN: usize = 30;
 
-const NO_HEADER: &str = "found no header that names a job's time, length and GPUs. Give it the output of \
-    `sacct -a -X -P -o JobID,Submit,Start,End,AllocTRES` or `gpupower jobs --json`, \
-    or CSV with the columns submission_time, duration and num_gpu";
+const NO_HEADER: &str = "found no header that names a job's time, length and GPUs. Give it the \
+                         output of `sacct -a -X -P -o JobID,Submit,Start,End,AllocTRES` or \
+                         `gpupower jobs --json`, or CSV with the columns submission_time, \
+                         duration and num_gpu";
 
 /// A line's number, and its cells.
 type Row = (Option<u64>, StringRecord);

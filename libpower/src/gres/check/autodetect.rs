@@ -60,7 +60,8 @@ pub fn line_fault<'a>(cluster: &Cluster, line: &GresLine<'a>) -> Option<Fault<'a
                 return None;
             }
             let cause = format!(
-                "AutoDetect={value} needs Slurm {year}.{month:02}, and {} does not know it, so no GPU is detected.",
+                "AutoDetect={value} needs Slurm {year}.{month:02}, and {} does not know it, so no \
+                 GPU is detected.",
                 cluster.version
             );
             (
@@ -117,9 +118,18 @@ pub fn check<'a>(cluster: &Cluster<'a>, group: &Group<'a>, faults: &mut Faults<'
     if let Some((mode, first)) = own.next()
         && let Some((_, other)) = own.find(|(other, _)| *other != mode)
     {
-        let fault = Fault::error("autodetect", format!("Two lines give these nodes AutoDetect={} and AutoDetect={}, which stops slurmd.", first.value, other.value))
-            .slurm_says("fatal: gres.conf: duplicate node-local AutoDetect specification does not match the first")
-            .fix("Give each node one AutoDetect value.");
+        let fault = Fault::error(
+            "autodetect",
+            format!(
+                "Two lines give these nodes AutoDetect={} and AutoDetect={}, which stops slurmd.",
+                first.value, other.value
+            ),
+        )
+        .slurm_says(
+            "fatal: gres.conf: duplicate node-local AutoDetect specification does not match the \
+             first",
+        )
+        .fix("Give each node one AutoDetect value.");
         faults.add(&group.nodes, fault.at(other).related(first));
     }
     if !group.detects() || group.wanted_gpus.is_empty() {
@@ -130,9 +140,13 @@ pub fn check<'a>(cluster: &Cluster<'a>, group: &Group<'a>, faults: &mut Faults<'
         .get("State")
         .filter(|state| state.value.eq_ignore_ascii_case("CLOUD"));
     if is_cloud.is_some() && cluster.version.at_least(22, 5) {
-        let fault = Fault::error("autodetect", "These are cloud nodes, whose gres.conf the controller reads before they exist, and it refuses AutoDetect for them.")
-            .slurm_says("Cannot use AutoDetect on cloud/dynamic node")
-            .fix("Give them a gres.conf line with NodeName=, AutoDetect=off, Name=gpu and File=.");
+        let fault = Fault::error(
+            "autodetect",
+            "These are cloud nodes, whose gres.conf the controller reads before they exist, and \
+             it refuses AutoDetect for them.",
+        )
+        .slurm_says("Cannot use AutoDetect on cloud/dynamic node")
+        .fix("Give them a gres.conf line with NodeName=, AutoDetect=off, Name=gpu and File=.");
         faults.add(
             &group.nodes,
             fault.at(group.autodetect_pair()).related(is_cloud),

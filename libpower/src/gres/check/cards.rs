@@ -62,9 +62,20 @@ pub fn against_cards<'a>(
         } else {
             String::new()
         };
-        let fault = Fault::error("missing-gpus", format!("gres.conf lists {} device files, but the node has {}{which}. slurmd stops if a file does not exist, and jobs get a dead GPU if it does.", minors.len(), gpus(hardware.gpus.len())))
-            .slurm_says("fatal: can't stat gres.conf file")
-            .fix("Find out why the GPU is missing (nvidia-smi, dmesg), or remove it from File= and Gres=.");
+        let fault = Fault::error(
+            "missing-gpus",
+            format!(
+                "gres.conf lists {} device files, but the node has {}{which}. slurmd stops if a \
+                 file does not exist, and jobs get a dead GPU if it does.",
+                minors.len(),
+                gpus(hardware.gpus.len())
+            ),
+        )
+        .slurm_says("fatal: can't stat gres.conf file")
+        .fix(
+            "Find out why the GPU is missing (nvidia-smi, dmesg), or remove it from File= and \
+             Gres=.",
+        );
         return vec![
             fault
                 .at(file_pair(device).or(group.gres))
@@ -101,10 +112,20 @@ pub fn against_cards<'a>(
     let listed = devices.iter().filter(is_slice).count();
     let present: usize = hardware.gpus.iter().map(|gpu| gpu.slices.len()).sum();
     if count_them && listed > present && !hardware.slices_unknown {
-        let fault = Fault::error("mig", format!("gres.conf lists {listed} MIG slices, but the node has {present}."))
-            .at(devices.iter().rfind(is_slice).and_then(file_pair).or(group.gres))
-            .slurm_says("fatal: can't stat gres.conf file")
-            .fix("Create the slices again (they do not survive a reboot), or remove them from gres.conf and Gres=.");
+        let fault = Fault::error(
+            "mig",
+            format!("gres.conf lists {listed} MIG slices, but the node has {present}."),
+        )
+        .at(devices
+            .iter()
+            .rfind(is_slice)
+            .and_then(file_pair)
+            .or(group.gres))
+        .slurm_says("fatal: can't stat gres.conf file")
+        .fix(
+            "Create the slices again (they do not survive a reboot), or remove them from \
+             gres.conf and Gres=.",
+        );
         return vec![fault];
     }
     let mut misnamed = Vec::new();
@@ -140,7 +161,8 @@ pub fn against_cards<'a>(
         {
             let fault = Fault::warning(
                 "mig",
-                "A GPU is split into MIG slices, but Slurm hands it out as a whole GPU, of which a job can use one slice at most.",
+                "A GPU is split into MIG slices, but Slurm hands it out as a whole GPU, of which \
+                 a job can use one slice at most.",
             );
             found.push(
                 fault
@@ -206,7 +228,8 @@ fn wrong_model<'a>(
     let fault = Fault::warning(
         "wrong-model",
         format!(
-            "The type is {kind}, but the device is {real}. {how}, so jobs that ask for {kind} get something else."
+            "The type is {kind}, but the device is {real}. {how}, so jobs that ask for {kind} get \
+             something else."
         ),
     );
     Some(fault.at(group.gres).fix(format!(
@@ -224,7 +247,8 @@ fn other_order<'a>(
 ) -> Option<Fault<'a>> {
     let position = (0..indices.len()).find(|at| indices[*at] as usize != *at)?;
     let cause = format!(
-        "Slurm's GPU order differs from NVML's: Slurm's index {position} is {}, which NVML and nvidia-smi number {}. Tools that read one index as the other watch the wrong card.",
+        "Slurm's GPU order differs from NVML's: Slurm's index {position} is {}, which NVML and \
+         nvidia-smi number {}. Tools that read one index as the other watch the wrong card.",
         devices[position].file.as_deref()?,
         indices[position],
     );
@@ -249,8 +273,18 @@ fn other_order<'a>(
             .filter_map(|(_, device)| device.file.as_ref()),
     );
     let fault = Fault::warning("gpu-order", cause).at(place);
-    Some(match only_file.filter(|file| !group.detects() && paths(file.value).len() == devices.len()) {
-        Some(file) => fault.fix(format!("Use AutoDetect=nvml, or list the files in PCI order: File={files}.")).set(file, &files),
-        None => fault.fix(format!("Use AutoDetect=nvml with types that it detects, or AutoDetect=off with the files in PCI order: {files}.")),
-    })
+    Some(
+        match only_file.filter(|file| !group.detects() && paths(file.value).len() == devices.len())
+        {
+            Some(file) => fault
+                .fix(format!(
+                    "Use AutoDetect=nvml, or list the files in PCI order: File={files}."
+                ))
+                .set(file, &files),
+            None => fault.fix(format!(
+                "Use AutoDetect=nvml with types that it detects, or AutoDetect=off with the files \
+                 in PCI order: {files}."
+            )),
+        },
+    )
 }

@@ -9,7 +9,8 @@ use super::slurmd::AFFINITY_FIX;
 use crate::gres::evidence::ShownNode;
 use crate::gres::spec::{parse_gres, total, wanted, write_gres};
 
-const RESTART: &str = "Give the node and the controller the same slurm.conf and gres.conf, then restart slurmctld and the node's slurmd.";
+const RESTART: &str = "Give the node and the controller the same slurm.conf and gres.conf, then \
+                       restart slurmctld and the node's slurmd.";
 
 /// Compares the controller's `Gres=` with slurm.conf's.
 pub fn compare<'a>(
@@ -44,7 +45,8 @@ pub fn compare<'a>(
     let explained = faults.explains(node);
     let fault = if held_text.eq_ignore_ascii_case(&declared_text) {
         let cause = format!(
-            "The controller already holds {held_text} for these nodes, where slurm.conf has {declared_text}. The types differ in letter case, and Slurm takes them for two."
+            "The controller already holds {held_text} for these nodes, where slurm.conf has \
+             {declared_text}. The types differ in letter case, and Slurm takes them for two."
         );
         Fault::new(
             if explained {
@@ -65,7 +67,8 @@ pub fn compare<'a>(
                 .any(|other| other.kind == each.kind && other.count >= each.count)
         });
         let cause = format!(
-            "The controller holds {held_text} for these nodes, but slurm.conf has {declared_text}: a daemon runs with other files than these."
+            "The controller holds {held_text} for these nodes, but slurm.conf has \
+             {declared_text}: a daemon runs with other files than these."
         );
         Fault::new(
             if lacks_some {
@@ -98,9 +101,16 @@ pub fn check<'a>(cluster: &Cluster<'a>, faults: &mut Faults<'a>) {
         {
             let fault = Fault::warning(
                 "unknown-node",
-                "There is evidence about these nodes, but slurm.conf does not define them, so their configuration was not checked.",
+                "There is evidence about these nodes, but slurm.conf does not define them, so \
+                 their configuration was not checked.",
             );
-            faults.add(&[node], fault.fix("Check the names, zero padding included, and that this is the cluster's slurm.conf."));
+            faults.add(
+                &[node],
+                fault.fix(
+                    "Check the names, zero padding included, and that this is the cluster's \
+                     slurm.conf.",
+                ),
+            );
         }
         let Some(shown) = shown else { continue };
         if !faults.explains(node)
@@ -128,7 +138,8 @@ fn refusal<'a>(shown: &ShownNode) -> Option<Fault<'a>> {
     } else if shown.reason_says("jobs are using them") {
         "Let the node's jobs end, then restart its slurmd and slurmctld."
     } else if shown.reason_says("count") {
-        "Run `slurmd -G` and `nvidia-smi -L` on the node, and pass their output with --slurmd-g and --nvidia-smi to find the cause. Once the GPUs are back, restart slurmd."
+        "Run `slurmd -G` and `nvidia-smi -L` on the node, and pass their output with --slurmd-g \
+         and --nvidia-smi to find the cause. Once the GPUs are back, restart slurmd."
     } else {
         RESTART
     };
@@ -149,7 +160,8 @@ fn refusal<'a>(shown: &ShownNode) -> Option<Fault<'a>> {
 fn leak<'a>(shown: &ShownNode, suspends: bool) -> Option<Fault<'a>> {
     let leaked = Some(shown.leaked_gpus()).filter(|leaked| *leaked > 0)?;
     let cause = format!(
-        "The controller counts {} as allocated with no job running on them, so nothing can be scheduled there. Each job that fails on a type mismatch leaves its GPUs in use like this.",
+        "The controller counts {} as allocated with no job running on them, so nothing can be \
+         scheduled there. Each job that fails on a type mismatch leaves its GPUs in use like this.",
         gpus(leaked)
     );
     // A suspended job keeps its GPUs and gives back its CPUs.
@@ -160,7 +172,13 @@ fn leak<'a>(shown: &ShownNode, suspends: bool) -> Option<Fault<'a>> {
     };
     Some(
         Fault::new(severity, "leaked-gpus", cause)
-            .slurm_says("Requested node configuration is not available, or jobs pend on Resources beside an idle node")
-            .fix("Unless a suspended job holds them (squeue -t S), fix any type mismatch and restart slurmctld, which counts again."),
+            .slurm_says(
+                "Requested node configuration is not available, or jobs pend on Resources beside \
+                 an idle node",
+            )
+            .fix(
+                "Unless a suspended job holds them (squeue -t S), fix any type mismatch and \
+                 restart slurmctld, which counts again.",
+            ),
     )
 }

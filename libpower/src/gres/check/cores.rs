@@ -79,7 +79,8 @@ impl Layout {
                     Severity::Warning
                 },
                 cause: format!(
-                    "is out of range: the node has cores 0-{} ({sockets} sockets of {size}){thread_ids}",
+                    "is out of range: the node has cores 0-{} ({sockets} sockets of \
+                     {size}){thread_ids}",
                     total - 1
                 ),
                 out_of_range: true,
@@ -186,9 +187,14 @@ pub fn check<'a>(cluster: &Cluster<'a>, group: &Group<'a>, faults: &mut Faults<'
         .slurm_says(slurm_says);
         // Beside AutoDetect, any Cores= that differs from the detected set drops the GPU.
         let fault = match misfit.socket.filter(|_| !group.detects()) {
-            Some(socket) => fault.fix(format!("Write Cores={socket}, or remove Cores=.")).set(cores, &socket),
+            Some(socket) => fault
+                .fix(format!("Write Cores={socket}, or remove Cores=."))
+                .set(cores, &socket),
             None => fault
-                .fix("Remove Cores=, or name the cores of the GPU's one socket and give the node line its true Sockets= and CoresPerSocket=.")
+                .fix(
+                    "Remove Cores=, or name the cores of the GPU's one socket and give the node \
+                     line its true Sockets= and CoresPerSocket=.",
+                )
                 .shared_edit(cores, Edit::remove(cores)),
         };
         faults.add(&group.nodes, fault);

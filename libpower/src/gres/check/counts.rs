@@ -143,10 +143,20 @@ impl<'a> Resource<'a, '_> {
             if !has_files || is_shared(name) || self.group.nodes.iter().all(running) {
                 return None;
             }
-            let fault = Fault::error("undeclared", format!("A gres.conf line without NodeName= applies to every node, also to these, whose line has no Gres={name}. Their slurmd stops if the device files do not exist, and ignores the devices if they do."))
-                .at(first.any_file())
-                .slurm_says("fatal: can't stat gres.conf file")
-                .fix(format!("Start the line with NodeName={owners}, or add Gres= to these nodes if they have the devices."));
+            let fault = Fault::error(
+                "undeclared",
+                format!(
+                    "A gres.conf line without NodeName= applies to every node, also to these, \
+                     whose line has no Gres={name}. Their slurmd stops if the device files do not \
+                     exist, and ignores the devices if they do."
+                ),
+            )
+            .at(first.any_file())
+            .slurm_says("fatal: can't stat gres.conf file")
+            .fix(format!(
+                "Start the line with NodeName={owners}, or add Gres= to these nodes if they have \
+                 the devices."
+            ));
             let common = self.records.iter().filter(|record| record.nodes.is_none());
             return Some(common.fold(fault, |fault, record| {
                 fault.edit(Edit::replace(
@@ -187,7 +197,8 @@ impl<'a> Resource<'a, '_> {
             severity,
             "undeclared",
             format!(
-                "gres.conf describes {value} for these nodes, but their line in slurm.conf has no Gres={name}, so none can be scheduled."
+                "gres.conf describes {value} for these nodes, but their line in slurm.conf has no \
+                 Gres={name}, so none can be scheduled."
             ),
         );
         Some(declare(self.group, fault.related(first.name), &value))
@@ -212,7 +223,8 @@ impl<'a> Resource<'a, '_> {
         let fault = Fault::error(
             "type-case",
             format!(
-                "Gres= has both {first} and {second}. slurmd ignores letter case when it hands out gres.conf's lines, but slurmctld counts them as two types."
+                "Gres= has both {first} and {second}. slurmd ignores letter case when it hands \
+                 out gres.conf's lines, but slurmctld counts them as two types."
             ),
         );
         Some(
@@ -229,22 +241,45 @@ impl<'a> Resource<'a, '_> {
             let written = record.kind?;
             let declared = self.wanted.iter().filter_map(|each| each.kind.as_deref());
             let mut similar = declared.filter(|kind| kind.eq_ignore_ascii_case(written.value));
-            let kind = similar.clone().next().filter(|_| !similar.any(|kind| kind == written.value))?;
+            let kind = similar
+                .clone()
+                .next()
+                .filter(|_| !similar.any(|kind| kind == written.value))?;
             let (name, own) = (self.name, written.value);
             let slurm_says = match self.cluster.version.at_least(23, 11) {
-                true => format!("gres/{name} type ({own}) reported but not configured; before 23.11, {STEP_FAILS}"),
+                true => format!(
+                    "gres/{name} type ({own}) reported but not configured; before 23.11, \
+                     {STEP_FAILS}"
+                ),
                 false => STEP_FAILS.to_owned(),
             };
-            let fault = Fault::error("type-case", format!("slurm.conf spells the type {kind} and gres.conf spells it {own}. slurmd ignores letter case and reports {own}, but slurmctld compares case-sensitively and sees two types, so GPU jobs on these nodes fail."))
-                .slurm_says(slurm_says);
-            let restart = "then restart slurmctld and these nodes' slurmd; a reconfigure is not enough.";
+            let fault = Fault::error(
+                "type-case",
+                format!(
+                    "slurm.conf spells the type {kind} and gres.conf spells it {own}. slurmd \
+                     ignores letter case and reports {own}, but slurmctld compares \
+                     case-sensitively and sees two types, so GPU jobs on these nodes fail."
+                ),
+            )
+            .slurm_says(slurm_says);
+            let restart =
+                "then restart slurmctld and these nodes' slurmd; a reconfigure is not enough.";
             // A line that is right for other nodes stays as it is.
             if self.cluster.type_suits_a_reader(record) {
                 let gres = self.group.gres?;
-                let fault = fault.at(gres).related(written).fix(format!("Write {name}:{own} in slurm.conf, {restart}"));
+                let fault = fault
+                    .at(gres)
+                    .related(written)
+                    .fix(format!("Write {name}:{own} in slurm.conf, {restart}"));
                 return Some(respell(self.group, fault, kind, own));
             }
-            Some(fault.at(written).related(self.group.gres).fix(format!("Write Type={kind} in gres.conf, {restart}")).set(written, kind))
+            Some(
+                fault
+                    .at(written)
+                    .related(self.group.gres)
+                    .fix(format!("Write Type={kind} in gres.conf, {restart}"))
+                    .set(written, kind),
+            )
         })
     }
 
@@ -254,14 +289,16 @@ impl<'a> Resource<'a, '_> {
         let (label, first) = (self.label(each), stand_ins[0]);
         let cause = match first.kind.map(|own| own.value) {
             None => format!(
-                "slurm.conf has {label}, but the gres.conf line has no Type=, and a typed Gres= takes no untyped line."
+                "slurm.conf has {label}, but the gres.conf line has no Type=, and a typed Gres= \
+                 takes no untyped line."
             ),
             Some(own)
                 if GpuModel::from_spelling(own).family()
                     == GpuModel::from_spelling(kind).family() =>
             {
                 format!(
-                    "slurm.conf has {label} and gres.conf has Type={own}. Both name the same model, but Slurm pairs only identical types."
+                    "slurm.conf has {label} and gres.conf has Type={own}. Both name the same \
+                     model, but Slurm pairs only identical types."
                 )
             }
             Some(own) => format!(
@@ -307,9 +344,15 @@ impl<'a> Resource<'a, '_> {
         let none_of = format!("{COUNT_TOO_LOW} (0 < {count})");
         let by_hand = if is_slice { "MultipleFiles=" } else { "File=" };
         let Some(last) = own.last() else {
-            let fault = Fault::error("no-device-file", format!("slurm.conf has {label}, but gres.conf has no line for these GPUs and no AutoDetect, so slurmd reports none of them."))
-                .at(self.group.gres)
-                .slurm_says(none_of);
+            let fault = Fault::error(
+                "no-device-file",
+                format!(
+                    "slurm.conf has {label}, but gres.conf has no line for these GPUs and no \
+                     AutoDetect, so slurmd reports none of them."
+                ),
+            )
+            .at(self.group.gres)
+            .slurm_says(none_of);
             let (Some(files), true) = (guess, self.records.is_empty()) else {
                 return fault.fix(format!(
                     "Add a gres.conf line with their {by_hand}, or AutoDetect=nvml."
@@ -334,9 +377,15 @@ impl<'a> Resource<'a, '_> {
                 .edit(edit);
         };
         let Some(file) = last.any_file() else {
-            let fault = Fault::error("no-device-file", format!("The gres.conf line for {label} has no File= and AutoDetect is not set, so slurmd drops these GPUs and reports 0 of {count}."))
-                .at(last.name)
-                .slurm_says(none_of);
+            let fault = Fault::error(
+                "no-device-file",
+                format!(
+                    "The gres.conf line for {label} has no File= and AutoDetect is not set, so \
+                     slurmd drops these GPUs and reports 0 of {count}."
+                ),
+            )
+            .at(last.name)
+            .slurm_says(none_of);
             return match (
                 guess.filter(|_| {
                     own.len() == 1 && last.count.is_none_or(|_| last.amount() == count)
@@ -350,10 +399,16 @@ impl<'a> Resource<'a, '_> {
             };
         };
         let listed = amount(own);
-        let fault = Fault::error("count", format!("slurm.conf has {label}, but gres.conf lists only {listed} of the {count}, so the node is refused."))
-            .at(file)
-            .related(self.group.gres)
-            .slurm_says(format!("{COUNT_TOO_LOW} ({listed} < {count})"));
+        let fault = Fault::error(
+            "count",
+            format!(
+                "slurm.conf has {label}, but gres.conf lists only {listed} of the {count}, so the \
+                 node is refused."
+            ),
+        )
+        .at(file)
+        .related(self.group.gres)
+        .slurm_says(format!("{COUNT_TOO_LOW} ({listed} < {count})"));
         let lowered = self.label(&Wanted {
             count: listed,
             kind: each.kind.clone(),
@@ -371,7 +426,12 @@ impl<'a> Resource<'a, '_> {
         match added.filter(|_| last.file.is_some()) {
             Some(added) => {
                 let files = hostlist::compress(last.device_files().iter().chain(&added));
-                let fault = fault.fix(format!("Write File={files} if those devices exist; otherwise write {lowered} in slurm.conf.")).set(file, &files);
+                let fault = fault
+                    .fix(format!(
+                        "Write File={files} if those devices exist; otherwise write {lowered} in \
+                         slurm.conf."
+                    ))
+                    .set(file, &files);
                 last.count.into_iter().fold(fault, |fault, written| {
                     fault.set(written, &(last.amount() + count - listed).to_string())
                 })
@@ -422,11 +482,20 @@ impl<'a> Resource<'a, '_> {
             kind,
             count: record.amount(),
         });
-        Fault::warning("type-mismatch", format!("gres.conf describes {label}, which Gres={} does not have, so slurmd ignores the line.", write_gres(self.name, &self.wanted)))
-            .at(record.kind.or(record.name))
-            .related(self.group.gres)
-            .slurm_says(EXTRA_IGNORED)
-            .fix(format!("Add {label} to Gres=, or limit the line to other nodes with NodeName=."))
+        Fault::warning(
+            "type-mismatch",
+            format!(
+                "gres.conf describes {label}, which Gres={} does not have, so slurmd ignores the \
+                 line.",
+                write_gres(self.name, &self.wanted)
+            ),
+        )
+        .at(record.kind.or(record.name))
+        .related(self.group.gres)
+        .slurm_says(EXTRA_IGNORED)
+        .fix(format!(
+            "Add {label} to Gres=, or limit the line to other nodes with NodeName=."
+        ))
     }
 
     fn type_dropped(&self) -> Option<Fault<'a>> {
@@ -435,10 +504,21 @@ impl<'a> Resource<'a, '_> {
         };
         let kind = self.records.first()?.kind.filter(|_| self.name == "gpu")?;
         Some(
-            Fault::advice("type-dropped", format!("Gres= has no type, so Slurm drops gres.conf's Type={}. The {} work, but jobs cannot ask for the type.", kind.value, gpus(count)))
-                .at(self.group.gres)
-                .related(kind)
-                .fix(format!("Put the type in slurm.conf too, as in Gres=gpu:{}:{count}.", kind.value)),
+            Fault::advice(
+                "type-dropped",
+                format!(
+                    "Gres= has no type, so Slurm drops gres.conf's Type={}. The {} work, but jobs \
+                     cannot ask for the type.",
+                    kind.value,
+                    gpus(count)
+                ),
+            )
+            .at(self.group.gres)
+            .related(kind)
+            .fix(format!(
+                "Put the type in slurm.conf too, as in Gres=gpu:{}:{count}.",
+                kind.value
+            )),
         )
     }
 }

@@ -74,7 +74,8 @@ fn name<'a>(cluster: &Cluster, line: &GresLine<'a>, types: &[&str]) -> Option<Fa
     let meant = nearest(name.value, types.iter().copied())?;
     let cause = if meant.eq_ignore_ascii_case(name.value) {
         format!(
-            "Name={} differs in letter case from {meant} in GresTypes. slurmd accepts the line but later compares the name exactly, so jobs are given no device files.",
+            "Name={} differs in letter case from {meant} in GresTypes. slurmd accepts the line \
+             but later compares the name exactly, so jobs are given no device files.",
             name.value
         )
     } else {
@@ -97,7 +98,14 @@ fn files<'a>(line: &GresLine<'a>) -> Option<Fault<'a>> {
     if line.file.is_some() && line.multiple_files.is_some() {
         let fault =
             fault("The line has both File= and MultipleFiles=, which stops slurmd.".to_owned());
-        return Some(fault.slurm_says("fatal: File and MultipleFiles options are mutually exclusive").fix("Keep File= for one file a device, or MultipleFiles= for one device of several files."));
+        return Some(
+            fault
+                .slurm_says("fatal: File and MultipleFiles options are mutually exclusive")
+                .fix(
+                    "Keep File= for one file a device, or MultipleFiles= for one device of \
+                     several files.",
+                ),
+        );
     }
     let count = match Hostlist::parse(file.value) {
         Ok(list) => list.count(),
@@ -136,7 +144,8 @@ fn files<'a>(line: &GresLine<'a>) -> Option<Fault<'a>> {
     let paths = paths(file.value);
     if let Some(path) = paths.iter().find(|path| is_pattern(path)) {
         let fault = fault(format!(
-            "Slurm expands only square brackets, so slurmd waits for a file named {path} and then stops."
+            "Slurm expands only square brackets, so slurmd waits for a file named {path} and then \
+             stops."
         ));
         return Some(rewrite_files(
             fault.slurm_says(format!("fatal: can't stat gres.conf file {path}")),
@@ -157,7 +166,13 @@ fn files<'a>(line: &GresLine<'a>) -> Option<Fault<'a>> {
         .iter()
         .find(is_control)
         .filter(|_| line.file.is_some() && line.is_for("gpu"))?;
-    Some(fault(format!("{control} is the driver's file, which every job needs, and Slurm would hand it out as a GPU.")).fix("List only the /dev/nvidiaN files."))
+    Some(
+        fault(format!(
+            "{control} is the driver's file, which every job needs, and Slurm would hand it out \
+             as a GPU."
+        ))
+        .fix("List only the /dev/nvidiaN files."),
+    )
 }
 
 fn rewrite_files<'a>(fault: Fault<'a>, file: Pair<'a>) -> Fault<'a> {
@@ -256,10 +271,16 @@ fn flags<'a>(line: &GresLine<'a>) -> Option<Fault<'a>> {
         .find(|flag| lower.contains(**flag))
         .filter(|_| lower.contains("no_gpu_env"))?;
     Some(
-        Fault::error("env-flags", format!("Flags= has both no_gpu_env and {other}, which stops slurmd."))
-            .at(flags)
-            .slurm_says("fatal: Flags contains \"no_gpu_env\", which must be mutually exclusive to all other GRES env flags")
-            .fix(format!("Keep either no_gpu_env or {other}.")),
+        Fault::error(
+            "env-flags",
+            format!("Flags= has both no_gpu_env and {other}, which stops slurmd."),
+        )
+        .at(flags)
+        .slurm_says(
+            "fatal: Flags contains \"no_gpu_env\", which must be mutually exclusive to all other \
+             GRES env flags",
+        )
+        .fix(format!("Keep either no_gpu_env or {other}.")),
     )
 }
 
@@ -268,9 +289,16 @@ fn links<'a>(line: &GresLine<'a>) -> Option<Fault<'a>> {
         .links
         .filter(|links| link_position(links.value).is_none())?;
     Some(
-        Fault::warning("links", format!("Links={} is not a list of link counts with one -1 for the GPU itself, so slurmd ignores it.", links.value))
-            .at(links)
-            .slurm_says("gres.conf: Ignoring invalid Links")
-            .fix("Write one number for each GPU, as in Links=-1,2,0,0, or remove Links=."),
+        Fault::warning(
+            "links",
+            format!(
+                "Links={} is not a list of link counts with one -1 for the GPU itself, so slurmd \
+                 ignores it.",
+                links.value
+            ),
+        )
+        .at(links)
+        .slurm_says("gres.conf: Ignoring invalid Links")
+        .fix("Write one number for each GPU, as in Links=-1,2,0,0, or remove Links=."),
     )
 }

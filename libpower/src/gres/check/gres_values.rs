@@ -36,8 +36,15 @@ pub fn check<'a>(cluster: &mut Cluster<'a>, faults: &mut Faults<'a>) {
             faults.add_for(cluster, gres.statement, fault.at(gres));
         } else if let Some(item) = items.iter().find(|item| item.note.contains(',')) {
             let note = item.span.end..gres.value.len().min(item.span.end + item.note.len() + 2);
-            let fault = Fault::warning("gres-value", format!("({}) is pasted from scontrol, and Slurm splits Gres= at its comma, which leaves a stray resource.", item.note))
-                .fix(format!("Remove ({}).", item.note));
+            let fault = Fault::warning(
+                "gres-value",
+                format!(
+                    "({}) is pasted from scontrol, and Slurm splits Gres= at its comma, which \
+                     leaves a stray resource.",
+                    item.note
+                ),
+            )
+            .fix(format!("Remove ({}).", item.note));
             faults.add_for(
                 cluster,
                 gres.statement,
@@ -71,7 +78,8 @@ fn malformed<'a>(cluster: &Cluster<'a>, gres: Pair<'a>, item: &GresItem) -> Opti
         let bare = gres.value.replace(['\'', '"', '\u{201c}', '\u{201d}'], "");
         let fault = Fault::error(
             "gres-value",
-            "Only a pair of plain double quotes means anything to Slurm, so these quotes become part of the resource's name.",
+            "Only a pair of plain double quotes means anything to Slurm, so these quotes become \
+             part of the resource's name.",
         );
         return Some(
             fault
@@ -97,10 +105,23 @@ fn malformed<'a>(cluster: &Cluster<'a>, gres: Pair<'a>, item: &GresItem) -> Opti
         && item.count.is_some_and(|count| count > IMPLAUSIBLE_COUNT);
     if item.count.is_none() || model_as_count {
         let fault = match item.count {
-            Some(count) => Fault::error("gres-value", format!("A last field that starts with a digit is the count, so {written} means {count} GPUs."))
-                .slurm_says("gres/gpu count reported lower than configured"),
-            None => Fault::error("gres-value", format!("A last field that starts with a digit is the count, and {} in {written} is no number.", item.count_text))
-                .slurm_says("Bad GRES count"),
+            Some(count) => Fault::error(
+                "gres-value",
+                format!(
+                    "A last field that starts with a digit is the count, so {written} means \
+                     {count} GPUs."
+                ),
+            )
+            .slurm_says("gres/gpu count reported lower than configured"),
+            None => Fault::error(
+                "gres-value",
+                format!(
+                    "A last field that starts with a digit is the count, and {} in {written} is \
+                     no number.",
+                    item.count_text
+                ),
+            )
+            .slurm_says("Bad GRES count"),
         };
         let of_type = described(cluster, gres)
             .into_iter()
@@ -124,14 +145,21 @@ fn malformed<'a>(cluster: &Cluster<'a>, gres: Pair<'a>, item: &GresItem) -> Opti
         let fault = Fault::error(
             "gres-value",
             format!(
-                "In {written} the count stands before the type, so Slurm takes both for types, with a count of 1."
+                "In {written} the count stands before the type, so Slurm takes both for types, \
+                 with a count of 1."
             ),
         );
         return Some(rewrite(fault, &format!("{name}:{kind}:{count}")));
     }
     item.extra_types.then(|| {
-        Fault::error("gres-value", format!("{written} has several fields between name and count, and Slurm takes each for a type of its own."))
-            .fix("Write name:type:count, with commas between resources and no colon in a type.")
+        Fault::error(
+            "gres-value",
+            format!(
+                "{written} has several fields between name and count, and Slurm takes each for a \
+                 type of its own."
+            ),
+        )
+        .fix("Write name:type:count, with commas between resources and no colon in a type.")
     })
 }
 

@@ -28,7 +28,13 @@ pub fn check<'a>(cluster: &Cluster<'a>, group: &Group<'a>, node: NodeId, faults:
             format!("The driver does not show all of the node's GPUs: {failure}"),
         )
         .at(group.place());
-        return faults.add(&[node], fault.slurm_says(COUNT_TOO_LOW).fix("Look for Xid errors in dmesg, reload the driver or reboot, and then restart slurmd."));
+        return faults.add(
+            &[node],
+            fault.slurm_says(COUNT_TOO_LOW).fix(
+                "Look for Xid errors in dmesg, reload the driver or reboot, and then restart \
+                 slurmd.",
+            ),
+        );
     }
     // GPUs that the files already lose would only be counted missing a second time.
     let settled = group.sound && !faults.explains(node);
@@ -154,7 +160,8 @@ fn undeclared<'a>(group: &Group<'a>, system: &[Device]) -> Option<Fault<'a>> {
     let value = write_gres("gpu", &tally(short.iter().map(Option::as_deref)));
     let cause = |finder| {
         format!(
-            "{finder} {}, but the node's line in slurm.conf has no Gres=gpu, so they are ignored and none can be scheduled.",
+            "{finder} {}, but the node's line in slurm.conf has no Gres=gpu, so they are ignored \
+             and none can be scheduled.",
             gpus(system.len())
         )
     };
@@ -167,7 +174,10 @@ fn undeclared<'a>(group: &Group<'a>, system: &[Device]) -> Option<Fault<'a>> {
         )),
         (_, false) => {
             let fault = Fault::warning("undeclared", cause("The driver shows")).at(group.place());
-            Some(fault.fix(format!("Add Gres={value} to the NodeName line, and AutoDetect=nvml or their File= to gres.conf.")))
+            Some(fault.fix(format!(
+                "Add Gres={value} to the NodeName line, and AutoDetect=nvml or their File= to \
+                 gres.conf."
+            )))
         }
     }
 }
@@ -215,7 +225,8 @@ fn detection<'a>(group: &Group<'a>, merged: &Merged, system: &[Device]) -> Vec<F
         let fault = Fault::error(
             "device-file",
             format!(
-                "gres.conf gives {file} a type that AutoDetect does not confirm, and AutoDetect adds the same file under another, which stops slurmd."
+                "gres.conf gives {file} a type that AutoDetect does not confirm, and AutoDetect \
+                 adds the same file under another, which stops slurmd."
             ),
         );
         found.push(
@@ -277,11 +288,16 @@ fn unmatched_type<'a>(
     let fault = Fault::error(
         "type-not-detected",
         format!(
-            "The type {kind} {verdict} the detected name {name}, so AutoDetect matches no GPU to it."
+            "The type {kind} {verdict} the detected name {name}, so AutoDetect matches no GPU to \
+             it."
         ),
     );
     if !same_model && GpuModel::from_spelling(kind).mig_profile().is_some() {
-        return fault.fix(format!("Create the MIG slices again (they do not survive a reboot), or write gpu:{meant}:{} in Gres=.", detected.count));
+        return fault.fix(format!(
+            "Create the MIG slices again (they do not survive a reboot), or write gpu:{meant}:{} \
+             in Gres=.",
+            detected.count
+        ));
     }
     let fault = respell(
         group,

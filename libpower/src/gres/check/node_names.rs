@@ -58,7 +58,8 @@ pub fn read<'a>(
 
 fn too_large(list: Pair) -> Fault {
     let message = format!(
-        "The hostlist is too large: it takes the file beyond {MAX_NODES} nodes, so it was not expanded."
+        "The hostlist is too large: it takes the file beyond {MAX_NODES} nodes, so it was not \
+         expanded."
     );
     Fault::error("hostlist", message)
         .at(list)
@@ -78,7 +79,8 @@ fn oddity<'a>(written: &str) -> Option<Fault<'a>> {
     };
     if written.matches(']').count() > written.matches('[').count() {
         let message = format!(
-            "{written} has a ] with no opening bracket, so Slurm takes it as a literal node name and the nodes that were meant are not defined by it."
+            "{written} has a ] with no opening bracket, so Slurm takes it as a literal node name \
+             and the nodes that were meant are not defined by it."
         );
         return Some(
             Fault::error("hostlist", message)
@@ -90,7 +92,8 @@ fn oddity<'a>(written: &str) -> Option<Fault<'a>> {
         && list_is_plain(written)
     {
         let message = format!(
-            "{written} is no hostlist: Slurm knows only square brackets, and takes other characters as part of the name."
+            "{written} is no hostlist: Slurm knows only square brackets, and takes other \
+             characters as part of the name."
         );
         return Some(Fault::error("hostlist", message));
     }
@@ -207,7 +210,8 @@ pub fn check<'a>(cluster: &mut Cluster<'a>, faults: &mut Faults<'a>) {
             .any(|word| list.value.eq_ignore_ascii_case(word))
         {
             let message = format!(
-                "gres.conf has no NodeName={}: the line is for a node of that name, and so for none.",
+                "gres.conf has no NodeName={}: the line is for a node of that name, and so for \
+                 none.",
                 list.value
             );
             let blanks = list.statement.text[list.span().end..]
@@ -289,7 +293,8 @@ fn misspelt<'a>(
         .filter(|name| real(name).is_some())
         .collect();
     let message = format!(
-        "The line names {}, but slurm.conf defines {}. Slurm compares node names exactly, zero padding and letter case included, so the line misses these nodes.",
+        "The line names {}, but slurm.conf defines {}. Slurm compares node names exactly, zero \
+         padding and letter case included, so the line misses these nodes.",
         hostlist::fold(&wrong),
         hostlist::fold(wrong.iter().filter_map(|name| real(name))),
     );

@@ -65,7 +65,8 @@ pub fn check<'a>(cluster: &Cluster<'a>, groups: &[Group<'a>], faults: &mut Fault
                 (
                     "",
                     models,
-                    "Check for a replaced or missing GPU; if the difference is meant, give the node a type of its own.",
+                    "Check for a replaced or missing GPU; if the difference is meant, give the \
+                     node a type of its own.",
                 ),
                 (
                     "driver ",
@@ -101,7 +102,8 @@ pub fn check<'a>(cluster: &Cluster<'a>, groups: &[Group<'a>], faults: &mut Fault
                     let fault = Fault::warning(
                         "odd-node",
                         format!(
-                            "These nodes differ from their peers: they have {aspect}{value}, where {count} with the same Gres= have {aspect}{usual}."
+                            "These nodes differ from their peers: they have {aspect}{value}, \
+                             where {count} with the same Gres= have {aspect}{usual}."
                         ),
                     );
                     faults.add(&nodes, fault.at(place(nodes[0])).fix(fix));
@@ -117,7 +119,8 @@ pub fn check<'a>(cluster: &Cluster<'a>, groups: &[Group<'a>], faults: &mut Fault
                 Severity::Advice,
                 "odd-node",
                 format!(
-                    "This node differs from its peers: it has Gres={gres}, where the other {count} of its series have {usual}."
+                    "This node differs from its peers: it has Gres={gres}, where the other \
+                     {count} of its series have {usual}."
                 ),
             );
             faults.add(

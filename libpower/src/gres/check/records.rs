@@ -29,11 +29,20 @@ fn partly_filed<'a>(name: &str, records: &[&GresLine<'a>]) -> Option<Fault<'a>> 
     let with = records.iter().find_map(|record| record.any_file())?;
     let without = records.iter().find(|record| record.any_file().is_none())?;
     Some(
-        Fault::error("mixed-records", format!("Some {name} lines of these nodes have File= and this one has none, which stops slurmd."))
-            .at(without.name)
-            .related(with)
-            .slurm_says(format!("fatal: gres.conf for {name}, some records have \"File\" specification while others do not"))
-            .fix("Give every line a File=, or remove the line without one."),
+        Fault::error(
+            "mixed-records",
+            format!(
+                "Some {name} lines of these nodes have File= and this one has none, which stops \
+                 slurmd."
+            ),
+        )
+        .at(without.name)
+        .related(with)
+        .slurm_says(format!(
+            "fatal: gres.conf for {name}, some records have \"File\" specification while others \
+             do not"
+        ))
+        .fix("Give every line a File=, or remove the line without one."),
     )
 }
 
@@ -43,13 +52,15 @@ fn partly_typed<'a>(group: &Group, name: &str, records: &[&GresLine<'a>]) -> Opt
     let fault = Fault::error(
         "mixed-records",
         format!(
-            "Some {name} lines of these nodes have Type= and this one has none, which stops slurmd."
+            "Some {name} lines of these nodes have Type= and this one has none, which stops \
+             slurmd."
         ),
     )
     .at(without.name)
     .related(with)
     .slurm_says(format!(
-        "fatal: gres.conf for {name}, some records have \"Type=\" specification while others do not"
+        "fatal: gres.conf for {name}, some records have \"Type=\" specification while others do \
+         not"
     ));
     let described = |kind: &str| {
         records
@@ -81,10 +92,16 @@ fn duplicates<'a>(group: &Group, name: &str, records: &[&GresLine<'a>]) -> Optio
     if first.any_file().is_some() || first.kind.is_some() && !is_shared(name) {
         return None;
     }
-    let fault = Fault::error("duplicate-records", format!("Several Name={name} lines have no File= to tell them apart, and slurmd stops on them as duplicate records."))
-        .at(second.name)
-        .related(first.name)
-        .slurm_says(format!("fatal: gres.conf duplicate records for {name}"));
+    let fault = Fault::error(
+        "duplicate-records",
+        format!(
+            "Several Name={name} lines have no File= to tell them apart, and slurmd stops on them \
+             as duplicate records."
+        ),
+    )
+    .at(second.name)
+    .related(first.name)
+    .slurm_says(format!("fatal: gres.conf duplicate records for {name}"));
     if name != "gpu" || !group.detects() || records.iter().any(|record| record.autodetect.is_some())
     {
         return Some(fault.fix("Merge them into one line with Count=, or give each a File=."));

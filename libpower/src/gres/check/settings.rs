@@ -82,12 +82,22 @@ fn check_gres_types<'a>(cluster: &Cluster<'a>, uses: &[Use<'a, '_>], faults: &mu
             continue;
         };
         let start = used.item.span.start;
-        let fault = Fault::error("gres-types", format!("Gres= names the resource {name}, but GresTypes has {meant}. Names are compared exactly, letter case included, so Slurm drops it."))
-            .at(used.gres)
-            .related(setting)
-            .slurm_says(format!("Invalid GRES configured on node: {name}"))
-            .fix(format!("Write {meant} in place of {name}."))
-            .edit(Edit::within_value(used.gres, start..start + name.len(), meant));
+        let fault = Fault::error(
+            "gres-types",
+            format!(
+                "Gres= names the resource {name}, but GresTypes has {meant}. Names are compared \
+                 exactly, letter case included, so Slurm drops it."
+            ),
+        )
+        .at(used.gres)
+        .related(setting)
+        .slurm_says(format!("Invalid GRES configured on node: {name}"))
+        .fix(format!("Write {meant} in place of {name}."))
+        .edit(Edit::within_value(
+            used.gres,
+            start..start + name.len(),
+            meant,
+        ));
         faults.add(used.nodes, fault);
     }
     let is_slip =
@@ -108,14 +118,17 @@ fn check_gres_types<'a>(cluster: &Cluster<'a>, uses: &[Use<'a, '_>], faults: &mu
     for (name, uses) in &missing {
         let cause = match setting {
             None => format!(
-                "Nodes have Gres={name}, but slurm.conf has no GresTypes line, so Slurm drops their Gres= without a message."
+                "Nodes have Gres={name}, but slurm.conf has no GresTypes line, so Slurm drops \
+                 their Gres= without a message."
             ),
             Some(setting) if earlier => format!(
-                "Nodes have Gres={name}, but only the last GresTypes line counts, and GresTypes={} lacks it.",
+                "Nodes have Gres={name}, but only the last GresTypes line counts, and \
+                 GresTypes={} lacks it.",
                 setting.value
             ),
             Some(setting) => format!(
-                "Nodes have Gres={name}, but GresTypes={} lacks it (letter case counts), so Slurm drops the resource.",
+                "Nodes have Gres={name}, but GresTypes={} lacks it (letter case counts), so Slurm \
+                 drops the resource.",
                 setting.value
             ),
         };
@@ -143,7 +156,8 @@ fn check_gres_types<'a>(cluster: &Cluster<'a>, uses: &[Use<'a, '_>], faults: &mu
         let fault = Fault::error(
             "gres-types",
             format!(
-                "The resource is spelt {name}, so Slurm does not load its GPU plugin and --gpus finds none."
+                "The resource is spelt {name}, so Slurm does not load its GPU plugin and --gpus \
+                 finds none."
             ),
         );
         faults.add_for_all(
@@ -233,11 +247,17 @@ fn check_sharing<'a>(cluster: &Cluster<'a>, faults: &mut Faults<'a>) {
     let plugin = select.map_or(default, |select| select.value);
     if cluster.can_judge("SelectType") && !plugin.contains("cons_tres") && !plugin.contains("cray")
     {
-        let fault = Fault::error("sharing", format!("GresTypes has {shared}, which needs select/cons_tres, but the cluster uses {plugin}, so slurmctld stops."))
-            .at(select.or(setting))
-            .related(select.and(setting))
-            .slurm_says("fatal: Use of shared gres requires the use of select/cons_tres")
-            .fix("Write SelectType=select/cons_tres.");
+        let fault = Fault::error(
+            "sharing",
+            format!(
+                "GresTypes has {shared}, which needs select/cons_tres, but the cluster uses \
+                 {plugin}, so slurmctld stops."
+            ),
+        )
+        .at(select.or(setting))
+        .related(select.and(setting))
+        .slurm_says("fatal: Use of shared gres requires the use of select/cons_tres")
+        .fix("Write SelectType=select/cons_tres.");
         faults.add_for_all(fault.edit(set(cluster, "SelectType", "select/cons_tres")));
     }
 }
@@ -269,8 +289,15 @@ fn check_tres<'a>(cluster: &Cluster<'a>, uses: &[Use<'a, '_>], faults: &mut Faul
             .map(meant)
             .collect::<Vec<_>>()
             .join(",");
-        let fault = Fault::error("tres", format!("{} is no kind of trackable resource, so slurmctld stops; a GRES is written gres/NAME.", tracked[at]))
-            .slurm_says(format!("fatal: Unknown tres type '{}'", tracked[at]));
+        let fault = Fault::error(
+            "tres",
+            format!(
+                "{} is no kind of trackable resource, so slurmctld stops; a GRES is written \
+                 gres/NAME.",
+                tracked[at]
+            ),
+        )
+        .slurm_says(format!("fatal: Unknown tres type '{}'", tracked[at]));
         return faults.add_for_all(
             fault
                 .at(setting)
@@ -288,9 +315,20 @@ fn check_tres<'a>(cluster: &Cluster<'a>, uses: &[Use<'a, '_>], faults: &mut Faul
             } else {
                 Edit::set_value(setting, &others.join(","))
             };
-            let fault = Fault::error("tres", format!("{KEY} tracks {first}, which needs slurmdbd, and AccountingStorageType is not accounting_storage/slurmdbd, so slurmctld stops."))
-                .slurm_says(format!("fatal: slurmdbd is required to run with TRES {first}"))
-                .fix(format!("Set up slurmdbd, or remove {} from {KEY}.", gres.join(",")));
+            let fault = Fault::error(
+                "tres",
+                format!(
+                    "{KEY} tracks {first}, which needs slurmdbd, and AccountingStorageType is not \
+                     accounting_storage/slurmdbd, so slurmctld stops."
+                ),
+            )
+            .slurm_says(format!(
+                "fatal: slurmdbd is required to run with TRES {first}"
+            ))
+            .fix(format!(
+                "Set up slurmdbd, or remove {} from {KEY}.",
+                gres.join(",")
+            ));
             faults.add_for_all(fault.at(setting).edit(edit));
         }
     }
@@ -300,10 +338,14 @@ fn check_tres<'a>(cluster: &Cluster<'a>, uses: &[Use<'a, '_>], faults: &mut Faul
     let gpus = || uses.iter().filter(|used| used.item.name == "gpu");
     if gpus().next().is_some() && !lower.iter().any(|tres| tres == "gres/gpu") {
         let value = [&tracked[..], &["gres/gpu"]].concat().join(",");
-        let fault = Fault::advice("tres", "slurmdbd is in use but gres/gpu is not tracked, so CfgTRES, AllocTRES, accounting and limits leave GPUs out.")
-            .at(setting.or(storage))
-            .fix(format!("Write {KEY}={value}."))
-            .edit(set(cluster, KEY, &value));
+        let fault = Fault::advice(
+            "tres",
+            "slurmdbd is in use but gres/gpu is not tracked, so CfgTRES, AllocTRES, accounting \
+             and limits leave GPUs out.",
+        )
+        .at(setting.or(storage))
+        .fix(format!("Write {KEY}={value}."))
+        .edit(set(cluster, KEY, &value));
         faults.add(
             &gpus()
                 .flat_map(|used| used.nodes)
@@ -320,7 +362,8 @@ fn check_tres<'a>(cluster: &Cluster<'a>, uses: &[Use<'a, '_>], faults: &mut Faul
             let fault = Fault::advice(
                 "tres",
                 format!(
-                    "{KEY} tracks gres/gpu:{kind}, but no node has a GPU type of that exact spelling."
+                    "{KEY} tracks gres/gpu:{kind}, but no node has a GPU type of that exact \
+                     spelling."
                 ),
             );
             faults.add_for_all(
@@ -356,9 +399,21 @@ fn check_weights<'a>(cluster: &Cluster<'a>, faults: &mut Faults<'a>) {
         if let Some(name) =
             gres.find(|name| !tracked.iter().any(|tres| tres.eq_ignore_ascii_case(name)))
         {
-            let fault = Fault::error("tres", format!("{} weighs {name}, which AccountingStorageTRES does not track, so slurmctld stops.", weights.key))
-                .slurm_says(format!("TRES weight '{name}' is not a configured TRES type"))
-                .fix(format!("Add {} to AccountingStorageTRES, which needs slurmdbd, or remove the weight.", name.to_lowercase()));
+            let fault = Fault::error(
+                "tres",
+                format!(
+                    "{} weighs {name}, which AccountingStorageTRES does not track, so slurmctld \
+                     stops.",
+                    weights.key
+                ),
+            )
+            .slurm_says(format!(
+                "TRES weight '{name}' is not a configured TRES type"
+            ))
+            .fix(format!(
+                "Add {} to AccountingStorageTRES, which needs slurmdbd, or remove the weight.",
+                name.to_lowercase()
+            ));
             faults.add_for_all(fault.at(weights));
         }
     }

@@ -29,8 +29,14 @@ pub fn fault<'a>(
             .iter()
             .find(|file| !gpu_files.contains(&file.as_str()))
         {
-            let fault = Fault::error("sharing", format!("The {name} line names {stray}, which is not the file of one of the node's GPUs, so slurmd discards that share."))
-                    .slurm_says(format!("gres/{name} count reported lower than configured"));
+            let fault = Fault::error(
+                "sharing",
+                format!(
+                    "The {name} line names {stray}, which is not the file of one of the node's \
+                     GPUs, so slurmd discards that share."
+                ),
+            )
+            .slurm_says(format!("gres/{name} count reported lower than configured"));
             return Some(fault.at(record.file).fix(format!(
                 "Use only the GPUs' files: {}.",
                 hostlist::compress(&gpu_files)
@@ -51,7 +57,8 @@ pub fn fault<'a>(
         let fault = Fault::warning(
             "sharing",
             format!(
-                "{name} takes its type from the GPU, and these nodes have no gpu:{kind} of that exact spelling."
+                "{name} takes its type from the GPU, and these nodes have no gpu:{kind} of that \
+                 exact spelling."
             ),
         );
         return Some(

@@ -42,7 +42,8 @@ pub fn check<'a>(groups: &[Group<'a>], faults: &mut Faults<'a>) {
         let fault = Fault::warning(
             "type-collision",
             format!(
-                "The types {} have the same hash, by which Slurm compares types, so a job that asks for one can get the other.",
+                "The types {} have the same hash, by which Slurm compares types, so a job that \
+                 asks for one can get the other.",
                 kinds.join(" and ")
             ),
         );
@@ -59,11 +60,20 @@ pub fn check<'a>(groups: &[Group<'a>], faults: &mut Faults<'a>) {
         let Some((usual, others)) = kinds.split_last() else {
             continue;
         };
-        let fault = Fault::advice("type-spellings", format!("{} name one model, but are separate types to Slurm, which minds letter case too. A job that asks for one spelling reaches only some of these nodes.", kinds.join(" and ")))
-            .at(users[others[0]][0].gres)
-            .related(users[usual][0].gres)
-            .slurm_says("Requested node configuration is not available")
-            .fix(format!("Use one spelling, such as {usual}, in slurm.conf and gres.conf."));
+        let fault = Fault::advice(
+            "type-spellings",
+            format!(
+                "{} name one model, but are separate types to Slurm, which minds letter case too. \
+                 A job that asks for one spelling reaches only some of these nodes.",
+                kinds.join(" and ")
+            ),
+        )
+        .at(users[others[0]][0].gres)
+        .related(users[usual][0].gres)
+        .slurm_says("Requested node configuration is not available")
+        .fix(format!(
+            "Use one spelling, such as {usual}, in slurm.conf and gres.conf."
+        ));
         let affected = nodes(kinds);
         // Only a change of case is sure to suit AutoDetect, and it must not cross another fix.
         let safe = others.iter().all(|kind| kind.eq_ignore_ascii_case(usual))

@@ -141,27 +141,55 @@ fn include_fault(IncludeFault { statement, problem }: &IncludeFault) -> Fault<'_
     let path = include_path(&statement.text).unwrap_or_default();
     match problem {
         IncludeProblem::Glob { matches } => {
-            let fault = Fault::error("include", format!("Include does not expand the wildcard *, so Slurm looks for a file named {path} and reads none of those meant."))
-                .at_offset(statement, 0)
-                .slurm_says("s_p_parse_file: cannot stat file; from 23.11.4, Slurm does not support glob parsing");
+            let fault = Fault::error(
+                "include",
+                format!(
+                    "Include does not expand the wildcard *, so Slurm looks for a file named \
+                     {path} and reads none of those meant."
+                ),
+            )
+            .at_offset(statement, 0)
+            .slurm_says(
+                "s_p_parse_file: cannot stat file; from 23.11.4, Slurm does not support glob \
+                 parsing",
+            );
             if matches.is_empty() {
                 return fault.fix("Write one Include line for each file.");
             }
-            let lines: Vec<String> = matches.iter().map(|path| format!("Include {path}")).collect();
+            let lines: Vec<String> = matches
+                .iter()
+                .map(|path| format!("Include {path}"))
+                .collect();
             let edit = Edit::replace_lines(statement, &(lines.join("\n") + "\n"));
-            fault.fix(format!("Write one line for each file: {}.", lines.join(", "))).edit(edit)
+            fault
+                .fix(format!(
+                    "Write one line for each file: {}.",
+                    lines.join(", ")
+                ))
+                .edit(edit)
         }
         IncludeProblem::Unreadable { .. } if path.starts_with(['"', '\'']) => {
             let bare = path.trim_matches(['"', '\'']);
             let edit = Edit::replace_lines(statement, &format!("Include {bare}\n"));
-            fault.fix(format!("Quotes are taken as part of the path; write Include {bare}.")).edit(edit)
+            fault
+                .fix(format!(
+                    "Quotes are taken as part of the path; write Include {bare}."
+                ))
+                .edit(edit)
         }
-        IncludeProblem::Unreadable { .. } => fault
-            .slurm_says("s_p_parse_file: cannot stat file")
-            .fix("Correct the path, which starts from slurm.conf's folder, or put a copy of the file beside slurm.conf."),
-        IncludeProblem::Loop(_) => fault.fix("Remove this Include line.").edit(Edit::replace_lines(statement, "")),
+        IncludeProblem::Unreadable { .. } => {
+            fault.slurm_says("s_p_parse_file: cannot stat file").fix(
+                "Correct the path, which starts from slurm.conf's folder, or put a copy of the \
+                 file beside slurm.conf.",
+            )
+        }
+        IncludeProblem::Loop(_) => fault
+            .fix("Remove this Include line.")
+            .edit(Edit::replace_lines(statement, "")),
         IncludeProblem::TooMuch => fault.fix("Include each file once."),
-        IncludeProblem::Modifier => fault.fix("Put ClusterName= above this line, or write the path in full."),
+        IncludeProblem::Modifier => {
+            fault.fix("Put ClusterName= above this line, or write the path in full.")
+        }
     }
 }
 
@@ -172,7 +200,8 @@ fn false_separator(statement: &Statement) -> Option<Fault<'_>> {
         (
             "\u{a0}",
             " ",
-            "The line holds no-break spaces, as text copied from a web page does, and Slurm takes them as part of a value.",
+            "The line holds no-break spaces, as text copied from a web page does, and Slurm takes \
+             them as part of a value.",
         )
     } else if text.contains('\r') && !statement.file.text.trim_end().contains('\n') {
         (
@@ -254,7 +283,13 @@ fn unparsed(statement: &Statement) -> Option<Fault<'_>> {
             replace(at + key.len()..statement.text.len() - value.len(), "="),
         )
     } else {
-        (format!("{word:?} is not of the form Key=value, so the file does not parse."), "Write Key=value, with double quotes around a value that has blanks, or start a comment with #.".to_owned(), None)
+        (
+            format!("{word:?} is not of the form Key=value, so the file does not parse."),
+            "Write Key=value, with double quotes around a value that has blanks, or start a \
+             comment with #."
+                .to_owned(),
+            None,
+        )
     };
     Some(
         Fault::error("syntax", cause)
@@ -419,7 +454,8 @@ fn gres_conf_key(statement: &Statement) -> Option<Fault<'_>> {
         let fault = bad_key(
             first,
             format!(
-                "A gres.conf line must start with NodeName= if it has one, else with Name=; this one starts with {}=.",
+                "A gres.conf line must start with NodeName= if it has one, else with Name=; this \
+                 one starts with {}=.",
                 first.key
             ),
         );

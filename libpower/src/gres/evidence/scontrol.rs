@@ -9,8 +9,9 @@ use crate::hostlist;
 
 /// The keys that can follow a value that is read here, and those keys themselves.
 const KEYS: &str = "NodeName Arch CoresPerSocket CPUAlloc CPUEfctv CPUTot CPUErr Gres GresDrain \
-    GresUsed NodeAddr NodeHostName Port Version OS RealMemory State ThreadsPerCore NextState CfgTRES \
-    AllocTRES CapWatts CurrentWatts Reason Comment Extra InstanceId ReservationName Topology";
+                    GresUsed NodeAddr NodeHostName Port Version OS RealMemory State \
+                    ThreadsPerCore NextState CfgTRES AllocTRES CapWatts CurrentWatts Reason \
+                    Comment Extra InstanceId ReservationName Topology";
 
 /// One node as the controller sees it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -301,13 +301,15 @@ impl Ledger {
         let explain = |node: &NodeEntry| match node.live.place {
             None => "the agent has stopped reporting",
             Some(place) if unknown.contains(&place) => {
-                "never reported and has no max_load, so nothing under its domains rises; start `gpupower-hook agent`, set max_load, or run `gpupower node forget`"
+                "never reported and has no max_load, so nothing under its domains rises; start \
+                 `gpupower-hook agent`, set max_load, or run `gpupower node forget`"
             }
             Some(_) if node.driver.is_none() => {
                 "never reported, and is charged its maximum load; start `gpupower-hook agent`"
             }
             Some(_) => {
-                "no agent is reporting, so it keeps its last charge; start `gpupower-hook agent`, or run `gpupower node forget` if it is gone"
+                "no agent is reporting, so it keeps its last charge; start `gpupower-hook agent`, \
+                 or run `gpupower node forget` if it is gone"
             }
         };
         by_message(

@@ -16,7 +16,10 @@ use crate::log;
 use crate::store::{Store, StoreError};
 
 const TICK: Duration = Duration::from_millis(200);
-const LARGEST_BATCH: usize = 2048;
+const LARGEST_BATCH: usize = 256;
+/// From this size on, a fit is too dear for every batch, and rests for a multiple of its own time.
+const LARGE_SITE_NODES: usize = 500;
+const REST_PER_FIT: u32 = 4;
 
 /// Why a request has no answer.
 #[derive(Debug, thiserror::Error)]
@@ -136,6 +139,7 @@ fn load(store: &Store, config: &Config) -> Result<Ledger, StoreError> {
 
 fn work(mut state: State, queue: &mpsc::Receiver<Task>, config: &Config) -> Result<(), StoreError> {
     let mut next_tick = Instant::now();
+    let mut next_fit = next_tick;
     let mut last_error = None;
     loop {
         let first = match queue.recv_timeout(next_tick.saturating_duration_since(Instant::now())) {
@@ -152,6 +156,7 @@ fn work(mut state: State, queue: &mpsc::Receiver<Task>, config: &Config) -> Resu
                 .into_iter()
                 .chain(queue.try_iter().take(LARGEST_BATCH)),
             is_tick,
+            &mut next_fit,
         )
         .err();
         let error = error.map(|error| error.to_string());
@@ -172,6 +177,7 @@ fn run_batch(
     state: &mut State,
     tasks: impl Iterator<Item = Task>,
     is_tick: bool,
+    next_fit: &mut Instant,
 ) -> Result<(), StoreError> {
     let mut answers = Vec::new();
     for task in tasks {
@@ -182,7 +188,11 @@ fn run_batch(
     if is_tick {
         state.ledger.tick(now());
     }
-    state.ledger.settle(now());
+    let started = Instant::now();
+    if state.ledger.node_count() < LARGE_SITE_NODES || started >= *next_fit {
+        state.ledger.settle(now());
+        *next_fit = Instant::now() + started.elapsed() * REST_PER_FIT;
+    }
     store_journal(state)?;
     let changes = state.ledger.take_changes();
     state.store.commit(&changes)?;

@@ -2,7 +2,7 @@
 
 use super::Ledger;
 use super::group::AdminGroup;
-use super::node::{GpuEntry, NodeEntry};
+use super::node::{GpuEntry, NodeEntry, Standing};
 
 use crate::inventory::Gpu;
 use crate::policy::{Aim, Bundle};
@@ -54,7 +54,10 @@ impl Ledger {
             .collect();
         let node = &mut self.nodes[place];
         for (gpu, claim) in node.gpus.iter_mut().zip(claims) {
-            gpu.live.claim = claim;
+            // Until the next fit, a grant that was made for another claim is not the last word.
+            if std::mem::replace(&mut gpu.live.claim, claim) != claim && gpu.grant.is_some() {
+                gpu.live.standing = Standing::Waiting;
+            }
         }
         let has_grants = node.gpus.iter().any(|gpu| gpu.grant.is_some());
         self.refresh_glimpses(place);

@@ -2,6 +2,7 @@
 //!
 //! A caller changes the ledger, calls [`Ledger::settle`], stores [`Ledger::take_changes`], and only then
 //! hands out any [`Ledger::desired`] state. That order is what makes a grant stored before it is sent.
+//! Only `settle` grants, so it may be put off for a while.
 
 mod claims;
 mod gpu_policy;
@@ -198,6 +199,10 @@ impl Ledger {
 
     pub fn policy(&self) -> &Policy {
         &self.policy
+    }
+
+    pub fn node_count(&self) -> usize {
+        self.nodes.len()
     }
 
     /// Lets time pass: deadlines, silences and scheduled cuts. Call it a few times a second.

@@ -32,7 +32,7 @@ use store::{History, StoreError};
 const BLOCKING_THREADS: usize = 8;
 /// Every agent connects at once after a restart.
 const BACKLOG: u32 = 8192;
-const REPORTS_AT_ONCE: usize = 512;
+const REPORTS_AT_ONCE: usize = 32;
 
 /// gpupower's server. It runs in the foreground and logs to standard error.
 #[derive(Parser)]

@@ -25,8 +25,13 @@ SHARE_PER_NODE_W = 7650
 CALLERS = 8
 FLEET_SOCKET = "/run/munge/fleet.socket"
 
+# At the default of 5 s, the reports of 12,500 agents alone need more than two cores.
+AGENT_TOML = '[agent]\ninterval = "30s"\n'
 # Slurm has never heard of the fleet's jobs, so the server must not ask it.
-SERVER_TOML = """
+SERVER_TOML = f"""{AGENT_TOML}
+[server]
+silent_after = "2m"
+lower_deadline = "20s"
 [slurm]
 bin_dir = "/nonexistent"
 [priority.partition]
@@ -107,7 +112,7 @@ def main() -> None:
         nodes=uniform_nodes(1),
         topology=topology(racks),
         gpupower_toml=SERVER_TOML,
-        etc={"gpupower/fleet.toml": FLEET_TOML},
+        etc={"gpupower/fleet.toml": FLEET_TOML + AGENT_TOML},
     )
     with Cluster(setup) as cluster:
         phases = run_fleet(cluster)

@@ -229,7 +229,7 @@ async fn run(arguments: Arguments) -> Result<(), Failure> {
     };
     phase("start", start_agents).await?;
     let rest = async {
-        sleep(interval).await;
+        sleep(interval.min(ADMISSION_TIME)).await;
         Ok(json!({}))
     };
     phase("rest", rest).await?;

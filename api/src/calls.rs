@@ -63,6 +63,8 @@ calls! {
         /// How long the server may hold the answer while it has nothing newer than the report's generation.
         wait_ms: u64,
     } -> Desired;
+    /// The same from an agent. It has a path of its own so that it can wait its turn behind the hooks, unread.
+    Admin "/v1/sync/agent" SyncAgent { sync: SyncNode } -> Desired;
     Admin "/v1/jobs/start" StartJob { start: JobStart } -> Admission;
     Admin "/v1/jobs/end" EndJob { job: Job } -> ();
 

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use api::calls::SyncNode;
+use api::calls::{SyncAgent, SyncNode};
 use api::client::{Client, ClientError};
 use host::node_files::{FileError, NodeLock};
 use host::system::{now, stamp};
@@ -332,16 +332,17 @@ impl Station<'_> {
         } else {
             Duration::ZERO
         };
-        let patience = if report.from_agent {
-            PATIENCE
-        } else {
-            SERVER_TIME_LIMIT
-        };
+
         let call = SyncNode {
             report,
             wait_ms: wait.as_millis() as u64,
         };
-        let desired = client.call(&call, wait + patience)?;
+        let (desired, call) = if call.report.from_agent {
+            let call = SyncAgent { sync: call };
+            (client.call(&call, wait + PATIENCE)?, call.sync)
+        } else {
+            (client.call(&call, wait + SERVER_TIME_LIMIT)?, call)
+        };
         for hold in call.report.holds.iter().filter(|hold| !hold.is_open()) {
             self.files
                 .remove_from_outbox(&hold.id)

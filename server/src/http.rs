@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use api::calls::{Access, Call, ErrorReply, SyncNode};
+use api::calls::{Access, Call, ErrorReply, SyncAgent, SyncNode};
 use api::signature;
 use axum::Router;
 use axum::body::to_bytes;
@@ -37,7 +37,7 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'stat
         .unwrap_or_else(|error| std::panic::resume_unwind(Box::new(error)))
 }
 
-/// One of the places for reports in progress.
+/// One of the places for agents' reports in progress. A hook needs none.
 pub struct Turn {
     pub arrived: Instant,
     _permit: Option<OwnedSemaphorePermit>,
@@ -76,12 +76,22 @@ impl Routes for Router<Arc<Server>> {
                 arrived: Instant::now(),
                 _permit: Arc::clone(&server.report_turns).acquire_owned().await.ok(),
             };
-            serve(server, request, move |server, _, call| {
-                handler(server, turn, call)
+            serve(server, request, move |server, _, SyncAgent { sync }| {
+                handler(server, turn, sync)
             })
             .await
         };
-        self.route(SyncNode::PATH, post(route))
+        let of_hook = move |State(server), request| {
+            let turn = Turn {
+                arrived: Instant::now(),
+                _permit: None,
+            };
+            serve(server, request, move |server, _, sync| {
+                handler(server, turn, sync)
+            })
+        };
+        self.route(SyncAgent::PATH, post(route))
+            .route(SyncNode::PATH, post(of_hook))
     }
 }
 

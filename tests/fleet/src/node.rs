@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use api::calls::SyncNode;
+use api::calls::{SyncAgent, SyncNode};
 use host::system::now;
 use libpower::gres::SlurmDevice;
 use libpower::hold::{GpuUse, Hold, HoldId};
@@ -219,16 +219,17 @@ impl Node {
 }
 
 async fn sync(link: &mut Link, report: Report, wait: Duration) -> Option<Desired> {
-    let patience = if report.from_agent {
-        PATIENCE
-    } else {
-        HOOK_PATIENCE
-    };
     let call = SyncNode {
         report,
         wait_ms: wait.as_millis() as u64,
     };
-    let answer = link.call(&call, wait + patience).await.ok();
+    let answer = if call.report.from_agent {
+        link.call(&SyncAgent { sync: call }, wait + PATIENCE)
+            .await
+            .ok()
+    } else {
+        link.call(&call, wait + HOOK_PATIENCE).await.ok()
+    };
     if answer.is_some() {
         &SYNCS
     } else {

@@ -73,7 +73,7 @@ $(VENV): tests/requirements.txt | test-packages
 test-packages:
 	@command -v cargo > /dev/null || { echo "cargo is missing: install Rust with rustup" >&2; exit 1; }
 	@scripts/install-packages gcc libc6-dev munge python3-venv slurm-client slurmctld slurmd time \
-		mariadb-server-core slurmdbd
+		mariadb-client-core mariadb-server-core slurmdbd
 
 lint-packages: test-packages
 	@scripts/install-packages libclang-dev libslurm-dev shellcheck

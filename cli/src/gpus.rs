@@ -9,7 +9,9 @@ use crate::source::Source;
 use crate::table::table;
 use crate::values::NodeChoice;
 
-pub fn run(source: &Source, nodes: NodeChoice) -> Result<Outcome, Failure> {
+pub type GpusArgs = NodeChoice;
+
+pub fn run(source: &Source, nodes: GpusArgs) -> Result<Outcome, Failure> {
     let gpus = source.gpus(nodes.names())?;
     let row = |gpu: &GpuView| {
         [

@@ -9,7 +9,9 @@ mod fit;
 mod gpus;
 mod gres;
 mod groups;
+mod inventory;
 mod jobs;
+mod manual;
 mod operation;
 mod outcome;
 mod pools;
@@ -24,11 +26,12 @@ mod steering;
 mod table;
 mod topology;
 mod values;
+mod web;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 
 use outcome::Outcome;
 
@@ -79,7 +82,9 @@ enum Command {
     /// Copy the running server's database to a new file on this machine
     Backup(backup::BackupArgs),
     /// List GPUs with their profiles, limits and jobs
-    Gpus(values::NodeChoice),
+    Gpus(gpus::GpusArgs),
+    #[command(flatten)]
+    Inventory(inventory::Command),
     /// List the profiles, and what each does on this cluster's GPUs
     Profiles,
     /// Show what is healthy, throttled, starved, silent or over its limit
@@ -122,6 +127,11 @@ enum Command {
     Gres(gres::Command),
     /// Check this installation, and say how to fix what is wrong
     Doctor,
+    /// Print a one-time link that logs you in to the web page
+    Web(web::WebArgs),
+    /// Write the man pages, shell completions or the reference
+    #[command(hide = true)]
+    Manual(manual::ManualArgs),
 }
 
 fn run(Cli { global, command }: Cli) -> Result<Outcome, outcome::Failure> {
@@ -131,7 +141,10 @@ fn run(Cli { global, command }: Cli) -> Result<Outcome, outcome::Failure> {
         Command::Jobs(args) => jobs::search(&source()?, args),
         Command::Report(args) => report::run(&source()?, args, global.wants_json()),
         Command::Backup(args) => backup::run(&source()?, args),
-        Command::Gpus(nodes) => gpus::run(&source()?, nodes),
+        Command::Gpus(args) => gpus::run(&source()?, args),
+        Command::Inventory(command) => inventory::run(&source()?, command, global.wants_json()),
+        Command::Web(args) => web::run(&source()?, args),
+        Command::Manual(args) => manual::run(Cli::command(), args),
         Command::Profiles => profiles::run(&source()?),
         Command::Status => status::run(&source()?),
         Command::Events(args) => site::events(&source()?, args),

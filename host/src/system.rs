@@ -1,6 +1,8 @@
 //! This machine's clocks, name and accounts.
 
-use std::ffi::{CStr, CString};
+use std::ffi::{CStr, CString, OsStr};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use libpower::sync::Stamp;
@@ -48,19 +50,37 @@ pub fn effective_uid() -> u32 {
     unsafe { libc::geteuid() }
 }
 
-/// Runs one of the `getpw*_r` functions, and gives the account's id and name.
+struct Account {
+    uid: u32,
+    gid: u32,
+    name: String,
+    home: PathBuf,
+}
+
+/// Runs one of the `getpw*_r` functions.
 fn account(
     look_up: impl Fn(*mut libc::passwd, &mut [libc::c_char], *mut *mut libc::passwd) -> libc::c_int,
-) -> Option<(u32, String)> {
+) -> Option<Account> {
     let mut entry = std::mem::MaybeUninit::<libc::passwd>::uninit();
     let mut strings = vec![0; 16 * 1024];
     let mut result = std::ptr::null_mut();
     if look_up(entry.as_mut_ptr(), &mut strings, &mut result) != 0 || result.is_null() {
         return None;
     }
-    // SAFETY: on success `result` points to the filled `entry`, whose name is a C string inside `strings`.
-    let (uid, name) = unsafe { ((*result).pw_uid, CStr::from_ptr((*result).pw_name)) };
-    Some((uid, name.to_string_lossy().into_owned()))
+    // SAFETY: on success `result` points to the filled `entry`, whose name and home are C strings inside `strings`.
+    let (entry, name, home) = unsafe {
+        (
+            &*result,
+            CStr::from_ptr((*result).pw_name),
+            CStr::from_ptr((*result).pw_dir),
+        )
+    };
+    Some(Account {
+        uid: entry.pw_uid,
+        gid: entry.pw_gid,
+        name: name.to_string_lossy().into_owned(),
+        home: OsStr::from_bytes(home.to_bytes()).into(),
+    })
 }
 
 /// The id of a user who is given by name or by number.
@@ -78,13 +98,22 @@ pub fn uid_of(user: &str) -> Option<u32> {
             )
         }
     });
-    by_name.map(|(uid, _)| uid).or_else(|| user.parse().ok())
+    by_name
+        .map(|account| account.uid)
+        .or_else(|| user.parse().ok())
+}
+
+fn account_of(uid: u32) -> Option<Account> {
+    account(|entry, strings, result| {
+        // SAFETY: every pointer is valid for the call, and the length is the buffer's own.
+        unsafe { libc::getpwuid_r(uid, entry, strings.as_mut_ptr(), strings.len(), result) }
+    })
 }
 
 pub fn user_name(uid: u32) -> String {
-    let by_id = account(|entry, strings, result| {
-        // SAFETY: every pointer is valid for the call, and the length is the buffer's own.
-        unsafe { libc::getpwuid_r(uid, entry, strings.as_mut_ptr(), strings.len(), result) }
-    });
-    by_id.map_or_else(|| format!("uid {uid}"), |(_, name)| name)
+    account_of(uid).map_or_else(|| format!("uid {uid}"), |account| account.name)
+}
+
+pub fn group_and_home(uid: u32) -> Option<(u32, PathBuf)> {
+    account_of(uid).map(|account| (account.gid, account.home))
 }

@@ -50,6 +50,11 @@ impl Trusted {
         uid == 0 || self.uids.get_or_init(|| self.look_up()).contains(&uid)
     }
 
+    /// So that `includes` never blocks.
+    pub fn look_up_now(&self) {
+        self.uids.get_or_init(|| self.look_up());
+    }
+
     fn look_up(&self) -> Vec<u32> {
         let files = SlurmFiles::load(&self.slurm.conf_path(), None).ok();
         let slurm_user = files

@@ -2,6 +2,8 @@
 
 #![forbid(unsafe_code)]
 
+pub mod converge;
+pub mod dps;
 pub mod fit;
 pub mod gres;
 pub mod hold;
@@ -10,6 +12,7 @@ pub mod inventory;
 pub mod job;
 pub mod ledger;
 pub mod meter;
+pub mod mig;
 pub mod node;
 pub mod pace;
 pub mod policy;

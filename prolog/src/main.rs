@@ -2,11 +2,13 @@
 
 mod agent;
 mod converge;
+mod dps;
 mod environment;
 mod guard;
 mod hooks;
 mod log;
 mod mapping;
+mod mig;
 mod nvml;
 mod probe;
 mod station;
@@ -23,9 +25,11 @@ Usage: gpupower-hook [COMMAND] [--config FILE] [--node NAME]
 With no command it is the Slurm hook that SLURM_SCRIPT_CONTEXT names.
 
 Commands:
-  agent     Follow the server's changes, repair drift and report telemetry
-  probe     Print what NVML says about this node, and change nothing [--json]
-  restore   Put this node's GPUs back as they were found, without the server";
+  agent        Follow the server's changes, repair drift and report telemetry
+  probe        Print what NVML says about this node, and change nothing [--json]
+  restore      Put this node's GPUs back as they were found, without the server
+  restore-mig  Make this node's MIG partitions again, as before slurmd starts
+  dps-cleanup  Delete the DPS groups whose jobs are gone";
 
 /// Why a command could not do its work.
 #[derive(Debug, thiserror::Error)]
@@ -64,7 +68,9 @@ fn parse(mut words: impl Iterator<Item = String>) -> Result<Arguments, String> {
             "--node" => arguments.node = Some(value()?),
             "--json" => arguments.json = true,
             "-h" | "--help" | "-V" | "--version" => arguments.command = Some(word),
-            "agent" | "probe" | "restore" | "step" if arguments.command.is_none() => {
+            "agent" | "probe" | "restore" | "restore-mig" | "dps-cleanup" | "step"
+                if arguments.command.is_none() =>
+            {
                 arguments.command = Some(word)
             }
             _ => return Err(format!("unknown argument {}", quote(&word))),
@@ -121,6 +127,8 @@ fn run_command(arguments: Arguments) -> ExitCode {
     let result = match command {
         "agent" => agent::run(&config, &node),
         "step" => hooks::step(&config),
+        "restore-mig" => mig::restore_once(&config, &node),
+        "dps-cleanup" => dps::cleanup(&config),
         "probe" => probe::run(&config, &node, arguments.json),
         _ => hooks::restore(&config, &node),
     };

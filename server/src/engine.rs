@@ -30,6 +30,8 @@ pub enum Fault {
     Unauthenticated(String),
     #[error("{0}")]
     Forbidden(String),
+    #[error("{0}")]
+    TooOften(String),
     #[error(transparent)]
     Refused(#[from] Refusal),
     #[error(transparent)]

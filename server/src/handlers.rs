@@ -40,6 +40,10 @@ pub fn router(server: Arc<Server>) -> Router {
             "/v1/health",
             get(async || ([(CONTENT_TYPE, "application/json")], HEALTH)),
         )
+        .merge(crate::inventory::routes())
+        .merge(crate::metrics::routes())
+        .merge(crate::openapi::routes())
+        .merge(crate::web::routes())
         .reports(sync)
         .call(start_job)
         .call(end_job)
@@ -97,13 +101,13 @@ pub fn router(server: Arc<Server>) -> Router {
                  change,
                  terms,
              }| {
-                act(server, caller, move |ledger, actor| {
+                govern(server, caller, move |ledger, actor| {
                     ledger.change_group(&group, change, terms, actor)
                 })
             },
         )
         .call(|server, caller, SetGpuPolicy { policies, dry_run }| {
-            act(server, caller, move |ledger, actor| {
+            govern(server, caller, move |ledger, actor| {
                 ledger.set_gpu_policy(&policies, dry_run, actor)
             })
         })
@@ -117,12 +121,12 @@ pub fn router(server: Arc<Server>) -> Router {
         .call(change_pools)
         .call(set_job)
         .call(|server, caller, SetNodes { nodes, change }| {
-            act(server, caller, move |ledger, actor| {
+            govern(server, caller, move |ledger, actor| {
                 ledger.set_nodes(&nodes, change, actor)
             })
         })
         .call(|server, caller, CutDomain { cut, dry_run }| {
-            act(server, caller, move |ledger, actor| {
+            govern(server, caller, move |ledger, actor| {
                 ledger.cut_domain(cut, dry_run, actor)
             })
         })
@@ -132,7 +136,7 @@ pub fn router(server: Arc<Server>) -> Router {
             })
         })
         .call(|server, caller, SetMode { mode, nodes }| {
-            act(server, caller, move |ledger, actor| {
+            govern(server, caller, move |ledger, actor| {
                 ledger.set_mode(mode, nodes.as_deref(), actor)
             })
         })
@@ -150,7 +154,7 @@ pub fn router(server: Arc<Server>) -> Router {
 }
 
 /// An admin's change, logged under their name.
-async fn act<T: Send + 'static>(
+pub async fn act<T: Send + 'static>(
     server: Arc<Server>,
     caller: Caller,
     action: impl FnOnce(&mut Ledger, Actor) -> Result<T, Refusal> + Send + 'static,
@@ -160,6 +164,18 @@ async fn act<T: Send + 'static>(
         .engine
         .change(move |state, now| Ok(action(&mut state.ledger, Actor { name: &name, now })?))
         .await
+}
+
+/// A change of limits or profiles, which under DPS no node would carry out.
+pub async fn govern<T: Send + 'static>(
+    server: Arc<Server>,
+    caller: Caller,
+    action: impl FnOnce(&mut Ledger, Actor) -> Result<T, Refusal> + Send + 'static,
+) -> Result<T, Fault> {
+    if server.config.dps.is_some() {
+        return Err(Refusal("DPS owns the limits and profiles on this cluster ([dps] in gpupower.toml); make this change with dpsctl".to_owned()).into());
+    }
+    act(server, caller, action).await
 }
 
 fn bounded(wait_ms: u64) -> Duration {
@@ -249,7 +265,7 @@ async fn set_job(
         }
         ledger.set_job(job, change, actor)
     };
-    act(server, caller, set).await
+    govern(server, caller, set).await
 }
 
 async fn end_job(server: Arc<Server>, _: Caller, EndJob { job }: EndJob) -> Result<(), Fault> {
@@ -261,7 +277,7 @@ async fn end_job(server: Arc<Server>, _: Caller, EndJob { job }: EndJob) -> Resu
 }
 
 /// Adds the running jobs' latest telemetry, which is not stored.
-async fn reports_of(
+pub async fn reports_of(
     server: &Server,
     mut runs: Vec<(Run, Vec<Hold>)>,
 ) -> Result<Vec<RunReport>, Fault> {

@@ -1,9 +1,10 @@
-//! Turns a handler into a route: MUNGE on the way in and on the way out, access, and JSON.
+//! Turns a handler into a route: who calls, what they may do, JSON, and the reply's signature.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use api::calls::{Access, Call, ErrorReply, SyncAgent, SyncNode};
+use api::hook_time::HookTime;
 use api::signature;
 use axum::Router;
 use axum::body::to_bytes;
@@ -15,6 +16,7 @@ use libpower::sync::Desired;
 use tokio::sync::OwnedSemaphorePermit;
 
 use crate::Server;
+use crate::access::{self, Proof};
 use crate::engine::Fault;
 
 /// A node's report after a long outage is the largest request.
@@ -23,11 +25,12 @@ const LARGEST_USER_REQUEST: usize = 2 << 20;
 /// A node that dies halfway through a report must not keep its turn.
 const BODY_TIME_LIMIT: Duration = Duration::from_secs(10);
 
-/// Who made a request, as MUNGE vouches.
+/// Who made a request.
 #[derive(Clone, Copy)]
 pub struct Caller {
     pub uid: u32,
     pub is_admin: bool,
+    pub by_session: bool,
 }
 
 /// munged, name look-ups and SQLite all block.
@@ -100,73 +103,88 @@ async fn serve<C: Call, F: Future<Output = Result<C::Reply, Fault>>>(
     request: Request,
     handler: impl FnOnce(Arc<Server>, Caller, C) -> F,
 ) -> Response {
-    let credential = request
-        .headers()
-        .get(signature::HEADER)
-        .and_then(|value| value.to_str().ok())
-        .map(str::to_owned);
-    let reply = match admit::<C>(&server, credential.clone(), request).await {
+    let credential = access::credential(request.headers());
+    let reply = match admit::<C>(&server, request).await {
         Ok((caller, call)) => handler(Arc::clone(&server), caller, call).await,
         Err(fault) => Err(fault),
     };
     blocking(move || respond(&server, credential, reply)).await
 }
 
-async fn admit<C: Call>(
-    server: &Arc<Server>,
-    credential: Option<String>,
-    request: Request,
-) -> Result<(Caller, C), Fault> {
-    let missing = || {
-        Fault::Unauthenticated(format!(
-            "the request has no MUNGE credential in its {} header",
-            signature::HEADER
-        ))
-    };
-    let (credential, server) = (credential.ok_or_else(missing)?, Arc::clone(server));
-    // The credential comes first, so that no stranger's body is ever read.
-    let decoded = blocking(move || {
-        server
-            .munge
-            .decode(&credential)
-            .map(|decoded| (server.admins.includes(decoded.uid), decoded))
-    })
-    .await;
-    let (is_admin, decoded) = decoded.map_err(|error| Fault::Unauthenticated(error.to_string()))?;
-
-    let largest = if is_admin {
+async fn admit<C: Call>(server: &Arc<Server>, request: Request) -> Result<(Caller, C), Fault> {
+    let (head, body) = request.into_parts();
+    // The caller comes first, so that no stranger's body is ever read.
+    let (caller, proof) = access::identify(server, &head.headers).await?;
+    if !caller.is_admin {
+        server.rates.spend(caller.uid, Instant::now())?;
+    }
+    let largest = if caller.is_admin {
         LARGEST_ADMIN_REQUEST
     } else {
         LARGEST_USER_REQUEST
     };
-    let body = tokio::time::timeout(BODY_TIME_LIMIT, to_bytes(request.into_body(), largest)).await;
-    let body = body
-        .map_err(|_| Fault::BadRequest("the request's body did not arrive in time".to_owned()))?;
-    let body = body.map_err(|error| {
-        Fault::BadRequest(format!(
-            "cannot read a request of at most {largest} bytes: {error}"
-        ))
-    })?;
-    if decoded.payload != signature::of_request(C::PATH, &body) {
+    let body = tokio::time::timeout(BODY_TIME_LIMIT, to_bytes(body, largest))
+        .await
+        .map_err(|_| Fault::BadRequest("the request's body did not arrive in time".to_owned()))?
+        .map_err(|error| {
+            Fault::BadRequest(format!(
+                "cannot read a request of at most {largest} bytes: {error}"
+            ))
+        })?;
+    if matches!(&proof, Proof::Munge(digest) if *digest != signature::of_request(C::PATH, &body)) {
         return Err(Fault::Unauthenticated(
             "the credential was made for another message".to_owned(),
         ));
     }
-    if C::ACCESS == Access::Admin && !is_admin {
-        return Err(Fault::Forbidden(
-            "permission denied: only root, SlurmUser and the users in server.admins may do this"
-                .to_owned(),
-        ));
+    let denied = |why| Err(Fault::Forbidden(format!("permission denied: {why}")));
+    match (C::ACCESS, proof) {
+        (Access::Admin | Access::Daemon, _) if !caller.is_admin => {
+            return denied("only root, SlurmUser and the users in server.admins may do this");
+        }
+        (Access::Daemon, Proof::Session) => return denied("only hooks and agents make this call"),
+        (Access::Daemon, _) => {
+            let time = head
+                .headers
+                .get(HookTime::HEADER)
+                .and_then(|value| HookTime::parse(value.to_str().ok()?));
+            time.inspect(|time| server.metrics.observe_hook(time.hook.name(), time.elapsed));
+        }
+        _ => {}
     }
     let call = serde_json::from_slice(&body)
         .map_err(|error| Fault::BadRequest(format!("cannot understand the request: {error}")))?;
-    Ok((
-        Caller {
-            uid: decoded.uid,
-            is_admin,
-        },
-        call,
-    ))
+    Ok((caller, call))
+}
+
+fn json(status: StatusCode, body: Vec<u8>) -> Response {
+    (status, [(header::CONTENT_TYPE, "application/json")], body).into_response()
+}
+
+impl Fault {
+    fn status(&self) -> StatusCode {
+        match self {
+            Fault::BadRequest(_) => StatusCode::BAD_REQUEST,
+            Fault::Unauthenticated(_) => StatusCode::UNAUTHORIZED,
+            Fault::Forbidden(_) => StatusCode::FORBIDDEN,
+            Fault::Refused(_) => StatusCode::CONFLICT,
+            Fault::TooOften(_) => StatusCode::TOO_MANY_REQUESTS,
+            Fault::Store(_) | Fault::NotStored => StatusCode::SERVICE_UNAVAILABLE,
+        }
+    }
+
+    fn body(&self) -> Vec<u8> {
+        serde_json::to_vec(&ErrorReply {
+            error: self.to_string(),
+        })
+        .unwrap_or_default()
+    }
+}
+
+/// For routes that are no call, and so sign nothing.
+impl IntoResponse for Fault {
+    fn into_response(self) -> Response {
+        json(self.status(), self.body())
+    }
 }
 
 fn respond(
@@ -174,32 +192,20 @@ fn respond(
     credential: Option<String>,
     reply: Result<impl serde::Serialize, Fault>,
 ) -> Response {
-    let status = match &reply {
-        Ok(_) => StatusCode::OK,
-        Err(Fault::BadRequest(_)) => StatusCode::BAD_REQUEST,
-        Err(Fault::Unauthenticated(_)) => StatusCode::UNAUTHORIZED,
-        Err(Fault::Forbidden(_)) => StatusCode::FORBIDDEN,
-        Err(Fault::Refused(_)) => StatusCode::CONFLICT,
-        Err(Fault::Store(_) | Fault::NotStored) => StatusCode::SERVICE_UNAVAILABLE,
-    };
-    let body = match reply {
-        Ok(reply) => serde_json::to_vec(&reply),
-        Err(fault) => serde_json::to_vec(&ErrorReply {
-            error: fault.to_string(),
-        }),
-    };
-    let Ok(body) = body else {
-        return StatusCode::INTERNAL_SERVER_ERROR.into_response();
+    let (status, body) = match reply.map(|reply| serde_json::to_vec(&reply)) {
+        Ok(Ok(body)) => (StatusCode::OK, body),
+        Ok(Err(_)) => return StatusCode::INTERNAL_SERVER_ERROR.into_response(),
+        Err(fault) => (fault.status(), fault.body()),
     };
     let vouched_for = credential.filter(|_| status != StatusCode::UNAUTHORIZED);
     let signed = vouched_for.and_then(|credential| {
         server
-            .munge
-            .encode(&signature::of_reply(&credential, status.as_u16(), &body))
+            .gate
+            .sign(&signature::of_reply(&credential, status.as_u16(), &body))
             .map_err(crate::log)
             .ok()
     });
-    let mut response = (status, [(header::CONTENT_TYPE, "application/json")], body).into_response();
+    let mut response = json(status, body);
     if let Some(signed) = signed.and_then(|signed| HeaderValue::try_from(signed).ok()) {
         response.headers_mut().insert(signature::HEADER, signed);
     }

@@ -1,37 +1,44 @@
 //! `gpupowerd`: the ledger of groups and history, behind an HTTP API.
 
+mod access;
 mod accounts;
 mod backup;
 mod engine;
 mod handlers;
 mod http;
+mod inventory;
+mod listener;
+mod metrics;
+mod openapi;
+mod rates;
 mod reconcile;
 mod store;
 mod upkeep;
 mod usage;
+mod web;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use api::munge::{Munge, MungeError};
 use clap::Parser;
 use host::config::{Config, ConfigError};
 use host::topology::TopologyError;
-use host::trust::Trusted;
+
 use libpower::ledger::Actor;
 use libpower::topology::Topology;
-use tokio::net::TcpSocket;
+
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Semaphore;
 
+use access::{AccessError, Gate};
 use engine::{Engine, Fault};
+use listener::{ListenError, Listener};
 use store::{History, StoreError};
 
 /// Enough for munged, which has two threads by default, beside a few slow queries.
 const BLOCKING_THREADS: usize = 8;
-/// Every agent connects at once after a restart.
-const BACKLOG: u32 = 8192;
+
 const REPORTS_AT_ONCE: usize = 32;
 
 /// gpupower's server. It runs in the foreground and logs to standard error.
@@ -52,14 +59,11 @@ enum StartError {
     #[error(transparent)]
     Store(#[from] StoreError),
     #[error(transparent)]
-    Munge(#[from] MungeError),
+    Access(#[from] AccessError),
     #[error(transparent)]
     Ledger(#[from] Fault),
-    #[error("cannot listen on {address}: {source}; check server.listen in gpupower.toml")]
-    Listen {
-        address: String,
-        source: std::io::Error,
-    },
+    #[error(transparent)]
+    Listen(#[from] ListenError),
     #[error(transparent)]
     Io(#[from] std::io::Error),
 }
@@ -70,8 +74,10 @@ pub struct Server {
     engine: Engine,
     history: History,
     backups: backup::Backups,
-    munge: Munge,
-    admins: Trusted,
+    gate: Gate,
+    rates: rates::Rates,
+    metrics: metrics::Metrics,
+    web: web::Web,
     accounts: accounts::Accounts,
     /// Bounds the reports in progress, so that a burst waits on its sockets and not in front of jobs and commands.
     report_turns: Arc<Semaphore>,
@@ -107,22 +113,6 @@ fn allow_many_connections() {
     }
 }
 
-async fn listen(address: &str) -> std::io::Result<tokio::net::TcpListener> {
-    let address = tokio::net::lookup_host(address)
-        .await?
-        .next()
-        .ok_or(std::io::ErrorKind::AddrNotAvailable)?;
-    let socket = if address.is_ipv4() {
-        TcpSocket::new_v4()
-    } else {
-        TcpSocket::new_v6()
-    }?;
-    socket.set_reuseaddr(true)?;
-    socket.set_nodelay(true)?;
-    socket.bind(address)?;
-    socket.listen(BACKLOG)
-}
-
 async fn serve(config: Config) -> Result<(), StartError> {
     let topology = read_topology(&config);
     let engine = Engine::start(&config)?;
@@ -153,15 +143,14 @@ async fn serve(config: Config) -> Result<(), StartError> {
         }
         Err(error) => return Err(error.into()),
     }
-    let address = config.server.listen.clone();
-    let listener = listen(&address)
-        .await
-        .map_err(|source| StartError::Listen { address, source })?;
+    let listener = Listener::open(&config.server).await?;
     let server = Arc::new(Server {
         history: History::new(&config.state_dir),
         backups: backup::Backups::default(),
-        munge: Munge::load(config.munge.socket.as_deref())?,
-        admins: Trusted::admins(&config),
+        gate: Gate::new(&config)?,
+        rates: Default::default(),
+        metrics: Default::default(),
+        web: Default::default(),
         accounts: Default::default(),
         report_turns: Arc::new(Semaphore::new(REPORTS_AT_ONCE)),
         engine,
@@ -169,14 +158,16 @@ async fn serve(config: Config) -> Result<(), StartError> {
     });
     tokio::spawn(reconcile::run(Arc::clone(&server)));
     upkeep::start(&server);
+    inventory::start(&server);
+    web::start(&server);
     let (mut terminate, mut interrupt) = (
         signal(SignalKind::terminate())?,
         signal(SignalKind::interrupt())?,
     );
-    log(format_args!("listening on {}", listener.local_addr()?));
+    log(format_args!("listening on {}", listener.address()?));
     // Whatever was acknowledged is stored already, so there is nothing to finish.
     tokio::select! {
-        result = axum::serve(listener, handlers::router(server).into_make_service()).into_future() => Ok(result?),
+        _ = listener.serve(handlers::router(server)) => Ok(()),
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
     }

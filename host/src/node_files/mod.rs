@@ -13,6 +13,7 @@
 
 mod document;
 mod jobs;
+mod mig;
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};

@@ -93,3 +93,7 @@ pub fn epilog(config: &Config, job: Job) -> u8 {
     call(config, &EndJob { job });
     GO_ON
 }
+
+pub fn prolog_limit(config: &Config) -> Duration {
+    config.hook.deadline.0
+}

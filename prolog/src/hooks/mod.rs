@@ -47,9 +47,13 @@ fn dispatch(context: &str, config_path: Option<&Path>) -> Option<u8> {
     let id = job.id;
     let complain = |mishap| log::problem(format_args!("job {id}: the {context} hook {mishap}"));
     let node_hook = match context {
-        "prolog_slurmctld" | "epilog_slurmctld" if config.server.url.is_none() => return None,
+        "prolog_slurmctld" | "epilog_slurmctld"
+            if config.server.url.is_none() && config.dps.is_none() =>
+        {
+            return None;
+        }
         "prolog_slurmctld" => {
-            return run_in_thread(config.hook.deadline.0, move || {
+            return run_in_thread(controller::prolog_limit(&config), move || {
                 controller::prolog(&config, job)
             })
             .map_err(complain)

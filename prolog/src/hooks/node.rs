@@ -44,7 +44,8 @@ pub fn prolog(config: &Config, job: &Job, driver: OpenDriver) -> Result<(), Hook
         return Ok(());
     }
     let mut station = Station::new(config, &node_name(), driver())?;
-    let hold = new_hold(&mut station, job, &devices);
+    let mut hold = new_hold(&mut station, job, &devices);
+    crate::dps::brief(&station, &mut hold);
     let gone = station.holds_gone_by_slurm(Some(job.id));
     let open = |record: &mut Record| {
         release_gone(record, &gone);
@@ -279,6 +280,9 @@ pub fn exchange(
 
 /// Works without the server, and lasts until the node's next exchange with it or its next job.
 pub fn restore(config: &Config, node: &str) -> Result<ExitCode, HookError> {
+    if config.dps.is_some() {
+        return Err(HookError::Incomplete("DPS owns these GPUs' settings, so nothing is written; remove [dps] from gpupower.toml first".to_owned()));
+    }
     let station = Station::new(config, node, open_driver(config))?;
     let mode = station
         .files

@@ -14,7 +14,7 @@ use super::{DATABASE, StoreError, millis, select};
 
 const MOST_ROWS: u32 = 100_000;
 /// Jobs without GPUs are stored for reports alone.
-const IS_LISTED: &str = "(has_holds OR refused OR ended_ms IS NULL)";
+pub(super) const IS_LISTED: &str = "(has_holds OR refused OR ended_ms IS NULL)";
 
 pub struct History {
     pub(super) path: PathBuf,
@@ -41,7 +41,7 @@ fn passes(label: Label, filter: &RunFilter) -> bool {
     timeless.accepts(&run)
 }
 
-fn holds_of(database: &Connection, run: &Run) -> Result<Vec<Hold>, StoreError> {
+pub(super) fn holds_of(database: &Connection, run: &Run) -> Result<Vec<Hold>, StoreError> {
     select(
         database,
         "SELECT json FROM holds WHERE run_id = ?1",

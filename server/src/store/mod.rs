@@ -5,6 +5,7 @@ mod history;
 mod journal;
 mod prune;
 mod schema;
+pub mod search;
 #[cfg(test)]
 mod tests;
 mod usage;

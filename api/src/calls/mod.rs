@@ -16,15 +16,30 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
-    /// Any user that MUNGE vouches for.
+    /// Any user that MUNGE, a token or a web session vouches for.
     Anyone,
     Admin,
+    /// An admin's hook or agent, and never a browser.
+    Daemon,
 }
 
 pub trait Call: Serialize + DeserializeOwned + Send + 'static {
     const PATH: &'static str;
     const ACCESS: Access;
+    /// The call's doc comment.
+    const ABOUT: &'static str;
     type Reply: Serialize + DeserializeOwned + Send + 'static;
+}
+
+/// Is shown each call's type in turn.
+pub trait Visitor {
+    fn call<C: Call>(&mut self);
+}
+
+pub fn visit_all(visitor: &mut impl Visitor) {
+    visit(visitor);
+    inventory::visit(visitor);
+    web::visit(visitor);
 }
 
 /// The body of every reply whose status is not 200.
@@ -41,32 +56,42 @@ pub struct BackupPiece {
 }
 
 macro_rules! calls {
-    ($($(#[$doc:meta])* $access:ident $path:literal $name:ident { $($(#[$field_doc:meta])* $field:ident: $type:ty),* $(,)? } -> $reply:ty;)*) => {$(
-        $(#[$doc])*
-        #[derive(Clone, Debug, Serialize, Deserialize)]
-        pub struct $name {
-            $($(#[$field_doc])* pub $field: $type),*
-        }
+    ($($(#[doc = $doc:literal])* $access:ident $path:literal $name:ident { $($(#[$field_meta:meta])* $field:ident: $type:ty),* $(,)? } -> $reply:ty;)*) => {
+        $(
+            $(#[doc = $doc])*
+            #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+            pub struct $name {
+                $($(#[$field_meta])* pub $field: $type),*
+            }
 
-        impl Call for $name {
-            const PATH: &'static str = $path;
-            const ACCESS: Access = Access::$access;
-            type Reply = $reply;
+            impl $crate::calls::Call for $name {
+                const PATH: &'static str = $path;
+                const ACCESS: $crate::calls::Access = $crate::calls::Access::$access;
+                const ABOUT: &'static str = concat!($($doc),*);
+                type Reply = $reply;
+            }
+        )*
+
+        pub(crate) fn visit(_visitor: &mut impl $crate::calls::Visitor) {
+            $(_visitor.call::<$name>();)*
         }
-    )*};
+    };
 }
+
+pub mod inventory;
+pub mod web;
 
 calls! {
     /// A node's report, answered with its desired state.
-    Admin "/v1/sync" SyncNode {
+    Daemon "/v1/sync" SyncNode {
         report: Report,
         /// How long the server may hold the answer while it has nothing newer than the report's generation.
         wait_ms: u64,
     } -> Desired;
     /// The same from an agent. It has a path of its own so that it can wait its turn behind the hooks, unread.
-    Admin "/v1/sync/agent" SyncAgent { sync: SyncNode } -> Desired;
-    Admin "/v1/jobs/start" StartJob { start: JobStart } -> Admission;
-    Admin "/v1/jobs/end" EndJob { job: Job } -> ();
+    Daemon "/v1/sync/agent" SyncAgent { sync: SyncNode } -> Desired;
+    Daemon "/v1/jobs/start" StartJob { start: JobStart } -> Admission;
+    Daemon "/v1/jobs/end" EndJob { job: Job } -> ();
 
     /// A job's latest run. Users see only their own.
     Anyone "/v1/jobs/show" ShowJob { job: JobName } -> Option<RunReport>;

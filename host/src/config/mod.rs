@@ -1,5 +1,8 @@
 //! gpupower.toml. Every key is optional, and an unknown key is an error.
 
+pub mod dps;
+mod server;
+
 use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -9,6 +12,9 @@ use libpower::span::Span;
 use libpower::units::Amount;
 use serde::Deserialize;
 use toml::Spanned;
+
+pub use dps::DpsConfig;
+pub use server::{ServerConfig, Token};
 
 const DEFAULT_PATH: &str = "/etc/gpupower/gpupower.toml";
 
@@ -37,51 +43,10 @@ pub struct Config {
     pub agent: AgentConfig,
     pub steering: SteeringConfig,
     pub history: HistoryConfig,
+    pub dcgm: DcgmConfig,
+    /// With it, DPS owns the limits and profiles.
+    pub dps: Option<DpsConfig>,
     pub policy: Policy,
-}
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields, default)]
-pub struct ServerConfig {
-    #[serde(deserialize_with = "http_url")]
-    pub url: Option<String>,
-    pub listen: String,
-    pub topology: Option<PathBuf>,
-    /// The account that gpupowerd runs as, if that is neither root nor SlurmUser.
-    pub user: Option<String>,
-    /// Who may change things, besides root and SlurmUser.
-    pub admins: Vec<String>,
-    /// How long a node may take to lower a GPU before that GPU counts as fixed load.
-    pub lower_deadline: Span,
-    pub silent_after: Span,
-    pub reconcile_interval: Span,
-}
-
-impl Default for ServerConfig {
-    fn default() -> Self {
-        ServerConfig {
-            url: None,
-            listen: "127.0.0.1:6840".to_owned(),
-            topology: None,
-            user: None,
-            admins: Vec::new(),
-            lower_deadline: Span::seconds(5),
-            silent_after: Span::seconds(20),
-            reconcile_interval: Span::seconds(15),
-        }
-    }
-}
-
-fn http_url<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
-    let url = String::deserialize(deserializer)?;
-    match url.split_once("://") {
-        Some(("http", address)) if !address.is_empty() => {
-            Ok(Some(url.trim_end_matches('/').to_owned()))
-        }
-        _ => Err(serde::de::Error::custom(format!(
-            "{url:?} is not a server's address; write it as \"http://HOST:6840\""
-        ))),
-    }
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -149,6 +114,13 @@ pub struct HistoryConfig {
     pub retention: Option<Span>,
 }
 
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct DcgmConfig {
+    /// dcgm-exporter's `--hpc-job-mapping-dir`.
+    pub job_mapping_dir: Option<PathBuf>,
+}
+
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct SteeringConfig {
@@ -180,6 +152,8 @@ struct File {
     agent: AgentConfig,
     history: HistoryConfig,
     steering: SteeringConfig,
+    dcgm: DcgmConfig,
+    dps: Option<Spanned<DpsConfig>>,
     policy: PolicySection,
     bundles: BTreeMap<String, BundleSpec>,
     priority: Priorities,
@@ -249,7 +223,7 @@ impl Config {
         let folder = path.parent().unwrap_or(Path::new(""));
         let paths = [
             &mut file.state_dir,
-            &mut file.server.topology,
+            &mut file.dcgm.job_mapping_dir,
             &mut file.slurm.conf,
             &mut file.slurm.bin_dir,
             &mut file.munge.socket,
@@ -257,11 +231,25 @@ impl Config {
         // A bare library name is for the dynamic loader to find.
         let library =
             Some(&mut file.nvml.library).filter(|library| library.components().count() > 1);
-        for path in paths.into_iter().flatten().chain(library) {
+        for path in paths
+            .into_iter()
+            .flatten()
+            .chain(library)
+            .chain(file.server.paths())
+        {
             *path = folder.join(&*path);
         }
+        let dps = file.dps.map(|section| {
+            let start = section.span().start;
+            section
+                .into_inner()
+                .settle(folder, file.server.topology.is_some())
+                .map_err(|why| invalid(start, why))
+        });
         Ok(Config {
             path: path.to_owned(),
+            dps: dps.transpose()?,
+            dcgm: file.dcgm,
             state_dir: file.state_dir.unwrap_or_else(|| "/var/lib/gpupower".into()),
             server: file.server,
             slurm: file.slurm,

@@ -1,0 +1,3 @@
+//! The calls about single GPUs: the inventory, assignments and partitioning.
+
+calls! {}

@@ -1,0 +1,3 @@
+//! The calls that only the web page needs.
+
+calls! {}

@@ -1,0 +1,88 @@
+//! The `[server]` section: how gpupowerd listens, and how it is reached.
+
+use std::path::PathBuf;
+
+use libpower::span::Span;
+use serde::Deserialize;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct ServerConfig {
+    #[serde(deserialize_with = "http_url")]
+    pub url: Option<String>,
+    pub listen: String,
+    pub topology: Option<PathBuf>,
+    /// The account that gpupowerd runs as, if that is neither root nor SlurmUser.
+    pub user: Option<String>,
+    /// Who may change things, besides root and SlurmUser.
+    pub admins: Vec<String>,
+    /// How long a node may take to lower a GPU before that GPU counts as fixed load.
+    pub lower_deadline: Span,
+    pub silent_after: Span,
+    pub reconcile_interval: Span,
+    /// With both, gpupowerd speaks TLS.
+    pub tls_certificate: Option<PathBuf>,
+    pub tls_key: Option<PathBuf>,
+    /// Whom clients trust to vouch for an https `url`. Absent means the system's authorities.
+    pub tls_ca: Option<PathBuf>,
+    /// The bearer tokens that gpupowerd accepts.
+    pub tokens: Vec<Token>,
+    /// A client sends this token instead of a MUNGE credential.
+    pub token_file: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Token {
+    pub file: PathBuf,
+    /// Whom the bearer acts as. With nobody, the token reads `/metrics` alone.
+    pub user: Option<String>,
+}
+
+impl ServerConfig {
+    pub(super) fn paths(&mut self) -> impl Iterator<Item = &mut PathBuf> {
+        let optional = [
+            &mut self.topology,
+            &mut self.tls_certificate,
+            &mut self.tls_key,
+            &mut self.tls_ca,
+            &mut self.token_file,
+        ];
+        optional
+            .into_iter()
+            .flatten()
+            .chain(self.tokens.iter_mut().map(|token| &mut token.file))
+    }
+}
+
+impl Default for ServerConfig {
+    fn default() -> Self {
+        ServerConfig {
+            url: None,
+            listen: "127.0.0.1:6840".to_owned(),
+            topology: None,
+            user: None,
+            admins: Vec::new(),
+            lower_deadline: Span::seconds(5),
+            silent_after: Span::seconds(20),
+            reconcile_interval: Span::seconds(15),
+            tls_certificate: None,
+            tls_key: None,
+            tls_ca: None,
+            tokens: Vec::new(),
+            token_file: None,
+        }
+    }
+}
+
+fn http_url<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
+    let url = String::deserialize(deserializer)?;
+    match url.split_once("://") {
+        Some(("http" | "https", address)) if !address.is_empty() => {
+            Ok(Some(url.trim_end_matches('/').to_owned()))
+        }
+        _ => Err(serde::de::Error::custom(format!(
+            "{url:?} is not a server's address; write it as \"http://HOST:6840\""
+        ))),
+    }
+}

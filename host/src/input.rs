@@ -1,0 +1,1 @@
+//! Reading a file that people wrote, within a limit on its size.

@@ -1,0 +1,1 @@
+//! The MIG layout to restore after a reboot.

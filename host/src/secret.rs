@@ -1,0 +1,44 @@
+//! Files that hold a password or a token.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+const LARGEST: u64 = 64 << 10;
+const GROUP_AND_OTHERS: u32 = 0o077;
+
+#[derive(Debug, thiserror::Error)]
+pub enum SecretError {
+    #[error("cannot read {}: {source}", path.display())]
+    Unreadable { path: PathBuf, source: io::Error },
+    #[error("{file} is open to others than its owner; run `chmod 600 {file}`", file = path.display())]
+    Exposed { path: PathBuf },
+    #[error("{} holds no token; write one word of 32 or more letters and digits, as `openssl rand -hex 32` prints", path.display())]
+    NoToken { path: PathBuf },
+}
+
+/// The text of a file that only its owner may use, without a byte-order mark or space around it.
+pub fn read(path: &Path) -> Result<String, SecretError> {
+    let unreadable = |source| SecretError::Unreadable {
+        path: path.to_owned(),
+        source,
+    };
+    let file = File::open(path).map_err(unreadable)?;
+    if file.metadata().map_err(unreadable)?.permissions().mode() & GROUP_AND_OTHERS != 0 {
+        return Err(SecretError::Exposed {
+            path: path.to_owned(),
+        });
+    }
+    let text = io::read_to_string(file.take(LARGEST)).map_err(unreadable)?;
+    Ok(text.trim_start_matches('\u{feff}').trim().to_owned())
+}
+
+/// A bearer token that is too long to guess.
+pub fn read_token(path: &Path) -> Result<String, SecretError> {
+    Some(read(path)?)
+        .filter(|token| token.len() >= 32 && token.bytes().all(|byte| byte.is_ascii_graphic()))
+        .ok_or_else(|| SecretError::NoToken {
+            path: path.to_owned(),
+        })
+}

@@ -1,0 +1,1 @@
+//! Brings a node's GPUs in line with its record.

@@ -1,0 +1,1 @@
+//! What a job is in NVIDIA's Dynamic Power Software.

@@ -1,0 +1,1 @@
+//! Partitioning GPUs with MIG.

@@ -1,0 +1,164 @@
+//! The listening socket, with TLS where the config names a certificate.
+
+use std::io;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use host::config::ServerConfig;
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpSocket};
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio_rustls::rustls::{self, crypto::ring};
+
+/// Every agent connects at once after a restart.
+const BACKLOG: u32 = 8192;
+/// For a handshake, for a request's head, and between two requests of a connection.
+const SILENCE_LIMIT: Duration = Duration::from_secs(120);
+const LARGEST_BUFFER: usize = 64 << 10;
+/// Accepting fails while there are no file descriptors left.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+#[derive(Debug, thiserror::Error)]
+pub enum ListenError {
+    #[error("cannot listen on {address}: {source}; check server.listen in gpupower.toml")]
+    Socket { address: String, source: io::Error },
+    #[error("cannot use {}: {why}; server.{key} must name a PEM file", path.display())]
+    Pem {
+        path: PathBuf,
+        key: &'static str,
+        why: String,
+    },
+    #[error("server.tls_key is not the key of server.tls_certificate: {0}")]
+    Mismatch(#[from] rustls::Error),
+    #[error("TLS needs both server.tls_certificate and server.tls_key; set the other one too")]
+    HalfOfTls,
+}
+
+/// Where a request came from. Handlers get it as `ConnectInfo<Peer>`.
+#[derive(Clone, Copy)]
+pub struct Peer(pub SocketAddr);
+
+impl Peer {
+    pub fn is_loopback(self) -> bool {
+        self.0.ip().to_canonical().is_loopback()
+    }
+}
+
+pub struct Listener {
+    socket: TcpListener,
+    tls: Option<TlsAcceptor>,
+}
+
+impl Listener {
+    pub async fn open(config: &ServerConfig) -> Result<Listener, ListenError> {
+        let tls = match (&config.tls_certificate, &config.tls_key) {
+            (Some(certificate), Some(key)) => Some(acceptor(certificate, key)?),
+            (None, None) => None,
+            _ => return Err(ListenError::HalfOfTls),
+        };
+        let socket = bind(&config.listen)
+            .await
+            .map_err(|source| ListenError::Socket {
+                address: config.listen.clone(),
+                source,
+            })?;
+        Ok(Listener { socket, tls })
+    }
+
+    pub fn address(&self) -> io::Result<SocketAddr> {
+        self.socket.local_addr()
+    }
+
+    pub async fn serve(self, router: Router) -> ! {
+        loop {
+            let Ok((stream, peer)) = self.socket.accept().await else {
+                tokio::time::sleep(ACCEPT_PAUSE).await;
+                continue;
+            };
+            let (router, peer) = (router.clone(), Peer(peer));
+            match self.tls.clone() {
+                None => tokio::spawn(converse(stream, peer, router)),
+                Some(tls) => tokio::spawn(async move {
+                    if let Ok(Ok(stream)) =
+                        tokio::time::timeout(SILENCE_LIMIT, tls.accept(stream)).await
+                    {
+                        converse(stream, peer, router).await;
+                    }
+                }),
+            };
+        }
+    }
+}
+
+async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, router: Router) {
+    let router = TowerToHyperService::new(router);
+    let service = service_fn(|mut request: hyper::Request<Incoming>| {
+        request
+            .extensions_mut()
+            .insert(axum::extract::ConnectInfo(peer));
+        router.call(request)
+    });
+    // A client that breaks off is its own concern.
+    http1::Builder::new()
+        .timer(TokioTimer::new())
+        .header_read_timeout(SILENCE_LIMIT)
+        .max_buf_size(LARGEST_BUFFER)
+        .serve_connection(TokioIo::new(stream), service)
+        .await
+        .ok();
+}
+
+async fn bind(address: &str) -> io::Result<TcpListener> {
+    let address = tokio::net::lookup_host(address)
+        .await?
+        .next()
+        .ok_or(io::ErrorKind::AddrNotAvailable)?;
+    let socket = if address.is_ipv4() {
+        TcpSocket::new_v4()
+    } else {
+        TcpSocket::new_v6()
+    }?;
+    socket.set_reuseaddr(true)?;
+    socket.set_nodelay(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
+fn acceptor(certificate: &Path, key: &Path) -> Result<TlsAcceptor, ListenError> {
+    let unusable = |path: &Path, key, why: String| ListenError::Pem {
+        path: path.to_owned(),
+        key,
+        why,
+    };
+    let chain: Vec<_> = CertificateDer::pem_file_iter(certificate)
+        .and_then(Iterator::collect)
+        .map_err(|error| unusable(certificate, "tls_certificate", error.to_string()))?;
+    if chain.is_empty() {
+        return Err(unusable(
+            certificate,
+            "tls_certificate",
+            "it holds no certificate".to_owned(),
+        ));
+    }
+    let secret = PrivateKeyDer::from_pem_file(key)
+        .map_err(|error| unusable(key, "tls_key", error.to_string()))?;
+    #[expect(
+        deprecated,
+        reason = "ring lacks only post-quantum key exchange, and builds with no CMake"
+    )]
+    let config = rustls::ServerConfig::builder_with_provider(Arc::new(ring::default_provider()))
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_single_cert(chain, secret)?;
+    Ok(TlsAcceptor::from(Arc::new(config)))
+}

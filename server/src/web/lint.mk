@@ -1,0 +1,1 @@
+.PHONY: lint-web

@@ -17,6 +17,7 @@ mod upkeep;
 mod usage;
 mod web;
 
+use std::os::unix::net::UnixDatagram;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -113,6 +114,16 @@ fn allow_many_connections() {
     }
 }
 
+/// Tells systemd, if it started us, that requests are answered from now on.
+fn notify_ready() {
+    if let Some(socket) = std::env::var_os("NOTIFY_SOCKET") {
+        UnixDatagram::unbound()
+            .and_then(|ours| ours.send_to(b"READY=1", socket))
+            .map_err(|error| log(format_args!("cannot notify systemd: {error}")))
+            .ok();
+    }
+}
+
 async fn serve(config: Config) -> Result<(), StartError> {
     let topology = read_topology(&config);
     let engine = Engine::start(&config)?;
@@ -165,6 +176,7 @@ async fn serve(config: Config) -> Result<(), StartError> {
         signal(SignalKind::interrupt())?,
     );
     log(format_args!("listening on {}", listener.address()?));
+    notify_ready();
     // Whatever was acknowledged is stored already, so there is nothing to finish.
     tokio::select! {
         _ = listener.serve(handlers::router(server)) => Ok(()),

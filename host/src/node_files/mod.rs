@@ -5,6 +5,7 @@
 //! | `record.json` | the node record |
 //! | `found.json` | a second copy of the GPUs' settings as found, for when the record is damaged |
 //! | `launcher.json` | how Prolog was run, so that the plugin can run the same program for a step |
+//! | `mig.json` | the MIG layout to restore after a reboot |
 //! | `outbox/` | ended holds that the server has not yet stored |
 //! | `jobs/` | each job's holds, for the plugin and for `gpupower job` without a server |
 //! | `gpus.json` | what any user may know of the GPUs, where there is no server to ask |

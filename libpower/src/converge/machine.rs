@@ -1,0 +1,44 @@
+//! What converging needs of a machine.
+
+use std::fmt::Display;
+
+use crate::hold::Hold;
+use crate::inventory::{Gpu, Reading, Settings};
+use crate::meter::Counters;
+use crate::node::Record;
+use crate::sync::Stamp;
+use crate::units::Timestamp;
+
+/// A node's files, while its lock is held.
+pub trait Disk {
+    type Error: Display;
+
+    /// The record as last saved, or as rebuilt if it was damaged.
+    fn load(&self) -> Result<Record, Self::Error>;
+    /// Saves `record`, which was `before` when it was last loaded or saved.
+    fn save(&self, before: &Record, record: &Record) -> Result<(), Self::Error>;
+    /// Puts an ended hold into the outbox.
+    fn post(&self, hold: &Hold) -> Result<(), Self::Error>;
+    /// The oldest holds in the outbox.
+    fn outbox(&self, most: usize) -> Result<Vec<Hold>, Self::Error>;
+    /// Writes a hold into its job's file.
+    fn publish(&self, hold: &Hold) -> Result<(), Self::Error>;
+    /// Writes what any user may know of the GPUs.
+    fn publish_gpus(&self, record: &Record) -> Result<(), Self::Error>;
+}
+
+/// NVML. Its failures are text, because they are only shown.
+pub trait Driver {
+    fn read(&self, gpu: &Gpu) -> Result<Reading, String>;
+    /// Gives the read-back, and why it is not what was wanted.
+    fn write(&self, gpu: &Gpu, from: Settings, wanted: Settings) -> Result<(Reading, Option<String>), String>;
+    fn counters(&self, gpu: &Gpu) -> Counters;
+}
+
+/// The clocks, the processes and the log.
+pub trait System {
+    fn now(&self) -> Timestamp;
+    fn stamp(&self) -> Stamp;
+    fn is_running(&self, pid: u32) -> bool;
+    fn log(&self, problem: &dyn Display);
+}

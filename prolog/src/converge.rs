@@ -38,6 +38,7 @@ impl Station<'_> {
         let disk = LockedFiles {
             files: &self.files,
             lock: self.files.lock(self.config.hook.deadline.0 / 4)?,
+            job_mapping_dir: self.config.dcgm.job_mapping_dir.as_deref(),
         };
         let writer = Writer {
             node: &self.files.node,
@@ -89,6 +90,7 @@ impl Station<'_> {
 struct LockedFiles<'a> {
     files: &'a NodeFiles,
     lock: NodeLock,
+    job_mapping_dir: Option<&'a Path>,
 }
 
 impl Disk for LockedFiles<'_> {
@@ -96,7 +98,8 @@ impl Disk for LockedFiles<'_> {
 
     fn load(&self) -> Result<Record, FileError> {
         let (record, damage) = self.files.load(&self.lock)?;
-        damage.inspect(|damage| log::problem(format_args!("{damage}; it was set aside and rebuilt")));
+        damage
+            .inspect(|damage| log::problem(format_args!("{damage}; it was set aside and rebuilt")));
         Ok(record)
     }
 
@@ -119,6 +122,14 @@ impl Disk for LockedFiles<'_> {
     fn publish_gpus(&self, record: &Record) -> Result<(), FileError> {
         self.files.publish_gpus(record)
     }
+
+    fn publish_holders(&self, record: &Record) {
+        if let Some(folder) = self.job_mapping_dir {
+            host::dcgm::publish(folder, record).unwrap_or_else(|error| {
+                log::problem(format_args!("{}: {error}", folder.display()))
+            });
+        }
+    }
 }
 
 impl converge::Driver for Driver {
@@ -126,8 +137,14 @@ impl converge::Driver for Driver {
         Driver::read(self, gpu).map_err(|error| error.to_string())
     }
 
-    fn write(&self, gpu: &Gpu, from: Settings, wanted: Settings) -> Result<(Reading, Option<String>), String> {
-        let (reading, fault) = Driver::write(self, gpu, from, wanted).map_err(|error| error.to_string())?;
+    fn write(
+        &self,
+        gpu: &Gpu,
+        from: Settings,
+        wanted: Settings,
+    ) -> Result<(Reading, Option<String>), String> {
+        let (reading, fault) =
+            Driver::write(self, gpu, from, wanted).map_err(|error| error.to_string())?;
         Ok((reading, fault.map(|fault| fault.to_string())))
     }
 

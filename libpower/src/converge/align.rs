@@ -40,7 +40,14 @@ impl<D: Disk> Writer<'_, D> {
         stored
     }
 
-    fn plan<'g>(&self, driver: &dyn Driver, gpu: &'g Gpu, saved: &Record, record: &mut Record, contact: Option<Contact>) -> Plan<'g> {
+    fn plan<'g>(
+        &self,
+        driver: &dyn Driver,
+        gpu: &'g Gpu,
+        saved: &Record,
+        record: &mut Record,
+        contact: Option<Contact>,
+    ) -> Plan<'g> {
         let reading = driver.read(gpu);
         let goal = reading.as_ref().ok().and_then(|reading| {
             record.complete_found(&gpu.uuid, reading.settings);
@@ -54,7 +61,12 @@ impl<D: Disk> Writer<'_, D> {
     }
 
     /// What a GPU had, and the grant that allows the change, are on disk before the first write.
-    fn store_before_writing(&self, plans: &[Plan], saved: &mut Record, record: &mut Record) -> Result<(), D::Error> {
+    fn store_before_writing(
+        &self,
+        plans: &[Plan],
+        saved: &mut Record,
+        record: &mut Record,
+    ) -> Result<(), D::Error> {
         let mut will_write = false;
         for plan in plans {
             if let Some((reading, _)) = plan.change() {

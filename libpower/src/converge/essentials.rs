@@ -22,7 +22,8 @@ impl Essentials {
     /// A copy that lags behind a restore could bring back a limit that the site has since changed.
     pub fn to_store(before: &Record, record: &Record) -> Option<(Essentials, bool)> {
         let (old, new) = (&before.desired, &record.desired);
-        let is_same = (&before.found, old.budgeted, old.mode) == (&record.found, new.budgeted, new.mode);
+        let is_same =
+            (&before.found, old.budgeted, old.mode) == (&record.found, new.budgeted, new.mode);
         (!is_same).then(|| {
             let essentials = Essentials {
                 found: record.found.clone(),
@@ -30,7 +31,9 @@ impl Essentials {
                 mode: new.mode,
             };
             // A power cut resets the GPUs, and so voids their settings as found. It does not void a budget or a mode.
-            let outlasts_reboot = [old, new].iter().any(|desired| desired.budgeted || desired.mode != Mode::Enforce);
+            let outlasts_reboot = [old, new]
+                .iter()
+                .any(|desired| desired.budgeted || desired.mode != Mode::Enforce);
             (essentials, outlasts_reboot)
         })
     }

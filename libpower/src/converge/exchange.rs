@@ -33,8 +33,13 @@ impl Exchange {
 
     /// Whether the answer has to be applied. The starting job may wait for a raise for `time_left`.
     pub fn must_apply(&mut self, desired: &Desired, sent: &Report, time_left: Duration) -> bool {
-        let is_waiting = |hold: &Hold| Some(hold.job.id) == self.starting && desired.is_waiting(&hold.id);
-        self.wait = if sent.holds.iter().any(is_waiting) { time_left } else { Duration::ZERO };
+        let is_waiting =
+            |hold: &Hold| Some(hold.job.id) == self.starting && desired.is_waiting(&hold.id);
+        self.wait = if sent.holds.iter().any(is_waiting) {
+            time_left
+        } else {
+            Duration::ZERO
+        };
         // The rounds spent waiting do not count.
         self.rounds_left = self.rounds_left.saturating_sub(self.wait.is_zero().into());
         let is_starting = std::mem::take(&mut self.is_first_round) && self.starting.is_some();

@@ -25,13 +25,20 @@ pub trait Disk {
     fn publish(&self, hold: &Hold) -> Result<(), Self::Error>;
     /// Writes what any user may know of the GPUs.
     fn publish_gpus(&self, record: &Record) -> Result<(), Self::Error>;
+    /// Tells other programs which jobs hold which GPUs. A failure is only logged.
+    fn publish_holders(&self, record: &Record);
 }
 
 /// NVML. Its failures are text, because they are only shown.
 pub trait Driver {
     fn read(&self, gpu: &Gpu) -> Result<Reading, String>;
     /// Gives the read-back, and why it is not what was wanted.
-    fn write(&self, gpu: &Gpu, from: Settings, wanted: Settings) -> Result<(Reading, Option<String>), String>;
+    fn write(
+        &self,
+        gpu: &Gpu,
+        from: Settings,
+        wanted: Settings,
+    ) -> Result<(Reading, Option<String>), String>;
     fn counters(&self, gpu: &Gpu) -> Counters;
 }
 

@@ -84,7 +84,9 @@ impl<D: Disk> Writer<'_, D> {
                 remember_inventory(&mut record, inventory);
                 let is_due = |gpu: &&Gpu| step.telemetry || record.needs_look(&saved, &gpu.uuid);
                 let gpus: Vec<&Gpu> = inventory.gpus.iter().filter(is_due).collect();
-                problem = self.align(driver, &gpus, &mut saved, &mut record, contact).err();
+                problem = self
+                    .align(driver, &gpus, &mut saved, &mut record, contact)
+                    .err();
             }
             Err(why) => {
                 let held = record.open_holds().flat_map(|hold| &hold.gpus);
@@ -95,8 +97,17 @@ impl<D: Disk> Writer<'_, D> {
         }
 
         // A node that cannot write its files still reports, so that the server and its admins learn of it.
-        let ended = record.holds.iter().filter(|hold| !hold.is_open()).cloned().collect();
-        problem = self.file_away(&published, &saved, &mut record).err().or(problem);
+        let ended = record
+            .holds
+            .iter()
+            .filter(|hold| !hold.is_open())
+            .cloned()
+            .collect();
+        problem = self
+            .file_away(&published, &saved, &mut record)
+            .err()
+            .or(problem);
+        self.disk.publish_holders(&record);
         Ok(self.report(record, ended, problem, step.telemetry))
     }
 
@@ -132,20 +143,29 @@ impl<D: Disk> Writer<'_, D> {
     fn read_meters(&self, record: &mut Record, running_too: bool) {
         let holds = record.holds.iter_mut();
         for hold in holds.filter(|hold| running_too || !hold.is_open()) {
-            let rebooted = hold.ending.is_some_and(|ending| ending.by == EndedBy::Reboot);
+            let rebooted = hold
+                .ending
+                .is_some_and(|ending| ending.by == EndedBy::Reboot);
             for gpu in &mut hold.gpus {
                 if rebooted {
                     gpu.meter.interrupt(Gap::Reset);
                 } else {
-                    gpu.meter.advance(self.counters(&gpu.uuid), self.system.now());
+                    gpu.meter
+                        .advance(self.counters(&gpu.uuid), self.system.now());
                 }
             }
         }
     }
 
     /// Ended holds reach their files before they leave the record, so a crash repeats them and loses none.
-    fn file_away(&self, published: &[Hold], saved: &Record, record: &mut Record) -> Result<(), D::Error> {
-        let is_news = |hold: &&Hold| !hold.is_open() || !(hold.awaits_ruling || published.contains(hold));
+    fn file_away(
+        &self,
+        published: &[Hold],
+        saved: &Record,
+        record: &mut Record,
+    ) -> Result<(), D::Error> {
+        let is_news =
+            |hold: &&Hold| !hold.is_open() || !(hold.awaits_ruling || published.contains(hold));
         for hold in record.holds.iter().filter(is_news) {
             if !hold.is_open() && self.has_server {
                 self.disk.post(hold)?;
@@ -161,7 +181,13 @@ impl<D: Disk> Writer<'_, D> {
         }
     }
 
-    fn report(&self, record: Record, ended: Vec<Hold>, problem: Option<D::Error>, telemetry: bool) -> Report {
+    fn report(
+        &self,
+        record: Record,
+        ended: Vec<Hold>,
+        problem: Option<D::Error>,
+        telemetry: bool,
+    ) -> Report {
         let mut holds = self.disk.outbox(OUTBOX_BATCH).unwrap_or_default();
         holds.retain(|posted| ended.iter().all(|hold| hold.id != posted.id));
         holds.extend(ended);
@@ -171,7 +197,9 @@ impl<D: Disk> Writer<'_, D> {
             .map(|problem| format!("cannot write the node's files: {problem}"));
         let mut gpus = self.gpus.map_or_else(|_| Vec::new(), |_| record.gpus);
         for gpu in &mut gpus {
-            gpu.energy_mj = telemetry.then(|| self.counters(&gpu.uuid).energy_mj).flatten();
+            gpu.energy_mj = telemetry
+                .then(|| self.counters(&gpu.uuid).energy_mj)
+                .flatten();
         }
         Report {
             node: self.node.to_owned(),
@@ -182,7 +210,12 @@ impl<D: Disk> Writer<'_, D> {
             inventory: self.gpus.is_ok().then_some(record.inventory),
             gpus,
             holds,
-            problem: self.gpus.err().map(|why| format!("NVML failed: {why}")).or(problem),
+            problem: self
+                .gpus
+                .err()
+                .map(|why| format!("NVML failed: {why}"))
+                .or(problem),
+            ..Report::default()
         }
     }
 }

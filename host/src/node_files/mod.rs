@@ -12,7 +12,7 @@
 //! | `names/` | the job id of each array task |
 //! | `told/` | a marker for each hold whose user has been told what it got |
 
-mod document;
+pub(crate) mod document;
 mod jobs;
 mod mig;
 
@@ -23,11 +23,11 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use libpower::converge::Essentials;
 use libpower::hold::{Hold, HoldId};
-use libpower::inventory::{Inventory, Settings};
+use libpower::inventory::Inventory;
 use libpower::ledger::views::GpuView;
 use libpower::node::Record;
-use libpower::sync::{Desired, Mode};
 use libpower::text::{is_plain_name, quote};
 use serde::{Deserialize, Serialize};
 
@@ -61,24 +61,6 @@ fn at(path: &Path) -> impl FnOnce(io::Error) -> FileError {
 #[must_use]
 pub struct NodeLock {
     _file: File,
-}
-
-/// What is needed to put the GPUs back safely.
-#[derive(Default, PartialEq, Serialize, Deserialize)]
-struct Essentials {
-    found: BTreeMap<String, Settings>,
-    budgeted: bool,
-    mode: Mode,
-}
-
-impl Essentials {
-    fn of(record: &Record) -> Essentials {
-        Essentials {
-            found: record.found.clone(),
-            budgeted: record.desired.budgeted,
-            mode: record.desired.mode,
-        }
-    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -167,24 +149,11 @@ impl NodeFiles {
             .ok()
             .flatten()
             .unwrap_or_default();
-        let desired = Desired {
-            budgeted: spare.budgeted,
-            mode: spare.mode,
-            ..Desired::default()
-        };
-        let mut record = Record {
-            found: spare.found,
-            desired,
-            ..Record::default()
-        };
-        if damage.is_some() || !record.found.is_empty() {
-            record.boot_id = crate::system::stamp().boot_id;
-            record.holds = self
-                .all_holds()?
-                .into_iter()
-                .filter(Hold::is_open)
-                .collect();
-        }
+        let record = spare.rebuild(
+            damage.is_some(),
+            || crate::system::stamp().boot_id,
+            || self.all_holds(),
+        )?;
         Ok((record, damage))
     }
 
@@ -195,14 +164,7 @@ impl NodeFiles {
         before: &Record,
         record: &Record,
     ) -> Result<(), FileError> {
-        let (old, essentials) = (Essentials::of(before), Essentials::of(record));
-        // A copy that lags behind a restore could bring back a limit that the site has since changed.
-        if essentials != old {
-            // A power cut resets the GPUs, and so voids their settings as found. It does not void a budget or a mode.
-            let outlasts_reboot = essentials.budgeted
-                || old.budgeted
-                || essentials.mode != old.mode
-                || essentials.mode != Mode::Enforce;
+        if let Some((essentials, outlasts_reboot)) = Essentials::to_store(before, record) {
             let durability = if outlasts_reboot {
                 Durability::Disk
             } else {
@@ -300,6 +262,7 @@ impl NodeFiles {
 
 #[cfg(test)]
 mod tests {
+    use libpower::inventory::Settings;
     use libpower::units::Milliwatts;
 
     use super::*;

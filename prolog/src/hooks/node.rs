@@ -9,6 +9,7 @@ use host::config::Config;
 use host::node_files::{FileError, NodeFiles};
 use host::slurm::Slurm;
 use host::system::{node_name, now};
+use libpower::converge::Exchange;
 use libpower::hold::{EndedBy, Ending, Hold, HoldId};
 use libpower::job::Job;
 use libpower::meter::Meter;
@@ -20,15 +21,12 @@ use libpower::text::quote;
 use libpower::units::JobId;
 use libpower::wish::Ruling;
 
-use crate::converge::{Link, Step, is_full, release_gone};
+use crate::converge::{Link, Step, release_gone};
 use crate::nvml::Driver;
 use crate::station::{SLURM_TIME_LIMIT, Station, open_driver};
 use crate::{HookError, environment, log, mapping, probe};
 
 pub type OpenDriver<'a> = &'a dyn Fn() -> Result<Driver, String>;
-
-/// Bounds a hook's exchanges on a node whose desired state keeps changing.
-const MOST_EXCHANGES: usize = 3;
 
 /// How long a hook may wait for a raise. The rest of its deadline is for the last exchange.
 pub fn wait_limit(config: &Config) -> Instant {
@@ -251,29 +249,18 @@ pub fn exchange(
         None => HookError::from(error),
     };
     let client = client.map_err(go_on_alone)?;
-    let mut wait = Duration::ZERO;
-    let mut rounds_left = MOST_EXCHANGES;
-    for round in 1.. {
-        let (desired, sent) = station.sync(&client, report, wait).map_err(go_on_alone)?;
-        let waiting = starting.as_ref().filter(|(job, _)| {
-            sent.holds
-                .iter()
-                .any(|hold| hold.job.id == *job && desired.is_waiting(&hold.id))
-        });
-        wait = waiting.map_or(Duration::ZERO, |(_, until)| {
+    let mut exchange = Exchange::new(starting.map(|(job, _)| job));
+    while !exchange.is_over() {
+        let (desired, sent) = station
+            .sync(&client, report, exchange.wait)
+            .map_err(go_on_alone)?;
+        let time_left = starting.map_or(Duration::ZERO, |(_, until)| {
             until.saturating_duration_since(Instant::now())
         });
-        let is_unapplied =
-            desired.generation > sent.generation || (round == 1 && starting.is_some());
-        if !is_unapplied && !is_full(&sent) && wait.is_zero() {
+        if !exchange.must_apply(&desired, &sent, time_left) {
             break;
         }
-        report = station.converge(Step::after(Link::Answered(desired, sent.holds)))?;
-        // The rounds spent waiting do not count.
-        rounds_left -= usize::from(wait.is_zero());
-        if rounds_left == 0 {
-            break;
-        }
+        report = station.converge(Step::after(Link::answered(desired, sent)))?;
     }
     Ok(())
 }

@@ -1,1 +1,250 @@
-//! What a job is in NVIDIA's Dynamic Power Software.
+//! What a job is in NVIDIA's Dynamic Power Software: its group's name and settings, and what became of it.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::profile::{DpsProfileId, ProfileSet};
+use crate::request::Request;
+use crate::units::{JobId, Priority};
+
+/// DPS's priority is an int32.
+const LEAST_IMPORTANT: Priority = Priority(i32::MAX.unsigned_abs());
+const LONGEST_REASON: usize = 600;
+
+pub const NO_CAPS: &str = "--gpu-power-cap is not passed on to DPS, whose bundle sets the limit";
+
+/// The names of one cluster's groups: `gpupower-CLUSTER-JOBID`.
+#[derive(Clone, Debug)]
+pub struct GroupNames {
+    prefix: String,
+}
+
+impl GroupNames {
+    pub fn new(cluster: &str) -> GroupNames {
+        // Slurm lower-cases the name that slurm.conf gives.
+        GroupNames {
+            prefix: format!("gpupower-{}-", cluster.to_lowercase()),
+        }
+    }
+
+    pub fn of(&self, job: JobId) -> String {
+        format!("{}{job}", self.prefix)
+    }
+
+    /// The job of a group that this cluster's hooks made. Its name and its external id must both say so.
+    pub fn job_of(&self, group: &Group) -> Option<JobId> {
+        let job = JobId(u32::try_from(group.external_id?).ok()?);
+        (group.name == self.of(job)).then_some(job)
+    }
+}
+
+/// A resource group, as DPS lists it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Group {
+    pub name: String,
+    pub external_id: Option<i64>,
+    pub is_active: bool,
+    pub nodes: Vec<String>,
+    pub settings: Settings,
+}
+
+/// What a group is created with.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Settings {
+    pub bundle: String,
+    pub priority: Priority,
+    pub workload_profile_ids: Vec<DpsProfileId>,
+}
+
+impl Settings {
+    pub fn new(bundle: &str, priority: Priority, profiles: ProfileSet) -> Settings {
+        Settings {
+            bundle: bundle.to_owned(),
+            priority: priority.min(LEAST_IMPORTANT),
+            workload_profile_ids: profiles.iter().map(DpsProfileId::from).collect(),
+        }
+    }
+
+    /// `4,10`
+    pub fn profile_list(&self) -> String {
+        let ids: Vec<String> = self
+            .workload_profile_ids
+            .iter()
+            .map(DpsProfileId::to_string)
+            .collect();
+        ids.join(",")
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    /// On every node, with every profile.
+    Activated,
+    /// The group is active, without some of the job's nodes or profiles.
+    Partial,
+    /// Other groups hold the job's nodes, so it has none.
+    Shared,
+    /// DPS refused or did not answer, and the group was rolled back.
+    Failed,
+    /// PrologSlurmctld left no word.
+    #[default]
+    Unknown,
+}
+
+/// What became of one run's group.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Outcome {
+    pub group: String,
+    pub result: Verdict,
+    /// Why the result is not `activated`.
+    pub reason: Option<String>,
+    pub settings: Option<Settings>,
+}
+
+impl Outcome {
+    pub fn new(group: String, settings: Option<Settings>) -> Outcome {
+        Outcome {
+            group,
+            result: Verdict::Activated,
+            reason: None,
+            settings,
+        }
+    }
+
+    /// The reason has DPS's words in it, so it is cut to one printable line.
+    pub fn short_of(self, result: Verdict, reason: impl fmt::Display) -> Outcome {
+        let reason = reason.to_string();
+        let words: Vec<&str> = reason
+            .split(|letter: char| letter.is_control() || letter.is_whitespace())
+            .filter(|word| !word.is_empty())
+            .collect();
+        Outcome {
+            result,
+            reason: Some(words.join(" ").chars().take(LONGEST_REASON).collect()),
+            ..self
+        }
+    }
+
+    pub fn is_active(&self) -> bool {
+        matches!(self.result, Verdict::Activated | Verdict::Partial)
+    }
+
+    /// What to tell the owner of a job that runs all the same.
+    pub fn notice(&self) -> Option<String> {
+        let (group, reason) = (&self.group, self.reason.as_ref()?);
+        Some(match self.result {
+            Verdict::Activated | Verdict::Partial => {
+                format!("DPS group {group} is active, but {reason}")
+            }
+            Verdict::Shared => format!(
+                "the job has no DPS group of its own, and runs under the settings in force: \
+                 {reason}"
+            ),
+            Verdict::Failed => format!(
+                "DPS group {group} failed, so the job runs under the settings in force: {reason}"
+            ),
+            Verdict::Unknown => format!("it is not known whether DPS has the job: {reason}"),
+        })
+    }
+
+    /// Why a job with this outcome may not start.
+    pub fn refusal(&self, request: &Request) -> Option<String> {
+        let reason = self.reason.as_ref().filter(|_| request.strict)?;
+        let remedy = if can_be_met(request) {
+            "Try again later"
+        } else {
+            "Drop the cap"
+        };
+        Some(format!(
+            "the strict job cannot have its settings from DPS: {reason}. {remedy}, or drop \
+             --gpu-power-strict"
+        ))
+    }
+}
+
+/// False for a job that insists on what DPS is never asked for.
+pub fn can_be_met(request: &Request) -> bool {
+    !request.strict || request.cap.is_none()
+}
+
+/// `group gpupower-lab-7, activated (bundle MaxQ, priority 0, profile ids 4,10)`
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let result = match self.result {
+            Verdict::Activated => "activated",
+            Verdict::Partial => "activated in part",
+            Verdict::Shared => "not made, because the job shares its nodes",
+            Verdict::Failed => "failed",
+            Verdict::Unknown => "result unknown",
+        };
+        write!(f, "group {}, {result}", self.group)?;
+        let Some(settings) = &self.settings else {
+            return Ok(());
+        };
+        write!(
+            f,
+            " (bundle {}, priority {}",
+            settings.bundle, settings.priority
+        )?;
+        if !settings.workload_profile_ids.is_empty() {
+            write!(f, ", profile ids {}", settings.profile_list())?;
+        }
+        f.write_str(")")
+    }
+}
+
+/// How far PrologSlurmctld has come with DPS when it tells the server of a job.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stage {
+    #[default]
+    Unused,
+    /// It needs the settings of the job's pool first.
+    Planned,
+    Tried(Outcome),
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_group_is_ours_only_by_name_and_external_id_together() {
+        let job_of = |name: &str, id| {
+            GroupNames::new("Lab").job_of(&Group {
+                name: name.to_owned(),
+                external_id: id,
+                ..Group::default()
+            })
+        };
+        assert_eq!(job_of("gpupower-lab-7", Some(7)), Some(JobId(7)));
+        for (name, id) in [
+            ("gpupower-lab-7", Some(8)),
+            ("gpupower-lab-7", None),
+            ("gpupower-lab-07", Some(7)),
+            ("gpupower-lab-2-7", Some(7)),
+            ("gpupower-lab-7-copy", Some(7)),
+            ("gpupower-lab-7", Some((1 << 32) + 7)),
+            ("rg_7", Some(7)),
+        ] {
+            assert_eq!(job_of(name, id), None, "{name} {id:?}");
+        }
+    }
+
+    #[test]
+    fn settings_are_in_dps_s_ranges() {
+        let profiles = "max-q-training".parse().unwrap();
+        let settings = Settings::new("MaxQ", Priority(u32::MAX), profiles);
+        assert_eq!(settings.profile_list(), "4,10");
+        assert_eq!(settings.priority, Priority(2_147_483_647));
+    }
+
+    #[test]
+    fn a_reason_is_one_short_line() {
+        let outcome = Outcome::default().short_of(Verdict::Failed, "a\n\x1b[2J b".repeat(1000));
+        let reason = outcome.reason.unwrap();
+        assert!(reason.starts_with("a [2J ba ") && reason.len() == LONGEST_REASON);
+    }
+}

@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::dps::{NO_CAPS, Outcome, Verdict};
 use crate::job::Job;
 use crate::meter::Meter;
 use crate::profile::ProfileSet;
@@ -40,6 +41,9 @@ pub struct Hold {
     pub awaits_ruling: bool,
     /// The running steps that have options of their own, oldest first.
     pub steps: Vec<Step>,
+    /// Present wherever DPS owns the settings.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dps: Option<Outcome>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -159,6 +163,8 @@ pub enum Cause {
         would_be: Option<Watts>,
     },
     Paused,
+    /// DPS owns the settings.
+    Dps,
     WriteFailed,
     /// Found only at the job's end.
     ChangedOutside,
@@ -183,6 +189,7 @@ impl fmt::Display for Cause {
             } => write!(f, "observe mode: would be {limit}"),
             Cause::Observed { would_be: None } => f.write_str("observe mode: nothing is written"),
             Cause::Paused => f.write_str("an admin has paused gpupower on this node"),
+            Cause::Dps => f.write_str("DPS owns the settings"),
             Cause::ChangedOutside => {
                 f.write_str("something else changed the GPU, at some time before the job ended")
             }
@@ -203,6 +210,23 @@ impl Hold {
     pub fn give_up_settings(&mut self) {
         self.settings_withdrawn = true;
         self.add_notice("an admin put the GPUs back as they were found".to_owned());
+    }
+
+    /// DPS's verdict decides about a strict job: it works through the BMC, and NVML may show its profiles only later.
+    pub fn note_dps(&mut self, outcome: Outcome, gpus_on_node: usize) {
+        self.satisfied = outcome.result == Verdict::Activated;
+        // Even a job that asked for nothing is told that it has no group.
+        self.has_asked |= !self.satisfied;
+        self.notices.extend(outcome.notice());
+        self.notices
+            .extend(self.request.cap.map(|_| NO_CAPS.to_owned()));
+        if self.satisfied && self.request.has_settings() && self.gpus.len() < gpus_on_node {
+            self.add_notice(format!(
+                "DPS groups hold whole nodes, so the job's settings apply to all {gpus_on_node} GPUs here, \
+                 and to any job that comes to share the node"
+            ));
+        }
+        self.dps = Some(outcome);
     }
 
     pub fn add_notice(&mut self, notice: String) {

@@ -152,6 +152,8 @@ pub struct Policy {
     default_bundle: usize,
     idle_limit: Option<Amount>,
     pub priorities: Priorities,
+    /// DPS owns the limits and profiles, so nodes only read them.
+    pub under_dps: bool,
 }
 
 impl Default for Policy {
@@ -166,6 +168,7 @@ impl Default for Policy {
             default_bundle: 0,
             idle_limit: None,
             priorities: Priorities::default(),
+            under_dps: false,
         }
     }
 }

@@ -84,7 +84,7 @@ impl fmt::Display for ProfileId {
 }
 
 /// A profile in DPS's numbering, which is NVML's plus 3.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct DpsProfileId(u16);
 
@@ -93,6 +93,12 @@ const DPS_OFFSET: u16 = 3;
 impl From<ProfileId> for DpsProfileId {
     fn from(id: ProfileId) -> DpsProfileId {
         DpsProfileId(u16::from(id.0) + DPS_OFFSET)
+    }
+}
+
+impl fmt::Display for DpsProfileId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
     }
 }
 

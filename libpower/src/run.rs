@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::dps::{Outcome, Verdict};
 use crate::hold::{GpuUse, Hold};
 use crate::hostlist::{fold, natural_cmp};
 use crate::job::{Job, JobName};
@@ -43,6 +44,9 @@ pub struct Run {
     pub ended: Option<Timestamp>,
     /// Why PrologSlurmctld did not let the job in.
     pub refusal: Option<String>,
+    /// What PrologSlurmctld told of the run's group in DPS.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dps: Option<Outcome>,
 }
 
 impl Run {
@@ -136,6 +140,8 @@ pub struct RunReport {
     pub pool: Option<String>,
     pub bundle: String,
     pub priority: Priority,
+    /// Absent on a cluster without DPS.
+    pub dps: Option<Outcome>,
     pub starved: bool,
     /// Absent unless every GPU's energy is known.
     pub energy_j: Option<f64>,
@@ -202,8 +208,15 @@ impl RunReport {
             (unheard > 0 && refusal.is_none())
                 .then(|| format!("{} of the job did not report", count(unheard, "node"))),
         );
+        let heard = holds.iter().filter_map(|hold| hold.dps.as_ref());
+        let dps = run.dps.or_else(|| {
+            heard
+                .min_by_key(|dps| dps.result == Verdict::Unknown)
+                .cloned()
+        });
         RunReport {
             job_id: run.job.id,
+            dps,
             alias: run.alias,
             name: run.title,
             restart_count: run.job.restart_count,

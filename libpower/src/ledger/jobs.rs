@@ -8,12 +8,14 @@ use serde::{Deserialize, Serialize};
 use super::group::{Group, JobGroup, Owner};
 use super::node::{GpuEntry, NodeEntry};
 use super::{Entry, Ledger};
+use crate::dps::{Stage, can_be_met};
 use crate::hold::{EndedBy, Hold, HoldId};
 use crate::job::{Job, JobName, Queue, Whereabouts};
+use crate::profile::ProfileSet;
 use crate::request::Request;
 use crate::run::{GroupId, Run};
 use crate::topology::Loads;
-use crate::units::{JobId, SlurmIndex, Timestamp, Watts};
+use crate::units::{JobId, Priority, SlurmIndex, Timestamp, Watts};
 
 /// How long an ended run without GPUs is kept, in case a Prolog is still on its way.
 const LINGER: Duration = Duration::from_secs(30);
@@ -29,6 +31,8 @@ pub struct JobStart {
     pub request: Request,
     pub nodes: Vec<String>,
     pub gpus: Gpus,
+    #[serde(default)]
+    pub dps: Stage,
 }
 
 /// Slurm does not tell PrologSlurmctld a job's GPUs, and asking costs more than all the rest.
@@ -50,6 +54,12 @@ pub enum Admission {
     Admitted,
     /// The answer depends on the job's GPUs. Nothing was recorded.
     AskForGpus,
+    /// The job may ask DPS for these settings, which follow its pool. Nothing was recorded.
+    AskDps {
+        bundle: String,
+        priority: Priority,
+        profiles: ProfileSet,
+    },
     Refused {
         reason: String,
         /// Trying again would not help.
@@ -116,7 +126,7 @@ impl Ledger {
             live.ending_since.is_none()
                 && (&live.run.job, live.run.request) == (&start.job, start.request)
         };
-        if self.live_runs(start.job.id).any(is_repeat) {
+        if start.dps != Stage::Planned && self.live_runs(start.job.id).any(is_repeat) {
             return Admission::Admitted;
         }
         let priority = self.policy.priorities.of(&start.job);
@@ -131,6 +141,21 @@ impl Ledger {
             ..Run::default()
         };
         self.place_run(&mut run, &start.nodes, start.gpus != Gpus::None);
+        let mut dps_refusal = None;
+        match start.dps {
+            Stage::Planned if run.ruling.refusal.is_none() => {
+                return Admission::AskDps {
+                    profiles: run.profiles(),
+                    bundle: run.bundle,
+                    priority: run.priority,
+                };
+            }
+            Stage::Tried(outcome) => {
+                dps_refusal = outcome.refusal(&run.request);
+                run.dps = Some(outcome);
+            }
+            _ => {}
+        }
         let is_under_domain = |node: &String| self.site.topology.node_id(node).is_some();
         let has_budget = self.budget_of(&run).is_some() || start.nodes.iter().any(is_under_domain);
         let gpus = match start.gpus {
@@ -151,6 +176,10 @@ impl Ledger {
         run.id = self.new_group_id();
         if let Some(reason) = run.ruling.refusal.take() {
             return self.refuse(run, reason, true, now);
+        }
+        if let Some(reason) = dps_refusal {
+            let for_good = !can_be_met(&run.request);
+            return self.refuse(run, reason, for_good, now);
         }
         self.start_group(run.clone(), now);
         let places: Vec<usize> = gpus

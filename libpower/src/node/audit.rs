@@ -69,7 +69,9 @@ impl Record {
         has_just_ended: impl Fn(&Hold) -> bool,
     ) {
         let (limit, profiles) = (reading.enforced_watts(), reading.enforced_profiles);
-        for hold in self.holds.iter_mut().filter(|hold| has_just_ended(hold)) {
+        // EpilogSlurmctld comes first, so DPS may have put the idle policy back by now.
+        let is_due = |hold: &&mut Hold| has_just_ended(hold) && hold.dps.is_none();
+        for hold in self.holds.iter_mut().filter(is_due) {
             let Some(Ending {
                 at,
                 by: EndedBy::Epilog,
@@ -109,7 +111,11 @@ impl Record {
 
     /// Call once every GPU is audited.
     pub fn note_satisfied_holds(&mut self) {
-        for hold in self.holds.iter_mut().filter(|hold| hold.is_open()) {
+        for hold in self
+            .holds
+            .iter_mut()
+            .filter(|hold| hold.is_open() && hold.dps.is_none())
+        {
             let all_well = hold
                 .gpus
                 .iter()
@@ -225,6 +231,9 @@ fn profile_warnings(gpu: &Gpu, goal: &Goal, reading: &Reading) -> Vec<String> {
         match &goal.cause {
             cause @ (Cause::Observed { .. } | Cause::Paused) => {
                 format!("{id} is not enforced ({cause})")
+            }
+            Cause::Dps if winners.is_empty() => {
+                format!("NVML does not show {id} as enforced by DPS")
             }
             _ if winners.is_empty() => format!("{id} is not enforced"),
             _ => format!(

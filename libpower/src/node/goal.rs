@@ -49,6 +49,17 @@ impl Record {
             _ => Wish::NONE,
         };
         let request = wish.request;
+        if policy.under_dps {
+            return Goal {
+                settings: reading.settings,
+                restores: false,
+                cause: Cause::Dps,
+                request,
+                step: None,
+                aim: None,
+                chose_watts: false,
+            };
+        }
         let is_current = |grant: &Grant| grant.holds.iter().eq(holders.iter().map(|hold| &hold.id));
         let grant = self
             .desired

@@ -15,7 +15,9 @@ impl Record {
             return;
         };
         hold.steps.retain(|other| other.id != step.id);
-        if let Some(why) = hold.ruling.rules.forbids(step.request.profiles) {
+        if hold.dps.is_some() {
+            step.notices.push("its options are declined: DPS has one group for the whole job, so give them to sbatch or salloc".to_owned());
+        } else if let Some(why) = hold.ruling.rules.forbids(step.request.profiles) {
             step.notices
                 .push(format!("its options are declined: the job's pool {why}"));
         } else {

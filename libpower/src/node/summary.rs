@@ -35,7 +35,9 @@ pub fn enforced(hold: &Hold) -> Option<String> {
         .iter()
         .map(|(text, gpus)| format!("{} {text}", count(gpus.len(), "GPU")))
         .collect();
-    (!parts.is_empty()).then(|| parts.join("; "))
+    let dps = hold.dps.as_ref().filter(|dps| dps.is_active());
+    let group = dps.map(|dps| format!(", in DPS group {}", dps.group));
+    (!parts.is_empty()).then(|| parts.join("; ") + &group.unwrap_or_default())
 }
 
 /// Each difference from the request once, with the GPUs that it concerns.

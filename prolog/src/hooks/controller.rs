@@ -67,6 +67,7 @@ pub fn prolog(config: &Config, mut job: Job) -> u8 {
             } else {
                 Gpus::NotAsked
             },
+            ..JobStart::default()
         },
     };
     let mut admission = call(config, &start);

@@ -14,14 +14,17 @@ const POLL_MS: u64 = 10_000;
 
 /// Makes a change, and returns once its nodes have read it back or the server has given up on them.
 pub fn perform(source: &Source, call: &impl Call<Reply = Operation>) -> Result<Outcome, Failure> {
-    let mut operation = source.call(call)?;
+    Ok(outcome(&wait_for(source, source.call(call)?)?))
+}
+
+pub fn wait_for(source: &Source, mut operation: Operation) -> Result<Operation, Failure> {
     while !operation.completed {
         operation = source.call(&ShowOperation {
             id: operation.operation_id,
             wait_ms: POLL_MS,
         })?;
     }
-    Ok(outcome(&operation))
+    Ok(operation)
 }
 
 pub fn outcome(operation: &Operation) -> Outcome {

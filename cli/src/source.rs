@@ -1,9 +1,10 @@
 //! Where answers come from: the server, or without one, the node files on this machine.
 
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use api::calls::{Call, ListGpus, ListJobs, ListNodes, ShowJob};
+use api::calls::inventory::{FindGpus, ShowGpu};
+use api::calls::{Call, ListJobs, ListNodes, ShowJob};
 use api::client::{Client, ClientError};
 use host::config::Config;
 use host::node_files::{FileError, NodeFiles, PublicState};
@@ -11,13 +12,17 @@ use host::slurm::Slurm;
 use host::system::now;
 use libpower::hostlist::natural_cmp;
 use libpower::job::JobName;
-use libpower::ledger::views::{GpuView, NodeView};
+use libpower::ledger::views::{GpuDetails, GpuFilter, GpuPage, GpuView, NodeView};
 
+use libpower::ledger::Obstacle;
 use libpower::run::{RunFilter, RunReport, runs_of};
+use libpower::units::GpuIndex;
 
 use crate::outcome::Failure;
 
 const SERVER_TIME_LIMIT: Duration = Duration::from_secs(15);
+const RESTART_TIME: Duration = Duration::from_secs(30);
+const RETRY_PAUSE: Duration = Duration::from_millis(250);
 const SLURM_TIME_LIMIT: Duration = Duration::from_secs(10);
 
 impl From<ClientError> for Failure {
@@ -78,6 +83,25 @@ impl Source {
             .call(call, SERVER_TIME_LIMIT)?)
     }
 
+    /// For a call that only reads, while waiting for something that a restart of the server does not end.
+    pub fn call_across_restart<C: Call>(&self, call: &C) -> Result<C::Reply, Failure> {
+        let Some(client) = &self.client else {
+            return self.call(call);
+        };
+        let mut gone_since = None;
+        loop {
+            match client.call(call, SERVER_TIME_LIMIT) {
+                Err(error)
+                    if !matches!(error, ClientError::Refused(_))
+                        && gone_since.get_or_insert_with(Instant::now).elapsed() < RESTART_TIME =>
+                {
+                    std::thread::sleep(RETRY_PAUSE)
+                }
+                answer => return Ok(answer?),
+            }
+        }
+    }
+
     /// The nodes whose files are on this machine.
     pub fn local_nodes(&self, names: Option<&[String]>) -> Result<Vec<NodeFiles>, Failure> {
         let mut nodes = NodeFiles::all(&self.config.state_dir)?;
@@ -106,14 +130,64 @@ impl Source {
     }
 
     pub fn gpus(&self, nodes: Option<Vec<String>>) -> Result<Vec<GpuView>, Failure> {
-        if self.has_server() {
-            return self.call(&ListGpus { nodes });
-        }
         Ok(self
-            .local_states(nodes.as_deref())?
-            .into_iter()
-            .flat_map(|(_, state)| state.gpus)
-            .collect())
+            .find_gpus(
+                GpuFilter {
+                    nodes,
+                    ..GpuFilter::default()
+                },
+                None,
+            )?
+            .gpus)
+    }
+
+    /// The totals of the GPUs that pass a filter, and at most `limit` of them.
+    pub fn find_gpus(&self, filter: GpuFilter, limit: Option<usize>) -> Result<GpuPage, Failure> {
+        if self.has_server() {
+            return self.call(&FindGpus {
+                filter,
+                offset: 0,
+                limit,
+                with_node_names: false,
+            });
+        }
+        let mut page = GpuPage::default();
+        for (node, state) in self.local_states(filter.nodes.as_deref())? {
+            if state.gpus.is_empty() {
+                page.notices
+                    .push(format!("{node}: {}", Obstacle::NoGpus(None)));
+            }
+            for gpu in state
+                .gpus
+                .into_iter()
+                .filter(|gpu| filter.accepts(&gpu.model, gpu.usage()))
+            {
+                page.summary.add(&gpu.model, gpu.usage());
+                page.gpus.push(gpu);
+            }
+        }
+        page.gpus.truncate(limit.unwrap_or(usize::MAX));
+        Ok(page)
+    }
+
+    pub fn gpu(&self, node: String, index: GpuIndex) -> Result<GpuDetails, Failure> {
+        if self.has_server() {
+            return self.call(&ShowGpu { node, index });
+        }
+        let state = self.local_states(Some(std::slice::from_ref(&node)))?.pop();
+        let Some((_, state)) = state.filter(|(_, state)| !state.gpus.is_empty()) else {
+            return Err(Failure::Refused(format!(
+                "{node}: {}",
+                Obstacle::NoGpus(None)
+            )));
+        };
+        let mut gpus = state.gpus.into_iter().zip(&state.inventory.gpus);
+        let (view, gpu) = gpus.find(|(view, _)| view.index == index).ok_or_else(|| {
+            Failure::Refused(format!(
+                "{node} has no GPU {index}; `gpupower gpus -n {node}` lists them"
+            ))
+        })?;
+        Ok(GpuDetails::new(view, gpu, &state.inventory.driver, None))
     }
 
     /// The nodes, with the inventory that each has reported.

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::inventory::Inventory;
+use crate::mig::Survey;
 use crate::sync::{Desired, Report};
 
 /// How long an agent waits beyond its long poll. Giving up sooner would only lengthen the server's queue.
@@ -14,16 +15,22 @@ const MOST_DOUBLINGS: u32 = 2;
 pub struct Pace {
     /// The inventory that the server has, or is being sent.
     sent: Option<Inventory>,
+    survey: Option<Survey>,
     failures: u32,
 }
 
 impl Pace {
-    /// Leaves the inventory out of a report if the server has it.
+    /// Leaves the inventory and the survey out of a report if the server has them.
     pub fn shorten(&mut self, mut report: Report) -> Report {
         if report.inventory == self.sent {
             report.inventory = None;
         } else {
             self.sent.clone_from(&report.inventory);
+        }
+        if report.survey == self.survey {
+            report.survey = None;
+        } else {
+            self.survey.clone_from(&report.survey);
         }
         report
     }
@@ -33,6 +40,9 @@ impl Pace {
         if !desired.has_inventory {
             self.sent = None;
         }
+        if desired.mig.wants_survey {
+            self.survey = None;
+        }
     }
 
     /// The pause before the next try. `jitter` is any number that differs between nodes.
@@ -40,6 +50,7 @@ impl Pace {
         let pause = FIRST_PAUSE * (1 << self.failures.min(MOST_DOUBLINGS));
         *self = Pace {
             sent: None,
+            survey: None,
             failures: self.failures.saturating_add(1),
         };
         pause + pause * (jitter % 100) as u32 / 100

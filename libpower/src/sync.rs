@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::hold::{Cause, Hold, HoldId};
 use crate::inventory::{Inventory, Reading};
+use crate::mig::{MigDesired, Survey};
 use crate::profile::ProfileSet;
 use crate::request::Request;
 use crate::units::Watts;
@@ -71,6 +72,9 @@ pub struct Report {
     pub holds: Vec<Hold>,
     /// Why NVML failed, or what else is wrong with the node as a whole.
     pub problem: Option<String>,
+    /// From an agent, unless it has sent the same before.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub survey: Option<Survey>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -84,6 +88,9 @@ pub struct GpuState {
     pub reach: Watts,
     /// The energy counter. Only the agent reads it.
     pub energy_mj: Option<u64>,
+    /// The share of time in which a kernel ran. Only the agent reads it, and NVML has none under MIG.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub utilization_pct: Option<u8>,
     /// Why the last read or write failed.
     pub fault: Option<String>,
 }
@@ -104,6 +111,8 @@ pub struct Desired {
     pub rulings: Vec<(HoldId, Ruling)>,
     /// An admin's standing setting: profiles for jobs that ask for none, and a ceiling for all.
     pub preset: Request,
+    #[serde(default)]
+    pub mig: MigDesired,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

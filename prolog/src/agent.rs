@@ -111,7 +111,7 @@ pub fn run(config: &Config, node: &str) -> Result<ExitCode, HookError> {
             Ok((Some((desired, sent)), problem)) => {
                 troubles.note(problem);
                 pace.answered(&desired);
-                Link::Answered(desired, sent.holds)
+                Link::answered(desired, sent)
             }
             Ok((None, problem)) => {
                 troubles.note(problem);

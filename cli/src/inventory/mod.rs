@@ -1,11 +1,30 @@
 //! `gpupower gpu`, `assign`, `unassign` and `mig`.
 
+mod assign;
+mod gpu;
+mod mig;
+
 use crate::outcome::{Failure, Outcome};
 use crate::source::Source;
 
 #[derive(clap::Subcommand)]
-pub enum Command {}
+pub enum Command {
+    /// Show one GPU, with its partitions and who has them
+    Gpu(gpu::GpuArgs),
+    /// Give a resource group one free GPU or partition of a node
+    Assign(assign::AssignArgs),
+    /// Take one GPU or partition back from a resource group
+    Unassign(assign::UnassignArgs),
+    /// Split GPUs into MIG partitions
+    #[command(subcommand)]
+    Mig(mig::Command),
+}
 
-pub fn run(_source: &Source, _command: Command, _json: bool) -> Result<Outcome, Failure> {
-    Err(Failure::Refused("not built".to_owned()))
+pub fn run(source: &Source, command: Command, json: bool) -> Result<Outcome, Failure> {
+    match command {
+        Command::Gpu(args) => gpu::run(source, args),
+        Command::Assign(args) => assign::give(source, args),
+        Command::Unassign(args) => assign::take_back(source, args),
+        Command::Mig(command) => mig::run(source, command, json),
+    }
 }

@@ -1,6 +1,7 @@
 //! Slurm's commands, each bounded in time.
 
 mod allocation;
+mod nodes;
 mod process;
 
 use std::io;
@@ -13,7 +14,8 @@ use libpower::job::{JobName, Queue, Whereabouts};
 use libpower::pool::AccountTree;
 use libpower::units::JobId;
 
-pub use allocation::NodeAllocation;
+pub use allocation::{NodeAllocation, parse as parse_allocation};
+pub use nodes::{NodeState, PlacedJob, parse_node_states, parse_placed_jobs};
 pub use process::output_within;
 
 use crate::config::SlurmConfig;
@@ -207,13 +209,7 @@ impl Slurm {
             "sacctmgr",
             &Vec::from_iter(query.into_iter().chain(cluster.as_deref())),
         )?;
-        let rows = answer
-            .lines()
-            .filter_map(|line| line.strip_suffix('|')?.split_once('|'));
-        Ok(rows
-            .filter(|(_, parent)| !parent.is_empty())
-            .map(|(account, parent)| (account.trim().to_lowercase(), parent.to_lowercase()))
-            .collect())
+        Ok(parse_account_tree(&answer))
     }
 
     pub fn powered_down_nodes(&self) -> Result<Vec<String>, SlurmError> {
@@ -221,13 +217,7 @@ impl Slurm {
             "sinfo",
             &["--all", "--noheader", "--Node", "--format=%N|%T"],
         )?;
-        let rows = answer
-            .lines()
-            .filter_map(|line| line.trim().split_once('|'));
-        Ok(rows
-            .filter(|(_, state)| state.ends_with('~'))
-            .map(|(node, _)| node.to_owned())
-            .collect())
+        Ok(parse_powered_down(&answer))
     }
 
     /// Prints a message on the terminal of a waiting srun or salloc.
@@ -246,7 +236,25 @@ impl Slurm {
     }
 }
 
-fn parse_queue(answer: &str) -> Result<Queue, SlurmError> {
+pub fn parse_account_tree(answer: &str) -> AccountTree {
+    let rows = answer
+        .lines()
+        .filter_map(|line| line.strip_suffix('|')?.split_once('|'));
+    rows.filter(|(_, parent)| !parent.is_empty())
+        .map(|(account, parent)| (account.trim().to_lowercase(), parent.to_lowercase()))
+        .collect()
+}
+
+pub fn parse_powered_down(answer: &str) -> Vec<String> {
+    let rows = answer
+        .lines()
+        .filter_map(|line| line.trim().split_once('|'));
+    rows.filter(|(_, state)| state.ends_with('~'))
+        .map(|(node, _)| node.to_owned())
+        .collect()
+}
+
+pub fn parse_queue(answer: &str) -> Result<Queue, SlurmError> {
     let row = |line: &str| {
         let mut fields = line.trim().splitn(3, '|');
         let (id, state, nodes) = (fields.next()?.parse().ok()?, fields.next()?, fields.next()?);

@@ -5,6 +5,7 @@ pub mod config;
 mod detected;
 pub mod document;
 pub mod evidence;
+mod lines;
 mod merge;
 mod model;
 mod order;
@@ -14,6 +15,7 @@ pub mod syntax;
 mod version;
 
 pub use detected::{DetectedGpu, DetectedSlice};
+pub use lines::{ConfLines, conf_lines};
 pub use model::GpuModel;
 pub use order::{NodeGpuConfig, OrderError, SlurmDevice, Slurmd};
 pub use version::{SlurmVersion, VersionError};

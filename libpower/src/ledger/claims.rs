@@ -153,10 +153,36 @@ impl Ledger {
                 pool: job.and_then(|job| job.pool),
             })
         });
-        let mut claim = admin.or(job)?;
+        let mut claim = admin
+            .or(job)
+            .or_else(|| self.partition_claim(node, &gpu.info, preset))?;
         // A job starts on its whole share: until its Prolog, the draw is not yet its own.
         claim.steered_with.take_if(|_| gpu.reserved.is_some());
         Some(claim)
+    }
+
+    /// Inside a budget, a GPU whose partitions active groups have gets the default bundle, not the idle limit.
+    fn partition_claim(&self, node: &NodeEntry, gpu: &Gpu, preset: Option<Watts>) -> Option<Claim> {
+        node.live.place?;
+        let holders = self.tenants(node).filter(|(group, _, member)| {
+            member.has_part_of(gpu.index) && node.live.admin_groups.contains(&group.id)
+        });
+        let (group, ..) = holders.min_by_key(|(group, ..)| (group.priority(), group.id))?;
+        let aim = self
+            .policy
+            .default_bundle()
+            .aim(&gpu.model, gpu.range?, None);
+        let target = preset.map_or(aim.target, |limit| limit.min(aim.target));
+        Some(Claim {
+            group: group.id,
+            by_admin: true,
+            tier: Tier::Normal,
+            floor: aim.floor.min(target),
+            target,
+            ceiling: None,
+            pool: None,
+            steered_with: None,
+        })
     }
 
     /// A shared GPU is charged once, to its most important holder.

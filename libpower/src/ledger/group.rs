@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::{Ledger, Refusal};
-use crate::hostlist::expand;
+use crate::hostlist::{MAX_HOSTS, expand};
 use crate::profile::ProfileSet;
 use crate::run::{GroupId, Run};
 use crate::text::quote;
@@ -87,6 +87,30 @@ pub(super) struct Member {
     pub pinned: BTreeMap<GpuIndex, Watts>,
     /// It joined without reprovisioning, so it grows only into what no other group wants, until it has its target.
     pub yielding: bool,
+    /// Those of its GPUs that `gpupower assign` gave it, which are its own even while it is inactive.
+    #[serde(default)]
+    pub assigned: BTreeSet<GpuIndex>,
+    #[serde(default)]
+    pub partitions: BTreeSet<Partition>,
+}
+
+/// A MIG partition, by its place in its GPU's list, which outlasts a reboot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) struct Partition {
+    pub gpu: GpuIndex,
+    pub index: u32,
+}
+
+impl AdminGroup {
+    pub fn check_settled(&self, name: &str) -> Result<(), Refusal> {
+        match self.phase {
+            Phase::Inactive | Phase::Active => Ok(()),
+            between => Err(Refusal(format!(
+                "resource group {name} is {}; try again when that has finished",
+                between.name()
+            ))),
+        }
+    }
 }
 
 impl Member {
@@ -94,7 +118,30 @@ impl Member {
         self.gpus.as_ref().is_none_or(|gpus| gpus.contains(&gpu))
     }
 
+    /// Whether no other group may have this GPU.
+    pub fn owns(&self, gpu: GpuIndex, phase: Phase) -> bool {
+        self.assigned.contains(&gpu) || phase != Phase::Inactive && self.includes(gpu)
+    }
+
+    pub fn has_part_of(&self, gpu: GpuIndex) -> bool {
+        self.partitions.iter().any(|partition| partition.gpu == gpu)
+    }
+
+    /// The part of it that `gpupower assign` gave.
+    pub fn assigned_part(&self) -> Member {
+        Member {
+            gpus: Some(self.assigned.clone()),
+            ..self.clone()
+        }
+    }
+
+    fn has_assignments(&self) -> bool {
+        !(self.assigned.is_empty() && self.partitions.is_empty())
+    }
+
     pub fn join(&mut self, other: &Member) {
+        self.assigned.extend(&other.assigned);
+        self.partitions.extend(&other.partitions);
         self.gpus = self
             .gpus
             .as_ref()
@@ -103,9 +150,18 @@ impl Member {
     }
 
     pub fn overlaps(&self, other: &Member) -> bool {
-        self.gpus
-            .as_ref()
-            .is_none_or(|gpus| gpus.iter().any(|gpu| other.includes(*gpu)))
+        let has_gpu_of = |whole: &Member, parts: &Member| {
+            parts.partitions.iter().any(|part| whole.includes(part.gpu))
+        };
+        let share_gpu = match (&self.gpus, &other.gpus) {
+            (Some(own), Some(others)) => !own.is_disjoint(others),
+            (Some(gpus), None) | (None, Some(gpus)) => !gpus.is_empty(),
+            (None, None) => true,
+        };
+        share_gpu
+            || has_gpu_of(self, other)
+            || has_gpu_of(other, self)
+            || !self.partitions.is_disjoint(&other.partitions)
     }
 }
 
@@ -148,6 +204,11 @@ impl Entity {
             let nodes = expand(nodes).map_err(|error| bad(&item, error.to_string()))?;
             if nodes.is_empty() {
                 return Err(bad(&item, "it names no node".into()));
+            }
+            if (entities.len() + nodes.len()) as u64 > MAX_HOSTS {
+                return Err(Refusal(format!(
+                    "the entities name more than {MAX_HOSTS} nodes; narrow them"
+                )));
             }
             entities.extend(nodes.into_iter().map(|node| Entity {
                 node,
@@ -208,6 +269,13 @@ impl Group {
         }
     }
 
+    fn assigned_nodes(&self) -> impl Iterator<Item = &String> {
+        let members = self.admin().into_iter().flat_map(|admin| &admin.members);
+        members
+            .filter(|(_, member)| member.has_assignments())
+            .map(|(node, _)| node)
+    }
+
     /// The nodes on which this admin's group claims GPUs now.
     fn claimed_nodes(&self) -> impl Iterator<Item = &String> {
         let active = self
@@ -232,6 +300,13 @@ impl Ledger {
             if let Some(job) = old.job() {
                 self.job_groups.remove(&(job.run.job.id, id));
             }
+            for name in old.assigned_nodes() {
+                let place = self.enrol(name);
+                self.nodes[place]
+                    .live
+                    .assignees
+                    .retain(|group| *group != id);
+            }
             touched.extend(old.claimed_nodes().map(|name| self.enrol(name)));
             for place in &touched {
                 self.nodes[*place]
@@ -244,6 +319,10 @@ impl Ledger {
             self.group_names.insert(new.name.clone(), id);
             self.job_groups
                 .extend(new.job().map(|job| (job.run.job.id, id)));
+            for name in new.assigned_nodes() {
+                let place = self.enrol(name);
+                self.nodes[place].live.assignees.push(id);
+            }
             for name in new.claimed_nodes() {
                 let place = self.enrol(name);
                 self.nodes[place].live.admin_groups.push(id);

@@ -60,15 +60,15 @@ impl Default for Terms {
 }
 
 /// A group as a change would leave it.
-struct Proposal {
-    group: AdminGroup,
-    kind: &'static str,
-    message: String,
+pub(super) struct Proposal {
+    pub group: AdminGroup,
+    pub kind: &'static str,
+    pub message: String,
     /// The GPUs that the change is about.
-    scope: BTreeMap<String, Member>,
+    pub scope: BTreeMap<String, Member>,
     /// Whether those GPUs are to get power, not to give it up.
-    asks_for_power: bool,
-    rejected: BTreeMap<String, Status>,
+    pub asks_for_power: bool,
+    pub rejected: BTreeMap<String, Status>,
 }
 
 impl Ledger {
@@ -83,12 +83,24 @@ impl Ledger {
             return self.create_group(name, spec, terms, actor);
         }
         let (id, old) = self.admin_group_named(name)?;
+        let proposal = self.propose(id, name, old.clone(), change, terms)?;
+        self.carry_out(name, proposal, terms, actor)
+    }
+
+    /// Puts a proposal in its group's place, unless the budget or the terms forbid it.
+    pub(super) fn carry_out(
+        &mut self,
+        name: &str,
+        mut proposal: Proposal,
+        terms: Terms,
+        actor: Actor,
+    ) -> Result<Operation, Refusal> {
+        let (id, old) = self.admin_group_named(name)?;
         let terms = Terms {
             strict: terms.strict || !old.spec.dpm_enable,
             ..terms
         };
         let was_active = old.phase != Phase::Inactive;
-        let mut proposal = self.propose(id, name, old.clone(), change, terms)?;
         if proposal.asks_for_power
             && terms.strict
             && let Some((node, status)) = proposal.rejected.first_key_value()
@@ -269,11 +281,8 @@ impl Ledger {
         terms: Terms,
     ) -> Result<Proposal, Refusal> {
         let may_interrupt = change == GroupChange::Delete && group.phase == Phase::Activating;
-        if matches!(group.phase, Phase::Activating | Phase::Deactivating) && !may_interrupt {
-            return Err(Refusal(format!(
-                "resource group {name} is {}; try again when that has finished",
-                group.phase.name()
-            )));
+        if !may_interrupt {
+            group.check_settled(name)?;
         }
         let mut rejected = BTreeMap::new();
         let mut scope = group.members.clone();
@@ -415,19 +424,24 @@ impl Ledger {
                 "the node has no GPU {index}; `gpupower gpus -n {name}` lists them"
             )));
         }
-        let mut others = node
-            .live
-            .admin_groups
-            .iter()
-            .filter(|other| phase == Phase::Active && **other != id)
-            .filter_map(|other| self.groups.get(other));
-        match others.find(|other| {
-            other
-                .admin()
-                .and_then(|admin| admin.members.get(name))
-                .is_some_and(|taken| taken.overlaps(member))
-        }) {
-            Some(other) => Err(Refusal(format!(
+        if phase != Phase::Active {
+            return Ok(());
+        }
+        self.refuse_while_partitioning(node)?;
+        let mut others = self.tenants(node).filter(|(other, ..)| other.id != id);
+        let in_the_way =
+            others.find(
+                |(other, _, taken)| match node.live.admin_groups.contains(&other.id) {
+                    true => taken.overlaps(member),
+                    false => taken.assigned_part().overlaps(member),
+                },
+            );
+        match in_the_way {
+            Some((other, Phase::Inactive, _)) => Err(Refusal(format!(
+                "its GPUs are assigned to resource group {}; unassign them first",
+                other.name
+            ))),
+            Some((other, ..)) => Err(Refusal(format!(
                 "its GPUs are in the active resource group {}; remove them from that first",
                 other.name
             ))),
@@ -435,7 +449,7 @@ impl Ledger {
         }
     }
 
-    fn remove_member(&self, group: &mut AdminGroup, name: &str, removed: &Member) {
+    pub(super) fn remove_member(&self, group: &mut AdminGroup, name: &str, removed: &Member) {
         let Some(mut member) = group.members.remove(name) else {
             return;
         };
@@ -449,7 +463,11 @@ impl Ledger {
         let mut gpus = member.gpus.take().unwrap_or_else(all);
         gpus.retain(|index| !removed.includes(*index));
         member.pinned.retain(|index, _| gpus.contains(index));
-        if !gpus.is_empty() {
+        member.assigned.retain(|index| gpus.contains(index));
+        member
+            .partitions
+            .retain(|part| !removed.includes(part.gpu) && !removed.partitions.contains(part));
+        if !gpus.is_empty() || !member.partitions.is_empty() {
             group.members.insert(
                 name.to_owned(),
                 Member {

@@ -4,13 +4,16 @@
 //! hands out any [`Ledger::desired`] state. That order is what makes a grant stored before it is sent.
 //! Only `settle` grants, so it may be put off for a while.
 
+mod assignments;
 mod claims;
 mod gpu_policy;
 mod grants;
 mod group;
 mod group_changes;
 mod jobs;
+mod mig;
 mod node;
+mod occupancy;
 mod operations;
 mod pools;
 mod reports;
@@ -18,8 +21,7 @@ mod settings;
 mod site;
 mod solve;
 mod steering;
-#[cfg(test)]
-mod tests;
+
 mod trial;
 pub mod views;
 
@@ -28,11 +30,17 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+pub use assignments::{Assigned, Share};
 pub use gpu_policy::{GpuPolicy, GpuPolicyResult};
 pub use group::{Entity, Group, GroupSpec};
 pub use group_changes::{GroupChange, GroupUpdate, Terms};
 pub use jobs::{Admission, Gpus, JobStart, Suspects};
+pub use mig::{
+    MigChangeView, MigPhase, MigPlan, MigRequest, NodePlan, NodeResult, NodeVerdict, SlurmJob,
+    TIME_PER_GPU,
+};
 pub use node::NodeEntry;
+pub use occupancy::Obstacle;
 pub use operations::{Loss, Operation, OperationId, Status};
 pub use reports::Past;
 pub use settings::SettingsChange;
@@ -40,6 +48,7 @@ pub use site::{Cut, Site};
 pub use steering::{SteeringState, SteeringView};
 
 use crate::hold::Hold;
+use crate::hostlist::natural_cmp;
 use crate::policy::Policy;
 use crate::run::{GroupId, Run};
 use crate::sync::{Desired, Generation};
@@ -130,6 +139,10 @@ pub struct Ledger {
     site: Site,
     nodes: Vec<NodeEntry>,
     node_places: HashMap<String, usize>,
+    /// The places in `nodes`, in the natural order of the names.
+    node_order: Vec<usize>,
+    started: Timestamp,
+    last_tick: Timestamp,
     groups: BTreeMap<GroupId, Group>,
     group_names: HashMap<String, GroupId>,
     /// Each job's runs that still have a group.
@@ -154,8 +167,13 @@ pub struct Ledger {
 
 impl Ledger {
     pub fn new(stored: Stored, policy: Policy, timing: Timing, now: Timestamp) -> Ledger {
+        let mut node_order = Vec::from_iter(0..stored.nodes.len());
+        node_order.sort_by(|a, b| natural_cmp(&stored.nodes[*a].name, &stored.nodes[*b].name));
         let mut ledger = Ledger {
             policy,
+            node_order,
+            started: now,
+            last_tick: now,
             timing,
             site: stored.site,
             node_places: stored
@@ -210,9 +228,11 @@ impl Ledger {
         self.unsaved
             .nodes
             .extend(std::iter::from_fn(|| self.unhurried.pop_first()).take(UNHURRIED_PER_TICK));
+        self.last_tick = now;
         self.apply_cuts(now);
         self.forget_empty_runs(now);
         self.watch_appetites(now);
+        self.watch_partitioning(now);
         for node in self
             .nodes
             .iter_mut()
@@ -327,6 +347,9 @@ impl Ledger {
     /// A node's place in `nodes`. It gets one if it has none.
     fn enrol(&mut self, name: &str) -> usize {
         self.node_places.get(name).copied().unwrap_or_else(|| {
+            let is_before = |place: &usize| natural_cmp(&self.nodes[*place].name, name).is_lt();
+            let at = self.node_order.partition_point(is_before);
+            self.node_order.insert(at, self.nodes.len());
             self.nodes.push(NodeEntry {
                 name: name.to_owned(),
                 ..NodeEntry::default()

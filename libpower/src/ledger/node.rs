@@ -2,13 +2,16 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Ledger;
 use super::claims::{Ceiling, Claim};
+use super::mig::NodeMig;
 use super::steering::Sample;
+use super::{Ledger, Refusal};
 use crate::gres::SlurmDevice;
 use crate::hold::{Cause, Hold, HoldId, holders};
 use crate::inventory::Gpu;
+use crate::mig::Survey;
 use crate::pool::PoolId;
+use crate::profile::ProfileSet;
 use crate::request::Request;
 use crate::run::GroupId;
 use crate::sync::{Desired, Generation, GpuState, Grant, Mode, Stamp};
@@ -38,6 +41,8 @@ pub struct NodeEntry {
     pub(super) released: Vec<HoldId>,
     pub(super) problem: Option<String>,
     pub(super) last_report: Option<Timestamp>,
+    #[serde(default)]
+    pub(super) mig: NodeMig,
     #[serde(skip)]
     pub(super) live: LiveNode,
 }
@@ -57,6 +62,9 @@ pub(super) struct LiveNode {
     pub agent_heard: Option<Timestamp>,
     /// The active groups of admins that have GPUs here.
     pub admin_groups: Vec<GroupId>,
+    /// The groups, active or not, that were assigned a GPU or a partition here.
+    pub assignees: Vec<GroupId>,
+    pub survey: Option<Box<Survey>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -146,6 +154,15 @@ impl NodeEntry {
         self.holds.iter().map(|held| &held.hold)
     }
 
+    pub(super) fn lacks(&self, index: GpuIndex) -> Refusal {
+        let name = &self.name;
+        Refusal(if self.unreadable.contains(&index) {
+            format!("NVML cannot open GPU {index} of {name}; look for Xid errors in dmesg there")
+        } else {
+            format!("{name} has no GPU {index}; `gpupower gpus -n {name}` lists them")
+        })
+    }
+
     pub(super) fn has_group(&self, group: GroupId) -> bool {
         self.holds.iter().any(|held| held.group == group)
             || self.gpus.iter().any(|gpu| gpu.reserved == Some(group))
@@ -192,6 +209,17 @@ impl Ledger {
             .get(&gpu.live.claim.filter(|claim| claim.by_admin)?.group)
     }
 
+    /// The profiles of the admin's group that governs a GPU. One that has only a partition sets none.
+    pub(super) fn group_profiles(&self, node: &NodeEntry, gpu: &GpuEntry) -> Option<ProfileSet> {
+        let admin = self.admin_group_of(gpu)?.admin()?;
+        let has_all = admin.members.get(&node.name)?.includes(gpu.info.index);
+        Some(if has_all {
+            admin.spec.profiles
+        } else {
+            ProfileSet::default()
+        })
+    }
+
     pub(super) fn cause_of(&self, gpu: &GpuEntry) -> Cause {
         match (gpu.live.standing, self.admin_group_of(gpu)) {
             (Standing::Satisfied, Some(group)) => Cause::AdminGroup {
@@ -234,10 +262,7 @@ impl Ledger {
                 idle_limit: admin_group
                     .map(|_| limit)
                     .or(in_budget.map(|range| self.policy.idle_limit(range))),
-                profiles: admin_group
-                    .and_then(|group| group.admin())
-                    .map(|admin| admin.spec.profiles)
-                    .unwrap_or_default(),
+                profiles: self.group_profiles(node, gpu).unwrap_or_default(),
                 cause: self.cause_of(gpu),
             })
         };
@@ -254,6 +279,7 @@ impl Ledger {
                 .filter_map(|held| Some((held.hold.id.clone(), self.ruling_on(held)?.clone())))
                 .collect(),
             preset: node.preset,
+            mig: self.mig_desired(node),
         }
     }
 }

@@ -394,10 +394,7 @@ impl Ledger {
                 self.cause_of(gpu)
             ));
         }
-        let of_group = self
-            .admin_group_of(gpu)
-            .and_then(Group::admin)
-            .map(|admin| admin.spec.profiles);
+        let of_group = self.group_profiles(node, gpu);
         match node.open_holds().find_map(|hold| hold.gpu(&gpu.info.uuid)) {
             // A job's own profiles come first, and what it lacks is not the group's failing.
             Some(used) => used

@@ -46,13 +46,14 @@ impl Ledger {
     /// The run's pool, if that has a budget.
     pub(super) fn budget_of(&self, run: &Run) -> Option<(PoolId, Watts)> {
         let pool = self.site.pools.get(run.pool.as_ref()?)?;
-        Some((pool.id, pool.budget?))
+        Some((pool.id, pool.budget.filter(|_| !self.policy.under_dps)?))
     }
 
     pub(super) fn pool_budgets(&self) -> impl Iterator<Item = (PoolId, Watts)> {
         self.site
             .pools
             .iter()
+            .filter(|_| !self.policy.under_dps)
             .filter_map(|(_, pool)| Some((pool.id, pool.budget?)))
     }
 

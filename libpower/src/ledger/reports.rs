@@ -47,6 +47,7 @@ impl Ledger {
             self.take_states(place, gpus, &report, now);
             if report.from_agent {
                 self.take_samples(place, now);
+                self.take_survey(place, report.survey.take(), now);
             }
         }
         for hold in &mut holds {
@@ -187,10 +188,14 @@ impl Ledger {
                 .iter()
                 .position(|state| state.uuid == gpu.info.uuid)
                 .map(|at| states.swap_remove(at));
-            let state = state.unwrap_or_else(|| GpuState {
+            let mut state = state.unwrap_or_else(|| GpuState {
                 reading: None,
+                utilization_pct: None,
                 ..gpu.state.clone()
             });
+            if !report.from_agent {
+                state.utilization_pct = gpu.state.utilization_pct;
+            }
             state_moved |= without_draw(&state) != without_draw(&gpu.state);
             mobility_changed |= state.reading.is_some() != gpu.state.reading.is_some();
             gpu.state = state;

@@ -26,6 +26,9 @@ pub struct Site {
     pub(super) pools: Pools,
     #[serde(default)]
     pub(super) steering_is_off: bool,
+    /// The last change of the partitions.
+    #[serde(default)]
+    pub(super) mig: Option<super::mig::MigChange>,
 }
 
 /// A lower limit on one domain, for a time.

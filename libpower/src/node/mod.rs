@@ -16,6 +16,7 @@ pub use goal::{Contact, Goal};
 use crate::hold::{EndedBy, Ending, Hold, holders};
 use crate::inventory::{Gpu, Inventory, Reading, Settings};
 use crate::job::Job;
+use crate::mig::Survey;
 use crate::sync::{Desired, GpuState, Mode};
 use crate::units::{Milliwatts, Timestamp, Watts};
 
@@ -33,6 +34,9 @@ pub struct Record {
     pub gpus: Vec<GpuState>,
     /// When a node without a server last checked its holds against Slurm.
     pub checked_with_slurm: Timestamp,
+    /// What the agent knows beyond `inventory`. It is kept only where there is no server to tell.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub survey: Option<Survey>,
 }
 
 impl Record {
@@ -231,6 +235,7 @@ impl Record {
             found_limit,
             reach,
             energy_mj: None,
+            utilization_pct: None,
             fault,
         }
     }

@@ -42,11 +42,14 @@ struct Arguments {
     #[arg(long)]
     config: PathBuf,
     /// The domain above all nodes, which is cut by 25%
-    #[arg(long)]
-    cut: String,
+    #[arg(long, required_unless_present = "stay")]
+    cut: Option<String>,
     /// How many admissions are under way at once
-    #[arg(long)]
+    #[arg(long, default_value_t = 1)]
     callers: usize,
+    /// Keep the agents running after the start, until killed
+    #[arg(long, conflicts_with = "cut")]
+    stay: bool,
 }
 
 struct Fleet {
@@ -228,6 +231,9 @@ async fn run(arguments: Arguments) -> Result<(), Failure> {
         fleet.settle().await
     };
     phase("start", start_agents).await?;
+    let Some(domain) = arguments.cut.filter(|_| !arguments.stay) else {
+        return std::future::pending().await;
+    };
     let rest = async {
         sleep(interval.min(ADMISSION_TIME)).await;
         Ok(json!({}))
@@ -235,7 +241,7 @@ async fn run(arguments: Arguments) -> Result<(), Failure> {
     phase("rest", rest).await?;
     phase("admit", fleet.admit(arguments.callers)).await?;
     phase("settle", fleet.settle()).await?;
-    phase("cut", fleet.cut(arguments.cut)).await
+    phase("cut", fleet.cut(domain)).await
 }
 
 fn main() -> Result<(), Failure> {

@@ -175,6 +175,8 @@ impl Node {
             record.audit(gpu, &goal, &read(*settings), None, counters, now());
             let mut state = record.gpu_state(&gpu.uuid, Some(read(*settings)), None);
             state.energy_mj = counters().energy_mj.filter(|_| from_agent);
+            state.utilization_pct =
+                from_agent.then_some(if record.holds.is_empty() { 0 } else { 95 });
             gpus.push(state);
         }
         *reports += 1;

@@ -33,6 +33,7 @@ use crate::text;
 use cluster::Cluster;
 use finding::Faults;
 pub use finding::{Finding, Place, Severity};
+pub(super) use hardware::short_type;
 
 pub struct Input<'a> {
     pub slurm_conf: &'a Document,

@@ -84,7 +84,16 @@ impl Ledger {
                     .holds
                     .iter()
                     .any(|held| held.group == group.id && held.hold.gpu(&gpu.info.uuid).is_some());
-                if is_held || gpu.live.claim.is_some_and(|claim| claim.group == group.id) {
+                let member = group
+                    .admin()
+                    .and_then(|admin| admin.members.get(&node.name));
+                let index = gpu.info.index;
+                let is_assigned =
+                    member.is_some_and(|it| it.assigned.contains(&index) || it.has_part_of(index));
+                if is_held
+                    || is_assigned
+                    || gpu.live.claim.is_some_and(|claim| claim.group == group.id)
+                {
                     gpus.entry(node.name.clone())
                         .or_default()
                         .push(gpu.info.index);

@@ -101,7 +101,7 @@ impl Ledger {
     }
 
     /// Each node's load by measurement. It is infinite where there is none, which carries up to its domains.
-    fn draws(&self, now: Timestamp) -> Vec<f64> {
+    pub(super) fn draws(&self, now: Timestamp) -> Vec<f64> {
         let mut draws = self.site.topology.base_loads();
         for (node, place) in self
             .nodes
@@ -125,7 +125,7 @@ impl Ledger {
         draws
     }
 
-    fn domain_views(&self, draws: &[f64]) -> Vec<DomainView> {
+    pub(super) fn domain_views(&self, draws: &[f64]) -> Vec<DomainView> {
         let finite = |watts: f64| watts.is_finite().then_some(watts);
         let (charged, drawn) = (
             self.charged_loads(),
@@ -248,7 +248,7 @@ impl Ledger {
     }
 
     /// The groups that have a GPU beneath its floor, and the others that are beneath their targets.
-    fn short_groups(&self) -> (Vec<GroupTrouble>, Vec<GroupTrouble>) {
+    pub(super) fn short_groups(&self) -> (Vec<GroupTrouble>, Vec<GroupTrouble>) {
         let mut short = BTreeMap::new();
         for gpu in self.nodes.iter().flat_map(|node| &node.gpus) {
             let Some((claim, grant)) = gpu
@@ -290,7 +290,7 @@ impl Ledger {
         (pick(true), pick(false))
     }
 
-    fn silent_nodes(&self, now: Timestamp) -> Vec<NodeTrouble> {
+    pub(super) fn silent_nodes(&self, now: Timestamp) -> Vec<NodeTrouble> {
         let unknown = BTreeSet::from_iter(self.node_loads(|_, gpu| gpu.charge).unknown);
         let needs_agent = |node: &&NodeEntry| node.live.place.is_some() || node.has_agent;
         let silent = self
@@ -319,7 +319,7 @@ impl Ledger {
         )
     }
 
-    fn faulty_nodes(&self) -> Vec<NodeTrouble> {
+    pub(super) fn faulty_nodes(&self) -> Vec<NodeTrouble> {
         let mut faults = Vec::new();
         for node in self.nodes.iter().filter(|node| !node.absent) {
             let lost = node.unreadable.iter().map(|index| {

@@ -1,0 +1,168 @@
+//! `gpupower gpu NODE:INDEX`.
+
+use clap::Args;
+use libpower::ledger::views::{
+    Assignment, GpuDetails, GpuStatus, GpuView, PartitionView, Workload,
+};
+use libpower::text::is_plain_name;
+use libpower::units::GpuIndex;
+use serde_json::{Value, json};
+
+use crate::display::{list, or_dash, printable};
+use crate::outcome::{Failure, Outcome};
+use crate::source::Source;
+use crate::table::table;
+
+#[derive(Args)]
+pub struct GpuArgs {
+    /// The node and the GPU's index as nvidia-smi shows it, such as n1:0
+    #[arg(value_name = "NODE:INDEX", value_parser = address)]
+    gpu: (String, GpuIndex),
+}
+
+fn address(text: &str) -> Result<(String, GpuIndex), &'static str> {
+    let parts = text.split_once(':').filter(|(node, _)| is_plain_name(node));
+    parts
+        .and_then(|(node, index)| Some((node.to_owned(), GpuIndex(index.parse().ok()?))))
+        .ok_or("write one node and one index, such as n1:0; `gpupower gpus` lists them")
+}
+
+pub fn run(source: &Source, GpuArgs { gpu: (node, index) }: GpuArgs) -> Result<Outcome, Failure> {
+    let details = source.gpu(node, index)?;
+    let has_faults = matches!(details.gpu.state, GpuStatus::Down | GpuStatus::Faulty);
+    Ok(Outcome::new(&as_one_object(&details), describe(&details)).with_faults(has_faults))
+}
+
+/// The keys that `gpupower gpus` gives a GPU, with the others beside them.
+fn as_one_object(details: &GpuDetails) -> Value {
+    let mut all = json!(details);
+    if let Some(fields) = all.as_object_mut()
+        && let Some(Value::Object(listed)) = fields.remove("gpu")
+    {
+        fields.extend(listed);
+        fields.insert("name".to_owned(), json!(details.gpu.model));
+    }
+    all
+}
+
+fn memory(mebibytes: Option<u64>) -> String {
+    or_dash(mebibytes.map(|size| format!("{size} MiB")))
+}
+
+fn assignment(gpu: &GpuView) -> String {
+    let usage = gpu.usage();
+    match (gpu.assignment, &gpu.group) {
+        (Assignment::None, _) => "unassigned".to_owned(),
+        (Assignment::Whole, Some(group)) => format!("whole GPU, to {group}"),
+        (Assignment::Whole, None) => "whole GPU".to_owned(),
+        (Assignment::Shared, _) => "shared, by shards or MPS".to_owned(),
+        (Assignment::Partitions, _) => format!(
+            "{} of {} partitions",
+            usage.partitions_assigned, usage.partitions
+        ),
+    }
+}
+
+fn workload(workload: &Workload) -> String {
+    let what = match workload.job_id {
+        Some(id) => format!("job {id}"),
+        None => format!("resource group {}", or_dash(workload.group.as_ref())),
+    };
+    let name = workload.name.as_ref().map(|name| format!(" ({name})"));
+    let user = workload.user.as_ref().map(|user| format!(" of {user}"));
+    let named = format!(
+        "{what}{}{}",
+        name.unwrap_or_default(),
+        user.unwrap_or_default()
+    );
+    format!("{}, {}", printable(&named), workload.state)
+}
+
+fn partition(partition: &PartitionView) -> [String; 7] {
+    let group = partition
+        .group
+        .iter()
+        .map(|name| format!("resource group {name}"));
+    let holders = Vec::from_iter(group.chain(partition.jobs.iter().map(|id| format!("job {id}"))));
+    [
+        partition.index.to_string(),
+        partition.profile.clone(),
+        memory(partition.memory_mib),
+        or_dash(partition.encoders),
+        or_dash(partition.decoders),
+        partition.uuid.clone(),
+        if holders.is_empty() {
+            "unassigned".to_owned()
+        } else {
+            holders.join(", ")
+        },
+    ]
+}
+
+fn describe(details: &GpuDetails) -> String {
+    let gpu = &details.gpu;
+    let range = gpu
+        .min_w
+        .zip(gpu.max_w)
+        .map(|(min, max)| format!(" (from {min} to {max})"));
+    let mut facts = vec![
+        ("Name", gpu.model.clone()),
+        ("UUID", gpu.uuid.clone()),
+        ("Manufacturer", details.manufacturer.clone()),
+        ("PCI location", or_dash(details.pci_bus_id.as_ref())),
+        (
+            "Device file",
+            or_dash(details.minor.map(|minor| format!("/dev/nvidia{minor}"))),
+        ),
+        ("Driver", details.driver.clone()),
+        ("Memory", memory(details.memory_mib)),
+        ("MIG", or_dash(details.mig_mode.as_ref())),
+        ("Limit", or_dash(gpu.limit_w) + &range.unwrap_or_default()),
+        ("Draw", or_dash(gpu.draw_w)),
+        (
+            "Utilization",
+            or_dash(gpu.utilization_pct.map(|share| format!("{share}%"))),
+        ),
+        ("Profiles", list(&gpu.enforced_profiles)),
+        ("State", gpu.state.to_string()),
+        ("Assignment", assignment(gpu)),
+    ];
+    facts.extend(
+        details
+            .workloads
+            .iter()
+            .map(|it| ("Workload", workload(it))),
+    );
+    facts.extend(
+        details
+            .workloads
+            .is_empty()
+            .then(|| ("Workload", "none".to_owned())),
+    );
+    facts.extend(gpu.fault.clone().map(|fault| ("Fault", fault)));
+    let mut text = format!("GPU {}:{}\n", gpu.node, gpu.index);
+    text.extend(
+        facts
+            .iter()
+            .map(|(name, value)| format!("  {name:<14}{value}\n")),
+    );
+    if !gpu.partitions.is_empty() {
+        let header = [
+            "PARTITION",
+            "PROFILE",
+            "MEMORY",
+            "ENCODERS",
+            "DECODERS",
+            "UUID",
+            "ASSIGNMENT",
+        ];
+        text += &format!("\n{}", table(header, gpu.partitions.iter().map(partition)));
+    }
+    text.extend(
+        details
+            .notices
+            .iter()
+            .map(|notice| format!("\n{}: {}\n", gpu.node, printable(notice))),
+    );
+    text
+}

@@ -1,0 +1,1 @@
+//! What the web page draws: the topology as a tree, and samples for its charts.

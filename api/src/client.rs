@@ -3,11 +3,17 @@
 use std::time::Duration;
 
 use host::config::Config;
+use host::secret::{self, SecretError};
 use host::trust::Trusted;
+use ureq::http::HeaderMap;
+use ureq::unversioned::transport::DefaultConnector;
 
 use crate::calls::{Call, ErrorReply};
+use crate::hook_time::{self, HookTime};
 use crate::munge::{Munge, MungeError};
+use crate::resolver::ThriftyResolver;
 use crate::signature;
+use crate::tls::{self, TlsError};
 
 const LARGEST_REPLY: u64 = 512 << 20;
 
@@ -15,6 +21,15 @@ const LARGEST_REPLY: u64 = 512 << 20;
 pub enum ClientError {
     #[error(transparent)]
     Munge(#[from] MungeError),
+    #[error("server.token_file: {0}")]
+    Token(#[from] SecretError),
+    #[error("server.tls_ca: {0}")]
+    Tls(#[from] TlsError),
+    #[error(
+        "a token would travel to {0} in the clear, and nothing would vouch for the replies; give \
+         gpupowerd a certificate, and start server.url with https"
+    )]
+    TokenInClear(String),
     #[error(
         "cannot reach gpupowerd at {url}: {source}; check that it runs, and server.url in \
          gpupower.toml"
@@ -29,51 +44,81 @@ pub enum ClientError {
     Refused(String),
 }
 
+enum Identity {
+    /// With whose replies count as gpupowerd's.
+    Munge(Munge, Trusted),
+    /// The server's certificate vouches for the replies.
+    Token(String),
+}
+
 pub struct Client {
     url: String,
     agent: ureq::Agent,
-    munge: Munge,
-    servers: Trusted,
+    identity: Identity,
 }
 
 impl Client {
     /// `None` where the config names no server.
     pub fn of(config: &Config) -> Option<Result<Client, ClientError>> {
-        let url = config.server.url.clone()?;
-        let options = ureq::Agent::config_builder()
+        Some(Client::new(config, config.server.url.clone()?))
+    }
+
+    fn new(config: &Config, url: String) -> Result<Client, ClientError> {
+        let mut options = ureq::Agent::config_builder()
             .http_status_as_error(false)
             .proxy(None)
-            .max_redirects(0);
-        let agent = options
+            .max_redirects(0)
             .input_buffer_size(16 << 10)
-            .output_buffer_size(16 << 10)
-            .build()
-            .new_agent();
-        let munge = Munge::load(config.munge.socket.as_deref()).map_err(ClientError::from);
-        Some(munge.map(|munge| Client {
+            .output_buffer_size(16 << 10);
+        let has_tls = url.starts_with("https:");
+        if has_tls {
+            options = options.tls_config(tls::config(config.server.tls_ca.as_deref())?);
+        }
+        let identity = match &config.server.token_file {
+            // On loopback too, where any user could listen while the server is down.
+            Some(_) if !has_tls => return Err(ClientError::TokenInClear(url)),
+            Some(file) => Identity::Token(secret::read_token(file)?),
+            None => Identity::Munge(
+                Munge::load(config.munge.socket.as_deref())?,
+                Trusted::servers(config),
+            ),
+        };
+        let agent = ureq::Agent::with_parts(
+            options.build(),
+            DefaultConnector::new(),
+            ThriftyResolver::default(),
+        );
+        Ok(Client {
             url,
             agent,
-            munge,
-            servers: Trusted::servers(config),
-        }))
+            identity,
+        })
     }
 
     pub fn call<C: Call>(&self, call: &C, timeout: Duration) -> Result<C::Reply, ClientError> {
         let body = serde_json::to_vec(call)?;
-        let credential = self.munge.encode(&signature::of_request(C::PATH, &body))?;
+        let (header, credential) = match &self.identity {
+            Identity::Munge(munge, _) => (
+                signature::HEADER,
+                munge.encode(&signature::of_request(C::PATH, &body))?,
+            ),
+            Identity::Token(token) => ("authorization", format!("Bearer {token}")),
+        };
         let unreachable = |source| ClientError::Unreachable {
             url: self.url.clone(),
             source,
         };
-        let request = self
+        let mut request = self
             .agent
             .post(format!("{}{}", self.url, C::PATH))
             .config()
             .timeout_global(Some(timeout))
-            .build();
-        let request = request
-            .header(signature::HEADER, &credential)
+            .build()
+            .header(header, &credential)
             .content_type("application/json");
+        if let Some(time) = hook_time::take() {
+            request = request.header(HookTime::HEADER, time.to_string());
+        }
         let mut response = request.send(&body[..]).map_err(unreachable)?;
         let body = response
             .body_mut()
@@ -83,43 +128,54 @@ impl Client {
             .map_err(unreachable)?;
 
         let status = response.status().as_u16();
-        let complaint = || serde_json::from_slice::<ErrorReply>(&body).map(|reply| reply.error);
-        let untrusted = |why: String| ClientError::Untrusted {
-            url: self.url.clone(),
-            why,
-        };
-        let Some(signed) = response
-            .headers()
-            .get(signature::HEADER)
-            .and_then(|value| value.to_str().ok())
-        else {
-            let says = complaint()
-                .map(|text| format!(", and says {text:?}"))
-                .unwrap_or_default();
-            return Err(untrusted(format!(
-                "it has status {status} and no MUNGE credential{says}"
-            )));
-        };
-        let signed = self
-            .munge
-            .decode(signed)
-            .map_err(|error| untrusted(error.to_string()))?;
-        if signed.payload != signature::of_reply(&credential, status, &body) {
-            return Err(untrusted(
-                "its credential was made for another message".into(),
-            ));
-        }
-        if !self.servers.includes(signed.uid) {
-            return Err(untrusted(format!(
-                "uid {} signed it; if gpupowerd runs as that user, set server.user in \
-                 gpupower.toml",
-                signed.uid
-            )));
-        }
+        self.check_reply(&credential, status, response.headers(), &body)
+            .map_err(|why| ClientError::Untrusted {
+                url: self.url.clone(),
+                why,
+            })?;
         if status == 200 {
             Ok(serde_json::from_slice(&body)?)
         } else {
-            Err(ClientError::Refused(complaint()?))
+            Err(ClientError::Refused(complaint(&body)?))
         }
     }
+
+    /// Says why a reply is not the server's answer to the request with this credential.
+    fn check_reply(
+        &self,
+        credential: &str,
+        status: u16,
+        headers: &HeaderMap,
+        body: &[u8],
+    ) -> Result<(), String> {
+        let Identity::Munge(munge, servers) = &self.identity else {
+            return Ok(());
+        };
+        let Some(signed) = headers
+            .get(signature::HEADER)
+            .and_then(|value| value.to_str().ok())
+        else {
+            let says = complaint(body)
+                .map(|text| format!(", and says {text:?}"))
+                .unwrap_or_default();
+            return Err(format!(
+                "it has status {status} and no MUNGE credential{says}"
+            ));
+        };
+        let signed = munge.decode(signed).map_err(|error| error.to_string())?;
+        if signed.payload != signature::of_reply(credential, status, body) {
+            return Err("its credential was made for another message".into());
+        }
+        if !servers.includes(signed.uid) {
+            return Err(format!(
+                "uid {} signed it; if gpupowerd runs as that user, set server.user in gpupower.toml",
+                signed.uid
+            ));
+        }
+        Ok(())
+    }
+}
+
+fn complaint(body: &[u8]) -> serde_json::Result<String> {
+    serde_json::from_slice::<ErrorReply>(body).map(|reply| reply.error)
 }

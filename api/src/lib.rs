@@ -5,5 +5,6 @@ pub mod client;
 pub mod dps;
 pub mod hook_time;
 pub mod munge;
+mod resolver;
 pub mod signature;
 pub mod tls;

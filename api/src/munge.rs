@@ -1,6 +1,7 @@
 //! libmunge, loaded at run time so that building needs none of its files.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::mem::ManuallyDrop;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::ptr::{NonNull, null_mut};
@@ -39,8 +40,6 @@ pub struct Munge {
         *mut libc::uid_t,
         *mut libc::gid_t,
     ) -> c_int,
-    /// Keeps the functions above valid.
-    _library: Library,
 }
 
 /// What a credential vouches for.
@@ -57,7 +56,8 @@ impl Munge {
         let socket = socket.map_err(|error| MungeError::Unreachable(error.to_string()))?;
         // SAFETY: libmunge has no initialisers with requirements, and each field's type is its function's in munge.h.
         unsafe {
-            let library = Library::new(LIBRARY)?;
+            // It stays loaded, so the functions stay valid and a hook does not pay for unloading.
+            let library = ManuallyDrop::new(Library::new(LIBRARY)?);
             Ok(Munge {
                 socket,
                 create: *library.get(b"munge_ctx_create\0")?,
@@ -66,7 +66,6 @@ impl Munge {
                 describe: *library.get(b"munge_ctx_strerror\0")?,
                 encode: *library.get(b"munge_encode\0")?,
                 decode: *library.get(b"munge_decode\0")?,
-                _library: library,
             })
         }
     }

@@ -2,10 +2,12 @@
 //!
 //! A thread would not do: NVML can crash, and a process cannot end while a thread is stuck in the driver.
 
+use std::fmt::Display;
 use std::io::{self, ErrorKind, PipeReader, Read, Write};
 use std::os::fd::AsRawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::mpsc::{self, RecvTimeoutError};
+use std::ptr::null_mut;
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 const PANICKED: u8 = 101;
@@ -58,17 +60,40 @@ pub fn run_within(limit: Duration, work: impl FnOnce() -> u8) -> Result<u8, Mish
     code.filter(|code| *code != PANICKED).ok_or(Mishap::Crashed)
 }
 
-/// The cheaper guard, for work that calls no driver. The caller must exit afterwards, which ends a thread that hangs.
-pub fn run_in_thread(
-    limit: Duration,
-    work: impl FnOnce() -> u8 + Send + 'static,
-) -> Result<u8, Mishap> {
-    let (sender, receiver) = mpsc::channel();
-    std::thread::Builder::new().spawn(move || sender.send(work()))?;
-    receiver.recv_timeout(limit).map_err(|error| match error {
-        RecvTimeoutError::Timeout => Mishap::Hung(limit),
-        RecvTimeoutError::Disconnected => Mishap::Crashed,
-    })
+/// The cheaper guard, for work that calls no driver: after `limit` the process says `last_words` and exits with 0.
+pub fn exit_after(limit: Duration, last_words: impl Display) {
+    static LINE: OnceLock<String> = OnceLock::new();
+    extern "C" fn give_up(_signal: libc::c_int) {
+        let line = LINE.get().map_or("", String::as_str);
+        // SAFETY: both calls are allowed in a signal handler, and the length is the line's own.
+        unsafe {
+            libc::write(libc::STDERR_FILENO, line.as_ptr().cast(), line.len());
+            libc::_exit(0);
+        }
+    }
+    LINE.get_or_init(|| format!("gpupower-hook: {last_words}\n"));
+    // SAFETY: zero is valid for both structs, every pointer is valid for its call, and the handler only reads `LINE`, which is set.
+    unsafe {
+        libc::signal(
+            libc::SIGALRM,
+            give_up as extern "C" fn(libc::c_int) as libc::sighandler_t,
+        );
+        // Slurm's daemons may leave it blocked.
+        let mut alarm = std::mem::zeroed();
+        libc::sigaddset(&mut alarm, libc::SIGALRM);
+        libc::sigprocmask(libc::SIG_UNBLOCK, &alarm, null_mut());
+        let mut timer: libc::itimerval = std::mem::zeroed();
+        timer.it_value.tv_sec = limit.as_secs().try_into().unwrap_or(libc::time_t::MAX);
+        // Zero would turn the timer off.
+        timer.it_value.tv_usec = limit.subsec_micros().max(1).into();
+        libc::setitimer(libc::ITIMER_REAL, &timer, null_mut());
+    }
+}
+
+/// A heap of its own would cost the thread that looks up the server's name more than its work does.
+pub fn use_one_heap() {
+    // SAFETY: mallopt takes plain integers.
+    unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
 }
 
 /// Copies the child's output to standard error. Returns whether the child closed it in time.

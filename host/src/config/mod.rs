@@ -207,7 +207,7 @@ impl Config {
         })?;
 
         let default_bundle = file.policy.default_bundle.as_ref();
-        let policy = Policy::new(
+        let mut policy = Policy::new(
             file.bundles,
             default_bundle.map(|name| name.get_ref().as_str()),
             file.policy.idle_limit,
@@ -219,6 +219,8 @@ impl Config {
                 error.to_string(),
             )
         })?;
+
+        policy.under_dps = file.dps.is_some();
 
         let folder = path.parent().unwrap_or(Path::new(""));
         let paths = [

@@ -9,6 +9,7 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use api::hook_time::{self, Hook};
 use host::config::Config;
 
 use libpower::request::Request;
@@ -18,7 +19,7 @@ use node::OpenDriver;
 pub use node::restore;
 pub use step::run as step;
 
-use crate::guard::{run_in_thread, run_within};
+use crate::guard::{self, Mishap, run_within};
 use crate::station::open_driver;
 use crate::{HookError, environment, log};
 
@@ -28,6 +29,8 @@ const CONTROLLER_EPILOG_LIMIT: Duration = Duration::from_millis(250);
 const SECOND_TRY_LIMIT: Duration = Duration::from_secs(4);
 
 pub fn run(context: &str, config_path: Option<&Path>) -> ExitCode {
+    hook_time::start();
+    guard::use_one_heap();
     let status = std::panic::catch_unwind(|| dispatch(context, config_path));
     ExitCode::from(status.ok().flatten().unwrap_or(0))
 }
@@ -45,7 +48,12 @@ fn dispatch(context: &str, config_path: Option<&Path>) -> Option<u8> {
         .map_err(log::problem)
         .ok()?;
     let id = job.id;
-    let complain = |mishap| log::problem(format_args!("job {id}: the {context} hook {mishap}"));
+    let give_up_after = |limit| {
+        guard::exit_after(
+            limit,
+            format_args!("job {id}: the {context} hook {}", Mishap::Hung(limit)),
+        )
+    };
     let node_hook = match context {
         "prolog_slurmctld" | "epilog_slurmctld"
             if config.server.url.is_none() && config.dps.is_none() =>
@@ -53,18 +61,14 @@ fn dispatch(context: &str, config_path: Option<&Path>) -> Option<u8> {
             return None;
         }
         "prolog_slurmctld" => {
-            return run_in_thread(controller::prolog_limit(&config), move || {
-                controller::prolog(&config, job)
-            })
-            .map_err(complain)
-            .ok();
+            give_up_after(controller::prolog_limit(&config));
+            hook_time::tell_with_next_call(Hook::PrologSlurmctld);
+            return Some(controller::prolog(&config, job));
         }
         "epilog_slurmctld" => {
-            return run_in_thread(CONTROLLER_EPILOG_LIMIT, move || {
-                controller::epilog(&config, job)
-            })
-            .map_err(complain)
-            .ok();
+            give_up_after(CONTROLLER_EPILOG_LIMIT);
+            hook_time::tell_with_next_call(Hook::EpilogSlurmctld);
+            return Some(controller::epilog(&config, job));
         }
         "prolog_slurmd" => node::prolog,
         "epilog_slurmd" if node::has_work_at_epilog(&config, &job) => node::epilog,

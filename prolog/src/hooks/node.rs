@@ -5,6 +5,7 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use api::client::Client;
+use api::hook_time::{self, Hook};
 use host::config::Config;
 use host::node_files::{FileError, NodeFiles};
 use host::slurm::Slurm;
@@ -229,6 +230,7 @@ pub fn epilog(config: &Config, job: &Job, driver: OpenDriver) -> Result<(), Hook
             .unwrap_or_else(log::problem);
     }
     let report = report?;
+    hook_time::tell_with_next_call(Hook::Epilog);
     exchange(&station, report, None)
 }
 
@@ -249,11 +251,13 @@ pub fn exchange(
         None => HookError::from(error),
     };
     let client = client.map_err(go_on_alone)?;
+    let mut untimed = starting.map(|_| Hook::Prolog);
     let mut exchange = Exchange::new(starting.map(|(job, _)| job));
     while !exchange.is_over() {
         let (desired, sent) = station
             .sync(&client, report, exchange.wait)
             .map_err(go_on_alone)?;
+        let is_known = desired.has_inventory && sent.inventory.is_some();
         let time_left = starting.map_or(Duration::ZERO, |(_, until)| {
             until.saturating_duration_since(Instant::now())
         });
@@ -261,6 +265,11 @@ pub fn exchange(
             break;
         }
         report = station.converge(Step::after(Link::answered(desired, sent)))?;
+        // This process has one view of its GPUs, and has sent it.
+        report.inventory.take_if(|_| is_known);
+        if let Some(hook) = untimed.take_if(|_| exchange.wait.is_zero()) {
+            hook_time::tell_with_next_call(hook);
+        }
     }
     Ok(())
 }

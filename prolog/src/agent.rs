@@ -1,4 +1,4 @@
-//! Follows the server's changes between hooks, repairs drift, and reports telemetry.
+//! Follows the server's changes between hooks, repairs drift, keeps the MIG layout, and reports telemetry.
 
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
@@ -8,9 +8,13 @@ use std::time::{Duration, Instant};
 use api::client::Client;
 use host::config::Config;
 use libpower::inventory::Inventory;
+use libpower::ledger::TIME_PER_GPU;
+use libpower::mig::MigDesired;
 use libpower::pace::{PATIENCE, Pace};
+use libpower::sync::Report;
 
 use crate::converge::{Link, Step, release_gone};
+use crate::mig::Partitioner;
 use crate::station::{Station, open_driver};
 use crate::{HookError, log};
 
@@ -58,6 +62,16 @@ impl Troubles {
     }
 }
 
+fn with_utilization(mut report: Report, station: &Station) -> Report {
+    if let Ok((driver, inventory)) = &station.gpus {
+        for state in &mut report.gpus {
+            let gpu = inventory.gpus.iter().find(|gpu| gpu.uuid == state.uuid);
+            state.utilization_pct = gpu.and_then(|gpu| driver.utilization(gpu));
+        }
+    }
+    report
+}
+
 pub fn run(config: &Config, node: &str) -> Result<ExitCode, HookError> {
     let client = Client::of(config).transpose()?;
     let interval = config.agent.interval.0;
@@ -67,6 +81,8 @@ pub fn run(config: &Config, node: &str) -> Result<ExitCode, HookError> {
     let mut surveyed: Option<(Instant, Inventory)> = None;
     let mut troubles = Troubles::default();
     let mut link = Link::Pending;
+    let mut partitioner = Partitioner::new(&station);
+    let mut told = MigDesired::default();
     loop {
         progress.send(config.hook.deadline.0).ok();
         let is_due = surveyed
@@ -78,6 +94,13 @@ pub fn run(config: &Config, node: &str) -> Result<ExitCode, HookError> {
             .filter(|(_, inventory)| !is_due || inventory.unreadable.is_empty())
             .map(|(driver, _)| driver);
         station = Station::new(config, node, driver.map_or_else(|| open_driver(config), Ok))?;
+        let before_gpu = || progress.send(TIME_PER_GPU).unwrap_or_default();
+        // An order counts only in the round after the answer that gave it, while the node is surely drained.
+        if partitioner.tend(&station, std::mem::take(&mut told), &before_gpu) {
+            progress.send(config.hook.deadline.0).ok();
+            station = Station::new(config, node, station.gpus.map(|(driver, _)| driver))?;
+        }
+        partitioner.look(&station);
         let has_changed = |(_, seen): &(_, Inventory)| {
             surveyed
                 .as_ref()
@@ -94,7 +117,14 @@ pub fn run(config: &Config, node: &str) -> Result<ExitCode, HookError> {
         let report = station.converge(Step {
             link,
             telemetry: true,
-            change: &|record| release_gone(record, &gone),
+            change: &|record| {
+                release_gone(record, &gone);
+                record.survey = client.is_none().then(|| partitioner.survey.clone());
+            },
+        });
+        let report = report.map(|report| Report {
+            survey: Some(partitioner.survey.clone()),
+            ..with_utilization(report, &station)
         });
         progress
             .send(interval + PATIENCE + config.hook.deadline.0)
@@ -111,6 +141,7 @@ pub fn run(config: &Config, node: &str) -> Result<ExitCode, HookError> {
             Ok((Some((desired, sent)), problem)) => {
                 troubles.note(problem);
                 pace.answered(&desired);
+                told = desired.mig;
                 Link::answered(desired, sent)
             }
             Ok((None, problem)) => {

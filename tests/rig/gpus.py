@@ -34,6 +34,7 @@ class Library(Enum):
     CURRENT = None
     NO_UPDATE_CALL = b"nvmlDeviceWorkloadPowerProfileUpdateProfiles_v1"
     NO_PROFILES = b"nvmlDeviceWorkloadPowerProfile"
+    NO_INSTANCE_CALLS = b"nvmlDeviceCreateGpuInstance"
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class Fault:
         return Fault.error(3).on("GetPowerManagementLimit$")
 
 
-WRITES = ("Set", "Clear", "Update")
+WRITES = ("Set", "Clear", "Update", "Create", "Destroy")
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,9 @@ class GpuState:
     minor: int
     name: str
     slice_uuids: list[str]
+    # Whether MIG mode is on, and the profile of each MIG device.
+    mig: bool
+    slices: list[str]
     min_w: float
     max_w: float
     limit_w: float
@@ -119,7 +123,7 @@ class Event:
     node: str
     pid: int
     cause: Literal["nvml", "test", "unload", "reboot", "install"]
-    what: Literal["limit_w", "profiles", "persistence", "load", "fault"]
+    what: Literal["limit_w", "profiles", "persistence", "mig", "load", "fault"]
     uuid: str
     # A limit is None while its GPU is not installed. A load's `new` is the hook's
     # SLURM_SCRIPT_CONTEXT, if a hook loaded the library, and a fault's is the call it struck.
@@ -226,8 +230,20 @@ class Gpus:
     def reset_counters(self, node: str, index: int) -> None:
         self._change(node, index, "reset_counters")
 
+    def run_processes(self, node: str, index: int, count: int) -> None:
+        """Acts as programs that compute on the GPU without a job."""
+        self._change(node, index, {"processes": count})
+
+    def require_reset_for_mig(self, node: str, index: int) -> None:
+        """Makes a new MIG mode wait for `reset` or `reboot`, as in a virtual machine."""
+        self._change(node, index, {"mig_needs_reset": True})
+
+    def reset(self, node: str, index: int) -> None:
+        """Destroys the GPU's MIG instances and brings in a pending mode."""
+        self._change(node, index, "reset")
+
     def reboot(self, node: str) -> None:
-        """Resets settings and counters. `Cluster.reboot` also restarts the node's daemons."""
+        """Resets settings, counters and MIG. `Cluster.reboot` also restarts the node's daemons."""
         self._control(node, "reboot")
         self.remember(node)
 

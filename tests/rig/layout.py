@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-Model = Literal["A100", "H100", "B200"]
+Model = Literal["A100", "H100", "B200", "L40S"]
 
 
 @dataclass(frozen=True)

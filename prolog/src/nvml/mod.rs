@@ -1,5 +1,7 @@
 //! Reads and writes GPUs through NVML.
 
+mod instances;
+mod mig;
 mod raw;
 
 use std::path::{Path, PathBuf};
@@ -13,6 +15,8 @@ use nvml_wrapper::enums::device::SampleValue;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::structs::device::FieldId;
 use nvml_wrapper::{Device, Nvml};
+
+pub use mig::{Others, Reached};
 
 /// Nanoseconds spent under the software power cap.
 const POWER_CAP_TIME: FieldId = FieldId(74);

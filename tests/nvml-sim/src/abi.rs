@@ -16,6 +16,9 @@ impl Error {
     pub const DRIVER_NOT_LOADED: Self = Self(9);
     pub const GPU_IS_LOST: Self = Self(15);
     pub const OPERATING_SYSTEM: Self = Self(17);
+    pub const RESET_REQUIRED: Self = Self(16);
+    pub const IN_USE: Self = Self(19);
+    pub const INSUFFICIENT_RESOURCES: Self = Self(23);
     pub const VERSION_MISMATCH: Self = Self(25);
 
     pub fn text(self) -> &'static CStr {
@@ -30,6 +33,9 @@ impl Error {
             Self::DRIVER_NOT_LOADED => c"Driver Not Loaded",
             Self::GPU_IS_LOST => c"GPU is lost",
             Self::OPERATING_SYSTEM => c"Operating System Error",
+            Self::RESET_REQUIRED => c"GPU requires restart",
+            Self::IN_USE => c"In use by another client",
+            Self::INSUFFICIENT_RESOURCES => c"Insufficient Resources",
             Self::VERSION_MISMATCH => c"Argument Version Mismatch",
             _ => c"Unknown Error",
         }
@@ -121,6 +127,71 @@ impl Handle {
     }
 }
 
+/// `nvmlGpuInstance_t` or `nvmlComputeInstance_t`: a tag for each, the GPU's index, and the GPU instance's id.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct InstanceHandle(usize);
+
+impl InstanceHandle {
+    const TAG: usize = 0x6900;
+
+    pub fn new(gpu: usize, id: u32, is_compute: bool) -> Self {
+        Self((Self::TAG + usize::from(is_compute)) << 16 | gpu << 8 | id as usize)
+    }
+
+    pub fn compute_instance(self) -> Self {
+        Self(self.0 | 1 << 16)
+    }
+
+    pub fn parts(self, is_compute: bool) -> Option<(Handle, u32)> {
+        (self.0 >> 16 == Self::TAG + usize::from(is_compute))
+            .then(|| (Handle::new(self.0 >> 8 & 0xff, None), self.0 as u32 & 0xff))
+    }
+}
+
+#[repr(C)]
+pub struct InstanceProfileInfo {
+    /// The id, peer-to-peer support, slices, instances, multiprocessors, copy engines, decoders, encoders, JPEG and OFA.
+    pub counts: [u32; 10],
+    pub memory_mib: u64,
+}
+
+#[repr(C)]
+pub struct NamedProfileInfo {
+    pub version: u32,
+    pub counts: [u32; 10],
+    pub memory_mib: u64,
+    pub name: [u8; 96],
+}
+
+/// The id, slices, instances, multiprocessors, copy engines, decoders, encoders, JPEG and OFA.
+#[repr(C)]
+pub struct ComputeProfileInfo(pub [u32; 9]);
+
+#[repr(C)]
+pub struct Attributes {
+    /// Multiprocessors, copy engines, decoders, encoders, JPEG, OFA, and the slices of the GPU and the compute instance.
+    pub counts: [u32; 8],
+    pub memory_mib: u64,
+}
+
+#[repr(C)]
+pub struct Memory {
+    pub version: u32,
+    pub total: u64,
+    pub reserved: u64,
+    pub free: u64,
+    pub used: u64,
+}
+
+#[repr(C)]
+pub struct Process {
+    pub pid: u32,
+    pub memory: u64,
+    pub gpu_instance: u32,
+    pub compute_instance: u32,
+}
+
 #[repr(C)]
 pub struct PciInfo {
     pub bus_id_legacy: [u8; 16],
@@ -195,4 +266,8 @@ pub struct UpdateProfiles {
 /// What the `version` field of a first-version struct must hold.
 pub const fn version_1<T>() -> u32 {
     size_of::<T>() as u32 | 1 << 24
+}
+
+pub const fn version_2<T>() -> u32 {
+    size_of::<T>() as u32 | 2 << 24
 }

@@ -33,6 +33,9 @@ enum Change {
     Profiles(u32),
     Persistence(bool),
     ResetCounters,
+    Processes(u32),
+    MigNeedsReset(bool),
+    Reset,
 }
 
 /// Takes `[address, command]`, and answers `{"gpus": [...]}` or `{"error": "..."}`, all as JSON.
@@ -74,6 +77,7 @@ fn run(request: &str) -> io::Result<Vec<Value>> {
         Command::ClearFaults => node.driver.faults.clear(),
         Command::Reboot => node.change_gpus(|gpu| {
             gpu.lose_settings(Cause::Reboot);
+            gpu.reset_mig(Cause::Reboot);
             gpu.reset_counters();
         })?,
     }
@@ -92,6 +96,9 @@ fn apply(change: Change, gpu: &mut Gpu) {
         Change::Profiles(mask) => gpu.set_profiles(mask, Cause::Test),
         Change::Persistence(on) => gpu.set_persistence(on, Cause::Test),
         Change::ResetCounters => gpu.reset_counters(),
+        Change::Processes(count) => gpu.processes = count,
+        Change::MigNeedsReset(needs) => gpu.mig.needs_reset = needs,
+        Change::Reset => gpu.reset_mig(Cause::Test),
     }
 }
 
@@ -102,7 +109,9 @@ fn describe(index: usize, gpu: &Gpu) -> Value {
         "uuid": gpu.identity.uuid,
         "minor": gpu.identity.minor,
         "name": gpu.board().name,
-        "slice_uuids": slices.map(|slice| &slice.uuid).collect::<Vec<_>>(),
+        "slice_uuids": slices.clone().map(|slice| &slice.uuid).collect::<Vec<_>>(),
+        "slices": slices.map(|slice| &slice.profile).collect::<Vec<_>>(),
+        "mig": gpu.mig.is_on,
         "min_w": watts(gpu.board().min_mw),
         "max_w": watts(gpu.board().max_mw),
         "limit_w": watts(gpu.limit_mw()),

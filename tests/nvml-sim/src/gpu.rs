@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::events::{Cause, Event, now_us};
+use crate::mig::{Mig, Slice};
 use crate::model::{Board, Model, profile_ids};
 
 /// A new GPU has been running for a while, so that a reset of its counter shows.
@@ -14,20 +15,16 @@ pub struct Identity {
     pub model: Model,
     pub uuid: String,
     pub minor: u32,
-    /// MIG mode is on if there are any.
+    /// The MIG devices. A GPU that is installed with any is in MIG mode.
     pub slices: Vec<Slice>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Slice {
-    pub uuid: String,
-    pub profile: String,
-    pub gpu_instance: u32,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Gpu {
     pub identity: Identity,
+    pub mig: Mig,
+    /// Programs that compute on it.
+    pub processes: u32,
     limit_mw: u32,
     out_of_band_limit_mw: Option<u32>,
     requested_profiles: u32,
@@ -45,8 +42,15 @@ pub struct Gpu {
 impl Gpu {
     pub fn install(identity: Identity) -> Self {
         let max_mw = identity.model.board().max_mw;
+        let is_on = !identity.slices.is_empty();
         let mut gpu = Self {
             identity,
+            mig: Mig {
+                is_on,
+                will_be_on: is_on,
+                ..Mig::default()
+            },
+            processes: 0,
             limit_mw: max_mw,
             out_of_band_limit_mw: None,
             requested_profiles: 0,
@@ -152,6 +156,93 @@ impl Gpu {
         }
         if self.persistence {
             self.set_persistence(false, cause);
+        }
+    }
+
+    /// The GPU instances, with a compute instance or without.
+    pub fn instances(&self) -> impl Iterator<Item = &Slice> + Clone {
+        self.identity.slices.iter().chain(&self.mig.empty)
+    }
+
+    pub fn has_compute_instance(&self, id: u32) -> bool {
+        self.identity
+            .slices
+            .iter()
+            .any(|slice| slice.gpu_instance == id)
+    }
+
+    pub fn add_instance(&mut self, profile: &str, id: u32) {
+        // Like the driver's, the UUID follows from the GPU and the place on it.
+        let tail = self.identity.uuid.get(8..).unwrap_or_default();
+        let uuid = format!("MIG-{id:02x}{:02x}{tail}", profile.as_bytes()[0]);
+        self.change_mig(Cause::Nvml, |gpu| {
+            gpu.mig.empty.push(Slice {
+                uuid,
+                profile: profile.to_owned(),
+                gpu_instance: id,
+            })
+        });
+    }
+
+    pub fn remove_instance(&mut self, id: u32) {
+        self.change_mig(Cause::Nvml, |gpu| {
+            gpu.mig.empty.retain(|slice| slice.gpu_instance != id)
+        });
+    }
+
+    pub fn set_compute_instance(&mut self, id: u32, exists: bool) {
+        self.change_mig(Cause::Nvml, |gpu| {
+            let (full, empty) = (&mut gpu.identity.slices, &mut gpu.mig.empty);
+            let (from, to) = if exists { (empty, full) } else { (full, empty) };
+            to.extend(from.extract_if(.., |slice| slice.gpu_instance == id));
+            to.sort_by_key(|slice| slice.gpu_instance);
+        });
+    }
+
+    pub fn set_mig_mode(&mut self, on: bool, at_once: bool) {
+        self.change_mig(Cause::Nvml, |gpu| {
+            gpu.mig.will_be_on = on;
+            if at_once {
+                gpu.mig.is_on = on;
+            }
+        });
+    }
+
+    /// A reset or a reboot destroys every instance, and brings in a pending mode.
+    pub fn reset_mig(&mut self, cause: Cause) {
+        let is_stored = self
+            .board()
+            .mig
+            .as_ref()
+            .is_some_and(|sizes| sizes.mode_outlasts_reboot);
+        let keeps_mode = is_stored || self.mig.needs_reset || !matches!(cause, Cause::Reboot);
+        self.change_mig(cause, |gpu| {
+            let is_on = gpu.mig.will_be_on && keeps_mode;
+            gpu.mig = Mig {
+                is_on,
+                will_be_on: is_on,
+                needs_reset: gpu.mig.needs_reset,
+                empty: Vec::new(),
+            };
+            gpu.identity.slices.clear();
+        });
+        self.processes = 0;
+    }
+
+    fn change_mig(&mut self, cause: Cause, change: impl FnOnce(&mut Gpu)) {
+        let outline = |gpu: &Gpu| {
+            json!([
+                gpu.mig.is_on,
+                gpu.mig.will_be_on,
+                gpu.instances().count(),
+                gpu.identity.slices.len()
+            ])
+        };
+        let old = outline(self);
+        change(self);
+        let new = outline(self);
+        if old != new {
+            self.record(cause, "mig", old, new);
         }
     }
 

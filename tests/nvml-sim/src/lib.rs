@@ -10,5 +10,6 @@ mod events;
 mod exports;
 mod fault;
 mod gpu;
+mod mig;
 mod model;
 mod node;

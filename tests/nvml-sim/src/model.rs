@@ -2,11 +2,14 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::mig::Sizes;
+
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Model {
     A100,
     H100,
     B200,
+    L40S,
 }
 
 pub struct Board {
@@ -19,6 +22,8 @@ pub struct Board {
     pub idle_mw: u32,
     /// Strongest first.
     pub profiles: &'static [Profile],
+    pub memory_mib: u64,
+    pub mig: Option<Sizes>,
 }
 
 /// Sets of profiles are bit masks. Every real id fits NVML's first word.
@@ -56,6 +61,18 @@ impl Model {
                 min_mw: 100_000,
                 max_mw: 400_000,
                 idle_mw: 50_000,
+                memory_mib: 40_960,
+                mig: Some(Sizes {
+                    profiles: [
+                        ("1g.5gb", 4864),
+                        ("1g.10gb", 9856),
+                        ("2g.10gb", 9856),
+                        ("3g.20gb", 19968),
+                        ("4g.20gb", 19968),
+                        ("7g.40gb", 40192),
+                    ],
+                    mode_outlasts_reboot: true,
+                }),
                 profiles: &[],
             },
             Self::H100 => &Board {
@@ -65,6 +82,18 @@ impl Model {
                 min_mw: 200_000,
                 max_mw: 700_000,
                 idle_mw: 69_000,
+                memory_mib: 81_559,
+                mig: Some(Sizes {
+                    profiles: [
+                        ("1g.10gb", 9984),
+                        ("1g.20gb", 20096),
+                        ("2g.20gb", 20096),
+                        ("3g.40gb", 40448),
+                        ("4g.40gb", 40448),
+                        ("7g.80gb", 81152),
+                    ],
+                    mode_outlasts_reboot: false,
+                }),
                 profiles: &[],
             },
             Self::B200 => &Board {
@@ -75,6 +104,29 @@ impl Model {
                 max_mw: 1_000_000,
                 idle_mw: 195_000,
                 profiles: B200_PROFILES,
+                memory_mib: 183_359,
+                mig: Some(Sizes {
+                    profiles: [
+                        ("1g.23gb", 20992),
+                        ("1g.45gb", 45312),
+                        ("2g.45gb", 45312),
+                        ("3g.90gb", 91136),
+                        ("4g.90gb", 91136),
+                        ("7g.180gb", 182784),
+                    ],
+                    mode_outlasts_reboot: false,
+                }),
+            },
+            Self::L40S => &Board {
+                name: "NVIDIA L40S",
+                architecture: 8,
+                pci_device_id: 0x26b9_10de,
+                min_mw: 100_000,
+                max_mw: 350_000,
+                idle_mw: 66_000,
+                profiles: &[],
+                memory_mib: 46_068,
+                mig: None,
             },
         }
     }

@@ -2,7 +2,10 @@
 
 use std::ffi::c_char;
 
-use crate::abi::{Error, Handle, Out, PciInfo, Result, TextIn, TextOut, copy_text, put, status};
+use crate::abi::{
+    Error, Handle, Memory, Out, PciInfo, Process, Result, TextIn, TextOut, copy_text, put, status,
+    version_2,
+};
 use crate::client::{self, on_device, on_gpu, on_node};
 use crate::gpu::Gpu;
 use crate::node::Node;
@@ -67,6 +70,30 @@ export! {
 
     fn nvmlDeviceGetArchitecture(device: Handle, out: Out<u32>) = |call|
         on_device(call, device, |gpu| put(out, gpu.board().architecture));
+
+    fn nvmlDeviceGetMemoryInfo_v2(device: Handle, out: Out<Memory>) = |call|
+        on_gpu(call, device, |gpu| {
+            let version = out.as_ref().ok_or(Error::INVALID_ARGUMENT)?.version;
+            if version != version_2::<Memory>() {
+                return Err(Error::VERSION_MISMATCH);
+            }
+            let total = gpu.board().memory_mib << 20;
+            put(out, Memory { version, total, reserved: 0, free: total, used: 0 })
+        });
+
+    fn nvmlDeviceGetComputeRunningProcesses_v3(device: Handle, count: Out<u32>, list: *mut Process) = |call|
+        on_device(call, device, |gpu| {
+            let room = std::mem::replace(count.ok_or(Error::INVALID_ARGUMENT)?, gpu.processes);
+            if room < gpu.processes || list.is_null() && gpu.processes > 0 {
+                return Err(Error::INSUFFICIENT_SIZE);
+            }
+            for at in 0..gpu.processes {
+                let process = Process { pid: 1000 + at, memory: 0, gpu_instance: u32::MAX, compute_instance: u32::MAX };
+                // SAFETY: NVML's contract is that `list` has room for as many entries as `count` said.
+                unsafe { list.add(at as usize).write(process) };
+            }
+            Ok(())
+        });
 
     fn nvmlDeviceGetPciInfo_v3(device: Handle, out: Out<PciInfo>) = |call|
         on_gpu(call, device, |gpu| put(out, pci_info(device.gpu()?, gpu)?));

@@ -1,20 +1,46 @@
-//! Reading MIG slices. Each GPU instance holds one compute instance.
+//! MIG mode, and reading MIG devices.
 
-use crate::abi::{Error, Handle, Out, Result, put};
-use crate::client::{on_device, on_gpu};
-use crate::gpu::{Gpu, Slice};
-
-const MAX_SLICES: u32 = 7;
+use super::instances::{MULTIPROCESSORS, sizes_in_mig_mode};
+use crate::abi::{Attributes, Error, Handle, Out, Result, put};
+use crate::client::{on_device, on_gpu, require_root};
+use crate::gpu::Gpu;
+use crate::mig::{MAX_SLICES, Slice};
 
 export! {
     fn nvmlDeviceGetMigMode(device: Handle, current: Out<u32>, pending: Out<u32>) = |call|
         on_gpu(call, device, |gpu| {
-            let mode = u32::from(!gpu.identity.slices.is_empty());
-            put(current, mode).and(put(pending, mode))
+            gpu.board().mig.as_ref().ok_or(Error::NOT_SUPPORTED)?;
+            put(current, gpu.mig.is_on.into()).and(put(pending, gpu.mig.will_be_on.into()))
+        });
+
+    fn nvmlDeviceSetMigMode(device: Handle, mode: u32, activation: Out<u32>) = |call|
+        on_gpu(call, device, |gpu| {
+            gpu.board().mig.as_ref().ok_or(Error::NOT_SUPPORTED)?;
+            require_root()?;
+            let obstacle = match mode {
+                2.. => return Err(Error::INVALID_ARGUMENT),
+                0 if gpu.instances().next().is_some() => return Err(Error::IN_USE),
+                _ if gpu.mig.is_on == (mode == 1) => None,
+                _ if gpu.processes > 0 => Some(Error::IN_USE),
+                _ => gpu.mig.needs_reset.then_some(Error::RESET_REQUIRED),
+            };
+            put(activation, obstacle.map_or(0, |error| error.0))?;
+            gpu.set_mig_mode(mode == 1, obstacle.is_none());
+            Ok(())
         });
 
     fn nvmlDeviceGetMaxMigDeviceCount(device: Handle, out: Out<u32>) = |call|
-        on_gpu(call, device, |_| put(out, MAX_SLICES));
+        on_gpu(call, device, |gpu| put(out, if gpu.mig.is_on { MAX_SLICES } else { 0 }));
+
+    fn nvmlDeviceGetAttributes_v2(device: Handle, out: Out<Attributes>) = |call|
+        on_device(call, device, |gpu| {
+            device.slice().ok_or(Error::NOT_SUPPORTED)?;
+            let sizes = sizes_in_mig_mode(gpu)?;
+            let profile = sizes.named(&slice_of(gpu, device)?.profile)?;
+            let slices = profile.compute_slices;
+            let counts = [MULTIPROCESSORS * slices, slices, profile.decoders, 0, 0, 0, slices, slices];
+            put(out, Attributes { counts, memory_mib: sizes.of(profile).1 })
+        });
 
     fn nvmlDeviceGetMigDeviceHandleByIndex(device: Handle, index: u32, out: Out<Handle>) = |call|
         on_gpu(call, device, |gpu| match gpu.identity.slices.get(index as usize) {

@@ -11,6 +11,7 @@ macro_rules! export {
     )*};
 }
 
+mod instances;
 mod inventory;
 mod mig;
 mod power;

@@ -56,6 +56,9 @@ export! {
 
     fn nvmlDeviceGetUtilizationRates(device: Handle, out: Out<Utilization>) = |call|
         on_gpu(call, device, |gpu| {
+            if gpu.mig.is_on {
+                return Err(Error::NOT_SUPPORTED);
+            }
             let percent = 100 * u32::from(gpu.is_busy());
             put(out, Utilization { gpu: percent, memory: percent })
         });

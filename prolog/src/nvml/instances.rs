@@ -1,0 +1,228 @@
+//! NVML's calls on GPU instances and compute instances, which nvml-wrapper lacks.
+
+use std::ptr::null_mut;
+
+use libpower::mig::{MigProfile, profile_name};
+use nvml_wrapper::Device;
+use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
+use nvml_wrapper_sys::bindings::{
+    NvmlLib, nvmlComputeInstance_t, nvmlComputeInstanceProfileInfo_t,
+    nvmlComputeInstanceProfileInfo_v2_t, nvmlGpuInstance_t, nvmlGpuInstanceProfileInfo_t,
+    nvmlGpuInstanceProfileInfo_v2_t, nvmlReturn_t,
+};
+
+use super::if_supported;
+
+/// `NVML_GPU_INSTANCE_PROFILE_COUNT` and `NVML_COMPUTE_INSTANCE_PROFILE_COUNT` of driver 620.
+const GPU_PROFILE_KINDS: u32 = 18;
+const COMPUTE_PROFILE_KINDS: u32 = 9;
+const SHARED_ENGINES: u32 = 0;
+/// NVML takes no length with a list, and fills in at most the profile's count.
+const LEAST_ROOM: u32 = 64;
+
+type List<Parent, Child> =
+    unsafe extern "C" fn(Parent, u32, *mut *mut Child, *mut u32) -> nvmlReturn_t;
+
+const fn version_2<T>() -> u32 {
+    size_of::<T>() as u32 | 2 << 24
+}
+
+/// An older driver takes a kind of profile that it does not know for a bad argument.
+fn if_offered(status: nvmlReturn_t) -> Result<bool, NvmlError> {
+    match nvml_try(status) {
+        Err(NvmlError::InvalidArg | NvmlError::NotFound) => Ok(false),
+        result => Ok(if_supported(result)?.is_some()),
+    }
+}
+
+/// # Safety
+///
+/// `parent` must be a live handle, and `most` the count of the profile `id`.
+unsafe fn list<Parent, Child>(
+    function: &List<Parent, Child>,
+    parent: Parent,
+    id: u32,
+    most: u32,
+) -> Result<Vec<*mut Child>, NvmlError> {
+    let mut count = most.max(LEAST_ROOM);
+    let mut handles = vec![null_mut(); count as usize];
+    // SAFETY: `handles` has room for all of the profile's instances, and the caller vouches for the rest.
+    nvml_try(unsafe { function(parent, id, handles.as_mut_ptr(), &mut count) })?;
+    handles.truncate(count as usize);
+    Ok(handles)
+}
+
+fn profile(device: &Device, kind: u32) -> Result<Option<MigProfile>, NvmlError> {
+    let library = device.nvml().lib();
+    if let Ok(get) = &library.nvmlDeviceGetGpuInstanceProfileInfoV {
+        // SAFETY: the struct holds only integers, for which zero is valid.
+        let mut info: nvmlGpuInstanceProfileInfo_v2_t = unsafe { std::mem::zeroed() };
+        info.version = version_2::<nvmlGpuInstanceProfileInfo_v2_t>();
+        // SAFETY: `device` keeps the library and its handle alive, and `info` is of the version that it names.
+        if if_offered(unsafe { get(device.handle(), kind, &mut info) })? {
+            let name = info
+                .name
+                .iter()
+                .map(|byte| char::from(byte.to_ne_bytes()[0]));
+            let name: String = name.take_while(|letter| *letter != '\0').collect();
+            return Ok(Some(MigProfile {
+                id: info.id,
+                name: profile_name(&name).to_owned(),
+                compute_slices: info.sliceCount,
+                memory_mib: info.memorySizeMB,
+                most: info.instanceCount,
+            }));
+        }
+    }
+    let Ok(get) = &library.nvmlDeviceGetGpuInstanceProfileInfo else {
+        return Ok(None);
+    };
+    // SAFETY: the struct holds only integers, for which zero is valid.
+    let mut info: nvmlGpuInstanceProfileInfo_t = unsafe { std::mem::zeroed() };
+    // SAFETY: `device` keeps the library and its handle alive.
+    let is_offered = if_offered(unsafe { get(device.handle(), kind, &mut info) })?;
+    Ok(is_offered.then(|| MigProfile {
+        id: info.id,
+        name: format!(
+            "{}g.{}gb",
+            info.sliceCount,
+            info.memorySizeMB.div_ceil(1024)
+        ),
+        compute_slices: info.sliceCount,
+        memory_mib: info.memorySizeMB,
+        most: info.instanceCount,
+    }))
+}
+
+pub fn profiles(device: &Device) -> Result<Vec<MigProfile>, NvmlError> {
+    (0..GPU_PROFILE_KINDS)
+        .filter_map(|kind| profile(device, kind).transpose())
+        .collect()
+}
+
+struct ComputeProfile {
+    id: u32,
+    slices: u32,
+    most: u32,
+}
+
+/// A GPU instance. Only `destroy` ends its handle, and takes the value with it.
+pub struct Instance<'a> {
+    library: &'a NvmlLib,
+    handle: nvmlGpuInstance_t,
+    pub profile: MigProfile,
+}
+
+impl<'a> Instance<'a> {
+    pub fn all(device: &Device<'a>) -> Result<Vec<Instance<'a>>, NvmlError> {
+        let library = device.nvml().lib();
+        let get = nvml_sym(library.nvmlDeviceGetGpuInstances.as_ref())?;
+        let mut instances = Vec::new();
+        for profile in profiles(device)? {
+            // SAFETY: `device` keeps its handle alive, and the count is the profile's own.
+            let handles =
+                if_supported(unsafe { list(get, device.handle(), profile.id, profile.most) })?;
+            let instance = |handle| Instance {
+                library,
+                handle,
+                profile: profile.clone(),
+            };
+            instances.extend(handles.into_iter().flatten().map(instance));
+        }
+        Ok(instances)
+    }
+
+    pub fn create(device: &Device<'a>, profile: &MigProfile) -> Result<Instance<'a>, NvmlError> {
+        let library = device.nvml().lib();
+        let create = nvml_sym(library.nvmlDeviceCreateGpuInstance.as_ref())?;
+        let mut handle = null_mut();
+        // SAFETY: `device` keeps the library and its handle alive.
+        nvml_try(unsafe { create(device.handle(), profile.id, &mut handle) })?;
+        Ok(Instance {
+            library,
+            handle,
+            profile: profile.clone(),
+        })
+    }
+
+    fn compute_profile(&self, kind: u32) -> Result<Option<ComputeProfile>, NvmlError> {
+        let found = |id, slices, most| ComputeProfile { id, slices, most };
+        if let Ok(get) = &self.library.nvmlGpuInstanceGetComputeInstanceProfileInfo {
+            // SAFETY: the struct holds only integers, for which zero is valid.
+            let mut info: nvmlComputeInstanceProfileInfo_t = unsafe { std::mem::zeroed() };
+            // SAFETY: the handle is alive.
+            let is_offered =
+                if_offered(unsafe { get(self.handle, kind, SHARED_ENGINES, &mut info) })?;
+            return Ok(is_offered.then(|| found(info.id, info.sliceCount, info.instanceCount)));
+        }
+        let get = nvml_sym(
+            self.library
+                .nvmlGpuInstanceGetComputeInstanceProfileInfoV
+                .as_ref(),
+        )?;
+        // SAFETY: the struct holds only integers, for which zero is valid.
+        let mut info: nvmlComputeInstanceProfileInfo_v2_t = unsafe { std::mem::zeroed() };
+        info.version = version_2::<nvmlComputeInstanceProfileInfo_v2_t>();
+        // SAFETY: the handle is alive, and `info` is of the version that it names.
+        let is_offered = if_offered(unsafe { get(self.handle, kind, SHARED_ENGINES, &mut info) })?;
+        Ok(is_offered.then(|| found(info.id, info.sliceCount, info.instanceCount)))
+    }
+
+    fn compute_profiles(&self) -> Result<Vec<ComputeProfile>, NvmlError> {
+        (0..COMPUTE_PROFILE_KINDS)
+            .filter_map(|kind| self.compute_profile(kind).transpose())
+            .collect()
+    }
+
+    /// Each with its number of slices.
+    fn compute_instances(&self) -> Result<Vec<(nvmlComputeInstance_t, u32)>, NvmlError> {
+        let get = nvml_sym(self.library.nvmlGpuInstanceGetComputeInstances.as_ref())?;
+        let mut found = Vec::new();
+        for profile in self.compute_profiles()? {
+            // SAFETY: the handle is alive, and the count is the profile's own.
+            let handles =
+                if_supported(unsafe { list(get, self.handle, profile.id, profile.most) })?;
+            found.extend(
+                handles
+                    .into_iter()
+                    .flatten()
+                    .map(|handle| (handle, profile.slices)),
+            );
+        }
+        Ok(found)
+    }
+
+    /// Whether it has a compute instance that is smaller than itself.
+    pub fn is_subdivided(&self) -> Result<bool, NvmlError> {
+        let parts = self.compute_instances()?;
+        Ok(parts
+            .iter()
+            .any(|(_, slices)| *slices < self.profile.compute_slices))
+    }
+
+    /// Gives it one compute instance of its whole size, unless it has any. Only that makes it a device.
+    pub fn fill(&self) -> Result<(), NvmlError> {
+        if !self.compute_instances()?.is_empty() {
+            return Ok(());
+        }
+        let fitting = self.compute_profiles()?.into_iter().rev();
+        let fitting = fitting.filter(|it| it.slices <= self.profile.compute_slices);
+        let whole = fitting
+            .max_by_key(|it| it.slices)
+            .ok_or(NvmlError::NotSupported)?;
+        let create = nvml_sym(self.library.nvmlGpuInstanceCreateComputeInstance.as_ref())?;
+        // SAFETY: the handle is alive.
+        nvml_try(unsafe { create(self.handle, whole.id, &mut null_mut()) })
+    }
+
+    pub fn destroy(self) -> Result<(), NvmlError> {
+        let destroy_part = nvml_sym(self.library.nvmlComputeInstanceDestroy.as_ref())?;
+        let destroy = nvml_sym(self.library.nvmlGpuInstanceDestroy.as_ref())?;
+        for (part, _) in self.compute_instances()? {
+            // SAFETY: NVML has just listed this handle, and it is not used again.
+            nvml_try(unsafe { destroy_part(part) })?;
+        }
+        // SAFETY: the handle is alive, and ends with `self`.
+        nvml_try(unsafe { destroy(self.handle) })
+    }
+}

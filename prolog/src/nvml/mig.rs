@@ -1,0 +1,223 @@
+//! Reads and changes one GPU's MIG mode and partitions. No hook calls any of this.
+
+use libpower::inventory::Gpu;
+use libpower::mig::{GpuSurvey, MigMode, MigProfile, PartitionSize, profile_for};
+use nvml_wrapper::Device;
+use nvml_wrapper::error::{NvmlError, nvml_try};
+
+use super::instances::{Instance, profiles};
+use super::{Driver, DriverError, if_supported, slices_of, to};
+
+#[derive(Debug, thiserror::Error)]
+pub enum MigError {
+    #[error(transparent)]
+    Driver(#[from] DriverError),
+    #[error("{model} has no MIG profile that fits {count} times; choose a smaller count")]
+    NoProfile { model: String, count: u32 },
+    #[error("it has partitions that gpupower did not make, so it is left alone")]
+    OtherLayout,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reached {
+    Layout,
+    /// The mode is set, and changes with the next reset.
+    PendingMode,
+}
+
+/// What becomes of partitions that do not belong to the wanted layout.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Others {
+    Destroy,
+    Keep,
+}
+
+/// A GPU's mode and GPU instances, to go back to.
+#[derive(PartialEq)]
+pub struct Shape {
+    mode: MigMode,
+    instances: Vec<MigProfile>,
+}
+
+fn mode_of(device: &Device) -> Result<Option<MigMode>, DriverError> {
+    let mode = if_supported(device.mig_mode()).map_err(to("read the MIG mode"))?;
+    Ok(mode.map(|mode| MigMode {
+        is_on: mode.current != 0,
+        will_be_on: mode.pending != 0,
+    }))
+}
+
+fn sizes_of(device: &Device) -> Vec<(String, PartitionSize)> {
+    let size = |place| {
+        let slice = device.mig_device_by_index(place).ok()?;
+        let attributes = slice.attributes().ok()?;
+        let size = PartitionSize {
+            memory_mib: attributes.memory_size_mb,
+            encoders: attributes.shared_encoder_count,
+            decoders: attributes.shared_decoder_count,
+        };
+        Some((slice.uuid().ok()?, size))
+    };
+    (0..device.mig_device_count().unwrap_or(0))
+        .filter_map(size)
+        .collect()
+}
+
+fn instances_of<'a>(device: &Device<'a>) -> Result<Vec<Instance<'a>>, DriverError> {
+    Instance::all(device).map_err(to("list the partitions"))
+}
+
+fn destroy(instances: Vec<Instance>) -> Result<(), DriverError> {
+    instances
+        .into_iter()
+        .try_for_each(Instance::destroy)
+        .map_err(to("destroy a partition"))
+}
+
+fn create(device: &Device, profile: &MigProfile) -> Result<(), DriverError> {
+    Instance::create(device, profile)
+        .and_then(|new| new.fill())
+        .map_err(to("create a partition"))
+}
+
+impl Driver {
+    pub fn survey(&self, gpu: &Gpu) -> Result<GpuSurvey, DriverError> {
+        let device = self.device(gpu)?;
+        let mode = mode_of(&device)?;
+        Ok(GpuSurvey {
+            uuid: gpu.uuid.clone(),
+            memory_mib: device.memory_info().ok().map(|memory| memory.total >> 20),
+            mode,
+            profiles: mode
+                .and_then(|_| profiles(&device).ok())
+                .unwrap_or_default(),
+            sizes: if gpu.slices.is_empty() {
+                Vec::new()
+            } else {
+                sizes_of(&device)
+            },
+        })
+    }
+
+    pub fn mig_mode(&self, gpu: &Gpu) -> Result<Option<MigMode>, DriverError> {
+        mode_of(&self.device(gpu)?)
+    }
+
+    pub fn utilization(&self, gpu: &Gpu) -> Option<u8> {
+        u8::try_from(self.device(gpu).ok()?.utilization_rates().ok()?.gpu).ok()
+    }
+
+    /// Zero where the driver does not tell. It then refuses by itself to destroy what is in use.
+    pub fn processes(&self, gpu: &Gpu) -> u32 {
+        let device = self.device(gpu).ok();
+        device
+            .and_then(|device| device.running_compute_processes_count().ok())
+            .unwrap_or(0)
+    }
+
+    /// `None` for a GPU without MIG.
+    pub fn shape(&self, gpu: &Gpu) -> Result<Option<Shape>, DriverError> {
+        let device = self.device(gpu)?;
+        let Some(mode) = mode_of(&device)? else {
+            return Ok(None);
+        };
+        let instances = if mode.is_on {
+            instances_of(&device)?
+        } else {
+            Vec::new()
+        };
+        let instances = instances.into_iter().map(|it| it.profile).collect();
+        Ok(Some(Shape { mode, instances }))
+    }
+
+    /// Turning MIG off destroys the partitions first. The switch may reset the GPU and void its handle.
+    fn switch_mode(&self, gpu: &Gpu, on: bool) -> Result<Reached, DriverError> {
+        let failed = to("set the MIG mode");
+        let mode = || mode_of(&self.device(gpu)?)?.ok_or_else(|| failed(NvmlError::NotSupported));
+        let before = mode()?;
+        if (before.is_on, before.will_be_on) == (on, on) {
+            return Ok(Reached::Layout);
+        }
+        if before.is_on && !on {
+            destroy(instances_of(&self.device(gpu)?)?)?;
+        }
+        let activation = self.device(gpu)?.set_mig_mode(on).and_then(nvml_try);
+        match (mode()?, activation) {
+            (MigMode { is_on, will_be_on }, _) if (is_on, will_be_on) == (on, on) => {
+                Ok(Reached::Layout)
+            }
+            (MigMode { will_be_on, .. }, _) if will_be_on == on => Ok(Reached::PendingMode),
+            (_, Err(NvmlError::ResetRequired)) => Ok(Reached::PendingMode),
+            (_, Err(error)) => Err(failed(error)),
+            (_, Ok(())) => Err(DriverError::NotKept("MIG mode")),
+        }
+    }
+
+    /// Gives a GPU `count` equal partitions, or turns MIG off. It keeps those that it has already.
+    pub fn partition(&self, gpu: &Gpu, count: u32, others: Others) -> Result<Reached, MigError> {
+        let reached = self.switch_mode(gpu, count > 0)?;
+        if count == 0 || reached == Reached::PendingMode {
+            return Ok(reached);
+        }
+        let device = self.device(gpu)?;
+        let offered = profiles(&device).map_err(to("list the MIG profiles"))?;
+        let profile = profile_for(&offered, count).ok_or_else(|| MigError::NoProfile {
+            model: gpu.model.clone(),
+            count,
+        })?;
+        let mut present = instances_of(&device)?;
+        let mut belong = present.len() <= count as usize;
+        for instance in &present {
+            belong &= instance.profile == *profile
+                && !instance
+                    .is_subdivided()
+                    .map_err(to("list the partitions"))?;
+        }
+        match (belong, others) {
+            (true, _) => {}
+            (false, Others::Destroy) => destroy(std::mem::take(&mut present))?,
+            (false, Others::Keep) => return Err(MigError::OtherLayout),
+        }
+        present
+            .iter()
+            .try_for_each(Instance::fill)
+            .map_err(to("create a partition"))?;
+        for _ in present.len()..count as usize {
+            create(&device, profile)?;
+        }
+        let made = slices_of(&device).map_err(to("list the partitions"))?;
+        if made.len() != count as usize {
+            return Err(DriverError::NotKept("partitions").into());
+        }
+        Ok(Reached::Layout)
+    }
+
+    /// Gives a GPU its old mode and GPU instances, each with one compute instance.
+    pub fn put_back(&self, gpu: &Gpu, old: &Shape) -> Result<(), DriverError> {
+        if self.shape(gpu)?.as_ref() != Some(old) {
+            if self.switch_mode(gpu, old.mode.is_on)? == Reached::PendingMode {
+                return Err(to("set the MIG mode")(NvmlError::ResetRequired));
+            }
+            if old.mode.is_on {
+                let device = self.device(gpu)?;
+                destroy(instances_of(&device)?)?;
+                // Small ones that came first could take the only place of a large one.
+                let mut wanted = Vec::from_iter(&old.instances);
+                wanted.sort_by_key(|profile| {
+                    std::cmp::Reverse((profile.memory_mib, profile.compute_slices))
+                });
+                wanted
+                    .into_iter()
+                    .try_for_each(|profile| create(&device, profile))?;
+            }
+        } else if old.mode.is_on {
+            // A failure may have come between destroying a compute instance and its GPU instance.
+            let present = instances_of(&self.device(gpu)?)?;
+            present
+                .iter()
+                .try_for_each(Instance::fill)
+                .map_err(to("create a partition"))?;
+        }
+        Ok(())
+    }
+}

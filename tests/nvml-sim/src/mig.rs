@@ -1,0 +1,112 @@
+//! A GPU's MIG mode and instances, and the profiles of the real boards.
+
+use serde::{Deserialize, Serialize};
+
+use crate::abi::{Error, Result};
+
+pub const MAX_SLICES: u32 = 7;
+const MEMORY_SLICES: u32 = 8;
+
+/// A kind of GPU instance. Every board has the same geometry.
+pub struct Profile {
+    /// `NVML_GPU_INSTANCE_PROFILE_*`, by which its info is asked for.
+    pub kind: u32,
+    /// What the other calls take.
+    pub id: u32,
+    pub compute_slices: u32,
+    pub memory_slices: u32,
+    pub decoders: u32,
+    /// The ids that the driver gives its instances.
+    pub instance_ids: &'static [u32],
+}
+
+const fn profile(
+    kind: u32,
+    id: u32,
+    slices: (u32, u32),
+    decoders: u32,
+    instance_ids: &'static [u32],
+) -> Profile {
+    Profile {
+        kind,
+        id,
+        compute_slices: slices.0,
+        memory_slices: slices.1,
+        decoders,
+        instance_ids,
+    }
+}
+
+pub const PROFILES: [Profile; 6] = [
+    profile(0, 19, (1, 1), 1, &[7, 8, 9, 10, 11, 12, 13]),
+    profile(9, 15, (1, 2), 1, &[3, 4, 5, 6]),
+    profile(1, 14, (2, 2), 2, &[3, 4, 5]),
+    profile(2, 9, (3, 4), 3, &[1, 2]),
+    profile(3, 5, (4, 4), 4, &[1]),
+    profile(4, 0, (7, 8), 7, &[0]),
+];
+
+/// What differs between boards.
+pub struct Sizes {
+    /// In the order of [`PROFILES`]: each one's name and MiB.
+    pub profiles: [(&'static str, u64); 6],
+    /// Before Hopper the mode is stored on the board. Since, it lasts as long as the driver.
+    pub mode_outlasts_reboot: bool,
+}
+
+impl Sizes {
+    pub fn of(&self, profile: &Profile) -> (&'static str, u64) {
+        let at = PROFILES.iter().position(|other| other.id == profile.id);
+        self.profiles[at.unwrap_or_default()]
+    }
+
+    pub fn named(&self, name: &str) -> Result<&'static Profile> {
+        PROFILES
+            .iter()
+            .find(|profile| self.of(profile).0 == name)
+            .ok_or(Error::NOT_SUPPORTED)
+    }
+}
+
+pub fn profile_with_id(id: u32) -> Result<&'static Profile> {
+    PROFILES
+        .iter()
+        .find(|profile| profile.id == id)
+        .ok_or(Error::INVALID_ARGUMENT)
+}
+
+/// A GPU instance. It holds at most one compute instance, of its whole size.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Slice {
+    pub uuid: String,
+    pub profile: String,
+    pub gpu_instance: u32,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Mig {
+    pub is_on: bool,
+    pub will_be_on: bool,
+    /// The mode changes only with a reset, as in a virtual machine.
+    pub needs_reset: bool,
+    /// GPU instances without a compute instance, which are no devices yet.
+    pub empty: Vec<Slice>,
+}
+
+/// The id for one more instance of a profile, if it fits beside those that are there.
+pub fn free_instance_id<'a>(
+    sizes: &Sizes,
+    present: impl Iterator<Item = &'a Slice> + Clone,
+    new: &Profile,
+) -> Result<u32> {
+    let (mut compute, mut memory) = (new.compute_slices, new.memory_slices);
+    for slice in present.clone() {
+        let profile = sizes.named(&slice.profile)?;
+        compute += profile.compute_slices;
+        memory += profile.memory_slices;
+    }
+    let is_free = |id: &&u32| present.clone().all(|slice| slice.gpu_instance != **id);
+    let id = new.instance_ids.iter().find(is_free).copied();
+    id.filter(|_| compute <= MAX_SLICES && memory <= MEMORY_SLICES)
+        .ok_or(Error::INSUFFICIENT_RESOURCES)
+}

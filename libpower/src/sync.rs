@@ -101,6 +101,9 @@ pub struct Desired {
     pub mode: Mode,
     /// Whether the node lies inside a power budget.
     pub budgeted: bool,
+    /// A domain above the node is over its limit, so the grants are ceilings and allow no raise.
+    #[serde(default)]
+    pub is_beneath_excess: bool,
     /// Whether the server knows the node's GPUs.
     pub has_inventory: bool,
     /// One for each GPU that a budget or an admin's group governs. The node decides about the others.

@@ -53,6 +53,7 @@ impl Ledger {
                     .live
                     .place
                     .is_some_and(|node| loads.try_add(node, 0.0).is_err());
+            self.nodes[place].live.is_beneath_excess = over_limit;
             for slot in 0..self.nodes[place].gpus.len() {
                 let node = &self.nodes[place];
                 match self.next_move(node, &node.gpus[slot], over_limit) {

@@ -55,11 +55,15 @@ pub(super) struct LiveNode {
     /// Of the newest report since the server started.
     pub stamp: Option<Stamp>,
     pub acknowledged: Generation,
+    /// The first that this server issued. Until the node has it, an earlier server's answer may still raise a GPU.
+    pub first_generation: Generation,
     /// The database's newest generation at start, until the node first reports.
     pub stored_generation: Option<Generation>,
     /// Absent while the node is silent.
     pub awake_until: Option<Timestamp>,
     pub agent_heard: Option<Timestamp>,
+    /// As of the last grants.
+    pub is_beneath_excess: bool,
     /// The active groups of admins that have GPUs here.
     pub admin_groups: Vec<GroupId>,
     /// The groups, active or not, that were assigned a GPU or a partition here.
@@ -270,6 +274,7 @@ impl Ledger {
             generation: node.generation,
             mode: self.mode_of(node),
             budgeted: node.live.place.is_some(),
+            is_beneath_excess: node.live.is_beneath_excess,
             has_inventory: node.driver.is_some(),
             grants: node.gpus.iter().filter_map(grant).collect(),
             released: node.released.clone(),

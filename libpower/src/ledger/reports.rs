@@ -177,8 +177,10 @@ impl Ledger {
             .stamp
             .replace(report.stamp.clone())
             .is_none();
-        if is_first && self.nodes[place].gpus.iter().any(|gpu| gpu.grant.is_some()) {
+        let has_grants = self.nodes[place].gpus.iter().any(|gpu| gpu.grant.is_some());
+        if is_first && (has_grants || self.nodes[place].is_fitted()) {
             self.reissue(place, now);
+            self.nodes[place].live.first_generation = self.nodes[place].generation;
         }
         let node = &mut self.nodes[place];
         let (mut charge_moved, mut state_moved, mut mobility_changed) = (false, false, false);
@@ -208,7 +210,8 @@ impl Ledger {
             {
                 (gpu.grant, gpu.granted_in) = (Some(grant.min(configured)), node.generation);
             }
-            let is_acknowledged = gpu.configured().is_some() && report.generation >= gpu.granted_in;
+            let is_acknowledged = gpu.configured().is_some()
+                && report.generation >= gpu.granted_in.max(node.live.first_generation);
             let still_owed = if is_acknowledged {
                 gpu.grant.unwrap_or_default()
             } else {

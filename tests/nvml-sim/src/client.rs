@@ -14,7 +14,7 @@ use crate::abi::{Error, Handle, Result, status};
 use crate::events::{self, Cause, Event};
 use crate::fault::{Effect, Fault};
 use crate::gpu::Gpu;
-use crate::node::{Address, Node};
+use crate::node::{Address, Node, close_files};
 
 const HANG_POLL: Duration = Duration::from_millis(20);
 
@@ -89,7 +89,9 @@ pub fn shutdown() -> Result {
     let address = address()?;
     let entered = enter(&address, "nvmlShutdown", None);
     attachments().pop();
-    Ok(entered?.0.unload_if_unused()?)
+    let unloaded = entered.and_then(|(node, _)| Ok(node.unload_if_unused()?));
+    close_files();
+    unloaded
 }
 
 /// Locks the node and lets its faults strike. Also tells whether writes are to be dropped.

@@ -22,7 +22,7 @@ pub enum Cause {
     Install,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Event {
     time_us: u64,
     pid: u32,

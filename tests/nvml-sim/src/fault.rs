@@ -16,7 +16,7 @@ pub enum Effect {
     Ignore,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Fault {
     effect: Effect,
     /// An NVML index. None means the whole node, with the calls that take no GPU.

@@ -10,7 +10,7 @@ use crate::model::{Board, Model, profile_ids};
 /// A new GPU has been running for a while, so that a reset of its counter shows.
 const FIRST_ENERGY_NJ: u64 = 5_000_000 * 1_000_000_000;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Identity {
     pub model: Model,
     pub uuid: String,
@@ -19,7 +19,7 @@ pub struct Identity {
     pub slices: Vec<Slice>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Gpu {
     pub identity: Identity,
     pub mig: Mig,

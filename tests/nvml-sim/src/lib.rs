@@ -13,3 +13,4 @@ mod gpu;
 mod mig;
 mod model;
 mod node;
+mod page;

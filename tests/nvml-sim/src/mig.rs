@@ -83,7 +83,7 @@ pub struct Slice {
     pub gpu_instance: u32,
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Mig {
     pub is_on: bool,
     pub will_be_on: bool,

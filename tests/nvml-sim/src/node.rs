@@ -1,21 +1,40 @@
 //! A node's state on disk. `driver.json` is also the node's lock, and each GPU has its own file.
 
+use std::cell::RefCell;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::fs::{self, File, OpenOptions, Permissions, TryLockError};
-use std::io::{self, Read};
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::events::{self, Cause};
 use crate::fault::Fault;
 use crate::gpu::{Gpu, Identity};
+use crate::page::Page;
 
-/// A file is rewritten in place by one write of at most a page, which a kill cannot cut short.
-const PAGE: usize = 4096;
+/// The files of the node that was used last. A file lock is per descriptor, so threads take turns through this.
+static OPEN_FILES: Mutex<Option<OpenFiles>> = Mutex::new(None);
 
-#[derive(Default, Serialize, Deserialize)]
+struct OpenFiles {
+    /// A forked child would share its parent's lock.
+    pid: u32,
+    address: Address,
+    driver: Page<Driver>,
+    gpus: RefCell<BTreeMap<usize, Page<Gpu>>>,
+}
+
+/// The library may be unloaded next, and nothing drops a static.
+pub fn close_files() {
+    OPEN_FILES
+        .lock()
+        .unwrap_or_else(PoisonError::into_inner)
+        .take();
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Driver {
     pub version: String,
     pub gpu_count: usize,
@@ -23,7 +42,7 @@ pub struct Driver {
 }
 
 /// Where a node's state is.
-#[derive(Clone, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize)]
 pub struct Address {
     pub root: PathBuf,
     pub node: String,
@@ -41,25 +60,37 @@ impl Address {
             fs::create_dir_all(&folder)?;
             create_for_all(&self.root.join("events.log"))?;
             create_for_all(&folder.join("clients"))?;
-            write(
-                &create_for_all(&folder.join("driver.json"))?,
-                &Driver::default(),
-            )?;
+            create_for_all(&folder.join("driver.json"))?;
+            Page::open(&folder.join("driver.json"))?.write(&Driver::default())?;
         }
         Ok(())
     }
 
     pub fn lock(&self) -> io::Result<Node<'_>> {
-        let file = open(&self.folder().join("driver.json"))?;
-        while let Err(error) = file.lock() {
+        let mut held = OPEN_FILES.lock().unwrap_or_else(PoisonError::into_inner);
+        let pid = std::process::id();
+        let mut files = match held
+            .take()
+            .filter(|files| (files.pid, &files.address) == (pid, self))
+        {
+            Some(files) => files,
+            None => OpenFiles {
+                pid,
+                address: self.clone(),
+                driver: Page::open(&self.folder().join("driver.json"))?,
+                gpus: RefCell::default(),
+            },
+        };
+        while let Err(error) = files.driver.file.lock() {
             if error.kind() != io::ErrorKind::Interrupted {
                 return Err(error);
             }
         }
         Ok(Node {
             address: self,
-            driver: read(&file)?,
-            file,
+            driver: files.driver.read()?,
+            files: Some(files),
+            held,
         })
     }
 }
@@ -67,30 +98,49 @@ impl Address {
 /// A node, locked for as long as this lives.
 pub struct Node<'a> {
     address: &'a Address,
-    file: File,
+    /// Taken from `held`, and put back there on drop.
+    files: Option<OpenFiles>,
+    held: MutexGuard<'static, Option<OpenFiles>>,
     pub driver: Driver,
 }
 
 impl Drop for Node<'_> {
     fn drop(&mut self) {
-        // Closing would not unlock while a child that another thread forked still has the file.
-        let _ = self.file.unlock();
+        *self.held = self
+            .files
+            .take()
+            .filter(|files| files.driver.file.unlock().is_ok());
     }
 }
 
 impl Node<'_> {
+    fn files(&self) -> io::Result<&OpenFiles> {
+        self.files.as_ref().ok_or(io::ErrorKind::NotFound.into())
+    }
+
+    fn on_page<T>(
+        &self,
+        index: usize,
+        act: impl FnOnce(&mut Page<Gpu>) -> io::Result<T>,
+    ) -> io::Result<T> {
+        match self.files()?.gpus.borrow_mut().entry(index) {
+            Entry::Occupied(page) => act(page.into_mut()),
+            Entry::Vacant(place) => act(place.insert(Page::open(&self.gpu_path(index))?)),
+        }
+    }
+
     pub fn save_driver(&self) -> io::Result<()> {
-        write(&self.file, &self.driver)
+        self.files()?.driver.write(&self.driver)
     }
 
     pub fn gpu(&self, index: usize) -> io::Result<Gpu> {
-        let mut gpu: Gpu = read(&open(&self.gpu_path(index))?)?;
+        let mut gpu = self.on_page(index, Page::read)?;
         self.log(index, &mut gpu)?;
         Ok(gpu)
     }
 
     pub fn save_gpu(&self, index: usize, gpu: &mut Gpu) -> io::Result<()> {
-        write(&open(&self.gpu_path(index))?, gpu)?;
+        self.on_page(index, |page| page.write(gpu))?;
         self.log(index, gpu)
     }
 
@@ -148,16 +198,12 @@ impl Node<'_> {
         }
         let unlogged = std::mem::take(&mut gpu.unlogged);
         events::append(&self.address.root, &self.address.node, &unlogged)?;
-        write(&open(&self.gpu_path(index))?, gpu)
+        self.on_page(index, |page| page.write(gpu))
     }
 
     fn gpu_path(&self, index: usize) -> PathBuf {
         self.address.folder().join(format!("gpu{index}.json"))
     }
-}
-
-fn open(path: &Path) -> io::Result<File> {
-    OpenOptions::new().read(true).write(true).open(path)
 }
 
 /// Any user may be a client, and even one that only reads may have to unload.
@@ -169,22 +215,4 @@ fn create_for_all(path: &Path) -> io::Result<File> {
         .open(path)?;
     file.set_permissions(Permissions::from_mode(0o666))?;
     Ok(file)
-}
-
-/// Only the first line counts. What follows it is left over from longer versions.
-fn read<T: DeserializeOwned>(mut file: &File) -> io::Result<T> {
-    let mut page = [0; PAGE];
-    let length = file.read(&mut page)?;
-    Ok(T::deserialize(&mut serde_json::Deserializer::from_slice(
-        &page[..length],
-    ))?)
-}
-
-fn write(file: &File, value: &impl Serialize) -> io::Result<()> {
-    let mut line = serde_json::to_vec(value)?;
-    line.push(b'\n');
-    if line.len() > PAGE {
-        return Err(io::Error::other("the state outgrew one page"));
-    }
-    file.write_all_at(&line, 0)
 }

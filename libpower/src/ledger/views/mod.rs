@@ -8,6 +8,7 @@ pub mod metrics;
 mod pools;
 mod status;
 mod usage;
+pub mod web;
 
 pub use details::{GpuDetails, Workload};
 pub use gpus::{GpuView, NodeView, PartitionView};

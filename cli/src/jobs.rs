@@ -1,11 +1,14 @@
 //! `gpupower job` and `gpupower jobs`.
 
 use clap::Args;
-use libpower::job::JobName;
+use host::dps::JobStatus;
+use host::system::{effective_uid, now, user_name};
+use libpower::hostlist::fold;
+use libpower::job::{Job, JobName};
 use libpower::meter::Gap;
 use libpower::pool::DEFAULT_POOL;
 use libpower::profile::ProfileSet;
-use libpower::run::{GpuReport, RunFilter, RunReport, RunState};
+use libpower::run::{GpuReport, Run, RunFilter, RunReport, RunState};
 use libpower::units::Timestamp;
 use serde_json::json;
 
@@ -58,7 +61,7 @@ pub fn show(source: &Source, args: JobArgs) -> Result<Outcome, Failure> {
             args.id
         ))
     };
-    let report = source.job(args.id)?.ok_or_else(missing)?;
+    let report = latest_run(source, args.id)?.ok_or_else(missing)?;
     let mut text = heading(&report);
     if !report.gpus.is_empty() {
         text += &format!("\n{}", gpu_table(&report.gpus));
@@ -82,6 +85,68 @@ pub fn show(source: &Source, args: JobArgs) -> Result<Outcome, Failure> {
         text += &format!("\n{notes}");
     }
     Ok(Outcome::new(&report, text))
+}
+
+/// Without the server, only Slurm knows of a run that DPS refused, or that ran on other machines.
+fn latest_run(source: &Source, job: JobName) -> Result<Option<RunReport>, Failure> {
+    let recorded = source.job(job);
+    let noted = source
+        .config
+        .dps
+        .as_ref()
+        .and_then(|_| noted_run(source, job));
+    match (recorded, noted) {
+        (Ok(Some(report)), Some(noted)) if report.restart_count >= noted.restart_count => {
+            Ok(Some(report))
+        }
+        (recorded, None) => recorded,
+        (_, noted) => Ok(noted),
+    }
+}
+
+/// What PrologSlurmctld left with the job in Slurm.
+fn noted_run(source: &Source, job: JobName) -> Option<RunReport> {
+    let slurm = source.slurm();
+    let (id, alias) = match job {
+        JobName::Plain(id) => (id, None),
+        alias => (slurm.resolve(alias).ok()??, Some(alias)),
+    };
+    let status = JobStatus::ask(&slurm, id).ok()??;
+    let note = status
+        .note
+        .filter(|_| [0, status.uid].contains(&effective_uid()))?;
+    let settings = note.outcome.settings.clone().unwrap_or_default();
+    let run = Run {
+        job: Job {
+            id,
+            restart_count: note.restart_count,
+            uid: status.uid,
+            user: user_name(status.uid),
+            ..Job::default()
+        },
+        alias,
+        request: note.request,
+        bundle: settings.bundle,
+        priority: settings.priority,
+        started: note.at_ms,
+        refusal: note.outcome.refusal(&note.request),
+        dps: Some(note.outcome),
+        ..Run::default()
+    };
+    let mut report = RunReport::new(run, Vec::new(), now());
+    if report.refusal.is_none() {
+        report.nodes = fold(&status.nodes);
+        report
+            .notices
+            .extend(report.dps.iter().filter_map(|dps| dps.notice()));
+        report
+            .notices
+            .push("this is from Slurm alone; the job's nodes have its GPUs' figures".to_owned());
+        if !status.is_running {
+            report.state = RunState::Ended;
+        }
+    }
+    Some(report)
 }
 
 fn shown_id(report: &RunReport) -> String {
@@ -135,10 +200,15 @@ fn heading(report: &RunReport) -> String {
         .as_deref()
         .map(|account| format!(", account {}", printable(account)))
         .unwrap_or_default();
-    let length = report
+    let until = report
         .ended_ms
-        .unwrap_or_else(host::system::now)
-        .since(report.started_ms);
+        .or_else(|| (report.state == RunState::Running).then(now));
+    let length = until.map(|until| {
+        format!(
+            ", for {}",
+            seconds(until.since(report.started_ms).as_secs_f64())
+        )
+    });
     let mut text = format!(
         "Job {}{name} of {}{account}: {}\n",
         shown_id(report),
@@ -146,9 +216,9 @@ fn heading(report: &RunReport) -> String {
         state(report)
     );
     text += &format!(
-        "Started:    {}, for {}\n",
+        "Started:    {}{}\n",
         local_time(report.started_ms),
-        seconds(length.as_secs_f64())
+        length.unwrap_or_default()
     );
     text += &format!("Requested:  {}\n", requested(report));
     text.extend(
@@ -163,6 +233,12 @@ fn heading(report: &RunReport) -> String {
             .iter()
             .filter(|pool| *pool != DEFAULT_POOL)
             .map(|pool| format!("Pool:       {}\n", printable(pool))),
+    );
+    text.extend(
+        report
+            .dps
+            .iter()
+            .map(|dps| format!("DPS:        {}\n", printable(&dps.to_string()))),
     );
     match &report.refusal {
         Some(reason) => text + &format!("Refused:    {reason}\n"),

@@ -1,15 +1,183 @@
-//! The hooks' work under DPS.
+//! The hooks' work where DPS owns the limits and profiles.
 
-use std::process::ExitCode;
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, ExitCode, Stdio};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
 
-use host::config::Config;
+use api::dps::{Dps, DpsError, Plan};
+use host::config::{Config, DpsConfig};
+use host::dps::{JobStatus, Subject, cluster_of_hook};
+use libpower::dps::{GroupNames, NO_CAPS, Outcome, Settings, Verdict, can_be_met};
 use libpower::hold::Hold;
+use libpower::ledger::JobStart;
+use libpower::text::count;
+use libpower::units::JobId;
 
-use crate::HookError;
 use crate::station::Station;
+use crate::{HookError, environment, log};
 
-pub fn cleanup(_config: &Config) -> Result<ExitCode, HookError> {
-    Err(HookError::Incomplete("not built".to_owned()))
+/// How long EpilogSlurmctld waits for the deletion, which goes on without it.
+const EPILOG_PATIENCE: Duration = Duration::from_millis(200);
+/// The pauses before a failed deletion is tried again.
+const RETRIES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(4)];
+/// Each sweep lists all of DPS's groups and Slurm's jobs, so a busy cluster has only one in this time.
+const SWEEP_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_WAIT_FOR_SWEEP: Duration = Duration::from_secs(60);
+
+fn group_name(job: JobId) -> String {
+    GroupNames::new(&cluster_of_hook().unwrap_or_default()).of(job)
 }
 
-pub fn brief(_station: &Station, _hold: &mut Hold) {}
+/// PrologSlurmctld's part.
+pub fn establish(
+    config: &Config,
+    dps: &DpsConfig,
+    start: &JobStart,
+    settings: Settings,
+) -> Outcome {
+    let plan = Plan {
+        job: start.job.id,
+        nodes: start.nodes.clone(),
+        settings,
+        strict: start.request.strict,
+    };
+    let untried = Outcome::new(group_name(plan.job), Some(plan.settings.clone()));
+    if !can_be_met(&start.request) {
+        return untried.short_of(Verdict::Failed, NO_CAPS);
+    }
+    if plan.nodes.is_empty() {
+        return untried.short_of(Verdict::Failed, "SLURM_JOB_NODELIST names no nodes");
+    }
+    match Dps::open(config, dps) {
+        Ok(mut dps) => {
+            let (outcome, saw_other_jobs) = dps.establish(&plan);
+            if saw_other_jobs {
+                start_cleanup(config);
+            }
+            outcome
+        }
+        Err(error) => untried.short_of(Verdict::Failed, error),
+    }
+}
+
+/// Slurm kills a hook's process group when the hook ends, and waits for whoever has its output.
+pub fn start_cleanup(config: &Config) -> Option<Child> {
+    let spawn = || {
+        Command::new(std::env::current_exe()?)
+            .args(["dps-cleanup", "--config"])
+            .arg(&config.path)
+            .process_group(0)
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .spawn()
+    };
+    spawn()
+        .map_err(|error| log::problem(format_args!("cannot start the clean-up in DPS: {error}")))
+        .ok()
+}
+
+/// Returns once the group is deleted, or that has failed, or it takes too long.
+pub fn await_release(mut cleanup: Child, since: Instant) {
+    let Some(output) = cleanup.stdout.take() else {
+        return;
+    };
+    let (sender, receiver) = mpsc::channel();
+    std::thread::spawn(move || sender.send(BufReader::new(output).lines().next()));
+    if let Ok(Some(Ok(problem))) =
+        receiver.recv_timeout(EPILOG_PATIENCE.saturating_sub(since.elapsed()))
+        && !problem.is_empty()
+    {
+        // It is in syslog already.
+        writeln!(std::io::stderr(), "gpupower-hook: {problem}").ok();
+    }
+}
+
+/// The hook that started the clean-up may be gone.
+fn say(line: &str) {
+    writeln!(std::io::stdout(), "{line}").ok();
+}
+
+fn release(dps: &mut Dps, job: JobId) {
+    let group = dps.controller.names.of(job);
+    let mut pauses = RETRIES.into_iter();
+    while let Err(error) = dps.release(job) {
+        let problem = format!("job {job}: group {group} is not deleted yet: {error}");
+        log::problem(&problem);
+        say(&problem);
+        // Repeating a bad password could lock the account.
+        match pauses
+            .next()
+            .filter(|_| !matches!(error, DpsError::Login(_)))
+        {
+            Some(pause) => std::thread::sleep(pause),
+            None => return,
+        }
+    }
+    say("");
+}
+
+/// `gpupower-hook dps-cleanup`. Started by EpilogSlurmctld, it first deletes that job's group.
+pub fn cleanup(config: &Config) -> Result<ExitCode, HookError> {
+    let incomplete = |error: DpsError| HookError::Incomplete(error.to_string());
+    let section = config
+        .dps
+        .as_ref()
+        .ok_or_else(|| HookError::Incomplete(format!("{} has no [dps]", config.path.display())))?;
+    let mut dps = Dps::open(config, section).map_err(incomplete)?;
+    let context = environment::variable("SLURM_SCRIPT_CONTEXT");
+    let job = context
+        .as_ref()
+        .and_then(|_| environment::job())
+        .map(|job| job.id);
+    if let (Some("epilog_slurmctld"), Some(job)) = (context.as_deref(), job) {
+        release(&mut dps, job);
+    }
+
+    // One sweep runs and one waits. The one that waits will see all that a third would.
+    let folder = dps.controller.folder.clone();
+    let next = folder.lock(Subject::NextSweep, Instant::now());
+    if next.is_none() && job.is_some() {
+        return Ok(ExitCode::SUCCESS);
+    }
+    let _turn = folder.lock(Subject::Sweep, Instant::now() + LONGEST_WAIT_FOR_SWEEP);
+    drop(next);
+    let sweep = dps.sweep(job.filter(|_| context.as_deref() == Some("prolog_slurmctld")));
+    for group in &sweep.deleted {
+        log::problem(format_args!("deleted DPS group {group}, whose job is gone"));
+    }
+    match job {
+        Some(_) => std::thread::sleep(SWEEP_PAUSE),
+        None => say(&format!("{} deleted", count(sweep.deleted.len(), "group"))),
+    }
+    sweep
+        .error
+        .map_or(Ok(ExitCode::SUCCESS), |error| Err(incomplete(error)))
+}
+
+/// Prolog's part: puts PrologSlurmctld's outcome into a new hold, for the plugin and the reports.
+pub fn brief(station: &Station, hold: &mut Hold) {
+    if station.config.dps.is_none() {
+        return;
+    }
+    let group = group_name(hold.job.id);
+    let note = JobStatus::ask(&station.slurm, hold.job.id)
+        .map_err(|error| error.to_string())
+        .and_then(|status| {
+            let note = status.and_then(|status| status.note);
+            note.filter(|note| {
+                note.outcome.group == group && note.restart_count == hold.job.restart_count
+            })
+            .ok_or_else(|| {
+                "PrologSlurmctld left no word; an admin can run `gpupower doctor`".into()
+            })
+        });
+    let outcome = note.map_or_else(
+        |why| Outcome::new(group.clone(), None).short_of(Verdict::Unknown, why),
+        |note| note.outcome,
+    );
+    let gpus_here = station.gpus.as_ref().map(|(_, seen)| seen.gpus.len());
+    hold.note_dps(outcome, gpus_here.unwrap_or_default());
+}

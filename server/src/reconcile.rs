@@ -1,8 +1,9 @@
-//! Asks Slurm about jobs whose hooks may have been lost, and about nodes that have gone silent.
+//! Asks Slurm about jobs whose hooks may have been lost, about nodes that have gone silent, and about DPS's groups.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use api::dps::{Dps, DpsError};
 use host::slurm::Slurm;
 
 use crate::engine::{Fault, State};
@@ -15,6 +16,10 @@ const PATIENCE: Duration = Duration::from_secs(2);
 const SLURM_TIME_LIMIT: Duration = Duration::from_secs(6);
 
 pub async fn run(server: Arc<Server>) {
+    if server.config.dps.is_some() {
+        let server = Arc::clone(&server);
+        std::thread::spawn(move || sweep_dps(&server));
+    }
     let slurm = Slurm::new(&server.config.slurm, SLURM_TIME_LIMIT);
     let mut next_round = Instant::now() + PATIENCE;
     let mut last_error = None;
@@ -43,6 +48,38 @@ pub async fn run(server: Arc<Server>) {
         }
         last_error = error;
         tokio::time::sleep(PATIENCE - PULSE).await;
+    }
+}
+
+/// The controller hooks do the same whenever a job starts or ends. This covers a quiet cluster.
+fn sweep_dps(server: &Server) {
+    /// A bad password that is tried every few seconds would lock the account.
+    const AFTER_BAD_LOGIN: Duration = Duration::from_secs(900);
+    let (config, mut client, mut last_error) = (&server.config, None, None);
+    let mut pause = PATIENCE;
+    while let Some(section) = &config.dps {
+        std::thread::sleep(pause);
+        let opened = client.take().map_or_else(|| Dps::open(config, section), Ok);
+        let error = opened.map_or_else(Some, |mut dps| {
+            let sweep = dps.sweep(None);
+            for group in sweep.deleted {
+                log(format_args!("deleted DPS group {group}, whose job is gone"));
+            }
+            // After an error, the credentials are read again.
+            client = sweep.error.is_none().then_some(dps);
+            sweep.error
+        });
+        pause = match error {
+            Some(DpsError::Login(_)) => AFTER_BAD_LOGIN,
+            _ => config.server.reconcile_interval.0,
+        };
+        let error = error.map(|error| error.to_string());
+        if let Some(error) = error.as_ref().filter(|_| error != last_error) {
+            log(format_args!(
+                "only the hooks can delete DPS's leftover groups for now: {error}"
+            ));
+        }
+        last_error = error;
     }
 }
 

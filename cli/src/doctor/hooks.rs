@@ -74,7 +74,7 @@ fn runs_gpupower(path: &Path) -> bool {
 
 fn hook_fault(site: &Site, key: &str, loss: &str) -> Option<Finding> {
     let program =
-        installed_program(site).unwrap_or_else(|| Path::new("/usr/local/sbin").join(PROGRAM));
+        installed_program(site).unwrap_or_else(|| super::prefix().join("sbin").join(PROGRAM));
     let set_it = format!(
         "Write {key}={} in slurm.conf, {RECONFIGURE}",
         program.display()

@@ -1,5 +1,6 @@
 //! `gpupower doctor`: checks an installation, and gives the fix for each finding. It only reads.
 
+mod dps;
 mod hooks;
 mod nvml;
 mod plugin;
@@ -8,7 +9,7 @@ mod services;
 mod site;
 
 use std::fmt::{Display, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use host::config::{Config, ConfigError};
 use libpower::gres::check::{Finding, Severity};
@@ -17,6 +18,7 @@ use serde::Serialize;
 
 use crate::gres;
 use crate::outcome::{Failure, Outcome};
+use crate::source::Source;
 use site::Site;
 
 /// One part of the installation.
@@ -86,6 +88,16 @@ fn at(finding: Finding, setting: Option<Pair>) -> Finding {
     }
 }
 
+/// Where this gpupower was installed, so that a fix names the files that exist.
+fn prefix() -> PathBuf {
+    let own = std::env::current_exe().ok();
+    own.as_deref()
+        .and_then(|own| own.ancestors().nth(2))
+        .filter(|prefix| prefix.join("sbin").join(hooks::PROGRAM).exists())
+        .unwrap_or(Path::new("/usr/local"))
+        .to_owned()
+}
+
 pub fn run(config: Option<&Path>) -> Result<Outcome, Failure> {
     let checks = match Config::load(config) {
         Ok(config) => examine(config),
@@ -146,8 +158,11 @@ fn examine(config: Config) -> Vec<Check> {
         plugin::check(&site),
         hooks::check(&site),
     ]);
-    checks.extend(services::check(&site));
-    checks.extend([pools::check(&site), nvml::check(&site)]);
+    let source = Source::open(Some(site.config.path.as_path()).filter(|path| path.exists()));
+    checks.extend(services::check(&site, source.as_ref()));
+    checks.push(pools::check(&site, source.as_ref().ok()));
+    checks.extend(site.config.dps.iter().map(|dps| dps::check(&site, dps)));
+    checks.push(nvml::check(&site));
     let checked = gres::check_cluster(&site.config, site.files, site.running.is_ok());
     let mut detail = format!(
         "{} checked",

@@ -67,7 +67,7 @@ pub fn check(site: &Site) -> Check {
             )],
         ),
     };
-    if lacks_the_right_to_write() {
+    if site.config.dps.is_none() && lacks_the_right_to_write() {
         let message = "Root has no CAP_SYS_ADMIN here. If slurmd and the agent run like this, \
                        NVML refuses their changes.";
         findings.push(finding(

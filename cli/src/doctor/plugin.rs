@@ -10,8 +10,6 @@ use super::site::Site;
 use super::{Check, error, finding};
 
 const NAME: &str = "plugin";
-const EXAMPLE: &str =
-    "required /usr/local/lib/slurm/libspank_gpupower.so config=/etc/gpupower/gpupower.toml";
 const MAX_INCLUDE_DEPTH: usize = 4;
 
 /// The plugin's line in plugstack.conf.
@@ -83,8 +81,13 @@ pub fn check(site: &Site) -> Check {
             "{} does not list the plugin, so srun and sbatch do not know --gpu-power-profile.",
             plugstack.display()
         );
-        let fix =
-            format!("Add this line to it, wherever srun, sbatch, salloc or slurmd runs: {EXAMPLE}");
+        let fix = format!(
+            "Add this line to it, wherever srun, sbatch, salloc or slurmd runs: required {} \
+             config=/etc/gpupower/gpupower.toml",
+            super::prefix()
+                .join("lib/slurm/libspank_gpupower.so")
+                .display()
+        );
         return Check::failed(Finding {
             file: Some(plugstack),
             ..error(NAME, message, fix)

@@ -19,9 +19,8 @@ const ENFORCING: [&str; 7] = [
     "1",
 ];
 
-pub fn check(site: &Site) -> Check {
-    let source = Source::open(Some(site.config.path.as_path()).filter(|path| path.exists()));
-    let Ok(pools) = source.and_then(|source| source.call(&ListPools { only: None })) else {
+pub fn check(site: &Site, source: Option<&Source>) -> Check {
+    let Some(pools) = source.and_then(|source| source.call(&ListPools { only: None }).ok()) else {
         return Check::skipped("pools", "needs the server");
     };
     let configured = site.setting(KEY);

@@ -11,12 +11,13 @@ use libpower::text::count;
 
 use super::site::Site;
 use super::{Check, error, finding};
+use crate::outcome::Failure;
 use crate::source::Source;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-pub fn check(site: &Site) -> Vec<Check> {
-    let source = || Source::open(Some(site.config.path.as_path()).filter(|path| path.exists()));
+pub fn check(site: &Site, source: Result<&Source, &Failure>) -> Vec<Check> {
+    let source = || source.map_err(|why| Failure::Refused(why.to_string()));
     let skipped = |names: &[&'static str], why: &str| {
         names
             .iter()
@@ -29,7 +30,7 @@ pub fn check(site: &Site) -> Vec<Check> {
             "server.url is not set, so each node works alone",
         );
         checks.push(
-            match source().and_then(|source| reports(site, &source, &source.nodes(None)?)) {
+            match source().and_then(|source| reports(site, source, &source.nodes(None)?)) {
                 Ok(check) => check,
                 Err(why) => Check::new("gpus", why.to_string(), no_gpus_configured(site)),
             },
@@ -63,7 +64,7 @@ pub fn check(site: &Site) -> Vec<Check> {
     )];
     let answered = source().and_then(|source| {
         let nodes = source.nodes(None)?;
-        Ok([agents(site, &nodes), reports(site, &source, &nodes)?])
+        Ok([agents(site, &nodes), reports(site, source, &nodes)?])
     });
     match answered {
         Ok(more) => {
@@ -196,11 +197,7 @@ fn no_gpus_configured(site: &Site) -> Option<Finding> {
 }
 
 /// The troubles that nodes met when they last used NVML.
-fn reports(
-    site: &Site,
-    source: &Source,
-    views: &[NodeView],
-) -> Result<Check, crate::outcome::Failure> {
+fn reports(site: &Site, source: &Source, views: &[NodeView]) -> Result<Check, Failure> {
     const LOOK: &str = "Run `gpupower doctor` as root on the node. NVML needs a loaded driver, \
                         and root with CAP_SYS_ADMIN to write.";
     let gpus = source.gpus(None)?;

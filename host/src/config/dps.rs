@@ -1,16 +1,124 @@
 //! The `[dps]` section.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use libpower::span::Span;
 use serde::Deserialize;
 
 #[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct DpsConfig {}
+#[serde(deny_unknown_fields, default)]
+pub struct DpsConfig {
+    /// The HTTP gateway. Exactly one of this and `dpsctl` is set.
+    #[serde(deserialize_with = "gateway_url")]
+    pub url: Option<String>,
+    pub dpsctl: Option<PathBuf>,
+    /// dpsctl's global flags, such as `--host`.
+    pub dpsctl_args: Vec<String>,
+    pub ca: Option<PathBuf>,
+    pub credentials: Option<PathBuf>,
+    /// How long DPS may take over one job's group, or over one clean-up step.
+    pub timeout: Span,
+    /// Whether jobs without GPUs get groups too.
+    pub cpu_jobs: bool,
+}
+
+impl Default for DpsConfig {
+    fn default() -> Self {
+        DpsConfig {
+            url: None,
+            dpsctl: None,
+            dpsctl_args: Vec::new(),
+            ca: None,
+            credentials: None,
+            timeout: Span::seconds(8),
+            cpu_jobs: false,
+        }
+    }
+}
+
+/// The errors do not quote the address, which may have a password in it.
+fn gateway_url<'de, D: serde::Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<String>, D::Error> {
+    let url = String::deserialize(deserializer)?;
+    let url = url.trim().trim_end_matches('/');
+    let problem = match url.split_once("://") {
+        _ if url.contains(['@', '?', '#']) => {
+            "dps.url may hold no user, password or query; put secrets in the file that \
+             dps.credentials names"
+        }
+        Some(("http" | "https", _)) => return Ok(Some(url.to_owned())),
+        _ => "dps.url is not the gateway's address; write it as \"https://HOST/api\"",
+    };
+    Err(serde::de::Error::custom(problem))
+}
 
 impl DpsConfig {
     /// Makes relative paths start from `folder`, and checks the keys against each other.
-    pub(super) fn settle(self, _folder: &Path, _has_topology: bool) -> Result<DpsConfig, String> {
+    pub(super) fn settle(mut self, folder: &Path, has_topology: bool) -> Result<DpsConfig, String> {
+        let problem = match (&self.url, &self.dpsctl) {
+            _ if has_topology => Some(
+                "[dps] and server.topology would be two power authorities over the same GPUs; \
+                 keep one of them",
+            ),
+            (None, None) => Some("[dps] needs url, for the HTTP gateway, or dpsctl, for the CLI"),
+            (Some(_), Some(_)) => Some("[dps] has both url and dpsctl; keep one of them"),
+            (Some(_), None) if !self.dpsctl_args.is_empty() => {
+                Some("dps.dpsctl_args has no use with dps.url; remove it")
+            }
+            _ => None,
+        };
+        if let Some(problem) = problem {
+            return Err(problem.to_owned());
+        }
+        // A bare name is looked for in the usual folders.
+        let program = self.dpsctl.as_mut();
+        let program = program.filter(|program| program.components().count() > 1);
+        let paths = [program, self.ca.as_mut(), self.credentials.as_mut()];
+        for path in paths.into_iter().flatten() {
+            *path = folder.join(&*path);
+        }
         Ok(self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::config::Config;
+
+    use super::*;
+
+    fn parse(text: &str) -> Result<Config, String> {
+        Config::parse(text, Path::new("/site/gpupower.toml")).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn one_transport_is_enough() {
+        let config = parse("[dps]\nurl = \"https://dps/api/\"\nca = \"ca.pem\"").unwrap();
+        assert!(config.policy.under_dps && !parse("").unwrap().policy.under_dps);
+        let dps = config.dps.unwrap();
+        assert_eq!(dps.url.unwrap(), "https://dps/api");
+        assert_eq!(dps.ca.unwrap(), Path::new("/site/ca.pem"));
+        let dps = parse("dps.dpsctl = \"dpsctl\"").unwrap().dps.unwrap();
+        assert_eq!(dps.dpsctl.unwrap(), Path::new("dpsctl"));
+    }
+
+    #[test]
+    fn contradictions_are_refused_and_no_password_is_repeated() {
+        for (text, expected) in [
+            ("\n[dps]", "line 2: [dps] needs url"),
+            ("[dps]\nurl = 'http://d'\ndpsctl = 'd'", "both url and"),
+            ("[dps]\nurl = 'd:8000'", "line 2: dps.url is not"),
+            ("[dps]\nurl = 'https://me:hunter2@d'", "dps.credentials"),
+            ("[dps]\npassword = 'hunter2'", "unknown key `password`"),
+            (
+                "[server]\ntopology = 't'\n[dps]\nurl = 'http://d'",
+                "line 3: [dps] and server.topology would be two power authorities",
+            ),
+        ] {
+            let message = parse(text).unwrap_err();
+            assert!(message.contains(expected), "{message}");
+            assert!(!message.contains("hunter2"), "{message}");
+        }
     }
 }

@@ -1,15 +1,19 @@
 //! PrologSlurmctld and EpilogSlurmctld.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use api::calls::{Call, EndJob, StartJob};
 use api::client::Client;
-use host::config::Config;
+use host::config::{Config, DpsConfig};
+use host::dps::Note;
 use host::slurm::Slurm;
+use host::system::now;
+use libpower::dps::{Settings, Stage, can_be_met};
 use libpower::hostlist::expand;
 use libpower::job::{Job, JobName};
 use libpower::ledger::{Admission, Gpus, JobStart};
 use libpower::units::JobId;
+use libpower::wish::Wish;
 
 use crate::{environment, log};
 
@@ -45,13 +49,18 @@ fn gpus_of(slurm: &Slurm, job: JobId) -> Gpus {
     }
 }
 
+pub fn prolog_limit(config: &Config) -> Duration {
+    let of_dps = config.dps.as_ref().map(|dps| dps.timeout.0);
+    config.hook.deadline.0 + of_dps.unwrap_or_default()
+}
+
 pub fn prolog(config: &Config, mut job: Job) -> u8 {
     let slurm = Slurm::new(&config.slurm, TIME_LIMIT);
     let (id, alias) = (job.id, environment::alias());
     if job.qos.is_none() && !config.policy.priorities.qos.is_empty() {
         job.qos = slurm.qos(id).map_err(log::problem).ok().flatten();
     }
-    let mut start = StartJob {
+    let start = StartJob {
         start: JobStart {
             job,
             title: environment::variable("SLURM_JOB_NAME")
@@ -62,19 +71,19 @@ pub fn prolog(config: &Config, mut job: Job) -> u8 {
                 .and_then(|nodes| expand(&nodes).ok())
                 .unwrap_or_default(),
             // Under a topology the server would ask anyway.
-            gpus: if config.server.topology.is_some() {
+            gpus: if config.server.topology.is_some() || config.dps.is_some() {
                 gpus_of(&slurm, id)
             } else {
                 Gpus::NotAsked
             },
-            ..JobStart::default()
+            dps: Stage::Unused,
         },
     };
-    let mut admission = call(config, &start);
-    if admission == Some(Admission::AskForGpus) {
-        start.start.gpus = gpus_of(&slurm, id);
-        admission = call(config, &start);
-    }
+    let needs_group = |dps: &&DpsConfig| dps.cpu_jobs || start.start.gpus != Gpus::None;
+    let admission = match config.dps.as_ref().filter(needs_group) {
+        Some(dps) => admit_by_dps(config, dps, &slurm, start),
+        None => admit(config, &slurm, start),
+    };
 
     let Some(Admission::Refused { reason, for_good }) = admission else {
         return GO_ON;
@@ -90,11 +99,67 @@ pub fn prolog(config: &Config, mut job: Job) -> u8 {
     REFUSE
 }
 
-pub fn epilog(config: &Config, job: Job) -> u8 {
-    call(config, &EndJob { job });
-    GO_ON
+fn admit(config: &Config, slurm: &Slurm, mut start: StartJob) -> Option<Admission> {
+    let admission = call(config, &start);
+    if admission != Some(Admission::AskForGpus) {
+        return admission;
+    }
+    start.start.gpus = gpus_of(slurm, start.start.job.id);
+    call(config, &start)
 }
 
-pub fn prolog_limit(config: &Config) -> Duration {
-    config.hook.deadline.0
+/// The server, if it is there, chooses the settings by the job's pool and records the outcome.
+fn admit_by_dps(
+    config: &Config,
+    dps: &DpsConfig,
+    slurm: &Slurm,
+    mut asked: StartJob,
+) -> Option<Admission> {
+    asked.start.dps = Stage::Planned;
+    let advice = call(config, &asked);
+    let (start, policy) = (&asked.start, &config.policy);
+    let settings = match &advice {
+        Some(Admission::Refused { .. }) => return advice,
+        Some(Admission::AskDps {
+            bundle,
+            priority,
+            profiles,
+        }) => Settings::new(bundle, *priority, *profiles),
+        _ => Settings::new(
+            &policy.bundle_for(Wish::plain(start.request)).name,
+            policy.priorities.of(&start.job),
+            start.request.profiles,
+        ),
+    };
+    let note = Note {
+        outcome: crate::dps::establish(config, dps, start, settings),
+        request: start.request,
+        restart_count: start.job.restart_count,
+        at_ms: now(),
+    };
+    note.leave(slurm, start.job.id, start.alias)
+        .unwrap_or_else(log::problem);
+    let refusal = note.outcome.refusal(&note.request);
+    if let Some(notice) = note.outcome.notice().filter(|_| refusal.is_none()) {
+        log::problem(format_args!("job {}: {notice}", start.job.id));
+    }
+    asked.start.dps = Stage::Tried(note.outcome);
+    let recorded = advice.and_then(|_| call(config, &asked));
+    let refused = refusal.map(|reason| Admission::Refused {
+        reason,
+        for_good: !can_be_met(&note.request),
+    });
+    refused.or(recorded)
+}
+
+pub fn epilog(config: &Config, job: Job) -> u8 {
+    let cleanup = config.dps.as_ref().and_then(|_| {
+        let since = Instant::now();
+        Some((crate::dps::start_cleanup(config)?, since))
+    });
+    call(config, &EndJob { job });
+    if let Some((cleanup, since)) = cleanup {
+        crate::dps::await_release(cleanup, since);
+    }
+    GO_ON
 }

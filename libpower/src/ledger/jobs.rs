@@ -310,6 +310,14 @@ impl Ledger {
         stored: Vec<Run>,
         now: Timestamp,
     ) -> GroupId {
+        // If both controller hooks of a requeue were lost, the earlier run still has its GPUs reserved.
+        if let Some(restart_count) = hold.job.restart_count.checked_sub(1) {
+            let earlier = Job {
+                restart_count,
+                ..hold.job.clone()
+            };
+            self.end_job(&earlier, now);
+        }
         let has_room = |live: &JobGroup| {
             live.last_release.is_none() && live.nodes.is_empty()
                 || stored.iter().any(|run| run.id == live.run.id)

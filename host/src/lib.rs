@@ -4,6 +4,7 @@ pub mod config;
 pub mod dcgm;
 pub mod dps;
 pub mod input;
+pub mod links;
 pub mod node_files;
 pub mod secret;
 pub mod slurm;

@@ -76,15 +76,17 @@ impl Store {
     pub fn open(state_dir: &Path) -> Result<Store, StoreError> {
         let (path, lock_path) = (state_dir.join(DATABASE), state_dir.join("gpupowerd.lock"));
         let create = |path: &Path| {
-            let file = std::fs::create_dir_all(state_dir).and_then(|()| {
-                File::options()
-                    .create(true)
-                    .truncate(false)
-                    .read(true)
-                    .write(true)
-                    .mode(0o600)
-                    .open(path)
-            });
+            let file = host::links::refuse_foreign(path)
+                .and_then(|()| std::fs::create_dir_all(state_dir))
+                .and_then(|()| {
+                    File::options()
+                        .create(true)
+                        .truncate(false)
+                        .read(true)
+                        .write(true)
+                        .mode(0o600)
+                        .open(path)
+                });
             file.map_err(|source| StoreError::Io {
                 path: path.to_owned(),
                 source,

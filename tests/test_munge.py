@@ -111,10 +111,10 @@ UNTRUSTED = [
 def test_the_cli_believes_only_the_servers_reply(cluster):
     cluster.server.stop()
     with mock_server(cluster, [], "root"):
-        assert cluster.gpupower("gpus") == {"gpus": []}
+        assert cluster.gpupower("events") == {"events": []}
     for way in UNTRUSTED:
         with mock_server(cluster, [], **way):
-            answer = cluster.run("gpupower", "gpus", check=False)
+            answer = cluster.run("gpupower", "events", check=False)
         assert (answer.returncode, "is not gpupowerd's" in answer.stderr) == (1, True), way
 
 
@@ -147,5 +147,5 @@ def test_hooks_go_on_without_munge(start_cluster):
     config.write_text(config.read_text().replace("munge.socket.2", "absent.socket"))
     ran = srun(cluster, "--gpus=1", "--gpu-power=400")
     assert (ran.status, ran.during) == (0, {("n1", 0): (400, "")})
-    answer = cluster.run("gpupower", "gpus", check=False)
+    answer = cluster.run("gpupower", "events", check=False)
     assert (answer.returncode, "absent.socket" in answer.stderr) == (1, True)

@@ -14,7 +14,7 @@ use libpower::units::JobId;
 
 use crate::log;
 use crate::mapping::{self, Order};
-use crate::nvml::Driver;
+use crate::nvml::{Driver, DriverError};
 
 pub const SLURM_TIME_LIMIT: Duration = Duration::from_secs(3);
 /// Without a server, a node asks Slurm about its holds at most this often.
@@ -33,22 +33,19 @@ pub fn open_driver(config: &Config) -> Result<Driver, String> {
     Driver::open(&config.nvml.library).map_err(|error| error.to_string())
 }
 
+/// The GPUs as last seen in this boot.
+fn known_gpus(files: &NodeFiles) -> Option<Inventory> {
+    let record = files.read_record().ok()?;
+    (record.boot_id == host::system::stamp().boot_id).then_some(record.inventory)
+}
+
 impl<'a> Station<'a> {
     pub fn new(
         config: &'a Config,
         node: &str,
         driver: Result<Driver, String>,
     ) -> Result<Station<'a>, FileError> {
-        let gpus = driver.and_then(|driver| {
-            let inventory = driver.inventory().map_err(|error| error.to_string())?;
-            Ok((driver, inventory))
-        });
-        Ok(Station {
-            config,
-            files: NodeFiles::new(&config.state_dir, node)?,
-            slurm: Slurm::new(&config.slurm, SLURM_TIME_LIMIT),
-            gpus,
-        })
+        Station::open(config, node, driver, |driver, _| driver.inventory())
     }
 
     /// For Epilog, which need not list the GPUs again: each is checked against its UUID before it is used.
@@ -57,20 +54,30 @@ impl<'a> Station<'a> {
         node: &str,
         driver: Result<Driver, String>,
     ) -> Result<Station<'a>, FileError> {
-        let mut station = Station::new(config, node, Err(String::new()))?;
-        let record = station
-            .files
-            .read_record()
-            .ok()
-            .filter(|record| record.boot_id == host::system::stamp().boot_id);
-        let known = record
-            .map(|record| record.inventory)
-            .filter(|known| !known.gpus.is_empty() && known.unreadable.is_empty());
-        let Some(known) = known else {
-            return Station::new(config, node, driver);
-        };
-        station.gpus = driver.map(|driver| (driver, known));
-        Ok(station)
+        Station::open(config, node, driver, |driver, files| {
+            known_gpus(files)
+                .filter(|known| !known.gpus.is_empty() && known.unreadable.is_empty())
+                .map_or_else(|| driver.inventory(), Ok)
+        })
+    }
+
+    fn open(
+        config: &'a Config,
+        node: &str,
+        driver: Result<Driver, String>,
+        list_gpus: impl FnOnce(&Driver, &NodeFiles) -> Result<Inventory, DriverError>,
+    ) -> Result<Station<'a>, FileError> {
+        let files = NodeFiles::new(&config.state_dir, node)?;
+        let gpus = driver.and_then(|driver| {
+            let inventory = list_gpus(&driver, &files).map_err(|error| error.to_string())?;
+            Ok((driver, inventory))
+        });
+        Ok(Station {
+            config,
+            files,
+            slurm: Slurm::new(&config.slurm, SLURM_TIME_LIMIT),
+            gpus,
+        })
     }
 
     pub fn load_gres(&self) -> Result<NodeGres, String> {
@@ -79,16 +86,7 @@ impl<'a> Station<'a> {
 
     /// The GPUs and Slurm's order of them. If NVML is down or has lost a GPU, both are as last seen in this boot.
     pub fn survey(&mut self, gres: Result<&NodeGres, &String>) -> (Inventory, Order) {
-        let remembered = || {
-            let record = self
-                .files
-                .read_record()
-                .ok()
-                .filter(|record| record.boot_id == host::system::stamp().boot_id);
-            record
-                .map(|record| record.inventory)
-                .filter(|inventory| !inventory.slurm_order.is_empty())
-        };
+        let remembered = || known_gpus(&self.files).filter(|known| !known.slurm_order.is_empty());
         let (inventory, order) = match &self.gpus {
             Ok((_, inventory)) => {
                 let earlier = (!inventory.unreadable.is_empty())

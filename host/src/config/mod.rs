@@ -162,16 +162,17 @@ struct File {
 impl Config {
     /// Reads `path`, else `GPUPOWER_CONF`, else the default file, which alone may be missing.
     pub fn load(path: Option<&Path>) -> Result<Config, ConfigError> {
-        let from_environment = || {
-            std::env::var_os("GPUPOWER_CONF")
+        let named_by = |variable| {
+            std::env::var_os(variable)
                 .filter(|path| !path.is_empty())
                 .map(PathBuf::from)
         };
-        Config::load_ignoring_environment(
-            path.map(Path::to_owned)
-                .or_else(from_environment)
-                .as_deref(),
-        )
+        let path = path
+            .map(Path::to_owned)
+            .or_else(|| named_by("GPUPOWER_CONF"));
+        let mut config = Config::load_ignoring_environment(path.as_deref())?;
+        config.server.token_file = named_by("GPUPOWER_TOKEN_FILE").or(config.server.token_file);
+        Ok(config)
     }
 
     /// For code whose environment may be a user's.

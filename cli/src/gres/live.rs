@@ -1,82 +1,19 @@
-//! Gathers what the running cluster shows. A source that does not answer becomes a note, since
-//! the check is needed most when Slurm is down.
+//! The running cluster's files and nodes, as this user can get them.
 
-use std::collections::HashSet;
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::path::PathBuf;
 
 use host::config::Config;
-use host::slurm::{Slurm, SlurmError};
 use host::slurm_files::SlurmFiles;
-use libpower::gres::config::setting;
-use libpower::gres::evidence::{Evidence, Hardware, ShownNode};
-use libpower::inventory::{Gpu, Inventory};
-use libpower::ledger::views::NodeView;
+pub use host::slurm_files::live::shown_settings;
+use host::slurm_files::live::{Subject, slurm_conf};
 
-use super::Subject;
 use crate::outcome::Failure;
 use crate::source::Source;
 
-const TIME_LIMIT: Duration = Duration::from_secs(15);
-
 pub(super) fn gather(config: &Config, files: SlurmFiles, ask_slurm: bool) -> Subject {
-    let mut evidence = Evidence::default();
-    let mut notes = Vec::new();
-    // scontrol reads the same files, and waits a minute for an Include that is missing.
-    if !ask_slurm || !files.slurm_conf.include_faults.is_empty() {
-        notes.push(
-            "The controller's view was not checked, because scontrol cannot get it.".to_owned(),
-        );
-    } else {
-        match shown_nodes(
-            &Slurm::new(&config.slurm, TIME_LIMIT),
-            sees_every_job(&files),
-        ) {
-            Ok(nodes) => evidence
-                .shown
-                .extend(nodes.into_iter().map(|node| (node.name.clone(), node))),
-            Err(error) => notes.push(format!("The controller's view was not checked: {error}")),
-        }
-    }
     let source = Source::open(Some(config.path.as_path()).filter(|path| path.exists()));
-    match source.and_then(|source| source.nodes(None)) {
-        Ok(views) => {
-            // The server remembers nodes that Slurm no longer has.
-            let is_current = |view: &NodeView| {
-                !view.absent
-                    && (evidence.shown.is_empty() || evidence.shown.contains_key(&view.node))
-            };
-            let reported = views
-                .into_iter()
-                .filter(is_current)
-                .filter_map(|view| Some((view.node, hardware(&view.inventory?))));
-            evidence.hardware = reported.collect();
-            if evidence.hardware.is_empty() {
-                notes.push(
-                    "No node has reported its GPUs yet, so the hardware was not checked."
-                        .to_owned(),
-                );
-            }
-        }
-        Err(error) => notes.push(format!("The nodes' hardware was not checked: {error}")),
-    }
-    Subject {
-        files,
-        evidence,
-        notes,
-    }
-}
-
-fn hardware(inventory: &Inventory) -> Hardware {
-    Hardware {
-        gpus: inventory.gpus.iter().map(Gpu::detected).collect(),
-        driver: Some(inventory.driver.clone()).filter(|driver| !driver.is_empty()),
-        slices_unknown: false,
-        failure: inventory
-            .unreadable
-            .first()
-            .map(|index| format!("NVML cannot open GPU {index}.")),
-    }
+    let nodes = source.and_then(|source| source.nodes(None));
+    Subject::live(config, files, ask_slurm, nodes.map_err(|failure| failure.to_string()))
 }
 
 /// The cluster's files, and where its slurm.conf is.
@@ -90,68 +27,4 @@ pub fn slurm_files(config: &Config) -> Result<(PathBuf, SlurmFiles), Failure> {
         ))
     })?;
     Ok((path, files))
-}
-
-/// Where none of the usual places has slurm.conf, a configless cluster's controller is asked for
-/// its own path and for that of slurmd's cache.
-fn slurm_conf(config: &Config) -> PathBuf {
-    let slurm = Slurm::new(&config.slurm, TIME_LIMIT);
-    let usual = slurm.conf_path();
-    if config.slurm.conf.is_some() || std::env::var_os("SLURM_CONF").is_some() || usual.exists() {
-        return usual;
-    }
-    let shown = slurm
-        .run("scontrol", &["show", "config"])
-        .unwrap_or_default();
-    let cached = shown_settings(&shown, "SlurmdSpoolDir").map(|spool| {
-        Path::new(&spool.replace("%n", &host::system::node_name())).join("conf-cache/slurm.conf")
-    });
-    let mut places = shown_settings(&shown, "SLURM_CONF")
-        .map(PathBuf::from)
-        .chain(cached);
-    places.find(|path| path.exists()).unwrap_or(usual)
-}
-
-/// A key's values in the output of `scontrol show config`, which numbers repeated keys: `Prolog[0]`.
-pub fn shown_settings<'a>(shown: &'a str, key: &str) -> impl Iterator<Item = &'a str> {
-    let settings = shown.lines().filter_map(|line| line.split_once('='));
-    settings
-        .filter(move |(name, _)| name.trim().split('[').next() == Some(key))
-        .map(|(_, value)| value.trim())
-}
-
-fn sees_every_job(files: &SlurmFiles) -> bool {
-    let private = setting(&files.slurm_conf, "PrivateData");
-    host::system::effective_uid() == 0
-        || private.is_none_or(|what| !what.value.to_lowercase().contains("job"))
-}
-
-fn shown_nodes(slurm: &Slurm, with_jobs: bool) -> Result<Vec<ShownNode>, SlurmError> {
-    let look = || {
-        let text = slurm.run("scontrol", &["--all", "--details", "show", "node"])?;
-        let mut nodes = ShownNode::parse_all(&text).unwrap_or_default();
-        if with_jobs && nodes.iter().any(|node| node.gpus_in_use() > 0) {
-            let jobs = slurm.run("scontrol", &["--all", "--details", "show", "job"])?;
-            ShownNode::count_jobs(&mut nodes, &jobs);
-        }
-        Ok(nodes)
-    };
-    let first: Vec<ShownNode> = look()?;
-    if first.iter().all(|node| node.leaked_gpus() == 0) {
-        return Ok(first);
-    }
-    // A job that ends between the two questions looks like a leak, but not twice.
-    let mut second = look()?;
-    let leaking: HashSet<&str> = first
-        .iter()
-        .filter(|node| node.leaked_gpus() > 0)
-        .map(|node| node.name.as_str())
-        .collect();
-    for node in second
-        .iter_mut()
-        .filter(|node| !leaking.contains(node.name.as_str()))
-    {
-        node.gpus_held_by_jobs = Some(node.gpus_in_use());
-    }
-    Ok(second)
 }

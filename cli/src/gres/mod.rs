@@ -5,14 +5,14 @@ pub mod live;
 mod offline;
 pub mod text;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use clap::{Args, Subcommand};
 use host::config::Config;
 use host::slurm_files::SlurmFiles;
+use host::slurm_files::live::{Checked, Subject};
 use libpower::gres::SlurmVersion;
-use libpower::gres::check::{self, Finding, Input, Report, Severity};
-use libpower::gres::evidence::Evidence;
+use libpower::gres::check::{Finding, Severity};
 use libpower::hostlist;
 use serde::Serialize;
 
@@ -41,44 +41,6 @@ pub struct CheckArgs {
     slurm_version: Option<SlurmVersion>,
     #[command(flatten)]
     files: offline::Files,
-}
-
-/// What a check looks at.
-struct Subject {
-    files: SlurmFiles,
-    evidence: Evidence,
-    /// What could not be looked at.
-    notes: Vec<String>,
-}
-
-/// A finished check.
-pub struct Checked {
-    pub report: Report,
-    pub notes: Vec<String>,
-    slurm_conf: Option<PathBuf>,
-}
-
-impl Subject {
-    fn check(self, version: Option<SlurmVersion>, nodes: Option<&[String]>) -> Checked {
-        let report = check::check(&Input {
-            slurm_conf: &self.files.slurm_conf,
-            gres_conf: &self.files.gres_conf,
-            gres_conf_path: &self.files.gres_conf_path,
-            evidence: &self.evidence,
-            version,
-            nodes,
-        });
-        Checked {
-            report,
-            notes: self.notes,
-            slurm_conf: self
-                .files
-                .slurm_conf
-                .root
-                .as_ref()
-                .map(|file| file.path.clone()),
-        }
-    }
 }
 
 /// Checks the whole live cluster. `ask_slurm` is false where the controller is known to be down.

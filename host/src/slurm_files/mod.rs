@@ -1,5 +1,6 @@
 //! Reads slurm.conf, gres.conf and the files that they include.
 
+pub mod live;
 mod slurmd;
 
 use std::fs::{self, File};

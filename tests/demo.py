@@ -1,12 +1,20 @@
 """`make demo`: gpupower's main job on a private real Slurm cluster with simulated GPUs."""
 
+import argparse
+import select
 import shlex
+import signal
+import sys
+from contextlib import suppress
 
 from rig import Cluster, Setup
 from rig.budget import URGENT, Budget, budget_setup, one_rack
+from rig.relay import relay
 from rig.replay import is_raise
+from rig.showcase import Showcase, showcase_setup
 
 USER = "alice"
+STEP_S = 2
 
 
 def show(cluster: Cluster, command: str) -> None:
@@ -53,6 +61,40 @@ def show_budget() -> None:
         print(f"\nNone of the {raises} raises in the simulated NVML's own log broke the limit.")
 
 
-if __name__ == "__main__":
+def print_links(cluster: Cluster, url: str) -> None:
+    print("\nEach link works once, within five minutes. Enter prints new ones, and Ctrl-C ends all.")
+    for user in ("root", USER):
+        print(f"  as {user + ':':<7}{cluster.gpupower('web', '--url', url, user=user)['url']}", flush=True)
+
+
+def keep_running() -> None:
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), Cluster(showcase_setup()) as cluster, relay(cluster) as url:
+        showcase = Showcase(cluster)
+        print("\nA cluster of four nodes with simulated GPUs stays up, for a browser on this machine.")
+        print_links(cluster, url)
+        inputs = [sys.stdin]
+        while True:
+            showcase.step()
+            if select.select(inputs, [], [], STEP_S)[0]:
+                if sys.stdin.readline():
+                    print_links(cluster, url)
+                else:
+                    inputs = []
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--keep", action="store_true", help="then leave a cluster running, with a link to its web page")
+    keep = parser.parse_args().keep
     show_profiles()
     show_budget()
+    if keep:
+        keep_running()
+    else:
+        print("`make demo KEEP=1` also leaves a cluster running, with a link to its web page.")
+
+
+if __name__ == "__main__":
+    main()

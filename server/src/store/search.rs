@@ -1,1 +1,85 @@
-//! Finding jobs by text.
+//! Finds runs by the words that a person types.
+
+use libpower::hold::Hold;
+use libpower::job::JobName;
+use libpower::run::{Run, RunState};
+use libpower::usage::Label;
+use rusqlite::params_from_iter;
+use rusqlite::types::Value;
+
+use super::history::{IS_LISTED, holds_of, labels};
+use super::{History, StoreError, select};
+
+/// Names have no index, so a search by words reads only this many of the newest runs.
+pub const SEARCHED_RUNS: i64 = 200_000;
+const MOST_WORDS: usize = 8;
+
+pub struct RunSearch {
+    pub text: String,
+    pub state: Option<RunState>,
+    pub owner: Option<u32>,
+    pub offset: u32,
+    pub limit: u32,
+}
+
+/// Whether the user, account, pool or a profile holds this lower-case word.
+fn is_about(label: &Label, word: &str) -> bool {
+    let names = [Some(&label.user), label.account.as_ref(), label.pool.as_ref()];
+    let profiles = label.profiles.to_string().to_lowercase();
+    profiles.contains(&word.replace('-', "_"))
+        || names.into_iter().flatten().any(|name| name.to_lowercase().contains(word))
+}
+
+impl History {
+    /// The newest runs that match every word. A job's id finds it however old it is.
+    pub fn search(&self, search: &RunSearch) -> Result<Vec<(Run, Vec<Hold>)>, StoreError> {
+        let database = self.connect()?;
+        let mut labels = labels(&database)?;
+        labels.retain(|(_, label)| search.owner.is_none_or(|owner| owner == label.uid));
+        let labelled = |word: &str| {
+            let about = labels.iter().filter(|(_, label)| is_about(label, word));
+            let ids: Vec<String> = about.map(|(id, _)| id.to_string()).collect();
+            // The plus keeps SQLite from building an index for it.
+            format!("+label IN ({})", ids.join(","))
+        };
+
+        let mut conditions = vec![IS_LISTED.to_owned(), labelled("")];
+        conditions.extend(search.state.map(|state| {
+            match state {
+                RunState::Running => "id IN (SELECT id FROM groups) AND ended_ms IS NULL AND NOT refused",
+                RunState::Ended => "ended_ms IS NOT NULL AND NOT refused",
+                RunState::Refused => "refused",
+            }
+            .to_owned()
+        }));
+        let mut values = Vec::new();
+        for word in search.text.split_whitespace().take(MOST_WORDS) {
+            values.push(Value::Text(word.to_owned()));
+            let typed = format!("?{}", values.len());
+            let named = match word.parse() {
+                // An array's or a heterogeneous job's id also finds its parts.
+                Ok(JobName::Plain(id)) => format!(
+                    "job_id = {id} OR alias BETWEEN '{id}_' AND '{id}_:' OR alias BETWEEN '{id}+' AND '{id}+:' OR"
+                ),
+                Ok(alias) => format!("alias = '{alias}' OR"),
+                Err(_) => String::new(),
+            };
+            conditions.push(format!(
+                "({named} id > (SELECT max(id) FROM runs) - {SEARCHED_RUNS} AND ({} OR instr(lower(json ->> 'title'), lower({typed}))))",
+                labelled(&word.to_lowercase())
+            ));
+        }
+        // Without words, the index by start has every column that is asked for.
+        let order = if values.is_empty() { "started_ms DESC, id DESC" } else { "+started_ms DESC, id DESC" };
+        let query = format!(
+            "SELECT json FROM runs WHERE {} ORDER BY {order} LIMIT {} OFFSET {}",
+            conditions.join(" AND "),
+            search.limit,
+            search.offset
+        );
+        select(&database, &query, params_from_iter(values))?
+            .into_iter()
+            .map(|run| holds_of(&database, &run).map(|holds| (run, holds)))
+            .collect()
+    }
+}

@@ -1,0 +1,80 @@
+//! The page's files, which are part of the binary, and what a browser may do with them.
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::http::HeaderValue;
+use axum::response::Response;
+use axum::routing::get;
+
+use crate::Server;
+
+macro_rules! files {
+    ($($name:literal),* $(,)?) => { [$(($name, include_str!(concat!("page/", $name)))),*] };
+}
+
+const FILES: &[(&str, &str)] = &files![
+    "api.js",
+    "assign.js",
+    "attention.js",
+    "change.js",
+    "chart.js",
+    "details.js",
+    "dom.js",
+    "format.js",
+    "gpus.js",
+    "icon.svg",
+    "index.html",
+    "job.js",
+    "jobs.js",
+    "live.js",
+    "main.js",
+    "mig.js",
+    "overview.js",
+    "pages.css",
+    "parts.js",
+    "pools.js",
+    "profiles.js",
+    "theme.css",
+    "topology.js",
+];
+
+/// Nothing comes from elsewhere, nothing inline runs, no string can become markup, and no other page may frame this one.
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
+                      connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors \
+                      'none'; require-trusted-types-for 'script'; trusted-types 'none'";
+
+const HEADERS: [(&str, &str); 5] = [
+    ("content-security-policy", POLICY),
+    ("x-content-type-options", "nosniff"),
+    // With `no-referrer`, browsers would send `Origin: null`.
+    ("referrer-policy", "same-origin"),
+    ("cross-origin-resource-policy", "same-origin"),
+    ("cache-control", "no-store"),
+];
+
+fn content_type(name: &str) -> &'static str {
+    match name.rsplit('.').next() {
+        Some("html") => "text/html; charset=utf-8",
+        Some("css") => "text/css; charset=utf-8",
+        Some("svg") => "image/svg+xml",
+        _ => "text/javascript; charset=utf-8",
+    }
+}
+
+pub fn routes() -> Router<Arc<Server>> {
+    FILES.iter().fold(Router::new(), |router, &(name, text)| {
+        let path = match name {
+            "index.html" => "/".to_owned(),
+            name => format!("/web/{name}"),
+        };
+        router.route(&path, get(async move || ([("content-type", content_type(name))], text)))
+    })
+}
+
+pub async fn confine(mut response: Response) -> Response {
+    for (name, value) in HEADERS {
+        response.headers_mut().insert(name, HeaderValue::from_static(value));
+    }
+    response
+}

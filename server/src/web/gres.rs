@@ -1,0 +1,80 @@
+//! `gpupower gres check` for the overview. It asks Slurm, so all viewers share one result.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use api::calls::web::{CheckGres, GresCheck, GresFinding};
+use host::config::Config;
+use host::slurm_files::SlurmFiles;
+use host::slurm_files::live::{self, Subject};
+use host::system::now;
+use libpower::gres::check::Finding;
+use libpower::ledger::views::NodeView;
+use tokio::sync::Mutex;
+
+use crate::Server;
+use crate::engine::Fault;
+use crate::http::{Caller, blocking};
+
+const USUAL_LIFE: Duration = Duration::from_secs(60);
+/// A check that takes long is kept for longer.
+const LIFE_PER_CHECK: u32 = 100;
+/// The ledger is read in parts, with jobs' requests in between.
+const NODES_AT_ONCE: usize = 250;
+
+/// The last result, and until when it serves.
+#[derive(Default)]
+pub struct LastCheck(Mutex<Option<(GresCheck, Instant)>>);
+
+pub async fn check(
+    server: Arc<Server>,
+    _: Caller,
+    CheckGres { again }: CheckGres,
+) -> Result<GresCheck, Fault> {
+    let mut last = server.web.gres.0.lock().await;
+    let started = Instant::now();
+    if let Some((check, _)) = last.as_ref().filter(|(_, until)| !again && started < *until) {
+        return Ok(check.clone());
+    }
+    let names = server.engine.read(|ledger, _| ledger.node_names()).await?;
+    let mut nodes = Vec::new();
+    for part in names.chunks(NODES_AT_ONCE).map(<[String]>::to_vec) {
+        let views = server.engine.read(move |ledger, now| ledger.node_views(Some(&part), now));
+        nodes.extend(views.await??);
+    }
+    let reader = Arc::clone(&server);
+    let check = blocking(move || run(&reader.config, nodes)).await;
+    let life = USUAL_LIFE.max(started.elapsed() * LIFE_PER_CHECK);
+    *last = Some((check.clone(), Instant::now() + life));
+    Ok(check)
+}
+
+fn run(config: &Config, nodes: Vec<NodeView>) -> GresCheck {
+    let (findings, notes) = match SlurmFiles::load(&live::slurm_conf(config), None) {
+        Ok(files) => {
+            let checked = Subject::live(config, files, true, Ok(nodes)).check(None, None);
+            (checked.report.findings, checked.notes)
+        }
+        Err(error) => {
+            let note = format!("Nothing was checked: {error}; set slurm.conf in gpupower.toml.");
+            (Vec::new(), vec![note])
+        }
+    };
+    GresCheck {
+        checked_ms: now(),
+        findings: findings.into_iter().map(shown).collect(),
+        notes,
+    }
+}
+
+fn shown(finding: Finding) -> GresFinding {
+    GresFinding {
+        severity: finding.severity.name().to_owned(),
+        nodes: finding.nodes,
+        file: finding.file.map(|file| file.display().to_string()),
+        line: finding.line,
+        text: finding.text,
+        message: finding.message,
+        fix: finding.fix,
+    }
+}

@@ -1,0 +1,155 @@
+// Logs in, and shows the page that the address names.
+
+import { call, hasSession, logIn, logOut } from "./api.js";
+import { closeDialogs } from "./change.js";
+import { draw, focus, h } from "./dom.js";
+import { gpusPage } from "./gpus.js";
+import { jobPage } from "./job.js";
+import { jobsPage } from "./jobs.js";
+import { Live } from "./live.js";
+import { overviewPage } from "./overview.js";
+import { badge, button, notice, prose } from "./parts.js";
+import { poolsPage } from "./pools.js";
+
+/** @import { Context, Page, Viewer } from "./types.js" */
+
+/** @typedef {[path: string, title: string, open: (context: Context) => Page]} Route */
+
+/** @type {[Route, ...Route[]]} */
+const PAGES = [
+  ["", "Overview", overviewPage],
+  ["gpus", "GPUs", gpusPage],
+  ["jobs", "Jobs", (context) => (context.subject ? jobPage(context) : jobsPage(context))],
+  ["pools", "Pools", poolsPage],
+];
+
+const app = /** @type {Element} */ (document.getElementById("app"));
+/** @type {{viewer: Viewer, path: string, page: Page, lives: Live<unknown>[]} | null} */
+let open = null;
+/** Counts changes of address, so that a slow login cannot overtake a later one. */
+let visit = 0;
+
+const brand = () => h("span.brand", null, h("img", { src: "web/icon.svg", alt: "" }), "gpupower");
+
+function close() {
+  for (const live of open?.lives ?? []) live.stop();
+  closeDialogs();
+  open = null;
+}
+
+/** @param {unknown} [why] */
+function showLogin(why) {
+  close();
+  document.title = "Log in · gpupower";
+  const body = [
+    brand(),
+    h("h1", null, "Log in with a link"),
+    Boolean(why) && notice("warn", prose(why)),
+    h("p", null, "Run this on any machine of the cluster, and open the link that it prints."),
+    h("pre", null, "gpupower web"),
+    h("p.muted", null, "A link works once, and gives you the rights of the user who made it."),
+  ];
+  draw(app, h("main.card.login", { key: "login" }, body));
+}
+
+function redraw() {
+  if (!open) return;
+  const { viewer, path, page, lives } = open;
+  const links = PAGES.map(([to, title]) =>
+    h("a", { href: `#/${to}`, "aria-current": to === path ? "page" : null }, title),
+  );
+  const leave = () => logOut().then(() => showLogin("you have logged out"), showLogin);
+  const failed = lives.find((live) => live.error);
+  const isStale = failed?.value !== undefined;
+  draw(app, [
+    button("Skip to the content", () => focus("main"), { class: "skip" }),
+    h(
+      "header.bar",
+      null,
+      brand(),
+      h("nav", { "aria-label": "Pages" }, links),
+      h("span.viewer", null, viewer.user, viewer.is_admin && badge("plain", "admin")),
+      button("Log out", leave, { class: "quiet" }),
+    ),
+    h(
+      "main",
+      { key: page, tabindex: -1 },
+      failed && notice("bad", prose(failed.error), isStale && " What follows may be out of date."),
+      page.view(),
+    ),
+  ]);
+}
+
+function refresh() {
+  for (const live of open?.lives ?? []) live.refresh();
+}
+
+/** @param {Viewer} viewer */
+function showPage(viewer) {
+  const hadPage = open !== null;
+  close();
+  const [route = "", query] = location.hash.replace(/^#\/?/, "").split("?");
+  const [name, subject = ""] = route.split("/");
+  const [path, title, openPage] = PAGES.find(([path]) => path === name) ?? PAGES[0];
+  /** @type {Live<unknown>[]} */
+  const lives = [];
+  const page = openPage({
+    viewer,
+    subject,
+    query: new URLSearchParams(query),
+    redraw,
+    refresh,
+    watch(load) {
+      const live = new Live(load, redraw);
+      lives.push(live);
+      return live;
+    },
+    remember(values) {
+      const query = new URLSearchParams(Object.entries(values).filter(([, value]) => value));
+      history.replaceState(null, "", `#/${route}${query.size ? `?${query}` : ""}`);
+    },
+  });
+  open = { viewer, path, page, lives };
+  document.title = `${subject ? `Job ${subject}` : title} · gpupower`;
+  redraw();
+  refresh();
+  if (hadPage) document.querySelector("main")?.focus({ preventScroll: true });
+  scrollTo(0, 0);
+}
+
+async function navigate() {
+  const own = ++visit;
+  const secret = location.hash.match(/^#login=(.*)/)?.[1];
+  try {
+    if (secret !== undefined) {
+      close();
+      history.replaceState(null, "", "#/");
+      await logIn(secret);
+    }
+    if (!hasSession()) return showLogin();
+    const viewer = open?.viewer ?? (await call("web/viewer", {}));
+    if (own === visit) showPage(viewer);
+  } catch (error) {
+    if (own === visit) showLogin(error);
+  }
+}
+
+addEventListener("hashchange", navigate);
+addEventListener("sessionend", () => showLogin("your session has ended"));
+// Another tab has logged in or out, perhaps as someone else.
+addEventListener("storage", () => {
+  close();
+  navigate();
+});
+document.addEventListener("visibilitychange", () => document.hidden || refresh());
+addEventListener("keydown", (event) => {
+  const isTyping = event.target instanceof HTMLInputElement && event.target.type !== "checkbox";
+  if (isTyping && event.key !== "Escape") return;
+  if (document.querySelector("dialog[open]") || event.ctrlKey || event.metaKey) return;
+  if (event.key === "Escape") open?.page.escape?.();
+  if (event.key === "/" && document.querySelector("main input[type=search]")) {
+    event.preventDefault();
+    focus("main input[type=search]");
+  }
+});
+navigate();

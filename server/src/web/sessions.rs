@@ -1,0 +1,93 @@
+//! Login links and the sessions that they open. Both live in memory, so a restart ends them.
+
+use std::collections::HashMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+
+pub const LINK_LIFE: Duration = Duration::from_secs(5 * 60);
+pub const SESSION_LIFE: Duration = Duration::from_secs(12 * 3600);
+/// Beyond this many links or sessions, a user's oldest goes, and nobody else's.
+const MOST_PER_USER: usize = 16;
+
+/// 256 random bits, in letters that URLs and cookies take as they are.
+pub fn new_secret() -> Result<String, getrandom::Error> {
+    let mut bits = [0; 32];
+    getrandom::getrandom(&mut bits)?;
+    Ok(URL_SAFE_NO_PAD.encode(bits))
+}
+
+struct Ticket {
+    uid: u32,
+    expires: Instant,
+}
+
+/// Secrets that each stand for a user until they expire.
+///
+/// The map hashes with a random key, so a look-up's time tells nothing about a secret.
+#[derive(Default)]
+pub struct Tickets(Mutex<HashMap<String, Ticket>>);
+
+impl Tickets {
+    fn lock(&self) -> MutexGuard<'_, HashMap<String, Ticket>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn add(&self, secret: String, uid: u32, life: Duration, now: Instant) {
+        let mut tickets = self.lock();
+        tickets.retain(|_, ticket| now < ticket.expires);
+        let own = || tickets.iter().filter(|(_, ticket)| ticket.uid == uid);
+        if own().count() >= MOST_PER_USER
+            && let Some((oldest, _)) = own().min_by_key(|(_, ticket)| ticket.expires)
+        {
+            let oldest = oldest.clone();
+            tickets.remove(&oldest);
+        }
+        let expires = now + life;
+        tickets.insert(secret, Ticket { uid, expires });
+    }
+
+    pub fn user(&self, secret: &str, now: Instant) -> Option<u32> {
+        let tickets = self.lock();
+        let ticket = tickets.get(secret)?;
+        (now < ticket.expires).then_some(ticket.uid)
+    }
+
+    /// As `user`, but only once.
+    pub fn take(&self, secret: &str, now: Instant) -> Option<u32> {
+        let ticket = self.lock().remove(secret)?;
+        (now < ticket.expires).then_some(ticket.uid)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_ticket_is_taken_once_and_only_in_time() {
+        let (tickets, now) = (Tickets::default(), Instant::now());
+        tickets.add("early".into(), 7, LINK_LIFE, now);
+        tickets.add("late".into(), 7, LINK_LIFE, now);
+        assert_eq!(tickets.user("early", now), Some(7));
+        assert_eq!(tickets.take("early", now + LINK_LIFE / 2), Some(7));
+        assert_eq!(tickets.take("early", now), None);
+        assert_eq!(tickets.user("late", now + LINK_LIFE), None);
+        assert_eq!(tickets.take("late", now + LINK_LIFE), None);
+    }
+
+    #[test]
+    fn one_user_s_many_tickets_push_out_only_their_own() {
+        let (tickets, now) = (Tickets::default(), Instant::now());
+        tickets.add("root's".into(), 0, LINK_LIFE, now);
+        for number in 0..100 {
+            let later = now + Duration::from_secs(number);
+            tickets.add(number.to_string(), 7, LINK_LIFE, later);
+        }
+        assert_eq!(tickets.lock().len(), MOST_PER_USER + 1);
+        let users = ["root's", "0", "99"].map(|secret| tickets.user(secret, now));
+        assert_eq!(users, [Some(0), None, Some(7)]);
+    }
+}

@@ -62,9 +62,14 @@ def show_budget() -> None:
 
 
 def print_links(cluster: Cluster, url: str) -> None:
-    print("\nEach link works once, within five minutes. Enter prints new ones, and Ctrl-C ends all.")
+    print(
+        "\nEach link works once, within five minutes. Enter prints new ones, and Ctrl-C ends all."
+    )
     for user in ("root", USER):
-        print(f"  as {user + ':':<7}{cluster.gpupower('web', '--url', url, user=user)['url']}", flush=True)
+        print(
+            f"  as {user + ':':<7}{cluster.gpupower('web', '--url', url, user=user)['url']}",
+            flush=True,
+        )
 
 
 def keep_running() -> None:
@@ -72,7 +77,9 @@ def keep_running() -> None:
         signal.signal(ending, signal.default_int_handler)
     with suppress(KeyboardInterrupt), Cluster(showcase_setup()) as cluster, relay(cluster) as url:
         showcase = Showcase(cluster)
-        print("\nA cluster of four nodes with simulated GPUs stays up, for a browser on this machine.")
+        print(
+            "\nA cluster of four nodes with simulated GPUs stays up, for a browser on this machine."
+        )
         print_links(cluster, url)
         inputs = [sys.stdin]
         while True:
@@ -86,7 +93,11 @@ def keep_running() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--keep", action="store_true", help="then leave a cluster running, with a link to its web page")
+    parser.add_argument(
+        "--keep",
+        action="store_true",
+        help="then leave a cluster running, with a link to its web page",
+    )
     keep = parser.parse_args().keep
     show_profiles()
     show_budget()

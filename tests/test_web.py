@@ -15,6 +15,8 @@ from rig.browser import Tab, chromium, login_link
 from rig.budget import budget_setup, one_rack
 from rig.relay import relay
 
+pytestmark = pytest.mark.xdist_group("web")
+
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
 NODES = [Node("n1", [Gpu()] * 2), Node("n2", [Gpu()] * 2), Node("n3", [Gpu("H100")] * 2)]
 TOPOLOGY = one_rack(9000, "n[1-3]")

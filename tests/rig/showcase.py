@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from rig.budget import URGENT, budget_setup
 from rig.cluster import Cluster
-from rig.layout import Gpu, Node
+from rig.layout import Gpu, Model, Node
 from rig.setup import Setup
 from rig.waiting import wait_until
 
@@ -32,7 +32,8 @@ names = "n[3-4]"
 parents = ["rack2"]
 base_load = "400W"
 """
-NODES = [Node("n1"), Node("n2"), Node("n3"), Node("n4", [Gpu("H100")] * 4)]
+MODELS: dict[str, Model] = {"n1": "B200", "n2": "B200", "n3": "B200", "n4": "H100"}
+NODES = [Node(name, [Gpu(model, minor) for minor in range(4)]) for name, model in MODELS.items()]
 COMMANDS = """
 pool create research --budget 6kW --default-profile max-q --allow-profiles max-q,llm-training,hpc
 pool bindings add research physics,chemistry,vision

@@ -13,7 +13,12 @@ use crate::source::Source;
 pub(super) fn gather(config: &Config, files: SlurmFiles, ask_slurm: bool) -> Subject {
     let source = Source::open(Some(config.path.as_path()).filter(|path| path.exists()));
     let nodes = source.and_then(|source| source.nodes(None));
-    Subject::live(config, files, ask_slurm, nodes.map_err(|failure| failure.to_string()))
+    Subject::live(
+        config,
+        files,
+        ask_slurm,
+        nodes.map_err(|failure| failure.to_string()),
+    )
 }
 
 /// The cluster's files, and where its slurm.conf is.

@@ -34,53 +34,58 @@ pub struct Checked {
 }
 
 impl Subject {
-/// `ask_slurm` is false where the controller is known to be down. `nodes` are as they reported.
-pub fn live(config: &Config, files: SlurmFiles, ask_slurm: bool, nodes: Result<Vec<NodeView>, String>) -> Subject {
-    let mut evidence = Evidence::default();
-    let mut notes = Vec::new();
-    // scontrol reads the same files, and waits a minute for an Include that is missing.
-    if !ask_slurm || !files.slurm_conf.include_faults.is_empty() {
-        notes.push(
-            "The controller's view was not checked, because scontrol cannot get it.".to_owned(),
-        );
-    } else {
-        match shown_nodes(
-            &Slurm::new(&config.slurm, TIME_LIMIT),
-            sees_every_job(&files),
-        ) {
-            Ok(nodes) => evidence
-                .shown
-                .extend(nodes.into_iter().map(|node| (node.name.clone(), node))),
-            Err(error) => notes.push(format!("The controller's view was not checked: {error}")),
-        }
-    }
-    match nodes {
-        Ok(views) => {
-            // The server remembers nodes that Slurm no longer has.
-            let is_current = |view: &NodeView| {
-                !view.absent
-                    && (evidence.shown.is_empty() || evidence.shown.contains_key(&view.node))
-            };
-            let reported = views
-                .into_iter()
-                .filter(is_current)
-                .filter_map(|view| Some((view.node, hardware(&view.inventory?))));
-            evidence.hardware = reported.collect();
-            if evidence.hardware.is_empty() {
-                notes.push(
-                    "No node has reported its GPUs yet, so the hardware was not checked."
-                        .to_owned(),
-                );
+    /// `ask_slurm` is false where the controller is known to be down. `nodes` are as they reported.
+    pub fn live(
+        config: &Config,
+        files: SlurmFiles,
+        ask_slurm: bool,
+        nodes: Result<Vec<NodeView>, String>,
+    ) -> Subject {
+        let mut evidence = Evidence::default();
+        let mut notes = Vec::new();
+        // scontrol reads the same files, and waits a minute for an Include that is missing.
+        if !ask_slurm || !files.slurm_conf.include_faults.is_empty() {
+            notes.push(
+                "The controller's view was not checked, because scontrol cannot get it.".to_owned(),
+            );
+        } else {
+            match shown_nodes(
+                &Slurm::new(&config.slurm, TIME_LIMIT),
+                sees_every_job(&files),
+            ) {
+                Ok(nodes) => evidence
+                    .shown
+                    .extend(nodes.into_iter().map(|node| (node.name.clone(), node))),
+                Err(error) => notes.push(format!("The controller's view was not checked: {error}")),
             }
         }
-        Err(error) => notes.push(format!("The nodes' hardware was not checked: {error}")),
+        match nodes {
+            Ok(views) => {
+                // The server remembers nodes that Slurm no longer has.
+                let is_current = |view: &NodeView| {
+                    !view.absent
+                        && (evidence.shown.is_empty() || evidence.shown.contains_key(&view.node))
+                };
+                let reported = views
+                    .into_iter()
+                    .filter(is_current)
+                    .filter_map(|view| Some((view.node, hardware(&view.inventory?))));
+                evidence.hardware = reported.collect();
+                if evidence.hardware.is_empty() {
+                    notes.push(
+                        "No node has reported its GPUs yet, so the hardware was not checked."
+                            .to_owned(),
+                    );
+                }
+            }
+            Err(error) => notes.push(format!("The nodes' hardware was not checked: {error}")),
+        }
+        Subject {
+            files,
+            evidence,
+            notes,
+        }
     }
-    Subject {
-        files,
-        evidence,
-        notes,
-    }
-}
 
     pub fn check(self, version: Option<SlurmVersion>, nodes: Option<&[String]>) -> Checked {
         let report = check::check(&Input {

@@ -24,10 +24,17 @@ pub struct RunSearch {
 
 /// Whether the user, account, pool or a profile holds this lower-case word.
 fn is_about(label: &Label, word: &str) -> bool {
-    let names = [Some(&label.user), label.account.as_ref(), label.pool.as_ref()];
+    let names = [
+        Some(&label.user),
+        label.account.as_ref(),
+        label.pool.as_ref(),
+    ];
     let profiles = label.profiles.to_string().to_lowercase();
     profiles.contains(&word.replace('-', "_"))
-        || names.into_iter().flatten().any(|name| name.to_lowercase().contains(word))
+        || names
+            .into_iter()
+            .flatten()
+            .any(|name| name.to_lowercase().contains(word))
 }
 
 impl History {
@@ -46,7 +53,9 @@ impl History {
         let mut conditions = vec![IS_LISTED.to_owned(), labelled("")];
         conditions.extend(search.state.map(|state| {
             match state {
-                RunState::Running => "id IN (SELECT id FROM groups) AND ended_ms IS NULL AND NOT refused",
+                RunState::Running => {
+                    "id IN (SELECT id FROM groups) AND ended_ms IS NULL AND NOT refused"
+                }
                 RunState::Ended => "ended_ms IS NOT NULL AND NOT refused",
                 RunState::Refused => "refused",
             }
@@ -70,7 +79,11 @@ impl History {
             ));
         }
         // Without words, the index by start has every column that is asked for.
-        let order = if values.is_empty() { "started_ms DESC, id DESC" } else { "+started_ms DESC, id DESC" };
+        let order = if values.is_empty() {
+            "started_ms DESC, id DESC"
+        } else {
+            "+started_ms DESC, id DESC"
+        };
         let query = format!(
             "SELECT json FROM runs WHERE {} ORDER BY {order} LIMIT {} OFFSET {}",
             conditions.join(" AND "),

@@ -10,6 +10,7 @@ use libpower::ledger::Refusal;
 use libpower::ledger::views::web::JobDraw;
 use libpower::run::GroupId;
 use libpower::units::Timestamp;
+use libpower::usage::Interval;
 use tokio::sync::Semaphore;
 
 use super::samples::Samples;
@@ -139,9 +140,18 @@ pub async fn show_power(
     ShowPower { domain, span_s }: ShowPower,
 ) -> Result<PowerHistory, Fault> {
     let span = Duration::from_secs(span_s).clamp(SHORTEST_SPAN, KEPT);
-    let (until_ms, step) = (now(), span / POINTS);
+    let until_ms = now();
     let from_ms = before(until_ms, span);
-    let query = move |samples: &Samples| samples.power(domain.as_deref(), from_ms, step);
+    let query = move |samples: &Samples| {
+        samples.power(
+            domain.as_deref(),
+            Interval {
+                from: from_ms,
+                until: until_ms,
+            },
+            POINTS,
+        )
+    };
     Ok(PowerHistory {
         from_ms,
         until_ms,
@@ -184,7 +194,8 @@ mod tests {
         }
         points.extend(stretches.add(Vec::new(), Timestamp(90_000_000)));
         assert!((100..400).contains(&points.len()), "{}", points.len());
-        let energy = |point: &DrawPoint| point.draw_w * point.until_ms.since(point.from_ms).as_secs_f64();
+        let energy =
+            |point: &DrawPoint| point.draw_w * point.until_ms.since(point.from_ms).as_secs_f64();
         let stored: f64 = points.iter().map(|(_, point)| energy(point)).sum();
         assert!((stored - joules).abs() < 1e-3, "{stored} J, not {joules}");
         assert!(stretches.open.is_empty());

@@ -68,13 +68,18 @@ pub fn routes() -> Router<Arc<Server>> {
             "index.html" => "/".to_owned(),
             name => format!("/web/{name}"),
         };
-        router.route(&path, get(async move || ([("content-type", content_type(name))], text)))
+        router.route(
+            &path,
+            get(async move || ([("content-type", content_type(name))], text)),
+        )
     })
 }
 
 pub async fn confine(mut response: Response) -> Response {
     for (name, value) in HEADERS {
-        response.headers_mut().insert(name, HeaderValue::from_static(value));
+        response
+            .headers_mut()
+            .insert(name, HeaderValue::from_static(value));
     }
     response
 }

@@ -33,13 +33,18 @@ pub async fn check(
 ) -> Result<GresCheck, Fault> {
     let mut last = server.web.gres.0.lock().await;
     let started = Instant::now();
-    if let Some((check, _)) = last.as_ref().filter(|(_, until)| !again && started < *until) {
+    if let Some((check, _)) = last
+        .as_ref()
+        .filter(|(_, until)| !again && started < *until)
+    {
         return Ok(check.clone());
     }
     let names = server.engine.read(|ledger, _| ledger.node_names()).await?;
     let mut nodes = Vec::new();
     for part in names.chunks(NODES_AT_ONCE).map(<[String]>::to_vec) {
-        let views = server.engine.read(move |ledger, now| ledger.node_views(Some(&part), now));
+        let views = server
+            .engine
+            .read(move |ledger, now| ledger.node_views(Some(&part), now));
         nodes.extend(views.await??);
     }
     let reader = Arc::clone(&server);

@@ -32,7 +32,10 @@ fn text(headers: &HeaderMap, name: impl header::AsHeaderName) -> Option<&str> {
 
 /// Browsers send `Sec-Fetch-Site` only to HTTPS and loopback, but `Origin` with every POST.
 fn is_cross_site(headers: &HeaderMap) -> bool {
-    match (text(headers, "sec-fetch-site"), text(headers, header::ORIGIN)) {
+    match (
+        text(headers, "sec-fetch-site"),
+        text(headers, header::ORIGIN),
+    ) {
         (Some(site), _) => site != "same-origin",
         (None, Some(origin)) => origin
             .split_once("://")
@@ -138,16 +141,25 @@ pub async fn log_in(
     let body = tokio::time::timeout(LOGIN_TIME_LIMIT, to_bytes(body, LARGEST_LOGIN)).await;
     let body = body.ok().and_then(Result::ok).unwrap_or_default();
     let link = serde_json::from_slice::<String>(&body).unwrap_or_default();
-    let uid = server.web.links.take(&link, Instant::now()).ok_or_else(|| {
-        Fault::Unauthenticated("this link has been used, has expired or was cut short".to_owned())
-    })?;
+    let uid = server
+        .web
+        .links
+        .take(&link, Instant::now())
+        .ok_or_else(|| {
+            Fault::Unauthenticated(
+                "this link has been used, has expired or was cut short".to_owned(),
+            )
+        })?;
     let (cookie, key) = (random()?, random()?);
     end_session(&server, &headers);
     let (sessions, secret) = (&server.web.sessions, whole_secret(&cookie, &key));
     sessions.add(secret, uid, SESSION_LIFE, Instant::now());
     let user = blocking(move || user_name(uid)).await;
     crate::log(format_args!("{user}: logged in to the web page"));
-    Ok(reply(set_cookie(&server, &headers, &cookie, SESSION_LIFE), key.into()))
+    Ok(reply(
+        set_cookie(&server, &headers, &cookie, SESSION_LIFE),
+        key.into(),
+    ))
 }
 
 fn end_session(server: &Server, headers: &HeaderMap) {
@@ -156,10 +168,16 @@ fn end_session(server: &Server, headers: &HeaderMap) {
     }
 }
 
-pub async fn log_out(State(server): State<Arc<Server>>, headers: HeaderMap) -> Result<Response, Fault> {
+pub async fn log_out(
+    State(server): State<Arc<Server>>,
+    headers: HeaderMap,
+) -> Result<Response, Fault> {
     refuse_cross_site(&headers)?;
     end_session(&server, &headers);
-    Ok(reply(set_cookie(&server, &headers, "", Duration::ZERO), Value::Null))
+    Ok(reply(
+        set_cookie(&server, &headers, "", Duration::ZERO),
+        Value::Null,
+    ))
 }
 
 #[cfg(test)]
@@ -176,14 +194,23 @@ mod tests {
 
     #[test]
     fn only_the_page_s_own_origin_is_not_cross_site() {
-        for origin in ["http://ctl:8000", "http://ctl", "http://other:6840", "null", "é"] {
+        for origin in [
+            "http://ctl:8000",
+            "http://ctl",
+            "http://other:6840",
+            "null",
+            "é",
+        ] {
             assert!(is_cross_site(&headers(&[("origin", origin)])), "{origin}");
         }
         for site in ["same-site", "cross-site", "none"] {
             assert!(is_cross_site(&headers(&[("sec-fetch-site", site)])));
         }
         assert!(!is_cross_site(&headers(&[("origin", "http://ctl:6840")])));
-        let proxied = [("origin", "https://portal"), ("sec-fetch-site", "same-origin")];
+        let proxied = [
+            ("origin", "https://portal"),
+            ("sec-fetch-site", "same-origin"),
+        ];
         assert!(!is_cross_site(&headers(&proxied)));
     }
 

@@ -51,7 +51,9 @@ pub fn routes() -> Router<Arc<Server>> {
         .call(show_viewer)
         .call(charts::show_power)
         .call(charts::show_job_draw)
-        .call(|server, _, ListBranches {}| async move { server.engine.read(Ledger::branches).await })
+        .call(
+            |server, _, ListBranches {}| async move { server.engine.read(Ledger::branches).await },
+        )
         .call(search_jobs)
         .call(gres::check)
         .call(list_accounts)
@@ -73,7 +75,11 @@ async fn show_viewer(_: Arc<Server>, caller: Caller, _: ShowViewer) -> Result<Vi
     })
 }
 
-async fn search_jobs(server: Arc<Server>, caller: Caller, call: SearchJobs) -> Result<JobPage, Fault> {
+async fn search_jobs(
+    server: Arc<Server>,
+    caller: Caller,
+    call: SearchJobs,
+) -> Result<JobPage, Fault> {
     let limit = call.limit.min(MOST_JOBS);
     let search = RunSearch {
         text: call.text,
@@ -90,10 +96,13 @@ async fn search_jobs(server: Arc<Server>, caller: Caller, call: SearchJobs) -> R
     .await?;
     let has_more = runs.len() > limit as usize;
     runs.truncate(limit as usize);
-    let rows = reports_of(&server, runs).await?.into_iter().map(|mut job| JobRow {
-        gpus: std::mem::take(&mut job.gpus).len(),
-        job,
-    });
+    let rows = reports_of(&server, runs)
+        .await?
+        .into_iter()
+        .map(|mut job| JobRow {
+            gpus: std::mem::take(&mut job.gpus).len(),
+            job,
+        });
     Ok(JobPage {
         jobs: rows.collect(),
         has_more,
@@ -101,7 +110,11 @@ async fn search_jobs(server: Arc<Server>, caller: Caller, call: SearchJobs) -> R
     })
 }
 
-async fn list_accounts(server: Arc<Server>, _: Caller, _: ListAccounts) -> Result<BTreeSet<String>, Fault> {
+async fn list_accounts(
+    server: Arc<Server>,
+    _: Caller,
+    _: ListAccounts,
+) -> Result<BTreeSet<String>, Fault> {
     accounts::refresh(&server, Duration::ZERO).await?;
     let known = |ledger: &Ledger, _| {
         let pools = ledger.pools();

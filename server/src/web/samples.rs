@@ -9,6 +9,7 @@ use std::time::Duration;
 use api::calls::web::{DrawPoint, PowerPoint};
 use libpower::ledger::views::web::{JobDraw, PowerSample};
 use libpower::units::{JobId, Timestamp};
+use libpower::usage::Interval;
 use rusqlite::{Connection, ErrorCode, OpenFlags, params};
 
 /// The name has the format's version, so that no release meets another's.
@@ -54,7 +55,9 @@ impl SampleError {
         let SampleError::Sql(error) = self else {
             return;
         };
-        if let Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) = error.sqlite_error_code() {
+        if let Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) =
+            error.sqlite_error_code()
+        {
             for suffix in ["", "-wal", "-shm"] {
                 std::fs::remove_file(state_dir.join(format!("{DATABASE}{suffix}"))).ok();
             }
@@ -77,7 +80,11 @@ impl Samples {
         let path = state_dir.join(DATABASE);
         // Closing a file would drop SQLite's locks on it, so one that exists is not opened here.
         if !path.exists() {
-            File::options().create_new(true).write(true).mode(0o600).open(&path)?;
+            File::options()
+                .create_new(true)
+                .write(true)
+                .mode(0o600)
+                .open(&path)?;
         }
         let database = Connection::open(path)?;
         database.execute_batch(SCHEMA)?;
@@ -109,7 +116,9 @@ impl Samples {
         let transaction = self.0.transaction()?;
         for series in &sample.series {
             transaction
-                .prepare_cached("INSERT OR REPLACE INTO power VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8)")?
+                .prepare_cached(
+                    "INSERT OR REPLACE INTO power VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8)",
+                )?
                 .execute(params![
                     series.domain.as_deref().unwrap_or_default(),
                     millis(sample.at),
@@ -118,7 +127,7 @@ impl Samples {
                     series.charge_w,
                     series.draw_w,
                     sample.assigned,
- sample.utilization
+                    sample.utilization
                 ])?;
         }
         for (job, point) in draws {
@@ -142,19 +151,28 @@ impl Samples {
         Ok(())
     }
 
-    /// The means of each `step` that has samples.
+    /// About `points` means, spread over the part of the window that has samples.
     pub fn power(
         &self,
         domain: Option<&str>,
-        from: Timestamp,
-        step: Duration,
+        window: Interval,
+        points: u32,
     ) -> rusqlite::Result<Vec<PowerPoint>> {
+        let (domain, from) = (domain.unwrap_or_default(), millis(window.from));
+        let first = "SELECT min(from_ms) FROM power WHERE domain = ?1 AND from_ms >= ?2";
+        let first: Option<i64> = self
+            .0
+            .query_row(first, params![domain, from], |row| row.get(0))?;
+        // Whole seconds, so that the steps stay put from one refresh to the next.
+        let step = ((millis(window.until) - first.unwrap_or(from)) / i64::from(points) / 1000)
+            .max(1)
+            * 1000;
         let mut statement = self.0.prepare(
             "SELECT min(from_ms), max(until_ms), avg(limit_w), avg(charge_w), avg(draw_w), avg(assigned), avg(utilization)
             FROM power WHERE domain = ?1 AND from_ms >= ?2 GROUP BY from_ms / ?3 ORDER BY 1",
         )?;
-        let parameters = params![domain.unwrap_or_default(), millis(from), step.as_millis() as i64];
-        let points = statement.query_map(parameters, |row| {
+
+        let points = statement.query_map(params![domain, from, step], |row| {
             Ok(PowerPoint {
                 from_ms: time(row, 0)?,
                 until_ms: time(row, 1)?,
@@ -162,7 +180,7 @@ impl Samples {
                 charge_w: row.get(3)?,
                 draw_w: row.get(4)?,
                 assigned: row.get(5)?,
-utilization: row.get(6)?,
+                utilization: row.get(6)?,
             })
         })?;
         points.collect()
@@ -205,13 +223,17 @@ mod tests {
                 ..PowerSeries::default()
             }],
             assigned: None,
-utilization: None,
+            utilization: None,
             jobs: Vec::new(),
         }
     }
 
     fn draws(state_dir: &Path) -> Vec<f64> {
-        let points = Samples::read(state_dir, |it| it.power(None, Timestamp(0), SECOND * 10));
+        let window = Interval {
+            from: Timestamp(0),
+            until: Timestamp(41_000),
+        };
+        let points = Samples::read(state_dir, |it| it.power(None, window, 4));
         points.unwrap().iter().filter_map(|it| it.draw_w).collect()
     }
 

@@ -3,7 +3,7 @@
 import { call, completion } from "./api.js";
 import { askToChange, field, outcomeOf } from "./change.js";
 import { h } from "./dom.js";
-import {  select } from "./parts.js";
+import { select } from "./parts.js";
 
 /** @import { Context, Share } from "./types.js" */
 
@@ -49,7 +49,6 @@ export function assignGpu({ refresh }, share) {
     return [
       h("p", null, "Give ", h("b", null, describe(share)), " to a resource group."),
       field("Resource group", choice),
-      
     ];
   }
 

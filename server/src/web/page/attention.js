@@ -42,8 +42,14 @@ function gresText({ nodes, file, line, text, message, fix }) {
   return [
     nodes && [nodesLink(nodes), ": "],
     prose(message),
-    file && h("p.muted", null, `${file}${line ? `:${line}` : ""} `, text && h("code", null, text)),
-    h("p.fix", null, h("b", null, "Fix: "), prose(fix)),
+    h(
+      "details",
+      null,
+      h("summary", null, "How to fix it"),
+      file &&
+        h("p.muted", null, `${file}${line ? `:${line}` : ""} `, text && h("code", null, text)),
+      h("p", null, prose(fix)),
+    ),
   ];
 }
 

@@ -11,7 +11,7 @@ import { dateTime, NONE } from "./format.js";
  * @property {number} from
  * @property {number} until
  * @property {Series[]} series
- * @property {(value: number) => string} format
+ * @property {(value: number, beside?: number) => string} format
  * @property {number} [top] The axis's end, if it is fixed.
  */
 
@@ -147,7 +147,7 @@ export function chart({ label, from, until, series, format, top }, cursor) {
     return h("span", null, h(`i.swatch.${kind}`), `${label} `, figure);
   });
   const levels = ticks.map((tick) =>
-    h("div.level", { style: { top: `${y(tick) / 10}%` } }, h("span", null, format(tick))),
+    h("div.level", { style: { top: `${y(tick) / 10}%` } }, h("span", null, format(tick, end))),
   );
   const times = timeTicks(from, until).map(([at, text]) =>
     h("span.time", { style: { left: `${across(at) * 100}%` } }, text),

@@ -134,6 +134,7 @@ function body(context, details) {
         gpu.max_w === null ? "cannot be set" : `${watts(gpu.min_w)} to ${watts(gpu.max_w)}`,
       ],
       ["Profiles", profileTags(gpu.enforced_profiles)],
+      ["Node's setting", details.node_setting ?? NONE],
     ]),
     h("h3", null, "Workloads"),
     workloads.length

@@ -21,23 +21,26 @@ export function count(value, noun) {
 /**
  * @param {number} value
  * @param {string} unit
- * @param {number} smallest The least that gets a prefix.
+ * @param {number} size What chooses the prefix.
  */
-function scaled(value, unit, smallest) {
-  const size = Math.abs(value);
+function scaled(value, unit, size) {
   if (size >= 1e6) return `${FIGURE.format(value / 1e6)} M${unit}`;
-  if (size >= smallest) return `${FIGURE.format(value / 1e3)} k${unit}`;
+  if (size >= 1e4) return `${FIGURE.format(value / 1e3)} k${unit}`;
   return `${FIGURE.format(value)} ${unit}`;
 }
 
-/** @param {number | null | undefined} value */
-export function watts(value) {
-  return value === null || value === undefined ? NONE : scaled(Math.round(value), "W", 10_000);
+/**
+ * @param {number | null | undefined} value
+ * @param {number} [beside] A figure whose prefix it shares, as on an axis.
+ */
+export function watts(value, beside) {
+  if (value === null || value === undefined) return NONE;
+  return scaled(Math.round(value), "W", Math.abs(beside ?? value));
 }
 
 /** @param {number | null} joules */
 export function energy(joules) {
-  return joules === null ? NONE : scaled(Math.round(joules / 36) / 100, "Wh", 1000);
+  return joules === null ? NONE : scaled(Math.round(joules / 36) / 100, "Wh", joules / 3600);
 }
 
 /** @param {number | null} share */

@@ -226,7 +226,7 @@ export function overviewPage(context) {
     const none =
       "there is no topology, and so no budget; `server.topology` in gpupower.toml names one";
     const key = ["draw", "charge"].map((kind) =>
-      h("span", null, h(`i.swatch.solid.${kind}`), kind === "draw" ? "Draw" : "Charged"),
+      h("span", null, h(`i.swatch.${kind}`), kind === "draw" ? "Draw" : "Charged"),
     );
     return card(
       "Topology",
@@ -241,7 +241,7 @@ export function overviewPage(context) {
       "div.heading",
       null,
       h("h1", null, "Overview"),
-      now && (now.healthy ? badge("good", "Power is in order") : badge("bad", "Needs attention")),
+      now && (now.healthy ? badge("good", "Healthy") : badge("bad", "Needs attention")),
       now && h("span.muted", null, `${count(now.nodes, "node")}, ${count(now.groups, "group")}`),
     );
     if (!now) return [heading, empty("Loading…")];
@@ -252,7 +252,7 @@ export function overviewPage(context) {
         "div.columns",
         null,
         h("div.stack", null, powerCard(), branches.value && topologyCard(branches.value)),
-        h("div.stack", null, attentionCard(now), steeringCard(context, now)),
+        h("div.stack", null, steeringCard(context, now), attentionCard(now)),
       ),
     ];
   }

@@ -96,14 +96,28 @@ function manageBindings({ refresh }, pool) {
       chosen.clear();
       redraw();
     };
+    const onkeydown = (/** @type {KeyboardEvent} */ event) => {
+      if (event.key !== "Enter" || !typed) return;
+      event.preventDefault();
+      // The only known match, or else the name as typed.
+      const [only, ...others] = matches.filter((account) => known.has(account));
+      const account = only && !others.length ? only : typed;
+      chosen.add(account);
+      known.add(account);
+      type("");
+    };
     const hidden = matches.length - ACCOUNTS_SHOWN;
     return [
       h(
         "p",
         null,
-        "Only bound accounts and their sub-accounts may use the pool. With none, all may.",
+        "Bound accounts and their sub-accounts may use the pool. With no binding, it is open to everyone.",
       ),
-      searchBox("Search accounts", "Search accounts, or type a name", search, type),
+      h(
+        "div.filters",
+        { onkeydown },
+        searchBox("Search accounts", "Search, or type a name and press Enter", search, type),
+      ),
       h(
         "div.accounts",
         { role: "group", "aria-label": "Accounts" },
@@ -123,7 +137,9 @@ function manageBindings({ refresh }, pool) {
   const plan = () => planBindings(pool, chosen);
   askToChange({
     title: `Bindings of pool ${pool.name}`,
-    form, load, next: "Apply",
+    form,
+    load,
+    next: "Apply",
     plan,
     after: refresh,
   });
@@ -139,7 +155,7 @@ function poolCard(context, pool) {
     ? badge("info", icon("lock"), count(accounts.length, "account"))
     : badge("plain", icon("unlocked"), "Open to all");
   const manage = pool.is_cluster_default
-    ? h("span.muted", null, "The cluster's default, which cannot be bound.")
+    ? h("span.muted", null, "The default pool cannot be bound.")
     : context.viewer.is_admin && button("Manage bindings…", () => manageBindings(context, pool));
   return h(
     "section.card.pool",

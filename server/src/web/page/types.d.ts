@@ -206,6 +206,7 @@ export interface GpuDetails {
   driver: string;
   memory_mib: number | null;
   mig_mode: string | null;
+  node_setting: string | null;
   workloads: Workload[];
   notices: string[];
 }

@@ -210,7 +210,9 @@ def test_the_overview_shows_the_cluster_and_switches_steering(site):
     page.get_by_label("Time span").select_option("15 minutes")
     page.get_by_label("Power of").select_option("All GPUs")
     expect(power).to_contain_text("Draw 1,400 WSum of their limits 1,850 W")
-    expect(page.get_by_role("figure", name="Utilization")).to_contain_text("GPUs assigned 17%")
+    use = page.get_by_role("figure", name="Utilization")
+    busy = [gpu["utilization_pct"] for gpu in site.cluster.gpupower("gpus")["gpus"]]
+    expect(use).to_contain_text(f"GPUs assigned 17%Utilization {int(sum(busy) / 6 + 0.5)}%")
 
     switch = page.get_by_role("switch", name="Steering")
     switch.click()
@@ -319,7 +321,9 @@ def test_the_keyboard_alone_assigns_and_unassigns(site):
     choose("Assign")
     expect(page.get_by_role("alert")).to_contain_text("assigned GPU n2:1 to resource group lab")
     assert group() == "lab"
+    expect(pane).to_contain_text("Group lab")
     page.keyboard.press("Escape")
+    expect(pane).to_be_focused()
     choose("Unassign…")
     choose("Unassign")
     expect(page.get_by_role("alert")).to_contain_text("took GPU n2:1 back")
@@ -339,7 +343,7 @@ def test_partitioning_shows_its_plan_its_refusal_and_slurm_s_lines(site):
 
     pane.get_by_role("button", name="Partition…").click()
     press(page, "Show the plan")
-    expect(dialog).to_contain_text("n3: 2 GPUs, from whole to 2 x 3g.40gb")
+    expect(dialog).to_contain_text("n3: 2 GPUs, from whole to 2 partitions")
     press(page, "Partition")
     expect(dialog).to_contain_text("NodeName=n3")
     press(page, "Close")

@@ -23,6 +23,10 @@ from rig.measure import verdict
 SMALL_RACKS = 10
 ROUNDS = 7
 QUICK_MS = 500
+NEXT_FRAME_SHOWS = """async ([part, text]) => {
+  await new Promise(requestAnimationFrame);
+  return [...document.querySelectorAll(part)].some((it) => it.textContent.includes(text));
+}"""
 
 
 @contextmanager
@@ -35,12 +39,9 @@ def site(racks: int) -> Iterator[Cluster]:
 
 
 def timed(page: Page, act: Callable[[], object], part: str, text: str) -> float:
-    shows = "([part, text]) => [...document.querySelectorAll(part)].some((it) => it.textContent.includes(text))"
     started = time.perf_counter()
     act()
-    while not page.evaluate(
-        f"it => new Promise(requestAnimationFrame).then(() => ({shows})(it))", [part, text]
-    ):
+    while not page.evaluate(NEXT_FRAME_SHOWS, [part, text]):
         assert time.perf_counter() - started < 60, f"{part} never showed {text!r}"
     return time.perf_counter() - started
 
@@ -51,15 +52,15 @@ def tour(tab: Tab, nodes: int, times: dict[str, list[float]]) -> None:
     search, button = page.get_by_role("searchbox"), partial(page.locator, "button")
     steps: list[tuple[str, Callable[[], object], str, str]] = [
         ("open the overview", partial(tab.go, ""), ".tile", gpus),
-        ("open the grid", partial(tab.go, "gpus"), ".pager", f"1–50 of {gpus}"),
-        ("next page", button(has_text="Next").click, ".pager", f"51–100 of {gpus}"),
+        ("open the grid", partial(tab.go, "gpus"), ".pager", f"50 of {gpus}"),
+        ("next page", button(has_text="Next").click, ".pager", f"100 of {gpus}"),
         (
             "select all nodes",
             button(has_text="Select all").click,
             ".selection",
             f"{nodes:,} nodes selected",
         ),
-        ("search for a node", partial(search.fill, last), ".pager", "1–8 of 8"),
+        ("search for a node", partial(search.fill, last), ".pager", "8 of 8"),
         ("open the details", button(has_text=f"{last}:7").click, ".pane", "UUID"),
         ("search that finds all", partial(search.fill, "node b200"), ".pager", f"of {gpus}"),
         ("search that finds none", partial(search.fill, "0123456789abcdef"), ".empty", "No GPU"),

@@ -7,9 +7,12 @@ from contextlib import contextmanager
 from playwright.sync_api import Browser, ConsoleMessage, Page, expect, sync_playwright
 
 from rig.cluster import Cluster
+from rig.sandbox import HOST_NAME
 from rig.waiting import TIMEOUT_S
 
 QUIET = ["--disable-gpu", "--disable-quic", "--no-proxy-server"]
+# The browser has the cluster's network, but not its /etc/hosts.
+HOSTS = f"--host-resolver-rules=MAP {HOST_NAME} 127.0.0.1, MAP * ~NOTFOUND"
 
 
 class Tab:
@@ -49,6 +52,6 @@ def chromium(cluster: Cluster) -> Iterator[Browser]:
     with cluster.sandbox.network():
         driver = sync_playwright().start()
     try:
-        yield driver.chromium.launch(executable_path=program, args=QUIET)
+        yield driver.chromium.launch(executable_path=program, args=[*QUIET, HOSTS])
     finally:
         driver.stop()

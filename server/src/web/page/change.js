@@ -2,7 +2,7 @@
 
 import { draw, h } from "./dom.js";
 import { count, list, watts } from "./format.js";
-import { button, codeSpans, notice, prose } from "./parts.js";
+import { badge, button, codeSpans, notice, prose } from "./parts.js";
 
 /** @import { View } from "./dom.js" */
 /** @import { Operation } from "./types.js" */
@@ -93,7 +93,13 @@ export function askToChange({ title, form, load, next = "Review", plan, after })
   }
 
   dialog.setAttribute("aria-label", title);
-  dialog.onclose = () => dialog.remove();
+  // The change may remove the button that opened the dialog, to which the focus would return.
+  const holder = document.activeElement?.closest("[tabindex]");
+  dialog.onclose = () => {
+    dialog.remove();
+    if (document.activeElement === document.body && holder instanceof HTMLElement)
+      holder.focus({ preventScroll: true });
+  };
   // The second click of a double click would land on the next step's button.
   dialog.onclick = (event) => {
     if (event.detail > 1 && event.target instanceof HTMLButtonElement) event.preventDefault();
@@ -122,8 +128,9 @@ export function nodeResults(results) {
     h(
       "li",
       null,
-      h("b", { class: !ok && "bad" }, list(nodes)),
-      ok ? ": " : " failed: ",
+      !ok && [badge("bad", "not done"), " "],
+      h("b", null, list(nodes)),
+      ": ",
       codeSpans(message),
     ),
   );

@@ -152,7 +152,11 @@ export function chart({ label, from, until, series, format, top }, cursor) {
   const times = timeTicks(from, until).map(([at, text]) =>
     h("span.time", { style: { left: `${across(at) * 100}%` } }, text),
   );
-  const picture = { viewBox: `0 0 ${SIZE} ${SIZE}`, preserveAspectRatio: "none" };
+  const picture = {
+    viewBox: `0 0 ${SIZE} ${SIZE}`,
+    preserveAspectRatio: "none",
+    "aria-hidden": true,
+  };
   const about = `${label}. The arrow keys move through time`;
   return h(
     "figure.chart",

@@ -117,6 +117,17 @@ export function draw(parent, view) {
   }
 }
 
+/**
+ * Runs `act`. If that removes the focused control, the focus goes to the part of the page that held it.
+ * @param {() => void} act
+ */
+export function keepingFocus(act) {
+  const focused = document.activeElement;
+  const holder = focused?.parentElement?.closest("[tabindex]");
+  act();
+  if (!focused?.isConnected && holder instanceof HTMLElement) holder.focus({ preventScroll: true });
+}
+
 /** @param {string} selector */
 export function focus(selector) {
   const element = document.querySelector(selector);

@@ -140,6 +140,10 @@ function details(job) {
     job.changed_to !== null && ["Changed to", job.changed_to],
     ["Bundle", `${job.bundle}, priority ${job.priority}`],
     ["Pool", job.pool ?? NONE],
+    job.dps !== null && [
+      "DPS group",
+      [`${job.dps.group}: ${job.dps.result}`, h("p.muted", null, job.dps.reason)],
+    ],
     ["User", h("bdi", null, job.user)],
     ["Account", h("bdi", null, job.account ?? NONE)],
     ["Partition", h("bdi", null, job.partition ?? NONE)],

@@ -2,7 +2,7 @@
 
 import { call, hasSession, logIn, logOut } from "./api.js";
 import { closeDialogs } from "./change.js";
-import { draw, focus, h } from "./dom.js";
+import { draw, focus, h, keepingFocus } from "./dom.js";
 import { gpusPage } from "./gpus.js";
 import { jobPage } from "./job.js";
 import { jobsPage } from "./jobs.js";
@@ -53,6 +53,10 @@ function showLogin(why) {
 }
 
 function redraw() {
+  keepingFocus(drawPage);
+}
+
+function drawPage() {
   if (!open) return;
   const { viewer, path, page, lives } = open;
   const links = PAGES.map(([to, title]) =>

@@ -44,7 +44,7 @@ function outcome({ status, slurm_trouble, nodes, lines }) {
     nodeResults(
       nodes.map(({ node, result, message }) => [
         node,
-        { ok: result !== "failed", diag_msg: message },
+        { ok: result === "done", diag_msg: message },
       ]),
     ),
     file("slurm.conf", lines.slurm_conf),
@@ -109,7 +109,7 @@ export function partitionGpus({ refresh }, nodes) {
         planLines(planned),
         notice(
           "warn",
-          "Their present partitions are destroyed, and Slurm starts no job there meanwhile.",
+          "Any present partitions are destroyed. Slurm starts no job on these nodes meanwhile.",
         ),
       ],
       verb: request.count ? "Partition" : "Turn MIG off",

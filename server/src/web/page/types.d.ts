@@ -276,6 +276,7 @@ export interface RunReport {
   requested_cap: string | null;
   strict: boolean;
   changed_to: string | null;
+  dps: { group: string; result: string; reason: string | null } | null;
   pool: string | null;
   bundle: string;
   priority: number;

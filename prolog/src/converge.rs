@@ -9,19 +9,20 @@ use api::client::{Client, ClientError};
 use host::node_files::{FileError, NodeFiles, NodeLock};
 use host::system::{now, stamp};
 use libpower::converge::{self, Disk, System, Writer};
-pub use libpower::converge::{Link, Step, is_full};
+pub use libpower::converge::{Link, Step};
 use libpower::hold::{EndedBy, Hold, HoldId};
 use libpower::inventory::{Gpu, Reading, Settings};
 use libpower::meter::Counters;
 use libpower::node::Record;
 use libpower::pace::PATIENCE;
-use libpower::sync::{Desired, Report, Stamp};
+use libpower::sync::{Desired, Generation, Report, Stamp};
 use libpower::units::Timestamp;
 
 use crate::log;
 use crate::nvml::Driver;
 use crate::station::Station;
 
+const TROUBLED_PAUSE: Duration = Duration::from_millis(250);
 const SERVER_TIME_LIMIT: Duration = Duration::from_secs(2);
 
 /// Ends the holds that Slurm showed gone, if it was asked.
@@ -61,6 +62,10 @@ impl Station<'_> {
         report: Report,
         wait: Duration,
     ) -> Result<(Desired, Report), ClientError> {
+        // A node that cannot write its files may have the same news at every round, and must not spin.
+        if report.problem.is_some() {
+            std::thread::sleep(wait.min(TROUBLED_PAUSE));
+        }
         // An answer that empties the outbox is news.
         let wait = if report.holds.iter().all(Hold::is_open) {
             wait
@@ -105,6 +110,14 @@ impl Disk for LockedFiles<'_> {
 
     fn save(&self, before: &Record, record: &Record) -> Result<(), FileError> {
         self.files.save(&self.lock, before, record)
+    }
+
+    fn newest_generation(&self) -> Generation {
+        self.lock.newest_generation()
+    }
+
+    fn note_generation(&self, generation: Generation) -> bool {
+        self.lock.note_generation(generation).is_ok()
     }
 
     fn post(&self, hold: &Hold) -> Result<(), FileError> {

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `record.json` | the node record |
 //! | `found.json` | a second copy of the GPUs' settings as found, for when the record is damaged |
+//! | `lock` | the writer's lock, and the newest generation that the node has accepted |
 //! | `launcher.json` | how Prolog was run, so that the plugin can run the same program for a step |
 //! | `mig.json` | the MIG layout to restore after a reboot |
 //! | `outbox/` | ended holds that the server has not yet stored |
@@ -19,7 +20,7 @@ mod mig;
 use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
 use std::io;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -28,6 +29,7 @@ use libpower::hold::{Hold, HoldId};
 use libpower::inventory::Inventory;
 use libpower::ledger::views::GpuView;
 use libpower::node::Record;
+use libpower::sync::Generation;
 use libpower::text::{is_plain_name, quote};
 use serde::{Deserialize, Serialize};
 
@@ -39,6 +41,8 @@ pub enum FileError {
     BadNodeName(String),
     #[error("{}: {source}", path.display())]
     Io { path: PathBuf, source: io::Error },
+    #[error(transparent)]
+    Foreign(io::Error),
     #[error("{} is damaged: {source}", path.display())]
     Damaged {
         path: PathBuf,
@@ -60,7 +64,20 @@ fn at(path: &Path) -> impl FnOnce(io::Error) -> FileError {
 /// Held by the node's one writer.
 #[must_use]
 pub struct NodeLock {
-    _file: File,
+    file: File,
+}
+
+impl NodeLock {
+    pub fn newest_generation(&self) -> Generation {
+        let mut bytes = [0; 8];
+        let read = self.file.read_exact_at(&mut bytes, 0);
+        Generation(read.map_or(0, |()| u64::from_be_bytes(bytes)))
+    }
+
+    /// Overwriting needs no room on the disk. Nor is it flushed: no answer outlasts a power cut.
+    pub fn note_generation(&self, generation: Generation) -> io::Result<()> {
+        self.file.write_all_at(&generation.0.to_be_bytes(), 0)
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -88,9 +105,12 @@ impl NodeFiles {
         if !is_plain_name(node) {
             return Err(FileError::BadNodeName(quote(node)));
         }
+        // Root writes here, and runs the program that `launcher.json` names.
+        let folder = state_dir.join(node);
+        crate::links::refuse_foreign_folder(&folder).map_err(FileError::Foreign)?;
         Ok(NodeFiles {
             node: node.to_owned(),
-            folder: state_dir.join(node),
+            folder,
         })
     }
 
@@ -99,9 +119,9 @@ impl NodeFiles {
         let names = document::list(state_dir)?
             .into_iter()
             .filter(|path| path.join("lock").exists());
-        names
-            .filter_map(|path| Some(NodeFiles::new(state_dir, path.file_name()?.to_str()?)))
-            .collect()
+        let files =
+            names.filter_map(|path| NodeFiles::new(state_dir, path.file_name()?.to_str()?).ok());
+        Ok(files.collect())
     }
 
     pub fn lock(&self, patience: Duration) -> Result<NodeLock, FileError> {
@@ -110,15 +130,18 @@ impl NodeFiles {
         let open = || {
             File::options()
                 .create(true)
-                .append(true)
+                .truncate(false)
+                .read(true)
+                .write(true)
                 .mode(0o600)
+                .custom_flags(libc::O_NOFOLLOW)
                 .open(&path)
         };
         let file = document::in_new_folder_if_needed(&path, open).map_err(at(&path))?;
         let deadline = Instant::now() + patience;
         loop {
             match file.try_lock() {
-                Ok(()) => return Ok(NodeLock { _file: file }),
+                Ok(()) => return Ok(NodeLock { file }),
                 Err(TryLockError::Error(error)) => return Err(at(&path)(error)),
                 Err(TryLockError::WouldBlock) if Instant::now() >= deadline => {
                     return Err(FileError::Busy { path });
@@ -137,7 +160,11 @@ impl NodeFiles {
     pub fn load(&self, _lock: &NodeLock) -> Result<(Record, Option<FileError>), FileError> {
         let path = self.folder.join("record.json");
         let damage = match document::read(&path) {
-            Ok(Some(record)) => return Ok((record, None)),
+            Ok(Some(record)) => {
+                // A process may have died between writing the two. On a full disk, a later one mends that.
+                self.update_spare(&self.spare(), &record).ok();
+                return Ok((record, None));
+            }
             Ok(None) => None,
             Err(damage @ FileError::Damaged { .. }) => {
                 fs::rename(&path, path.with_extension("damaged")).map_err(at(&path))?;
@@ -145,16 +172,32 @@ impl NodeFiles {
             }
             Err(error) => return Err(error),
         };
-        let spare: Essentials = document::read(&self.folder.join("found.json"))
-            .ok()
-            .flatten()
-            .unwrap_or_default();
-        let record = spare.rebuild(
-            damage.is_some(),
-            || crate::system::stamp().boot_id,
-            || self.all_holds(),
-        )?;
+        let record = self
+            .spare()
+            .rebuild(crate::system::stamp().boot_id, self.all_holds()?);
         Ok((record, damage))
+    }
+
+    fn spare(&self) -> Essentials {
+        let spare = document::read(&self.folder.join("found.json"));
+        spare.ok().flatten().unwrap_or_default()
+    }
+
+    fn update_spare(&self, old: &Essentials, record: &Record) -> Result<(), FileError> {
+        let Some((essentials, outlasts_reboot)) = old.update(record) else {
+            return Ok(());
+        };
+        let durability = if outlasts_reboot {
+            Durability::Disk
+        } else {
+            Durability::Cache
+        };
+        document::write(
+            &self.folder.join("found.json"),
+            &essentials,
+            durability,
+            Readers::Owner,
+        )
     }
 
     /// Saves `record`, which was `before` when it was last read or saved.
@@ -164,19 +207,7 @@ impl NodeFiles {
         before: &Record,
         record: &Record,
     ) -> Result<(), FileError> {
-        if let Some((essentials, outlasts_reboot)) = Essentials::to_store(before, record) {
-            let durability = if outlasts_reboot {
-                Durability::Disk
-            } else {
-                Durability::Cache
-            };
-            document::write(
-                &self.folder.join("found.json"),
-                &essentials,
-                durability,
-                Readers::Owner,
-            )?;
-        }
+        self.update_spare(&Essentials::of(before), record)?;
         if record != before {
             document::write(
                 &self.folder.join("record.json"),
@@ -293,6 +324,29 @@ mod tests {
             (rebuilt.found, rebuilt.desired.budgeted, damage.is_some()),
             (record.found, true, true)
         );
+    }
+
+    #[test]
+    fn a_spare_copy_that_is_out_of_step_is_mended() {
+        let (_folder, files) = files();
+        let lock = files.lock(Duration::ZERO).unwrap();
+        let mut record = Record::default();
+        record.desired.budgeted = true;
+        files.save(&lock, &Record::default(), &record).unwrap();
+        fs::remove_file(files.folder.join("found.json")).unwrap();
+        files.load(&lock).unwrap();
+        assert_eq!(files.spare(), Essentials::of(&record));
+    }
+
+    #[test]
+    fn the_newest_generation_outlasts_the_lock() {
+        let (_folder, files) = files();
+        for generation in [0, 700, 900] {
+            let lock = files.lock(Duration::ZERO).unwrap();
+            lock.note_generation(Generation(generation)).unwrap();
+        }
+        let lock = files.lock(Duration::ZERO).unwrap();
+        assert_eq!(lock.newest_generation(), Generation(900));
     }
 
     #[test]

@@ -55,7 +55,12 @@ impl<D: Disk> Writer<'_, D> {
                 saved.open_holds().any(|open| open.id == hold.id)
             });
             let contact = contact.filter(|_| !record.awaits_ruling(&gpu.uuid))?;
-            Some(record.goal(gpu, reading, self.policy, contact))
+            let goal = record.goal(gpu, reading, self.policy, contact);
+            // The GPU may have come down since the server last heard, which turns a lowering into a raise.
+            if record.desired.is_beneath_excess && goal.settings.limit > reading.settings.limit {
+                return Some(record.goal(gpu, reading, self.policy, Contact::Pending));
+            }
+            Some(goal)
         });
         Plan { gpu, reading, goal }
     }

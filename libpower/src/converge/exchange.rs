@@ -52,6 +52,6 @@ impl Exchange {
 }
 
 /// Whether a report may have left more in the outbox.
-pub fn is_full(report: &Report) -> bool {
+fn is_full(report: &Report) -> bool {
     report.holds.iter().filter(|hold| !hold.is_open()).count() >= OUTBOX_BATCH
 }

@@ -6,7 +6,7 @@ use crate::hold::Hold;
 use crate::inventory::{Gpu, Reading, Settings};
 use crate::meter::Counters;
 use crate::node::Record;
-use crate::sync::Stamp;
+use crate::sync::{Generation, Stamp};
 use crate::units::Timestamp;
 
 /// A node's files, while its lock is held.
@@ -17,6 +17,10 @@ pub trait Disk {
     fn load(&self) -> Result<Record, Self::Error>;
     /// Saves `record`, which was `before` when it was last loaded or saved.
     fn save(&self, before: &Record, record: &Record) -> Result<(), Self::Error>;
+    /// The newest generation that the node has accepted, which outlasts a damaged record and a full disk.
+    fn newest_generation(&self) -> Generation;
+    /// Whether that worked.
+    fn note_generation(&self, generation: Generation) -> bool;
     /// Puts an ended hold into the outbox.
     fn post(&self, hold: &Hold) -> Result<(), Self::Error>;
     /// The oldest holds in the outbox.

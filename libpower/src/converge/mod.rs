@@ -6,7 +6,7 @@ mod exchange;
 mod machine;
 
 pub use essentials::Essentials;
-pub use exchange::{Exchange, is_full};
+pub use exchange::Exchange;
 pub use machine::{Disk, Driver, System};
 
 use crate::hold::{EndedBy, Hold};
@@ -14,7 +14,7 @@ use crate::inventory::{Gpu, Inventory};
 use crate::meter::{Counters, Gap};
 use crate::node::{Contact, Record};
 use crate::policy::Policy;
-use crate::sync::{Desired, Report};
+use crate::sync::{Desired, Generation, Report};
 
 /// The most ended holds in one report.
 const OUTBOX_BATCH: usize = 64;
@@ -73,7 +73,8 @@ impl<D: Disk> Writer<'_, D> {
         let published = record.holds.clone();
 
         record.note_boot(&self.system.stamp().boot_id, self.system.now());
-        let contact = self.take_link(&mut record, step.link);
+        let mut newest = self.disk.newest_generation().max(record.desired.generation);
+        let contact = self.take_link(&mut record, &mut newest, step.link);
         record.end_steps(|step| !self.system.is_running(step.keeper_pid));
         (step.change)(&mut record);
         self.read_meters(&mut record, step.telemetry);
@@ -108,11 +109,25 @@ impl<D: Disk> Writer<'_, D> {
             .err()
             .or(problem);
         self.disk.publish_holders(&record);
-        Ok(self.report(record, ended, problem, step.telemetry))
+        // The server gives watts away on this word, so no older answer may ever be applied after it.
+        let generation = if problem.is_none() {
+            newest.max(record.desired.generation)
+        } else {
+            newest
+        };
+        Ok(Report {
+            generation,
+            ..self.report(record, ended, problem, step.telemetry)
+        })
     }
 
     /// `None` while the GPUs are only to be read.
-    fn take_link(&self, record: &mut Record, link: Link) -> Option<Contact> {
+    fn take_link(
+        &self,
+        record: &mut Record,
+        newest: &mut Generation,
+        link: Link,
+    ) -> Option<Contact> {
         match link {
             Link::AboutToAsk => None,
             Link::Pending => Some(Contact::Pending),
@@ -123,11 +138,14 @@ impl<D: Disk> Writer<'_, D> {
             Link::Answered(desired, sent) => {
                 record.forget_stored_periods(&sent);
                 record.stop_awaiting(|hold| sent.iter().any(|sent| sent.id == hold.id));
-                Some(if record.accept(desired, self.system.now()) {
-                    Contact::Fresh
-                } else {
-                    Contact::Pending
-                })
+                let generation = desired.generation;
+                if generation < *newest || !record.accept(desired, self.system.now()) {
+                    return Some(Contact::Pending);
+                }
+                if generation > *newest && self.disk.note_generation(generation) {
+                    *newest = generation;
+                }
+                Some(Contact::Fresh)
             }
         }
     }
@@ -206,7 +224,7 @@ impl<D: Disk> Writer<'_, D> {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             from_agent: telemetry,
             stamp: self.system.stamp(),
-            generation: record.desired.generation,
+
             inventory: self.gpus.is_ok().then_some(record.inventory),
             gpus,
             holds,

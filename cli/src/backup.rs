@@ -31,6 +31,7 @@ pub fn run(source: &Source, BackupArgs { file }: BackupArgs) -> Result<Outcome, 
     if file.symlink_metadata().is_ok() {
         return Err(failed(io::ErrorKind::AlreadyExists.into()));
     }
+    host::links::refuse_foreign(&file).map_err(failed)?;
     let folder = file
         .parent()
         .filter(|folder| !folder.as_os_str().is_empty())

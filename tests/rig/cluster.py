@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, Self
 
+from rig import cgroups
 from rig.daemon import Daemon
 from rig.gpus import Gpus
 from rig.hooks import Hook, Hooks
@@ -51,6 +52,8 @@ class Cluster:
             hook = self.folder / "bin/gpupower-hook" if setup.hooks else Path("/bin/true")
             self.hooks = Hooks(self.folder / "hooks", hook)
             self._write_files()
+            if setup.constrain_devices:
+                cleanup.enter_context(cgroups.private_hierarchies(self.folder, self.nodes))
             self.sandbox = Sandbox(setup.slurm_root, self.folder, self.nodes)
             cleanup.callback(self.sandbox.close)
             self._define_daemons()
@@ -246,8 +249,11 @@ class Cluster:
         devices = [f"nvidia{minor}" for minor in range(GPU_MINORS)]
         if "nvidia-caps" in (self.etc / "slurm/gres.conf").read_text():
             devices += [f"nvidia-caps/nvidia-cap{minor}" for minor in range(MIG_CAP_MINORS)]
-        for device in devices:
-            (self.folder / "dev" / device).symlink_to("/dev/null")
+        for minor, device in enumerate(devices):
+            if self.setup.constrain_devices:
+                cgroups.make_device(self.folder / "dev" / device, minor)
+            else:
+                (self.folder / "dev" / device).symlink_to("/dev/null")
         if self.setup.hooks or self.setup.plugin or self.setup.server:
             for name in PRODUCT:
                 _link_or_copy(built(name), self.folder / "bin" / name)
@@ -298,8 +304,11 @@ class Cluster:
     def _start_daemons(self) -> None:
         self.munged.start(wait=False)
         self.slurm_version = self.run("sinfo", "--version").stdout.split()[-1]
-        cgroups = "disabled" if self.slurm_version >= "24.11" else "cgroup/v1"
-        (self.etc / "slurm/cgroup.conf").write_text(f"CgroupPlugin={cgroups}\n")
+        plugin = "disabled" if self.slurm_version >= "24.11" else "cgroup/v1"
+        unused, used = f"CgroupPlugin={plugin}\n", cgroups.cgroup_conf(self.folder)
+        (self.etc / "slurm/cgroup.conf").write_text(
+            used if self.setup.constrain_devices else unused
+        )
         self.munged.wait_ready()
         self.slurmctld.start()
         others = [*self.slurmd.values(), *([self.server] if self.setup.server else [])]

@@ -9,6 +9,7 @@ from typing import Any
 
 import tomli_w
 
+from rig import cgroups
 from rig.gpus import Library
 from rig.hooks import Hook
 from rig.layout import Node, uniform_nodes
@@ -54,6 +55,8 @@ class Setup:
     plugin: bool = True
     # Whether the four hooks are gpupower-hook or /bin/true.
     hooks: bool = True
+    # Whether Slurm keeps each job from the other GPUs' files, with cgroups.
+    constrain_devices: bool = False
     library: Library = Library.CURRENT
     # A Debian tree whose Slurm and MUNGE run.
     slurm_root: Path = SLURM_ROOT
@@ -80,6 +83,7 @@ class Setup:
         lines = [
             *example.replace(node_line[0], self._node_lines(node_line[0])).splitlines(),
             *ONE_MACHINE.format(folder=folder).splitlines(),
+            *(cgroups.SLURM_CONF.splitlines() if self.constrain_devices else ()),
             *hooks,
             *(line.strip() for line in self.slurm_conf.splitlines()),
         ]

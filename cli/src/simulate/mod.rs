@@ -5,7 +5,9 @@ mod report;
 mod runner;
 mod trace;
 
-use std::path::PathBuf;
+use std::fs::File;
+use std::io::Write;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
 use libpower::inventory::LimitRange;
@@ -114,17 +116,16 @@ pub fn run(args: SimulateArgs) -> Result<Outcome, Failure> {
     let site = site.transpose().map_err(Failure::bad_input)?;
     let cluster = args.cluster(site.as_ref(), args.budget.unwrap_or(Amount::percent(100)))?;
     let trace = trace::read(&args.trace, cluster.gpu_count()).map_err(Failure::bad_input)?;
-    let cannot_plot = |path: &PathBuf, error| {
-        Failure::BadInput(format!("cannot write {}: {error}", path.display()))
+    let cannot_plot =
+        |path: &Path, error| Failure::BadInput(format!("cannot write {}: {error}", path.display()));
+    // Better to fail now than after the replay. A failed replay leaves an earlier plot as it is.
+    let open_plot = |path| {
+        let open = |()| File::options().append(true).create(true).open(path);
+        let file = host::links::refuse_foreign(path).and_then(open);
+        file.map(|file| (path, file))
+            .map_err(|error| cannot_plot(path, error))
     };
-    if let Some(path) = &args.plot {
-        // Better to fail now than after the replay.
-        let file = std::fs::File::options()
-            .append(true)
-            .create(true)
-            .open(path);
-        file.map_err(|error| cannot_plot(path, error))?;
-    }
+    let plot = args.plot.as_deref().map(open_plot).transpose()?;
 
     let filling_s = filling_time_s(&trace.jobs, cluster.gpu_count());
     let window_s = args.window.map_or_else(
@@ -143,10 +144,13 @@ pub fn run(args: SimulateArgs) -> Result<Outcome, Failure> {
     };
     let results = runner::replay_all("Replaying", &[scenario]).remove(0);
 
-    if let Some(path) = &args.plot {
+    if let Some((path, mut file)) = plot {
         let sweep = sweep(&args, site.as_ref(), scenario, window_s.min(SWEEP_WINDOW_S));
         let svg = plot::svg(&cluster, &results, &sweep);
-        std::fs::write(path, svg).map_err(|error| cannot_plot(path, error))?;
+        // A pipe has no length to set.
+        file.set_len(0).ok();
+        file.write_all(svg.as_bytes())
+            .map_err(|error| cannot_plot(path, error))?;
     }
     let report = Report::new(scenario, &trace, &results, site.is_some());
     Ok(Outcome::new(&report, report.text()))

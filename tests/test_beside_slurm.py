@@ -1,0 +1,243 @@
+"""docs/slurm.md on real Slurm: a site's own prologs, some nodes only, configless, MPI, upgrades."""
+
+import json
+import re
+import shutil
+import signal
+import tomllib
+
+import pytest
+import tomli_w
+
+from rig import Gpu, Hook, Node, uniform_nodes, wait_until
+from rig.budget import Budget, budget_setup
+from rig.cluster import PRODUCT
+from rig.daemon import Daemon
+from rig.jobs import enforced, report, srun, told, wait_released
+from rig.manual import section
+
+CAPPED = ("--gpus=1", "--gpu-power-cap=500")
+HOOK_LINE = re.compile(r"(?m)^(Pro|Epi)log(Slurmctld)?=.*\n")
+# It logs its run, and fails where a test has asked it to.
+SITE_SCRIPT = """#!/bin/sh
+echo $SLURM_SCRIPT_CONTEXT >> {work}/site.log
+[ ! -e {work}/fail-$SLURM_SCRIPT_CONTEXT ]
+"""
+
+
+def shown(cluster, heading):
+    """The page's blocks under a heading, with the hook where this cluster has it."""
+    program = str(cluster.hooks.program)
+    return [
+        it.text.replace("/usr/sbin/gpupower-hook", program) for it in section("slurm.md", heading)
+    ]
+
+
+def write_script(cluster, name, text):
+    path = cluster.etc / "slurm" / name
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(text)
+    path.chmod(0o755)
+
+
+def use_hooks(cluster, lines):
+    conf = cluster.etc / "slurm/slurm.conf"
+    conf.write_text(HOOK_LINE.sub("", conf.read_text()) + lines)
+    for daemon in (cluster.slurmctld, *cluster.slurmd.values()):
+        daemon.restart(signal.SIGTERM)
+    cluster.wait_registered()
+
+
+def doctor(cluster, *on):
+    answer = cluster.run(*on, "gpupower", "doctor", "--json", check=False).stdout
+    return {check["name"]: check["status"] for check in json.loads(answer)["checks"]}
+
+
+def hiding(*folders):
+    """The start of a command that runs as on a machine where these folders are empty."""
+    mounts = "".join(f"mount -t tmpfs none {folder}; " for folder in folders)
+    return [
+        "unshare",
+        "--mount",
+        "--propagation=unchanged",
+        "sh",
+        "-ec",
+        f'{mounts}exec "$@"',
+        "sh",
+    ]
+
+
+def start_instead(cluster, daemon, *argv, **env):
+    if daemon.running:
+        daemon.stop()
+
+    def spawn(log):
+        full = {"PATH": f"{cluster.folder}/bin:/usr/sbin:/usr/bin", **env}
+        return cluster.sandbox.spawn(
+            argv, user="root", env=full, cwd=cluster.work, stdout=log, stderr=log
+        )
+
+    started = Daemon(daemon.log, spawn, lambda: True)
+    started.start()
+    return started
+
+
+def restart_slurmd(cluster, node, *argv):
+    log = cluster.folder / f"log/slurmd-{node}.log"
+    starts = log.read_text().count("slurmd started on")
+    cluster.slurmd[node] = start_instead(cluster, cluster.slurmd[node], *argv)
+    wait_until(lambda: log.read_text().count("slurmd started on") > starts, "slurmd to start")
+    cluster.wait_registered()
+
+
+def two_scripts(cluster):
+    for name, text in zip(("prolog", "epilog"), shown(cluster, "Any release"), strict=True):
+        write_script(cluster, name, text)
+    return "".join(f"{hook.key}=/etc/slurm/{hook.value[:6]}\n" for hook in Hook)
+
+
+def wildcards(cluster):
+    lines = two_scripts(cluster)
+    for kind, ours in (("prolog", "10-gpupower"), ("epilog", "90-gpupower")):
+        write_script(cluster, f"{kind}.d/50-site", SITE_SCRIPT.format(work=cluster.work))
+        (cluster.etc / f"slurm/{kind}.d/{ours}").symlink_to(cluster.hooks.program)
+    return re.sub(r"(?m)^(Prolog|Epilog)=.*", r"\g<0>.d/*", lines)
+
+
+def repeated_lines(cluster):
+    return shown(cluster, "Slurm 24.05 and newer")[0]
+
+
+@pytest.mark.parametrize("arrange", [two_scripts, wildcards, repeated_lines])
+def test_a_sites_own_prologs_run_beside_ours(start_cluster, arrange):
+    cluster = start_cluster(nodes=uniform_nodes(1))
+    log = cluster.work / "site.log"
+    log.touch()
+    log.chmod(0o666)
+    for name in ("site-prolog", "site-epilog"):
+        write_script(cluster, name, SITE_SCRIPT.format(work=cluster.work))
+    use_hooks(cluster, arrange(cluster))
+    if arrange is repeated_lines and cluster.slurm_version < "24.05":
+        said = cluster.run("gpupower", "doctor", check=False).stdout
+        assert "Before Slurm 24.05 only the last line counts" in said
+        return
+
+    assert doctor(cluster)["hooks"] == "ok"
+    assert srun(cluster, *CAPPED).during == {("n1", 0): (500, "")}
+    wait_released(cluster)
+    wait_until(
+        lambda: sorted(log.read_text().split()) == sorted(it.value for it in Hook), "the log"
+    )
+
+    # Either side's refusal stops a job.
+    assert srun(cluster, *CAPPED, "--gpu-power-pool=absent").during is None
+    (cluster.work / "fail-prolog_slurmctld").touch()
+    assert srun(cluster, *CAPPED).during is None
+    (cluster.work / "fail-prolog_slurmctld").unlink()
+
+    # The site's Epilog drains the node, and the GPUs are put back all the same.
+    (cluster.work / "fail-epilog_slurmd").touch()
+    assert srun(cluster, *CAPPED).during
+    wait_until(lambda: cluster.node_states()["n1"].startswith("drain"), "the site's drain")
+    assert not cluster.gpus.altered()
+    cluster.run("scontrol", "update", "nodename=n1", "state=resume")
+
+
+def test_a_node_without_gpupower_runs_jobs_beside_one_with_it(cluster):
+    write_script(cluster, "if-installed", shown(cluster, "On some nodes only")[0])
+    plugstack = cluster.etc / "slurm/plugstack.conf"
+    plugstack.write_text(plugstack.read_text().replace("required", "optional"))
+    programs = {True: "/etc/slurm/if-installed", False: cluster.hooks.program}
+    use_hooks(cluster, "".join(f"{hook.key}={programs[hook.on_node]}\n" for hook in Hook))
+    restart_slurmd(cluster, "n2", *hiding(cluster.folder / "bin"), "slurmd", "-D", "-N", "n2")
+
+    ran = srun(cluster, "-N2", "--gres=gpu:1", "--gpu-power-cap=500")
+    assert (ran.status, ran.during) == (0, {("n1", 0): (500, "")})
+    ran = srun(cluster, "--nodelist=n2", *CAPPED)
+    assert (ran.status, ran.during, ran.told) == (0, {}, [])
+    wait_released(cluster)
+
+
+def test_configless_slurm(start_cluster):
+    # Slurm's GPU 0 is /dev/nvidia2, which only the gres.conf that slurmd fetched can tell.
+    cluster = start_cluster(
+        nodes=[Node("n1", [Gpu(minor=minor) for minor in range(3)], gres="gpu:b200:1")],
+        gres_conf="NodeName=n1 Name=gpu Type=b200 File=/dev/nvidia2",
+        slurm_conf="SlurmctldParameters=enable_configless",
+    )
+    config_file = cluster.etc / "gpupower/gpupower.toml"
+    config = tomllib.loads(config_file.read_text())
+    del config["slurm"]
+    config_file.write_text(tomli_w.dumps(config))
+    node = hiding("/etc/slurm")
+    restart_slurmd(cluster, "n1", *node, "slurmd", "-D", "-N", "n1", "--conf-server=ctl")
+    agent = (*node, "gpupower-hook", "agent")
+    start_instead(cluster, cluster.agents["n1"], *agent, SLURMD_NODENAME="n1")
+    wait_until(lambda: doctor(cluster, *node)["agents"] == "ok", "the agent to report")
+    assert not {"error", "skipped"} & set(doctor(cluster, *node).values())
+
+    login = [*hiding("/etc/slurm", "/run/slurm"), "env", "SLURM_CONF_SERVER=ctl"]
+    for job, machine in enumerate((node, login), 1):
+        step = "srun --gpu-power-cap=400 true"
+        cluster.run(*machine, "sbatch", "--wait", *CAPPED, f"--wrap={step}")
+        assert told(cluster.output(job)) == ["n1: 1 GPU at 500 W", "n1: step 0: 1 GPU at 400 W"]
+        cluster.wait_job(job)
+        assert "500 W" in cluster.run(*machine, "gpupower", "job", str(job)).stdout
+    assert {write.uuid for write in cluster.gpus.writes()} == {cluster.gpus.by_minor("n1", 2).uuid}
+
+
+# Each rank joins Slurm's PMI server and passes a barrier, as MPI_Init does.
+RANK = """
+for request in "init pmi_version=1 pmi_subversion=1" barrier_in; do
+    echo "cmd=$request" >&$PMI_FD
+    read -r reply <&$PMI_FD
+done
+echo "$reply" > rank-$PMI_RANK
+until [ -e go ]; do sleep 0.05; done
+echo cmd=finalize >&$PMI_FD
+read -r reply <&$PMI_FD
+"""
+
+
+def test_an_mpi_step_runs_under_its_own_options(cluster):
+    (cluster.work / "rank").write_text(RANK)
+    job = cluster.sbatch(
+        "-N2",
+        "--ntasks-per-node=2",
+        "--gres=gpu:2",
+        "--gpu-power-cap=600",
+        script="srun --mpi=pmi2 --gpu-power-cap=400 bash rank",
+    )
+    for rank in range(4):
+        assert "cmd=barrier_out" in cluster.wait_file(f"rank-{rank}")
+    assert cluster.gpus.altered() == {(n, m): (400, "") for n in ("n1", "n2") for m in (0, 1)}
+    (cluster.work / "go").touch()
+    assert cluster.wait_job(job) == "COMPLETED"
+    assert told(cluster.output(job)) == ["n1: 2 GPUs at 600 W", "n1: step 0: 2 GPUs at 400 W"]
+
+
+def test_gpupower_is_replaced_under_a_running_job_and_step(start_cluster):
+    cluster = start_cluster(**budget_setup())
+    budget = Budget(cluster)
+    job = budget.start_job("n1", "--gpu-power-cap=700")
+    step = ("srun", f"--jobid={job}", "--gpu-power-cap=600")
+    running = cluster.spawn(*step, "cat", user="alice")
+    budget.settles(n1=600)
+
+    writes = len(cluster.gpus.writes())
+    for name in PRODUCT:
+        old = cluster.folder / "bin" / name
+        shutil.copy(old, old.with_name("new")).replace(old)
+    for daemon in (cluster.server, *cluster.agents.values()):
+        daemon.restart(signal.SIGTERM)
+    budget.wait_status(lambda status: status["healthy"], "the agents to be back")
+    assert len(cluster.gpus.writes()) == writes
+
+    running.communicate()
+    budget.settles(n1=700)
+    assert "600 W" in cluster.run(*step, "true", user="alice").stderr
+    budget.settles(n1=700)
+    assert cluster.end_job(job) == "COMPLETED"
+    budget.settles(n1=200)
+    assert enforced(cluster, job) == [("n1", 700, "")] * 2
+    assert report(cluster, job)["energy_j"] > 0

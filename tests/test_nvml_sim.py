@@ -261,6 +261,86 @@ def test_mig_slices(gpus, devices):
     assert nvml.nvmlDeviceGetUUID(parent) == card.uuid
 
 
+def instances(device, profile_id):
+    handles, count = (nvml.c_nvmlGpuInstance_t * 7)(), ctypes.c_uint()
+    nvml.nvmlDeviceGetGpuInstances(device, profile_id, handles, ctypes.byref(count))
+    return handles[: count.value]
+
+
+def test_mig_partitions_are_made_and_destroyed(gpus, devices):
+    gpu, three = devices[H100], nvml.NVML_GPU_INSTANCE_PROFILE_3_SLICE
+    info_of = nvml.nvmlDeviceGetGpuInstanceProfileInfo
+    assert error_of(info_of, gpu, three) == nvml.NVML_ERROR_NOT_SUPPORTED
+    assert nvml.nvmlDeviceGetMemoryInfo(gpu, nvml.nvmlMemory_v2).total == 81559 << 20
+    assert nvml.nvmlDeviceSetMigMode(gpu, nvml.NVML_DEVICE_MIG_ENABLE) == nvml.NVML_SUCCESS
+    assert error_of(nvml.nvmlDeviceGetUtilizationRates, gpu) == nvml.NVML_ERROR_NOT_SUPPORTED
+    assert error_of(info_of, gpu, nvml.NVML_GPU_INSTANCE_PROFILE_COUNT) == (
+        nvml.NVML_ERROR_INVALID_ARGUMENT
+    )
+    for info in (info_of(gpu, three, version=1), info_of(gpu, three)):
+        assert (info.id, info.sliceCount, info.instanceCount) == (9, 3, 2)
+        assert (info.decoderCount, info.encoderCount, info.memorySizeMB) == (3, 0, 40448)
+    assert info.name == "MIG 3g.40gb"
+    assert info_of(gpu, nvml.NVML_GPU_INSTANCE_PROFILE_1_SLICE_REV2).name == "MIG 1g.20gb"
+
+    first, _second = (nvml.nvmlDeviceCreateGpuInstance(gpu, info.id) for _ in range(2))
+    smallest = info_of(gpu, nvml.NVML_GPU_INSTANCE_PROFILE_1_SLICE)
+    for full in (info, smallest):
+        error = error_of(nvml.nvmlDeviceCreateGpuInstance, gpu, full.id)
+        assert error == nvml.NVML_ERROR_INSUFFICIENT_RESOURCES
+    assert (len(instances(gpu, info.id)), instances(gpu, smallest.id)) == (2, [])
+    assert gpus.on("n1")[H100].slices == []
+
+    whole = nvml.nvmlGpuInstanceGetComputeInstanceProfileInfo(
+        first,
+        nvml.NVML_COMPUTE_INSTANCE_PROFILE_3_SLICE,
+        nvml.NVML_COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED,
+        version=1,
+    )
+    assert (whole.sliceCount, whole.instanceCount, whole.sharedDecoderCount) == (3, 1, 3)
+    nvml.nvmlGpuInstanceCreateComputeInstance(first, whole.id)
+    part = nvml.nvmlDeviceGetMigDeviceHandleByIndex(gpu, 0)
+    assert nvml.nvmlDeviceGetName(part) == "NVIDIA H100 80GB HBM3 MIG 3g.40gb"
+    size = nvml.nvmlDeviceGetAttributes(part)
+    assert (size.memorySizeMB, size.sharedDecoderCount, size.sharedEncoderCount) == (40448, 3, 0)
+    assert (size.gpuInstanceSliceCount, size.computeInstanceSliceCount) == (3, 3)
+
+    computes, count = (nvml.c_nvmlComputeInstance_t * 1)(), ctypes.c_uint()
+    nvml.nvmlGpuInstanceGetComputeInstances(first, whole.id, computes, ctypes.byref(count))
+    assert count.value == 1
+    assert error_of(nvml.nvmlGpuInstanceDestroy, first) == nvml.NVML_ERROR_IN_USE
+    assert error_of(nvml.nvmlDeviceSetMigMode, gpu, 0) == nvml.NVML_ERROR_IN_USE
+    gpus.run_processes("n1", H100, 2)
+    assert [it.pid for it in nvml.nvmlDeviceGetComputeRunningProcesses(gpu)] == [1000, 1001]
+    assert error_of(nvml.nvmlComputeInstanceDestroy, computes[0]) == nvml.NVML_ERROR_IN_USE
+    gpus.run_processes("n1", H100, 0)
+    nvml.nvmlComputeInstanceDestroy(computes[0])
+    for instance in instances(gpu, info.id):
+        nvml.nvmlGpuInstanceDestroy(instance)
+    assert error_of(nvml.nvmlGpuInstanceDestroy, first) == nvml.NVML_ERROR_INVALID_ARGUMENT
+    assert nvml.nvmlDeviceSetMigMode(gpu, nvml.NVML_DEVICE_MIG_DISABLE) == nvml.NVML_SUCCESS
+    assert nvml.nvmlDeviceGetMigMode(gpu) == [0, 0]
+
+
+def test_mig_mode_can_wait_for_a_reset_and_instances_do_not_outlast_a_reboot(gpus, devices):
+    gpus.require_reset_for_mig("n1", B200)
+    assert nvml.nvmlDeviceSetMigMode(devices[B200], 1) == nvml.NVML_ERROR_RESET_REQUIRED
+    assert nvml.nvmlDeviceGetMigMode(devices[B200]) == [0, 1]
+    gpus.reset("n1", B200)
+    assert nvml.nvmlDeviceGetMigMode(devices[B200]) == [1, 1]
+
+    gpus.run_processes("n1", A100, 1)
+    assert nvml.nvmlDeviceSetMigMode(devices[A100], 1) == nvml.NVML_ERROR_IN_USE
+    gpus.reboot("n1")
+    assert nvml.nvmlDeviceGetMigMode(devices[A100]) == [1, 1]
+    assert nvml.nvmlDeviceGetMigMode(devices[MIG]) == [0, 0]
+    assert gpus.on("n1")[MIG].slices == []
+
+    gpus.install(Node("n1", [Gpu("L40S")]))
+    assert error_of(nvml.nvmlDeviceGetMigMode, devices[0]) == nvml.NVML_ERROR_NOT_SUPPORTED
+    assert error_of(nvml.nvmlDeviceSetMigMode, devices[0], 1) == nvml.NVML_ERROR_NOT_SUPPORTED
+
+
 def test_settings_outlive_the_last_client_only_in_persistence_mode(gpus):
     with client() as devices:
         nvml.nvmlDeviceSetPersistenceMode(devices[H100], nvml.NVML_FEATURE_ENABLED)
@@ -303,6 +383,7 @@ def test_one_log_holds_every_nodes_loads_writes_and_resets(gpus, devices):
         ("n1", "nvml", "profiles", b200, [], ["MAX_Q"]),
         ("n1", "reboot", "limit_w", a100, 250, 400),
         ("n1", "reboot", "profiles", b200, ["MAX_Q"], []),
+        ("n1", "reboot", "mig", gpus.on("n1")[MIG].uuid, [True, True, 2, 2], [False, False, 0, 0]),
     ]
 
 

@@ -127,6 +127,7 @@ class Event:
     uuid: str
     # A limit is None while its GPU is not installed. A load's `new` is the hook's
     # SLURM_SCRIPT_CONTEXT, if a hook loaded the library, and a fault's is the call it struck.
+    # A MIG change has the mode, the pending mode, and the counts of GPU instances and of devices.
     old: Any
     new: Any
 

@@ -139,6 +139,12 @@ fn describe(details: &GpuDetails) -> String {
             .is_empty()
             .then(|| ("Workload", "none".to_owned())),
     );
+    facts.extend(
+        details
+            .node_setting
+            .clone()
+            .map(|setting| ("Node setting", setting)),
+    );
     facts.extend(gpu.fault.clone().map(|fault| ("Fault", fault)));
     let mut text = format!("GPU {}:{}\n", gpu.node, gpu.index);
     text.extend(

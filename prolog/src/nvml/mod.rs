@@ -66,22 +66,12 @@ impl Driver {
     }
 
     pub fn inventory(&self) -> Result<Inventory, DriverError> {
-        self.inventory_since(&Inventory::default())
-    }
-
-    /// Reads only the UUID and the MIG slices of a GPU that is in `known`, which must be of this boot.
-    pub fn inventory_since(&self, known: &Inventory) -> Result<Inventory, DriverError> {
         let mut inventory = Inventory {
             driver: self.nvml.sys_driver_version().unwrap_or_default(),
             ..Inventory::default()
         };
-        let known = if known.driver == inventory.driver {
-            &known.gpus[..]
-        } else {
-            &[]
-        };
         for index in (0..self.nvml.device_count().map_err(to("count the GPUs"))?).map(GpuIndex) {
-            match self.describe(index, known) {
+            match self.describe(index) {
                 Ok(gpu) => inventory.gpus.push(gpu),
                 Err(_) => inventory.unreadable.push(index),
             }
@@ -89,20 +79,8 @@ impl Driver {
         Ok(inventory)
     }
 
-    fn describe(&self, index: GpuIndex, known: &[Gpu]) -> Result<Gpu, NvmlError> {
+    fn describe(&self, index: GpuIndex) -> Result<Gpu, NvmlError> {
         let device = self.nvml.device_by_index(index.0)?;
-        let (uuid, slices) = (device.uuid()?, slices_of(&device)?);
-        // A change of the MIG mode may renumber the device file, and a part that is missing may have been a passing failure.
-        let is_same = |gpu: &&Gpu| {
-            (gpu.index, &gpu.uuid, &gpu.slices) == (index, &uuid, &slices) && gpu.range.is_some()
-        };
-        if let Some(gpu) = known.iter().find(is_same) {
-            let mut gpu = gpu.clone();
-            if gpu.profiles.is_empty() {
-                gpu.profiles = raw::offered_profiles(&device).unwrap_or_default();
-            }
-            return Ok(gpu);
-        }
         let range =
             if_supported(device.power_management_limit_constraints())?.map(|range| LimitRange {
                 min: Milliwatts(range.min_limit).round_up(),
@@ -110,14 +88,14 @@ impl Driver {
             });
         Ok(Gpu {
             index,
-            uuid,
+            uuid: device.uuid()?,
             model: device.name()?,
             minor: if_supported(device.minor_number())?.map(MinorNumber),
             pci_bus_id: device.pci_info().ok().map(|pci| pci.bus_id),
             range: range.filter(|range| range.min <= range.max && range.max.0 > 0),
             // Limits work without profiles, so no failure here costs the whole GPU.
             profiles: raw::offered_profiles(&device).unwrap_or_default(),
-            slices,
+            slices: slices_of(&device)?,
         })
     }
 

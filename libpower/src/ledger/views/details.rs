@@ -20,6 +20,8 @@ pub struct GpuDetails {
     /// `on`, `off`, `on after a reset`, `off after a reset` or `unsupported`. Only an agent reads it.
     pub mig_mode: Option<String>,
     pub most_partitions: Option<u32>,
+    /// The node's standing setting, from `gpupower set`.
+    pub node_setting: Option<String>,
     pub workloads: Vec<Workload>,
     /// What is wrong with the GPU or its node, each with its remedy.
     pub notices: Vec<String>,
@@ -61,6 +63,7 @@ impl GpuDetails {
             memory_mib: survey.and_then(|survey| survey.memory_mib),
             mig_mode: survey.map(|survey| mode(survey).to_owned()),
             most_partitions: survey.map(GpuSurvey::most_partitions),
+            node_setting: None,
             workloads: view.jobs.iter().map(running).collect(),
             notices: Vec::from_iter(gpu.range.is_none().then(no_limit)),
             gpu: view,
@@ -135,6 +138,7 @@ impl Ledger {
             .map(|(group, has_started)| workload_of(group, has_started, viewer))
             .collect();
 
+        details.node_setting = node.preset.has_settings().then(|| node.preset.to_string());
         let of_mig = node.live.survey.as_ref().and_then(|it| it.trouble.clone());
         let of_node = [
             trouble.map(|it| it.to_string()),

@@ -339,6 +339,12 @@ impl Ledger {
                 node.problem
                     .clone()
                     .into_iter()
+                    .chain(
+                        node.live
+                            .survey
+                            .as_ref()
+                            .and_then(|survey| survey.trouble.clone()),
+                    )
                     .chain(lost)
                     .chain(of_gpus)
                     .map(|message| (node.name.as_str(), message)),

@@ -51,6 +51,9 @@ def start_accounting(cluster: Cluster, *commands: str) -> Daemon:
     install = "mariadb-install-db --no-defaults --skip-test-db --innodb-log-file-size=8M"
     cluster.run(*install.split(), f"--datadir={data}", "--user=root", "--debug-no-sync")
     _start(cluster, "mariadb", [*MARIADB.split(), f"--datadir={data}", f"--socket={data}/s"], 3306)
+    # slurmdbd would make it and connect again, which fails with MariaDB 11.8.9's client library.
+    create = "create database slurm_acct_db"
+    cluster.run("mariadb", "--no-defaults", f"--socket={data}/s", "--execute", create)
 
     conf: Path = cluster.etc / "slurm/slurmdbd.conf"
     conf.write_text(SLURMDBD_CONF.format(folder=cluster.folder))

@@ -82,6 +82,7 @@ def test_a_job_s_group_and_each_failure(start_site, transport, server):
         ("activate", activation(n1=nested), "on n2 (no status was given)"),
     ]
     # With EpilogSlurmctld lost, only the rollback can delete a group.
+    site.wait_quiet()
     cluster.hooks.lose(Hook.EPILOG_SLURMCTLD)
     for number, (method, answer, expected) in enumerate(failures):
         dps.inject(method, answer)
@@ -111,8 +112,9 @@ def test_a_job_s_group_and_each_failure(start_site, transport, server):
         dps.inject(method, answer, carried_out=True)
     assert srun(cluster, WHOLE, STRICT).status == 0
     site.wait_groups()
-    again = cluster.call_hook(Hook.EPILOG_SLURMCTLD, job)
-    assert (again.returncode, again.stderr) == (0, "")
+    again = {"SLURM_SCRIPT_CONTEXT": "epilog_slurmctld", "SLURM_JOB_ID": str(job)}
+    assert cluster.run("gpupower-hook", "dps-cleanup", user="slurm", env=again).stderr == ""
+    assert dps.last("delete") == {"groupName": name(job)}
     assert {uid for uid, _ in site.dpsctl_runs} <= {USERS["slurm"]}
     assert PASSWORD not in str(site.dpsctl_runs)
 
@@ -166,7 +168,9 @@ def test_logins_tokens_and_certificates(start_site):
     status, said = doctor(cluster)
     assert (status, "DPS refused the login" in said) == ("error", True)
     jobs = cluster.run("scontrol", "show", "jobs").stdout
-    seen = "".join([ran.stderr, said, jobs, *cluster.logs().values()])
+    cleanup = cluster.run("gpupower-hook", "dps-cleanup", check=False).stderr
+    assert "DPS refused the login" in cleanup
+    seen = "".join([ran.stderr, said, jobs, cleanup, *cluster.logs().values()])
     assert not [secret for secret in ["horse", *accounts.issued] if secret in seen]
     accounts.password = PASSWORD
     assert srun(cluster, WHOLE, STRICT).status == 0
@@ -195,11 +199,13 @@ def test_a_dps_that_hangs_or_is_down_stops_only_strict_jobs(start_site, transpor
     assert "DPS timed out" in cluster.output(job)
     site.wait_quiet()
 
-    # Slurm is done with the job while DPS still sits on the deletion.
+    # Slurm is done with the job while DPS fails the deletion, and then sits on it.
     job = cluster.start_job(WHOLE)
     stuck = threading.Event()
-    dps.inject("delete", stuck, stuck, stuck)
+    dps.inject("delete", RpcError("Unavailable", "restarting"), stuck, stuck)
+    dps.calls.clear()
     assert cluster.end_job(job) == "COMPLETED"
+    wait_until(lambda: dps.changes().count("delete") >= 2, "a second try")
     assert name(job) in dps.groups
     stuck.set()
     site.wait_groups()
@@ -231,7 +237,10 @@ def test_repeated_late_and_lost_hooks(start_site):
     cluster.hooks.restore(Hook.PROLOG_SLURMCTLD)
 
     # The next run finds the first one's group, on another node.
-    cluster.run("scontrol", "update", f"JobId={job}", "AdminComment+=ticket 12")
+    def admin_comment():
+        return cluster.run("squeue", "-hj", str(job), "-O", "admin_comment:").stdout.strip()
+
+    cluster.run("scontrol", "update", f"JobId={job}", f"AdminComment=ticket 12 {admin_comment()}")
     cluster.run("scontrol", "requeuehold", str(job))
     cluster.wait_state(job, "PENDING")
     (cluster.work / f"job-{job}.started").unlink()
@@ -242,8 +251,7 @@ def test_repeated_late_and_lost_hooks(start_site):
         cluster.call_hook(Hook.EPILOG_SLURMCTLD, job, env={"SLURM_JOB_RESTART_COUNT": count})
     site.wait_quiet()
     assert dps.groups[name(job)] == Group(job, ["n2"], True, "MaxQ", 0, [4, 10])
-    comment = cluster.run("squeue", "-hj", str(job), "-O", "admin_comment:").stdout
-    assert (comment.count("ticket 12"), comment.count("gpupower-dps=")) == (1, 1)
+    assert [admin_comment().count(part) for part in ("ticket 12", "gpupower-dps=")] == [1, 1]
     cluster.end_job(job)
     assert "whose job is gone" in doctor(cluster)[1]
 

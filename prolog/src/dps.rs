@@ -1,9 +1,7 @@
 //! The hooks' work where DPS owns the limits and profiles.
 
-use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, ExitCode, Stdio};
-use std::sync::mpsc;
+use std::process::{Command, ExitCode, Stdio};
 use std::time::{Duration, Instant};
 
 use api::dps::{Dps, DpsError, Plan};
@@ -16,10 +14,8 @@ use libpower::text::count;
 use libpower::units::JobId;
 
 use crate::station::Station;
-use crate::{HookError, environment, log};
+use crate::{HookError, environment, log, probe};
 
-/// How long EpilogSlurmctld waits for the deletion, which goes on without it.
-const EPILOG_PATIENCE: Duration = Duration::from_millis(200);
 /// The pauses before a failed deletion is tried again.
 const RETRIES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(4)];
 /// Each sweep lists all of DPS's groups and Slurm's jobs, so a busy cluster has only one in this time.
@@ -62,61 +58,37 @@ pub fn establish(
     }
 }
 
-/// Slurm kills a hook's process group when the hook ends, and waits for whoever has its output.
-pub fn start_cleanup(config: &Config) -> Option<Child> {
+/// It is not waited for: an EpilogSlurmctld that outlasts the nodes' Epilog holds waiting jobs back until the next
+/// scheduling pass. Slurm kills a hook's process group when the hook ends, and waits for whoever has its output.
+pub fn start_cleanup(config: &Config) {
     let spawn = || {
         Command::new(std::env::current_exe()?)
             .args(["dps-cleanup", "--config"])
             .arg(&config.path)
             .process_group(0)
             .stdin(Stdio::null())
-            .stdout(Stdio::piped())
+            .stdout(Stdio::null())
             .stderr(Stdio::null())
             .spawn()
     };
-    spawn()
-        .map_err(|error| log::problem(format_args!("cannot start the clean-up in DPS: {error}")))
-        .ok()
-}
-
-/// Returns once the group is deleted, or that has failed, or it takes too long.
-pub fn await_release(mut cleanup: Child, since: Instant) {
-    let Some(output) = cleanup.stdout.take() else {
-        return;
-    };
-    let (sender, receiver) = mpsc::channel();
-    std::thread::spawn(move || sender.send(BufReader::new(output).lines().next()));
-    if let Ok(Some(Ok(problem))) =
-        receiver.recv_timeout(EPILOG_PATIENCE.saturating_sub(since.elapsed()))
-        && !problem.is_empty()
-    {
-        // It is in syslog already.
-        writeln!(std::io::stderr(), "gpupower-hook: {problem}").ok();
+    if let Err(error) = spawn() {
+        log::problem(format_args!("cannot start the clean-up in DPS: {error}"));
     }
-}
-
-/// The hook that started the clean-up may be gone.
-fn say(line: &str) {
-    writeln!(std::io::stdout(), "{line}").ok();
 }
 
 fn release(dps: &mut Dps, job: JobId) {
     let group = dps.controller.names.of(job);
     let mut pauses = RETRIES.into_iter();
     while let Err(error) = dps.release(job) {
-        let problem = format!("job {job}: group {group} is not deleted yet: {error}");
-        log::problem(&problem);
-        say(&problem);
-        // Repeating a bad password could lock the account.
-        match pauses
-            .next()
-            .filter(|_| !matches!(error, DpsError::Login(_)))
-        {
-            Some(pause) => std::thread::sleep(pause),
-            None => return,
+        log::problem(format_args!(
+            "job {job}: group {group} is not deleted yet: {error}"
+        ));
+        match (pauses.next(), error) {
+            // Repeating a bad password could lock the account.
+            (None, _) | (_, DpsError::Login(_)) => return,
+            (Some(pause), _) => std::thread::sleep(pause),
         }
     }
-    say("");
 }
 
 /// `gpupower-hook dps-cleanup`. Started by EpilogSlurmctld, it first deletes that job's group.
@@ -148,13 +120,16 @@ pub fn cleanup(config: &Config) -> Result<ExitCode, HookError> {
     for group in &sweep.deleted {
         log::problem(format_args!("deleted DPS group {group}, whose job is gone"));
     }
-    match job {
-        Some(_) => std::thread::sleep(SWEEP_PAUSE),
-        None => say(&format!("{} deleted", count(sweep.deleted.len(), "group"))),
+    if job.is_some() {
+        std::thread::sleep(SWEEP_PAUSE);
     }
-    sweep
-        .error
-        .map_or(Ok(ExitCode::SUCCESS), |error| Err(incomplete(error)))
+    match sweep.error {
+        Some(error) => Err(incomplete(error)),
+        None => Ok(probe::print(&format!(
+            "{} deleted",
+            count(sweep.deleted.len(), "group")
+        ))),
+    }
 }
 
 /// Prolog's part: puts PrologSlurmctld's outcome into a new hold, for the plugin and the reports.

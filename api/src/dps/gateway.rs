@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Instant;
 
-use host::dps::{Credentials, Folder};
+use host::dps::{Credentials, Folder, Subject};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -15,7 +15,7 @@ const LARGEST_REPLY: u64 = 64 << 20;
 const LOG_IN: &str = "log in";
 
 /// Kept between hooks, with the address and account that they are good for.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 struct Tokens {
     url: String,
     username: String,
@@ -29,6 +29,8 @@ pub struct Gateway {
     credentials: Option<Credentials>,
     folder: Folder,
     tokens: Option<Tokens>,
+    /// The file as last seen, so that only another hook's write counts as news.
+    last_stored: Option<Vec<u8>>,
 }
 
 /// An omitted boolean is false on the wire but true in dpsctl, so each is always sent.
@@ -94,6 +96,7 @@ impl Gateway {
             credentials,
             folder,
             tokens: None,
+            last_stored: None,
         })
     }
 
@@ -152,25 +155,31 @@ impl Gateway {
             .map(String::as_str)
     }
 
-    /// Takes the tokens that the last hook left, if they are not the ones in hand.
+    /// Takes the tokens that the last hook left, if they are new.
     fn take_stored_tokens(&mut self) -> bool {
-        let stored = self.folder.tokens();
-        let stored = stored.and_then(|bytes| serde_json::from_slice::<Tokens>(&bytes).ok());
-        let username = self.credentials.as_ref().map(|account| &account.username);
-        let is_news = stored != self.tokens
-            && stored
-                .as_ref()
-                .is_some_and(|stored| stored.url == self.url && Some(&stored.username) == username);
-        if is_news {
-            self.tokens = stored;
+        let bytes = self.folder.tokens();
+        if bytes == self.last_stored {
+            return false;
         }
-        is_news
+        self.last_stored = bytes;
+        let username = self.credentials.as_ref().map(|account| &account.username);
+        let usable = self
+            .last_stored
+            .as_deref()
+            .and_then(|bytes| serde_json::from_slice::<Tokens>(bytes).ok())
+            .filter(|stored| stored.url == self.url && Some(&stored.username) == username);
+        usable.map(|tokens| self.tokens = Some(tokens)).is_some()
     }
 
-    /// By the refresh token if DPS still takes it, else by the password.
-    fn renew_tokens(&mut self, deadline: Instant) -> Result<(), DpsError> {
+    /// By the refresh token if DPS still takes it, else by the password. Gives false if another hook has just done so.
+    fn renew_tokens(&mut self, deadline: Instant) -> Result<bool, DpsError> {
+        // A refresh token may be good for one use only.
+        let _lock = self.folder.lock(Subject::Login, deadline);
+        if self.take_stored_tokens() {
+            return Ok(false);
+        }
         let Some(Credentials { username, password }) = &self.credentials else {
-            return Ok(());
+            return Ok(true);
         };
         let ask = |method, body| -> Result<_, DpsError> {
             let reply = self.post(method, &body, None, LOG_IN, deadline)?;
@@ -200,8 +209,9 @@ impl Gateway {
         // If they cannot be kept, the next hook logs in again.
         let bytes = serde_json::to_vec(&tokens).unwrap_or_default();
         self.folder.keep_tokens(&bytes).ok();
+        self.last_stored = self.folder.tokens();
         self.tokens = Some(tokens);
-        Ok(())
+        Ok(true)
     }
 }
 
@@ -210,7 +220,7 @@ impl Transport for Gateway {
         let (method, body) = request(call);
         let method = format!("ResourceGroupManagementService/{method}");
         let mut is_renewed = self.credentials.is_none();
-        if self.tokens.is_none() && !self.take_stored_tokens() {
+        if !is_renewed && self.tokens.is_none() && !self.take_stored_tokens() {
             self.renew_tokens(deadline)?;
         }
         loop {
@@ -221,11 +231,7 @@ impl Transport for Gateway {
                     if is_renewed {
                         return Err(DpsError::Login(refusal));
                     }
-                    // Another hook may have renewed it already, and used up the refresh token.
-                    if !self.take_stored_tokens() {
-                        self.renew_tokens(deadline)?;
-                        is_renewed = true;
-                    }
+                    is_renewed = self.renew_tokens(deadline)?;
                 }
                 result => return result,
             }

@@ -29,6 +29,7 @@ pub struct Folder {
 pub enum Subject {
     Sweep,
     NextSweep,
+    Login,
     GroupOf(JobId),
 }
 
@@ -86,7 +87,8 @@ impl Folder {
             l_start: match subject {
                 Subject::Sweep => 0,
                 Subject::NextSweep => 1,
-                Subject::GroupOf(job) => 2 + libc::off_t::from(job.0),
+                Subject::Login => 2,
+                Subject::GroupOf(job) => 3 + libc::off_t::from(job.0),
             },
             l_len: 1,
             l_pid: 0,

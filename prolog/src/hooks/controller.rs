@@ -1,6 +1,6 @@
 //! PrologSlurmctld and EpilogSlurmctld.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use api::calls::{Call, EndJob, StartJob};
 use api::client::Client;
@@ -153,13 +153,9 @@ fn admit_by_dps(
 }
 
 pub fn epilog(config: &Config, job: Job) -> u8 {
-    let cleanup = config.dps.as_ref().and_then(|_| {
-        let since = Instant::now();
-        Some((crate::dps::start_cleanup(config)?, since))
-    });
-    call(config, &EndJob { job });
-    if let Some((cleanup, since)) = cleanup {
-        crate::dps::await_release(cleanup, since);
+    if config.dps.is_some() {
+        crate::dps::start_cleanup(config);
     }
+    call(config, &EndJob { job });
     GO_ON
 }

@@ -8,9 +8,9 @@ import pytest
 
 from rig import Hook, uniform_nodes, wait_until
 from rig.dps import PASSWORD, DpsSite, Group, RpcError
-from rig.dps.site import make_certificate
 from rig.jobs import report, srun, told
 from rig.sandbox import USERS
+from rig.tls import make_certificate
 
 WHOLE = "--gres=gpu:4"
 MAX_Q = "--gpu-power-profile=max-q-training"

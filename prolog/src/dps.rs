@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use api::dps::{Dps, DpsError, Plan};
 use host::config::{Config, DpsConfig};
 use host::dps::{JobStatus, Subject, cluster_of_hook};
+use host::slurm::Slurm;
 use libpower::dps::{GroupNames, NO_CAPS, Outcome, Settings, Verdict, can_be_met};
 use libpower::hold::Hold;
 use libpower::ledger::JobStart;
@@ -24,6 +25,11 @@ const LONGEST_WAIT_FOR_SWEEP: Duration = Duration::from_secs(60);
 
 fn group_name(job: JobId) -> String {
     GroupNames::new(&cluster_of_hook().unwrap_or_default()).of(job)
+}
+
+/// For the note, on which a strict job depends.
+pub fn patient_slurm(config: &Config) -> Slurm {
+    Slurm::new(&config.slurm, config.hook.deadline.0 / 2)
 }
 
 /// PrologSlurmctld's part.
@@ -138,7 +144,7 @@ pub fn brief(station: &Station, hold: &mut Hold) {
         return;
     }
     let group = group_name(hold.job.id);
-    let note = JobStatus::ask(&station.slurm, hold.job.id)
+    let note = JobStatus::ask(&patient_slurm(station.config), hold.job.id)
         .map_err(|error| error.to_string())
         .and_then(|status| {
             let note = status.and_then(|status| status.note);

@@ -6,9 +6,9 @@ use api::calls::{Call, EndJob, StartJob};
 use api::client::Client;
 use host::config::{Config, DpsConfig};
 use host::dps::Note;
-use host::slurm::Slurm;
+use host::slurm::{Slurm, SlurmError};
 use host::system::now;
-use libpower::dps::{Settings, Stage, can_be_met};
+use libpower::dps::{Settings, Stage, Verdict, can_be_met};
 use libpower::hostlist::expand;
 use libpower::job::{Job, JobName};
 use libpower::ledger::{Admission, Gpus, JobStart};
@@ -81,7 +81,7 @@ pub fn prolog(config: &Config, mut job: Job) -> u8 {
     };
     let needs_group = |dps: &&DpsConfig| dps.cpu_jobs || start.start.gpus != Gpus::None;
     let admission = match config.dps.as_ref().filter(needs_group) {
-        Some(dps) => admit_by_dps(config, dps, &slurm, start),
+        Some(dps) => admit_by_dps(config, dps, start),
         None => admit(config, &slurm, start),
     };
 
@@ -109,12 +109,7 @@ fn admit(config: &Config, slurm: &Slurm, mut start: StartJob) -> Option<Admissio
 }
 
 /// The server, if it is there, chooses the settings by the job's pool and records the outcome.
-fn admit_by_dps(
-    config: &Config,
-    dps: &DpsConfig,
-    slurm: &Slurm,
-    mut asked: StartJob,
-) -> Option<Admission> {
+fn admit_by_dps(config: &Config, dps: &DpsConfig, mut asked: StartJob) -> Option<Admission> {
     asked.start.dps = Stage::Planned;
     let advice = call(config, &asked);
     let (start, policy) = (&asked.start, &config.policy);
@@ -131,14 +126,23 @@ fn admit_by_dps(
             start.request.profiles,
         ),
     };
-    let note = Note {
+    let mut note = Note {
         outcome: crate::dps::establish(config, dps, start, settings),
         request: start.request,
         restart_count: start.job.restart_count,
         at_ms: now(),
     };
-    note.leave(slurm, start.job.id, start.alias)
-        .unwrap_or_else(log::problem);
+    match note.leave(
+        &crate::dps::patient_slurm(config),
+        start.job.id,
+        start.alias,
+    ) {
+        // Its nodes would fail it for lack of the note. Refused here, it is requeued.
+        Err(error @ SlurmError::Timeout { .. }) if note.request.strict => {
+            note.outcome = note.outcome.short_of(Verdict::Failed, error);
+        }
+        result => result.unwrap_or_else(log::problem),
+    }
     let refusal = note.outcome.refusal(&note.request);
     if let Some(notice) = note.outcome.notice().filter(|_| refusal.is_none()) {
         log::problem(format_args!("job {}: {notice}", start.job.id));

@@ -2,7 +2,6 @@
 
 import os
 import ssl
-import subprocess
 import sys
 import threading
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from rig.cluster import Cluster
 from rig.dps import dpsctl, gateway
 from rig.dps.model import Model
 from rig.sandbox import USERS
+from rig.tls import make_server_certificate
 from rig.waiting import wait_until
 
 PORT = 8443
@@ -34,15 +34,6 @@ class _Server(ThreadingTCPServer):
         # Clients rightly hang up on a slow answer and on a strange certificate.
         if not isinstance(sys.exception(), OSError):
             super().handle_error(request, client_address)
-
-
-def make_certificate(path: Path, *options: str | Path) -> None:
-    """Writes a new key beside it."""
-    key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"]
-    files = ["-keyout", path.with_suffix(".key"), "-out", path, "-subj", f"/CN={path.stem}"]
-    subprocess.run(
-        ["openssl", "req", "-x509", *key, *files, *options], check=True, capture_output=True
-    )
 
 
 class DpsSite:
@@ -74,10 +65,7 @@ class DpsSite:
         self.start()
 
     def _make_tls(self, certificate: Path) -> ssl.SSLContext:
-        make_certificate(self.ca)
-        signed = ["-CA", str(self.ca), "-CAkey", str(self.ca.with_suffix(".key"))]
-        uses = ["-addext", "subjectAltName=DNS:ctl", "-addext", "basicConstraints=CA:FALSE"]
-        make_certificate(certificate, *signed, *uses)
+        make_server_certificate(self.ca, certificate)
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(certificate, certificate.with_suffix(".key"))
         return context

@@ -1,1 +1,18 @@
-.PHONY: soak
+# The fault campaign. docs/testing.md describes it.
+
+# Each seed plays 2,000 steps.
+SOAK_SEEDS ?= 0..5000
+SOAK_JOBS ?= 2000
+
+.PHONY: soak soak-simulation soak-sabotage soak-slurm
+
+soak: soak-simulation soak-sabotage soak-slurm
+
+soak-simulation:
+	SEEDS=$(SOAK_SEEDS) cargo test --locked --release -p libpower --test disorder -- --nocapture in_any_disorder
+
+soak-sabotage: $(VENV)
+	.venv/bin/python -B tests/soak/sabotage.py
+
+soak-slurm: debug $(VENV)
+	$(RIG) .venv/bin/python tests/soak/campaign.py --jobs $(SOAK_JOBS)

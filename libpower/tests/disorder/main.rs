@@ -23,7 +23,7 @@ use std::panic::catch_unwind;
 
 use play::Game;
 
-const QUICK_BATCH: Range<u64> = 0..40;
+const QUICK_BATCH: Range<u64> = 0..24;
 const STEPS: usize = 2000;
 
 /// Shows that the games have been eventful.

@@ -108,7 +108,7 @@ impl Game {
 
     pub fn check_that_all_watts_come_back(&mut self) {
         while !self.slurm.running.is_empty() {
-            self.slurm.end_job(&mut self.dice, &self.world);
+            self.slurm.end_job(&mut self.dice, &mut self.world);
         }
         admin::delete_groups(&mut self.world);
         self.check_at_rest();

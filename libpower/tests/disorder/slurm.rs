@@ -88,16 +88,17 @@ impl Slurm {
         for node in run.slots.keys() {
             self.schedule(Hook::Prolog(*node), &run, dice);
         }
+        world.computing.push(run.job.clone());
         self.running.push(run);
     }
 
-    pub fn end_job(&mut self, dice: &mut Dice, world: &World) {
+    pub fn end_job(&mut self, dice: &mut Dice, world: &mut World) {
         if let Some(run) = dice.take(&mut self.running) {
             self.finish(&run, dice, world);
         }
     }
 
-    pub fn end_jobs_on(&mut self, node: usize, dice: &mut Dice, world: &World) {
+    pub fn end_jobs_on(&mut self, node: usize, dice: &mut Dice, world: &mut World) {
         let ended: Vec<_> = self
             .running
             .extract_if(.., |run| run.slots.contains_key(&node))
@@ -105,8 +106,9 @@ impl Slurm {
         ended.iter().for_each(|run| self.finish(run, dice, world));
     }
 
-    fn finish(&mut self, run: &Allocation, dice: &mut Dice, world: &World) {
+    fn finish(&mut self, run: &Allocation, dice: &mut Dice, world: &mut World) {
         trace!(world, "Slurm ends job {}", run.job.id);
+        world.computing.retain(|job| *job != run.job);
         // Slurm gives a job's GPUs to the next one only once its prologs are over.
         let is_prolog = |hook: &Hook| matches!(hook, Hook::Prolog(_) | Hook::PrologSlurmctld);
         self.due

@@ -87,6 +87,8 @@ pub struct World {
     pub network: Vec<Message>,
     pub now: Timestamp,
     pub judge: Judge,
+    /// The runs that Slurm has started and not ended.
+    pub computing: Vec<Job>,
     pub is_traced: bool,
     /// How many processes died between two writes.
     pub kills: usize,
@@ -108,6 +110,7 @@ impl World {
             network: Vec::new(),
             now,
             judge: Judge::new(),
+            computing: Vec::new(),
             is_traced: false,
             kills: 0,
         }
@@ -174,6 +177,16 @@ impl World {
             if !owed.contains(&hold.id) && !self.server.database.has_ended(&hold.id) {
                 owed.insert(hold.id.clone());
             }
+        }
+        for hold in report.iter().flat_map(|report| &report.holds) {
+            let is_released = hold
+                .ending
+                .is_some_and(|ending| matches!(ending.by, EndedBy::Epilog | EndedBy::Slurm));
+            assert!(
+                !is_released || !self.computing.contains(&hold.job),
+                "job {} was released while it ran",
+                hold.job.id
+            );
         }
         match &report {
             Some(report) if report.from_agent => check_rule_4(machine, report),

@@ -1,0 +1,69 @@
+"""What the campaign has left behind. Each function lists its faults."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from rig import Cluster
+from rig.budget import IDLE_W
+from rig.replay import Wiring, overloads
+
+
+@dataclass(frozen=True)
+class Stay:
+    """A job on one of its nodes, as its own tasks saw it."""
+
+    job: int
+    node: str
+    gpus: int
+
+
+def raises_over_a_limit(cluster: Cluster, topology: str) -> list[str]:
+    return [str(overload) for overload in overloads(cluster.gpus.events(), topology)]
+
+
+def unrecorded(cluster: Cluster, stays: Collection[Stay]) -> list[Stay]:
+    """The stays of which the server has no ended run with every GPU."""
+    recorded: dict[tuple[int, str], set[str]] = defaultdict(set)
+    runs = cluster.gpupower("jobs", f"--limit={10 * len(stays)}")["jobs"]
+    for run in runs:
+        for gpu in run["gpus"] if run["state"] == "ended" else ():
+            recorded[run["job_id"], gpu["node"]].add(gpu["uuid"])
+    return [stay for stay in stays if len(recorded[stay.job, stay.node]) < stay.gpus]
+
+
+def is_on_its_node(cluster: Cluster, stay: Stay) -> bool:
+    path = cluster.state / stay.node / f"jobs/{stay.job}.json"
+    return cluster.sandbox.path(str(path)).exists()
+
+
+def leaked_groups(cluster: Cluster) -> list[str]:
+    return [it["group_name"] for it in cluster.gpupower("rg", "list")["resource_groups"]]
+
+
+def unreleased_gpus(cluster: Cluster, topology: str) -> list[str]:
+    """Inside the budget a free GPU has the idle limit, and outside it is as found."""
+    inside = {node for node in cluster.nodes if Wiring(topology).above(node)}
+    return [
+        *cluster.gpus.changes(["requested_profiles"]),
+        *(
+            change
+            for change in cluster.gpus.changes(["limit_w", "persistence"])
+            if change.split()[0] not in inside
+        ),
+        *(
+            f"{gpu.node} GPU {gpu.index} idles at {gpu.limit_w} W"
+            for gpu in cluster.gpus.all()
+            if gpu.node in inside and gpu.limit_w != IDLE_W
+        ),
+    ]
+
+
+def gpus_not_as_found(cluster: Cluster) -> list[str]:
+    return cluster.gpus.changes(["limit_w", "persistence", "requested_profiles"])
+
+
+def drained_nodes(cluster: Cluster) -> list[str]:
+    now = cluster.run("sinfo", "-hN", "-t", "drain,fail,down", "-o", "%N: %E").stdout.splitlines()
+    return now + re.findall(r".*\bDRAIN\b.*", cluster.logs()["slurmctld.log"])

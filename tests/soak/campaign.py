@@ -1,0 +1,177 @@
+"""Runs many jobs on real Slurm and simulated GPUs, one fault after another, and counts the harm."""
+
+import argparse
+import shutil
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import audit
+from audit import Stay
+from mishaps import HOOK_DEADLINE_S, Mishaps
+
+from rig import Cluster, Gpu, Node, Setup, uniform_nodes, wait_until
+from rig.budget import PRIORITIES, URGENT, one_rack
+from rig.paths import REPOSITORY
+from rig.replay import is_raise
+
+# Twelve GPUs of 1,000 W share 7,200 W. n4 lies outside the budget, under a limit of the site's.
+TOPOLOGY = one_rack(7500, "n[1-3]")
+SETUP = Setup(
+    nodes=[*uniform_nodes(3), Node("n4", [Gpu(limit_w=900), Gpu(limit_w=900), Gpu(), Gpu()])],
+    topology=TOPOLOGY,
+    # A requeued job waits until its earlier credential has expired.
+    slurm_conf="""
+        PartitionName=urgent Nodes=ALL MaxTime=INFINITE State=UP
+        MaxArraySize=100000
+        AuthInfo=cred_expire=20""",
+    gpupower_toml=f"""
+        [server]
+        reconcile_interval = "5s"
+        [hook]
+        deadline = "{HOOK_DEADLINE_S}s"
+        [agent]
+        interval = "1s"
+        {PRIORITIES}""",
+)
+# Each is an array of jobs: its user, GPUs a node, options, and its step's options.
+KINDS = [
+    ("alice", 1, [], ""),
+    ("alice", 1, ["--gpu-power-profile=max-q"], ""),
+    ("bob", 1, ["--gpu-power-cap=450"], ""),
+    ("bob", 2, ["--gpu-power-profile=max-p,llm-training"], ""),
+    ("alice", 1, ["--nodes=2", "--gpu-power-profile=llm-inference"], ""),
+    ("bob", 2, [URGENT], ""),
+    ("alice", 1, [URGENT, "--gpu-power-cap=80%"], ""),
+    ("alice", 1, ["--gpu-power-profile=max-q"], "--gpu-power-cap=600"),
+]
+TASK = (
+    "echo $SLURM_JOB_ID $SLURMD_NODENAME $CUDA_VISIBLE_DEVICES >> stays.log; sleep 0.$(($$ % 10))"
+)
+AT_ONCE = 2
+NEVER_LAUNCHED_AFTER_S = 30
+STALLED_AFTER_S = 180
+SETTLING_S = 60
+LOGS = REPOSITORY / "target/soak-logs"
+
+
+def submit(cluster: Cluster, jobs: int) -> None:
+    for at, (user, gpus, options, step) in enumerate(KINDS):
+        script = f"srun {step} sh -c '{TASK}'" if step or "--nodes=2" in options else TASK
+        array = f"--array=1-{len(range(at, jobs, len(KINDS)))}%{AT_ONCE}"
+        quiet = "--output=/dev/null"
+        cluster.sbatch(array, quiet, f"--gres=gpu:{gpus}", *options, script=script, user=user)
+
+
+def stays(cluster: Cluster) -> set[Stay]:
+    """Just after a restart, Slurm 22.05 starts some jobs without telling anyone their GPUs."""
+    lines = (line.split() for line in (cluster.work / "stays.log").read_text().splitlines())
+    return {
+        Stay(int(job), node, sum(len(it.split(",")) for it in gpus)) for job, node, *gpus in lines
+    }
+
+
+def requeue_unlaunched(cluster: Cluster) -> None:
+    """A slurmctld that stops forgets the launches in its queue, and leaves their jobs RUNNING."""
+    ran = {stay.job for stay in stays(cluster)}
+    for line in cluster.run("squeue", "-h", "-t", "running", "-o", "%A %M").stdout.splitlines():
+        job, minutes, seconds = map(int, line.replace(":", " ").split())
+        if job not in ran and 60 * minutes + seconds > NEVER_LAUNCHED_AFTER_S:
+            cluster.run("scontrol", "requeue", str(job), check=False)
+
+
+def jobs_run(cluster: Cluster) -> int:
+    return len({stay.job for stay in stays(cluster)})
+
+
+def run_jobs(cluster: Cluster, mishaps: Mishaps, jobs: int) -> None:
+    (cluster.work / "stays.log").touch()
+    (cluster.work / "stays.log").chmod(0o666)
+    submit(cluster, jobs)
+    done, progressed = 0, time.monotonic()
+    while cluster.run("squeue", "-h").stdout and time.monotonic() < progressed + STALLED_AFTER_S:
+        mishaps.strike()
+        requeue_unlaunched(cluster)
+        if (now_done := jobs_run(cluster)) > done:
+            if now_done // 200 > done // 200:
+                print(f"{now_done} jobs have run", flush=True)
+            done, progressed = now_done, time.monotonic()
+
+
+def once_settled(find: Callable[[], list[str]]) -> list[str]:
+    with suppress(TimeoutError):
+        wait_until(lambda: not find(), "the cluster to settle", SETTLING_S)
+    return find()
+
+
+def find_harm(cluster: Cluster, mishaps: Mishaps) -> dict[str, list[str]]:
+    ran, killed = stays(cluster), mishaps.killed_prologs()
+
+    def lost_records() -> list[str]:
+        # A Prolog that is killed before it has written anything has made no record to lose.
+        return [
+            str(stay)
+            for stay in audit.unrecorded(cluster, ran)
+            if (stay.job, stay.node) not in killed or audit.is_on_its_node(cluster, stay)
+        ]
+
+    harm = {
+        "leaked groups": once_settled(partial(audit.leaked_groups, cluster)),
+        "GPUs not restored": once_settled(partial(audit.unreleased_gpus, cluster, TOPOLOGY)),
+        "lost records": once_settled(lost_records),
+        "raises over a limit": audit.raises_over_a_limit(cluster, TOPOLOGY),
+        "drained nodes": audit.drained_nodes(cluster),
+    }
+    never_made = len(audit.unrecorded(cluster, ran)) - len(harm["lost records"])
+    raises = sum(map(is_raise, cluster.gpus.events()))
+    print(f"{raises} raises were judged. {never_made} Prologs were killed before making a record.")
+    print(f"Slurm named no GPU to {len({stay.job for stay in ran if not stay.gpus})} jobs.")
+    # This lifts GPUs whatever the budget says, so it comes after the raises are judged.
+    cluster.run("gpupower", "restore", "--all", check=False)
+    harm["GPUs not restored"] += once_settled(partial(audit.gpus_not_as_found, cluster))
+    return harm
+
+
+def campaign(cluster: Cluster, jobs: int, seed: int) -> bool:
+    mishaps = Mishaps(cluster, seed)
+    cluster.server.stop()
+    mishaps.mount_small_disks()
+    for daemon in (cluster.server, *cluster.agents.values()):
+        daemon.start()
+    wait_until(lambda: not audit.unreleased_gpus(cluster, TOPOLOGY), "the idle limits")
+    mishaps.start_killing_hooks()
+    started = time.monotonic()
+    run_jobs(cluster, mishaps, jobs)
+    print(f"\n{jobs_run(cluster)} of {jobs} jobs ran in {time.monotonic() - started:.0f} s")
+    harm = find_harm(cluster, mishaps)
+    for title, count in mishaps.counts().items():
+        print(f"  {title:<28}{count:6}{'' if count else '  never struck: run more jobs'}")
+    print()
+    for title, cases in harm.items():
+        print(f"  {title:<28}{len(cases):6}", *cases[:10], sep="\n      ")
+    return jobs_run(cluster) == jobs and all(mishaps.counts().values()) and not any(harm.values())
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, default=2000)
+    parser.add_argument("--seed", type=int, default=1, help="orders the faults")
+    arguments = parser.parse_args()
+    with Cluster(SETUP) as cluster:
+        has_passed = False
+        try:
+            has_passed = campaign(cluster, arguments.jobs, arguments.seed)
+        finally:
+            if not has_passed:
+                shutil.rmtree(LOGS, ignore_errors=True)
+                shutil.copytree(cluster.folder / "log", LOGS)
+                cluster.run("cp", "-r", cluster.state, cluster.work, check=False)
+                shutil.copytree(cluster.work, LOGS / "work")
+                print(f"\nFAILED. The logs and gpupower's files are in {LOGS}")
+    return 0 if has_passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,151 @@
+"""The faults that strike the cluster while its jobs run."""
+
+import errno
+import random
+import signal
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+from rig import Cluster, Fault, Hook, wait_until
+
+HOOK_DEADLINE_S = 5
+# Wide enough for a kill to fall between two writes.
+SLOW_WRITES = Fault.delay(0.005).on("Set")
+
+# Each kills some of its jobs' hooks after 1 to 59 ms, and logs those that were still running.
+PRELUDE = """
+PATH=/usr/bin:/bin
+dice=$(od -An -N2 -tu2 /dev/urandom)
+delay=$(printf 0.%03d $((dice / 16 % 59 + 1)))
+note() {{ echo "$1 $SLURM_SCRIPT_CONTEXT $SLURM_JOB_ID ${{SLURMD_NODENAME:-ctl}}" >> {log}; }}
+"""
+CONTROLLER_HOOK = """
+[ $((dice % 8)) = 0 ] || exec "$HOOK"
+timeout --foreground -s KILL "$delay" "$HOOK"
+status=$?
+[ $status -lt 124 ] && exit $status
+note whole
+kill -9 $$
+"""
+# Slurm drains a node whose Prolog or Epilog dies by a signal, whatever the program. So when a
+# whole hook is killed, this script hides that. When its worker is killed, Slurm sees its status.
+NODE_HOOK = """
+case $((dice % 16)) in
+0)  timeout --foreground -s KILL "$delay" "$HOOK"
+    status=$?
+    [ $status -lt 124 ] && exit $status
+    note whole; exit 0 ;;
+1)  "$HOOK" &
+    sleep "$delay"
+    pkill -KILL --parent $! && note worker
+    wait $! ;;
+*)  exec "$HOOK" ;;
+esac
+"""
+
+
+class Mishaps:
+    def __init__(self, cluster: Cluster, seed: int) -> None:
+        self.struck: Counter[str] = Counter()
+        self._cluster = cluster
+        self._dice = random.Random(seed)
+        self._kills = cluster.work / "kills.log"
+        self._kinds: dict[str, Callable[[str], None]] = {
+            "kill -9 of the server": self._kill_server,
+            "kill -9 of an agent": self._kill_agent,
+            "slurmctld restart": self._restart_slurmctld,
+            "hanging NVML": self._hang_nvml,
+            "full disk on a node": lambda node: self._fill(cluster.state / node),
+            "full disk on the server": lambda _: self._fill(cluster.state),
+            "damaged node record": self._damage_record,
+        }
+        self._round: list[str] = []
+
+    def mount_small_disks(self) -> None:
+        """Call it while no part of gpupower runs."""
+        state = self._cluster.state
+        for folder in (state, *(state / node for node in self._cluster.nodes)):
+            self._cluster.run("mkdir", "-p", folder)
+            self._cluster.run("mount", "-t", "tmpfs", "-o", "size=64m,mode=755", "tmpfs", folder)
+
+    def start_killing_hooks(self) -> None:
+        self._kills.touch()
+        self._kills.chmod(0o666)
+        for hook in Hook:
+            script = NODE_HOOK if hook.on_node else CONTROLLER_HOOK
+            self._cluster.hooks.wrap(hook, PRELUDE.format(log=self._kills) + script)
+        for node in self._cluster.nodes:
+            self._cluster.gpus.inject(node, SLOW_WRITES)
+
+    def strike(self) -> None:
+        """One fault from its start to its end. Every kind comes once in each round."""
+        if not self._round:
+            self._round = self._dice.sample(list(self._kinds), len(self._kinds))
+        kind = self._round.pop()
+        self._kinds[kind](self._dice.choice(self._cluster.nodes))
+        self.struck[kind] += 1
+
+    def counts(self) -> dict[str, int]:
+        parts = Counter(line.split()[0] for line in self._kills.read_text().splitlines())
+        hooks = {"kill -9 of a hook": parts["whole"], "kill -9 of a hook's worker": parts["worker"]}
+        return {kind: self.struck[kind] for kind in self._kinds} | hooks
+
+    def killed_prologs(self) -> set[tuple[int, str]]:
+        """The job and node of each Prolog that was killed whole."""
+        kills = (line.split() for line in self._kills.read_text().splitlines())
+        whole = ["whole", Hook.PROLOG.value]
+        return {(int(job), node) for *what, job, node in kills if what == whole}
+
+    def _last(self, most_s: float) -> None:
+        time.sleep(self._dice.uniform(0, most_s))
+
+    def _kill_server(self, _node: str) -> None:
+        self._cluster.server.kill()
+        self._last(4)
+        self._cluster.server.start()
+
+    def _kill_agent(self, node: str) -> None:
+        self._cluster.agents[node].kill()
+        self._last(4)
+        self._cluster.agents[node].start()
+
+    def _restart_slurmctld(self, _node: str) -> None:
+        self._cluster.slurmctld.restart(signal.SIGTERM)
+
+    def _hang_nvml(self, node: str) -> None:
+        gpus = self._cluster.gpus
+        gpus.clear_faults(node)
+        gpus.inject(node, Fault.hang(), after=self._dice.randrange(200))
+        time.sleep(HOOK_DEADLINE_S)
+        self._last(HOOK_DEADLINE_S)
+        gpus.clear_faults(node)
+        gpus.inject(node, SLOW_WRITES)
+
+    def _fill(self, folder: Path) -> None:
+        filler = self._cluster.sandbox.path(str(folder / "filler"))
+        until = time.monotonic() + self._dice.uniform(2, 6)
+        with filler.open("wb", buffering=0) as file:
+            # Whatever is freed meanwhile is taken too.
+            while time.monotonic() < until:
+                try:
+                    file.write(bytes(1 << 20))
+                except OSError as error:
+                    if error.errno != errno.ENOSPC:
+                        raise
+                    time.sleep(0.05)
+        filler.unlink()
+
+    def _damage_record(self, node: str) -> None:
+        record = self._cluster.sandbox.path(str(self._cluster.state / node / "record.json"))
+        set_aside = record.with_suffix(".damaged")
+        set_aside.unlink(missing_ok=True)
+
+        def is_noticed() -> bool:
+            # A writer that had read the record before may replace the damage unseen.
+            if not set_aside.exists() and record.exists():
+                record.write_bytes(self._dice.choice([b"", b'{"version":1,"con', bytes(4096)]))
+            return set_aside.exists()
+
+        wait_until(is_noticed, f"{node} to notice its damaged record")

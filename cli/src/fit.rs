@@ -2,11 +2,12 @@
 
 use std::borrow::Cow;
 use std::collections::HashMap;
-use std::io::Read;
-use std::path::{Path, PathBuf};
+
+use std::path::PathBuf;
 use std::time::Instant;
 
 use clap::Args;
+use host::input::{self, Limit};
 use libpower::fit::{Demand, Fit, fit};
 use libpower::topology::{Description, DomainDescription, NodeDescription, Topology, Wiring};
 use libpower::units::Watts;
@@ -74,9 +75,11 @@ struct Answer<'a> {
 }
 
 pub fn run(FitArgs { file }: FitArgs, json: bool) -> Result<Outcome, Failure> {
-    let (name, text) = read(&file);
+    let (name, bytes) = input::read_argument(&file, Limit::FIT_CASE);
     let bad = |message: &dyn std::fmt::Display| Failure::BadInput(format!("{name}: {message}"));
-    let text = text.map_err(|error| bad(&format!("cannot read it: {error}")))?;
+    let text = bytes
+        .and_then(input::utf8)
+        .map_err(|error| bad(&format!("cannot read it: {error}")))?;
     let Case {
         domains,
         nodes,
@@ -106,15 +109,6 @@ pub fn run(FitArgs { file }: FitArgs, json: bool) -> Result<Outcome, Failure> {
         answer.text(&gpus)
     };
     Ok(Outcome::new(&answer, text).with_faults(!answer.overloaded.is_empty()))
-}
-
-fn read(file: &Path) -> (String, std::io::Result<String>) {
-    if file != Path::new("-") {
-        return (file.display().to_string(), std::fs::read_to_string(file));
-    }
-    let mut text = String::new();
-    let read = std::io::stdin().read_to_string(&mut text);
-    ("standard input".to_owned(), read.map(|_| text))
 }
 
 fn list(faults: &[impl ToString]) -> String {

@@ -1,1 +1,74 @@
-//! Reading a file that people wrote, within a limit on its size.
+//! Reads a file that someone names, up to a size that docs/limits.md states.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+const MIB: u64 = 1 << 20;
+
+/// The most that one kind of file may hold.
+#[derive(Clone, Copy, Debug)]
+pub struct Limit {
+    mebibytes: u64,
+    kind: &'static str,
+}
+
+impl Limit {
+    pub const CONFIG: Limit = Limit::new(1, "gpupower.toml");
+    pub const TOPOLOGY: Limit = Limit::new(64, "a topology or its device specs");
+    pub const SLURM_FILE: Limit = Limit::new(64, "Slurm's files and output");
+    pub const FIT_CASE: Limit = Limit::new(512, "a case to fit");
+    pub const TRACE: Limit = Limit::new(1024, "a job history");
+
+    const fn new(mebibytes: u64, kind: &'static str) -> Limit {
+        Limit { mebibytes, kind }
+    }
+
+    fn admit(self, bytes: u64) -> io::Result<()> {
+        let Limit { mebibytes, kind } = self;
+        if bytes <= mebibytes * MIB {
+            return Ok(());
+        }
+        Err(io::Error::new(
+            io::ErrorKind::FileTooLarge,
+            format!("it is larger than {mebibytes} MiB, the limit for {kind}"),
+        ))
+    }
+
+    /// A pipe or a device tells no size beforehand, and `expected` is then 0.
+    fn read(self, source: impl Read, expected: u64) -> io::Result<Vec<u8>> {
+        self.admit(expected)?;
+        let mut bytes = Vec::with_capacity(expected as usize);
+        (source.take(self.mebibytes * MIB + 1)).read_to_end(&mut bytes)?;
+        self.admit(bytes.len() as u64)?;
+        Ok(bytes)
+    }
+}
+
+pub fn read(path: &Path, limit: Limit) -> io::Result<Vec<u8>> {
+    let file = File::open(path)?;
+    limit.read(&file, file.metadata()?.len())
+}
+
+pub fn read_text(path: &Path, limit: Limit) -> io::Result<String> {
+    utf8(read(path, limit)?)
+}
+
+/// For a command's argument, where `-` is standard input. It also gives the name to use in messages.
+pub fn read_argument(path: &Path, limit: Limit) -> (String, io::Result<Vec<u8>>) {
+    if path == Path::new("-") {
+        ("standard input".to_owned(), limit.read(io::stdin(), 0))
+    } else {
+        (path.display().to_string(), read(path, limit))
+    }
+}
+
+/// Its error names the first line that is not UTF-8.
+pub fn utf8(bytes: Vec<u8>) -> io::Result<String> {
+    String::from_utf8(bytes).map_err(|error| {
+        let sound = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+        let line = sound.split(|byte| *byte == b'\n').count();
+        let message = format!("line {line} is not UTF-8; save the file as UTF-8");
+        io::Error::new(io::ErrorKind::InvalidData, message)
+    })
+}

@@ -203,6 +203,25 @@ impl Bracket<'_> {
         self.ranges.iter().map(|r| r.high - r.low + 1).sum()
     }
 
+    /// What can remain of `text` once one of this bracket's pieces is taken from its start.
+    fn rests_of<'t>(&self, text: &'t str) -> impl Iterator<Item = &'t str> {
+        let text = text.strip_prefix(self.prefix).unwrap_or_default();
+        let run = text.bytes().take_while(u8::is_ascii_digit).count();
+        let splits = (1..=run).map(|length| text.split_at(length));
+        splits
+            .filter(|(piece, _)| self.holds(piece))
+            .map(|(_, rest)| rest)
+    }
+
+    fn holds(&self, piece: &str) -> bool {
+        piece.parse().is_ok_and(|number: u64| {
+            self.ranges.iter().any(|range| {
+                (range.low..=range.high).contains(&number)
+                    && range.width.max(digits(number)) == piece.len()
+            })
+        })
+    }
+
     fn pieces(&self) -> impl Iterator<Item = String> {
         self.ranges.iter().flat_map(move |range| {
             (range.low..=range.high)
@@ -211,23 +230,17 @@ impl Bracket<'_> {
     }
 }
 
+/// Follows every way to split the digits at once. Trying each in turn takes exponential time.
 fn brackets_match(brackets: &[Bracket], name: &str) -> bool {
-    let Some((bracket, later)) = brackets.split_first() else {
-        return name.is_empty();
-    };
-    let Some(rest) = name.strip_prefix(bracket.prefix) else {
-        return false;
-    };
-    let run = rest.bytes().take_while(u8::is_ascii_digit).count();
-    (1..=run).any(|length| {
-        let holds = |number: u64| {
-            bracket.ranges.iter().any(|range| {
-                (range.low..=range.high).contains(&number)
-                    && range.width.max(digits(number)) == length
-            })
-        };
-        rest[..length].parse().is_ok_and(holds) && brackets_match(later, &rest[length..])
-    })
+    let mut rests = vec![name];
+    for bracket in brackets {
+        rests = (rests.iter())
+            .flat_map(|rest| bracket.rests_of(rest))
+            .collect();
+        rests.sort_unstable_by_key(|rest| rest.len());
+        rests.dedup();
+    }
+    rests.contains(&"")
 }
 
 impl Range {
@@ -362,6 +375,14 @@ mod tests {
         ] {
             assert_eq!(expand(list).unwrap().join(" "), names);
         }
+    }
+
+    #[test]
+    fn a_search_does_not_try_every_split_of_the_digits() {
+        let list = "[1-65536]".repeat(MAX_BRACKETS);
+        let list = Hostlist::parse(&list).unwrap();
+        assert!(list.contains(&"1".repeat(48)));
+        assert!(!list.contains(&("1".repeat(48) + "x")));
     }
 
     #[test]

@@ -33,7 +33,7 @@ impl ParentSlurmd {
     }
 }
 
-fn gres_argument(arguments: &str) -> Option<String> {
+pub fn gres_argument(arguments: &str) -> Option<String> {
     arguments.split(['\0', ' ']).rev().find_map(|word| {
         let (key, value) = word.trim_start_matches("--conf=").split_once('=')?;
         key.eq_ignore_ascii_case("Gres")

@@ -10,6 +10,9 @@ use libpower::topology::{
 use super::reader::{Reader, near_miss};
 use super::{GpuSpec, TopologyError, TopologyFile};
 
+/// Each search for a misspelt name goes through all the domains.
+const MOST_HINTS: usize = 50;
+
 /// Where a domain or node is named, and where each of its parents is.
 #[derive(Clone)]
 pub(super) struct Place {
@@ -99,7 +102,12 @@ impl Draft {
                 );
                 duplicates.entry(key).or_default().push(name);
             } else if told.insert((line, problem.to_string())) {
-                reader.fault(line, self.explain(&problem));
+                let message = if told.len() <= MOST_HINTS {
+                    self.explain(&problem)
+                } else {
+                    problem.to_string()
+                };
+                reader.fault(line, message);
             }
         }
         for ((line, first, is_node), names) in duplicates {

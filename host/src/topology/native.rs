@@ -1,6 +1,7 @@
 //! gpupower's own TOML form.
 
-use libpower::hostlist;
+use libpower::hostlist::Hostlist;
+use libpower::text::quote;
 use libpower::topology::{DomainDescription, NodeDescription};
 
 use super::draft::{Draft, Place};
@@ -19,6 +20,50 @@ const DOMAIN: Keys = Keys::Ours(&[
 ]);
 const NODES: Keys = Keys::Ours(&["names", "parents", "base_load", "max_load"]);
 
+/// A few bytes of hostlist can stand for any number of nodes, each with its own copy of the parents.
+const MOST_NODES: u64 = 250_000;
+const MOST_LINKS: u64 = 2_000_000;
+const LONGEST_NAME: usize = 256;
+
+/// What the `[[nodes]]` entries so far add up to.
+#[derive(Default)]
+struct Size {
+    nodes: u64,
+    links: u64,
+}
+
+impl Size {
+    fn is_over(&self) -> bool {
+        self.nodes > MOST_NODES || self.links > MOST_LINKS
+    }
+
+    fn expand(&mut self, list: &str, parents: &[(&str, usize)]) -> Result<Vec<String>, String> {
+        let list = Hostlist::parse(list).map_err(|error| error.to_string())?;
+        self.nodes = self.nodes.saturating_add(list.count());
+        self.links = (self.links).saturating_add(list.count().saturating_mul(parents.len() as u64));
+        if self.nodes > MOST_NODES {
+            return Err(format!(
+                "these bring the topology over its limit of {MOST_NODES} nodes; narrow them"
+            ));
+        }
+        if self.links > MOST_LINKS {
+            return Err(format!(
+                "these bring the topology over its limit of {MOST_LINKS} links from nodes to parents; put domains between them"
+            ));
+        }
+        let names = list.names().map_err(|error| error.to_string())?;
+        let mut all =
+            (names.iter().map(String::as_str)).chain(parents.iter().map(|(name, _)| *name));
+        match all.find(|name| name.len() > LONGEST_NAME) {
+            Some(name) => Err(format!(
+                "{} is longer than {LONGEST_NAME} bytes; shorten it",
+                quote(name)
+            )),
+            None => Ok(names),
+        }
+    }
+}
+
 pub(super) fn draft(reader: &mut Reader, root: &Value) -> Draft {
     let mut draft = Draft::default();
     let Some(file) = reader.table(Field::file(root), FILE) else {
@@ -27,8 +72,12 @@ pub(super) fn draft(reader: &mut Reader, root: &Value) -> Draft {
     for table in reader.tables(file.get("domain"), DOMAIN) {
         add_domain(reader, &table, &mut draft);
     }
+    let mut size = Size::default();
     for (entry, table) in (0..).zip(reader.tables(file.get("nodes"), NODES)) {
-        add_nodes(reader, &table, entry, &mut draft);
+        add_nodes(reader, &table, entry, &mut size, &mut draft);
+        if size.is_over() {
+            break;
+        }
     }
     draft
 }
@@ -49,18 +98,21 @@ fn add_domain(reader: &mut Reader, table: &Table, draft: &mut Draft) {
     draft.add_domain(domain, place);
 }
 
-fn add_nodes(reader: &mut Reader, table: &Table, entry: u32, draft: &mut Draft) {
+fn add_nodes(reader: &mut Reader, table: &Table, entry: u32, size: &mut Size, draft: &mut Draft) {
     let parents = reader.required(table, "parents");
     let parents = reader.texts(parents);
     let base_w = reader.power(table.get("base_load")).unwrap_or(0.0);
     let max_w = reader.power(table.get("max_load"));
     let lists = reader.required(table, "names");
     for (list, line) in reader.texts(lists) {
-        let names = match hostlist::expand(list) {
+        let names = match size.expand(list, &parents) {
             Ok(names) if !names.is_empty() => names,
             Ok(_) => vec![String::new()],
             Err(error) => {
                 reader.fault(line, format!("names: {error}"));
+                if size.is_over() {
+                    return;
+                }
                 // Kept as one node, so that its parents are still checked.
                 vec![list.to_owned()]
             }

@@ -9,6 +9,8 @@ use libpower::units::parse_power;
 use super::Finding;
 use super::tree::{Kind, Value};
 
+const LONGEST_COMPARED: usize = 80;
+
 pub(super) struct Reader {
     file: String,
     pub faults: Vec<Finding>,
@@ -66,7 +68,13 @@ pub(super) fn near_miss<'a>(
             candidate,
         )
     };
-    let (distance, nearest) = candidates.into_iter().map(distance).min()?;
+    // The distance takes the product of the lengths to work out.
+    let is_comparable = |candidate: &&str| word.len().max(candidate.len()) <= LONGEST_COMPARED;
+    let (distance, nearest) = candidates
+        .into_iter()
+        .filter(is_comparable)
+        .map(distance)
+        .min()?;
     (distance <= if word.len() > 6 { 2 } else { 1 }).then_some(nearest)
 }
 

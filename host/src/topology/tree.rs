@@ -9,6 +9,7 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::{Finding, TopologyError};
+use crate::input::{self, Limit};
 
 /// Far deeper than any key that is read.
 const DEEPEST: usize = 16;
@@ -42,7 +43,7 @@ type Parsed<T> = Result<T, (usize, String)>;
 
 /// Reads a file as JSON if its name or its opening brace says so, and else in the other syntax.
 pub(super) fn read(path: &Path, other: Syntax) -> Result<(Value, Syntax), TopologyError> {
-    let bytes = std::fs::read(path).map_err(|source| TopologyError::Unreadable {
+    let bytes = input::read(path, Limit::TOPOLOGY).map_err(|source| TopologyError::Unreadable {
         path: path.to_owned(),
         source,
     })?;
@@ -196,6 +197,7 @@ fn yaml(text: &str) -> Parsed<Value> {
         Value { line, kind }
     }
 
+    check_yaml_depth(text)?;
     let documents = MarkedYaml::load_from_str(text)
         .map_err(|error| (error.marker().line(), format!("not YAML: {}", error.info())))?;
     let items = (documents.iter()).flat_map(|document| match convert(document, 0) {
@@ -207,6 +209,28 @@ fn yaml(text: &str) -> Parsed<Value> {
     });
     let kind = Kind::List(items.filter(|v| !matches!(v.kind, Kind::Null)).collect());
     Ok(Value { line: 1, kind })
+}
+
+/// The loader recurses without a bound of its own.
+#[cfg(feature = "yaml")]
+fn check_yaml_depth(text: &str) -> Parsed<()> {
+    use saphyr_parser::{Event, Parser};
+
+    const DEEPEST_YAML: usize = 64;
+    let mut depth = 0;
+    for (event, span) in Parser::new_from_str(text).map_while(Result::ok) {
+        match event {
+            Event::SequenceStart(..) | Event::MappingStart(..) => depth += 1,
+            Event::SequenceEnd | Event::MappingEnd => depth -= 1,
+            _ => {}
+        }
+        if depth > DEEPEST_YAML {
+            let message =
+                format!("this is nested more than {DEEPEST_YAML} levels deep; flatten it");
+            return Err((span.start.line(), message));
+        }
+    }
+    Ok(())
 }
 
 #[cfg(not(feature = "yaml"))]

@@ -4,9 +4,10 @@ mod cells;
 mod sheet;
 
 use std::collections::BTreeMap;
-use std::io::Read;
+
 use std::path::Path;
 
+use host::input::{self, Limit};
 use libpower::simulation::TraceJob;
 use libpower::text::count;
 use serde::Deserialize;
@@ -45,13 +46,7 @@ enum LeftOut {
 type Entry = Result<TraceJob, LeftOut>;
 
 pub fn read(path: &Path, gpu_count: usize) -> Result<Trace, TraceError> {
-    let (file, bytes) = if path == Path::new("-") {
-        let mut bytes = Vec::new();
-        let read = std::io::stdin().read_to_end(&mut bytes);
-        ("standard input".to_owned(), read.map(|_| bytes))
-    } else {
-        (path.display().to_string(), std::fs::read(path))
-    };
+    let (file, bytes) = input::read_argument(path, Limit::TRACE);
     bytes
         .map_err(|error| (None, format!("cannot read it: {error}")))
         .and_then(|bytes| parse(&bytes, gpu_count))

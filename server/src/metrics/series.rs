@@ -1,0 +1,170 @@
+//! The series that come from the ledger. docs/monitoring.md lists them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use libpower::hostlist::expand;
+use libpower::ledger::views::metrics::{MetricsView, NodeMetrics};
+use libpower::ledger::views::{DomainView, NodeTrouble};
+use libpower::profile::ProfileId;
+use libpower::sync::Mode;
+
+use super::text::{Labels, Page};
+
+/// Base Command Manager's name for the label.
+const PROFILE: &str = "gpu_workload_power_profile";
+
+pub fn cluster(page: &mut Page, view: &MetricsView) {
+    page.gauges(
+        "gpupower_build_info",
+        "Always 1, with the server's release.",
+        [(Labels::of("version", env!("CARGO_PKG_VERSION")), 1)],
+    );
+    page.gauges(
+        "gpupower_mode",
+        "1 for the cluster's mode, and 0 for the others.",
+        [Mode::Enforce, Mode::Observe, Mode::Pause, Mode::Restore].map(|mode| {
+            let labels = Labels::of("mode", &mode.to_string());
+            (labels, u8::from(mode == view.mode))
+        }),
+    );
+    page.gauge(
+        "gpupower_gpus",
+        "GPUs on nodes that are neither powered down nor forgotten.",
+        view.gpus,
+    );
+    page.gauge(
+        "gpupower_steering_lent_watts",
+        "What steering has taken from GPUs that draw less than their share.",
+        view.steering.lent_w.0,
+    );
+    domains(page, &view.domains);
+    shortages(page, view);
+    troubled_nodes(page, "silent", "whose agent is missing", &view.silent);
+    troubled_nodes(page, "faulty", "with a fault", &view.faults);
+    job_profiles(page, view);
+}
+
+fn domains(page: &mut Page, domains: &[DomainView]) {
+    let mut gauge = |name, help, watts: fn(&DomainView) -> Option<f64>| {
+        let series =
+            |domain: &DomainView| Some((Labels::of("domain", &domain.name), watts(domain)?));
+        page.gauges(name, help, domains.iter().filter_map(series));
+    };
+    gauge(
+        "gpupower_domain_limit_watts",
+        "A domain's limit, with any cut in force.",
+        |domain| domain.limit_w,
+    );
+    gauge(
+        "gpupower_domain_rated_watts",
+        "A domain's limit in the topology.",
+        |domain| domain.rated_w,
+    );
+    gauge(
+        "gpupower_domain_charge_watts",
+        "A domain's load if every GPU beneath it drew its whole limit.",
+        |domain| Some(domain.charge_w).filter(|watts| watts.is_finite()),
+    );
+    gauge(
+        "gpupower_domain_draw_watts",
+        "Base loads plus the GPUs' measured draw. Absent while any node beneath is silent.",
+        |domain| domain.draw_w,
+    );
+}
+
+fn shortages(page: &mut Page, view: &MetricsView) {
+    page.gauge(
+        "gpupower_running_jobs",
+        "Jobs that hold GPUs.",
+        view.running_jobs,
+    );
+    for (state, shortage, meaning) in [
+        ("starved", &view.starved, "a GPU beneath its floor"),
+        (
+            "throttled",
+            &view.throttled,
+            "a GPU beneath its target, and none beneath its floor",
+        ),
+    ] {
+        page.gauge(
+            &format!("gpupower_{state}_jobs"),
+            &format!("Jobs with {meaning}."),
+            shortage.jobs,
+        );
+        page.gauge(
+            &format!("gpupower_{state}_groups"),
+            &format!("Admins' resource groups with {meaning}."),
+            shortage.admin_groups,
+        );
+    }
+}
+
+fn troubled_nodes(page: &mut Page, state: &str, meaning: &str, troubles: &[NodeTrouble]) {
+    let names = |trouble: &NodeTrouble| expand(&trouble.nodes).unwrap_or_default();
+    let nodes: BTreeSet<String> = troubles.iter().flat_map(names).collect();
+    page.gauge(
+        &format!("gpupower_{state}_nodes"),
+        &format!("Nodes {meaning}."),
+        nodes.len(),
+    );
+    page.gauges(
+        &format!("gpupower_node_{state}"),
+        &format!("1 for each node {meaning}."),
+        nodes.iter().map(|node| (Labels::of("node", node), 1)),
+    );
+}
+
+/// These two keep the names that Base Command Manager's users query.
+fn job_profiles(page: &mut Page, view: &MetricsView) {
+    let mut of_jobs = Vec::new();
+    let mut of_users = BTreeMap::<(&str, ProfileId), usize>::new();
+    let labels =
+        |user, profile: ProfileId| Labels::of(PROFILE, &profile.to_string()).and("user", user);
+    for (id, job) in &view.profiled_jobs {
+        for profile in job.profiles.iter() {
+            of_jobs.push((labels(&job.user, profile).and("job_id", &id.to_string()), 1));
+            *of_users.entry((&job.user, profile)).or_default() += 1;
+        }
+    }
+    page.gauges(
+        "job_gpu_workload_power_profile_for_job_id",
+        "1 for each running job and each workload profile enforced on its GPUs.",
+        of_jobs,
+    );
+    page.gauges(
+        "job_gpu_workload_power_profile_for_user",
+        "A user's running jobs that have this workload profile enforced.",
+        (of_users.into_iter()).map(|((user, profile), jobs)| (labels(user, profile), jobs)),
+    );
+}
+
+pub fn gpus(page: &mut Page, nodes: &[NodeMetrics]) {
+    let mut gpus = Vec::new();
+    for node in nodes {
+        let of_node = Labels::of("node", &node.name);
+        gpus.extend(node.gpus.iter().map(|gpu| {
+            let labels = of_node.and("gpu", &gpu.index.to_string());
+            (labels.and("uuid", &gpu.uuid), gpu)
+        }));
+    }
+    page.gauges(
+        "gpupower_gpu_limit_watts",
+        "A GPU's enforced power limit, as last read.",
+        (gpus.iter()).filter_map(|(labels, gpu)| Some((labels, gpu.limit?.0))),
+    );
+    page.gauges(
+        "gpupower_gpu_draw_watts",
+        "A GPU's measured draw. Absent while its node is silent.",
+        (gpus.iter()).filter_map(|(labels, gpu)| Some((labels, f64::from(gpu.draw?.0) / 1000.0))),
+    );
+    let names: Vec<String> = (0..=u8::MAX).map(|id| ProfileId(id).to_string()).collect();
+    let names = &names;
+    page.gauges(
+        "gpupower_gpu_profile_enforced",
+        "1 for each workload profile that a GPU enforces, as last read.",
+        gpus.iter().flat_map(|(labels, gpu)| {
+            let series = move |id: ProfileId| (labels.and("profile", &names[usize::from(id.0)]), 1);
+            gpu.profiles.iter().map(series)
+        }),
+    );
+}

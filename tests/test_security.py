@@ -106,6 +106,8 @@ def test_nothing_that_root_writes_follows_a_users_link(start_cluster):
             assert cluster.run(*command, name, check=False).returncode != 0, (command, name)
             trap.check()
         cluster.run(*command, f"plain-{command[1]}")
+    assert cluster.run("gpupower", "manual", "pages", "to-folder", check=False).returncode == 1
+    trap.check()
 
     # The hooks, the plugin and the agent, at a site that has left state_dir open to all.
     state.chmod(0o777)
@@ -157,3 +159,13 @@ def test_nothing_that_root_writes_follows_a_users_link(start_cluster):
                 cluster.server.start()
                 cluster.server.stop()
             trap.check()
+
+    # The charts' database, which is opened with the first sample.
+    for path in (*state.glob("gpupowerd.*"), *state.glob("charts-*")):
+        path.unlink()
+    trap.file.write_text("")
+    trap.link(state / "charts-1.db", trap.file)
+    cluster.server.start()
+    refusal = "charts-1.db is a symbolic link of alice"
+    wait_until(lambda: refusal in cluster.logs()["gpupowerd.log"], "the link to be refused")
+    assert trap.file.read_text() == ""

@@ -389,6 +389,8 @@ def test_jobs_are_found_and_their_names_stay_text(site):
         site.cluster.gpus.set("n1", index, demand_w=400)
     page.get_by_role("figure").get_by_role("img").press("Home")
     expect(page.get_by_role("figure")).to_contain_text(re.compile(r"\d{4}-\d\d-\d\d \d\d:"))
+    # The chart still has the focus as it goes.
+    expect(region(site.open("pools"), "Pool default")).to_be_visible()
     # The policy stops markup even if a later change of the page forgets to.
     with pytest.raises(Exception, match="TrustedHTML"):
         page.evaluate("text => { document.body.innerHTML = text }", MARKUP)

@@ -38,7 +38,8 @@ pub fn run(commands: Command, args: ManualArgs) -> Result<Outcome, Failure> {
     let mut commands = commands.disable_help_subcommand(true);
     let text = match args.part {
         Part::Pages { folder } => {
-            std::fs::create_dir_all(&folder)
+            host::links::refuse_foreign_folder(&folder)
+                .and_then(|()| std::fs::create_dir_all(&folder))
                 .and_then(|()| clap_mangen::generate_to(commands, &folder))
                 .map_err(|error| {
                     Failure::Refused(format!("cannot write into {}: {error}", folder.display()))

@@ -7,55 +7,15 @@ tests/fleet, which shares this machine's cores and has a munged of its own. Slur
 import argparse
 import json
 import os
-import resource
-import shutil
 from pathlib import Path
 from typing import Any
 
-from rig import Cluster, Setup, uniform_nodes, wait_until
+from rig import Cluster
+from rig.fleet import BASE_W, NODES_PER_RACK, SHARE_PER_NODE_W, fleet_setup, start_fleet
 from rig.measure import verdict
-from rig.paths import built
 from rig.sandbox import Process
 
-NODES_PER_RACK = 10
-RACKS_PER_ROW = 25
-BASE_W = 1000
-# A node can draw 9 kW, so each admission takes watts from the other jobs in its rack.
-SHARE_PER_NODE_W = 7650
 CALLERS = 8
-FLEET_SOCKET = "/run/munge/fleet.socket"
-
-# At the default of 5 s, the reports of 12,500 agents alone need more than two cores.
-AGENT_TOML = '[agent]\ninterval = "30s"\n'
-# Slurm has never heard of the fleet's jobs, so the server must not ask it.
-SERVER_TOML = f"""{AGENT_TOML}
-[server]
-silent_after = "2m"
-lower_deadline = "20s"
-[slurm]
-bin_dir = "/nonexistent"
-[priority.partition]
-high = 0
-middle = 1
-low = 2
-"""
-FLEET_TOML = f'[server]\nurl = "http://127.0.0.1:6840"\n[munge]\nsocket = "{FLEET_SOCKET}"\n'
-
-
-def topology(racks: int) -> str:
-    def domain(name: str, racks: int, parents: list[str]) -> str:
-        limit = racks * NODES_PER_RACK * SHARE_PER_NODE_W
-        return f'[[domain]]\nname = "{name}"\nlimit = {limit}\nparents = {json.dumps(parents)}\n'
-
-    text = domain("site", racks, [])
-    for rack in range(racks):
-        row, first = f"row{rack // RACKS_PER_ROW}", rack * NODES_PER_RACK
-        if rack % RACKS_PER_ROW == 0:
-            text += domain(row, RACKS_PER_ROW, ["site"])
-        text += domain(f"rack{rack}", 1, [row])
-        text += f'[[nodes]]\nnames = "node[{first:05}-{first + NODES_PER_RACK - 1:05}]"\n'
-        text += f'parents = ["rack{rack}"]\nbase_load = {BASE_W}\nmax_load = "9kW"\n'
-    return text
 
 
 def cpu_seconds(process: Process) -> float:
@@ -70,12 +30,7 @@ def peak_megabytes(process: Process) -> float:
 
 def run_fleet(cluster: Cluster) -> dict[str, Any]:
     """Prints each phase's cost as it ends, and returns the figures by phase."""
-    files = [f"--{kind}-file=/run/munge/fleet.{kind}" for kind in ("pid", "seed")]
-    munged = cluster.spawn("munged", "--foreground", "--force", f"--socket={FLEET_SOCKET}", *files)
-    wait_until(cluster.sandbox.path(FLEET_SOCKET).exists, "the fleet's munged")
-    shutil.copy(built("gpupower-fleet"), cluster.folder / "bin")
-    options = ["--config=/etc/gpupower/fleet.toml", "--cut=site", f"--callers={CALLERS}"]
-    fleet = cluster.spawn("gpupower-fleet", *options)
+    fleet, munged = start_fleet(cluster, "--cut=site", f"--callers={CALLERS}")
     assert fleet.stdout
     assert fleet.stderr
 
@@ -104,17 +59,7 @@ def main() -> None:
     racks = max(parser.parse_args().nodes // NODES_PER_RACK, 1)
     nodes = racks * NODES_PER_RACK
     print(f"{__doc__}\n{nodes} agents of 8 GPUs, on {os.cpu_count()} cores")
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    assert most_files > nodes * 1.3, f"a process may open only {most_files} files: raise ulimit -Hn"
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-
-    setup = Setup(
-        nodes=uniform_nodes(1),
-        topology=topology(racks),
-        gpupower_toml=SERVER_TOML,
-        etc={"gpupower/fleet.toml": FLEET_TOML + AGENT_TOML},
-    )
-    with Cluster(setup) as cluster:
+    with Cluster(fleet_setup(racks)) as cluster:
         phases = run_fleet(cluster)
         memory = peak_megabytes(cluster.server.process)
 

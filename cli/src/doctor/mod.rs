@@ -101,7 +101,7 @@ fn prefix() -> PathBuf {
 pub fn run(config: Option<&Path>) -> Result<Outcome, Failure> {
     let checks = match Config::load(config) {
         Ok(config) => examine(config),
-        Err(unreadable @ ConfigError::Unreadable { .. }) => {
+        Err(unreadable @ (ConfigError::Missing { .. } | ConfigError::Unreadable { .. })) => {
             return Err(Failure::bad_input(unreadable));
         }
         Err(invalid) => vec![Check::failed(error(

@@ -13,6 +13,7 @@ use libpower::units::Amount;
 use serde::Deserialize;
 use toml::Spanned;
 
+use crate::input::{self, Limit};
 pub use dps::DpsConfig;
 pub use server::{ServerConfig, Token};
 
@@ -21,6 +22,8 @@ const DEFAULT_PATH: &str = "/etc/gpupower/gpupower.toml";
 #[derive(Debug, thiserror::Error)]
 pub enum ConfigError {
     #[error("cannot read {}: {source}; name the config with --config or GPUPOWER_CONF", path.display())]
+    Missing { path: PathBuf, source: io::Error },
+    #[error("cannot read {}: {source}", path.display())]
     Unreadable { path: PathBuf, source: io::Error },
     #[error("{}, line {line}: {message}", path.display())]
     Invalid {
@@ -178,11 +181,15 @@ impl Config {
     /// For code whose environment may be a user's.
     pub fn load_ignoring_environment(named: Option<&Path>) -> Result<Config, ConfigError> {
         let path = named.unwrap_or(Path::new(DEFAULT_PATH));
-        match std::fs::read_to_string(path) {
+        match input::read_text(path, Limit::CONFIG) {
             Ok(text) => Config::parse(&text, path),
             Err(error) if named.is_none() && error.kind() == io::ErrorKind::NotFound => {
                 Config::parse("", path)
             }
+            Err(source) if source.kind() == io::ErrorKind::NotFound => Err(ConfigError::Missing {
+                path: path.to_owned(),
+                source,
+            }),
             Err(source) => Err(ConfigError::Unreadable {
                 path: path.to_owned(),
                 source,

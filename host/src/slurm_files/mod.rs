@@ -3,8 +3,8 @@
 pub mod live;
 mod slurmd;
 
-use std::fs::{self, File};
-use std::io::{self, Read};
+use std::fs;
+use std::io;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
@@ -12,9 +12,8 @@ use libpower::gres::document::{Document, Files, IncludeProblem, glob};
 use libpower::gres::syntax::SourceFile;
 use libpower::gres::{DetectedGpu, NodeGpuConfig, OrderError, SlurmDevice};
 
+use crate::input::{self, Limit};
 use slurmd::ParentSlurmd;
-
-const MAX_FILE_BYTES: u64 = 64 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum SlurmFileError {
@@ -38,13 +37,7 @@ pub fn read_source(path: &Path) -> Result<SourceFile, SlurmFileError> {
 }
 
 fn read_text(path: &Path) -> io::Result<String> {
-    let mut bytes = Vec::new();
-    File::open(path)?
-        .take(MAX_FILE_BYTES + 1)
-        .read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > MAX_FILE_BYTES {
-        return Err(io::Error::other("it is larger than 64 MiB"));
-    }
+    let bytes = input::read(path, Limit::SLURM_FILE)?;
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 

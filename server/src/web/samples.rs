@@ -78,6 +78,7 @@ pub struct Samples(Connection);
 impl Samples {
     pub fn create(state_dir: &Path) -> Result<Samples, SampleError> {
         let path = state_dir.join(DATABASE);
+        host::links::refuse_foreign(&path)?;
         // Closing a file would drop SQLite's locks on it, so one that exists is not opened here.
         if !path.exists() {
             File::options()

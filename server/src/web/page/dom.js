@@ -15,6 +15,7 @@ const STATES = new Set(["value", "checked", "indeterminate"]);
 
 /** @type {WeakMap<Node, {slot: unknown, tag: string, props: Props}>} */
 const drawn = new WeakMap();
+let isDrawing = false;
 
 /**
  * An absent part keeps its place, so that its siblings keep theirs.
@@ -43,6 +44,8 @@ export function h(selector, props, ...children) {
 
 /** @param {Event} event */
 function dispatch(event) {
+  // Removing a focused element blurs it at once, and its handler would draw into a half-drawn page.
+  if (isDrawing) return;
   const handler = drawn.get(/** @type {Node} */ (event.currentTarget))?.props[`on${event.type}`];
   if (typeof handler === "function") handler(event);
 }
@@ -88,7 +91,7 @@ function update(old, part, slot) {
       ? document.createElementNS("http://www.w3.org/2000/svg", tag)
       : document.createElement(tag);
   const element = /** @type {HTMLElement | SVGElement} */ (before ? old : create());
-  draw(element, children);
+  drawChildren(element, children);
   for (const name of Object.keys({ ...before, ...props })) {
     if (STATES.has(name) || props[name] !== before?.[name]) setProp(element, name, props[name]);
   }
@@ -101,6 +104,19 @@ function update(old, part, slot) {
  * @param {View} view
  */
 export function draw(parent, view) {
+  isDrawing = true;
+  try {
+    drawChildren(parent, view);
+  } finally {
+    isDrawing = false;
+  }
+}
+
+/**
+ * @param {Element} parent
+ * @param {View} view
+ */
+function drawChildren(parent, view) {
   const old = new Map([...parent.childNodes].map((node) => [drawn.get(node)?.slot, node]));
   const nodes = parts(view).map((part, at) => {
     const slot = typeof part === "string" ? at : (part.props.key ?? at);

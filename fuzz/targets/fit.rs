@@ -8,6 +8,9 @@ mod fit;
 #[path = "../../cli/src/outcome.rs"]
 mod outcome;
 #[allow(dead_code)]
+#[path = "../../cli/src/table.rs"]
+mod table;
+#[allow(dead_code)]
 #[path = "../../cli/src/topology/floors.rs"]
 mod topology;
 

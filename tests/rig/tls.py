@@ -7,7 +7,14 @@ from pathlib import Path
 def make_certificate(path: Path, *options: str | Path) -> None:
     """Writes a new key beside it. Without options it is an authority's."""
     key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"]
-    files = ["-keyout", path.with_suffix(".key"), "-out", path, "-subj", f"/CN={path.stem}"]
+    files: list[str | Path] = [
+        "-keyout",
+        path.with_suffix(".key"),
+        "-out",
+        path,
+        "-subj",
+        f"/CN={path.stem}",
+    ]
     subprocess.run(
         ["openssl", "req", "-x509", *key, *files, *options], check=True, capture_output=True
     )

@@ -26,13 +26,13 @@ pub enum Link {
     /// Write what is safe without an answer, which is yet to be asked for.
     Pending,
     /// The server's answer to a report with these holds.
-    Answered(Desired, Vec<Hold>),
+    Answered(Box<Desired>, Vec<Hold>),
     Down,
 }
 
 impl Link {
     pub fn answered(desired: Desired, sent: Report) -> Link {
-        Link::Answered(desired, sent.holds)
+        Link::Answered(Box::new(desired), sent.holds)
     }
 }
 
@@ -139,7 +139,7 @@ impl<D: Disk> Writer<'_, D> {
                 record.forget_stored_periods(&sent);
                 record.stop_awaiting(|hold| sent.iter().any(|sent| sent.id == hold.id));
                 let generation = desired.generation;
-                if generation < *newest || !record.accept(desired, self.system.now()) {
+                if generation < *newest || !record.accept(*desired, self.system.now()) {
                     return Some(Contact::Pending);
                 }
                 if generation > *newest && self.disk.note_generation(generation) {

@@ -24,17 +24,29 @@ pub fn nearest<'a>(text: &str, candidates: impl IntoIterator<Item = &'a str>) ->
         .min_by_key(|candidate| edit_distance(&typed, candidate))
 }
 
-pub(crate) fn edit_distance(typed: &[char], candidate: &str) -> usize {
-    let mut row: Vec<usize> = (0..=typed.len()).collect();
+/// Letter case does not count, and swapping two neighbours is one edit.
+pub fn edit_distance(typed: &[char], candidate: &str) -> usize {
+    let is_at = |column: usize, letter: char| typed[column].eq_ignore_ascii_case(&letter);
+    let mut above: Vec<usize> = (0..=typed.len()).collect();
+    let (mut row, mut two_above) = (above.clone(), above.clone());
+    let mut previous = None;
     for (line, wanted) in candidate.chars().enumerate() {
-        let mut diagonal = std::mem::replace(&mut row[0], line + 1);
-        for (column, found) in typed.iter().enumerate() {
-            let replaced = diagonal + usize::from(!found.eq_ignore_ascii_case(&wanted));
-            diagonal = row[column + 1];
-            row[column + 1] = replaced.min(diagonal + 1).min(row[column] + 1);
+        row[0] = line + 1;
+        for column in 0..typed.len() {
+            let replaced = above[column] + usize::from(!is_at(column, wanted));
+            let mut best = replaced.min(above[column + 1] + 1).min(row[column] + 1);
+            if column > 0
+                && is_at(column - 1, wanted)
+                && previous.is_some_and(|it| is_at(column, it))
+            {
+                best = best.min(two_above[column - 1] + 1);
+            }
+            row[column + 1] = best;
         }
+        (two_above, above, row) = (above, row, two_above);
+        previous = Some(wanted);
     }
-    row[typed.len()]
+    above[typed.len()]
 }
 
 /// `1 GPU`, `2 GPUs`.
@@ -49,4 +61,18 @@ pub fn is_plain_name(name: &str) -> bool {
         && name
             .bytes()
             .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_kind_of_slip_is_one_edit() {
+        let distance = |typed: &str| edit_distance(&Vec::from_iter(typed.chars()), "limit");
+        let typed = [
+            "LIMIT", "limt", "limits", "lemit", "ilmit", "limti", "ilmti", "",
+        ];
+        assert_eq!(typed.map(distance), [0, 1, 1, 1, 1, 1, 2, 5]);
+    }
 }

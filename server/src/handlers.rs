@@ -1,24 +1,21 @@
-//! What each call of the API does.
+//! The routes, and the calls that only hand over to the ledger.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use api::calls::{
-    ChangeGroup, ChangePools, CutDomain, EndJob, ForgetNodes, GroupStatus, ListEvents, ListGpus,
-    ListGroups, ListJobs, ListNodes, ListPools, ReloadTopology, ResetDomain, SetGpuPolicy, SetJob,
-    SetMode, SetNodes, SetSteering, ShowJob, ShowOperation, ShowStatus, ShowTopology, StartJob,
-    SyncNode,
+    ChangeGroup, ChangePools, CutDomain, ForgetNodes, GroupStatus, ListEvents, ListGpus,
+    ListGroups, ListNodes, ListPools, ReloadTopology, ResetDomain, SetGpuPolicy, SetMode, SetNodes,
+    SetSteering, ShowOperation, ShowStatus, ShowTopology, SyncNode,
 };
 use axum::Router;
 use axum::http::header::CONTENT_TYPE;
 use axum::routing::get;
 use host::config::Config;
 use host::system::user_name;
-use libpower::hold::Hold;
 use libpower::ledger::views::TopologyView;
-use libpower::ledger::{Actor, Admission, Ledger, Operation, Refusal};
+use libpower::ledger::{Actor, Ledger, Operation, Refusal};
 use libpower::pool::PoolChange;
-use libpower::run::{Run, RunReport};
 use libpower::sync::Desired;
 use libpower::text::{is_plain_name, quote};
 
@@ -41,14 +38,11 @@ pub fn router(server: Arc<Server>) -> Router {
             get(async || ([(CONTENT_TYPE, "application/json")], HEALTH)),
         )
         .merge(crate::inventory::routes())
+        .merge(crate::jobs::routes())
         .merge(crate::metrics::routes())
         .merge(crate::openapi::routes())
         .merge(crate::web::routes())
         .reports(sync)
-        .call(start_job)
-        .call(end_job)
-        .call(show_job)
-        .call(list_jobs)
         .call(crate::usage::report)
         .call(crate::backup::start)
         .call(crate::backup::read)
@@ -119,7 +113,6 @@ pub fn router(server: Arc<Server>) -> Router {
                 .await??)
         })
         .call(change_pools)
-        .call(set_job)
         .call(|server, caller, SetNodes { nodes, change }| {
             govern(server, caller, move |ledger, actor| {
                 ledger.set_nodes(&nodes, change, actor)
@@ -223,18 +216,6 @@ async fn sync(
     }
 }
 
-async fn start_job(
-    server: Arc<Server>,
-    _: Caller,
-    StartJob { start }: StartJob,
-) -> Result<Admission, Fault> {
-    accounts::refresh_for(&server, &start).await?;
-    server
-        .engine
-        .change(|state, now| Ok(state.ledger.admit(start, now)))
-        .await
-}
-
 async fn change_pools(
     server: Arc<Server>,
     caller: Caller,
@@ -250,90 +231,6 @@ async fn change_pools(
         ledger.change_pools(change, actor)
     })
     .await
-}
-
-async fn set_job(
-    server: Arc<Server>,
-    caller: Caller,
-    SetJob { job, change }: SetJob,
-) -> Result<Operation, Fault> {
-    let set = move |ledger: &mut Ledger, actor: Actor| {
-        if !caller.is_admin && ledger.running(job)?.job.uid != caller.uid {
-            return Err(Refusal(format!(
-                "permission denied: job {job} belongs to another user"
-            )));
-        }
-        ledger.set_job(job, change, actor)
-    };
-    govern(server, caller, set).await
-}
-
-async fn end_job(server: Arc<Server>, _: Caller, EndJob { job }: EndJob) -> Result<(), Fault> {
-    let end = move |state: &mut State, now| {
-        state.ledger.end_job(&job, now);
-        Ok(())
-    };
-    server.engine.change(end).await
-}
-
-/// Adds the running jobs' latest telemetry, which is not stored.
-pub async fn reports_of(
-    server: &Server,
-    mut runs: Vec<(Run, Vec<Hold>)>,
-) -> Result<Vec<RunReport>, Fault> {
-    let refresh = move |ledger: &Ledger, now| {
-        for (run, holds) in &mut runs {
-            let live: std::collections::HashMap<_, _> = ledger
-                .open_holds_of(run.id)
-                .into_iter()
-                .map(|hold| (&hold.id, hold))
-                .collect();
-            for (hold, live) in holds
-                .iter_mut()
-                .filter_map(|hold| live.get(&hold.id).map(|live| (hold, live)))
-            {
-                hold.gpus
-                    .iter_mut()
-                    .zip(&live.gpus)
-                    .for_each(|(gpu, live)| gpu.meter = live.meter);
-            }
-        }
-        (runs, now)
-    };
-    let (runs, now) = server.engine.read(refresh).await?;
-    Ok(runs
-        .into_iter()
-        .map(|(run, holds)| RunReport::new(run, holds, now))
-        .collect())
-}
-
-async fn show_job(
-    server: Arc<Server>,
-    caller: Caller,
-    ShowJob { job }: ShowJob,
-) -> Result<Option<RunReport>, Fault> {
-    let reader = Arc::clone(&server);
-    let found = blocking(move || reader.history.latest_run(job)).await?;
-    if found
-        .as_ref()
-        .is_some_and(|(run, _)| !caller.is_admin && run.job.uid != caller.uid)
-    {
-        return Err(Fault::Forbidden(format!(
-            "permission denied: job {job} belongs to another user"
-        )));
-    }
-    Ok(reports_of(&server, Vec::from_iter(found)).await?.pop())
-}
-
-async fn list_jobs(
-    server: Arc<Server>,
-    caller: Caller,
-    ListJobs { filter, limit }: ListJobs,
-) -> Result<Vec<RunReport>, Fault> {
-    let reader = Arc::clone(&server);
-    let owner = (!caller.is_admin).then_some(caller.uid);
-    let runs = blocking(move || reader.history.runs(&filter, owner, limit)).await?;
-    reports_of(&server, runs).await
 }
 
 async fn show_operation(

@@ -7,6 +7,7 @@ mod engine;
 mod handlers;
 mod http;
 mod inventory;
+mod jobs;
 mod listener;
 mod metrics;
 mod openapi;

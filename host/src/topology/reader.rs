@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::fmt::Display;
 use std::path::Path;
 
+use libpower::text::edit_distance;
 use libpower::units::parse_power;
 
 use super::Finding;
@@ -61,13 +62,8 @@ pub(super) fn near_miss<'a>(
     word: &str,
     candidates: impl IntoIterator<Item = &'a str>,
 ) -> Option<&'a str> {
-    let word = fold_case(word);
-    let distance = |candidate| {
-        (
-            strsim::osa_distance(&word, &fold_case(candidate)),
-            candidate,
-        )
-    };
+    let word = Vec::from_iter(fold_case(word).chars());
+    let distance = |candidate| (edit_distance(&word, &fold_case(candidate)), candidate);
     // The distance takes the product of the lengths to work out.
     let is_comparable = |candidate: &&str| word.len().max(candidate.len()) <= LONGEST_COMPARED;
     let (distance, nearest) = candidates

@@ -74,13 +74,7 @@ impl Ledger {
                 .filter(|pin| pin.place == place)
                 .map(|pin| pin.index)
                 .collect();
-            made.nodes.push((
-                place,
-                Member {
-                    gpus: Some(gpus),
-                    ..Member::default()
-                },
-            ));
+            made.nodes.push((place, Member::of_gpus(gpus)));
         }
         if !dry_run {
             for id in pins.iter().map(|pin| pin.group).collect::<BTreeSet<_>>() {
@@ -180,9 +174,9 @@ impl Ledger {
     pub(super) fn drop_pins_beyond_budget(&self, admin: &mut AdminGroup) {
         let surplus = |(name, member): (&String, &Member)| -> i64 {
             let gpus = self
-                .known_node(name)
+                .node_named(name)
                 .into_iter()
-                .flat_map(|place| &self.nodes[place].gpus);
+                .flat_map(|node| &node.gpus);
             let over_target = |gpu: &GpuEntry| {
                 Some(
                     i64::from(member.pinned.get(&gpu.info.index)?.0)
@@ -304,10 +298,7 @@ impl Ledger {
         statuses: &BTreeMap<String, Status>,
     ) -> Vec<GpuPolicyResult> {
         let read = |result: &GpuPolicyResult| {
-            let node = self
-                .known_node(&result.resource_name)
-                .ok()
-                .map(|place| &self.nodes[place]);
+            let node = self.node_named(&result.resource_name);
             let gpu =
                 node.and_then(|node| node.gpus.iter().find(|gpu| gpu.info.index == result.gpu_id));
             let set_limit = gpu.and_then(GpuEntry::configured).unwrap_or_default();

@@ -114,6 +114,13 @@ impl AdminGroup {
 }
 
 impl Member {
+    pub(super) fn of_gpus(gpus: BTreeSet<GpuIndex>) -> Member {
+        Member {
+            gpus: Some(gpus),
+            ..Member::default()
+        }
+    }
+
     pub fn includes(&self, gpu: GpuIndex) -> bool {
         self.gpus.as_ref().is_none_or(|gpus| gpus.contains(&gpu))
     }

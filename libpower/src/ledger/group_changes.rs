@@ -454,9 +454,9 @@ impl Ledger {
             return;
         };
         let all = || {
-            self.known_node(name)
+            self.node_named(name)
                 .into_iter()
-                .flat_map(|place| &self.nodes[place].gpus)
+                .flat_map(|node| &node.gpus)
                 .map(|gpu| gpu.info.index)
                 .collect()
         };

@@ -4,6 +4,7 @@
 //! hands out any [`Ledger::desired`] state. That order is what makes a grant stored before it is sent.
 //! Only `settle` grants, so it may be put off for a while.
 
+mod admission;
 mod assignments;
 mod claims;
 mod gpu_policy;
@@ -16,12 +17,12 @@ mod node;
 mod occupancy;
 mod operations;
 mod pools;
+mod reconcile;
 mod reports;
 mod settings;
 mod site;
 mod solve;
 mod steering;
-
 mod trial;
 pub mod views;
 
@@ -30,11 +31,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+pub use admission::{Admission, Gpus, JobStart};
 pub use assignments::{Assigned, Share};
 pub use gpu_policy::{GpuPolicy, GpuPolicyResult};
 pub use group::{Entity, Group, GroupSpec};
 pub use group_changes::{GroupChange, GroupUpdate, Terms};
-pub use jobs::{Admission, Gpus, JobStart, Suspects};
 pub use mig::{
     MigChangeView, MigPhase, MigPlan, MigRequest, NodePlan, NodeResult, NodeVerdict, SlurmJob,
     TIME_PER_GPU,
@@ -42,6 +43,7 @@ pub use mig::{
 pub use node::NodeEntry;
 pub use occupancy::Obstacle;
 pub use operations::{Loss, Operation, OperationId, Status};
+pub use reconcile::Suspects;
 pub use reports::Past;
 pub use settings::SettingsChange;
 pub use site::{Cut, Site};
@@ -368,6 +370,14 @@ impl Ledger {
                 crate::text::quote(name)
             ))
         })
+    }
+
+    fn known_nodes(&self, names: &[String]) -> Result<Vec<usize>, Refusal> {
+        names.iter().map(|name| self.known_node(name)).collect()
+    }
+
+    fn node_named(&self, name: &str) -> Option<&NodeEntry> {
+        self.node_places.get(name).map(|place| &self.nodes[*place])
     }
 
     /// Notes that a node's desired state has changed.

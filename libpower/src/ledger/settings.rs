@@ -100,13 +100,7 @@ impl Ledger {
                 .flat_map(|held| &held.hold.gpus)
                 .map(|gpu| gpu.index)
                 .collect();
-            made.nodes.push((
-                place,
-                Member {
-                    gpus: Some(gpus),
-                    ..Member::default()
-                },
-            ));
+            made.nodes.push((place, Member::of_gpus(gpus)));
         }
         Ok(self.track(made, actor.now))
     }
@@ -118,10 +112,7 @@ impl Ledger {
         change: Option<SettingsChange>,
         actor: Actor,
     ) -> Result<Operation, Refusal> {
-        let places: Vec<usize> = names
-            .iter()
-            .map(|name| self.known_node(name))
-            .collect::<Result<_, _>>()?;
+        let places = self.known_nodes(names)?;
         let message = match &change {
             Some(change) => format!(
                 "set {} to {}",

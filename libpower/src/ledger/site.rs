@@ -318,10 +318,7 @@ impl Ledger {
         actor: Actor,
     ) -> Result<Operation, Refusal> {
         let places: Vec<usize> = match nodes {
-            Some(nodes) => nodes
-                .iter()
-                .map(|name| self.known_node(name))
-                .collect::<Result<_, _>>()?,
+            Some(nodes) => self.known_nodes(nodes)?,
             None => {
                 self.site.mode = mode;
                 self.unsaved.site = true;
@@ -357,10 +354,7 @@ impl Ledger {
 
     /// Stops charging silent nodes, and ends what they held.
     pub fn forget_nodes(&mut self, names: &[String], actor: Actor) -> Result<Operation, Refusal> {
-        let places: Vec<usize> = names
-            .iter()
-            .map(|name| self.known_node(name))
-            .collect::<Result<_, _>>()?;
+        let places = self.known_nodes(names)?;
         for place in places {
             if self.agent_is_alive(&self.nodes[place], actor.now) {
                 self.forgetting_until = Some(actor.now + TIME_TO_OBJECT);

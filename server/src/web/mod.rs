@@ -23,8 +23,8 @@ use libpower::profile::ProfileId;
 use tokio::sync::Semaphore;
 
 use crate::engine::Fault;
-use crate::handlers::reports_of;
 use crate::http::{Caller, Routes, blocking};
+use crate::jobs::reports_of;
 use crate::store::search::{RunSearch, SEARCHED_RUNS};
 use crate::{Server, accounts};
 

@@ -152,7 +152,7 @@ impl Ledger {
             .nodes
             .iter()
             .filter(|it| it.result == NodeVerdict::Done);
-        let nodes = done.filter_map(|it| Some(&self.nodes[self.known_node(&it.node).ok()?]));
+        let nodes = done.filter_map(|it| self.node_named(&it.node));
         let gpus = |node: &NodeEntry| node.gpus.iter().map(|gpu| gpu.info.detected()).collect();
         nodes.map(|node| (node.name.clone(), gpus(node))).collect()
     }

@@ -197,7 +197,7 @@ impl Ledger {
             }
             Some(names) => names
                 .iter()
-                .filter_map(|name| Some(&self.nodes[self.known_node(name).ok()?]))
+                .filter_map(|name| self.node_named(name))
                 .collect(),
         };
         if let Some(first) = names
@@ -307,8 +307,8 @@ impl Ledger {
             .into_iter()
             .flat_map(|job| &job.nodes);
         let held = nodes
-            .filter_map(|name| self.known_node(name).ok())
-            .flat_map(|place| &self.nodes[place].holds);
+            .filter_map(|name| self.node_named(name))
+            .flat_map(|node| &node.holds);
         held.filter(|held| held.group == run)
             .map(|held| &held.hold)
             .collect()

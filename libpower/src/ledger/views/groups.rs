@@ -75,10 +75,7 @@ impl Ledger {
         };
         nodes.sort_by(|a, b| natural_cmp(a, b));
         let (mut gpus, mut limit_w) = (BTreeMap::<String, Vec<GpuIndex>>::new(), Watts(0));
-        for node in nodes
-            .iter()
-            .filter_map(|name| Some(&self.nodes[self.known_node(name).ok()?]))
-        {
+        for node in nodes.iter().filter_map(|name| self.node_named(name)) {
             for gpu in &node.gpus {
                 let is_held = node
                     .holds

@@ -61,9 +61,9 @@ impl Ledger {
             .flat_map(|job| self.open_holds_of(job.run.id))
         {
             let gpus = self
-                .known_node(&hold.node)
+                .node_named(&hold.node)
                 .into_iter()
-                .flat_map(|place| &self.nodes[place].gpus);
+                .flat_map(|node| &node.gpus);
             limits.extend(
                 gpus.filter(|gpu| hold.gpu(&gpu.info.uuid).is_some())
                     .map(|gpu| (&gpu.info.uuid, gpu.configured().unwrap_or(gpu.charge))),

@@ -1,5 +1,5 @@
-FUZZ ?= $(notdir $(wildcard fuzz/seeds/*))
-FUZZ_SECONDS ?= 30
+FUZZ ?= $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
+FUZZ_SECONDS ?= 120
 # The parsers are safe Rust, so a sanitizer would only slow them. Overflow checks are on.
 FUZZ_BUILD := --sanitizer none --debug-assertions --codegen-units 16
 

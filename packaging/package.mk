@@ -56,7 +56,7 @@ install-node: built
 	$(BINARIES)/gpupower manual completions zsh | $(WRITE) "$(TO)/share/zsh/site-functions/_gpupower"
 	$(BINARIES)/gpupower manual completions fish | $(WRITE) "$(TO)/share/fish/vendor_completions.d/gpupower.fish"
 	install -D -m 644 -t "$(TO)/share/doc/gpupower" README.md LICENSE*
-	install -D -m 644 -t "$(TO)/share/doc/gpupower/docs" docs/*.md
+	install -D -m 644 -t "$(TO)/share/doc/gpupower/docs" docs/*
 	$(if $(DESTDIR),,$(call script,after-install,gpupower) | sh)
 
 install-server: built

@@ -169,6 +169,8 @@ fn work(mut state: State, queue: &mpsc::Receiver<Task>, config: &Config) -> Resu
                 ));
             }
             state.store.roll_back();
+            // A node that was answered before it next reports would seem ahead of the ledger, as after a restore.
+            state.watchers.clear();
             state.ledger = load(&state.store, config).inspect_err(|error| log(error))?;
         }
         last_error = error;

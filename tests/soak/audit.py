@@ -9,6 +9,8 @@ from rig import Cluster
 from rig.budget import IDLE_W
 from rig.replay import Wiring, overloads
 
+UNNAMED_GPU = r"(?m)^(\w+): a GPU is left untouched: NVML failed"
+
 
 @dataclass(frozen=True)
 class Stay:
@@ -24,13 +26,20 @@ def raises_over_a_limit(cluster: Cluster, topology: str) -> list[str]:
 
 
 def unrecorded(cluster: Cluster, stays: Collection[Stay]) -> list[Stay]:
-    """The stays of which the server has no ended run with every GPU."""
+    """The stays with no ended run that lists every GPU, or says that NVML could not name them."""
     recorded: dict[tuple[int, str], set[str]] = defaultdict(set)
+    explained = set()
     runs = cluster.gpupower("jobs", f"--limit={10 * len(stays)}")["jobs"]
-    for run in runs:
-        for gpu in run["gpus"] if run["state"] == "ended" else ():
+    for run in (run for run in runs if run["state"] == "ended"):
+        for gpu in run["gpus"]:
             recorded[run["job_id"], gpu["node"]].add(gpu["uuid"])
-    return [stay for stay in stays if len(recorded[stay.job, stay.node]) < stay.gpus]
+        for node in re.findall(UNNAMED_GPU, "\n".join(run["notices"])):
+            explained.add((run["job_id"], node))
+    return [
+        stay
+        for stay in stays
+        if len(recorded[stay.job, stay.node]) < stay.gpus and (stay.job, stay.node) not in explained
+    ]
 
 
 def is_on_its_node(cluster: Cluster, stay: Stay) -> bool:
@@ -67,3 +76,8 @@ def gpus_not_as_found(cluster: Cluster) -> list[str]:
 def drained_nodes(cluster: Cluster) -> list[str]:
     now = cluster.run("sinfo", "-hN", "-t", "drain,fail,down", "-o", "%N: %E").stdout.splitlines()
     return now + re.findall(r".*\bDRAIN\b.*", cluster.logs()["slurmctld.log"])
+
+
+def imagined_restores(cluster: Cluster) -> list[str]:
+    """The campaign restores no backup."""
+    return re.findall(r".*comes from a backup.*", cluster.logs()["gpupowerd.log"])

@@ -50,6 +50,13 @@ KINDS = [
 TASK = (
     "echo $SLURM_JOB_ID $SLURMD_NODENAME $CUDA_VISIBLE_DEVICES >> stays.log; sleep 0.$(($$ % 10))"
 )
+# Just after a restart, Slurm 22.05 cannot give a step its job's GPUs. Any other failure stays one.
+STEP = """
+said=$(srun {options} sh -c '{task}' 2>&1) && exit
+case $said in *"Invalid generic resource"*) scontrol requeue $SLURM_JOB_ID ;; esac
+echo "$SLURM_JOB_ID $said" >> failed-steps-$USER.log
+exit 1
+"""
 AT_ONCE = 2
 NEVER_LAUNCHED_AFTER_S = 30
 STALLED_AFTER_S = 180
@@ -59,7 +66,7 @@ LOGS = REPOSITORY / "target/soak-logs"
 
 def submit(cluster: Cluster, jobs: int) -> None:
     for at, (user, gpus, options, step) in enumerate(KINDS):
-        script = f"srun {step} sh -c '{TASK}'" if step or "--nodes=2" in options else TASK
+        script = STEP.format(options=step, task=TASK) if step or "--nodes=2" in options else TASK
         array = f"--array=1-{len(range(at, jobs, len(KINDS)))}%{AT_ONCE}"
         quiet = "--output=/dev/null"
         cluster.sbatch(array, quiet, f"--gres=gpu:{gpus}", *options, script=script, user=user)
@@ -107,14 +114,15 @@ def once_settled(find: Callable[[], list[str]]) -> list[str]:
 
 
 def find_harm(cluster: Cluster, mishaps: Mishaps) -> dict[str, list[str]]:
-    ran, killed = stays(cluster), mishaps.killed_prologs()
+    ran, blind = stays(cluster), mishaps.blind_prologs()
+    excused = mishaps.killed_prologs() | blind
 
     def lost_records() -> list[str]:
-        # A Prolog that is killed before it has written anything has made no record to lose.
+        # A Prolog that saw no GPU job, or was killed before any write, made no record to lose.
         return [
             str(stay)
             for stay in audit.unrecorded(cluster, ran)
-            if (stay.job, stay.node) not in killed or audit.is_on_its_node(cluster, stay)
+            if (stay.job, stay.node) not in excused or audit.is_on_its_node(cluster, stay)
         ]
 
     harm = {
@@ -123,11 +131,15 @@ def find_harm(cluster: Cluster, mishaps: Mishaps) -> dict[str, list[str]]:
         "lost records": once_settled(lost_records),
         "raises over a limit": audit.raises_over_a_limit(cluster, TOPOLOGY),
         "drained nodes": audit.drained_nodes(cluster),
+        "backups imagined": audit.imagined_restores(cluster),
     }
-    never_made = len(audit.unrecorded(cluster, ran)) - len(harm["lost records"])
+    never_made = [(stay.job, stay.node) for stay in audit.unrecorded(cluster, ran)]
+    unseen = sum(stay in blind for stay in never_made)
+    killed = sum(stay in excused for stay in never_made) - unseen
     raises = sum(map(is_raise, cluster.gpus.events()))
-    print(f"{raises} raises were judged. {never_made} Prologs were killed before making a record.")
-    print(f"Slurm named no GPU to {len({stay.job for stay in ran if not stay.gpus})} jobs.")
+    print(f"{raises} raises were judged. {killed} Prologs were killed before making a record.")
+    without = len({stay.job for stay in ran if not stay.gpus})
+    print(f"Slurm named no GPU to {without} jobs, and none to the Prologs of {unseen} others.")
     # This lifts GPUs whatever the budget says, so it comes after the raises are judged.
     cluster.run("gpupower", "restore", "--all", check=False)
     harm["GPUs not restored"] += once_settled(partial(audit.gpus_not_as_found, cluster))

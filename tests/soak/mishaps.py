@@ -32,6 +32,7 @@ kill -9 $$
 # Slurm drains a node whose Prolog or Epilog dies by a signal, whatever the program. So when a
 # whole hook is killed, this script hides that. When its worker is killed, Slurm sees its status.
 NODE_HOOK = """
+[ -n "$SLURM_JOB_GPUS" ] || env | grep -q ^SPANK_GPUPOWER || note blind
 case $((dice % 16)) in
 0)  timeout --foreground -s KILL "$delay" "$HOOK"
     status=$?
@@ -94,9 +95,16 @@ class Mishaps:
 
     def killed_prologs(self) -> set[tuple[int, str]]:
         """The job and node of each Prolog that was killed whole."""
-        kills = (line.split() for line in self._kills.read_text().splitlines())
-        whole = ["whole", Hook.PROLOG.value]
-        return {(int(job), node) for *what, job, node in kills if what == whole}
+        return self._prologs("whole")
+
+    def blind_prologs(self) -> set[tuple[int, str]]:
+        """Those to which Slurm gave neither a GPU nor an option, as for a job without GPUs."""
+        return self._prologs("blind")
+
+    def _prologs(self, noted: str) -> set[tuple[int, str]]:
+        lines = (line.split() for line in self._kills.read_text().splitlines())
+        wanted = [noted, Hook.PROLOG.value]
+        return {(int(job), node) for *what, job, node in lines if what == wanted}
 
     def _last(self, most_s: float) -> None:
         time.sleep(self._dice.uniform(0, most_s))

@@ -37,11 +37,12 @@ impl Ledger {
             .is_some_and(|newest| report.stamp.is_before(newest));
         let (inventory, gpus) = (report.inventory.take(), std::mem::take(&mut report.gpus));
         let mut holds = std::mem::take(&mut report.holds);
-        // Of a report that was overtaken, only final figures still hold.
-        holds.retain(|hold| !is_stale || !hold.is_open());
 
         let mut changed = false;
-        if !is_stale {
+        if is_stale {
+            self.take_overtaken_states(place, &gpus);
+            holds = self.overtaken_holds(place, holds, now, &mut look_up)?;
+        } else {
             changed |= self.note_contact(place, &report, now);
             changed |= inventory.is_some_and(|inventory| self.take_inventory(place, inventory));
             self.take_states(place, gpus, &report, now);
@@ -75,6 +76,47 @@ impl Ledger {
             self.refresh_claims(place, now);
         }
         Ok(())
+    }
+
+    /// An overtaken report is still the last word on a GPU that could not be read since.
+    fn take_overtaken_states(&mut self, place: usize, states: &[GpuState]) {
+        let node = &mut self.nodes[place];
+        let in_topology = node.live.place.is_some();
+        let unread = node
+            .gpus
+            .iter_mut()
+            .filter(|gpu| in_topology && gpu.state.reading.is_none());
+        for gpu in unread {
+            let state = states.iter().find(|state| state.uuid == gpu.info.uuid);
+            if let Some(state) = state.filter(|state| state.reach > gpu.charge) {
+                gpu.charge = state.reach;
+                self.unsaved.nodes.insert(place);
+                self.needs_fit = true;
+            }
+        }
+    }
+
+    /// Of an overtaken report, final figures still hold. So does a hold that no other report has shown,
+    /// which the node could not save: it is recorded as lost, as if the reports had come in order.
+    fn overtaken_holds<E>(
+        &self,
+        place: usize,
+        holds: Vec<Hold>,
+        now: Timestamp,
+        look_up: &mut impl FnMut(&Hold) -> Result<Past, E>,
+    ) -> Result<Vec<Hold>, E> {
+        let (open, mut ended): (Vec<_>, Vec<_>) = holds.into_iter().partition(Hold::is_open);
+        for mut hold in open {
+            hold.node.clone_from(&self.nodes[place].name);
+            let is_known = self.nodes[place]
+                .open_holds()
+                .any(|known| known.id == hold.id);
+            if !is_known && matches!(look_up(&hold)?, Past::New(_)) {
+                end_unseen(&mut hold, EndedBy::LostRecord, now);
+                ended.push(hold);
+            }
+        }
+        Ok(ended)
     }
 
     /// Returns whether the node's standing has changed.
@@ -333,10 +375,7 @@ impl Ledger {
             .collect();
         let any = !ended.is_empty();
         for Held { mut hold, group } in ended {
-            hold.ending = Some(Ending { at: now, by });
-            hold.gpus
-                .iter_mut()
-                .for_each(|gpu| gpu.meter.interrupt(Gap::Missing));
+            end_unseen(&mut hold, by, now);
             if by != EndedBy::LostRecord {
                 self.nodes[place].released.push(hold.id.clone());
                 self.reissue(place, now);
@@ -345,6 +384,14 @@ impl Ledger {
         }
         any
     }
+}
+
+/// Nobody read the hold's counters at its end.
+fn end_unseen(hold: &mut Hold, by: EndedBy, now: Timestamp) {
+    hold.ending = Some(Ending { at: now, by });
+    hold.gpus
+        .iter_mut()
+        .for_each(|gpu| gpu.meter.interrupt(Gap::Missing));
 }
 
 fn without_draw(state: &GpuState) -> (Option<Reading>, &Option<String>) {

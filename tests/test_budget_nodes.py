@@ -180,7 +180,7 @@ def test_a_database_that_is_restored_continues_above_the_nodes(budget, copy):
         lambda status: any("rack" in it["reason"] for it in status["throttled"]),
         "n1's job to be fitted beside a full n2",
     )
-    budget.has(n1=600, n2=1000)
+    budget.settles(n1=600, n2=1000)
 
     cluster.agents["n2"].process.send_signal(signal.SIGCONT)
     wait_until(lambda: len(budget.groups()) == 2, "both jobs' groups")

@@ -125,6 +125,9 @@ def test_the_commands_run_and_print_what_is_shown(start_cluster, page):
             assert result.returncode in (0, int(block.note("exits") or 0)), said
             assert not unseen(step, result.stdout), said
             statuses.append(result.returncode)
+            # srun returns before its job's epilogs are over.
+            if step.code.startswith("srun "):
+                wait_until(lambda: not cluster.run("squeue", "-ht", "CG").stdout, "the epilogs")
         assert max(statuses) == int(block.note("exits") or 0), block.place
 
 

@@ -9,7 +9,7 @@ from rig import Cluster
 from rig.budget import IDLE_W
 from rig.replay import Wiring, overloads
 
-UNNAMED_GPU = r"(?m)^(\w+): a GPU is left untouched: NVML failed"
+UNNAMED_GPU = r"(?m)^(\w+): (?:a GPU is|the GPUs are) left untouched: "
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ def raises_over_a_limit(cluster: Cluster, topology: str) -> list[str]:
 
 
 def unrecorded(cluster: Cluster, stays: Collection[Stay]) -> list[Stay]:
-    """The stays with no ended run that lists every GPU, or says that NVML could not name them."""
+    """The stays with no ended run that lists every GPU, or says why it does not."""
     recorded: dict[tuple[int, str], set[str]] = defaultdict(set)
     explained = set()
     runs = cluster.gpupower("jobs", f"--limit={10 * len(stays)}")["jobs"]
@@ -40,6 +40,16 @@ def unrecorded(cluster: Cluster, stays: Collection[Stay]) -> list[Stay]:
         for stay in stays
         if len(recorded[stay.job, stay.node]) < stay.gpus and (stay.job, stay.node) not in explained
     ]
+
+
+def skipped_prologs(cluster: Cluster) -> set[tuple[int, str]]:
+    """slurmd runs no Prolog for a requeued job while it remembers the job's last credential."""
+    logs = cluster.logs()
+    return {
+        (int(job), node)
+        for node in cluster.nodes
+        for job in re.findall(r"reissued job credential for job (\d+)", logs[f"slurmd-{node}.log"])
+    }
 
 
 def is_on_its_node(cluster: Cluster, stay: Stay) -> bool:

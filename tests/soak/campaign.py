@@ -114,7 +114,7 @@ def once_settled(find: Callable[[], list[str]]) -> list[str]:
 
 
 def find_harm(cluster: Cluster, mishaps: Mishaps) -> dict[str, list[str]]:
-    ran, blind = stays(cluster), mishaps.blind_prologs()
+    ran, blind = stays(cluster), mishaps.blind_prologs() | audit.skipped_prologs(cluster)
     excused = mishaps.killed_prologs() | blind
 
     def lost_records() -> list[str]:
@@ -139,7 +139,7 @@ def find_harm(cluster: Cluster, mishaps: Mishaps) -> dict[str, list[str]]:
     raises = sum(map(is_raise, cluster.gpus.events()))
     print(f"{raises} raises were judged. {killed} Prologs were killed before making a record.")
     without = len({stay.job for stay in ran if not stay.gpus})
-    print(f"Slurm named no GPU to {without} jobs, and none to the Prologs of {unseen} others.")
+    print(f"Slurm named no GPU to {without} jobs, and hid {unseen} others from Prolog.")
     # This lifts GPUs whatever the budget says, so it comes after the raises are judged.
     cluster.run("gpupower", "restore", "--all", check=False)
     harm["GPUs not restored"] += once_settled(partial(audit.gpus_not_as_found, cluster))

@@ -82,10 +82,9 @@ def stays(cluster: Cluster) -> set[Stay]:
 
 def requeue_unlaunched(cluster: Cluster) -> None:
     """A slurmctld that stops forgets the launches in its queue, and leaves their jobs RUNNING."""
-    ran = {stay.job for stay in stays(cluster)}
     for line in cluster.run("squeue", "-h", "-t", "running", "-o", "%A %M").stdout.splitlines():
         job, minutes, seconds = map(int, line.replace(":", " ").split())
-        if job not in ran and 60 * minutes + seconds > NEVER_LAUNCHED_AFTER_S:
+        if 60 * minutes + seconds > NEVER_LAUNCHED_AFTER_S:
             cluster.run("scontrol", "requeue", str(job), check=False)
 
 

@@ -56,7 +56,7 @@ release:
 
 $(VENV): tests/requirements.txt | test-packages
 	python3 -m venv .venv
-	.venv/bin/pip install --quiet --disable-pip-version-check -r $<
+	.venv/bin/pip install --quiet --no-compile --disable-pip-version-check -r $<
 	touch $@
 
 test-packages:

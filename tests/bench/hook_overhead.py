@@ -12,7 +12,7 @@ from rig import Cluster, Hook, Setup, uniform_nodes
 from rig.measure import interleaved, print_ratios, verdict
 
 SRUN_ROUNDS = 21
-BATCH_ROUNDS = 5
+BATCH_ROUNDS = 11
 BATCH_JOBS = 200
 PROFILE = "--gpu-power-profile=max-q,llm-training"
 

@@ -32,7 +32,7 @@ pub enum Hook {
 }
 
 impl Hook {
-    const ALL: [Hook; 4] = [
+    pub const ALL: [Hook; 4] = [
         Hook::PrologSlurmctld,
         Hook::Prolog,
         Hook::Epilog,

@@ -63,11 +63,16 @@ pub fn read_argument(path: &Path, limit: Limit) -> (String, io::Result<Vec<u8>>)
     }
 }
 
+/// The line that holds the byte at `offset`, counted from 1.
+pub fn line_at(bytes: &[u8], offset: usize) -> usize {
+    let before = bytes.iter().take(offset);
+    before.filter(|byte| **byte == b'\n').count() + 1
+}
+
 /// Its error names the first line that is not UTF-8.
 pub fn utf8(bytes: Vec<u8>) -> io::Result<String> {
     String::from_utf8(bytes).map_err(|error| {
-        let sound = &error.as_bytes()[..error.utf8_error().valid_up_to()];
-        let line = sound.split(|byte| *byte == b'\n').count();
+        let line = line_at(error.as_bytes(), error.utf8_error().valid_up_to());
         let message = format!("line {line} is not UTF-8; save the file as UTF-8");
         io::Error::new(io::ErrorKind::InvalidData, message)
     })

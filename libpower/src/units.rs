@@ -223,6 +223,17 @@ impl Timestamp {
     }
 }
 
+impl std::ops::Sub<std::time::Duration> for Timestamp {
+    type Output = Timestamp;
+
+    fn sub(self, duration: std::time::Duration) -> Timestamp {
+        Timestamp(
+            self.0
+                .saturating_sub(u64::try_from(duration.as_millis()).unwrap_or(u64::MAX)),
+        )
+    }
+}
+
 impl std::ops::Add<std::time::Duration> for Timestamp {
     type Output = Timestamp;
 

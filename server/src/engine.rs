@@ -116,6 +116,18 @@ impl Engine {
         self.change_then(change, |_, value| value).await
     }
 
+    /// Also gives how long the read kept the ledger from other work.
+    pub async fn read_timed<R: Send + 'static>(
+        &self,
+        read: impl FnOnce(&Ledger, Timestamp) -> R + Send + 'static,
+    ) -> Result<(R, Duration), Fault> {
+        self.read(|ledger, now| {
+            let started = Instant::now();
+            (read(ledger, now), started.elapsed())
+        })
+        .await
+    }
+
     pub async fn read<R: Send + 'static>(
         &self,
         read: impl FnOnce(&Ledger, Timestamp) -> R + Send + 'static,

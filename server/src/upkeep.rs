@@ -38,7 +38,7 @@ async fn store_idle_energy(server: Arc<Server>) {
 async fn prune(server: Arc<Server>, retention: Duration) {
     loop {
         let step = move |state: &mut State, now: Timestamp| {
-            let cutoff = Timestamp(now.0.saturating_sub(retention.as_millis() as u64));
+            let cutoff = now - retention;
             Ok(state.store.prune(cutoff, PRUNE_ROWS)?)
         };
         let pause = match server.engine.change(step).await {

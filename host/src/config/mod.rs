@@ -201,12 +201,7 @@ impl Config {
     pub fn parse(text: &str, path: &Path) -> Result<Config, ConfigError> {
         let invalid = |offset: usize, message: String| ConfigError::Invalid {
             path: path.to_owned(),
-            line: text
-                .bytes()
-                .take(offset)
-                .filter(|byte| *byte == b'\n')
-                .count()
-                + 1,
+            line: input::line_at(text.as_bytes(), offset),
             message,
         };
         let mut file: File = toml::from_str(text).map_err(|error| {

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
+use crate::input::line_at;
 use crate::secret::{self, SecretError};
 
 /// It has no `Debug`, so that it cannot reach a log.
@@ -25,10 +26,8 @@ pub enum CredentialsError {
 impl Credentials {
     /// The error is a line's number alone, since the parser's own words may quote the password.
     pub fn parse(text: &str) -> Result<Credentials, usize> {
-        toml::from_str(text).map_err(|error| {
-            let before = text.bytes().take(error.span().map_or(0, |span| span.start));
-            before.filter(|byte| *byte == b'\n').count() + 1
-        })
+        toml::from_str(text)
+            .map_err(|error| line_at(text.as_bytes(), error.span().map_or(0, |span| span.start)))
     }
 
     pub fn read(path: &Path) -> Result<Credentials, CredentialsError> {

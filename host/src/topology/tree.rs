@@ -65,7 +65,7 @@ pub(super) fn read(path: &Path, other: Syntax) -> Result<(Value, Syntax), Topolo
 
 fn decode(bytes: &[u8]) -> Parsed<&str> {
     let text = str::from_utf8(bytes).map_err(|error| {
-        let line = bytes[..error.valid_up_to()].split(|b| *b == b'\n').count();
+        let line = input::line_at(bytes, error.valid_up_to());
         (line, "this is not UTF-8; save the file as UTF-8".to_owned())
     })?;
     Ok(text.trim_start_matches('\u{feff}'))

@@ -37,6 +37,9 @@ impl Ledger {
             .is_some_and(|newest| report.stamp.is_before(newest));
         let (inventory, gpus) = (report.inventory.take(), std::mem::take(&mut report.gpus));
         let mut holds = std::mem::take(&mut report.holds);
+        for hold in &mut holds {
+            hold.node.clone_from(&report.node);
+        }
 
         let mut changed = false;
         if is_stale {
@@ -51,9 +54,7 @@ impl Ledger {
                 self.take_survey(place, report.survey.take(), now);
             }
         }
-        for hold in &mut holds {
-            hold.node.clone_from(&report.node);
-        }
+
         let reported: Vec<_> = holds
             .iter()
             .map(|hold| (hold.id.clone(), hold.is_open()))
@@ -107,7 +108,6 @@ impl Ledger {
     ) -> Result<Vec<Hold>, E> {
         let (open, mut ended): (Vec<_>, Vec<_>) = holds.into_iter().partition(Hold::is_open);
         for mut hold in open {
-            hold.node.clone_from(&self.nodes[place].name);
             let is_known = self.nodes[place]
                 .open_holds()
                 .any(|known| known.id == hold.id);

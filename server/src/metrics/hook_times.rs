@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use api::hook_time::Hook;
+
 use super::text::{Labels, Page};
 
 const NAME: &str = "gpupower_hook_duration_seconds";
@@ -24,7 +26,7 @@ pub struct HookTimes(BTreeMap<&'static str, Histogram>);
 /// Every series starts at zero, or `rate()` would miss each hook's first run.
 impl Default for HookTimes {
     fn default() -> HookTimes {
-        let hooks = ["prolog_slurmctld", "prolog", "epilog", "epilog_slurmctld"];
+        let hooks = Hook::ALL.map(Hook::name);
         HookTimes(hooks.map(|hook| (hook, Histogram::default())).into())
     }
 }

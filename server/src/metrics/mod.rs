@@ -5,7 +5,7 @@ mod series;
 mod text;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use axum::Router;
 use axum::extract::{ConnectInfo, State};
@@ -81,11 +81,7 @@ async fn copy<T: Send + 'static>(
     longest: &mut Duration,
     read: impl FnOnce(&Ledger, Timestamp) -> T + Send + 'static,
 ) -> Result<T, Fault> {
-    let timed = |ledger: &Ledger, now| {
-        let started = Instant::now();
-        (read(ledger, now), started.elapsed())
-    };
-    let (copy, took) = server.engine.read(timed).await?;
+    let (copy, took) = server.engine.read_timed(read).await?;
     *longest = took.max(*longest);
     Ok(copy)
 }

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use api::calls::web::{DrawPoint, PowerHistory, ShowJobDraw, ShowPower};
 use host::system::now;
-use libpower::ledger::Refusal;
 use libpower::ledger::views::web::JobDraw;
+use libpower::ledger::{Ledger, Refusal};
 use libpower::run::GroupId;
 use libpower::units::Timestamp;
 use libpower::usage::Interval;
@@ -86,16 +86,13 @@ pub async fn record(server: Arc<Server>) {
     let (mut writer, mut last_error, mut next_prune) = (None, None, Instant::now());
     loop {
         tokio::time::sleep(pause).await;
-        let sampled = server.engine.read(|ledger, now| {
-            let started = Instant::now();
-            (ledger.power_sample(now), started.elapsed())
-        });
+        let sampled = server.engine.read_timed(Ledger::power_sample);
         let Ok((mut sample, cost)) = sampled.await else {
             continue;
         };
         pause = server.config.agent.interval.0.max(cost * REST_PER_SAMPLE);
         let draws = stretches.add(std::mem::take(&mut sample.jobs), sample.at);
-        let cutoff = (Instant::now() >= next_prune).then(|| before(sample.at, kept));
+        let cutoff = (Instant::now() >= next_prune).then(|| sample.at - kept);
         if cutoff.is_some() {
             next_prune = Instant::now() + PRUNE_INTERVAL.min(kept);
         }
@@ -118,10 +115,6 @@ pub async fn record(server: Arc<Server>) {
     }
 }
 
-fn before(time: Timestamp, span: Duration) -> Timestamp {
-    Timestamp(time.0.saturating_sub(span.as_millis() as u64))
-}
-
 async fn read<T: Default + Send + 'static>(
     server: &Server,
     query: impl FnOnce(&Samples) -> rusqlite::Result<T> + Send + 'static,
@@ -141,7 +134,7 @@ pub async fn show_power(
 ) -> Result<PowerHistory, Fault> {
     let span = Duration::from_secs(span_s).clamp(SHORTEST_SPAN, KEPT);
     let until_ms = now();
-    let from_ms = before(until_ms, span);
+    let from_ms = until_ms - span;
     let query = move |samples: &Samples| {
         samples.power(
             domain.as_deref(),

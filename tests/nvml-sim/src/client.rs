@@ -133,6 +133,10 @@ pub fn on_node(call: &str, gpu: Option<usize>, body: impl FnOnce(&Node) -> Resul
 pub fn on_device(call: &str, handle: Handle, body: impl FnOnce(&mut Gpu) -> Result) -> u32 {
     status(address().and_then(|address| {
         let index = handle.gpu()?;
+        let only_reads = call.contains("Get");
+        if let Some(mut gpu) = address.unchanged_gpu(index).filter(|_| only_reads) {
+            return body(&mut gpu);
+        }
         let (node, drop_writes) = enter(&address, call, Some(index))?;
         if index >= node.driver.gpu_count {
             return Err(Error::GPU_IS_LOST);

@@ -4,6 +4,7 @@
 //! library's own file: `events.log`, and the state in `nodes/NAME/`.
 
 mod abi;
+mod changes;
 mod client;
 mod control;
 mod events;
@@ -14,3 +15,7 @@ mod mig;
 mod model;
 mod node;
 mod page;
+
+// NVIDIA's library loads no libgcc_s into a hook, so neither does this one.
+#[link(name = "gcc_eh", kind = "static", modifiers = "-bundle")]
+unsafe extern "C" {}

@@ -10,6 +10,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use serde::{Deserialize, Serialize};
 
+use crate::changes::{self, Changes};
 use crate::events::{self, Cause};
 use crate::fault::Fault;
 use crate::gpu::{Gpu, Identity};
@@ -22,6 +23,7 @@ struct OpenFiles {
     /// A forked child would share its parent's lock.
     pid: u32,
     address: Address,
+    changes: Changes,
     driver: Page<Driver>,
     gpus: RefCell<BTreeMap<usize, Page<Gpu>>>,
 }
@@ -61,9 +63,21 @@ impl Address {
             create_for_all(&self.root.join("events.log"))?;
             create_for_all(&folder.join("clients"))?;
             create_for_all(&folder.join("driver.json"))?;
-            Page::open(&folder.join("driver.json"))?.write(&Driver::default())?;
+            create_for_all(&folder.join("changes"))?.set_len(changes::SIZE as u64)?;
+            let changes = Changes::open(&folder.join("changes"))?;
+            Page::open(&folder.join("driver.json"))?.write(&Driver::default(), &changes)?;
         }
         Ok(())
+    }
+
+    /// The GPU as this process last read it, if the node has not changed since and has no faults. It takes no lock.
+    pub fn unchanged_gpu(&self, index: usize) -> Option<Gpu> {
+        let held = OPEN_FILES.lock().unwrap_or_else(PoisonError::into_inner);
+        let files = held.as_ref().filter(|files| files.address == *self)?;
+        let driver = files.driver.current(&files.changes)?;
+        let gpus = files.gpus.borrow();
+        let gpu = gpus.get(&index)?.current(&files.changes)?;
+        (driver.faults.is_empty() && index < driver.gpu_count).then(|| gpu.clone())
     }
 
     pub fn lock(&self) -> io::Result<Node<'_>> {
@@ -77,6 +91,7 @@ impl Address {
             None => OpenFiles {
                 pid,
                 address: self.clone(),
+                changes: Changes::open(&self.folder().join("changes"))?,
                 driver: Page::open(&self.folder().join("driver.json"))?,
                 gpus: RefCell::default(),
             },
@@ -88,7 +103,7 @@ impl Address {
         }
         Ok(Node {
             address: self,
-            driver: files.driver.read()?,
+            driver: files.driver.read(&files.changes)?,
             files: Some(files),
             held,
         })
@@ -121,16 +136,21 @@ impl Node<'_> {
     fn on_page<T>(
         &self,
         index: usize,
-        act: impl FnOnce(&mut Page<Gpu>) -> io::Result<T>,
+        act: impl FnOnce(&mut Page<Gpu>, &Changes) -> io::Result<T>,
     ) -> io::Result<T> {
-        match self.files()?.gpus.borrow_mut().entry(index) {
-            Entry::Occupied(page) => act(page.into_mut()),
-            Entry::Vacant(place) => act(place.insert(Page::open(&self.gpu_path(index))?)),
+        let files = self.files()?;
+        match files.gpus.borrow_mut().entry(index) {
+            Entry::Occupied(page) => act(page.into_mut(), &files.changes),
+            Entry::Vacant(place) => act(
+                place.insert(Page::open(&self.gpu_path(index))?),
+                &files.changes,
+            ),
         }
     }
 
     pub fn save_driver(&self) -> io::Result<()> {
-        self.files()?.driver.write(&self.driver)
+        let files = self.files()?;
+        files.driver.write(&self.driver, &files.changes)
     }
 
     pub fn gpu(&self, index: usize) -> io::Result<Gpu> {
@@ -140,7 +160,7 @@ impl Node<'_> {
     }
 
     pub fn save_gpu(&self, index: usize, gpu: &mut Gpu) -> io::Result<()> {
-        self.on_page(index, |page| page.write(gpu))?;
+        self.on_page(index, |page, changes| page.write(gpu, changes))?;
         self.log(index, gpu)
     }
 
@@ -198,7 +218,7 @@ impl Node<'_> {
         }
         let unlogged = std::mem::take(&mut gpu.unlogged);
         events::append(&self.address.root, &self.address.node, &unlogged)?;
-        self.on_page(index, |page| page.write(gpu))
+        self.on_page(index, |page, changes| page.write(gpu, changes))
     }
 
     fn gpu_path(&self, index: usize) -> PathBuf {

@@ -87,6 +87,14 @@ def test_both_kinds_of_package_hold_the_same_files_and_enable_nothing(tmp_path):
         run(*analyze, "security", "--offline=yes", "--threshold=35", unit)
 
 
+@pytest.mark.parametrize("name", ["gpupower", "gpupowerd", "gpupower-hook", "libspank_gpupower.so"])
+def test_a_binary_needs_glibc_alone_and_replaces_no_part_of_it(name):
+    dynamic = run("readelf", "--wide", "--dynamic", "--dyn-syms", built(name)).stdout
+    needed = set(re.findall(r"NEEDED.*\[(\w+)", dynamic))
+    assert {"libc"} <= needed <= {"libc", "libm", "ld"}
+    assert "_dl_find_object" not in dynamic
+
+
 def test_a_binary_that_needs_a_newer_glibc_is_not_packaged(tmp_path):
     result = make("package", f"PACKAGES={tmp_path}", "OLDEST_GLIBC=2.9", check=False)
     assert re.search(r"needs glibc 2\.\d\d, and the packages are to run on 2\.9", result.stderr)

@@ -25,20 +25,28 @@ impl Resolver for ThriftyResolver {
         config: &Config,
         timeout: NextTimeout,
     ) -> Result<ResolvedSocketAddrs, ureq::Error> {
-        if let Some(literal) = uri
-            .authority()
-            .and_then(|authority| authority.as_str().parse::<SocketAddr>().ok())
-        {
-            let mut addresses = self.empty();
-            addresses.push(literal);
-            return Ok(addresses);
-        }
         let mut last = self.last.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some((_, addresses)) = last.as_ref().filter(|(at, _)| at.elapsed() < SHELF_LIFE) {
             return Ok(addresses.clone());
         }
-        let addresses = DefaultResolver::default().resolve(uri, config, timeout)?;
+        let addresses = match plain_address(uri) {
+            Some(address) => {
+                let mut addresses = self.empty();
+                addresses.push(address);
+                addresses
+            }
+            None => DefaultResolver::default().resolve(uri, config, timeout)?,
+        };
         *last = Some((Instant::now(), addresses.clone()));
         Ok(addresses)
     }
+}
+
+/// The address, if it is written out in the URL or in /etc/hosts.
+fn plain_address(uri: &Uri) -> Option<SocketAddr> {
+    let authority = uri.authority()?;
+    authority.as_str().parse().ok().or_else(|| {
+        let port = authority.port_u16()?;
+        Some((host::hosts::address_of(authority.host())?, port).into())
+    })
 }

@@ -3,6 +3,7 @@
 pub mod config;
 pub mod dcgm;
 pub mod dps;
+pub mod hosts;
 pub mod input;
 pub mod links;
 pub mod node_files;
@@ -12,3 +13,8 @@ pub mod slurm_files;
 pub mod system;
 pub mod topology;
 pub mod trust;
+#[cfg(all(
+    target_env = "gnu",
+    any(target_arch = "x86_64", target_arch = "aarch64")
+))]
+mod unwinder;

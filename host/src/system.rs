@@ -3,6 +3,7 @@
 use std::ffi::{CStr, CString, OsStr};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
+use std::sync::OnceLock;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use libpower::sync::Stamp;
@@ -17,6 +18,7 @@ pub fn now() -> Timestamp {
 
 /// This boot's id, and the time since it.
 pub fn stamp() -> Stamp {
+    static BOOT_ID: OnceLock<String> = OnceLock::new();
     let mut uptime = libc::timespec {
         tv_sec: 0,
         tv_nsec: 0,
@@ -24,7 +26,9 @@ pub fn stamp() -> Stamp {
     // SAFETY: `uptime` is a valid timespec. If the call fails it stays zero.
     unsafe { libc::clock_gettime(libc::CLOCK_BOOTTIME, &mut uptime) };
     Stamp {
-        boot_id: kernel_value("random/boot_id"),
+        boot_id: BOOT_ID
+            .get_or_init(|| kernel_value("random/boot_id"))
+            .clone(),
         uptime_ns: uptime.tv_sec as u64 * 1_000_000_000 + uptime.tv_nsec as u64,
     }
 }

@@ -199,6 +199,17 @@ impl fmt::Display for Cause {
 }
 
 impl Hold {
+    /// Whether this replaces its stored self, which ended that way. A power cut can bring back a node
+    /// record from before an ending, and the reboot then ends the hold again, without its last counters.
+    pub fn replaces(&self, stored: Option<EndedBy>) -> bool {
+        self.ended_by() != Some(EndedBy::Reboot)
+            || !matches!(stored, Some(EndedBy::Epilog | EndedBy::NextProlog))
+    }
+
+    pub fn ended_by(&self) -> Option<EndedBy> {
+        self.ending.map(|ending| ending.by)
+    }
+
     pub fn is_open(&self) -> bool {
         self.ending.is_none()
     }

@@ -141,7 +141,7 @@ fn check_job(voice: &Voice, files: &NodeFiles, hold: &Hold) -> Result<(), Refuse
     let is_concerned = hold.has_asked || hold.gpus.iter().any(|gpu| gpu.target.is_some());
     if voice.is_first_task
         && is_concerned
-        && (files.claim_telling(&hold.id) || fails)
+        && (files.claim_telling(hold) || fails)
         && !step::state().has_own_options
     {
         voice.report(

@@ -1,7 +1,7 @@
 //! Versioned JSON files that are replaced whole.
 
 use std::ffi::CString;
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File, OpenOptions, Permissions};
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
@@ -41,11 +41,19 @@ pub fn is_document(path: &Path) -> bool {
 }
 
 pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, FileError> {
+    parse(path, fs::read(path))
+}
+
+/// Takes what came of reading `path`. A missing file is `None`.
+pub(super) fn parse<T: DeserializeOwned>(
+    path: &Path,
+    bytes: io::Result<Vec<u8>>,
+) -> Result<Option<T>, FileError> {
     #[derive(Deserialize)]
     struct Header {
         version: u32,
     }
-    let bytes = match fs::read(path) {
+    let bytes = match bytes {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
         bytes => bytes.map_err(at(path))?,
     };
@@ -66,27 +74,40 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, FileError> {
     }
 }
 
+pub(super) fn render<T: Serialize>(content: &T) -> io::Result<Vec<u8>> {
+    let version = FORMAT_VERSION;
+    Ok(serde_json::to_vec(&Document { version, content })?)
+}
+
+pub(super) fn draft_of(path: &Path) -> PathBuf {
+    path.with_extension("new")
+}
+
+fn draft_options() -> OpenOptions {
+    let mut options = File::options();
+    options
+        .write(true)
+        .create(true)
+        .mode(0o600)
+        .custom_flags(libc::O_NOFOLLOW);
+    options
+}
+
+/// Keeps what the draft holds.
+pub(super) fn open_draft(draft: &Path) -> io::Result<File> {
+    draft_options().open(draft)
+}
+
 pub fn write<T: Serialize>(
     path: &Path,
     content: &T,
     durability: Durability,
     readers: Readers,
 ) -> Result<(), FileError> {
-    let draft = path.with_extension("new");
+    let draft = draft_of(path);
     let replace = || {
-        let bytes = serde_json::to_vec(&Document {
-            version: FORMAT_VERSION,
-            content,
-        })?;
-        let create = || {
-            File::options()
-                .write(true)
-                .create(true)
-                .truncate(true)
-                .mode(0o600)
-                .custom_flags(libc::O_NOFOLLOW)
-                .open(&draft)
-        };
+        let bytes = render(content)?;
+        let create = || draft_options().truncate(true).open(&draft);
         let mut file = in_new_folder_if_needed(&draft, create)?;
         file.write_all(&bytes)?;
         match readers {
@@ -108,7 +129,7 @@ pub fn write<T: Serialize>(
 
 /// Swaps two files in one step, where both exist and the file system can. A rename over a file makes ext4 write
 /// the new one out at once, which took a quarter of a hook's time.
-fn exchange(a: &Path, b: &Path) -> bool {
+pub(super) fn exchange(a: &Path, b: &Path) -> bool {
     let [Ok(a), Ok(b)] = [a, b].map(|path| CString::new(path.as_os_str().as_bytes())) else {
         return false;
     };
@@ -156,10 +177,10 @@ fn let_read(file: &File, uid: u32) {
     };
 }
 
-pub fn in_new_folder_if_needed(
+pub fn in_new_folder_if_needed<T>(
     path: &Path,
-    create: impl Fn() -> io::Result<File>,
-) -> io::Result<File> {
+    create: impl Fn() -> io::Result<T>,
+) -> io::Result<T> {
     match (create(), path.parent()) {
         (Err(error), Some(folder)) if error.kind() == ErrorKind::NotFound => {
             let missing: Vec<&Path> = folder

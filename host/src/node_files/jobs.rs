@@ -1,6 +1,6 @@
 //! Each job's holds on this node, readable by root and by the job's owner.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -52,6 +52,12 @@ impl NodeFiles {
 
     pub fn publish(&self, hold: &Hold) -> Result<(), FileError> {
         let mut holds = self.job_holds(hold.job.id).unwrap_or_default();
+        if holds
+            .iter()
+            .any(|old| old.id == hold.id && !hold.replaces(old.ended_by()))
+        {
+            return Ok(());
+        }
         // A job id that has come round again must not show one user another's job.
         holds.retain(|old| old.id != hold.id && old.job.uid == hold.job.uid);
         holds.push(hold.clone());
@@ -85,9 +91,10 @@ impl NodeFiles {
     }
 
     /// True for the first caller only, so that a job with many steps and tasks is told once.
-    pub fn claim_telling(&self, hold: &HoldId) -> bool {
-        let path = self.told_path(hold);
-        let created = document::in_new_folder_if_needed(&path, || File::create_new(&path));
+    pub fn claim_telling(&self, hold: &Hold) -> bool {
+        let (job, path) = (self.job_path(hold.job.id), self.told_path(&hold.id));
+        // A second name for a file is far cheaper than a new file.
+        let created = document::in_new_folder_if_needed(&path, || fs::hard_link(&job, &path));
         !created.is_err_and(|error| error.kind() == ErrorKind::AlreadyExists)
     }
 

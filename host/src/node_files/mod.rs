@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `record.json` | the node record |
 //! | `found.json` | a second copy of the GPUs' settings as found, for when the record is damaged |
+//! | `record.new`, `found.new` | the drafts that those two take turns with |
 //! | `lock` | the writer's lock, and the newest generation that the node has accepted |
 //! | `launcher.json` | how Prolog was run, so that the plugin can run the same program for a step |
 //! | `mig.json` | the MIG layout to restore after a reboot |
@@ -16,6 +17,7 @@
 pub(crate) mod document;
 mod jobs;
 mod mig;
+mod recycled;
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
@@ -153,13 +155,13 @@ impl NodeFiles {
 
     /// The record as last saved. It is replaced whole, so reading needs no lock.
     pub fn read_record(&self) -> Result<Record, FileError> {
-        Ok(document::read(&self.folder.join("record.json"))?.unwrap_or_default())
+        Ok(recycled::read(&self.folder.join("record.json"))?.unwrap_or_default())
     }
 
     /// Reads the record. One that is damaged is set aside and rebuilt, and the damage is returned with it.
     pub fn load(&self, _lock: &NodeLock) -> Result<(Record, Option<FileError>), FileError> {
         let path = self.folder.join("record.json");
-        let damage = match document::read(&path) {
+        let damage = match recycled::read(&path) {
             Ok(Some(record)) => {
                 // A process may have died between writing the two. On a full disk, a later one mends that.
                 self.update_spare(&self.spare(), &record).ok();
@@ -179,25 +181,22 @@ impl NodeFiles {
     }
 
     fn spare(&self) -> Essentials {
-        let spare = document::read(&self.folder.join("found.json"));
+        let spare = recycled::read(&self.folder.join("found.json"));
         spare.ok().flatten().unwrap_or_default()
     }
 
-    fn update_spare(&self, old: &Essentials, record: &Record) -> Result<(), FileError> {
+    /// Gives how durably it wrote.
+    fn update_spare(&self, old: &Essentials, record: &Record) -> Result<Durability, FileError> {
         let Some((essentials, outlasts_reboot)) = old.update(record) else {
-            return Ok(());
+            return Ok(Durability::Cache);
         };
         let durability = if outlasts_reboot {
             Durability::Disk
         } else {
             Durability::Cache
         };
-        document::write(
-            &self.folder.join("found.json"),
-            &essentials,
-            durability,
-            Readers::Owner,
-        )
+        recycled::write(&self.folder.join("found.json"), &essentials, durability)?;
+        Ok(durability)
     }
 
     /// Saves `record`, which was `before` when it was last read or saved.
@@ -207,14 +206,10 @@ impl NodeFiles {
         before: &Record,
         record: &Record,
     ) -> Result<(), FileError> {
-        self.update_spare(&Essentials::of(before), record)?;
+        // The record is flushed with the spare, or a power cut could bring back one that overrules it.
+        let durability = self.update_spare(&Essentials::of(before), record)?;
         if record != before {
-            document::write(
-                &self.folder.join("record.json"),
-                record,
-                Durability::Cache,
-                Readers::Owner,
-            )?;
+            recycled::write(&self.folder.join("record.json"), record, durability)?;
         }
         Ok(())
     }
@@ -261,12 +256,12 @@ impl NodeFiles {
     }
 
     pub fn post(&self, hold: &Hold) -> Result<(), FileError> {
-        document::write(
-            &self.outbox_path(&hold.id),
-            hold,
-            Durability::Cache,
-            Readers::Owner,
-        )
+        let path = self.outbox_path(&hold.id);
+        let posted = document::read::<Hold>(&path).ok().flatten();
+        if !hold.replaces(posted.and_then(|posted| posted.ended_by())) {
+            return Ok(());
+        }
+        document::write(&path, hold, Durability::Cache, Readers::Owner)
     }
 
     /// The oldest holds in the outbox. A damaged one is set aside, so that it cannot block the rest.

@@ -161,9 +161,7 @@ impl<D: Disk> Writer<'_, D> {
     fn read_meters(&self, record: &mut Record, running_too: bool) {
         let holds = record.holds.iter_mut();
         for hold in holds.filter(|hold| running_too || !hold.is_open()) {
-            let rebooted = hold
-                .ending
-                .is_some_and(|ending| ending.by == EndedBy::Reboot);
+            let rebooted = hold.ended_by() == Some(EndedBy::Reboot);
             for gpu in &mut hold.gpus {
                 if rebooted {
                     gpu.meter.interrupt(Gap::Reset);
@@ -207,8 +205,13 @@ impl<D: Disk> Writer<'_, D> {
         telemetry: bool,
     ) -> Report {
         let mut holds = self.disk.outbox(OUTBOX_BATCH).unwrap_or_default();
-        holds.retain(|posted| ended.iter().all(|hold| hold.id != posted.id));
-        holds.extend(ended);
+        for hold in ended {
+            match holds.iter_mut().find(|posted| posted.id == hold.id) {
+                Some(posted) if hold.replaces(posted.ended_by()) => *posted = hold,
+                Some(_) => {}
+                None => holds.push(hold),
+            }
+        }
         holds.extend(record.holds.into_iter().filter(Hold::is_open));
         let problem = problem
             .inspect(|problem| self.system.log(problem))

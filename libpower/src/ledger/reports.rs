@@ -313,8 +313,10 @@ impl Ledger {
             return Ok((&old.steps, old.settings_withdrawn) != (&new.steps, new.settings_withdrawn));
         }
         let group = match look_up(&hold)? {
-            Past::Stored { run, .. } if !hold.is_open() => {
-                self.journal.push(Entry::Hold(run.id, hold));
+            Past::Stored { run, ended_by } if !hold.is_open() => {
+                if hold.replaces(ended_by) {
+                    self.journal.push(Entry::Hold(run.id, hold));
+                }
                 return Ok(false);
             }
             // The ledger gave the hold up for lost, and here it is.

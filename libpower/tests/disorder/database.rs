@@ -78,7 +78,7 @@ impl Database {
             if let Entry::Run(run) = entry {
                 self.push(Row::Run(Box::new(run)));
             } else if let Entry::Hold(run, hold) = entry {
-                let (node, ended_by) = (hold.node, hold.ending.map(|ending| ending.by));
+                let (ended_by, node) = (hold.ended_by(), hold.node);
                 self.push(Row::Hold(
                     hold.id,
                     StoredHold {

@@ -1,7 +1,7 @@
 //! A node's disk, GPUs and clock, in memory, for the real converge function to work on.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::fmt::Display;
 
 use libpower::converge::{Disk, Driver, Essentials, Step, System, Writer};
@@ -27,9 +27,22 @@ pub enum Trouble {
     FullDisk,
 }
 
+pub const KEPT_VERSIONS: usize = 6;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Reboot {
+    Orderly,
+    /// It empties every file that was not flushed, but may leave the record as it was this many writes ago.
+    PowerCut {
+        writes_lost: usize,
+    },
+}
+
 #[derive(Default)]
 pub struct Files {
     pub record: Option<Record>,
+    /// The latest versions of `record` since it was flushed. A power cut can bring back any of them.
+    versions: VecDeque<Record>,
     pub generation: Generation,
     pub essentials: Essentials,
     /// What a power cut leaves of `essentials`.
@@ -144,14 +157,16 @@ impl Machine {
         (!self.is_killed.take()).then_some(report)
     }
 
-    /// A power cut also empties every file that was not flushed.
-    pub fn reboot(&mut self, is_power_cut: bool) {
+    pub fn reboot(&mut self, how: Reboot) {
         self.boots += 1;
         self.uptime_ns.set(0);
         self.settings = [self.as_found; GPUS].map(Cell::new);
-        if is_power_cut {
-            let flushed = self.files.take().flushed;
+        if let Reboot::PowerCut { writes_lost } = how {
+            let Files {
+                flushed, versions, ..
+            } = self.files.take();
             self.files.replace(Files {
+                record: versions.into_iter().nth(writes_lost),
                 essentials: flushed.clone(),
                 flushed,
                 ..Files::default()
@@ -187,16 +202,18 @@ impl Machine {
         )
     }
 
-    fn update_essentials(&self, old: &Essentials, record: &Record) -> Result<(), &'static str> {
+    /// Whether they were flushed.
+    fn update_essentials(&self, old: &Essentials, record: &Record) -> Result<bool, &'static str> {
         let Some((essentials, is_flushed)) = old.update(record) else {
-            return Ok(());
+            return Ok(false);
         };
         self.write_file(|files| {
             if is_flushed {
                 files.flushed = essentials.clone();
             }
             files.essentials = essentials;
-        })
+        })?;
+        Ok(is_flushed)
     }
 }
 
@@ -225,11 +242,17 @@ impl Disk for Machine {
     }
 
     fn save(&self, before: &Record, record: &Record) -> Result<(), Self::Error> {
-        self.update_essentials(&Essentials::of(before), record)?;
+        let is_flushed = self.update_essentials(&Essentials::of(before), record)?;
         if record == before {
             return Ok(());
         }
-        self.write_file(|files| files.record = Some(record.clone()))
+        self.write_file(|files| {
+            files.record = Some(record.clone());
+            files.versions.push_front(record.clone());
+            files
+                .versions
+                .truncate(if is_flushed { 1 } else { KEPT_VERSIONS });
+        })
     }
 
     fn post(&self, hold: &Hold) -> Result<(), Self::Error> {

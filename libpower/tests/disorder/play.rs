@@ -6,7 +6,7 @@ use libpower::units::Watts;
 
 use crate::database::Loss;
 use crate::dice::Dice;
-use crate::machine::Trouble;
+use crate::machine::{self, Trouble};
 use crate::site::{GPUS, NODES, OUTSIDER, RANGE};
 use crate::slurm::Slurm;
 use crate::world::{Call, Caller, Message, World};
@@ -198,7 +198,14 @@ impl Game {
             }
             Fault::Reboot => {
                 world.network.append(stalled);
-                world.reboot(node, dice.one_in(2));
+                let how = if dice.one_in(2) {
+                    machine::Reboot::PowerCut {
+                        writes_lost: dice.below(2 * machine::KEPT_VERSIONS),
+                    }
+                } else {
+                    machine::Reboot::Orderly
+                };
+                world.reboot(node, how);
                 slurm.end_jobs_on(node, dice, world);
             }
             Fault::OtherWriter => world.meddle(

@@ -13,7 +13,7 @@ use libpower::request::Request;
 use libpower::sync::{Desired, Mode, Report};
 use libpower::units::{Timestamp, Watts};
 
-use crate::machine::{Machine, Trouble};
+use crate::machine::{Machine, Reboot, Trouble};
 use crate::rules::{Judge, Moment, Warrant};
 use crate::server::Server;
 use crate::site::{self, GPUS, NODES, OUTSIDER, PerDomain};
@@ -327,13 +327,13 @@ impl World {
     }
 
     /// No message outlasts a reboot.
-    pub fn reboot(&mut self, node: usize, is_power_cut: bool) {
+    pub fn reboot(&mut self, node: usize, how: Reboot) {
         self.kill_processes(node);
         self.network
             .retain_mut(|message| message.call().node != node);
         let Node { machine, owed, .. } = &mut self.nodes[node];
-        machine.reboot(is_power_cut);
-        if is_power_cut {
+        machine.reboot(how);
+        if let Reboot::PowerCut { .. } = how {
             self.judge.forget_acknowledged(node);
             owed.clear();
         }

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import signal
 import socketserver
 import threading
 import uuid
@@ -149,3 +150,17 @@ def test_hooks_go_on_without_munge(start_cluster):
     assert (ran.status, ran.during) == (0, {("n1", 0): (400, "")})
     answer = cluster.run("gpupower", "events", check=False)
     assert (answer.returncode, "absent.socket" in answer.stderr) == (1, True)
+
+
+def test_the_server_outlasts_a_munged_that_hangs(cluster):
+    ending = ("/v1/jobs/end", b'{"job":{"id":900,"restart_count":0,"uid":2001,"user":"alice"}}')
+    before, during, after = (signed(cluster, "root", *ending) for _ in range(3))
+    assert status(cluster, *ending, before) == 200
+    cluster.munged.process.send_signal(signal.SIGSTOP)
+    try:
+        code, body = cluster.http(ending[0], "POST", ending[1], during)
+        assert (code, b"cannot reach munged" in body) == (401, True)
+        assert cluster.http("/v1/health")[0] == 200
+    finally:
+        cluster.munged.process.send_signal(signal.SIGCONT)
+    assert status(cluster, *ending, after) == 200

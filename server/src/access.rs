@@ -14,8 +14,9 @@ use libpower::text::quote;
 use sha2::{Digest, Sha256};
 
 use crate::engine::Fault;
-use crate::http::{Caller, blocking};
+use crate::http::Caller;
 use crate::listener::Peer;
+use crate::munged::{Munged, Urgency};
 use crate::{Server, web};
 
 #[derive(Debug, thiserror::Error)]
@@ -31,8 +32,7 @@ pub enum AccessError {
 }
 
 pub struct Gate {
-    /// A site with tokens need not have MUNGE.
-    munge: Result<Munge, String>,
+    pub munged: Arc<Munged>,
     admins: Trusted,
     /// Whom each token acts as, by its digest, so that the time of a look-up tells nothing of a token.
     tokens: HashMap<[u8; 32], Option<u32>>,
@@ -66,18 +66,10 @@ impl Gate {
         let admins = Trusted::admins(config);
         admins.look_up_now();
         Ok(Gate {
-            munge,
+            munged: Arc::new(Munged::new(munge)),
             admins,
             tokens,
         })
-    }
-
-    /// Blocks on munged.
-    pub fn sign(&self, digest: &[u8; 32]) -> Result<String, String> {
-        self.munge
-            .as_ref()?
-            .encode(digest)
-            .map_err(|error| error.to_string())
     }
 
     /// Whom the request's bearer token acts as. Nothing, if it has none.
@@ -101,18 +93,18 @@ pub fn credential(headers: &HeaderMap) -> Option<String> {
     Some(headers.get(signature::HEADER)?.to_str().ok()?.to_owned())
 }
 
-pub async fn identify(server: &Arc<Server>, headers: &HeaderMap) -> Result<(Caller, Proof), Fault> {
+pub async fn identify(
+    server: &Arc<Server>,
+    headers: &HeaderMap,
+    urgency: Urgency,
+) -> Result<(Caller, Proof), Fault> {
     let (uid, proof) = if let Some(credential) = credential(headers) {
-        let server = Arc::clone(server);
-        let decode = move || {
-            server
-                .gate
-                .munge
-                .as_ref()?
-                .decode(&credential)
-                .map_err(|error| error.to_string())
-        };
-        let decoded = blocking(decode).await.map_err(Fault::Unauthenticated)?;
+        let decoded = server
+            .gate
+            .munged
+            .run(urgency, move |munged| munged.decode(&credential))
+            .await
+            .map_err(Fault::Unauthenticated)?;
         (decoded.uid, Proof::Munge(decoded.payload))
     } else if let Some(user) = server.gate.bearer(headers) {
         let only_metrics = || {

@@ -10,6 +10,7 @@ mod inventory;
 mod jobs;
 mod listener;
 mod metrics;
+mod munged;
 mod openapi;
 mod rates;
 mod reconcile;
@@ -178,9 +179,11 @@ async fn serve(config: Config) -> Result<(), StartError> {
     );
     log(format_args!("listening on {}", listener.address()?));
     notify_ready();
+    // On a worker, a new connection needs no second thread woken.
+    let serving = tokio::spawn(listener.serve(handlers::router(server)));
     // Whatever was acknowledged is stored already, so there is nothing to finish.
     tokio::select! {
-        _ = listener.serve(handlers::router(server)) => Ok(()),
+        Err(panic) = serving => Err(std::io::Error::from(panic).into()),
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
     }

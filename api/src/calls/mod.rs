@@ -91,6 +91,7 @@ calls! {
     /// The same from an agent. It has a path of its own so that it can wait its turn behind the hooks, unread.
     Daemon "/v1/sync/agent" SyncAgent { sync: SyncNode } -> Desired;
     Daemon "/v1/jobs/start" StartJob { start: JobStart } -> Admission;
+    /// It is carried out even if the caller hangs up after sending it.
     Daemon "/v1/jobs/end" EndJob { job: Job } -> ();
 
     /// A job's latest run. Users see only their own.

@@ -152,7 +152,9 @@ impl Store {
         parameters: impl Params,
     ) -> Result<usize, StoreError> {
         if self.database.is_autocommit() {
-            self.database.execute_batch("BEGIN IMMEDIATE")?;
+            self.database
+                .prepare_cached("BEGIN IMMEDIATE")?
+                .execute([])?;
         }
         Ok(self
             .database
@@ -167,7 +169,7 @@ impl Store {
         {
             return Ok(Past::Stored {
                 run,
-                ended_by: stored.ending.map(|ending| ending.by),
+                ended_by: stored.ended_by(),
             });
         }
         let without_node = "SELECT json FROM runs WHERE job_id = ?1 AND NOT EXISTS (SELECT 1 FROM holds WHERE run_id = runs.id AND node = ?2)
@@ -217,7 +219,7 @@ impl Store {
         if self.database.is_autocommit() {
             return Ok(());
         }
-        self.database.execute_batch("COMMIT")?;
+        self.database.prepare_cached("COMMIT")?.execute([])?;
         self.last_group_id = changes.last_group_id;
         let Some(mark) = mark else { return Ok(()) };
         // What `synchronous = FULL` would do, but that cannot be chosen once a transaction has begun.

@@ -1,14 +1,18 @@
 """Lost hooks, outages, damaged files and simulated NVML faults cost neither a job nor a node."""
 
 import fcntl
+import json
+import os
 import signal
 import sqlite3
+import subprocess
 from contextlib import closing, contextmanager
 
 import pytest
 
 from rig import Fault, Hook, uniform_nodes, wait_until
 from rig.jobs import enforced, groups, report, srun, told, wait_released
+from rig.paths import built
 
 MAX_Q = "--gpu-power-profile=max-q"
 HELD = (850, "MAX_Q")
@@ -300,6 +304,56 @@ def test_a_reboot_under_a_job_is_marked(start_either):
     assert cluster.end_job(job) == "COMPLETED"
     (gpu,) = report(cluster, job)["gpus"]
     assert (gpu["energy_j"], gpu["energy_gap"]) == (None, "reset")
+
+
+@pytest.mark.parametrize("is_delivered", [True, False], ids=["delivered", "in-the-outbox"])
+def test_a_record_that_a_power_cut_brings_back_spoils_no_final_figures(start_cluster, is_delivered):
+    cluster = start_cluster(nodes=uniform_nodes(1, gpus=1))
+    job = cluster.start_job(*ONE)
+    record = cluster.state / "n1/record.json"
+    stale = json.loads(record.read_text())
+    stale["content"]["boot_id"] = "the boot before"
+    if not is_delivered:
+        cluster.server.kill()
+    cluster.end_job(job)
+    own_file = cluster.state / f"n1/jobs/{job}.json"
+    final = own_file.read_text()
+    record.write_text(json.dumps(stale))
+    srun(cluster, *ONE)
+    if not is_delivered:
+        cluster.server.start()
+        srun(cluster, *ONE)
+    shown = report(cluster, job)
+    assert (shown["notices"], shown["energy_j"] > 0, own_file.read_text()) == ([], True, final)
+
+
+def test_epilog_slurmctld_does_not_wait_for_a_busy_server(cluster):
+    def active():
+        listed = cluster.gpupower("resource-group", "list")["resource_groups"]
+        return ["DEACTIVATING" not in group["activation_status"].upper() for group in listed]
+
+    # Slurm shows this job running, so only the hook can mark its group as ending.
+    job = cluster.start_job(*ONE)
+    assert active() == [True]
+    cluster.server.process.send_signal(signal.SIGSTOP)
+    try:
+        hook = cluster.call_hook(Hook.EPILOG_SLURMCTLD, job)
+    finally:
+        cluster.server.process.send_signal(signal.SIGCONT)
+    assert (hook.returncode, hook.stderr) == (0, "")
+    wait_until(lambda: active() == [False], "the group to be ending")
+
+
+def test_a_closed_stream_or_pipe_does_not_stop_the_hook(start_either):
+    cluster = start_either(nodes=uniform_nodes(1, gpus=1))
+    for hook in Hook:
+        cluster.hooks.wrap(hook, 'exec "$HOOK" <&- >&- 2>&-')
+    assert srun(cluster, *ONE).during == {GPU: HELD}
+    wait_released(cluster)
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer) as pipe:
+        assert subprocess.run([built("gpupower-hook"), "--help"], stdout=pipe).returncode == 0
 
 
 def test_a_job_id_that_comes_round_again_is_a_new_run(start_either):

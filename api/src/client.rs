@@ -5,15 +5,17 @@ use std::time::Duration;
 use host::config::Config;
 use host::secret::{self, SecretError};
 use host::trust::Trusted;
-use ureq::http::HeaderMap;
-use ureq::unversioned::transport::DefaultConnector;
+use serde::de::DeserializeOwned;
+use ureq::http::HeaderValue;
+use ureq::unversioned::transport::{Connector, DefaultConnector};
 
-use crate::calls::{Call, ErrorReply};
+use crate::calls::{Call, EndJob, ErrorReply};
 use crate::hook_time::{self, HookTime};
 use crate::munge::{Munge, MungeError};
 use crate::resolver::ThriftyResolver;
 use crate::signature;
 use crate::tls::{self, TlsError};
+use crate::transport::{Gather, Replies, Sent};
 
 const LARGEST_REPLY: u64 = 512 << 20;
 
@@ -51,6 +53,14 @@ enum Identity {
     Token(String),
 }
 
+/// A reply from whoever listens at the server's address.
+struct Unchecked {
+    request_credential: String,
+    status: u16,
+    credential: Option<HeaderValue>,
+    body: Vec<u8>,
+}
+
 pub struct Client {
     url: String,
     agent: ureq::Agent,
@@ -60,16 +70,38 @@ pub struct Client {
 impl Client {
     /// `None` where the config names no server.
     pub fn of(config: &Config) -> Option<Result<Client, ClientError>> {
-        Some(Client::new(config, config.server.url.clone()?))
+        Some(Client::new(
+            config,
+            config.server.url.clone()?,
+            Replies::Awaited,
+        ))
     }
 
-    fn new(config: &Config, url: String) -> Result<Client, ClientError> {
+    /// Reports a job's end without waiting for the server, however busy it is. `None` where the config names none.
+    pub fn tell(
+        config: &Config,
+        ending: &EndJob,
+        timeout: Duration,
+    ) -> Option<Result<(), ClientError>> {
+        let client = Client::new(config, config.server.url.clone()?, Replies::Ignored);
+        Some(
+            match client.and_then(|client| client.call(ending, timeout)) {
+                Err(ClientError::Unreachable {
+                    source: ureq::Error::Other(end),
+                    ..
+                }) if end.is::<Sent>() => Ok(()),
+                result => result,
+            },
+        )
+    }
+
+    fn new(config: &Config, url: String, replies: Replies) -> Result<Client, ClientError> {
         let mut options = ureq::Agent::config_builder()
             .http_status_as_error(false)
             .proxy(None)
             .max_redirects(0)
-            .input_buffer_size(16 << 10)
-            .output_buffer_size(16 << 10);
+            .input_buffer_size(12 << 10)
+            .output_buffer_size(8 << 10);
         let has_tls = url.starts_with("https:");
         if has_tls {
             options = options.tls_config(tls::config(config.server.tls_ca.as_deref())?);
@@ -85,7 +117,7 @@ impl Client {
         };
         let agent = ureq::Agent::with_parts(
             options.build(),
-            DefaultConnector::new(),
+            DefaultConnector::new().chain(Gather(replies)),
             ThriftyResolver::default(),
         );
         Ok(Client {
@@ -96,6 +128,25 @@ impl Client {
     }
 
     pub fn call<C: Call>(&self, call: &C, timeout: Duration) -> Result<C::Reply, ClientError> {
+        self.believe(self.send(call, timeout)?)
+    }
+
+    /// `None` if the reply reads as `known`. That one is not checked, which spares a trip to munged,
+    /// so what the caller does on `None` must be as safe as if no reply had come.
+    pub fn call_for_news<C: Call>(
+        &self,
+        call: &C,
+        known: &C::Reply,
+        timeout: Duration,
+    ) -> Result<Option<C::Reply>, ClientError> {
+        let reply = self.send(call, timeout)?;
+        if reply.status == 200 && reply.body == serde_json::to_vec(known)? {
+            return Ok(None);
+        }
+        self.believe(reply).map(Some)
+    }
+
+    fn send<C: Call>(&self, call: &C, timeout: Duration) -> Result<Unchecked, ClientError> {
         let body = serde_json::to_vec(call)?;
         let (header, credential) = match &self.identity {
             Identity::Munge(munge, _) => (
@@ -117,7 +168,10 @@ impl Client {
             .header(header, &credential)
             .content_type("application/json");
         if let Some(time) = hook_time::take() {
-            request = request.header(HookTime::HEADER, time.to_string());
+            // The server can then close the connection at once, and need not wake for that.
+            request = request
+                .header(HookTime::HEADER, time.to_string())
+                .header("connection", "close");
         }
         let mut response = request.send(&body[..]).map_err(unreachable)?;
         let body = response
@@ -127,34 +181,38 @@ impl Client {
             .read_to_vec()
             .map_err(unreachable)?;
 
-        let status = response.status().as_u16();
-        self.check_reply(&credential, status, response.headers(), &body)
-            .map_err(|why| ClientError::Untrusted {
-                url: self.url.clone(),
-                why,
-            })?;
-        if status == 200 {
-            Ok(serde_json::from_slice(&body)?)
+        Ok(Unchecked {
+            request_credential: credential,
+            status: response.status().as_u16(),
+            credential: response.headers_mut().remove(signature::HEADER),
+            body,
+        })
+    }
+
+    fn believe<R: DeserializeOwned>(&self, reply: Unchecked) -> Result<R, ClientError> {
+        self.check(&reply).map_err(|why| ClientError::Untrusted {
+            url: self.url.clone(),
+            why,
+        })?;
+        if reply.status == 200 {
+            Ok(serde_json::from_slice(&reply.body)?)
         } else {
-            Err(ClientError::Refused(complaint(&body)?))
+            Err(ClientError::Refused(complaint(&reply.body)?))
         }
     }
 
-    /// Says why a reply is not the server's answer to the request with this credential.
-    fn check_reply(
-        &self,
-        credential: &str,
-        status: u16,
-        headers: &HeaderMap,
-        body: &[u8],
-    ) -> Result<(), String> {
+    /// Says why a reply is not the server's answer to its request.
+    fn check(&self, reply: &Unchecked) -> Result<(), String> {
+        let Unchecked {
+            request_credential,
+            status,
+            credential,
+            body,
+        } = reply;
         let Identity::Munge(munge, servers) = &self.identity else {
             return Ok(());
         };
-        let Some(signed) = headers
-            .get(signature::HEADER)
-            .and_then(|value| value.to_str().ok())
-        else {
+        let Some(signed) = credential.as_ref().and_then(|value| value.to_str().ok()) else {
             let says = complaint(body)
                 .map(|text| format!(", and says {text:?}"))
                 .unwrap_or_default();
@@ -163,7 +221,7 @@ impl Client {
             ));
         };
         let signed = munge.decode(signed).map_err(|error| error.to_string())?;
-        if signed.payload != signature::of_reply(credential, status, body) {
+        if signed.payload != signature::of_reply(request_credential, *status, body) {
             return Err("its credential was made for another message".into());
         }
         if !servers.includes(signed.uid) {

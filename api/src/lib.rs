@@ -8,3 +8,4 @@ pub mod munge;
 mod resolver;
 pub mod signature;
 pub mod tls;
+mod transport;

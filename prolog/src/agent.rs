@@ -1,7 +1,7 @@
 //! Follows the server's changes between hooks, repairs drift, keeps the MIG layout, and reports telemetry.
 
 use std::os::unix::process::CommandExt;
-use std::process::{Command, ExitCode};
+use std::process::Command;
 use std::sync::mpsc::{self, TryRecvError};
 use std::time::{Duration, Instant};
 
@@ -14,6 +14,7 @@ use libpower::pace::{PATIENCE, Pace};
 use libpower::sync::Report;
 
 use crate::converge::{Link, Step, release_gone};
+use crate::entry::Status;
 use crate::mig::Partitioner;
 use crate::station::{Station, open_driver};
 use crate::{HookError, log};
@@ -72,7 +73,7 @@ fn with_utilization(mut report: Report, station: &Station) -> Report {
     report
 }
 
-pub fn run(config: &Config, node: &str) -> Result<ExitCode, HookError> {
+pub fn run(config: &Config, node: &str) -> Result<Status, HookError> {
     let client = Client::of(config).transpose()?;
     let interval = config.agent.interval.0;
     let progress = start_watchdog(config.hook.deadline.0);

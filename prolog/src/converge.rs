@@ -92,6 +92,17 @@ impl Station<'_> {
     }
 }
 
+/// For a report that only shows how `applied` was carried out. `None` if that is still the answer.
+pub fn confirm(
+    client: &Client,
+    report: Report,
+    applied: &Desired,
+) -> Result<Option<(Desired, Report)>, ClientError> {
+    let call = SyncNode { report, wait_ms: 0 };
+    let news = client.call_for_news(&call, applied, SERVER_TIME_LIMIT)?;
+    Ok(news.map(|desired| (desired, call.report)))
+}
+
 struct LockedFiles<'a> {
     files: &'a NodeFiles,
     lock: NodeLock,

@@ -1,7 +1,7 @@
 //! The hooks' work where DPS owns the limits and profiles.
 
 use std::os::unix::process::CommandExt;
-use std::process::{Command, ExitCode, Stdio};
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use api::dps::{Dps, DpsError, Plan};
@@ -14,6 +14,7 @@ use libpower::ledger::JobStart;
 use libpower::text::count;
 use libpower::units::JobId;
 
+use crate::entry::Status;
 use crate::station::Station;
 use crate::{HookError, environment, log, probe};
 
@@ -98,7 +99,7 @@ fn release(dps: &mut Dps, job: JobId) {
 }
 
 /// `gpupower-hook dps-cleanup`. Started by EpilogSlurmctld, it first deletes that job's group.
-pub fn cleanup(config: &Config) -> Result<ExitCode, HookError> {
+pub fn cleanup(config: &Config) -> Result<Status, HookError> {
     let incomplete = |error: DpsError| HookError::Incomplete(error.to_string());
     let section = config
         .dps
@@ -118,7 +119,7 @@ pub fn cleanup(config: &Config) -> Result<ExitCode, HookError> {
     let folder = dps.controller.folder.clone();
     let next = folder.lock(Subject::NextSweep, Instant::now());
     if next.is_none() && job.is_some() {
-        return Ok(ExitCode::SUCCESS);
+        return Ok(Status::Done);
     }
     let _turn = folder.lock(Subject::Sweep, Instant::now() + LONGEST_WAIT_FOR_SWEEP);
     drop(next);

@@ -10,7 +10,7 @@ use std::ptr::null_mut;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-const PANICKED: u8 = 101;
+use crate::entry::PANICKED;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Mishap {

@@ -1,8 +1,11 @@
 //! `gpupower-hook`: Slurm's four hooks, and the node agent. The only program that calls NVML.
 
+#![cfg_attr(not(test), no_main)]
+
 mod agent;
 mod converge;
 mod dps;
+mod entry;
 mod environment;
 mod guard;
 mod hooks;
@@ -14,10 +17,11 @@ mod probe;
 mod station;
 
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use host::config::Config;
 use libpower::text::quote;
+
+use entry::Status;
 
 const USAGE: &str = "\
 Usage: gpupower-hook [COMMAND] [--config FILE] [--node NAME]
@@ -79,7 +83,7 @@ fn parse(mut words: impl Iterator<Item = String>) -> Result<Arguments, String> {
     Ok(arguments)
 }
 
-fn main() -> ExitCode {
+fn run() -> Status {
     let arguments = parse(
         std::env::args_os()
             .skip(1)
@@ -99,12 +103,12 @@ fn main() -> ExitCode {
         (Err(error), context) => {
             log::problem(format_args!("{error}; see gpupower-hook --help"));
             // Any other status from a hook drains the node.
-            ExitCode::from(if context.is_some() { 0 } else { 2 })
+            context.map_or(Status::BadInput, |_| Status::Done)
         }
     }
 }
 
-fn run_command(arguments: Arguments) -> ExitCode {
+fn run_command(arguments: Arguments) -> Status {
     let command = match arguments.command.as_deref() {
         Some("-h" | "--help") => return probe::print(USAGE),
         Some("-V" | "--version") => {
@@ -113,14 +117,14 @@ fn run_command(arguments: Arguments) -> ExitCode {
         Some(command) => command,
         None => {
             eprintln!("{USAGE}");
-            return ExitCode::from(2);
+            return Status::BadInput;
         }
     };
     let config = match Config::load(arguments.config.as_deref()) {
         Ok(config) => config,
         Err(error) => {
             log::problem(error);
-            return ExitCode::from(2);
+            return Status::BadInput;
         }
     };
     let node = arguments.node.unwrap_or_else(host::system::node_name);
@@ -134,6 +138,6 @@ fn run_command(arguments: Arguments) -> ExitCode {
     };
     result.unwrap_or_else(|error| {
         log::problem(error);
-        ExitCode::FAILURE
+        Status::Faulted
     })
 }

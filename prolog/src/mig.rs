@@ -3,7 +3,6 @@
 //! Only the server's order destroys anything, and it comes while the node is drained. At any other time
 //! the agent only adds what a reboot or a reset has taken away.
 
-use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use host::config::Config;
@@ -15,6 +14,7 @@ use libpower::mig::{Layout, MigDesired, Outcome, Survey};
 use libpower::sync::Mode;
 use libpower::text::count;
 
+use crate::entry::Status;
 use crate::nvml::{Driver, Others, Reached};
 use crate::station::{Station, open_driver};
 use crate::{HookError, log};
@@ -295,12 +295,12 @@ impl Partitioner {
 }
 
 /// `gpupower-hook restore-mig`, for the moment before slurmd starts.
-pub fn restore_once(config: &Config, node: &str) -> Result<ExitCode, HookError> {
+pub fn restore_once(config: &Config, node: &str) -> Result<Status, HookError> {
     let record = Station::new(config, node, Err(String::new()))?
         .files
         .mig_record()?;
     if record.standing.is_none_or(|layout| layout.count == 0) {
-        return Ok(ExitCode::SUCCESS);
+        return Ok(Status::Done);
     }
     let station = Station::new(config, node, open_driver(config))?;
     if let Err(why) = &station.gpus {
@@ -308,7 +308,5 @@ pub fn restore_once(config: &Config, node: &str) -> Result<ExitCode, HookError> 
     }
     let mut partitioner = Partitioner::new(&station);
     partitioner.restore(&station, &|| {});
-    Ok(ExitCode::from(u8::from(
-        partitioner.survey.trouble.is_some(),
-    )))
+    Ok(Status::faulted_if(partitioner.survey.trouble.is_some()))
 }

@@ -2,7 +2,6 @@
 
 use std::fmt::Write as _;
 use std::io::Write as _;
-use std::process::ExitCode;
 
 use host::config::Config;
 use libpower::inventory::{Gpu, Reading};
@@ -11,14 +10,15 @@ use libpower::units::Milliwatts;
 use serde_json::{Value, json};
 
 use crate::HookError;
+use crate::entry::Status;
 use crate::mapping::Order;
 use crate::nvml::Driver;
 use crate::station::{Station, open_driver};
 
 /// Prints a command's answer. A reader that has gone away is no failure.
-pub fn print(text: &str) -> ExitCode {
+pub fn print(text: &str) -> Status {
     writeln!(std::io::stdout(), "{text}").ok();
-    ExitCode::SUCCESS
+    Status::Done
 }
 
 fn describe(driver: &Driver, gpu: &Gpu, order: &Order) -> Value {
@@ -88,7 +88,7 @@ fn plain(value: &Value) -> String {
     }
 }
 
-pub fn run(config: &Config, node: &str, as_json: bool) -> Result<ExitCode, HookError> {
+pub fn run(config: &Config, node: &str, as_json: bool) -> Result<Status, HookError> {
     let mut station = Station::new(config, node, open_driver(config))?;
     let (_, order) = station.survey(station.load_gres().as_ref());
     let (driver, inventory) = station
@@ -133,5 +133,5 @@ pub fn run(config: &Config, node: &str, as_json: bool) -> Result<ExitCode, HookE
         );
         print(&text);
     }
-    Ok(ExitCode::from(u8::from(has_faults)))
+    Ok(Status::faulted_if(has_faults))
 }

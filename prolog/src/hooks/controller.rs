@@ -15,14 +15,15 @@ use libpower::ledger::{Admission, Gpus, JobStart};
 use libpower::units::JobId;
 use libpower::wish::Wish;
 
+use crate::entry::Status;
 use crate::{environment, log};
 
 const TIME_LIMIT: Duration = Duration::from_secs(2);
 const LONGEST_TITLE: usize = 256;
-const GO_ON: u8 = 0;
-const REFUSE: u8 = 1;
+const GO_ON: Status = Status::Done;
+const REFUSE: Status = Status::Faulted;
 
-/// A server that is down stops no job: Prolog creates a missing group, and the server notices a missed ending.
+/// A server that is down stops no job: Prolog creates a missing group.
 fn call<C: Call>(config: &Config, call: &C) -> Option<C::Reply> {
     Client::of(config)?
         .and_then(|client| client.call(call, TIME_LIMIT))
@@ -54,7 +55,7 @@ pub fn prolog_limit(config: &Config) -> Duration {
     config.hook.deadline.0 + of_dps.unwrap_or_default()
 }
 
-pub fn prolog(config: &Config, mut job: Job) -> u8 {
+pub fn prolog(config: &Config, mut job: Job) -> Status {
     let slurm = Slurm::new(&config.slurm, TIME_LIMIT);
     let (id, alias) = (job.id, environment::alias());
     if job.qos.is_none() && !config.policy.priorities.qos.is_empty() {
@@ -100,12 +101,20 @@ pub fn prolog(config: &Config, mut job: Job) -> u8 {
 }
 
 fn admit(config: &Config, slurm: &Slurm, mut start: StartJob) -> Option<Admission> {
-    let admission = call(config, &start);
+    let admission = objection(config, &start);
     if admission != Some(Admission::AskForGpus) {
         return admission;
     }
     start.start.gpus = gpus_of(slurm, start.start.job.id);
-    call(config, &start)
+    objection(config, &start)
+}
+
+/// `None` lets the job start, whether the server admits it or is down.
+fn objection(config: &Config, start: &StartJob) -> Option<Admission> {
+    Client::of(config)?
+        .and_then(|client| client.call_for_news(start, &Admission::Admitted, TIME_LIMIT))
+        .map_err(log::problem)
+        .ok()?
 }
 
 /// The server, if it is there, chooses the settings by the job's pool and records the outcome.
@@ -156,10 +165,12 @@ fn admit_by_dps(config: &Config, dps: &DpsConfig, mut asked: StartJob) -> Option
     refused.or(recorded)
 }
 
-pub fn epilog(config: &Config, job: Job) -> u8 {
+pub fn epilog(config: &Config, job: Job) -> Status {
     if config.dps.is_some() {
         crate::dps::start_cleanup(config);
     }
-    call(config, &EndJob { job });
+    if let Some(Err(error)) = Client::tell(config, &EndJob { job }, TIME_LIMIT) {
+        log::problem(error);
+    }
     GO_ON
 }

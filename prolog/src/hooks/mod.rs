@@ -6,7 +6,6 @@ mod step;
 
 use std::fmt::Display;
 use std::path::Path;
-use std::process::ExitCode;
 use std::time::Duration;
 
 use api::hook_time::{self, Hook};
@@ -19,6 +18,7 @@ use node::OpenDriver;
 pub use node::restore;
 pub use step::run as step;
 
+use crate::entry::Status;
 use crate::guard::{self, Mishap, run_within};
 use crate::station::open_driver;
 use crate::{HookError, environment, log};
@@ -28,14 +28,14 @@ const CONTROLLER_EPILOG_LIMIT: Duration = Duration::from_millis(250);
 /// For the bookkeeping that is left when NVML has hung or crashed.
 const SECOND_TRY_LIMIT: Duration = Duration::from_secs(4);
 
-pub fn run(context: &str, config_path: Option<&Path>) -> ExitCode {
+pub fn run(context: &str, config_path: Option<&Path>) -> Status {
     hook_time::start();
     guard::use_one_heap();
     let status = std::panic::catch_unwind(|| dispatch(context, config_path));
-    ExitCode::from(status.ok().flatten().unwrap_or(0))
+    status.ok().flatten().unwrap_or(Status::Done)
 }
 
-fn dispatch(context: &str, config_path: Option<&Path>) -> Option<u8> {
+fn dispatch(context: &str, config_path: Option<&Path>) -> Option<Status> {
     if context == "prolog_slurmd"
         && environment::devices().is_empty()
         && environment::request().0 == Request::NONE

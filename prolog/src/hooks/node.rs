@@ -1,7 +1,7 @@
 //! Prolog and Epilog, and the restore that an admin runs by hand.
 
 use std::hash::{BuildHasher, RandomState};
-use std::process::ExitCode;
+use std::mem::ManuallyDrop;
 use std::time::{Duration, Instant};
 
 use api::client::Client;
@@ -22,7 +22,8 @@ use libpower::text::quote;
 use libpower::units::JobId;
 use libpower::wish::Ruling;
 
-use crate::converge::{Link, Step, release_gone};
+use crate::converge::{Link, Step, confirm, release_gone};
+use crate::entry::Status;
 use crate::nvml::Driver;
 use crate::station::{SLURM_TIME_LIMIT, Station, open_driver};
 use crate::{HookError, environment, log, mapping, probe};
@@ -34,6 +35,11 @@ pub fn wait_limit(config: &Config) -> Instant {
     Instant::now() + config.hook.deadline.0 * 7 / 10
 }
 
+/// The process ends with the hook, and that lets go of NVML sooner than unloading it would.
+fn until_exit(station: Station) -> ManuallyDrop<Station> {
+    ManuallyDrop::new(station)
+}
+
 pub fn prolog(config: &Config, job: &Job, driver: OpenDriver) -> Result<(), HookError> {
     let wait_until = wait_limit(config);
     let devices = Some(environment::devices())
@@ -42,7 +48,7 @@ pub fn prolog(config: &Config, job: &Job, driver: OpenDriver) -> Result<(), Hook
     if devices.is_empty() {
         return Ok(());
     }
-    let mut station = Station::new(config, &node_name(), driver())?;
+    let mut station = until_exit(Station::new(config, &node_name(), driver())?);
     let mut hold = new_hold(&mut station, job, &devices);
     crate::dps::brief(&station, &mut hold);
     let gone = station.holds_gone_by_slurm(Some(job.id));
@@ -195,7 +201,7 @@ pub fn has_work_at_epilog(config: &Config, job: &Job) -> bool {
 }
 
 pub fn epilog(config: &Config, job: &Job, driver: OpenDriver) -> Result<(), HookError> {
-    let station = Station::with_known_gpus(config, &node_name(), driver())?;
+    let station = until_exit(Station::with_known_gpus(config, &node_name(), driver())?);
     let end = |record: &mut Record| {
         record.end_holds(EndedBy::Epilog, now(), |hold| {
             Record::is_ended_by_epilog(hold, job)
@@ -253,10 +259,15 @@ pub fn exchange(
     let client = client.map_err(go_on_alone)?;
     let mut untimed = starting.map(|_| Hook::Prolog);
     let mut exchange = Exchange::new(starting.map(|(job, _)| job));
+    let mut applied = None;
     while !exchange.is_over() {
-        let (desired, sent) = station
-            .sync(&client, report, exchange.wait)
-            .map_err(go_on_alone)?;
+        let answer = match applied.filter(|applied| exchange.only_confirms(applied, &report)) {
+            Some(applied) => confirm(&client, report, &applied),
+            None => station.sync(&client, report, exchange.wait).map(Some),
+        };
+        let Some((desired, sent)) = answer.map_err(go_on_alone)? else {
+            break;
+        };
         let is_known = desired.has_inventory && sent.inventory.is_some();
         let time_left = starting.map_or(Duration::ZERO, |(_, until)| {
             until.saturating_duration_since(Instant::now())
@@ -264,6 +275,7 @@ pub fn exchange(
         if !exchange.must_apply(&desired, &sent, time_left) {
             break;
         }
+        applied = Some(desired.clone());
         report = station.converge(Step::after(Link::answered(desired, sent)))?;
         // This process has one view of its GPUs, and has sent it.
         report.inventory.take_if(|_| is_known);
@@ -275,7 +287,7 @@ pub fn exchange(
 }
 
 /// Works without the server, and lasts until the node's next exchange with it or its next job.
-pub fn restore(config: &Config, node: &str) -> Result<ExitCode, HookError> {
+pub fn restore(config: &Config, node: &str) -> Result<Status, HookError> {
     if config.dps.is_some() {
         return Err(HookError::Incomplete("DPS owns these GPUs' settings, so nothing is written; remove [dps] from gpupower.toml first".to_owned()));
     }

@@ -4,7 +4,6 @@
 //! It lives that long because the step's end is only known inside the job's device cgroup, where NVML is half blind.
 
 use std::io::{Read, Write};
-use std::process::ExitCode;
 
 use host::config::Config;
 use host::system::node_name;
@@ -15,15 +14,16 @@ use libpower::units::{JobId, StepId};
 use super::node::{OpenDriver, exchange, wait_limit};
 use super::with_second_try;
 use crate::converge::{Link, Step};
+use crate::entry::Status;
 use crate::station::Station;
 use crate::{HookError, environment, guard};
 
-pub fn run(config: &Config) -> Result<ExitCode, HookError> {
+pub fn run(config: &Config) -> Result<Status, HookError> {
     let ids = environment::number("SLURM_JOB_ID").zip(environment::number("SLURM_STEP_ID"));
     let (job, id) = ids
         .ok_or_else(|| HookError::Incomplete("`step` is for the SPANK plugin to run".to_owned()))?;
     if !guard::leave_parent() {
-        return Ok(ExitCode::SUCCESS);
+        return Ok(Status::Done);
     }
     let (request, notices) = environment::request();
     let step = JobStep {
@@ -47,7 +47,7 @@ pub fn run(config: &Config) -> Result<ExitCode, HookError> {
     with_second_try(config, JobId(job), |driver| {
         change(config, JobId(job), driver, &end)
     });
-    Ok(ExitCode::SUCCESS)
+    Ok(Status::Done)
 }
 
 fn change(

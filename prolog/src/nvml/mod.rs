@@ -51,14 +51,15 @@ fn if_supported<T>(result: Result<T, NvmlError>) -> Result<Option<T>, NvmlError>
 }
 
 pub struct Driver {
-    nvml: Nvml,
+    /// Boxed, since it holds hundreds of functions, and every move would copy them.
+    nvml: Box<Nvml>,
 }
 
 impl Driver {
     pub fn open(library: &Path) -> Result<Driver, DriverError> {
         let nvml = Nvml::builder().lib_path(library.as_os_str()).init();
         Ok(Driver {
-            nvml: nvml.map_err(|source| DriverError::Start {
+            nvml: nvml.map(Box::new).map_err(|source| DriverError::Start {
                 library: library.to_owned(),
                 source,
             })?,
@@ -114,30 +115,7 @@ impl Driver {
     }
 
     pub fn read(&self, gpu: &Gpu) -> Result<Reading, DriverError> {
-        let device = self.device(gpu)?;
-        let enforced_limit = if_supported(device.enforced_power_limit())
-            .map_err(to("read the limit"))?
-            .map(Milliwatts);
-        let configured = if_supported(device.power_management_limit())
-            .map_err(to("read the limit"))?
-            .map(Milliwatts);
-        let profiles = (!gpu.profiles.is_empty())
-            .then(|| raw::current_profiles(&device))
-            .transpose()
-            .map_err(to("read the profiles"))?;
-        Ok(Reading {
-            settings: Settings {
-                limit: configured.or(enforced_limit),
-                profiles: profiles.map(|profiles| profiles.requested),
-                persistence: if_supported(device.is_in_persistent_mode())
-                    .map_err(to("read persistence mode"))?,
-            },
-            enforced_limit,
-            enforced_profiles: profiles
-                .map(|profiles| profiles.enforced)
-                .unwrap_or_default(),
-            draw: device.power_usage().ok().map(Milliwatts),
-        })
+        read(&self.device(gpu)?, gpu)
     }
 
     pub fn counters(&self, gpu: &Gpu) -> Counters {
@@ -174,36 +152,27 @@ impl Driver {
         from: Settings,
         wanted: Settings,
     ) -> Result<(Reading, Option<DriverError>), DriverError> {
-        let set_persistence = |on| {
-            self.device(gpu)?
-                .set_persistent(on)
-                .map_err(to("set persistence mode"))
-        };
-        let set_limit = |now: Settings| match wanted.limit.filter(|limit| Some(*limit) != now.limit)
-        {
-            Some(limit) => self
-                .device(gpu)?
-                .set_power_management_limit(limit.0)
-                .map_err(to("set the limit")),
-            None => Ok(()),
-        };
+        let mut device = self.device(gpu)?;
         let mut results = Vec::new();
         if (from.persistence, wanted.persistence) == (Some(false), Some(true)) {
-            results.push(set_persistence(true));
+            results.push(set_persistence(&mut device, true));
         }
-        results.push(set_limit(from));
+        results.push(set_limit(&mut device, from.limit, wanted.limit));
         if let Some((from, profiles)) = from
             .profiles
             .zip(wanted.profiles)
             .filter(|(from, wanted)| from != wanted)
         {
-            results.push(self.device(gpu).and_then(|device| {
-                raw::replace_profiles(&device, from, profiles).map_err(to("set the profiles"))
-            }));
+            results.push(
+                raw::replace_profiles(&device, from, profiles).map_err(to("set the profiles")),
+            );
             // A profile may move the limit.
-            results.push(self.read(gpu).and_then(|moved| set_limit(moved.settings)));
+            results.push(
+                configured_limit(&device)
+                    .and_then(|moved| set_limit(&mut device, moved, wanted.limit)),
+            );
         }
-        let mut reading = self.read(gpu)?;
+        let mut reading = read(&device, gpu)?;
         // Last, and only once the rest is verified: without it the driver may drop what was just written.
         if wanted.persistence == Some(false)
             && reading.settings
@@ -212,7 +181,7 @@ impl Driver {
                     ..wanted
                 })
         {
-            results.push(set_persistence(false));
+            results.push(set_persistence(&mut device, false));
             reading = self.read(gpu)?;
         }
         let got = reading.settings;
@@ -235,6 +204,54 @@ impl Driver {
             }),
         ))
     }
+}
+
+fn set_persistence(device: &mut Device, on: bool) -> Result<(), DriverError> {
+    device
+        .set_persistent(on)
+        .map_err(to("set persistence mode"))
+}
+
+fn set_limit(
+    device: &mut Device,
+    now: Option<Milliwatts>,
+    wanted: Option<Milliwatts>,
+) -> Result<(), DriverError> {
+    match wanted.filter(|_| wanted != now) {
+        Some(limit) => device
+            .set_power_management_limit(limit.0)
+            .map_err(to("set the limit")),
+        None => Ok(()),
+    }
+}
+
+fn configured_limit(device: &Device) -> Result<Option<Milliwatts>, DriverError> {
+    let limit = if_supported(device.power_management_limit()).map_err(to("read the limit"))?;
+    Ok(limit.map(Milliwatts))
+}
+
+fn read(device: &Device, gpu: &Gpu) -> Result<Reading, DriverError> {
+    let enforced_limit = if_supported(device.enforced_power_limit())
+        .map_err(to("read the limit"))?
+        .map(Milliwatts);
+    let configured = configured_limit(device)?;
+    let profiles = (!gpu.profiles.is_empty())
+        .then(|| raw::current_profiles(device))
+        .transpose()
+        .map_err(to("read the profiles"))?;
+    Ok(Reading {
+        settings: Settings {
+            limit: configured.or(enforced_limit),
+            profiles: profiles.map(|profiles| profiles.requested),
+            persistence: if_supported(device.is_in_persistent_mode())
+                .map_err(to("read persistence mode"))?,
+        },
+        enforced_limit,
+        enforced_profiles: profiles
+            .map(|profiles| profiles.enforced)
+            .unwrap_or_default(),
+        draw: device.power_usage().ok().map(Milliwatts),
+    })
 }
 
 fn slices_of(device: &Device) -> Result<Vec<DetectedSlice>, NvmlError> {

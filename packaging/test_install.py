@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 
 from rig import EXAMPLES, Gpus, Library, uniform_nodes, wait_until
+from rig.cluster import PRODUCT
 from rig.machine import boot, private_network
 from rig.manual import section, unseen
 from rig.paths import REPOSITORY
@@ -90,6 +91,12 @@ def clone():
             built = os.environ.get("BINARIES") or f"{os.environ['CARGO_TARGET_DIR']}/release"
             shutil.copytree(built, clone / "target/release", ignore=only_files)
         yield clone
+
+
+def test_the_binaries_are_stripped(clone):
+    for name in PRODUCT:
+        sections = subprocess.check_output(["readelf", "-SW", clone / "target/release" / name])
+        assert (b".text" in sections, b".symtab" in sections) == (True, False), name
 
 
 def only_files(folder, names):

@@ -156,6 +156,8 @@ def campaign(cluster: Cluster, jobs: int, seed: int) -> bool:
     started = time.monotonic()
     run_jobs(cluster, mishaps, jobs)
     print(f"\n{jobs_run(cluster)} of {jobs} jobs ran in {time.monotonic() - started:.0f} s")
+    if mishaps.hung_shutdowns:
+        print(f"slurmctld hung in {mishaps.hung_shutdowns} of its shutdowns, and was killed.")
     harm = find_harm(cluster, mishaps)
     for title, count in mishaps.counts().items():
         print(f"  {title:<28}{count:6}{'' if count else '  never struck: run more jobs'}")

@@ -2,11 +2,11 @@
 
 import errno
 import random
-import signal
 import time
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
+from subprocess import TimeoutExpired
 
 from rig import Cluster, Fault, Hook, wait_until
 
@@ -50,6 +50,7 @@ esac
 class Mishaps:
     def __init__(self, cluster: Cluster, seed: int) -> None:
         self.struck: Counter[str] = Counter()
+        self.hung_shutdowns = 0
         self._cluster = cluster
         self._dice = random.Random(seed)
         self._kills = cluster.work / "kills.log"
@@ -120,7 +121,14 @@ class Mishaps:
         self._cluster.agents[node].start()
 
     def _restart_slurmctld(self, _node: str) -> None:
-        self._cluster.slurmctld.restart(signal.SIGTERM)
+        slurmctld = self._cluster.slurmctld
+        try:
+            slurmctld.stop()
+        except TimeoutExpired:
+            # 22.05 can hang after it has saved its state and killed the running hooks.
+            slurmctld.kill()
+            self.hung_shutdowns += 1
+        slurmctld.start()
 
     def _hang_nvml(self, node: str) -> None:
         gpus = self._cluster.gpus

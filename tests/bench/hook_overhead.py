@@ -1,4 +1,4 @@
-"""What the plugin and hooks cost a job, beside no plugin and /bin/true as all four hooks.
+"""What a job pays, beside /bin/true as all four hooks: once with the plugin, and once without it.
 
 Slurm is real. The GPUs are simulated, so a real NVML's own latency is not in these figures.
 """
@@ -12,14 +12,17 @@ from rig import Cluster, Hook, Setup, uniform_nodes
 from rig.measure import interleaved, print_ratios, verdict
 
 SRUN_ROUNDS = 21
-BATCH_ROUNDS = 11
+BATCH_ROUNDS = 21
 BATCH_JOBS = 200
 PROFILE = "--gpu-power-profile=max-q,llm-training"
 
 # The tests' one-second scheduler passes would hide the stall that a slow EpilogSlurmctld causes.
 COMMON = Setup(nodes=uniform_nodes(4), slurm_conf="SchedulerParameters=batch_sched_delay=0")
-SETUPS = {
-    "/bin/true": replace(COMMON, hooks=False, plugin=False, server=False),
+BASELINES = {
+    "/bin/true": replace(COMMON, hooks=False, server=False),
+    "/bin/true, no plugin": replace(COMMON, hooks=False, plugin=False, server=False),
+}
+MEASURED = {
     "gpupower, no server": replace(COMMON, server=False),
     "gpupower, with server": replace(COMMON, agents=True),
 }
@@ -65,15 +68,21 @@ def check_work_was_done(cluster: Cluster) -> None:
     cluster.check_clean()
 
 
+def compare(title: str, seconds: dict[str, list[float]], at_most: float) -> None:
+    for baseline in BASELINES:
+        print_ratios(title, {name: seconds[name] for name in (baseline, *MEASURED)}, at_most)
+
+
 def main() -> None:
     print(__doc__, end="")
     with ExitStack() as running:
-        clusters = {name: running.enter_context(Cluster(setup)) for name, setup in SETUPS.items()}
+        setups = BASELINES | MEASURED
+        clusters = {name: running.enter_context(Cluster(setup)) for name, setup in setups.items()}
         for nodes in (1, 4):
             cases = {name: partial(time_srun, it, nodes) for name, it in clusters.items()}
-            print_ratios(f"srun -N{nodes}", interleaved(SRUN_ROUNDS, cases), at_most=1.15)
+            compare(f"srun -N{nodes}", interleaved(SRUN_ROUNDS, cases), at_most=1.15)
         cases = {name: partial(time_batch, it) for name, it in clusters.items()}
-        print_ratios(f"{BATCH_JOBS} batch jobs", interleaved(BATCH_ROUNDS, cases), at_most=1.25)
+        compare(f"{BATCH_JOBS} batch jobs", interleaved(BATCH_ROUNDS, cases), at_most=1.25)
         for name, cluster in clusters.items():
             if cluster.setup.hooks:
                 check_work_was_done(cluster)

@@ -13,8 +13,3 @@ pub mod slurm_files;
 pub mod system;
 pub mod topology;
 pub mod trust;
-#[cfg(all(
-    target_env = "gnu",
-    any(target_arch = "x86_64", target_arch = "aarch64")
-))]
-mod unwinder;

@@ -1,10 +1,8 @@
 //! Versioned JSON files that are replaced whole.
 
-use std::ffi::CString;
-use std::fs::{self, File, OpenOptions, Permissions};
+use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::AsRawFd;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
@@ -40,20 +38,13 @@ pub fn is_document(path: &Path) -> bool {
         .is_some_and(|extension| extension == "json")
 }
 
+/// A missing file is `None`.
 pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, FileError> {
-    parse(path, fs::read(path))
-}
-
-/// Takes what came of reading `path`. A missing file is `None`.
-pub(super) fn parse<T: DeserializeOwned>(
-    path: &Path,
-    bytes: io::Result<Vec<u8>>,
-) -> Result<Option<T>, FileError> {
     #[derive(Deserialize)]
     struct Header {
         version: u32,
     }
-    let bytes = match bytes {
+    let bytes = match fs::read(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
         bytes => bytes.map_err(at(path))?,
     };
@@ -74,40 +65,25 @@ pub(super) fn parse<T: DeserializeOwned>(
     }
 }
 
-pub(super) fn render<T: Serialize>(content: &T) -> io::Result<Vec<u8>> {
-    let version = FORMAT_VERSION;
-    Ok(serde_json::to_vec(&Document { version, content })?)
-}
-
-pub(super) fn draft_of(path: &Path) -> PathBuf {
-    path.with_extension("new")
-}
-
-fn draft_options() -> OpenOptions {
-    let mut options = File::options();
-    options
-        .write(true)
-        .create(true)
-        .mode(0o600)
-        .custom_flags(libc::O_NOFOLLOW);
-    options
-}
-
-/// Keeps what the draft holds.
-pub(super) fn open_draft(draft: &Path) -> io::Result<File> {
-    draft_options().open(draft)
-}
-
 pub fn write<T: Serialize>(
     path: &Path,
     content: &T,
     durability: Durability,
     readers: Readers,
 ) -> Result<(), FileError> {
-    let draft = draft_of(path);
+    let draft = path.with_extension("new");
     let replace = || {
-        let bytes = render(content)?;
-        let create = || draft_options().truncate(true).open(&draft);
+        let version = FORMAT_VERSION;
+        let bytes = serde_json::to_vec(&Document { version, content })?;
+        let create = || {
+            File::options()
+                .write(true)
+                .create(true)
+                .truncate(true)
+                .mode(0o600)
+                .custom_flags(libc::O_NOFOLLOW)
+                .open(&draft)
+        };
         let mut file = in_new_folder_if_needed(&draft, create)?;
         file.write_all(&bytes)?;
         match readers {
@@ -118,31 +94,9 @@ pub fn write<T: Serialize>(
         if durability == Durability::Disk {
             file.sync_data()?;
         }
-        if durability == Durability::Cache && exchange(&draft, path) {
-            fs::remove_file(&draft)
-        } else {
-            fs::rename(&draft, path)
-        }
+        fs::rename(&draft, path)
     };
     replace().map_err(at(path))
-}
-
-/// Swaps two files in one step, where both exist and the file system can. A rename over a file makes ext4 write
-/// the new one out at once, which took a quarter of a hook's time.
-pub(super) fn exchange(a: &Path, b: &Path) -> bool {
-    let [Ok(a), Ok(b)] = [a, b].map(|path| CString::new(path.as_os_str().as_bytes())) else {
-        return false;
-    };
-    // SAFETY: both paths are C strings that outlive the call.
-    unsafe {
-        libc::renameat2(
-            libc::AT_FDCWD,
-            a.as_ptr(),
-            libc::AT_FDCWD,
-            b.as_ptr(),
-            libc::RENAME_EXCHANGE,
-        ) == 0
-    }
 }
 
 /// Adds one user to a file's POSIX access list. On a file system without such lists, only root reads the file.

@@ -4,7 +4,6 @@
 //! |---|---|
 //! | `record.json` | the node record |
 //! | `found.json` | a second copy of the GPUs' settings as found, for when the record is damaged |
-//! | `record.new`, `found.new` | the drafts that those two take turns with |
 //! | `lock` | the writer's lock, and the newest generation that the node has accepted |
 //! | `launcher.json` | how Prolog was run, so that the plugin can run the same program for a step |
 //! | `mig.json` | the MIG layout to restore after a reboot |
@@ -17,7 +16,6 @@
 pub(crate) mod document;
 mod jobs;
 mod mig;
-mod recycled;
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
@@ -155,13 +153,13 @@ impl NodeFiles {
 
     /// The record as last saved. It is replaced whole, so reading needs no lock.
     pub fn read_record(&self) -> Result<Record, FileError> {
-        Ok(recycled::read(&self.folder.join("record.json"))?.unwrap_or_default())
+        Ok(document::read(&self.folder.join("record.json"))?.unwrap_or_default())
     }
 
     /// Reads the record. One that is damaged is set aside and rebuilt, and the damage is returned with it.
     pub fn load(&self, _lock: &NodeLock) -> Result<(Record, Option<FileError>), FileError> {
         let path = self.folder.join("record.json");
-        let damage = match recycled::read(&path) {
+        let damage = match document::read(&path) {
             Ok(Some(record)) => {
                 // A process may have died between writing the two. On a full disk, a later one mends that.
                 self.update_spare(&self.spare(), &record).ok();
@@ -181,7 +179,7 @@ impl NodeFiles {
     }
 
     fn spare(&self) -> Essentials {
-        let spare = recycled::read(&self.folder.join("found.json"));
+        let spare = document::read(&self.folder.join("found.json"));
         spare.ok().flatten().unwrap_or_default()
     }
 
@@ -195,7 +193,8 @@ impl NodeFiles {
         } else {
             Durability::Cache
         };
-        recycled::write(&self.folder.join("found.json"), &essentials, durability)?;
+        let path = self.folder.join("found.json");
+        document::write(&path, &essentials, durability, Readers::Owner)?;
         Ok(durability)
     }
 
@@ -209,7 +208,8 @@ impl NodeFiles {
         // The record is flushed with the spare, or a power cut could bring back one that overrules it.
         let durability = self.update_spare(&Essentials::of(before), record)?;
         if record != before {
-            recycled::write(&self.folder.join("record.json"), record, durability)?;
+            let path = self.folder.join("record.json");
+            document::write(&path, record, durability, Readers::Owner)?;
         }
         Ok(())
     }

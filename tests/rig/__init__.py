@@ -1,7 +1,7 @@
 """A private real Slurm cluster with simulated GPUs. docs/testing.md is the manual."""
 
 from rig.cluster import Cluster
-from rig.gpus import Event, Fault, Gpus, GpuState, Library
+from rig.gpus import Event, Fault, Gpus, GpuState, InUse, Library, Timing
 from rig.hooks import Gate, Hook
 from rig.layout import Gpu, Node, uniform_nodes
 from rig.paths import EXAMPLES
@@ -18,9 +18,11 @@ __all__ = [
     "GpuState",
     "Gpus",
     "Hook",
+    "InUse",
     "Library",
     "Node",
     "Setup",
+    "Timing",
     "uniform_nodes",
     "wait_until",
 ]

@@ -48,7 +48,7 @@ class Cluster:
             self.work = self.folder / "work"
             self.state = self.folder / "state"
             self.etc = self.folder / "etc"
-            self.gpus = Gpus(self.folder / "nvml", setup.hardware(), setup.library)
+            self.gpus = Gpus(self.folder / "nvml", setup.hardware(), setup.library, setup.timing)
             hook = self.folder / "bin/gpupower-hook" if setup.hooks else Path("/bin/true")
             self.hooks = Hooks(self.folder / "hooks", hook)
             self._write_files()

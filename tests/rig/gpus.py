@@ -1,9 +1,12 @@
 """The tests' side of the simulated NVML in tests/nvml-sim."""
 
 import ctypes
+import fcntl
 import json
 import uuid
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cache
@@ -35,6 +38,21 @@ class Library(Enum):
     NO_UPDATE_CALL = b"nvmlDeviceWorkloadPowerProfileUpdateProfiles_v1"
     NO_PROFILES = b"nvmlDeviceWorkloadPowerProfile"
     NO_INSTANCE_CALLS = b"nvmlDeviceCreateGpuInstance"
+
+
+class InUse(RuntimeError):
+    """An attached NVML client stands in the way of a reset or a driver upgrade."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    """What NVML costs. The defaults are assumed, not measured."""
+
+    call_s: float = 0.001
+    # nvmlInit takes this on top.
+    start_s: float = 0.1
+    # And this for each visible GPU without persistence mode, unless a client is attached.
+    cold_gpu_s: float = 0.02
 
 
 @dataclass(frozen=True)
@@ -104,12 +122,17 @@ class GpuState:
     # Whether MIG mode is on, and the profile of each MIG device.
     mig: bool
     slices: list[str]
+    slice_sms: list[int]
     min_w: float
+    default_w: float
     max_w: float
     limit_w: float
     enforced_limit_w: float
+    # The true draw at this instant.
     draw_w: float
+    # What NVML's counter shows, which on Grace is the whole module's energy.
     energy_j: float
+    # The true time for which the enforced limit has held the GPU back.
     throttled_s: float
     persistence: bool
     # NVML's names, in the order of their ids.
@@ -122,7 +145,7 @@ class Event:
     time_us: int
     node: str
     pid: int
-    cause: Literal["nvml", "test", "unload", "reboot", "install"]
+    cause: Literal["nvml", "test", "unload", "reboot", "install", "firmware"]
     what: Literal["limit_w", "profiles", "persistence", "mig", "load", "fault"]
     uuid: str
     # A limit is None while its GPU is not installed. A load's `new` is the hook's
@@ -152,8 +175,11 @@ def _uuid(prefix: str, *seed: object) -> str:
 class Gpus:
     """The simulated GPUs of a cluster. A GPU is named by its node and its NVML index."""
 
-    def __init__(self, folder: Path, nodes: Iterable[Node], library: Library) -> None:
+    def __init__(
+        self, folder: Path, nodes: Iterable[Node], library: Library, timing: Timing | None = None
+    ) -> None:
         self._folder = folder
+        self._timing = timing or Timing()
         self._installs: dict[str, int] = {}
         self._found: dict[str, list[GpuState]] = {}
         self.library = folder / "libnvidia-ml.so.1"
@@ -186,13 +212,19 @@ class Gpus:
             for gpu, minor in zip(node.gpus, node.minors(), strict=True)
         ]
         self._control(node.name, {"install": {"driver": node.driver, "gpus": identities}})
+        if tray == 1:
+            self.set_timing(node.name, self._timing)
         for index, gpu in enumerate(node.gpus):
             if gpu.persistence or gpu.limit_w is not None:
                 self.set(node.name, index, persistence=True, limit_w=gpu.limit_w)
         self.remember(node.name)
 
     def on(self, node: str) -> list[GpuState]:
-        return self._control(node, "read")
+        gpus = self._control(node, "read")
+        for gpu in gpus:
+            for key in ("requested_profiles", "enforced_profiles"):
+                gpu[key] = _names(gpu[key])
+        return [GpuState(node=node, **gpu) for gpu in gpus]
 
     def all(self) -> list[GpuState]:
         return [gpu for node in self._installs for gpu in self.on(node)]
@@ -210,9 +242,23 @@ class Gpus:
         profiles: Iterable[str] | None = None,
         persistence: bool | None = None,
         demand_w: float | None = None,
+        cap_fill: float | None = None,
+        false_throttle: float | None = None,
+        profile_limit_w: float | None = None,
     ) -> None:
-        """Acts as another writer. `demand_w` is the draw without a limit, at first the maximum."""
+        """Acts as another writer, or changes how the GPU behaves.
+
+        `demand_w` is the draw without a limit, at first the maximum. `cap_fill` is the share of
+        its cap that a capped GPU draws. `false_throttle` is the share of uncapped time that the
+        driver counts as throttled. `profile_limit_w` is where firmware profiles move the limit.
+        """
         changes: list[object] = []
+        if cap_fill is not None:
+            changes.append({"cap_fill": round(cap_fill * 1000)})
+        if false_throttle is not None:
+            changes.append({"false_throttle": round(false_throttle * 1000)})
+        if profile_limit_w is not None:
+            changes.append({"profile_limit_mw": _milliwatts(profile_limit_w)})
         if persistence is not None:
             changes.append({"persistence": persistence})
         if limit_w is not None:
@@ -228,6 +274,36 @@ class Gpus:
         limit_mw = None if limit_w is None else _milliwatts(limit_w)
         self._change(node, index, {"out_of_band_limit_mw": limit_mw})
 
+    def set_module_limit(self, node: str, index: int, watts: float) -> None:
+        """Limits the GPU's Grace module, which shows in no limit of the GPU's own."""
+        self._change(node, index, {"module_limit_mw": _milliwatts(watts)})
+
+    def set_timing(self, node: str, timing: Timing) -> None:
+        microseconds = {
+            "call_us": round(timing.call_s * 1e6),
+            "start_us": round(timing.start_s * 1e6),
+            "cold_gpu_us": round(timing.cold_gpu_s * 1e6),
+        }
+        self._control(node, {"timing": microseconds})
+
+    def calls(self, node: str) -> Counter[str]:
+        """How often all processes have called each symbol, such as "nvmlDeviceGetCount_v2"."""
+        return Counter(self._control(node, "calls"))
+
+    def has_clients(self, node: str) -> bool:
+        return bool(self._control(node, "has_clients"))
+
+    @contextmanager
+    def attach(self, node: str) -> Iterator[None]:
+        """Acts as another process that keeps NVML open, as DCGM does."""
+        self.on(node)  # Loses the settings that a killed client left.
+        with (self._folder / "nodes" / node / "clients").open() as clients:
+            fcntl.flock(clients, fcntl.LOCK_SH)
+            try:
+                yield
+            finally:
+                fcntl.flock(clients, fcntl.LOCK_UN)
+
     def reset_counters(self, node: str, index: int) -> None:
         self._change(node, index, "reset_counters")
 
@@ -240,8 +316,12 @@ class Gpus:
         self._change(node, index, {"mig_needs_reset": True})
 
     def reset(self, node: str, index: int) -> None:
-        """Destroys the GPU's MIG instances and brings in a pending mode."""
-        self._change(node, index, "reset")
+        """Loses settings, counters and MIG instances, and brings in a pending mode; or InUse."""
+        self._control(node, {"reset": {"gpu": index}})
+
+    def upgrade_driver(self, node: str, version: str) -> None:
+        """Changes the version and resets every GPU, or raises InUse."""
+        self._control(node, {"upgrade_driver": version})
 
     def reboot(self, node: str) -> None:
         """Resets settings, counters and MIG. `Cluster.reboot` also restarts the node's daemons."""
@@ -308,15 +388,13 @@ class Gpus:
     def _change(self, node: str, index: int, *changes: object) -> None:
         self._control(node, {"change": {"gpu": index, "changes": changes}})
 
-    def _control(self, node: str, command: object) -> list[GpuState]:
+    def _control(self, node: str, command: object) -> Any:  # noqa: ANN401
         request = json.dumps([{"root": str(self._folder), "node": node}, command])
         reply = ctypes.create_string_buffer(1 << 16)
         if code := _control_library().nvmlSimControl(request.encode(), reply, len(reply)):
             raise RuntimeError(f"the simulator answered {request} with NVML error {code}")
         answer = json.loads(reply.value)
         if "error" in answer:
-            raise RuntimeError(f"the simulator refused {request}: {answer['error']}")
-        for gpu in answer["gpus"]:
-            for key in ("requested_profiles", "enforced_profiles"):
-                gpu[key] = _names(gpu[key])
-        return [GpuState(node=node, **gpu) for gpu in answer["gpus"]]
+            kind = InUse if answer["in_use"] else RuntimeError
+            raise kind(f"the simulator refused {request}: {answer['error']}")
+        return answer["answer"]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-Model = Literal["A100", "H100", "B200", "L40S"]
+Model = Literal["A100", "H100", "B200", "L40S", "H100NVL", "T4", "P2000", "P400", "GH200", "GB200"]
 
 
 @dataclass(frozen=True)

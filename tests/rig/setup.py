@@ -10,7 +10,7 @@ from typing import Any
 import tomli_w
 
 from rig import cgroups
-from rig.gpus import Library
+from rig.gpus import Library, Timing
 from rig.hooks import Hook
 from rig.layout import Node, uniform_nodes
 from rig.paths import EXAMPLES, SLURM_ROOT
@@ -58,6 +58,8 @@ class Setup:
     # Whether Slurm keeps each job from the other GPUs' files, with cgroups.
     constrain_devices: bool = False
     library: Library = Library.CURRENT
+    # What NVML's calls cost on every node.
+    timing: Timing = field(default_factory=Timing)
     # A Debian tree whose Slurm and MUNGE run.
     slurm_root: Path = SLURM_ROOT
 

@@ -104,7 +104,7 @@ pub fn copy_text(buffer: &mut [u8], text: &str) -> Result {
     Ok(())
 }
 
-/// `nvmlDevice_t`: a tag, the GPU's index, and a MIG slice's index plus one.
+/// `nvmlDevice_t`: a tag, the GPU's place on the node, and a MIG slice's index plus one.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub struct Handle(usize);

@@ -1,10 +1,8 @@
 //! This process as a client of its node's driver, and the way that every call takes.
 
 use std::ffi::{CStr, OsStr};
-use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -14,17 +12,11 @@ use crate::abi::{Error, Handle, Result, status};
 use crate::events::{self, Cause, Event};
 use crate::fault::{Effect, Fault};
 use crate::gpu::Gpu;
-use crate::node::{Address, Node, close_files};
+use crate::hidden::is_hidden;
+use crate::node::{Address, Node};
+use crate::session::{self, address};
 
 const HANG_POLL: Duration = Duration::from_millis(20);
-
-struct Attachment {
-    address: Address,
-    _client_lock: File,
-}
-
-/// One for each `nvmlInit` that has had no `nvmlShutdown`.
-static ATTACHMENTS: Mutex<Vec<Attachment>> = Mutex::new(Vec::new());
 
 #[used]
 #[unsafe(link_section = ".init_array")]
@@ -58,40 +50,58 @@ fn library_folder() -> Option<PathBuf> {
     )
 }
 
-fn attachments() -> MutexGuard<'static, Vec<Attachment>> {
-    ATTACHMENTS.lock().unwrap_or_else(PoisonError::into_inner)
+fn own_address() -> Result<Address> {
+    Ok(Address {
+        root: library_folder().ok_or(Error::DRIVER_NOT_LOADED)?,
+        node: node_name(),
+    })
 }
 
-fn address() -> Result<Address> {
-    let address = attachments().last().map(|last| last.address.clone());
-    address.ok_or(Error::UNINITIALIZED)
+/// Counts a call and takes its time. On a node that cannot be reached, the call itself fails next.
+pub fn pay_for(call: &str) {
+    if let Ok(call_us) = count(call) {
+        sleep(Duration::from_micros(call_us));
+    }
+}
+
+fn count(call: &str) -> Result<u64> {
+    let address = address().or_else(|_| own_address())?;
+    let node = address.lock()?;
+    node.calls().add(call)?;
+    Ok(node.driver.timing.call_us)
 }
 
 pub fn init() -> Result {
-    let root = library_folder().ok_or(Error::DRIVER_NOT_LOADED)?;
-    let address = Address {
-        root,
-        node: node_name(),
-    };
-    let _client_lock = {
-        let (node, _) = enter(&address, "nvmlInit", None)?;
-        node.unload_if_unused()?;
-        node.attach()?
-    };
-    attachments().push(Attachment {
-        address,
-        _client_lock,
-    });
-    Ok(())
+    let address = own_address()?;
+    let timing = enter(&address, "nvmlInit", None)?.0.driver.timing;
+    sleep(Duration::from_micros(timing.start_us));
+
+    let mut node = address.lock()?;
+    let is_warm = node.has_clients()?;
+    let (mut hidden, mut cold_us) = (Vec::new(), 0);
+    for place in 0..node.driver.gpu_count {
+        let gpu = node.gpu(place)?;
+        if is_hidden(gpu.identity.minor) {
+            hidden.push(place);
+        } else if !is_warm && !gpu.persistence() {
+            cold_us += timing.cold_gpu_us;
+        }
+    }
+    // It is no client yet, so one that starts meanwhile finds the GPUs cold too.
+    if cold_us > 0 {
+        drop(node);
+        sleep(Duration::from_micros(cold_us));
+        node = address.lock()?;
+    }
+    node.unload_if_unused()?;
+    session::begin(&address, &node, hidden)
 }
 
 pub fn shutdown() -> Result {
     let address = address()?;
     let entered = enter(&address, "nvmlShutdown", None);
-    attachments().pop();
-    let unloaded = entered.and_then(|(node, _)| Ok(node.unload_if_unused()?));
-    close_files();
-    unloaded
+    session::end();
+    Ok(entered?.0.unload_if_unused()?)
 }
 
 /// Locks the node and lets its faults strike. Also tells whether writes are to be dropped.
@@ -129,14 +139,16 @@ pub fn on_node(call: &str, gpu: Option<usize>, body: impl FnOnce(&Node) -> Resul
     status(address().and_then(|address| body(&enter(&address, call, gpu)?.0)))
 }
 
+/// The place on the node of the GPU that has an index in this process.
+pub fn place_of(index: usize) -> Result<Option<usize>> {
+    let address = address()?;
+    Ok(session::visible(&address.lock()?)?.get(index).copied())
+}
+
 /// A call that takes a GPU's handle or a MIG slice's. The body gets the whole GPU.
 pub fn on_device(call: &str, handle: Handle, body: impl FnOnce(&mut Gpu) -> Result) -> u32 {
     status(address().and_then(|address| {
         let index = handle.gpu()?;
-        let only_reads = call.contains("Get");
-        if let Some(mut gpu) = address.unchanged_gpu(index).filter(|_| only_reads) {
-            return body(&mut gpu);
-        }
         let (node, drop_writes) = enter(&address, call, Some(index))?;
         if index >= node.driver.gpu_count {
             return Err(Error::GPU_IS_LOST);
@@ -144,7 +156,7 @@ pub fn on_device(call: &str, handle: Handle, body: impl FnOnce(&mut Gpu) -> Resu
         let mut gpu = node.gpu(index)?;
         body(&mut gpu)?;
         if !gpu.unlogged.is_empty() && !drop_writes {
-            node.save_gpu(index, &mut gpu)?;
+            node.save_gpu(index, gpu)?;
         }
         Ok(())
     }))

@@ -18,6 +18,8 @@ pub enum Cause {
     /// The last client left a GPU that has no persistence mode.
     Unload,
     Reboot,
+    /// A firmware profile moved the limit.
+    Firmware,
     /// The GPU was put into its node or taken out.
     Install,
 }

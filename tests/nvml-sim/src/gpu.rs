@@ -1,14 +1,18 @@
 //! One GPU: its settings, and the draw and counters that follow from them.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::events::{Cause, Event, now_us};
+use crate::events::{Cause, Event};
+use crate::meter::{Counter, Meter, clock_us};
 use crate::mig::{Mig, Slice};
 use crate::model::{Board, Model, profile_ids};
+use crate::module::Module;
 
-/// A new GPU has been running for a while, so that a reset of its counter shows.
-const FIRST_ENERGY_NJ: u64 = 5_000_000 * 1_000_000_000;
+/// Shares are in thousandths.
+const WHOLE: u32 = 1000;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Identity {
@@ -26,22 +30,35 @@ pub struct Gpu {
     /// Programs that compute on it.
     pub processes: u32,
     limit_mw: u32,
-    out_of_band_limit_mw: Option<u32>,
+    pub out_of_band_limit_mw: Option<u32>,
     requested_profiles: u32,
     persistence: bool,
     /// What the work on the GPU would draw with no limit.
-    demand_mw: u32,
-    /// The counters as they stood at `counted_us`. The draw has been constant since.
-    energy_nj: u64,
-    throttled_us: u64,
-    counted_us: u64,
+    pub demand_mw: u32,
+    /// The share of its cap that it draws while it is capped.
+    pub cap_fill: u32,
+    /// The share of the time without a cap that the driver counts as throttled.
+    pub false_throttle: u32,
+    /// Where a firmware profile moves the limit.
+    pub profile_limit_mw: Option<u32>,
+    pub meter: Meter,
+    /// Whether any limit holds it back, its module's included.
+    is_capped: bool,
+    /// The time for which its own enforced limit has held it back.
+    held_back_ns: Counter,
+    /// The driver's figure.
+    violation_ns: Counter,
+    pub module_members: Option<Range<usize>>,
+    /// It has a file of its own, since GPUs share it.
+    #[serde(skip)]
+    pub module: Option<Module>,
     /// Stored with the change itself, so that a kill cannot part a change from its log line.
     pub unlogged: Vec<Event>,
 }
 
 impl Gpu {
-    pub fn install(identity: Identity) -> Self {
-        let max_mw = identity.model.board().max_mw;
+    pub fn install(identity: Identity, module_members: Option<Range<usize>>) -> Self {
+        let board = identity.model.board();
         let is_on = !identity.slices.is_empty();
         let mut gpu = Self {
             identity,
@@ -51,17 +68,28 @@ impl Gpu {
                 ..Mig::default()
             },
             processes: 0,
-            limit_mw: max_mw,
+            limit_mw: board.default_mw,
             out_of_band_limit_mw: None,
             requested_profiles: 0,
             persistence: false,
-            demand_mw: max_mw,
-            energy_nj: FIRST_ENERGY_NJ,
-            throttled_us: 0,
-            counted_us: now_us(),
+            demand_mw: board.max_mw,
+            cap_fill: 970,
+            false_throttle: 600,
+            profile_limit_mw: None,
+            meter: Meter::new(),
+            is_capped: false,
+            held_back_ns: Counter::default(),
+            violation_ns: Counter::default(),
+            module_members,
+            module: board.module.as_ref().map(Module::new),
             unlogged: Vec::new(),
         };
-        gpu.record(Cause::Install, "limit_w", Value::Null, watts(max_mw));
+        gpu.record(
+            Cause::Install,
+            "limit_w",
+            Value::Null,
+            watts(board.default_mw),
+        );
         gpu
     }
 
@@ -94,7 +122,8 @@ impl Gpu {
         self.persistence
     }
 
-    pub fn draw_mw(&self) -> u32 {
+    /// What it would take of its module's limit.
+    pub fn wanted_mw(&self) -> u32 {
         self.demand_mw
             .min(self.enforced_limit_mw())
             .max(self.board().idle_mw)
@@ -104,25 +133,73 @@ impl Gpu {
         self.demand_mw > self.board().idle_mw
     }
 
-    pub fn is_throttled(&self) -> bool {
-        self.demand_mw > self.enforced_limit_mw()
+    pub fn is_capped(&self) -> bool {
+        self.is_capped
     }
 
-    pub fn energy_mj(&self) -> u64 {
-        self.counters_at(now_us()).0 / 1_000_000
+    /// What the driver's counter shows, which on Grace is the whole module's energy.
+    pub fn energy_mj(&self, now_us: u64) -> u64 {
+        match &self.module {
+            Some(module) => module.meter.energy_mj(now_us),
+            None => self.meter.energy_mj(now_us),
+        }
     }
 
-    pub fn throttled_ns(&self) -> u64 {
-        self.counters_at(now_us()).1 * 1000
+    pub fn held_back_ns(&self, now_us: u64) -> u64 {
+        self.held_back_ns.at(now_us)
+    }
+
+    pub fn violation_ns(&self) -> u64 {
+        self.violation_ns.at(clock_us())
+    }
+
+    /// Makes the draw and the counters follow the settings. `share_mw` is what its module leaves it.
+    pub fn settle(&mut self, share_mw: u32, now_us: u64) {
+        let cap_mw = self.enforced_limit_mw().min(share_mw);
+        self.is_capped = self.demand_mw > cap_mw;
+        let (mut draw_mw, mut violation) = (self.demand_mw, self.false_throttle);
+        if self.is_capped {
+            draw_mw = (u64::from(cap_mw) * u64::from(self.cap_fill) / u64::from(WHOLE)) as u32;
+            violation = WHOLE;
+        }
+        let is_held_back = self.is_capped && cap_mw == self.enforced_limit_mw();
+        self.meter
+            .set_draw(draw_mw.max(self.board().idle_mw), now_us);
+        self.violation_ns.set_rate(violation, now_us);
+        self.held_back_ns
+            .set_rate(WHOLE * u32::from(is_held_back), now_us);
     }
 
     pub fn set_limit(&mut self, limit_mw: u32, cause: Cause) {
-        self.count();
         self.record(cause, "limit_w", watts(self.limit_mw), watts(limit_mw));
         self.limit_mw = limit_mw;
     }
 
-    pub fn set_profiles(&mut self, mask: u32, cause: Cause) {
+    pub fn request_profiles(&mut self, mask: u32, cause: Cause) {
+        if mask == 0 {
+            return self.clear_profiles(u32::MAX, cause);
+        }
+        self.set_profiles(mask, cause);
+        if let Some(limit_mw) = self.profile_limit_mw {
+            self.move_limit(limit_mw, Cause::Firmware);
+        }
+    }
+
+    pub fn clear_profiles(&mut self, mask: u32, cause: Cause) {
+        let had_any = self.requested_profiles != 0;
+        self.set_profiles(self.requested_profiles & !mask, cause);
+        if had_any && self.requested_profiles == 0 && self.profile_limit_mw.is_some() {
+            self.move_limit(self.board().default_mw, Cause::Firmware);
+        }
+    }
+
+    fn move_limit(&mut self, limit_mw: u32, cause: Cause) {
+        if self.limit_mw != limit_mw {
+            self.set_limit(limit_mw, cause);
+        }
+    }
+
+    fn set_profiles(&mut self, mask: u32, cause: Cause) {
         let old = profile_ids(self.requested_profiles);
         self.record(cause, "profiles", json!(old), json!(profile_ids(mask)));
         self.requested_profiles = mask;
@@ -133,24 +210,23 @@ impl Gpu {
         self.persistence = on;
     }
 
-    pub fn set_out_of_band_limit(&mut self, limit_mw: Option<u32>) {
-        self.count();
-        self.out_of_band_limit_mw = limit_mw;
-    }
-
-    pub fn set_demand(&mut self, demand_mw: u32) {
-        self.count();
-        self.demand_mw = demand_mw;
-    }
-
     pub fn reset_counters(&mut self) {
-        (self.energy_nj, self.throttled_us, self.counted_us) = (0, 0, now_us());
+        self.meter.reset_energy();
+        self.held_back_ns.restart(0);
+        self.violation_ns.restart(0);
+        if let Some(module) = &mut self.module {
+            module.meter.reset_energy();
+        }
+    }
+
+    pub fn reset(&mut self, cause: Cause) {
+        self.lose_settings(cause);
+        self.reset_mig(cause);
+        self.reset_counters();
     }
 
     pub fn lose_settings(&mut self, cause: Cause) {
-        if self.limit_mw != self.board().max_mw {
-            self.set_limit(self.board().max_mw, cause);
-        }
+        self.move_limit(self.board().default_mw, cause);
         if self.requested_profiles != 0 {
             self.set_profiles(0, cause);
         }
@@ -180,6 +256,7 @@ impl Gpu {
                 uuid,
                 profile: profile.to_owned(),
                 gpu_instance: id,
+                compute_kind: None,
             })
         });
     }
@@ -190,11 +267,21 @@ impl Gpu {
         });
     }
 
-    pub fn set_compute_instance(&mut self, id: u32, exists: bool) {
+    /// Makes a compute instance of a kind, or without one destroys it.
+    pub fn set_compute_instance(&mut self, id: u32, kind: Option<u32>) {
         self.change_mig(Cause::Nvml, |gpu| {
             let (full, empty) = (&mut gpu.identity.slices, &mut gpu.mig.empty);
-            let (from, to) = if exists { (empty, full) } else { (full, empty) };
-            to.extend(from.extract_if(.., |slice| slice.gpu_instance == id));
+            let (from, to) = if kind.is_some() {
+                (empty, full)
+            } else {
+                (full, empty)
+            };
+            for slice in from.extract_if(.., |slice| slice.gpu_instance == id) {
+                to.push(Slice {
+                    compute_kind: kind,
+                    ..slice
+                });
+            }
             to.sort_by_key(|slice| slice.gpu_instance);
         });
     }
@@ -209,7 +296,7 @@ impl Gpu {
     }
 
     /// A reset or a reboot destroys every instance, and brings in a pending mode.
-    pub fn reset_mig(&mut self, cause: Cause) {
+    fn reset_mig(&mut self, cause: Cause) {
         let is_stored = self
             .board()
             .mig
@@ -244,21 +331,6 @@ impl Gpu {
         if old != new {
             self.record(cause, "mig", old, new);
         }
-    }
-
-    fn counters_at(&self, time_us: u64) -> (u64, u64) {
-        let elapsed_us = time_us.saturating_sub(self.counted_us);
-        (
-            self.energy_nj + u64::from(self.draw_mw()) * elapsed_us,
-            self.throttled_us + u64::from(self.is_throttled()) * elapsed_us,
-        )
-    }
-
-    /// Brings the counters up to now. It comes before anything that changes the draw.
-    fn count(&mut self) {
-        let now = now_us();
-        (self.energy_nj, self.throttled_us) = self.counters_at(now);
-        self.counted_us = now;
     }
 
     fn record(&mut self, cause: Cause, what: &str, old: Value, new: Value) {

@@ -4,18 +4,18 @@
 //! library's own file: `events.log`, and the state in `nodes/NAME/`.
 
 mod abi;
-mod changes;
 mod client;
 mod control;
+mod cost;
 mod events;
 mod exports;
 mod fault;
 mod gpu;
+mod hidden;
+mod meter;
 mod mig;
 mod model;
+mod module;
 mod node;
 mod page;
-
-// NVIDIA's library loads no libgcc_s into a hook, so neither does this one.
-#[link(name = "gcc_eh", kind = "static", modifiers = "-bundle")]
-unsafe extern "C" {}
+mod session;

@@ -6,6 +6,9 @@ use crate::abi::{Error, Result};
 
 pub const MAX_SLICES: u32 = 7;
 const MEMORY_SLICES: u32 = 8;
+const SMS_IN_A_SLICE: u32 = 16;
+/// `NVML_COMPUTE_INSTANCE_PROFILE_1_SLICE_REV1`.
+const LARGER_ONE_SLICE: ComputeProfile = ComputeProfile { kind: 7, sms: 26 };
 
 /// A kind of GPU instance. Every board has the same geometry.
 pub struct Profile {
@@ -46,18 +49,62 @@ pub const PROFILES: [Profile; 6] = [
     profile(4, 0, (7, 8), 7, &[0]),
 ];
 
+/// A kind of compute instance that fills its GPU instance's slices. Its id is its kind.
+#[derive(Clone, Copy)]
+pub struct ComputeProfile {
+    pub kind: u32,
+    pub sms: u32,
+}
+
 /// What differs between boards.
 pub struct Sizes {
     /// In the order of [`PROFILES`]: each one's name and MiB.
     pub profiles: [(&'static str, u64); 6],
     /// Before Hopper the mode is stored on the board. Since, it lasts as long as the driver.
     pub mode_outlasts_reboot: bool,
+    /// Since Hopper, the one-slice instance with double memory has more SMs than a slice.
+    pub has_larger_one_slice: bool,
 }
 
 impl Sizes {
     pub fn of(&self, profile: &Profile) -> (&'static str, u64) {
         let at = PROFILES.iter().position(|other| other.id == profile.id);
         self.profiles[at.unwrap_or_default()]
+    }
+
+    fn plain_compute_profile(profile: &Profile) -> ComputeProfile {
+        // Those up to 7 slices are numbered like the plain GPU instance profiles.
+        ComputeProfile {
+            kind: profile.compute_slices.min(5) - 1,
+            sms: SMS_IN_A_SLICE * profile.compute_slices,
+        }
+    }
+
+    /// The one that has all of the GPU instance's SMs.
+    pub fn largest_compute_profile(&self, profile: &Profile) -> ComputeProfile {
+        if self.has_larger_one_slice && (profile.compute_slices, profile.memory_slices) == (1, 2) {
+            return LARGER_ONE_SLICE;
+        }
+        Self::plain_compute_profile(profile)
+    }
+
+    pub fn compute_profile(&self, profile: &Profile, kind: u32) -> Result<ComputeProfile> {
+        [
+            Self::plain_compute_profile(profile),
+            self.largest_compute_profile(profile),
+        ]
+        .into_iter()
+        .find(|offered| offered.kind == kind)
+        .ok_or(Error::NOT_SUPPORTED)
+    }
+
+    /// The profile of a MIG device's compute instance.
+    pub fn compute_profile_of(&self, slice: &Slice) -> Result<ComputeProfile> {
+        let profile = self.named(&slice.profile)?;
+        match slice.compute_kind {
+            Some(kind) => self.compute_profile(profile, kind),
+            None => Ok(self.largest_compute_profile(profile)),
+        }
     }
 
     pub fn named(&self, name: &str) -> Result<&'static Profile> {
@@ -81,6 +128,8 @@ pub struct Slice {
     pub uuid: String,
     pub profile: String,
     pub gpu_instance: u32,
+    /// A device that was installed with its GPU has none, and is of the largest kind.
+    pub compute_kind: Option<u32>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]

@@ -6,7 +6,9 @@ use crate::abi::{
 };
 use crate::client::{on_gpu, require_root};
 use crate::gpu::Gpu;
-use crate::mig::{PROFILES, Profile, Sizes, Slice, free_instance_id, profile_with_id};
+use crate::mig::{
+    ComputeProfile, PROFILES, Profile, Sizes, Slice, free_instance_id, profile_with_id,
+};
 
 const PROFILE_KINDS: u32 = 18;
 const COMPUTE_PROFILE_KINDS: u32 = 9;
@@ -59,26 +61,27 @@ export! {
             if kind >= COMPUTE_PROFILE_KINDS || engines != 0 {
                 return Err(Error::INVALID_ARGUMENT);
             }
-            let profile = whole_compute_profile(gpu, &slice, kind)?;
+            let (profile, compute) = compute_profile(gpu, &slice, kind)?;
             let [slices, decoders] = [profile.compute_slices, profile.decoders];
-            put(out, ComputeProfileInfo([kind, slices, 1, MULTIPROCESSORS * slices, slices, decoders, 0, 0, 0]))
+            put(out, ComputeProfileInfo([kind, slices, 1, compute.sms, slices, decoders, 0, 0, 0]))
         });
 
     fn nvmlGpuInstanceCreateComputeInstance(instance: InstanceHandle, profile_id: u32, out: Out<InstanceHandle>) = |call|
         on_instance(call, instance, false, |gpu, slice| {
-            whole_compute_profile(gpu, &slice, profile_id)?;
+            compute_profile(gpu, &slice, profile_id)?;
             if gpu.has_compute_instance(slice.gpu_instance) {
                 return Err(Error::INSUFFICIENT_RESOURCES);
             }
             put(out, instance.compute_instance())?;
-            gpu.set_compute_instance(slice.gpu_instance, true);
+            gpu.set_compute_instance(slice.gpu_instance, Some(profile_id));
             Ok(())
         });
 
     fn nvmlGpuInstanceGetComputeInstances(instance: InstanceHandle, profile_id: u32, list: *mut InstanceHandle, count: Out<u32>) = |call|
         on_instance(call, instance, false, |gpu, slice| {
-            whole_compute_profile(gpu, &slice, profile_id)?;
-            let only = gpu.has_compute_instance(slice.gpu_instance).then(|| instance.compute_instance());
+            compute_profile(gpu, &slice, profile_id)?;
+            let is_of_kind = sizes_in_mig_mode(gpu)?.compute_profile_of(&slice)?.kind == profile_id;
+            let only = (is_of_kind && gpu.has_compute_instance(slice.gpu_instance)).then(|| instance.compute_instance());
             put_list(list, count, only.into_iter())
         });
 
@@ -90,12 +93,10 @@ export! {
             if gpu.processes > 0 {
                 return Err(Error::IN_USE);
             }
-            gpu.set_compute_instance(slice.gpu_instance, false);
+            gpu.set_compute_instance(slice.gpu_instance, None);
             Ok(())
         });
 }
-
-pub const MULTIPROCESSORS: u32 = 16;
 
 pub fn sizes_in_mig_mode(gpu: &Gpu) -> Result<&'static Sizes> {
     gpu.board()
@@ -113,14 +114,15 @@ fn profile_info(gpu: &Gpu, kind: u32) -> Result<(InstanceProfileInfo, &'static s
         .iter()
         .find(|profile| profile.kind == kind)
         .ok_or(Error::NOT_SUPPORTED)?;
-    let (name, memory_mib) = sizes_in_mig_mode(gpu)?.of(profile);
+    let sizes = sizes_in_mig_mode(gpu)?;
+    let (name, memory_mib) = sizes.of(profile);
     let (slices, most) = (profile.compute_slices, profile.instance_ids.len() as u32);
     let counts = [
         profile.id,
         0,
         slices,
         most,
-        MULTIPROCESSORS * slices,
+        sizes.largest_compute_profile(profile).sms,
         slices,
         profile.decoders,
         0,
@@ -130,12 +132,15 @@ fn profile_info(gpu: &Gpu, kind: u32) -> Result<(InstanceProfileInfo, &'static s
     Ok((InstanceProfileInfo { counts, memory_mib }, name))
 }
 
-/// Compute profiles up to 7 slices are numbered like the plain GPU instance profiles, and their ids are those numbers.
-fn whole_compute_profile(gpu: &Gpu, slice: &Slice, kind: u32) -> Result<&'static Profile> {
-    let profile = sizes_in_mig_mode(gpu)?.named(&slice.profile)?;
-    (kind == profile.compute_slices.min(5) - 1)
-        .then_some(profile)
-        .ok_or(Error::NOT_SUPPORTED)
+/// With the profile of the GPU instance that offers it.
+fn compute_profile(
+    gpu: &Gpu,
+    slice: &Slice,
+    kind: u32,
+) -> Result<(&'static Profile, ComputeProfile)> {
+    let sizes = sizes_in_mig_mode(gpu)?;
+    let profile = sizes.named(&slice.profile)?;
+    Ok((profile, sizes.compute_profile(profile, kind)?))
 }
 
 fn on_instance(

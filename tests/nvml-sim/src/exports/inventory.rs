@@ -9,6 +9,7 @@ use crate::abi::{
 use crate::client::{self, on_device, on_gpu, on_node};
 use crate::gpu::Gpu;
 use crate::node::Node;
+use crate::session::{index_of, visible};
 
 use super::mig::slice_of;
 
@@ -26,17 +27,13 @@ export! {
         on_node(call, None, |node| out.put(length, &format!("13.{}", node.driver.version)));
 
     fn nvmlDeviceGetCount_v2(out: Out<u32>) = |call|
-        on_node(call, None, |node| put(out, node.driver.gpu_count as u32));
+        on_node(call, None, |node| put(out, visible(node)?.len() as u32));
 
-    fn nvmlDeviceGetHandleByIndex_v2(index: u32, out: Out<Handle>) = |call| {
-        let index = index as usize;
-        on_node(call, Some(index), |node| {
-            if index >= node.driver.gpu_count {
-                return Err(Error::INVALID_ARGUMENT);
-            }
-            put(out, Handle::new(index, None))
-        })
-    };
+    fn nvmlDeviceGetHandleByIndex_v2(index: u32, out: Out<Handle>) = |call|
+        match client::place_of(index as usize) {
+            Ok(place) => on_node(call, place, |_| put(out, Handle::new(place.ok_or(Error::INVALID_ARGUMENT)?, None))),
+            Err(error) => error.0,
+        };
 
     fn nvmlDeviceGetHandleByUUID(uuid: TextIn, out: Out<Handle>) = |call| {
         // Which GPU's faults apply is known only once it is found.
@@ -48,7 +45,7 @@ export! {
     };
 
     fn nvmlDeviceGetIndex(device: Handle, out: Out<u32>) = |call|
-        on_device(call, device, |_| put(out, device.slice().unwrap_or(device.gpu()?) as u32));
+        on_device(call, device, |_| put(out, device.slice().unwrap_or(index_of(device.gpu()?)?) as u32));
 
     fn nvmlDeviceGetUUID(device: Handle, out: TextOut, length: u32) = |call|
         on_device(call, device, |gpu| match device.slice() {
@@ -105,7 +102,7 @@ extern "C" fn nvmlErrorString(code: u32) -> *const c_char {
 }
 
 fn find(node: &Node, uuid: &str) -> Result<Handle> {
-    for index in 0..node.driver.gpu_count {
+    for index in visible(node)? {
         let identity = node.gpu(index)?.identity;
         let slice = identity.slices.iter().position(|slice| slice.uuid == uuid);
         if identity.uuid == uuid || slice.is_some() {
@@ -115,9 +112,9 @@ fn find(node: &Node, uuid: &str) -> Result<Handle> {
     Err(Error::NOT_FOUND)
 }
 
-/// NVML's indices follow the bus numbers.
-fn pci_info(index: usize, gpu: &Gpu) -> Result<PciInfo> {
-    let bus = 0x18 + 0x0c * index as u32;
+/// Places on the node follow the bus numbers.
+fn pci_info(place: usize, gpu: &Gpu) -> Result<PciInfo> {
+    let bus = 0x18 + 0x0c * place as u32;
     let mut info = PciInfo {
         bus_id_legacy: [0; 16],
         domain: 0,

@@ -1,10 +1,12 @@
 //! MIG mode, and reading MIG devices.
 
-use super::instances::{MULTIPROCESSORS, sizes_in_mig_mode};
+use super::instances::sizes_in_mig_mode;
 use crate::abi::{Attributes, Error, Handle, Out, Result, put};
 use crate::client::{on_device, on_gpu, require_root};
 use crate::gpu::Gpu;
 use crate::mig::{MAX_SLICES, Slice};
+use crate::model::AMPERE;
+use crate::session::has_other_clients;
 
 export! {
     fn nvmlDeviceGetMigMode(device: Handle, current: Out<u32>, pending: Out<u32>) = |call|
@@ -22,6 +24,8 @@ export! {
                 0 if gpu.instances().next().is_some() => return Err(Error::IN_USE),
                 _ if gpu.mig.is_on == (mode == 1) => None,
                 _ if gpu.processes > 0 => Some(Error::IN_USE),
+                // There the switch resets the GPU.
+                _ if gpu.board().architecture == AMPERE && has_other_clients()? => Some(Error::IN_USE),
                 _ => gpu.mig.needs_reset.then_some(Error::RESET_REQUIRED),
             };
             put(activation, obstacle.map_or(0, |error| error.0))?;
@@ -36,9 +40,10 @@ export! {
         on_device(call, device, |gpu| {
             device.slice().ok_or(Error::NOT_SUPPORTED)?;
             let sizes = sizes_in_mig_mode(gpu)?;
-            let profile = sizes.named(&slice_of(gpu, device)?.profile)?;
+            let slice = slice_of(gpu, device)?;
+            let profile = sizes.named(&slice.profile)?;
             let slices = profile.compute_slices;
-            let counts = [MULTIPROCESSORS * slices, slices, profile.decoders, 0, 0, 0, slices, slices];
+            let counts = [sizes.compute_profile_of(slice)?.sms, slices, profile.decoders, 0, 0, 0, slices, slices];
             put(out, Attributes { counts, memory_mib: sizes.of(profile).1 })
         });
 

@@ -5,12 +5,14 @@ macro_rules! export {
     ($(fn $name:ident($($argument:ident: $type:ty),*) = |$call:pat_param| $body:expr;)*) => {$(
         #[unsafe(no_mangle)]
         extern "C" fn $name($($argument: $type),*) -> u32 {
+            crate::client::pay_for(stringify!($name));
             let $call = stringify!($name);
             $body
         }
     )*};
 }
 
+mod fields;
 mod instances;
 mod inventory;
 mod mig;

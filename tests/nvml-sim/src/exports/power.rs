@@ -1,31 +1,31 @@
 //! Limits, persistence mode, draw and counters.
 
-use crate::abi::{Error, FieldValue, Handle, Out, Result, Utilization, ViolationTime, put, status};
+use crate::abi::{Error, Handle, Out, Result, Utilization, ViolationTime, put};
 use crate::client::{on_device, on_gpu, require_root};
 use crate::events::{Cause, now_us};
 use crate::gpu::Gpu;
+use crate::meter::clock_us;
+use crate::session::has_other_clients;
 
 const POLICY_POWER: u32 = 0;
 const REASON_IDLE: u64 = 0x1;
 const REASON_POWER_CAP: u64 = 0x4;
-const TYPE_U32: u32 = 1;
-const TYPE_U64: u32 = 3;
 
 export! {
     fn nvmlDeviceGetPowerManagementLimit(device: Handle, out: Out<u32>) = |call|
-        on_gpu(call, device, |gpu| put(out, gpu.limit_mw()));
+        on_managed_gpu(call, device, |gpu| put(out, gpu.limit_mw()));
 
     fn nvmlDeviceGetPowerManagementDefaultLimit(device: Handle, out: Out<u32>) = |call|
-        on_gpu(call, device, |gpu| put(out, gpu.board().max_mw));
+        on_managed_gpu(call, device, |gpu| put(out, gpu.board().default_mw));
 
     fn nvmlDeviceGetPowerManagementLimitConstraints(device: Handle, min: Out<u32>, max: Out<u32>) = |call|
-        on_gpu(call, device, |gpu| put(min, gpu.board().min_mw).and(put(max, gpu.board().max_mw)));
+        on_managed_gpu(call, device, |gpu| put(min, gpu.board().min_mw).and(put(max, gpu.board().max_mw)));
 
     fn nvmlDeviceGetEnforcedPowerLimit(device: Handle, out: Out<u32>) = |call|
-        on_gpu(call, device, |gpu| put(out, gpu.enforced_limit_mw()));
+        on_managed_gpu(call, device, |gpu| put(out, gpu.enforced_limit_mw()));
 
     fn nvmlDeviceSetPowerManagementLimit(device: Handle, limit_mw: u32) = |call|
-        on_gpu(call, device, |gpu| {
+        on_managed_gpu(call, device, |gpu| {
             require_root()?;
             if !(gpu.board().min_mw..=gpu.board().max_mw).contains(&limit_mw) {
                 return Err(Error::INVALID_ARGUMENT);
@@ -43,16 +43,23 @@ export! {
             if mode > 1 {
                 return Err(Error::INVALID_ARGUMENT);
             }
+            // On Grace this takes the GPU's memory offline.
+            if mode == 0 && gpu.persistence() && gpu.module.is_some() && has_other_clients()? {
+                return Err(Error::IN_USE);
+            }
             gpu.set_persistence(mode == 1, Cause::Nvml);
             Ok(())
         });
 
     // A MIG slice reports its whole GPU's draw.
     fn nvmlDeviceGetPowerUsage(device: Handle, out: Out<u32>) = |call|
-        on_device(call, device, |gpu| put(out, gpu.draw_mw()));
+        on_device(call, device, |gpu| {
+            require_power_management(gpu)?;
+            put(out, if gpu.board().reads_mean_draw() { gpu.meter.mean_mw() } else { gpu.meter.draw_mw() })
+        });
 
     fn nvmlDeviceGetTotalEnergyConsumption(device: Handle, out: Out<u64>) = |call|
-        on_gpu(call, device, |gpu| put(out, gpu.energy_mj()));
+        on_gpu(call, device, |gpu| put(out, energy_mj(gpu)?));
 
     fn nvmlDeviceGetUtilizationRates(device: Handle, out: Out<Utilization>) = |call|
         on_gpu(call, device, |gpu| {
@@ -70,43 +77,37 @@ export! {
         on_gpu(call, device, |gpu| put(out, clock_reasons(gpu)));
 
     fn nvmlDeviceGetViolationStatus(device: Handle, policy: u32, out: Out<ViolationTime>) = |call|
-        on_gpu(call, device, |gpu| {
-            let violation_ns = if policy == POLICY_POWER { gpu.throttled_ns() } else { 0 };
+        on_managed_gpu(call, device, |gpu| {
+            let violation_ns = if policy == POLICY_POWER { gpu.violation_ns() } else { 0 };
             put(out, ViolationTime { reference_us: now_us(), violation_ns })
-        });
-
-    fn nvmlDeviceGetFieldValues(device: Handle, count: i32, fields: *mut FieldValue) = |call|
-        on_gpu(call, device, |gpu| {
-            if fields.is_null() || count < 1 {
-                return Err(Error::INVALID_ARGUMENT);
-            }
-            // SAFETY: NVML's contract is that `fields` points at `count` entries.
-            for field in unsafe { std::slice::from_raw_parts_mut(fields, count as usize) } {
-                field.status = status(fill(field, gpu));
-            }
-            Ok(())
         });
 }
 
+pub fn require_power_management(gpu: &Gpu) -> Result {
+    if !gpu.board().has_power_management {
+        return Err(Error::NOT_SUPPORTED);
+    }
+    Ok(())
+}
+
+pub fn energy_mj(gpu: &Gpu) -> Result<u64> {
+    if !gpu.board().has_energy_counter() {
+        return Err(Error::NOT_SUPPORTED);
+    }
+    Ok(gpu.energy_mj(clock_us()))
+}
+
+fn on_managed_gpu(call: &str, device: Handle, body: impl FnOnce(&mut Gpu) -> Result) -> u32 {
+    on_gpu(call, device, |gpu| {
+        require_power_management(gpu)?;
+        body(gpu)
+    })
+}
+
 fn clock_reasons(gpu: &Gpu) -> u64 {
-    match (gpu.is_throttled(), gpu.is_busy()) {
+    match (gpu.is_capped(), gpu.is_busy()) {
         (true, _) => REASON_POWER_CAP,
         (false, true) => 0,
         (false, false) => REASON_IDLE,
     }
-}
-
-fn fill(field: &mut FieldValue, gpu: &Gpu) -> Result {
-    (field.timestamp_us, field.latency_us) = (now_us(), 0);
-    (field.value_type, field.value) = match (field.id, field.scope) {
-        (74, 0) => (TYPE_U64, gpu.throttled_ns()),
-        (83 | 191, 0) => (TYPE_U64, gpu.energy_mj()),
-        (185 | 186, 0) => (TYPE_U32, gpu.draw_mw().into()),
-        (187, 0) => (TYPE_U32, gpu.board().min_mw.into()),
-        (188 | 189, 0) => (TYPE_U32, gpu.board().max_mw.into()),
-        (190, 0) => (TYPE_U32, gpu.enforced_limit_mw().into()),
-        (192, 0) => (TYPE_U32, gpu.limit_mw().into()),
-        _ => return Err(Error::NOT_SUPPORTED),
-    };
-    Ok(())
 }

@@ -75,12 +75,14 @@ fn update(gpu: &mut Gpu, operation: u32, mask: Mask) -> Result {
     if mask != wide(offered) {
         return Err(Error::INVALID_ARGUMENT);
     }
-    let requested = match operation {
-        CLEAR => gpu.requested_profiles() & !offered,
-        ADD => gpu.requested_profiles() | offered,
-        OVERWRITE => offered,
+    match operation {
+        ADD if offered != 0 => {
+            gpu.request_profiles(gpu.requested_profiles() | offered, Cause::Nvml)
+        }
+        // Adding nothing is clearing nothing.
+        CLEAR | ADD => gpu.clear_profiles(offered, Cause::Nvml),
+        OVERWRITE => gpu.request_profiles(offered, Cause::Nvml),
         _ => return Err(Error::INVALID_ARGUMENT),
-    };
-    gpu.set_profiles(requested, Cause::Nvml);
+    }
     Ok(())
 }

@@ -212,8 +212,9 @@ impl Gpu {
 
     pub fn reset_counters(&mut self) {
         self.meter.reset_energy();
-        self.held_back_ns.restart(0);
-        self.violation_ns.restart(0);
+        // They stand still until the next settling gives them their new rates.
+        self.held_back_ns = Counter::default();
+        self.violation_ns = Counter::default();
         if let Some(module) = &mut self.module {
             module.meter.reset_energy();
         }

@@ -34,7 +34,7 @@ impl Counter {
         (self.total, self.rate, self.since_us) = (self.at(now_us), rate, now_us);
     }
 
-    pub fn restart(&mut self, total: u64) {
+    fn restart(&mut self, total: u64) {
         (self.total, self.since_us) = (total, clock_us());
     }
 }

@@ -1,15 +1,23 @@
-"""One plugin binary names the Slurm release that loads it, if it knows that release."""
+"""One plugin binary names the Slurm release that loads it, and loads whatever that lacks."""
 
+import json
 import os
 import subprocess
 import sys
 
+import pytest
+
+from rig import uniform_nodes
+from rig.jobs import srun, told
 from rig.paths import REPOSITORY, built
 
 # By the API version that each release's libslurm reports.
 RELEASES = {38: "22.05", 39: "23.02", 40: "23.11", 41: "24.05"}
 RELEASES |= {42: "24.11", 43: "25.05", 44: "25.11", 45: "26.05"}
-UNKNOWN = (0, 37, 46, 255)
+RELEASES |= {46: "26.11", 47: "27.05", 48: "27.11", 61: "34.05"}
+TOO_OLD = (0, 37)
+FUNCTIONS = ["slurm_error", "slurm_spank_log", "spank_context", "spank_get_item", "spank_getenv"]
+FUNCTIONS += ["spank_job_control_setenv", "spank_job_control_unsetenv"]
 
 LOAD = """
 import ctypes, sys
@@ -37,10 +45,9 @@ def symbols(which):
     return listed.split()
 
 
-def stub(folder, api, others=()):
-    """A library that reports this API version, and has empty functions of the other names."""
+def stub(folder, api):
+    """A library that reports this API version, and has no other function."""
     code = f"long slurm_api_version(void) {{ return {api} << 16; }}\n"
-    code += "".join(f"void {name}(void) {{}}\n" for name in others)
     library = folder / f"libapi{api}.so"
     output("gcc", "-shared", "-fPIC", "-xc", "-", "-o", library, input=code)
     return library
@@ -50,10 +57,9 @@ def release_of(plugin, slurm):
     return output(sys.executable, "-IS", "-c", LOAD, slurm, plugin).strip()
 
 
-def test_the_plugin_adopts_each_known_release_and_no_other(tmp_path):
-    needed = [name for name in symbols("--undefined-only") if name.startswith(("slurm", "spank"))]
-    for api in (*RELEASES, *UNKNOWN):
-        release = release_of(built("libspank_gpupower.so"), stub(tmp_path, api, needed))
+def test_the_plugin_adopts_each_release_from_22_05_on(tmp_path):
+    for api in (*RELEASES, *TOO_OLD):
+        release = release_of(built("libspank_gpupower.so"), stub(tmp_path, api))
         assert release == RELEASES.get(api, "refused")
 
 
@@ -63,11 +69,76 @@ def test_the_plugin_exports_only_what_slurm_looks_for():
     assert [name for name in exported if not name.startswith(("plugin_", "slurm_spank_"))] == []
 
 
-def test_slurm_refuses_the_plugin_on_an_unknown_release(cluster):
-    unknown = {"LD_PRELOAD": str(stub(cluster.work, 46))}
-    refused = cluster.run("sbatch", "--wrap=true", env=unknown, check=False)
-    assert (refused.returncode, "libspank_gpupower.so" in refused.stderr) == (1, True)
-    assert cluster.run("squeue", "-h", "-t", "all").stdout == ""
+def plugin_check(cluster):
+    """doctor's verdict on the plugin, and the messages of its findings."""
+    answer = json.loads(cluster.run("gpupower", "doctor", "--json", check=False).stdout)
+    (status,) = [check["status"] for check in answer["checks"] if check["name"] == "plugin"]
+    return status, " ".join(finding["message"] for finding in answer["findings"])
+
+
+def without_function(cluster, name):
+    """Installs a plugin that asks for this function by a name that Slurm does not have."""
+    plugin = cluster.folder / "bin/libspank_gpupower.so"
+    code = built(plugin.name).read_bytes()
+    assert f"{name}\0".encode() in code
+    plugin.unlink()
+    plugin.write_bytes(code.replace(f"{name}\0".encode(), f"{name[:-1]}X\0".encode()))
+
+
+def assert_harmless(cluster, why):
+    ran = srun(cluster, "--gpus=1", "--gpu-power-cap=400", "--gpu-power-strict")
+    assert (ran.status, ran.during) == (0, {})
+    (warning,) = ran.told
+    assert "have no effect" in warning
+    assert why in warning
+
+
+def test_a_missing_function_disables_the_plugin_and_stops_no_job(start_cluster):
+    cluster = start_cluster(nodes=uniform_nodes(1))
+    for name in FUNCTIONS:
+        without_function(cluster, name)
+        assert_harmless(cluster, f"lacks {name}()")
+    status, messages = plugin_check(cluster)
+    assert (status, "lacks a function" in messages) == ("error", True)
+    advised = cluster.run("srun", "--test-only", "--gpu-power-strict", "true")
+    assert "lacks spank_" in advised.stderr
+
+    without_function(cluster, "spank_option_register")
+    cluster.slurmd["n1"].restart()
+    assert cluster.wait_job(cluster.sbatch("--gpus=1")) == "COMPLETED"
+    assert plugin_check(cluster)[0] == "error"
+
+
+def test_an_admin_can_disable_the_plugin(start_cluster):
+    cluster = start_cluster(nodes=uniform_nodes(1))
+    plugstack = cluster.etc / "slurm/plugstack.conf"
+    plugstack.write_text(plugstack.read_text().rstrip() + " disabled\n")
+    cluster.slurmd["n1"].restart()
+    assert_harmless(cluster, "plugstack.conf")
+    script = "srun true; srun --gpu-power-cap=300 true"
+    job = cluster.sbatch("--gpus=1", "--gpu-power-profile=no-such", script=script)
+    assert cluster.wait_job(job) == "COMPLETED"
+    assert len(told(cluster.output(job))) == 1
+    assert cluster.gpus.writes() == []
+    status, messages = plugin_check(cluster)
+    assert (status, "is disabled" in messages) == ("warning", True)
+
+
+@pytest.mark.parametrize(("command", "named"), [("sbatch", "sbatch"), ("scontrol", "slurmctld")])
+def test_doctor_warns_of_a_release_that_it_does_not_know(start_cluster, command, named):
+    cluster = start_cluster(nodes=uniform_nodes(1))
+    config = cluster.etc / "gpupower/gpupower.toml"
+    config.write_text(config.read_text().replace('"/usr/bin"', f'"{cluster.work}"'))
+    for other in {"sbatch", "scontrol"} - {command}:
+        (cluster.work / other).symlink_to(f"/usr/bin/{other}")
+    wrapper = cluster.work / command
+    for release, expected in (("26.11.9", "ok"), ("27.05.0", "warning")):
+        renumber = f"sed 's/{cluster.slurm_version}/{release}/'"
+        wrapper.write_text(f'#!/bin/sh\n/usr/bin/{command} "$@" | {renumber}\n')
+        wrapper.chmod(0o755)
+        status, messages = plugin_check(cluster)
+        assert status == expected
+    assert f"{named} is from Slurm 27.05.0" in messages
 
 
 def test_a_build_can_pin_one_release(tmp_path):

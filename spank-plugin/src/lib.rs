@@ -2,8 +2,11 @@
 //!
 //! The entry points only catch panics and switch on the context.
 
+mod disabled;
+mod functions;
 mod options;
 mod remote;
+mod scrontab;
 mod spank;
 mod step;
 mod submit;
@@ -26,9 +29,12 @@ fn guarded(hook: impl FnOnce() -> Result<(), Refused>) -> c_int {
     }
 }
 
-/// Defines a SPANK entry point.
+/// Defines a SPANK entry point. A disabled plugin does nothing there, unless a second hook is given.
 macro_rules! entry_point {
     ($name:ident, $hook:expr) => {
+        entry_point!($name, $hook, |_| Ok(()));
+    };
+    ($name:ident, $hook:expr, $while_disabled:expr) => {
         /// # Safety
         /// Slurm calls this, with a live handle and `count` C strings.
         #[unsafe(no_mangle)]
@@ -37,21 +43,38 @@ macro_rules! entry_point {
             count: c_int,
             arguments: *mut *mut c_char,
         ) -> c_int {
-            // SAFETY: the caller's contract is that of `Spank::new`.
-            guarded(|| $hook(&unsafe { Spank::new(handle, count, arguments) }))
+            guarded(|| {
+                // SAFETY: the caller's contract is that of `Spank::new`.
+                let spank = unsafe { Spank::new(handle, count, arguments) };
+                if disabled::is_disabled(&spank) {
+                    $while_disabled(&spank)
+                } else {
+                    $hook(&spank)
+                }
+            })
         }
     };
 }
 
-entry_point!(slurm_spank_init, |spank: &Spank| {
-    match spank::context() {
-        Context::Local | Context::Allocator => submit::forget_inherited_options(),
-        Context::Remote => {}
-        Context::Other => return Ok(()),
+entry_point!(
+    slurm_spank_init,
+    |spank: &Spank| {
+        match spank::context() {
+            Context::Local | Context::Allocator => submit::forget_inherited_options(),
+            Context::Remote => {}
+            Context::Other => return Ok(()),
+        }
+        options::register(spank);
+        Ok(())
+    },
+    |spank: &Spank| {
+        if matches!(spank::context(), Context::Local | Context::Allocator) {
+            submit::forget_inherited_options();
+        }
+        disabled::register(spank);
+        Ok(())
     }
-    options::register(spank);
-    Ok(())
-});
+);
 
 entry_point!(slurm_spank_init_post_opt, |spank: &Spank| {
     match spank::context() {

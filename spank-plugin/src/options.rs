@@ -6,7 +6,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use libpower::request::{JobOption, POOL_VARIABLE, Request, RequestError, parse_pool};
 
 use crate::spank::{self, Spank};
-use crate::{Refused, guarded};
+use crate::{Refused, guarded, scrontab};
 
 /// The one that is no part of the request names the pool.
 const OPTIONS: [(Option<JobOption>, &CStr, Option<&CStr>, &CStr); 5] = [
@@ -72,6 +72,13 @@ pub fn names() -> impl Iterator<Item = &'static str> {
         .filter_map(|(_, name, ..)| name.to_str().ok())
 }
 
+/// Each option's name, and that of its value if it takes one.
+pub fn forms() -> impl Iterator<Item = (&'static CStr, Option<&'static CStr>)> {
+    OPTIONS
+        .iter()
+        .map(|(_, name, value_name, _)| (*name, *value_name))
+}
+
 pub fn register(spank: &Spank) {
     for (number, (_, name, value_name, help)) in (0..).zip(OPTIONS) {
         if !spank.register(name, value_name, help, number, Some(read_option)) {
@@ -87,10 +94,13 @@ pub fn register(spank: &Spank) {
 /// `value` must be null or a C string.
 unsafe extern "C" fn read_option(number: c_int, value: *const c_char, remote: c_int) -> c_int {
     guarded(|| {
-        let (option, ..) = usize::try_from(number)
+        let (option, name, ..) = usize::try_from(number)
             .ok()
             .and_then(|number| OPTIONS.get(number))
             .ok_or(Refused)?;
+        if scrontab::is_running() {
+            return scrontab::refuse(name);
+        }
         let text = if value.is_null() {
             "".into()
         } else {

@@ -1,7 +1,9 @@
-//! Safe forms of the SPANK calls that the plugin makes.
+//! Safe forms of the SPANK calls that the plugin makes. A call that this Slurm lacks fails.
 
 use std::ffi::{CStr, CString, c_char, c_int};
+use std::io::Write;
 
+use crate::functions::{Log, SLURM};
 use crate::sys;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -16,8 +18,11 @@ pub enum Context {
 }
 
 pub fn context() -> Context {
+    let Some(spank_context) = SLURM.spank_context else {
+        return Context::Other;
+    };
     // SAFETY: the call takes no arguments.
-    match unsafe { sys::spank_context() } {
+    match unsafe { spank_context() } {
         sys::S_CTX_LOCAL => Context::Local,
         sys::S_CTX_ALLOCATOR => Context::Allocator,
         sys::S_CTX_REMOTE => Context::Remote,
@@ -29,16 +34,23 @@ fn c_string(text: &str) -> CString {
     CString::new(text.replace('\0', " ")).unwrap_or_default()
 }
 
-/// Prints an error for the user. The message is never the format.
+/// The message is never the format.
+fn print(log: Option<Log>, message: &str) {
+    match log {
+        // SAFETY: the format takes exactly one C string.
+        Some(log) => unsafe { log(c"gpupower: %s".as_ptr(), c_string(message).as_ptr()) },
+        None => drop(writeln!(std::io::stderr(), "gpupower: {message}")),
+    }
+}
+
+/// Prints an error for the user.
 pub fn error(message: &str) {
-    // SAFETY: the format takes exactly one C string.
-    unsafe { sys::slurm_error(c"gpupower: %s".as_ptr(), c_string(message).as_ptr()) }
+    print(SLURM.slurm_error, message);
 }
 
 /// Prints a line for the user.
 pub fn tell(message: &str) {
-    // SAFETY: the format takes exactly one C string.
-    unsafe { sys::slurm_spank_log(c"gpupower: %s".as_ptr(), c_string(message).as_ptr()) }
+    print(SLURM.slurm_spank_log, message);
 }
 
 /// The items that Slurm gives as a `uint32_t`.
@@ -82,6 +94,11 @@ impl Spank {
             .find_map(|argument| argument.strip_prefix(key)?.strip_prefix('='))
     }
 
+    /// Whether plugstack.conf gives this argument, which has no value.
+    pub fn has_flag(&self, flag: &str) -> bool {
+        self.arguments.iter().any(|argument| argument == flag)
+    }
+
     pub fn register(
         &self,
         name: &'static CStr,
@@ -90,6 +107,9 @@ impl Spank {
         number: c_int,
         callback: sys::spank_opt_cb_f,
     ) -> bool {
+        let Some(register) = SLURM.spank_option_register else {
+            return false;
+        };
         let mut option = sys::spank_option {
             name: name.as_ptr().cast_mut(),
             arginfo: value_name.map_or(std::ptr::null(), CStr::as_ptr).cast_mut(),
@@ -99,47 +119,52 @@ impl Spank {
             cb: callback,
         };
         // SAFETY: the handle is live, the strings are static, and Slurm copies the option without writing to it.
-        unsafe { sys::spank_option_register(self.handle, &mut option) == sys::ESPANK_SUCCESS }
+        unsafe { register(self.handle, &mut option) == sys::ESPANK_SUCCESS }
     }
 
     /// Sets or removes a variable that the prologs and epilogs see behind `SPANK_`.
     pub fn set_for_hooks(&self, name: &str, value: Option<&str>) -> bool {
+        let (Some(setenv), Some(unsetenv)) = (
+            SLURM.spank_job_control_setenv,
+            SLURM.spank_job_control_unsetenv,
+        ) else {
+            return false;
+        };
         let name = c_string(name);
         // SAFETY: the handle is live, and Slurm copies the strings.
         let code = unsafe {
             match value {
-                Some(value) => sys::spank_job_control_setenv(
-                    self.handle,
-                    name.as_ptr(),
-                    c_string(value).as_ptr(),
-                    1,
-                ),
-                None => sys::spank_job_control_unsetenv(self.handle, name.as_ptr()),
+                Some(value) => setenv(self.handle, name.as_ptr(), c_string(value).as_ptr(), 1),
+                None => unsetenv(self.handle, name.as_ptr()),
             }
         };
         code == sys::ESPANK_SUCCESS
     }
 
     pub fn item(&self, item: Item) -> Option<u32> {
+        let get_item = SLURM.spank_get_item?;
         let mut value: u32 = 0;
         // SAFETY: the handle is live, and every `Item` takes one pointer to a uint32_t.
-        let code = unsafe { sys::spank_get_item(self.handle, item as u32, &raw mut value) };
+        let code = unsafe { get_item(self.handle, item as u32, &raw mut value) };
         (code == sys::ESPANK_SUCCESS).then_some(value)
     }
 
     pub fn is_first_task_on_node(&self) -> bool {
         let mut task: c_int = 0;
-        // SAFETY: the handle is live, and S_TASK_ID takes one pointer to an int.
-        unsafe { sys::spank_get_item(self.handle, sys::S_TASK_ID, &raw mut task) };
+        if let Some(get_item) = SLURM.spank_get_item {
+            // SAFETY: the handle is live, and S_TASK_ID takes one pointer to an int.
+            unsafe { get_item(self.handle, sys::S_TASK_ID, &raw mut task) };
+        }
         task == 0
     }
 
     /// A variable of the job's own environment, which its user controls.
     pub fn job_variable(&self, name: &str) -> Option<String> {
+        let getenv = SLURM.spank_getenv?;
         let mut buffer = [0u8; 4096];
         // SAFETY: the handle is live, and the length is the buffer's own.
         let code = unsafe {
-            sys::spank_getenv(
+            getenv(
                 self.handle,
                 c_string(name).as_ptr(),
                 buffer.as_mut_ptr().cast(),

@@ -1,22 +1,11 @@
 //! The symbols by which Slurm accepts a plugin.
 //!
 //! Slurm refuses a plugin whose `plugin_version` is not its own release. So that one binary serves them all,
-//! the value is filled in at load time, for the releases whose spank.h is known to fit. Any other stays 0.
+//! the value is filled in at load time. Releases to come get theirs too: where Slurm refuses a required
+//! plugin, no job can be submitted and slurmd does not start.
 
 use std::ffi::c_long;
 use std::sync::atomic::{AtomicU32, Ordering};
-
-/// Each release's API version, year and month.
-const RELEASES: [(c_long, u32, u32); 8] = [
-    (38, 22, 5),
-    (39, 23, 2),
-    (40, 23, 11),
-    (41, 24, 5),
-    (42, 24, 11),
-    (43, 25, 5),
-    (44, 25, 11),
-    (45, 26, 5),
-];
 
 /// `GPUPOWER_SLURM_RELEASE=24.11 cargo build` makes a plugin for that release alone.
 const PINNED: Option<u32> = match option_env!("GPUPOWER_SLURM_RELEASE") {
@@ -57,8 +46,17 @@ const fn parse_release(release: &str) -> u32 {
 }
 
 fn version_for(api_version: c_long) -> u32 {
-    let release = RELEASES.iter().find(|(api, ..)| *api == api_version >> 16);
-    release.map_or(0, |(_, year, month)| encode(*year, *month))
+    match api_version >> 16 {
+        38 => encode(22, 5),
+        39 => encode(23, 2),
+        40 => encode(23, 11),
+        // From 24.05 there is a release each May and November, and each has the next API version.
+        api @ 41..=255 => {
+            let since = api as u32 - 41;
+            encode(24 + since / 2, 5 + since % 2 * 6)
+        }
+        _ => 0,
+    }
 }
 
 extern "C" fn adopt_running_release() {

@@ -4,12 +4,15 @@ use std::path::{Path, PathBuf};
 
 use host::config::Config;
 use host::slurm_files::{matching_files, read_source};
+use libpower::gres::SlurmVersion;
 use libpower::gres::check::{Finding, Severity};
 
 use super::site::Site;
 use super::{Check, error, finding};
 
 const NAME: &str = "plugin";
+/// How a disabled plugin's help for each option starts.
+const DISABLED_HELP: &str = "Has no effect, because the gpupower plugin";
 const MAX_INCLUDE_DEPTH: usize = 4;
 
 /// The plugin's line in plugstack.conf.
@@ -124,7 +127,47 @@ pub fn check(site: &Site) -> Check {
     Check::new(
         NAME,
         "sbatch loads it and offers --gpu-power-profile",
-        findings.chain(repeated),
+        findings.chain(repeated).chain(newer_release(site)),
+    )
+}
+
+fn newer_release(site: &Site) -> Option<Finding> {
+    let sbatch = site.slurm.run("sbatch", &["--version"]).unwrap_or_default();
+    let controller = site.running_values("SLURM_VERSION").unwrap_or_default();
+    for (program, text) in [("sbatch", sbatch), ("slurmctld", controller.concat())] {
+        if let Ok(version) = text.parse::<SlurmVersion>()
+            && version.is_newer_than_known()
+        {
+            let SlurmVersion { year, month, .. } = SlurmVersion::NEWEST;
+            return Some(finding(
+                Severity::Warning,
+                NAME,
+                format!(
+                    "{program} is from Slurm {version}, and the newest release that this gpupower \
+                     knows is {year}.{month:02}."
+                ),
+                "Upgrade gpupower. Until then, check a test job with `gpupower job`; if the plugin \
+                 disturbs jobs, add the word disabled to its line in plugstack.conf.",
+            ));
+        }
+    }
+    None
+}
+
+fn disabled(entry: &Entry) -> Finding {
+    if entry.words().skip(2).any(|word| word == "disabled") {
+        return finding(
+            Severity::Warning,
+            NAME,
+            "The plugin is disabled, so the GPU power options have no effect.",
+            "Remove the word disabled from this line.",
+        );
+    }
+    error(
+        NAME,
+        "The plugin has disabled itself, because this Slurm lacks a function that it needs. The \
+         GPU power options have no effect.",
+        "Upgrade gpupower. `srun --test-only --gpu-power-strict true` names the function.",
     )
 }
 
@@ -140,13 +183,17 @@ fn loading_fault(site: &Site, entry: &Entry) -> Option<Finding> {
         ));
     }
     let why = match site.slurm.run("sbatch", &["--help"]) {
-        Ok(help) if help.contains("--gpu-power-profile") => return None,
+        Ok(help) if help.contains("--gpu-power-profile") => {
+            // Slurm wraps the help to the terminal's width.
+            let help = Vec::from_iter(help.split_whitespace()).join(" ");
+            return help.contains(DISABLED_HELP).then(|| disabled(entry));
+        }
         Ok(_) => "sbatch --help does not list --gpu-power-profile".to_owned(),
         Err(failure) => failure.to_string(),
     };
-    let fix = "Check that the file is gpupower's plugin for this machine and readable by all. For \
-               a Slurm release that it does not know, upgrade gpupower, or rebuild it with \
-               GPUPOWER_SLURM_RELEASE set.";
+    let fix = "Check that the file is gpupower's plugin for this machine and readable by all. If \
+               Slurm calls its version incompatible, rebuild it with GPUPOWER_SLURM_RELEASE set \
+               to this Slurm's release.";
     Some(error(
         NAME,
         format!("The plugin does not load on this Slurm: {why}"),

@@ -12,8 +12,8 @@ pub struct SlurmVersion {
 }
 
 impl SlurmVersion {
-    /// The newest release whose rules are known here.
-    pub const NEWEST: SlurmVersion = SlurmVersion::new(26, 5, 0);
+    /// The newest release whose source gpupower has been checked against.
+    pub const NEWEST: SlurmVersion = SlurmVersion::new(26, 11, 0);
 
     pub const fn new(year: u8, month: u8, patch: u8) -> SlurmVersion {
         SlurmVersion { year, month, patch }
@@ -21,6 +21,11 @@ impl SlurmVersion {
 
     pub fn at_least(self, year: u8, month: u8) -> bool {
         (self.year, self.month) >= (year, month)
+    }
+
+    /// Whether it is of a later release than [`SlurmVersion::NEWEST`].
+    pub fn is_newer_than_known(self) -> bool {
+        !SlurmVersion::NEWEST.at_least(self.year, self.month)
     }
 }
 

@@ -1,5 +1,6 @@
 //! Prints the part of `<slurm/spank.h>` that the plugin uses, as Rust.
 
+/// The plugin links none of these. It looks them up at run time, and checks their types against the output.
 const FUNCTIONS: &[&str] = &[
     "slurm_error",
     "slurm_spank_log",

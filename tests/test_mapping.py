@@ -1,5 +1,6 @@
 """Slurm's GPU indices lead to the right simulated GPU, and never to a neighbour's."""
 
+import shutil
 from collections import Counter
 
 import pytest
@@ -91,6 +92,68 @@ def test_autodetect_with_nvml_means_nvmls_order(start_cluster):
     assert [held_minors(cluster, 900 + n, str(n), str(n)) for n in range(4)] == [[2], [3], [1], [0]]
     (cluster.etc / "slurm/gres.conf").write_text("AutoDetect=nvidia\n")
     assert [held_minors(cluster, 910 + n, str(n), str(n)) for n in range(4)] == [[0], [1], [2], [3]]
+
+
+NVML_AND_FILES = "AutoDetect=nvml\nName=gpu Type=h100 File=/dev/nvidia[0-3]\n"
+UNPRIVILEGED = "/usr/bin/setpriv --inh-caps=-all --bounding-set=-all"
+
+
+@pytest.mark.parametrize("launcher", ["", UNPRIVILEGED], ids=["root", "unprivileged"])
+def test_a_slurmd_without_nvml_keeps_the_order_of_the_files(start_cluster, launcher):
+    """Without capabilities slurmd's memory map cannot be read, as can happen to the agent."""
+    cluster = start_cluster(nodes=[Node("n1", SHUFFLED)], gres_conf=NVML_AND_FILES)
+    cluster.hooks.wrap(Hook.PROLOG, f'exec {launcher} "$HOOK"')
+    check_orders(cluster, {"n1": [0, 1, 2, 3]})
+
+
+def test_the_plugin_folder_decides_the_order_or_nothing_is_touched(start_cluster):
+    cluster = start_cluster(nodes=[Node("n1", SHUFFLED)], gres_conf=NVML_AND_FILES, server=False)
+    cluster.slurmd["n1"].stop()
+    slurm_conf = cluster.etc / "slurm/slurm.conf"
+    sound = slurm_conf.read_text()
+    slurm_conf.write_text(f"{sound}PluginDir=/absent:{cluster.work}\n")
+    held = [held_minors(cluster, 900, "0", "0")]
+    for job, plugin in enumerate(["gpu_generic.so", "gpu_nvml.so"], 901):
+        (cluster.work / plugin).touch()
+        held.append(held_minors(cluster, job, "0", "0"))
+    slurm_conf.write_text(sound)
+    assert held == [[], [0], [MINORS[0]]]
+    assert "set PluginDir" in report(cluster, 900)["notices"][0]
+
+
+def test_a_dynamic_nodes_gres_is_read_from_roots_slurmd_by_any_of_its_names(start_cluster):
+    cluster = start_cluster(nodes=[Node("n1", SHUFFLED)], server=False)
+    cluster.slurmd["n1"].stop()
+    paths = [cluster.etc / "slurm" / name for name in ("slurm.conf", "gres.conf")]
+    sound = {path: path.read_text() for path in paths}
+    paths[0].write_text(sound[paths[0]].replace("NodeName=n1", "NodeName=other"))
+    paths[1].write_text("Name=gpu Type=a File=/dev/nvidia0\nName=gpu Type=b File=/dev/nvidia1\n")
+    stand_in = shutil.copy(cluster.sandbox.path("/bin/dash"), cluster.work / "slurmd-wlm")
+    held = []
+    for job, (user, node) in enumerate([("alice", "n1"), ("root", "n2"), ("root", "n1")], 900):
+        wait = ["-c", "echo started; read line", "slurmd"]
+        arguments = ["-Z", "-N", node, "--conf", "Gres=gpu:b:1,gpu:a:1"]
+        assert cluster.spawn(stand_in, *wait, *arguments, user=user).stdout.readline()
+        held.append(held_minors(cluster, job, "0", "0"))
+    for path, text in sound.items():
+        path.write_text(text)
+    assert held == [[], [], [1]]
+
+
+def test_a_device_file_by_another_name_leads_to_its_gpu(start_cluster):
+    cluster = start_cluster(nodes=[Node("n1", SHUFFLED)])
+    make = """
+        mkdir /dev/gpus && cd /dev/gpus
+        ln -s ../nvidia2 nvidia0
+        ln -s /dev/nvidia0 by-slot && ln -s by-slot card0
+        mknod card1 c 195 3
+        mknod nvidia2 c 195 1
+    """
+    cluster.run("sh", "-ec", make)
+    files = ",".join(f"/dev/gpus/{name}" for name in ("nvidia0", "card0", "card1", "nvidia2"))
+    (cluster.etc / "slurm/gres.conf").write_text(f"Name=gpu Type=h100 File={files}\n")
+    cluster.slurmd["n1"].restart()
+    check_orders(cluster, {"n1": [2, 0, 3, 1]})
 
 
 def test_a_uuid_outranks_an_index_and_an_unknown_device_touches_nothing(start_cluster):

@@ -113,5 +113,6 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     if !fake_gpus.is_empty() {
         config = config.with_fake_gpus(fake_gpus);
     }
+    config.gpu_count();
     sound(config.device_order(&gpus, &Unknown));
 });

@@ -3,7 +3,7 @@
 #![no_main]
 
 #[allow(dead_code)]
-#[path = "../../host/src/slurm_files/slurmd.rs"]
+#[path = "../../host/src/slurm_files/slurmd/arguments.rs"]
 mod slurmd;
 
 use gpupower_fuzz::{has_long_hostlist, sound};
@@ -21,5 +21,5 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     slurm::parse_node_states(text);
     sound(slurm::parse_placed_jobs(text));
     sound(host::dps::JobStatus::parse(text, JobId(7)));
-    slurmd::gres_argument(text);
+    slurmd::Arguments::parse(text);
 });

@@ -1,13 +1,16 @@
 //! Compares the order of devices with the installed `slurmd -G`, on seeded random configurations.
-//! Slurm's own `fake_gpus.conf` stands in for NVML.
+//! Slurm's own `fake_gpus.conf` stands in for NVML. Also counts what scontrol is asked.
 
 use std::error::Error;
 use std::fs;
 use std::path::Path;
 use std::process::Command;
+use std::time::Duration;
 
+use gpupower_host::config::SlurmConfig;
+use gpupower_host::slurm::Slurm;
 use gpupower_host::slurm_files::NodeGres;
-use libpower::gres::{DetectedGpu, OrderError};
+use libpower::gres::{DetectedGpu, DetectedSlice, OrderError};
 use libpower::hostlist;
 use libpower::units::{GpuIndex, MinorNumber};
 
@@ -129,4 +132,66 @@ fn the_order_is_slurmds() {
         }
     }
     assert!(compared > 60, "{compared}");
+}
+
+/// Two cards with two MIG slices each, whose order changed in Slurm 23.02.7.
+fn partitioned_gpus() -> [DetectedGpu; 2] {
+    [0, 1].map(|index| DetectedGpu {
+        index: GpuIndex(index),
+        minor: Some(MinorNumber(index)),
+        uuid: index.to_string(),
+        name: "A100".to_owned(),
+        slices: Vec::from([1, 2].map(|gpu_instance| DetectedSlice {
+            uuid: format!("{index}.{gpu_instance}"),
+            name: "A100 MIG 3g.20gb".to_owned(),
+            gpu_instance,
+            compute_instance: 0,
+        })),
+    })
+}
+
+#[test]
+fn scontrol_is_asked_only_when_the_order_depends_on_it_and_then_once() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = |name| folder.path().join(name);
+    let scontrol = "#!/bin/sh\ncd \"${0%/*}\"; echo \"$*\" >> asked\n\
+                    printf 'NodeName=unseen Version=22.05.8\\nPluginDir = %s\\n' \"$PWD\"";
+    fs::write(path("script"), scontrol).unwrap();
+    // A program that this process wrote could still be open in another test's child.
+    let mut install = Command::new("install");
+    assert!(
+        install
+            .args([path("script"), path("scontrol")])
+            .status()
+            .unwrap()
+            .success()
+    );
+    for name in ["asked", "gpu_generic.so", "gpu_nvml.so"] {
+        fs::write(path(name), "").unwrap();
+    }
+    fs::write(path("slurm.conf"), "NodeName=unseen Gres=gpu:4").unwrap();
+    let config = SlurmConfig {
+        conf: None,
+        bin_dir: Some(folder.path().to_owned()),
+    };
+    let slurm = Slurm::new(&config, Duration::from_secs(60));
+    let order = |gres_conf| {
+        fs::write(path("gres.conf"), gres_conf).unwrap();
+        let gres = NodeGres::load(&path("slurm.conf"), "unseen")
+            .unwrap()
+            .asking(&slurm);
+        let order = gres.device_order(&partitioned_gpus()).unwrap();
+        String::from_iter(order.into_iter().flatten().map(|device| device.gpu_uuid))
+    };
+    let asked = || fs::read_to_string(path("asked")).unwrap();
+
+    assert_eq!(order("Name=gpu File=/dev/nvidia[1,0]"), "10");
+    assert_eq!(asked(), "");
+    let slices = "AutoDetect=nvml\n\
+        Name=gpu MultipleFiles=/dev/nvidia0,/dev/nvidia-caps/nvidia-cap12,/dev/nvidia-caps/nvidia-cap13\n\
+        Name=gpu MultipleFiles=/dev/nvidia0,/dev/nvidia-caps/nvidia-cap21,/dev/nvidia-caps/nvidia-cap22\n\
+        Name=gpu MultipleFiles=/dev/nvidia1,/dev/nvidia-caps/nvidia-cap147,/dev/nvidia-caps/nvidia-cap148\n\
+        Name=gpu MultipleFiles=/dev/nvidia1,/dev/nvidia-caps/nvidia-cap156,/dev/nvidia-caps/nvidia-cap157";
+    assert_eq!([order(slices), order(slices)], ["0101", "0101"]);
+    assert_eq!(asked(), "--all show node unseen\nshow config\n");
 }

@@ -132,7 +132,11 @@ fn whole_gpus_are_numbered_as_slurmd_lists_them() {
         ("gpu:2", "AutoDetect=rsmi", "- -"),
         ("", "Name=gpu File=/dev/nvidia[3,1]", "B D"),
     ] {
-        let found = order(&node(gres, gres_conf), &cards(), &Daemon::default());
+        let slurmd = Daemon {
+            has_plugins: Some(true),
+            version: None,
+        };
+        let found = order(&node(gres, gres_conf), &cards(), &slurmd);
         assert_eq!(found.as_deref(), Ok(expected), "{gres} with {gres_conf}");
     }
 }
@@ -146,6 +150,74 @@ fn a_slurmd_without_nvml_keeps_the_order_of_the_files() {
             version: None,
         };
         assert_eq!(order(&node, &cards(), &slurmd).as_deref(), Ok(expected));
+    }
+}
+
+#[test]
+fn an_unknown_plugin_matters_only_where_the_orders_differ() {
+    let on = |gres, gres_conf| order(&node(gres, gres_conf), &cards(), &Daemon::default());
+    let unknown = Err(OrderError::UnknownPlugin("gpu_nvml"));
+    assert_eq!(
+        on("gpu:4", "AutoDetect=nvml\nName=gpu File=/dev/nvidia[0-3]"),
+        unknown
+    );
+    assert_eq!(on("gpu:4", "AutoDetect=full"), unknown);
+    assert_eq!(
+        on("gpu:2", "AutoDetect=nvml\nName=gpu File=/dev/nvidia[2-3]").as_deref(),
+        Ok("A B")
+    );
+}
+
+#[test]
+fn a_linked_file_keeps_its_place_and_leads_to_its_target() {
+    let driver_name = |path: &str| match path {
+        "/dev/card0" => Some("nvidia3".to_owned()),
+        "/gpus/nvidia0" => Some("nvidia2".to_owned()),
+        _ => None,
+    };
+    let files = "Name=gpu File=/gpus/nvidia0,/dev/nvidia1,/dev/card0";
+    let slurmd = Daemon {
+        has_plugins: Some(true),
+        version: None,
+    };
+    for (autodetect, expected) in [("off", "A D B"), ("nvml", "D B A")] {
+        let node = node("gpu:3", &format!("AutoDetect={autodetect}\n{files}"))
+            .with_device_files(driver_name);
+        assert_eq!(order(&node, &cards(), &slurmd).as_deref(), Ok(expected));
+        assert_eq!(node.gpu_count(), Some(3));
+    }
+}
+
+#[test]
+fn physical_gpus_are_counted_once_each() {
+    let slices = "Name=gpu MultipleFiles=/dev/nvidia0,/dev/nvidia-caps/nvidia-cap[12-13]\n\
+                  Name=gpu File=/dev/nvidia-caps/nvidia-cap21\n\
+                  Name=gpu File=/dev/nvidia1";
+    for (gres, gres_conf, expected) in [
+        ("gpu:3,shard:30", "Name=gpu File=/dev/nvidia[0-3]", Some(3)),
+        ("gpu:h100:8", "AutoDetect=nvml", Some(8)),
+        ("gpu:3", slices, Some(2)),
+        (
+            "gpu:a100:2,gpu:a100_3g.20gb:2,gpu:1g.5gb:2",
+            "AutoDetect=nvml",
+            Some(4),
+        ),
+        ("gpu:1c.3g.20gb:6", "AutoDetect=nvml", Some(1)),
+        (
+            "gpu:2",
+            "Name=gpu File=/dev/dri/renderD128,/dev/nvidia1",
+            Some(1),
+        ),
+        ("gpu:2", "AutoDetect=rsmi", Some(0)),
+        ("nic:1", "Name=gpu File=/dev/nvidia0", Some(0)),
+        ("", "Name=gpu File=/dev/nvidia[0-1]", Some(2)),
+        ("", "AutoDetect=nvml", None),
+    ] {
+        assert_eq!(
+            node(gres, gres_conf).gpu_count(),
+            expected,
+            "{gres} with {gres_conf}"
+        );
     }
 }
 

@@ -1,19 +1,23 @@
 //! Reads slurm.conf, gres.conf and the files that they include.
 
+mod device_files;
 pub mod live;
-mod slurmd;
+pub(crate) mod slurmd;
 
 use std::fs;
 use std::io;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
+use libpower::gres::config::setting;
 use libpower::gres::document::{Document, Files, IncludeProblem, glob};
 use libpower::gres::syntax::SourceFile;
 use libpower::gres::{DetectedGpu, NodeGpuConfig, OrderError, SlurmDevice};
 
+use crate::config::SlurmConfig;
 use crate::input::{self, Limit};
-use slurmd::ParentSlurmd;
+use crate::slurm::Slurm;
+use slurmd::NodeSlurmd;
 
 #[derive(Debug, thiserror::Error)]
 pub enum SlurmFileError {
@@ -136,6 +140,7 @@ impl SlurmFiles {
 #[derive(Clone, Debug)]
 pub struct NodeGres {
     config: NodeGpuConfig,
+    slurmd: NodeSlurmd,
 }
 
 impl NodeGres {
@@ -149,13 +154,37 @@ impl NodeGres {
                 problem: fault.problem.clone(),
             });
         }
-        let dynamic_gres = || ParentSlurmd.dynamic_gres();
+        let dynamic_gres = || slurmd::dynamic_gres(node);
         let mut config =
             NodeGpuConfig::new(&files.slurm_conf, &files.gres_conf, node, dynamic_gres);
         if let Ok(text) = read_text(&slurm_conf.with_file_name("fake_gpus.conf")) {
             config = config.with_fake_gpus(&text);
         }
-        Ok(NodeGres { config })
+        let commands = SlurmConfig {
+            conf: Some(slurm_conf.to_owned()),
+            ..SlurmConfig::default()
+        };
+        Ok(NodeGres {
+            config: config.with_device_files(device_files::driver_name),
+            slurmd: NodeSlurmd {
+                node: node.to_owned(),
+                plugin_dir: setting(&files.slurm_conf, "PluginDir").map(|dir| dir.value.to_owned()),
+                slurm: Slurm::new(&commands, slurmd::TIME_LIMIT),
+            },
+        })
+    }
+
+    /// Where the order depends on what only scontrol can tell, asks this one and not that in the
+    /// usual folders.
+    pub fn asking(mut self, slurm: &Slurm) -> NodeGres {
+        self.slurmd.slurm = slurm.clone();
+        self
+    }
+
+    /// The least number of physical NVIDIA GPUs that the node is configured with. The MIG slices of
+    /// one GPU count once, unless neither their files nor their type show that they are slices.
+    pub fn gpu_count(&self) -> Option<usize> {
+        self.config.gpu_count()
     }
 
     /// Whether the node has shards or MPS.
@@ -174,6 +203,6 @@ impl NodeGres {
         &self,
         detected: &[DetectedGpu],
     ) -> Result<Vec<Option<SlurmDevice>>, OrderError> {
-        self.config.device_order(detected, &ParentSlurmd)
+        self.config.device_order(detected, &self.slurmd)
     }
 }

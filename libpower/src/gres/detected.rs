@@ -39,6 +39,12 @@ impl DetectedSlice {
     }
 }
 
+/// The card that a capability's number belongs to; see [`DetectedSlice::cap_numbers`].
+pub fn card_of_cap(cap: u64) -> Option<MinorNumber> {
+    let minor = cap.checked_sub(3)? / 135;
+    minor.try_into().ok().map(MinorNumber)
+}
+
 /// The ways in which slurmd lists the same GPUs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Detector {

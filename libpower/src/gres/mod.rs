@@ -3,6 +3,7 @@
 pub mod check;
 pub mod config;
 mod detected;
+mod device_files;
 pub mod document;
 pub mod evidence;
 mod lines;
@@ -10,11 +11,13 @@ mod merge;
 mod model;
 mod order;
 pub mod patch;
+mod physical;
 pub mod spec;
 pub mod syntax;
 mod version;
 
 pub use detected::{DetectedGpu, DetectedSlice};
+pub use device_files::is_driver_file;
 pub use lines::{ConfLines, conf_lines};
 pub use model::GpuModel;
 pub use order::{NodeGpuConfig, OrderError, SlurmDevice, Slurmd};

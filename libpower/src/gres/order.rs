@@ -2,15 +2,18 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::config::{AutoDetect, GresLine, NodeLines, names_node, node_lines, paths, setting};
-use super::detected::{DetectedGpu, Detector, cap_of, minor_of};
+use super::config::{AutoDetect, GresLine, NodeLines, names_node, node_lines, setting};
+use super::detected::{DetectedGpu, Detector};
+use super::device_files::DeviceFiles;
 use super::document::Document;
 use super::merge::{
     Device, link_position, merge_detected, merge_files, record_devices, repeated_file,
     without_detection,
 };
+use super::physical::least_gpus;
 use super::spec::{detected_type, is_shared, parse_gres, total, wanted};
 use super::version::SlurmVersion;
+use crate::units::MinorNumber;
 
 /// What one of Slurm's indices stands for.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -48,6 +51,11 @@ pub enum OrderError {
          Slurm set CUDA_VISIBLE_DEVICES (no Flags=no_gpu_env), which names each slice"
     )]
     UnknownRelease,
+    #[error(
+        "the order of this node's GPUs depends on whether slurmd has {0}.so, and Slurm's plugin \
+         folder was not found; set PluginDir in slurm.conf, or AutoDetect=off in gres.conf"
+    )]
+    UnknownPlugin(&'static str),
     #[error("gres.conf's {0} makes one device of several GPUs; give each GPU its own File=")]
     SeveralGpus(String),
     #[error(
@@ -65,7 +73,7 @@ pub enum OrderError {
 /// Facts about the running slurmd. They are asked for only when the order depends on them.
 pub trait Slurmd {
     fn version(&self) -> Option<SlurmVersion>;
-    /// Whether it has a plugin such as `gpu_nvml`. If this is unknown, gres.conf is believed.
+    /// Whether it has a plugin such as `gpu_nvml`.
     fn has_plugin(&self, name: &str) -> Option<bool>;
 }
 
@@ -79,6 +87,7 @@ pub struct NodeGpuConfig {
     shares_gpus: bool,
     has_several_types: bool,
     stand_ins: Option<Vec<Device>>,
+    files: DeviceFiles,
 }
 
 #[derive(Clone, Debug)]
@@ -89,6 +98,13 @@ enum Configured {
     },
     /// A dynamic node: only gres.conf's devices are known.
     GresUnknown(Vec<Device>),
+}
+
+impl Configured {
+    fn devices(&self) -> &[Device] {
+        let (Configured::Known { devices, .. } | Configured::GresUnknown(devices)) = self;
+        devices
+    }
 }
 
 impl NodeGpuConfig {
@@ -130,6 +146,7 @@ impl NodeGpuConfig {
             shares_gpus,
             has_several_types,
             stand_ins: None,
+            files: DeviceFiles::default(),
         }
     }
 
@@ -150,6 +167,29 @@ impl NodeGpuConfig {
             stand_ins: Some(lines.filter_map(device).collect()),
             ..self
         }
+    }
+
+    /// `driver_name` gives the `nvidiaN` or `nvidia-capM` that a path leads to on this node. slurmd
+    /// matches and sorts the paths as written, so this changes only what each place stands for.
+    pub fn with_device_files(self, driver_name: impl Fn(&str) -> Option<String>) -> NodeGpuConfig {
+        let stand_ins = self.stand_ins.iter().flatten();
+        let devices = self.configured.devices().iter().chain(stand_ins);
+        NodeGpuConfig {
+            files: DeviceFiles::look_up(devices, driver_name),
+            ..self
+        }
+    }
+
+    /// The least number of physical NVIDIA GPUs that the configuration asks for. A MIG slice that
+    /// neither its files nor its type show to be one counts as a GPU.
+    pub fn gpu_count(&self) -> Option<usize> {
+        if matches!(&self.configured, Configured::GresUnknown(listed) if listed.is_empty()) {
+            return None;
+        }
+        let detects_others = matches!(self.autodetect, AutoDetect::OtherVendor(_));
+        let devices = self.configured.devices().iter();
+        let ours = devices.filter(|device| device.file.is_some() || !detects_others);
+        Some(least_gpus(ours, &self.files))
     }
 
     /// Whether the node has shards or MPS.
@@ -192,13 +232,13 @@ impl NodeGpuConfig {
             AutoDetect::Full => ("gpu_nvml", by_nvml(), by(Detector::Proc).ok()),
         };
         // A slurmd that lacks the plugin goes on without it, and orders the GPUs differently.
-        match otherwise {
-            Some(order)
-                if meant.as_ref() != Ok(&order) && slurmd.has_plugin(plugin) == Some(false) =>
-            {
-                Ok(order)
-            }
-            _ => meant,
+        let Some(otherwise) = otherwise.filter(|order| meant.as_ref() != Ok(order)) else {
+            return meant;
+        };
+        match slurmd.has_plugin(plugin) {
+            Some(true) => meant,
+            Some(false) => Ok(otherwise),
+            None => Err(OrderError::UnknownPlugin(plugin)),
         }
     }
 
@@ -234,8 +274,7 @@ impl NodeGpuConfig {
 
     /// The order without detection, if the node could run jobs that way.
     fn files_alone(&self, gpus: &[DetectedGpu]) -> Option<Order> {
-        let (Configured::Known { devices, .. } | Configured::GresUnknown(devices)) =
-            &self.configured;
+        let devices = self.configured.devices();
         let complete = !devices.is_empty() && devices.iter().all(|device| device.file.is_some());
         self.order(None, gpus).ok().filter(|_| complete)
     }
@@ -246,22 +285,18 @@ impl NodeGpuConfig {
         gpus: &[DetectedGpu],
     ) -> Result<Order, OrderError> {
         let order = self.order(Some(&detector.list(gpus)), gpus)?;
-        let (Configured::Known { devices, .. } | Configured::GresUnknown(devices)) =
-            &self.configured;
         let index_gap = gpus.iter().any(|gpu| gpu.index.0 as usize >= gpus.len());
         let absent = |minor| gpus.iter().all(|gpu| gpu.minor != Some(minor));
-        if index_gap || nvidia_minors(devices).any(absent) {
+        if index_gap || self.listed_minors().any(absent) {
             return Err(OrderError::GpuGone);
         }
         Ok(order)
     }
 
     fn other_vendors_order(&self, autodetect: &'static str) -> Result<Order, OrderError> {
-        let (Configured::Known { devices, .. } | Configured::GresUnknown(devices)) =
-            &self.configured;
-        match nvidia_minors(devices).next() {
+        match self.listed_minors().next() {
             Some(_) => Err(OrderError::MixedVendors(autodetect)),
-            None => Ok(vec![None; devices.len()]),
+            None => Ok(vec![None; self.configured.devices().len()]),
         }
     }
 
@@ -283,10 +318,14 @@ impl NodeGpuConfig {
             }
             (Configured::GresUnknown(listed), system) => order_for_any_gres(listed, system)?,
         };
-        let identified = list
-            .iter()
-            .map(|device| device.file.as_deref().unwrap_or_default());
-        identified.map(|files| identify(files, gpus)).collect()
+        list.iter()
+            .map(|device| identify(device, &self.files, gpus))
+            .collect()
+    }
+
+    fn listed_minors(&self) -> impl Iterator<Item = MinorNumber> {
+        let devices = self.configured.devices().iter();
+        devices.flat_map(|device| self.files.minors(device))
     }
 }
 
@@ -294,11 +333,6 @@ fn all_devices(records: &[&GresLine]) -> Vec<Device> {
     let each = records.iter().enumerate();
     each.flat_map(|(index, record)| record_devices(record, index))
         .collect()
-}
-
-fn nvidia_minors(devices: &[Device]) -> impl Iterator<Item = crate::units::MinorNumber> {
-    let files = devices.iter().filter_map(|device| device.file.as_deref());
-    files.flat_map(paths).filter_map(|path| minor_of(&path))
 }
 
 /// The order that holds whatever the node's `Gres=` is: the GPUs have one type, and a smaller
@@ -329,9 +363,13 @@ fn order_for_any_gres(
 }
 
 /// The GPU or slice behind one device's files.
-fn identify(files: &str, gpus: &[DetectedGpu]) -> Result<Option<SlurmDevice>, OrderError> {
-    let paths = paths(files);
-    let caps: Vec<u64> = paths.iter().filter_map(|path| cap_of(path)).collect();
+fn identify(
+    device: &Device,
+    files: &DeviceFiles,
+    gpus: &[DetectedGpu],
+) -> Result<Option<SlurmDevice>, OrderError> {
+    let written = || device.file.clone().unwrap_or_default();
+    let caps = files.caps(device);
     let slice_of = |gpu: &DetectedGpu| {
         let minor = gpu.minor?;
         let mut slices = gpu.slices.iter();
@@ -341,15 +379,14 @@ fn identify(files: &str, gpus: &[DetectedGpu]) -> Result<Option<SlurmDevice>, Or
         });
         slice.map(|slice| slice.uuid.clone())
     };
-    let minors: Vec<_> = paths.iter().filter_map(|path| minor_of(path)).collect();
-    let gpu = match minors[..] {
+    let gpu = match files.minors(device)[..] {
         [] if caps.is_empty() => None,
         [] => gpus.iter().find(|gpu| slice_of(gpu).is_some()),
         [minor] => gpus.iter().find(|gpu| gpu.minor == Some(minor)),
-        _ => return Err(OrderError::SeveralGpus(files.to_owned())),
+        _ => return Err(OrderError::SeveralGpus(written())),
     };
     Ok(gpu.map(|gpu| SlurmDevice {
         gpu_uuid: gpu.uuid.clone(),
-        slice_uuid: (!caps.is_empty()).then(|| slice_of(gpu).unwrap_or_else(|| files.to_owned())),
+        slice_uuid: (!caps.is_empty()).then(|| slice_of(gpu).unwrap_or_else(written)),
     }))
 }

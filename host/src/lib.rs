@@ -7,6 +7,7 @@ pub mod hosts;
 pub mod input;
 pub mod links;
 pub mod node_files;
+pub mod node_name;
 pub mod secret;
 pub mod slurm;
 pub mod slurm_files;

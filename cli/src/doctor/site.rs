@@ -6,7 +6,7 @@ use std::time::Duration;
 use host::config::Config;
 use host::slurm::Slurm;
 use host::slurm_files::SlurmFiles;
-use libpower::gres::config::{names_node, node_lines, setting, settings};
+use libpower::gres::config::{node_lines, setting, settings};
 use libpower::gres::spec::{parse_gres, total, wanted};
 use libpower::gres::syntax::Pair;
 use libpower::hostlist;
@@ -26,7 +26,7 @@ pub struct Site {
     pub running: Result<String, String>,
     /// The nodes whose `Gres=` has GPUs.
     pub gpu_nodes: Vec<String>,
-    /// The one of them that this machine is.
+    /// The first of them that this machine is.
     pub local_node: Option<String>,
 }
 
@@ -43,31 +43,15 @@ impl Site {
                 .run("scontrol", &["show", "config"])
                 .map_err(|error| error.to_string()),
         };
-        let here = host::system::node_name();
-        let (mut gpu_nodes, mut hosted) = (Vec::new(), None);
+        let mut gpu_nodes = Vec::new();
         for line in node_lines(&files.slurm_conf) {
             let gres = parse_gres(line.get("Gres").map_or("", |gres| gres.value));
-            if total(&wanted(&gres, "gpu")) == 0 {
-                continue;
+            if total(&wanted(&gres, "gpu")) > 0 {
+                gpu_nodes.extend(hostlist::expand(line.names.value).unwrap_or_default());
             }
-            let names = hostlist::expand(line.names.value).unwrap_or_default();
-            if let Some(hosts) = line
-                .get("NodeHostname")
-                .filter(|hosts| hosted.is_none() && names_node(*hosts, &here))
-            {
-                let position = hostlist::expand(hosts.value)
-                    .unwrap_or_default()
-                    .iter()
-                    .position(|host| *host == here);
-                hosted = position.and_then(|position| names.get(position).cloned());
-            }
-            gpu_nodes.extend(names);
         }
-        let local_node = if gpu_nodes.contains(&here) {
-            Some(here)
-        } else {
-            hosted
-        };
+        let mut here = host::node_name::candidates(&config).into_iter();
+        let local_node = here.find(|node| gpu_nodes.contains(node));
         Ok(Site {
             config,
             slurm,

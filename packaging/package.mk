@@ -2,9 +2,11 @@
 
 PREFIX ?= /usr/local
 UNITDIR ?= $(PREFIX)/lib/systemd/system
+# A Rust target to build for, such as aarch64-unknown-linux-gnu. The environment cannot set it.
+TARGET =
 # Given a folder of binaries, the packages are made from it and nothing is built.
-BINARIES ?= $(or $(CARGO_TARGET_DIR),target)/release
-PACKAGES ?= target/package
+BINARIES ?= $(or $(CARGO_TARGET_DIR),target)$(TARGET:%=/%)/release
+PACKAGES ?= target$(TARGET:%=/%)/package
 REVISION ?= 1
 MAINTAINER ?= The gpupower authors
 OLDEST_GLIBC ?= 2.34
@@ -14,6 +16,13 @@ SUITES ?= bookworm trixie forky
 
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 PROGRAMS = $(addprefix $(BINARIES)/,gpupower gpupower-hook gpupowerd libspank_gpupower.so)
+RELEASE = $(if $(TARGET),cross-)release
+ARCHITECTURE = $(or $(shell packaging/architecture $(PROGRAMS)),$(error no one architecture in $(BINARIES)))
+# Debian has names of its own.
+DEB_ARCHITECTURE = $(or $(DEB_$(ARCHITECTURE)),$$(dpkg --print-architecture))
+DEB_aarch64 := arm64
+DEB_x86_64 := amd64
+GPUPOWER = packaging/run-binary $(BINARIES)/gpupower
 THIRD_PARTY := target/third-party-licences.txt
 CARGO_DENY_VERSION := 0.19.0
 CARGO_DENY := target/cargo-deny-$(CARGO_DENY_VERSION)
@@ -29,7 +38,7 @@ script = $(FILL) -e 's|@UNIT@|$(UNIT_$2)|g' packaging/scripts/$1
 # $(call put,MODE,FILE,FOLDER) renames the file into place, since Slurm may run it at any moment.
 put = install -D -m $1 "$(BINARIES)/$2" "$3/.$2.new" && mv -f "$3/.$2.new" "$3/$2"
 
-.PHONY: install install-node install-server uninstall package deb rpm stage built
+.PHONY: install install-node install-server uninstall package deb rpm stage built cross-release
 .PHONY: reference lint-licences test-releases test-install
 .SILENT: stage rpm $(foreach step,stage deb,$(step)-gpupower $(step)-gpupower-server)
 
@@ -38,7 +47,7 @@ install: install-node install-server
 # It builds nothing, because root often has no cargo.
 built:
 	@for file in $(PROGRAMS); do \
-		test -e $$file || { echo "$$file is missing: run \`make release\` first" >&2; exit 1; }; \
+		test -e $$file || { echo "$$file is missing: run \`make $(RELEASE)$(TARGET:%= TARGET=%)\` first" >&2; exit 1; }; \
 	done
 
 install-node: built
@@ -50,11 +59,11 @@ install-node: built
 	sed -n -e 's|/usr/local|$(PREFIX)|' -e '/^\(Pro\|Epi\)log/p' slurm-conf-examples/slurm.conf | $(WRITE) "$(TO)/share/gpupower/slurm.conf"
 	sed -n 's|^required /usr/local|required $(PREFIX)|p' slurm-conf-examples/plugstack.conf | $(WRITE) "$(TO)/share/gpupower/plugstack.conf"
 	install -m 644 -t "$(TO)/share/gpupower" slurm-conf-examples/gpupower.toml slurm-conf-examples/topology.*
-	umask 022 && $(BINARIES)/gpupower manual pages "$(TO)/share/man/man1"
+	umask 022 && $(GPUPOWER) manual pages "$(TO)/share/man/man1"
 	install -D -m 644 -t "$(TO)/share/man/man8" packaging/man/gpupower-hook.8 packaging/man/spank_gpupower.8
-	$(BINARIES)/gpupower manual completions bash | $(WRITE) "$(TO)/share/bash-completion/completions/gpupower"
-	$(BINARIES)/gpupower manual completions zsh | $(WRITE) "$(TO)/share/zsh/site-functions/_gpupower"
-	$(BINARIES)/gpupower manual completions fish | $(WRITE) "$(TO)/share/fish/vendor_completions.d/gpupower.fish"
+	$(GPUPOWER) manual completions bash | $(WRITE) "$(TO)/share/bash-completion/completions/gpupower"
+	$(GPUPOWER) manual completions zsh | $(WRITE) "$(TO)/share/zsh/site-functions/_gpupower"
+	$(GPUPOWER) manual completions fish | $(WRITE) "$(TO)/share/fish/vendor_completions.d/gpupower.fish"
 	install -D -m 644 -t "$(TO)/share/doc/gpupower" README.md LICENSE*
 	install -D -m 644 -t "$(TO)/share/doc/gpupower/docs" docs/*
 	$(if $(DESTDIR),,$(call script,after-install,gpupower) | sh)
@@ -78,7 +87,10 @@ uninstall:
 
 package: deb rpm
 
-stage: $(if $(filter file,$(origin BINARIES)),release) $(THIRD_PARTY)
+cross-release:
+	scripts/cross-build $(TARGET) --locked --workspace --release
+
+stage: $(if $(filter file,$(origin BINARIES)),$(RELEASE)) $(THIRD_PARTY)
 	packaging/check-glibc $(OLDEST_GLIBC) $(PROGRAMS)
 	rm -rf $(STAGE) $(PACKAGES)/*.deb $(PACKAGES)/*.rpm
 	$(MAKE) --silent install-node PREFIX=/usr UNITDIR=/usr/lib/systemd/system DESTDIR=$(STAGE)/gpupower
@@ -97,7 +109,7 @@ deb: deb-gpupower deb-gpupower-server
 
 deb-%: stage-%
 	cp -a $(STAGE)/$* $(STAGE)/$*.deb
-	$(FILL) -e "s|@ARCHITECTURE@|$$(dpkg --print-architecture)|" packaging/$*.control | $(WRITE) $(STAGE)/$*.deb/DEBIAN/control
+	$(FILL) -e "s|@ARCHITECTURE@|$(DEB_ARCHITECTURE)|" packaging/$*.control | $(WRITE) $(STAGE)/$*.deb/DEBIAN/control
 	install -m 755 $(STAGE)/$*.postinst $(STAGE)/$*.deb/DEBIAN/postinst
 	install -m 755 $(STAGE)/$*.prerm $(STAGE)/$*.deb/DEBIAN/prerm
 	install -D -m 644 LICENSE-MIT $(STAGE)/$*.deb/usr/share/doc/$*/copyright
@@ -108,7 +120,8 @@ deb-%: stage-%
 rpm: stage-gpupower stage-gpupower-server
 	@command -v rpmbuild > /dev/null || ! command -v apt-get > /dev/null || scripts/install-packages rpm
 	$(FILL) packaging/gpupower.spec > $(STAGE)/gpupower.spec
-	rpmbuild --quiet -bb $(STAGE)/gpupower.spec --define 'stage $(STAGE)' --define '_topdir $(STAGE)/rpm' \
+	rpmbuild --quiet -bb --target $(ARCHITECTURE)-linux $(STAGE)/gpupower.spec \
+		--define 'stage $(STAGE)' --define '_topdir $(STAGE)/rpm' \
 		--define '_dbpath $(STAGE)/rpm/db' --define '_rpmdir $(abspath $(PACKAGES))' \
 		--define '_build_name_fmt %%{NAME}-%%{VERSION}-%%{RELEASE}.%%{ARCH}.rpm'
 	ls $(PACKAGES)/*.rpm

@@ -74,6 +74,9 @@ def test_both_kinds_of_package_hold_the_same_files_and_enable_nothing(tmp_path):
             r"(?m)^-.* (\S+)$", listed.replace("site-functions", "vendor-completions")
         )
         assert files(root) - before == {*in_rpm, f"/usr/share/doc/{name}/copyright"}
+        assert run(*query, "%{ARCH}").stdout == platform.machine()
+        native = run("dpkg", "--print-architecture").stdout
+        assert run("dpkg-deb", "--field", deb, "Architecture").stdout == native
         assert ("/usr/sbin/gpupowerd" in in_rpm) == (name == "gpupower-server")
     assert all(path.startswith("/usr/") and ".wants/" not in path for path in files(root))
     assert "serde-" in (root / "usr/share/doc/gpupower/third-party-licences.txt").read_text()
@@ -88,10 +91,10 @@ def test_both_kinds_of_package_hold_the_same_files_and_enable_nothing(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["gpupower", "gpupowerd", "gpupower-hook", "libspank_gpupower.so"])
-def test_a_binary_needs_glibc_alone_and_replaces_no_part_of_it(name):
+def test_a_binary_needs_only_the_c_runtime_and_replaces_no_part_of_it(name):
     dynamic = run("readelf", "--wide", "--dynamic", "--dyn-syms", built(name)).stdout
     needed = set(re.findall(r"NEEDED.*\[(\w+)", dynamic))
-    assert {"libc"} <= needed <= {"libc", "libm", "ld"}
+    assert {"libc"} <= needed <= {"libc", "libm", "libgcc_s", "ld"}
     assert "_dl_find_object" not in dynamic
 
 

@@ -1,14 +1,20 @@
-"""Gives a cluster's Slurm cgroups of its own, beneath those of this process."""
+"""Gives a cluster's Slurm cgroups of its own, beneath those of this process.
+
+They are of v2 where the machine has only that. Slurm refuses v2 beside v1.
+"""
 
 import os
 import stat
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
+from rig.sandbox_init import CGROUP_LINK
 from rig.waiting import wait_until
 
-CONTROLLERS = ("devices", "freezer")
+V1_CONTROLLERS = ("devices", "freezer")
+# /proc/PID/cgroup names no controller for v2.
+UNIFIED = ""
 # Reserved for local use, so no driver is behind it: opening gives ENXIO, or EPERM where denied.
 DEVICE_MAJOR = 60
 SLURM_CONF = "ProctrackType=proctrack/cgroup\nTaskPlugin=task/cgroup"
@@ -19,12 +25,16 @@ def _own_cgroups() -> dict[str, Path]:
     return {name: Path(f"/sys/fs/cgroup/{name}{path}") for _, name, path in lines}
 
 
+def version() -> int:
+    return 2 if list(_own_cgroups()) == [UNIFIED] else 1
+
+
 def obstacle() -> str | None:
     """Why this machine cannot constrain a private cluster's devices."""
     own = _own_cgroups()
-    for name in CONTROLLERS:
+    for name in V1_CONTROLLERS if version() == 1 else [UNIFIED]:
         if name not in own or not os.access(own[name], os.W_OK):
-            return f"this machine has no writable cgroup v1 {name} hierarchy"
+            return f"this machine has no writable {name or 'unified'} cgroup hierarchy"
     return None
 
 
@@ -34,15 +44,33 @@ def make_device(path: Path, minor: int) -> None:
 
 
 def cgroup_conf(folder: Path) -> str:
+    if version() == 2:
+        return "CgroupPlugin=cgroup/v2\nIgnoreSystemd=yes\nConstrainDevices=yes\n"
     return f"CgroupPlugin=cgroup/v1\nCgroupMountpoint={folder}/cgroup\nConstrainDevices=yes\n"
 
 
+def private_hierarchies(folder: Path, nodes: Sequence[str]) -> AbstractContextManager[None]:
+    return _private_v2(folder) if version() == 2 else _private_v1(folder, nodes)
+
+
 @contextmanager
-def private_hierarchies(folder: Path, nodes: Sequence[str]) -> Iterator[None]:
+def _private_v2(folder: Path) -> Iterator[None]:
+    """Slurm works in system.slice at the root, so the sandbox takes a new cgroup for its root."""
+    cgroup = _own_cgroups()[UNIFIED] / folder.name
+    (cgroup / "system.slice").mkdir(parents=True)
+    try:
+        (folder / CGROUP_LINK).symlink_to(cgroup)
+        yield
+    finally:
+        _remove(cgroup)
+
+
+@contextmanager
+def _private_v1(folder: Path, nodes: Sequence[str]) -> Iterator[None]:
     """Slurm takes a folder for a hierarchy's root only if it has a release_agent, which no
     cgroup beneath the root has. So it gets a plain folder, with links into a new cgroup."""
     with ExitStack() as cleanup:
-        for name in CONTROLLERS:
+        for name in V1_CONTROLLERS:
             cgroup = _own_cgroups()[name] / folder.name
             cgroup.mkdir()
             cleanup.callback(_remove, cgroup)
@@ -59,5 +87,5 @@ def private_hierarchies(folder: Path, nodes: Sequence[str]) -> Iterator[None]:
 def _remove(cgroup: Path) -> None:
     for child in filter(Path.is_dir, cgroup.iterdir()):
         _remove(child)
-    wait_until(lambda: not (cgroup / "tasks").read_text(), f"{cgroup} to empty")
+    wait_until(lambda: not (cgroup / "cgroup.procs").read_text(), f"{cgroup} to empty")
     cgroup.rmdir()

@@ -7,10 +7,13 @@ import ctypes
 import os
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO
+
+from rig.sandbox_init import CGROUP_LINK, FIRST_CGROUP, join_cgroup
 
 HOST_NAME = "ctl"
 USERS = {"root": 0, "slurm": 64030, "alice": 2001, "bob": 2002}
@@ -40,7 +43,10 @@ def _write_identity(etc: Path, aliases: Sequence[str]) -> None:
 
 
 class Sandbox:
-    """Runs programs of `root`. `folder` has the same path inside, and holds `etc` and `dev`."""
+    """Runs programs of `root`. `folder` has the same path inside, and holds `etc` and `dev`.
+
+    If it also holds CGROUP_LINK, the v2 cgroup behind that is the root of those inside.
+    """
 
     def __init__(self, root: Path, folder: Path, host_aliases: Sequence[str]) -> None:
         if os.geteuid() != 0:
@@ -48,6 +54,11 @@ class Sandbox:
         _write_identity(folder / "etc", host_aliases)
         init = [sys.executable, "-IS", str(Path(__file__).with_name("sandbox_init.py"))]
         self._processes: list[Process] = []
+        self._namespaces = [*NAMESPACES]
+        self._join_cgroup: Callable[[], None] | None = None
+        if (cgroup := folder / CGROUP_LINK).exists():
+            self._namespaces.append("--cgroup")
+            self._join_cgroup = partial(join_cgroup, cgroup / FIRST_CGROUP)
         self._init = subprocess.Popen(
             ["unshare", *NAMESPACES, "--pid", "--fork", "--kill-child", *init, root, folder],
             stdin=subprocess.PIPE,
@@ -74,11 +85,12 @@ class Sandbox:
     ) -> Process:
         """Starts a program with exactly this environment. Signals reach it, not a go-between."""
         uid = USERS[user]
-        enter = ["/usr/bin/nsenter", f"--target={self._pid}", *NAMESPACES, "--root"]
+        enter = ["/usr/bin/nsenter", f"--target={self._pid}", *self._namespaces, "--root"]
         become = [f"--setuid={uid}", f"--setgid={uid}", "/usr/bin/env", f"--chdir={cwd}"]
         with self._entered("pid"):
             process = subprocess.Popen(
                 [*enter, *become, *argv],
+                preexec_fn=self._join_cgroup,
                 env=env,
                 stdin=stdin,
                 stdout=stdout,

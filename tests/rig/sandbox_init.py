@@ -1,6 +1,7 @@
 """Process 1 of a sandbox: makes its mounts and network, then lives until its input closes.
 
 Usage: sandbox_init.py ROOT FOLDER. FOLDER/etc is laid over /etc, and FOLDER/dev becomes /dev.
+The cgroup behind FOLDER/cgroup-root, if there is one, becomes /sys/fs/cgroup.
 """
 
 import ctypes
@@ -12,12 +13,17 @@ import struct
 import sys
 from pathlib import Path
 
+CLONE_NEWCGROUP = 0x2000000
+MNT_DETACH = 2
 MS_BIND_RECURSIVE = 0x5000
 SIOCSIFFLAGS = 0x8914
 SIOCSIFADDR = 0x8916
 IFF_UP = 1
 REAL_ETC = Path("/run/real-etc")
 REAL_DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
+CGROUP_LINK = "cgroup-root"
+# Processes start beneath the root, as under systemd: it could not otherwise pass controllers on.
+FIRST_CGROUP = "init.scope"
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -57,6 +63,21 @@ def mount_dev(root: Path, dev: Path) -> None:
     mount(dev, root / "dev")
 
 
+def join_cgroup(cgroup: Path) -> None:
+    (cgroup / "cgroup.procs").write_bytes(b"0")
+
+
+def mount_cgroups(root: Path, cgroup: Path) -> None:
+    """Not left to unshare(1), whose own process Slurm would find there and take for a stranger."""
+    join_cgroup(cgroup)
+    mounted = root / "sys/fs/cgroup"
+    if libc.unshare(CLONE_NEWCGROUP) or libc.umount2(bytes(mounted), MNT_DETACH):
+        raise OSError(ctypes.get_errno(), f"cannot make {cgroup} the root cgroup")
+    mount("cgroup2", mounted, "cgroup2")
+    (mounted / FIRST_CGROUP).mkdir()
+    join_cgroup(mounted / FIRST_CGROUP)
+
+
 def start_loopback() -> None:
     # Slurm resolves with AI_ADDRCONFIG, for which 127.0.0.1 does not count as having IPv4.
     second = struct.pack("16sH2x4s16x", b"lo:1", socket.AF_INET, socket.inet_aton("127.0.0.2"))
@@ -77,6 +98,9 @@ def main(root: Path, folder: Path) -> None:
         mount("tmpfs", root / "tmp", "tmpfs")
         inside(root, folder).mkdir(parents=True)
         mount(folder, inside(root, folder))
+    if (folder / CGROUP_LINK).exists():
+        mount_cgroups(root, folder / CGROUP_LINK)
+    if root != Path("/"):
         os.chroot(root)
     socket.sethostname((folder / "etc/hostname").read_text().strip())
     start_loopback()

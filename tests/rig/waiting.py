@@ -1,13 +1,16 @@
 """Waiting on conditions."""
 
+import os
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
 T = TypeVar("T")
 
+# An emulated machine stretches the timeout by this factor.
+SLOWDOWN = float(os.environ.get("GPUPOWER_SLOWDOWN", "1"))
 # Generous, because it only decides how soon a broken test fails on a busy machine.
-TIMEOUT_S = 60.0
+TIMEOUT_S = 60.0 * SLOWDOWN
 
 
 def wait_until(condition: Callable[[], T | None], what: str, timeout_s: float = TIMEOUT_S) -> T:

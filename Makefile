@@ -68,4 +68,4 @@ test-packages:
 lint-packages: test-packages
 	@scripts/install-packages libclang-dev libslurm-dev shellcheck
 
-include fuzz/fuzz.mk packaging/package.mk server/src/web/lint.mk tests/soak.mk
+include fuzz/fuzz.mk packaging/package.mk server/src/web/lint.mk tests/emulated/emulated.mk tests/soak.mk

@@ -31,7 +31,13 @@ def test_a_sound_installation_passes_every_check(start_cluster):
 
 
 def test_nodes_that_work_alone_need_no_server(start_cluster):
-    statuses, text = doctor(start_cluster(nodes=[NODE], server=False))
+    cluster = start_cluster(nodes=[NODE], server=False)
+    statuses, text = doctor(cluster)
+    assert (statuses["nvml"], "Persistence mode is off" in text) == ("warning", True)
+    for gpu in cluster.gpus.on("n1"):
+        cluster.gpus.set("n1", gpu.index, persistence=True)
+    cluster.gpus.remember("n1")
+    statuses, text = doctor(cluster)
     assert (statuses["server"], statuses["nvml"], text) == ("skipped", "ok", "")
 
 

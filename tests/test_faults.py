@@ -58,6 +58,8 @@ def test_after_a_lost_prolog_the_user_is_told_and_epilog_spares_the_neighbour(st
     assert (ran.status, warned(ran, "not applied")) == (0, True)
     assert srun(cluster, *ONE, "--gpu-power-strict").during is None
     assert cluster.gpus.altered() == {GPU: HELD}
+    shown = report(cluster, ran.job)
+    assert (shown["partial"], len(shown["gpus"]), shown["energy_j"]) == (True, 1, None)
     cluster.end_job(neighbour)
 
 
@@ -288,6 +290,10 @@ def test_a_broken_config_is_named_and_drains_nothing(start_either):
     assert cluster.end_job(job) == "COMPLETED"
     ran = srun(cluster, *ONE)
     assert (ran.status, warned(ran, "line 2: unknown key `stat_dir`")) == (0, True)
+    assert (ran.during, cluster.gpus.altered()) == ({GPU: HELD}, {})
+    (cluster.state / "last-good-config.json").unlink()
+    ran = srun(cluster, *ONE)
+    assert (ran.during, warned(ran, "line 2: unknown key `stat_dir`")) == ({}, True)
     assert srun(cluster, *ONE, "--gpu-power-strict").during is None
     assert srun(cluster, "--gpus=1").stderr == ""
     for command in (["gpupower", "jobs"], ["gpupowerd"], ["gpupower-hook", "probe"]):
@@ -340,7 +346,8 @@ def test_epilog_slurmctld_does_not_wait_for_a_busy_server(cluster):
         hook = cluster.call_hook(Hook.EPILOG_SLURMCTLD, job)
     finally:
         cluster.server.process.send_signal(signal.SIGCONT)
-    assert (hook.returncode, hook.stderr) == (0, "")
+    assert (hook.returncode, "within 0.25 s" in hook.stderr) == (0, True)
+    assert cluster.call_hook(Hook.EPILOG_SLURMCTLD, job).returncode == 0
     wait_until(lambda: active() == [False], "the group to be ending")
 
 

@@ -6,6 +6,7 @@ import signal
 from pathlib import Path
 
 from rig import Fault, Gpu, Hook, Library, Node, uniform_nodes, wait_until
+from rig.gpus import when_free
 
 PAIR = uniform_nodes(2, gpus=2, model="H100")
 # The rig makes the partitions' device files where gres.conf speaks of them.
@@ -154,7 +155,7 @@ def test_each_node_has_its_own_result_and_only_our_drain_is_undone(start_cluster
     assert drained(cluster) == {"n1": "new fans"}
 
     wait_until(lambda: "GPU 1 needs a reset" in status(cluster), "the agent to report the wait")
-    cluster.gpus.reset("n3", 1)
+    when_free(lambda: cluster.gpus.reset("n3", 1))
     wait_until(lambda: results(mig(cluster, "status --json"))["n3"] == "done", "n3 to catch up")
     assert layout(cluster, "n3") == [thirds] * 2
     assert "NodeName=n3 " in mig(cluster, "status").stdout
@@ -226,3 +227,30 @@ def test_a_driver_without_the_calls_fails_cleanly(start_cluster):
     answer = mig(cluster, "set --count 2 --yes")
     assert (answer.returncode, "n1: FAILED: GPU 0: cannot create" in answer.stdout) == (1, True)
     assert [gpu.mig for gpu in cluster.gpus.all()] == [False, False]
+
+
+def test_a_quarter_of_a_gpu_gets_all_the_sms_of_its_instance(start_cluster):
+    cluster = start(start_cluster, uniform_nodes(1, gpus=1, model="H100"))
+    assert mig(cluster, "set --count 4 --yes").returncode == 0
+    assert cluster.gpus.on("n1")[0].slice_sms == [26] * 4
+
+
+def test_a_mode_that_another_client_holds_up_costs_no_partitions(start_cluster):
+    cluster = start(start_cluster, uniform_nodes(1, gpus=1, model="A100"))
+    assert mig(cluster, "set --count 2 --yes").returncode == 0
+    with cluster.gpus.attach("n1"):
+        answer = mig(cluster, "set --count 0 --yes --json")
+    assert (results(answer), "DCGM" in answer.stdout) == ({"n1": "failed"}, True)
+    assert (layout(cluster, "n1"), drained(cluster)) == ([["3g.20gb"] * 2], {})
+
+
+def test_a_node_that_is_left_without_devices_stays_drained(start_cluster):
+    cluster = start(start_cluster)
+    assert mig(cluster, "set --count 2 --yes").returncode == 0
+    cluster.gpus.require_reset_for_mig("n1", 0)
+    cluster.gpus.inject("n2", Fault.error(999).on("SetMigMode", "CreateGpuInstance"), gpu=1)
+    answer = mig(cluster, "set --count 0 --yes --json")
+    assert results(answer) == {"n1": "needs_reset", "n2": "failed"}
+    assert (sorted(drained(cluster)), answer.stdout.count("State=RESUME")) == (["n1", "n2"], 2)
+    when_free(lambda: cluster.gpus.reset("n1", 0))
+    cluster.run("scontrol", "update", "NodeName=n[1-2]", "State=RESUME")

@@ -94,7 +94,7 @@ def test_metrics_follow_jobs_shortages_and_faults(start_cluster):
     budget.settles(n1=800, n2=800)
     cluster.gpus.set("n2", 1, demand_w=321)
 
-    drawn = {"rack": 200 + 3 * 800 + 321, AWKWARD_NAME: 200 + 3 * 800 + 321}
+    drawn = dict.fromkeys(["rack", AWKWARD_NAME], 200 + 3 * 776 + 321)  # 776 W is 97% of 800 W.
     busy = wait_scrape(
         cluster, lambda it: it.by("gpupower_domain_draw_watts", "domain") == drawn, "the draw"
     )

@@ -2,7 +2,7 @@
 
 import json
 
-from rig import uniform_nodes
+from rig import Gpu, Node
 
 
 def nvml_check(cluster):
@@ -12,7 +12,7 @@ def nvml_check(cluster):
 
 
 def test_the_running_slurmd_names_a_node_that_slurm_conf_does_not(start_cluster):
-    cluster = start_cluster(nodes=uniform_nodes(1))
+    cluster = start_cluster(nodes=[Node("n1", [Gpu(persistence=True)])])
     slurm_conf = cluster.etc / "slurm/slurm.conf"
     sound = slurm_conf.read_text()
     slurm_conf.write_text(sound.replace("NodeHostname=ctl", "NodeHostname=elsewhere"))

@@ -100,7 +100,11 @@ def test_a_report_adds_up_the_jobs(start_cluster):
 
 
 def test_running_requeued_and_idle_time_make_up_the_whole(start_cluster):
-    cluster = start_cluster(nodes=uniform_nodes(1, gpus=2), gpupower_toml=QUICK_AGENT)
+    cluster = start_cluster(
+        nodes=uniform_nodes(1, gpus=2),
+        gpupower_toml=QUICK_AGENT,
+        slurm_conf="AuthInfo=cred_expire=5",
+    )
     draw_steadily(cluster, gpus=2)
     cluster.agents["n1"].start()
     wait_until(lambda: cluster.gpupower("report")["idle"]["energy_kwh"], "idle energy")
@@ -109,7 +113,6 @@ def test_running_requeued_and_idle_time_make_up_the_whole(start_cluster):
     wait_until(lambda: rows(cluster, "user")["alice"]["energy_kwh"], "the running job's energy")
     cluster.run("scontrol", "requeue", str(job))
     cluster.wait_state(job, "PENDING")
-    cluster.run("scontrol", "update", f"JobId={job}", "StartTime=now")
     wait_until(lambda: rows(cluster, "user")["alice"]["jobs"] == 2, "the second run")
     cluster.end_job(job)
     runs = cluster.gpupower("jobs")["jobs"]

@@ -22,7 +22,7 @@ def test_each_difference_is_a_warning_and_stops_a_strict_job(start_either):
         ("n1", "--gpu-power-cap=5000", (1000, ""), "clamped to 1000 W"),
         ("n1", "--gpu-power-profile=max-q,hpc", (850, "HPC"), "lost the arbitration"),
         ("n1", "--gpu-power-profile=max-q,compute", (850, "MAX_Q"), "COMPUTE is not enforced"),
-        ("n2", MAX_Q, (595, ""), "no firmware profile"),
+        ("n2", f"{MAX_Q},llm-training", (595, ""), "no firmware profile"),
     ]:
         ran = srun(cluster, "-w", node, "--gpus=1", option)
         assert (ran.status, len(ran.told), words in warning(ran)) == (0, 2, True), ran.stderr
@@ -56,7 +56,7 @@ def test_a_second_nodes_trouble_is_told_and_stops_a_strict_job(cluster):
     assert strict.returncode != 0
 
 
-def test_a_share_is_of_each_gpus_own_maximum(start_cluster):
+def test_a_share_is_of_each_gpus_own_default(start_cluster):
     cluster = start_cluster(nodes=[Node("n1", [Gpu("A100"), Gpu("H100"), Gpu("B200")])])
     ran = srun(cluster, "--gres=gpu:3", "--gpu-power-cap=50%")
     assert ran.during == {("n1", 1): (200, ""), ("n1", 2): (350, ""), ("n1", 0): (500, "")}
@@ -115,7 +115,7 @@ def test_a_driver_without_profiles_still_gives_the_bundles_limit(start_either):
     cluster = start_either(nodes=ONE_GPU, library=Library.NO_PROFILES)
     ran = srun(cluster, "--gpus=1", MAX_Q)
     assert (ran.status, ran.during) == (0, {GPU: (850, "")})
-    assert "no firmware profile" in warning(ran)
+    assert ran.told == ["n1: 1 GPU at 850 W"]
     (gpu,) = report(cluster, ran.job)["gpus"]
     assert (gpu["requested_profiles"], gpu["enforced_profiles"]) == (["MAX_Q"], [])
 

@@ -202,14 +202,15 @@ def test_the_overview_shows_the_cluster_and_switches_steering(site):
     expect(region(page, "GPUs")).to_contain_text("1 assigned, 5 unassigned")
     expect(region(page, "Assignments")).to_contain_text("1 whole GPU, 0 partitions")
     # 300 W of base load, five idle GPUs at 200 W, and one at MaxQ's 850 W that draws 400 W.
+    # Of the idle ones, three B200 draw their least, 195 W, and two H100 97% of their limit.
     rack = rows(page, "Domains").get_by_role("cell")
-    expect(rack).to_have_text(["rackn[1-3]", "", "1,700 W", "2,150 W", "9,000 W", "6,850 W"])
+    expect(rack).to_have_text(["rackn[1-3]", "", "1,673 W", "2,150 W", "9,000 W", "6,850 W"])
     power = page.get_by_role("figure", name="Power")
     expect(power).to_contain_text("Limit 9,000 W")
     expect(power.locator("path.line.draw")).to_have_attribute("d", re.compile(r"^M\d+ \d+V"))
     page.get_by_label("Time span").select_option("15 minutes")
     page.get_by_label("Power of").select_option("All GPUs")
-    expect(power).to_contain_text("Draw 1,400 WSum of their limits 1,850 W")
+    expect(power).to_contain_text("Draw 1,373 WSum of their limits 1,850 W")
     use = page.get_by_role("figure", name="Utilization")
     busy = [gpu["utilization_pct"] for gpu in site.cluster.gpupower("gpus")["gpus"]]
     expect(use).to_contain_text(f"GPUs assigned 17%Utilization {int(sum(busy) / 6 + 0.5)}%")

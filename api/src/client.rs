@@ -7,15 +7,12 @@ use host::secret::{self, SecretError};
 use host::trust::Trusted;
 use serde::de::DeserializeOwned;
 use ureq::http::HeaderValue;
-use ureq::unversioned::transport::{Connector, DefaultConnector};
 
-use crate::calls::{Call, EndJob, ErrorReply};
-use crate::hook_time::{self, HookTime};
+use crate::calls::{Call, ErrorReply};
+use crate::hook_time::HookTime;
 use crate::munge::{Munge, MungeError};
-use crate::resolver::ThriftyResolver;
 use crate::signature;
 use crate::tls::{self, TlsError};
-use crate::transport::{Gather, Replies, Sent};
 
 const LARGEST_REPLY: u64 = 512 << 20;
 
@@ -70,38 +67,14 @@ pub struct Client {
 impl Client {
     /// `None` where the config names no server.
     pub fn of(config: &Config) -> Option<Result<Client, ClientError>> {
-        Some(Client::new(
-            config,
-            config.server.url.clone()?,
-            Replies::Awaited,
-        ))
+        Some(Client::new(config, config.server.url.clone()?))
     }
 
-    /// Reports a job's end without waiting for the server, however busy it is. `None` where the config names none.
-    pub fn tell(
-        config: &Config,
-        ending: &EndJob,
-        timeout: Duration,
-    ) -> Option<Result<(), ClientError>> {
-        let client = Client::new(config, config.server.url.clone()?, Replies::Ignored);
-        Some(
-            match client.and_then(|client| client.call(ending, timeout)) {
-                Err(ClientError::Unreachable {
-                    source: ureq::Error::Other(end),
-                    ..
-                }) if end.is::<Sent>() => Ok(()),
-                result => result,
-            },
-        )
-    }
-
-    fn new(config: &Config, url: String, replies: Replies) -> Result<Client, ClientError> {
+    fn new(config: &Config, url: String) -> Result<Client, ClientError> {
         let mut options = ureq::Agent::config_builder()
             .http_status_as_error(false)
             .proxy(None)
-            .max_redirects(0)
-            .input_buffer_size(12 << 10)
-            .output_buffer_size(8 << 10);
+            .max_redirects(0);
         let has_tls = url.starts_with("https:");
         if has_tls {
             options = options.tls_config(tls::config(config.server.tls_ca.as_deref())?);
@@ -115,38 +88,33 @@ impl Client {
                 Trusted::servers(config),
             ),
         };
-        let agent = ureq::Agent::with_parts(
-            options.build(),
-            DefaultConnector::new().chain(Gather(replies)),
-            ThriftyResolver::default(),
-        );
         Ok(Client {
             url,
-            agent,
+            agent: options.build().into(),
             identity,
         })
     }
 
     pub fn call<C: Call>(&self, call: &C, timeout: Duration) -> Result<C::Reply, ClientError> {
-        self.believe(self.send(call, timeout)?)
+        self.call_timed(call, timeout, &[])
     }
 
-    /// `None` if the reply reads as `known`. That one is not checked, which spares a trip to munged,
-    /// so what the caller does on `None` must be as safe as if no reply had come.
-    pub fn call_for_news<C: Call>(
+    /// Also tells the server's metrics how long these hooks have taken.
+    pub fn call_timed<C: Call>(
         &self,
         call: &C,
-        known: &C::Reply,
         timeout: Duration,
-    ) -> Result<Option<C::Reply>, ClientError> {
-        let reply = self.send(call, timeout)?;
-        if reply.status == 200 && reply.body == serde_json::to_vec(known)? {
-            return Ok(None);
-        }
-        self.believe(reply).map(Some)
+        times: &[HookTime],
+    ) -> Result<C::Reply, ClientError> {
+        self.believe(self.send(call, timeout, times)?)
     }
 
-    fn send<C: Call>(&self, call: &C, timeout: Duration) -> Result<Unchecked, ClientError> {
+    fn send<C: Call>(
+        &self,
+        call: &C,
+        timeout: Duration,
+        times: &[HookTime],
+    ) -> Result<Unchecked, ClientError> {
         let body = serde_json::to_vec(call)?;
         let (header, credential) = match &self.identity {
             Identity::Munge(munge, _) => (
@@ -167,11 +135,8 @@ impl Client {
             .build()
             .header(header, &credential)
             .content_type("application/json");
-        if let Some(time) = hook_time::take() {
-            // The server can then close the connection at once, and need not wake for that.
-            request = request
-                .header(HookTime::HEADER, time.to_string())
-                .header("connection", "close");
+        for time in times {
+            request = request.header(HookTime::HEADER, time.to_string());
         }
         let mut response = request.send(&body[..]).map_err(unreachable)?;
         let body = response

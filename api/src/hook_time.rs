@@ -1,27 +1,7 @@
 //! How long a hook has run, which it tells the server with its last call.
 
 use std::fmt;
-use std::sync::{Mutex, OnceLock, PoisonError};
-use std::time::{Duration, Instant};
-
-static STARTED: OnceLock<Instant> = OnceLock::new();
-static DUE: Mutex<Option<Hook>> = Mutex::new(None);
-
-pub fn start() {
-    STARTED.get_or_init(Instant::now);
-}
-
-/// The process's next call is the hook's last, unless the server has news.
-pub fn tell_with_next_call(hook: Hook) {
-    *DUE.lock().unwrap_or_else(PoisonError::into_inner) = Some(hook);
-}
-
-pub(crate) fn take() -> Option<HookTime> {
-    Some(HookTime {
-        hook: DUE.lock().unwrap_or_else(PoisonError::into_inner).take()?,
-        elapsed: STARTED.get()?.elapsed(),
-    })
-}
+use std::time::Duration;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Hook {

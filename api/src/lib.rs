@@ -5,7 +5,5 @@ pub mod client;
 pub mod dps;
 pub mod hook_time;
 pub mod munge;
-mod resolver;
 pub mod signature;
 pub mod tls;
-mod transport;

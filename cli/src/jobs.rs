@@ -252,6 +252,7 @@ fn gpu_table(gpus: &[GpuReport]) -> String {
             None => or_dash(gpu.energy_j.map(energy)),
             Some(Gap::Pending) => "not read yet".to_owned(),
             Some(Gap::Missing) => "missing".to_owned(),
+            Some(Gap::Late) => "partial".to_owned(),
             Some(Gap::Reset) => "counter reset".to_owned(),
         };
         [
@@ -261,7 +262,13 @@ fn gpu_table(gpus: &[GpuReport]) -> String {
             list(&gpu.enforced_profiles),
             or_dash(gpu.target_w),
             or_dash(gpu.limit_w),
-            measured + if gpu.shared { " (shared)" } else { "" },
+            measured
+                + if gpu.energy_is_of_module {
+                    " (module)"
+                } else {
+                    ""
+                }
+                + if gpu.shared { " (shared)" } else { "" },
             watts(gpu.mean_power_w),
             or_dash(gpu.throttled_s.map(seconds)),
         ]

@@ -95,7 +95,7 @@ pub struct Settings {
     /// The profiles that jobs may ask for: a list, `all` (the default) or `none`
     #[arg(long, value_name = "LIST", value_parser = allowed_profiles)]
     allow_profiles: Option<Edit<ProfileSet>>,
-    /// The lowest target of a GPU: watts, or a share of its maximum
+    /// The lowest target of a GPU: watts, or a share of its default limit
     #[arg(long, value_name = "LIMIT", value_parser = edit::<Amount>)]
     min_cap: Option<Edit<Amount>>,
     /// The highest target of a GPU, whether or not its job asks for a cap

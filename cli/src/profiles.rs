@@ -49,8 +49,8 @@ fn describe(id: ProfileId, option: &'static str, models: &[Gpu], policy: &Policy
             model: gpu.model.clone(),
             offered: offered.is_some(),
             limit_w: bundle
-                .zip(gpu.range)
-                .map(|(bundle, range)| bundle.aim(&gpu.model, range, None).target),
+                .zip(gpu.bounds(None))
+                .map(|(bundle, bounds)| bundle.aim(&gpu.model, bounds, None).target),
             priority: offered.map(|offered| offered.priority),
             conflicts: offered
                 .map(|offered| offered.conflicts.names())
@@ -81,7 +81,7 @@ pub fn run(source: &Source) -> Result<Outcome, Failure> {
             (
                 (
                     gpu.model.clone(),
-                    gpu.range.map(|range| range.max),
+                    gpu.bounds(None).map(|bounds| bounds.full),
                     gpu.offered_profiles().0,
                 ),
                 gpu,

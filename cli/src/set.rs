@@ -3,7 +3,7 @@
 use api::calls::{SetJob, SetNodes};
 use clap::{ArgGroup, Args};
 use libpower::job::JobName;
-use libpower::ledger::SettingsChange;
+use libpower::ledger::{Entity, SettingsChange};
 use libpower::pool::Edit;
 use libpower::profile::ProfileSet;
 use libpower::units::Amount;
@@ -19,8 +19,8 @@ pub struct Subject {
     /// A running job, for its owner or an admin
     #[arg(long, short, value_name = "ID")]
     job: Option<JobName>,
-    /// Nodes, for an admin: the profiles of jobs that ask for none, and a ceiling for all
-    #[arg(long, short, value_name = "HOSTLIST", value_parser = hosts)]
+    /// Nodes or single GPUs (n2:0-1), for an admin: the profiles of jobs that ask for none, and a ceiling for all
+    #[arg(long, short, value_name = "HOSTLIST", value_parser = nodes_or_gpus)]
     nodes: Option<Hosts>,
 }
 
@@ -35,6 +35,14 @@ pub struct SetArgs {
     /// A limit as for --gpu-power-cap, or `none`
     #[arg(long, value_name = "LIMIT", value_parser = edit::<Amount>)]
     cap: Option<Edit<Amount>>,
+}
+
+fn nodes_or_gpus(text: &str) -> Result<Hosts, String> {
+    if !text.contains(':') {
+        return hosts(text);
+    }
+    let entities = Entity::parse_list(text).map_err(|error| error.to_string())?;
+    Ok(Hosts(entities.iter().map(Entity::to_string).collect()))
 }
 
 pub fn set(source: &Source, args: SetArgs) -> Result<Outcome, Failure> {

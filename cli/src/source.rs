@@ -53,7 +53,20 @@ pub struct Source {
 
 impl Source {
     pub fn open(config: Option<&Path>) -> Result<Source, Failure> {
-        let config = Config::load(config).map_err(Failure::bad_input)?;
+        Source::of(Config::load(config).map_err(Failure::bad_input)?)
+    }
+
+    /// For the commands that an emergency needs, which a broken config must not block.
+    pub fn open_anyway(config: Option<&Path>) -> Result<Source, Failure> {
+        let config = Config::load(config).or_else(Config::last_good);
+        let config = config.map_err(Failure::bad_input)?;
+        if let Some(error) = &config.error {
+            eprintln!("gpupower: warning: {error}; using the last good config");
+        }
+        Source::of(config)
+    }
+
+    fn of(config: Config) -> Result<Source, Failure> {
         Ok(Source {
             client: Client::of(&config).transpose()?,
             config,

@@ -34,7 +34,14 @@ fn more(total: usize) -> String {
 }
 
 pub fn run(source: &Source) -> Result<Outcome, Failure> {
-    let status = source.call(&ShowStatus {})?;
+    let mut status = source.call(&ShowStatus {})?;
+    if let Some(error) = &source.config.error {
+        status.healthy = false;
+        status.faults.push(NodeTrouble {
+            nodes: "this machine".to_owned(),
+            message: error.clone(),
+        });
+    }
     let mut text = format!(
         "{}: {}, {} ({} in use), {}; mode {}",
         if status.healthy {

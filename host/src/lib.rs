@@ -3,7 +3,6 @@
 pub mod config;
 pub mod dcgm;
 pub mod dps;
-pub mod hosts;
 pub mod input;
 pub mod links;
 pub mod node_files;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use libpower::sync::Stamp;
+use libpower::sync::{NodeTime, Stamp};
 use libpower::units::Timestamp;
 
 pub fn now() -> Timestamp {
@@ -14,6 +14,13 @@ pub fn now() -> Timestamp {
         .duration_since(UNIX_EPOCH)
         .unwrap_or_default();
     Timestamp(0) + since_epoch
+}
+
+pub fn node_time() -> NodeTime {
+    NodeTime {
+        wall: now(),
+        stamp: stamp(),
+    }
 }
 
 /// This boot's id, and the time since it.

@@ -5,10 +5,12 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::dps::{NO_CAPS, Outcome, Verdict};
+use crate::inventory::Module;
 use crate::job::Job;
 use crate::meter::Meter;
 use crate::profile::ProfileSet;
 use crate::request::Request;
+use crate::sync::{NodeTime, Stamp};
 use crate::units::{GpuIndex, SlurmIndex, StepId, Timestamp, Watts};
 use crate::wish::Ruling;
 
@@ -26,6 +28,15 @@ pub struct Hold {
     /// Whether the job gave options or a comment, valid or not, and so expects an answer.
     pub has_asked: bool,
     pub started: Timestamp,
+    /// The node's uptime at `started`. All later times count on from it, whatever the wall clock does.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub start_stamp: Option<Stamp>,
+    /// The job's Prolog was lost, so the hold was made from what Slurm shows.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub adopted: bool,
+    /// The settings may not outlast the hook, so they are read again before the next task.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub needs_check: bool,
     pub ending: Option<Ending>,
     pub gpus: Vec<GpuUse>,
     /// The job had further GPUs here, which could not be identified.
@@ -77,8 +88,7 @@ pub enum EndedBy {
 }
 
 impl EndedBy {
-    /// What a reader of the job's figures should know.
-    pub fn caveat(self) -> Option<&'static str> {
+    fn caveat(self) -> Option<&'static str> {
         match self {
             EndedBy::Epilog => None,
             EndedBy::NextProlog => {
@@ -107,9 +117,17 @@ pub struct GpuUse {
     pub target: Option<Watts>,
     /// Whether the GPU was ever left beneath its floor.
     pub starved: bool,
+    /// The driver has dropped what a hook set, because it had no other client and no persistence mode.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub forgets_settings: bool,
     /// How the GPU last differed from the request.
     pub warnings: Vec<String>,
     pub meter: Meter,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub module: Option<Module>,
+    /// As last read.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub module_limit: Option<Watts>,
     /// Oldest first. A node drops the entries that the server has stored, except the last.
     pub timeline: Vec<Period>,
 }
@@ -158,6 +176,8 @@ pub enum Cause {
     },
     /// An admin's standing setting for the node.
     Preset,
+    /// A firmware profile has lowered the limit.
+    Profile,
     Offline,
     Observed {
         would_be: Option<Watts>,
@@ -183,6 +203,7 @@ impl fmt::Display for Cause {
             Cause::Blocked => f.write_str("raises are blocked; `gpupower status` says why"),
             Cause::AdminGroup { group } => write!(f, "the grant of resource group {group}"),
             Cause::Preset => f.write_str("an admin's setting for the node"),
+            Cause::Profile => f.write_str("the limit that its firmware profile sets"),
             Cause::Offline => f.write_str("gpupowerd is unreachable, so limits only go down"),
             Cause::Observed {
                 would_be: Some(limit),
@@ -199,6 +220,53 @@ impl fmt::Display for Cause {
 }
 
 impl Hold {
+    /// The time by this hold's own clock, which starts at `started` and follows the node's uptime.
+    pub fn time_at(&self, now: &NodeTime) -> Timestamp {
+        match &self.start_stamp {
+            Some(start) if start.boot_id == now.stamp.boot_id => {
+                let elapsed_ns = now.stamp.uptime_ns.saturating_sub(start.uptime_ns);
+                self.started + std::time::Duration::from_nanos(elapsed_ns)
+            }
+            _ => now.wall,
+        }
+    }
+
+    /// Moves all of its times alike, so that it starts at `started`.
+    pub fn move_to(&mut self, started: Timestamp) {
+        let by_ms = started.0.wrapping_sub(self.started.0).cast_signed();
+        let shift = |time: &mut Timestamp| time.0 = time.0.saturating_add_signed(by_ms);
+        shift(&mut self.started);
+        if let Some(ending) = &mut self.ending {
+            shift(&mut ending.at);
+        }
+        for gpu in &mut self.gpus {
+            gpu.meter.times_mut().into_iter().for_each(shift);
+            for period in &mut gpu.timeline {
+                shift(&mut period.from);
+            }
+        }
+    }
+
+    /// What a reader of the job's figures should know.
+    pub fn caveats(&self) -> Vec<String> {
+        let mut caveats = Vec::new();
+        if self.adopted {
+            caveats.push("the record is partial: the job's Prolog was lost, so its energy was not measured from its start");
+        }
+        caveats.extend(self.ended_by().and_then(EndedBy::caveat));
+        let modules = self.gpus.iter().filter_map(|gpu| gpu.module);
+        caveats.extend(modules.filter(|module| module.has_the_counter).take(1).map(|_| {
+            "the energy is that of the Grace module, with its CPU and memory, in equal parts for the module's GPUs"
+        }));
+        let mut caveats: Vec<String> = caveats.into_iter().map(str::to_owned).collect();
+        if let Some(limit) = self.gpus.iter().filter_map(|gpu| gpu.module_limit).min() {
+            caveats.push(format!(
+                "the limit is the GPU's own; its whole Grace module is limited to {limit}"
+            ));
+        }
+        caveats
+    }
+
     /// Whether this replaces its stored self, which ended that way. A power cut can bring back a node
     /// record from before an ending, and the reboot then ends the hold again, without its last counters.
     pub fn replaces(&self, stored: Option<EndedBy>) -> bool {

@@ -12,6 +12,9 @@ pub struct Inventory {
     pub gpus: Vec<Gpu>,
     /// GPUs that NVML counts but cannot open.
     pub unreadable: Vec<GpuIndex>,
+    /// How many more GPUs a device cgroup has hidden from every hook so far.
+    #[serde(default)]
+    pub unseen: u32,
     /// What each Slurm index means here. Empty where that is not known.
     pub slurm_order: Vec<Option<SlurmDevice>>,
 }
@@ -27,13 +30,42 @@ pub struct Gpu {
     pub pci_bus_id: Option<String>,
     /// Absent on a GPU whose limit cannot be set.
     pub range: Option<LimitRange>,
+    /// The factory's limit. Where it is not known, the maximum stands in.
+    #[serde(default)]
+    pub default_limit: Option<Watts>,
     pub profiles: Vec<OfferedProfile>,
     pub slices: Vec<DetectedSlice>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub module: Option<Module>,
+    /// A call failed, so some of these facts may be missing.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_incomplete: bool,
+}
+
+/// The Grace module that a GPU shares with a CPU, its memory, and perhaps another GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Module {
+    pub gpus: u32,
+    /// The energy counter is the whole module's. Each of its GPUs is given an equal part.
+    pub has_the_counter: bool,
 }
 
 impl Gpu {
     pub fn offered_profiles(&self) -> ProfileSet {
         self.profiles.iter().map(|profile| profile.id).collect()
+    }
+
+    /// The bounds of this GPU, when the site allows it `site_limit`.
+    pub fn bounds(&self, site_limit: Option<Watts>) -> Option<Bounds> {
+        let range = self.range?;
+        let default = range.clamp(self.default_limit.unwrap_or(range.max));
+        let ceiling = range.clamp(site_limit.unwrap_or(default));
+        Some(Bounds {
+            range,
+            full: default.max(ceiling),
+            ceiling,
+            by_preset: false,
+        })
     }
 
     pub fn detected(&self) -> DetectedGpu {
@@ -60,6 +92,29 @@ impl LimitRange {
     }
 }
 
+/// What the hardware and the site allow one GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Bounds {
+    pub range: LimitRange,
+    /// What 100% means: the factory's default, or the ceiling where the site has raised that.
+    pub full: Watts,
+    /// No job or budget goes above it.
+    pub ceiling: Watts,
+    /// The ceiling is an admin's standing setting, and not the site limit.
+    pub by_preset: bool,
+}
+
+impl From<LimitRange> for Bounds {
+    fn from(range: LimitRange) -> Bounds {
+        Bounds {
+            range,
+            full: range.max,
+            ceiling: range.max,
+            by_preset: false,
+        }
+    }
+}
+
 /// What gpupower may change on a GPU. A part is absent where the GPU lacks it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Settings {
@@ -77,6 +132,9 @@ pub struct Reading {
     /// The requested profiles that won arbitration.
     pub enforced_profiles: ProfileSet,
     pub draw: Option<Milliwatts>,
+    /// The limit of the GPU's whole Grace module, which `enforced_limit` does not show.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub module_limit: Option<Milliwatts>,
 }
 
 impl Reading {

@@ -22,7 +22,14 @@ pub enum Gap {
     Missing,
     /// The counter started again, as it does when the driver is reloaded.
     Reset,
+    /// The counter was first read when the job was already running.
+    Late,
 }
+
+/// No GPU that is switched on draws less.
+const LEAST_WATTS: f64 = 1.0;
+/// Much longer than the steps in which a counter moves.
+const LONG_ENOUGH_TO_JUDGE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 struct Tally {
@@ -46,7 +53,7 @@ impl Tally {
 
     fn advance(&mut self, value: Option<u64>) {
         let Some(last) = self.last else { return };
-        if self.gap != Some(Gap::Reset) {
+        if !matches!(self.gap, Some(Gap::Reset | Gap::Late)) {
             // A later good reading makes up for a failed one, since the counter ran on.
             self.gap = value.map_or(Some(Gap::Missing), |value| {
                 (value < last).then_some(Gap::Reset)
@@ -94,9 +101,26 @@ impl Meter {
     }
 
     pub fn advance(&mut self, counters: Counters, now: Timestamp) {
+        let before = self.counted_joules();
         self.energy.advance(counters.energy_mj);
+        // Without persistence mode the counter restarts with each client, and two small values hide that.
+        let elapsed = now.since(self.until);
+        if self.energy.gap.is_none()
+            && elapsed > LONG_ENOUGH_TO_JUDGE
+            && self.counted_joules() - before < LEAST_WATTS * elapsed.as_secs_f64()
+        {
+            self.energy.gap = Some(Gap::Reset);
+        }
         self.throttled.advance(counters.throttled_ns);
         self.until = now;
+    }
+
+    pub fn has_started(&self) -> bool {
+        *self != Meter::default()
+    }
+
+    pub(crate) fn times_mut(&mut self) -> [&mut Timestamp; 2] {
+        [&mut self.from, &mut self.until]
     }
 
     /// Marks the figures as incomplete, keeping what was counted.
@@ -164,6 +188,17 @@ mod tests {
             (meter.joules(), meter.mean_watts(), meter.throttled()),
             (Ok(800.0), Some(400.0), None)
         );
+    }
+
+    #[test]
+    fn a_counter_that_hardly_moves_has_restarted_unseen() {
+        let mut meter = meter(&[Some(300)]);
+        let counters = Counters {
+            energy_mj: Some(450),
+            throttled_ns: None,
+        };
+        meter.advance(counters, Timestamp(60_000));
+        assert_eq!(meter.joules(), Err(Gap::Reset));
     }
 
     #[test]

@@ -35,6 +35,11 @@ impl Pace {
         report
     }
 
+    /// Another report may have overtaken the last one, so the next says everything again.
+    pub fn forget(&mut self) {
+        (self.sent, self.survey) = (None, None);
+    }
+
     pub fn answered(&mut self, desired: &Desired) {
         self.failures = 0;
         if !desired.has_inventory {

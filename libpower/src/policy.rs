@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::gres::GpuModel;
-use crate::inventory::LimitRange;
+use crate::inventory::{Bounds, Gpu};
 use crate::job::Job;
-use crate::profile::ProfileId;
+use crate::profile::{ProfileId, ProfileSet};
 use crate::request::Request;
 use crate::text::quote;
 use crate::units::{Amount, Priority, Watts};
@@ -81,8 +81,9 @@ impl Bundle {
             .sort_by_key(|(model, _)| std::cmp::Reverse(model.specificity()));
     }
 
-    /// This bundle's watts on one GPU. A cap replaces the target.
-    pub fn aim(&self, model: &str, range: LimitRange, cap: Option<Amount>) -> Aim {
+    /// This bundle's watts on one GPU, whatever its ceiling. A cap replaces the target.
+    pub fn aim(&self, model: &str, bounds: Bounds, cap: Option<Amount>) -> Aim {
+        let Bounds { range, full, .. } = bounds;
         let device = (!self.models.is_empty()).then(|| GpuModel::from_spelling(model));
         let matching = || {
             let entries = self
@@ -94,11 +95,11 @@ impl Bundle {
         let asked = cap
             .or_else(|| matching().find_map(|levels| levels.target))
             .unwrap_or(self.target)
-            .of(range.max);
+            .of(full);
         let floor = matching()
             .find_map(|levels| levels.floor)
             .unwrap_or(self.floor)
-            .of(range.max);
+            .of(full);
         let target = range.clamp(asked);
         Aim {
             asked,
@@ -235,12 +236,12 @@ impl Policy {
             .unwrap_or_else(|| self.default_bundle())
     }
 
-    pub fn aim(&self, wish: Wish, model: &str, range: LimitRange) -> Aim {
-        let aim = self.bundle_for(wish).aim(model, range, wish.request.cap);
-        let bound = |cap: Option<Amount>| cap.map(|cap| cap.of(range.max));
+    pub fn aim(&self, wish: Wish, model: &str, bounds: Bounds) -> Aim {
+        let aim = self.bundle_for(wish).aim(model, bounds, wish.request.cap);
+        let bound = |cap: Option<Amount>| cap.map(|cap| cap.of(bounds.full));
         let allowed = aim.asked.max(bound(wish.rules.min_cap).unwrap_or_default());
         let allowed = bound(wish.rules.max_cap).map_or(allowed, |most| allowed.min(most));
-        let target = range.clamp(allowed);
+        let target = bounds.range.clamp(allowed);
         Aim {
             allowed,
             target,
@@ -249,22 +250,49 @@ impl Policy {
         }
     }
 
-    /// The limit of an admin's standing setting, if that has a cap or chooses a bundle.
-    pub fn preset_limit(&self, preset: Request, model: &str, range: LimitRange) -> Option<Watts> {
-        (preset.cap.is_some() || self.chosen_bundle(&preset).is_some())
-            .then(|| self.aim(Wish::plain(preset), model, range).target)
+    /// A GPU's bounds under an admin's standing setting. Only its cap can lift the site limit.
+    pub fn bounds(&self, gpu: &Gpu, site_limit: Option<Watts>, preset: Request) -> Option<Bounds> {
+        let of_site = gpu.bounds(site_limit)?;
+        if preset.cap.is_none() && self.chosen_bundle(&preset).is_none() {
+            return Some(of_site);
+        }
+        let ceiling = self.aim(Wish::plain(preset), &gpu.model, of_site).target;
+        if preset.cap.is_none() && ceiling > of_site.ceiling {
+            return Some(of_site);
+        }
+        Some(Bounds {
+            full: of_site.full.max(ceiling),
+            ceiling,
+            by_preset: true,
+            ..of_site
+        })
     }
 
     /// The limit of a GPU that is inside a budget and that nobody holds.
-    pub fn idle_limit(&self, range: LimitRange) -> Watts {
-        self.idle_limit
-            .map_or(range.min, |amount| range.clamp(amount.of(range.max)))
+    pub fn idle_limit(&self, bounds: Bounds) -> Watts {
+        let Some(amount) = self.idle_limit else {
+            return bounds.range.min;
+        };
+        bounds
+            .range
+            .clamp(amount.of(bounds.full).min(bounds.ceiling))
+    }
+}
+
+/// The profiles that a GPU must enforce for a request to be met. Without firmware profiles,
+/// `max-q` and `max-p` mean their bundle alone.
+pub fn profiles_to_enforce(gpu: &Gpu, requested: ProfileSet) -> ProfileSet {
+    if gpu.profiles.is_empty() && !gpu.is_incomplete {
+        requested.without(ProfileSet::from_iter([ProfileId::MAX_P, ProfileId::MAX_Q]))
+    } else {
+        requested
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::inventory::LimitRange;
     use crate::request::JobOption;
 
     const H100: &str = "NVIDIA H100 80GB HBM3";
@@ -278,7 +306,7 @@ mod tests {
         for (option, text) in options {
             request.set(*option, text).unwrap();
         }
-        let aim = policy.aim(Wish::plain(request), model, RANGE);
+        let aim = policy.aim(Wish::plain(request), model, RANGE.into());
         (aim.floor.0, aim.target.0)
     }
 

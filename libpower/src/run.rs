@@ -77,9 +77,9 @@ impl Run {
         const SLACK: std::time::Duration = std::time::Duration::from_secs(600);
         let identity = |job: &Job| (job.id, job.restart_count, job.uid);
         identity(&self.job) == identity(&hold.job)
-            && self.request == hold.request
+            && (self.request == hold.request || hold.adopted)
             && self.refusal.is_none()
-            && self.started.since(hold.started) < SLACK
+            && (self.started.since(hold.started) < SLACK || hold.adopted && self.ended.is_none())
             && self
                 .ended
                 .is_none_or(|ended| hold.started.since(ended) < SLACK)
@@ -143,6 +143,8 @@ pub struct RunReport {
     /// Absent on a cluster without DPS.
     pub dps: Option<Outcome>,
     pub starved: bool,
+    /// A node's Prolog was lost, so the record lacks the job's start there.
+    pub partial: bool,
     /// Absent unless every GPU's energy is known.
     pub energy_j: Option<f64>,
     /// What was measured, whatever is missing.
@@ -165,6 +167,10 @@ pub struct GpuReport {
     pub energy_j: Option<f64>,
     /// Why `energy_j` is absent.
     pub energy_gap: Option<Gap>,
+    /// `energy_j` is this GPU's part of its Grace module's, with the CPU and memory.
+    pub energy_is_of_module: bool,
+    /// The limit of the GPU's whole Grace module.
+    pub module_limit_w: Option<Watts>,
     /// The figures are those of a whole GPU that other jobs may have used too.
     pub shared: bool,
     pub mean_power_w: Option<f64>,
@@ -239,6 +245,7 @@ impl RunReport {
             pool: run.pool,
             bundle: run.bundle,
             priority: run.priority,
+            partial: holds.iter().any(|hold| hold.adopted),
             starved: gpus.iter().any(|gpu| gpu.starved),
             energy_j: gpus
                 .iter()
@@ -259,11 +266,7 @@ impl RunReport {
 fn notices(holds: &[Hold]) -> Vec<String> {
     let mut nodes_by_notice = std::collections::BTreeMap::<String, Vec<&str>>::new();
     for hold in holds {
-        let caveat = hold
-            .ending
-            .and_then(|ending| ending.by.caveat())
-            .map(str::to_owned);
-        for notice in summary::warnings(hold).into_iter().chain(caveat) {
+        for notice in summary::warnings(hold).into_iter().chain(hold.caveats()) {
             nodes_by_notice.entry(notice).or_default().push(&hold.node);
         }
     }
@@ -311,6 +314,8 @@ impl GpuReport {
             limit_w: gpu.latest().and_then(|period| period.limit),
             energy_j: gpu.meter.joules().ok(),
             energy_gap: gpu.meter.joules().err(),
+            energy_is_of_module: gpu.module.is_some_and(|module| module.has_the_counter),
+            module_limit_w: gpu.module_limit,
             shared: gpu.shared,
             mean_power_w: gpu.meter.mean_watts(),
             throttled_s: gpu.meter.throttled().map(|time| time.as_secs_f64()),

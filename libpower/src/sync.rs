@@ -9,7 +9,7 @@ use crate::inventory::{Inventory, Reading};
 use crate::mig::{MigDesired, Survey};
 use crate::profile::ProfileSet;
 use crate::request::Request;
-use crate::units::Watts;
+use crate::units::{GpuIndex, JobId, Timestamp, Watts};
 use crate::wish::Ruling;
 
 /// Orders a node's desired states. An older one is never applied.
@@ -55,6 +55,13 @@ impl Stamp {
     }
 }
 
+/// Both of a node's clocks at one moment.
+#[derive(Clone, Debug, Default)]
+pub struct NodeTime {
+    pub wall: Timestamp,
+    pub stamp: Stamp,
+}
+
 /// A node's whole state, taken under its lock. It is safe to lose or to repeat.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Report {
@@ -75,6 +82,12 @@ pub struct Report {
     /// From an agent, unless it has sent the same before.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub survey: Option<Survey>,
+    /// Why the agent runs on an earlier version of its config.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub config_error: Option<String>,
+    /// The node has no record from before, so what it found may be gpupower's own settings.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_new_record: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -82,8 +95,17 @@ pub struct GpuState {
     pub uuid: String,
     /// Absent when the GPU could not be read.
     pub reading: Option<Reading>,
-    /// The limit to go back to, while gpupower holds a setting.
+    /// The site limit, while gpupower holds a setting. At other times it is the GPU's own limit.
     pub found_limit: Option<Watts>,
+    /// The profiles to go back to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub found_profiles: Option<ProfileSet>,
+    /// A lowering by hand or by a firmware profile, which holds even against an admin's standing cap.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lowered_to: Option<Watts>,
+    /// The draw was not read for this report.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_old_draw: bool,
     /// The highest limit that the GPU has, or may be given on what the node already knows.
     pub reach: Watts,
     /// The energy counter. Only the agent reads it.
@@ -93,6 +115,16 @@ pub struct GpuState {
     pub utilization_pct: Option<u8>,
     /// Why the last read or write failed.
     pub fault: Option<String>,
+}
+
+impl GpuState {
+    pub fn configured(&self) -> Option<Watts> {
+        self.reading?.configured_watts()
+    }
+
+    pub fn site_limit(&self) -> Option<Watts> {
+        self.found_limit.or(self.configured())
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -114,8 +146,28 @@ pub struct Desired {
     pub rulings: Vec<(HoldId, Ruling)>,
     /// An admin's standing setting: profiles for jobs that ask for none, and a ceiling for all.
     pub preset: Request,
+    /// The standing settings of single GPUs, which outrank `preset`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub gpu_presets: Vec<(GpuIndex, Request)>,
     #[serde(default)]
     pub mig: MigDesired,
+    /// Jobs that Slurm runs on the node's GPUs without a hold, each with its options if they are known.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unknown_jobs: Vec<(JobId, Request)>,
+    /// For a node that has lost its record: each GPU's UUID, and the limit and profiles that it was found with.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub found: Vec<(String, Watts, ProfileSet)>,
+    /// Slurm starts no job on the node.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_drained: bool,
+}
+
+/// One GPU's standing setting: its own, and the node's for what that leaves open.
+pub fn preset_of(gpu: GpuIndex, of_node: Request, of_gpus: &[(GpuIndex, Request)]) -> Request {
+    match of_gpus.iter().find(|(index, _)| *index == gpu) {
+        Some((_, own)) => own.over(of_node),
+        None => of_node,
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -134,6 +186,18 @@ pub struct Grant {
 impl Desired {
     pub fn grant(&self, uuid: &str) -> Option<&Grant> {
         self.grants.iter().find(|grant| grant.uuid == uuid)
+    }
+
+    pub fn preset_of(&self, gpu: GpuIndex) -> Request {
+        preset_of(gpu, self.preset, &self.gpu_presets)
+    }
+
+    /// Whether the server decides about any of the node's GPUs, also between jobs.
+    pub fn governs(&self) -> bool {
+        self.budgeted
+            || !self.grants.is_empty()
+            || self.preset.has_settings()
+            || !self.gpu_presets.is_empty()
     }
 
     /// Whether one of this hold's raises waits for other GPUs to be lowered.

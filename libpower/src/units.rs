@@ -64,7 +64,7 @@ pub enum PowerError {
     #[error("{0} is not a power; write watts such as 500, 500W or 7.5kW")]
     NotWatts(String),
     #[error(
-        "{0} is not a power limit; write watts (500 or 500W) or a share of the maximum (1% to \
+        "{0} is not a power limit; write watts (500 or 500W) or a share of the default (1% to \
          100%)"
     )]
     NotAmount(String),

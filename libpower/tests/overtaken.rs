@@ -114,6 +114,7 @@ fn a_lifted_limit_counts_unless_the_gpu_was_read_since() {
 fn a_hold_that_no_other_report_shows_is_recorded_as_lost() {
     let stored = Past::Stored {
         run: Box::default(),
+        started: Timestamp(0),
         ended_by: Some(EndedBy::Epilog),
     };
     for (past, recorded) in [

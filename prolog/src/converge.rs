@@ -1,106 +1,58 @@
-//! Gives libpower's converge function this machine's files, GPUs and clocks, and sends its reports.
+//! Gives libpower's converge function this machine's files, GPUs and clocks.
 
 use std::fmt::Display;
 use std::path::Path;
-use std::time::Duration;
 
-use api::calls::{SyncAgent, SyncNode};
-use api::client::{Client, ClientError};
 use host::node_files::{FileError, NodeFiles, NodeLock};
-use host::system::{now, stamp};
-use libpower::converge::{self, Disk, System, Writer};
-pub use libpower::converge::{Link, Step};
-use libpower::hold::{EndedBy, Hold, HoldId};
+use libpower::converge::{self, Disk, Link, Look, Step, System, Writer};
+use libpower::hold::Hold;
 use libpower::inventory::{Gpu, Reading, Settings};
 use libpower::meter::Counters;
 use libpower::node::Record;
-use libpower::pace::PATIENCE;
-use libpower::sync::{Desired, Generation, Report, Stamp};
-use libpower::units::Timestamp;
+use libpower::sync::{Generation, NodeTime, Report};
 
+use crate::changes::Change;
 use crate::log;
-use crate::nvml::Driver;
-use crate::station::Station;
+use crate::node::Node;
+use crate::nvml::{Driver, DriverError};
 
-const TROUBLED_PAUSE: Duration = Duration::from_millis(250);
-const SERVER_TIME_LIMIT: Duration = Duration::from_secs(2);
-
-/// Ends the holds that Slurm showed gone, if it was asked.
-pub fn release_gone(record: &mut Record, gone: &Option<Vec<HoldId>>) {
-    if let Some(gone) = gone {
-        record.checked_with_slurm = now();
-        record.end_holds(EndedBy::Slurm, now(), |hold| gone.contains(&hold.id));
-    }
-}
-
-impl Station<'_> {
+impl Node {
     /// Takes the node's lock for one step.
     pub fn converge(&self, step: Step) -> Result<Report, FileError> {
         let disk = LockedFiles {
             files: &self.files,
-            lock: self.files.lock(self.config.hook.deadline.0 / 4)?,
+            lock: self.lock()?,
             job_mapping_dir: self.config.dcgm.job_mapping_dir.as_deref(),
+        };
+        let gpus = LockedGpus {
+            driver: self.driver.as_ref(),
+            lock: &disk.lock,
         };
         let writer = Writer {
             node: &self.files.node,
             policy: &self.config.policy,
-            has_server: self.config.server.url.is_some(),
+            has_server: self.has_server(),
+            is_agent: self.is_agent,
             disk: &disk,
-            gpus: match &self.gpus {
-                Ok((driver, inventory)) => Ok((driver, inventory)),
+            gpus: match &self.inventory {
+                Ok(inventory) => Ok((&gpus, inventory)),
                 Err(why) => Err(why),
             },
             system: &ThisSystem,
         };
-        writer.converge(step)
+        Ok(Report {
+            config_error: self.config.error.clone(),
+            ..writer.converge(step)?
+        })
     }
 
-    /// Sends a report. The server may hold its answer for `wait` while it has no news.
-    pub fn sync(
-        &self,
-        client: &Client,
-        report: Report,
-        wait: Duration,
-    ) -> Result<(Desired, Report), ClientError> {
-        // A node that cannot write its files may have the same news at every round, and must not spin.
-        if report.problem.is_some() {
-            std::thread::sleep(wait.min(TROUBLED_PAUSE));
-        }
-        // An answer that empties the outbox is news.
-        let wait = if report.holds.iter().all(Hold::is_open) {
-            wait
-        } else {
-            Duration::ZERO
-        };
-
-        let call = SyncNode {
-            report,
-            wait_ms: wait.as_millis() as u64,
-        };
-        let (desired, call) = if call.report.from_agent {
-            let call = SyncAgent { sync: call };
-            (client.call(&call, wait + PATIENCE)?, call.sync)
-        } else {
-            (client.call(&call, wait + SERVER_TIME_LIMIT)?, call)
-        };
-        for hold in call.report.holds.iter().filter(|hold| !hold.is_open()) {
-            self.files
-                .remove_from_outbox(&hold.id)
-                .unwrap_or_else(log::problem);
-        }
-        Ok((desired, call.report))
+    pub fn apply(&self, changes: &[Change], link: Link, look: Look) -> Result<Report, FileError> {
+        self.converge(Step {
+            link,
+            look,
+            change: &|record| changes.iter().for_each(|change| change.apply(record)),
+        })
     }
-}
-
-/// For a report that only shows how `applied` was carried out. `None` if that is still the answer.
-pub fn confirm(
-    client: &Client,
-    report: Report,
-    applied: &Desired,
-) -> Result<Option<(Desired, Report)>, ClientError> {
-    let call = SyncNode { report, wait_ms: 0 };
-    let news = client.call_for_news(&call, applied, SERVER_TIME_LIMIT)?;
-    Ok(news.map(|desired| (desired, call.report)))
 }
 
 struct LockedFiles<'a> {
@@ -131,6 +83,16 @@ impl Disk for LockedFiles<'_> {
         self.lock.note_generation(generation).is_ok()
     }
 
+    fn is_behind(&self) -> bool {
+        self.lock.is_behind()
+    }
+
+    fn note_behind(&self, is_behind: bool) {
+        self.lock
+            .note_behind(is_behind)
+            .unwrap_or_else(log::problem);
+    }
+
     fn post(&self, hold: &Hold) -> Result<(), FileError> {
         self.files.post(hold)
     }
@@ -156,36 +118,61 @@ impl Disk for LockedFiles<'_> {
     }
 }
 
-impl converge::Driver for Driver {
+struct LockedGpus<'a> {
+    driver: Option<&'a Driver>,
+    lock: &'a NodeLock,
+}
+
+impl LockedGpus<'_> {
+    fn ask<T>(&self, work: impl FnOnce(&Driver) -> Result<T, DriverError>) -> Result<T, String> {
+        self.lock.show_progress();
+        work(self.driver.ok_or("NVML is not started")?).map_err(|error| error.to_string())
+    }
+}
+
+impl converge::Driver for LockedGpus<'_> {
+    fn can_see(&self, gpu: &Gpu) -> bool {
+        self.driver.is_some_and(|driver| driver.has_listed(gpu))
+    }
+
     fn read(&self, gpu: &Gpu) -> Result<Reading, String> {
-        Driver::read(self, gpu).map_err(|error| error.to_string())
+        self.ask(|driver| driver.read(gpu))
+    }
+
+    fn read_again(
+        &self,
+        gpu: &Gpu,
+        last: &Reading,
+        with_persistence: bool,
+    ) -> Result<Reading, String> {
+        self.ask(|driver| driver.read_again(gpu, last, with_persistence))
     }
 
     fn write(
         &self,
         gpu: &Gpu,
-        from: Settings,
+        from: &Reading,
         wanted: Settings,
     ) -> Result<(Reading, Option<String>), String> {
-        let (reading, fault) =
-            Driver::write(self, gpu, from, wanted).map_err(|error| error.to_string())?;
+        let (reading, fault) = self.ask(|driver| driver.write(gpu, from, wanted))?;
         Ok((reading, fault.map(|fault| fault.to_string())))
     }
 
     fn counters(&self, gpu: &Gpu) -> Counters {
-        Driver::counters(self, gpu)
+        self.ask(|driver| Ok(driver.counters(gpu)))
+            .unwrap_or_default()
+    }
+
+    fn utilization(&self, gpu: &Gpu) -> Option<u8> {
+        self.driver?.utilization(gpu)
     }
 }
 
 struct ThisSystem;
 
 impl System for ThisSystem {
-    fn now(&self) -> Timestamp {
-        now()
-    }
-
-    fn stamp(&self) -> Stamp {
-        stamp()
+    fn now(&self) -> NodeTime {
+        host::system::node_time()
     }
 
     fn is_running(&self, pid: u32) -> bool {

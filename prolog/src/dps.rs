@@ -9,13 +9,12 @@ use host::config::{Config, DpsConfig};
 use host::dps::{JobStatus, Subject, cluster_of_hook};
 use host::slurm::Slurm;
 use libpower::dps::{GroupNames, NO_CAPS, Outcome, Settings, Verdict, can_be_met};
-use libpower::hold::Hold;
+use libpower::job::Job;
 use libpower::ledger::JobStart;
 use libpower::text::count;
 use libpower::units::JobId;
 
-use crate::entry::Status;
-use crate::station::Station;
+use crate::status::Status;
 use crate::{HookError, environment, log, probe};
 
 /// The pauses before a failed deletion is tried again.
@@ -139,18 +138,16 @@ pub fn cleanup(config: &Config) -> Result<Status, HookError> {
     }
 }
 
-/// Prolog's part: puts PrologSlurmctld's outcome into a new hold, for the plugin and the reports.
-pub fn brief(station: &Station, hold: &mut Hold) {
-    if station.config.dps.is_none() {
-        return;
-    }
-    let group = group_name(hold.job.id);
-    let note = JobStatus::ask(&patient_slurm(station.config), hold.job.id)
+/// Prolog's part: PrologSlurmctld's outcome, for the plugin and the reports.
+pub fn outcome_of(config: &Config, job: &Job) -> Option<Outcome> {
+    config.dps.as_ref()?;
+    let group = group_name(job.id);
+    let note = JobStatus::ask(&patient_slurm(config), job.id)
         .map_err(|error| error.to_string())
         .and_then(|status| {
             let note = status.and_then(|status| status.note);
             note.filter(|note| {
-                note.outcome.group == group && note.restart_count == hold.job.restart_count
+                note.outcome.group == group && note.restart_count == job.restart_count
             })
             .ok_or_else(|| {
                 "PrologSlurmctld left no word; an admin can run `gpupower doctor`".into()
@@ -160,6 +157,5 @@ pub fn brief(station: &Station, hold: &mut Hold) {
         |why| Outcome::new(group.clone(), None).short_of(Verdict::Unknown, why),
         |note| note.outcome,
     );
-    let gpus_here = station.gpus.as_ref().map(|(_, seen)| seen.gpus.len());
-    hold.note_dps(outcome, gpus_here.unwrap_or_default());
+    Some(outcome)
 }

@@ -9,6 +9,8 @@ use libpower::text::quote;
 use libpower::units::{JobId, SlurmIndex};
 use serde_json::Value;
 
+use crate::task::Devices;
+
 const LONGEST_NAME: usize = 256;
 
 pub fn variable(name: &str) -> Option<String> {
@@ -143,8 +145,28 @@ pub fn launcher(config: &Config) -> Option<Launcher> {
     })
 }
 
-/// The job's devices on this node, each a Slurm index or a UUID. A UUID, where Slurm gives one, is surer.
-pub fn devices() -> Vec<String> {
+/// Whether anything but Slurm's own daemon has started this process.
+pub fn is_wrapped() -> bool {
+    let parent = std::fs::read_to_string(format!(
+        "/proc/{}/comm",
+        std::os::unix::process::parent_id()
+    ));
+    !parent.is_ok_and(|name| {
+        ["slurmd", "slurmd-wlm", "slurmstepd", "slurmstepd-wlm"].contains(&name.trim())
+    })
+}
+
+pub fn devices() -> Devices {
+    Devices {
+        names: device_names(),
+        indices: indices("SLURM_JOB_GPUS"),
+        is_mps_share: variable("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE")
+            .is_some_and(|share| share != "100"),
+    }
+}
+
+/// A UUID, where Slurm gives one, is surer than an index.
+fn device_names() -> Vec<String> {
     let list = |name: &str| -> Vec<String> {
         let text = variable(name)
             .filter(|text| text != "NoDevFiles")

@@ -1,63 +1,100 @@
-//! Runs a hook's work in a child process, so that neither a hang nor a crash reaches Slurm.
+//! Keeps a slow, hung or crashed driver from reaching Slurm, by working in child processes.
 //!
 //! A thread would not do: NVML can crash, and a process cannot end while a thread is stuck in the driver.
 
 use std::fmt::Display;
-use std::io::{self, ErrorKind, PipeReader, Read, Write};
+use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::AsRawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use crate::entry::PANICKED;
+use crate::watchdog::{self, Limits};
+
+/// Ends a worker that is stuck outside the driver, where the watchdog does not look.
+const LONGEST_WORK: Duration = Duration::from_secs(600);
+const DONE: u8 = b'D';
+const HUNG: u8 = b'H';
 
 #[derive(Debug, thiserror::Error)]
-pub enum Mishap {
-    #[error("did not answer within {} s", .0.as_secs_f32())]
-    Hung(Duration),
+pub enum WorkerFailure {
+    #[error("did not answer in time")]
+    Hung,
     #[error("crashed")]
     Crashed,
     #[error("could not be started: {0}")]
     Unstarted(#[from] io::Error),
 }
 
-/// Gives the status that `work` returns. Call it only while the process has one thread.
-pub fn run_within(limit: Duration, work: impl FnOnce() -> u8) -> Result<u8, Mishap> {
-    let (mut output, child_output) = io::pipe()?;
+/// Runs `work` in a child, which gets the writing end of a pipe. Call it only while the process has one thread.
+fn fork(work: impl FnOnce(PipeWriter)) -> io::Result<(libc::pid_t, PipeReader)> {
+    let (reader, writer) = io::pipe()?;
     // SAFETY: the process has one thread, so the child may go on running ordinary code.
-    // An inherited SIG_IGN would make the child's status unreadable.
-    let child = unsafe {
-        libc::signal(libc::SIGCHLD, libc::SIG_DFL);
-        libc::fork()
-    };
+    let child = unsafe { libc::fork() };
     if child < 0 {
-        return Err(io::Error::last_os_error().into());
+        return Err(io::Error::last_os_error());
     }
     if child == 0 {
-        // SAFETY: these calls take plain integers. Slurm waits for its own pipes to close, so the child lets go of them.
-        unsafe {
-            libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
-            libc::dup2(child_output.as_raw_fd(), libc::STDOUT_FILENO);
-            libc::dup2(child_output.as_raw_fd(), libc::STDERR_FILENO);
-        }
-        let status = catch_unwind(AssertUnwindSafe(work)).unwrap_or(PANICKED);
-        // SAFETY: _exit takes a plain integer, and skips libraries' exit handlers, which could hang.
-        unsafe { libc::_exit(status.into()) };
+        drop(reader);
+        catch_unwind(AssertUnwindSafe(|| work(writer))).ok();
+        exit_at_once();
     }
-    drop(child_output);
+    Ok((child, reader))
+}
 
-    if !relay_until_closed(&mut output, Instant::now() + limit) {
-        // SAFETY: `child` is our own child and has not been waited for, so the id is still its own.
-        unsafe { libc::kill(child, libc::SIGKILL) };
-        return Err(Mishap::Hung(limit));
+/// Skips the libraries' exit handlers, which could hang.
+fn exit_at_once() -> ! {
+    // SAFETY: _exit takes a plain integer.
+    unsafe { libc::_exit(0) }
+}
+
+/// Waits for `work` for at most `limit`. After that it goes on in the background, so it is late and not lost.
+pub fn wait_at_most(limit: Duration, work: impl FnOnce()) -> Result<(), WorkerFailure> {
+    let (_, mut output) = fork(|output| {
+        // SAFETY: these calls take plain integers. When a hook exits, Slurm kills its process group and
+        // waits for its pipes to close, so the child leaves both.
+        unsafe {
+            libc::setsid();
+            libc::dup2(output.as_raw_fd(), libc::STDOUT_FILENO);
+            libc::dup2(output.as_raw_fd(), libc::STDERR_FILENO);
+        }
+        work();
+    })?;
+    let deadline = Instant::now() + limit;
+    let mut buffer = [0; 4096];
+    loop {
+        match read_until(&mut output, &mut buffer, deadline) {
+            None => return Err(WorkerFailure::Hung),
+            Some(0) => return Ok(()),
+            Some(length) => drop(io::stderr().write_all(&buffer[..length])),
+        }
     }
-    let mut status = 0;
-    // SAFETY: `status` is valid for the call.
-    let waited = unsafe { libc::waitpid(child, &mut status, 0) };
-    let code =
-        (waited == child && libc::WIFEXITED(status)).then(|| libc::WEXITSTATUS(status) as u8);
-    code.filter(|code| *code != PANICKED).ok_or(Mishap::Crashed)
+}
+
+/// Runs work that calls the driver, for as long as each call keeps its limit.
+pub fn supervise(limits: Limits, work: impl FnOnce()) -> Result<(), WorkerFailure> {
+    let (worker, mut verdict) = fork(|mut verdict| {
+        if let Ok(mut verdict) = verdict.try_clone() {
+            watchdog::start(limits, move |_| drop(verdict.write_all(&[HUNG])));
+        }
+        work();
+        verdict.write_all(&[DONE]).ok();
+    })?;
+    let mut byte = [0];
+    let length = read_until(&mut verdict, &mut byte, Instant::now() + LONGEST_WORK);
+    if length.is_none() || byte == [HUNG] {
+        // SAFETY: `worker` is our own child and has not been waited for, so the id is still its own.
+        unsafe { libc::kill(worker, libc::SIGKILL) };
+        return Err(WorkerFailure::Hung);
+    }
+    // SAFETY: a null pointer asks for no status.
+    unsafe { libc::waitpid(worker, null_mut(), 0) };
+    if byte == [DONE] {
+        Ok(())
+    } else {
+        Err(WorkerFailure::Crashed)
+    }
 }
 
 /// The cheaper guard, for work that calls no driver: after `limit` the process says `last_words` and exits with 0.
@@ -90,19 +127,10 @@ pub fn exit_after(limit: Duration, last_words: impl Display) {
     }
 }
 
-/// A heap of its own would cost the thread that looks up the server's name more than its work does.
-pub fn use_one_heap() {
-    // SAFETY: mallopt takes plain integers.
-    unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
-}
-
-/// Copies the child's output to standard error. Returns whether the child closed it in time.
-fn relay_until_closed(output: &mut PipeReader, deadline: Instant) -> bool {
-    let mut buffer = [0; 4096];
+/// How many bytes were read, which is zero at the end. `None` if the time is up.
+fn read_until(output: &mut PipeReader, buffer: &mut [u8], deadline: Instant) -> Option<usize> {
     loop {
-        let Some(left) = deadline.checked_duration_since(Instant::now()) else {
-            return false;
-        };
+        let left = deadline.checked_duration_since(Instant::now())?;
         let mut watched = libc::pollfd {
             fd: output.as_raw_fd(),
             events: libc::POLLIN,
@@ -119,11 +147,9 @@ fn relay_until_closed(output: &mut PipeReader, deadline: Instant) -> bool {
         {
             continue;
         }
-        match output.read(&mut buffer) {
-            Ok(0) => return true,
-            Ok(length) => drop(io::stderr().write_all(&buffer[..length])),
+        match output.read(buffer) {
             Err(error) if error.kind() == ErrorKind::Interrupted => {}
-            Err(_) => return false,
+            length => return length.ok(),
         }
     }
 }

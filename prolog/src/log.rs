@@ -20,3 +20,9 @@ pub fn problem(message: impl Display) {
         };
     }
 }
+
+pub fn broken_config(config: &host::config::Config) {
+    if let Some(error) = &config.error {
+        problem(format_args!("{error}; using the last good config"));
+    }
+}

@@ -1,27 +1,34 @@
 //! `gpupower-hook`: Slurm's four hooks, and the node agent. The only program that calls NVML.
 
-#![cfg_attr(not(test), no_main)]
-
 mod agent;
+mod changes;
 mod converge;
 mod dps;
-mod entry;
 mod environment;
+mod exchange;
 mod guard;
+mod handover;
+mod hidden;
 mod hooks;
 mod log;
 mod mapping;
 mod mig;
+mod new_hold;
+mod node;
 mod nvml;
 mod probe;
-mod station;
+mod restore;
+mod status;
+mod task;
+mod watchdog;
 
 use std::path::PathBuf;
+use std::process::ExitCode;
 
 use host::config::Config;
 use libpower::text::quote;
 
-use entry::Status;
+use status::Status;
 
 const USAGE: &str = "\
 Usage: gpupower-hook [COMMAND] [--config FILE] [--node NAME]
@@ -29,7 +36,7 @@ Usage: gpupower-hook [COMMAND] [--config FILE] [--node NAME]
 With no command it is the Slurm hook that SLURM_SCRIPT_CONTEXT names.
 
 Commands:
-  agent        Follow the server's changes, repair drift and report telemetry
+  agent        Do the hooks' work, follow the server's changes and report telemetry
   probe        Print what NVML says about this node, and change nothing [--json]
   restore      Put this node's GPUs back as they were found, without the server
   restore-mig  Make this node's MIG partitions again, as before slurmd starts
@@ -72,7 +79,7 @@ fn parse(mut words: impl Iterator<Item = String>) -> Result<Arguments, String> {
             "--node" => arguments.node = Some(value()?),
             "--json" => arguments.json = true,
             "-h" | "--help" | "-V" | "--version" => arguments.command = Some(word),
-            "agent" | "probe" | "restore" | "restore-mig" | "dps-cleanup" | "step"
+            "agent" | "probe" | "restore" | "restore-mig" | "dps-cleanup" | "step" | "check"
                 if arguments.command.is_none() =>
             {
                 arguments.command = Some(word)
@@ -81,6 +88,10 @@ fn parse(mut words: impl Iterator<Item = String>) -> Result<Arguments, String> {
         }
     }
     Ok(arguments)
+}
+
+fn main() -> ExitCode {
+    ExitCode::from(run() as u8)
 }
 
 fn run() -> Status {
@@ -120,21 +131,33 @@ fn run_command(arguments: Arguments) -> Status {
             return Status::BadInput;
         }
     };
-    let config = match Config::load(arguments.config.as_deref()) {
+    let mut config = Config::load(arguments.config.as_deref());
+    // Jobs and emergencies depend on every command but this one.
+    if command != "probe" {
+        config = config.or_else(Config::last_good);
+    }
+    let config = match config {
         Ok(config) => config,
         Err(error) => {
             log::problem(error);
             return Status::BadInput;
         }
     };
-    let node = arguments.node.unwrap_or_else(host::system::node_name);
+    log::broken_config(&config);
+    let name = || {
+        arguments
+            .node
+            .clone()
+            .unwrap_or_else(|| node::own_name(&config))
+    };
     let result = match command {
-        "agent" => agent::run(&config, &node),
+        "agent" => agent::run(config, arguments.node),
         "step" => hooks::step(&config),
-        "restore-mig" => mig::restore_once(&config, &node),
+        "check" => hooks::check(&config),
+        "restore-mig" => mig::restore_once(&config, &name()),
         "dps-cleanup" => dps::cleanup(&config),
-        "probe" => probe::run(&config, &node, arguments.json),
-        _ => hooks::restore(&config, &node),
+        "probe" => probe::run(&config, &name(), arguments.json),
+        _ => restore::run(&config, &name()),
     };
     result.unwrap_or_else(|error| {
         log::problem(error);

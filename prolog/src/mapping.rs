@@ -122,6 +122,7 @@ pub fn job_gpus(
             uuid: gpu.uuid.clone(),
             index: gpu.index,
             model: gpu.model.clone(),
+            module: gpu.module,
             shared: in_shares || !is_whole,
             slurm_indices: numbered
                 .iter()

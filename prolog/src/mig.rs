@@ -10,52 +10,50 @@ use host::node_files::NodeLock;
 use libpower::hold::Hold;
 use libpower::inventory::{Gpu, Inventory};
 use libpower::ledger::Obstacle;
-use libpower::mig::{Layout, MigDesired, Outcome, Survey};
+use libpower::mig::{Layout, MigDesired, MigMode, Outcome, Survey};
 use libpower::sync::Mode;
 use libpower::text::count;
+use libpower::units::GpuIndex;
 
-use crate::entry::Status;
+use crate::node::Node;
 use crate::nvml::{Driver, Others, Reached};
-use crate::station::{Station, open_driver};
+use crate::status::Status;
+use crate::watchdog::{Call, watch};
 use crate::{HookError, log};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
-const SURVEY_INTERVAL: Duration = Duration::from_secs(60);
 
 /// The node under its lock, with the jobs that are on it.
-struct Workbench<'a> {
+struct LockedNode<'a> {
     driver: &'a Driver,
     inventory: &'a Inventory,
     holds: Vec<Hold>,
     mode: Mode,
     lock: NodeLock,
-    /// Tells the watchdog that one GPU's work begins.
-    before_gpu: &'a dyn Fn(),
 }
 
-impl<'a> Workbench<'a> {
-    fn take(station: &'a Station, before_gpu: &'a dyn Fn()) -> Result<Workbench<'a>, String> {
-        let (driver, inventory) = station
-            .gpus
-            .as_ref()
-            .map_err(|why| format!("NVML failed: {why}"))?;
-        let lock = station
-            .files
-            .lock(station.config.hook.deadline.0 / 4)
-            .map_err(|error| error.to_string())?;
-        let mut record = station
+impl<'a> LockedNode<'a> {
+    fn take(node: &'a Node) -> Result<LockedNode<'a>, String> {
+        let (driver, inventory) = node.gpus().map_err(|why| format!("NVML failed: {why}"))?;
+        let lock = node.lock().map_err(|error| error.to_string())?;
+        let mut record = node
             .files
             .read_record()
             .map_err(|error| error.to_string())?;
-        record.note_boot(&host::system::stamp().boot_id, host::system::now());
-        Ok(Workbench {
+        record.note_boot(&host::system::node_time());
+        Ok(LockedNode {
             driver,
             inventory,
             holds: record.open_holds().cloned().collect(),
             mode: record.desired.mode,
             lock,
-            before_gpu,
         })
+    }
+
+    /// One GPU's part of the work.
+    fn work<T>(&self, work: impl FnOnce(&Driver) -> T) -> T {
+        self.lock.show_progress();
+        watch(Call::Mig, || work(self.driver))
     }
 
     fn check_unused(&self, gpu: &Gpu) -> Result<(), String> {
@@ -89,8 +87,7 @@ impl<'a> Workbench<'a> {
             self.check_unused(gpu)
                 .map_err(|why| format!("nothing was changed: {why}"))?;
             let shape = self
-                .driver
-                .shape(gpu)
+                .work(|driver| driver.shape(gpu))
                 .map_err(|why| format!("nothing was changed: GPU {}: {why}", gpu.index))?;
             capable.extend(shape.map(|shape| (gpu, shape)));
         }
@@ -102,14 +99,12 @@ impl<'a> Workbench<'a> {
         }
         let mut pending = Vec::new();
         for (at, (gpu, _)) in capable.iter().enumerate() {
-            (self.before_gpu)();
-            match self.driver.partition(gpu, partitions, Others::Destroy) {
+            match self.work(|driver| driver.partition(gpu, partitions, Others::Destroy)) {
                 Ok(Reached::Layout) => {}
                 Ok(Reached::PendingMode) => pending.push(gpu.index),
                 Err(why) => {
                     let stuck = capable[..=at].iter().filter_map(|(gpu, old)| {
-                        (self.before_gpu)();
-                        let why = self.driver.put_back(gpu, old).err()?;
+                        let why = self.work(|driver| driver.put_back(gpu, old)).err()?;
                         Some(format!("GPU {} could not be put back: {why}", gpu.index))
                     });
                     let aftermath = stuck.reduce(|all, next| format!("{all}; {next}"));
@@ -130,8 +125,7 @@ impl<'a> Workbench<'a> {
             return Err(format!("the node is in {} mode", self.mode));
         }
         self.check_unused(gpu)?;
-        (self.before_gpu)();
-        match self.driver.partition(gpu, partitions, Others::Keep) {
+        match self.work(|driver| driver.partition(gpu, partitions, Others::Keep)) {
             Ok(Reached::Layout) => Ok(()),
             Ok(Reached::PendingMode) => Err(awaits_reset(gpu)),
             Err(why) => Err(format!("GPU {}: {why}", gpu.index)),
@@ -146,15 +140,15 @@ fn awaits_reset(gpu: &Gpu) -> String {
 /// What the agent keeps between rounds.
 pub struct Partitioner {
     pub survey: Survey,
-    /// The GPUs that the survey is of, and when it was made.
-    surveyed: Option<(Instant, Vec<Gpu>)>,
+    /// The GPUs as they were when each was surveyed.
+    surveyed: Vec<Gpu>,
     next_try: Instant,
 }
 
 impl Partitioner {
-    pub fn new(station: &Station) -> Partitioner {
+    pub fn new(node: &Node) -> Partitioner {
         // The server has a copy of the layout.
-        let record = station
+        let record = node
             .files
             .mig_record()
             .inspect_err(|error| log::problem(error));
@@ -163,13 +157,13 @@ impl Partitioner {
                 record: record.unwrap_or_default(),
                 ..Survey::default()
             },
-            surveyed: None,
+            surveyed: Vec::new(),
             next_try: Instant::now(),
         }
     }
 
     /// Carries out a new order, or else restores the standing layout. Returns whether GPUs may have changed.
-    pub fn tend(&mut self, station: &Station, told: MigDesired, before_gpu: &dyn Fn()) -> bool {
+    pub fn tend(&mut self, node: &Node, told: MigDesired) -> bool {
         let record = &self.survey.record;
         let is_new = |order: &Layout| {
             record
@@ -178,24 +172,24 @@ impl Partitioner {
                 .is_none_or(|(id, _)| *id != order.change)
         };
         if let Some(order) = told.order.filter(is_new) {
-            self.obey(station, order, before_gpu);
+            self.obey(node, order);
         } else if told.standing > record.standing {
             self.survey.record.standing = told.standing;
-            self.save(station, None);
-            self.restore(station, before_gpu);
-        } else if Instant::now() < self.next_try || !self.restore(station, before_gpu) {
+            self.save(node, None);
+            self.restore(node);
+        } else if Instant::now() < self.next_try || !self.restore(node) {
             return false;
         }
-        self.surveyed = None;
+        self.surveyed.clear();
         true
     }
 
-    fn obey(&mut self, station: &Station, order: Layout, before_gpu: &dyn Fn()) {
-        let bench = Workbench::take(station, before_gpu);
-        let outcome = bench
+    fn obey(&mut self, node: &Node, order: Layout) {
+        let locked = LockedNode::take(node);
+        let outcome = locked
             .as_ref()
             .map_err(String::clone)
-            .and_then(|bench| bench.obey(order.count));
+            .and_then(|locked| locked.obey(order.count));
         match &outcome {
             Ok(_) => self.survey.record.standing = Some(order),
             Err(why) => log::problem(format_args!("cannot partition the GPUs: {why}")),
@@ -203,21 +197,18 @@ impl Partitioner {
         self.survey.record.last_order =
             Some((order.change, outcome.unwrap_or_else(Outcome::Failed)));
         self.survey.trouble = None;
-        self.save(station, bench.ok().map(|bench| bench.lock));
+        self.save(node, locked.ok().map(|locked| locked.lock));
     }
 
-    fn save(&self, station: &Station, lock: Option<NodeLock>) {
-        let lock = lock.map_or_else(
-            || station.files.lock(station.config.hook.deadline.0 / 4),
-            Ok,
-        );
-        lock.and_then(|lock| station.files.save_mig_record(&lock, &self.survey.record))
+    fn save(&self, node: &Node, lock: Option<NodeLock>) {
+        let lock = lock.map_or_else(|| node.lock(), Ok);
+        lock.and_then(|lock| node.files.save_mig_record(&lock, &self.survey.record))
             .unwrap_or_else(log::problem);
     }
 
     /// Returns whether it has tried to change a GPU.
-    fn restore(&mut self, station: &Station, before_gpu: &dyn Fn()) -> bool {
-        let (Some(layout), Ok((driver, inventory))) = (self.survey.record.standing, &station.gpus)
+    fn restore(&mut self, node: &Node) -> bool {
+        let (Some(layout), Ok((driver, inventory))) = (self.survey.record.standing, node.gpus())
         else {
             return false;
         };
@@ -242,11 +233,11 @@ impl Partitioner {
             }
         }
         if !lacking.is_empty() {
-            match Workbench::take(station, before_gpu) {
-                Ok(bench) => troubles.extend(
+            match LockedNode::take(node) {
+                Ok(locked) => troubles.extend(
                     lacking
                         .iter()
-                        .filter_map(|gpu| bench.restore(gpu, layout.count).err()),
+                        .filter_map(|gpu| locked.restore(gpu, layout.count).err()),
                 ),
                 Err(why) => troubles.push(why),
             }
@@ -269,44 +260,54 @@ impl Partitioner {
         self.survey.trouble = trouble;
         if has_ended_wait {
             self.survey.record.last_order = Some((layout.change, Outcome::Done));
-            self.save(station, None);
+            self.save(node, None);
         }
         has_ended_wait || !lacking.is_empty()
     }
 
-    /// Reads the GPUs' modes, profiles and sizes again, if they may have changed.
-    pub fn look(&mut self, station: &Station) {
-        let Ok((driver, inventory)) = &station.gpus else {
-            return;
+    /// Surveys the GPUs that are `due` or have changed, and stops when the time is up. Returns whether the survey is whole.
+    pub fn look(&mut self, node: &Node, due: &[GpuIndex], until: Option<Instant>) -> bool {
+        let Ok((driver, inventory)) = node.gpus() else {
+            return true;
         };
-        let is_current = |(when, gpus): &(Instant, Vec<Gpu>)| {
-            when.elapsed() < SURVEY_INTERVAL && *gpus == inventory.gpus
-        };
-        if !self.surveyed.as_ref().is_some_and(is_current) {
-            self.survey.gpus = inventory
-                .gpus
-                .iter()
-                .filter_map(|gpu| driver.survey(gpu).ok())
-                .collect();
-            let is_whole = self.survey.gpus.len() == inventory.gpus.len();
-            self.surveyed = is_whole.then(|| (Instant::now(), inventory.gpus.clone()));
+        self.surveyed.retain(|gpu| inventory.gpus.contains(gpu));
+        let is_current = |uuid: &str| self.surveyed.iter().any(|gpu| gpu.uuid == uuid);
+        self.survey.gpus.retain(|survey| is_current(&survey.uuid));
+        for gpu in &inventory.gpus {
+            if !self.surveyed.contains(gpu) {
+                if until.is_some_and(|until| until < Instant::now()) {
+                    return false;
+                }
+                self.surveyed.push(gpu.clone());
+            } else if !due.contains(&gpu.index) {
+                continue;
+            }
+            let survey = driver.survey(gpu, self.survey.of(&gpu.uuid));
+            self.survey.gpus.retain(|old| old.uuid != gpu.uuid);
+            self.survey.gpus.extend(survey.ok());
         }
+        self.survey.gpus.sort_by(|a, b| a.uuid.cmp(&b.uuid));
+        true
+    }
+
+    /// Whether a GPU's MIG mode waits for a reset.
+    pub fn awaits_reset(&self) -> bool {
+        let mut modes = self.survey.gpus.iter().filter_map(|gpu| gpu.mode);
+        modes.any(MigMode::needs_reset)
     }
 }
 
 /// `gpupower-hook restore-mig`, for the moment before slurmd starts.
-pub fn restore_once(config: &Config, node: &str) -> Result<Status, HookError> {
-    let record = Station::new(config, node, Err(String::new()))?
-        .files
-        .mig_record()?;
+pub fn restore_once(config: &Config, name: &str) -> Result<Status, HookError> {
+    let mut node = Node::new(config.clone(), name)?;
+    let record = node.files.mig_record()?;
     if record.standing.is_none_or(|layout| layout.count == 0) {
         return Ok(Status::Done);
     }
-    let station = Station::new(config, node, open_driver(config))?;
-    if let Err(why) = &station.gpus {
-        return Err(HookError::Incomplete(why.clone()));
-    }
-    let mut partitioner = Partitioner::new(&station);
-    partitioner.restore(&station, &|| {});
+    node.attach();
+    node.gpus()
+        .map_err(|why| HookError::Incomplete(why.to_owned()))?;
+    let mut partitioner = Partitioner::new(&node);
+    partitioner.restore(&node);
     Ok(Status::faulted_if(partitioner.survey.trouble.is_some()))
 }

@@ -4,16 +4,16 @@ use std::fmt::Write as _;
 use std::io::Write as _;
 
 use host::config::Config;
-use libpower::inventory::{Gpu, Reading};
+use libpower::inventory::{Gpu, Inventory, Reading};
 use libpower::profile::ProfileSet;
 use libpower::units::Milliwatts;
 use serde_json::{Value, json};
 
 use crate::HookError;
-use crate::entry::Status;
 use crate::mapping::Order;
+use crate::node::Node;
 use crate::nvml::Driver;
-use crate::station::{Station, open_driver};
+use crate::status::Status;
 
 /// Prints a command's answer. A reader that has gone away is no failure.
 pub fn print(text: &str) -> Status {
@@ -28,9 +28,10 @@ fn describe(driver: &Driver, gpu: &Gpu, order: &Order) -> Value {
         enforced_limit,
         enforced_profiles,
         draw,
+        module_limit,
     } = reading.as_ref().copied().unwrap_or_default();
     let counters = driver.counters(gpu);
-    let survey = driver.survey(gpu).unwrap_or_default();
+    let survey = driver.survey(gpu, None).unwrap_or_default();
     let watts = |power: Option<Milliwatts>| power.map(|power| f64::from(power.0) / 1000.0);
     let listed = order.iter().flatten().enumerate();
     let slurm_indices = listed.filter(|(_, device)| {
@@ -50,6 +51,9 @@ fn describe(driver: &Driver, gpu: &Gpu, order: &Order) -> Value {
         "slurm_indices": slurm_indices.map(|(index, _)| index).collect::<Vec<_>>(),
         "min_w": gpu.range.map(|range| range.min),
         "max_w": gpu.range.map(|range| range.max),
+        "default_w": gpu.default_limit,
+        "module": gpu.module,
+        "module_limit_w": watts(module_limit),
         "limit_w": watts(settings.limit),
         "enforced_limit_w": watts(enforced_limit),
         "draw_w": watts(draw),
@@ -89,12 +93,12 @@ fn plain(value: &Value) -> String {
 }
 
 pub fn run(config: &Config, node: &str, as_json: bool) -> Result<Status, HookError> {
-    let mut station = Station::new(config, node, open_driver(config))?;
-    let (_, order) = station.survey(station.load_gres().as_ref());
-    let (driver, inventory) = station
-        .gpus
-        .as_ref()
-        .map_err(|why| HookError::Incomplete(why.clone()))?;
+    let mut here = Node::new(config.clone(), node)?;
+    here.attach_knowing(&Inventory::default());
+    let (_, order) = here.map_devices(here.load_gres().as_ref());
+    let (driver, inventory) = here
+        .gpus()
+        .map_err(|why| HookError::Incomplete(why.to_owned()))?;
     let gpus: Vec<Value> = inventory
         .gpus
         .iter()

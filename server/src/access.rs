@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use api::munge::{Munge, MungeError};
+use api::munge::{Decoded, Munge, MungeError};
 use api::signature;
 use axum::http::{HeaderMap, header};
 use host::config::Config;
@@ -14,9 +14,8 @@ use libpower::text::quote;
 use sha2::{Digest, Sha256};
 
 use crate::engine::Fault;
-use crate::http::Caller;
+use crate::http::{Caller, blocking};
 use crate::listener::Peer;
-use crate::munged::{Munged, Urgency};
 use crate::{Server, web};
 
 #[derive(Debug, thiserror::Error)]
@@ -32,7 +31,8 @@ pub enum AccessError {
 }
 
 pub struct Gate {
-    pub munged: Arc<Munged>,
+    /// A site with tokens need not have MUNGE.
+    munge: Result<Munge, String>,
     admins: Trusted,
     /// Whom each token acts as, by its digest, so that the time of a look-up tells nothing of a token.
     tokens: HashMap<[u8; 32], Option<u32>>,
@@ -66,10 +66,20 @@ impl Gate {
         let admins = Trusted::admins(config);
         admins.look_up_now();
         Ok(Gate {
-            munged: Arc::new(Munged::new(munge)),
+            munge,
             admins,
             tokens,
         })
+    }
+
+    pub fn encode(&self, digest: &[u8; 32]) -> Result<String, String> {
+        let munge = self.munge.as_ref()?;
+        munge.encode(digest).map_err(|error| error.to_string())
+    }
+
+    fn decode(&self, credential: &str) -> Result<Decoded, String> {
+        let munge = self.munge.as_ref()?;
+        munge.decode(credential).map_err(|error| error.to_string())
     }
 
     /// Whom the request's bearer token acts as. Nothing, if it has none.
@@ -93,16 +103,10 @@ pub fn credential(headers: &HeaderMap) -> Option<String> {
     Some(headers.get(signature::HEADER)?.to_str().ok()?.to_owned())
 }
 
-pub async fn identify(
-    server: &Arc<Server>,
-    headers: &HeaderMap,
-    urgency: Urgency,
-) -> Result<(Caller, Proof), Fault> {
+pub async fn identify(server: &Arc<Server>, headers: &HeaderMap) -> Result<(Caller, Proof), Fault> {
     let (uid, proof) = if let Some(credential) = credential(headers) {
-        let decoded = server
-            .gate
-            .munged
-            .run(urgency, move |munged| munged.decode(&credential))
+        let server = Arc::clone(server);
+        let decoded = blocking(move || server.gate.decode(&credential))
             .await
             .map_err(Fault::Unauthenticated)?;
         (decoded.uid, Proof::Munge(decoded.payload))

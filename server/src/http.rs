@@ -18,8 +18,6 @@ use tokio::sync::OwnedSemaphorePermit;
 use crate::Server;
 use crate::access::{self, Proof};
 use crate::engine::Fault;
-use crate::listener::Line;
-use crate::munged::{Munged, Urgency};
 
 /// A node's report after a long outage is the largest request.
 const LARGEST_ADMIN_REQUEST: usize = 32 << 20;
@@ -106,27 +104,17 @@ async fn serve<C: Call, F: Future<Output = Result<C::Reply, Fault>>>(
     handler: impl FnOnce(Arc<Server>, Caller, C) -> F,
 ) -> Response {
     let credential = access::credential(request.headers());
-    let line = request.extensions().get::<Line>().cloned();
     let reply = match admit::<C>(&server, request).await {
         Ok((caller, call)) => handler(Arc::clone(&server), caller, call).await,
         Err(fault) => Err(fault),
     };
-    if line.is_some_and(|line| !line.is_open()) {
-        if let Err(fault) = reply {
-            crate::log(format_args!(
-                "{} failed, and its caller did not wait to hear: {fault}",
-                C::PATH
-            ));
-        }
-        return StatusCode::NO_CONTENT.into_response();
-    }
-    respond(&server, credential, reply, Urgency::of::<C>()).await
+    blocking(move || respond(&server, credential, reply)).await
 }
 
 async fn admit<C: Call>(server: &Arc<Server>, request: Request) -> Result<(Caller, C), Fault> {
     let (head, body) = request.into_parts();
     // The caller comes first, so that no stranger's body is ever read.
-    let (caller, proof) = access::identify(server, &head.headers, Urgency::of::<C>()).await?;
+    let (caller, proof) = access::identify(server, &head.headers).await?;
     if !caller.is_admin {
         server.rates.spend(caller.uid, Instant::now())?;
     }
@@ -155,11 +143,10 @@ async fn admit<C: Call>(server: &Arc<Server>, request: Request) -> Result<(Calle
         }
         (Access::Daemon, Proof::Session) => return denied("only hooks and agents make this call"),
         (Access::Daemon, _) => {
-            let time = head
-                .headers
-                .get(HookTime::HEADER)
-                .and_then(|value| HookTime::parse(value.to_str().ok()?));
-            time.inspect(|time| server.metrics.observe_hook(time.hook.name(), time.elapsed));
+            let values = head.headers.get_all(HookTime::HEADER).into_iter();
+            for time in values.filter_map(|value| HookTime::parse(value.to_str().ok()?)) {
+                server.metrics.observe_hook(time.hook.name(), time.elapsed);
+            }
         }
         _ => {}
     }
@@ -199,28 +186,25 @@ impl IntoResponse for Fault {
     }
 }
 
-async fn respond(
+/// It blocks, on munged.
+fn respond(
     server: &Server,
     credential: Option<String>,
-    reply: Result<impl serde::Serialize + Send + 'static, Fault>,
-    urgency: Urgency,
+    reply: Result<impl serde::Serialize, Fault>,
 ) -> Response {
-    let seal = move |munged: &Munged| {
-        let (status, body) = match reply.map(|reply| serde_json::to_vec(&reply)) {
-            Ok(Ok(body)) => (StatusCode::OK, body),
-            Ok(Err(_)) => return StatusCode::INTERNAL_SERVER_ERROR.into_response(),
-            Err(fault) => (fault.status(), fault.body()),
-        };
-        let vouched_for = credential.filter(|_| status != StatusCode::UNAUTHORIZED);
-        let signed = vouched_for.and_then(|credential| {
-            let digest = signature::of_reply(&credential, status.as_u16(), &body);
-            munged.encode(&digest).map_err(crate::log).ok()
-        });
-        let mut response = json(status, body);
-        if let Some(signed) = signed.and_then(|signed| HeaderValue::try_from(signed).ok()) {
-            response.headers_mut().insert(signature::HEADER, signed);
-        }
-        response
+    let (status, body) = match reply.map(|reply| serde_json::to_vec(&reply)) {
+        Ok(Ok(body)) => (StatusCode::OK, body),
+        Ok(Err(_)) => return StatusCode::INTERNAL_SERVER_ERROR.into_response(),
+        Err(fault) => (fault.status(), fault.body()),
     };
-    server.gate.munged.run(urgency, seal).await
+    let vouched_for = credential.filter(|_| status != StatusCode::UNAUTHORIZED);
+    let signed = vouched_for.and_then(|credential| {
+        let digest = signature::of_reply(&credential, status.as_u16(), &body);
+        server.gate.encode(&digest).map_err(crate::log).ok()
+    });
+    let mut response = json(status, body);
+    if let Some(signed) = signed.and_then(|signed| HeaderValue::try_from(signed).ok()) {
+        response.headers_mut().insert(signature::HEADER, signed);
+    }
+    response
 }

@@ -3,14 +3,11 @@
 use std::convert::Infallible;
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
-use api::calls::{Call, EndJob};
 use axum::Router;
-use axum::response::Response;
 use host::config::ServerConfig;
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
@@ -19,7 +16,6 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket};
-use tokio::task::{JoinError, JoinHandle};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -56,31 +52,6 @@ pub struct Peer(pub SocketAddr);
 impl Peer {
     pub fn is_loopback(self) -> bool {
         self.0.ip().to_canonical().is_loopback()
-    }
-}
-
-/// A request's connection.
-#[derive(Clone)]
-pub struct Line(Weak<()>);
-
-impl Line {
-    pub fn is_open(&self) -> bool {
-        self.0.strong_count() > 0
-    }
-}
-
-enum Reply<F: Future> {
-    Attached(F),
-    Detached(JoinHandle<F::Output>),
-}
-
-impl<F: Future<Output = Result<Response, Infallible>>> Reply<F> {
-    async fn ready(self) -> Result<Response, JoinError> {
-        let Ok(response) = match self {
-            Reply::Attached(reply) => reply.await,
-            Reply::Detached(task) => task.await?,
-        };
-        Ok(response)
     }
 }
 
@@ -132,18 +103,11 @@ impl Listener {
 
 async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, router: Router) {
     let router = TowerToHyperService::new(router);
-    let connected = Arc::new(());
     let service = service_fn(|mut request: hyper::Request<Incoming>| {
-        let extensions = request.extensions_mut();
-        extensions.insert(axum::extract::ConnectInfo(peer));
-        extensions.insert(Line(Arc::downgrade(&connected)));
-        // EpilogSlurmctld hangs up at once, and any other request would be dropped with its connection.
-        let reply = if request.uri().path() == EndJob::PATH {
-            Reply::Detached(tokio::spawn(router.call(request)))
-        } else {
-            Reply::Attached(router.call(request))
-        };
-        reply.ready()
+        request
+            .extensions_mut()
+            .insert(axum::extract::ConnectInfo(peer));
+        router.call(request)
     });
     // A client that breaks off is its own concern.
     http1::Builder::new()
@@ -167,24 +131,8 @@ async fn bind(address: &str) -> io::Result<TcpListener> {
     }?;
     socket.set_reuseaddr(true)?;
     socket.set_nodelay(true)?;
-    defer_accept(&socket);
     socket.bind(address)?;
     socket.listen(BACKLOG)
-}
-
-/// A connection then wakes the server once, with its request, and not twice.
-fn defer_accept(socket: &TcpSocket) {
-    let seconds: libc::c_int = 1;
-    // SAFETY: the socket is open, and the length is the value's own.
-    unsafe {
-        libc::setsockopt(
-            socket.as_raw_fd(),
-            libc::IPPROTO_TCP,
-            libc::TCP_DEFER_ACCEPT,
-            (&raw const seconds).cast(),
-            size_of_val(&seconds) as libc::socklen_t,
-        )
-    };
 }
 
 fn acceptor(certificate: &Path, key: &Path) -> Result<TlsAcceptor, ListenError> {

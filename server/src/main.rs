@@ -3,6 +3,7 @@
 mod access;
 mod accounts;
 mod backup;
+mod config_watch;
 mod engine;
 mod handlers;
 mod http;
@@ -10,7 +11,6 @@ mod inventory;
 mod jobs;
 mod listener;
 mod metrics;
-mod munged;
 mod openapi;
 mod rates;
 mod reconcile;
@@ -156,6 +156,7 @@ async fn serve(config: Config) -> Result<(), StartError> {
         }
         Err(error) => return Err(error.into()),
     }
+    config.keep_as_last_good().unwrap_or_else(log);
     let listener = Listener::open(&config.server).await?;
     let server = Arc::new(Server {
         history: History::new(&config.state_dir),
@@ -170,6 +171,7 @@ async fn serve(config: Config) -> Result<(), StartError> {
         config,
     });
     tokio::spawn(reconcile::run(Arc::clone(&server)));
+    tokio::spawn(config_watch::run(Arc::clone(&server)));
     upkeep::start(&server);
     inventory::start(&server);
     web::start(&server);

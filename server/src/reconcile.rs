@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use api::dps::{Dps, DpsError};
-use host::slurm::Slurm;
+use host::slurm::{Slurm, UnknownJobs};
+use libpower::ledger::Ledger;
 
 use crate::engine::{Fault, State};
 use crate::http::blocking;
@@ -23,6 +24,7 @@ pub async fn run(server: Arc<Server>) {
     let slurm = Slurm::new(&server.config.slurm, SLURM_TIME_LIMIT);
     let mut next_round = Instant::now() + PATIENCE;
     let mut last_error = None;
+    let mut unknown_jobs = UnknownJobs::default();
     loop {
         tokio::time::sleep(PULSE).await;
         let is_round = Instant::now() >= next_round;
@@ -38,9 +40,13 @@ pub async fn run(server: Arc<Server>) {
         if is_round {
             next_round = Instant::now() + server.config.server.reconcile_interval.0;
         }
-        let error = check(&server, slurm.clone(), is_round)
-            .await
-            .unwrap_or_else(|fault| Some(fault.to_string()));
+        let error = check(
+            &server,
+            slurm.clone(),
+            is_round.then_some(&mut unknown_jobs),
+        )
+        .await
+        .unwrap_or_else(|fault| Some(fault.to_string()));
         if let Some(error) = error.as_ref().filter(|_| error != last_error) {
             log(format_args!(
                 "cannot check against Slurm, so nothing is released: {error}"
@@ -83,30 +89,58 @@ fn sweep_dps(server: &Server) {
     }
 }
 
-/// Gives Slurm's error, if a question failed.
-async fn check(server: &Server, slurm: Slurm, nodes_too: bool) -> Result<Option<String>, Fault> {
-    let suspects = server.engine.read(|ledger, _| ledger.suspects()).await?;
-    let (ask_jobs, ask_nodes) = (
-        suspects.has_jobs(),
-        nodes_too && suspects.has_silent_nodes(),
-    );
-    let (queue, powered_down) = blocking(move || {
+/// Gives Slurm's error, if a question failed. A whole round has `unknown_jobs`, and looks at the nodes too.
+async fn check(
+    server: &Server,
+    slurm: Slurm,
+    unknown_jobs: Option<&mut UnknownJobs>,
+) -> Result<Option<String>, Fault> {
+    let look = |ledger: &Ledger, _| (ledger.suspects(), ledger.installed_gpus() > 0);
+    let (suspects, has_gpus) = server.engine.read(look).await?;
+    let is_round = unknown_jobs.is_some();
+    let ask_states = is_round && has_gpus;
+    let ask_jobs = ask_states || suspects.has_jobs();
+    let ask_powered_down = is_round && suspects.has_silent_nodes();
+    let asker = slurm.clone();
+    let (queue, powered_down, states) = blocking(move || {
         (
-            ask_jobs.then(|| slurm.queue()),
-            ask_nodes.then(|| slurm.powered_down_nodes()),
+            ask_jobs.then(|| asker.queue()),
+            ask_powered_down.then(|| asker.powered_down_nodes()),
+            ask_states.then(|| asker.node_states(None)),
         )
     })
     .await;
-    let apply = move |state: &mut State, now| {
-        let jobs =
-            queue.map(|queue| queue.map(|queue| state.ledger.reconcile(&suspects, &queue, now)));
-        let nodes = powered_down
-            .map(|nodes| nodes.map(|nodes| state.ledger.note_powered_down(&suspects, &nodes, now)));
-        Ok([jobs, nodes]
-            .into_iter()
-            .flatten()
-            .find_map(Result::err)
-            .map(|error| error.to_string()))
+    let errors = [
+        queue.as_ref().and_then(|answer| answer.as_ref().err()),
+        powered_down
+            .as_ref()
+            .and_then(|answer| answer.as_ref().err()),
+    ];
+    let error = errors.into_iter().flatten().next().map(ToString::to_string);
+
+    let apply = move |State { ledger, .. }: &mut State, now| {
+        if let Some(Ok(nodes)) = powered_down {
+            ledger.note_powered_down(&suspects, &nodes, now);
+        }
+        if let Some(Ok(states)) = states {
+            let closed = states.into_iter().filter(|(_, state)| state.is_closed());
+            ledger.note_drained(&closed.map(|(node, _)| node).collect(), now);
+        }
+        let Some(Ok(queue)) = queue else {
+            return Ok(None);
+        };
+        ledger.reconcile(&suspects, &queue, now);
+        Ok(is_round.then(|| ledger.jobs_without_holds(&queue)))
     };
-    server.engine.change(apply).await
+    if let (Some(jobs), Some(unknown_jobs)) = (server.engine.change(apply).await?, unknown_jobs) {
+        let mut sifter = std::mem::take(unknown_jobs);
+        let by_node;
+        (by_node, *unknown_jobs) = blocking(move || (sifter.sift(&slurm, &jobs), sifter)).await;
+        let note = move |state: &mut State, now| {
+            state.ledger.note_unknown_jobs(by_node, now);
+            Ok(())
+        };
+        server.engine.change(note).await?;
+    }
+    Ok(error)
 }

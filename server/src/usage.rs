@@ -35,6 +35,14 @@ pub async fn report(
         history.add_to(&mut usage).map(|()| usage.finish())
     };
     let mut report = blocking(add_up).await?;
+    if server
+        .engine
+        .read(|ledger, _| ledger.counts_modules())
+        .await?
+    {
+        let notice = "on Grace nodes the energy is the whole module's, with its CPU and memory, counted once";
+        report.notices.push(notice.to_owned());
+    }
     if let Some(retention) = server.config.history.retention
         && now().since(window.from) > retention.0
     {

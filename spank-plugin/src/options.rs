@@ -16,7 +16,7 @@ const OPTIONS: [(Option<JobOption>, &CStr, Option<&CStr>, &CStr); 5] = [
         Some(c"LIST"),
         c"GPU power profiles, comma-separated: max-q, max-p, llm-training, max-q-inference, ... `gpupower profiles` lists them all.",
     ),
-    (Some(JobOption::Cap), c"gpu-power-cap", Some(c"LIMIT"), c"Power limit for each GPU, in watts (500 or 500W) or as a share of its maximum (80%)."),
+    (Some(JobOption::Cap), c"gpu-power-cap", Some(c"LIMIT"), c"Power limit for each GPU, in watts (500 or 500W) or as a share of its default (80%)."),
     (Some(JobOption::Cap), c"gpu-power", Some(c"LIMIT"), c"The same as --gpu-power-cap."),
     (Some(JobOption::Strict), c"gpu-power-strict", None, c"Do not run the job unless it gets its profiles and its full limit."),
     (None, c"gpu-power-pool", Some(c"POOL"), c"The power pool to run in. `gpupower pool list` shows them."),

@@ -16,7 +16,7 @@ use crate::spank::{self, Item, Spank};
 use crate::{Refused, step};
 
 /// The step that only holds the allocation's cgroup. Nobody reads its output.
-const EXTERN_STEP: u32 = 0xffff_fffc;
+pub const EXTERN_STEP: u32 = 0xffff_fffc;
 const STRICT: &str = "it did not get all that it asked for, and --gpu-power-strict stops it";
 
 /// Speaks for a node through its first task alone.
@@ -53,21 +53,48 @@ impl Voice {
     }
 }
 
-pub fn find_hold(spank: &Spank) -> Result<Option<(NodeFiles, Hold)>, String> {
-    let job = JobId(
-        spank
+/// Where this node keeps what it knows of the job.
+pub struct JobFiles {
+    pub id: JobId,
+    pub files: NodeFiles,
+    config_error: Option<String>,
+}
+
+impl JobFiles {
+    pub fn open(spank: &Spank) -> Result<JobFiles, String> {
+        let id = spank
             .item(Item::JobId)
-            .ok_or("Slurm does not give the job's id")?,
-    );
-    let config = Config::load_ignoring_environment(spank.argument("config").map(Path::new))
-        .map_err(|error| error.to_string())?;
-    let files =
-        NodeFiles::new(&config.state_dir, &node_name()).map_err(|error| error.to_string())?;
-    let latest = files
-        .job_holds(job)
-        .map_err(|error| error.to_string())?
-        .pop();
-    Ok(latest.filter(Hold::is_open).map(|hold| (files, hold)))
+            .ok_or("Slurm does not give the job's id")?;
+        let config = Config::load_ignoring_environment(spank.argument("config").map(Path::new))
+            .or_else(Config::last_good)
+            .map_err(|error| error.to_string())?;
+        Ok(JobFiles {
+            id: JobId(id),
+            files: NodeFiles::new(&config.state_dir, &node_name())
+                .map_err(|error| error.to_string())?,
+            config_error: config.error,
+        })
+    }
+
+    pub fn hold(&self) -> Result<Option<Hold>, String> {
+        let mut holds = self
+            .files
+            .job_holds(self.id)
+            .map_err(|error| error.to_string())?;
+        Ok(holds.pop().filter(Hold::is_open))
+    }
+}
+
+/// By the job's own environment.
+pub fn has_gpus(spank: &Spank) -> bool {
+    ["SLURM_JOB_GPUS", "SLURM_STEP_GPUS"]
+        .iter()
+        .any(|name| spank.job_variable(name).is_some())
+}
+
+/// A job that asked for nothing hears only of what a budget or a pool does to it.
+pub fn is_concerned(hold: &Hold) -> bool {
+    hold.has_asked || hold.gpus.iter().any(|gpu| gpu.target.is_some())
 }
 
 pub fn before_task(spank: &Spank) -> Result<(), Refused> {
@@ -84,23 +111,20 @@ pub fn before_task(spank: &Spank) -> Result<(), Refused> {
         is_first_task: spank.is_first_task_on_node(),
         is_first_node: spank.item(Item::NodeInStep) == Some(0),
     };
-    match find_hold(spank) {
-        Ok(Some((files, hold))) => {
+    match JobFiles::open(spank).and_then(|job| Ok(job.hold()?.map(|hold| (job, hold)))) {
+        Ok(Some((job, hold))) => {
+            let files = &job.files;
             if let Some(alias) = array_task(spank)
                 .filter(|alias| voice.is_first_task && files.job_named(*alias) != Some(hold.job.id))
             {
                 // Without it, `gpupower job` asks Slurm.
                 files.set_alias(alias, hold.job.id).ok();
             }
-            check_job(&voice, &files, &hold)?;
+            check_job(&voice, &job, &hold)?;
             check_step(&voice, step, &step::typed(spank), hold)
         }
         _ if !typed.request.has_settings() && !typed.request.strict => Ok(()),
-        Ok(None)
-            if ["SLURM_JOB_GPUS", "SLURM_STEP_GPUS"]
-                .iter()
-                .all(|name| spank.job_variable(name).is_none()) =>
-        {
+        Ok(None) if !has_gpus(spank) => {
             if voice.is_first_node {
                 voice
                     .warn("the GPU power options have no effect, because the job has no GPUs here");
@@ -132,16 +156,14 @@ fn array_task(spank: &Spank) -> Option<JobName> {
     ))
 }
 
-fn check_job(voice: &Voice, files: &NodeFiles, hold: &Hold) -> Result<(), Refused> {
+fn check_job(voice: &Voice, job: &JobFiles, hold: &Hold) -> Result<(), Refused> {
     if let Some(refusal) = &hold.ruling.refusal {
         return voice.refuse("job", refusal);
     }
     let fails = hold.request.strict && !hold.satisfied;
-    // A job that asked for nothing hears only of what a budget or a pool does to it.
-    let is_concerned = hold.has_asked || hold.gpus.iter().any(|gpu| gpu.target.is_some());
     if voice.is_first_task
-        && is_concerned
-        && (files.claim_telling(hold) || fails)
+        && is_concerned(hold)
+        && (job.files.claim_telling(hold) || fails)
         && !step::state().has_own_options
     {
         voice.report(
@@ -149,6 +171,9 @@ fn check_job(voice: &Voice, files: &NodeFiles, hold: &Hold) -> Result<(), Refuse
             hold,
             hold.has_asked || hold.ruling != Default::default(),
         );
+        if let Some(error) = job.config_error.as_ref().filter(|_| hold.has_asked) {
+            voice.warn(&format!("the site's last good config was used: {error}"));
+        }
     }
     if fails {
         voice.refuse("job", STRICT)

@@ -1,13 +1,16 @@
-//! In slurmstepd: has `gpupower-hook step` apply a step's own options for as long as its tasks run.
+//! In slurmstepd: starts `gpupower-hook` to make sure of a job's settings, and to apply a step's own options.
 
 use std::io::{Read, Write};
 use std::process::{Child, Command, Stdio};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use host::node_files::NodeFiles;
+use libpower::hold::Hold;
 use libpower::request::{JobOption, Request};
+use libpower::units::JobId;
 
-use crate::options::Typed;
-use crate::remote::find_hold;
+use crate::options::{self, Typed};
+use crate::remote::{EXTERN_STEP, JobFiles, has_gpus, is_concerned};
 use crate::spank::{Item, Spank};
 use crate::submit::FOR_STEP;
 
@@ -40,19 +43,47 @@ pub fn typed(spank: &Spank) -> Typed {
     Typed::from_variables(|variable| spank.job_variable(&format!("{FOR_STEP}{variable}")))
 }
 
-/// Runs as root, outside the job's device cgroup. It never fails: here that would drain the node.
+/// The job's options as its environment has them. They count only if its Prolog was lost.
+fn job_request(spank: &Spank) -> Request {
+    let of_job =
+        Typed::from_variables(|variable| spank.job_variable(&format!("SLURM_SPANK_{variable}")));
+    let candidates = [
+        of_job.request,
+        typed(spank).request,
+        options::typed().request,
+    ];
+    candidates
+        .into_iter()
+        .find(|request| *request != Request::NONE)
+        .unwrap_or_default()
+}
+
+/// Whether the job's Prolog may be lost, still at work, or undone by a later script.
+fn is_in_doubt(spank: &Spank, hold: Option<&Hold>) -> bool {
+    match hold {
+        Some(hold) => {
+            hold.needs_check && is_concerned(hold) || hold.request.strict && !hold.satisfied
+        }
+        None => has_gpus(spank),
+    }
+}
+
+/// Runs as root. It never fails: here that would drain the node.
 pub fn start(spank: &Spank) {
-    let Some(step) = spank
-        .item(Item::StepId)
-        .filter(|step| *step < FIRST_SPECIAL_STEP)
-    else {
+    let Some(step) = spank.item(Item::StepId).filter(|step| *step != EXTERN_STEP) else {
         return;
     };
-    let typed = typed(spank).request;
-    if !typed.has_settings() {
+    let Ok(job) = JobFiles::open(spank) else {
         return;
+    };
+    let mut hold = job.hold().ok().flatten();
+    if is_in_doubt(spank, hold.as_ref()) {
+        // The task tells the user whatever is still missing after this.
+        run_hook(&job.files, "check", job.id, job_request(spank), &[]).ok();
+        hold = job.hold().ok().flatten();
     }
-    let Ok(Some((files, hold))) = find_hold(spank) else {
+    let typed = typed(spank).request;
+    let Some(hold) = hold.filter(|_| step < FIRST_SPECIAL_STEP && typed.has_settings()) else {
         return;
     };
     let in_force = hold.ruling.replacement.unwrap_or(hold.request);
@@ -63,56 +94,66 @@ pub fn start(spank: &Spank) {
     {
         return;
     }
-    let spawn = || -> Result<Child, Box<dyn std::error::Error>> {
-        let launcher = files
-            .launcher()?
-            .ok_or("Prolog has not said where gpupower-hook is")?;
-        let mut command = Command::new(&launcher.program);
-        command.arg("step").args(
-            launcher
-                .config
-                .iter()
-                .flat_map(|path| ["--config".as_ref(), path.as_os_str()]),
-        );
-        command
-            .current_dir("/")
-            .env_clear()
-            .envs(launcher.environment);
-        command
-            .env("SLURM_JOB_ID", hold.job.id.to_string())
-            .env("SLURM_STEP_ID", step.to_string());
+    let of_step = [
+        ("SLURM_STEP_ID", step.to_string()),
         // The user can forge this, but it only chooses among the job's own GPUs.
-        command.env(
+        (
             "SLURM_STEP_GPUS",
             spank.job_variable("SLURM_STEP_GPUS").unwrap_or_default(),
-        );
-        command.envs(JobOption::ALL.into_iter().filter_map(|option| {
-            Some((format!("SPANK_{}", option.variable()), typed.get(option)?))
-        }));
-        let mut keeper = command
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::null())
-            .spawn()?;
-        // The program forks, so that Slurm does not take it for a task. slurmstepd may reap this half first.
-        let input = keeper.stdin.take();
-        keeper.wait().ok();
-        keeper.stdin = input;
-        keeper
-            .stdout
-            .as_mut()
-            .ok_or("no pipe")?
-            .read_exact(&mut [0])
-            .map_err(|_| "gpupower-hook ended without an answer")?;
-        Ok(keeper)
-    };
-    let started = spawn().map_err(|error| error.to_string());
+        ),
+    ];
+    let started =
+        run_hook(&job.files, "step", job.id, typed, &of_step).map_err(|error| error.to_string());
     *state() = State {
         has_own_options: true,
         failure: started.as_ref().err().cloned(),
         keeper: started.ok(),
         ended_tasks: 0,
     };
+}
+
+/// Runs one of the hook's commands as Prolog was run, and waits until it lets the tasks start.
+fn run_hook(
+    files: &NodeFiles,
+    name: &str,
+    job: JobId,
+    request: Request,
+    variables: &[(&str, String)],
+) -> Result<Child, Box<dyn std::error::Error>> {
+    let launcher = files
+        .launcher()?
+        .ok_or("Prolog has not said where gpupower-hook is")?;
+    let mut command = Command::new(&launcher.program);
+    command.arg(name);
+    if let Some(config) = &launcher.config {
+        command.arg("--config").arg(config);
+    }
+    command
+        .current_dir("/")
+        .env_clear()
+        .envs(launcher.environment)
+        .envs(variables.iter().cloned())
+        .env("SLURMD_NODENAME", &files.node)
+        .env("SLURM_JOB_ID", job.to_string());
+    for option in JobOption::ALL {
+        if let Some(value) = request.get(option) {
+            command.env(format!("SPANK_{}", option.variable()), value);
+        }
+    }
+    let mut hook = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()?;
+    // The program forks, so that Slurm does not take it for a task. slurmstepd may reap this half first.
+    let input = hook.stdin.take();
+    hook.wait().ok();
+    hook.stdin = input;
+    let output = hook.stdout.as_mut().ok_or("no pipe")?;
+    output
+        .read_exact(&mut [0])
+        .map_err(|_| "gpupower-hook ended without an answer")?;
+    Ok(hook)
 }
 
 /// srun hears of the last task's end only after this, so the next command finds the job's settings back.

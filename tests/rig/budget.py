@@ -103,6 +103,10 @@ class Budget:
         """For after a restore, which lifts GPUs whatever the budget says."""
         self._judged = len(self.cluster.gpus.events())
 
+    def reason(self, job: int) -> str:
+        """Why the job's first GPU has the limit that it has now."""
+        return str(self.do(f"job {job} --timeline")["gpus"][0]["timeline"][-1]["reason"])
+
     def attempt(self, line: str, user: str = "root") -> Result:
         return self.cluster.run("gpupower", *shlex.split(line), user=user, check=False)
 

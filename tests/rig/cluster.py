@@ -256,7 +256,7 @@ class Cluster:
                 (self.folder / "dev" / device).symlink_to("/dev/null")
         if self.setup.hooks or self.setup.plugin or self.setup.server:
             for name in PRODUCT:
-                _link_or_copy(built(name), self.folder / "bin" / name)
+                _link_or_copy(built(name, self.setup.binaries), self.folder / "bin" / name)
 
     def _define_daemons(self) -> None:
         munge_socket = self.sandbox.path("/run/munge/munge.socket.2")

@@ -5,8 +5,8 @@ import fcntl
 import json
 import uuid
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cache
@@ -15,6 +15,7 @@ from typing import Any, Literal
 
 from rig.layout import Node
 from rig.paths import built
+from rig.waiting import wait_until
 
 PROFILE_IDS = {
     "MAX_P": 0,
@@ -170,6 +171,18 @@ def _names(ids: Iterable[int]) -> list[str]:
 
 def _uuid(prefix: str, *seed: object) -> str:
     return f"{prefix}-{uuid.uuid5(uuid.NAMESPACE_OID, repr(seed))}"
+
+
+def when_free(service: Callable[[], object]) -> None:
+    """Tries a reset or a driver upgrade until no client is in its way."""
+
+    def attempt() -> bool:
+        with suppress(InUse):
+            service()
+            return True
+        return False
+
+    wait_until(attempt, "the last NVML client to let go")
 
 
 class Gpus:

@@ -9,8 +9,8 @@ BINARIES = Path(os.environ.get("GPUPOWER_BINARIES", REPOSITORY / "target/debug")
 SLURM_ROOT = Path(os.environ.get("GPUPOWER_SLURM_ROOT", "/")).resolve()
 
 
-def built(name: str) -> Path:
-    path = BINARIES / name
+def built(name: str, folder: Path = BINARIES) -> Path:
+    path = folder / name
     if not path.exists():
         raise FileNotFoundError(f"{path} is missing: run `cargo build --workspace`")
     return path

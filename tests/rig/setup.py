@@ -13,7 +13,7 @@ from rig import cgroups
 from rig.gpus import Library, Timing
 from rig.hooks import Hook
 from rig.layout import Node, uniform_nodes
-from rig.paths import EXAMPLES, SLURM_ROOT
+from rig.paths import BINARIES, EXAMPLES, SLURM_ROOT
 from rig.sandbox import HOST_NAME
 
 FIRST_SLURMD_PORT = 7001
@@ -62,6 +62,8 @@ class Setup:
     timing: Timing = field(default_factory=Timing)
     # A Debian tree whose Slurm and MUNGE run.
     slurm_root: Path = SLURM_ROOT
+    # Where gpupower's programs and plugin are. The simulated NVML is always this build's.
+    binaries: Path = BINARIES
 
     def hardware(self) -> Sequence[Node]:
         return EXAMPLE_NODES if self.nodes is None else self.nodes

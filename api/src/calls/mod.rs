@@ -91,7 +91,6 @@ calls! {
     /// The same from an agent. It has a path of its own so that it can wait its turn behind the hooks, unread.
     Daemon "/v1/sync/agent" SyncAgent { sync: SyncNode } -> Desired;
     Daemon "/v1/jobs/start" StartJob { start: JobStart } -> Admission;
-    /// It is carried out even if the caller hangs up after sending it.
     Daemon "/v1/jobs/end" EndJob { job: Job } -> ();
 
     /// A job's latest run. Users see only their own.
@@ -128,7 +127,7 @@ calls! {
     Admin "/v1/mode" SetMode { mode: Mode, nodes: Option<Vec<String>> } -> Operation;
     Admin "/v1/steering" SetSteering { on: bool } -> Operation;
     Admin "/v1/pools/change" ChangePools { change: PoolChange } -> Operation;
-    /// Without a change, the standing setting is dropped.
+    /// A node may be followed by some of its GPUs, as in `n2:0-1`. Without a change, the standing setting is dropped.
     Admin "/v1/nodes/set" SetNodes { nodes: Vec<String>, change: Option<SettingsChange> } -> Operation;
     Admin "/v1/nodes/forget" ForgetNodes { nodes: Vec<String> } -> Operation;
 }

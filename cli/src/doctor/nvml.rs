@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::process::Command;
 
+use host::node_files::{AGENT_SOCKET, NodeFiles};
 use host::slurm::output_within;
 use libpower::gres::check::{Finding, Severity};
 use libpower::text::count;
@@ -29,6 +30,7 @@ struct Probe {
 struct Gpu {
     index: u32,
     max_w: Option<u32>,
+    persistence: Option<bool>,
     error: Option<String>,
 }
 
@@ -56,7 +58,10 @@ pub fn check(site: &Site) -> Check {
                 probe.driver,
                 count(probe.gpus.len(), "GPU")
             ),
-            judge(&probe),
+            judge(&probe)
+                .into_iter()
+                .chain(cold_driver(site, node, &probe))
+                .collect(),
         ),
         Err(why) => (
             String::new(),
@@ -159,6 +164,22 @@ fn judge(probe: &Probe) -> Vec<Finding> {
         ));
     }
     findings
+}
+
+/// A running agent keeps the driver warm, as persistence mode does.
+fn cold_driver(site: &Site, node: &str, probe: &Probe) -> Option<Finding> {
+    let files = NodeFiles::new(&site.config.state_dir, node).ok()?;
+    let has_agent = files.folder().join(AGENT_SOCKET).exists();
+    if has_agent || probe.gpus.iter().all(|gpu| gpu.persistence != Some(false)) {
+        return None;
+    }
+    Some(finding(
+        Severity::Warning,
+        NAME,
+        "Persistence mode is off and no agent has run here, so each job waits for the driver to \
+         start, which takes seconds for each GPU.",
+        "Run nvidia-persistenced, or `gpupower-hook agent`.",
+    ))
 }
 
 /// Only root's own rights say something about those of the hooks.

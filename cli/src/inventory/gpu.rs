@@ -118,6 +118,8 @@ fn describe(details: &GpuDetails) -> String {
         ("Memory", memory(details.memory_mib)),
         ("MIG", or_dash(details.mig_mode.as_ref())),
         ("Limit", or_dash(gpu.limit_w) + &range.unwrap_or_default()),
+        ("Default limit", or_dash(gpu.default_w)),
+        ("Site limit", or_dash(gpu.site_limit_w)),
         ("Draw", or_dash(gpu.draw_w)),
         (
             "Utilization",
@@ -127,6 +129,9 @@ fn describe(details: &GpuDetails) -> String {
         ("State", gpu.state.to_string()),
         ("Assignment", assignment(gpu)),
     ];
+    if let Some(limit) = gpu.module_limit_w {
+        facts.push(("Grace module", format!("{limit}, with its CPU and memory")));
+    }
     facts.extend(
         details
             .workloads

@@ -1,6 +1,7 @@
 //! gpupower.toml. Every key is optional, and an unknown key is an error.
 
 pub mod dps;
+mod last_good;
 mod server;
 
 use std::collections::BTreeMap;
@@ -15,9 +16,11 @@ use toml::Spanned;
 
 use crate::input::{self, Limit};
 pub use dps::DpsConfig;
+use last_good::Text;
 pub use server::{ServerConfig, Token};
 
 const DEFAULT_PATH: &str = "/etc/gpupower/gpupower.toml";
+const DEFAULT_STATE_DIR: &str = "/var/lib/gpupower";
 
 #[derive(Debug, thiserror::Error)]
 pub enum ConfigError {
@@ -37,6 +40,9 @@ pub enum ConfigError {
 pub struct Config {
     /// Where the config was looked for.
     pub path: PathBuf,
+    /// Why this is the last good config, and not what the file says now.
+    pub error: Option<String>,
+    text: Text,
     pub state_dir: PathBuf,
     pub server: ServerConfig,
     pub slurm: SlurmConfig,
@@ -162,20 +168,29 @@ struct File {
     priority: Priorities,
 }
 
+fn named_by(variable: &str) -> Option<PathBuf> {
+    let path = std::env::var_os(variable)?;
+    (!path.is_empty()).then(|| path.into())
+}
+
 impl Config {
     /// Reads `path`, else `GPUPOWER_CONF`, else the default file, which alone may be missing.
     pub fn load(path: Option<&Path>) -> Result<Config, ConfigError> {
-        let named_by = |variable| {
-            std::env::var_os(variable)
-                .filter(|path| !path.is_empty())
-                .map(PathBuf::from)
-        };
         let path = path
             .map(Path::to_owned)
             .or_else(|| named_by("GPUPOWER_CONF"));
-        let mut config = Config::load_ignoring_environment(path.as_deref())?;
-        config.server.token_file = named_by("GPUPOWER_TOKEN_FILE").or(config.server.token_file);
-        Ok(config)
+        Config::load_ignoring_environment(path.as_deref()).map(Config::with_own_token)
+    }
+
+    fn with_own_token(mut self) -> Config {
+        self.server.token_file = named_by("GPUPOWER_TOKEN_FILE").or(self.server.token_file);
+        self
+    }
+
+    /// The file as it is now, for a service that has been running on this config.
+    pub fn read_again(&self) -> Result<Config, ConfigError> {
+        let is_optional = self.path == Path::new(DEFAULT_PATH) && self.text.0.is_empty();
+        Config::load_ignoring_environment(Some(self.path.as_path()).filter(|_| !is_optional))
     }
 
     /// For code whose environment may be a user's.
@@ -253,9 +268,11 @@ impl Config {
         });
         Ok(Config {
             path: path.to_owned(),
+            error: None,
+            text: Text(text.to_owned()),
             dps: dps.transpose()?,
             dcgm: file.dcgm,
-            state_dir: file.state_dir.unwrap_or_else(|| "/var/lib/gpupower".into()),
+            state_dir: file.state_dir.unwrap_or_else(|| DEFAULT_STATE_DIR.into()),
             server: file.server,
             slurm: file.slurm,
             munge: file.munge,

@@ -61,7 +61,7 @@ impl NodeFiles {
         // A job id that has come round again must not show one user another's job.
         holds.retain(|old| old.id != hold.id && old.job.uid == hold.job.uid);
         holds.push(hold.clone());
-        holds.sort_by_key(|hold| hold.started);
+        holds.sort_by_key(|hold| (hold.is_open(), hold.started));
         holds.drain(..holds.len().saturating_sub(MOST_RUNS));
         document::write(
             &self.job_path(hold.job.id),

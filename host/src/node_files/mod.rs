@@ -4,7 +4,9 @@
 //! |---|---|
 //! | `record.json` | the node record |
 //! | `found.json` | a second copy of the GPUs' settings as found, for when the record is damaged |
-//! | `lock` | the writer's lock, and the newest generation that the node has accepted |
+//! | `lock` | the writer's lock, the newest generation that the node has accepted, and whether the record lags behind the GPUs |
+//! | `jobs.lock` | a lock for each job, which a hook without an agent holds while it works |
+//! | `agent.sock` | where hooks reach the agent |
 //! | `launcher.json` | how Prolog was run, so that the plugin can run the same program for a step |
 //! | `mig.json` | the MIG layout to restore after a reboot |
 //! | `outbox/` | ended holds that the server has not yet stored |
@@ -15,25 +17,26 @@
 
 pub(crate) mod document;
 mod jobs;
+mod locks;
 mod mig;
 
 use std::collections::BTreeMap;
-use std::fs::{self, File, TryLockError};
+use std::fs;
 use std::io;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
 
 use libpower::converge::Essentials;
 use libpower::hold::{Hold, HoldId};
 use libpower::inventory::Inventory;
 use libpower::ledger::views::GpuView;
 use libpower::node::Record;
-use libpower::sync::Generation;
 use libpower::text::{is_plain_name, quote};
 use serde::{Deserialize, Serialize};
 
 use document::{Durability, FORMAT_VERSION, Readers};
+pub use locks::{JobLock, NodeLock};
+
+pub const AGENT_SOCKET: &str = "agent.sock";
 
 #[derive(Debug, thiserror::Error)]
 pub enum FileError {
@@ -58,25 +61,6 @@ fn at(path: &Path) -> impl FnOnce(io::Error) -> FileError {
     move |source| FileError::Io {
         path: path.to_owned(),
         source,
-    }
-}
-
-/// Held by the node's one writer.
-#[must_use]
-pub struct NodeLock {
-    file: File,
-}
-
-impl NodeLock {
-    pub fn newest_generation(&self) -> Generation {
-        let mut bytes = [0; 8];
-        let read = self.file.read_exact_at(&mut bytes, 0);
-        Generation(read.map_or(0, |()| u64::from_be_bytes(bytes)))
-    }
-
-    /// Overwriting needs no room on the disk. Nor is it flushed: no answer outlasts a power cut.
-    pub fn note_generation(&self, generation: Generation) -> io::Result<()> {
-        self.file.write_all_at(&generation.0.to_be_bytes(), 0)
     }
 }
 
@@ -124,31 +108,8 @@ impl NodeFiles {
         Ok(files.collect())
     }
 
-    pub fn lock(&self, patience: Duration) -> Result<NodeLock, FileError> {
-        let path = self.folder.join("lock");
-        // Whoever can open the file can lock it, so only its owner may.
-        let open = || {
-            File::options()
-                .create(true)
-                .truncate(false)
-                .read(true)
-                .write(true)
-                .mode(0o600)
-                .custom_flags(libc::O_NOFOLLOW)
-                .open(&path)
-        };
-        let file = document::in_new_folder_if_needed(&path, open).map_err(at(&path))?;
-        let deadline = Instant::now() + patience;
-        loop {
-            match file.try_lock() {
-                Ok(()) => return Ok(NodeLock { file }),
-                Err(TryLockError::Error(error)) => return Err(at(&path)(error)),
-                Err(TryLockError::WouldBlock) if Instant::now() >= deadline => {
-                    return Err(FileError::Busy { path });
-                }
-                Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(1)),
-            }
-        }
+    pub fn folder(&self) -> &Path {
+        &self.folder
     }
 
     /// The record as last saved. It is replaced whole, so reading needs no lock.
@@ -288,7 +249,10 @@ impl NodeFiles {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use libpower::inventory::Settings;
+    use libpower::sync::Generation;
     use libpower::units::Milliwatts;
 
     use super::*;

@@ -14,6 +14,12 @@ pub struct NodeAllocation {
     pub shares: bool,
 }
 
+impl NodeAllocation {
+    pub fn has_gpus(&self) -> bool {
+        !self.gpus.is_empty() || self.shares
+    }
+}
+
 fn starts_record(line: &str) -> bool {
     line.starts_with("JobId=")
 }

@@ -1,8 +1,10 @@
 //! Slurm's commands, each bounded in time.
 
 mod allocation;
+mod job;
 mod nodes;
 mod process;
+mod unknown_jobs;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -15,8 +17,10 @@ use libpower::pool::AccountTree;
 use libpower::units::JobId;
 
 pub use allocation::{NodeAllocation, parse as parse_allocation};
+pub use job::{ShownJob, parse as parse_shown_job};
 pub use nodes::{NodeState, PlacedJob, parse_node_states, parse_placed_jobs};
 pub use process::output_within;
+pub use unknown_jobs::UnknownJobs;
 
 use crate::config::SlurmConfig;
 use crate::slurm_files::SlurmFiles;
@@ -56,6 +60,13 @@ impl Slurm {
             conf: config.conf.clone().or_else(inherited),
             bin_dir: config.bin_dir.clone(),
             time_limit,
+        }
+    }
+
+    /// Takes slurm.conf's place from a hook, whom slurmd has told it, unless the config names one.
+    pub fn learn_conf(&mut self, config: &SlurmConfig, of_hook: Option<&Path>) {
+        if let Some(conf) = of_hook.filter(|_| config.conf.is_none()) {
+            self.conf = Some(conf.to_owned());
         }
     }
 

@@ -30,7 +30,7 @@ impl NodeState {
     }
 
     /// Whether Slurm starts no job there already, for a reason that must not be overwritten.
-    fn is_closed(&self) -> bool {
+    pub fn is_closed(&self) -> bool {
         self.is_down() || self.is("drain") || self.is("fail")
     }
 }
@@ -128,9 +128,7 @@ impl Slurm {
             }
             // A job whose devices cannot be read counts as having some.
             if let Ok(parts) = self.allocation(job.id) {
-                let without = parts
-                    .iter()
-                    .filter(|part| part.gpus.is_empty() && !part.shares);
+                let without = parts.iter().filter(|part| !part.has_gpus());
                 let without: HashSet<&String> = without.map(|part| &part.node).collect();
                 nodes.retain(|node| !without.contains(node));
             }

@@ -1,68 +1,88 @@
-//! Reads GPUs, stores what they had, writes their goals, and notes what was read back.
+//! Stores what the GPUs had, writes their goals, and notes what was read back.
 
-use super::{Disk, Driver, Writer};
-use crate::inventory::{Gpu, Reading};
-use crate::node::{Contact, Goal, Record};
+use super::plan::Plan;
+use super::{Disk, Driver, Look, Writer};
+use crate::hold::{Hold, HoldId};
+use crate::inventory::{Gpu, Inventory, Reading};
+use crate::node::{Contact, ProfileLimit, Record};
 use crate::sync::GpuState;
 
-/// One GPU before any write. It has no goal while it is unreadable or is only to be read.
-struct Plan<'a> {
-    gpu: &'a Gpu,
-    reading: Result<Reading, String>,
-    goal: Option<Goal>,
-}
+const WILL_NOT_HOLD: &str = "the driver forgets this GPU's settings when the hook exits, because \
+                             persistence mode cannot be turned on; an admin can run \
+                             nvidia-persistenced or gpupower's agent";
+const SET_AGAIN: &str = "something changed the GPUs after gpupower's Prolog, most likely a later \
+                         prolog script, so they were set again";
 
-impl Plan<'_> {
-    /// The reading and the goal, if they differ.
-    fn change(&self) -> Option<(&Reading, &Goal)> {
-        let both = self.reading.as_ref().ok().zip(self.goal.as_ref());
-        both.filter(|(reading, goal)| reading.settings != goal.settings)
-    }
-}
+/// The read-back, and why it is not the goal.
+type Outcome = Result<(Reading, Option<String>), String>;
 
 impl<D: Disk> Writer<'_, D> {
-    /// With no `contact`, the GPUs are only read.
+    /// With no `contact`, nothing is written.
     pub(super) fn align(
         &self,
         driver: &dyn Driver,
-        gpus: &[&Gpu],
+        inventory: &Inventory,
         saved: &mut Record,
         record: &mut Record,
         contact: Option<Contact>,
+        look: Look,
     ) -> Result<(), D::Error> {
-        let plan = |gpu| self.plan(driver, gpu, saved, record, contact);
-        let plans: Vec<Plan> = gpus.iter().copied().map(plan).collect();
+        let mut plans = Vec::new();
+        for gpu in inventory.gpus.iter().filter(|gpu| driver.can_see(gpu)) {
+            plans.push(self.plan(driver, gpu, saved, record, contact, look));
+        }
+        let starting = starting_holds(saved);
         let stored = self.store_before_writing(&plans, saved, record);
-        let carry_out = |plan| self.carry_out(driver, plan, record);
-        let states = plans.into_iter().map(carry_out).collect();
+        plans.sort_by_key(|plan| !plan.lowers());
+
+        let (mut states, mut set_again) = (Vec::new(), Vec::new());
+        for mut plan in plans {
+            let gpu = plan.gpu;
+            let mut outcome = self.write(driver, &mut plan, record, contact);
+            let has_written = plan.change().is_some();
+            let will_hold = self.is_agent
+                || matches!(&outcome, Ok((reading, _)) if reading.settings.persistence == Some(true));
+            let mut is_forgotten = false;
+            for hold in record.holds.iter_mut().filter(|hold| hold.is_open()) {
+                let Some(used) = hold.gpus.iter_mut().find(|used| used.uuid == gpu.uuid) else {
+                    continue;
+                };
+                let is_second_look = used.latest().is_some() && starting.contains(&hold.id);
+                if !is_second_look {
+                    // Another client of the driver may keep the settings alive. Only a second look tells.
+                    hold.needs_check |= has_written && !will_hold && !used.forgets_settings;
+                } else if plan.has_drifted && hold.dps.is_none() {
+                    hold.satisfied = false;
+                    if has_written && will_hold {
+                        set_again.push(hold.id.clone());
+                    } else if has_written {
+                        used.forgets_settings = true;
+                        is_forgotten = true;
+                    }
+                }
+            }
+            // The record is to show what the job will run at.
+            if is_forgotten && let (Ok(before), Ok((after, _))) = (&plan.reading, &outcome) {
+                let undone = driver.write(gpu, after, before.settings);
+                outcome = undone.map(|(reading, _)| (reading, Some(WILL_NOT_HOLD.to_owned())));
+            }
+            let mut state = self.note_outcome(driver, &plan, outcome, record);
+            if look.samples(gpu) {
+                state.utilization_pct = driver.utilization(gpu);
+            }
+            states.push(state);
+        }
         record.update_states(states);
         record.note_satisfied_holds();
+        // Only now, because any notice would keep a strict job from being satisfied.
+        for hold in record
+            .holds
+            .iter_mut()
+            .filter(|hold| set_again.contains(&hold.id))
+        {
+            hold.add_notice(SET_AGAIN.to_owned());
+        }
         stored
-    }
-
-    fn plan<'g>(
-        &self,
-        driver: &dyn Driver,
-        gpu: &'g Gpu,
-        saved: &Record,
-        record: &mut Record,
-        contact: Option<Contact>,
-    ) -> Plan<'g> {
-        let reading = driver.read(gpu);
-        let goal = reading.as_ref().ok().and_then(|reading| {
-            record.complete_found(&gpu.uuid, reading.settings);
-            record.audit_ending(&gpu.uuid, reading, |hold| {
-                saved.open_holds().any(|open| open.id == hold.id)
-            });
-            let contact = contact.filter(|_| !record.awaits_ruling(&gpu.uuid))?;
-            let goal = record.goal(gpu, reading, self.policy, contact);
-            // The GPU may have come down since the server last heard, which turns a lowering into a raise.
-            if record.desired.is_beneath_excess && goal.settings.limit > reading.settings.limit {
-                return Some(record.goal(gpu, reading, self.policy, Contact::Pending));
-            }
-            Some(goal)
-        });
-        Plan { gpu, reading, goal }
     }
 
     /// What a GPU had, and the grant that allows the change, are on disk before the first write.
@@ -80,7 +100,23 @@ impl<D: Disk> Writer<'_, D> {
                 will_write = true;
             }
         }
-        if !will_write || (record.found == saved.found && record.desired == saved.desired) {
+        if !will_write {
+            return Ok(());
+        }
+        // Or the next process would take these writes for another writer's.
+        self.disk.note_behind(true);
+        let is_stored = (
+            &record.found,
+            &record.site_limits,
+            &record.desired,
+            &record.unread_since_boot,
+        ) == (
+            &saved.found,
+            &saved.site_limits,
+            &saved.desired,
+            &saved.unread_since_boot,
+        );
+        if is_stored {
             return Ok(());
         }
         let stored = self.disk.save(saved, record);
@@ -91,35 +127,97 @@ impl<D: Disk> Writer<'_, D> {
         stored
     }
 
-    fn carry_out(&self, driver: &dyn Driver, plan: Plan, record: &mut Record) -> GpuState {
-        let (gpu, uuid) = (plan.gpu, &plan.gpu.uuid);
-        let outcome = match plan.change() {
-            None => plan.reading.map(|reading| (reading, None)),
-            Some((reading, _)) if !record.found.contains_key(uuid) => {
-                let fault = "its present settings cannot be saved, so it is left alone";
-                Ok((*reading, Some(fault.to_owned())))
-            }
-            Some((reading, goal)) => driver.write(gpu, reading.settings, goal.settings),
+    fn write(
+        &self,
+        driver: &dyn Driver,
+        plan: &mut Plan,
+        record: &mut Record,
+        contact: Option<Contact>,
+    ) -> Outcome {
+        let gpu = plan.gpu;
+        let Some((&before, goal)) = plan.change() else {
+            return plan.reading.clone().map(|reading| (reading, None));
         };
-        let (reading, fault) = outcome.map_or_else(
-            |error| (None, Some(error)),
-            |(reading, fault)| (Some(reading), fault),
-        );
-        match (reading, plan.goal, &fault) {
+        let Some(found) = record.found.get(&gpu.uuid) else {
+            let fault = "its present settings cannot be saved, so it is left alone";
+            return Ok((before, Some(fault.to_owned())));
+        };
+        let forgets = |hold: &Hold| hold.gpu(&gpu.uuid).is_some_and(|it| it.forgets_settings);
+        if !self.is_agent && record.open_holds().any(forgets) {
+            return Ok((before, Some(WILL_NOT_HOLD.to_owned())));
+        }
+        let wanted = goal.settings;
+        let (after, fault) = driver.write(gpu, &before, wanted)?;
+        let got = after.settings;
+        if got.profiles == before.settings.profiles || got.limit == wanted.limit {
+            return Ok((after, fault));
+        }
+        // The new profiles have moved the limit. A job's profiles may keep it down, but never up.
+        if let (Some(profiles), Some(limit)) = (got.profiles, got.limit)
+            && got.profiles != found.profiles
+            && got.limit != before.settings.limit
+        {
+            let set = ProfileLimit { profiles, limit };
+            record.profile_limits.insert(gpu.uuid.clone(), set);
+            self.system.log(&format_args!(
+                "GPU {}: {profiles} has set its limit to {}, which is its ceiling with those profiles",
+                gpu.index,
+                limit.round_up()
+            ));
+            plan.goal = self.goal(gpu, &before, record, contact);
+        }
+        match &plan.goal {
+            Some(goal) => driver.write(gpu, &after, goal.settings),
+            None => Ok((after, fault)),
+        }
+    }
+
+    fn note_outcome(
+        &self,
+        driver: &dyn Driver,
+        plan: &Plan,
+        outcome: Outcome,
+        record: &mut Record,
+    ) -> GpuState {
+        let (gpu, uuid) = (plan.gpu, &plan.gpu.uuid);
+        let (reading, fault) = match outcome {
+            Ok((reading, fault)) => (Some(reading), fault),
+            Err(error) => (None, Some(error)),
+        };
+        match (&reading, &plan.goal, &fault) {
             (Some(reading), Some(goal), _) => {
-                let (counters, now) = (|| driver.counters(gpu), self.system.now());
-                record.audit(gpu, &goal, &reading, fault.as_deref(), counters, now);
-                if goal.restores && reading.settings == goal.settings {
-                    record.found.remove(uuid);
+                if record.ends_period(uuid, goal, reading) {
+                    let counters = driver.counters(gpu);
+                    record.advance_meters(uuid, counters, &self.system.now());
+                }
+                let now = self.system.now();
+                record.audit(gpu, goal, reading, fault.as_deref(), &now);
+                if plan.change().is_some() {
+                    record.note_limit_written(uuid, &now);
+                }
+                if goal.restores && fault.is_none() {
+                    record.let_go(uuid);
                 }
             }
             (None, _, Some(fault)) => record.audit_unreadable(uuid, fault),
             _ => {}
         }
-        let is_known = |old: &GpuState| (&old.uuid, &old.fault) == (uuid, &fault);
-        if let Some(fault) = fault.as_ref().filter(|_| !record.gpus.iter().any(is_known)) {
-            self.system.log(&format_args!("GPU {}: {fault}", gpu.index));
-        }
+        self.log_new_fault(gpu, fault.as_ref(), record);
         record.gpu_state(uuid, reading, fault)
     }
+
+    fn log_new_fault(&self, gpu: &Gpu, fault: Option<&String>, record: &Record) {
+        let known = record
+            .state(&gpu.uuid)
+            .and_then(|state| state.fault.as_ref());
+        if let Some(fault) = fault.filter(|fault| Some(*fault) != known) {
+            self.system.log(&format_args!("GPU {}: {fault}", gpu.index));
+        }
+    }
+}
+
+/// The holds whose next task has yet to start.
+fn starting_holds(saved: &Record) -> Vec<HoldId> {
+    let starting = saved.open_holds().filter(|hold| hold.needs_check);
+    starting.map(|hold| hold.id.clone()).collect()
 }

@@ -6,13 +6,18 @@ use serde::{Deserialize, Serialize};
 
 use crate::hold::Hold;
 use crate::inventory::Settings;
-use crate::node::Record;
+use crate::node::{Record, SiteLimit};
 use crate::sync::{Desired, Mode};
 
 /// What is needed to put the GPUs back safely.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Essentials {
     found: BTreeMap<String, Settings>,
+    #[serde(default)]
+    site_limits: BTreeMap<String, SiteLimit>,
+    /// The boot in which the GPUs of `found` were last read.
+    #[serde(default)]
+    boot_id: Option<String>,
     budgeted: bool,
     mode: Mode,
 }
@@ -21,6 +26,8 @@ impl Essentials {
     pub fn of(record: &Record) -> Essentials {
         Essentials {
             found: record.found.clone(),
+            site_limits: record.site_limits.clone(),
+            boot_id: (!record.found.is_empty()).then(|| record.boot_id.clone()),
             budgeted: record.desired.budgeted,
             mode: record.desired.mode,
         }
@@ -40,9 +47,14 @@ impl Essentials {
     /// Stands in for a record that is damaged or missing. `published` are the holds in the jobs' files.
     pub fn rebuild(self, boot_id: String, mut published: Vec<Hold>) -> Record {
         published.retain(Hold::is_open);
+        let has_rebooted = self.boot_id.as_ref().is_some_and(|then| *then != boot_id);
+        let unread = self.found.keys().filter(|_| has_rebooted);
         Record {
             boot_id,
+            is_new: self == Essentials::default(),
+            unread_since_boot: unread.cloned().collect(),
             found: self.found,
+            site_limits: self.site_limits,
             desired: Desired {
                 budgeted: self.budgeted,
                 mode: self.mode,

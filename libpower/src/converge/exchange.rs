@@ -46,13 +46,6 @@ impl Exchange {
         is_starting || desired.generation > sent.generation || is_full(sent) || !self.wait.is_zero()
     }
 
-    /// Whether the hook has nothing left to do if `report` gets the answer `applied` again.
-    pub fn only_confirms(&self, applied: &Desired, report: &Report) -> bool {
-        self.wait.is_zero()
-            && report.generation >= applied.generation
-            && report.holds.iter().all(Hold::is_open)
-    }
-
     pub fn is_over(&self) -> bool {
         self.rounds_left == 0
     }

@@ -6,8 +6,7 @@ use crate::hold::Hold;
 use crate::inventory::{Gpu, Reading, Settings};
 use crate::meter::Counters;
 use crate::node::Record;
-use crate::sync::{Generation, Stamp};
-use crate::units::Timestamp;
+use crate::sync::{Generation, NodeTime};
 
 /// A node's files, while its lock is held.
 pub trait Disk {
@@ -21,6 +20,10 @@ pub trait Disk {
     fn newest_generation(&self) -> Generation;
     /// Whether that worked.
     fn note_generation(&self, generation: Generation) -> bool;
+    /// Whether the GPUs may differ from the saved record's readings by gpupower's own doing. Like the generation,
+    /// this outlasts a killed process and a full disk.
+    fn is_behind(&self) -> bool;
+    fn note_behind(&self, is_behind: bool);
     /// Puts an ended hold into the outbox.
     fn post(&self, hold: &Hold) -> Result<(), Self::Error>;
     /// The oldest holds in the outbox.
@@ -35,21 +38,31 @@ pub trait Disk {
 
 /// NVML. Its failures are text, because they are only shown.
 pub trait Driver {
+    /// False for a GPU that a device cgroup hides from this process, or that it has let go of.
+    fn can_see(&self, gpu: &Gpu) -> bool;
     fn read(&self, gpu: &Gpu) -> Result<Reading, String>;
+    /// The same in fewer calls: if the limit, the profiles and, where that is asked for, persistence mode are
+    /// those of `last`, so is the rest.
+    fn read_again(
+        &self,
+        gpu: &Gpu,
+        last: &Reading,
+        with_persistence: bool,
+    ) -> Result<Reading, String>;
     /// Gives the read-back, and why it is not what was wanted.
     fn write(
         &self,
         gpu: &Gpu,
-        from: Settings,
+        from: &Reading,
         wanted: Settings,
     ) -> Result<(Reading, Option<String>), String>;
     fn counters(&self, gpu: &Gpu) -> Counters;
+    fn utilization(&self, gpu: &Gpu) -> Option<u8>;
 }
 
 /// The clocks, the processes and the log.
 pub trait System {
-    fn now(&self) -> Timestamp;
-    fn stamp(&self) -> Stamp;
+    fn now(&self) -> NodeTime;
     fn is_running(&self, pid: u32) -> bool;
     fn log(&self, problem: &dyn Display);
 }

@@ -4,17 +4,20 @@ mod align;
 mod essentials;
 mod exchange;
 mod machine;
+mod plan;
+
+use std::collections::BTreeSet;
 
 pub use essentials::Essentials;
 pub use exchange::Exchange;
 pub use machine::{Disk, Driver, System};
 
-use crate::hold::{EndedBy, Hold};
+use crate::hold::Hold;
 use crate::inventory::{Gpu, Inventory};
-use crate::meter::{Counters, Gap};
 use crate::node::{Contact, Record};
 use crate::policy::Policy;
 use crate::sync::{Desired, Generation, Report};
+use crate::units::GpuIndex;
 
 /// The most ended holds in one report.
 const OUTBOX_BATCH: usize = 64;
@@ -36,11 +39,26 @@ impl Link {
     }
 }
 
+/// Which GPUs are read, besides those that the step changes.
+#[derive(Clone, Copy)]
+pub enum Look<'a> {
+    Nothing,
+    /// All of them, if the server governs the node. This is how drift is repaired without an agent.
+    Governed,
+    /// These, with their counters.
+    Telemetry(&'a [GpuIndex]),
+}
+
+impl Look<'_> {
+    fn samples(self, gpu: &Gpu) -> bool {
+        matches!(self, Look::Telemetry(due) if due.contains(&gpu.index))
+    }
+}
+
 /// One step under the node's lock.
 pub struct Step<'a> {
     pub link: Link,
-    /// Reads the running jobs' counters too.
-    pub telemetry: bool,
+    pub look: Look<'a>,
     pub change: &'a dyn Fn(&mut Record),
 }
 
@@ -48,7 +66,7 @@ impl Step<'_> {
     pub fn after(link: Link) -> Step<'static> {
         Step {
             link,
-            telemetry: false,
+            look: Look::Nothing,
             change: &|_| {},
         }
     }
@@ -59,6 +77,8 @@ pub struct Writer<'a, D> {
     pub node: &'a str,
     pub policy: &'a Policy,
     pub has_server: bool,
+    /// The agent stays a client of the driver, so its settings hold even without persistence mode.
+    pub is_agent: bool,
     pub disk: &'a D,
     /// The driver and its GPUs, or why there are none.
     pub gpus: Result<(&'a dyn Driver, &'a Inventory), &'a str>,
@@ -72,21 +92,30 @@ impl<D: Disk> Writer<'_, D> {
         let mut saved = record.clone();
         let published = record.holds.clone();
 
-        record.note_boot(&self.system.stamp().boot_id, self.system.now());
+        record.note_boot(&self.system.now());
+        if self.disk.is_behind() {
+            record.gpus.iter_mut().for_each(|gpu| gpu.reading = None);
+            record.unread_since_boot.clear();
+        }
         let mut newest = self.disk.newest_generation().max(record.desired.generation);
         let contact = self.take_link(&mut record, &mut newest, step.link);
         record.end_steps(|step| !self.system.is_running(step.keeper_pid));
         (step.change)(&mut record);
-        self.read_meters(&mut record, step.telemetry);
+        let energies = self.read_meters(&mut record, step.look);
 
         let mut problem = None;
         match self.gpus {
             Ok((driver, inventory)) => {
                 remember_inventory(&mut record, inventory);
-                let is_due = |gpu: &&Gpu| step.telemetry || record.needs_look(&saved, &gpu.uuid);
-                let gpus: Vec<&Gpu> = inventory.gpus.iter().filter(is_due).collect();
                 problem = self
-                    .align(driver, &gpus, &mut saved, &mut record, contact)
+                    .align(
+                        driver,
+                        inventory,
+                        &mut saved,
+                        &mut record,
+                        contact,
+                        step.look,
+                    )
                     .err();
             }
             Err(why) => {
@@ -108,6 +137,7 @@ impl<D: Disk> Writer<'_, D> {
             .file_away(&published, &saved, &mut record)
             .err()
             .or(problem);
+        self.disk.note_behind(problem.is_some());
         self.disk.publish_holders(&record);
         // The server gives watts away on this word, so no older answer may ever be applied after it.
         let generation = if problem.is_none() {
@@ -115,9 +145,15 @@ impl<D: Disk> Writer<'_, D> {
         } else {
             newest
         };
+        let mut report = self.report(record, ended, problem);
+        for gpu in &mut report.gpus {
+            let sampled = energies.iter().find(|(uuid, _)| *uuid == gpu.uuid);
+            gpu.has_old_draw = sampled.is_none();
+            gpu.energy_mj = sampled.and_then(|(_, energy_mj)| *energy_mj);
+        }
         Ok(Report {
             generation,
-            ..self.report(record, ended, problem, step.telemetry)
+            ..report
         })
     }
 
@@ -139,7 +175,7 @@ impl<D: Disk> Writer<'_, D> {
                 record.forget_stored_periods(&sent);
                 record.stop_awaiting(|hold| sent.iter().any(|sent| sent.id == hold.id));
                 let generation = desired.generation;
-                if generation < *newest || !record.accept(*desired, self.system.now()) {
+                if generation < *newest || !record.accept(*desired, &self.system.now()) {
                     return Some(Contact::Pending);
                 }
                 if generation > *newest && self.disk.note_generation(generation) {
@@ -150,27 +186,36 @@ impl<D: Disk> Writer<'_, D> {
         }
     }
 
-    fn counters(&self, uuid: &str) -> Counters {
-        let Ok((driver, inventory)) = self.gpus else {
-            return Counters::default();
-        };
-        let gpu = inventory.gpus.iter().find(|gpu| gpu.uuid == uuid);
-        gpu.map(|gpu| driver.counters(gpu)).unwrap_or_default()
+    /// The driver and the GPU of this UUID, if this process can read it.
+    fn visible(&self, uuid: &str) -> Option<(&dyn Driver, &Gpu)> {
+        let (driver, inventory) = self.gpus.ok()?;
+        let gpu = inventory.gpus.iter().find(|gpu| gpu.uuid == uuid)?;
+        driver.can_see(gpu).then_some((driver, gpu))
     }
 
-    fn read_meters(&self, record: &mut Record, running_too: bool) {
-        let holds = record.holds.iter_mut();
-        for hold in holds.filter(|hold| running_too || !hold.is_open()) {
-            let rebooted = hold.ended_by() == Some(EndedBy::Reboot);
-            for gpu in &mut hold.gpus {
-                if rebooted {
-                    gpu.meter.interrupt(Gap::Reset);
-                } else {
-                    gpu.meter
-                        .advance(self.counters(&gpu.uuid), self.system.now());
-                }
+    /// Reads the counters of the GPUs that are sampled, and of holds that begin or end. Gives the former's energy.
+    fn read_meters(&self, record: &mut Record, look: Look) -> Vec<(String, Option<u64>)> {
+        let held = record.holds.iter().flat_map(|hold| &hold.gpus);
+        let present = self.gpus.iter().flat_map(|(_, inventory)| &inventory.gpus);
+        let uuids: BTreeSet<String> = held
+            .map(|gpu| gpu.uuid.clone())
+            .chain(present.map(|gpu| gpu.uuid.clone()))
+            .collect();
+        let mut energies = Vec::new();
+        for uuid in uuids {
+            let visible = self.visible(&uuid);
+            let is_sampled = visible.is_some_and(|(_, gpu)| look.samples(gpu));
+            if !is_sampled && !record.awaits_counters(&uuid) {
+                continue;
+            }
+            let counters = visible.map(|(driver, gpu)| driver.counters(gpu));
+            let counters = counters.unwrap_or_default();
+            record.advance_meters(&uuid, counters, &self.system.now());
+            if is_sampled {
+                energies.push((uuid, counters.energy_mj));
             }
         }
+        energies
     }
 
     /// Ended holds reach their files before they leave the record, so a crash repeats them and loses none.
@@ -197,13 +242,7 @@ impl<D: Disk> Writer<'_, D> {
         }
     }
 
-    fn report(
-        &self,
-        record: Record,
-        ended: Vec<Hold>,
-        problem: Option<D::Error>,
-        telemetry: bool,
-    ) -> Report {
+    fn report(&self, record: Record, ended: Vec<Hold>, problem: Option<D::Error>) -> Report {
         let mut holds = self.disk.outbox(OUTBOX_BATCH).unwrap_or_default();
         for hold in ended {
             match holds.iter_mut().find(|posted| posted.id == hold.id) {
@@ -216,18 +255,13 @@ impl<D: Disk> Writer<'_, D> {
         let problem = problem
             .inspect(|problem| self.system.log(problem))
             .map(|problem| format!("cannot write the node's files: {problem}"));
-        let mut gpus = self.gpus.map_or_else(|_| Vec::new(), |_| record.gpus);
-        for gpu in &mut gpus {
-            gpu.energy_mj = telemetry
-                .then(|| self.counters(&gpu.uuid).energy_mj)
-                .flatten();
-        }
+        let gpus = self.gpus.map_or_else(|_| Vec::new(), |_| record.gpus);
         Report {
             node: self.node.to_owned(),
             version: env!("CARGO_PKG_VERSION").to_owned(),
-            from_agent: telemetry,
-            stamp: self.system.stamp(),
-
+            from_agent: self.is_agent,
+            stamp: self.system.now().stamp,
+            has_new_record: record.is_new,
             inventory: self.gpus.is_ok().then_some(record.inventory),
             gpus,
             holds,

@@ -4,7 +4,7 @@ use super::Ledger;
 use super::group::AdminGroup;
 use super::node::{GpuEntry, NodeEntry, Standing};
 
-use crate::inventory::Gpu;
+use crate::inventory::{Bounds, Gpu};
 use crate::policy::{Aim, Bundle};
 use crate::pool::PoolId;
 use crate::run::{GroupId, Run};
@@ -29,7 +29,6 @@ pub(super) struct Claim {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Ceiling {
     Preset,
-    /// The limit that the GPU was found with, which holds outside the topology.
     Site,
 }
 
@@ -78,33 +77,27 @@ impl Ledger {
     }
 
     /// What the group's bundle gives one GPU.
-    pub(super) fn bundle_aim(&self, admin: &AdminGroup, gpu: &Gpu) -> Option<Aim> {
-        Some(self.bundle_of(admin).aim(&gpu.model, gpu.range?, None))
+    pub(super) fn bundle_aim(
+        &self,
+        admin: &AdminGroup,
+        node: &NodeEntry,
+        gpu: &GpuEntry,
+    ) -> Option<Aim> {
+        let bounds = self.bounds_of(node, gpu)?;
+        Some(self.bundle_of(admin).aim(&gpu.info.model, bounds, None))
     }
 
     fn claim_on(&self, node: &NodeEntry, gpu: &GpuEntry) -> Option<Claim> {
-        let range = gpu.info.range?;
-        let preset = self
-            .policy
-            .preset_limit(node.preset, &gpu.info.model, range);
-        let site_limit = gpu
-            .state
-            .found_limit
-            .or(gpu.configured())
-            .filter(|_| node.live.place.is_none());
+        let bounds = self.bounds_of(node, gpu)?;
         let job = self.job_on(node, gpu).map(|(run, wish)| {
-            let aim = self.policy.aim(wish, &gpu.info.model, range);
+            let aim = self.policy.aim(wish, &gpu.info.model, bounds);
             let pool = self.budget_of(run).map(|(id, _)| id);
-            let site_limit = site_limit
-                .filter(|_| pool.is_some())
-                .map(|limit| (range.clamp(limit), Ceiling::Site));
-            let ceiling = preset
-                .map(|limit| (limit, Ceiling::Preset))
-                .or(site_limit)
-                .filter(|(limit, _)| *limit < aim.target);
-            let (target, ceiling) = ceiling.map_or((aim.target, None), |(limit, ceiling)| {
-                (limit, Some(ceiling))
-            });
+            let target = aim.target.min(bounds.ceiling);
+            let ceiling = match bounds.by_preset {
+                _ if target == aim.target => None,
+                true => Some(Ceiling::Preset),
+                false => Some(Ceiling::Site),
+            };
             Claim {
                 group: run.id,
                 by_admin: false,
@@ -122,17 +115,14 @@ impl Ledger {
                 .members
                 .get(&node.name)
                 .filter(|member| member.includes(gpu.info.index))?;
-            let aim = self.bundle_aim(admin, &gpu.info)?;
+            let aim = self.bundle_aim(admin, node, gpu)?;
             let (tier, target) = match member.pinned.get(&gpu.info.index) {
-                Some(watts) => (Tier::Pinned, range.clamp(*watts)),
+                Some(watts) => (Tier::Pinned, bounds.range.clamp(*watts)),
                 None if member.yielding => (Tier::Yielding, aim.target),
                 None => (Tier::Normal, aim.target),
             };
             // A job on an admin's GPU runs within that group's grant.
-            let target = [job.map(|job| job.target), preset]
-                .into_iter()
-                .flatten()
-                .fold(target, Watts::min);
+            let target = target.min(job.map_or(bounds.ceiling, |job| job.target));
             let floor = if admin.spec.dpm_enable {
                 aim.floor.min(target)
             } else {
@@ -155,24 +145,21 @@ impl Ledger {
         });
         let mut claim = admin
             .or(job)
-            .or_else(|| self.partition_claim(node, &gpu.info, preset))?;
+            .or_else(|| self.partition_claim(node, &gpu.info, bounds))?;
         // A job starts on its whole share: until its Prolog, the draw is not yet its own.
         claim.steered_with.take_if(|_| gpu.reserved.is_some());
         Some(claim)
     }
 
     /// Inside a budget, a GPU whose partitions active groups have gets the default bundle, not the idle limit.
-    fn partition_claim(&self, node: &NodeEntry, gpu: &Gpu, preset: Option<Watts>) -> Option<Claim> {
+    fn partition_claim(&self, node: &NodeEntry, gpu: &Gpu, bounds: Bounds) -> Option<Claim> {
         node.live.place?;
         let holders = self.tenants(node).filter(|(group, _, member)| {
             member.has_part_of(gpu.index) && node.live.admin_groups.contains(&group.id)
         });
         let (group, ..) = holders.min_by_key(|(group, ..)| (group.priority(), group.id))?;
-        let aim = self
-            .policy
-            .default_bundle()
-            .aim(&gpu.model, gpu.range?, None);
-        let target = preset.map_or(aim.target, |limit| limit.min(aim.target));
+        let aim = self.policy.default_bundle().aim(&gpu.model, bounds, None);
+        let target = aim.target.min(bounds.ceiling);
         Some(Claim {
             group: group.id,
             by_admin: true,

@@ -108,7 +108,7 @@ impl Ledger {
                     .admin()
                     .is_some_and(|admin| admin.phase == Phase::Active)
             })?;
-            Some((group.id, gpu.info.index, gpu.info.range?))
+            Some((group.id, gpu.info.index, self.bounds_of(node, gpu)?))
         };
         let gpus: Vec<_> = node.gpus.iter().filter_map(in_active_group).collect();
         if gpus.is_empty() {
@@ -130,15 +130,15 @@ impl Ledger {
         let pins = gpus
             .into_iter()
             .zip(limits)
-            .map(|((group, index, range), amount)| {
-                let asked = amount.of(range.max);
+            .map(|((group, index, bounds), amount)| {
+                let asked = amount.of(bounds.full);
                 Pin {
                     group,
                     place,
                     index,
-                    minimum: range.min,
+                    minimum: bounds.range.min,
                     asked,
-                    limit: range.clamp(asked),
+                    limit: bounds.range.clamp(asked.min(bounds.ceiling)),
                 }
             });
         Ok(pins.collect())
@@ -173,17 +173,16 @@ impl Ledger {
     /// When a group shrinks or stops sharing, limits that only the old budget allowed go back to the bundle's.
     pub(super) fn drop_pins_beyond_budget(&self, admin: &mut AdminGroup) {
         let surplus = |(name, member): (&String, &Member)| -> i64 {
-            let gpus = self
-                .node_named(name)
-                .into_iter()
-                .flat_map(|node| &node.gpus);
+            let Some(node) = self.node_named(name) else {
+                return 0;
+            };
             let over_target = |gpu: &GpuEntry| {
                 Some(
                     i64::from(member.pinned.get(&gpu.info.index)?.0)
-                        - i64::from(self.bundle_aim(admin, &gpu.info)?.target.0),
+                        - i64::from(self.bundle_aim(admin, node, gpu)?.target.0),
                 )
             };
-            gpus.filter_map(over_target).sum()
+            node.gpus.iter().filter_map(over_target).sum()
         };
         let surpluses: Vec<i64> = admin.members.iter().map(surplus).collect();
         if !admin.spec.shared_gpu || surpluses.iter().sum::<i64>() > 0 {
@@ -223,7 +222,7 @@ impl Ledger {
                 .filter(|gpu| member.includes(gpu.info.index))
             {
                 let target = self
-                    .bundle_aim(admin, &gpu.info)
+                    .bundle_aim(admin, &self.nodes[place], gpu)
                     .map_or(Watts(0), |aim| aim.target);
                 budget += target.0;
                 if !updated.contains(&place) {

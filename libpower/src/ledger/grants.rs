@@ -123,9 +123,9 @@ impl Ledger {
 
     fn next_move(&self, node: &NodeEntry, gpu: &GpuEntry, over_limit: bool) -> Move {
         let ungoverned = Move::Set(None, Standing::Satisfied);
-        let Some(range) = gpu.info.range.filter(|_| !node.absent) else {
+        if node.absent || gpu.info.range.is_none() {
             return ungoverned;
-        };
+        }
         let claim = gpu.live.claim;
         let admin_target = claim
             .filter(|claim| claim.by_admin)
@@ -146,7 +146,7 @@ impl Ledger {
         // Beneath an excess, even a grant that was issued earlier may not be taken up.
         let unused = gpu.configured().filter(|_| over_limit);
         let level = unused.map_or(gpu.level(), |configured| configured.min(gpu.level()));
-        let target = claim.map_or_else(|| self.policy.idle_limit(range), |claim| claim.target);
+        let target = claim.map_or_else(|| self.idle_limit(node, gpu), |claim| claim.target);
         let Some((cap, standing)) = gpu.live.steered.or(gpu.live.fitted) else {
             let standing = match gpu.live.standing {
                 _ if level >= target => Standing::Satisfied,

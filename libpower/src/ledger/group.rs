@@ -179,6 +179,16 @@ pub struct Entity {
     pub gpus: Option<BTreeSet<GpuIndex>>,
 }
 
+impl std::fmt::Display for Entity {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Some(gpus) = &self.gpus else {
+            return f.write_str(&self.node);
+        };
+        let indices = Vec::from_iter(gpus.iter().map(ToString::to_string));
+        write!(f, "{}:{}", self.node, indices.join(","))
+    }
+}
+
 impl Entity {
     /// Reads `node001,n[1-4],n5:0-3,n6:[0,2],n7:0,2`.
     pub fn parse_list(text: &str) -> Result<Vec<Entity>, Refusal> {

@@ -5,6 +5,7 @@
 //! Only `settle` grants, so it may be put off for a while.
 
 mod admission;
+mod adoption;
 mod assignments;
 mod claims;
 mod gpu_policy;
@@ -21,6 +22,7 @@ mod reconcile;
 mod reports;
 mod settings;
 mod site;
+mod site_limits;
 mod solve;
 mod steering;
 mod trial;
@@ -165,6 +167,8 @@ pub struct Ledger {
     unhurried: BTreeSet<usize>,
     newest_generation: Generation,
     journal: Vec<Entry>,
+    /// Why the server's config file cannot be read any more.
+    config_error: Option<String>,
 }
 
 impl Ledger {
@@ -201,6 +205,7 @@ impl Ledger {
             unhurried: BTreeSet::new(),
             newest_generation: stored.newest_generation,
             journal: Vec::new(),
+            config_error: None,
         };
         for node in &mut ledger.nodes {
             node.live.stored_generation = (node.generation > Generation(0))
@@ -219,6 +224,10 @@ impl Ledger {
 
     pub fn policy(&self) -> &Policy {
         &self.policy
+    }
+
+    pub fn note_config_error(&mut self, error: Option<String>) {
+        self.config_error = error;
     }
 
     pub fn node_count(&self) -> usize {

@@ -8,15 +8,15 @@ use super::steering::Sample;
 use super::{Ledger, Refusal};
 use crate::gres::SlurmDevice;
 use crate::hold::{Cause, Hold, HoldId, holders};
-use crate::inventory::Gpu;
+use crate::inventory::{Bounds, Gpu};
 use crate::mig::Survey;
 use crate::pool::PoolId;
 use crate::profile::ProfileSet;
 use crate::request::Request;
 use crate::run::GroupId;
-use crate::sync::{Desired, Generation, GpuState, Grant, Mode, Stamp};
+use crate::sync::{Desired, Generation, GpuState, Grant, Mode, Stamp, preset_of};
 use crate::topology::{DomainId, NodeId};
-use crate::units::{GpuIndex, Timestamp, Watts};
+use crate::units::{GpuIndex, JobId, Timestamp, Watts};
 use crate::wish::Ruling;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -27,6 +27,8 @@ pub struct NodeEntry {
     pub(super) mode: Option<Mode>,
     /// An admin's standing setting.
     pub(super) preset: Request,
+    #[serde(default)]
+    pub(super) gpu_presets: Vec<(GpuIndex, Request)>,
     /// Powered down or forgotten, and so charged nothing until it reports again.
     pub(super) absent: bool,
     pub(super) has_agent: bool,
@@ -34,6 +36,9 @@ pub struct NodeEntry {
     /// Absent until NVML has first answered.
     pub(super) driver: Option<String>,
     pub(super) unreadable: Vec<GpuIndex>,
+    /// How many more GPUs a device cgroup has hidden from its hooks.
+    #[serde(default)]
+    pub(super) unseen: u32,
     pub(super) slurm_order: Vec<Option<SlurmDevice>>,
     pub(super) gpus: Vec<GpuEntry>,
     pub(super) holds: Vec<Held>,
@@ -69,6 +74,10 @@ pub(super) struct LiveNode {
     /// The groups, active or not, that were assigned a GPU or a partition here.
     pub assignees: Vec<GroupId>,
     pub survey: Option<Box<Survey>>,
+    pub config_error: Option<String>,
+    /// The jobs that Slurm runs on its GPUs without a hold.
+    pub unknown_jobs: Vec<JobId>,
+    pub is_drained: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -104,6 +113,8 @@ pub(super) struct LiveGpu {
     pub standing: Standing,
     pub lower_by: Option<Timestamp>,
     pub overdue: bool,
+    /// The node has lost its record, and the settings as found are known only here.
+    pub is_found_lost: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -128,9 +139,15 @@ pub(super) enum Limiter {
 
 impl GpuEntry {
     pub fn configured(&self) -> Option<Watts> {
-        self.state
-            .reading
-            .and_then(|reading| reading.configured_watts())
+        self.state.configured()
+    }
+
+    fn lost_found(&self) -> Option<(String, Watts, ProfileSet)> {
+        if !self.live.is_found_lost {
+            return None;
+        }
+        let profiles = self.state.found_profiles.unwrap_or_default();
+        Some((self.info.uuid.clone(), self.state.found_limit?, profiles))
     }
 
     /// The pool against whose budget it counts.
@@ -158,6 +175,10 @@ impl NodeEntry {
         self.holds.iter().map(|held| &held.hold)
     }
 
+    pub(super) fn preset_of(&self, gpu: GpuIndex) -> Request {
+        preset_of(gpu, self.preset, &self.gpu_presets)
+    }
+
     pub(super) fn lacks(&self, index: GpuIndex) -> Refusal {
         let name = &self.name;
         Refusal(if self.unreadable.contains(&index) {
@@ -181,6 +202,23 @@ impl NodeEntry {
 impl Ledger {
     pub(super) fn mode_of(&self, node: &NodeEntry) -> Mode {
         node.mode.unwrap_or(self.site.mode)
+    }
+
+    /// `None` for a GPU whose limit cannot be set.
+    pub(super) fn bounds_of(&self, node: &NodeEntry, gpu: &GpuEntry) -> Option<Bounds> {
+        let preset = node.preset_of(gpu.info.index);
+        let mut bounds = self
+            .policy
+            .bounds(&gpu.info, gpu.state.site_limit(), preset)?;
+        if let Some(lowered) = gpu.state.lowered_to.filter(|limit| *limit < bounds.ceiling) {
+            (bounds.ceiling, bounds.by_preset) = (bounds.range.clamp(lowered), false);
+        }
+        Some(bounds)
+    }
+
+    pub(super) fn idle_limit(&self, node: &NodeEntry, gpu: &GpuEntry) -> Watts {
+        let bounds = self.bounds_of(node, gpu);
+        bounds.map_or(gpu.charge, |bounds| self.policy.idle_limit(bounds))
     }
 
     pub(super) fn domain_name(&self, domain: DomainId) -> String {
@@ -255,7 +293,9 @@ impl Ledger {
             let observed = matches!(gpu.live.standing, Standing::Observed(_));
             let limit = gpu.grant.or(observed.then(|| gpu.level()))?;
             let admin_group = self.admin_group_of(gpu);
-            let in_budget = gpu.info.range.filter(|_| node.live.place.is_some());
+            let in_budget = self
+                .bounds_of(node, gpu)
+                .filter(|_| node.live.place.is_some());
             Some(Grant {
                 uuid: gpu.info.uuid.clone(),
                 holds: holders(node.open_holds(), &gpu.info.uuid)
@@ -265,7 +305,7 @@ impl Ledger {
                 limit,
                 idle_limit: admin_group
                     .map(|_| limit)
-                    .or(in_budget.map(|range| self.policy.idle_limit(range))),
+                    .or(in_budget.map(|bounds| self.policy.idle_limit(bounds))),
                 profiles: self.group_profiles(node, gpu).unwrap_or_default(),
                 cause: self.cause_of(gpu),
             })
@@ -284,7 +324,11 @@ impl Ledger {
                 .filter_map(|held| Some((held.hold.id.clone(), self.ruling_on(held)?.clone())))
                 .collect(),
             preset: node.preset,
+            gpu_presets: node.gpu_presets.clone(),
             mig: self.mig_desired(node),
+            unknown_jobs: self.unknown_jobs_on(node),
+            found: node.gpus.iter().filter_map(GpuEntry::lost_found).collect(),
+            is_drained: node.live.is_drained,
         }
     }
 }

@@ -405,7 +405,8 @@ impl Ledger {
             None => {
                 let wanted = of_group
                     .filter(|profiles| !profiles.is_empty())
-                    .unwrap_or(node.preset.profiles);
+                    .unwrap_or(node.preset_of(index).profiles);
+                let wanted = crate::policy::profiles_to_enforce(&gpu.info, wanted);
                 let missing = wanted.without(gpu.state.reading?.enforced_profiles);
                 (!missing.is_empty()).then(|| format!("GPU {index} does not enforce {missing}"))
             }

@@ -97,6 +97,17 @@ impl Ledger {
         }
     }
 
+    /// Takes all nodes on which Slurm starts no job. Their agents let go of NVML, for whoever is at work there.
+    pub fn note_drained(&mut self, drained: &BTreeSet<String>, now: Timestamp) {
+        for place in 0..self.nodes.len() {
+            let node = &mut self.nodes[place];
+            let is_drained = node.has_agent && drained.contains(&node.name);
+            if std::mem::replace(&mut node.live.is_drained, is_drained) != is_drained {
+                self.reissue(place, now);
+            }
+        }
+    }
+
     /// Stops charging the silent nodes that Slurm shows powered down.
     pub fn note_powered_down(&mut self, suspects: &Suspects, nodes: &[String], now: Timestamp) {
         for name in nodes

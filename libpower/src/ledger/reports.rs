@@ -6,7 +6,7 @@ use crate::hold::{EndedBy, Ending, GpuUse, Hold};
 use crate::inventory::{Inventory, Reading};
 use crate::meter::Gap;
 use crate::run::{GroupId, Run};
-use crate::sync::{GpuState, Mode, Report};
+use crate::sync::{GpuState, Mode, Report, Stamp};
 use crate::units::Timestamp;
 
 /// What the history knows of a hold that the ledger does not.
@@ -14,6 +14,7 @@ use crate::units::Timestamp;
 pub enum Past {
     Stored {
         run: Box<Run>,
+        started: Timestamp,
         ended_by: Option<EndedBy>,
     },
     /// The hold is new. These runs of its job, newest first, have no hold on its node.
@@ -35,7 +36,7 @@ impl Ledger {
             .stamp
             .as_ref()
             .is_some_and(|newest| report.stamp.is_before(newest));
-        let (inventory, gpus) = (report.inventory.take(), std::mem::take(&mut report.gpus));
+        let (inventory, mut gpus) = (report.inventory.take(), std::mem::take(&mut report.gpus));
         let mut holds = std::mem::take(&mut report.holds);
         for hold in &mut holds {
             hold.node.clone_from(&report.node);
@@ -48,6 +49,10 @@ impl Ledger {
         } else {
             changed |= self.note_contact(place, &report, now);
             changed |= inventory.is_some_and(|inventory| self.take_inventory(place, inventory));
+            if report.has_new_record {
+                self.recall_found(place, &mut gpus, now);
+            }
+            changed |= self.note_site_limits(place, &gpus, now);
             self.take_states(place, gpus, &report, now);
             if report.from_agent {
                 self.take_samples(place, now);
@@ -62,7 +67,7 @@ impl Ledger {
         // Open ones first, so that a group that passes from one hold to another is not ended in between.
         holds.sort_by_key(|hold| (!hold.is_open(), hold.started));
         for hold in holds {
-            changed |= self.take_hold(place, hold, now, &mut look_up)?;
+            changed |= self.take_hold(place, hold, &report.stamp, now, &mut look_up)?;
         }
         if !is_stale {
             let lost = |hold: &Hold| reported.iter().all(|(id, _)| *id != hold.id);
@@ -143,6 +148,7 @@ impl Ledger {
         node.live.acknowledged = report.generation;
         if report.from_agent {
             node.live.agent_heard = Some(now);
+            node.live.config_error.clone_from(&report.config_error);
         }
         changed
     }
@@ -169,8 +175,12 @@ impl Ledger {
         let node = &mut self.nodes[place];
         let is_lost = |gpu: &GpuEntry| inventory.unreadable.contains(&gpu.info.index);
         let unchanged = node.driver.as_ref() == Some(&inventory.driver)
-            && (&node.unreadable, &node.slurm_order)
-                == (&inventory.unreadable, &inventory.slurm_order)
+            && (&node.unreadable, node.unseen, &node.slurm_order)
+                == (
+                    &inventory.unreadable,
+                    inventory.unseen,
+                    &inventory.slurm_order,
+                )
             && node
                 .gpus
                 .iter()
@@ -203,6 +213,7 @@ impl Ledger {
         node.gpus = gpus;
         node.driver = Some(inventory.driver);
         node.unreadable = inventory.unreadable;
+        node.unseen = inventory.unseen;
         node.slurm_order = inventory.slurm_order;
         true
     }
@@ -243,6 +254,7 @@ impl Ledger {
             state_moved |= without_draw(&state) != without_draw(&gpu.state);
             mobility_changed |= state.reading.is_some() != gpu.state.reading.is_some();
             gpu.state = state;
+            gpu.live.is_found_lost &= report.has_new_record;
 
             // A stored grant may be older than what the node last had, so it has to pass the gate again.
             if let Some((grant, configured)) = gpu
@@ -292,13 +304,15 @@ impl Ledger {
     fn take_hold<E>(
         &mut self,
         place: usize,
-        hold: Hold,
+        mut hold: Hold,
+        stamp: &Stamp,
         now: Timestamp,
         look_up: impl FnOnce(&Hold) -> Result<Past, E>,
     ) -> Result<bool, E> {
         let node = &mut self.nodes[place];
         if let Some(at) = node.holds.iter().position(|held| held.hold.id == hold.id) {
             let group = node.holds[at].group;
+            hold.move_to(node.holds[at].hold.started);
             if !hold.is_open() {
                 node.holds.remove(at);
                 self.store_ended_hold(place, group, hold, now);
@@ -310,10 +324,18 @@ impl Ledger {
             }
             let old = std::mem::replace(&mut node.holds[at].hold, hold);
             let new = &node.holds[at].hold;
-            return Ok((&old.steps, old.settings_withdrawn) != (&new.steps, new.settings_withdrawn));
+            return Ok(old.steps != new.steps
+                || (old.settings_withdrawn, old.request, old.gpus.len())
+                    != (new.settings_withdrawn, new.request, new.gpus.len()));
         }
-        let group = match look_up(&hold)? {
-            Past::Stored { run, ended_by } if !hold.is_open() => {
+        let past = look_up(&hold)?;
+        hold.move_to(match &past {
+            Past::Stored { started, .. } => *started,
+            Past::New(_) => start_by_own_clock(&hold, stamp, now),
+        });
+        node.live.unknown_jobs.retain(|job| *job != hold.job.id);
+        let group = match past {
+            Past::Stored { run, ended_by, .. } if !hold.is_open() => {
                 if hold.replaces(ended_by) {
                     self.journal.push(Entry::Hold(run.id, hold));
                 }
@@ -323,6 +345,7 @@ impl Ledger {
             Past::Stored {
                 run,
                 ended_by: None | Some(EndedBy::LostRecord),
+                ..
             } => self.revive(*run, now),
             Past::Stored { .. } => {
                 if !node.released.contains(&hold.id) {
@@ -388,6 +411,26 @@ impl Ledger {
     }
 }
 
+/// A node's clock may be off, which would make its jobs end before they start, or in the future.
+fn start_by_own_clock(hold: &Hold, sent: &Stamp, now: Timestamp) -> Timestamp {
+    /// A smaller difference is more likely the report's time on its way.
+    const LEAST_SKEW_MS: u64 = 1000;
+    let Some(start) = hold
+        .start_stamp
+        .as_ref()
+        .filter(|start| start.boot_id == sent.boot_id)
+    else {
+        return hold.started;
+    };
+    let age_ms = sent.uptime_ns.saturating_sub(start.uptime_ns) / 1_000_000;
+    let started = Timestamp(now.0.saturating_sub(age_ms));
+    if started.0.abs_diff(hold.started.0) < LEAST_SKEW_MS {
+        hold.started
+    } else {
+        started
+    }
+}
+
 /// Nobody read the hold's counters at its end.
 fn end_unseen(hold: &mut Hold, by: EndedBy, now: Timestamp) {
     hold.ending = Some(Ending { at: now, by });
@@ -412,7 +455,17 @@ fn differs_only_in_meters(old: &Hold, new: &Hold) -> bool {
         (old.latest(), old.target, old.starved, &old.warnings)
             == (new.latest(), new.target, new.starved, &new.warnings)
     };
-    (&old.notices, &old.steps, old.satisfied, old.gpus.len())
-        == (&new.notices, &new.steps, new.satisfied, new.gpus.len())
-        && old.gpus.iter().zip(&new.gpus).all(same_gpu)
+    (
+        &old.notices,
+        &old.steps,
+        old.satisfied,
+        old.adopted,
+        old.gpus.len(),
+    ) == (
+        &new.notices,
+        &new.steps,
+        new.satisfied,
+        new.adopted,
+        new.gpus.len(),
+    ) && old.gpus.iter().zip(&new.gpus).all(same_gpu)
 }

@@ -1,17 +1,19 @@
 //! `gpupower set`: new options for a running job, or a standing setting for nodes.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use serde::{Deserialize, Serialize};
 
-use super::group::Member;
+use super::group::{Entity, Member};
 use super::operations::Made;
-use super::{Actor, Ledger, Operation, Refusal};
+use super::{Actor, Ledger, NodeEntry, Operation, Refusal};
 use crate::hostlist::fold;
 use crate::job::JobName;
 use crate::pool::Edit;
 use crate::profile::ProfileSet;
 use crate::request::Request;
 use crate::run::Run;
-use crate::units::Amount;
+use crate::units::{Amount, GpuIndex};
 use crate::wish::Wish;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -105,32 +107,69 @@ impl Ledger {
         Ok(self.track(made, actor.now))
     }
 
-    /// Without a change, the nodes' standing setting is dropped.
+    /// `names` are nodes, or some of a node's GPUs as in `n2:0-1`. Without a change, their standing setting is dropped.
     pub fn set_nodes(
         &mut self,
         names: &[String],
         change: Option<SettingsChange>,
         actor: Actor,
     ) -> Result<Operation, Refusal> {
-        let places = self.known_nodes(names)?;
+        let mut entities = Vec::new();
+        for name in names {
+            for Entity { node, gpus } in Entity::parse_list(name)? {
+                let place = self.known_node(&node)?;
+                let node = &self.nodes[place];
+                let is_absent =
+                    |index: &&GpuIndex| node.gpus.iter().all(|gpu| gpu.info.index != **index);
+                if let Some(index) = gpus.iter().flatten().find(is_absent) {
+                    return Err(node.lacks(*index));
+                }
+                entities.push((place, gpus));
+            }
+        }
+        let (parts, whole): (Vec<&String>, Vec<&String>) =
+            names.iter().partition(|name| name.contains(':'));
+        let mut subjects = Vec::from_iter(parts.into_iter().cloned());
+        if !whole.is_empty() {
+            subjects.insert(0, fold(whole));
+        }
+        let subjects = subjects.join(",");
         let message = match &change {
-            Some(change) => format!(
-                "set {} to {}",
-                fold(names),
-                change.clone().apply(Request::NONE)
-            ),
-            None => format!("dropped the standing setting of {}", fold(names)),
+            Some(change) => format!("set {subjects} to {}", change.clone().apply(Request::NONE)),
+            None => format!("dropped the standing setting of {subjects}"),
         };
         self.log(actor, message.clone());
         let mut made = Made::new("set", message);
-        for place in places {
-            let node = &mut self.nodes[place];
-            node.preset = change
-                .clone()
-                .map_or(Request::NONE, |change| change.apply(node.preset));
+        for (place, gpus) in entities {
+            self.nodes[place].change_presets(gpus.as_ref(), change.as_ref());
             self.refresh_claims(place, actor.now);
-            made.nodes.push((place, Member::default()));
+            made.nodes
+                .push((place, gpus.map(Member::of_gpus).unwrap_or_default()));
         }
         Ok(self.track(made, actor.now))
+    }
+}
+
+impl NodeEntry {
+    fn change_presets(
+        &mut self,
+        gpus: Option<&BTreeSet<GpuIndex>>,
+        change: Option<&SettingsChange>,
+    ) {
+        let changed = |old| change.map_or(Request::NONE, |change| change.clone().apply(old));
+        let Some(gpus) = gpus else {
+            self.preset = changed(self.preset);
+            if change.is_none() {
+                self.gpu_presets.clear();
+            }
+            return;
+        };
+        let mut presets = BTreeMap::from_iter(self.gpu_presets.drain(..));
+        for gpu in gpus {
+            let preset = presets.entry(*gpu).or_default();
+            *preset = changed(*preset);
+        }
+        presets.retain(|_, preset| preset.has_settings());
+        self.gpu_presets.extend(presets);
     }
 }

@@ -205,11 +205,10 @@ impl Ledger {
                     continue;
                 };
                 let (cohort, floor, target) = match gpu.live.claim {
-                    None => (
-                        0,
-                        self.policy.idle_limit(range),
-                        self.policy.idle_limit(range),
-                    ),
+                    None => {
+                        let idle = self.idle_limit(node, gpu);
+                        (0, idle, idle)
+                    }
                     Some(claim) => {
                         let is_its = |cohort: &Cohort| {
                             (cohort.group, cohort.tier) == (Some(claim.group), claim.tier)
@@ -393,12 +392,14 @@ impl GpuEntry {
 }
 
 impl NodeEntry {
-    /// A GPU that NVML counts but has never opened is taken to be like the node's largest.
+    /// A GPU that NVML has never opened is taken to be like the node's largest.
     fn sum_with_unseen_gpus(&self, watts_of: impl Fn(&GpuEntry) -> Watts) -> f64 {
         let unseen = self
             .unreadable
             .iter()
-            .filter(|index| self.gpus.iter().all(|gpu| gpu.info.index != **index));
+            .filter(|index| self.gpus.iter().all(|gpu| gpu.info.index != **index))
+            .count()
+            + self.unseen as usize;
         let largest = || {
             self.gpus
                 .iter()
@@ -409,7 +410,7 @@ impl NodeEntry {
         self.gpus
             .iter()
             .map(watts_of)
-            .chain(unseen.map(|_| largest()))
+            .chain((0..unseen).map(|_| largest()))
             .sum::<Watts>()
             .as_f64()
     }

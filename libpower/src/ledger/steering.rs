@@ -147,7 +147,8 @@ impl Ledger {
         let Some(step) = self.steering_step() else {
             return;
         };
-        for gpu in &mut self.nodes[place].gpus {
+        let gpus = self.nodes[place].gpus.iter_mut();
+        for gpu in gpus.filter(|gpu| !gpu.state.has_old_draw) {
             let draw = gpu.state.reading.and_then(|reading| reading.draw);
             let Some((draw, limit)) = draw.zip(gpu.configured()) else {
                 continue;

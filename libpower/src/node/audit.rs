@@ -3,31 +3,39 @@
 use super::{Goal, Record};
 use crate::hold::{Cause, EndedBy, Ending, GpuUse, Hold, Period};
 use crate::inventory::{Gpu, Reading};
-use crate::meter::Counters;
-use crate::request::Request;
-use crate::units::Timestamp;
+use crate::policy::profiles_to_enforce;
+use crate::sync::NodeTime;
+use crate::units::{Milliwatts, Timestamp, Watts};
 
 /// A node without a server keeps a job's whole timeline, up to this length.
 const LONGEST_TIMELINE: usize = 2000;
 
 impl Record {
-    /// Notes a GPU's read-back in every open hold on it. `fault` is why a write failed. `counters` is called only if a period ends.
+    /// Whether this read-back ends a period of an open hold, whose meter must then be brought up to date first.
+    pub fn ends_period(&self, uuid: &str, goal: &Goal, reading: &Reading) -> bool {
+        let period = period_of(goal, reading, Timestamp(0));
+        let mut last_periods = self
+            .open_holds()
+            .filter_map(|hold| hold.gpu(uuid)?.latest());
+        last_periods.any(|last| !continues(last, &period))
+    }
+
+    /// Notes a GPU's read-back in every open hold on it. `fault` is why a write failed.
     pub fn audit(
         &mut self,
         gpu: &Gpu,
         goal: &Goal,
         reading: &Reading,
         fault: Option<&str>,
-        counters: impl Fn() -> Counters,
-        now: Timestamp,
+        now: &NodeTime,
     ) {
-        let limit_failed = reading.settings.limit != goal.settings.limit;
-        let cause = if limit_failed {
-            &Cause::WriteFailed
-        } else {
-            &goal.cause
-        };
-        for (request, used) in self.uses_of(&gpu.uuid) {
+        for hold in self.holds.iter_mut().filter(|hold| hold.is_open()) {
+            let (request, period) = (hold.request, period_of(goal, reading, hold.time_at(now)));
+            let Some(used) = hold.gpus.iter_mut().find(|used| used.uuid == gpu.uuid) else {
+                continue;
+            };
+            let cause = &period.cause;
+            used.module_limit = reading.module_limit.map(Milliwatts::round_up);
             used.target = goal.aim.map(|aim| aim.target);
             let short_of_power = matches!(
                 cause,
@@ -46,18 +54,7 @@ impl Record {
                         .to_owned(),
                 );
             }
-            extend_timeline(
-                used,
-                Period {
-                    from: now,
-                    limit: reading.enforced_watts(),
-                    profiles: reading.enforced_profiles,
-                    cause: cause.clone(),
-                    step: goal.step,
-                    joules_before: Some(0.0),
-                },
-                &counters,
-            );
+            extend_timeline(used, period);
         }
     }
 
@@ -104,7 +101,11 @@ impl Record {
 
     /// Notes that a GPU could not be read.
     pub fn audit_unreadable(&mut self, uuid: &str, fault: &str) {
-        for (_, used) in self.uses_of(uuid) {
+        let open = self.holds.iter_mut().filter(|hold| hold.is_open());
+        for used in open
+            .flat_map(|hold| &mut hold.gpus)
+            .filter(|used| used.uuid == uuid)
+        {
             used.warnings = vec![format!("NVML failed: {fault}")];
         }
     }
@@ -123,28 +124,35 @@ impl Record {
             hold.satisfied |= all_well && hold.notices.is_empty() && !hold.awaits_ruling;
         }
     }
+}
 
-    fn uses_of<'a>(&'a mut self, uuid: &'a str) -> impl Iterator<Item = (Request, &'a mut GpuUse)> {
-        let open = self.holds.iter_mut().filter(|hold| hold.is_open());
-        open.filter_map(move |hold| {
-            Some((
-                hold.request,
-                hold.gpus.iter_mut().find(|gpu| gpu.uuid == uuid)?,
-            ))
-        })
+fn period_of(goal: &Goal, reading: &Reading, from: Timestamp) -> Period {
+    Period {
+        from,
+        limit: reading.enforced_watts(),
+        profiles: reading.enforced_profiles,
+        cause: if reading.settings.limit == goal.settings.limit {
+            goal.cause.clone()
+        } else {
+            Cause::WriteFailed
+        },
+        step: goal.step,
+        joules_before: Some(0.0),
     }
 }
 
-fn extend_timeline(used: &mut GpuUse, mut period: Period, counters: impl Fn() -> Counters) {
+fn continues(last: &Period, next: &Period) -> bool {
+    (last.limit, last.profiles, last.step) == (next.limit, next.profiles, next.step)
+        && (next.cause == last.cause || next.cause == Cause::Waiting)
+}
+
+fn extend_timeline(used: &mut GpuUse, mut period: Period) {
     if let Some(last) = used.latest() {
-        let same_settings =
-            (last.limit, last.profiles, last.step) == (period.limit, period.profiles, period.step);
-        if same_settings && (period.cause == last.cause || period.cause == Cause::Waiting) {
+        if continues(last, &period) {
             return;
         }
         // A period is known by its start, so starts must rise even if the clock does not.
         period.from = period.from.max(Timestamp(last.from.0 + 1));
-        used.meter.advance(counters(), period.from);
         period.joules_before = used.meter.joules().ok();
     }
     if used.timeline.len() >= LONGEST_TIMELINE {
@@ -169,7 +177,7 @@ fn limit_warnings(gpu: &Gpu, goal: &Goal, reading: &Reading, cause: &Cause) -> V
             aim.asked, aim.allowed
         ));
     }
-    if goal.chose_watts && aim.allowed != aim.target {
+    if goal.request.cap.is_some() && aim.allowed != aim.target {
         warnings.push(format!(
             "{} is outside this GPU's range of {} to {}, and was clamped to {}",
             aim.allowed, range.min, range.max, aim.target
@@ -183,7 +191,7 @@ fn limit_warnings(gpu: &Gpu, goal: &Goal, reading: &Reading, cause: &Cause) -> V
                 aim.target
             ));
         }
-        Cause::Untouched | Cause::Preset | Cause::Steered => {}
+        Cause::Untouched | Cause::Preset | Cause::Profile | Cause::Steered => {}
         Cause::Offline | Cause::Blocked if configured < aim.floor => {
             warnings.push(format!(
                 "starved: the limit is {configured} instead of {} ({cause})",
@@ -204,17 +212,32 @@ fn limit_warnings(gpu: &Gpu, goal: &Goal, reading: &Reading, cause: &Cause) -> V
              {configured}"
         ));
     }
+    if let (Some(module), Some(limit), true) = (gpu.module, reading.module_limit, goal.chose_watts)
+        && Watts(limit.round_up().0 / module.gpus.max(1)) < configured
+    {
+        warnings.push(format!(
+            "its Grace module, with the CPU and memory, is limited to {}, which holds this GPU \
+             beneath {configured}",
+            limit.round_up()
+        ));
+    }
     warnings
 }
 
 fn profile_warnings(gpu: &Gpu, goal: &Goal, reading: &Reading) -> Vec<String> {
-    let missing = goal.request.profiles.without(reading.enforced_profiles);
+    let missing =
+        profiles_to_enforce(gpu, goal.request.profiles).without(reading.enforced_profiles);
     if missing.is_empty() {
         return Vec::new();
     }
+    if gpu.profiles.is_empty() && gpu.is_incomplete {
+        return vec![format!(
+            "{missing} is not enforced: NVML failed to list this GPU's profiles"
+        )];
+    }
     if gpu.profiles.is_empty() {
         return vec![format!(
-            "no firmware profile was enforced: {} has no workload profiles with this driver \
+            "no firmware profile was enforced: {} has no workload profiles, or its driver is too old \
              ({missing} was requested)",
             gpu.model
         )];

@@ -2,7 +2,7 @@
 
 use super::Record;
 use crate::hold::{Cause, holders};
-use crate::inventory::{Gpu, Reading, Settings};
+use crate::inventory::{Bounds, Gpu, Reading, Settings};
 use crate::policy::{Aim, Policy};
 use crate::profile::ProfileSet;
 use crate::request::Request;
@@ -39,9 +39,7 @@ pub struct Goal {
 impl Record {
     pub fn goal(&self, gpu: &Gpu, reading: &Reading, policy: &Policy, contact: Contact) -> Goal {
         let found = self
-            .found
-            .get(&gpu.uuid)
-            .copied()
+            .settings_to_restore(&gpu.uuid)
             .unwrap_or(reading.settings);
         let holders = holders(self.open_holds(), &gpu.uuid);
         let wish = match holders[..] {
@@ -67,63 +65,17 @@ impl Record {
             .filter(|grant| grant.idle_limit.is_some() || is_current(grant));
         let governed = grant.is_some() || self.desired.budgeted;
         let wants_limit = !holders.is_empty() && (governed || wish.has_settings());
-        let aim = gpu
-            .range
+        let preset = self.desired.preset_of(gpu.index);
+        let bounds = policy.bounds(gpu, found.limit.map(Milliwatts::round_up), preset);
+        let aim = bounds
             .filter(|_| wants_limit)
-            .map(|range| policy.aim(wish, &gpu.model, range));
+            .map(|bounds| policy.aim(wish, &gpu.model, bounds));
         let target = aim.map(|aim| aim.target);
-        let preset = gpu
-            .range
-            .and_then(|range| policy.preset_limit(self.desired.preset, &gpu.model, range));
-
-        let (limit, cause) = match grant {
-            Some(grant) if is_current(grant) && contact == Contact::Fresh => (
-                gpu.range.map(|range| range.clamp(grant.limit).into()),
-                grant.cause.clone(),
-            ),
-            _ if governed => {
-                let wanted = if holders.is_empty() {
-                    grant.and_then(|grant| grant.idle_limit)
-                } else {
-                    target
-                };
-                let ceiling = [wanted, grant.map(|grant| grant.limit)]
-                    .into_iter()
-                    .flatten()
-                    .min();
-                let limit = lowered(
-                    reading.settings.limit,
-                    gpu.range
-                        .zip(ceiling)
-                        .map(|(range, watts)| range.clamp(watts)),
-                );
-                let cause = match grant
-                    .filter(|grant| is_current(grant) && limit == Some(grant.limit.into()))
-                {
-                    Some(grant) => grant.cause.clone(),
-                    None if limit == target.map(Milliwatts::from) => Cause::Target,
-                    None if contact == Contact::Lost => Cause::Offline,
-                    None => Cause::Waiting,
-                };
-                (limit, cause)
-            }
-            _ => {
-                // Outside a budget, no job lifts a GPU above the limit that the site has set.
-                let (site_limit, cause) = preset.map_or((found.limit, Cause::Untouched), |limit| {
-                    (Some(limit.into()), Cause::Preset)
-                });
-                let fits = target.is_some() && target.map(Milliwatts::from) <= site_limit;
-                (
-                    lowered(site_limit, target),
-                    if fits { Cause::Target } else { cause },
-                )
-            }
-        };
 
         let sources = [
             request.profiles,
             grant.map(|grant| grant.profiles).unwrap_or_default(),
-            self.desired.preset.profiles,
+            preset.profiles,
         ];
         let usable: ProfileSet = sources
             .into_iter()
@@ -133,6 +85,35 @@ impl Record {
         let profiles = found
             .profiles
             .map(|found| if usable.is_empty() { found } else { usable });
+
+        let clamp = |watts| gpu.range.map(|range| range.clamp(watts));
+        let (ceiling, ceiling_cause) = self.ceiling(&gpu.uuid, bounds, found, profiles);
+        let current_grant = grant.filter(|grant| is_current(grant));
+        let limit = match current_grant {
+            Some(grant) if contact == Contact::Fresh => lowered(ceiling, clamp(grant.limit)),
+            _ if governed => {
+                let wanted = if holders.is_empty() {
+                    grant.and_then(|grant| grant.idle_limit)
+                } else {
+                    target
+                };
+                let most = [wanted, grant.map(|grant| grant.limit)];
+                let most = most.into_iter().flatten().min().and_then(clamp);
+                lowered(reading.settings.limit.min(ceiling), most)
+            }
+            _ => lowered(ceiling, target),
+        };
+        let watts = limit.map(Milliwatts::round_up);
+        let cause = match current_grant {
+            _ if limit == ceiling && watts < target => ceiling_cause,
+            Some(grant) if contact == Contact::Fresh || watts == Some(grant.limit) => {
+                grant.cause.clone()
+            }
+            _ if target.is_some() && watts == target => Cause::Target,
+            _ if !governed => ceiling_cause,
+            _ if contact == Contact::Lost => Cause::Offline,
+            _ => Cause::Waiting,
+        };
 
         // Without persistence mode the driver forgets settings as soon as its last client exits.
         let as_found = !governed && (limit, profiles) == (found.limit, found.profiles);
@@ -149,7 +130,10 @@ impl Record {
                     profiles,
                     persistence,
                 },
-                as_found,
+                // A limit that was set by hand may yet be undone while the job runs.
+                as_found
+                    && (!self.site_limits.contains_key(&gpu.uuid)
+                        || holders.is_empty() && preset.cap.is_none()),
                 cause,
             ),
             Mode::Observe => {
@@ -184,6 +168,29 @@ impl Record {
             aim,
             chose_watts,
         }
+    }
+
+    /// The most that a GPU may have with these profiles, and why.
+    fn ceiling(
+        &self,
+        uuid: &str,
+        bounds: Option<Bounds>,
+        found: Settings,
+        profiles: Option<ProfileSet>,
+    ) -> (Option<Milliwatts>, Cause) {
+        let mut ceiling = match bounds {
+            Some(bounds) if bounds.by_preset => (Some(bounds.ceiling.into()), Cause::Preset),
+            _ => (found.limit, Cause::Untouched),
+        };
+        for (limit, cause) in [
+            (self.hand_limit(uuid), Cause::Untouched),
+            (self.profile_limit(uuid, profiles), Cause::Profile),
+        ] {
+            if limit.is_some() && limit < ceiling.0 {
+                ceiling = (limit, cause);
+            }
+        }
+        ceiling
     }
 }
 

@@ -2,22 +2,26 @@
 
 mod audit;
 mod goal;
+mod holds;
+mod meters;
+mod site_limit;
 mod steps;
 pub mod summary;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
 pub use goal::{Contact, Goal};
+pub use meters::ThrottleCounter;
+pub use site_limit::{ProfileLimit, SiteLimit};
 
-use crate::hold::{EndedBy, Ending, Hold, holders};
+use crate::hold::{EndedBy, Hold};
 use crate::inventory::{Gpu, Inventory, Reading, Settings};
-use crate::job::Job;
 use crate::mig::Survey;
-use crate::sync::{Desired, GpuState, Mode};
+use crate::sync::{Desired, GpuState, Mode, NodeTime};
 use crate::units::{Milliwatts, Timestamp, Watts};
 
 /// All that a node remembers between hooks.
@@ -26,13 +30,26 @@ pub struct Record {
     pub boot_id: String,
     /// By UUID: the settings from before gpupower's first write, kept until a restore is verified.
     pub found: BTreeMap<String, Settings>,
+    /// By UUID: the site limits that another writer has changed since `found`.
+    #[serde(default)]
+    pub site_limits: BTreeMap<String, SiteLimit>,
+    #[serde(default)]
+    pub profile_limits: BTreeMap<String, ProfileLimit>,
+    /// The UUIDs of the GPUs whose entries in `found` and `gpus` are from an earlier boot.
+    #[serde(default)]
+    pub unread_since_boot: BTreeSet<String>,
+    /// No record came before this one, and the server has not answered since.
+    #[serde(default)]
+    pub is_new: bool,
+    #[serde(default)]
+    pub throttle_counters: BTreeMap<String, ThrottleCounter>,
     pub desired: Desired,
     /// The open holds, and ended ones on their way to the outbox.
     pub holds: Vec<Hold>,
     /// The GPUs as last seen.
     pub inventory: Inventory,
     pub gpus: Vec<GpuState>,
-    /// When a node without a server last checked its holds against Slurm.
+    /// When a hook without a server last checked the holds against Slurm.
     pub checked_with_slurm: Timestamp,
     /// What the agent knows beyond `inventory`. It is kept only where there is no server to tell.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -44,60 +61,19 @@ impl Record {
         self.holds.iter().filter(|hold| hold.is_open())
     }
 
-    pub fn end_holds(&mut self, by: EndedBy, now: Timestamp, chosen: impl Fn(&Hold) -> bool) {
-        for hold in self
-            .holds
-            .iter_mut()
-            .filter(|hold| hold.is_open() && chosen(hold))
-        {
-            hold.ending = Some(Ending { at: now, by });
-        }
-    }
-
-    /// No job outlives a reboot.
-    pub fn note_boot(&mut self, boot_id: &str, now: Timestamp) {
-        if self.boot_id != boot_id {
+    /// No job outlives a reboot, and no setting does.
+    pub fn note_boot(&mut self, now: &NodeTime) {
+        if self.boot_id != now.stamp.boot_id {
             self.end_holds(EndedBy::Reboot, now, |_| true);
-            boot_id.clone_into(&mut self.boot_id);
+            self.boot_id.clone_from(&now.stamp.boot_id);
+            let seen = self.gpus.iter().map(|gpu| &gpu.uuid);
+            self.unread_since_boot = seen.chain(self.found.keys()).cloned().collect();
+            self.throttle_counters.clear();
         }
-    }
-
-    /// Opens a hold at Prolog, and ends those that a lost Epilog left in its way.
-    /// A repeated Prolog finds its own hold, which is returned in place of the new one.
-    pub fn open(&mut self, new: Hold, now: Timestamp) -> &Hold {
-        let uuids = |hold: &Hold| {
-            hold.gpus
-                .iter()
-                .map(|gpu| gpu.uuid.clone())
-                .collect::<Vec<_>>()
-        };
-        let is_repeat = |old: &Hold| {
-            old.is_open()
-                && old.job == new.job
-                && old.request == new.request
-                && uuids(old) == uuids(&new)
-        };
-        let place = self.holds.iter().position(is_repeat).unwrap_or_else(|| {
-            self.end_holds(EndedBy::NextProlog, now, |old| {
-                let collides = new.gpus.iter().any(|gpu| {
-                    old.gpu(&gpu.uuid)
-                        .is_some_and(|held| !(held.shared && gpu.shared))
-                });
-                old.job.id == new.job.id || collides
-            });
-            self.holds.push(new);
-            self.holds.len() - 1
-        });
-        &self.holds[place]
-    }
-
-    /// Whether an Epilog of `job` ends this hold. Slurm may have raised the restart count by then, never lowered it.
-    pub fn is_ended_by_epilog(hold: &Hold, job: &Job) -> bool {
-        hold.job.id == job.id && hold.job.restart_count <= job.restart_count
     }
 
     /// Stores a desired state, unless a newer one is there. Returns whether it was stored.
-    pub fn accept(&mut self, desired: Desired, now: Timestamp) -> bool {
+    pub fn accept(&mut self, desired: Desired, now: &NodeTime) -> bool {
         let is_current = desired.generation >= self.desired.generation;
         if is_current {
             self.end_holds(EndedBy::Slurm, now, |hold| {
@@ -110,7 +86,11 @@ impl Record {
                     hold.ruling = Default::default();
                 }
             }
+            if std::mem::take(&mut self.is_new) {
+                self.recover_found(&desired);
+            }
             self.desired = desired;
+            self.follow_presets();
         }
         is_current
     }
@@ -169,33 +149,17 @@ impl Record {
         }
     }
 
-    /// Whether a hook has to read this GPU, given the record as it was `before`. Other jobs' GPUs are left to the agent.
-    pub fn needs_look(&self, before: &Record, uuid: &str) -> bool {
-        let (holds, holds_before) = (holders(&self.holds, uuid), holders(&before.holds, uuid));
-        let was_sound = before
-            .gpus
-            .iter()
-            .any(|gpu| gpu.uuid == uuid && gpu.reading.is_some() && gpu.fault.is_none());
-        let is_settled = match &holds[..] {
-            [] => !self.found.contains_key(uuid),
-            holds => holds.iter().all(|hold| {
-                hold.is_open()
-                    && hold.steps.is_empty()
-                    && hold
-                        .gpu(uuid)
-                        .and_then(|gpu| gpu.latest())
-                        .is_some_and(|period| period.step.is_none())
-            }),
-        };
-        let is_governed = self.desired.budgeted
-            || !self.desired.grants.is_empty()
-            || self.desired.preset.has_settings();
-        is_governed
-            || !was_sound
-            || !is_settled
-            || self.desired != before.desired
-            || self.boot_id != before.boot_id
-            || holds != holds_before
+    pub fn state(&self, uuid: &str) -> Option<&GpuState> {
+        self.gpus.iter().find(|state| state.uuid == uuid)
+    }
+
+    /// The GPU as gpupower last saw it, unless that was in an earlier boot or in trouble.
+    pub fn last_reading(&self, uuid: &str) -> Option<Reading> {
+        let state = self.state(uuid)?;
+        if state.fault.is_some() || self.unread_since_boot.contains(uuid) {
+            return None;
+        }
+        state.reading
     }
 
     /// Replaces the states of these GPUs, and drops those of GPUs that are gone.
@@ -212,11 +176,10 @@ impl Record {
         reading: Option<Reading>,
         fault: Option<String>,
     ) -> GpuState {
-        let found_limit = self
-            .found
-            .get(uuid)
-            .and_then(|found| found.limit)
-            .map(Milliwatts::round_up);
+        let found = self.settings_to_restore(uuid).unwrap_or_default();
+        let found_limit = found.limit.map(Milliwatts::round_up);
+        let profiles = reading.and_then(|reading| reading.settings.profiles);
+        let lowered_to = [self.hand_limit(uuid), self.profile_limit(uuid, profiles)];
         let next_write = match self.desired.mode {
             Mode::Enforce if self.desired.budgeted => {
                 self.desired.grant(uuid).map(|grant| grant.limit)
@@ -233,9 +196,16 @@ impl Record {
             uuid: uuid.to_owned(),
             reading,
             found_limit,
+            found_profiles: found.profiles.filter(|profiles| !profiles.is_empty()),
+            lowered_to: lowered_to
+                .into_iter()
+                .flatten()
+                .min()
+                .map(Milliwatts::round_up),
+            has_old_draw: false,
             reach,
             energy_mj: None,
-            utilization_pct: None,
+            utilization_pct: self.state(uuid).and_then(|state| state.utilization_pct),
             fault,
         }
     }

@@ -7,11 +7,7 @@ use crate::units::{JobId, SlurmIndex};
 impl Record {
     /// Gives a step those of its GPUs that the job has whole, and on which no earlier step disagrees.
     pub fn start_step(&mut self, job: JobId, mut step: Step, devices: &[SlurmIndex]) {
-        let Some(hold) = self
-            .holds
-            .iter_mut()
-            .find(|hold| hold.is_open() && hold.job.id == job)
-        else {
+        let Some(hold) = self.hold_of_mut(job) else {
             return;
         };
         hold.steps.retain(|other| other.id != step.id);

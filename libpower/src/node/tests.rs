@@ -1,12 +1,19 @@
 use super::*;
 use crate::hold::{Cause, GpuUse, HoldId};
 use crate::inventory::{Gpu, LimitRange};
+use crate::job::Job;
 use crate::policy::Policy;
 use crate::request::Request;
-use crate::sync::{Generation, Grant};
+use crate::sync::{Generation, Grant, Stamp};
 use crate::units::{Amount, JobId};
 
-const NOW: Timestamp = Timestamp(1000);
+const NOW: &NodeTime = &NodeTime {
+    wall: Timestamp(1000),
+    stamp: Stamp {
+        boot_id: String::new(),
+        uptime_ns: 5_000_000_000,
+    },
+};
 
 fn gpu() -> Gpu {
     Gpu {
@@ -147,6 +154,7 @@ fn options_count_only_on_a_whole_gpu() {
 #[test]
 fn offline_a_budgeted_gpu_is_only_lowered() {
     let mut record = holding(vec![hold("h", 1, None, false)]);
+    record.found.insert("a".into(), at(700).settings);
     record.accept(granted(1, &["h"], 600), NOW);
     assert_eq!(limit(&record, 200, Contact::Fresh), 600);
     assert_eq!(limit(&record, 200, Contact::Lost), 200);
@@ -173,10 +181,8 @@ fn an_older_desired_state_is_never_applied() {
 fn a_repeated_prolog_keeps_its_hold_and_another_job_s_ends_it() {
     let mut record = Record::default();
     record.open(hold("first", 1, Some(400), false), NOW);
-    assert_eq!(
-        record.open(hold("again", 1, Some(400), false), NOW).id.0,
-        "first"
-    );
+    record.open(hold("again", 1, Some(400), false), NOW);
+    assert_eq!((record.holds.len(), &*record.holds[0].id.0), (1, "first"));
     record.open(hold("next", 2, None, true), NOW);
     record.open(hold("beside", 3, None, true), NOW);
     let open: Vec<&str> = record.open_holds().map(|hold| hold.id.0.as_str()).collect();
@@ -201,14 +207,7 @@ fn observe_and_pause_write_nothing() {
 fn the_record_holds_what_was_read_back() {
     let mut record = holding(vec![hold("h", 1, Some(300), false)]);
     let goal = record.goal(&gpu(), &at(700), &Policy::default(), Contact::Fresh);
-    record.audit(
-        &gpu(),
-        &goal,
-        &at(700),
-        Some("no permission"),
-        Default::default,
-        NOW,
-    );
+    record.audit(&gpu(), &goal, &at(700), Some("no permission"), NOW);
     record.note_satisfied_holds();
     let held = &record.holds[0];
     assert_eq!(summary::enforced(held).unwrap(), "1 GPU at 700 W");
@@ -217,4 +216,82 @@ fn the_record_holds_what_was_read_back() {
         "GPU 0: NVML failed: no permission"
     );
     assert!(!held.satisfied);
+}
+
+fn started_at(second: u64, hold: Hold) -> Hold {
+    let start_stamp = Stamp {
+        boot_id: String::new(),
+        uptime_ns: second * 1_000_000_000,
+    };
+    Hold {
+        start_stamp: Some(start_stamp),
+        ..hold
+    }
+}
+
+#[test]
+fn a_late_prolog_does_not_take_the_gpus_from_the_next_job() {
+    let mut record = Record::default();
+    record.open(started_at(4, hold("next", 2, None, false)), NOW);
+    record.open(started_at(1, hold("late", 1, Some(300), false)), NOW);
+    let open: Vec<&str> = record.open_holds().map(|hold| hold.id.0.as_str()).collect();
+    assert_eq!(open, ["next"]);
+}
+
+#[test]
+fn a_prolog_that_comes_after_the_adoption_completes_the_same_hold() {
+    let adopted = Hold {
+        adopted: true,
+        ..hold("adopted", 1, None, false)
+    };
+    let mut record = holding(vec![adopted]);
+    record.open(hold("real", 1, Some(300), false), NOW);
+    assert_eq!((record.holds.len(), &*record.holds[0].id.0), (1, "adopted"));
+    assert_eq!(limit(&record, 700, Contact::Fresh), 300);
+}
+
+#[test]
+fn a_hold_lasts_as_long_as_the_uptime_says() {
+    let hold = Hold {
+        started: Timestamp(900_000),
+        ..started_at(1, hold("h", 1, None, false))
+    };
+    let mut record = holding(vec![hold]);
+    record.end_holds(EndedBy::Epilog, NOW, |_| true);
+    assert_eq!(record.holds[0].ending.unwrap().at, Timestamp(904_000));
+}
+
+/// A budgeted job's limit, under a grant of 700 W, after another writer has changed each first limit to the second.
+fn limit_after(found: u32, changes: &[(u32, u32)], has_rebooted: bool) -> u32 {
+    let mut record = holding(vec![hold("h", 1, None, false)]);
+    record.found.insert("a".into(), at(found).settings);
+    record.accept(granted(1, &["h"], 700), NOW);
+    for (left, seen) in changes {
+        record.gpus = vec![record.gpu_state("a", Some(at(*left)), None)];
+        if has_rebooted {
+            record.unread_since_boot.insert("a".into());
+        }
+        record.notice_other_writer(&gpu(), &at(*seen), &Policy::default());
+    }
+    limit(&record, 200, Contact::Fresh)
+}
+
+#[test]
+fn the_site_limit_follows_a_hand_and_no_reset_lifts_it() {
+    assert_eq!(limit_after(400, &[], false), 400);
+    assert_eq!(limit_after(700, &[(700, 250)], false), 250);
+    assert_eq!(
+        limit_after(700, &[(200, 450)], false),
+        450,
+        "on an idle GPU"
+    );
+    assert_eq!(limit_after(700, &[(700, 250), (250, 700)], false), 700);
+    assert_eq!(limit_after(400, &[(400, 700)], false), 700);
+    assert_eq!(limit_after(400, &[(200, 700)], true), 400);
+    assert_eq!(
+        limit_after(700, &[(200, 500)], true),
+        500,
+        "by a boot script"
+    );
+    assert_eq!(limit_after(700, &[(200, 200)], true), 700);
 }

@@ -31,11 +31,11 @@ impl<'a> Limits<'a> {
         Limits {
             strategy,
             cluster,
-            floor: policy.default_bundle().aim("", range, None).floor,
+            floor: policy.default_bundle().aim("", range.into(), None).floor,
             idle_cap: match strategy {
                 Strategy::Uncapped | Strategy::FewerGpus => range.max,
                 Strategy::EqualCap => cluster.equal_cap(),
-                _ => policy.idle_limit(range),
+                _ => policy.idle_limit(range.into()),
             },
             fixed: Vec::new(),
             batches: Vec::new(),

@@ -180,6 +180,7 @@ impl Database {
         if let Some(stored) = self.holds.get(&hold.id) {
             return Past::Stored {
                 run: Box::new(self.runs[&stored.run].clone()),
+                started: hold.started,
                 ended_by: stored.ended_by,
             };
         }

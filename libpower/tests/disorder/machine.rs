@@ -12,7 +12,7 @@ use libpower::meter::Counters;
 use libpower::node::Record;
 use libpower::policy::Policy;
 use libpower::profile::{OfferedProfile, ProfileId, ProfileSet};
-use libpower::sync::{Generation, Report, Stamp};
+use libpower::sync::{Generation, NodeTime, Report, Stamp};
 use libpower::units::{GpuIndex, Timestamp, Watts};
 
 use crate::site::{GPUS, NODES, OUTSIDER, RANGE};
@@ -44,6 +44,7 @@ pub struct Files {
     /// The latest versions of `record` since it was flushed. A power cut can bring back any of them.
     versions: VecDeque<Record>,
     pub generation: Generation,
+    is_behind: bool,
     pub essentials: Essentials,
     /// What a power cut leaves of `essentials`.
     pub flushed: Essentials,
@@ -66,6 +67,8 @@ pub struct Machine {
     pub settings: [Cell<Settings>; GPUS],
     /// What each GPU would draw without a limit. Absent where it reports no draw.
     pub demands: [Option<Watts>; GPUS],
+    /// Every limit that another writer has given each GPU.
+    pub set_by_hand: [Vec<Watts>; GPUS],
     pub trouble: Trouble,
     pub files: RefCell<Files>,
     /// How many more writes, to a file or a GPU, the next process lives to make.
@@ -122,6 +125,7 @@ impl Machine {
             as_found,
             settings: [as_found; GPUS].map(Cell::new),
             demands: [None; GPUS],
+            set_by_hand: Default::default(),
             trouble: Trouble::None,
             files: RefCell::default(),
             fuse: Cell::default(),
@@ -140,12 +144,19 @@ impl Machine {
     }
 
     /// One step of one process. There is no report if the process was killed on the way.
-    pub fn converge(&mut self, policy: &Policy, now: Timestamp, step: Step) -> Option<Report> {
+    pub fn converge(
+        &mut self,
+        policy: &Policy,
+        now: Timestamp,
+        is_agent: bool,
+        step: Step,
+    ) -> Option<Report> {
         self.now = now;
         let writer = Writer {
             node: self.name,
             policy,
             has_server: true,
+            is_agent,
             disk: &*self,
             gpus: match self.trouble {
                 Trouble::NoDriver => Err("no driver"),
@@ -197,7 +208,7 @@ impl Machine {
     pub fn rebuild(&self) -> Record {
         let files = self.files.borrow();
         files.essentials.clone().rebuild(
-            self.stamp().boot_id,
+            self.boots.to_string(),
             files.published.values().cloned().collect(),
         )
     }
@@ -239,6 +250,16 @@ impl Disk for Machine {
             self.files.borrow_mut().generation = generation;
         }
         true
+    }
+
+    fn is_behind(&self) -> bool {
+        self.files.borrow().is_behind
+    }
+
+    fn note_behind(&self, is_behind: bool) {
+        if self.is_behind() != is_behind && self.lives_to_write() {
+            self.files.borrow_mut().is_behind = is_behind;
+        }
     }
 
     fn save(&self, before: &Record, record: &Record) -> Result<(), Self::Error> {
@@ -288,6 +309,18 @@ impl Disk for Machine {
 }
 
 impl Driver for Machine {
+    fn can_see(&self, _: &Gpu) -> bool {
+        true
+    }
+
+    fn read_again(&self, gpu: &Gpu, _: &Reading, _: bool) -> Result<Reading, String> {
+        self.read(gpu)
+    }
+
+    fn utilization(&self, _: &Gpu) -> Option<u8> {
+        None
+    }
+
     fn read(&self, gpu: &Gpu) -> Result<Reading, String> {
         let slot = gpu.index.0 as usize;
         if self.trouble == Trouble::LostGpu(slot) {
@@ -299,6 +332,7 @@ impl Driver for Machine {
             enforced_limit: settings.limit,
             enforced_profiles: settings.profiles.unwrap(),
             draw: self.demands[slot].map(|watts| watts.min(self.limits()[slot]).into()),
+            module_limit: None,
         })
     }
 
@@ -306,10 +340,11 @@ impl Driver for Machine {
     fn write(
         &self,
         gpu: &Gpu,
-        from: Settings,
+        from: &Reading,
         wanted: Settings,
     ) -> Result<(Reading, Option<String>), String> {
         let slot = gpu.index.0 as usize;
+        let from = from.settings;
         let held = Settings {
             persistence: from.persistence.max(wanted.persistence),
             ..from
@@ -343,13 +378,26 @@ impl Driver for Machine {
 
     fn counters(&self, _: &Gpu) -> Counters {
         Counters {
-            energy_mj: Some(self.now.0),
+            energy_mj: Some(self.now.0 * 100),
             throttled_ns: None,
         }
     }
 }
 
 impl Machine {
+    /// Whether these settings are the boot's or another writer's, and not gpupower's own.
+    pub fn is_the_site_s(&self, slot: usize, settings: Settings) -> bool {
+        let by_hand = self.set_by_hand[slot]
+            .iter()
+            .map(|limit| Some((*limit).into()));
+        settings == self.as_found
+            || settings.profiles == self.as_found.profiles
+                && !self.set_by_hand[slot].is_empty()
+                && by_hand
+                    .chain([self.as_found.limit])
+                    .any(|limit| limit == settings.limit)
+    }
+
     fn check_rule_3(&self, gpu: &Gpu, next: Settings) {
         let found_in = |record: &Record| record.found.get(&gpu.uuid).copied();
         let spare = found_in(&self.rebuild());
@@ -361,12 +409,30 @@ impl Machine {
             .as_ref()
             .and_then(found_in)
             .filter(|_| self.trouble == Trouble::FullDisk);
-        assert_eq!(
-            spare.or(record),
-            Some(self.as_found),
+        let slot = gpu.index.0 as usize;
+        assert!(
+            spare
+                .or(record)
+                .is_some_and(|found| self.is_the_site_s(slot, found)),
             "rule 3: {} is written, and its settings as found are not on disk",
             gpu.uuid
         );
+        if next.limit > self.settings[slot].get().limit {
+            let saved = self
+                .files
+                .borrow()
+                .record
+                .clone()
+                .unwrap_or_else(|| self.rebuild());
+            let site_limit = saved
+                .settings_to_restore(&gpu.uuid)
+                .and_then(|site| site.limit);
+            assert!(
+                next.limit <= site_limit || self.trouble == Trouble::FullDisk,
+                "rule 3: {} is raised above its site limit",
+                gpu.uuid
+            );
+        }
         assert!(
             next.persistence == Some(true) || next == self.as_found,
             "rule 3: {} holds a setting without persistence mode",
@@ -376,15 +442,15 @@ impl Machine {
 }
 
 impl System for Machine {
-    fn now(&self) -> Timestamp {
-        self.now
-    }
-
-    fn stamp(&self) -> Stamp {
+    fn now(&self) -> NodeTime {
         self.uptime_ns.set(self.uptime_ns.get() + 1);
-        Stamp {
+        let stamp = Stamp {
             boot_id: self.boots.to_string(),
             uptime_ns: self.uptime_ns.get(),
+        };
+        NodeTime {
+            wall: self.now,
+            stamp,
         }
     }
 

@@ -89,7 +89,12 @@ impl Game {
         {
             return;
         }
-        let most = machine.as_found.limit.unwrap().round_up();
+        let site = record.settings_to_restore(uuid).unwrap_or(settings);
+        assert!(
+            machine.is_the_site_s(slot, site),
+            "rule 3: {uuid} takes {site:?} for the site's"
+        );
+        let most = site.limit.unwrap().round_up();
         let target = hold
             .request
             .cap

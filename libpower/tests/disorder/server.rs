@@ -103,13 +103,13 @@ impl World {
         ledger.settle(self.now);
         let reissued = database.commit(ledger);
         for call in batch.iter() {
-            // A hook reports the GPUs that it had no need to read as they were last seen.
+            // The GPUs that nobody had to read are reported as they were last seen.
             let read = call
                 .report
                 .gpus
                 .iter()
                 .enumerate()
-                .filter(|(_, gpu)| gpu.reading.is_some());
+                .filter(|(_, gpu)| gpu.reading.is_some() && !gpu.has_old_draw);
             read.filter(|_| call.report.from_agent)
                 .for_each(|(slot, _)| self.judge.note_told(call.node, slot, call.made));
             for hold in call.report.holds.iter().filter(|hold| !hold.is_open()) {

@@ -3,15 +3,15 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use libpower::converge::{Exchange, Link, Step};
+use libpower::converge::{Exchange, Link, Look, Step};
 use libpower::hold::{EndedBy, GpuUse, Hold, HoldId};
 use libpower::job::Job;
 use libpower::ledger::{Actor, Ledger};
 use libpower::node::Record;
 use libpower::pace::Pace;
 use libpower::request::Request;
-use libpower::sync::{Desired, Mode, Report};
-use libpower::units::{Timestamp, Watts};
+use libpower::sync::{Desired, Mode, NodeTime, Report};
+use libpower::units::{GpuIndex, Timestamp, Watts};
 
 use crate::machine::{Machine, Reboot, Trouble};
 use crate::rules::{Judge, Moment, Warrant};
@@ -135,10 +135,11 @@ impl World {
     fn converge(&mut self, node: usize, step: Step, warrant: Option<Warrant>) -> Option<Report> {
         let is_restoring =
             matches!(&step.link, Link::Answered(desired, _) if desired.mode == Mode::Restore);
+        let is_agent = self.nodes[node].is_agent_busy || matches!(step.look, Look::Telemetry(_));
         let Node { machine, owed, .. } = &mut self.nodes[node];
         // Each node's clock is off by its own amount.
         let clock = Timestamp(self.now.0 + 700 * node as u64 - 1400);
-        let report = machine.converge(self.server.ledger.policy(), clock, step);
+        let report = machine.converge(self.server.ledger.policy(), clock, is_agent, step);
         for write in machine.writes.take() {
             trace!(
                 self,
@@ -231,6 +232,22 @@ impl World {
         }));
     }
 
+    /// A running agent does a hook's work, and reads only the GPUs that it changes.
+    fn hook_step<'a>(
+        &mut self,
+        node: usize,
+        link: Link,
+        change: &'a dyn Fn(&mut Record),
+    ) -> Step<'a> {
+        self.nodes[node].pace.forget();
+        let (link, look) = if self.nodes[node].is_agent_busy {
+            (Link::Pending, Look::Nothing)
+        } else {
+            (link, Look::Governed)
+        };
+        Step { link, look, change }
+    }
+
     pub fn prolog(&mut self, node: usize, job: &Job, request: Request, slots: &[usize]) {
         let gpus = &self.nodes[node].machine.inventory.gpus;
         let used = |slot: &usize| GpuUse {
@@ -249,12 +266,9 @@ impl World {
             ..Hold::default()
         };
         let open = |record: &mut Record| {
-            record.open(hold.clone(), hold.started);
+            record.open(hold.clone(), &at(hold.started));
         };
-        let step = Step {
-            change: &open,
-            ..Step::after(Link::AboutToAsk)
-        };
+        let step = self.hook_step(node, Link::AboutToAsk, &open);
         if let Some(report) = self.converge(node, step, None) {
             let caller = Caller::Hook(
                 Exchange::new(Some(job.id)),
@@ -267,14 +281,11 @@ impl World {
     pub fn epilog(&mut self, node: usize, job: &Job) {
         let now = self.now;
         let end = |record: &mut Record| {
-            record.end_holds(EndedBy::Epilog, now, |hold| {
+            record.end_holds(EndedBy::Epilog, &at(now), |hold| {
                 Record::is_ended_by_epilog(hold, job)
             })
         };
-        let step = Step {
-            change: &end,
-            ..Step::after(Link::Pending)
-        };
+        let step = self.hook_step(node, Link::Pending, &end);
         if let Some(report) = self.converge(node, step, None) {
             self.send(
                 node,
@@ -293,10 +304,15 @@ impl World {
     }
 
     fn agent_round(&mut self, node: usize, link: Link, warrant: Option<Warrant>) {
+        // On a slow driver, the GPUs take turns.
+        let mut due = Vec::from_iter((0..GPUS as u32).map(GpuIndex));
+        if self.nodes[node].is_agent_busy && self.judge.moment().is_multiple_of(3) {
+            due.truncate(1);
+        }
         let report = self.converge(
             node,
             Step {
-                telemetry: true,
+                look: Look::Telemetry(&due),
                 ..Step::after(link)
             },
             warrant,
@@ -352,9 +368,11 @@ impl World {
 
     /// Another writer changes a GPU that gpupower already holds.
     pub fn meddle(&mut self, node: usize, slot: usize, limit: Watts) {
-        let settings = self.nodes[node].machine.settings[slot].get_mut();
+        let machine = &mut self.nodes[node].machine;
+        let settings = machine.settings[slot].get_mut();
         if settings.persistence == Some(true) {
             settings.limit = Some(limit.into());
+            machine.set_by_hand[slot].push(limit);
             self.judge.note_surprise(node, slot, limit);
         }
     }
@@ -459,11 +477,18 @@ impl World {
     }
 }
 
-/// What an agent reports and records of a GPU is what the GPU has.
+fn at(wall: Timestamp) -> NodeTime {
+    NodeTime {
+        wall,
+        ..NodeTime::default()
+    }
+}
+
+/// What an agent reports and records of a GPU that it has sampled is what the GPU has.
 fn check_rule_4(machine: &Machine, report: &Report) {
     assert!(report.gpus.is_empty() || report.gpus.len() == GPUS);
     for (state, settings) in report.gpus.iter().zip(&machine.settings) {
-        let Some(reading) = state.reading else {
+        let Some(reading) = state.reading.filter(|_| !state.has_old_draw) else {
             continue;
         };
         assert_eq!(

@@ -1,12 +1,13 @@
 //! PrologSlurmctld and EpilogSlurmctld.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use api::calls::{Call, EndJob, StartJob};
 use api::client::Client;
+use api::hook_time::{Hook, HookTime};
 use host::config::{Config, DpsConfig};
 use host::dps::Note;
-use host::slurm::{Slurm, SlurmError};
+use host::slurm::{NodeAllocation, Slurm, SlurmError};
 use host::system::now;
 use libpower::dps::{Settings, Stage, Verdict, can_be_met};
 use libpower::hostlist::expand;
@@ -15,7 +16,7 @@ use libpower::ledger::{Admission, Gpus, JobStart};
 use libpower::units::JobId;
 use libpower::wish::Wish;
 
-use crate::entry::Status;
+use crate::status::Status;
 use crate::{environment, log};
 
 const TIME_LIMIT: Duration = Duration::from_secs(2);
@@ -24,22 +25,21 @@ const GO_ON: Status = Status::Done;
 const REFUSE: Status = Status::Faulted;
 
 /// A server that is down stops no job: Prolog creates a missing group.
-fn call<C: Call>(config: &Config, call: &C) -> Option<C::Reply> {
+fn call<C: Call>(config: &Config, call: &C, time: Option<HookTime>) -> Option<C::Reply> {
     Client::of(config)?
-        .and_then(|client| client.call(call, TIME_LIMIT))
+        .and_then(|client| client.call_timed(call, TIME_LIMIT, time.as_slice()))
         .map_err(log::problem)
         .ok()
 }
 
+fn time_of(hook: Hook, began: Instant) -> Option<HookTime> {
+    let elapsed = began.elapsed();
+    Some(HookTime { hook, elapsed })
+}
+
 fn gpus_of(slurm: &Slurm, job: JobId) -> Gpus {
     match slurm.allocation(job).map_err(log::problem) {
-        Ok(nodes)
-            if nodes
-                .iter()
-                .all(|node| node.gpus.is_empty() && !node.shares) =>
-        {
-            Gpus::None
-        }
+        Ok(nodes) if !nodes.iter().any(NodeAllocation::has_gpus) => Gpus::None,
         Ok(nodes) => Gpus::At(
             nodes
                 .into_iter()
@@ -55,7 +55,7 @@ pub fn prolog_limit(config: &Config) -> Duration {
     config.hook.deadline.0 + of_dps.unwrap_or_default()
 }
 
-pub fn prolog(config: &Config, mut job: Job) -> Status {
+pub fn prolog(config: &Config, mut job: Job, began: Instant) -> Status {
     let slurm = Slurm::new(&config.slurm, TIME_LIMIT);
     let (id, alias) = (job.id, environment::alias());
     if job.qos.is_none() && !config.policy.priorities.qos.is_empty() {
@@ -81,9 +81,10 @@ pub fn prolog(config: &Config, mut job: Job) -> Status {
         },
     };
     let needs_group = |dps: &&DpsConfig| dps.cpu_jobs || start.start.gpus != Gpus::None;
+    let time = time_of(Hook::PrologSlurmctld, began);
     let admission = match config.dps.as_ref().filter(needs_group) {
-        Some(dps) => admit_by_dps(config, dps, start),
-        None => admit(config, &slurm, start),
+        Some(dps) => admit_by_dps(config, dps, start, time),
+        None => admit(config, &slurm, start, time),
     };
 
     let Some(Admission::Refused { reason, for_good }) = admission else {
@@ -100,27 +101,29 @@ pub fn prolog(config: &Config, mut job: Job) -> Status {
     REFUSE
 }
 
-fn admit(config: &Config, slurm: &Slurm, mut start: StartJob) -> Option<Admission> {
-    let admission = objection(config, &start);
+fn admit(
+    config: &Config,
+    slurm: &Slurm,
+    mut start: StartJob,
+    time: Option<HookTime>,
+) -> Option<Admission> {
+    let admission = call(config, &start, time);
     if admission != Some(Admission::AskForGpus) {
         return admission;
     }
     start.start.gpus = gpus_of(slurm, start.start.job.id);
-    objection(config, &start)
-}
-
-/// `None` lets the job start, whether the server admits it or is down.
-fn objection(config: &Config, start: &StartJob) -> Option<Admission> {
-    Client::of(config)?
-        .and_then(|client| client.call_for_news(start, &Admission::Admitted, TIME_LIMIT))
-        .map_err(log::problem)
-        .ok()?
+    call(config, &start, None)
 }
 
 /// The server, if it is there, chooses the settings by the job's pool and records the outcome.
-fn admit_by_dps(config: &Config, dps: &DpsConfig, mut asked: StartJob) -> Option<Admission> {
+fn admit_by_dps(
+    config: &Config,
+    dps: &DpsConfig,
+    mut asked: StartJob,
+    time: Option<HookTime>,
+) -> Option<Admission> {
     asked.start.dps = Stage::Planned;
-    let advice = call(config, &asked);
+    let advice = call(config, &asked, time);
     let (start, policy) = (&asked.start, &config.policy);
     let settings = match &advice {
         Some(Admission::Refused { .. }) => return advice,
@@ -157,7 +160,7 @@ fn admit_by_dps(config: &Config, dps: &DpsConfig, mut asked: StartJob) -> Option
         log::problem(format_args!("job {}: {notice}", start.job.id));
     }
     asked.start.dps = Stage::Tried(note.outcome);
-    let recorded = advice.and_then(|_| call(config, &asked));
+    let recorded = advice.and_then(|_| call(config, &asked, None));
     let refused = refusal.map(|reason| Admission::Refused {
         reason,
         for_good: !can_be_met(&note.request),
@@ -165,12 +168,14 @@ fn admit_by_dps(config: &Config, dps: &DpsConfig, mut asked: StartJob) -> Option
     refused.or(recorded)
 }
 
-pub fn epilog(config: &Config, job: Job) -> Status {
+pub fn epilog(config: &Config, job: Job, began: Instant) -> Status {
     if config.dps.is_some() {
         crate::dps::start_cleanup(config);
     }
-    if let Some(Err(error)) = Client::tell(config, &EndJob { job }, TIME_LIMIT) {
-        log::problem(error);
-    }
+    call(
+        config,
+        &EndJob { job },
+        time_of(Hook::EpilogSlurmctld, began),
+    );
     GO_ON
 }

@@ -103,6 +103,7 @@ pub fn profiles(device: &Device) -> Result<Vec<MigProfile>, NvmlError> {
 struct ComputeProfile {
     id: u32,
     slices: u32,
+    multiprocessors: u32,
     most: u32,
 }
 
@@ -146,14 +147,26 @@ impl<'a> Instance<'a> {
     }
 
     fn compute_profile(&self, kind: u32) -> Result<Option<ComputeProfile>, NvmlError> {
-        let found = |id, slices, most| ComputeProfile { id, slices, most };
+        let found = |id, slices, multiprocessors, most| ComputeProfile {
+            id,
+            slices,
+            multiprocessors,
+            most,
+        };
         if let Ok(get) = &self.library.nvmlGpuInstanceGetComputeInstanceProfileInfo {
             // SAFETY: the struct holds only integers, for which zero is valid.
             let mut info: nvmlComputeInstanceProfileInfo_t = unsafe { std::mem::zeroed() };
             // SAFETY: the handle is alive.
             let is_offered =
                 if_offered(unsafe { get(self.handle, kind, SHARED_ENGINES, &mut info) })?;
-            return Ok(is_offered.then(|| found(info.id, info.sliceCount, info.instanceCount)));
+            return Ok(is_offered.then(|| {
+                found(
+                    info.id,
+                    info.sliceCount,
+                    info.multiprocessorCount,
+                    info.instanceCount,
+                )
+            }));
         }
         let get = nvml_sym(
             self.library
@@ -165,7 +178,14 @@ impl<'a> Instance<'a> {
         info.version = version_2::<nvmlComputeInstanceProfileInfo_v2_t>();
         // SAFETY: the handle is alive, and `info` is of the version that it names.
         let is_offered = if_offered(unsafe { get(self.handle, kind, SHARED_ENGINES, &mut info) })?;
-        Ok(is_offered.then(|| found(info.id, info.sliceCount, info.instanceCount)))
+        Ok(is_offered.then(|| {
+            found(
+                info.id,
+                info.sliceCount,
+                info.multiprocessorCount,
+                info.instanceCount,
+            )
+        }))
     }
 
     fn compute_profiles(&self) -> Result<Vec<ComputeProfile>, NvmlError> {
@@ -207,8 +227,9 @@ impl<'a> Instance<'a> {
         }
         let fitting = self.compute_profiles()?.into_iter().rev();
         let fitting = fitting.filter(|it| it.slices <= self.profile.compute_slices);
+        // A one-slice instance with double memory offers two, of which the first leaves many SMs unused.
         let whole = fitting
-            .max_by_key(|it| it.slices)
+            .max_by_key(|it| (it.slices, it.multiprocessors))
             .ok_or(NvmlError::NotSupported)?;
         let create = nvml_sym(self.library.nvmlGpuInstanceCreateComputeInstance.as_ref())?;
         // SAFETY: the handle is alive.

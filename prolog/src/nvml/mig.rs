@@ -6,7 +6,9 @@ use nvml_wrapper::Device;
 use nvml_wrapper::error::{NvmlError, nvml_try};
 
 use super::instances::{Instance, profiles};
-use super::{Driver, DriverError, if_supported, slices_of, to};
+use super::listing::slices_of;
+use super::{Driver, DriverError, ask, if_supported, to};
+use crate::watchdog::{Call, watch};
 
 #[derive(Debug, thiserror::Error)]
 pub enum MigError {
@@ -40,7 +42,7 @@ pub struct Shape {
 }
 
 fn mode_of(device: &Device) -> Result<Option<MigMode>, DriverError> {
-    let mode = if_supported(device.mig_mode()).map_err(to("read the MIG mode"))?;
+    let mode = if_supported(ask(|| device.mig_mode())).map_err(to("read the MIG mode"))?;
     Ok(mode.map(|mode| MigMode {
         is_on: mode.current != 0,
         will_be_on: mode.pending != 0,
@@ -81,10 +83,14 @@ fn create(device: &Device, profile: &MigProfile) -> Result<(), DriverError> {
 }
 
 impl Driver {
-    pub fn survey(&self, gpu: &Gpu) -> Result<GpuSurvey, DriverError> {
+    /// `earlier` is a survey of this GPU with the same slices. It still holds if the mode is the same.
+    pub fn survey(&self, gpu: &Gpu, earlier: Option<&GpuSurvey>) -> Result<GpuSurvey, DriverError> {
         let device = self.device(gpu)?;
         let mode = mode_of(&device)?;
-        Ok(GpuSurvey {
+        if let Some(earlier) = earlier.filter(|earlier| earlier.mode == mode) {
+            return Ok(earlier.clone());
+        }
+        Ok(watch(Call::Mig, || GpuSurvey {
             uuid: gpu.uuid.clone(),
             memory_mib: device.memory_info().ok().map(|memory| memory.total >> 20),
             mode,
@@ -96,22 +102,18 @@ impl Driver {
             } else {
                 sizes_of(&device)
             },
-        })
+        }))
     }
 
     pub fn mig_mode(&self, gpu: &Gpu) -> Result<Option<MigMode>, DriverError> {
         mode_of(&self.device(gpu)?)
     }
 
-    pub fn utilization(&self, gpu: &Gpu) -> Option<u8> {
-        u8::try_from(self.device(gpu).ok()?.utilization_rates().ok()?.gpu).ok()
-    }
-
     /// Zero where the driver does not tell. It then refuses by itself to destroy what is in use.
     pub fn processes(&self, gpu: &Gpu) -> u32 {
         let device = self.device(gpu).ok();
         device
-            .and_then(|device| device.running_compute_processes_count().ok())
+            .and_then(|device| ask(|| device.running_compute_processes_count()).ok())
             .unwrap_or(0)
     }
 
@@ -142,10 +144,13 @@ impl Driver {
             destroy(instances_of(&self.device(gpu)?)?)?;
         }
         let activation = self.device(gpu)?.set_mig_mode(on).and_then(nvml_try);
+        self.drop_handle(gpu);
         match (mode()?, activation) {
             (MigMode { is_on, will_be_on }, _) if (is_on, will_be_on) == (on, on) => {
                 Ok(Reached::Layout)
             }
+            // A reset would fail for the same reason.
+            (_, Err(NvmlError::InUse)) => Err(DriverError::InUse),
             (MigMode { will_be_on, .. }, _) if will_be_on == on => Ok(Reached::PendingMode),
             (_, Err(NvmlError::ResetRequired)) => Ok(Reached::PendingMode),
             (_, Err(error)) => Err(failed(error)),
@@ -185,7 +190,7 @@ impl Driver {
         for _ in present.len()..count as usize {
             create(&device, profile)?;
         }
-        let made = slices_of(&device).map_err(to("list the partitions"))?;
+        let made = slices_of(&device, &[]).map_err(to("list the partitions"))?;
         if made.len() != count as usize {
             return Err(DriverError::NotKept("partitions").into());
         }

@@ -4,8 +4,9 @@ use libpower::profile::{OfferedProfile, ProfileSet};
 use nvml_wrapper::Device;
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use nvml_wrapper_sys::bindings::{
-    nvmlDevice_t, nvmlMask255_t, nvmlReturn_t, nvmlWorkloadPowerProfileCurrentProfiles_t,
-    nvmlWorkloadPowerProfileProfilesInfo_t, nvmlWorkloadPowerProfileRequestedProfiles_t,
+    nvmlDevice_t, nvmlFieldValue_t, nvmlMask255_t, nvmlReturn_t,
+    nvmlWorkloadPowerProfileCurrentProfiles_t, nvmlWorkloadPowerProfileProfilesInfo_t,
+    nvmlWorkloadPowerProfileRequestedProfiles_t,
 };
 
 use super::if_supported;
@@ -154,4 +155,18 @@ pub fn instance_ids(slice: &Device) -> Result<(u32, u32), NvmlError> {
         &mut compute_instance,
     )?;
     Ok((gpu_instance, compute_instance))
+}
+
+/// One of the power fields of a GPU's whole Grace module, in milliwatts. nvml-wrapper asks only for the GPU's.
+pub fn module_field(device: &Device, id: u32) -> Result<u32, NvmlError> {
+    const MODULE_SCOPE: u32 = 1;
+    let get = nvml_sym(device.nvml().lib().nvmlDeviceGetFieldValues.as_ref())?;
+    // SAFETY: the struct holds only numbers, for which zero is valid.
+    let mut field: nvmlFieldValue_t = unsafe { std::mem::zeroed() };
+    (field.fieldId, field.scopeId) = (id, MODULE_SCOPE);
+    // SAFETY: `device` keeps the library and its handle alive, and there is room for the one field.
+    nvml_try(unsafe { get(device.handle(), 1, &mut field) })?;
+    nvml_try(field.nvmlReturn)?;
+    // SAFETY: the power fields are unsigned integers, and every bit pattern is one.
+    Ok(unsafe { field.value.uiVal })
 }

@@ -169,6 +169,7 @@ impl Store {
         {
             return Ok(Past::Stored {
                 run,
+                started: stored.started,
                 ended_by: stored.ended_by(),
             });
         }

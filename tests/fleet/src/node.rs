@@ -15,7 +15,7 @@ use libpower::node::{Contact, Record};
 use libpower::pace::{PATIENCE, Pace};
 use libpower::policy::Policy;
 use libpower::profile::{OfferedProfile, ProfileSet};
-use libpower::sync::{Desired, Report, Stamp};
+use libpower::sync::{Desired, NodeTime, Report, Stamp};
 use libpower::units::{GpuIndex, Milliwatts, MinorNumber, Watts};
 
 use crate::Failure;
@@ -74,6 +74,13 @@ fn inventory(number: usize) -> Result<Inventory, Failure> {
         gpus,
         ..Inventory::default()
     })
+}
+
+fn time() -> NodeTime {
+    NodeTime {
+        wall: now(),
+        ..NodeTime::default()
+    }
 }
 
 fn counters() -> Counters {
@@ -143,7 +150,7 @@ impl Node {
             gpus: record.inventory.gpus.iter().map(used).collect(),
             ..Hold::default()
         };
-        record.open(hold, now());
+        record.open(hold, &time());
     }
 
     fn converge(&self, answer: Option<Desired>, from_agent: bool) -> Report {
@@ -152,7 +159,7 @@ impl Node {
             settings,
             reports,
         } = &mut *self.state();
-        let is_fresh = answer.is_some_and(|desired| record.accept(desired, now()));
+        let is_fresh = answer.is_some_and(|desired| record.accept(desired, &time()));
         let contact = if is_fresh {
             Contact::Fresh
         } else {
@@ -172,7 +179,7 @@ impl Node {
                 *settings = goal.settings;
                 WRITES.fetch_add(1, Relaxed);
             }
-            record.audit(gpu, &goal, &read(*settings), None, counters, now());
+            record.audit(gpu, &goal, &read(*settings), None, &time());
             let mut state = record.gpu_state(&gpu.uuid, Some(read(*settings)), None);
             state.energy_mj = counters().energy_mj.filter(|_| from_agent);
             state.utilization_pct =

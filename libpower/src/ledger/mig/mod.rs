@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 pub use plan::{MigPlan, MigRequest, NodePlan, SlurmJob};
 pub use progress::{MigChangeView, NodeResult, NodeVerdict};
 
-use super::node::NodeEntry;
+use super::node::{GpuEntry, NodeEntry};
 use super::{Actor, Ledger, Refusal};
 use crate::hostlist::fold;
 use crate::mig::{ChangeId, Layout, MigDesired, Outcome, Survey};
@@ -23,6 +23,8 @@ use crate::units::Timestamp;
 const TIME_TO_ANSWER: Duration = Duration::from_secs(15);
 /// Changing the mode resets a GPU, which takes seconds.
 pub const TIME_PER_GPU: Duration = Duration::from_secs(30);
+const UNFINISHED: &str = "the agent did not finish in time, so the GPUs may be half changed; look at \
+                          them with `gpupower-hook probe`, and run the command again";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -68,6 +70,20 @@ impl NodeEntry {
     fn stage_in(&self, change: &MigChange) -> Option<&Stage> {
         let (id, stage) = self.mig.part.as_ref()?;
         (*id == change.layout.change).then_some(stage)
+    }
+
+    /// Whether a change may have left a GPU in MIG mode without partitions, where CUDA finds no device.
+    fn may_lack_devices(&self, change: &MigChange) -> bool {
+        let is_empty = |gpu: &GpuEntry| {
+            let mode = self.survey_of(gpu).and_then(|survey| survey.mode);
+            gpu.info.slices.is_empty() && mode.is_some_and(|mode| mode.is_on)
+        };
+        match self.stage_in(change) {
+            Some(Stage::Ended(Outcome::Failed(why))) if why == UNFINISHED => true,
+            Some(Stage::Ended(Outcome::NeedsReset(_))) if change.layout.count == 0 => true,
+            Some(Stage::Ended(_)) => change.refusal.is_none() && self.gpus.iter().any(is_empty),
+            _ => false,
+        }
     }
 }
 
@@ -164,11 +180,14 @@ impl Ledger {
         if change.phase == MigPhase::Partitioning {
             return Some((change.layout.change, change.phase, Vec::new()));
         }
-        let places = self.places_in(change, |stage| match stage {
+        let mut places = self.places_in(change, |stage| match stage {
             Stage::LeftOut(_) => false,
             Stage::Ended(Outcome::Done | Outcome::NeedsReset(_)) => !change.keep_drained,
             _ => true,
         });
+        if change.phase == MigPhase::Resuming {
+            places.retain(|place| !self.nodes[*place].may_lack_devices(change));
+        }
         let names = places.iter().map(|at| self.nodes[*at].name.clone());
         Some((change.layout.change, change.phase, names.collect()))
     }
@@ -221,11 +240,7 @@ impl Ledger {
                 Some(Stage::Called(since)) if waited(since) > TIME_TO_ANSWER => {
                     super::Obstacle::Silent.to_string()
                 }
-                Some(Stage::Ordered(since)) if waited(since) > time_to_act => {
-                    "the agent did not finish in time, so the GPUs may be half changed; look at \
-                     them with `gpupower-hook probe`, and run the command again"
-                        .to_owned()
-                }
+                Some(Stage::Ordered(since)) if waited(since) > time_to_act => UNFINISHED.to_owned(),
                 _ => continue,
             };
             let failed = Stage::Ended(Outcome::Failed(why));

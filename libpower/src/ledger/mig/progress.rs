@@ -123,7 +123,16 @@ impl Ledger {
         }
         let nodes = self.node_order.iter().filter_map(|place| {
             let node = &self.nodes[*place];
-            Some(result_of(node, node.stage_in(change)?, change.layout.count))
+            let mut result = result_of(node, node.stage_in(change)?, change.layout.count);
+            if node.may_lack_devices(change) {
+                result.message = format!(
+                    "{}. The node stays drained, because jobs might find no device there. Once it \
+                     has devices, run `scontrol update NodeName={} State=RESUME`",
+                    result.message.trim_end_matches('.'),
+                    node.name
+                );
+            }
+            Some(result)
         });
         let nodes: Vec<NodeResult> = nodes.collect();
         let mut status = change

@@ -138,7 +138,8 @@ impl Ledger {
             .map(|(group, has_started)| workload_of(group, has_started, viewer))
             .collect();
 
-        details.node_setting = node.preset.has_settings().then(|| node.preset.to_string());
+        let preset = node.preset_of(index);
+        details.node_setting = preset.has_settings().then(|| preset.to_string());
         let of_mig = node.live.survey.as_ref().and_then(|it| it.trouble.clone());
         let of_node = [
             trouble.map(|it| it.to_string()),

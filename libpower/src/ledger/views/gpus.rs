@@ -26,6 +26,15 @@ pub struct GpuView {
     pub limit_w: Option<Watts>,
     pub min_w: Option<Watts>,
     pub max_w: Option<Watts>,
+    /// The factory's limit, of which shares such as 85% are taken.
+    #[serde(default)]
+    pub default_w: Option<Watts>,
+    /// No job or budget goes above it.
+    #[serde(default)]
+    pub site_limit_w: Option<Watts>,
+    /// The limit of the GPU's whole Grace module, with its CPU and memory.
+    #[serde(default)]
+    pub module_limit_w: Option<Watts>,
     pub draw_w: Option<Watts>,
     pub enforced_profiles: Vec<String>,
     pub group: Option<String>,
@@ -113,6 +122,11 @@ impl Surroundings<'_> {
             limit_w: reading.and_then(|reading| reading.enforced_watts()),
             min_w: gpu.range.map(|range| range.min),
             max_w: gpu.range.map(|range| range.max),
+            default_w: gpu.default_limit,
+            site_limit_w: state.site_limit(),
+            module_limit_w: reading
+                .and_then(|reading| reading.module_limit)
+                .map(Milliwatts::round_up),
             draw_w: reading
                 .and_then(|reading| reading.draw)
                 .map(Milliwatts::round_down),
@@ -149,7 +163,7 @@ impl GpuView {
     /// A node's GPUs by its own record, where there is no server.
     pub fn of_record(node: &str, record: &Record) -> Vec<GpuView> {
         let view = |gpu: &Gpu| {
-            let state = record.gpus.iter().find(|state| state.uuid == gpu.uuid);
+            let state = record.state(&gpu.uuid);
             let surroundings = Surroundings {
                 node,
                 holds: holders(record.open_holds(), &gpu.uuid),
@@ -282,7 +296,7 @@ impl Ledger {
             absent: node.absent,
             budgeted: node.live.place.is_some(),
             mode: self.mode_of(node),
-            problem: node.problem.clone(),
+            problem: node.problem.clone().or(node.live.config_error.clone()),
             inventory: node.driver.clone().map(|driver| Inventory {
                 driver,
                 gpus: node
@@ -292,6 +306,7 @@ impl Ledger {
                     .filter(|gpu| !node.unreadable.contains(&gpu.index))
                     .collect(),
                 unreadable: node.unreadable.clone(),
+                unseen: node.unseen,
                 slurm_order: node.slurm_order.clone(),
             }),
         };

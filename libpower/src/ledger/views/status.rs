@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::hostlist::fold;
 use crate::ledger::node::{GpuEntry, NodeEntry, Standing};
-use crate::ledger::{Cut, Ledger, SteeringView};
+use crate::ledger::{Cut, Ledger, SELF, SteeringView};
 use crate::sync::Mode;
 use crate::topology::{DomainId, Loads, Topology, round_down, round_up};
 use crate::units::{Milliwatts, Timestamp, Watts};
@@ -93,6 +93,10 @@ fn by_message(troubles: Vec<(&str, String)>) -> Vec<NodeTrouble> {
         .collect()
 }
 
+fn kept_config(error: &str) -> String {
+    format!("the last good config stays in force until the file is mended: {error}")
+}
+
 impl Ledger {
     pub(in crate::ledger) fn agent_is_alive(&self, node: &NodeEntry, now: Timestamp) -> bool {
         node.live
@@ -152,12 +156,15 @@ impl Ledger {
         let draws = self.draws(now);
         let charges = self.node_loads(|_, gpu| gpu.charge).watts;
         let floor = |gpu: &GpuEntry| {
-            gpu.info.range.map_or(gpu.charge, |range| {
-                self.policy
-                    .default_bundle()
-                    .aim(&gpu.info.model, range, None)
-                    .floor
-            })
+            gpu.info
+                .bounds(gpu.state.site_limit())
+                .map_or(gpu.charge, |bounds| {
+                    self.policy
+                        .default_bundle()
+                        .aim(&gpu.info.model, bounds, None)
+                        .floor
+                        .min(bounds.ceiling)
+                })
         };
         let nodes = self
             .site
@@ -320,7 +327,11 @@ impl Ledger {
     }
 
     pub(super) fn faulty_nodes(&self) -> Vec<NodeTrouble> {
-        let mut faults = Vec::new();
+        let mut faults = Vec::from_iter(
+            self.config_error
+                .iter()
+                .map(|error| (SELF, kept_config(error))),
+        );
         for node in self.nodes.iter().filter(|node| !node.absent) {
             let lost = node.unreadable.iter().map(|index| {
                 format!("GPU {index} cannot be opened; it may have fallen off the bus")
@@ -345,6 +356,13 @@ impl Ledger {
                             .as_ref()
                             .and_then(|survey| survey.trouble.clone()),
                     )
+                    .chain(node.live.config_error.as_deref().map(kept_config))
+                    .chain(node.live.unknown_jobs.iter().map(|job| {
+                        format!(
+                            "job {job} runs on GPUs here without a record, because its Prolog was \
+                             lost; a running agent adopts it"
+                        )
+                    }))
                     .chain(lost)
                     .chain(of_gpus)
                     .map(|message| (node.name.as_str(), message)),

@@ -6,6 +6,13 @@ use crate::units::Timestamp;
 use crate::usage::Usage;
 
 impl Ledger {
+    /// Whether any GPU's energy is a part of its Grace module's.
+    pub fn counts_modules(&self) -> bool {
+        let gpus = self.nodes.iter().flat_map(|node| &node.gpus);
+        gpus.filter_map(|gpu| gpu.info.module)
+            .any(|module| module.has_the_counter)
+    }
+
     /// Adds the running jobs, with their latest telemetry.
     pub fn add_running_jobs(&self, usage: &mut Usage, now: Timestamp) {
         for job in self.groups.values().filter_map(Group::job) {

@@ -1,0 +1,130 @@
+//! A copy of the last config that could be read, so that a typo strands no job and blocks no emergency command.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Config, ConfigError, DEFAULT_STATE_DIR};
+use crate::input::{self, Limit};
+use crate::node_files::FileError;
+use crate::node_files::document::{self, Durability, Readers};
+
+const FILE: &str = "last-good-config.json";
+
+/// The file as it was read. It is left out of debugging output, which shows what the file means.
+#[derive(Clone)]
+pub(super) struct Text(pub String);
+
+impl std::fmt::Debug for Text {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("..")
+    }
+}
+
+#[derive(PartialEq, Serialize, Deserialize)]
+struct Copy {
+    of: PathBuf,
+    text: String,
+}
+
+impl Config {
+    /// Puts the copy into `state_dir`, unless it is there. It is as secret as the file itself.
+    pub fn keep_as_last_good(&self) -> Result<(), FileError> {
+        let (Ok(of), Ok(metadata)) = (self.path.canonicalize(), self.path.metadata()) else {
+            return Ok(());
+        };
+        let path = self.state_dir.join(FILE);
+        let copy = Copy {
+            of,
+            text: self.text.0.clone(),
+        };
+        if document::read(&path).is_ok_and(|old: Option<Copy>| old.as_ref() == Some(&copy)) {
+            return Ok(());
+        }
+        crate::links::refuse_foreign(&path).map_err(FileError::Foreign)?;
+        let is_public = metadata.mode() & 0o004 != 0;
+        let readers = if is_public {
+            Readers::All
+        } else {
+            Readers::Owner
+        };
+        document::write(&path, &copy, Durability::Disk, readers)
+    }
+
+    /// The copy of a config that has this error. Without one, the error stands.
+    pub fn last_good(error: ConfigError) -> Result<Config, ConfigError> {
+        let (ConfigError::Invalid { path, .. } | ConfigError::Unreadable { path, .. }) = &error
+        else {
+            return Err(error);
+        };
+        let broken = input::read(path, Limit::CONFIG).unwrap_or_default();
+        let folders = possible_state_dirs(&String::from_utf8_lossy(&broken), path);
+        let Some(config) = folders.iter().find_map(|folder| read_copy(folder, path)) else {
+            return Err(error);
+        };
+        Ok(Config {
+            error: Some(error.to_string()),
+            ..config.with_own_token()
+        })
+    }
+}
+
+/// The typo may be in `state_dir`'s own line, so any value above the first table is tried.
+fn possible_state_dirs(broken: &str, path: &Path) -> Vec<PathBuf> {
+    let lines = broken.lines().map(str::trim);
+    let values = lines
+        .take_while(|line| !(line.starts_with('[') && line.contains(']')))
+        .filter(|line| !line.starts_with('#'))
+        .filter_map(|line| line.split(['"', '\'']).nth(1).or(line.split('=').nth(1)));
+    values
+        .map(|value| path.with_file_name("").join(value.trim()))
+        .chain([DEFAULT_STATE_DIR.into()])
+        .collect()
+}
+
+fn read_copy(folder: &Path, of: &Path) -> Option<Config> {
+    let path = folder.join(FILE);
+    // A config names the libraries and programs that root runs.
+    let owner = path.symlink_metadata().ok()?.uid();
+    if ![0, crate::system::effective_uid()].contains(&owner) {
+        return None;
+    }
+    let copy: Copy = document::read(&path).ok()??;
+    if copy.of != of.canonicalize().ok()? {
+        return None;
+    }
+    Config::parse(&copy.text, of).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_copy_is_found_wherever_the_typo_is() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("gpupower.toml");
+        let sound = "state_dir = \"state\"\n[server]\nurl = \"http://ctl:1\"\n";
+        let load = || Config::load_ignoring_environment(Some(&path)).or_else(Config::last_good);
+        std::fs::write(&path, sound).unwrap();
+        load().unwrap().keep_as_last_good().unwrap();
+        for (right, wrong) in [
+            ("url", "ulr"),
+            ("[server]", "[server"),
+            ("state_dir", "stat_dir"),
+            ("\"state\"", "\"state"),
+            ("\"state\"", "state"),
+        ] {
+            std::fs::write(&path, sound.replace(right, wrong)).unwrap();
+            let config = load().unwrap();
+            assert_eq!(config.server.url.as_deref(), Some("http://ctl:1"));
+            assert!(config.error.unwrap().contains("line"), "{wrong}");
+        }
+
+        let other = folder.path().join("other.toml");
+        std::fs::rename(&path, &other).unwrap();
+        let error = Config::load_ignoring_environment(Some(&other)).unwrap_err();
+        assert!(Config::last_good(error).is_err());
+    }
+}

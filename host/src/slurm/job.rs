@@ -1,0 +1,118 @@
+//! What Slurm shows of one job, in place of what its lost Prolog would have been told.
+
+use std::time::Duration;
+
+use libpower::job::Job;
+use libpower::units::JobId;
+
+use super::{Slurm, SlurmError};
+
+/// None of these is a user's own text, which could pose as another row.
+const FORMAT: &str = "--Format=JobID:|,State:|,Reason:|,RestartCnt:|,UserID:|,UserName:|,Partition:|,QOS:|,TimeUsed:";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ShownJob {
+    pub job: Job,
+    pub is_running: bool,
+    /// Slurm has yet to hear back from one of its Prologs.
+    pub is_in_prolog: bool,
+    pub elapsed: Duration,
+}
+
+/// Reads `[DAYS-][HOURS:]MINUTES:SECONDS`.
+fn parse_elapsed(text: &str) -> Option<Duration> {
+    let mut seconds = 0;
+    for (part, unit) in text.rsplit([':', '-']).zip([1, 60, 3600, 86_400]) {
+        seconds += u64::from(part.parse::<u32>().ok()?) * unit;
+    }
+    Some(Duration::from_secs(seconds))
+}
+
+fn named(text: &str) -> Option<String> {
+    (!["", "(null)"].contains(&text)).then(|| text.to_owned())
+}
+
+/// An array or a heterogeneous job has several rows, of which one is the job's.
+pub fn parse(answer: &str, id: JobId) -> Option<ShownJob> {
+    answer.lines().find_map(|line| {
+        let fields: Vec<&str> = line.split('|').map(str::trim).collect();
+        let [
+            shown,
+            state,
+            reason,
+            restarts,
+            uid,
+            user,
+            partition,
+            qos,
+            elapsed,
+        ] = fields[..]
+        else {
+            return None;
+        };
+        if shown.parse() != Ok(id.0) {
+            return None;
+        }
+        Some(ShownJob {
+            job: Job {
+                id,
+                restart_count: restarts.parse().ok()?,
+                uid: uid.parse().ok()?,
+                user: user.to_owned(),
+                partition: named(partition),
+                qos: named(qos),
+                ..Job::default()
+            },
+            is_running: ["RUNNING", "SUSPENDED"].contains(&state),
+            is_in_prolog: reason == "Prolog",
+            // Slurm prints INVALID where its clock is behind the job's start.
+            elapsed: parse_elapsed(elapsed).unwrap_or_default(),
+        })
+    })
+}
+
+impl Slurm {
+    fn show_field(&self, id: JobId, format: &str) -> Result<String, SlurmError> {
+        let id = id.to_string();
+        self.run(
+            "squeue",
+            &["--all", "--noheader", "--states=all", format, "--jobs", &id],
+        )
+    }
+
+    /// Without the job's account.
+    pub fn show_job(&self, id: JobId) -> Result<ShownJob, SlurmError> {
+        let answer = self.show_field(id, FORMAT)?;
+        parse(&answer, id).ok_or(SlurmError::Unexpected(answer))
+    }
+
+    pub fn account(&self, id: JobId) -> Result<Option<String>, SlurmError> {
+        let answer = self.show_field(id, "--format=%A|%a")?;
+        let row = format!("{id}|");
+        Ok(answer
+            .lines()
+            .find_map(|line| named(line.trim().strip_prefix(&row)?)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_job_is_told_from_its_array_and_from_one_that_is_still_in_prolog() {
+        let answer = "8|RUNNING|Prolog|0|2001|alice|gpu|(null)|0:01\n\
+                      7|RUNNING|None|2|2001|alice|gpu|high|1-02:03:04\n";
+        let shown = parse(answer, JobId(7)).unwrap();
+        assert_eq!(
+            (
+                shown.is_in_prolog,
+                shown.job.restart_count,
+                shown.elapsed.as_secs()
+            ),
+            (false, 2, 93_784)
+        );
+        assert!(parse(answer, JobId(8)).unwrap().is_in_prolog);
+        assert_eq!(parse(answer, JobId(9)), None);
+    }
+}

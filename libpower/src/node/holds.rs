@@ -1,0 +1,86 @@
+//! Opens and ends a node's holds, in whatever order the hooks come.
+
+use super::Record;
+use crate::hold::{EndedBy, Ending, Hold};
+use crate::job::Job;
+use crate::sync::NodeTime;
+use crate::units::JobId;
+
+impl Record {
+    pub fn hold_of(&self, job: JobId) -> Option<&Hold> {
+        self.open_holds().find(|hold| hold.job.id == job)
+    }
+
+    pub fn hold_of_mut(&mut self, job: JobId) -> Option<&mut Hold> {
+        let mut holds = self.holds.iter_mut();
+        holds.find(|hold| hold.is_open() && hold.job.id == job)
+    }
+
+    pub fn end_holds(&mut self, by: EndedBy, now: &NodeTime, chosen: impl Fn(&Hold) -> bool) {
+        for hold in &mut self.holds {
+            if hold.is_open() && chosen(hold) {
+                let at = hold.time_at(now);
+                hold.ending = Some(Ending { at, by });
+            }
+        }
+    }
+
+    /// Opens a hold, and ends those that a lost Epilog left in its way.
+    pub fn open(&mut self, new: Hold, now: &NodeTime) {
+        if let Some(old) = self.hold_of_mut(new.job.id) {
+            let is_same_run = old.job.restart_count == new.job.restart_count;
+            if is_repeat(old, &new) || is_same_run && new.adopted {
+                return;
+            }
+            if is_same_run && (old.adopted || old.gpus.is_empty()) {
+                // The server knows the run by the id and the start that it has already been told.
+                *old = Hold {
+                    id: old.id.clone(),
+                    started: old.started,
+                    start_stamp: old.start_stamp.clone(),
+                    ..new.clone()
+                };
+                let is_other = |old: &Hold| old.job.id != new.job.id;
+                return self.end_holds(EndedBy::NextProlog, now, |old| {
+                    is_other(old) && collide(old, &new)
+                });
+            }
+        }
+        // A slow driver can make a Prolog so late that its GPUs already have their next job.
+        let is_overtaken = self
+            .open_holds()
+            .any(|other| collide(other, &new) && started_before(&new, other));
+        if is_overtaken {
+            return;
+        }
+        self.end_holds(EndedBy::NextProlog, now, |old| {
+            old.job.id == new.job.id || collide(old, &new)
+        });
+        self.holds.push(new);
+    }
+
+    /// Whether an Epilog of `job` ends this hold. Slurm may have raised the restart count by then, never lowered it.
+    pub fn is_ended_by_epilog(hold: &Hold, job: &Job) -> bool {
+        hold.job.id == job.id && hold.job.restart_count <= job.restart_count
+    }
+}
+
+fn is_repeat(old: &Hold, new: &Hold) -> bool {
+    let new_gpus = new.gpus.iter().map(|gpu| &gpu.uuid);
+    (&old.job, old.request, old.adopted) == (&new.job, new.request, new.adopted)
+        && old.gpus.iter().map(|gpu| &gpu.uuid).eq(new_gpus)
+}
+
+fn collide(a: &Hold, b: &Hold) -> bool {
+    a.gpus.iter().any(|gpu| {
+        b.gpu(&gpu.uuid)
+            .is_some_and(|other| !(other.shared && gpu.shared))
+    })
+}
+
+fn started_before(a: &Hold, b: &Hold) -> bool {
+    match (&a.start_stamp, &b.start_stamp) {
+        (Some(a), Some(b)) => a.is_before(b),
+        _ => false,
+    }
+}

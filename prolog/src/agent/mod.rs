@@ -1,0 +1,216 @@
+//! The node's one writer. It does the hooks' tasks, follows the server's changes, repairs drift, adopts jobs whose
+//! Prolog was lost, keeps the MIG layout and reports telemetry.
+//!
+//! The main thread alone calls NVML and writes the record. Other threads wait on the socket and on the server,
+//! and pass on what they get as events.
+
+mod attachment;
+mod round;
+mod sampler;
+mod slurm_watch;
+mod start;
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::Instant;
+
+use api::client::{Client, ClientError};
+use host::config::Config;
+use libpower::converge::Link;
+use libpower::hold::HoldId;
+
+use crate::exchange::{self, Answer};
+use crate::handover::Receipt;
+use crate::node::Node;
+use crate::status::Status;
+use crate::task::Task;
+use crate::{HookError, log};
+use round::Rounds;
+
+enum Event {
+    Task(Task, Receipt),
+    Answer(Box<Result<Answer, ClientError>>),
+}
+
+/// A task whose job waits for a raise.
+struct Waiter {
+    hold: HoldId,
+    until: Instant,
+    receipt: Receipt,
+}
+
+struct Agent {
+    node: Node,
+    client: Option<Arc<Client>>,
+    events: Sender<Event>,
+    rounds: Rounds,
+    waiters: Vec<Waiter>,
+    /// When the next round is due. Absent while the server's answer will start it.
+    next_round: Option<Instant>,
+    last_trouble: Option<String>,
+}
+
+pub fn run(config: Config, name: Option<String>) -> Result<Status, HookError> {
+    let client = Client::of(&config).transpose()?.map(Arc::new);
+    let (events, inbox) = mpsc::channel();
+    let node = start::take_over_node(config, name, events.clone())?;
+    let mut agent = Agent {
+        rounds: Rounds::new(&node),
+        node,
+        client,
+        events,
+        waiters: Vec::new(),
+        next_round: None,
+        last_trouble: None,
+    };
+    agent.round(Link::Pending);
+    loop {
+        agent.take_events(&inbox);
+    }
+}
+
+impl Agent {
+    fn take_events(&mut self, inbox: &Receiver<Event>) {
+        let deadlines = self.waiters.iter().map(|waiter| waiter.until);
+        let first = match deadlines.chain(self.next_round).min() {
+            Some(until) => inbox
+                .recv_timeout(until.saturating_duration_since(Instant::now()))
+                .ok(),
+            None => inbox.recv().ok(),
+        };
+        let (mut tasks, mut receipts, mut answer) = (Vec::new(), Vec::new(), None);
+        for event in first.into_iter().chain(inbox.try_iter()) {
+            match event {
+                Event::Task(task, receipt) => {
+                    tasks.push(task);
+                    receipts.push(receipt);
+                }
+                Event::Answer(result) => answer = Some(*result),
+            }
+        }
+        self.read_config_again();
+        if !tasks.is_empty() {
+            self.carry_out(&tasks, receipts);
+        }
+        match answer {
+            Some(Ok((desired, sent))) => {
+                self.note_trouble(sent.problem.clone());
+                let is_current = self.rounds.take_answer(&desired);
+                let applied = desired.clone();
+                self.round(Link::answered(desired, sent));
+                if is_current {
+                    self.release_waiters(|waiter| !applied.is_waiting(&waiter.hold));
+                }
+            }
+            Some(Err(error)) => self.fail(error.to_string()),
+            None if self.next_round.is_some_and(|due| due <= Instant::now()) => {
+                self.round(Link::Down);
+                self.release_waiters(|_| true);
+            }
+            None => {}
+        }
+        self.release_waiters(|waiter| waiter.until <= Instant::now());
+    }
+
+    /// All tasks that have gathered share one pass over the GPUs, and one exchange with the server.
+    fn carry_out(&mut self, tasks: &[Task], receipts: Vec<Receipt>) {
+        self.rounds.before_tasks(&mut self.node);
+        let client = Ok(self.client.as_deref());
+        let answer = exchange::carry_out(&mut self.node, client, tasks, Instant::now());
+        let answer = answer.unwrap_or_else(|error| {
+            self.note_trouble(Some(error.to_string()));
+            None
+        });
+        if let Some((desired, _)) = &answer {
+            self.rounds.note_generation(desired);
+            self.release_waiters(|waiter| !desired.is_waiting(&waiter.hold));
+        }
+        let until = Instant::now() + exchange::raise_wait(&self.node);
+        for (task, receipt) in tasks.iter().zip(receipts) {
+            match answer
+                .as_ref()
+                .and_then(|answer| waiting_hold(task, answer))
+            {
+                Some(hold) => self.waiters.push(Waiter {
+                    hold,
+                    until,
+                    receipt,
+                }),
+                None => receipt.send(),
+            }
+        }
+    }
+
+    fn release_waiters(&mut self, is_over: impl Fn(&Waiter) -> bool) {
+        for waiter in self.waiters.extract_if(.., |waiter| is_over(waiter)) {
+            waiter.receipt.send();
+        }
+    }
+
+    /// Brings the GPUs in line, and then waits for the server's news or for the next round.
+    fn round(&mut self, link: Link) {
+        let (report, wait) = match self.rounds.run(&mut self.node, link) {
+            Ok(round) => round,
+            Err(error) => return self.fail(error.to_string()),
+        };
+        let Some(client) = self.client.clone() else {
+            self.note_trouble(report.problem);
+            self.next_round = Some(Instant::now() + wait);
+            return;
+        };
+        let (files, events) = (self.node.files.clone(), self.events.clone());
+        let poll = move || {
+            let answer = exchange::poll(&files, &client, report, wait);
+            events.send(Event::Answer(Box::new(answer))).ok();
+        };
+        match std::thread::Builder::new().spawn(poll) {
+            Ok(_) => self.next_round = None,
+            Err(error) => self.fail(error.to_string()),
+        }
+    }
+
+    fn fail(&mut self, trouble: String) {
+        self.note_trouble(Some(trouble));
+        self.next_round = Some(Instant::now() + self.rounds.pause_after_failure());
+    }
+
+    /// Logs a trouble when it begins or changes, not at every round.
+    fn note_trouble(&mut self, trouble: Option<String>) {
+        if trouble != self.last_trouble {
+            log::problem(trouble.as_deref().unwrap_or("working again"));
+            self.last_trouble = trouble;
+        }
+    }
+
+    /// Hooks read the bundles for each job, so the agent, which works in their place, follows the file too.
+    fn read_config_again(&mut self) {
+        let config = &mut self.node.config;
+        let old_error = config.error.take();
+        match config.read_again() {
+            Err(error) => config.error = Some(error.to_string()),
+            // A file that is being written may look empty.
+            Ok(new)
+                if (&new.state_dir, &new.server.url) != (&config.state_dir, &config.server.url) => {
+            }
+            Ok(new) if new.dps.is_some() != config.dps.is_some() => {}
+            Ok(new) => {
+                if new.policy != config.policy {
+                    log::problem("the config's bundles and policy have changed, and are in force");
+                }
+                (config.policy, config.dcgm) = (new.policy, new.dcgm);
+            }
+        }
+        if config.error != old_error {
+            log::broken_config(config);
+        }
+    }
+}
+
+fn waiting_hold(task: &Task, (desired, sent): &Answer) -> Option<HoldId> {
+    let mut holds = sent
+        .holds
+        .iter()
+        .filter(|hold| hold.is_open() && hold.job.id == task.job);
+    let waiting = holds.find(|hold| desired.is_waiting(&hold.id))?;
+    task.starts_something().then(|| waiting.id.clone())
+}

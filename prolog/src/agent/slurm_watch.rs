@@ -1,0 +1,61 @@
+//! Without a server, the agent asks Slurm itself which jobs are on its node, and whether that is drained.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use host::slurm::UnknownJobs;
+use libpower::job::Whereabouts;
+use libpower::request::Request;
+
+use crate::changes::{self, Change, SLURM_CHECK_INTERVAL};
+use crate::node::Node;
+
+#[derive(Default)]
+pub struct SlurmWatch {
+    asked: Option<Instant>,
+    unknown_jobs: UnknownJobs,
+    pub is_drained: bool,
+}
+
+impl SlurmWatch {
+    /// Releases the jobs that are gone, and adopts those that have no hold.
+    pub fn look(&mut self, node: &mut Node) -> Vec<Change> {
+        if self
+            .asked
+            .is_some_and(|asked| asked.elapsed() < SLURM_CHECK_INTERVAL)
+        {
+            return Vec::new();
+        }
+        let Ok(record) = node.files.read_record() else {
+            return Vec::new();
+        };
+        let (release, queue) = changes::release(node, &record, None);
+        self.asked = Some(Instant::now());
+        let mut changes = vec![release];
+        let Some(queue) = queue else {
+            return changes;
+        };
+        let name = node.files.node.clone();
+        let mut without_holds = BTreeMap::new();
+        for (job, whereabouts) in queue.0 {
+            if matches!(&whereabouts, Whereabouts::On(nodes) if nodes.contains(&name))
+                && record.hold_of(job).is_none()
+            {
+                without_holds.insert(job, vec![name.clone()]);
+            }
+        }
+        for job in self
+            .unknown_jobs
+            .sift(&node.slurm, &without_holds)
+            .into_values()
+            .flatten()
+        {
+            changes.extend(changes::adoption(node, job, Request::NONE));
+        }
+        self.is_drained = record.open_holds().next().is_none() && {
+            let states = node.slurm.node_states(Some(&name)).unwrap_or_default();
+            states.get(&name).is_some_and(|state| state.is_closed())
+        };
+        changes
+    }
+}

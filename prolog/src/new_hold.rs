@@ -1,0 +1,167 @@
+//! Makes a job's hold, from what Prolog was told or, if that was lost, from what Slurm shows.
+
+use std::hash::{BuildHasher, RandomState};
+use std::time::Duration;
+
+use host::slurm::{NodeAllocation, ShownJob, SlurmError};
+use host::slurm_files::{NodeGres, SlurmFiles};
+use host::system::node_time;
+use libpower::gres::config::settings;
+use libpower::hold::{GpuUse, Hold, HoldId};
+use libpower::pool::DEFAULT_POOL;
+use libpower::request::Request;
+use libpower::sync::Stamp;
+use libpower::text::quote;
+use libpower::units::{JobId, Timestamp};
+use libpower::wish::Ruling;
+
+use crate::node::Node;
+use crate::task::{Devices, Prolog};
+use crate::{hidden, log, mapping};
+
+/// The job's part of this node, by Slurm's controller.
+pub fn allocation(node: &Node, job: JobId) -> Result<NodeAllocation, SlurmError> {
+    let mut parts = node.slurm.allocation(job)?.into_iter();
+    Ok(parts
+        .find(|part| part.node == node.files.node)
+        .unwrap_or_default())
+}
+
+impl From<&NodeAllocation> for Devices {
+    fn from(allocation: &NodeAllocation) -> Devices {
+        Devices {
+            names: allocation.gpus.iter().map(ToString::to_string).collect(),
+            indices: allocation.gpus.clone(),
+            is_mps_share: false,
+        }
+    }
+}
+
+/// The job's GPUs, and a notice for each that could not be identified.
+fn gpus_of(node: &mut Node, job: JobId, devices: &Devices) -> (Vec<GpuUse>, Vec<String>) {
+    let gres = node.load_gres();
+    let (inventory, order) = node.map_devices(gres.as_ref());
+    let has = |property: fn(&NodeGres) -> bool| gres.as_ref().is_ok_and(property);
+    let (mut names, mut in_shares) = (devices.names.clone(), devices.is_mps_share);
+    if has(NodeGres::has_several_types) || has(NodeGres::shares_gpus) {
+        let part = allocation(node, job)
+            .map_err(log::problem)
+            .unwrap_or_default();
+        // From 24.11, Prolog is told only the last type of a job that has GPUs of several.
+        if has(NodeGres::has_several_types) && part.gpus.len() > names.len() {
+            names = Devices::from(&part).names;
+        }
+        // A shard job's environment looks like a whole GPU's. In doubt, the GPU counts as shared.
+        in_shares |= has(NodeGres::shares_gpus) && (part.gpus.is_empty() || part.shares);
+    }
+    // Slurm's order may depend on GPUs that a device cgroup hides. Those that it leaves are the job's.
+    if let (Err(_), Some(driver)) = (&order, &node.driver) {
+        let visible = Vec::from_iter(inventory.gpus.iter().filter(|gpu| driver.has_listed(gpu)));
+        if visible.len() == names.len()
+            && visible.iter().all(|gpu| gpu.slices.is_empty())
+            && hidden::denied_gpus() > 0
+        {
+            names = visible.iter().map(|gpu| gpu.uuid.clone()).collect();
+        }
+    }
+    mapping::job_gpus(&names, &devices.indices, &inventory, &order, in_shares)
+}
+
+/// Whether Slurm runs other Prolog scripts, which may come after this one.
+fn has_other_prologs(node: &Node) -> bool {
+    let Ok(files) = SlurmFiles::load(&node.slurm.conf_path(), None) else {
+        return true;
+    };
+    let prologs = Vec::from_iter(settings(&files.slurm_conf).filter(|pair| pair.is("Prolog")));
+    !matches!(prologs[..], [only] if !only.value.contains('*'))
+}
+
+pub fn of_prolog(node: &mut Node, prolog: &Prolog, began: &Stamp) -> Hold {
+    let Prolog { job, request, .. } = prolog;
+    let (gpus, unmapped) = gpus_of(node, job.id, &prolog.devices);
+    unmapped.iter().for_each(log::problem);
+    let refusal = match &job.pool {
+        Some(pool) if !node.has_server() && pool != DEFAULT_POOL => Some(format!(
+            "there is no pool {}, because this cluster runs no gpupowerd",
+            quote(pool)
+        )),
+        _ => None,
+    };
+    let now = node_time();
+    let age_ms = now.stamp.uptime_ns.saturating_sub(began.uptime_ns) / 1_000_000;
+    let started = Timestamp(now.wall.0.saturating_sub(age_ms));
+    let mut hold = Hold {
+        id: HoldId(format!(
+            "{:012x}-{:016x}",
+            now.wall.0,
+            RandomState::new().hash_one(job.id)
+        )),
+        node: node.files.node.clone(),
+        job: job.clone(),
+        request: *request,
+        has_asked: *request != Request::NONE || !prolog.notices.is_empty() || job.pool.is_some(),
+        started,
+        start_stamp: Some(began.clone()),
+        needs_check: prolog.dps.is_none() && (prolog.is_wrapped || has_other_prologs(node)),
+        gpus,
+        has_unknown_gpus: !unmapped.is_empty(),
+        notices: [prolog.notices.clone(), unmapped].concat(),
+        awaits_ruling: node.has_server(),
+        ruling: Ruling {
+            refusal,
+            ..Ruling::default()
+        },
+        ..Hold::default()
+    };
+    if let Some(outcome) = &prolog.dps {
+        let gpus_here = node.inventory.as_ref().map_or(0, |seen| seen.gpus.len());
+        hold.note_dps(outcome.clone(), gpus_here);
+    }
+    hold
+}
+
+/// The hold of a job that has been running for `elapsed` without one.
+pub fn adopted(node: &mut Node, prolog: &Prolog, elapsed: Duration) -> Hold {
+    let mut began = host::system::stamp();
+    began.uptime_ns = began.uptime_ns.saturating_sub(elapsed.as_nanos() as u64);
+    let mut hold = Hold {
+        adopted: true,
+        needs_check: false,
+        ..of_prolog(node, prolog, &began)
+    };
+    if prolog.devices.names.is_empty() {
+        hold.has_unknown_gpus = true;
+        hold.add_notice(
+            "its GPUs are left untouched: Slurm does not show which ones it shares".to_owned(),
+        );
+    }
+    hold
+}
+
+/// `None` if the job has no GPUs here. Only `request` comes from elsewhere than Slurm's controller.
+pub fn by_slurm(node: &mut Node, id: JobId, request: Request) -> Result<Option<Hold>, SlurmError> {
+    let part = allocation(node, id)?;
+    if !part.has_gpus() {
+        return Ok(None);
+    }
+    let ShownJob {
+        mut job,
+        is_running,
+        elapsed,
+        ..
+    } = node.slurm.show_job(id)?;
+    if !is_running {
+        return Ok(None);
+    }
+    job.account = node.slurm.account(id)?;
+    log::problem(format_args!(
+        "job {id}: adopted, because its Prolog was lost"
+    ));
+    let prolog = Prolog {
+        job,
+        request,
+        devices: Devices::from(&part),
+        ..Prolog::default()
+    };
+    Ok(Some(adopted(node, &prolog, elapsed)))
+}

@@ -1,0 +1,135 @@
+//! One process's view of its node: the config, the files, the GPUs and Slurm's order of them.
+
+use std::time::Duration;
+
+use host::config::Config;
+use host::node_files::{FileError, NodeFiles, NodeLock};
+use host::slurm::Slurm;
+use host::slurm_files::NodeGres;
+use libpower::inventory::Inventory;
+
+use crate::hidden;
+use crate::mapping::{self, Order};
+use crate::nvml::Driver;
+
+const SLURM_TIME_LIMIT: Duration = Duration::from_secs(3);
+
+pub struct Node {
+    pub config: Config,
+    pub files: NodeFiles,
+    pub slurm: Slurm,
+    pub is_agent: bool,
+    /// Absent before NVML is started, when that fails, and while the agent has let go of it.
+    pub driver: Option<Driver>,
+    /// The GPUs as last listed, or why there are none.
+    pub inventory: Result<Inventory, String>,
+}
+
+/// This machine's name in Slurm, or else its host name.
+pub fn own_name(config: &Config) -> String {
+    host::node_name::find(config).unwrap_or_else(host::system::node_name)
+}
+
+impl Node {
+    pub fn new(config: Config, name: &str) -> Result<Node, FileError> {
+        Ok(Node {
+            files: NodeFiles::new(&config.state_dir, name)?,
+            slurm: Slurm::new(&config.slurm, SLURM_TIME_LIMIT),
+            config,
+            is_agent: false,
+            driver: None,
+            inventory: Err("it has not been started".to_owned()),
+        })
+    }
+
+    pub fn has_server(&self) -> bool {
+        self.config.server.url.is_some()
+    }
+
+    pub fn lock(&self) -> Result<NodeLock, FileError> {
+        self.files.lock(self.config.hook.deadline.0)
+    }
+
+    pub fn gpus(&self) -> Result<(&Driver, &Inventory), &str> {
+        let inventory = self.inventory.as_ref().map_err(String::as_str)?;
+        Ok((
+            self.driver.as_ref().ok_or("the agent has let go of it")?,
+            inventory,
+        ))
+    }
+
+    /// The GPUs as last seen in this boot.
+    pub fn known_gpus(&self) -> Inventory {
+        let boot_id = host::system::stamp().boot_id;
+        match self.files.read_record() {
+            Ok(record) if record.boot_id == boot_id => record.inventory,
+            _ => Inventory::default(),
+        }
+    }
+
+    /// Starts NVML, unless it is running, and lists the GPUs.
+    pub fn attach(&mut self) {
+        let known = self.known_gpus();
+        self.attach_knowing(&known);
+    }
+
+    /// The same for a process that may be in a job's device cgroup.
+    pub fn attach_as_hook(&mut self) {
+        let known = self.known_gpus();
+        self.attach_knowing(&known);
+        let configured = self.load_gres().ok().and_then(|gres| gres.gpu_count());
+        if let Ok(seen) = &mut self.inventory {
+            *seen = hidden::complete(
+                std::mem::take(seen),
+                &known,
+                hidden::denied_gpus(),
+                configured.unwrap_or(0),
+            );
+        }
+    }
+
+    pub fn attach_knowing(&mut self, known: &Inventory) {
+        let driver = match self.driver.take() {
+            Some(driver) => Ok(driver),
+            None => Driver::open(&self.config.nvml.library),
+        };
+        let listed = driver.and_then(|driver| self.driver.insert(driver).list(known));
+        self.inventory = listed.map_err(|error| error.to_string());
+        if self.inventory.is_err() {
+            self.detach();
+        }
+    }
+
+    pub fn detach(&mut self) {
+        if let Some(driver) = self.driver.take() {
+            driver.close();
+        }
+    }
+
+    pub fn load_gres(&self) -> Result<NodeGres, String> {
+        let gres = NodeGres::load(&self.slurm.conf_path(), &self.files.node);
+        Ok(gres.map_err(|error| error.to_string())?.asking(&self.slurm))
+    }
+
+    /// The GPUs and Slurm's order of them. If NVML is down or has lost a GPU, both are as last seen in this boot.
+    pub fn map_devices(&mut self, gres: Result<&NodeGres, &String>) -> (Inventory, Order) {
+        let remembered = || Some(self.known_gpus()).filter(|known| !known.slurm_order.is_empty());
+        let (inventory, order) = match &self.inventory {
+            Ok(inventory) if inventory.unreadable.is_empty() => {
+                (inventory.clone(), mapping::slurm_order(gres, inventory))
+            }
+            Ok(inventory) => match remembered() {
+                Some(earlier) => (inventory.clone(), Ok(earlier.slurm_order)),
+                None => (inventory.clone(), mapping::slurm_order(gres, inventory)),
+            },
+            Err(why) => match remembered() {
+                Some(inventory) => (inventory.clone(), mapping::slurm_order(gres, &inventory)),
+                None => (Inventory::default(), Err(format!("NVML failed: {why}"))),
+            },
+        };
+        if let (Ok(live), Ok(order)) = (&mut self.inventory, &order) {
+            live.slurm_order.clone_from(order);
+        }
+        (inventory, order)
+    }
+}

@@ -1,0 +1,72 @@
+//! What a hook or a step wants done on its node. The agent does it, or without one, the hook itself.
+
+use std::path::PathBuf;
+
+use libpower::dps::Outcome;
+use libpower::hold::Step;
+use libpower::job::Job;
+use libpower::request::Request;
+use libpower::sync::Stamp;
+use libpower::units::{JobId, SlurmIndex};
+use serde::{Deserialize, Serialize};
+
+use crate::environment;
+
+#[derive(Serialize, Deserialize)]
+pub struct Task {
+    pub job: JobId,
+    pub work: Work,
+    pub began: Stamp,
+    /// slurmd tells its hooks where slurm.conf is, and nobody tells the agent.
+    pub slurm_conf: Option<PathBuf>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Work {
+    Prolog(Box<Prolog>),
+    Epilog(Job, Devices),
+    /// Before a job's first task: adopt the job with these options if its Prolog was lost, and read its GPUs again.
+    Check(Request),
+    StartStep(Step, Vec<SlurmIndex>),
+    EndStep {
+        keeper_pid: u32,
+    },
+}
+
+/// All that Prolog knows.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Prolog {
+    pub job: Job,
+    pub request: Request,
+    /// One for each part of the request that had to be ignored.
+    pub notices: Vec<String>,
+    pub devices: Devices,
+    pub dps: Option<Outcome>,
+    /// A script has run the hook, and may go on after it.
+    pub is_wrapped: bool,
+}
+
+/// A job's devices on this node.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Devices {
+    /// Each is a Slurm index or a UUID.
+    pub names: Vec<String>,
+    pub indices: Vec<SlurmIndex>,
+    pub is_mps_share: bool,
+}
+
+impl Task {
+    pub fn new(job: JobId, work: Work) -> Task {
+        Task {
+            job,
+            work,
+            began: host::system::stamp(),
+            slurm_conf: environment::variable("SLURM_CONF").map(PathBuf::from),
+        }
+    }
+
+    /// Whether tasks are about to start on what it applies, so that it waits for a raise.
+    pub fn starts_something(&self) -> bool {
+        !matches!(self.work, Work::Epilog(..))
+    }
+}

@@ -21,12 +21,19 @@ test: debug $(VENV)
 demo: debug $(VENV)
 	@$(RIG) .venv/bin/python tests/demo.py $(if $(KEEP),--keep)
 
-bench: $(VENV) release
+bench: $(VENV) release $(if $(filter hook_overhead,$(BENCH)),target/0.1.0/built)
 	cargo build --locked --workspace --release --examples
 	@for name in $(BENCH); do \
 		$(RIG) GPUPOWER_BINARIES=target/release GPUPOWER_TRACES="$(TRACES)" \
 			.venv/bin/python -P tests/bench/$$name.py || exit; \
 	done
+
+# The first release, which hook_overhead measures beside this build.
+target/0.1.0/built:
+	mkdir -p $(@D)
+	git archive 53147fc | tar -x -C $(@D)
+	cd $(@D) && cargo build --locked --workspace --release
+	touch $@
 
 lint: check-bindings lint-web lint-fuzz lint-licences $(VENV)
 	cargo fmt --all --check

@@ -7,7 +7,7 @@ import signal
 import sys
 from contextlib import suppress
 
-from rig import Cluster, Setup
+from rig import Cluster, Gpu, Hook, Node, Setup, Timing
 from rig.budget import URGENT, Budget, budget_setup, one_rack
 from rig.relay import relay
 from rig.replay import is_raise
@@ -39,15 +39,33 @@ def show_profiles() -> None:
         run_and_report(
             cluster, "srun -N2 --gres=gpu:4 --gpu-power-profile=max-q,llm-training sleep 3"
         )
-        run_and_report(cluster, "srun -N2 --gres=gpu:4 sleep 3")
         cluster.check_clean()
         print("\nEvery simulated GPU is as it was found, and no node is drained.")
+
+
+def show_awkward_gpus() -> None:
+    gpus = [Gpu("H100NVL"), Gpu("H100NVL", limit_w=250, persistence=True)]
+    slow = Timing(call_s=0.03, cold_gpu_s=1)
+    setup = budget_setup(one_rack(2000, "n1"), nodes=[Node("n1", gpus)], timing=slow)
+    with Cluster(Setup(**setup)) as cluster:
+        budget = Budget(cluster)
+        print(
+            "\nNow n1 is in a budget, and has two simulated H100 NVL with a slow driver. Their"
+            "\ndefault is 310 W and their maximum 400 W, and the site has set one to 250 W."
+        )
+        run_and_report(cluster, "srun --gres=gpu:2 --gpu-power-profile=max-q sleep 2")
+        print("\nThe next job's Prolog is lost, so the agent adopts the job.")
+        cluster.hooks.lose(Hook.PROLOG)
+        run_and_report(cluster, "srun --gres=gpu:2 sleep 2")
+        limits = [gpu["limit_w"] for gpu in cluster.gpupower("job", "2")["gpus"]]
+        assert limits == [310, 250]
+        budget.check_raises()
 
 
 def show_budget() -> None:
     with Cluster(Setup(**budget_setup(one_rack(6600), nodes=None))) as cluster:
         budget = Budget(cluster)
-        print("\nNow the same nodes, which could draw 8200 W, share a rack of 6600 W.")
+        print("\nNow the two nodes of B200, which could draw 8200 W, share a rack of 6600 W.")
         job = budget.start_job("n1")
         print(f"Job {job} is running on n1, and the partition `urgent` is more important.")
         show(cluster, f"srun {URGENT} --gres=gpu:4 sh -c 'sleep 2; gpupower status'")
@@ -100,6 +118,7 @@ def main() -> None:
     )
     keep = parser.parse_args().keep
     show_profiles()
+    show_awkward_gpus()
     show_budget()
     if keep:
         keep_running()

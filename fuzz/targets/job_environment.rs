@@ -70,11 +70,11 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         environment::indices("SLURM_JOB_GPUS"),
     );
     let (gpus, _) = mapping::job_gpus(
-        &devices,
+        &devices.names,
         &indices,
         &inventory,
         &Ok(vec![Some(device), None]),
         false,
     );
-    assert!(gpus.len() <= devices.len().min(1));
+    assert!(gpus.len() <= devices.names.len().min(1));
 });

@@ -16,6 +16,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     }
     sound(slurm::parse_queue(text));
     sound(slurm::parse_allocation(text, JobId(7)));
+    slurm::parse_shown_job(text, JobId(7));
     slurm::parse_account_tree(text);
     slurm::parse_powered_down(text);
     slurm::parse_node_states(text);

@@ -9,8 +9,9 @@ use libpower::node::Record;
 use libpower::request::Request;
 use libpower::units::{JobId, SlurmIndex};
 
+use crate::environment::Devices;
 use crate::node::Node;
-use crate::task::{Devices, Prolog, Task, Work};
+use crate::task::{Prolog, Task, Work};
 use crate::{log, new_hold};
 
 /// Without a server, a node asks Slurm about its holds at most this often.

@@ -15,8 +15,9 @@ use libpower::text::quote;
 use libpower::units::{JobId, Timestamp};
 use libpower::wish::Ruling;
 
+use crate::environment::Devices;
 use crate::node::Node;
-use crate::task::{Devices, Prolog};
+use crate::task::Prolog;
 use crate::{hidden, log, mapping};
 
 /// The job's part of this node, by Slurm's controller.

@@ -10,7 +10,7 @@ use libpower::sync::Stamp;
 use libpower::units::{JobId, SlurmIndex};
 use serde::{Deserialize, Serialize};
 
-use crate::environment;
+use crate::environment::{self, Devices};
 
 #[derive(Serialize, Deserialize)]
 pub struct Task {
@@ -44,15 +44,6 @@ pub struct Prolog {
     pub dps: Option<Outcome>,
     /// A script has run the hook, and may go on after it.
     pub is_wrapped: bool,
-}
-
-/// A job's devices on this node.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Devices {
-    /// Each is a Slurm index or a UUID.
-    pub names: Vec<String>,
-    pub indices: Vec<SlurmIndex>,
-    pub is_mps_share: bool,
 }
 
 impl Task {

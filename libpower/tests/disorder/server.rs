@@ -88,8 +88,11 @@ impl World {
             .polls
             .extract_if(.., |poll| poll.until <= self.now)
         {
-            self.network
-                .push(Message::Answer(poll.call, poll.desired, poll.made));
+            self.network.push(Message::Answer(
+                poll.call,
+                Box::new(poll.desired),
+                poll.made,
+            ));
         }
     }
 
@@ -132,14 +135,18 @@ impl World {
                 NODES[poll.call.node] == name && poll.desired.generation < generation
             };
             for poll in polls.extract_if(.., has_news) {
-                self.network
-                    .push(Message::Answer(poll.call, ledger.desired(&name), made));
+                self.network.push(Message::Answer(
+                    poll.call,
+                    Box::new(ledger.desired(&name)),
+                    made,
+                ));
             }
         }
         for call in batch.drain(..) {
             let desired = ledger.desired(NODES[call.node]);
             if call.wait.is_zero() || desired.generation > call.report.generation {
-                self.network.push(Message::Answer(call, desired, made));
+                self.network
+                    .push(Message::Answer(call, Box::new(desired), made));
             } else {
                 let until = self.now + call.wait;
                 polls.push(Poll {

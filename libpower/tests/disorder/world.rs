@@ -52,7 +52,7 @@ pub struct Call {
 
 pub enum Message {
     Report(Call),
-    Answer(Call, Desired, Moment),
+    Answer(Call, Box<Desired>, Moment),
     /// The caller learns that no answer will come.
     Failure(Call),
 }
@@ -385,7 +385,7 @@ impl World {
             message
         } {
             Message::Report(call) => self.take_report(call),
-            Message::Answer(call, desired, sent) => self.take_answer(call, desired, sent),
+            Message::Answer(call, desired, sent) => self.take_answer(call, *desired, sent),
             Message::Failure(call) => match call.caller {
                 Caller::Agent => {
                     self.nodes[node].pace.failed(0);

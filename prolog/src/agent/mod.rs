@@ -28,7 +28,7 @@ use crate::{HookError, log};
 use round::Rounds;
 
 enum Event {
-    Task(Task, Receipt),
+    Task(Box<Task>, Receipt),
     Answer(Box<Result<Answer, ClientError>>),
 }
 
@@ -82,7 +82,7 @@ impl Agent {
         for event in first.into_iter().chain(inbox.try_iter()) {
             match event {
                 Event::Task(task, receipt) => {
-                    tasks.push(task);
+                    tasks.push(*task);
                     receipts.push(receipt);
                 }
                 Event::Answer(result) => answer = Some(*result),

@@ -50,7 +50,7 @@ pub fn take_over_node(
     let plain = node.config.hook.deadline.0;
     let start = plain * DEADLINES_TO_START;
     handover::serve(listener, Limits { plain, start }, move |task, receipt| {
-        events.send(Event::Task(task, receipt)).ok();
+        events.send(Event::Task(Box::new(task), receipt)).ok();
     });
     let start = start.max(TIME_TO_START);
     watchdog::start(Limits { plain, start }, start_afresh);

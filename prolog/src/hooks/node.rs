@@ -8,8 +8,9 @@ use libpower::job::Job;
 use libpower::node::Record;
 
 use super::perform::perform;
+use crate::environment::Devices;
 use crate::node::Node;
-use crate::task::{Devices, Prolog, Task, Work};
+use crate::task::{Prolog, Task, Work};
 use crate::{environment, guard, log, new_hold};
 
 /// For the bookkeeping that is left when NVML has hung for a whole deadline.

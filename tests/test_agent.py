@@ -6,6 +6,7 @@ import stat
 import pytest
 
 from rig import Fault, Gpu, Hook, InUse, Node, uniform_nodes, wait_until
+from rig.agent import with_agent
 from rig.budget import IDLE_W, Budget, budget_setup
 from rig.gpus import when_free
 from rig.jobs import report, srun, told
@@ -15,12 +16,6 @@ HELD = (850, "MAX_Q")
 GPU = ("n1", 0)
 QUICK = 'agent.interval = "1s"'
 OFTEN = 'reconcile_interval = "1s"'
-
-
-def with_agent(start, gpus=None, **setup):
-    cluster = start(nodes=[Node("n1", gpus or [Gpu()] * 2)], agents=True, **setup)
-    wait_until(lambda: cluster.gpupower("gpus")["gpus"], "the agent's first round")
-    return cluster
 
 
 def test_hooks_and_steps_leave_nvml_to_the_agent(start_either):
@@ -60,57 +55,6 @@ def test_a_driver_that_hangs_under_the_agent_is_told_and_later_made_up_for(start
     assert any("NVML failed" in line for line in told(cluster.output(job)))
     cluster.gpus.clear_faults()
     wait_until(lambda: cluster.gpus.altered() == {GPU: HELD}, "the job's settings")
-
-
-def test_a_job_whose_prolog_is_lost_is_adopted_before_its_first_task(start_either):
-    cluster = with_agent(start_either)
-    cluster.hooks.lose(Hook.PROLOG)
-    cluster.hooks.lose(Hook.PROLOG_SLURMCTLD)
-    ran = srun(cluster, "--gpus=1", "--account=lab", MAX_Q, "--gpu-power-strict")
-    assert (ran.during, cluster.gpus.altered()) == ({GPU: HELD}, {})
-    (shown,) = cluster.gpupower("jobs")["jobs"]
-    assert (shown["partial"], shown["user"], shown["account"]) == (True, "alice", "lab")
-    assert (shown["energy_j"], shown["energy_at_least_j"] > 0) == (None, True)
-    assert "partial" in cluster.run("gpupower", "job", str(ran.job)).stdout
-
-
-def allocate(cluster, *options):
-    """A job that has no step, so that no plugin runs for it on its node."""
-    answer = cluster.run("salloc", "--no-shell", "-w", "n1", *options, user="alice")
-    return int(answer.stderr.split("Granted job allocation")[1].split()[0])
-
-
-@pytest.mark.parametrize("is_known", [True, False], ids=["admitted", "unknown"])
-def test_a_budget_finds_a_job_that_no_hook_has_told_of(start_cluster, is_known):
-    budget = Budget(cluster := start_cluster(**budget_setup(server=OFTEN)))
-    cluster.hooks.lose(Hook.PROLOG)
-    if not is_known:
-        cluster.hooks.lose(Hook.PROLOG_SLURMCTLD)
-    cluster.agents["n1"].kill()
-    without_gpus = allocate(cluster)
-    job = allocate(cluster, "--gpus=2", "--gpu-power-cap=700")
-    (fault,) = budget.wait_status(lambda status: status["faults"], "the job to show")["faults"]
-    assert f"job {job} runs" in fault["message"]
-
-    cluster.agents["n1"].start()
-    limit = 700 if is_known else 1000
-    budget.settles(n1=limit)
-    budget.wait_status(lambda status: status["healthy"], "a healthy cluster")
-    cluster.run("scancel", str(job), str(without_gpus))
-    cluster.wait_idle()
-    budget.settles(n1=IDLE_W)
-    (shown,) = budget.do("jobs")["jobs"]
-    assert (shown["job_id"], shown["partial"]) == (job, True)
-    total = budget.do("report")["total"]
-    assert (total["gpu_hours"] > 0, total["energy_complete"]) == (True, False)
-
-
-def test_an_agent_without_a_server_finds_such_a_job_itself(start_cluster):
-    cluster = with_agent(start_cluster, server=False, gpupower_toml=QUICK)
-    cluster.hooks.lose(Hook.PROLOG)
-    job = allocate(cluster, "--gpus=1")
-    wait_until(lambda: cluster.gpupower("jobs")["jobs"], "the adoption", 30)
-    assert report(cluster, job)["partial"]
 
 
 def test_a_broken_config_strands_no_job_and_blocks_no_emergency_command(start_cluster):

@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from rig import Gpu, Hook, Node, uniform_nodes, wait_until
+from rig.agent import with_agent
 from rig.jobs import report, srun
 
 QUICK_AGENT = 'agent.interval = "500ms"'
@@ -54,6 +55,18 @@ def test_throttled_is_only_the_time_in_which_our_limit_held_a_gpu_back(start_clu
     assert (light, of_site, of_bmc) == (0, 0, 0)
     plain = run_until_drawn(cluster, 500, "--gpus=4")
     assert [gpu["throttled_s"] for gpu in plain["gpus"]] == [0] * 4
+
+
+@pytest.mark.parametrize(("own_w", "neighbour_w"), [(200, 1200), (1200, 100)])
+def test_throttled_goes_by_a_grace_gpus_own_draw(start_cluster, own_w, neighbour_w):
+    cluster = with_agent(start_cluster, [Gpu("GB200")] * 2, gpupower_toml=QUICK_AGENT)
+    own = cluster.gpus.by_minor("n1", 0).index
+    cluster.gpus.set("n1", own, demand_w=own_w)
+    cluster.gpus.set("n1", 1 - own, demand_w=neighbour_w)
+    wait_until(lambda: cluster.gpupower("gpus")["gpus"][own]["draw_w"] < own_w + 10, "its draw")
+    (gpu,) = run_until_drawn(cluster, 4000, "--gpus=1", "--gpu-power-cap=800")["gpus"]
+    true_s = cluster.gpus.on("n1")[own].throttled_s
+    assert true_s / 2 <= gpu["throttled_s"] <= true_s * 1.1
 
 
 @pytest.mark.parametrize(("model", "gpus"), [("GH200", 1), ("GB200", 2)])

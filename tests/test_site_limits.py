@@ -6,6 +6,7 @@ import pytest
 
 from rig import Fault, Gpu, Node, uniform_nodes, wait_until
 from rig.budget import IDLE_W, Budget, budget_setup, one_rack
+from rig.gpus import when_free
 from rig.jobs import report, srun
 
 MAX_Q = "--gpu-power-profile=max-q"
@@ -83,12 +84,9 @@ def test_in_a_budget_a_lowering_by_hand_holds_until_a_raise_by_hand(start_cluste
     budget = roomy(start_cluster, Gpu("H100"), Gpu("H100"))
     cluster = budget.cluster
 
-    def wait_site_limit(watts):
-        wait_until(lambda: budget.do("gpus")["gpus"][0]["site_limit_w"] == watts, "the site limit")
-
     job = budget.start_job("n1")
     cluster.gpus.set(*GPU, limit_w=250)
-    wait_site_limit(250)
+    wait_site_limit(budget, 250)
     assert "250 W" in cluster.logs()["agent-n1.log"]
     assert "from 700 W to 250 W" in budget.attempt("events").stdout
     cluster.end_job(job)
@@ -99,8 +97,67 @@ def test_in_a_budget_a_lowering_by_hand_holds_until_a_raise_by_hand(start_cluste
     assert budget.status()["healthy"]
 
     cluster.gpus.set(*GPU, limit_w=700)
-    wait_site_limit(700)
+    wait_site_limit(budget, 700)
     budget.settles(n1=700)
+
+
+def wait_site_limit(budget, watts):
+    wait_until(lambda: budget.do("gpus")["gpus"][0]["site_limit_w"] == watts, "the site limit")
+
+
+@pytest.mark.parametrize("service", ["reset", "driver upgrade"])
+def test_a_service_lifts_no_site_limit_where_persistence_mode_comes_back(start_cluster, service):
+    budget = roomy(start_cluster, Gpu("H100", limit_w=400, persistence=True))
+    cluster = budget.cluster
+    wait_until(lambda: cluster.gpus.on("n1")[0].energy_j > 1000, "the counter to run")
+    budget.do("mode pause -n n1")
+    if service == "reset":
+        when_free(lambda: cluster.gpus.reset(*GPU))
+    else:
+        when_free(lambda: cluster.gpus.upgrade_driver("n1", "610.1"))
+    cluster.gpus.set(*GPU, persistence=True)
+    budget.do("mode enforce -n n1")
+    budget.start_job("n1")
+    budget.settles(n1=400)
+    assert budget.do("gpus")["gpus"][0]["site_limit_w"] == 400
+
+
+def test_a_lowering_by_hand_holds_when_the_gpu_was_unreadable(start_cluster):
+    budget = roomy(start_cluster, Gpu("H100"))
+    gpus = budget.cluster.gpus
+    budget.start_job("n1")
+    gpus.inject("n1", Fault.error(999).on("GetPowerManagementLimit$"))
+    budget.wait_status(lambda status: status["faults"], "the fault")
+    gpus.set(*GPU, limit_w=250)
+    gpus.clear_faults()
+    wait_site_limit(budget, 250)
+    budget.has(n1=250)
+
+
+def test_a_lowering_by_hand_holds_when_the_agent_dies_at_another_gpu(start_cluster):
+    budget = roomy(start_cluster, Gpu("H100"), Gpu("H100"))
+    cluster = budget.cluster
+    budget.activate("team", "n1:0")
+    cluster.gpus.inject("n1", Fault.hang().on("SetPowerManagementLimit"), gpu=1)
+    cluster.sbatch("--gpus=2", script="sleep 100")
+    wait_until(lambda: any((cluster.state / "n1/lock").read_bytes()[8:]), "the write to begin")
+    cluster.gpus.set(*GPU, limit_w=250)
+    cluster.agents["n1"].kill()
+    cluster.gpus.clear_faults()
+    cluster.agents["n1"].start()
+    budget.settles(n1=[250, 700])
+    wait_site_limit(budget, 250)
+
+
+def test_a_script_that_puts_back_the_idle_limit_has_lowered_nothing(start_cluster):
+    budget = roomy(start_cluster, Gpu())
+    budget.do("mode pause -n n1")
+    budget.cluster.gpus.set(*GPU, limit_w=1000)
+    wait_until(lambda: budget.do("gpus")["gpus"][0]["limit_w"] == 1000, "the agent's look")
+    budget.cluster.gpus.set(*GPU, limit_w=IDLE_W)
+    budget.do("mode enforce -n n1")
+    budget.start_job("n1")
+    budget.settles(n1=1000)
 
 
 def test_a_lowering_by_hand_outlasts_the_job_that_it_met(start_either):
@@ -196,3 +253,28 @@ def test_an_empty_mig_place_may_be_a_bad_argument(start_cluster):
     cluster.gpus.inject("n1", Fault.error(2).on("GetMigDeviceHandleByIndex"), after=1)
     probed = cluster.run("gpupower-hook", "probe", env={"SLURMD_NODENAME": "n1"})
     assert "MIG-" in probed.stdout
+
+
+@pytest.mark.parametrize("mishap", ["no driver", "server stopped"])
+def test_a_lost_folder_and_a_second_mishap_make_no_idle_limit_the_sites(start_cluster, mishap):
+    budget = roomy(start_cluster, Gpu(), Gpu())
+    cluster = budget.cluster
+    wait_until(lambda: budget.do("gpus")["gpus"][1]["limit_w"] == IDLE_W, "the agent's report")
+    cluster.agents["n1"].stop()
+    shutil.rmtree(cluster.state / "n1")
+    if mishap == "no driver":
+        cluster.gpus.inject("n1", Fault.no_driver())
+    else:
+        cluster.server.restart()
+    cluster.agents["n1"].start()
+    if mishap == "no driver":
+        budget.wait_status(lambda status: status["faults"], "the fault")
+        cluster.gpus.clear_faults()
+    budget.start_job("n1")
+    budget.settles(n1=1000)
+
+
+def test_a_default_that_cannot_be_read_is_not_taken_for_the_maximum(start_cluster):
+    cluster = start_cluster(nodes=uniform_nodes(1, 1, "H100NVL"))
+    cluster.gpus.inject("n1", Fault.error(999).on("DefaultLimit"))
+    assert limit_of(cluster, "--gpu-power-cap=70%") == (217, [])

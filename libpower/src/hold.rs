@@ -25,13 +25,13 @@ pub struct Hold {
     pub node: String,
     pub job: Job,
     pub request: Request,
-    /// Whether the job gave options or a comment, valid or not, and so expects an answer.
+    /// Whether the job expects an answer: it gave options or a comment, valid or not, or a budget leaves it without power.
     pub has_asked: bool,
     pub started: Timestamp,
     /// The node's uptime at `started`. All later times count on from it, whatever the wall clock does.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub start_stamp: Option<Stamp>,
-    /// The job's Prolog was lost, so the hold was made from what Slurm shows.
+    /// The hold got its GPUs when the job was already running, because its Prolog was lost or could not identify them.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub adopted: bool,
     /// The settings may not outlast the hook, so they are read again before the next task.
@@ -41,6 +41,9 @@ pub struct Hold {
     pub gpus: Vec<GpuUse>,
     /// The job had further GPUs here, which could not be identified.
     pub has_unknown_gpus: bool,
+    /// What the agent needs to try again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unidentified: Option<Unidentified>,
     /// Trouble that concerns no single GPU.
     pub notices: Vec<String>,
     /// Whether the job has had all that it asked for, at least once. A strict job needs that to start.
@@ -55,6 +58,22 @@ pub struct Hold {
     /// Present wherever DPS owns the settings.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub dps: Option<Outcome>,
+}
+
+/// A job's devices on this node.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Devices {
+    /// Each is a Slurm index or a UUID.
+    pub names: Vec<String>,
+    pub indices: Vec<SlurmIndex>,
+    pub is_mps_share: bool,
+}
+
+/// A job's devices, of which some could not be identified, and the hold's notices about that.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Unidentified {
+    pub devices: Devices,
+    pub notices: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -251,7 +270,7 @@ impl Hold {
     pub fn caveats(&self) -> Vec<String> {
         let mut caveats = Vec::new();
         if self.adopted {
-            caveats.push("the record is partial: the job's Prolog was lost, so its energy was not measured from its start");
+            caveats.push("the record is partial: the job's Prolog was lost or did not find its GPUs, so its energy was not measured from its start");
         }
         caveats.extend(self.ended_by().and_then(EndedBy::caveat));
         let modules = self.gpus.iter().filter_map(|gpu| gpu.module);

@@ -58,7 +58,8 @@ impl Gpu {
     /// The bounds of this GPU, when the site allows it `site_limit`.
     pub fn bounds(&self, site_limit: Option<Watts>) -> Option<Bounds> {
         let range = self.range?;
-        let default = range.clamp(self.default_limit.unwrap_or(range.max));
+        // Where NVML does not tell the default, most GPUs were found at it.
+        let default = range.clamp(self.default_limit.or(site_limit).unwrap_or(range.max));
         let ceiling = range.clamp(site_limit.unwrap_or(default));
         Some(Bounds {
             range,

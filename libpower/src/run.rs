@@ -209,6 +209,11 @@ impl RunReport {
         let unheard = run.node_count.saturating_sub(holds.len());
         let every_gpu_known =
             !gpus.is_empty() && unheard == 0 && holds.iter().all(|hold| !hold.has_unknown_gpus);
+        // An adopted job's options may have come only with its first task.
+        let request = match holds.iter().find(|hold| hold.adopted) {
+            Some(hold) if run.request == Request::NONE => hold.request,
+            _ => run.request,
+        };
         let mut notices = notices(&holds);
         notices.extend(
             (unheard > 0 && refusal.is_none())
@@ -238,9 +243,9 @@ impl RunReport {
             refusal,
             started_ms: run.started,
             ended_ms: run.ended,
-            requested_profiles: run.request.profiles.names(),
-            requested_cap: run.request.cap,
-            strict: run.request.strict,
+            requested_profiles: request.profiles.names(),
+            requested_cap: request.cap,
+            strict: request.strict,
             changed_to: run.ruling.replacement.map(|request| request.to_string()),
             pool: run.pool,
             bundle: run.bundle,

@@ -3,13 +3,12 @@
 use std::time::Duration;
 
 use host::system::node_time;
-use libpower::hold::{EndedBy, Ending, Hold, HoldId, Step};
+use libpower::hold::{Devices, EndedBy, Ending, GpuUse, Hold, HoldId, Step};
 use libpower::job::{Job, Queue};
 use libpower::node::Record;
 use libpower::request::Request;
 use libpower::units::{JobId, SlurmIndex};
 
-use crate::environment::Devices;
 use crate::node::Node;
 use crate::task::{Prolog, Task, Work};
 use crate::{log, new_hold};
@@ -23,7 +22,12 @@ pub enum Change {
     End(Job),
     /// A job that has come and gone without a hold.
     AddEnded(Hold),
-    Check(JobId),
+    Check {
+        job: JobId,
+        request: Request,
+        has_server: bool,
+    },
+    Identify(HoldId, Vec<GpuUse>),
     StartStep(JobId, Step, Vec<SlurmIndex>),
     EndStep {
         keeper_pid: u32,
@@ -43,11 +47,12 @@ impl Change {
                 });
             }
             Change::AddEnded(hold) => record.holds.push(hold.clone()),
-            Change::Check(job) => {
-                if let Some(hold) = record.hold_of_mut(*job) {
-                    hold.needs_check = false;
-                }
-            }
+            Change::Check {
+                job,
+                request,
+                has_server,
+            } => record.check(*job, *request, *has_server),
+            Change::Identify(hold, gpus) => record.identify(hold, gpus, &now),
             Change::StartStep(job, step, devices) => record.start_step(*job, step.clone(), devices),
             Change::EndStep { keeper_pid } => {
                 record.end_steps(|step| step.keeper_pid == *keeper_pid)
@@ -60,7 +65,7 @@ impl Change {
     }
 }
 
-/// `record` is as last saved.
+/// `record` is as last saved, with the changes of the tasks before this one.
 pub fn of_task(node: &mut Node, record: &Record, task: &Task) -> Vec<Change> {
     node.slurm
         .learn_conf(&node.config.slurm, task.slurm_conf.as_deref());
@@ -71,16 +76,20 @@ pub fn of_task(node: &mut Node, record: &Record, task: &Task) -> Vec<Change> {
             changes.push(Change::Open(new_hold::of_prolog(node, prolog, &task.began)));
         }
         Work::Epilog(job, devices) => {
-            if record.hold_of(job.id).is_none() {
+            if record.holds.iter().all(|hold| hold.job.id != job.id) {
                 changes.extend(missed_job(node, job, devices).map(Change::AddEnded));
             }
             changes.push(Change::End(job.clone()));
         }
         Work::Check(request) => {
-            if node.is_agent && record.hold_of(task.job).is_none() {
+            if (node.is_agent || record.desired.budgeted) && record.hold_of(task.job).is_none() {
                 changes.extend(adoption(node, task.job, *request));
             }
-            changes.push(Change::Check(task.job));
+            changes.push(Change::Check {
+                job: task.job,
+                request: *request,
+                has_server: node.has_server(),
+            });
         }
         Work::StartStep(step, devices) => {
             changes.push(Change::StartStep(task.job, step.clone(), devices.clone()))
@@ -102,6 +111,15 @@ pub fn adoption(node: &mut Node, job: JobId, request: Request) -> Option<Change>
     }
 }
 
+/// Tries again to identify the GPUs that a hold's Prolog could not.
+pub fn identification(node: &mut Node, hold: &Hold) -> Option<Change> {
+    let devices = &hold.unidentified.as_ref()?.devices;
+    let (gpus, unmapped) = new_hold::gpus_of(node, hold.job.id, devices);
+    unmapped
+        .is_empty()
+        .then(|| Change::Identify(hold.id.clone(), gpus))
+}
+
 /// Where nothing has adopted a job whose Prolog was lost, its Epilog records at least its time and its GPUs.
 fn missed_job(node: &mut Node, job: &Job, devices: &Devices) -> Option<Hold> {
     if devices.names.is_empty() || !node.files.job_holds(job.id).ok()?.is_empty() {
@@ -114,7 +132,7 @@ fn missed_job(node: &mut Node, job: &Job, devices: &Devices) -> Option<Hold> {
         ..Prolog::default()
     };
     let mut hold = new_hold::adopted(node, &prolog, elapsed);
-    hold.awaits_ruling = false;
+    (hold.awaits_ruling, hold.needs_check) = (false, false);
     hold.ending = Some(Ending {
         at: hold.time_at(&node_time()),
         by: EndedBy::Epilog,

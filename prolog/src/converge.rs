@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::path::Path;
 
 use host::node_files::{FileError, NodeFiles, NodeLock};
-use libpower::converge::{self, Disk, Link, Look, Step, System, Writer};
+use libpower::converge::{self, Disk, GpuMask, Link, Look, Step, System, Writer};
 use libpower::hold::Hold;
 use libpower::inventory::{Gpu, Reading, Settings};
 use libpower::meter::Counters;
@@ -83,13 +83,13 @@ impl Disk for LockedFiles<'_> {
         self.lock.note_generation(generation).is_ok()
     }
 
-    fn is_behind(&self) -> bool {
-        self.lock.is_behind()
+    fn unsaved_writes(&self) -> GpuMask {
+        self.lock.unsaved_writes()
     }
 
-    fn note_behind(&self, is_behind: bool) {
+    fn note_unsaved_writes(&self, gpus: GpuMask) {
         self.lock
-            .note_behind(is_behind)
+            .note_unsaved_writes(gpus)
             .unwrap_or_else(log::problem);
     }
 

@@ -2,24 +2,15 @@
 
 use host::config::Config;
 use host::node_files::Launcher;
+use libpower::hold::Devices;
 use libpower::job::{Job, JobName};
 use libpower::profile::ProfileSet;
 use libpower::request::{JobOption, POOL_VARIABLE, Request};
 use libpower::text::quote;
 use libpower::units::{JobId, SlurmIndex};
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 const LONGEST_NAME: usize = 256;
-
-/// A job's devices on this node.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Devices {
-    /// Each is a Slurm index or a UUID.
-    pub names: Vec<String>,
-    pub indices: Vec<SlurmIndex>,
-    pub is_mps_share: bool,
-}
 
 pub fn variable(name: &str) -> Option<String> {
     let value = std::env::var_os(name)?.to_string_lossy().into_owned();

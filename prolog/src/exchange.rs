@@ -37,9 +37,12 @@ pub fn carry_out(
     wait_until: Instant,
 ) -> Result<Option<Answer>, HookError> {
     let record = node.files.read_record().unwrap_or_default();
-    let mut changes = Vec::new();
+    let (mut changes, mut changed) = (Vec::new(), record.clone());
     for task in tasks {
-        changes.extend(changes::of_task(node, &record, task));
+        for change in changes::of_task(node, &changed, task) {
+            change.apply(&mut changed);
+            changes.push(change);
+        }
     }
     let is_job_hook = |task: &Task| matches!(task.work, Work::Prolog(_) | Work::Epilog(..));
     let look = if !node.is_agent && tasks.iter().any(is_job_hook) {
@@ -187,6 +190,7 @@ fn record_failure(node: &Node, hold: &Hold, error: &FileError) {
     let mut hold = Hold {
         gpus: Vec::new(),
         has_unknown_gpus: true,
+        unidentified: None,
         awaits_ruling: false,
         needs_check: false,
         ..hold.clone()

@@ -7,7 +7,7 @@ use host::slurm::{NodeAllocation, ShownJob, SlurmError};
 use host::slurm_files::{NodeGres, SlurmFiles};
 use host::system::node_time;
 use libpower::gres::config::settings;
-use libpower::hold::{GpuUse, Hold, HoldId};
+use libpower::hold::{Devices, GpuUse, Hold, HoldId, Unidentified};
 use libpower::pool::DEFAULT_POOL;
 use libpower::request::Request;
 use libpower::sync::Stamp;
@@ -15,10 +15,12 @@ use libpower::text::quote;
 use libpower::units::{JobId, Timestamp};
 use libpower::wish::Ruling;
 
-use crate::environment::Devices;
 use crate::node::Node;
 use crate::task::Prolog;
 use crate::{hidden, log, mapping};
+
+const LEFT_IDLE: &str = "this node is inside a power budget, so such a GPU stays at its idle limit until \
+                         the node's agent has identified it";
 
 /// The job's part of this node, by Slurm's controller.
 pub fn allocation(node: &Node, job: JobId) -> Result<NodeAllocation, SlurmError> {
@@ -28,18 +30,16 @@ pub fn allocation(node: &Node, job: JobId) -> Result<NodeAllocation, SlurmError>
         .unwrap_or_default())
 }
 
-impl From<&NodeAllocation> for Devices {
-    fn from(allocation: &NodeAllocation) -> Devices {
-        Devices {
-            names: allocation.gpus.iter().map(ToString::to_string).collect(),
-            indices: allocation.gpus.clone(),
-            is_mps_share: false,
-        }
+pub fn devices_of(allocation: &NodeAllocation) -> Devices {
+    Devices {
+        names: allocation.gpus.iter().map(ToString::to_string).collect(),
+        indices: allocation.gpus.clone(),
+        is_mps_share: false,
     }
 }
 
 /// The job's GPUs, and a notice for each that could not be identified.
-fn gpus_of(node: &mut Node, job: JobId, devices: &Devices) -> (Vec<GpuUse>, Vec<String>) {
+pub fn gpus_of(node: &mut Node, job: JobId, devices: &Devices) -> (Vec<GpuUse>, Vec<String>) {
     let gres = node.load_gres();
     let (inventory, order) = node.map_devices(gres.as_ref());
     let has = |property: fn(&NodeGres) -> bool| gres.as_ref().is_ok_and(property);
@@ -50,7 +50,7 @@ fn gpus_of(node: &mut Node, job: JobId, devices: &Devices) -> (Vec<GpuUse>, Vec<
             .unwrap_or_default();
         // From 24.11, Prolog is told only the last type of a job that has GPUs of several.
         if has(NodeGres::has_several_types) && part.gpus.len() > names.len() {
-            names = Devices::from(&part).names;
+            names = devices_of(&part).names;
         }
         // A shard job's environment looks like a whole GPU's. In doubt, the GPU counts as shared.
         in_shares |= has(NodeGres::shares_gpus) && (part.gpus.is_empty() || part.shares);
@@ -79,8 +79,16 @@ fn has_other_prologs(node: &Node) -> bool {
 
 pub fn of_prolog(node: &mut Node, prolog: &Prolog, began: &Stamp) -> Hold {
     let Prolog { job, request, .. } = prolog;
-    let (gpus, unmapped) = gpus_of(node, job.id, &prolog.devices);
+    let (gpus, mut unmapped) = gpus_of(node, job.id, &prolog.devices);
     unmapped.iter().for_each(log::problem);
+    let is_left_idle = !unmapped.is_empty()
+        && node
+            .files
+            .read_record()
+            .is_ok_and(|record| record.desired.budgeted);
+    if is_left_idle {
+        unmapped.push(LEFT_IDLE.to_owned());
+    }
     let refusal = match &job.pool {
         Some(pool) if !node.has_server() && pool != DEFAULT_POOL => Some(format!(
             "there is no pool {}, because this cluster runs no gpupowerd",
@@ -100,12 +108,19 @@ pub fn of_prolog(node: &mut Node, prolog: &Prolog, began: &Stamp) -> Hold {
         node: node.files.node.clone(),
         job: job.clone(),
         request: *request,
-        has_asked: *request != Request::NONE || !prolog.notices.is_empty() || job.pool.is_some(),
+        has_asked: *request != Request::NONE
+            || !prolog.notices.is_empty()
+            || job.pool.is_some()
+            || is_left_idle,
         started,
         start_stamp: Some(began.clone()),
         needs_check: prolog.dps.is_none() && (prolog.is_wrapped || has_other_prologs(node)),
         gpus,
         has_unknown_gpus: !unmapped.is_empty(),
+        unidentified: (!unmapped.is_empty()).then(|| Unidentified {
+            devices: prolog.devices.clone(),
+            notices: unmapped.clone(),
+        }),
         notices: [prolog.notices.clone(), unmapped].concat(),
         awaits_ruling: node.has_server(),
         ruling: Ruling {
@@ -127,7 +142,8 @@ pub fn adopted(node: &mut Node, prolog: &Prolog, elapsed: Duration) -> Hold {
     began.uptime_ns = began.uptime_ns.saturating_sub(elapsed.as_nanos() as u64);
     let mut hold = Hold {
         adopted: true,
-        needs_check: false,
+        // The job's first task may bring its options.
+        needs_check: prolog.request == Request::NONE,
         ..of_prolog(node, prolog, &began)
     };
     if prolog.devices.names.is_empty() {
@@ -161,7 +177,7 @@ pub fn by_slurm(node: &mut Node, id: JobId, request: Request) -> Result<Option<H
     let prolog = Prolog {
         job,
         request,
-        devices: Devices::from(&part),
+        devices: devices_of(&part),
         ..Prolog::default()
     };
     Ok(Some(adopted(node, &prolog, elapsed)))

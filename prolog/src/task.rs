@@ -3,14 +3,14 @@
 use std::path::PathBuf;
 
 use libpower::dps::Outcome;
-use libpower::hold::Step;
+use libpower::hold::{Devices, Step};
 use libpower::job::Job;
 use libpower::request::Request;
 use libpower::sync::Stamp;
 use libpower::units::{JobId, SlurmIndex};
 use serde::{Deserialize, Serialize};
 
-use crate::environment::{self, Devices};
+use crate::environment;
 
 #[derive(Serialize, Deserialize)]
 pub struct Task {

@@ -44,9 +44,13 @@ pub fn typed(spank: &Spank) -> Typed {
 }
 
 /// The job's options as its environment has them. They count only if its Prolog was lost.
-fn job_request(spank: &Spank) -> Request {
+fn job_request(spank: &Spank, step: u32) -> Request {
     let of_job =
         Typed::from_variables(|variable| spank.job_variable(&format!("SLURM_SPANK_{variable}")));
+    // Only a first step can be the srun that made the job.
+    if (1..FIRST_SPECIAL_STEP).contains(&step) {
+        return of_job.request;
+    }
     let candidates = [
         of_job.request,
         typed(spank).request,
@@ -62,7 +66,8 @@ fn job_request(spank: &Spank) -> Request {
 fn is_in_doubt(spank: &Spank, hold: Option<&Hold>) -> bool {
     match hold {
         Some(hold) => {
-            hold.needs_check && is_concerned(hold) || hold.request.strict && !hold.satisfied
+            hold.needs_check && (hold.adopted || is_concerned(hold))
+                || hold.request.strict && !hold.satisfied
         }
         None => has_gpus(spank),
     }
@@ -79,7 +84,7 @@ pub fn start(spank: &Spank) {
     let mut hold = job.hold().ok().flatten();
     if is_in_doubt(spank, hold.as_ref()) {
         // The task tells the user whatever is still missing after this.
-        run_hook(&job.files, "check", job.id, job_request(spank), &[]).ok();
+        run_hook(&job.files, "check", job.id, job_request(spank, step), &[]).ok();
         hold = job.hold().ok().flatten();
     }
     let typed = typed(spank).request;

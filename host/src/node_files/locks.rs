@@ -7,14 +7,16 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
+use libpower::converge::GpuMask;
 use libpower::sync::Generation;
 use libpower::units::JobId;
 
 use super::{FileError, NodeFiles, at, document};
 
 const POLL: Duration = Duration::from_millis(5);
-/// The byte that follows the generation.
-const BEHIND_AT: u64 = 8;
+/// The lock's file holds two big-endian numbers.
+const GENERATION_AT: u64 = 0;
+const UNSAVED_WRITES_AT: u64 = 8;
 
 /// Held by the node's one writer. What it notes is overwritten in place, which needs no room on the disk.
 /// Nor is that flushed, since a power cut makes it void.
@@ -24,23 +26,28 @@ pub struct NodeLock {
 }
 
 impl NodeLock {
-    pub fn newest_generation(&self) -> Generation {
+    fn number_at(&self, offset: u64) -> u64 {
         let mut bytes = [0; 8];
-        let read = self.file.read_exact_at(&mut bytes, 0);
-        Generation(read.map_or(0, |()| u64::from_be_bytes(bytes)))
+        let read = self.file.read_exact_at(&mut bytes, offset);
+        read.map_or(0, |()| u64::from_be_bytes(bytes))
+    }
+
+    pub fn newest_generation(&self) -> Generation {
+        Generation(self.number_at(GENERATION_AT))
     }
 
     pub fn note_generation(&self, generation: Generation) -> io::Result<()> {
-        self.file.write_all_at(&generation.0.to_be_bytes(), 0)
+        self.file
+            .write_all_at(&generation.0.to_be_bytes(), GENERATION_AT)
     }
 
-    pub fn is_behind(&self) -> bool {
-        let mut byte = [0];
-        self.file.read_exact_at(&mut byte, BEHIND_AT).is_ok() && byte != [0]
+    pub fn unsaved_writes(&self) -> GpuMask {
+        GpuMask(self.number_at(UNSAVED_WRITES_AT))
     }
 
-    pub fn note_behind(&self, is_behind: bool) -> io::Result<()> {
-        self.file.write_all_at(&[is_behind.into()], BEHIND_AT)
+    pub fn note_unsaved_writes(&self, gpus: GpuMask) -> io::Result<()> {
+        self.file
+            .write_all_at(&gpus.0.to_be_bytes(), UNSAVED_WRITES_AT)
     }
 
     /// Tells those who wait for the lock that its holder is slow, and not stuck.

@@ -92,19 +92,19 @@ impl<D: Disk> Writer<'_, D> {
         saved: &mut Record,
         record: &mut Record,
     ) -> Result<(), D::Error> {
-        let mut will_write = false;
+        let (mut will_write, mut unsaved) = (false, self.disk.unsaved_writes());
         for plan in plans {
             if let Some((reading, _)) = plan.change() {
                 let found = record.found.entry(plan.gpu.uuid.clone());
                 found.or_insert(reading.settings);
-                will_write = true;
+                (will_write, unsaved) = (true, unsaved.with(plan.gpu.index));
             }
         }
         if !will_write {
             return Ok(());
         }
         // Or the next process would take these writes for another writer's.
-        self.disk.note_behind(true);
+        self.disk.note_unsaved_writes(unsaved);
         let is_stored = (
             &record.found,
             &record.site_limits,
@@ -184,10 +184,18 @@ impl<D: Disk> Writer<'_, D> {
             Ok((reading, fault)) => (Some(reading), fault),
             Err(error) => (None, Some(error)),
         };
+        if let Some((before, goal)) = plan.change() {
+            let limit = reading.and_then(|reading| reading.settings.limit);
+            if limit.is_none() || goal.settings.limit != before.settings.limit {
+                record.note_write(uuid, limit);
+            }
+        } else if reading.is_none() {
+            record.note_unreadable(uuid);
+        }
         match (&reading, &plan.goal, &fault) {
             (Some(reading), Some(goal), _) => {
                 if record.ends_period(uuid, goal, reading) {
-                    let counters = driver.counters(gpu);
+                    let counters = self.counters(driver, gpu);
                     record.advance_meters(uuid, counters, &self.system.now());
                 }
                 let now = self.system.now();

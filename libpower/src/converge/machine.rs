@@ -7,6 +7,7 @@ use crate::inventory::{Gpu, Reading, Settings};
 use crate::meter::Counters;
 use crate::node::Record;
 use crate::sync::{Generation, NodeTime};
+use crate::units::GpuIndex;
 
 /// A node's files, while its lock is held.
 pub trait Disk {
@@ -20,10 +21,10 @@ pub trait Disk {
     fn newest_generation(&self) -> Generation;
     /// Whether that worked.
     fn note_generation(&self, generation: Generation) -> bool;
-    /// Whether the GPUs may differ from the saved record's readings by gpupower's own doing. Like the generation,
-    /// this outlasts a killed process and a full disk.
-    fn is_behind(&self) -> bool;
-    fn note_behind(&self, is_behind: bool);
+    /// The GPUs that gpupower may have written to since the record was saved. Like the generation, this
+    /// outlasts a killed process and a full disk.
+    fn unsaved_writes(&self) -> GpuMask;
+    fn note_unsaved_writes(&self, gpus: GpuMask);
     /// Puts an ended hold into the outbox.
     fn post(&self, hold: &Hold) -> Result<(), Self::Error>;
     /// The oldest holds in the outbox.
@@ -65,4 +66,18 @@ pub trait System {
     fn now(&self) -> NodeTime;
     fn is_running(&self, pid: u32) -> bool;
     fn log(&self, problem: &dyn Display);
+}
+
+/// One bit for each NVML index. On a node with more than 64 GPUs, some share a bit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct GpuMask(pub u64);
+
+impl GpuMask {
+    pub fn with(self, index: GpuIndex) -> GpuMask {
+        GpuMask(self.0 | 1 << (index.0 % u64::BITS))
+    }
+
+    pub fn contains(self, index: GpuIndex) -> bool {
+        self.with(index) == self
+    }
 }

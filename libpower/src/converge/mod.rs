@@ -10,10 +10,11 @@ use std::collections::BTreeSet;
 
 pub use essentials::Essentials;
 pub use exchange::Exchange;
-pub use machine::{Disk, Driver, System};
+pub use machine::{Disk, Driver, GpuMask, System};
 
 use crate::hold::Hold;
 use crate::inventory::{Gpu, Inventory};
+use crate::meter::Counters;
 use crate::node::{Contact, Record};
 use crate::policy::Policy;
 use crate::sync::{Desired, Generation, Report};
@@ -93,10 +94,7 @@ impl<D: Disk> Writer<'_, D> {
         let published = record.holds.clone();
 
         record.note_boot(&self.system.now());
-        if self.disk.is_behind() {
-            record.gpus.iter_mut().for_each(|gpu| gpu.reading = None);
-            record.unread_since_boot.clear();
-        }
+        self.forget_outdated_readings(&mut record);
         let mut newest = self.disk.newest_generation().max(record.desired.generation);
         let contact = self.take_link(&mut record, &mut newest, step.link);
         record.end_steps(|step| !self.system.is_running(step.keeper_pid));
@@ -106,7 +104,7 @@ impl<D: Disk> Writer<'_, D> {
         let mut problem = None;
         match self.gpus {
             Ok((driver, inventory)) => {
-                remember_inventory(&mut record, inventory);
+                record.note_inventory(inventory);
                 problem = self
                     .align(
                         driver,
@@ -137,7 +135,9 @@ impl<D: Disk> Writer<'_, D> {
             .file_away(&published, &saved, &mut record)
             .err()
             .or(problem);
-        self.disk.note_behind(problem.is_some());
+        if problem.is_none() {
+            self.disk.note_unsaved_writes(GpuMask::default());
+        }
         self.disk.publish_holders(&record);
         // The server gives watts away on this word, so no older answer may ever be applied after it.
         let generation = if problem.is_none() {
@@ -155,6 +155,18 @@ impl<D: Disk> Writer<'_, D> {
             generation,
             ..report
         })
+    }
+
+    fn forget_outdated_readings(&self, record: &mut Record) {
+        let written = self.disk.unsaved_writes();
+        let inventory = self.gpus.map_or(&record.inventory, |(_, seen)| seen);
+        let outdated = inventory
+            .gpus
+            .iter()
+            .filter(|gpu| written.contains(gpu.index));
+        for uuid in Vec::from_iter(outdated.map(|gpu| gpu.uuid.clone())) {
+            record.forget_reading(&uuid);
+        }
     }
 
     /// `None` while the GPUs are only to be read.
@@ -193,6 +205,15 @@ impl<D: Disk> Writer<'_, D> {
         driver.can_see(gpu).then_some((driver, gpu))
     }
 
+    /// A module's energy says nothing of one GPU's draw, so there only the agent's samples can judge throttled time.
+    fn counters(&self, driver: &dyn Driver, gpu: &Gpu) -> Counters {
+        let mut counters = driver.counters(gpu);
+        if !self.is_agent && gpu.module.is_some_and(|module| module.has_the_counter) {
+            counters.throttled_ns = None;
+        }
+        counters
+    }
+
     /// Reads the counters of the GPUs that are sampled, and of holds that begin or end. Gives the former's energy.
     fn read_meters(&self, record: &mut Record, look: Look) -> Vec<(String, Option<u64>)> {
         let held = record.holds.iter().flat_map(|hold| &hold.gpus);
@@ -208,8 +229,9 @@ impl<D: Disk> Writer<'_, D> {
             if !is_sampled && !record.awaits_counters(&uuid) {
                 continue;
             }
-            let counters = visible.map(|(driver, gpu)| driver.counters(gpu));
+            let counters = visible.map(|(driver, gpu)| self.counters(driver, gpu));
             let counters = counters.unwrap_or_default();
+            record.note_energy(&uuid, counters.energy_mj);
             record.advance_meters(&uuid, counters, &self.system.now());
             if is_sampled {
                 energies.push((uuid, counters.energy_mj));
@@ -272,13 +294,5 @@ impl<D: Disk> Writer<'_, D> {
                 .or(problem),
             ..Report::default()
         }
-    }
-}
-
-/// Only Prolog and the agent work out Slurm's order. Others keep it while the GPUs are the same.
-fn remember_inventory(record: &mut Record, seen: &Inventory) {
-    let earlier = std::mem::replace(&mut record.inventory, seen.clone());
-    if seen.slurm_order.is_empty() && (earlier.gpus == seen.gpus || !seen.unreadable.is_empty()) {
-        record.inventory.slurm_order = earlier.slurm_order;
     }
 }

@@ -74,6 +74,13 @@ impl<D: Disk> Writer<'_, D> {
             has_drifted: false,
         };
         if let Ok(reading) = &plan.reading {
+            // A reset lifts a limit too, and the energy counter tells it from an admin.
+            if record
+                .settings_left(uuid)
+                .is_some_and(|left| left.limit < reading.settings.limit)
+            {
+                record.note_energy(uuid, driver.counters(gpu).energy_mj);
+            }
             if let Some(line) = record.notice_other_writer(gpu, reading, self.policy) {
                 self.system.log(&format_args!("GPU {}: {line}", gpu.index));
             }

@@ -237,7 +237,7 @@ impl Ledger {
         }
         let node = &mut self.nodes[place];
         let (mut charge_moved, mut state_moved, mut mobility_changed) = (false, false, false);
-        let mut charge_rose = false;
+        let (mut charge_rose, mut found_moved) = (false, false);
         for gpu in &mut node.gpus {
             let state = states
                 .iter()
@@ -253,6 +253,7 @@ impl Ledger {
             }
             state_moved |= without_draw(&state) != without_draw(&gpu.state);
             mobility_changed |= state.reading.is_some() != gpu.state.reading.is_some();
+            found_moved |= state.found_limit != gpu.state.found_limit;
             gpu.state = state;
             gpu.live.is_found_lost &= report.has_new_record;
 
@@ -288,7 +289,8 @@ impl Ledger {
             }
             mobility_changed |= charge_moved && gpu.live.fitted.is_none();
         }
-        if charge_rose {
+        // A node that loses its record gets back from here what its GPUs were found with.
+        if charge_rose || found_moved && node.live.place.is_some() {
             self.unsaved.nodes.insert(place);
         } else if charge_moved || state_moved {
             self.unhurried.insert(place);
@@ -459,13 +461,13 @@ fn differs_only_in_meters(old: &Hold, new: &Hold) -> bool {
         &old.notices,
         &old.steps,
         old.satisfied,
-        old.adopted,
+        (old.adopted, old.request),
         old.gpus.len(),
     ) == (
         &new.notices,
         &new.steps,
         new.satisfied,
-        new.adopted,
+        (new.adopted, new.request),
         new.gpus.len(),
     ) && old.gpus.iter().zip(&new.gpus).all(same_gpu)
 }

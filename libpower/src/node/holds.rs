@@ -1,8 +1,9 @@
 //! Opens and ends a node's holds, in whatever order the hooks come.
 
 use super::Record;
-use crate::hold::{EndedBy, Ending, Hold};
+use crate::hold::{EndedBy, Ending, GpuUse, Hold, HoldId};
 use crate::job::Job;
+use crate::request::Request;
 use crate::sync::NodeTime;
 use crate::units::JobId;
 
@@ -47,16 +48,59 @@ impl Record {
             }
         }
         // A slow driver can make a Prolog so late that its GPUs already have their next job.
-        let is_overtaken = self
-            .open_holds()
-            .any(|other| collide(other, &new) && started_before(&new, other));
-        if is_overtaken {
+        if self.is_overtaken(&new) {
             return;
         }
         self.end_holds(EndedBy::NextProlog, now, |old| {
             old.job.id == new.job.id || collide(old, &new)
         });
         self.holds.push(new);
+    }
+
+    /// Gives a hold all of its GPUs, now that they are identified.
+    pub fn identify(&mut self, id: &HoldId, gpus: &[GpuUse], now: &NodeTime) {
+        let Some(at) = self
+            .holds
+            .iter()
+            .position(|hold| hold.is_open() && hold.id == *id)
+        else {
+            return;
+        };
+        let mut hold = self.holds[at].clone();
+        let Some(unidentified) = hold.unidentified.take() else {
+            return;
+        };
+        hold.notices
+            .retain(|notice| !unidentified.notices.contains(notice));
+        let with_past = |gpu: &GpuUse| hold.gpu(&gpu.uuid).unwrap_or(gpu).clone();
+        hold.gpus = gpus.iter().map(with_past).collect();
+        (hold.has_unknown_gpus, hold.adopted) = (false, true);
+        if !self.is_overtaken(&hold) {
+            self.end_holds(EndedBy::NextProlog, now, |old| {
+                old.id != *id && collide(old, &hold)
+            });
+            self.holds[at] = hold;
+        }
+    }
+
+    /// Whether one of the hold's GPUs already has its next job.
+    fn is_overtaken(&self, hold: &Hold) -> bool {
+        self.open_holds()
+            .any(|other| collide(other, hold) && started_before(hold, other))
+    }
+
+    /// Before a job's task. A hold that was adopted without the job's options takes them now.
+    pub fn check(&mut self, job: JobId, request: Request, has_server: bool) {
+        let Some(hold) = self.hold_of_mut(job) else {
+            return;
+        };
+        let is_first = std::mem::take(&mut hold.needs_check);
+        if is_first && hold.adopted && hold.request == Request::NONE && request != Request::NONE {
+            hold.request = request;
+            hold.has_asked = true;
+            hold.satisfied = false;
+            hold.awaits_ruling = has_server;
+        }
     }
 
     /// Whether an Epilog of `job` ends this hold. Slurm may have raised the restart count by then, never lowered it.

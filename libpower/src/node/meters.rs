@@ -27,13 +27,15 @@ pub struct ThrottleCounter {
 }
 
 impl ThrottleCounter {
-    /// `limit` is the one that gpupower has held since the last reading. `None` says that the time cannot be told.
+    /// `limit` is the one that gpupower has held since the last reading. `sampled_draw` stands in for an
+    /// energy counter that is not the GPU's alone. `None` says that the time cannot be told.
     fn advance(
         &mut self,
         capped_ns: u64,
         energy_mj: u64,
         now_ns: u64,
         limit: Option<Milliwatts>,
+        sampled_draw: Option<Milliwatts>,
     ) -> Option<u64> {
         let last = *self;
         (self.capped_ns, self.energy_mj, self.read_at_ns) = (capped_ns, energy_mj, now_ns);
@@ -49,8 +51,13 @@ impl ThrottleCounter {
         };
         let elapsed_ns = now_ns.saturating_sub(last.read_at_ns);
         let held_ns = now_ns.saturating_sub(last.read_at_ns.max(last.written_at_ns));
+        let spent_mj = match sampled_draw {
+            Some(_) if elapsed_ns > LONGEST_JUDGED_NS && capped_ns > 0 => return None,
+            Some(draw) => f64::from(draw.0) * held_ns as f64 / 1e9,
+            None => spent_mj as f64,
+        };
         // How long the energy would have lasted at the limit.
-        let paid_for_ns = spent_mj as f64 / (f64::from(limit.0) * NEAR_THE_LIMIT) * 1e9;
+        let paid_for_ns = spent_mj / (f64::from(limit.0) * NEAR_THE_LIMIT) * 1e9;
         if paid_for_ns >= held_ns as f64 {
             self.total_ns += capped_ns.min(held_ns);
         } else if elapsed_ns > LONGEST_JUDGED_NS && capped_ns > 0 && paid_for_ns >= capped_ns as f64
@@ -71,6 +78,15 @@ impl Record {
                 .enforced_limit
                 .is_none_or(|enforced| enforced >= limit);
         is_ours.then_some(limit)
+    }
+
+    /// The last sample of the GPU's draw, if its energy counter is its Grace module's.
+    fn draw_in_module(&self, uuid: &str) -> Option<Milliwatts> {
+        let gpu = self.inventory.gpus.iter().find(|gpu| gpu.uuid == uuid)?;
+        if !gpu.module?.has_the_counter {
+            return None;
+        }
+        self.state(uuid)?.reading?.draw
     }
 
     /// Turns a GPU's counters into those that meters take. Call it before the GPU's new state is noted.
@@ -105,7 +121,13 @@ impl Record {
         if let Some(known) = known.filter(|_| meters().any(|meter| meter.has_started())) {
             counter = known;
         }
-        let throttled_ns = counter.advance(capped_ns, energy_mj, now_ns, limit);
+        let throttled_ns = counter.advance(
+            capped_ns,
+            energy_mj,
+            now_ns,
+            limit,
+            self.draw_in_module(uuid),
+        );
         self.throttle_counters.insert(uuid.to_owned(), counter);
         Counters {
             throttled_ns,
@@ -169,7 +191,7 @@ mod tests {
         };
         let limit = limit_w.map(|watts| Milliwatts(watts * 1000));
         let (capped_ns, now_ns) = (capped_s * SECOND_NS, seconds * SECOND_NS);
-        let total = counter.advance(capped_ns, mean_w * 1000 * seconds, now_ns, limit);
+        let total = counter.advance(capped_ns, mean_w * 1000 * seconds, now_ns, limit, None);
         total.map(|total| total / SECOND_NS)
     }
 

@@ -3,6 +3,7 @@
 mod audit;
 mod goal;
 mod holds;
+mod last_seen;
 mod meters;
 mod site_limit;
 mod steps;
@@ -15,6 +16,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 pub use goal::{Contact, Goal};
+pub use last_seen::LastSeen;
 pub use meters::ThrottleCounter;
 pub use site_limit::{ProfileLimit, SiteLimit};
 
@@ -35,10 +37,12 @@ pub struct Record {
     pub site_limits: BTreeMap<String, SiteLimit>,
     #[serde(default)]
     pub profile_limits: BTreeMap<String, ProfileLimit>,
-    /// The UUIDs of the GPUs whose entries in `found` and `gpus` are from an earlier boot.
+    /// The UUIDs of the GPUs whose entries in `found` and `gpus` are from before a reboot or a reset.
     #[serde(default)]
     pub unread_since_boot: BTreeSet<String>,
-    /// No record came before this one, and the server has not answered since.
+    #[serde(default)]
+    pub last_seen: BTreeMap<String, LastSeen>,
+    /// No record came before this one, and the server has yet to answer a report of the GPUs.
     #[serde(default)]
     pub is_new: bool,
     #[serde(default)]
@@ -69,6 +73,9 @@ impl Record {
             let seen = self.gpus.iter().map(|gpu| &gpu.uuid);
             self.unread_since_boot = seen.chain(self.found.keys()).cloned().collect();
             self.throttle_counters.clear();
+            self.last_seen
+                .values_mut()
+                .for_each(|seen| seen.energy_mj = None);
         }
     }
 
@@ -86,8 +93,9 @@ impl Record {
                     hold.ruling = Default::default();
                 }
             }
-            if std::mem::take(&mut self.is_new) {
+            if self.is_new {
                 self.recover_found(&desired);
+                self.is_new = self.gpus.iter().all(|gpu| gpu.reading.is_none());
             }
             self.desired = desired;
             self.follow_presets();

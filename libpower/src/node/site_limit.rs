@@ -59,6 +59,7 @@ impl Record {
         self.found.remove(uuid);
         self.site_limits.remove(uuid);
         self.profile_limits.remove(uuid);
+        self.note_write(uuid, None);
     }
 
     /// Compares a reading with what gpupower left on the GPU. If another writer has changed the limit,
@@ -71,11 +72,12 @@ impl Record {
     ) -> Option<String> {
         let uuid = &gpu.uuid;
         let has_rebooted = self.unread_since_boot.remove(uuid);
-        let left = self.state(uuid).and_then(|state| state.reading);
-        let left = left.map(|left| left.settings);
+        let left = self.settings_left(uuid);
+        let written = self.last_seen.get(uuid).and_then(|seen| seen.written);
         let limit = reading.settings.limit?;
         let is_ours = match left.and_then(|left| left.limit) {
-            Some(left) => left == limit,
+            // A script that lifts a paused GPU for a test, and puts back what it found, has lowered nothing.
+            Some(left) => left == limit || left > limit && written == Some(limit),
             None => !has_rebooted,
         };
         if is_ours || policy.under_dps {

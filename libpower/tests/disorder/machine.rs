@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt::Display;
 
-use libpower::converge::{Disk, Driver, Essentials, Step, System, Writer};
+use libpower::converge::{Disk, Driver, Essentials, GpuMask, Step, System, Writer};
 use libpower::gres::SlurmDevice;
 use libpower::hold::{Hold, HoldId};
 use libpower::inventory::{Gpu, Inventory, Reading, Settings};
@@ -44,7 +44,7 @@ pub struct Files {
     /// The latest versions of `record` since it was flushed. A power cut can bring back any of them.
     versions: VecDeque<Record>,
     pub generation: Generation,
-    is_behind: bool,
+    unsaved_writes: GpuMask,
     pub essentials: Essentials,
     /// What a power cut leaves of `essentials`.
     pub flushed: Essentials,
@@ -93,6 +93,7 @@ impl Machine {
             index: GpuIndex(index),
             uuid: format!("{name}/{index}"),
             range: Some(RANGE),
+            default_limit: Some(RANGE.max),
             profiles: vec![offer(ProfileId::LLM_TRAINING)],
             ..Gpu::default()
         };
@@ -252,13 +253,13 @@ impl Disk for Machine {
         true
     }
 
-    fn is_behind(&self) -> bool {
-        self.files.borrow().is_behind
+    fn unsaved_writes(&self) -> GpuMask {
+        self.files.borrow().unsaved_writes
     }
 
-    fn note_behind(&self, is_behind: bool) {
-        if self.is_behind() != is_behind && self.lives_to_write() {
-            self.files.borrow_mut().is_behind = is_behind;
+    fn note_unsaved_writes(&self, gpus: GpuMask) {
+        if self.unsaved_writes() != gpus && self.lives_to_write() {
+            self.files.borrow_mut().unsaved_writes = gpus;
         }
     }
 

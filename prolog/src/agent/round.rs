@@ -13,7 +13,7 @@ use libpower::units::GpuIndex;
 use super::attachment::Attachment;
 use super::sampler::Sampler;
 use super::slurm_watch::SlurmWatch;
-use crate::changes::{self, Change};
+use crate::changes::{self, Change, SLURM_CHECK_INTERVAL};
 use crate::mig::Partitioner;
 use crate::node::Node;
 
@@ -35,6 +35,8 @@ pub struct Rounds {
     has_news: bool,
     /// NVML has been started, and no GPU has been read since.
     is_unread: bool,
+    /// When the GPUs that a Prolog could not identify were last tried again.
+    identified: Instant,
 }
 
 fn gpus_of(node: &Node) -> &[Gpu] {
@@ -53,6 +55,7 @@ impl Rounds {
             desired: Desired::default(),
             has_news: false,
             is_unread: false,
+            identified: Instant::now(),
         }
     }
 
@@ -111,6 +114,12 @@ impl Rounds {
         for (job, request) in unknown_jobs {
             if node.files.read_record()?.hold_of(job).is_none() {
                 changes.extend(changes::adoption(node, job, request));
+            }
+        }
+        if node.driver.is_some() && self.identified.elapsed() > SLURM_CHECK_INTERVAL {
+            self.identified = Instant::now();
+            for hold in node.files.read_record().unwrap_or_default().open_holds() {
+                changes.extend(changes::identification(node, hold));
             }
         }
         let time_to_look = if has_news {

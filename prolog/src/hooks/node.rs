@@ -8,7 +8,6 @@ use libpower::job::Job;
 use libpower::node::Record;
 
 use super::perform::perform;
-use crate::environment::Devices;
 use crate::node::Node;
 use crate::task::{Prolog, Task, Work};
 use crate::{environment, guard, log, new_hold};
@@ -36,7 +35,8 @@ pub fn prolog(config: &Config, job: Job) {
         let mut devices = environment::devices();
         if devices.names.is_empty() {
             // After a restart of slurmctld, Slurm 22.05 tells Prolog of no GPUs although the job has some.
-            devices = Devices::from(&new_hold::allocation(&node, job.id).unwrap_or_default());
+            devices =
+                new_hold::devices_of(&new_hold::allocation(&node, job.id).unwrap_or_default());
         }
         if devices.names.is_empty() {
             return;

@@ -63,5 +63,8 @@ pub fn perform(mut node: Node, task: Task) {
 
 pub fn needs_check(node: &Node, job: JobId) -> bool {
     let record = node.files.read_record().unwrap_or_default();
-    record.hold_of(job).is_some_and(|hold| hold.needs_check)
+    // Without an agent, a job whose Prolog was lost is adopted only where it would be left at the idle limit.
+    record
+        .hold_of(job)
+        .map_or(record.desired.budgeted, |hold| hold.needs_check)
 }

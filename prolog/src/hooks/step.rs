@@ -8,6 +8,7 @@ use std::io::{Read, Write};
 use host::config::Config;
 use host::system::node_name;
 use libpower::hold::Step;
+use libpower::request::Request;
 use libpower::units::{JobId, StepId};
 
 use super::perform::{needs_check, perform};
@@ -63,7 +64,7 @@ pub fn run(config: &Config) -> Result<Status, HookError> {
     let node = Node::new(config.clone(), &node_name())?;
     let job = JobId(number("SLURM_JOB_ID")?);
     if needs_check(&node, job) {
-        perform(node, Task::new(job, Work::Check(request)));
+        perform(node, Task::new(job, Work::Check(Request::NONE)));
     }
     let_tasks_start();
     std::io::stdin().read_exact(&mut [0]).ok();

@@ -106,7 +106,8 @@ fn fixed_facts(device: &Device, uuid: String) -> Gpu {
         pci_bus_id: ask(|| device.pci_info()).ok().map(|pci| pci.bus_id),
         range,
         default_limit: range
-            .map(|range| default_limit.map_or(range.max, |limit| Milliwatts(limit).round_down())),
+            .and(default_limit)
+            .map(|limit| Milliwatts(limit).round_down()),
         profiles,
         module: range.and_then(|range| module::describe(device, &model, range)),
         model,

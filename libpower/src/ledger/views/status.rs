@@ -336,6 +336,11 @@ impl Ledger {
             let lost = node.unreadable.iter().map(|index| {
                 format!("GPU {index} cannot be opened; it may have fallen off the bus")
             });
+            let blind = node.open_holds().filter(|hold| hold.has_unknown_gpus);
+            let unidentified = blind.map(|hold| {
+                let job = hold.job.id;
+                format!("job {job} has GPUs here that could not be identified; `gpupower job {job}` says why")
+            });
             let of_gpus = node.gpus.iter().filter_map(|gpu| {
                 let late = gpu
                     .live
@@ -363,6 +368,7 @@ impl Ledger {
                              lost; a running agent adopts it"
                         )
                     }))
+                    .chain(unidentified)
                     .chain(lost)
                     .chain(of_gpus)
                     .map(|message| (node.name.as_str(), message)),

@@ -42,21 +42,6 @@ def unrecorded(cluster: Cluster, stays: Collection[Stay]) -> list[Stay]:
     ]
 
 
-def skipped_prologs(cluster: Cluster) -> set[tuple[int, str]]:
-    """slurmd runs no Prolog for a requeued job while it remembers the job's last credential."""
-    logs = cluster.logs()
-    return {
-        (int(job), node)
-        for node in cluster.nodes
-        for job in re.findall(r"reissued job credential for job (\d+)", logs[f"slurmd-{node}.log"])
-    }
-
-
-def is_on_its_node(cluster: Cluster, stay: Stay) -> bool:
-    path = cluster.state / stay.node / f"jobs/{stay.job}.json"
-    return cluster.sandbox.path(str(path)).exists()
-
-
 def leaked_groups(cluster: Cluster) -> list[str]:
     return [it["group_name"] for it in cluster.gpupower("rg", "list")["resource_groups"]]
 

@@ -112,17 +112,11 @@ def once_settled(find: Callable[[], list[str]]) -> list[str]:
     return find()
 
 
-def find_harm(cluster: Cluster, mishaps: Mishaps) -> dict[str, list[str]]:
-    ran, blind = stays(cluster), mishaps.blind_prologs() | audit.skipped_prologs(cluster)
-    excused = mishaps.killed_prologs() | blind
+def find_harm(cluster: Cluster) -> dict[str, list[str]]:
+    ran = stays(cluster)
 
     def lost_records() -> list[str]:
-        # A Prolog that saw no GPU job, or was killed before any write, made no record to lose.
-        return [
-            str(stay)
-            for stay in audit.unrecorded(cluster, ran)
-            if (stay.job, stay.node) not in excused or audit.is_on_its_node(cluster, stay)
-        ]
+        return [str(stay) for stay in audit.unrecorded(cluster, ran)]
 
     harm = {
         "leaked groups": once_settled(partial(audit.leaked_groups, cluster)),
@@ -132,13 +126,9 @@ def find_harm(cluster: Cluster, mishaps: Mishaps) -> dict[str, list[str]]:
         "drained nodes": audit.drained_nodes(cluster),
         "backups imagined": audit.imagined_restores(cluster),
     }
-    never_made = [(stay.job, stay.node) for stay in audit.unrecorded(cluster, ran)]
-    unseen = sum(stay in blind for stay in never_made)
-    killed = sum(stay in excused for stay in never_made) - unseen
     raises = sum(map(is_raise, cluster.gpus.events()))
-    print(f"{raises} raises were judged. {killed} Prologs were killed before making a record.")
     without = len({stay.job for stay in ran if not stay.gpus})
-    print(f"Slurm named no GPU to {without} jobs, and hid {unseen} others from Prolog.")
+    print(f"{raises} raises were judged. Slurm named no GPU to {without} jobs.")
     # This lifts GPUs whatever the budget says, so it comes after the raises are judged.
     cluster.run("gpupower", "restore", "--all", check=False)
     harm["GPUs not restored"] += once_settled(partial(audit.gpus_not_as_found, cluster))
@@ -158,7 +148,7 @@ def campaign(cluster: Cluster, jobs: int, seed: int) -> bool:
     print(f"\n{jobs_run(cluster)} of {jobs} jobs ran in {time.monotonic() - started:.0f} s")
     if mishaps.hung_shutdowns:
         print(f"slurmctld hung in {mishaps.hung_shutdowns} of its shutdowns, and was killed.")
-    harm = find_harm(cluster, mishaps)
+    harm = find_harm(cluster)
     for title, count in mishaps.counts().items():
         print(f"  {title:<28}{count:6}{'' if count else '  never struck: run more jobs'}")
     print()

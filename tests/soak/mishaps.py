@@ -19,7 +19,7 @@ PRELUDE = """
 PATH=/usr/bin:/bin
 dice=$(od -An -N2 -tu2 /dev/urandom)
 delay=$(printf 0.%03d $((dice / 16 % 59 + 1)))
-note() {{ echo "$1 $SLURM_SCRIPT_CONTEXT $SLURM_JOB_ID ${{SLURMD_NODENAME:-ctl}}" >> {log}; }}
+note() {{ echo "$1" >> {log}; }}
 """
 CONTROLLER_HOOK = """
 [ $((dice % 8)) = 0 ] || exec "$HOOK"
@@ -32,7 +32,6 @@ kill -9 $$
 # Slurm drains a node whose Prolog or Epilog dies by a signal, whatever the program. So when a
 # whole hook is killed, this script hides that. When its worker is killed, Slurm sees its status.
 NODE_HOOK = """
-[ -n "$SLURM_JOB_GPUS" ] || env | grep -q ^SPANK_GPUPOWER || note blind
 case $((dice % 16)) in
 0)  timeout --foreground -s KILL "$delay" "$HOOK"
     status=$?
@@ -90,22 +89,9 @@ class Mishaps:
         self.struck[kind] += 1
 
     def counts(self) -> dict[str, int]:
-        parts = Counter(line.split()[0] for line in self._kills.read_text().splitlines())
+        parts = Counter(self._kills.read_text().split())
         hooks = {"kill -9 of a hook": parts["whole"], "kill -9 of a hook's worker": parts["worker"]}
         return {kind: self.struck[kind] for kind in self._kinds} | hooks
-
-    def killed_prologs(self) -> set[tuple[int, str]]:
-        """The job and node of each Prolog that was killed whole."""
-        return self._prologs("whole")
-
-    def blind_prologs(self) -> set[tuple[int, str]]:
-        """Those to which Slurm gave neither a GPU nor an option, as for a job without GPUs."""
-        return self._prologs("blind")
-
-    def _prologs(self, noted: str) -> set[tuple[int, str]]:
-        lines = (line.split() for line in self._kills.read_text().splitlines())
-        wanted = [noted, Hook.PROLOG.value]
-        return {(int(job), node) for *what, job, node in lines if what == wanted}
 
     def _last(self, most_s: float) -> None:
         time.sleep(self._dice.uniform(0, most_s))

@@ -109,7 +109,7 @@ def test_a_job_is_capped_restored_and_reported(start_arm, server, agents):
 def test_the_agent_repairs_a_raise_by_hand(start_arm):
     cluster = start_arm(server=True, agents=True)
     cluster.start_job("--gpus=1", "--gpu-power-cap=500")
-    cluster.gpus.set("n1", cluster.gpus.by_minor("n1", 0).index, limit_w=1000)
+    cluster.gpus.set("n1", cluster.gpus.by_minor("n1", 0).index, limit_w=900)
     wait_until(lambda: cluster.gpus.altered() == {("n1", 0): (500, "")}, "the repair")
 
 

@@ -195,7 +195,7 @@ def test_without_the_server_limits_only_go_down(budget):
     assert cluster.run(*strict, user="alice", check=False).returncode != 0
     assert not (cluster.work / "ran").exists()
     second = budget.start_job("n2", URGENT)
-    cluster.gpus.set("n2", 0, limit_w=1000)
+    cluster.gpus.set("n2", 0, limit_w=900)
     budget.settles(n1=1000, n2=IDLE_W)
     cluster.end_job(first)
     budget.has(n1=IDLE_W, n2=IDLE_W)

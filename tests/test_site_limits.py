@@ -149,6 +149,14 @@ def test_a_lowering_by_hand_holds_when_the_agent_dies_at_another_gpu(start_clust
     wait_site_limit(budget, 250)
 
 
+def test_a_limit_that_is_set_on_an_idle_gpu_is_the_sites(start_cluster):
+    budget = roomy(start_cluster, Gpu("H100"))
+    budget.cluster.gpus.set(*GPU, limit_w=400)
+    wait_site_limit(budget, 400)
+    budget.start_job("n1")
+    budget.settles(n1=400)
+
+
 def test_a_script_that_puts_back_the_idle_limit_has_lowered_nothing(start_cluster):
     budget = roomy(start_cluster, Gpu())
     budget.do("mode pause -n n1")

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::Record;
+use crate::hold::Cause;
 use crate::inventory::{Gpu, Reading, Settings};
 use crate::policy::Policy;
 use crate::profile::ProfileSet;
@@ -103,8 +104,15 @@ impl Record {
             let full = policy.bounds(gpu, None, preset)?.full;
             found.max(full.into())
         };
+        // A raise is no lowering, except from the idle limit, where an admin has no other way to set a cap.
+        let is_raise = left.is_some_and(|left| left.limit < Some(limit));
+        let least = if is_raise && !was_reset && !self.is_idle(uuid) {
+            old.map_or(found, |old| old.limit)
+        } else {
+            Milliwatts(0)
+        };
         let site = SiteLimit {
-            limit: limit.min(most),
+            limit: limit.min(most).max(least),
             outranked_cap: if was_reset {
                 old.and_then(|old| old.outranked_cap)
             } else {
@@ -117,6 +125,14 @@ impl Record {
             self.site_limits.insert(uuid.clone(), site);
         }
         (!has_rebooted).then(|| site_limit_line(limit, site.limit))
+    }
+
+    /// Whether the GPU rests inside a budget.
+    fn is_idle(&self, uuid: &str) -> bool {
+        let grant = self.desired.grant(uuid);
+        self.desired.budgeted
+            && self.open_holds().all(|hold| hold.gpu(uuid).is_none())
+            && grant.is_none_or(|grant| grant.cause == Cause::Idle)
     }
 
     /// A new standing cap is a later word than any limit that was set by hand.

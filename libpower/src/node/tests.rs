@@ -282,9 +282,10 @@ fn the_site_limit_follows_a_hand_and_no_reset_lifts_it() {
     assert_eq!(limit_after(700, &[(700, 250)], false), 250);
     assert_eq!(
         limit_after(700, &[(200, 450)], false),
-        450,
-        "on an idle GPU"
+        700,
+        "a raise under a job lowers nothing"
     );
+    assert_eq!(limit_after(700, &[(700, 250), (250, 450)], false), 450);
     assert_eq!(limit_after(700, &[(700, 250), (250, 700)], false), 700);
     assert_eq!(limit_after(400, &[(400, 700)], false), 700);
     assert_eq!(limit_after(400, &[(200, 700)], true), 400);

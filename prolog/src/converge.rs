@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::path::Path;
 
 use host::node_files::{FileError, NodeFiles, NodeLock};
-use libpower::converge::{self, Disk, GpuMask, Link, Look, Step, System, Writer};
+use libpower::converge::{self, Disk, Lag, Link, Look, Step, System, Writer};
 use libpower::hold::Hold;
 use libpower::inventory::{Gpu, Reading, Settings};
 use libpower::meter::Counters;
@@ -83,14 +83,12 @@ impl Disk for LockedFiles<'_> {
         self.lock.note_generation(generation).is_ok()
     }
 
-    fn unsaved_writes(&self) -> GpuMask {
-        self.lock.unsaved_writes()
+    fn lag(&self) -> Lag {
+        self.lock.lag()
     }
 
-    fn note_unsaved_writes(&self, gpus: GpuMask) {
-        self.lock
-            .note_unsaved_writes(gpus)
-            .unwrap_or_else(log::problem);
+    fn note_lag(&self, lag: Lag) {
+        self.lock.note_lag(lag).unwrap_or_else(log::problem);
     }
 
     fn post(&self, hold: &Hold) -> Result<(), FileError> {

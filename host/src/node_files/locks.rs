@@ -7,7 +7,7 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
-use libpower::converge::GpuMask;
+use libpower::converge::Lag;
 use libpower::sync::Generation;
 use libpower::units::JobId;
 
@@ -16,7 +16,7 @@ use super::{FileError, NodeFiles, at, document};
 const POLL: Duration = Duration::from_millis(5);
 /// The lock's file holds two big-endian numbers.
 const GENERATION_AT: u64 = 0;
-const UNSAVED_WRITES_AT: u64 = 8;
+const LAG_AT: u64 = 8;
 
 /// Held by the node's one writer. What it notes is overwritten in place, which needs no room on the disk.
 /// Nor is that flushed, since a power cut makes it void.
@@ -41,13 +41,12 @@ impl NodeLock {
             .write_all_at(&generation.0.to_be_bytes(), GENERATION_AT)
     }
 
-    pub fn unsaved_writes(&self) -> GpuMask {
-        GpuMask(self.number_at(UNSAVED_WRITES_AT))
+    pub fn lag(&self) -> Lag {
+        Lag(self.number_at(LAG_AT))
     }
 
-    pub fn note_unsaved_writes(&self, gpus: GpuMask) -> io::Result<()> {
-        self.file
-            .write_all_at(&gpus.0.to_be_bytes(), UNSAVED_WRITES_AT)
+    pub fn note_lag(&self, lag: Lag) -> io::Result<()> {
+        self.file.write_all_at(&lag.0.to_be_bytes(), LAG_AT)
     }
 
     /// Tells those who wait for the lock that its holder is slow, and not stuck.

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `record.json` | the node record |
 //! | `found.json` | a second copy of the GPUs' settings as found, for when the record is damaged |
-//! | `lock` | the writer's lock, the newest generation that the node has accepted, and the GPUs that were written to since the record was saved |
+//! | `lock` | the writer's lock, the newest generation that the node has accepted, and how the record lags behind the GPUs |
 //! | `jobs.lock` | a lock for each job, which a hook without an agent holds while it works |
 //! | `agent.sock` | where hooks reach the agent |
 //! | `launcher.json` | how Prolog was run, so that the plugin can run the same program for a step |

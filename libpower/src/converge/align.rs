@@ -92,19 +92,19 @@ impl<D: Disk> Writer<'_, D> {
         saved: &mut Record,
         record: &mut Record,
     ) -> Result<(), D::Error> {
-        let (mut will_write, mut unsaved) = (false, self.disk.unsaved_writes());
+        let (mut will_write, mut unsaved) = (false, self.disk.lag());
         for plan in plans {
             if let Some((reading, _)) = plan.change() {
                 let found = record.found.entry(plan.gpu.uuid.clone());
                 found.or_insert(reading.settings);
-                (will_write, unsaved) = (true, unsaved.with(plan.gpu.index));
+                (will_write, unsaved) = (true, unsaved.with_write(plan.gpu.index));
             }
         }
         if !will_write {
             return Ok(());
         }
         // Or the next process would take these writes for another writer's.
-        self.disk.note_unsaved_writes(unsaved);
+        self.disk.note_lag(unsaved);
         let is_stored = (
             &record.found,
             &record.site_limits,

@@ -1,6 +1,6 @@
 //! The part of a node's record that is stored twice, and the record that is rebuilt from it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -18,13 +18,18 @@ pub struct Essentials {
     /// The boot in which the GPUs of `found` were last read.
     #[serde(default)]
     boot_id: Option<String>,
+    /// Those of them that have not been read in that boot after all.
+    #[serde(default)]
+    unread: BTreeSet<String>,
     budgeted: bool,
     mode: Mode,
 }
 
 impl Essentials {
     pub fn of(record: &Record) -> Essentials {
+        let is_unread = |uuid: &&String| record.unread_since_boot.contains(*uuid);
         Essentials {
+            unread: record.found.keys().filter(is_unread).cloned().collect(),
             found: record.found.clone(),
             site_limits: record.site_limits.clone(),
             boot_id: (!record.found.is_empty()).then(|| record.boot_id.clone()),
@@ -48,7 +53,10 @@ impl Essentials {
     pub fn rebuild(self, boot_id: String, mut published: Vec<Hold>) -> Record {
         published.retain(Hold::is_open);
         let has_rebooted = self.boot_id.as_ref().is_some_and(|then| *then != boot_id);
-        let unread = self.found.keys().filter(|_| has_rebooted);
+        let unread = self
+            .found
+            .keys()
+            .filter(|uuid| has_rebooted || self.unread.contains(*uuid));
         Record {
             boot_id,
             is_new: self == Essentials::default(),

@@ -21,10 +21,9 @@ pub trait Disk {
     fn newest_generation(&self) -> Generation;
     /// Whether that worked.
     fn note_generation(&self, generation: Generation) -> bool;
-    /// The GPUs that gpupower may have written to since the record was saved. Like the generation, this
-    /// outlasts a killed process and a full disk.
-    fn unsaved_writes(&self) -> GpuMask;
-    fn note_unsaved_writes(&self, gpus: GpuMask);
+    /// Like the generation, this outlasts a killed process and a full disk.
+    fn lag(&self) -> Lag;
+    fn note_lag(&self, lag: Lag);
     /// Puts an ended hold into the outbox.
     fn post(&self, hold: &Hold) -> Result<(), Self::Error>;
     /// The oldest holds in the outbox.
@@ -68,16 +67,24 @@ pub trait System {
     fn log(&self, problem: &dyn Display);
 }
 
-/// One bit for each NVML index. On a node with more than 64 GPUs, some share a bit.
+/// How the saved record lags behind the GPUs. The top bit says that it does. Each other bit stands for an NVML
+/// index that gpupower may have written to, and on a node with more than 63 GPUs, some share a bit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct GpuMask(pub u64);
+pub struct Lag(pub u64);
 
-impl GpuMask {
-    pub fn with(self, index: GpuIndex) -> GpuMask {
-        GpuMask(self.0 | 1 << (index.0 % u64::BITS))
+impl Lag {
+    pub const NONE: Lag = Lag(0);
+    const TOP_BIT: u32 = u64::BITS - 1;
+
+    pub fn with_readings(self) -> Lag {
+        Lag(self.0 | 1 << Lag::TOP_BIT)
     }
 
-    pub fn contains(self, index: GpuIndex) -> bool {
-        self.with(index) == self
+    pub fn with_write(self, index: GpuIndex) -> Lag {
+        Lag(self.0 | 1 << (index.0 % Lag::TOP_BIT))
+    }
+
+    pub fn has_write(self, index: GpuIndex) -> bool {
+        self.with_write(index) == self
     }
 }

@@ -10,7 +10,7 @@ use std::collections::BTreeSet;
 
 pub use essentials::Essentials;
 pub use exchange::Exchange;
-pub use machine::{Disk, Driver, GpuMask, System};
+pub use machine::{Disk, Driver, Lag, System};
 
 use crate::hold::Hold;
 use crate::inventory::{Gpu, Inventory};
@@ -135,9 +135,12 @@ impl<D: Disk> Writer<'_, D> {
             .file_away(&published, &saved, &mut record)
             .err()
             .or(problem);
-        if problem.is_none() {
-            self.disk.note_unsaved_writes(GpuMask::default());
-        }
+        self.disk.note_lag(match problem {
+            Some(_) => self.disk.lag().with_readings(),
+            // Without the driver, the record may not know which GPUs the indices mean.
+            None if self.gpus.is_err() => self.disk.lag(),
+            None => Lag::NONE,
+        });
         self.disk.publish_holders(&record);
         // The server gives watts away on this word, so no older answer may ever be applied after it.
         let generation = if problem.is_none() {
@@ -157,15 +160,17 @@ impl<D: Disk> Writer<'_, D> {
         })
     }
 
+    /// A reading that was not saved may have been reported, so an older one must never follow it.
     fn forget_outdated_readings(&self, record: &mut Record) {
-        let written = self.disk.unsaved_writes();
+        let lag = self.disk.lag();
+        if lag == Lag::NONE {
+            return;
+        }
+        record.drop_readings();
         let inventory = self.gpus.map_or(&record.inventory, |(_, seen)| seen);
-        let outdated = inventory
-            .gpus
-            .iter()
-            .filter(|gpu| written.contains(gpu.index));
-        for uuid in Vec::from_iter(outdated.map(|gpu| gpu.uuid.clone())) {
-            record.forget_reading(&uuid);
+        let written = inventory.gpus.iter().filter(|gpu| lag.has_write(gpu.index));
+        for uuid in Vec::from_iter(written.map(|gpu| gpu.uuid.clone())) {
+            record.note_unsaved_write(&uuid);
         }
     }
 

@@ -40,11 +40,16 @@ impl Record {
         (seen.settings, seen.written) = (None, limit);
     }
 
-    /// gpupower has written to the GPU since this record was saved, so whatever it is at counts as gpupower's.
-    pub fn forget_reading(&mut self, uuid: &str) {
-        for state in self.gpus.iter_mut().filter(|state| state.uuid == uuid) {
-            state.reading = None;
+    /// Has every GPU read afresh.
+    pub fn drop_readings(&mut self) {
+        for at in 0..self.gpus.len() {
+            self.note_unreadable(&self.gpus[at].uuid.clone());
+            self.gpus[at].reading = None;
         }
+    }
+
+    /// gpupower has written to the GPU since this record was saved, so whatever it is at counts as gpupower's.
+    pub fn note_unsaved_write(&mut self, uuid: &str) {
         self.note_write(uuid, None);
         self.unread_since_boot.remove(uuid);
     }

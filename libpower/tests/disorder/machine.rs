@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt::Display;
 
-use libpower::converge::{Disk, Driver, Essentials, GpuMask, Step, System, Writer};
+use libpower::converge::{Disk, Driver, Essentials, Lag, Step, System, Writer};
 use libpower::gres::SlurmDevice;
 use libpower::hold::{Hold, HoldId};
 use libpower::inventory::{Gpu, Inventory, Reading, Settings};
@@ -44,7 +44,7 @@ pub struct Files {
     /// The latest versions of `record` since it was flushed. A power cut can bring back any of them.
     versions: VecDeque<Record>,
     pub generation: Generation,
-    unsaved_writes: GpuMask,
+    lag: Lag,
     pub essentials: Essentials,
     /// What a power cut leaves of `essentials`.
     pub flushed: Essentials,
@@ -253,13 +253,13 @@ impl Disk for Machine {
         true
     }
 
-    fn unsaved_writes(&self) -> GpuMask {
-        self.files.borrow().unsaved_writes
+    fn lag(&self) -> Lag {
+        self.files.borrow().lag
     }
 
-    fn note_unsaved_writes(&self, gpus: GpuMask) {
-        if self.unsaved_writes() != gpus && self.lives_to_write() {
-            self.files.borrow_mut().unsaved_writes = gpus;
+    fn note_lag(&self, lag: Lag) {
+        if self.lag() != lag && self.lives_to_write() {
+            self.files.borrow_mut().lag = lag;
         }
     }
 

@@ -76,6 +76,7 @@ pub struct Node {
     pub is_cut_off: bool,
     /// Its agent has a call under way.
     is_agent_busy: bool,
+    next_sample: usize,
     pace: Pace,
     /// The holds that have been on its disk, and whose final record is yet to reach the server.
     pub owed: BTreeSet<HoldId>,
@@ -101,6 +102,7 @@ impl World {
             machine: Machine::new(node),
             is_cut_off: false,
             is_agent_busy: false,
+            next_sample: 0,
             pace: Pace::default(),
             owed: BTreeSet::new(),
         };
@@ -306,8 +308,11 @@ impl World {
     fn agent_round(&mut self, node: usize, link: Link, warrant: Option<Warrant>) {
         // On a slow driver, the GPUs take turns.
         let mut due = Vec::from_iter((0..GPUS as u32).map(GpuIndex));
-        if self.nodes[node].is_agent_busy && self.judge.moment().is_multiple_of(3) {
-            due.truncate(1);
+        let is_slow = self.nodes[node].is_agent_busy && self.judge.moment().is_multiple_of(3);
+        let turn = &mut self.nodes[node].next_sample;
+        if is_slow {
+            due = vec![due[*turn]];
+            *turn = (*turn + 1) % GPUS;
         }
         let report = self.converge(
             node,

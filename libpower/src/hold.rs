@@ -29,7 +29,7 @@ pub struct Hold {
     pub has_asked: bool,
     pub started: Timestamp,
     /// The node's uptime at `started`. All later times count on from it, whatever the wall clock does.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub start_stamp: Option<Stamp>,
     /// The hold got its GPUs when the job was already running, because its Prolog was lost or could not identify them.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -42,7 +42,7 @@ pub struct Hold {
     /// The job had further GPUs here, which could not be identified.
     pub has_unknown_gpus: bool,
     /// What the agent needs to try again.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub unidentified: Option<Unidentified>,
     /// Trouble that concerns no single GPU.
     pub notices: Vec<String>,
@@ -56,7 +56,7 @@ pub struct Hold {
     /// The running steps that have options of their own, oldest first.
     pub steps: Vec<Step>,
     /// Present wherever DPS owns the settings.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub dps: Option<Outcome>,
 }
 
@@ -142,10 +142,10 @@ pub struct GpuUse {
     /// How the GPU last differed from the request.
     pub warnings: Vec<String>,
     pub meter: Meter,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub module: Option<Module>,
     /// As last read.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub module_limit: Option<Watts>,
     /// Oldest first. A node drops the entries that the server has stored, except the last.
     pub timeline: Vec<Period>,

@@ -31,11 +31,10 @@ pub struct Gpu {
     /// Absent on a GPU whose limit cannot be set.
     pub range: Option<LimitRange>,
     /// The factory's limit. Where it is not known, the maximum stands in.
-    #[serde(default)]
     pub default_limit: Option<Watts>,
     pub profiles: Vec<OfferedProfile>,
     pub slices: Vec<DetectedSlice>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub module: Option<Module>,
     /// A call failed, so some of these facts may be missing.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -134,7 +133,7 @@ pub struct Reading {
     pub enforced_profiles: ProfileSet,
     pub draw: Option<Milliwatts>,
     /// The limit of the GPU's whole Grace module, which `enforced_limit` does not show.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub module_limit: Option<Milliwatts>,
 }
 

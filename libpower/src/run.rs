@@ -45,7 +45,7 @@ pub struct Run {
     /// Why PrologSlurmctld did not let the job in.
     pub refusal: Option<String>,
     /// What PrologSlurmctld told of the run's group in DPS.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub dps: Option<Outcome>,
 }
 

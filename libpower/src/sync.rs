@@ -80,10 +80,10 @@ pub struct Report {
     /// Why NVML failed, or what else is wrong with the node as a whole.
     pub problem: Option<String>,
     /// From an agent, unless it has sent the same before.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub survey: Option<Survey>,
     /// Why the agent runs on an earlier version of its config.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub config_error: Option<String>,
     /// The node has no record from before, so what it found may be gpupower's own settings.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -98,10 +98,10 @@ pub struct GpuState {
     /// The site limit, while gpupower holds a setting. At other times it is the GPU's own limit.
     pub found_limit: Option<Watts>,
     /// The profiles to go back to.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub found_profiles: Option<ProfileSet>,
     /// A lowering by hand or by a firmware profile, which holds even against an admin's standing cap.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub lowered_to: Option<Watts>,
     /// The draw was not read for this report.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -111,7 +111,7 @@ pub struct GpuState {
     /// The energy counter. Only the agent reads it.
     pub energy_mj: Option<u64>,
     /// The share of time in which a kernel ran. Only the agent reads it, and NVML has none under MIG.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub utilization_pct: Option<u8>,
     /// Why the last read or write failed.
     pub fault: Option<String>,
@@ -134,7 +134,6 @@ pub struct Desired {
     /// Whether the node lies inside a power budget.
     pub budgeted: bool,
     /// A domain above the node is over its limit, so the grants are ceilings and allow no raise.
-    #[serde(default)]
     pub is_beneath_excess: bool,
     /// Whether the server knows the node's GPUs.
     pub has_inventory: bool,
@@ -149,7 +148,6 @@ pub struct Desired {
     /// The standing settings of single GPUs, which outrank `preset`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub gpu_presets: Vec<(GpuIndex, Request)>,
-    #[serde(default)]
     pub mig: MigDesired,
     /// Jobs that Slurm runs on the node's GPUs without a hold, each with its options if they are known.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

@@ -18,35 +18,15 @@ pub fn quote(text: &str) -> String {
 
 /// The candidate that takes the fewest single-character edits to reach from `text`.
 pub fn nearest<'a>(text: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let typed: Vec<char> = text.chars().take(64).collect();
+    let typed: String = text.chars().take(64).collect();
     candidates
         .into_iter()
         .min_by_key(|candidate| edit_distance(&typed, candidate))
 }
 
 /// Letter case does not count, and swapping two neighbours is one edit.
-pub fn edit_distance(typed: &[char], candidate: &str) -> usize {
-    let is_at = |column: usize, letter: char| typed[column].eq_ignore_ascii_case(&letter);
-    let mut above: Vec<usize> = (0..=typed.len()).collect();
-    let (mut row, mut two_above) = (above.clone(), above.clone());
-    let mut previous = None;
-    for (line, wanted) in candidate.chars().enumerate() {
-        row[0] = line + 1;
-        for column in 0..typed.len() {
-            let replaced = above[column] + usize::from(!is_at(column, wanted));
-            let mut best = replaced.min(above[column + 1] + 1).min(row[column] + 1);
-            if column > 0
-                && is_at(column - 1, wanted)
-                && previous.is_some_and(|it| is_at(column, it))
-            {
-                best = best.min(two_above[column - 1] + 1);
-            }
-            row[column + 1] = best;
-        }
-        (two_above, above, row) = (above, row, two_above);
-        previous = Some(wanted);
-    }
-    above[typed.len()]
+pub fn edit_distance(typed: &str, candidate: &str) -> usize {
+    strsim::osa_distance(&typed.to_ascii_lowercase(), &candidate.to_ascii_lowercase())
 }
 
 /// `1 GPU`, `2 GPUs`.
@@ -69,7 +49,7 @@ mod tests {
 
     #[test]
     fn each_kind_of_slip_is_one_edit() {
-        let distance = |typed: &str| edit_distance(&Vec::from_iter(typed.chars()), "limit");
+        let distance = |typed: &str| edit_distance(typed, "limit");
         let typed = [
             "LIMIT", "limt", "limits", "lemit", "ilmit", "limti", "ilmti", "",
         ];

@@ -62,7 +62,7 @@ pub(super) fn near_miss<'a>(
     word: &str,
     candidates: impl IntoIterator<Item = &'a str>,
 ) -> Option<&'a str> {
-    let word = Vec::from_iter(fold_case(word).chars());
+    let word = fold_case(word);
     let distance = |candidate| (edit_distance(&word, &fold_case(candidate)), candidate);
     // The distance takes the product of the lengths to work out.
     let is_comparable = |candidate: &&str| word.len().max(candidate.len()) <= LONGEST_COMPARED;
@@ -71,7 +71,7 @@ pub(super) fn near_miss<'a>(
         .filter(is_comparable)
         .map(distance)
         .min()?;
-    (distance <= if word.len() > 6 { 2 } else { 1 }).then_some(nearest)
+    (distance <= if word.chars().count() > 6 { 2 } else { 1 }).then_some(nearest)
 }
 
 impl Reader {

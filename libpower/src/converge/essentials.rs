@@ -16,7 +16,6 @@ pub struct Essentials {
     #[serde(default)]
     site_limits: BTreeMap<String, SiteLimit>,
     /// The boot in which the GPUs of `found` were last read.
-    #[serde(default)]
     boot_id: Option<String>,
     /// Those of them that have not been read in that boot after all.
     #[serde(default)]

@@ -7,14 +7,13 @@ use super::spec::{detected_slice_type, detected_type};
 use crate::units::{GpuIndex, MinorNumber};
 
 /// A GPU as NVML shows it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DetectedGpu {
     pub index: GpuIndex,
     pub minor: Option<MinorNumber>,
     pub uuid: String,
     pub name: String,
     /// In NVML's order. Empty without MIG.
-    #[serde(default)]
     pub slices: Vec<DetectedSlice>,
 }
 

@@ -88,9 +88,7 @@ pub(super) struct Member {
     /// It joined without reprovisioning, so it grows only into what no other group wants, until it has its target.
     pub yielding: bool,
     /// Those of its GPUs that `gpupower assign` gave it, which are its own even while it is inactive.
-    #[serde(default)]
     pub assigned: BTreeSet<GpuIndex>,
-    #[serde(default)]
     pub partitions: BTreeSet<Partition>,
 }
 

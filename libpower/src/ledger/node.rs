@@ -46,7 +46,6 @@ pub struct NodeEntry {
     pub(super) released: Vec<HoldId>,
     pub(super) problem: Option<String>,
     pub(super) last_report: Option<Timestamp>,
-    #[serde(default)]
     pub(super) mig: NodeMig,
     #[serde(skip)]
     pub(super) live: LiveNode,

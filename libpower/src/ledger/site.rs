@@ -24,10 +24,8 @@ pub struct Site {
     pub(super) cuts: Vec<Cut>,
     pub(super) mode: Mode,
     pub(super) pools: Pools,
-    #[serde(default)]
     pub(super) steering_is_off: bool,
     /// The last change of the partitions.
-    #[serde(default)]
     pub(super) mig: Option<super::mig::MigChange>,
 }
 

@@ -56,7 +56,7 @@ pub struct Record {
     /// When a hook without a server last checked the holds against Slurm.
     pub checked_with_slurm: Timestamp,
     /// What the agent knows beyond `inventory`. It is kept only where there is no server to tell.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub survey: Option<Survey>,
 }
 

@@ -128,16 +128,16 @@ fn gpus(count: impl TryInto<usize>) -> String {
 
 /// The known word that a mistyped one stands for, if one is close enough to be sure.
 fn nearest<'k>(word: &str, known: impl IntoIterator<Item = &'k str>) -> Option<&'k str> {
-    let typed: Vec<char> = word.chars().collect();
-    let allowed = if typed.len() > 5 { 2 } else { 1 };
+    let length = word.chars().count();
+    let allowed = if length > 5 { 2 } else { 1 };
     let letters = |word: &str| {
         let mut letters = word.to_ascii_lowercase().into_bytes();
         letters.sort_unstable();
         letters
     };
     let is_close = |known: &&str| {
-        known.len().abs_diff(typed.len()) <= allowed
-            && (text::edit_distance(&typed, known) <= allowed || letters(known) == letters(word))
+        known.len().abs_diff(length) <= allowed
+            && (text::edit_distance(word, known) <= allowed || letters(known) == letters(word))
     };
     text::nearest(word, known.into_iter().filter(is_close))
 }

@@ -27,13 +27,10 @@ pub struct GpuView {
     pub min_w: Option<Watts>,
     pub max_w: Option<Watts>,
     /// The factory's limit, of which shares such as 85% are taken.
-    #[serde(default)]
     pub default_w: Option<Watts>,
     /// No job or budget goes above it.
-    #[serde(default)]
     pub site_limit_w: Option<Watts>,
     /// The limit of the GPU's whole Grace module, with its CPU and memory.
-    #[serde(default)]
     pub module_limit_w: Option<Watts>,
     pub draw_w: Option<Watts>,
     pub enforced_profiles: Vec<String>,

@@ -9,7 +9,7 @@ SOAK_JOBS ?= 2000
 soak: soak-simulation soak-sabotage soak-slurm
 
 soak-simulation:
-	SEEDS=$(SOAK_SEEDS) cargo test --locked --release -p libpower --test disorder -- --nocapture in_any_disorder
+	SEEDS=$(SOAK_SEEDS) cargo test --locked --release -p gpupower-ledger --test disorder -- --nocapture in_any_disorder
 
 soak-sabotage: $(VENV)
 	.venv/bin/python -B tests/soak/sabotage.py

@@ -2,7 +2,6 @@
 
 use std::borrow::Cow;
 use std::collections::HashMap;
-
 use std::path::PathBuf;
 use std::time::Instant;
 

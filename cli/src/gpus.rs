@@ -1,7 +1,8 @@
 //! `gpupower gpus`.
 
 use clap::Args;
-use libpower::ledger::views::{GpuFilter, GpuPage, GpuStatus, GpuView, Summary, Tally};
+use libpower::protocol::gpu_filter::{GpuFilter, GpuStatus, Summary, Tally};
+use libpower::protocol::gpus::{GpuPage, GpuView};
 use serde::Serialize;
 use serde_json::json;
 

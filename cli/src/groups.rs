@@ -3,11 +3,12 @@
 use api::calls::{ChangeGroup, GroupStatus, ListGroups, SetGpuPolicy, ShowOperation};
 use clap::{ArgAction, Args, Subcommand, value_parser};
 use libpower::hostlist::fold;
-use libpower::ledger::views::GroupView;
-use libpower::ledger::{
-    Entity, GpuPolicy, GroupChange, GroupSpec, GroupUpdate, OperationId, Terms,
-};
 use libpower::profile::{ProfileId, ProfileSet, parse_dps_id};
+use libpower::protocol::entity::Entity;
+use libpower::protocol::groups::{
+    GpuPolicy, GroupChange, GroupSpec, GroupUpdate, GroupView, Terms,
+};
+use libpower::protocol::operation::OperationId;
 use libpower::units::{Amount, Priority};
 use serde_json::json;
 

@@ -1,7 +1,7 @@
 //! `gpupower job` and `gpupower jobs`.
 
 use clap::Args;
-use host::dps::JobStatus;
+use dps::JobStatus;
 use host::system::{effective_uid, now, user_name};
 use libpower::hostlist::fold;
 use libpower::job::{Job, JobName};

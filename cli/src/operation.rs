@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use api::calls::{Call, ShowOperation};
 use libpower::hostlist::fold;
-use libpower::ledger::Operation;
+use libpower::protocol::operation::Operation;
 
 use crate::outcome::{Failure, Outcome};
 use crate::source::Source;

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use api::calls::{ChangePools, ListPools};
 use clap::{Args, Subcommand};
-use libpower::ledger::views::PoolView;
 use libpower::pool::{BindingChange, Edit, PoolChange, PoolUpdate};
 use libpower::profile::ProfileSet;
+use libpower::protocol::settings::PoolView;
 use libpower::units::{Amount, Priority, Watts, parse_power};
 use serde_json::json;
 

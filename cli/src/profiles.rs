@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use libpower::inventory::Gpu;
+use libpower::gpu::Gpu;
 use libpower::policy::Policy;
 use libpower::profile::{PAIRS, ProfileId, ProfileSet};
 use libpower::request::Request;

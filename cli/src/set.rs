@@ -3,9 +3,10 @@
 use api::calls::{SetJob, SetNodes};
 use clap::{ArgGroup, Args};
 use libpower::job::JobName;
-use libpower::ledger::{Entity, SettingsChange};
 use libpower::pool::Edit;
 use libpower::profile::ProfileSet;
+use libpower::protocol::entity::Entity;
+use libpower::protocol::settings::SettingsChange;
 use libpower::units::Amount;
 
 use crate::operation::perform;

@@ -4,9 +4,10 @@ use std::process::Command;
 
 use api::calls::{CutDomain, ForgetNodes, ListEvents, ResetDomain, SetMode};
 use clap::{Args, Subcommand, ValueEnum};
-use libpower::ledger::{Cut, Event, Operation, Status};
+use libpower::protocol::operation::{Event, Operation, Status};
+use libpower::protocol::settings::Cut;
+use libpower::protocol::sync::Mode;
 use libpower::span::Span;
-use libpower::sync::Mode;
 use libpower::units::{Amount, Timestamp};
 use serde_json::json;
 

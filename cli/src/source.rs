@@ -8,15 +8,16 @@ use api::calls::{Call, ListJobs, ListNodes, ShowJob};
 use api::client::{Client, ClientError};
 use host::config::Config;
 use host::node_files::{FileError, NodeFiles, PublicState};
-use host::slurm::Slurm;
 use host::system::now;
 use libpower::hostlist::natural_cmp;
 use libpower::job::JobName;
-use libpower::ledger::views::{GpuDetails, GpuFilter, GpuPage, GpuView, NodeView};
-
-use libpower::ledger::Obstacle;
+use libpower::protocol::gpu_details::GpuDetails;
+use libpower::protocol::gpu_filter::GpuFilter;
+use libpower::protocol::gpus::{GpuPage, GpuView, NodeView};
+use libpower::protocol::obstacle::Obstacle;
 use libpower::run::{RunFilter, RunReport, runs_of};
 use libpower::units::GpuIndex;
+use slurm::commands::Slurm;
 
 use crate::outcome::Failure;
 

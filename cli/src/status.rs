@@ -1,8 +1,8 @@
 //! `gpupower status`: one screen.
 
 use api::calls::ShowStatus;
-use libpower::ledger::views::{DomainView, GroupTrouble, NodeTrouble};
-use libpower::ledger::{Cut, SteeringState};
+use libpower::protocol::settings::Cut;
+use libpower::protocol::status::{DomainView, GroupTrouble, NodeTrouble, SteeringState};
 use libpower::text::count;
 
 use crate::display::{local_time, printable, watts};

@@ -2,7 +2,7 @@
 
 use api::calls::{SetSteering, ShowStatus};
 use clap::{Args, ValueEnum};
-use libpower::ledger::{SteeringState, SteeringView};
+use libpower::protocol::status::{SteeringState, SteeringView};
 use libpower::text::count;
 
 use crate::operation::perform;

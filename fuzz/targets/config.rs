@@ -12,7 +12,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         let config = sound(Config::parse(text, Path::new("/site/gpupower.toml")));
         config.map(|config| format!("{config:?}"))
     };
-    host::dps::Credentials::parse(text).ok();
+    dps::Credentials::parse(text).ok();
     let plain = read(text);
     // A string of several lines keeps its line ends.
     if !["\r", "\u{feff}", "\"\"\"", "'''"]

@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use api::dps::reply::{self, Refusal};
+use dps::reply::{self, Refusal};
 use gpupower_fuzz::sound;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {

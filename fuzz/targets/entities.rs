@@ -3,7 +3,7 @@
 #![no_main]
 
 use gpupower_fuzz::{has_long_hostlist, sound};
-use libpower::ledger::Entity;
+use libpower::protocol::entity::Entity;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     if !has_long_hostlist(text)

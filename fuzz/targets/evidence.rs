@@ -3,7 +3,8 @@
 #![no_main]
 
 use gpupower_fuzz::sound;
-use libpower::gres::evidence::{Hardware, ShownNode, SlurmdListing};
+use gres_check::evidence::{Hardware, SlurmdListing};
+use slurm::shown_node::ShownNode;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     sound(ShownNode::parse_all(text));

@@ -3,15 +3,12 @@
 #![no_main]
 
 #[allow(dead_code)]
-#[path = "../../prolog/src/environment.rs"]
-mod environment;
-#[allow(dead_code)]
 #[path = "../../prolog/src/mapping.rs"]
 mod mapping;
 
-use libpower::gres::SlurmDevice;
-use libpower::inventory::{Gpu, Inventory};
+use libpower::gpu::{Gpu, Inventory, SlurmDevice};
 use libpower::request::{JobOption, Request};
+use slurm::environment;
 
 const VARIABLES: [&str; 10] = [
     "SPANK_GPUPOWER_PROFILE",

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use gpupower_fuzz::{Scratch, parts, sound};
 use host::node_files::NodeFiles;
-use libpower::ledger::views::GpuView;
 use libpower::run::{Run, RunReport};
 use libpower::units::Timestamp;
 
@@ -21,7 +20,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     let Some((record, _)) = sound(files.load(&lock)) else {
         return;
     };
-    GpuView::of_record("n1", &record);
+    record.gpu_views("n1");
     host::dcgm::publish(&scratch.0.path().join("dcgm"), &record).expect("a writable folder");
     RunReport::new(Run::default(), record.holds, Timestamp(1 << 41));
 });

@@ -5,12 +5,17 @@
 use std::path::Path;
 
 use gpupower_fuzz::{has_long_hostlist, parts, sound};
-use libpower::gres::check::{Input, check};
-use libpower::gres::document::{Document, Files};
-use libpower::gres::evidence::{Evidence, Hardware, ShownNode, SlurmdListing};
-use libpower::gres::syntax::SourceFile;
-use libpower::gres::{DetectedGpu, NodeGpuConfig, SlurmVersion, Slurmd, conf_lines, patch};
+use gres_check::evidence::{Evidence, Hardware, SlurmdListing};
+use gres_check::patch;
+use gres_check::rules::{Input, check};
+use libpower::gpu::DetectedGpu;
 use libpower::units::{GpuIndex, MinorNumber};
+use slurm::conf::document::{Document, Files};
+use slurm::conf::new_lines::conf_lines;
+use slurm::conf::syntax::SourceFile;
+use slurm::device_order::{NodeGpuConfig, Slurmd};
+use slurm::shown_node::ShownNode;
+use slurm::version::SlurmVersion;
 
 /// The one file that can be included. Nothing is read from the disk.
 struct Included<'a>(&'a str);

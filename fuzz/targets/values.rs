@@ -11,13 +11,14 @@ use std::str::FromStr;
 
 use api::hook_time::HookTime;
 use gpupower_fuzz::sound;
-use libpower::gres::{GpuModel, SlurmVersion};
+use libpower::gres::GpuModel;
 use libpower::job::JobName;
-use libpower::ledger::views::GpuStatus;
 use libpower::profile::{ProfileSet, parse_dps_id};
+use libpower::protocol::gpu_filter::GpuStatus;
 use libpower::request::parse_pool;
 use libpower::span::Span;
 use libpower::units::{Amount, parse_power};
+use slurm::version::SlurmVersion;
 
 fn survives_printing<T: FromStr<Err: Display> + Display + Debug + PartialEq>(text: &str) {
     if let Some(value) = sound(text.parse::<T>()) {

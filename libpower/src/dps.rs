@@ -6,48 +6,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::profile::{DpsProfileId, ProfileSet};
 use crate::request::Request;
-use crate::units::{JobId, Priority};
+use crate::units::Priority;
 
 /// DPS's priority is an int32.
 const LEAST_IMPORTANT: Priority = Priority(i32::MAX.unsigned_abs());
 const LONGEST_REASON: usize = 600;
 
 pub const NO_CAPS: &str = "--gpu-power-cap is not passed on to DPS, whose bundle sets the limit";
-
-/// The names of one cluster's groups: `gpupower-CLUSTER-JOBID`.
-#[derive(Clone, Debug)]
-pub struct GroupNames {
-    prefix: String,
-}
-
-impl GroupNames {
-    pub fn new(cluster: &str) -> GroupNames {
-        // Slurm lower-cases the name that slurm.conf gives.
-        GroupNames {
-            prefix: format!("gpupower-{}-", cluster.to_lowercase()),
-        }
-    }
-
-    pub fn of(&self, job: JobId) -> String {
-        format!("{}{job}", self.prefix)
-    }
-
-    /// The job of a group that this cluster's hooks made. Its name and its external id must both say so.
-    pub fn job_of(&self, group: &Group) -> Option<JobId> {
-        let job = JobId(u32::try_from(group.external_id?).ok()?);
-        (group.name == self.of(job)).then_some(job)
-    }
-}
-
-/// A resource group, as DPS lists it.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Group {
-    pub name: String,
-    pub external_id: Option<i64>,
-    pub is_active: bool,
-    pub nodes: Vec<String>,
-    pub settings: Settings,
-}
 
 /// What a group is created with.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -209,29 +174,6 @@ pub enum Stage {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_group_is_ours_only_by_name_and_external_id_together() {
-        let job_of = |name: &str, id| {
-            GroupNames::new("Lab").job_of(&Group {
-                name: name.to_owned(),
-                external_id: id,
-                ..Group::default()
-            })
-        };
-        assert_eq!(job_of("gpupower-lab-7", Some(7)), Some(JobId(7)));
-        for (name, id) in [
-            ("gpupower-lab-7", Some(8)),
-            ("gpupower-lab-7", None),
-            ("gpupower-lab-07", Some(7)),
-            ("gpupower-lab-2-7", Some(7)),
-            ("gpupower-lab-7-copy", Some(7)),
-            ("gpupower-lab-7", Some((1 << 32) + 7)),
-            ("rg_7", Some(7)),
-        ] {
-            assert_eq!(job_of(name, id), None, "{name} {id:?}");
-        }
-    }
 
     #[test]
     fn settings_are_in_dps_s_ranges() {

@@ -3,8 +3,6 @@
 use std::cmp::Ordering;
 use std::fmt::Write;
 
-use crate::gres::SlurmVersion;
-
 /// The most names that one list may expand to. Slurm itself sets no bound on a product of ranges.
 pub const MAX_HOSTS: u64 = 1 << 20;
 const MAX_EXPANDED_BYTES: u64 = 128 << 20;
@@ -69,12 +67,11 @@ impl<'a> Hostlist<'a> {
         Ok(Hostlist { text, items })
     }
 
-    /// Parses as one release does. An unclosed bracket, which 22.05 turns into a garbled name, is
-    /// an error for every release.
-    pub fn parse_for(text: &'a str, version: SlurmVersion) -> Result<Self, HostlistError> {
+    /// Parses as Slurm did before 23.11, which allows nothing after the last bracket.
+    pub fn parse_without_suffix(text: &'a str) -> Result<Self, HostlistError> {
         let list = Hostlist::parse(text)?;
         let has_suffix = |item: &Item| !item.brackets.is_empty() && !item.suffix.is_empty();
-        if version < SlurmVersion::new(23, 11, 0) && list.items.iter().any(has_suffix) {
+        if list.items.iter().any(has_suffix) {
             return Err(HostlistError::Suffix(excerpt(text)));
         }
         Ok(list)
@@ -403,12 +400,6 @@ mod tests {
                 .unwrap()
                 .contains("a1b22c3d4e59999")
         );
-    }
-
-    #[test]
-    fn a_suffix_needs_slurm_23_11() {
-        assert!(Hostlist::parse_for("g[1-2]-ib", SlurmVersion::new(23, 2, 7)).is_err());
-        assert!(Hostlist::parse_for("g[1-2]-ib", SlurmVersion::new(23, 11, 0)).is_ok());
     }
 
     #[test]

@@ -108,6 +108,14 @@ impl Queue {
     }
 }
 
+/// A job that has GPUs on a node, by Slurm's own word.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SlurmJob {
+    pub id: JobId,
+    pub user: String,
+    pub node: String,
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use crate::inventory::Inventory;
-use crate::mig::Survey;
-use crate::sync::{Desired, Report};
+use crate::gpu::Inventory;
+use crate::gpu::mig::Survey;
+use crate::protocol::sync::{Desired, Report};
 
 /// How long an agent waits beyond its long poll. Giving up sooner would only lengthen the server's queue.
 pub const PATIENCE: Duration = Duration::from_secs(20);

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::gpu::{Bounds, Gpu};
 use crate::gres::GpuModel;
-use crate::inventory::{Bounds, Gpu};
 use crate::job::Job;
 use crate::profile::{ProfileId, ProfileSet};
 use crate::request::Request;
@@ -292,7 +292,7 @@ pub fn profiles_to_enforce(gpu: &Gpu, requested: ProfileSet) -> ProfileSet {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::inventory::LimitRange;
+    use crate::gpu::LimitRange;
     use crate::request::JobOption;
 
     const H100: &str = "NVIDIA H100 80GB HBM3";

@@ -3,17 +3,17 @@
 use serde::{Deserialize, Serialize};
 
 use crate::dps::{Outcome, Verdict};
-use crate::hold::{GpuUse, Hold};
+use crate::hold::{GpuUse, Hold, summary};
 use crate::hostlist::{fold, natural_cmp};
 use crate::job::{Job, JobName};
 use crate::meter::Gap;
-use crate::node::summary;
 use crate::policy::Policy;
 use crate::profile::ProfileSet;
 use crate::request::Request;
+use crate::rules::Ruling;
 use crate::text::count;
 use crate::units::{Amount, GpuIndex, JobId, Priority, StepId, Timestamp, Watts};
-use crate::wish::{Ruling, Wish};
+use crate::wish::Wish;
 
 /// Numbers the server's groups. A job's group and its run share one.
 #[derive(

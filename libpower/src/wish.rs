@@ -1,21 +1,9 @@
 //! What counts on one GPU, out of its job's options, a step's, later changes and the pool's rules.
 
-use serde::{Deserialize, Serialize};
-
 use crate::hold::Hold;
-use crate::pool::Rules;
 use crate::request::Request;
+use crate::rules::{Rules, Ruling};
 use crate::units::StepId;
-
-/// What the server has decided about one run.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Ruling {
-    pub rules: Rules,
-    /// From `gpupower set --job`. It stands in for the job's own options.
-    pub replacement: Option<Request>,
-    /// Why the job may not run, where PrologSlurmctld did not stop it.
-    pub refusal: Option<String>,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Wish<'a> {

@@ -4,12 +4,13 @@ use std::fmt::Display;
 use std::path::Path;
 
 use host::node_files::{FileError, NodeFiles, NodeLock};
+use libpower::clock::NodeTime;
 use libpower::converge::{self, Disk, Lag, Link, Look, Step, System, Writer};
+use libpower::gpu::{Gpu, Reading, Settings};
 use libpower::hold::Hold;
-use libpower::inventory::{Gpu, Reading, Settings};
 use libpower::meter::Counters;
 use libpower::node::Record;
-use libpower::sync::{Generation, NodeTime, Report};
+use libpower::protocol::sync::{Generation, Report};
 
 use crate::changes::Change;
 use crate::log;

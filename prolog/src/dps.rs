@@ -4,18 +4,18 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use api::dps::{Dps, DpsError, Plan};
+use dps::{Dps, DpsError, GroupNames, JobStatus, Plan, Subject, cluster_of_hook};
 use host::config::{Config, DpsConfig};
-use host::dps::{JobStatus, Subject, cluster_of_hook};
-use host::slurm::Slurm;
-use libpower::dps::{GroupNames, NO_CAPS, Outcome, Settings, Verdict, can_be_met};
+use libpower::dps::{NO_CAPS, Outcome, Settings, Verdict, can_be_met};
 use libpower::job::Job;
-use libpower::ledger::JobStart;
+use libpower::protocol::admission::JobStart;
 use libpower::text::count;
 use libpower::units::JobId;
+use slurm::commands::Slurm;
+use slurm::environment;
 
 use crate::status::Status;
-use crate::{HookError, environment, log, probe};
+use crate::{HookError, log, probe};
 
 /// The pauses before a failed deletion is tried again.
 const RETRIES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(4)];

@@ -11,7 +11,7 @@ use libpower::converge::{Exchange, Link, Look, Step};
 use libpower::hold::{EndedBy, Ending, Hold};
 use libpower::node::Record;
 use libpower::pace::PATIENCE;
-use libpower::sync::{Desired, Report};
+use libpower::protocol::sync::{Desired, Report};
 use libpower::units::JobId;
 
 use crate::changes::{self, Change};

@@ -4,7 +4,7 @@ use std::ffi::CString;
 use std::io;
 use std::os::unix::ffi::OsStringExt;
 
-use libpower::inventory::{Gpu, Inventory};
+use libpower::gpu::{Gpu, Inventory};
 use libpower::units::GpuIndex;
 
 /// How many of the GPUs' device files this process is denied.

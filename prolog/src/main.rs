@@ -4,7 +4,6 @@ mod agent;
 mod changes;
 mod converge;
 mod dps;
-mod environment;
 mod exchange;
 mod guard;
 mod handover;

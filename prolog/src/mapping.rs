@@ -1,11 +1,10 @@
 //! From the devices that Slurm gave a job to physical GPUs. Where that is in doubt, no GPU is touched.
 
-use host::slurm_files::NodeGres;
-use libpower::gres::{DetectedGpu, SlurmDevice};
+use libpower::gpu::{DetectedGpu, Gpu, Inventory, SlurmDevice};
 use libpower::hold::GpuUse;
-use libpower::inventory::{Gpu, Inventory};
 use libpower::text::quote;
 use libpower::units::SlurmIndex;
+use slurm::files::NodeGres;
 
 pub type Order = Result<Vec<Option<SlurmDevice>>, String>;
 
@@ -137,7 +136,7 @@ pub fn job_gpus(
 
 #[cfg(test)]
 mod tests {
-    use libpower::gres::DetectedSlice;
+    use libpower::gpu::DetectedSlice;
     use libpower::units::GpuIndex;
 
     use super::*;

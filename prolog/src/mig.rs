@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 
 use host::config::Config;
 use host::node_files::NodeLock;
+use libpower::gpu::mig::{Layout, MigDesired, MigMode, Outcome, Survey};
+use libpower::gpu::{Gpu, Inventory};
 use libpower::hold::Hold;
-use libpower::inventory::{Gpu, Inventory};
-use libpower::ledger::Obstacle;
-use libpower::mig::{Layout, MigDesired, MigMode, Outcome, Survey};
-use libpower::sync::Mode;
+use libpower::protocol::obstacle::Obstacle;
+use libpower::protocol::sync::Mode;
 use libpower::text::count;
 use libpower::units::GpuIndex;
 

@@ -3,17 +3,17 @@
 use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
-use host::slurm::{NodeAllocation, ShownJob, SlurmError};
-use host::slurm_files::{NodeGres, SlurmFiles};
 use host::system::node_time;
-use libpower::gres::config::settings;
+use libpower::clock::Stamp;
 use libpower::hold::{Devices, GpuUse, Hold, HoldId, Unidentified};
 use libpower::pool::DEFAULT_POOL;
 use libpower::request::Request;
-use libpower::sync::Stamp;
+use libpower::rules::Ruling;
 use libpower::text::quote;
 use libpower::units::{JobId, Timestamp};
-use libpower::wish::Ruling;
+use slurm::commands::{NodeAllocation, ShownJob, SlurmError};
+use slurm::conf::settings::settings;
+use slurm::files::{NodeGres, SlurmFiles};
 
 use crate::node::Node;
 use crate::task::Prolog;

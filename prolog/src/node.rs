@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use host::config::Config;
 use host::node_files::{FileError, NodeFiles, NodeLock};
-use host::slurm::Slurm;
-use host::slurm_files::NodeGres;
-use libpower::inventory::Inventory;
+use libpower::gpu::Inventory;
+use slurm::commands::Slurm;
+use slurm::files::NodeGres;
 
 use crate::hidden;
 use crate::mapping::{self, Order};
@@ -27,7 +27,7 @@ pub struct Node {
 
 /// This machine's name in Slurm, or else its host name.
 pub fn own_name(config: &Config) -> String {
-    host::node_name::find(config).unwrap_or_else(host::system::node_name)
+    slurm::node_name::find(config).unwrap_or_else(host::system::node_name)
 }
 
 impl Node {

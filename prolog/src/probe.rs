@@ -4,7 +4,7 @@ use std::fmt::Write as _;
 use std::io::Write as _;
 
 use host::config::Config;
-use libpower::inventory::{Gpu, Inventory, Reading};
+use libpower::gpu::{Gpu, Inventory, Reading};
 use libpower::profile::ProfileSet;
 use libpower::units::Milliwatts;
 use serde_json::{Value, json};

@@ -4,7 +4,7 @@ use host::config::Config;
 use libpower::converge::{Link, Look, Step};
 use libpower::hold::Hold;
 use libpower::node::Record;
-use libpower::sync::Mode;
+use libpower::protocol::sync::Mode;
 
 use crate::node::Node;
 use crate::status::Status;

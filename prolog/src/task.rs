@@ -2,15 +2,14 @@
 
 use std::path::PathBuf;
 
+use libpower::clock::Stamp;
 use libpower::dps::Outcome;
 use libpower::hold::{Devices, Step};
 use libpower::job::Job;
 use libpower::request::Request;
-use libpower::sync::Stamp;
 use libpower::units::{JobId, SlurmIndex};
 use serde::{Deserialize, Serialize};
-
-use crate::environment;
+use slurm::environment;
 
 #[derive(Serialize, Deserialize)]
 pub struct Task {

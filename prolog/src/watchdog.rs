@@ -43,7 +43,7 @@ impl Limits {
         let limit = match call {
             Call::Plain => self.plain,
             Call::Start => self.start,
-            Call::Mig => self.plain.max(libpower::ledger::TIME_PER_GPU * 2),
+            Call::Mig => self.plain.max(libpower::gpu::mig::TIME_PER_GPU * 2),
         };
         (since.elapsed() > limit).then_some(limit)
     }

@@ -8,8 +8,8 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use clap::Parser;
+use ledger::{Changes, Entry};
 use libpower::hold::{EndedBy, Ending, GpuUse, Hold, HoldId, Period};
-use libpower::ledger::{Changes, Entry};
 use libpower::meter::{Counters, Meter};
 use libpower::run::{GroupId, Run};
 use libpower::units::{GpuIndex, JobId, Timestamp};

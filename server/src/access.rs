@@ -9,9 +9,9 @@ use axum::http::{HeaderMap, header};
 use host::config::Config;
 use host::secret::{self, SecretError};
 use host::system::uid_of;
-use host::trust::Trusted;
 use libpower::text::quote;
 use sha2::{Digest, Sha256};
+use slurm::trust::Trusted;
 
 use crate::engine::Fault;
 use crate::http::{Caller, blocking};

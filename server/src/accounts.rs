@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use host::slurm::Slurm;
-use libpower::ledger::{Gpus, JobStart};
+use libpower::protocol::admission::{Gpus, JobStart};
+use slurm::commands::Slurm;
 use tokio::sync::Mutex;
 
 use crate::Server;

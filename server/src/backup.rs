@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use api::calls::{BackupPiece, ReadBackup, StartBackup};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use host::system::{now, user_name};
-use libpower::ledger::Refusal;
+use ledger::Refusal;
 use tokio::sync::watch;
 
 use crate::engine::Fault;

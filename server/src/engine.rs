@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use host::config::Config;
 use host::system::now;
-use libpower::ledger::{Entry, Ledger, Refusal, Timing};
-use libpower::sync::{Desired, Generation};
+use ledger::{Entry, Ledger, Refusal, Timing};
+use libpower::protocol::sync::{Desired, Generation};
 use libpower::units::Timestamp;
 use libpower::usage::IdleMeter;
 use tokio::sync::oneshot;

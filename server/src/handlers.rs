@@ -13,10 +13,11 @@ use axum::http::header::CONTENT_TYPE;
 use axum::routing::get;
 use host::config::Config;
 use host::system::user_name;
-use libpower::ledger::views::TopologyView;
-use libpower::ledger::{Actor, Ledger, Operation, Refusal};
+use ledger::{Actor, Ledger, Refusal};
 use libpower::pool::PoolChange;
-use libpower::sync::Desired;
+use libpower::protocol::operation::Operation;
+use libpower::protocol::status::TopologyView;
+use libpower::protocol::sync::Desired;
 use libpower::text::{is_plain_name, quote};
 
 use crate::engine::{Fault, State};

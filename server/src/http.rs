@@ -12,7 +12,7 @@ use axum::extract::{Request, State};
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::post;
-use libpower::sync::Desired;
+use libpower::protocol::sync::Desired;
 use tokio::sync::OwnedSemaphorePermit;
 
 use crate::Server;

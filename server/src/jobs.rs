@@ -4,8 +4,10 @@ use std::sync::Arc;
 
 use api::calls::{EndJob, ListJobs, SetJob, ShowJob, StartJob};
 use axum::Router;
+use ledger::{Actor, Ledger, Refusal};
 use libpower::hold::Hold;
-use libpower::ledger::{Actor, Admission, Ledger, Operation, Refusal};
+use libpower::protocol::admission::Admission;
+use libpower::protocol::operation::Operation;
 use libpower::run::{Run, RunReport};
 
 use crate::engine::{Fault, State};

@@ -27,10 +27,8 @@ use std::sync::Arc;
 use clap::Parser;
 use host::config::{Config, ConfigError};
 use host::topology::TopologyError;
-
-use libpower::ledger::Actor;
+use ledger::Actor;
 use libpower::topology::Topology;
-
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Semaphore;
 

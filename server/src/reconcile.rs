@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use api::dps::{Dps, DpsError};
-use host::slurm::{Slurm, UnknownJobs};
-use libpower::ledger::Ledger;
+use dps::{Dps, DpsError};
+use ledger::Ledger;
+use slurm::commands::{Slurm, UnknownJobs};
 
 use crate::engine::{Fault, State};
 use crate::http::blocking;

@@ -5,9 +5,8 @@ use std::path::Path;
 use host::config::Config;
 use host::node_files::NodeFiles;
 use host::system::node_name;
-use libpower::hold::{Hold, Step};
+use libpower::hold::{Hold, Step, summary};
 use libpower::job::JobName;
-use libpower::node::summary;
 use libpower::text::quote;
 use libpower::units::{JobId, StepId};
 

@@ -2,10 +2,9 @@
 
 use std::sync::{Mutex, PoisonError};
 
-use crate::options::Typed;
-
+use crate::Refused;
+use crate::options::{self, Typed};
 use crate::spank::{self, Context, Spank};
-use crate::{Refused, options};
 
 /// A job's environment carries its options under these names, and Slurm reads them as if they were typed.
 const INHERITED: [&str; 2] = [

@@ -9,18 +9,20 @@ from pathlib import Path
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 WORK = REPOSITORY / "target/sabotage"
+CRATES = ["libpower", "crates/ledger"]
 # The gate on raises then takes a GPU for lowered as soon as it has been told to come down.
-FILE = "libpower/src/ledger/grants.rs"
+FILE = "crates/ledger/src/grants.rs"
 SOUND = "self.node_loads(|_, gpu| gpu.charge)"
 BROKEN = "self.node_loads(|_, gpu| gpu.level())"
 
 
 def copy_sources(tree: Path) -> None:
     shutil.rmtree(tree, ignore_errors=True)
-    shutil.copytree(REPOSITORY / "libpower", tree / "libpower")
+    for crate in CRATES:
+        shutil.copytree(REPOSITORY / crate, tree / crate)
     shutil.copy(REPOSITORY / "Cargo.lock", tree)
     manifest = (REPOSITORY / "Cargo.toml").read_text()
-    alone = re.sub(r"^members = \[[^]]*\]", 'members = ["libpower"]', manifest, flags=re.MULTILINE)
+    alone = re.sub(r"^members = \[[^]]*\]", f"members = {CRATES}", manifest, flags=re.MULTILINE)
     (tree / "Cargo.toml").write_text(alone)
 
 

@@ -2,12 +2,11 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use api::dps::{Dps, DpsError};
+use dps::{CredentialsError, Dps, DpsError};
+use gres_check::rules::{Finding, Severity};
 use host::config::DpsConfig;
-use host::dps::CredentialsError;
 use host::secret::SecretError;
 use host::system::{effective_uid, user_name};
-use libpower::gres::check::{Finding, Severity};
 use libpower::text::count;
 
 use super::site::Site;

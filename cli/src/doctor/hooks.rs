@@ -3,9 +3,9 @@
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use host::slurm_files::{matching_files, read_source};
-use libpower::gres::check::{Finding, Severity};
-use libpower::gres::syntax::Pair;
+use gres_check::rules::{Finding, Severity};
+use slurm::conf::syntax::Pair;
+use slurm::files::{matching_files, read_source};
 
 use super::site::Site;
 use super::{Check, at, error, finding};

@@ -11,10 +11,10 @@ mod site;
 use std::fmt::{Display, Write};
 use std::path::{Path, PathBuf};
 
+use gres_check::rules::{Finding, Severity};
 use host::config::{Config, ConfigError};
-use libpower::gres::check::{Finding, Severity};
-use libpower::gres::syntax::Pair;
 use serde::Serialize;
+use slurm::conf::syntax::Pair;
 
 use crate::gres;
 use crate::outcome::{Failure, Outcome};

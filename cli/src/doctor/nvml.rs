@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 use std::process::Command;
 
+use gres_check::rules::{Finding, Severity};
 use host::node_files::{AGENT_SOCKET, NodeFiles};
-use host::slurm::output_within;
-use libpower::gres::check::{Finding, Severity};
 use libpower::text::count;
 use serde::Deserialize;
+use slurm::commands::output_within;
 
 use super::hooks::{PROGRAM, installed_program};
 use super::site::{Site, TIME_LIMIT};

@@ -2,10 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
+use gres_check::rules::{Finding, Severity};
 use host::config::Config;
-use host::slurm_files::{matching_files, read_source};
-use libpower::gres::SlurmVersion;
-use libpower::gres::check::{Finding, Severity};
+use slurm::files::{matching_files, read_source};
+use slurm::version::SlurmVersion;
 
 use super::site::Site;
 use super::{Check, error, finding};

@@ -1,7 +1,7 @@
 //! Whether bindings mean anything: Slurm checks `--account` only when it enforces associations.
 
 use api::calls::ListPools;
-use libpower::gres::check::Severity;
+use gres_check::rules::Severity;
 
 use super::site::Site;
 use super::{Check, at, finding};

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use api::munge::{Munge, MungeError};
+use gres_check::rules::{Finding, Severity};
 use host::config::Config;
-use libpower::gres::check::{Finding, Severity};
 use libpower::hostlist::fold;
-use libpower::ledger::views::NodeView;
+use libpower::protocol::gpus::NodeView;
 use libpower::text::count;
 
 use super::site::Site;

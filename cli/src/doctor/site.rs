@@ -4,12 +4,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use host::config::Config;
-use host::slurm::Slurm;
-use host::slurm_files::SlurmFiles;
-use libpower::gres::config::{node_lines, setting, settings};
-use libpower::gres::spec::{parse_gres, total, wanted};
-use libpower::gres::syntax::Pair;
 use libpower::hostlist;
+use slurm::commands::Slurm;
+use slurm::conf::settings::{node_lines, setting, settings};
+use slurm::conf::syntax::Pair;
+use slurm::files::SlurmFiles;
+use slurm::gres::{parse_gres, total, wanted};
 
 use super::{Check, error};
 use crate::gres::live;
@@ -50,7 +50,7 @@ impl Site {
                 gpu_nodes.extend(hostlist::expand(line.names.value).unwrap_or_default());
             }
         }
-        let mut here = host::node_name::candidates(&config).into_iter();
+        let mut here = slurm::node_name::candidates(&config).into_iter();
         let local_node = here.find(|node| gpu_nodes.contains(node));
         Ok(Site {
             config,

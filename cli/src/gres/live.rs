@@ -2,13 +2,14 @@
 
 use std::path::PathBuf;
 
+use gres_check::live::{Subject, slurm_conf};
 use host::config::Config;
-use host::slurm_files::SlurmFiles;
-pub use host::slurm_files::live::shown_settings;
-use host::slurm_files::live::{Subject, slurm_conf};
+use slurm::files::SlurmFiles;
 
 use crate::outcome::Failure;
 use crate::source::Source;
+
+pub use slurm::commands::shown_settings;
 
 pub(super) fn gather(config: &Config, files: SlurmFiles, ask_slurm: bool) -> Subject {
     let source = Source::open(Some(config.path.as_path()).filter(|path| path.exists()));

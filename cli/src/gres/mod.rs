@@ -8,13 +8,13 @@ pub mod text;
 use std::path::Path;
 
 use clap::{Args, Subcommand};
+use gres_check::live::{Checked, Subject};
+use gres_check::rules::{Finding, Severity};
 use host::config::Config;
-use host::slurm_files::SlurmFiles;
-use host::slurm_files::live::{Checked, Subject};
-use libpower::gres::SlurmVersion;
-use libpower::gres::check::{Finding, Severity};
 use libpower::hostlist;
 use serde::Serialize;
+use slurm::files::SlurmFiles;
+use slurm::version::SlurmVersion;
 
 use crate::outcome::{Failure, Outcome};
 

@@ -4,10 +4,11 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use host::slurm_files::{SlurmFiles, read_source};
-use libpower::gres::evidence::{Evidence, Hardware, ShownNode, SlurmdListing};
+use gres_check::evidence::{Evidence, Hardware, SlurmdListing};
 use libpower::hostlist;
 use serde::Deserialize;
+use slurm::files::{SlurmFiles, read_source};
+use slurm::shown_node::ShownNode;
 
 use super::Subject;
 use crate::outcome::Failure;

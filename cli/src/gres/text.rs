@@ -3,7 +3,7 @@
 use std::fmt::Write;
 use std::path::Path;
 
-use libpower::gres::check::{Finding, Severity};
+use gres_check::rules::{Finding, Severity};
 use libpower::hostlist;
 
 use super::Checked;

@@ -2,7 +2,8 @@
 
 use api::calls::inventory::{AssignGpu, UnassignGpu};
 use clap::Args;
-use libpower::ledger::{Assigned, Operation, Share};
+use libpower::protocol::groups::{Assigned, Share};
+use libpower::protocol::operation::Operation;
 use libpower::units::GpuIndex;
 use serde::Serialize;
 

@@ -1,9 +1,9 @@
 //! `gpupower gpu NODE:INDEX`.
 
 use clap::Args;
-use libpower::ledger::views::{
-    Assignment, GpuDetails, GpuStatus, GpuView, PartitionView, Workload,
-};
+use libpower::protocol::gpu_details::{GpuDetails, Workload};
+use libpower::protocol::gpu_filter::{Assignment, GpuStatus};
+use libpower::protocol::gpus::{GpuView, PartitionView};
 use libpower::text::is_plain_name;
 use libpower::units::GpuIndex;
 use serde_json::{Value, json};

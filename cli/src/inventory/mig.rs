@@ -5,9 +5,8 @@ use std::io::Write;
 
 use api::calls::inventory::{PlanMig, SetMig, ShowMig};
 use clap::{Args, Subcommand};
-use libpower::gres::ConfLines;
 use libpower::hostlist::fold;
-use libpower::ledger::{MigChangeView, MigPlan, MigRequest, NodeVerdict};
+use libpower::protocol::mig::{ConfLines, MigChangeView, MigPlan, MigRequest, NodeVerdict};
 use libpower::text::count;
 
 use crate::outcome::{Failure, Outcome};

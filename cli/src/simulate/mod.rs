@@ -10,8 +10,8 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use libpower::inventory::LimitRange;
-use libpower::simulation::{Arrivals, Cluster, Scenario, Strategy, Workload, filling_time_s};
+use cli::simulation::{Arrivals, Cluster, Scenario, Strategy, Workload, filling_time_s};
+use libpower::gpu::LimitRange;
 use libpower::span::Span;
 use libpower::topology::Topology;
 use libpower::units::{Amount, Watts, parse_power};

@@ -1,6 +1,6 @@
 //! Draws the load over time, and work against budget, as SVG.
 
-use libpower::simulation::{Cluster, Strategy};
+use cli::simulation::{Cluster, Strategy};
 
 use super::runner::Results;
 use crate::display::seconds;

@@ -1,6 +1,6 @@
 //! The comparison of the policies, as JSON and as text.
 
-use libpower::simulation::{Arrivals, STEP_S, Scenario, Strategy, Workload};
+use cli::simulation::{Arrivals, STEP_S, Scenario, Strategy, Workload};
 use libpower::text::count;
 use libpower::units::Watts;
 use serde::{Serialize, Serializer};

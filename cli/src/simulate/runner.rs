@@ -1,11 +1,12 @@
 //! Runs the replays side by side, and shows how far they are.
 
 use std::io::IsTerminal;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
-use libpower::simulation::{Replayed, Scenario, Strategy, replay};
+use cli::simulation::{Replayed, Scenario, Strategy, replay};
 
 /// One scenario's results, in the order of [`Strategy::ALL`].
 pub struct Results(Vec<Replayed>);

@@ -12,10 +12,10 @@ use api::calls::{ReloadTopology, ShowTopology};
 use clap::{Args, Subcommand};
 use host::config::Config;
 
-pub use floors::Overload;
-
 use crate::outcome::{Failure, Outcome};
 use crate::source::Source;
+
+pub use floors::Overload;
 
 #[derive(Subcommand)]
 pub enum TopologyCommand {

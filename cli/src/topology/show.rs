@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use host::topology::TopologyError;
-use libpower::ledger::views::{DomainView, NodeCharge, TopologyView};
+use libpower::protocol::status::{DomainView, NodeCharge, TopologyView};
 use libpower::topology::{DomainId, Loads, Topology, round_down, round_up};
 use serde_json::{Value, json};
 

@@ -2,10 +2,10 @@
 
 use super::plan::Plan;
 use super::{Disk, Driver, Look, Writer};
+use crate::gpu::{Gpu, Inventory, Reading};
 use crate::hold::{Hold, HoldId};
-use crate::inventory::{Gpu, Inventory, Reading};
 use crate::node::{Contact, ProfileLimit, Record};
-use crate::sync::GpuState;
+use crate::protocol::sync::GpuState;
 
 const WILL_NOT_HOLD: &str = "the driver forgets this GPU's settings when the hook exits, because \
                              persistence mode cannot be turned on; an admin can run \

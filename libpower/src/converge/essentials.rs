@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use crate::gpu::Settings;
 use crate::hold::Hold;
-use crate::inventory::Settings;
 use crate::node::{Record, SiteLimit};
-use crate::sync::{Desired, Mode};
+use crate::protocol::sync::{Desired, Mode};
 
 /// What is needed to put the GPUs back safely.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

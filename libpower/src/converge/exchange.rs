@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::OUTBOX_BATCH;
 use crate::hold::Hold;
-use crate::sync::{Desired, Report};
+use crate::protocol::sync::{Desired, Report};
 use crate::units::JobId;
 
 /// Bounds a hook's exchanges on a node whose desired state keeps changing.

@@ -2,11 +2,12 @@
 
 use std::fmt::Display;
 
+use crate::clock::NodeTime;
+use crate::gpu::{Gpu, Reading, Settings};
 use crate::hold::Hold;
-use crate::inventory::{Gpu, Reading, Settings};
 use crate::meter::Counters;
 use crate::node::Record;
-use crate::sync::{Generation, NodeTime};
+use crate::protocol::sync::Generation;
 use crate::units::GpuIndex;
 
 /// A node's files, while its lock is held.

@@ -8,17 +8,17 @@ mod plan;
 
 use std::collections::BTreeSet;
 
-pub use essentials::Essentials;
-pub use exchange::Exchange;
-pub use machine::{Disk, Driver, Lag, System};
-
+use crate::gpu::{Gpu, Inventory};
 use crate::hold::Hold;
-use crate::inventory::{Gpu, Inventory};
 use crate::meter::Counters;
 use crate::node::{Contact, Record};
 use crate::policy::Policy;
-use crate::sync::{Desired, Generation, Report};
+use crate::protocol::sync::{Desired, Generation, Report};
 use crate::units::GpuIndex;
+
+pub use essentials::Essentials;
+pub use exchange::Exchange;
+pub use machine::{Disk, Driver, Lag, System};
 
 /// The most ended holds in one report.
 const OUTBOX_BATCH: usize = 64;

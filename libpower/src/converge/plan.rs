@@ -1,8 +1,8 @@
 //! Reads a GPU where that is needed, and works out what to write. A call to the driver can take 100 ms.
 
 use super::{Disk, Driver, Look, Writer};
+use crate::gpu::{Gpu, Reading};
 use crate::hold::{Hold, holders};
-use crate::inventory::{Gpu, Reading};
 use crate::node::{Contact, Goal, Record};
 
 /// One GPU before any write. It has no goal while it is unreadable or is only to be read.

@@ -15,9 +15,9 @@ mod rounding;
 use crate::topology::grid::Grid;
 use crate::topology::{DomainId, Excess, Loads, NodeId, Topology};
 use crate::units::Watts;
-
 use cells::{Cell, Risers};
 use filling::Filling;
+
 pub use floors::ration_floors;
 
 /// What one GPU needs and wants.

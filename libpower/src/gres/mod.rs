@@ -1,24 +1,6 @@
-//! Slurm's GPU configuration: what it means, and what is wrong with it.
+//! Normalizes gres types: one GPU model from any of its spellings, and the types that AutoDetect makes.
 
-pub mod check;
-pub mod config;
-mod detected;
-mod device_files;
-pub mod document;
-pub mod evidence;
-mod lines;
-mod merge;
+pub mod autodetect;
 mod model;
-mod order;
-pub mod patch;
-mod physical;
-pub mod spec;
-pub mod syntax;
-mod version;
 
-pub use detected::{DetectedGpu, DetectedSlice};
-pub use device_files::is_driver_file;
-pub use lines::{ConfLines, conf_lines};
 pub use model::GpuModel;
-pub use order::{NodeGpuConfig, OrderError, SlurmDevice, Slurmd};
-pub use version::{SlurmVersion, VersionError};

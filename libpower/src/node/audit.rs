@@ -1,10 +1,10 @@
 //! Writes into each hold what was read back, and how that differs from what the job asked for.
 
 use super::{Goal, Record};
+use crate::clock::NodeTime;
+use crate::gpu::{Gpu, Reading};
 use crate::hold::{Cause, EndedBy, Ending, GpuUse, Hold, Period};
-use crate::inventory::{Gpu, Reading};
 use crate::policy::profiles_to_enforce;
-use crate::sync::NodeTime;
 use crate::units::{Milliwatts, Timestamp, Watts};
 
 /// A node without a server keeps a job's whole timeline, up to this length.

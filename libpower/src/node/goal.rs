@@ -1,12 +1,12 @@
 //! What one GPU should be set to.
 
 use super::Record;
+use crate::gpu::{Bounds, Gpu, Reading, Settings};
 use crate::hold::{Cause, holders};
-use crate::inventory::{Bounds, Gpu, Reading, Settings};
 use crate::policy::{Aim, Policy};
 use crate::profile::ProfileSet;
+use crate::protocol::sync::{Grant, Mode};
 use crate::request::Request;
-use crate::sync::{Grant, Mode};
 use crate::units::{Milliwatts, StepId, Watts};
 use crate::wish::Wish;
 

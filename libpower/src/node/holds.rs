@@ -1,10 +1,10 @@
 //! Opens and ends a node's holds, in whatever order the hooks come.
 
 use super::Record;
+use crate::clock::NodeTime;
 use crate::hold::{EndedBy, Ending, GpuUse, Hold, HoldId};
 use crate::job::Job;
 use crate::request::Request;
-use crate::sync::NodeTime;
 use crate::units::JobId;
 
 impl Record {

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::Record;
-use crate::inventory::{Inventory, Settings};
+use crate::gpu::{Inventory, Settings};
 use crate::units::Milliwatts;
 
 /// What is remembered of a GPU beyond its last reading.

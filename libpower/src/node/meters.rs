@@ -3,9 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use super::Record;
+use crate::clock::NodeTime;
 use crate::hold::EndedBy;
 use crate::meter::{Counters, Gap, Meter};
-use crate::sync::NodeTime;
 use crate::units::Milliwatts;
 
 /// A GPU that its limit holds back draws at least this share of it. A GH200 was seen at 95%.

@@ -7,24 +7,25 @@ mod last_seen;
 mod meters;
 mod site_limit;
 mod steps;
-pub mod summary;
 #[cfg(test)]
 mod tests;
+mod views;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use crate::clock::NodeTime;
+use crate::gpu::mig::Survey;
+use crate::gpu::{Gpu, Inventory, Reading, Settings};
+use crate::hold::{EndedBy, Hold};
+use crate::protocol::sync::{Desired, GpuState, Mode};
+use crate::units::{Milliwatts, Timestamp, Watts};
+
 pub use goal::{Contact, Goal};
 pub use last_seen::LastSeen;
 pub use meters::ThrottleCounter;
 pub use site_limit::{ProfileLimit, SiteLimit};
-
-use crate::hold::{EndedBy, Hold};
-use crate::inventory::{Gpu, Inventory, Reading, Settings};
-use crate::mig::Survey;
-use crate::sync::{Desired, GpuState, Mode, NodeTime};
-use crate::units::{Milliwatts, Timestamp, Watts};
 
 /// All that a node remembers between hooks.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -3,11 +3,11 @@
 use serde::{Deserialize, Serialize};
 
 use super::Record;
+use crate::gpu::{Gpu, Reading, Settings};
 use crate::hold::Cause;
-use crate::inventory::{Gpu, Reading, Settings};
 use crate::policy::Policy;
 use crate::profile::ProfileSet;
-use crate::sync::Desired;
+use crate::protocol::sync::Desired;
 use crate::units::{Amount, Milliwatts};
 
 /// What another writer has set while gpupower held the GPU.

@@ -1,10 +1,12 @@
 use super::*;
+use crate::clock::Stamp;
+use crate::gpu::{Gpu, LimitRange};
+use crate::hold::summary;
 use crate::hold::{Cause, GpuUse, HoldId};
-use crate::inventory::{Gpu, LimitRange};
 use crate::job::Job;
 use crate::policy::Policy;
+use crate::protocol::sync::{Generation, Grant};
 use crate::request::Request;
-use crate::sync::{Generation, Grant, Stamp};
 use crate::units::{Amount, JobId};
 
 const NOW: &NodeTime = &NodeTime {

@@ -297,7 +297,7 @@ fn updated(old: Pool, update: PoolUpdate, policy: &Policy) -> Result<Pool, PoolE
     let bundle = bundle
         .map(|name| policy.bundle(&name).map(|bundle| bundle.name.clone()))
         .transpose();
-    let rules = super::Rules {
+    let rules = crate::rules::Rules {
         default_bundle: bundle.map_err(|error| PoolError(error.to_string()))?,
         default_profiles: update
             .default_profiles

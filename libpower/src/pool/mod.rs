@@ -8,14 +8,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-pub use changes::{BindingChange, Edit, PoolChange, PoolUpdate};
-
 use crate::hostlist::fold;
 use crate::job::Job;
-use crate::profile::ProfileSet;
 use crate::request::Request;
+use crate::rules::Rules;
 use crate::text::quote;
-use crate::units::{Amount, Priority, Watts};
+use crate::units::{Priority, Watts};
+
+pub use changes::{BindingChange, Edit, PoolChange, PoolUpdate};
 
 /// The cluster's default pool. It always exists, and is open to all.
 pub const DEFAULT_POOL: &str = "default";
@@ -26,40 +26,6 @@ pub const DEFAULT_POOL: &str = "default";
 )]
 #[serde(transparent)]
 pub struct PoolId(u32);
-
-/// What a pool's jobs get by default and may ask for. A job keeps the rules that it started under.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Rules {
-    pub default_bundle: Option<String>,
-    pub default_profiles: ProfileSet,
-    /// Absent means all.
-    pub allowed_profiles: Option<ProfileSet>,
-    pub min_cap: Option<Amount>,
-    pub max_cap: Option<Amount>,
-}
-
-impl Rules {
-    pub const NONE: &Rules = &Rules {
-        default_bundle: None,
-        default_profiles: Request::NONE.profiles,
-        allowed_profiles: None,
-        min_cap: None,
-        max_cap: None,
-    };
-
-    /// Why these profiles may not be asked for, if they may not.
-    pub fn forbids(&self, profiles: ProfileSet) -> Option<String> {
-        let allowed = self.allowed_profiles?;
-        let forbidden = profiles.without(allowed);
-        let choices = if allowed.is_empty() {
-            "none".to_owned()
-        } else {
-            format!("only {allowed}")
-        };
-        (!forbidden.is_empty())
-            .then(|| format!("does not allow the profile {forbidden}; it allows {choices}"))
-    }
-}
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Pool {

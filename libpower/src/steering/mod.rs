@@ -11,7 +11,6 @@ pub use appetite::{Appetite, Look};
 use crate::fit::{Demand, Fit};
 use crate::topology::DomainId;
 use crate::units::Watts;
-
 use rising::Rising;
 
 /// Watts that nobody wants go back in pieces of this size, so that a ripple elsewhere rewrites no limit.

@@ -15,6 +15,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use grid::Grid;
+
 pub use description::{Description, DomainDescription, NodeDescription};
 pub use fault::{Fault, Faults, Item, Problem};
 pub(crate) use loads::tolerance;
@@ -22,8 +24,6 @@ pub use loads::{Excess, Loads, round_down, round_up};
 pub use wiring::Wiring;
 
 pub use pooled::Pooled;
-
-use grid::Grid;
 
 macro_rules! id {
     ($(#[$doc:meta])* $name:ident) => {
@@ -120,6 +120,13 @@ impl Topology {
     /// Whether a loss that this domain must survive would add to its load.
     pub fn carries_failover(&self, domain: DomainId) -> bool {
         self.grid.rows_of(domain).count() > 1
+    }
+
+    /// The load that one watt on a node puts on a domain.
+    pub fn weight(&self, node: NodeId, domain: DomainId) -> f64 {
+        let terms = self.grid.terms(self.grid.tap_of(node)).iter();
+        let on_domain = terms.filter(|term| term.row == domain.index());
+        on_domain.map(|term| term.weight).sum()
     }
 
     pub(crate) fn grid(&self) -> &Arc<Grid> {

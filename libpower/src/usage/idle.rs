@@ -4,9 +4,10 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use super::Interval;
+use crate::clock::Stamp;
 use crate::hold::Hold;
 use crate::meter::Readings;
-use crate::sync::{Report, Stamp};
+use crate::protocol::sync::Report;
 use crate::units::Timestamp;
 
 /// Over a longer time between readings, a counter may have been reset and have caught up unseen.

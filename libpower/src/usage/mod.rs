@@ -11,16 +11,16 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde::{Deserialize, Serialize};
 
-pub use idle::{IdleMeter, IdleStretch};
-pub use portion::{Portion, Share, WholeGpus};
-pub use report::{Row, UsageReport};
-
 use crate::hold::Hold;
 use crate::hostlist::natural_cmp;
 use crate::profile::ProfileSet;
 use crate::run::{GroupId, Run};
 use crate::units::{GpuIndex, Timestamp};
 use report::Sums;
+
+pub use idle::{IdleMeter, IdleStretch};
+pub use portion::{Portion, Share, WholeGpus};
+pub use report::{Row, UsageReport};
 
 /// What a report has a row for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

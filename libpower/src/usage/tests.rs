@@ -2,9 +2,10 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
+use crate::clock::Stamp;
 use crate::hold::{EndedBy, Ending, GpuUse};
 use crate::meter::{Counters, Meter};
-use crate::sync::{GpuState, Report, Stamp};
+use crate::protocol::sync::{GpuState, Report};
 
 const UUID: &str = "GPU-0";
 

@@ -6,7 +6,7 @@
 use std::time::{Duration, Instant};
 
 use libpower::hold::Hold;
-use libpower::sync::Report;
+use libpower::protocol::sync::Report;
 use libpower::units::GpuIndex;
 
 use crate::log;

@@ -4,10 +4,10 @@ use std::time::{Duration, Instant};
 
 use host::node_files::FileError;
 use libpower::converge::{Link, Look, Step};
-use libpower::inventory::Gpu;
-use libpower::mig::MigDesired;
+use libpower::gpu::Gpu;
+use libpower::gpu::mig::MigDesired;
 use libpower::pace::Pace;
-use libpower::sync::{Desired, Generation, Mode, Report};
+use libpower::protocol::sync::{Desired, Generation, Mode, Report};
 use libpower::units::GpuIndex;
 
 use super::attachment::Attachment;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use libpower::inventory::Gpu;
+use libpower::gpu::Gpu;
 use libpower::units::GpuIndex;
 
 #[derive(Default)]

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use host::slurm::UnknownJobs;
 use libpower::job::Whereabouts;
 use libpower::request::Request;
+use slurm::commands::UnknownJobs;
 
 use crate::changes::{self, Change, SLURM_CHECK_INTERVAL};
 use crate::node::Node;

@@ -6,11 +6,12 @@ use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
 use host::config::Config;
+use slurm::environment;
 
 use super::Event;
 use crate::node::Node;
 use crate::watchdog::{self, DEADLINES_TO_START, Limits};
-use crate::{HookError, environment, handover, log};
+use crate::{HookError, handover, log};
 
 /// A cold driver has been seen to take 30 s, and starting afresh would only begin that again.
 const TIME_TO_START: Duration = Duration::from_secs(300);
@@ -60,7 +61,7 @@ pub fn take_over_node(
 fn wait_for_name(config: &Config) -> String {
     let until = Instant::now() + TIME_TO_FIND_NAME;
     while Instant::now() < until {
-        if let Some(name) = host::node_name::find(config) {
+        if let Some(name) = slurm::node_name::find(config) {
             return name;
         }
         std::thread::sleep(NAME_POLL);

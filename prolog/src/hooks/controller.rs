@@ -5,19 +5,20 @@ use std::time::{Duration, Instant};
 use api::calls::{Call, EndJob, StartJob};
 use api::client::Client;
 use api::hook_time::{Hook, HookTime};
+use dps::Note;
 use host::config::{Config, DpsConfig};
-use host::dps::Note;
-use host::slurm::{NodeAllocation, Slurm, SlurmError};
 use host::system::now;
 use libpower::dps::{Settings, Stage, Verdict, can_be_met};
 use libpower::hostlist::expand;
 use libpower::job::{Job, JobName};
-use libpower::ledger::{Admission, Gpus, JobStart};
+use libpower::protocol::admission::{Admission, Gpus, JobStart};
 use libpower::units::JobId;
 use libpower::wish::Wish;
+use slurm::commands::{NodeAllocation, Slurm, SlurmError};
+use slurm::environment;
 
+use crate::log;
 use crate::status::Status;
-use crate::{environment, log};
 
 const TIME_LIMIT: Duration = Duration::from_secs(2);
 const LONGEST_TITLE: usize = 256;

@@ -10,11 +10,12 @@ use std::time::{Duration, Instant};
 
 use host::config::Config;
 use libpower::request::Request;
-
-pub use step::{check, run as step};
+use slurm::environment;
 
 use crate::status::Status;
-use crate::{environment, guard, log};
+use crate::{guard, log};
+
+pub use step::{check, run as step};
 
 /// A slow EpilogSlurmctld stalls scheduling, and the server notices an ending without it.
 const CONTROLLER_EPILOG_LIMIT: Duration = Duration::from_millis(250);

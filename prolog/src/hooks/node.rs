@@ -6,11 +6,12 @@ use host::config::Config;
 use host::system::node_name;
 use libpower::job::Job;
 use libpower::node::Record;
+use slurm::environment;
 
 use super::perform::perform;
 use crate::node::Node;
 use crate::task::{Prolog, Task, Work};
-use crate::{environment, guard, log, new_hold};
+use crate::{guard, log, new_hold};
 
 /// For the bookkeeping that is left when NVML has hung for a whole deadline.
 const TIME_TO_RECORD: Duration = Duration::from_secs(4);

@@ -10,12 +10,13 @@ use host::system::node_name;
 use libpower::hold::Step;
 use libpower::request::Request;
 use libpower::units::{JobId, StepId};
+use slurm::environment;
 
 use super::perform::{needs_check, perform};
 use crate::node::Node;
 use crate::status::Status;
 use crate::task::{Task, Work};
-use crate::{HookError, environment, guard};
+use crate::{HookError, guard};
 
 fn number(variable: &str) -> Result<u32, HookError> {
     let misused =

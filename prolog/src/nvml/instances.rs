@@ -2,7 +2,7 @@
 
 use std::ptr::null_mut;
 
-use libpower::mig::{MigProfile, profile_name};
+use libpower::gpu::mig::{MigProfile, profile_name};
 use nvml_wrapper::Device;
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use nvml_wrapper_sys::bindings::{

@@ -1,7 +1,6 @@
 //! Finds out which GPUs there are. Only a GPU's handle and UUID are needed; any other call costs only its own fact.
 
-use libpower::gres::DetectedSlice;
-use libpower::inventory::{Gpu, Inventory, LimitRange};
+use libpower::gpu::{DetectedSlice, Gpu, Inventory, LimitRange};
 use libpower::units::{GpuIndex, Milliwatts, MinorNumber};
 use nvml_wrapper::Device;
 use nvml_wrapper::error::NvmlError;

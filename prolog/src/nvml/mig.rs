@@ -1,7 +1,7 @@
 //! Reads and changes one GPU's MIG mode and partitions. No hook calls any of this.
 
-use libpower::inventory::Gpu;
-use libpower::mig::{GpuSurvey, MigMode, MigProfile, PartitionSize, profile_for};
+use libpower::gpu::Gpu;
+use libpower::gpu::mig::{GpuSurvey, MigMode, MigProfile, PartitionSize, profile_for};
 use nvml_wrapper::Device;
 use nvml_wrapper::error::{NvmlError, nvml_try};
 

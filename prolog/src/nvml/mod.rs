@@ -12,12 +12,13 @@ use std::collections::HashMap;
 use std::mem::ManuallyDrop;
 use std::path::{Path, PathBuf};
 
-use libpower::inventory::Gpu;
+use libpower::gpu::Gpu;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
 use nvml_wrapper_sys::bindings::nvmlDevice_t;
 
 use crate::watchdog::{Call, watch};
+
 pub use mig::{Others, Reached};
 
 /// NVML's code for a function that a newer driver has withdrawn.

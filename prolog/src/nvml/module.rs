@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use libpower::inventory::{LimitRange, Module};
+use libpower::gpu::{LimitRange, Module};
 use libpower::units::Milliwatts;
 use nvml_wrapper::Device;
 

@@ -1,6 +1,6 @@
 //! A GPU's limit, profiles and persistence mode, and its counters.
 
-use libpower::inventory::{Gpu, Reading, Settings};
+use libpower::gpu::{Gpu, Reading, Settings};
 use libpower::meter::Counters;
 use libpower::units::Milliwatts;
 use nvml_wrapper::Device;

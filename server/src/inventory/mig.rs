@@ -4,11 +4,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use api::calls::inventory::{PlanMig, SetMig, ShowMig};
-use host::slurm::Slurm;
-use host::slurm_files::SlurmFiles;
-use libpower::gres::{ConfLines, DetectedGpu, conf_lines};
-use libpower::ledger::{Ledger, MigChangeView, MigPhase, MigPlan, MigRequest, Refusal, SlurmJob};
-use libpower::mig::ChangeId;
+use ledger::{Ledger, Refusal};
+use libpower::gpu::DetectedGpu;
+use libpower::gpu::mig::ChangeId;
+use libpower::job::SlurmJob;
+use libpower::protocol::mig::{ConfLines, MigChangeView, MigPhase, MigPlan, MigRequest};
+use slurm::commands::Slurm;
+use slurm::conf::new_lines::conf_lines;
+use slurm::files::SlurmFiles;
 use tokio::sync::Notify;
 
 use super::{POLL, hear_agents};

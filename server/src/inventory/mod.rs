@@ -7,10 +7,13 @@ use std::time::Duration;
 
 use api::calls::inventory::{AssignGpu, FindGpus, ShowGpu, UnassignGpu};
 use axum::Router;
-use host::slurm::{Slurm, SlurmError};
-use libpower::ledger::views::{GpuDetails, GpuPage, GpuStatus};
-use libpower::ledger::{Assigned, Obstacle};
+use libpower::protocol::gpu_details::GpuDetails;
+use libpower::protocol::gpu_filter::GpuStatus;
+use libpower::protocol::gpus::GpuPage;
+use libpower::protocol::groups::Assigned;
+use libpower::protocol::obstacle::Obstacle;
 use libpower::text::is_plain_name;
+use slurm::commands::{Slurm, SlurmError};
 use tokio::sync::Semaphore;
 
 use crate::Server;

@@ -12,7 +12,7 @@ use axum::extract::{ConnectInfo, State};
 use axum::http::{HeaderMap, Uri, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
-use libpower::ledger::Ledger;
+use ledger::Ledger;
 use libpower::text::quote;
 use libpower::units::Timestamp;
 

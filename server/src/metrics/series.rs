@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use ledger::views::metrics::{MetricsView, NodeMetrics};
 use libpower::hostlist::expand;
-use libpower::ledger::views::metrics::{MetricsView, NodeMetrics};
-use libpower::ledger::views::{DomainView, NodeTrouble};
 use libpower::profile::ProfileId;
-use libpower::sync::Mode;
+use libpower::protocol::status::{DomainView, NodeTrouble};
+use libpower::protocol::sync::Mode;
 
 use super::text::{Labels, Page};
 

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use libpower::hold::{Hold, Period};
 use libpower::job::JobName;
-use libpower::ledger::Event;
+use libpower::protocol::operation::Event;
 use libpower::run::{Run, RunFilter};
 use libpower::units::Timestamp;
 use libpower::usage::Label;

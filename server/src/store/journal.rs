@@ -1,7 +1,7 @@
 //! Writes the history. Runs and holds are written inside every job's Prolog and Epilog.
 
+use ledger::Entry;
 use libpower::hold::Hold;
-use libpower::ledger::Entry;
 use libpower::run::{GroupId, Run};
 use libpower::usage::{IdleStretch, Label, Portion};
 use rusqlite::{OptionalExtension, params};

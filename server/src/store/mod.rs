@@ -15,16 +15,17 @@ use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
+use ledger::{Changes, Past, Stored};
 use libpower::hold::Hold;
-use libpower::ledger::{Changes, Past, Stored};
 use libpower::run::GroupId;
 use libpower::units::Timestamp;
 use rusqlite::{Connection, Params, params};
 use serde::de::DeserializeOwned;
 use serde_json::to_string;
 
-pub use history::History;
 use witness::{Mark, Witness};
+
+pub use history::History;
 
 const DATABASE: &str = "gpupowerd.db";
 

@@ -1,7 +1,8 @@
+use ledger::Entry;
 use libpower::hold::{EndedBy, Ending, GpuUse, HoldId};
 use libpower::job::JobName;
-use libpower::ledger::{Entry, Event};
 use libpower::meter::{Counters, Meter};
+use libpower::protocol::operation::Event;
 use libpower::run::{Run, RunFilter};
 use libpower::units::JobId;
 use libpower::usage::{Grouping, IdleStretch, Interval, Row, Usage, UsageReport};

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use api::calls::web::{DrawPoint, PowerHistory, ShowJobDraw, ShowPower};
 use host::system::now;
-use libpower::ledger::views::web::JobDraw;
-use libpower::ledger::{Ledger, Refusal};
+use ledger::views::web::JobDraw;
+use ledger::{Ledger, Refusal};
 use libpower::run::GroupId;
 use libpower::units::Timestamp;
 use libpower::usage::Interval;

@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use api::calls::web::{CheckGres, GresCheck, GresFinding};
+use gres_check::live::{self, Subject};
+use gres_check::rules::Finding;
 use host::config::Config;
-use host::slurm_files::SlurmFiles;
-use host::slurm_files::live::{self, Subject};
 use host::system::now;
-use libpower::gres::check::Finding;
-use libpower::ledger::views::NodeView;
+use libpower::protocol::gpus::NodeView;
+use slurm::files::SlurmFiles;
 use tokio::sync::Mutex;
 
 use crate::Server;

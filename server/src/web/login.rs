@@ -13,7 +13,7 @@ use axum::extract::State;
 use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
 use host::system::user_name;
-use libpower::ledger::Refusal;
+use ledger::Refusal;
 use serde_json::Value;
 
 use super::sessions::{LINK_LIFE, SESSION_LIFE, new_secret};

@@ -18,7 +18,7 @@ use axum::Router;
 use axum::middleware::map_response;
 use axum::routing::post;
 use host::system::user_name;
-use libpower::ledger::Ledger;
+use ledger::Ledger;
 use libpower::profile::ProfileId;
 use tokio::sync::Semaphore;
 

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use api::calls::web::{DrawPoint, PowerPoint};
-use libpower::ledger::views::web::{JobDraw, PowerSample};
+use ledger::views::web::{JobDraw, PowerSample};
 use libpower::units::{JobId, Timestamp};
 use libpower::usage::Interval;
 use rusqlite::{Connection, ErrorCode, OpenFlags, params};
@@ -210,7 +210,7 @@ impl Samples {
 
 #[cfg(test)]
 mod tests {
-    use libpower::ledger::views::web::PowerSeries;
+    use ledger::views::web::PowerSeries;
 
     use super::*;
 

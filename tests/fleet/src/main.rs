@@ -9,7 +9,8 @@ mod node;
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use api::calls::{Call, CutDomain, ShowOperation, ShowStatus, ShowTopology, StartJob};
@@ -17,7 +18,8 @@ use api::munge::Munge;
 use clap::Parser;
 use host::config::Config;
 use libpower::job::Job;
-use libpower::ledger::{Admission, Cut, Gpus, JobStart};
+use libpower::protocol::admission::{Admission, Gpus, JobStart};
+use libpower::protocol::settings::Cut;
 use libpower::units::{Amount, JobId, SlurmIndex, Timestamp};
 use serde_json::{Value, json};
 use tokio::task::JoinSet;

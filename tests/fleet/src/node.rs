@@ -1,21 +1,22 @@
 //! One node: the product's own record over eight B200 in memory, with its agent and its Prolog.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use api::calls::{SyncAgent, SyncNode};
 use host::system::now;
-use libpower::gres::SlurmDevice;
+use libpower::clock::{NodeTime, Stamp};
+use libpower::gpu::{Gpu, Inventory, LimitRange, Reading, Settings, SlurmDevice};
 use libpower::hold::{GpuUse, Hold, HoldId};
-use libpower::inventory::{Gpu, Inventory, LimitRange, Reading, Settings};
 use libpower::job::Job;
 use libpower::meter::{Counters, Meter};
 use libpower::node::{Contact, Record};
 use libpower::pace::{PATIENCE, Pace};
 use libpower::policy::Policy;
 use libpower::profile::{OfferedProfile, ProfileSet};
-use libpower::sync::{Desired, NodeTime, Report, Stamp};
+use libpower::protocol::sync::{Desired, Report};
 use libpower::units::{GpuIndex, Milliwatts, MinorNumber, Watts};
 
 use crate::Failure;

@@ -4,11 +4,10 @@ mod cells;
 mod sheet;
 
 use std::collections::BTreeMap;
-
 use std::path::Path;
 
+use cli::simulation::TraceJob;
 use host::input::{self, Limit};
-use libpower::simulation::TraceJob;
 use libpower::text::count;
 use serde::Deserialize;
 use serde::de::IgnoredAny;

@@ -2,8 +2,8 @@
 
 use std::collections::HashSet;
 
+use cli::simulation::TraceJob;
 use csv::{ReaderBuilder, StringRecord, Trim};
-use libpower::simulation::TraceJob;
 use libpower::text::quote;
 
 use super::cells::{self, Notation};

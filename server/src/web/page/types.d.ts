@@ -1,4 +1,4 @@
-// What the page uses of the API in api/src/calls, and what its pages share. Only the type checker reads this.
+// What the page uses of the API in crates/api/src/calls, and what its pages share. Only the type checker reads this.
 
 import type { View } from "./dom.js";
 import type { Live } from "./live.js";

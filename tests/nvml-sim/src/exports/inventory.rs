@@ -2,6 +2,7 @@
 
 use std::ffi::c_char;
 
+use super::mig::slice_of;
 use crate::abi::{
     Error, Handle, Memory, Out, PciInfo, Process, Result, TextIn, TextOut, copy_text, put, status,
     version_2,
@@ -10,8 +11,6 @@ use crate::client::{self, on_device, on_gpu, on_node};
 use crate::gpu::Gpu;
 use crate::node::Node;
 use crate::session::{index_of, visible};
-
-use super::mig::slice_of;
 
 export! {
     fn nvmlInit_v2() = |_| status(client::init());

@@ -1,0 +1,232 @@
+//! Runs one policy through a history, step by step.
+
+use libpower::steering::Appetite;
+
+use super::limits::Limits;
+use super::queue::{Queue, Start, gpu_seconds};
+use super::{Arrivals, Cluster, Phases, Replayed, STEP_S, Scenario, Strategy, Workload};
+
+/// Progress is told once in this many rounds.
+const ROUNDS_PER_REPORT: u64 = 256;
+
+pub(super) struct Running {
+    pub gpus: Vec<usize>,
+    pub appetite: Appetite,
+    job: usize,
+    phases: Phases,
+    /// By GPU: how its draw differs from the job's.
+    factors: Vec<f32>,
+    started_s: f64,
+    /// In seconds at full speed.
+    work_s: f64,
+    left_s: f64,
+    speed: f64,
+}
+
+struct Replay<'a> {
+    scenario: Scenario<'a>,
+    strategy: Strategy,
+    queue: Queue<'a>,
+    limits: Limits<'a>,
+    running: Vec<Running>,
+    /// By running GPU: what it would draw without a limit, and what a watt of it weighs on the budget.
+    unlimited_w: Vec<f32>,
+    weights: Vec<f64>,
+    /// The weights of the GPUs without a job, added up.
+    idle_weight: f64,
+    draw_w: f64,
+    now_s: f64,
+    jobs_changed: bool,
+    phases_changed: bool,
+    wants_changed: bool,
+    result: Replayed,
+}
+
+/// `progress` is told, now and then, the share of the replay that is done.
+pub fn replay(scenario: Scenario, strategy: Strategy, progress: impl Fn(f64)) -> Replayed {
+    let fewer = (strategy == Strategy::FewerGpus).then(|| scenario.cluster.with_fewer_gpus());
+    let cluster: &Cluster = fewer.as_ref().unwrap_or(scenario.cluster);
+    let Scenario { jobs, arrivals, .. } = scenario;
+    let mut replay = Replay {
+        scenario: Scenario {
+            cluster,
+            ..scenario
+        },
+        strategy,
+        queue: Queue::new(jobs, cluster.gpu_count(), arrivals),
+        limits: Limits::new(strategy, cluster),
+        running: Vec::new(),
+        unlimited_w: Vec::new(),
+        weights: Vec::new(),
+        idle_weight: 0.0,
+        draw_w: 0.0,
+        now_s: 0.0,
+        jobs_changed: true,
+        phases_changed: false,
+        wants_changed: false,
+        result: Replayed::default(),
+    };
+    let window_s = match arrivals {
+        Arrivals::Saturated { window_s } => window_s,
+        Arrivals::AsSubmitted => {
+            replay.result.delays = vec![f64::NAN; jobs.len()];
+            f64::INFINITY
+        }
+    };
+    let all_work_h = gpu_seconds(jobs) / 3600.0;
+    for round in 0.. {
+        replay.start_jobs();
+        replay.set_limits();
+        let Some(length_s) = replay.time_to_next_change(window_s) else {
+            break;
+        };
+        replay.advance(length_s);
+        if round % ROUNDS_PER_REPORT == 0 {
+            progress(match arrivals {
+                Arrivals::Saturated { .. } => replay.now_s / window_s,
+                Arrivals::AsSubmitted => replay.result.work_gpu_h / all_work_h,
+            });
+        }
+    }
+    progress(1.0);
+    let cut_short = replay.running.iter();
+    let delays = cut_short.map(|job| (replay.now_s - job.started_s) / (job.work_s - job.left_s));
+    replay.result.delays.extend(delays);
+    Replayed {
+        gpus: cluster.gpu_count(),
+        length_s: replay.now_s,
+        ..replay.result
+    }
+}
+
+impl Replay<'_> {
+    fn start_jobs(&mut self) {
+        for Start { job, gpus, seed } in self.queue.starts(self.now_s) {
+            let asked = self.scenario.jobs[job];
+            // On fewer GPUs than it asked for, a job takes as much longer.
+            let work_s = asked.duration_s * asked.gpus as f64 / gpus.len() as f64;
+            let mut phases = self.scenario.workload.phases(seed);
+            self.running.push(Running {
+                factors: gpus.iter().map(|_| phases.gpu_factor()).collect(),
+                gpus,
+                appetite: Appetite::default(),
+                job,
+                phases,
+                started_s: self.now_s,
+                work_s,
+                left_s: work_s,
+                speed: 1.0,
+            });
+            self.jobs_changed = true;
+        }
+    }
+
+    fn set_limits(&mut self) {
+        let cluster = self.scenario.cluster;
+        let jobs_changed = std::mem::take(&mut self.jobs_changed);
+        let phases_changed = std::mem::take(&mut self.phases_changed) || jobs_changed;
+        let wants_changed = std::mem::take(&mut self.wants_changed) || jobs_changed;
+        if jobs_changed {
+            self.limits.refit(&self.running);
+            let gpus = self.running.iter().flat_map(|job| &job.gpus);
+            self.weights = gpus.map(|gpu| cluster.gpus[*gpu].1).collect();
+            let all: f64 = cluster.gpus.iter().map(|(_, weight)| weight).sum();
+            self.idle_weight = all - self.weights.iter().sum::<f64>();
+            self.unlimited_w.clear();
+            for job in &self.running {
+                self.unlimited_w.extend(job.unlimited_w(cluster));
+            }
+        }
+        match self.strategy {
+            Strategy::Steered if wants_changed => self.limits.steer_by_telemetry(&self.running),
+            Strategy::Foresight if phases_changed => self.limits.steer_by_truth(&self.unlimited_w),
+            _ if phases_changed => {}
+            _ => return,
+        }
+        self.measure();
+    }
+
+    /// Works out the draw and each job's speed under the limits in force.
+    fn measure(&mut self) {
+        let (cluster, idle_cap) = (self.scenario.cluster, self.limits.idle_cap.as_f64());
+        let idle_w = (f64::from(Workload::IDLE) * cluster.range.max.as_f64()).min(idle_cap);
+        let mut draw_w = cluster.base_w + self.idle_weight * idle_w;
+        let mut charge_w = cluster.base_w + self.idle_weight * idle_cap;
+        let mut gpus = (self.limits.caps.iter().zip(&self.unlimited_w)).zip(&self.weights);
+        for job in &mut self.running {
+            let mut supplied: f32 = 1.0;
+            for ((&cap_w, unlimited_w), weight) in gpus.by_ref().take(job.gpus.len()) {
+                supplied = supplied.min(cap_w / unlimited_w);
+                draw_w += weight * f64::from(unlimited_w.min(cap_w));
+                charge_w += weight * f64::from(cap_w);
+            }
+            job.speed = f64::from(job.phases.speed(supplied));
+        }
+        self.draw_w = draw_w;
+        self.result.peak_w = self.result.peak_w.max(draw_w);
+        self.result.peak_charge_w = self.result.peak_charge_w.max(charge_w);
+    }
+
+    /// Whole steps, up to the end of the window. Absent at the end of the replay.
+    fn time_to_next_change(&self, window_s: f64) -> Option<f64> {
+        let is_steering = self.strategy == Strategy::Steered && !self.running.is_empty();
+        let soonest_s = if is_steering {
+            STEP_S
+        } else {
+            let arrival = self.queue.next_arrival_s().unwrap_or(window_s) - self.now_s;
+            let of_job = |job: &Running| job.left_s.min(job.phases.left_s) / job.speed;
+            self.running.iter().map(of_job).fold(arrival, f64::min)
+        };
+        let steps = (soonest_s / STEP_S).ceil().max(1.0);
+        Some((steps * STEP_S).min(window_s - self.now_s)).filter(|s| s.is_finite() && *s > 0.0)
+    }
+
+    fn advance(&mut self, length_s: f64) {
+        if self.strategy == Strategy::Steered {
+            self.wants_changed = self.limits.observe(&mut self.running, &self.unlimited_w);
+        }
+        let (from_s, result) = (self.now_s, &mut self.result);
+        self.now_s += length_s;
+        result.energy_kwh += self.draw_w * length_s / 3.6e6;
+        result.draw.add(from_s, self.now_s, self.draw_w);
+
+        let (mut first_gpu, mut work_gpu_s) = (0, 0.0);
+        for job in &mut self.running {
+            let work_s = (job.speed * length_s).min(job.left_s);
+            work_gpu_s += work_s * job.gpus.len() as f64;
+            job.left_s -= work_s;
+            if job.left_s <= 0.0 {
+                let ended_s = from_s + work_s / job.speed;
+                match self.scenario.arrivals {
+                    Arrivals::AsSubmitted => {
+                        result.delays[job.job] = ended_s - self.scenario.jobs[job.job].submitted_s;
+                    }
+                    Arrivals::Saturated { .. } => {
+                        result.delays.push((ended_s - job.started_s) / job.work_s);
+                    }
+                }
+                result.jobs_finished += 1;
+                self.queue.release(&job.gpus);
+                self.jobs_changed = true;
+            } else if job.phases.advance(work_s) {
+                let slots = self.unlimited_w[first_gpu..].iter_mut();
+                for (slot, watts) in slots.zip(job.unlimited_w(self.scenario.cluster)) {
+                    *slot = watts;
+                }
+                self.phases_changed = true;
+            }
+            first_gpu += job.gpus.len();
+        }
+        result.work_gpu_h += work_gpu_s / 3600.0;
+        if self.jobs_changed {
+            self.running.retain(|job| job.left_s > 0.0);
+        }
+    }
+}
+
+impl Running {
+    fn unlimited_w(&self, cluster: &Cluster) -> impl Iterator<Item = f32> {
+        let max_w = cluster.range.max.0 as f32;
+        (self.factors.iter()).map(move |factor| (self.phases.level * factor).min(1.0) * max_w)
+    }
+}

@@ -1,0 +1,134 @@
+//! Every call is a POST of one JSON object to its own path, and has one type of reply.
+
+use libpower::job::{Job, JobName};
+use libpower::pool::PoolChange;
+use libpower::protocol::admission::{Admission, JobStart};
+use libpower::protocol::gpus::{GpuView, NodeView};
+use libpower::protocol::groups::{GpuPolicy, GroupChange, GroupView, Terms};
+use libpower::protocol::operation::{Event, Operation, OperationId};
+use libpower::protocol::settings::{Cut, PoolView, SettingsChange};
+use libpower::protocol::status::{StatusView, TopologyView};
+use libpower::protocol::sync::{Desired, Mode, Report};
+use libpower::run::{RunFilter, RunReport};
+use libpower::units::Timestamp;
+use libpower::usage::{Grouping, Interval, UsageReport};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// Any user that MUNGE, a token or a web session vouches for.
+    Anyone,
+    Admin,
+    /// An admin's hook or agent, and never a browser.
+    Daemon,
+}
+
+pub trait Call: Serialize + DeserializeOwned + Send + 'static {
+    const PATH: &'static str;
+    const ACCESS: Access;
+    /// The call's doc comment.
+    const ABOUT: &'static str;
+    type Reply: Serialize + DeserializeOwned + Send + 'static;
+}
+
+/// Is shown each call's type in turn.
+pub trait Visitor {
+    fn call<C: Call>(&mut self);
+}
+
+pub fn visit_all(visitor: &mut impl Visitor) {
+    visit(visitor);
+    inventory::visit(visitor);
+    web::visit(visitor);
+}
+
+/// The body of every reply whose status is not 200.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ErrorReply {
+    pub error: String,
+}
+
+/// A part of a backup.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct BackupPiece {
+    pub base64: String,
+    pub is_last: bool,
+}
+
+macro_rules! calls {
+    ($($(#[doc = $doc:literal])* $access:ident $path:literal $name:ident { $($(#[$field_meta:meta])* $field:ident: $type:ty),* $(,)? } -> $reply:ty;)*) => {
+        $(
+            $(#[doc = $doc])*
+            #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+            pub struct $name {
+                $($(#[$field_meta])* pub $field: $type),*
+            }
+
+            impl $crate::calls::Call for $name {
+                const PATH: &'static str = $path;
+                const ACCESS: $crate::calls::Access = $crate::calls::Access::$access;
+                const ABOUT: &'static str = concat!($($doc),*);
+                type Reply = $reply;
+            }
+        )*
+
+        pub(crate) fn visit(_visitor: &mut impl $crate::calls::Visitor) {
+            $(_visitor.call::<$name>();)*
+        }
+    };
+}
+
+pub mod inventory;
+pub mod web;
+
+calls! {
+    /// A node's report, answered with its desired state.
+    Daemon "/v1/sync" SyncNode {
+        report: Report,
+        /// How long the server may hold the answer while it has nothing newer than the report's generation.
+        wait_ms: u64,
+    } -> Desired;
+    /// The same from an agent. It has a path of its own so that it can wait its turn behind the hooks, unread.
+    Daemon "/v1/sync/agent" SyncAgent { sync: SyncNode } -> Desired;
+    Daemon "/v1/jobs/start" StartJob { start: JobStart } -> Admission;
+    Daemon "/v1/jobs/end" EndJob { job: Job } -> ();
+
+    /// A job's latest run. Users see only their own.
+    Anyone "/v1/jobs/show" ShowJob { job: JobName } -> Option<RunReport>;
+    /// The newest runs first.
+    Anyone "/v1/jobs/list" ListJobs { filter: RunFilter, limit: u32 } -> Vec<RunReport>;
+    /// Users see only their own jobs.
+    Anyone "/v1/report" ShowUsage { by: Grouping, window: Interval } -> UsageReport;
+    /// Starts a copy of the database, and gives its id.
+    Admin "/v1/backup/start" StartBackup {} -> u64;
+    /// Gives nothing while the copy is still being made.
+    Admin "/v1/backup/read" ReadBackup { id: u64, offset: u64 } -> Option<BackupPiece>;
+    Anyone "/v1/gpus" ListGpus { nodes: Option<Vec<String>> } -> Vec<GpuView>;
+    Anyone "/v1/nodes" ListNodes { nodes: Option<Vec<String>> } -> Vec<NodeView>;
+    Anyone "/v1/groups/list" ListGroups { only_active: bool } -> Vec<GroupView>;
+    Anyone "/v1/groups/status" GroupStatus { group: String, operation_type: Option<String> } -> Operation;
+    /// Answers once the operation is complete, or after `wait_ms`.
+    Anyone "/v1/operations/show" ShowOperation { id: OperationId, wait_ms: u64 } -> Operation;
+    Anyone "/v1/pools/list" ListPools { only: Option<String> } -> Vec<PoolView>;
+    /// For the job's owner or an admin. Without a change, the job gets its own options back.
+    Anyone "/v1/jobs/set" SetJob { job: JobName, change: Option<SettingsChange> } -> Operation;
+    Anyone "/v1/status" ShowStatus {} -> StatusView;
+    Anyone "/v1/topology/show" ShowTopology {} -> TopologyView;
+    /// The last `limit` events, oldest first.
+    Anyone "/v1/events" ListEvents { since_ms: Option<Timestamp>, limit: u32 } -> Vec<Event>;
+
+    Admin "/v1/groups/change" ChangeGroup { group: String, change: GroupChange, terms: Terms } -> Operation;
+    Admin "/v1/gpu-policy" SetGpuPolicy { policies: Vec<GpuPolicy>, dry_run: bool } -> Operation;
+    /// Reads the server's own `server.topology` again.
+    Admin "/v1/topology/reload" ReloadTopology {} -> TopologyView;
+    Admin "/v1/domains/set" CutDomain { cut: Cut, dry_run: bool } -> Operation;
+    Admin "/v1/domains/reset" ResetDomain { domain: String, dry_run: bool } -> Operation;
+    /// Without nodes, for the whole cluster.
+    Admin "/v1/mode" SetMode { mode: Mode, nodes: Option<Vec<String>> } -> Operation;
+    Admin "/v1/steering" SetSteering { on: bool } -> Operation;
+    Admin "/v1/pools/change" ChangePools { change: PoolChange } -> Operation;
+    /// A node may be followed by some of its GPUs, as in `n2:0-1`. Without a change, the standing setting is dropped.
+    Admin "/v1/nodes/set" SetNodes { nodes: Vec<String>, change: Option<SettingsChange> } -> Operation;
+    Admin "/v1/nodes/forget" ForgetNodes { nodes: Vec<String> } -> Operation;
+}

@@ -1,0 +1,204 @@
+//! The blocking client of the hooks, the agent and the CLI.
+
+use std::time::Duration;
+
+use host::config::Config;
+use host::secret::{self, SecretError};
+use serde::de::DeserializeOwned;
+use slurm::trust::Trusted;
+use ureq::http::HeaderValue;
+
+use crate::calls::{Call, ErrorReply};
+use crate::hook_time::HookTime;
+use crate::munge::{Munge, MungeError};
+use crate::signature;
+use crate::tls::{self, TlsError};
+
+const LARGEST_REPLY: u64 = 512 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ClientError {
+    #[error(transparent)]
+    Munge(#[from] MungeError),
+    #[error("server.token_file: {0}")]
+    Token(#[from] SecretError),
+    #[error("server.tls_ca: {0}")]
+    Tls(#[from] TlsError),
+    #[error(
+        "a token would travel to {0} in the clear, and nothing would vouch for the replies; give \
+         gpupowerd a certificate, and start server.url with https"
+    )]
+    TokenInClear(String),
+    #[error(
+        "cannot reach gpupowerd at {url}: {source}; check that it runs, and server.url in \
+         gpupower.toml"
+    )]
+    Unreachable { url: String, source: ureq::Error },
+    #[error("the reply from {url} is not gpupowerd's: {why}")]
+    Untrusted { url: String, why: String },
+    #[error("cannot understand gpupowerd: {0}; check that both sides run compatible releases")]
+    Garbled(#[from] serde_json::Error),
+    /// The server's own words.
+    #[error("{0}")]
+    Refused(String),
+}
+
+enum Identity {
+    /// With whose replies count as gpupowerd's.
+    Munge(Munge, Trusted),
+    /// The server's certificate vouches for the replies.
+    Token(String),
+}
+
+/// A reply from whoever listens at the server's address.
+struct Unchecked {
+    request_credential: String,
+    status: u16,
+    credential: Option<HeaderValue>,
+    body: Vec<u8>,
+}
+
+pub struct Client {
+    url: String,
+    agent: ureq::Agent,
+    identity: Identity,
+}
+
+impl Client {
+    /// `None` where the config names no server.
+    pub fn of(config: &Config) -> Option<Result<Client, ClientError>> {
+        Some(Client::new(config, config.server.url.clone()?))
+    }
+
+    fn new(config: &Config, url: String) -> Result<Client, ClientError> {
+        let mut options = ureq::Agent::config_builder()
+            .http_status_as_error(false)
+            .proxy(None)
+            .max_redirects(0);
+        let has_tls = url.starts_with("https:");
+        if has_tls {
+            options = options.tls_config(tls::config(config.server.tls_ca.as_deref())?);
+        }
+        let identity = match &config.server.token_file {
+            // On loopback too, where any user could listen while the server is down.
+            Some(_) if !has_tls => return Err(ClientError::TokenInClear(url)),
+            Some(file) => Identity::Token(secret::read_token(file)?),
+            None => Identity::Munge(
+                Munge::load(config.munge.socket.as_deref())?,
+                Trusted::servers(config),
+            ),
+        };
+        Ok(Client {
+            url,
+            agent: options.build().into(),
+            identity,
+        })
+    }
+
+    pub fn call<C: Call>(&self, call: &C, timeout: Duration) -> Result<C::Reply, ClientError> {
+        self.call_timed(call, timeout, &[])
+    }
+
+    /// Also tells the server's metrics how long these hooks have taken.
+    pub fn call_timed<C: Call>(
+        &self,
+        call: &C,
+        timeout: Duration,
+        times: &[HookTime],
+    ) -> Result<C::Reply, ClientError> {
+        self.believe(self.send(call, timeout, times)?)
+    }
+
+    fn send<C: Call>(
+        &self,
+        call: &C,
+        timeout: Duration,
+        times: &[HookTime],
+    ) -> Result<Unchecked, ClientError> {
+        let body = serde_json::to_vec(call)?;
+        let (header, credential) = match &self.identity {
+            Identity::Munge(munge, _) => (
+                signature::HEADER,
+                munge.encode(&signature::of_request(C::PATH, &body))?,
+            ),
+            Identity::Token(token) => ("authorization", format!("Bearer {token}")),
+        };
+        let unreachable = |source| ClientError::Unreachable {
+            url: self.url.clone(),
+            source,
+        };
+        let mut request = self
+            .agent
+            .post(format!("{}{}", self.url, C::PATH))
+            .config()
+            .timeout_global(Some(timeout))
+            .build()
+            .header(header, &credential)
+            .content_type("application/json");
+        for time in times {
+            request = request.header(HookTime::HEADER, time.to_string());
+        }
+        let mut response = request.send(&body[..]).map_err(unreachable)?;
+        let body = response
+            .body_mut()
+            .with_config()
+            .limit(LARGEST_REPLY)
+            .read_to_vec()
+            .map_err(unreachable)?;
+
+        Ok(Unchecked {
+            request_credential: credential,
+            status: response.status().as_u16(),
+            credential: response.headers_mut().remove(signature::HEADER),
+            body,
+        })
+    }
+
+    fn believe<R: DeserializeOwned>(&self, reply: Unchecked) -> Result<R, ClientError> {
+        self.check(&reply).map_err(|why| ClientError::Untrusted {
+            url: self.url.clone(),
+            why,
+        })?;
+        if reply.status == 200 {
+            Ok(serde_json::from_slice(&reply.body)?)
+        } else {
+            Err(ClientError::Refused(complaint(&reply.body)?))
+        }
+    }
+
+    /// Says why a reply is not the server's answer to its request.
+    fn check(&self, reply: &Unchecked) -> Result<(), String> {
+        let Unchecked {
+            request_credential,
+            status,
+            credential,
+            body,
+        } = reply;
+        let Identity::Munge(munge, servers) = &self.identity else {
+            return Ok(());
+        };
+        let Some(signed) = credential.as_ref().and_then(|value| value.to_str().ok()) else {
+            let says = complaint(body)
+                .map(|text| format!(", and says {text:?}"))
+                .unwrap_or_default();
+            return Err(format!(
+                "it has status {status} and no MUNGE credential{says}"
+            ));
+        };
+        let signed = munge.decode(signed).map_err(|error| error.to_string())?;
+        if signed.payload != signature::of_reply(request_credential, *status, body) {
+            return Err("its credential was made for another message".into());
+        }
+        if !servers.includes(signed.uid) {
+            return Err(format!(
+                "uid {} signed it; if gpupowerd runs as that user, set server.user in gpupower.toml",
+                signed.uid
+            ));
+        }
+        Ok(())
+    }
+}
+
+fn complaint(body: &[u8]) -> serde_json::Result<String> {
+    serde_json::from_slice::<ErrorReply>(body).map(|reply| reply.error)
+}

@@ -1,0 +1,8 @@
+//! The calls of gpupowerd's API, and their client with MUNGE and TLS.
+
+pub mod calls;
+pub mod client;
+pub mod hook_time;
+pub mod munge;
+pub mod signature;
+pub mod tls;

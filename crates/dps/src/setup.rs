@@ -1,0 +1,308 @@
+//! Makes a job's group: create, add, activate, and roll back.
+
+use std::collections::HashSet;
+use std::time::{Duration, Instant};
+
+use libpower::dps::{Outcome, Settings, Verdict};
+use libpower::hostlist::fold;
+use libpower::units::JobId;
+
+use crate::reply::{self, Refusal};
+use crate::{Call, Dps, DpsError, Group, JobStatus, Subject};
+
+/// Beyond `dps.timeout`. What a rollback leaves, EpilogSlurmctld deletes.
+const ROLLBACK_LIMIT: Duration = Duration::from_secs(2);
+/// Two jobs that start together on one node both find it free, and the loser tries again without it.
+const MOST_RETRIES: usize = 2;
+/// Keeps dpsctl's `--entities` under the kernel's limit on one argument.
+const NODES_IN_A_CALL: usize = 1000;
+
+/// The group that a job should have.
+pub struct Plan {
+    pub job: JobId,
+    pub nodes: Vec<String>,
+    pub settings: Settings,
+    pub strict: bool,
+}
+
+/// The job's nodes that another group holds.
+struct Overlap {
+    group: String,
+    nodes: Vec<String>,
+}
+
+fn overlap(group: &Group, nodes: &[String]) -> Option<Overlap> {
+    let held: HashSet<&String> = group.nodes.iter().collect();
+    let nodes: Vec<String> = nodes
+        .iter()
+        .filter(|node| held.contains(node))
+        .cloned()
+        .collect();
+    (!nodes.is_empty()).then(|| Overlap {
+        group: group.name.clone(),
+        nodes,
+    })
+}
+
+fn describe(shared: &[Overlap]) -> Option<String> {
+    let (first, others) = shared.split_first()?;
+    Some(format!(
+        "it shares {} with group {}{}, and DPS groups hold whole nodes; --exclusive avoids that",
+        fold(shared.iter().flat_map(|overlap| &overlap.nodes)),
+        first.group,
+        if others.is_empty() { "" } else { " and others" },
+    ))
+}
+
+struct Setup<'a> {
+    dps: &'a mut Dps,
+    plan: &'a Plan,
+    name: String,
+    deadline: Instant,
+    /// DPS's groups as last listed.
+    groups: Vec<Group>,
+    /// Whether DPS may have a group of this name.
+    may_exist: bool,
+}
+
+impl Dps {
+    /// Leaves the job with an active group, or with none. Also gives whether other jobs' groups were seen.
+    pub fn establish(&mut self, plan: &Plan) -> (Outcome, bool) {
+        let name = self.controller.names.of(plan.job);
+        let outcome = Outcome::new(name.clone(), Some(plan.settings.clone()));
+        let deadline = self.deadline();
+        let subject = Subject::GroupOf(plan.job);
+        let Some(_lock) = self.controller.folder.lock(subject, deadline) else {
+            return (
+                outcome.short_of(Verdict::Failed, DpsError::Busy(name)),
+                false,
+            );
+        };
+        let mut setup = Setup {
+            dps: self,
+            plan,
+            name,
+            deadline,
+            groups: Vec::new(),
+            may_exist: false,
+        };
+        let shortfall = setup
+            .run()
+            .unwrap_or_else(|error| Some((Verdict::Failed, error.to_string())));
+        let outcome = match shortfall {
+            None => outcome,
+            Some((Verdict::Partial, reason)) => outcome.short_of(Verdict::Partial, reason),
+            Some((verdict, reason)) => outcome.short_of(verdict, reason + setup.roll_back()),
+        };
+        let names = &setup.dps.controller.names;
+        let mut jobs = setup.groups.iter().filter_map(|group| names.job_of(group));
+        (outcome, jobs.any(|job| job != plan.job))
+    }
+}
+
+impl Setup<'_> {
+    /// Gives how and why the job has less than its plan.
+    fn run(&mut self) -> Result<Option<(Verdict, String)>, DpsError> {
+        self.look()?;
+        let mut refusals: Vec<DpsError> = Vec::new();
+        loop {
+            let shared = self.clear_way(!refusals.is_empty());
+            let taken: HashSet<&String> = shared.iter().flat_map(|other| &other.nodes).collect();
+            let mut free = self.plan.nodes.clone();
+            free.retain(|node| !taken.contains(node));
+            let sharing = describe(&shared);
+            if let Some(reason) = sharing
+                .as_ref()
+                .filter(|_| free.is_empty() || self.plan.strict)
+            {
+                let said = refusals.last().map(|error| format!(" ({error})"));
+                return Ok(Some((
+                    Verdict::Shared,
+                    format!("{reason}{}", said.unwrap_or_default()),
+                )));
+            }
+            match self.build(&free) {
+                Ok(Some(reason)) if self.plan.strict => return Err(DpsError::Nodes(reason)),
+                Ok(profiles) => {
+                    let reasons = Vec::from_iter(sharing.into_iter().chain(profiles));
+                    return Ok(
+                        (!reasons.is_empty()).then(|| (Verdict::Partial, reasons.join("; ")))
+                    );
+                }
+                Err(error) => {
+                    let is_contested =
+                        error.refusal().is_some() && self.rivals(&free).next().is_some();
+                    if !is_contested || refusals.len() == MOST_RETRIES {
+                        return Err(error);
+                    }
+                    refusals.push(error);
+                }
+            }
+        }
+    }
+
+    /// A job can have its group even if the list cannot be had, unless no call can succeed.
+    fn look(&mut self) -> Result<(), DpsError> {
+        let share = self.deadline.saturating_duration_since(Instant::now()) / 2;
+        match self.dps.list(Instant::now() + share) {
+            Ok(groups) => self.groups = groups,
+            Err(error @ (DpsError::Login(_) | DpsError::Spawn { .. })) => return Err(error),
+            Err(_) => self.groups.clear(),
+        }
+        self.may_exist |= self.own().is_some();
+        Ok(())
+    }
+
+    fn own(&self) -> Option<&Group> {
+        self.groups.iter().find(|group| group.name == self.name)
+    }
+
+    fn rivals<'a>(&'a self, nodes: &'a [String]) -> impl Iterator<Item = (&'a Group, Overlap)> {
+        let others = self.groups.iter().filter(|group| group.name != self.name);
+        others.filter_map(|group| Some((group, overlap(group, nodes)?)))
+    }
+
+    /// Frees the nodes that earlier jobs' groups still hold, and gives those that are really shared.
+    /// Whether a group that is not ours is in the way is for DPS to say, so it counts only `after_refusal`.
+    fn clear_way(&mut self, after_refusal: bool) -> Vec<Overlap> {
+        let rivals: Vec<_> = self
+            .rivals(&self.plan.nodes)
+            .map(|(group, overlap)| (self.dps.controller.names.job_of(group), overlap))
+            .collect();
+        let mut shared = Vec::new();
+        for (job, mut overlap) in rivals {
+            let is_in_the_way = match job {
+                Some(job) => match self.take_from(job, &mut overlap) {
+                    Ok(()) => !overlap.nodes.is_empty(),
+                    Err(_) => after_refusal,
+                },
+                None => after_refusal,
+            };
+            shared.extend(is_in_the_way.then_some(overlap));
+        }
+        shared
+    }
+
+    /// Leaves in `overlap` the nodes on which `job` still runs. Slurm hands out an ending job's nodes
+    /// before its EpilogSlurmctld is done, and a job that shrinks has none.
+    fn take_from(&mut self, job: JobId, overlap: &mut Overlap) -> Result<(), DpsError> {
+        let status = JobStatus::ask(&self.dps.slurm, job)?;
+        let Some(status) = status.filter(|status| status.is_running) else {
+            if self.dps.release_by(job, self.deadline)? {
+                overlap.nodes.clear();
+            }
+            return Ok(());
+        };
+        let nodes = overlap.nodes.iter().cloned();
+        let (kept, left): (Vec<_>, Vec<_>) = nodes.partition(|node| status.nodes.contains(node));
+        for nodes in left.chunks(NODES_IN_A_CALL) {
+            let group = &overlap.group;
+            self.dps
+                .call(&Call::Remove { group, nodes }, self.deadline)?;
+        }
+        overlap.nodes = kept;
+        Ok(())
+    }
+
+    /// Gives why the group lacks its profiles, if it does. After a refusal, `groups` is fresh.
+    fn build(&mut self, nodes: &[String]) -> Result<Option<String>, DpsError> {
+        let (group, strict) = (&self.name.clone(), self.plan.strict);
+        let present: HashSet<String> = self.create(nodes)?.into_iter().collect();
+        let missing = Vec::from_iter(
+            nodes
+                .iter()
+                .filter(|node| !present.contains(*node))
+                .cloned(),
+        );
+        for nodes in missing.chunks(NODES_IN_A_CALL) {
+            let add = Call::Add {
+                group,
+                nodes,
+                strict,
+            };
+            if let Err(error) = self.dps.call(&add, self.deadline) {
+                self.excuse(error, nodes, |refusal, _| refusal.is_already_done())?;
+            }
+        }
+        let reply = match self
+            .dps
+            .call(&Call::Activate { group, strict }, self.deadline)
+        {
+            Ok(reply) => reply,
+            Err(error) => {
+                // DPS gives FailedPrecondition for other causes too.
+                self.excuse(error, nodes, |refusal, is_active| {
+                    refusal.is_already_active() || (refusal.is_failed_precondition() && is_active)
+                })?;
+                return Ok(None);
+            }
+        };
+        let shortfall = reply::shortfall(&reply, nodes);
+        match shortfall.policy {
+            Some(reason) => Err(DpsError::Nodes(reason)),
+            None => Ok(shortfall.profiles),
+        }
+    }
+
+    /// Lets a refusal pass if it only says that the step was done before, and not by another group.
+    fn excuse(
+        &mut self,
+        error: DpsError,
+        nodes: &[String],
+        is_repeat: impl Fn(&Refusal, bool) -> bool,
+    ) -> Result<(), DpsError> {
+        let Some(refusal) = error.refusal() else {
+            return Err(error);
+        };
+        self.look()?;
+        let own = self.own();
+        let is_active = own.is_some_and(|own| own.is_active);
+        let is_uncontested = is_active || self.rivals(nodes).next().is_none();
+        if is_repeat(refusal, is_active) && is_uncontested {
+            Ok(())
+        } else {
+            Err(error)
+        }
+    }
+
+    /// Gives the nodes that the group has already. A repeated hook's group is taken over, and an earlier run's replaced.
+    fn create(&mut self, nodes: &[String]) -> Result<Vec<String>, DpsError> {
+        let fits = |own: &&Group| {
+            own.settings == self.plan.settings
+                && overlap(own, nodes).map_or(0, |both| both.nodes.len()) == own.nodes.len()
+        };
+        if let Some(own) = self.own().filter(fits) {
+            return Ok(own.nodes.clone());
+        }
+        let create = Call::Create {
+            group: &self.name,
+            job: self.plan.job,
+            settings: &self.plan.settings,
+        };
+        let exists = |result: &Result<_, DpsError>| {
+            let refusal = result.as_ref().err().and_then(DpsError::refusal);
+            refusal.is_some_and(Refusal::is_already_there)
+        };
+        self.may_exist = true;
+        let mut result = self.dps.call(&create, self.deadline);
+        if exists(&result) {
+            self.dps.delete(&self.name, self.deadline)?;
+            result = self.dps.call(&create, self.deadline);
+        }
+        match result {
+            Err(error) if !exists(&result) => Err(error),
+            _ => Ok(Vec::new()),
+        }
+    }
+
+    /// Gives what to add to the reason.
+    fn roll_back(&mut self) -> &'static str {
+        if !self.may_exist {
+            return "";
+        }
+        match self.dps.delete(&self.name, Instant::now() + ROLLBACK_LIMIT) {
+            Ok(()) | Err(DpsError::Unreachable { .. }) => "",
+            Err(_) => "; the group could not be rolled back, and is deleted when the job ends",
+        }
+    }
+}

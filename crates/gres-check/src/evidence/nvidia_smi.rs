@@ -1,0 +1,153 @@
+//! The output of `nvidia-smi -L` and `nvidia-smi -q`.
+
+use libpower::gpu::{DetectedGpu, DetectedSlice};
+use libpower::units::{GpuIndex, MinorNumber};
+use slurm::paste;
+
+use super::EvidenceError;
+
+const FAILURES: [&str; 4] = [
+    "NVIDIA-SMI has failed",
+    "Failed to initialize NVML",
+    "No devices were found",
+    "Unable to determine the device handle",
+];
+
+/// A node's GPUs as its driver shows them.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Hardware {
+    pub gpus: Vec<DetectedGpu>,
+    pub driver: Option<String>,
+    /// MIG is on, but the source does not name the slices.
+    pub slices_unknown: bool,
+    /// What the driver said instead of listing a GPU.
+    pub failure: Option<String>,
+}
+
+impl Hardware {
+    /// Reads either form, or both pasted together.
+    pub fn parse(text: &str) -> Result<Hardware, EvidenceError> {
+        let lines = paste::lines(text, |line| {
+            line.starts_with("GPU ") || line.contains(" : ") || line.starts_with("  ")
+        });
+        let mut hardware = from_query(&lines);
+        hardware.absorb(Hardware {
+            gpus: from_list(&lines.join(" ")),
+            ..Hardware::default()
+        });
+        let failed = |line: &&String| FAILURES.iter().any(|failure| line.contains(failure));
+        hardware.failure = lines.iter().find(failed).map(|line| line.trim().to_owned());
+        if hardware.gpus.is_empty() && hardware.failure.is_none() {
+            return Err(EvidenceError::NoGpus);
+        }
+        Ok(hardware)
+    }
+
+    /// Adds another view of the same node: `-L` has the slices, and `-q` the minor numbers.
+    pub fn absorb(&mut self, other: Hardware) {
+        for gpu in other.gpus {
+            let Some(known) = self.gpus.iter_mut().find(|known| known.index == gpu.index) else {
+                self.gpus.push(gpu);
+                continue;
+            };
+            known.minor = known.minor.or(gpu.minor);
+            if known.slices.is_empty() {
+                known.slices = gpu.slices;
+            }
+        }
+        self.driver = self.driver.take().or(other.driver);
+        self.failure = self.failure.take().or(other.failure);
+        self.slices_unknown = (self.slices_unknown || other.slices_unknown)
+            && self.gpus.iter().all(|gpu| gpu.slices.is_empty());
+    }
+}
+
+/// `GPU 0: NAME (UUID: GPU-…)`, each followed by its `MIG 1g.5gb Device 0: (UUID: MIG-…)`.
+fn from_list(text: &str) -> Vec<DetectedGpu> {
+    let mut gpus: Vec<DetectedGpu> = Vec::new();
+    let pieces: Vec<&str> = text.split("(UUID:").collect();
+    for (head, tail) in pieces.iter().zip(&pieces[1..]) {
+        let uuid = paste::squeezed(tail.split(')').next().unwrap_or_default());
+        let words: Vec<&str> = head.split_whitespace().collect();
+        if let [.., "MIG", profile, "Device", _] = words[..] {
+            let Some(gpu) = gpus.last_mut() else { continue };
+            gpu.slices.push(DetectedSlice {
+                uuid,
+                name: format!("{} MIG {profile}", gpu.name),
+                // The list has no instance ids; any distinct numbers keep the slices apart.
+                gpu_instance: gpu.slices.len() as u32,
+                compute_instance: 0,
+            });
+            continue;
+        }
+        let numbered = |at: usize| {
+            let index = words[at].strip_suffix(':')?.parse().ok()?;
+            words[at - 1].ends_with("GPU").then_some((index, at))
+        };
+        if let Some((index, at)) = (1..words.len()).rev().find_map(numbered) {
+            gpus.push(DetectedGpu {
+                index: GpuIndex(index),
+                minor: None,
+                uuid,
+                name: words[at + 1..].join(" "),
+                slices: Vec::new(),
+            });
+        }
+    }
+    gpus
+}
+
+/// `Key : value` lines, under one `GPU <PCI address>` heading for each GPU in NVML's order.
+fn from_query(lines: &[String]) -> Hardware {
+    let mut hardware = Hardware::default();
+    let mut previous = "";
+    for (at, line) in lines.iter().enumerate() {
+        let line = line.trim();
+        let (key, value) = line.split_once(':').unwrap_or((line, ""));
+        let value = || {
+            let wrapped = lines[at + 1..].iter().take_while(|next| {
+                !next.is_empty() && !next.contains(':') && !next.starts_with(' ')
+            });
+            let words = wrapped.flat_map(|next| next.split_whitespace());
+            value
+                .split_whitespace()
+                .chain(words)
+                .collect::<Vec<_>>()
+                .join(" ")
+        };
+        let is_address = |bus: &str| bus.len() >= 4 && bus.bytes().all(|c| c.is_ascii_hexdigit());
+        let heading = key.strip_prefix("GPU ").is_some_and(is_address);
+        let key = key.trim_end();
+        // Output that went through grep has no headings.
+        if heading
+            || key == "Product Name" && hardware.gpus.last().is_none_or(|gpu| !gpu.name.is_empty())
+        {
+            hardware.gpus.push(DetectedGpu {
+                index: GpuIndex(hardware.gpus.len() as u32),
+                minor: None,
+                uuid: String::new(),
+                name: String::new(),
+                slices: Vec::new(),
+            });
+        }
+        match (key, hardware.gpus.last_mut()) {
+            ("Driver Version", _) => hardware.driver = value().split(' ').next().map(str::to_owned),
+            ("Product Name", Some(gpu)) => gpu.name = value(),
+            ("GPU UUID", Some(gpu)) => gpu.uuid = paste::squeezed(&value()),
+            ("Minor Number", Some(gpu)) => {
+                gpu.minor = value()
+                    .split(' ')
+                    .next()
+                    .and_then(|minor| minor.parse().ok())
+                    .map(MinorNumber);
+            }
+            ("Current", _) if previous == "MIG Mode" => {
+                hardware.slices_unknown |= value() == "Enabled"
+            }
+            _ => {}
+        }
+        previous = line;
+    }
+    hardware.gpus.retain(|gpu| !gpu.name.is_empty());
+    hardware
+}

@@ -1,0 +1,379 @@
+//! The nodes of a configuration, and which lines each of them reads.
+
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use libpower::hostlist;
+use slurm::conf::settings::{AutoDetect, GresLine, NodeLine, NodeLines, node_lines, settings};
+use slurm::conf::syntax::{Pair, SourceFile, Statement};
+use slurm::device_order::merge::{Device, merge_files};
+use slurm::gres::{GresItem, Wanted, parse_gres, wanted};
+use slurm::version::SlurmVersion;
+
+use super::finding::Faults;
+use super::{Input, node_names};
+
+pub type NodeId = usize;
+
+/// Far above any real cluster, and low enough to answer at once.
+pub const MAX_NODES: u64 = 250_000;
+/// The same bound on all the names in gres.conf's hostlists together.
+const MAX_MENTIONS: u64 = 4_000_000;
+
+/// A statement's identity.
+type StatementId = *const Statement;
+
+struct Node {
+    name: String,
+    /// Its line in slurm.conf. A node that only the evidence names has none.
+    line: Option<usize>,
+    /// The lines of gres.conf that name it.
+    gres_lines: Vec<usize>,
+}
+
+pub struct Cluster<'a> {
+    pub input: &'a Input<'a>,
+    pub version: SlurmVersion,
+    pub node_lines: Vec<NodeLine<'a>>,
+    pub gres_lines: Vec<Rc<GresLine<'a>>>,
+    pub settings: Vec<Pair<'a>>,
+    /// The names in each gres.conf hostlist that are no node's.
+    pub strangers: Vec<(Pair<'a>, Vec<String>)>,
+    /// Part of slurm.conf could not be read, so nothing can be said to be missing from it.
+    pub slurm_conf_incomplete: bool,
+    pub gres_conf_incomplete: bool,
+    /// Settings whose line is too garbled to read, in lower case.
+    pub garbled_settings: HashSet<String>,
+    /// Where lines are added to gres.conf.
+    pub gres_conf_file: Arc<SourceFile>,
+    nodes: Vec<Node>,
+    by_name: HashMap<String, NodeId>,
+    defined: Vec<NodeId>,
+    readers: HashMap<StatementId, Vec<NodeId>>,
+    for_everyone: HashSet<StatementId>,
+    unsound_statements: HashSet<StatementId>,
+    unsound_nodes: HashSet<NodeId>,
+    /// The gres.conf lines without `NodeName=`.
+    common_lines: Vec<usize>,
+    owners: RefCell<HashMap<String, String>>,
+    suited: RefCell<HashMap<StatementId, bool>>,
+}
+
+fn gres_items<'a>(line: &NodeLine<'a>) -> Vec<GresItem<'a>> {
+    parse_gres(line.get("Gres").map_or("", |gres| gres.value))
+}
+
+/// Nodes that read the same lines, so that one verdict serves them all.
+pub struct Group<'a> {
+    pub nodes: Vec<NodeId>,
+    pub line: NodeLine<'a>,
+    pub gres: Option<Pair<'a>>,
+    pub items: Vec<GresItem<'a>>,
+    pub lines: NodeLines<'a>,
+    pub autodetect: AutoDetect,
+    pub wanted_gpus: Vec<Wanted>,
+    /// The GPUs that the two files describe.
+    pub configured: Vec<Device>,
+    /// No earlier fault makes its counts meaningless.
+    pub sound: bool,
+}
+
+impl<'a> Group<'a> {
+    /// Its `Gres=`, or the start of its line if it has none.
+    pub fn place(&self) -> Pair<'a> {
+        self.gres.unwrap_or(self.line.names)
+    }
+
+    /// The resources that its gres.conf lines describe, in lower case.
+    pub fn resources(&self) -> Vec<String> {
+        let mut names: Vec<String> = Vec::new();
+        for name in self.lines.lines.iter().filter_map(|line| line.name) {
+            if !names
+                .iter()
+                .any(|known| known.eq_ignore_ascii_case(name.value))
+            {
+                names.push(name.value.to_lowercase());
+            }
+        }
+        names
+    }
+
+    pub fn detects(&self) -> bool {
+        self.autodetect != AutoDetect::Off
+    }
+
+    pub fn autodetect_pair(&self) -> Option<Pair<'a>> {
+        self.lines.autodetect().map(|(_, pair)| pair)
+    }
+}
+
+impl<'a> Cluster<'a> {
+    pub fn new(input: &'a Input<'a>, version: SlurmVersion, faults: &mut Faults<'a>) -> Self {
+        let absent = || {
+            Arc::new(SourceFile {
+                path: input.gres_conf_path.to_owned(),
+                text: String::new(),
+            })
+        };
+        let mut cluster = Cluster {
+            input,
+            version,
+            node_lines: node_lines(input.slurm_conf).collect(),
+            gres_lines: input
+                .gres_conf
+                .statements
+                .iter()
+                .map(GresLine::read)
+                .map(Rc::new)
+                .collect(),
+            settings: settings(input.slurm_conf).collect(),
+            strangers: Vec::new(),
+            slurm_conf_incomplete: input.slurm_conf.root.is_none(),
+            gres_conf_incomplete: false,
+            garbled_settings: HashSet::new(),
+            gres_conf_file: input.gres_conf.root.clone().unwrap_or_else(absent),
+            nodes: Vec::new(),
+            by_name: HashMap::new(),
+            defined: Vec::new(),
+            readers: HashMap::new(),
+            for_everyone: HashSet::new(),
+            unsound_statements: HashSet::new(),
+            unsound_nodes: HashSet::new(),
+            common_lines: Vec::new(),
+            owners: RefCell::default(),
+            suited: RefCell::default(),
+        };
+        cluster.define_nodes(faults);
+        cluster.defined = (0..cluster.nodes.len()).collect();
+        let evidence = input.evidence;
+        for name in evidence
+            .shown
+            .keys()
+            .chain(evidence.slurmd.keys())
+            .chain(evidence.hardware.keys())
+        {
+            if cluster.find(name).is_none() {
+                cluster.add_node(name.clone(), None);
+            }
+        }
+        cluster.assign_gres_lines(faults);
+        cluster
+    }
+
+    fn add_node(&mut self, name: String, line: Option<usize>) -> NodeId {
+        self.by_name.insert(name.clone(), self.nodes.len());
+        self.nodes.push(Node {
+            name,
+            line,
+            gres_lines: Vec::new(),
+        });
+        self.nodes.len() - 1
+    }
+
+    fn define_nodes(&mut self, faults: &mut Faults<'a>) {
+        let mut room = MAX_NODES;
+        for (index, line) in self.node_lines.clone().into_iter().enumerate() {
+            let (names, fault) = node_names::read(line.names, self.version, &mut room);
+            self.slurm_conf_incomplete |= names.is_empty();
+            let (mut own, mut repeated) = (Vec::new(), Vec::new());
+            for name in names {
+                match self.find(&name) {
+                    Some(node) => repeated.push(node),
+                    None => own.push(self.add_node(name, Some(index))),
+                }
+            }
+            if let Some(first) = repeated.first().and_then(|node| self.nodes[*node].line) {
+                faults.add(
+                    &repeated,
+                    node_names::repeated(line.names, self.node_lines[first].names),
+                );
+            }
+            let inherited = line.get("Gres").map(|gres| gres.statement);
+            if let Some(default) =
+                inherited.filter(|gres| !std::ptr::eq(*gres, line.names.statement))
+            {
+                self.readers.entry(default).or_default().extend(&own);
+            }
+            self.readers.insert(line.names.statement, own);
+            if let Some(fault) = fault {
+                faults.add_for(self, line.names.statement, fault);
+            }
+        }
+    }
+
+    fn assign_gres_lines(&mut self, faults: &mut Faults<'a>) {
+        let mut mentions = MAX_MENTIONS;
+        for index in 0..self.gres_lines.len() {
+            let GresLine {
+                statement, nodes, ..
+            } = *self.gres_lines[index];
+            let Some(list) = nodes else {
+                self.for_everyone.insert(statement);
+                self.common_lines.push(index);
+                continue;
+            };
+            let mut room = mentions.min(MAX_NODES);
+            let (names, fault) = node_names::read(list, self.version, &mut room);
+            mentions -= names.len() as u64;
+            self.gres_conf_incomplete |= names.is_empty();
+            let (mut readers, mut strangers) = (Vec::new(), Vec::new());
+            for name in names {
+                match self.find(&name) {
+                    Some(node) if self.nodes[node].gres_lines.last() == Some(&index) => {}
+                    Some(node) => {
+                        self.nodes[node].gres_lines.push(index);
+                        readers.push(node);
+                    }
+                    None => strangers.push(name),
+                }
+            }
+            if !strangers.is_empty() {
+                self.strangers.push((list, strangers));
+            }
+            self.readers.insert(statement, readers);
+            if let Some(fault) = fault {
+                faults.add_for(self, statement, fault);
+            }
+        }
+    }
+
+    pub fn node_count(&self) -> usize {
+        self.nodes.len()
+    }
+
+    /// The nodes that slurm.conf defines.
+    pub fn defined(&self) -> &[NodeId] {
+        &self.defined
+    }
+
+    pub fn name(&self, node: NodeId) -> &str {
+        &self.nodes[node].name
+    }
+
+    pub fn find(&self, name: &str) -> Option<NodeId> {
+        self.by_name.get(name).copied()
+    }
+
+    pub fn line_of(&self, node: NodeId) -> Option<&NodeLine<'a>> {
+        self.nodes[node].line.map(|line| &self.node_lines[line])
+    }
+
+    /// The gres.conf lines that apply to a node.
+    pub fn gres_lines_of(&self, node: NodeId) -> impl Iterator<Item = &Rc<GresLine<'a>>> {
+        let indices = self.common_lines.iter().chain(&self.nodes[node].gres_lines);
+        indices.map(|index| &self.gres_lines[*index])
+    }
+
+    /// The hostlist of the nodes whose `Gres=` has a resource.
+    pub fn owners_of(&self, resource: &str) -> String {
+        let mut cache = self.owners.borrow_mut();
+        let find = || {
+            let owns = |line: &&NodeLine| gres_items(line).iter().any(|item| item.name == resource);
+            let nodes = self
+                .node_lines
+                .iter()
+                .filter(owns)
+                .flat_map(|line| self.readers(line.names.statement));
+            hostlist::fold(nodes.map(|node| self.name(*node)))
+        };
+        cache
+            .entry(resource.to_owned())
+            .or_insert_with(find)
+            .clone()
+    }
+
+    /// Whether some node that reads a gres.conf line spells the type in `Gres=` as the line does.
+    pub fn type_suits_a_reader(&self, line: &GresLine) -> bool {
+        let kind = line.kind.map(|kind| kind.value);
+        let suits = |node: &NodeId| {
+            self.line_of(*node)
+                .is_some_and(|line| gres_items(line).iter().any(|item| item.kind == kind))
+        };
+        let mut cache = self.suited.borrow_mut();
+        *cache
+            .entry(line.statement)
+            .or_insert_with(|| self.readers(line.statement).iter().any(suits))
+    }
+
+    /// Whether a gres.conf line names the node.
+    pub fn is_named_in_gres_conf(&self, node: NodeId) -> bool {
+        !self.nodes[node].gres_lines.is_empty()
+    }
+
+    /// The nodes that a node line, an inherited `Gres=` or a gres.conf line applies to.
+    pub fn readers(&self, statement: &Statement) -> &[NodeId] {
+        let id: StatementId = statement;
+        if self.for_everyone.contains(&id) {
+            return &self.defined;
+        }
+        self.readers.get(&id).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn setting(&self, key: &str) -> Option<Pair<'a>> {
+        self.settings.iter().rfind(|pair| pair.is(key)).copied()
+    }
+
+    /// Whether the absence or value of a setting can be trusted.
+    pub fn can_judge(&self, key: &str) -> bool {
+        !self.garbled_settings.contains(&key.to_lowercase())
+            && (self.setting(key).is_some() || !self.slurm_conf_incomplete)
+    }
+
+    /// Notes that the statement does not say what was meant, so its readers' counts are not checked.
+    pub fn distrust(&mut self, statement: &Statement) {
+        self.unsound_statements.insert(statement);
+    }
+
+    pub fn trusts(&self, statement: &Statement) -> bool {
+        !self
+            .unsound_statements
+            .contains(&(statement as StatementId))
+    }
+
+    pub fn distrust_nodes(&mut self, nodes: &[NodeId]) {
+        self.unsound_nodes.extend(nodes);
+    }
+
+    pub fn groups(&self) -> Vec<Group<'a>> {
+        let mut groups: Vec<Group> = Vec::new();
+        let mut positions = HashMap::new();
+        for (id, node) in self.nodes.iter().enumerate() {
+            let Some(line) = node.line else { continue };
+            let trusted = !self.unsound_nodes.contains(&id);
+            let position = *positions
+                .entry((line, &node.gres_lines, trusted))
+                .or_insert(groups.len());
+            if position == groups.len() {
+                let lines = NodeLines::new(self.gres_lines_of(id).cloned().collect());
+                groups.push(self.group(&self.node_lines[line], lines, trusted));
+            }
+            groups[position].nodes.push(id);
+        }
+        groups
+    }
+
+    fn group(&self, line: &NodeLine<'a>, lines: NodeLines<'a>, trusted: bool) -> Group<'a> {
+        let gres = line.get("Gres");
+        let items = parse_gres(gres.map_or("", |gres| gres.value));
+        let wanted_gpus = wanted(&items, "gpu");
+        let mut statements = (lines.lines.iter().map(|line| line.statement))
+            .chain([line.names.statement])
+            .chain(gres.map(|gres| gres.statement));
+        let sound = trusted
+            && !self.gres_conf_incomplete
+            && statements.all(|statement| self.trusts(statement));
+        Group {
+            nodes: Vec::new(),
+            line: line.clone(),
+            gres,
+            items,
+            autodetect: lines.autodetect_mode(),
+            configured: merge_files(&wanted_gpus, &lines.records("gpu")),
+            wanted_gpus,
+            lines,
+            sound,
+        }
+    }
+}

@@ -1,0 +1,343 @@
+//! gpupower.toml. Every key is optional, and an unknown key is an error.
+
+pub mod dps;
+mod last_good;
+mod server;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use libpower::policy::{BundleSpec, Policy, Priorities};
+use libpower::span::Span;
+use libpower::units::Amount;
+use serde::Deserialize;
+use toml::Spanned;
+
+use crate::input::{self, Limit};
+use last_good::Text;
+
+pub use dps::DpsConfig;
+pub use server::{ServerConfig, Token};
+
+const DEFAULT_PATH: &str = "/etc/gpupower/gpupower.toml";
+const DEFAULT_STATE_DIR: &str = "/var/lib/gpupower";
+
+#[derive(Debug, thiserror::Error)]
+pub enum ConfigError {
+    #[error("cannot read {}: {source}; name the config with --config or GPUPOWER_CONF", path.display())]
+    Missing { path: PathBuf, source: io::Error },
+    #[error("cannot read {}: {source}", path.display())]
+    Unreadable { path: PathBuf, source: io::Error },
+    #[error("{}, line {line}: {message}", path.display())]
+    Invalid {
+        path: PathBuf,
+        line: usize,
+        message: String,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// Where the config was looked for.
+    pub path: PathBuf,
+    /// Why this is the last good config, and not what the file says now.
+    pub error: Option<String>,
+    text: Text,
+    pub state_dir: PathBuf,
+    pub server: ServerConfig,
+    pub slurm: SlurmConfig,
+    pub munge: MungeConfig,
+    pub nvml: NvmlConfig,
+    pub hook: HookConfig,
+    pub agent: AgentConfig,
+    pub steering: SteeringConfig,
+    pub history: HistoryConfig,
+    pub dcgm: DcgmConfig,
+    /// With it, DPS owns the limits and profiles.
+    pub dps: Option<DpsConfig>,
+    pub policy: Policy,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct SlurmConfig {
+    pub conf: Option<PathBuf>,
+    pub bin_dir: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct MungeConfig {
+    /// Absent means libmunge's own default.
+    pub socket: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct NvmlConfig {
+    pub library: PathBuf,
+}
+
+impl Default for NvmlConfig {
+    fn default() -> Self {
+        NvmlConfig {
+            library: "libnvidia-ml.so.1".into(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct HookConfig {
+    /// How long a node hook may work before it gives up.
+    pub deadline: Span,
+}
+
+impl Default for HookConfig {
+    fn default() -> Self {
+        HookConfig {
+            deadline: Span::seconds(10),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct AgentConfig {
+    /// The time between looks at the GPUs when nothing changes.
+    pub interval: Span,
+}
+
+impl Default for AgentConfig {
+    fn default() -> Self {
+        AgentConfig {
+            interval: Span::seconds(5),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct HistoryConfig {
+    /// How long the server keeps what has ended. Absent means for ever.
+    pub retention: Option<Span>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct DcgmConfig {
+    /// dcgm-exporter's `--hpc-job-mapping-dir`.
+    pub job_mapping_dir: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct SteeringConfig {
+    pub enabled: bool,
+}
+
+impl Default for SteeringConfig {
+    fn default() -> Self {
+        SteeringConfig { enabled: true }
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+struct PolicySection {
+    default_bundle: Option<Spanned<String>>,
+    idle_limit: Option<Amount>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+struct File {
+    state_dir: Option<PathBuf>,
+    server: ServerConfig,
+    slurm: SlurmConfig,
+    munge: MungeConfig,
+    nvml: NvmlConfig,
+    hook: HookConfig,
+    agent: AgentConfig,
+    history: HistoryConfig,
+    steering: SteeringConfig,
+    dcgm: DcgmConfig,
+    dps: Option<Spanned<DpsConfig>>,
+    policy: PolicySection,
+    bundles: BTreeMap<String, BundleSpec>,
+    priority: Priorities,
+}
+
+fn named_by(variable: &str) -> Option<PathBuf> {
+    let path = std::env::var_os(variable)?;
+    (!path.is_empty()).then(|| path.into())
+}
+
+impl Config {
+    /// Reads `path`, else `GPUPOWER_CONF`, else the default file, which alone may be missing.
+    pub fn load(path: Option<&Path>) -> Result<Config, ConfigError> {
+        let path = path
+            .map(Path::to_owned)
+            .or_else(|| named_by("GPUPOWER_CONF"));
+        Config::load_ignoring_environment(path.as_deref()).map(Config::with_own_token)
+    }
+
+    fn with_own_token(mut self) -> Config {
+        self.server.token_file = named_by("GPUPOWER_TOKEN_FILE").or(self.server.token_file);
+        self
+    }
+
+    /// The file as it is now, for a service that has been running on this config.
+    pub fn read_again(&self) -> Result<Config, ConfigError> {
+        let is_optional = self.path == Path::new(DEFAULT_PATH) && self.text.0.is_empty();
+        Config::load_ignoring_environment(Some(self.path.as_path()).filter(|_| !is_optional))
+    }
+
+    /// For code whose environment may be a user's.
+    pub fn load_ignoring_environment(named: Option<&Path>) -> Result<Config, ConfigError> {
+        let path = named.unwrap_or(Path::new(DEFAULT_PATH));
+        match input::read_text(path, Limit::CONFIG) {
+            Ok(text) => Config::parse(&text, path),
+            Err(error) if named.is_none() && error.kind() == io::ErrorKind::NotFound => {
+                Config::parse("", path)
+            }
+            Err(source) if source.kind() == io::ErrorKind::NotFound => Err(ConfigError::Missing {
+                path: path.to_owned(),
+                source,
+            }),
+            Err(source) => Err(ConfigError::Unreadable {
+                path: path.to_owned(),
+                source,
+            }),
+        }
+    }
+
+    /// Relative paths in `text` start from the folder of `path`.
+    pub fn parse(text: &str, path: &Path) -> Result<Config, ConfigError> {
+        let invalid = |offset: usize, message: String| ConfigError::Invalid {
+            path: path.to_owned(),
+            line: input::line_at(text.as_bytes(), offset),
+            message,
+        };
+        let mut file: File = toml::from_str(text).map_err(|error| {
+            let message = error.message().replace("unknown field", "unknown key");
+            invalid(error.span().map_or(0, |span| span.start), message)
+        })?;
+
+        let default_bundle = file.policy.default_bundle.as_ref();
+        let mut policy = Policy::new(
+            file.bundles,
+            default_bundle.map(|name| name.get_ref().as_str()),
+            file.policy.idle_limit,
+            file.priority,
+        )
+        .map_err(|error| {
+            invalid(
+                default_bundle.map_or(0, |name| name.span().start),
+                error.to_string(),
+            )
+        })?;
+
+        policy.under_dps = file.dps.is_some();
+
+        let folder = path.parent().unwrap_or(Path::new(""));
+        let paths = [
+            &mut file.state_dir,
+            &mut file.dcgm.job_mapping_dir,
+            &mut file.slurm.conf,
+            &mut file.slurm.bin_dir,
+            &mut file.munge.socket,
+        ];
+        // A bare library name is for the dynamic loader to find.
+        let library =
+            Some(&mut file.nvml.library).filter(|library| library.components().count() > 1);
+        for path in paths
+            .into_iter()
+            .flatten()
+            .chain(library)
+            .chain(file.server.paths())
+        {
+            *path = folder.join(&*path);
+        }
+        let dps = file.dps.map(|section| {
+            let start = section.span().start;
+            section
+                .into_inner()
+                .settle(folder, file.server.topology.is_some())
+                .map_err(|why| invalid(start, why))
+        });
+        Ok(Config {
+            path: path.to_owned(),
+            error: None,
+            text: Text(text.to_owned()),
+            dps: dps.transpose()?,
+            dcgm: file.dcgm,
+            state_dir: file.state_dir.unwrap_or_else(|| DEFAULT_STATE_DIR.into()),
+            server: file.server,
+            slurm: file.slurm,
+            munge: file.munge,
+            nvml: file.nvml,
+            hook: file.hook,
+            agent: file.agent,
+            steering: file.steering,
+            history: file.history,
+            policy,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(text: &str) -> Result<Config, String> {
+        Config::parse(text, Path::new("/site/gpupower.toml")).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn paths_start_from_the_config_s_folder() {
+        let config = parse(
+            "\u{feff}[server]\r\ntopology = \"topology.toml\"\r\nurl = \"http://ctl:6840/\"\r\n",
+        )
+        .unwrap();
+        assert_eq!(
+            config.server.topology.unwrap(),
+            Path::new("/site/topology.toml")
+        );
+        assert_eq!(config.server.url.unwrap(), "http://ctl:6840");
+        assert_eq!(config.nvml.library, Path::new("libnvidia-ml.so.1"));
+    }
+
+    #[test]
+    fn errors_name_the_line() {
+        for (text, expected) in [
+            (
+                "\n[server]\nulr = \"x\"",
+                "line 3: unknown key `ulr`, expected one of `url`",
+            ),
+            (
+                "[server]\nurl = \"ctl:6840\"",
+                "line 2: \"ctl:6840\" is not a server's address",
+            ),
+            (
+                "[bundles.Eco]\n\ntarget = \"120%\"",
+                "line 3: '120%' is not a power limit",
+            ),
+            (
+                "[policy]\ndefault_bundle = \"Eco\"",
+                "line 2: there is no bundle 'Eco'; choose from MaxP, MaxQ, MaxLPS",
+            ),
+            (
+                "[hook]\ndeadline = \"10\"",
+                "line 2: \"10\" is not a length of time",
+            ),
+        ] {
+            let message = parse(text).unwrap_err();
+            assert!(
+                message.starts_with(&format!("/site/gpupower.toml, {expected}")),
+                "{message}"
+            );
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! The lock of a node's one writer, and the locks that keep one job's hooks in order.
+
+use std::fs::{File, TryLockError};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::Path;
+use std::time::{Duration, Instant, SystemTime};
+
+use libpower::converge::Lag;
+use libpower::protocol::sync::Generation;
+use libpower::units::JobId;
+
+use super::{FileError, NodeFiles, at, document};
+
+const POLL: Duration = Duration::from_millis(5);
+/// The lock's file holds two big-endian numbers.
+const GENERATION_AT: u64 = 0;
+const LAG_AT: u64 = 8;
+
+/// Held by the node's one writer. What it notes is overwritten in place, which needs no room on the disk.
+/// Nor is that flushed, since a power cut makes it void.
+#[must_use]
+pub struct NodeLock {
+    file: File,
+}
+
+impl NodeLock {
+    fn number_at(&self, offset: u64) -> u64 {
+        let mut bytes = [0; 8];
+        let read = self.file.read_exact_at(&mut bytes, offset);
+        read.map_or(0, |()| u64::from_be_bytes(bytes))
+    }
+
+    pub fn newest_generation(&self) -> Generation {
+        Generation(self.number_at(GENERATION_AT))
+    }
+
+    pub fn note_generation(&self, generation: Generation) -> io::Result<()> {
+        self.file
+            .write_all_at(&generation.0.to_be_bytes(), GENERATION_AT)
+    }
+
+    pub fn lag(&self) -> Lag {
+        Lag(self.number_at(LAG_AT))
+    }
+
+    pub fn note_lag(&self, lag: Lag) -> io::Result<()> {
+        self.file.write_all_at(&lag.0.to_be_bytes(), LAG_AT)
+    }
+
+    /// Tells those who wait for the lock that its holder is slow, and not stuck.
+    pub fn show_progress(&self) {
+        self.file.set_modified(SystemTime::now()).ok();
+    }
+}
+
+#[must_use]
+pub struct JobLock {
+    _file: File,
+}
+
+/// Whoever can open the file can lock it, so only its owner may.
+fn open(path: &Path) -> Result<File, FileError> {
+    let open = || {
+        File::options()
+            .create(true)
+            .truncate(false)
+            .read(true)
+            .write(true)
+            .mode(0o600)
+            .custom_flags(libc::O_NOFOLLOW)
+            .open(path)
+    };
+    document::in_new_folder_if_needed(path, open).map_err(at(path))
+}
+
+impl NodeFiles {
+    /// Gives up once the lock's holder has shown no progress for `patience`.
+    pub fn lock(&self, patience: Duration) -> Result<NodeLock, FileError> {
+        let path = self.folder.join("lock");
+        let file = open(&path)?;
+        let (mut progress, mut since) = (None, Instant::now());
+        loop {
+            match file.try_lock() {
+                Ok(()) => return Ok(NodeLock { file }),
+                Err(TryLockError::Error(error)) => return Err(at(&path)(error)),
+                Err(TryLockError::WouldBlock) => {}
+            }
+            let modified = file
+                .metadata()
+                .and_then(|metadata| metadata.modified())
+                .ok();
+            if modified != progress {
+                (progress, since) = (modified, Instant::now());
+            }
+            if since.elapsed() >= patience {
+                return Err(FileError::Busy { path });
+            }
+            std::thread::sleep(POLL);
+        }
+    }
+
+    /// Waits for the job's earlier hook, which a slow driver may have kept at work past its deadline.
+    /// Each job has one byte of a file, so nothing has to be cleaned up.
+    pub fn lock_job(&self, job: JobId, is_shared: bool) -> Result<JobLock, FileError> {
+        let path = self.folder.join("jobs.lock");
+        let file = open(&path)?;
+        let kind = if is_shared {
+            libc::F_RDLCK
+        } else {
+            libc::F_WRLCK
+        };
+        let byte = libc::flock {
+            l_type: kind as libc::c_short,
+            l_whence: libc::SEEK_SET as libc::c_short,
+            l_start: job.0.into(),
+            l_len: 1,
+            l_pid: 0,
+        };
+        // SAFETY: the descriptor is open, and the call only reads `byte`.
+        if unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLKW, &byte) } != 0 {
+            return Err(at(&path)(io::Error::last_os_error()));
+        }
+        Ok(JobLock { _file: file })
+    }
+}

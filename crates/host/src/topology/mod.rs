@@ -1,0 +1,81 @@
+//! Reads topology files: gpupower's TOML, and DPS's JSON as it is.
+
+mod devices;
+mod dps;
+mod draft;
+mod native;
+mod reader;
+mod tree;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use libpower::topology::Topology;
+use serde::Serialize;
+
+use devices::Devices;
+use reader::Reader;
+use tree::Syntax;
+
+pub use devices::GpuSpec;
+
+/// Something wrong or doubtful at one place in a file.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Finding {
+    pub file: String,
+    pub line: usize,
+    pub message: String,
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}: {}", self.file, self.line, self.message)
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum TopologyError {
+    #[error("cannot read {}: {source}", path.display())]
+    Unreadable {
+        path: PathBuf,
+        source: std::io::Error,
+    },
+    /// The file is not TOML, JSON or YAML at all.
+    #[error("{0}")]
+    Syntax(Finding),
+    /// Every fault that was found; never empty.
+    #[error("{}", .0.iter().map(Finding::to_string).collect::<Vec<_>>().join("\n"))]
+    Faults(Vec<Finding>),
+}
+
+/// All that a topology file tells.
+#[derive(Debug)]
+pub struct TopologyFile {
+    pub topology: Topology,
+    /// By node: its GPUs, where DPS's device specs describe them.
+    pub gpus: Vec<Option<GpuSpec>>,
+    pub warnings: Vec<Finding>,
+}
+
+pub fn load(path: &Path) -> Result<Topology, TopologyError> {
+    Ok(read(path, None)?.topology)
+}
+
+/// `devices` names DPS's device specs. The default is a `devices.yaml`, `.yml` or `.json` beside the file.
+pub fn read(path: &Path, devices: Option<&Path>) -> Result<TopologyFile, TopologyError> {
+    let (root, syntax) = tree::read(path, Syntax::Toml)?;
+    let mut reader = Reader::new(path);
+    let draft = if syntax == Syntax::Toml {
+        native::draft(&mut reader, &root)
+    } else {
+        let devices = match devices
+            .map(Path::to_owned)
+            .or_else(|| Devices::beside(path))
+        {
+            Some(file) => Devices::read(&file, &mut reader)?,
+            None => Devices::default(),
+        };
+        dps::draft(&mut reader, &root, &devices)
+    };
+    draft.finish(reader)
+}

@@ -1,0 +1,196 @@
+//! What the server's database would hold, as a log that a crash, a power cut or a backup cuts short.
+
+use std::collections::BTreeMap;
+
+use ledger::{Entry, Group, Ledger, NodeEntry, Past, Site, Stored};
+use libpower::hold::{EndedBy, Hold, HoldId};
+use libpower::protocol::sync::Generation;
+use libpower::run::{GroupId, Run};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::site::{PerDomain, RATED_W};
+
+enum Row {
+    Site(Box<Site>),
+    Node(Box<NodeEntry>),
+    Group(GroupId, Option<Group>),
+    Run(Box<Run>),
+    Hold(HoldId, StoredHold),
+    /// The simulation's own note of the limits that admins have set.
+    Limits(PerDomain),
+    Commit {
+        last_group_id: GroupId,
+        newest_generation: Generation,
+        vital: bool,
+    },
+}
+
+#[derive(Clone)]
+struct StoredHold {
+    run: GroupId,
+    node: String,
+    ended_by: Option<EndedBy>,
+}
+
+/// How much of the database a restart finds.
+#[derive(Clone, Copy, Debug)]
+pub enum Loss {
+    Killed,
+    PowerCut,
+    /// A backup that lacks this many rows.
+    Backup(usize),
+}
+
+#[derive(Default)]
+pub struct Database {
+    rows: Vec<Row>,
+    runs: BTreeMap<GroupId, Run>,
+    holds: BTreeMap<HoldId, StoredHold>,
+    /// The lock file has counted vital commits that the database lacks.
+    lags_witness: bool,
+}
+
+/// Drops what is not stored.
+fn through_json<T: Serialize + DeserializeOwned>(value: &T) -> T {
+    serde_json::from_slice(&serde_json::to_vec(value).unwrap()).unwrap()
+}
+
+impl Database {
+    fn push(&mut self, row: Row) {
+        match &row {
+            Row::Run(run) => drop(self.runs.insert(run.id, (**run).clone())),
+            Row::Hold(id, hold) => {
+                let stored = self.holds.entry(id.clone()).or_insert_with(|| hold.clone());
+                stored.ended_by = hold.ended_by;
+            }
+            _ => {}
+        }
+        self.rows.push(row);
+    }
+
+    pub fn note_limits(&mut self, limits: PerDomain) {
+        self.push(Row::Limits(limits));
+    }
+
+    pub fn store_journal(&mut self, ledger: &mut Ledger) {
+        for entry in ledger.take_journal() {
+            if let Entry::Run(run) = entry {
+                self.push(Row::Run(Box::new(run)));
+            } else if let Entry::Hold(run, hold) = entry {
+                let (ended_by, node) = (hold.ended_by(), hold.node);
+                self.push(Row::Hold(
+                    hold.id,
+                    StoredHold {
+                        run,
+                        node,
+                        ended_by,
+                    },
+                ));
+            }
+        }
+    }
+
+    /// Stores only what the ledger says has changed, so that a change that it forgets to name is lost.
+    /// Gives the nodes whose desired state has changed, with their generations.
+    pub fn commit(&mut self, ledger: &mut Ledger) -> Vec<(String, Generation)> {
+        self.store_journal(ledger);
+        let changes = ledger.take_changes();
+        let site = changes.site.map(|site| Row::Site(Box::new(site.clone())));
+        let nodes = changes
+            .nodes
+            .iter()
+            .map(|node| Row::Node(Box::new((*node).clone())));
+        let groups = changes
+            .groups
+            .iter()
+            .map(|(id, group)| Row::Group(*id, group.cloned()));
+        self.rows
+            .extend(site.into_iter().chain(nodes).chain(groups));
+        self.push(Row::Commit {
+            last_group_id: changes.last_group_id,
+            newest_generation: changes.newest_generation,
+            vital: changes.vital,
+        });
+        self.lags_witness &= !changes.vital;
+        changes
+            .reissued
+            .iter()
+            .map(|node| (node.name.clone(), node.generation))
+            .collect()
+    }
+
+    /// Gives what a new server loads, and the limits that it enforces.
+    pub fn reopen(&mut self, loss: Loss) -> (Stored, PerDomain) {
+        let is_commit = |row: &Row| matches!(row, Row::Commit { .. });
+        let is_vital = |row: &Row| matches!(row, Row::Commit { vital: true, .. });
+        let mut rows = std::mem::take(&mut self.rows);
+        let last = match loss {
+            Loss::Killed => rows.iter().rposition(is_commit),
+            Loss::PowerCut => rows.iter().rposition(is_vital),
+            Loss::Backup(lacking) => rows[..rows.len().saturating_sub(lacking)]
+                .iter()
+                .rposition(is_commit),
+        };
+        // The first commit has the topology.
+        let kept = last.or(rows.iter().position(is_commit)).unwrap() + 1;
+        self.lags_witness |= rows.split_off(kept).iter().any(is_vital);
+        (self.runs, self.holds) = Default::default();
+        rows.into_iter().for_each(|row| self.push(row));
+        self.load()
+    }
+
+    fn load(&self) -> (Stored, PerDomain) {
+        let mut stored = Stored {
+            is_restored: self.lags_witness,
+            ..Stored::default()
+        };
+        let (mut site, mut nodes, mut groups, mut limits) =
+            (None, BTreeMap::new(), BTreeMap::new(), RATED_W);
+        for row in &self.rows {
+            match row {
+                Row::Site(newer) => site = Some(&**newer),
+                Row::Node(node) => drop(nodes.insert(&node.name, &**node)),
+                Row::Group(id, group) => drop(groups.insert(id, group.as_ref())),
+                Row::Limits(newer) => limits = *newer,
+                Row::Commit {
+                    last_group_id,
+                    newest_generation,
+                    ..
+                } => {
+                    stored.last_group_id = *last_group_id;
+                    stored.newest_generation = stored.newest_generation.max(*newest_generation);
+                }
+                Row::Run(_) | Row::Hold(..) => {}
+            }
+        }
+        stored.site = through_json(site.unwrap());
+        stored.nodes = nodes.into_values().map(through_json).collect();
+        stored.groups = groups.into_values().flatten().map(through_json).collect();
+        (stored, limits)
+    }
+
+    pub fn has_ended(&self, hold: &HoldId) -> bool {
+        self.holds
+            .get(hold)
+            .is_some_and(|hold| hold.ended_by.is_some())
+    }
+
+    pub fn past_of(&self, hold: &Hold) -> Past {
+        if let Some(stored) = self.holds.get(&hold.id) {
+            return Past::Stored {
+                run: Box::new(self.runs[&stored.run].clone()),
+                started: hold.started,
+                ended_by: stored.ended_by,
+            };
+        }
+        let has_node = |run: &Run| {
+            self.holds
+                .values()
+                .any(|other| other.run == run.id && other.node == hold.node)
+        };
+        let runs = self.runs.values().rev();
+        let of_job = runs.filter(|run| run.job.id == hold.job.id && !has_node(run));
+        Past::New(of_job.cloned().collect())
+    }
+}

@@ -1,0 +1,148 @@
+//! What the ledger keeps of a report that a newer one has overtaken.
+
+// These helpers are test code too.
+#![allow(clippy::unwrap_used)]
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::time::Duration;
+
+use ledger::{Actor, Entry, Ledger, Past, Stored, Timing};
+use libpower::clock::Stamp;
+use libpower::gpu::{Gpu, Inventory, LimitRange, Reading, Settings};
+use libpower::hold::{EndedBy, Hold, HoldId};
+use libpower::policy::{Policy, Priorities};
+use libpower::protocol::sync::{Generation, GpuState, Report};
+use libpower::units::{Milliwatts, Timestamp, Watts};
+use serde_json::json;
+
+const NOW: Timestamp = Timestamp(1_000_000);
+
+/// One node whose GPU is charged 200 W.
+fn ledger() -> Ledger {
+    let policy = Policy::new(BTreeMap::new(), None, None, Priorities::default()).unwrap();
+    let timing = Timing {
+        lower_deadline: Duration::from_secs(5),
+        silent_after: Duration::from_secs(20),
+        steering_step: None,
+    };
+    let mut ledger = Ledger::new(Stored::default(), policy, timing, NOW);
+    let topology = json!({
+        "domains": [{"name": "rack", "limit_w": 1000}],
+        "nodes": [{"name": "n1", "base_w": 0, "parents": ["rack"]}],
+    });
+    ledger.set_topology(
+        serde_json::from_value(topology).unwrap(),
+        Actor {
+            name: "root",
+            now: NOW,
+        },
+    );
+    for made in [1, 2] {
+        let generation = ledger.desired("n1").generation;
+        take(
+            &mut ledger,
+            Report {
+                generation,
+                ..report(made, Some(200))
+            },
+            &Past::New(Vec::new()),
+        );
+    }
+    assert_eq!(charge(&ledger), 200.0);
+    ledger
+}
+
+/// Without a limit, NVML has failed.
+fn report(made: u64, limit: Option<u32>) -> Report {
+    let gpu = Gpu {
+        uuid: "a".into(),
+        range: Some(LimitRange {
+            min: Watts(200),
+            max: Watts(700),
+        }),
+        ..Gpu::default()
+    };
+    let state = |limit| GpuState {
+        uuid: "a".into(),
+        reading: Some(Reading {
+            settings: Settings {
+                limit: Some(Milliwatts(limit * 1000)),
+                ..Settings::default()
+            },
+            ..Reading::default()
+        }),
+        reach: Watts(limit),
+        ..GpuState::default()
+    };
+    Report {
+        node: "n1".into(),
+        stamp: Stamp {
+            boot_id: "boot".into(),
+            uptime_ns: made,
+        },
+        generation: Generation(u64::from(u32::MAX)),
+        inventory: limit.map(|_| Inventory {
+            gpus: vec![gpu],
+            ..Inventory::default()
+        }),
+        gpus: Vec::from_iter(limit.map(state)),
+        ..Report::default()
+    }
+}
+
+fn take(ledger: &mut Ledger, report: Report, past: &Past) {
+    let Ok(()) = ledger.take_report(report, NOW, |_| Ok::<_, Infallible>(past.clone()));
+    ledger.settle(NOW);
+}
+
+fn charge(ledger: &Ledger) -> f64 {
+    ledger.topology_view(NOW).domains[0].charge_w
+}
+
+#[test]
+fn a_lifted_limit_counts_unless_the_gpu_was_read_since() {
+    for (newer, charged) in [(None, 700.0), (Some(200), 200.0)] {
+        let mut ledger = ledger();
+        for report in [report(4, newer), report(3, Some(700))] {
+            take(&mut ledger, report, &Past::New(Vec::new()));
+        }
+        assert_eq!(charge(&ledger), charged, "{newer:?}");
+    }
+}
+
+#[test]
+fn a_hold_that_no_other_report_shows_is_recorded_as_lost() {
+    let stored = Past::Stored {
+        run: Box::default(),
+        started: Timestamp(0),
+        ended_by: Some(EndedBy::Epilog),
+    };
+    for (past, recorded) in [
+        (Past::New(Vec::new()), vec![EndedBy::LostRecord]),
+        (stored, vec![]),
+    ] {
+        let mut ledger = ledger();
+        let holds = vec![Hold {
+            id: HoldId("unsaved".into()),
+            ..Hold::default()
+        }];
+        take(&mut ledger, report(4, Some(200)), &past);
+        take(
+            &mut ledger,
+            Report {
+                holds,
+                ..report(3, Some(200))
+            },
+            &past,
+        );
+        let endings = ledger
+            .take_journal()
+            .into_iter()
+            .filter_map(|entry| match entry {
+                Entry::Hold(_, hold) => Some(hold.ending.unwrap().by),
+                _ => None,
+            });
+        assert_eq!(Vec::from_iter(endings), recorded);
+    }
+}

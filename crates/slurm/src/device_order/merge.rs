@@ -1,0 +1,173 @@
+//! How slurmd builds a node's list of GPUs from slurm.conf, gres.conf and detection.
+
+use std::cmp::{Ordering, Reverse};
+
+use libpower::gres::autodetect::autodetect_accepts;
+use libpower::hostlist::natural_cmp;
+
+use crate::conf::settings::{GresLine, MAX_DEVICES};
+use crate::gres::Wanted;
+
+/// One entry of slurmd's list.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Device {
+    pub kind: Option<String>,
+    /// A path, or the comma-separated paths of one MIG slice.
+    pub file: Option<String>,
+    /// The position of -1 in Links, which slurmd sorts by.
+    pub link_position: Option<usize>,
+    /// Which of the node's records it came from.
+    pub record: Option<usize>,
+    /// Which of the detected devices it is.
+    pub detected: Option<usize>,
+}
+
+/// The position of the one -1 in a valid `Links=` value.
+pub fn link_position(links: &str) -> Option<usize> {
+    let numbers: Vec<i32> = (links.split(','))
+        .map(|link| link.parse().ok().filter(|link| (-2..=1023).contains(link)))
+        .collect::<Option<_>>()?;
+    let position = numbers.iter().position(|link| *link == -1)?;
+    (!numbers[position + 1..].contains(&-1)).then_some(position)
+}
+
+/// The devices that a record describes.
+pub fn record_devices(record: &GresLine, index: usize) -> Vec<Device> {
+    let device = |file| Device {
+        kind: record.kind.map(|kind| kind.value.to_owned()),
+        file,
+        link_position: record.links.and_then(|links| link_position(links.value)),
+        record: Some(index),
+        detected: None,
+    };
+    match record.device_files() {
+        [] => vec![device(None); bounded(record.amount())],
+        files => files.iter().cloned().map(Some).map(device).collect(),
+    }
+}
+
+fn bounded(count: u64) -> usize {
+    count.min(MAX_DEVICES as u64) as usize
+}
+
+/// Merges the two files. slurm.conf sets the order of types and the ceiling; gres.conf's spelling
+/// is kept; a shortfall becomes devices without a file.
+pub fn merge_files(wanted: &[Wanted], records: &[&GresLine]) -> Vec<Device> {
+    let mut unused: Vec<_> = records.iter().enumerate().collect();
+    let mut devices = Vec::new();
+    for Wanted { kind, count } in wanted {
+        let end = devices.len() + bounded(*count);
+        let fits = |record: &GresLine| match kind {
+            Some(kind) => record
+                .kind
+                .is_some_and(|own| own.value.eq_ignore_ascii_case(kind)),
+            None => true,
+        };
+        while devices.len() < end
+            && let Some(at) = unused.iter().position(|(_, record)| fits(record))
+        {
+            let (index, record) = unused.remove(at);
+            devices.extend(
+                record_devices(record, index)
+                    .into_iter()
+                    .map(|device| Device {
+                        kind: device.kind.filter(|_| kind.is_some()),
+                        ..device
+                    }),
+            );
+        }
+        let placeholder = Device {
+            kind: kind.clone(),
+            ..Device::default()
+        };
+        devices.resize(end, placeholder);
+    }
+    devices
+}
+
+/// What is left when nothing is detected: GPUs without a file are dropped, and nothing is sorted.
+pub fn without_detection(configured: &[Device]) -> Vec<Device> {
+    let with_file = configured.iter().filter(|device| device.file.is_some());
+    with_file.cloned().collect()
+}
+
+/// The outcome of matching configured devices with detected ones.
+#[derive(Clone, Debug, Default)]
+pub struct Merged {
+    /// In the order of Slurm's indices.
+    pub devices: Vec<Device>,
+    /// Configured without a file, and not detected.
+    pub missing: Vec<Device>,
+    /// Detected, and not configured.
+    pub ignored: Vec<Device>,
+}
+
+fn by_file(a: &Device, b: &Device) -> Ordering {
+    match (&a.file, &b.file) {
+        (Some(a), Some(b)) => natural_cmp(a, b),
+        (a, b) => a.is_none().cmp(&b.is_none()),
+    }
+}
+
+fn longest_type_first(a: &Device, b: &Device) -> Ordering {
+    let Some((x, y)) = a.kind.as_ref().zip(b.kind.as_ref()) else {
+        return a.kind.is_some().cmp(&b.kind.is_some());
+    };
+    let order = (Reverse(x.len()), x).cmp(&(Reverse(y.len()), y));
+    order.then_with(|| by_file(a, b))
+}
+
+pub fn merge_detected(configured: &[Device], detected: &[Device]) -> Merged {
+    let mut configured = configured.to_vec();
+    let mut system = detected.to_vec();
+    for (index, device) in system.iter_mut().enumerate() {
+        device.detected = Some(index);
+    }
+    configured.sort_by(longest_type_first);
+    system.sort_by(longest_type_first);
+    // Each configured entry lends its type to one detected device, whatever the files of the two.
+    let mut types: Vec<&String> = configured.iter().flat_map(|device| &device.kind).collect();
+    for device in &mut system {
+        let name = device.kind.as_deref().unwrap_or_default();
+        if let Some(at) = types.iter().position(|kind| autodetect_accepts(kind, name)) {
+            device.kind = Some(types.remove(at).clone());
+        }
+    }
+    configured.sort_by(by_file);
+    system.sort_by(by_file);
+
+    let mut merged = Merged::default();
+    for entry in configured {
+        let found = system.iter().position(|device| {
+            (entry.kind.is_none() || entry.kind == device.kind)
+                && (entry.file.is_none() || entry.file == device.file)
+        });
+        match found {
+            Some(at) => merged.devices.push(Device {
+                kind: entry.kind,
+                record: entry.record,
+                ..system.remove(at)
+            }),
+            None if entry.file.is_some() => merged.devices.push(entry),
+            None => merged.missing.push(entry),
+        }
+    }
+    merged.ignored = system;
+    merged.devices.sort_by(by_file);
+    merged
+        .devices
+        .sort_by_key(|device| device.link_position.unwrap_or(usize::MAX));
+    merged
+}
+
+/// A file that two devices name, which stops slurmd. The files of `MultipleFiles` may repeat.
+pub fn repeated_file(devices: &[Device]) -> Option<&Device> {
+    let mut seen = std::collections::HashSet::new();
+    devices.iter().find(|device| {
+        let single = device
+            .file
+            .as_ref()
+            .filter(|file| !file.contains([',', '[']));
+        single.is_some_and(|file| !seen.insert(file))
+    })
+}

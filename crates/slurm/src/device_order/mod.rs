@@ -1,0 +1,392 @@
+//! Which GPU each of Slurm's indices means on one node.
+
+pub mod detected;
+mod device_files;
+pub mod merge;
+mod physical;
+
+pub use device_files::is_driver_file;
+
+use libpower::gpu::{DetectedGpu, SlurmDevice};
+use libpower::gres::autodetect::detected_type;
+use libpower::units::MinorNumber;
+
+use crate::conf::document::Document;
+use crate::conf::settings::{AutoDetect, GresLine, NodeLines, names_node, node_lines, setting};
+use crate::device_order::detected::Detector;
+use crate::device_order::device_files::DeviceFiles;
+use crate::device_order::merge::{
+    Device, link_position, merge_detected, merge_files, record_devices, repeated_file,
+    without_detection,
+};
+use crate::device_order::physical::least_gpus;
+use crate::gres::{is_shared, parse_gres, total, wanted};
+use crate::version::SlurmVersion;
+
+/// Why Slurm's indices cannot be tied to GPUs for certain.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum OrderError {
+    #[error(
+        "Slurm expects {configured} GPUs on this node, but only {found} of those present fit its \
+         configuration, so its indices may have shifted; run `gpupower gres check`"
+    )]
+    Shortfall { configured: u64, found: usize },
+    #[error(
+        "NVML does not show every GPU that slurmd may have found when it started, so Slurm's \
+         indices may have shifted; check nvidia-smi, then restart slurmd"
+    )]
+    GpuGone,
+    #[error(
+        "NVML gives no minor number for GPU {0}, so it cannot be tied to a /dev/nvidiaN file; \
+         check the driver with `nvidia-smi -q`"
+    )]
+    NoMinor(String),
+    #[error(
+        "slurm.conf has no line for this node, and the order of its GPUs depends on its Gres=; \
+         give it one in slurm.conf or in slurmd's --conf"
+    )]
+    UnknownGres,
+    #[error(
+        "the order of MIG slices changed in Slurm 23.02.7, and slurmd's release is unknown; let \
+         Slurm set CUDA_VISIBLE_DEVICES (no Flags=no_gpu_env), which names each slice"
+    )]
+    UnknownRelease,
+    #[error(
+        "the order of this node's GPUs depends on whether slurmd has {0}.so, and Slurm's plugin \
+         folder was not found; set PluginDir in slurm.conf, or AutoDetect=off in gres.conf"
+    )]
+    UnknownPlugin(&'static str),
+    #[error("gres.conf's {0} makes one device of several GPUs; give each GPU its own File=")]
+    SeveralGpus(String),
+    #[error(
+        "two of the node's GPUs would have the file {0}, which slurmd refuses; run `gpupower gres \
+         check`"
+    )]
+    RepeatedFile(String),
+    #[error(
+        "gres.conf lists NVIDIA GPUs beside those of AutoDetect={0}, whose number is unknown \
+         here; set AutoDetect=off and list every File="
+    )]
+    MixedVendors(&'static str),
+}
+
+/// Facts about the running slurmd. They are asked for only when the order depends on them.
+pub trait Slurmd {
+    fn version(&self) -> Option<SlurmVersion>;
+    /// Whether it has a plugin such as `gpu_nvml`.
+    fn has_plugin(&self, name: &str) -> Option<bool>;
+}
+
+type Order = Vec<Option<SlurmDevice>>;
+
+/// One node's GPU configuration.
+#[derive(Clone, Debug)]
+pub struct NodeGpuConfig {
+    configured: Configured,
+    autodetect: AutoDetect,
+    shares_gpus: bool,
+    has_several_types: bool,
+    stand_ins: Option<Vec<Device>>,
+    files: DeviceFiles,
+}
+
+#[derive(Clone, Debug)]
+enum Configured {
+    Known {
+        devices: Vec<Device>,
+        count: u64,
+    },
+    /// A dynamic node: only gres.conf's devices are known.
+    GresUnknown(Vec<Device>),
+}
+
+impl Configured {
+    fn devices(&self) -> &[Device] {
+        let (Configured::Known { devices, .. } | Configured::GresUnknown(devices)) = self;
+        devices
+    }
+}
+
+impl NodeGpuConfig {
+    /// `dynamic_gres` is asked for the `Gres=` of a node that slurm.conf does not define.
+    pub fn new(
+        slurm_conf: &Document,
+        gres_conf: &Document,
+        node: &str,
+        dynamic_gres: impl FnOnce() -> Option<String>,
+    ) -> NodeGpuConfig {
+        let gres = match node_lines(slurm_conf).find(|line| names_node(line.names, node)) {
+            Some(line) => Some(line.get("Gres").map_or("", |gres| gres.value).to_owned()),
+            None => dynamic_gres(),
+        };
+        let has_several_types = gres
+            .as_deref()
+            .is_some_and(|gres| wanted(&parse_gres(gres), "gpu").len() > 1);
+        let lines = NodeLines::of(gres_conf, node);
+        let records = lines.records("gpu");
+        let (configured, shares_gpus) = match gres.as_deref().map(parse_gres) {
+            Some(items) => {
+                let wanted = wanted(&items, "gpu");
+                let devices = merge_files(&wanted, &records);
+                let count = total(&wanted);
+                let shares = items
+                    .iter()
+                    .any(|item| item.is_shared() && item.count != Some(0));
+                (Configured::Known { devices, count }, shares)
+            }
+            None => {
+                let types = setting(slurm_conf, "GresTypes");
+                let shares = types.is_some_and(|types| types.value.split(',').any(is_shared));
+                (Configured::GresUnknown(all_devices(&records)), shares)
+            }
+        };
+        NodeGpuConfig {
+            configured,
+            autodetect: lines.autodetect_mode(),
+            shares_gpus,
+            has_several_types,
+            stand_ins: None,
+            files: DeviceFiles::default(),
+        }
+    }
+
+    /// slurmd takes a `fake_gpus.conf` beside slurm.conf in place of any detection. Its lines are
+    /// `type|cpu count|cores|links|file`.
+    pub fn with_fake_gpus(self, text: &str) -> NodeGpuConfig {
+        let device = |line: &str| {
+            let fields: Vec<&str> = line.split('|').collect();
+            Some(Device {
+                kind: Some(detected_type(fields.first()?)),
+                link_position: link_position(fields.get(3)?),
+                file: Some((*fields.get(4)?).to_owned()),
+                ..Device::default()
+            })
+        };
+        let lines = text.lines().filter(|line| !line.starts_with('#'));
+        NodeGpuConfig {
+            stand_ins: Some(lines.filter_map(device).collect()),
+            ..self
+        }
+    }
+
+    /// `driver_name` gives the `nvidiaN` or `nvidia-capM` that a path leads to on this node. slurmd
+    /// matches and sorts the paths as written, so this changes only what each place stands for.
+    pub fn with_device_files(self, driver_name: impl Fn(&str) -> Option<String>) -> NodeGpuConfig {
+        let stand_ins = self.stand_ins.iter().flatten();
+        let devices = self.configured.devices().iter().chain(stand_ins);
+        NodeGpuConfig {
+            files: DeviceFiles::look_up(devices, driver_name),
+            ..self
+        }
+    }
+
+    /// The least number of physical NVIDIA GPUs that the configuration asks for. A MIG slice that
+    /// neither its files nor its type show to be one counts as a GPU.
+    pub fn gpu_count(&self) -> Option<usize> {
+        if matches!(&self.configured, Configured::GresUnknown(listed) if listed.is_empty()) {
+            return None;
+        }
+        let detects_others = matches!(self.autodetect, AutoDetect::OtherVendor(_));
+        let devices = self.configured.devices().iter();
+        let ours = devices.filter(|device| device.file.is_some() || !detects_others);
+        Some(least_gpus(ours, &self.files))
+    }
+
+    /// Whether the node has shards or MPS.
+    pub fn shares_gpus(&self) -> bool {
+        self.shares_gpus
+    }
+
+    pub fn has_several_types(&self) -> bool {
+        self.has_several_types
+    }
+
+    /// Element i is what Slurm's index i means; `None` is a device that is none of these GPUs.
+    pub fn device_order(
+        &self,
+        gpus: &[DetectedGpu],
+        slurmd: &dyn Slurmd,
+    ) -> Result<Order, OrderError> {
+        if let Some(gpu) = gpus.iter().find(|gpu| gpu.minor.is_none()) {
+            return self
+                .order_without_minors(gpus)
+                .ok_or_else(|| OrderError::NoMinor(gpu.uuid.clone()));
+        }
+        let by = |detector| self.detected_order(detector, gpus);
+        if let Some(system) = &self.stand_ins {
+            return self.order(Some(system), gpus);
+        }
+        let by_nvml = || match (by(Detector::Nvml), by(Detector::OldNvml)) {
+            (new, old) if new == old => new,
+            (new, old) => match slurmd.version() {
+                Some(version) if version >= SlurmVersion::new(23, 2, 7) => new,
+                Some(_) => old,
+                None => Err(OrderError::UnknownRelease),
+            },
+        };
+        let (plugin, meant, otherwise) = match self.autodetect {
+            AutoDetect::Off => return self.order(None, gpus),
+            AutoDetect::OtherVendor(name) => return self.other_vendors_order(name),
+            AutoDetect::Nvml => ("gpu_nvml", by_nvml(), self.files_alone(gpus)),
+            AutoDetect::Nvidia => ("gpu_nvidia", by(Detector::Proc), self.files_alone(gpus)),
+            AutoDetect::Full => ("gpu_nvml", by_nvml(), by(Detector::Proc).ok()),
+        };
+        // A slurmd that lacks the plugin goes on without it, and orders the GPUs differently.
+        let Some(otherwise) = otherwise.filter(|order| meant.as_ref() != Ok(order)) else {
+            return meant;
+        };
+        match slurmd.has_plugin(plugin) {
+            Some(true) => meant,
+            Some(false) => Ok(otherwise),
+            None => Err(OrderError::UnknownPlugin(plugin)),
+        }
+    }
+
+    /// A GPU that has fallen off the bus keeps its place in slurmd's list, but has no minor number.
+    /// That is harmless where each place is fixed by a file's name, or by NVML's index.
+    fn order_without_minors(&self, gpus: &[DetectedGpu]) -> Option<Order> {
+        let Configured::Known { devices, .. } = &self.configured else {
+            return None;
+        };
+        if self.stand_ins.is_some() || gpus.iter().all(|gpu| gpu.minor.is_none()) {
+            return None;
+        }
+        if self.autodetect == AutoDetect::Off {
+            return self.order(None, gpus).ok();
+        }
+        let in_place =
+            |(at, gpu): (usize, &DetectedGpu)| gpu.index.0 as usize == at && gpu.slices.is_empty();
+        let all_by_nvml = self.autodetect == AutoDetect::Nvml
+            && devices.len() == gpus.len()
+            && devices.iter().all(|device| device.file.is_none())
+            && gpus.iter().enumerate().all(in_place)
+            && merge_detected(devices, &Detector::Nvml.list(gpus))
+                .missing
+                .is_empty();
+        let whole = |gpu: &DetectedGpu| {
+            gpu.minor.map(|_| SlurmDevice {
+                gpu_uuid: gpu.uuid.clone(),
+                slice_uuid: None,
+            })
+        };
+        all_by_nvml.then(|| gpus.iter().map(whole).collect())
+    }
+
+    /// The order without detection, if the node could run jobs that way.
+    fn files_alone(&self, gpus: &[DetectedGpu]) -> Option<Order> {
+        let devices = self.configured.devices();
+        let complete = !devices.is_empty() && devices.iter().all(|device| device.file.is_some());
+        self.order(None, gpus).ok().filter(|_| complete)
+    }
+
+    fn detected_order(
+        &self,
+        detector: Detector,
+        gpus: &[DetectedGpu],
+    ) -> Result<Order, OrderError> {
+        let order = self.order(Some(&detector.list(gpus)), gpus)?;
+        let index_gap = gpus.iter().any(|gpu| gpu.index.0 as usize >= gpus.len());
+        let absent = |minor| gpus.iter().all(|gpu| gpu.minor != Some(minor));
+        if index_gap || self.listed_minors().any(absent) {
+            return Err(OrderError::GpuGone);
+        }
+        Ok(order)
+    }
+
+    fn other_vendors_order(&self, autodetect: &'static str) -> Result<Order, OrderError> {
+        match self.listed_minors().next() {
+            Some(_) => Err(OrderError::MixedVendors(autodetect)),
+            None => Ok(vec![None; self.configured.devices().len()]),
+        }
+    }
+
+    fn order(&self, system: Option<&[Device]>, gpus: &[DetectedGpu]) -> Result<Order, OrderError> {
+        let list = match (&self.configured, system) {
+            (Configured::Known { devices, .. }, None) => without_detection(devices),
+            (Configured::Known { devices, count }, Some(system)) => {
+                let list = merge_detected(devices, system).devices;
+                if let Some(file) = repeated_file(&list).and_then(|device| device.file.clone()) {
+                    return Err(OrderError::RepeatedFile(file));
+                }
+                if (list.len() as u64) < *count {
+                    return Err(OrderError::Shortfall {
+                        configured: *count,
+                        found: list.len(),
+                    });
+                }
+                list
+            }
+            (Configured::GresUnknown(listed), system) => order_for_any_gres(listed, system)?,
+        };
+        list.iter()
+            .map(|device| identify(device, &self.files, gpus))
+            .collect()
+    }
+
+    fn listed_minors(&self) -> impl Iterator<Item = MinorNumber> {
+        let devices = self.configured.devices().iter();
+        devices.flat_map(|device| self.files.minors(device))
+    }
+}
+
+fn all_devices(records: &[&GresLine]) -> Vec<Device> {
+    let each = records.iter().enumerate();
+    each.flat_map(|(index, record)| record_devices(record, index))
+        .collect()
+}
+
+/// The order that holds whatever the node's `Gres=` is: the GPUs have one type, and a smaller
+/// count only shortens the list.
+fn order_for_any_gres(
+    listed: &[Device],
+    system: Option<&[Device]>,
+) -> Result<Vec<Device>, OrderError> {
+    let one_type = |devices: &[Device]| devices.windows(2).all(|two| two[0].kind == two[1].kind);
+    if !one_type(listed) || !system.is_none_or(one_type) {
+        return Err(OrderError::UnknownGres);
+    }
+    let Some(system) = system else {
+        return Ok(without_detection(listed));
+    };
+    let with_count = |count: usize| {
+        let mut devices = without_detection(listed);
+        devices.iter_mut().for_each(|device| device.kind = None);
+        devices.resize(count, Device::default());
+        merge_detected(&devices, system).devices
+    };
+    let all = with_count(system.len());
+    if (1..system.len()).all(|count| all.starts_with(&with_count(count))) {
+        Ok(all)
+    } else {
+        Err(OrderError::UnknownGres)
+    }
+}
+
+/// The GPU or slice behind one device's files.
+fn identify(
+    device: &Device,
+    files: &DeviceFiles,
+    gpus: &[DetectedGpu],
+) -> Result<Option<SlurmDevice>, OrderError> {
+    let written = || device.file.clone().unwrap_or_default();
+    let caps = files.caps(device);
+    let slice_of = |gpu: &DetectedGpu| {
+        let minor = gpu.minor?;
+        let mut slices = gpu.slices.iter();
+        let slice = slices.find(|slice| {
+            caps.iter()
+                .all(|cap| detected::cap_numbers(slice, minor).contains(cap))
+        });
+        slice.map(|slice| slice.uuid.clone())
+    };
+    let gpu = match files.minors(device)[..] {
+        [] if caps.is_empty() => None,
+        [] => gpus.iter().find(|gpu| slice_of(gpu).is_some()),
+        [minor] => gpus.iter().find(|gpu| gpu.minor == Some(minor)),
+        _ => return Err(OrderError::SeveralGpus(written())),
+    };
+    Ok(gpu.map(|gpu| SlurmDevice {
+        gpu_uuid: gpu.uuid.clone(),
+        slice_uuid: (!caps.is_empty()).then(|| slice_of(gpu).unwrap_or_else(written)),
+    }))
+}

@@ -1,0 +1,206 @@
+//! Reads slurm.conf, gres.conf and the files that they include.
+
+mod device_files;
+
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use host::config::SlurmConfig;
+use host::input::{self, Limit};
+use libpower::gpu::{DetectedGpu, SlurmDevice};
+
+use crate::commands::Slurm;
+use crate::conf::document::{Document, Files, IncludeProblem, glob};
+use crate::conf::settings::setting;
+use crate::conf::syntax::SourceFile;
+use crate::device_order::{NodeGpuConfig, OrderError};
+use crate::slurmd::{self, NodeSlurmd};
+
+#[derive(Debug, thiserror::Error)]
+pub enum SlurmFileError {
+    #[error("cannot read {}: {source}", path.display())]
+    Unreadable { path: PathBuf, source: io::Error },
+    #[error("{}:{line}: {problem}; run `gpupower gres check`", path.display())]
+    Include {
+        path: PathBuf,
+        line: usize,
+        problem: IncludeProblem,
+    },
+}
+
+/// Reads a text file. Slurm takes any bytes in comments, so those that are no UTF-8 are replaced.
+pub fn read_source(path: &Path) -> Result<SourceFile, SlurmFileError> {
+    let path = path.to_owned();
+    match read_text(&path) {
+        Ok(text) => Ok(SourceFile { path, text }),
+        Err(source) => Err(SlurmFileError::Unreadable { path, source }),
+    }
+}
+
+fn read_text(path: &Path) -> io::Result<String> {
+    let bytes = input::read(path, Limit::SLURM_FILE)?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+/// The files that a path with or without a `*` in its name stands for, from `folder`.
+pub fn matching_files(folder: &Path, pattern: &str) -> Vec<PathBuf> {
+    if !pattern.contains('*') {
+        return vec![folder.join(pattern)];
+    }
+    let names = glob(&Disk { folder }, folder, pattern);
+    names.iter().map(|name| folder.join(name)).collect()
+}
+
+/// Included files on this machine.
+struct Disk<'a> {
+    folder: &'a Path,
+}
+
+impl Disk<'_> {
+    /// A copy of the configuration (a repository, or configless Slurm's cache) keeps the absolute
+    /// paths of the original, so a path that does not exist is also sought beside slurm.conf.
+    fn locate(&self, path: &Path) -> PathBuf {
+        if path.exists()
+            || path.is_relative()
+            || self.folder.is_absolute() && path.starts_with(self.folder)
+        {
+            return path.to_owned();
+        }
+        let parts: Vec<_> = path.components().collect();
+        (1..parts.len())
+            .map(|skipped| {
+                self.folder
+                    .join(parts[skipped..].iter().collect::<PathBuf>())
+            })
+            .find(|copy| copy.exists())
+            .unwrap_or_else(|| path.to_owned())
+    }
+}
+
+impl Files for Disk<'_> {
+    fn read(&self, path: &Path) -> Result<SourceFile, String> {
+        let path = self.locate(path);
+        if fs::metadata(&path).is_ok_and(|file| file.file_type().is_fifo()) {
+            return Err("it is a pipe".to_owned());
+        }
+        let text = read_text(&path).map_err(|error| error.to_string())?;
+        Ok(SourceFile { path, text })
+    }
+
+    fn identity(&self, path: &Path) -> PathBuf {
+        path.canonicalize().unwrap_or_else(|_| path.to_owned())
+    }
+
+    fn list(&self, folder: &Path) -> Vec<String> {
+        let folder = self.locate(&folder.join("."));
+        let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+        entries
+            .filter_map(|entry| entry.file_name().into_string().ok())
+            .collect()
+    }
+}
+
+/// slurm.conf and gres.conf, with their includes.
+#[derive(Debug, Default)]
+pub struct SlurmFiles {
+    pub slurm_conf: Document,
+    /// Empty if there is no gres.conf.
+    pub gres_conf: Document,
+    /// Where gres.conf is, or would be.
+    pub gres_conf_path: PathBuf,
+}
+
+impl SlurmFiles {
+    /// Without `gres_conf`, the one beside slurm.conf is read if there is one.
+    pub fn load(slurm_conf: &Path, gres_conf: Option<&Path>) -> Result<SlurmFiles, SlurmFileError> {
+        let folder = slurm_conf.parent().unwrap_or(Path::new(""));
+        let disk = Disk { folder };
+        let slurm_conf = Document::load(read_source(slurm_conf)?, folder, None, &disk);
+        let gres_conf_path = gres_conf.map_or_else(|| folder.join("gres.conf"), Path::to_owned);
+        let gres_conf = match read_source(&gres_conf_path) {
+            Err(SlurmFileError::Unreadable { source, .. })
+                if gres_conf.is_none() && source.kind() == io::ErrorKind::NotFound =>
+            {
+                Document::default()
+            }
+            file => Document::load(file?, folder, slurm_conf.cluster_name.clone(), &disk),
+        };
+        Ok(SlurmFiles {
+            slurm_conf,
+            gres_conf,
+            gres_conf_path,
+        })
+    }
+}
+
+/// One node's GPUs as Slurm is configured to see them.
+#[derive(Clone, Debug)]
+pub struct NodeGres {
+    config: NodeGpuConfig,
+    slurmd: NodeSlurmd,
+}
+
+impl NodeGres {
+    pub fn load(slurm_conf: &Path, node: &str) -> Result<NodeGres, SlurmFileError> {
+        let files = SlurmFiles::load(slurm_conf, None)?;
+        let faults = [&files.slurm_conf, &files.gres_conf].map(|file| &file.include_faults);
+        if let Some(fault) = faults.into_iter().flatten().next() {
+            return Err(SlurmFileError::Include {
+                path: fault.statement.file.path.clone(),
+                line: fault.statement.line,
+                problem: fault.problem.clone(),
+            });
+        }
+        let dynamic_gres = || slurmd::dynamic_gres(node);
+        let mut config =
+            NodeGpuConfig::new(&files.slurm_conf, &files.gres_conf, node, dynamic_gres);
+        if let Ok(text) = read_text(&slurm_conf.with_file_name("fake_gpus.conf")) {
+            config = config.with_fake_gpus(&text);
+        }
+        let commands = SlurmConfig {
+            conf: Some(slurm_conf.to_owned()),
+            ..SlurmConfig::default()
+        };
+        Ok(NodeGres {
+            config: config.with_device_files(device_files::driver_name),
+            slurmd: NodeSlurmd {
+                node: node.to_owned(),
+                plugin_dir: setting(&files.slurm_conf, "PluginDir").map(|dir| dir.value.to_owned()),
+                slurm: Slurm::new(&commands, slurmd::TIME_LIMIT),
+            },
+        })
+    }
+
+    /// Where the order depends on what only scontrol can tell, asks this one and not that in the
+    /// usual folders.
+    pub fn asking(mut self, slurm: &Slurm) -> NodeGres {
+        self.slurmd.slurm = slurm.clone();
+        self
+    }
+
+    /// The least number of physical NVIDIA GPUs that the node is configured with. The MIG slices of
+    /// one GPU count once, unless neither their files nor their type show that they are slices.
+    pub fn gpu_count(&self) -> Option<usize> {
+        self.config.gpu_count()
+    }
+
+    /// Whether the node has shards or MPS.
+    pub fn shares_gpus(&self) -> bool {
+        self.config.shares_gpus()
+    }
+
+    pub fn has_several_types(&self) -> bool {
+        self.config.has_several_types()
+    }
+
+    /// Element i is what Slurm's index i means; `None` is a device that is none of these GPUs.
+    ///
+    /// `detected` must hold all of the node's GPUs.
+    pub fn device_order(
+        &self,
+        detected: &[DetectedGpu],
+    ) -> Result<Vec<Option<SlurmDevice>>, OrderError> {
+        self.config.device_order(detected, &self.slurmd)
+    }
+}

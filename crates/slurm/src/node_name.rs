@@ -1,0 +1,226 @@
+//! This machine's name in Slurm, which need not be its host name.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::time::Duration;
+
+use host::config::Config;
+use libpower::hostlist;
+
+use crate::commands::Slurm;
+use crate::conf::document::Document;
+use crate::conf::settings::{names_node, node_lines};
+use crate::files::SlurmFiles;
+use crate::slurmd::{Arguments, Process};
+
+const TIME_LIMIT: Duration = Duration::from_secs(5);
+
+/// `None` where nothing says which node this machine is, or where it is several.
+pub fn find(config: &Config) -> Option<String> {
+    let mut names = candidates(config);
+    if names.len() == 1 { names.pop() } else { None }
+}
+
+/// Every node that this machine is, by the best evidence that there is.
+pub fn candidates(config: &Config) -> Vec<String> {
+    if let Ok(name) = std::env::var("SLURMD_NODENAME")
+        && !name.is_empty()
+    {
+        return vec![name];
+    }
+    let slurm = Slurm::new(&config.slurm, TIME_LIMIT);
+    let files = SlurmFiles::load(&slurm.conf_path(), None).unwrap_or_default();
+    let slurmds = || Vec::from_iter(Process::all().into_iter().map(|slurmd| slurmd.arguments));
+    let aliases = || {
+        // scontrol waits a minute for an Include that is missing.
+        if !files.slurm_conf.include_faults.is_empty() {
+            return String::new();
+        }
+        slurm
+            .run("scontrol", &["show", "aliases"])
+            .unwrap_or_default()
+    };
+    Machine::this().nodes(&files.slurm_conf, slurmds, aliases)
+}
+
+struct Machine {
+    host_name: String,
+    addresses: Vec<IpAddr>,
+}
+
+impl Machine {
+    fn this() -> Machine {
+        let host_name = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+        Machine {
+            host_name: host_name.trim().to_owned(),
+            addresses: interface_addresses(),
+        }
+    }
+
+    fn nodes(
+        &self,
+        slurm_conf: &Document,
+        slurmds: impl FnOnce() -> Vec<Arguments>,
+        aliases: impl FnOnce() -> String,
+    ) -> Vec<String> {
+        let short_name = short(&self.host_name);
+        if node_lines(slurm_conf).any(|line| names_node(line.names, short_name)) {
+            return vec![short_name.to_owned()];
+        }
+        let hosted = nodes_on(slurm_conf, |host| self.is(host));
+        if hosted.len() == 1 {
+            return hosted;
+        }
+        let slurmds = slurmds();
+        let running = Vec::from_iter(slurmds.iter().filter_map(|slurmd| self.name_of(slurmd)));
+        if !running.is_empty() {
+            return running;
+        }
+        if !hosted.is_empty() {
+            return hosted;
+        }
+        // A slurmd that was given no name looks itself up as scontrol does, so that comes first.
+        let aliases = Vec::from_iter(aliases().split_whitespace().map(str::to_owned));
+        if !aliases.is_empty() {
+            return aliases;
+        }
+        // This is slurmd's last resort, which scontrol does not show.
+        let local = nodes_on(slurm_conf, |host| host == "localhost");
+        if local.is_empty() && slurmds.iter().any(|slurmd| !slurmd.is_future) {
+            return vec![short_name.to_owned()];
+        }
+        local
+    }
+
+    fn name_of(&self, slurmd: &Arguments) -> Option<String> {
+        if slurmd.node.is_none() && slurmd.is_dynamic {
+            return Some(self.host_name.clone());
+        }
+        slurmd.node.clone()
+    }
+
+    fn is(&self, host: &str) -> bool {
+        match host.parse::<IpAddr>() {
+            // Every machine has the loopback address.
+            Ok(address) => !address.is_loopback() && self.addresses.contains(&address),
+            Err(_) => {
+                [host, short(host)].contains(&self.host_name.as_str())
+                    || host == short(&self.host_name)
+            }
+        }
+    }
+}
+
+/// The nodes whose `NodeHostname` or `NodeAddr` is a certain host.
+fn nodes_on(slurm_conf: &Document, is_host: impl Fn(&str) -> bool) -> Vec<String> {
+    let mut hosted = Vec::new();
+    for line in node_lines(slurm_conf) {
+        let names = hostlist::expand(line.names.value).unwrap_or_default();
+        let lists = [
+            line.get("NodeHostname").or(Some(line.names)),
+            line.get("NodeAddr"),
+        ]
+        .map(|hosts| match hosts {
+            Some(hosts) => hostlist::expand(hosts.value).unwrap_or_default(),
+            None => Vec::new(),
+        });
+        for (at, name) in names.into_iter().enumerate() {
+            // One host can stand for all of a line's nodes.
+            let mut hosts = lists.iter().filter_map(|list| list.get(at).or(list.last()));
+            if hosts.any(|host| is_host(host)) {
+                hosted.push(name);
+            }
+        }
+    }
+    hosted
+}
+
+fn short(host_name: &str) -> &str {
+    host_name.split('.').next().unwrap_or_default()
+}
+
+fn interface_addresses() -> Vec<IpAddr> {
+    let mut first = std::ptr::null_mut();
+    // SAFETY: `first` is a valid place for the list's head.
+    if unsafe { libc::getifaddrs(&mut first) } != 0 {
+        return Vec::new();
+    }
+    let mut addresses = Vec::new();
+    let mut next = first;
+    // SAFETY: the list lives until it is freed, and each address has the type of its family.
+    unsafe {
+        while let Some(interface) = next.as_ref() {
+            let address = interface.ifa_addr;
+            match address.as_ref().map(|address| address.sa_family.into()) {
+                Some(libc::AF_INET) => {
+                    let bits = (*address.cast::<libc::sockaddr_in>()).sin_addr.s_addr;
+                    addresses.push(Ipv4Addr::from(u32::from_be(bits)).into());
+                }
+                Some(libc::AF_INET6) => {
+                    let bytes = (*address.cast::<libc::sockaddr_in6>()).sin6_addr.s6_addr;
+                    addresses.push(bytes.into());
+                }
+                _ => {}
+            }
+            next = interface.ifa_next;
+        }
+        libc::freeifaddrs(first);
+    }
+    addresses
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn nodes(slurm_conf: &str, slurmds: &[&str], aliases: &str) -> String {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("slurm.conf");
+        std::fs::write(&path, slurm_conf).unwrap();
+        let machine = Machine {
+            host_name: "box2.example.org".to_owned(),
+            addresses: vec![[127, 0, 0, 1].into(), [10, 0, 0, 3].into()],
+        };
+        let parse = |line: &&str| Arguments::parse(&line.replace(' ', "\0"));
+        let files = SlurmFiles::load(&path, None).unwrap();
+        let slurmds = || slurmds.iter().map(parse).collect();
+        machine
+            .nodes(&files.slurm_conf, slurmds, || aliases.to_owned())
+            .join(" ")
+    }
+
+    #[test]
+    fn slurm_conf_names_the_node_by_host_name_or_address() {
+        for (slurm_conf, expected) in [
+            ("NodeName=g1 NodeHostname=box2\nNodeName=box[1-3]", "box2"),
+            ("NodeName=g[1-3] NodeHostname=box[1-3]", "g2"),
+            (
+                "NodeName=g[1-2] NodeAddr=box2.example.org,box2.example.com",
+                "g1",
+            ),
+            ("NodeName=g[1-3] NodeAddr=10.0.0.[1-3]", "g3"),
+            ("NodeName=g[1-2] NodeHostname=box2", "g1 g2"),
+            ("NodeName=box2.example.org", "box2.example.org"),
+            ("NodeName=g1 NodeHostname=localhost", "g1"),
+            ("NodeName=g1 NodeAddr=127.0.0.1", ""),
+        ] {
+            assert_eq!(nodes(slurm_conf, &[], ""), expected, "{slurm_conf}");
+        }
+    }
+
+    #[test]
+    fn slurmd_and_then_scontrol_say_what_slurm_conf_does_not() {
+        let two = "NodeName=g[1-2] NodeHostname=box2";
+        assert_eq!(nodes(two, &["slurmd -N g2"], "g1 g2"), "g2");
+        assert_eq!(nodes("", &["slurmd -N a", "slurmd -ZN b"], "c"), "a b");
+        assert_eq!(nodes("", &["slurmd -Z"], "c"), "box2.example.org");
+        assert_eq!(nodes("", &["slurmd"], "c\n"), "c");
+        assert_eq!(nodes("", &["slurmd"], ""), "box2");
+        assert_eq!(nodes("", &["slurmd -F"], ""), "");
+        assert_eq!(nodes("", &[], "c\n"), "c");
+    }
+
+    #[test]
+    fn this_machine_has_the_loopback_address() {
+        assert!(interface_addresses().contains(&Ipv4Addr::LOCALHOST.into()));
+    }
+}

@@ -1,0 +1,140 @@
+//! The output of `scontrol show node`, with or without `-d` and `-o`.
+
+use std::collections::HashMap;
+
+use libpower::hostlist;
+
+use crate::gres::{parse_gres, total, wanted};
+use crate::paste;
+use crate::version::SlurmVersion;
+
+/// The keys that can follow a value that is read here, and those keys themselves.
+const KEYS: &str = "NodeName Arch CoresPerSocket CPUAlloc CPUEfctv CPUTot CPUErr Gres GresDrain \
+                    GresUsed NodeAddr NodeHostName Port Version OS RealMemory State \
+                    ThreadsPerCore NextState CfgTRES AllocTRES CapWatts CurrentWatts Reason \
+                    Comment Extra InstanceId ReservationName Topology";
+
+/// One node as the controller sees it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ShownNode {
+    pub name: String,
+    /// `None` if the output was cut short; empty for `(null)`.
+    pub gres: Option<String>,
+    pub gres_used: String,
+    pub alloc_tres: String,
+    pub cpus_allocated: Option<u64>,
+    pub state: String,
+    pub reason: String,
+    pub version: Option<SlurmVersion>,
+    /// How many GPUs its jobs hold, where every job is known.
+    pub gpus_held_by_jobs: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("it holds no NodeName= record; give the output of `scontrol -d show node`")]
+pub struct NoNodes;
+
+impl ShownNode {
+    pub fn parse_all(text: &str) -> Result<Vec<ShownNode>, NoNodes> {
+        let lines = paste::lines(text, |line| paste::starts_with_key(line, KEYS));
+        let mut nodes: Vec<ShownNode> = Vec::new();
+        let mut in_reason = false;
+        for line in &lines {
+            in_reason &= !line.trim().is_empty();
+            let mut in_free_text = false;
+            for (position, word) in line.split_whitespace().enumerate() {
+                let (key, value) = word.split_once('=').unwrap_or_default();
+                if key == "NodeName" && position == 0 {
+                    in_reason = false;
+                    nodes.push(ShownNode {
+                        name: value.to_owned(),
+                        ..ShownNode::default()
+                    });
+                }
+                let Some(node) = nodes.last_mut() else {
+                    continue;
+                };
+                in_free_text |= key == "Comment" || key == "Extra";
+                if in_free_text {
+                    in_reason = false;
+                } else if in_reason {
+                    // The reason ends with who set it: `[slurm@2025-01-01T00:00:00]`.
+                    in_reason = !(word.starts_with('[') && word.contains('@'));
+                    node.reason
+                        .extend([" ", word].into_iter().filter(|_| in_reason));
+                } else {
+                    in_reason = key == "Reason";
+                    node.set(key, value);
+                }
+            }
+        }
+        if nodes.is_empty() {
+            return Err(NoNodes);
+        }
+        Ok(nodes)
+    }
+
+    fn set(&mut self, key: &str, value: &str) {
+        match key {
+            "Gres" => self.gres = Some(if value == "(null)" { "" } else { value }.to_owned()),
+            "GresUsed" => self.gres_used = value.to_owned(),
+            "AllocTRES" => self.alloc_tres = value.to_owned(),
+            "CPUAlloc" => self.cpus_allocated = value.parse().ok(),
+            "State" => self.state = value.to_owned(),
+            "Reason" => self.reason = value.to_owned(),
+            "Version" => self.version = value.parse().ok(),
+            _ => {}
+        }
+    }
+
+    /// How many GPUs the controller counts as allocated.
+    pub fn gpus_in_use(&self) -> u64 {
+        let tracked = self
+            .alloc_tres
+            .split(',')
+            .find_map(|tres| tres.strip_prefix("gres/gpu=")?.parse().ok());
+        total(&wanted(&parse_gres(&self.gres_used), "gpu")).max(tracked.unwrap_or(0))
+    }
+
+    /// How many of them no job holds. Without the jobs, only a node with no CPU in use can tell.
+    pub fn leaked_gpus(&self) -> u64 {
+        let idle = self
+            .cpus_allocated
+            .map_or(self.is("IDLE"), |cpus| cpus == 0);
+        let held = self.gpus_held_by_jobs.or(idle.then_some(0));
+        held.filter(|_| !self.is("COMPLETING"))
+            .map_or(0, |held| self.gpus_in_use().saturating_sub(held))
+    }
+
+    /// Notes what the jobs in the output of `scontrol -d show job` hold on each node.
+    pub fn count_jobs(nodes: &mut [ShownNode], jobs: &str) {
+        let mut held: HashMap<String, u64> = HashMap::new();
+        for row in jobs
+            .lines()
+            .filter(|line| line.trim_start().starts_with("Nodes="))
+        {
+            let field = |key| {
+                row.split_whitespace()
+                    .find_map(|word| word.strip_prefix(key))
+                    .unwrap_or_default()
+            };
+            let gpus = total(&wanted(&parse_gres(field("GRES=")), "gpu"));
+            for node in hostlist::expand(field("Nodes=")).unwrap_or_default() {
+                let sum = held.entry(node).or_default();
+                *sum = sum.saturating_add(gpus);
+            }
+        }
+        for node in nodes {
+            node.gpus_held_by_jobs = Some(held.get(&node.name).copied().unwrap_or(0));
+        }
+    }
+
+    pub fn is(&self, state: &str) -> bool {
+        self.state.contains(state)
+    }
+
+    /// Whether the reason holds a phrase, however its lines were broken.
+    pub fn reason_says(&self, phrase: &str) -> bool {
+        paste::squeezed(&self.reason).contains(&paste::squeezed(phrase))
+    }
+}

@@ -1,0 +1,71 @@
+//! Which accounts may speak for the cluster.
+
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use host::config::Config;
+use host::system::uid_of;
+
+use crate::commands::Slurm;
+use crate::conf::settings::setting;
+use crate::files::SlurmFiles;
+
+/// Root, SlurmUser and some named users. Root is known without reading anything.
+#[derive(Debug)]
+pub struct Trusted {
+    slurm: Slurm,
+    names: Vec<String>,
+    uids: OnceLock<Vec<u32>>,
+}
+
+impl Trusted {
+    fn new(config: &Config, names: Vec<String>) -> Trusted {
+        Trusted {
+            slurm: Slurm::new(&config.slurm, Duration::ZERO),
+            names,
+            uids: OnceLock::new(),
+        }
+    }
+
+    /// Whose replies count as gpupowerd's.
+    pub fn servers(config: &Config) -> Trusted {
+        Trusted::new(config, config.server.user.iter().cloned().collect())
+    }
+
+    /// Who may change things.
+    pub fn admins(config: &Config) -> Trusted {
+        Trusted::new(
+            config,
+            config
+                .server
+                .user
+                .iter()
+                .chain(&config.server.admins)
+                .cloned()
+                .collect(),
+        )
+    }
+
+    pub fn includes(&self, uid: u32) -> bool {
+        uid == 0 || self.uids.get_or_init(|| self.look_up()).contains(&uid)
+    }
+
+    /// So that `includes` never blocks.
+    pub fn look_up_now(&self) {
+        self.uids.get_or_init(|| self.look_up());
+    }
+
+    fn look_up(&self) -> Vec<u32> {
+        let files = SlurmFiles::load(&self.slurm.conf_path(), None).ok();
+        let slurm_user = files
+            .as_ref()
+            .and_then(|files| setting(&files.slurm_conf, "SlurmUser"))
+            .map(|pair| pair.value);
+        self.names
+            .iter()
+            .map(String::as_str)
+            .chain(slurm_user)
+            .filter_map(uid_of)
+            .collect()
+    }
+}

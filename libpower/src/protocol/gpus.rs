@@ -1,0 +1,205 @@
+//! Nodes and their GPUs, as lists show them.
+
+use serde::{Deserialize, Serialize};
+
+use super::gpu_filter::{Assignment, GpuStatus, Summary, Usage};
+use super::sync::{GpuState, Mode};
+use crate::gpu::mig::{GpuSurvey, profile_name};
+use crate::gpu::{DetectedSlice, Gpu, Inventory, SlurmDevice};
+use crate::hold::Hold;
+use crate::units::{GpuIndex, JobId, Milliwatts, Timestamp, Watts};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GpuView {
+    pub node: String,
+    pub index: GpuIndex,
+    pub uuid: String,
+    pub model: String,
+    /// The enforced limit, as last read.
+    pub limit_w: Option<Watts>,
+    pub min_w: Option<Watts>,
+    pub max_w: Option<Watts>,
+    /// The factory's limit, of which shares such as 85% are taken.
+    pub default_w: Option<Watts>,
+    /// No job or budget goes above it.
+    pub site_limit_w: Option<Watts>,
+    /// The limit of the GPU's whole Grace module, with its CPU and memory.
+    pub module_limit_w: Option<Watts>,
+    pub draw_w: Option<Watts>,
+    pub enforced_profiles: Vec<String>,
+    pub group: Option<String>,
+    pub jobs: Vec<JobId>,
+    /// What the server has granted and why, where it governs the GPU.
+    pub granted_w: Option<Watts>,
+    pub reason: Option<String>,
+    pub fault: Option<String>,
+    pub state: GpuStatus,
+    pub assignment: Assignment,
+    /// From the agent. NVML has none for a GPU in MIG mode.
+    pub utilization_pct: Option<u8>,
+    pub partitions: Vec<PartitionView>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PartitionView {
+    /// Its place in the GPU's list, as `nvidia-smi -L` shows it.
+    pub index: u32,
+    pub uuid: String,
+    /// Such as `3g.40gb`.
+    pub profile: String,
+    pub gpu_instance: u32,
+    pub compute_instance: u32,
+    /// These three come from the agent.
+    pub memory_mib: Option<u64>,
+    pub encoders: Option<u32>,
+    pub decoders: Option<u32>,
+    pub assigned: bool,
+    /// The admin's group that has it.
+    pub group: Option<String>,
+    pub jobs: Vec<JobId>,
+}
+
+/// What a GPU's view needs to know of its node.
+pub struct Surroundings<'a> {
+    pub node: &'a str,
+    pub holds: Vec<&'a Hold>,
+    pub slurm_order: &'a [Option<SlurmDevice>],
+    pub survey: Option<&'a GpuSurvey>,
+}
+
+impl Surroundings<'_> {
+    fn partition(&self, gpu: &Gpu, slice: &DetectedSlice, index: u32) -> PartitionView {
+        let mut sizes = self.survey.iter().flat_map(|survey| &survey.sizes);
+        let size = sizes
+            .find(|(uuid, _)| *uuid == slice.uuid)
+            .map(|(_, size)| size);
+        let holders = self
+            .holds
+            .iter()
+            .filter(|hold| holds_partition(hold, gpu, &slice.uuid, self.slurm_order));
+        let jobs: Vec<JobId> = holders.map(|hold| hold.job.id).collect();
+        PartitionView {
+            index,
+            uuid: slice.uuid.clone(),
+            profile: profile_name(&slice.name).to_owned(),
+            gpu_instance: slice.gpu_instance,
+            compute_instance: slice.compute_instance,
+            memory_mib: size.map(|size| size.memory_mib),
+            encoders: size.map(|size| size.encoders),
+            decoders: size.map(|size| size.decoders),
+            assigned: !jobs.is_empty(),
+            group: None,
+            jobs,
+        }
+    }
+
+    /// The GPU as its node knows it, without groups and grants.
+    pub fn view(&self, gpu: &Gpu, state: &GpuState) -> GpuView {
+        let partitions = gpu
+            .slices
+            .iter()
+            .zip(0..)
+            .map(|(slice, index)| self.partition(gpu, slice, index));
+        let partitions: Vec<PartitionView> = partitions.collect();
+        let assignment =
+            Assignment::by_jobs(gpu, assigned_among(&partitions), self.holds.iter().copied());
+        let reading = state.reading;
+        GpuView {
+            node: self.node.to_owned(),
+            index: gpu.index,
+            uuid: gpu.uuid.clone(),
+            model: gpu.model.clone(),
+            limit_w: reading.and_then(|reading| reading.enforced_watts()),
+            min_w: gpu.range.map(|range| range.min),
+            max_w: gpu.range.map(|range| range.max),
+            default_w: gpu.default_limit,
+            site_limit_w: state.site_limit(),
+            module_limit_w: reading
+                .and_then(|reading| reading.module_limit)
+                .map(Milliwatts::round_up),
+            draw_w: reading
+                .and_then(|reading| reading.draw)
+                .map(Milliwatts::round_down),
+            enforced_profiles: reading
+                .map(|reading| reading.enforced_profiles.names())
+                .unwrap_or_default(),
+            group: None,
+            jobs: self.holds.iter().map(|hold| hold.job.id).collect(),
+            granted_w: None,
+            reason: None,
+            fault: state.fault.clone(),
+            state: GpuStatus::of(false, state.fault.is_some(), assignment),
+            assignment,
+            utilization_pct: state.utilization_pct,
+            partitions,
+        }
+    }
+}
+
+fn assigned_among(partitions: &[PartitionView]) -> u32 {
+    partitions.iter().filter(|it| it.assigned).count() as u32
+}
+
+impl GpuView {
+    pub fn usage(&self) -> Usage {
+        Usage {
+            state: self.state,
+            assignment: self.assignment,
+            partitions: self.partitions.len() as u32,
+            partitions_assigned: assigned_among(&self.partitions),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct NodeView {
+    pub node: String,
+    /// The gpupower release that last reported. Empty if none has.
+    pub version: String,
+    pub agent_alive: bool,
+    pub last_report_ms: Option<Timestamp>,
+    /// Powered down or forgotten.
+    pub absent: bool,
+    pub budgeted: bool,
+    pub mode: Mode,
+    pub problem: Option<String>,
+    /// Absent until NVML has first answered there.
+    pub inventory: Option<Inventory>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct GpuPage {
+    /// Of all the GPUs that pass the filter, on this page or not.
+    pub summary: Summary,
+    pub gpus: Vec<GpuView>,
+    /// How many nodes have a GPU that passes.
+    pub nodes: u32,
+    /// Those nodes, if they were asked for.
+    pub node_names: Vec<String>,
+    /// The nodes that are down or have no GPUs, each kind with its remedy.
+    pub notices: Vec<String>,
+}
+
+/// Whether a job has one partition of a GPU.
+pub fn holds_partition(
+    hold: &Hold,
+    gpu: &Gpu,
+    partition_uuid: &str,
+    slurm_order: &[Option<SlurmDevice>],
+) -> bool {
+    hold.gpu(&gpu.uuid).is_some_and(|used| {
+        let devices = used.slurm_indices.iter();
+        let mut held = devices
+            .filter_map(|index| {
+                slurm_order
+                    .get(index.0 as usize)?
+                    .as_ref()?
+                    .slice_uuid
+                    .as_deref()
+            })
+            .filter(|uuid| gpu.slices.iter().any(|slice| slice.uuid == *uuid))
+            .peekable();
+        // A job whose partition cannot be told may be on any of them.
+        !used.shared || held.peek().is_none() || held.any(|uuid| uuid == partition_uuid)
+    })
+}

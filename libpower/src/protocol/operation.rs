@@ -1,0 +1,72 @@
+//! How an admin's change went.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::units::{GpuIndex, Timestamp, Watts};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct OperationId(pub String);
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Status {
+    pub ok: bool,
+    pub diag_msg: String,
+}
+
+impl Status {
+    pub fn ok(diag_msg: impl Into<String>) -> Status {
+        Status {
+            ok: true,
+            diag_msg: diag_msg.into(),
+        }
+    }
+
+    pub fn failed(diag_msg: impl Into<String>) -> Status {
+        Status {
+            ok: false,
+            diag_msg: diag_msg.into(),
+        }
+    }
+}
+
+/// What a change takes from one group.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Loss {
+    pub group: String,
+    pub gpus: usize,
+    pub lost_w: Watts,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Operation {
+    pub operation_id: OperationId,
+    /// `activate`, `update`, `add` and so on.
+    pub operation_type: String,
+    pub completed: bool,
+    pub dry_run: bool,
+    pub status: Status,
+    pub node_statuses: BTreeMap<String, Status>,
+    pub losses: Vec<Loss>,
+    /// From `gpu-policy`: the limit that each GPU really got.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub results: Vec<GpuPolicyResult>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GpuPolicyResult {
+    pub resource_name: String,
+    pub gpu_id: GpuIndex,
+    pub ok: bool,
+    pub set_limit: Watts,
+    pub diag_msg: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Event {
+    pub at_ms: Timestamp,
+    pub who: String,
+    pub what: String,
+}

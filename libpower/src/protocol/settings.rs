@@ -1,0 +1,67 @@
+//! What admins set for domains, nodes, jobs and pools.
+
+use serde::{Deserialize, Serialize};
+
+use crate::pool::Edit;
+use crate::profile::ProfileSet;
+use crate::request::Request;
+use crate::units::{Amount, Priority, Timestamp, Watts};
+
+/// A lower limit on one domain, for a time.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Cut {
+    pub domain: String,
+    /// A share is of the topology's limit.
+    pub limit: Amount,
+    pub from_ms: Timestamp,
+    pub until_ms: Option<Timestamp>,
+}
+
+impl Cut {
+    pub fn watts(&self, rated: f64) -> f64 {
+        match self.limit {
+            Amount::Share(_) if rated.is_infinite() => rated,
+            amount => amount.of(Watts(rated as u32)).as_f64(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SettingsChange {
+    pub profiles: Edit<ProfileSet>,
+    pub cap: Edit<Amount>,
+}
+
+impl SettingsChange {
+    pub fn apply(self, old: Request) -> Request {
+        Request {
+            profiles: self.profiles.apply(Some(old.profiles)).unwrap_or_default(),
+            cap: self.cap.apply(old.cap),
+            ..old
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PoolView {
+    pub name: String,
+    pub is_cluster_default: bool,
+    pub budget_w: Option<Watts>,
+    /// The sum of its jobs' GPU limits, as last read.
+    pub limit_w: Watts,
+    pub running_jobs: usize,
+    /// A hostlist. Absent means all.
+    pub nodes: Option<String>,
+    pub priority: Option<Priority>,
+    pub default_bundle: Option<String>,
+    pub default_profiles: Vec<String>,
+    /// Absent means all.
+    pub allowed_profiles: Option<Vec<String>>,
+    pub min_cap: Option<Amount>,
+    pub max_cap: Option<Amount>,
+    /// With none, the pool is open to all.
+    pub accounts: Vec<String>,
+    pub compute_default_of: Vec<String>,
+    pub aux_default_of: Vec<String>,
+}

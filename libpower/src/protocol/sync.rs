@@ -1,0 +1,188 @@
+//! The exchange between a node and the server: a report in, a desired state out.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::clock::Stamp;
+use crate::gpu::mig::{MigDesired, Survey};
+use crate::gpu::{Inventory, Reading};
+use crate::hold::{Cause, Hold, HoldId};
+use crate::profile::ProfileSet;
+use crate::request::Request;
+use crate::rules::Ruling;
+use crate::units::{GpuIndex, JobId, Watts};
+
+/// Orders a node's desired states. An older one is never applied.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Generation(pub u64);
+
+/// What gpupower may do on a node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    #[default]
+    Enforce,
+    /// Record what would be done, and write nothing.
+    Observe,
+    /// Leave every GPU as it is now.
+    Pause,
+    /// Put every GPU back as it was found, then write nothing.
+    Restore,
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Mode::Enforce => "enforce",
+            Mode::Observe => "observe",
+            Mode::Pause => "pause",
+            Mode::Restore => "restore",
+        })
+    }
+}
+
+/// A node's whole state, taken under its lock. It is safe to lose or to repeat.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    pub node: String,
+    /// The gpupower release that made the report.
+    pub version: String,
+    pub from_agent: bool,
+    pub stamp: Stamp,
+    /// The newest desired state that the node has stored.
+    pub generation: Generation,
+    /// Absent when NVML failed, or when an agent has sent the same before.
+    pub inventory: Option<Inventory>,
+    pub gpus: Vec<GpuState>,
+    /// Every open hold, and ended ones that the server has not yet stored.
+    pub holds: Vec<Hold>,
+    /// Why NVML failed, or what else is wrong with the node as a whole.
+    pub problem: Option<String>,
+    /// From an agent, unless it has sent the same before.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub survey: Option<Survey>,
+    /// Why the agent runs on an earlier version of its config.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub config_error: Option<String>,
+    /// The node has no record from before, so what it found may be gpupower's own settings.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_new_record: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct GpuState {
+    pub uuid: String,
+    /// Absent when the GPU could not be read.
+    pub reading: Option<Reading>,
+    /// The site limit, while gpupower holds a setting. At other times it is the GPU's own limit.
+    pub found_limit: Option<Watts>,
+    /// The profiles to go back to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub found_profiles: Option<ProfileSet>,
+    /// A lowering by hand or by a firmware profile, which holds even against an admin's standing cap.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lowered_to: Option<Watts>,
+    /// The draw was not read for this report.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_old_draw: bool,
+    /// The highest limit that the GPU has, or may be given on what the node already knows.
+    pub reach: Watts,
+    /// The energy counter. Only the agent reads it.
+    pub energy_mj: Option<u64>,
+    /// The share of time in which a kernel ran. Only the agent reads it, and NVML has none under MIG.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub utilization_pct: Option<u8>,
+    /// Why the last read or write failed.
+    pub fault: Option<String>,
+}
+
+impl GpuState {
+    pub fn configured(&self) -> Option<Watts> {
+        self.reading?.configured_watts()
+    }
+
+    pub fn site_limit(&self) -> Option<Watts> {
+        self.found_limit.or(self.configured())
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Desired {
+    pub generation: Generation,
+    pub mode: Mode,
+    /// Whether the node lies inside a power budget.
+    pub budgeted: bool,
+    /// A domain above the node is over its limit, so the grants are ceilings and allow no raise.
+    pub is_beneath_excess: bool,
+    /// Whether the server knows the node's GPUs.
+    pub has_inventory: bool,
+    /// One for each GPU that a budget or an admin's group governs. The node decides about the others.
+    pub grants: Vec<Grant>,
+    /// Holds whose jobs are gone.
+    pub released: Vec<HoldId>,
+    /// For the holds that are under any rules.
+    pub rulings: Vec<(HoldId, Ruling)>,
+    /// An admin's standing setting: profiles for jobs that ask for none, and a ceiling for all.
+    pub preset: Request,
+    /// The standing settings of single GPUs, which outrank `preset`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub gpu_presets: Vec<(GpuIndex, Request)>,
+    pub mig: MigDesired,
+    /// Jobs that Slurm runs on the node's GPUs without a hold, each with its options if they are known.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unknown_jobs: Vec<(JobId, Request)>,
+    /// For a node that has lost its record: each GPU's UUID, and the limit and profiles that it was found with.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub found: Vec<(String, Watts, ProfileSet)>,
+    /// Slurm starts no job on the node.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_drained: bool,
+}
+
+/// One GPU's standing setting: its own, and the node's for what that leaves open.
+pub fn preset_of(gpu: GpuIndex, of_node: Request, of_gpus: &[(GpuIndex, Request)]) -> Request {
+    match of_gpus.iter().find(|(index, _)| *index == gpu) {
+        Some((_, own)) => own.over(of_node),
+        None => of_node,
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Grant {
+    pub uuid: String,
+    /// The holds that the server knew on this GPU. With any others, the grant allows no raise.
+    pub holds: Vec<HoldId>,
+    pub limit: Watts,
+    /// The limit to drop to once nobody holds the GPU. Absent where the grant is for these holds' pool alone.
+    pub idle_limit: Option<Watts>,
+    /// An admin's profiles, for when no job asks for any.
+    pub profiles: ProfileSet,
+    pub cause: Cause,
+}
+
+impl Desired {
+    pub fn grant(&self, uuid: &str) -> Option<&Grant> {
+        self.grants.iter().find(|grant| grant.uuid == uuid)
+    }
+
+    pub fn preset_of(&self, gpu: GpuIndex) -> Request {
+        preset_of(gpu, self.preset, &self.gpu_presets)
+    }
+
+    /// Whether the server decides about any of the node's GPUs, also between jobs.
+    pub fn governs(&self) -> bool {
+        self.budgeted
+            || !self.grants.is_empty()
+            || self.preset.has_settings()
+            || !self.gpu_presets.is_empty()
+    }
+
+    /// Whether one of this hold's raises waits for other GPUs to be lowered.
+    pub fn is_waiting(&self, hold: &HoldId) -> bool {
+        self.grants
+            .iter()
+            .any(|grant| grant.cause == Cause::Waiting && grant.holds.contains(hold))
+    }
+}

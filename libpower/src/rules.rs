@@ -1,0 +1,51 @@
+//! What the server allows a job.
+
+use serde::{Deserialize, Serialize};
+
+use crate::profile::ProfileSet;
+use crate::request::Request;
+use crate::units::Amount;
+
+/// What a pool's jobs get by default and may ask for. A job keeps the rules that it started under.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Rules {
+    pub default_bundle: Option<String>,
+    pub default_profiles: ProfileSet,
+    /// Absent means all.
+    pub allowed_profiles: Option<ProfileSet>,
+    pub min_cap: Option<Amount>,
+    pub max_cap: Option<Amount>,
+}
+
+impl Rules {
+    pub const NONE: &Rules = &Rules {
+        default_bundle: None,
+        default_profiles: Request::NONE.profiles,
+        allowed_profiles: None,
+        min_cap: None,
+        max_cap: None,
+    };
+
+    /// Why these profiles may not be asked for, if they may not.
+    pub fn forbids(&self, profiles: ProfileSet) -> Option<String> {
+        let allowed = self.allowed_profiles?;
+        let forbidden = profiles.without(allowed);
+        let choices = if allowed.is_empty() {
+            "none".to_owned()
+        } else {
+            format!("only {allowed}")
+        };
+        (!forbidden.is_empty())
+            .then(|| format!("does not allow the profile {forbidden}; it allows {choices}"))
+    }
+}
+
+/// What the server has decided about one run.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Ruling {
+    pub rules: Rules,
+    /// From `gpupower set --job`. It stands in for the job's own options.
+    pub replacement: Option<Request>,
+    /// Why the job may not run, where PrologSlurmctld did not stop it.
+    pub refusal: Option<String>,
+}

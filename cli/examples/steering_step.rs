@@ -7,12 +7,12 @@ use std::error::Error;
 use std::time::{Duration, Instant};
 
 use cli::simulation::{Phases, STEP_S, Workload};
-use ledger::{Actor, Ledger, Past, Stored, Timing};
-use libpower::gpu::{Gpu, Inventory, LimitRange, Reading, Settings};
-use libpower::hold::{GpuUse, Hold, HoldId};
+use ledger::{Actor, HistoryLookup, Ledger, Stored, Timing};
+use libpower::allocation::{AllocatedGpu, AllocationId, NodeAllocation};
+use libpower::gpu::{Gpu, GpuSettings, Inventory, LimitRange, Reading};
 use libpower::job::Job;
 use libpower::policy::{Policy, Priorities};
-use libpower::protocol::sync::{GpuState, Report};
+use libpower::protocol::sync::{GpuState, NodeReport};
 use libpower::units::{GpuIndex, JobId, Timestamp, Watts};
 use serde_json::json;
 
@@ -42,7 +42,7 @@ fn topology(node_count: usize) -> serde_json::Value {
 }
 
 /// A node's first report. `jobs` has the job of each of its GPUs.
-fn first_report(node: usize, jobs: &[usize], now: Timestamp) -> Report {
+fn first_report(node: usize, jobs: &[usize], now: Timestamp) -> NodeReport {
     let gpu = |index: usize| Gpu {
         index: GpuIndex(index as u32),
         uuid: format!("{node}/{index}"),
@@ -50,41 +50,41 @@ fn first_report(node: usize, jobs: &[usize], now: Timestamp) -> Report {
         ..Gpu::default()
     };
     let gpus = Vec::from_iter((0..jobs.len()).map(gpu));
-    let mut used = gpus.iter().map(|gpu| GpuUse {
+    let mut used = gpus.iter().map(|gpu| AllocatedGpu {
         uuid: gpu.uuid.clone(),
-        ..GpuUse::default()
+        ..AllocatedGpu::default()
     });
-    let hold = |its: &[usize]| Hold {
-        id: HoldId(format!("{node}/{}", its[0])),
+    let allocation = |its: &[usize]| NodeAllocation {
+        id: AllocationId(format!("{node}/{}", its[0])),
         job: Job {
             id: JobId(its[0] as u32),
             ..Job::default()
         },
         started: now,
         gpus: used.by_ref().take(its.len()).collect(),
-        ..Hold::default()
+        ..NodeAllocation::default()
     };
-    Report {
+    NodeReport {
         node: format!("n{node}"),
         from_agent: true,
-        holds: jobs.chunk_by(|a, b| a == b).map(hold).collect(),
+        allocations: jobs.chunk_by(|a, b| a == b).map(allocation).collect(),
         inventory: Some(Inventory {
             gpus,
             ..Inventory::default()
         }),
-        ..Report::default()
+        ..NodeReport::default()
     }
 }
 
 /// Has a node take up its grants and report its draw.
-fn report(ledger: &mut Ledger, first: &Report, demands: &[&Phases], now: Timestamp) {
+fn report(ledger: &mut Ledger, first: &NodeReport, demands: &[&Phases], now: Timestamp) {
     let desired = ledger.desired(&first.node);
     let state = |(gpu, phases): (&Gpu, &&Phases)| {
         let limit = desired.grant(&gpu.uuid).map_or(RANGE.min, |it| it.limit);
         let demand = Watts((phases.level * RANGE.max.0 as f32) as u32);
-        let settings = Settings {
+        let settings = GpuSettings {
             limit: Some(limit.into()),
-            ..Settings::default()
+            ..GpuSettings::default()
         };
         GpuState {
             uuid: gpu.uuid.clone(),
@@ -93,17 +93,19 @@ fn report(ledger: &mut Ledger, first: &Report, demands: &[&Phases], now: Timesta
                 draw: Some(demand.min(limit).into()),
                 ..Reading::default()
             }),
-            reach: limit,
+            max_pending_limit: limit,
             ..GpuState::default()
         }
     };
     let gpus = first.inventory.iter().flat_map(|inventory| &inventory.gpus);
-    let report = Report {
+    let report = NodeReport {
         generation: desired.generation,
         gpus: gpus.zip(demands).map(state).collect(),
         ..first.clone()
     };
-    let Ok(()) = ledger.take_report(report, now, |_| Ok::<_, Infallible>(Past::New(Vec::new())));
+    let Ok(()) = ledger.take_report(report, now, |_| {
+        Ok::<_, Infallible>(HistoryLookup::New(Vec::new()))
+    });
 }
 
 fn main() -> Result<(), Box<dyn Error>> {

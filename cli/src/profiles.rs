@@ -50,7 +50,7 @@ fn describe(id: ProfileId, option: &'static str, models: &[Gpu], policy: &Policy
             offered: offered.is_some(),
             limit_w: bundle
                 .zip(gpu.bounds(None))
-                .map(|(bundle, bounds)| bundle.aim(&gpu.model, bounds, None).target),
+                .map(|(bundle, bounds)| bundle.power_range(&gpu.model, bounds, None).target),
             priority: offered.map(|offered| offered.priority),
             conflicts: offered
                 .map(|offered| offered.conflicts.names())

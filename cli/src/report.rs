@@ -108,14 +108,14 @@ pub fn run(source: &Source, args: ReportArgs, json: bool) -> Result<Outcome, Fai
 }
 
 fn of_this_machine(source: &Source, mut usage: Usage) -> Result<UsageReport, Failure> {
-    let holds = source
+    let allocations = source
         .local_nodes(None)?
         .iter()
-        .map(NodeFiles::all_holds)
+        .map(NodeFiles::all_allocations)
         .collect::<Result<Vec<_>, _>>()?;
-    let (runs, now) = (runs_of(holds.concat(), &source.config.policy), now());
-    for (id, (run, holds)) in (0..).map(GroupId).zip(runs) {
-        usage.add_run(&Run { id, ..run }, &holds, now);
+    let (runs, now) = (runs_of(allocations.concat(), &source.config.policy), now());
+    for (id, (run, allocations)) in (0..).map(GroupId).zip(runs) {
+        usage.add_run(&Run { id, ..run }, &allocations, now);
     }
     let mut report = usage.finish();
     report.idle = None;

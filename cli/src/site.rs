@@ -4,7 +4,7 @@ use std::process::Command;
 
 use api::calls::{CutDomain, ForgetNodes, ListEvents, ResetDomain, SetMode};
 use clap::{Args, Subcommand, ValueEnum};
-use libpower::protocol::operation::{Event, Operation, Status};
+use libpower::protocol::operation::{Event, Operation, OperationStatus};
 use libpower::protocol::settings::Cut;
 use libpower::protocol::sync::Mode;
 use libpower::span::Span;
@@ -147,7 +147,7 @@ pub fn restore(source: &Source, args: RestoreArgs) -> Result<Outcome, Failure> {
             .insert(files.node.clone(), restore_here(source, &files.node));
     }
     let ok = operation.node_statuses.values().all(|status| status.ok);
-    operation.status = Status {
+    operation.status = OperationStatus {
         ok,
         diag_msg: "restored this machine; there is no server to reach any other".into(),
     };
@@ -155,7 +155,7 @@ pub fn restore(source: &Source, args: RestoreArgs) -> Result<Outcome, Failure> {
 }
 
 /// Only gpupower-hook calls NVML.
-fn restore_here(source: &Source, node: &str) -> Status {
+fn restore_here(source: &Source, node: &str) -> OperationStatus {
     let beside = std::env::current_exe()
         .map(|own| own.with_file_name("gpupower-hook"))
         .ok()
@@ -166,9 +166,9 @@ fn restore_here(source: &Source, node: &str) -> Status {
         command.arg("--config").arg(&source.config.path);
     }
     match command.output() {
-        Ok(output) if output.status.success() => Status::ok("as found"),
-        Ok(output) => Status::failed(String::from_utf8_lossy(&output.stderr).trim()),
-        Err(error) => Status::failed(format!("cannot run gpupower-hook: {error}")),
+        Ok(output) if output.status.success() => OperationStatus::ok("as found"),
+        Ok(output) => OperationStatus::failed(String::from_utf8_lossy(&output.stderr).trim()),
+        Err(error) => OperationStatus::failed(format!("cannot run gpupower-hook: {error}")),
     }
 }
 

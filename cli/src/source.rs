@@ -237,15 +237,15 @@ impl Source {
         };
         let found = match job {
             JobName::Plain(id) => {
-                let holds = self
+                let allocations = self
                     .local_nodes(None)?
                     .iter()
-                    .map(|files| files.job_holds(id))
+                    .map(|files| files.job_allocations(id))
                     .collect::<Result<Vec<_>, _>>()?;
-                let latest = runs_of(holds.concat(), &self.config.policy)
+                let latest = runs_of(allocations.concat(), &self.config.policy)
                     .into_iter()
                     .next();
-                latest.map(|(run, holds)| RunReport::new(run, holds, now()))
+                latest.map(|(run, allocations)| RunReport::new(run, allocations, now()))
             }
 
             alias => match self
@@ -279,17 +279,17 @@ impl Source {
         if self.has_server() {
             return self.call(&ListJobs { filter, limit });
         }
-        let holds = self
+        let allocations = self
             .local_nodes(None)?
             .iter()
-            .map(NodeFiles::all_holds)
+            .map(NodeFiles::all_allocations)
             .collect::<Result<Vec<_>, _>>()?;
-        let runs = runs_of(holds.concat(), &self.config.policy)
+        let runs = runs_of(allocations.concat(), &self.config.policy)
             .into_iter()
             .filter(|(run, _)| filter.accepts(run));
         Ok(runs
             .take(limit as usize)
-            .map(|(run, holds)| RunReport::new(run, holds, now()))
+            .map(|(run, allocations)| RunReport::new(run, allocations, now()))
             .collect())
     }
 }

@@ -3,7 +3,7 @@
 use cli::simulation::{Arrivals, Cluster, Scenario, Strategy, TraceJob, Workload, replay};
 use libpower::fit::{Demand, fit, ration_floors};
 use libpower::gpu::LimitRange;
-use libpower::steering::{Appetite, Batch, Look, steer};
+use libpower::steering::{Batch, DemandEstimate, DrawSample, steer};
 use libpower::topology::{Loads, NodeId, Topology};
 use libpower::units::{Amount, Watts};
 use proptest::prelude::*;
@@ -17,12 +17,12 @@ const RANGE: LimitRange = LimitRange {
 
 /// The limit after each demand, for a job that is given just what it wants.
 fn limits_after(demands_w: impl IntoIterator<Item = f32>) -> Vec<u32> {
-    let mut appetite = Appetite::default();
+    let mut estimate = DemandEstimate::default();
     let step = |demand_w: f32| {
-        let (limit, mut look) = (appetite.want(RANGE.min, RANGE.max), Look::default());
+        let (limit, mut look) = (estimate.want(RANGE.min, RANGE.max), DrawSample::default());
         look.add(demand_w.min(limit.0 as f32), limit, RANGE.max);
-        appetite.step(look);
-        appetite.want(RANGE.min, RANGE.max).0
+        estimate.step(look);
+        estimate.want(RANGE.min, RANGE.max).0
     };
     demands_w.into_iter().map(step).collect()
 }

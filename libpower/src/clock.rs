@@ -6,13 +6,13 @@ use crate::units::Timestamp;
 
 /// Orders one node's reports, whatever its wall clock does.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Stamp {
+pub struct Uptime {
     pub boot_id: String,
     pub uptime_ns: u64,
 }
 
-impl Stamp {
-    pub fn is_before(&self, other: &Stamp) -> bool {
+impl Uptime {
+    pub fn is_before(&self, other: &Uptime) -> bool {
         self.boot_id == other.boot_id && self.uptime_ns < other.uptime_ns
     }
 }
@@ -21,5 +21,5 @@ impl Stamp {
 #[derive(Clone, Debug, Default)]
 pub struct NodeTime {
     pub wall: Timestamp,
-    pub stamp: Stamp,
+    pub uptime: Uptime,
 }

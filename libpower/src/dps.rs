@@ -16,15 +16,15 @@ pub const NO_CAPS: &str = "--gpu-power-cap is not passed on to DPS, whose bundle
 
 /// What a group is created with.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Settings {
+pub struct DpsSettings {
     pub bundle: String,
     pub priority: Priority,
     pub workload_profile_ids: Vec<DpsProfileId>,
 }
 
-impl Settings {
-    pub fn new(bundle: &str, priority: Priority, profiles: ProfileSet) -> Settings {
-        Settings {
+impl DpsSettings {
+    pub fn new(bundle: &str, priority: Priority, profiles: ProfileSet) -> DpsSettings {
+        DpsSettings {
             bundle: bundle.to_owned(),
             priority: priority.min(LEAST_IMPORTANT),
             workload_profile_ids: profiles.iter().map(DpsProfileId::from).collect(),
@@ -44,7 +44,7 @@ impl Settings {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Verdict {
+pub enum DpsResult {
     /// On every node, with every profile.
     Activated,
     /// The group is active, without some of the job's nodes or profiles.
@@ -60,32 +60,32 @@ pub enum Verdict {
 
 /// What became of one run's group.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Outcome {
+pub struct DpsOutcome {
     pub group: String,
-    pub result: Verdict,
+    pub result: DpsResult,
     /// Why the result is not `activated`.
     pub reason: Option<String>,
-    pub settings: Option<Settings>,
+    pub settings: Option<DpsSettings>,
 }
 
-impl Outcome {
-    pub fn new(group: String, settings: Option<Settings>) -> Outcome {
-        Outcome {
+impl DpsOutcome {
+    pub fn new(group: String, settings: Option<DpsSettings>) -> DpsOutcome {
+        DpsOutcome {
             group,
-            result: Verdict::Activated,
+            result: DpsResult::Activated,
             reason: None,
             settings,
         }
     }
 
     /// The reason has DPS's words in it, so it is cut to one printable line.
-    pub fn short_of(self, result: Verdict, reason: impl fmt::Display) -> Outcome {
+    pub fn short_of(self, result: DpsResult, reason: impl fmt::Display) -> DpsOutcome {
         let reason = reason.to_string();
         let words: Vec<&str> = reason
             .split(|letter: char| letter.is_control() || letter.is_whitespace())
             .filter(|word| !word.is_empty())
             .collect();
-        Outcome {
+        DpsOutcome {
             result,
             reason: Some(words.join(" ").chars().take(LONGEST_REASON).collect()),
             ..self
@@ -93,24 +93,24 @@ impl Outcome {
     }
 
     pub fn is_active(&self) -> bool {
-        matches!(self.result, Verdict::Activated | Verdict::Partial)
+        matches!(self.result, DpsResult::Activated | DpsResult::Partial)
     }
 
     /// What to tell the owner of a job that runs all the same.
     pub fn notice(&self) -> Option<String> {
         let (group, reason) = (&self.group, self.reason.as_ref()?);
         Some(match self.result {
-            Verdict::Activated | Verdict::Partial => {
+            DpsResult::Activated | DpsResult::Partial => {
                 format!("DPS group {group} is active, but {reason}")
             }
-            Verdict::Shared => format!(
+            DpsResult::Shared => format!(
                 "the job has no DPS group of its own, and runs under the settings in force: \
                  {reason}"
             ),
-            Verdict::Failed => format!(
+            DpsResult::Failed => format!(
                 "DPS group {group} failed, so the job runs under the settings in force: {reason}"
             ),
-            Verdict::Unknown => format!("it is not known whether DPS has the job: {reason}"),
+            DpsResult::Unknown => format!("it is not known whether DPS has the job: {reason}"),
         })
     }
 
@@ -135,14 +135,14 @@ pub fn can_be_met(request: &Request) -> bool {
 }
 
 /// `group gpupower-lab-7, activated (bundle MaxQ, priority 0, profile ids 4,10)`
-impl fmt::Display for Outcome {
+impl fmt::Display for DpsOutcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let result = match self.result {
-            Verdict::Activated => "activated",
-            Verdict::Partial => "activated in part",
-            Verdict::Shared => "not made, because the job shares its nodes",
-            Verdict::Failed => "failed",
-            Verdict::Unknown => "result unknown",
+            DpsResult::Activated => "activated",
+            DpsResult::Partial => "activated in part",
+            DpsResult::Shared => "not made, because the job shares its nodes",
+            DpsResult::Failed => "failed",
+            DpsResult::Unknown => "result unknown",
         };
         write!(f, "group {}, {result}", self.group)?;
         let Some(settings) = &self.settings else {
@@ -163,12 +163,12 @@ impl fmt::Display for Outcome {
 /// How far PrologSlurmctld has come with DPS when it tells the server of a job.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Stage {
+pub enum DpsStage {
     #[default]
     Unused,
     /// It needs the settings of the job's pool first.
     Planned,
-    Tried(Outcome),
+    Tried(DpsOutcome),
 }
 
 #[cfg(test)]
@@ -178,14 +178,15 @@ mod tests {
     #[test]
     fn settings_are_in_dps_s_ranges() {
         let profiles = "max-q-training".parse().unwrap();
-        let settings = Settings::new("MaxQ", Priority(u32::MAX), profiles);
+        let settings = DpsSettings::new("MaxQ", Priority(u32::MAX), profiles);
         assert_eq!(settings.profile_list(), "4,10");
         assert_eq!(settings.priority, Priority(2_147_483_647));
     }
 
     #[test]
     fn a_reason_is_one_short_line() {
-        let outcome = Outcome::default().short_of(Verdict::Failed, "a\n\x1b[2J b".repeat(1000));
+        let outcome =
+            DpsOutcome::default().short_of(DpsResult::Failed, "a\n\x1b[2J b".repeat(1000));
         let reason = outcome.reason.unwrap();
         assert!(reason.starts_with("a [2J ba ") && reason.len() == LONGEST_REASON);
     }

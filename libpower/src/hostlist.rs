@@ -206,11 +206,11 @@ impl Bracket<'_> {
         let run = text.bytes().take_while(u8::is_ascii_digit).count();
         let splits = (1..=run).map(|length| text.split_at(length));
         splits
-            .filter(|(piece, _)| self.holds(piece))
+            .filter(|(piece, _)| self.allocations(piece))
             .map(|(_, rest)| rest)
     }
 
-    fn holds(&self, piece: &str) -> bool {
+    fn allocations(&self, piece: &str) -> bool {
         piece.parse().is_ok_and(|number: u64| {
             self.ranges.iter().any(|range| {
                 (range.low..=range.high).contains(&number)

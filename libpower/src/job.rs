@@ -81,7 +81,7 @@ impl From<JobName> for String {
 
 /// Where Slurm shows one job.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Whereabouts {
+pub enum JobLocation {
     /// Allocated these nodes.
     On(Vec<String>),
     /// Being cleaned up. Its tasks may still be computing.
@@ -92,18 +92,18 @@ pub enum Whereabouts {
 
 /// One complete answer of squeue. A job that it lacks is gone.
 #[derive(Clone, Debug, Default)]
-pub struct Queue(pub HashMap<JobId, Whereabouts>);
+pub struct Queue(pub HashMap<JobId, JobLocation>);
 
 impl Queue {
-    pub fn whereabouts(&self, job: JobId) -> &Whereabouts {
-        self.0.get(&job).unwrap_or(&Whereabouts::Gone)
+    pub fn location(&self, job: JobId) -> &JobLocation {
+        self.0.get(&job).unwrap_or(&JobLocation::Gone)
     }
 
     pub fn is_gone_from(&self, job: JobId, node: &str) -> bool {
-        match self.whereabouts(job) {
-            Whereabouts::On(nodes) => !nodes.iter().any(|name| name == node),
-            Whereabouts::Completing => false,
-            Whereabouts::Gone => true,
+        match self.location(job) {
+            JobLocation::On(nodes) => !nodes.iter().any(|name| name == node),
+            JobLocation::Completing => false,
+            JobLocation::Gone => true,
         }
     }
 }

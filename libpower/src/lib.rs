@@ -2,13 +2,14 @@
 
 #![forbid(unsafe_code)]
 
+pub mod allocation;
 pub mod clock;
 pub mod converge;
 pub mod dps;
+pub mod effective;
 pub mod fit;
 pub mod gpu;
 pub mod gres;
-pub mod hold;
 pub mod hostlist;
 pub mod job;
 pub mod meter;
@@ -27,4 +28,3 @@ pub mod text;
 pub mod topology;
 pub mod units;
 pub mod usage;
-pub mod wish;

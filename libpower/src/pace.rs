@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use crate::gpu::Inventory;
-use crate::gpu::mig::Survey;
-use crate::protocol::sync::{Desired, Report};
+use crate::gpu::mig::MigInventory;
+use crate::protocol::sync::{DesiredState, NodeReport};
 
 /// How long an agent waits beyond its long poll. Giving up sooner would only lengthen the server's queue.
 pub const PATIENCE: Duration = Duration::from_secs(20);
@@ -15,38 +15,38 @@ const MOST_DOUBLINGS: u32 = 2;
 pub struct Pace {
     /// The inventory that the server has, or is being sent.
     sent: Option<Inventory>,
-    survey: Option<Survey>,
+    mig_inventory: Option<MigInventory>,
     failures: u32,
 }
 
 impl Pace {
     /// Leaves the inventory and the survey out of a report if the server has them.
-    pub fn shorten(&mut self, mut report: Report) -> Report {
+    pub fn shorten(&mut self, mut report: NodeReport) -> NodeReport {
         if report.inventory == self.sent {
             report.inventory = None;
         } else {
             self.sent.clone_from(&report.inventory);
         }
-        if report.survey == self.survey {
-            report.survey = None;
+        if report.mig_inventory == self.mig_inventory {
+            report.mig_inventory = None;
         } else {
-            self.survey.clone_from(&report.survey);
+            self.mig_inventory.clone_from(&report.mig_inventory);
         }
         report
     }
 
     /// Another report may have overtaken the last one, so the next says everything again.
     pub fn forget(&mut self) {
-        (self.sent, self.survey) = (None, None);
+        (self.sent, self.mig_inventory) = (None, None);
     }
 
-    pub fn answered(&mut self, desired: &Desired) {
+    pub fn answered(&mut self, desired: &DesiredState) {
         self.failures = 0;
         if !desired.has_inventory {
             self.sent = None;
         }
-        if desired.mig.wants_survey {
-            self.survey = None;
+        if desired.mig.wants_inventory {
+            self.mig_inventory = None;
         }
     }
 
@@ -55,7 +55,7 @@ impl Pace {
         let pause = FIRST_PAUSE * (1 << self.failures.min(MOST_DOUBLINGS));
         *self = Pace {
             sent: None,
-            survey: None,
+            mig_inventory: None,
             failures: self.failures.saturating_add(1),
         };
         pause + pause * (jitter % 100) as u32 / 100
@@ -74,9 +74,9 @@ mod tests {
                 driver: driver.into(),
                 ..Inventory::default()
             });
-            pace.shorten(Report {
+            pace.shorten(NodeReport {
                 inventory,
-                ..Report::default()
+                ..NodeReport::default()
             })
             .inventory
             .is_some()
@@ -91,7 +91,7 @@ mod tests {
         );
         pace.failed(0);
         assert!(sends(&mut pace, "b"));
-        pace.answered(&Desired::default());
+        pace.answered(&DesiredState::default());
         assert!(sends(&mut pace, "b"));
     }
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::effective::EffectiveRequest;
 use crate::gpu::{Bounds, Gpu};
 use crate::gres::GpuModel;
 use crate::job::Job;
@@ -11,7 +12,6 @@ use crate::profile::{ProfileId, ProfileSet};
 use crate::request::Request;
 use crate::text::quote;
 use crate::units::{Amount, Priority, Watts};
-use crate::wish::Wish;
 
 const MAX_P: &str = "MaxP";
 const MAX_Q: &str = "MaxQ";
@@ -48,7 +48,7 @@ pub struct Bundle {
 
 /// The watts that one GPU should get.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Aim {
+pub struct PowerRange {
     /// The target before it was clamped to the pool's range and the GPU's.
     pub asked: Watts,
     /// The target within the pool's range alone.
@@ -82,7 +82,7 @@ impl Bundle {
     }
 
     /// This bundle's watts on one GPU, whatever its ceiling. A cap replaces the target.
-    pub fn aim(&self, model: &str, bounds: Bounds, cap: Option<Amount>) -> Aim {
+    pub fn power_range(&self, model: &str, bounds: Bounds, cap: Option<Amount>) -> PowerRange {
         let Bounds { range, full, .. } = bounds;
         let device = (!self.models.is_empty()).then(|| GpuModel::from_spelling(model));
         let matching = || {
@@ -101,7 +101,7 @@ impl Bundle {
             .unwrap_or(self.floor)
             .of(full);
         let target = range.clamp(asked);
-        Aim {
+        PowerRange {
             asked,
             allowed: asked,
             target,
@@ -229,24 +229,33 @@ impl Policy {
         self.bundle(name).ok()
     }
 
-    pub fn bundle_for(&self, wish: Wish) -> &Bundle {
-        let of_pool = || self.bundle(wish.rules.default_bundle.as_ref()?).ok();
-        self.chosen_bundle(&wish.request)
+    pub fn bundle_for(&self, effective: EffectiveRequest) -> &Bundle {
+        let of_pool = || self.bundle(effective.rules.default_bundle.as_ref()?).ok();
+        self.chosen_bundle(&effective.request)
             .or_else(of_pool)
             .unwrap_or_else(|| self.default_bundle())
     }
 
-    pub fn aim(&self, wish: Wish, model: &str, bounds: Bounds) -> Aim {
-        let aim = self.bundle_for(wish).aim(model, bounds, wish.request.cap);
+    pub fn power_range(
+        &self,
+        effective: EffectiveRequest,
+        model: &str,
+        bounds: Bounds,
+    ) -> PowerRange {
+        let power_range =
+            self.bundle_for(effective)
+                .power_range(model, bounds, effective.request.cap);
         let bound = |cap: Option<Amount>| cap.map(|cap| cap.of(bounds.full));
-        let allowed = aim.asked.max(bound(wish.rules.min_cap).unwrap_or_default());
-        let allowed = bound(wish.rules.max_cap).map_or(allowed, |most| allowed.min(most));
+        let allowed = power_range
+            .asked
+            .max(bound(effective.rules.min_cap).unwrap_or_default());
+        let allowed = bound(effective.rules.max_cap).map_or(allowed, |most| allowed.min(most));
         let target = bounds.range.clamp(allowed);
-        Aim {
+        PowerRange {
             allowed,
             target,
-            floor: aim.floor.min(target),
-            ..aim
+            floor: power_range.floor.min(target),
+            ..power_range
         }
     }
 
@@ -256,7 +265,9 @@ impl Policy {
         if preset.cap.is_none() && self.chosen_bundle(&preset).is_none() {
             return Some(of_site);
         }
-        let ceiling = self.aim(Wish::plain(preset), &gpu.model, of_site).target;
+        let ceiling = self
+            .power_range(EffectiveRequest::plain(preset), &gpu.model, of_site)
+            .target;
         if preset.cap.is_none() && ceiling > of_site.ceiling {
             return Some(of_site);
         }
@@ -306,8 +317,8 @@ mod tests {
         for (option, text) in options {
             request.set(*option, text).unwrap();
         }
-        let aim = policy.aim(Wish::plain(request), model, RANGE.into());
-        (aim.floor.0, aim.target.0)
+        let power_range = policy.power_range(EffectiveRequest::plain(request), model, RANGE.into());
+        (power_range.floor.0, power_range.target.0)
     }
 
     #[test]

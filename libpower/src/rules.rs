@@ -42,7 +42,7 @@ impl Rules {
 
 /// What the server has decided about one run.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Ruling {
+pub struct JobPolicy {
     pub rules: Rules,
     /// From `gpupower set --job`. It stands in for the job's own options.
     pub replacement: Option<Request>,

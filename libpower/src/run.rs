@@ -2,18 +2,18 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::dps::{Outcome, Verdict};
-use crate::hold::{GpuUse, Hold, summary};
+use crate::allocation::{AllocatedGpu, NodeAllocation, summary};
+use crate::dps::{DpsOutcome, DpsResult};
+use crate::effective::EffectiveRequest;
 use crate::hostlist::{fold, natural_cmp};
 use crate::job::{Job, JobName};
 use crate::meter::Gap;
 use crate::policy::Policy;
 use crate::profile::ProfileSet;
 use crate::request::Request;
-use crate::rules::Ruling;
+use crate::rules::JobPolicy;
 use crate::text::count;
 use crate::units::{Amount, GpuIndex, JobId, Priority, StepId, Timestamp, Watts};
-use crate::wish::Wish;
 
 /// Numbers the server's groups. A job's group and its run share one.
 #[derive(
@@ -33,7 +33,8 @@ pub struct Run {
     pub request: Request,
     /// Absent where no server has placed the run in a pool.
     pub pool: Option<String>,
-    pub ruling: Ruling,
+    #[serde(rename = "ruling")]
+    pub job_policy: JobPolicy,
     /// Zero where PrologSlurmctld did not report.
     pub node_count: usize,
     /// The job had no GPUs, and only counts in reports.
@@ -46,63 +47,72 @@ pub struct Run {
     pub refusal: Option<String>,
     /// What PrologSlurmctld told of the run's group in DPS.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub dps: Option<Outcome>,
+    pub dps: Option<DpsOutcome>,
 }
 
 impl Run {
     /// The run as far as one node knows it.
-    pub fn of_hold(hold: &Hold, policy: &Policy) -> Run {
+    pub fn of_allocation(allocation: &NodeAllocation, policy: &Policy) -> Run {
         Run {
-            job: hold.job.clone(),
-            request: hold.request,
+            job: allocation.job.clone(),
+            request: allocation.request,
             bundle: policy
-                .bundle_for(Wish::of_job(hold.request, &hold.ruling))
+                .bundle_for(EffectiveRequest::of_job(
+                    allocation.request,
+                    &allocation.job_policy,
+                ))
                 .name
                 .clone(),
-            priority: policy.priorities.of(&hold.job),
-            started: hold.started,
-            ended: hold.ending.map(|ending| ending.at),
+            priority: policy.priorities.of(&allocation.job),
+            started: allocation.started,
+            ended: allocation.ending.map(|ending| ending.at),
             ..Run::default()
         }
     }
 
     /// The job's own profiles, its pool's default, or what `gpupower set` last gave it.
     pub fn profiles(&self) -> ProfileSet {
-        Wish::of_job(self.request, &self.ruling).request.profiles
+        EffectiveRequest::of_job(self.request, &self.job_policy)
+            .request
+            .profiles
     }
 
-    /// Whether another node's hold can be part of this run. Job ids come round again, so time counts too.
-    pub fn could_include(&self, hold: &Hold) -> bool {
+    /// Whether another node's allocation can be part of this run. Job ids come round again, so time counts too.
+    pub fn could_include(&self, allocation: &NodeAllocation) -> bool {
         // Covers clock skew, and a Prolog that is still running when the job is cancelled.
         const SLACK: std::time::Duration = std::time::Duration::from_secs(600);
         let identity = |job: &Job| (job.id, job.restart_count, job.uid);
-        identity(&self.job) == identity(&hold.job)
-            && (self.request == hold.request || hold.adopted)
+        identity(&self.job) == identity(&allocation.job)
+            && (self.request == allocation.request || allocation.adopted)
             && self.refusal.is_none()
-            && (self.started.since(hold.started) < SLACK || hold.adopted && self.ended.is_none())
+            && (self.started.since(allocation.started) < SLACK
+                || allocation.adopted && self.ended.is_none())
             && self
                 .ended
-                .is_none_or(|ended| hold.started.since(ended) < SLACK)
+                .is_none_or(|ended| allocation.started.since(ended) < SLACK)
     }
 }
 
 /// Groups holds into runs, newest first, where no server has done so.
-pub fn runs_of(mut holds: Vec<Hold>, policy: &Policy) -> Vec<(Run, Vec<Hold>)> {
-    holds.sort_by_key(|hold| (hold.job.id, hold.started));
-    let mut runs: Vec<(Run, Vec<Hold>)> = Vec::new();
-    for hold in holds {
+pub fn runs_of(
+    mut allocations: Vec<NodeAllocation>,
+    policy: &Policy,
+) -> Vec<(Run, Vec<NodeAllocation>)> {
+    allocations.sort_by_key(|allocation| (allocation.job.id, allocation.started));
+    let mut runs: Vec<(Run, Vec<NodeAllocation>)> = Vec::new();
+    for allocation in allocations {
         match runs.last_mut() {
             Some((run, others))
-                if run.could_include(&hold)
-                    && others.iter().all(|other| other.node != hold.node) =>
+                if run.could_include(&allocation)
+                    && others.iter().all(|other| other.node != allocation.node) =>
             {
                 run.ended = run
                     .ended
-                    .zip(hold.ending)
+                    .zip(allocation.ending)
                     .map(|(ended, ending)| ended.max(ending.at));
-                others.push(hold);
+                others.push(allocation);
             }
-            _ => runs.push((Run::of_hold(&hold, policy), vec![hold])),
+            _ => runs.push((Run::of_allocation(&allocation, policy), vec![allocation])),
         }
     }
     runs.sort_by_key(|(run, _)| std::cmp::Reverse(run.started));
@@ -141,7 +151,7 @@ pub struct RunReport {
     pub bundle: String,
     pub priority: Priority,
     /// Absent on a cluster without DPS.
-    pub dps: Option<Outcome>,
+    pub dps: Option<DpsOutcome>,
     pub starved: bool,
     /// A node's Prolog was lost, so the record lacks the job's start there.
     pub partial: bool,
@@ -192,37 +202,44 @@ pub struct PeriodReport {
 }
 
 impl RunReport {
-    pub fn new(run: Run, mut holds: Vec<Hold>, now: Timestamp) -> RunReport {
-        holds.sort_by(|a, b| natural_cmp(&a.node, &b.node));
-        let gpus: Vec<GpuReport> = holds
+    pub fn new(run: Run, mut allocations: Vec<NodeAllocation>, now: Timestamp) -> RunReport {
+        allocations.sort_by(|a, b| natural_cmp(&a.node, &b.node));
+        let gpus: Vec<GpuReport> = allocations
             .iter()
-            .flat_map(|hold| {
-                hold.gpus
+            .flat_map(|allocation| {
+                allocation
+                    .gpus
                     .iter()
-                    .map(move |gpu| GpuReport::new(hold, gpu, now))
+                    .map(move |gpu| GpuReport::new(allocation, gpu, now))
             })
             .collect();
-        let refusal = run
-            .refusal
-            .or(run.ruling.refusal)
-            .or_else(|| holds.iter().find_map(|hold| hold.ruling.refusal.clone()));
-        let unheard = run.node_count.saturating_sub(holds.len());
-        let every_gpu_known =
-            !gpus.is_empty() && unheard == 0 && holds.iter().all(|hold| !hold.has_unknown_gpus);
+        let refusal = run.refusal.or(run.job_policy.refusal).or_else(|| {
+            allocations
+                .iter()
+                .find_map(|allocation| allocation.job_policy.refusal.clone())
+        });
+        let unheard = run.node_count.saturating_sub(allocations.len());
+        let every_gpu_known = !gpus.is_empty()
+            && unheard == 0
+            && allocations
+                .iter()
+                .all(|allocation| !allocation.has_unknown_gpus);
         // An adopted job's options may have come only with its first task.
-        let request = match holds.iter().find(|hold| hold.adopted) {
-            Some(hold) if run.request == Request::NONE => hold.request,
+        let request = match allocations.iter().find(|allocation| allocation.adopted) {
+            Some(allocation) if run.request == Request::NONE => allocation.request,
             _ => run.request,
         };
-        let mut notices = notices(&holds);
+        let mut notices = notices(&allocations);
         notices.extend(
             (unheard > 0 && refusal.is_none())
                 .then(|| format!("{} of the job did not report", count(unheard, "node"))),
         );
-        let heard = holds.iter().filter_map(|hold| hold.dps.as_ref());
+        let heard = allocations
+            .iter()
+            .filter_map(|allocation| allocation.dps.as_ref());
         let dps = run.dps.or_else(|| {
             heard
-                .min_by_key(|dps| dps.result == Verdict::Unknown)
+                .min_by_key(|dps| dps.result == DpsResult::Unknown)
                 .cloned()
         });
         RunReport {
@@ -234,7 +251,7 @@ impl RunReport {
             user: run.job.user,
             account: run.job.account,
             partition: run.job.partition,
-            nodes: fold(holds.iter().map(|hold| &hold.node)),
+            nodes: fold(allocations.iter().map(|allocation| &allocation.node)),
             state: match (&refusal, run.ended) {
                 (Some(_), _) => RunState::Refused,
                 (None, Some(_)) => RunState::Ended,
@@ -246,20 +263,23 @@ impl RunReport {
             requested_profiles: request.profiles.names(),
             requested_cap: request.cap,
             strict: request.strict,
-            changed_to: run.ruling.replacement.map(|request| request.to_string()),
+            changed_to: run
+                .job_policy
+                .replacement
+                .map(|request| request.to_string()),
             pool: run.pool,
             bundle: run.bundle,
             priority: run.priority,
-            partial: holds.iter().any(|hold| hold.adopted),
+            partial: allocations.iter().any(|allocation| allocation.adopted),
             starved: gpus.iter().any(|gpu| gpu.starved),
             energy_j: gpus
                 .iter()
                 .map(|gpu| gpu.energy_j)
                 .sum::<Option<f64>>()
                 .filter(|_| every_gpu_known),
-            energy_at_least_j: holds
+            energy_at_least_j: allocations
                 .iter()
-                .flat_map(|hold| &hold.gpus)
+                .flat_map(|allocation| &allocation.gpus)
                 .fold(0.0, |sum, gpu| sum + gpu.meter.counted_joules()),
             notices,
             gpus,
@@ -268,11 +288,17 @@ impl RunReport {
 }
 
 /// Each notice once, behind the nodes that it concerns.
-fn notices(holds: &[Hold]) -> Vec<String> {
+fn notices(allocations: &[NodeAllocation]) -> Vec<String> {
     let mut nodes_by_notice = std::collections::BTreeMap::<String, Vec<&str>>::new();
-    for hold in holds {
-        for notice in summary::warnings(hold).into_iter().chain(hold.caveats()) {
-            nodes_by_notice.entry(notice).or_default().push(&hold.node);
+    for allocation in allocations {
+        for notice in summary::warnings(allocation)
+            .into_iter()
+            .chain(allocation.caveats())
+        {
+            nodes_by_notice
+                .entry(notice)
+                .or_default()
+                .push(&allocation.node);
         }
     }
     nodes_by_notice
@@ -282,8 +308,8 @@ fn notices(holds: &[Hold]) -> Vec<String> {
 }
 
 impl GpuReport {
-    fn new(hold: &Hold, gpu: &GpuUse, now: Timestamp) -> GpuReport {
-        let end = hold.ending.map_or(now, |ending| ending.at);
+    fn new(allocation: &NodeAllocation, gpu: &AllocatedGpu, now: Timestamp) -> GpuReport {
+        let end = allocation.ending.map_or(now, |ending| ending.at);
         let ends = gpu
             .timeline
             .iter()
@@ -306,11 +332,11 @@ impl GpuReport {
                     .map(|(after, before)| after - before),
             });
         GpuReport {
-            node: hold.node.clone(),
+            node: allocation.node.clone(),
             index: gpu.index,
             uuid: gpu.uuid.clone(),
             model: gpu.model.clone(),
-            requested_profiles: hold.request.profiles.names(),
+            requested_profiles: allocation.request.profiles.names(),
             enforced_profiles: gpu
                 .latest()
                 .map(|period| period.profiles.names())

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use host::system::node_time;
-use libpower::hold::{Devices, EndedBy, Ending, GpuUse, Hold, HoldId, Step};
+use libpower::allocation::{
+    AllocatedGpu, AllocationId, Devices, EndedBy, Ending, JobStep, NodeAllocation,
+};
 use libpower::job::{Job, Queue};
 use libpower::node::Record;
 use libpower::request::Request;
@@ -11,55 +13,57 @@ use libpower::units::{JobId, SlurmIndex};
 
 use crate::node::Node;
 use crate::task::{Prolog, Task, Work};
-use crate::{log, new_hold};
+use crate::{log, new_allocation};
 
-/// Without a server, a node asks Slurm about its holds at most this often.
+/// Without a server, a node asks Slurm about its allocations at most this often.
 pub const SLURM_CHECK_INTERVAL: Duration = Duration::from_secs(10);
 const YOUNGEST_SUSPECT: Duration = Duration::from_secs(1);
 
 pub enum Change {
-    Open(Hold),
+    Open(NodeAllocation),
     End(Job),
-    /// A job that has come and gone without a hold.
-    AddEnded(Hold),
+    /// A job that has come and gone without an allocation.
+    AddEnded(NodeAllocation),
     Check {
         job: JobId,
         request: Request,
         has_server: bool,
     },
-    Identify(HoldId, Vec<GpuUse>),
-    StartStep(JobId, Step, Vec<SlurmIndex>),
+    Identify(AllocationId, Vec<AllocatedGpu>),
+    StartStep(JobId, JobStep, Vec<SlurmIndex>),
     EndStep {
         keeper_pid: u32,
     },
-    /// Slurm has been asked, and shows these holds' jobs gone.
-    Release(Vec<HoldId>),
+    /// Slurm has been asked, and shows these allocations' jobs gone.
+    Release(Vec<AllocationId>),
 }
 
 impl Change {
     pub fn apply(&self, record: &mut Record) {
         let now = node_time();
         match self {
-            Change::Open(hold) => record.open(hold.clone(), &now),
+            Change::Open(allocation) => record.open(allocation.clone(), &now),
             Change::End(job) => {
-                record.end_holds(EndedBy::Epilog, &now, |hold| {
-                    Record::is_ended_by_epilog(hold, job)
+                record.end_allocations(EndedBy::Epilog, &now, |allocation| {
+                    Record::is_ended_by_epilog(allocation, job)
                 });
             }
-            Change::AddEnded(hold) => record.holds.push(hold.clone()),
+            Change::AddEnded(allocation) => record.allocations.push(allocation.clone()),
             Change::Check {
                 job,
                 request,
                 has_server,
             } => record.check(*job, *request, *has_server),
-            Change::Identify(hold, gpus) => record.identify(hold, gpus, &now),
+            Change::Identify(allocation, gpus) => record.identify(allocation, gpus, &now),
             Change::StartStep(job, step, devices) => record.start_step(*job, step.clone(), devices),
             Change::EndStep { keeper_pid } => {
                 record.end_steps(|step| step.keeper_pid == *keeper_pid)
             }
             Change::Release(gone) => {
                 record.checked_with_slurm = now.wall;
-                record.end_holds(EndedBy::Slurm, &now, |hold| gone.contains(&hold.id));
+                record.end_allocations(EndedBy::Slurm, &now, |allocation| {
+                    gone.contains(&allocation.id)
+                });
             }
         }
     }
@@ -73,16 +77,26 @@ pub fn of_task(node: &mut Node, record: &Record, task: &Task) -> Vec<Change> {
     match &task.work {
         Work::Prolog(prolog) => {
             changes.extend(release_for_prolog(node, record, task.job));
-            changes.push(Change::Open(new_hold::of_prolog(node, prolog, &task.began)));
+            changes.push(Change::Open(new_allocation::of_prolog(
+                node,
+                prolog,
+                &task.began,
+            )));
         }
         Work::Epilog(job, devices) => {
-            if record.holds.iter().all(|hold| hold.job.id != job.id) {
+            if record
+                .allocations
+                .iter()
+                .all(|allocation| allocation.job.id != job.id)
+            {
                 changes.extend(missed_job(node, job, devices).map(Change::AddEnded));
             }
             changes.push(Change::End(job.clone()));
         }
         Work::Check(request) => {
-            if (node.is_agent || record.desired.budgeted) && record.hold_of(task.job).is_none() {
+            if (node.is_agent || record.desired.budgeted)
+                && record.allocation_of(task.job).is_none()
+            {
                 changes.extend(adoption(node, task.job, *request));
             }
             changes.push(Change::Check {
@@ -102,8 +116,8 @@ pub fn of_task(node: &mut Node, record: &Record, task: &Task) -> Vec<Change> {
 }
 
 pub fn adoption(node: &mut Node, job: JobId, request: Request) -> Option<Change> {
-    match new_hold::by_slurm(node, job, request) {
-        Ok(hold) => hold.map(Change::Open),
+    match new_allocation::by_slurm(node, job, request) {
+        Ok(allocation) => allocation.map(Change::Open),
         Err(error) => {
             log::problem(format_args!("job {job}: cannot adopt it: {error}"));
             None
@@ -111,18 +125,18 @@ pub fn adoption(node: &mut Node, job: JobId, request: Request) -> Option<Change>
     }
 }
 
-/// Tries again to identify the GPUs that a hold's Prolog could not.
-pub fn identification(node: &mut Node, hold: &Hold) -> Option<Change> {
-    let devices = &hold.unidentified.as_ref()?.devices;
-    let (gpus, unmapped) = new_hold::gpus_of(node, hold.job.id, devices);
+/// Tries again to identify the GPUs that an allocation's Prolog could not.
+pub fn identification(node: &mut Node, allocation: &NodeAllocation) -> Option<Change> {
+    let devices = &allocation.unidentified.as_ref()?.devices;
+    let (gpus, unmapped) = new_allocation::gpus_of(node, allocation.job.id, devices);
     unmapped
         .is_empty()
-        .then(|| Change::Identify(hold.id.clone(), gpus))
+        .then(|| Change::Identify(allocation.id.clone(), gpus))
 }
 
 /// Where nothing has adopted a job whose Prolog was lost, its Epilog records at least its time and its GPUs.
-fn missed_job(node: &mut Node, job: &Job, devices: &Devices) -> Option<Hold> {
-    if devices.names.is_empty() || !node.files.job_holds(job.id).ok()?.is_empty() {
+fn missed_job(node: &mut Node, job: &Job, devices: &Devices) -> Option<NodeAllocation> {
+    if devices.names.is_empty() || !node.files.job_allocations(job.id).ok()?.is_empty() {
         return None;
     }
     let elapsed = node.slurm.show_job(job.id).ok()?.elapsed;
@@ -131,36 +145,40 @@ fn missed_job(node: &mut Node, job: &Job, devices: &Devices) -> Option<Hold> {
         devices: devices.clone(),
         ..Prolog::default()
     };
-    let mut hold = new_hold::adopted(node, &prolog, elapsed);
-    (hold.awaits_ruling, hold.needs_check) = (false, false);
-    hold.ending = Some(Ending {
-        at: hold.time_at(&node_time()),
+    let mut allocation = new_allocation::adopted(node, &prolog, elapsed);
+    (allocation.awaits_job_policy, allocation.needs_check) = (false, false);
+    allocation.ending = Some(Ending {
+        at: allocation.time_at(&node_time()),
         by: EndedBy::Epilog,
     });
-    Some(hold)
+    Some(allocation)
 }
 
-/// The holds that are old enough to be in any answer of Slurm's from now on.
-fn suspects(record: &Record) -> Vec<&Hold> {
+/// The allocations that are old enough to be in any answer of Slurm's from now on.
+fn suspects(record: &Record) -> Vec<&NodeAllocation> {
     let now = node_time();
-    let holds = record.open_holds();
-    holds
-        .filter(|hold| hold.time_at(&now).since(hold.started) > YOUNGEST_SUSPECT)
+    let allocations = record.open_allocations();
+    allocations
+        .filter(|allocation| allocation.time_at(&now).since(allocation.started) > YOUNGEST_SUSPECT)
         .collect()
 }
 
-/// Asks Slurm for its queue, and ends the holds of the jobs that are gone. A failed query ends nothing.
+/// Asks Slurm for its queue, and ends the allocations of the jobs that are gone. A failed query ends nothing.
 pub fn release(node: &Node, record: &Record, except: Option<JobId>) -> (Change, Option<Queue>) {
     let mut gone = suspects(record);
     let queue = node.slurm.queue().map_err(log::problem).ok();
-    gone.retain(|hold| {
-        Some(hold.job.id) != except
+    gone.retain(|allocation| {
+        Some(allocation.job.id) != except
             && queue
                 .as_ref()
-                .is_some_and(|queue| queue.is_gone_from(hold.job.id, &node.files.node))
+                .is_some_and(|queue| queue.is_gone_from(allocation.job.id, &node.files.node))
     });
     (
-        Change::Release(gone.iter().map(|hold| hold.id.clone()).collect()),
+        Change::Release(
+            gone.iter()
+                .map(|allocation| allocation.id.clone())
+                .collect(),
+        ),
         queue,
     )
 }
@@ -171,7 +189,9 @@ fn release_for_prolog(node: &Node, record: &Record, job: JobId) -> Option<Change
     if node.has_server()
         || node.is_agent
         || Duration::from_millis(since_ms) < SLURM_CHECK_INTERVAL
-        || suspects(record).iter().all(|hold| hold.job.id == job)
+        || suspects(record)
+            .iter()
+            .all(|allocation| allocation.job.id == job)
     {
         return None;
     }

@@ -4,13 +4,13 @@ use std::fmt::Display;
 use std::path::Path;
 
 use host::node_files::{FileError, NodeFiles, NodeLock};
+use libpower::allocation::NodeAllocation;
 use libpower::clock::NodeTime;
 use libpower::converge::{self, Disk, Lag, Link, Look, Step, System, Writer};
-use libpower::gpu::{Gpu, Reading, Settings};
-use libpower::hold::Hold;
+use libpower::gpu::{Gpu, GpuSettings, Reading};
 use libpower::meter::Counters;
 use libpower::node::Record;
-use libpower::protocol::sync::{Generation, Report};
+use libpower::protocol::sync::{Generation, NodeReport};
 
 use crate::changes::Change;
 use crate::log;
@@ -19,7 +19,7 @@ use crate::nvml::{Driver, DriverError};
 
 impl Node {
     /// Takes the node's lock for one step.
-    pub fn converge(&self, step: Step) -> Result<Report, FileError> {
+    pub fn converge(&self, step: Step) -> Result<NodeReport, FileError> {
         let disk = LockedFiles {
             files: &self.files,
             lock: self.lock()?,
@@ -41,13 +41,18 @@ impl Node {
             },
             system: &ThisSystem,
         };
-        Ok(Report {
+        Ok(NodeReport {
             config_error: self.config.error.clone(),
             ..writer.converge(step)?
         })
     }
 
-    pub fn apply(&self, changes: &[Change], link: Link, look: Look) -> Result<Report, FileError> {
+    pub fn apply(
+        &self,
+        changes: &[Change],
+        link: Link,
+        look: Look,
+    ) -> Result<NodeReport, FileError> {
         self.converge(Step {
             link,
             look,
@@ -92,16 +97,16 @@ impl Disk for LockedFiles<'_> {
         self.lock.note_lag(lag).unwrap_or_else(log::problem);
     }
 
-    fn post(&self, hold: &Hold) -> Result<(), FileError> {
-        self.files.post(hold)
+    fn post(&self, allocation: &NodeAllocation) -> Result<(), FileError> {
+        self.files.post(allocation)
     }
 
-    fn outbox(&self, most: usize) -> Result<Vec<Hold>, FileError> {
+    fn outbox(&self, most: usize) -> Result<Vec<NodeAllocation>, FileError> {
         self.files.outbox(most)
     }
 
-    fn publish(&self, hold: &Hold) -> Result<(), FileError> {
-        self.files.publish(hold)
+    fn publish(&self, allocation: &NodeAllocation) -> Result<(), FileError> {
+        self.files.publish(allocation)
     }
 
     fn publish_gpus(&self, record: &Record) -> Result<(), FileError> {
@@ -151,7 +156,7 @@ impl converge::Driver for LockedGpus<'_> {
         &self,
         gpu: &Gpu,
         from: &Reading,
-        wanted: Settings,
+        wanted: GpuSettings,
     ) -> Result<(Reading, Option<String>), String> {
         let (reading, fault) = self.ask(|driver| driver.write(gpu, from, wanted))?;
         Ok((reading, fault.map(|fault| fault.to_string())))

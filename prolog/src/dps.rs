@@ -4,9 +4,9 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use dps::{Dps, DpsError, GroupNames, JobStatus, Plan, Subject, cluster_of_hook};
+use dps::{Dps, DpsError, GroupNames, JobStatus, LockSubject, Plan, cluster_of_hook};
 use host::config::{Config, DpsConfig};
-use libpower::dps::{NO_CAPS, Outcome, Settings, Verdict, can_be_met};
+use libpower::dps::{DpsOutcome, DpsResult, DpsSettings, NO_CAPS, can_be_met};
 use libpower::job::Job;
 use libpower::protocol::admission::JobStart;
 use libpower::text::count;
@@ -37,20 +37,20 @@ pub fn establish(
     config: &Config,
     dps: &DpsConfig,
     start: &JobStart,
-    settings: Settings,
-) -> Outcome {
+    settings: DpsSettings,
+) -> DpsOutcome {
     let plan = Plan {
         job: start.job.id,
         nodes: start.nodes.clone(),
         settings,
         strict: start.request.strict,
     };
-    let untried = Outcome::new(group_name(plan.job), Some(plan.settings.clone()));
+    let untried = DpsOutcome::new(group_name(plan.job), Some(plan.settings.clone()));
     if !can_be_met(&start.request) {
-        return untried.short_of(Verdict::Failed, NO_CAPS);
+        return untried.short_of(DpsResult::Failed, NO_CAPS);
     }
     if plan.nodes.is_empty() {
-        return untried.short_of(Verdict::Failed, "SLURM_JOB_NODELIST names no nodes");
+        return untried.short_of(DpsResult::Failed, "SLURM_JOB_NODELIST names no nodes");
     }
     match Dps::open(config, dps) {
         Ok(mut dps) => {
@@ -60,7 +60,7 @@ pub fn establish(
             }
             outcome
         }
-        Err(error) => untried.short_of(Verdict::Failed, error),
+        Err(error) => untried.short_of(DpsResult::Failed, error),
     }
 }
 
@@ -116,11 +116,11 @@ pub fn cleanup(config: &Config) -> Result<Status, HookError> {
 
     // One sweep runs and one waits. The one that waits will see all that a third would.
     let folder = dps.controller.folder.clone();
-    let next = folder.lock(Subject::NextSweep, Instant::now());
+    let next = folder.lock(LockSubject::NextSweep, Instant::now());
     if next.is_none() && job.is_some() {
         return Ok(Status::Done);
     }
-    let _turn = folder.lock(Subject::Sweep, Instant::now() + LONGEST_WAIT_FOR_SWEEP);
+    let _turn = folder.lock(LockSubject::Sweep, Instant::now() + LONGEST_WAIT_FOR_SWEEP);
     drop(next);
     let sweep = dps.sweep(job.filter(|_| context.as_deref() == Some("prolog_slurmctld")));
     for group in &sweep.deleted {
@@ -139,7 +139,7 @@ pub fn cleanup(config: &Config) -> Result<Status, HookError> {
 }
 
 /// Prolog's part: PrologSlurmctld's outcome, for the plugin and the reports.
-pub fn outcome_of(config: &Config, job: &Job) -> Option<Outcome> {
+pub fn outcome_of(config: &Config, job: &Job) -> Option<DpsOutcome> {
     config.dps.as_ref()?;
     let group = group_name(job.id);
     let note = JobStatus::ask(&patient_slurm(config), job.id)
@@ -154,7 +154,7 @@ pub fn outcome_of(config: &Config, job: &Job) -> Option<Outcome> {
             })
         });
     let outcome = note.map_or_else(
-        |why| Outcome::new(group.clone(), None).short_of(Verdict::Unknown, why),
+        |why| DpsOutcome::new(group.clone(), None).short_of(DpsResult::Unknown, why),
         |note| note.outcome,
     );
     Some(outcome)

@@ -7,11 +7,11 @@ use api::client::{Client, ClientError};
 use api::hook_time::{Hook, HookTime};
 use host::node_files::{FileError, NodeFiles};
 use host::system::node_time;
+use libpower::allocation::{EndedBy, Ending, NodeAllocation};
 use libpower::converge::{Exchange, Link, Look, Step};
-use libpower::hold::{EndedBy, Ending, Hold};
 use libpower::node::Record;
 use libpower::pace::PATIENCE;
-use libpower::protocol::sync::{Desired, Report};
+use libpower::protocol::sync::{DesiredState, NodeReport};
 use libpower::units::JobId;
 
 use crate::changes::{self, Change};
@@ -22,7 +22,7 @@ use crate::{HookError, log};
 const SERVER_TIME_LIMIT: Duration = Duration::from_secs(2);
 
 /// The server's last answer, and the report that it answered.
-pub type Answer = (Desired, Report);
+pub type Answer = (DesiredState, NodeReport);
 
 /// How long a job's start may wait for a raise. The rest of the hook's deadline is for the last exchange.
 pub fn raise_wait(node: &Node) -> Duration {
@@ -53,13 +53,17 @@ pub fn carry_out(
     let report = node.apply(&changes, first_link(node, &record, tasks), look);
     for change in &changes {
         match (change, &report) {
-            (Change::Open(hold), Err(error)) => record_failure(node, hold, error),
-            (Change::End(job), _) => end_unrecorded_holds(&node.files, job.id),
+            (Change::Open(allocation), Err(error)) => record_failure(node, allocation, error),
+            (Change::End(job), _) => end_unrecorded_allocations(&node.files, job.id),
             _ => {}
         }
     }
     let report = report?;
-    let running: Vec<_> = report.holds.iter().map(|hold| hold.job.id).collect();
+    let running: Vec<_> = report
+        .allocations
+        .iter()
+        .map(|allocation| allocation.job.id)
+        .collect();
     node.files.prune(&running).unwrap_or_else(log::problem);
 
     let answer = match client {
@@ -77,7 +81,7 @@ pub fn carry_out(
 fn first_link(node: &Node, record: &Record, tasks: &[Task]) -> Link {
     let only_repairs = |task: &Task| match task.work {
         Work::Epilog(..) => true,
-        Work::Check(_) => record.hold_of(task.job).is_some(),
+        Work::Check(_) => record.allocation_of(task.job).is_some(),
         _ => false,
     };
     if !node.has_server() {
@@ -92,7 +96,7 @@ fn first_link(node: &Node, record: &Record, tasks: &[Task]) -> Link {
 fn exchange(
     node: &Node,
     client: &Client,
-    mut report: Report,
+    mut report: NodeReport,
     tasks: &[Task],
     wait_until: Instant,
 ) -> Result<Answer, HookError> {
@@ -131,7 +135,7 @@ fn exchange(
 pub fn poll(
     files: &NodeFiles,
     client: &Client,
-    report: Report,
+    report: NodeReport,
     wait: Duration,
 ) -> Result<Answer, ClientError> {
     let wait = wait_for_news(&report, wait);
@@ -147,30 +151,34 @@ pub fn poll(
 }
 
 /// How long the server may hold its answer to this report.
-fn wait_for_news(report: &Report, wait: Duration) -> Duration {
+fn wait_for_news(report: &NodeReport, wait: Duration) -> Duration {
     const TROUBLED_PAUSE: Duration = Duration::from_millis(250);
     // A node that cannot write its files may have the same news at every round, and must not spin.
     if report.problem.is_some() {
         std::thread::sleep(wait.min(TROUBLED_PAUSE));
     }
     // An answer that empties the outbox is news.
-    if report.holds.iter().all(Hold::is_open) {
+    if report.allocations.iter().all(NodeAllocation::is_open) {
         wait
     } else {
         Duration::ZERO
     }
 }
 
-fn empty_outbox(files: &NodeFiles, stored: &Report) {
-    for hold in stored.holds.iter().filter(|hold| !hold.is_open()) {
+fn empty_outbox(files: &NodeFiles, stored: &NodeReport) {
+    for allocation in stored
+        .allocations
+        .iter()
+        .filter(|allocation| !allocation.is_open())
+    {
         files
-            .remove_from_outbox(&hold.id)
+            .remove_from_outbox(&allocation.id)
             .unwrap_or_else(log::problem);
     }
 }
 
 fn hook_times(tasks: &[Task], hook: Hook) -> Vec<HookTime> {
-    let now_ns = host::system::stamp().uptime_ns;
+    let now_ns = host::system::uptime().uptime_ns;
     let of_hook = tasks.iter().filter(|task| {
         matches!(
             (&task.work, hook),
@@ -186,34 +194,34 @@ fn hook_times(tasks: &[Task], hook: Hook) -> Vec<HookTime> {
 }
 
 /// Leaves word for the user and the server when the record is out of reach.
-fn record_failure(node: &Node, hold: &Hold, error: &FileError) {
-    let mut hold = Hold {
+fn record_failure(node: &Node, allocation: &NodeAllocation, error: &FileError) {
+    let mut allocation = NodeAllocation {
         gpus: Vec::new(),
         has_unknown_gpus: true,
         unidentified: None,
-        awaits_ruling: false,
+        awaits_job_policy: false,
         needs_check: false,
-        ..hold.clone()
+        ..allocation.clone()
     };
-    hold.add_notice(format!("the GPUs are left untouched: {error}"));
-    node.files.publish(&hold).unwrap_or_else(log::problem);
+    allocation.add_notice(format!("the GPUs are left untouched: {error}"));
+    node.files.publish(&allocation).unwrap_or_else(log::problem);
     if node.has_server() {
-        end(&mut hold, EndedBy::LostRecord);
-        node.files.post(&hold).unwrap_or_else(log::problem);
+        end(&mut allocation, EndedBy::LostRecord);
+        node.files.post(&allocation).unwrap_or_else(log::problem);
     }
 }
 
-/// A Prolog that could not reach the record has left its hold in the job's file alone.
-fn end_unrecorded_holds(files: &NodeFiles, job: JobId) {
-    for mut hold in files.job_holds(job).unwrap_or_default() {
-        if hold.is_open() && hold.gpus.is_empty() {
-            end(&mut hold, EndedBy::Epilog);
-            files.publish(&hold).unwrap_or_else(log::problem);
+/// A Prolog that could not reach the record has left its allocation in the job's file alone.
+fn end_unrecorded_allocations(files: &NodeFiles, job: JobId) {
+    for mut allocation in files.job_allocations(job).unwrap_or_default() {
+        if allocation.is_open() && allocation.gpus.is_empty() {
+            end(&mut allocation, EndedBy::Epilog);
+            files.publish(&allocation).unwrap_or_else(log::problem);
         }
     }
 }
 
-fn end(hold: &mut Hold, by: EndedBy) {
-    let at = hold.time_at(&node_time());
-    hold.ending = Some(Ending { at, by });
+fn end(allocation: &mut NodeAllocation, by: EndedBy) {
+    let at = allocation.time_at(&node_time());
+    allocation.ending = Some(Ending { at, by });
 }

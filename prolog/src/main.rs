@@ -12,7 +12,7 @@ mod hooks;
 mod log;
 mod mapping;
 mod mig;
-mod new_hold;
+mod new_allocation;
 mod node;
 mod nvml;
 mod probe;

@@ -1,7 +1,7 @@
 //! From the devices that Slurm gave a job to physical GPUs. Where that is in doubt, no GPU is touched.
 
+use libpower::allocation::AllocatedGpu;
 use libpower::gpu::{DetectedGpu, Gpu, Inventory, SlurmDevice};
-use libpower::hold::GpuUse;
 use libpower::text::quote;
 use libpower::units::SlurmIndex;
 use slurm::files::NodeGres;
@@ -86,7 +86,7 @@ pub fn job_gpus(
     inventory: &Inventory,
     order: &Order,
     in_shares: bool,
-) -> (Vec<GpuUse>, Vec<String>) {
+) -> (Vec<AllocatedGpu>, Vec<String>) {
     let mut notices = Vec::new();
     let mut parts = Vec::new();
     let mut numbered = Vec::new();
@@ -117,7 +117,7 @@ pub fn job_gpus(
         } else {
             slices.first()?.is_some() && slices.len() == gpu.slices.len()
         };
-        Some(GpuUse {
+        Some(AllocatedGpu {
             uuid: gpu.uuid.clone(),
             index: gpu.index,
             model: gpu.model.clone(),
@@ -128,7 +128,7 @@ pub fn job_gpus(
                 .filter(|(on, _)| *on == gpu.index)
                 .map(|(_, index)| *index)
                 .collect(),
-            ..GpuUse::default()
+            ..AllocatedGpu::default()
         })
     });
     (uses.collect(), notices)

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use host::config::Config;
 use host::node_files::NodeLock;
-use libpower::gpu::mig::{Layout, MigDesired, MigMode, Outcome, Survey};
+use libpower::allocation::NodeAllocation;
+use libpower::gpu::mig::{Layout, MigDesired, MigInventory, MigMode, MigOutcome};
 use libpower::gpu::{Gpu, Inventory};
-use libpower::hold::Hold;
 use libpower::protocol::obstacle::Obstacle;
 use libpower::protocol::sync::Mode;
 use libpower::text::count;
@@ -27,7 +27,7 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 struct LockedNode<'a> {
     driver: &'a Driver,
     inventory: &'a Inventory,
-    holds: Vec<Hold>,
+    allocations: Vec<NodeAllocation>,
     mode: Mode,
     lock: NodeLock,
 }
@@ -44,7 +44,7 @@ impl<'a> LockedNode<'a> {
         Ok(LockedNode {
             driver,
             inventory,
-            holds: record.open_holds().cloned().collect(),
+            allocations: record.open_allocations().cloned().collect(),
             mode: record.desired.mode,
             lock,
         })
@@ -57,14 +57,16 @@ impl<'a> LockedNode<'a> {
     }
 
     fn check_unused(&self, gpu: &Gpu) -> Result<(), String> {
-        let may_be_on_it = |hold: &&Hold| hold.has_unknown_gpus || hold.gpu(&gpu.uuid).is_some();
+        let may_be_on_it = |allocation: &&NodeAllocation| {
+            allocation.has_unknown_gpus || allocation.gpu(&gpu.uuid).is_some()
+        };
         match (
-            self.holds.iter().find(may_be_on_it),
+            self.allocations.iter().find(may_be_on_it),
             self.driver.processes(gpu),
         ) {
-            (Some(hold), _) => Err(format!(
+            (Some(allocation), _) => Err(format!(
                 "GPU {} is assigned to job {}",
-                gpu.index, hold.job.id
+                gpu.index, allocation.job.id
             )),
             (None, 0) => Ok(()),
             (None, processes) => Err(format!(
@@ -76,7 +78,7 @@ impl<'a> LockedNode<'a> {
     }
 
     /// All of the node's GPUs or none: after a failure, each gets back what it had.
-    fn obey(&self, partitions: u32) -> Result<Outcome, String> {
+    fn obey(&self, partitions: u32) -> Result<MigOutcome, String> {
         if let Some(index) = self.inventory.unreadable.first() {
             return Err(format!(
                 "NVML cannot open GPU {index}, so nothing was changed"
@@ -114,9 +116,9 @@ impl<'a> LockedNode<'a> {
             }
         }
         Ok(if pending.is_empty() {
-            Outcome::Done
+            MigOutcome::Done
         } else {
-            Outcome::NeedsReset(pending)
+            MigOutcome::NeedsReset(pending)
         })
     }
 
@@ -139,7 +141,7 @@ fn awaits_reset(gpu: &Gpu) -> String {
 
 /// What the agent keeps between rounds.
 pub struct Partitioner {
-    pub survey: Survey,
+    pub mig_inventory: MigInventory,
     /// The GPUs as they were when each was surveyed.
     surveyed: Vec<Gpu>,
     next_try: Instant,
@@ -153,9 +155,9 @@ impl Partitioner {
             .mig_record()
             .inspect_err(|error| log::problem(error));
         Partitioner {
-            survey: Survey {
+            mig_inventory: MigInventory {
                 record: record.unwrap_or_default(),
-                ..Survey::default()
+                ..MigInventory::default()
             },
             surveyed: Vec::new(),
             next_try: Instant::now(),
@@ -164,7 +166,7 @@ impl Partitioner {
 
     /// Carries out a new order, or else restores the standing layout. Returns whether GPUs may have changed.
     pub fn tend(&mut self, node: &Node, told: MigDesired) -> bool {
-        let record = &self.survey.record;
+        let record = &self.mig_inventory.record;
         let is_new = |order: &Layout| {
             record
                 .last_order
@@ -174,7 +176,7 @@ impl Partitioner {
         if let Some(order) = told.order.filter(is_new) {
             self.obey(node, order);
         } else if told.standing > record.standing {
-            self.survey.record.standing = told.standing;
+            self.mig_inventory.record.standing = told.standing;
             self.save(node, None);
             self.restore(node);
         } else if Instant::now() < self.next_try || !self.restore(node) {
@@ -191,30 +193,34 @@ impl Partitioner {
             .map_err(String::clone)
             .and_then(|locked| locked.obey(order.count));
         match &outcome {
-            Ok(_) => self.survey.record.standing = Some(order),
+            Ok(_) => self.mig_inventory.record.standing = Some(order),
             Err(why) => log::problem(format_args!("cannot partition the GPUs: {why}")),
         }
-        self.survey.record.last_order =
-            Some((order.change, outcome.unwrap_or_else(Outcome::Failed)));
-        self.survey.trouble = None;
+        self.mig_inventory.record.last_order =
+            Some((order.change, outcome.unwrap_or_else(MigOutcome::Failed)));
+        self.mig_inventory.trouble = None;
         self.save(node, locked.ok().map(|locked| locked.lock));
     }
 
     fn save(&self, node: &Node, lock: Option<NodeLock>) {
         let lock = lock.map_or_else(|| node.lock(), Ok);
-        lock.and_then(|lock| node.files.save_mig_record(&lock, &self.survey.record))
-            .unwrap_or_else(log::problem);
+        lock.and_then(|lock| {
+            node.files
+                .save_mig_record(&lock, &self.mig_inventory.record)
+        })
+        .unwrap_or_else(log::problem);
     }
 
     /// Returns whether it has tried to change a GPU.
     fn restore(&mut self, node: &Node) -> bool {
-        let (Some(layout), Ok((driver, inventory))) = (self.survey.record.standing, node.gpus())
+        let (Some(layout), Ok((driver, inventory))) =
+            (self.mig_inventory.record.standing, node.gpus())
         else {
             return false;
         };
         let was_pending = matches!(
-            self.survey.record.last_order,
-            Some((_, Outcome::NeedsReset(_)))
+            self.mig_inventory.record.last_order,
+            Some((_, MigOutcome::NeedsReset(_)))
         );
         let may_differ = |gpu: &&Gpu| {
             was_pending || layout.count > 0 && gpu.slices.len() != layout.count as usize
@@ -253,13 +259,16 @@ impl Partitioner {
         if trouble.is_some() {
             self.next_try = Instant::now() + RETRY_INTERVAL;
         }
-        if let Some(trouble) = trouble.as_ref().filter(|_| trouble != self.survey.trouble) {
+        if let Some(trouble) = trouble
+            .as_ref()
+            .filter(|_| trouble != self.mig_inventory.trouble)
+        {
             log::problem(trouble);
         }
         let has_ended_wait = was_pending && trouble.is_none() && inventory.unreadable.is_empty();
-        self.survey.trouble = trouble;
+        self.mig_inventory.trouble = trouble;
         if has_ended_wait {
-            self.survey.record.last_order = Some((layout.change, Outcome::Done));
+            self.mig_inventory.record.last_order = Some((layout.change, MigOutcome::Done));
             self.save(node, None);
         }
         has_ended_wait || !lacking.is_empty()
@@ -272,7 +281,9 @@ impl Partitioner {
         };
         self.surveyed.retain(|gpu| inventory.gpus.contains(gpu));
         let is_current = |uuid: &str| self.surveyed.iter().any(|gpu| gpu.uuid == uuid);
-        self.survey.gpus.retain(|survey| is_current(&survey.uuid));
+        self.mig_inventory
+            .gpus
+            .retain(|mig_inventory| is_current(&mig_inventory.uuid));
         for gpu in &inventory.gpus {
             if !self.surveyed.contains(gpu) {
                 if until.is_some_and(|until| until < Instant::now()) {
@@ -282,17 +293,17 @@ impl Partitioner {
             } else if !due.contains(&gpu.index) {
                 continue;
             }
-            let survey = driver.survey(gpu, self.survey.of(&gpu.uuid));
-            self.survey.gpus.retain(|old| old.uuid != gpu.uuid);
-            self.survey.gpus.extend(survey.ok());
+            let mig_inventory = driver.mig_inventory(gpu, self.mig_inventory.of(&gpu.uuid));
+            self.mig_inventory.gpus.retain(|old| old.uuid != gpu.uuid);
+            self.mig_inventory.gpus.extend(mig_inventory.ok());
         }
-        self.survey.gpus.sort_by(|a, b| a.uuid.cmp(&b.uuid));
+        self.mig_inventory.gpus.sort_by(|a, b| a.uuid.cmp(&b.uuid));
         true
     }
 
     /// Whether a GPU's MIG mode waits for a reset.
     pub fn awaits_reset(&self) -> bool {
-        let mut modes = self.survey.gpus.iter().filter_map(|gpu| gpu.mode);
+        let mut modes = self.mig_inventory.gpus.iter().filter_map(|gpu| gpu.mode);
         modes.any(MigMode::needs_reset)
     }
 }
@@ -309,5 +320,7 @@ pub fn restore_once(config: &Config, name: &str) -> Result<Status, HookError> {
         .map_err(|why| HookError::Incomplete(why.to_owned()))?;
     let mut partitioner = Partitioner::new(&node);
     partitioner.restore(&node);
-    Ok(Status::faulted_if(partitioner.survey.trouble.is_some()))
+    Ok(Status::faulted_if(
+        partitioner.mig_inventory.trouble.is_some(),
+    ))
 }

@@ -60,7 +60,7 @@ impl Node {
 
     /// The GPUs as last seen in this boot.
     pub fn known_gpus(&self) -> Inventory {
-        let boot_id = host::system::stamp().boot_id;
+        let boot_id = host::system::uptime().boot_id;
         match self.files.read_record() {
             Ok(record) if record.boot_id == boot_id => record.inventory,
             _ => Inventory::default(),

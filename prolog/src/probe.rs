@@ -31,7 +31,7 @@ fn describe(driver: &Driver, gpu: &Gpu, order: &Order) -> Value {
         module_limit,
     } = reading.as_ref().copied().unwrap_or_default();
     let counters = driver.counters(gpu);
-    let survey = driver.survey(gpu, None).unwrap_or_default();
+    let mig_inventory = driver.mig_inventory(gpu, None).unwrap_or_default();
     let watts = |power: Option<Milliwatts>| power.map(|power| f64::from(power.0) / 1000.0);
     let listed = order.iter().flatten().enumerate();
     let slurm_indices = listed.filter(|(_, device)| {
@@ -64,9 +64,9 @@ fn describe(driver: &Driver, gpu: &Gpu, order: &Order) -> Value {
         "requested_profiles": settings.profiles.map(ProfileSet::names),
         "enforced_profiles": enforced_profiles.names(),
         "mig_slices": gpu.slices,
-        "mig_mode": survey.mode,
-        "mig_profiles": survey.profiles,
-        "memory_mib": survey.memory_mib,
+        "mig_mode": mig_inventory.mode,
+        "mig_profiles": mig_inventory.profiles,
+        "memory_mib": mig_inventory.memory_mib,
         "utilization_pct": driver.utilization(gpu),
         "error": reading.err().map(|error| error.to_string()),
     })

@@ -1,8 +1,8 @@
 //! `gpupower-hook restore`. It works without the server, and lasts until the node's next exchange with it or its next job.
 
 use host::config::Config;
+use libpower::allocation::NodeAllocation;
 use libpower::converge::{Link, Look, Step};
-use libpower::hold::Hold;
 use libpower::node::Record;
 use libpower::protocol::sync::Mode;
 
@@ -29,7 +29,10 @@ pub fn run(config: &Config, name: &str) -> Result<Status, HookError> {
     let resume = |record: &mut Record| {
         record.desired.mode = mode;
         // Or the next step would put the running jobs' settings back.
-        record.holds.iter_mut().for_each(Hold::give_up_settings);
+        record
+            .allocations
+            .iter_mut()
+            .for_each(NodeAllocation::give_up_settings);
     };
     node.converge(Step {
         change: &resume,

@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use libpower::clock::Stamp;
-use libpower::dps::Outcome;
-use libpower::hold::{Devices, Step};
+use libpower::allocation::{Devices, JobStep};
+use libpower::clock::Uptime;
+use libpower::dps::DpsOutcome;
 use libpower::job::Job;
 use libpower::request::Request;
 use libpower::units::{JobId, SlurmIndex};
@@ -15,7 +15,7 @@ use slurm::environment;
 pub struct Task {
     pub job: JobId,
     pub work: Work,
-    pub began: Stamp,
+    pub began: Uptime,
     /// slurmd tells its hooks where slurm.conf is, and nobody tells the agent.
     pub slurm_conf: Option<PathBuf>,
 }
@@ -26,7 +26,7 @@ pub enum Work {
     Epilog(Job, Devices),
     /// Before a job's first task: adopt the job with these options if its Prolog was lost, and read its GPUs again.
     Check(Request),
-    StartStep(Step, Vec<SlurmIndex>),
+    StartStep(JobStep, Vec<SlurmIndex>),
     EndStep {
         keeper_pid: u32,
     },
@@ -40,7 +40,7 @@ pub struct Prolog {
     /// One for each part of the request that had to be ignored.
     pub notices: Vec<String>,
     pub devices: Devices,
-    pub dps: Option<Outcome>,
+    pub dps: Option<DpsOutcome>,
     /// A script has run the hook, and may go on after it.
     pub is_wrapped: bool,
 }
@@ -50,7 +50,7 @@ impl Task {
         Task {
             job,
             work,
-            began: host::system::stamp(),
+            began: host::system::uptime(),
             slurm_conf: environment::variable("SLURM_CONF").map(PathBuf::from),
         }
     }

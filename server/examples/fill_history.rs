@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use clap::Parser;
 use ledger::{Changes, Entry};
-use libpower::hold::{EndedBy, Ending, GpuUse, Hold, HoldId, Period};
+use libpower::allocation::{AllocatedGpu, AllocationId, EndedBy, Ending, NodeAllocation, Period};
 use libpower::meter::{Counters, Meter};
 use libpower::run::{GroupId, Run};
 use libpower::units::{GpuIndex, JobId, Timestamp};
@@ -36,7 +36,7 @@ struct Arguments {
 }
 
 /// Most jobs have one GPU. One in 5 has a node, one in 50 has four nodes, and one in 20 shares its GPU.
-fn holds_of(run: &Run, ended: Timestamp, period: &Period) -> Vec<Hold> {
+fn allocations_of(run: &Run, ended: Timestamp, period: &Period) -> Vec<NodeAllocation> {
     let number = run.id.0;
     let nodes = if number.is_multiple_of(50) { 4 } else { 1 };
     let gpus = if number.is_multiple_of(5) {
@@ -50,9 +50,9 @@ fn holds_of(run: &Run, ended: Timestamp, period: &Period) -> Vec<Hold> {
     };
     let mut meter = Meter::start(counters(run.started), run.started);
     meter.advance(counters(ended), ended);
-    let hold = |place: u64| {
+    let allocation = |place: u64| {
         let node = (number * 7 + place) % NODES;
-        let gpu = |index| GpuUse {
+        let gpu = |index| AllocatedGpu {
             uuid: format!("GPU-{node:08x}-0000-0000-0000-{index:012x}"),
             index: GpuIndex(index),
             model: "NVIDIA B200".into(),
@@ -62,10 +62,10 @@ fn holds_of(run: &Run, ended: Timestamp, period: &Period) -> Vec<Hold> {
                 from: run.started,
                 ..period.clone()
             }],
-            ..GpuUse::default()
+            ..AllocatedGpu::default()
         };
-        Hold {
-            id: HoldId(format!(
+        NodeAllocation {
+            id: AllocationId(format!(
                 "{:012x}-{:016x}",
                 run.started.0,
                 number * 4 + place
@@ -79,10 +79,10 @@ fn holds_of(run: &Run, ended: Timestamp, period: &Period) -> Vec<Hold> {
                 by: EndedBy::Epilog,
             }),
             gpus: (0..gpus).map(gpu).collect(),
-            ..Hold::default()
+            ..NodeAllocation::default()
         }
     };
-    (0..nodes).map(hold).collect()
+    (0..nodes).map(allocation).collect()
 }
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -114,10 +114,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         run.job.user = format!("user{user}");
         run.job.account = Some(format!("account{}", user % 100));
         run.request.profiles = PROFILES[id as usize % PROFILES.len()].parse()?;
-        let holds = holds_of(&run, ended, &period);
+        let allocations = allocations_of(&run, ended, &period);
         store.record(Entry::Run(run))?;
-        for hold in holds {
-            store.record(Entry::Hold(GroupId(number), hold))?;
+        for allocation in allocations {
+            store.record(Entry::NodeAllocation(GroupId(number), allocation))?;
         }
         if id.is_multiple_of(JOBS_PER_COMMIT) || id == jobs {
             store.commit(&Changes {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use host::config::Config;
 use host::system::now;
 use ledger::{Entry, Ledger, Refusal, Timing};
-use libpower::protocol::sync::{Desired, Generation};
+use libpower::protocol::sync::{DesiredState, Generation};
 use libpower::units::Timestamp;
 use libpower::usage::IdleMeter;
 use tokio::sync::oneshot;
@@ -45,12 +45,12 @@ pub struct State {
     pub store: Store,
     pub idle: IdleMeter,
     /// By node: the long polls, each with the generation that it already has.
-    watchers: HashMap<String, Vec<(Generation, oneshot::Sender<Desired>)>>,
+    watchers: HashMap<String, Vec<(Generation, oneshot::Sender<DesiredState>)>>,
 }
 
 impl State {
     /// Gives the node's desired state once it is newer than `known`.
-    pub fn watch(&mut self, node: String, known: Generation) -> oneshot::Receiver<Desired> {
+    pub fn watch(&mut self, node: String, known: Generation) -> oneshot::Receiver<DesiredState> {
         let (sender, receiver) = oneshot::channel();
         let watchers = self.watchers.entry(node).or_default();
         watchers.retain(|(_, sender)| !sender.is_closed());

@@ -17,7 +17,7 @@ use ledger::{Actor, Ledger, Refusal};
 use libpower::pool::PoolChange;
 use libpower::protocol::operation::Operation;
 use libpower::protocol::status::TopologyView;
-use libpower::protocol::sync::Desired;
+use libpower::protocol::sync::DesiredState;
 use libpower::text::{is_plain_name, quote};
 
 use crate::engine::{Fault, State};
@@ -180,7 +180,7 @@ async fn sync(
     server: Arc<Server>,
     turn: Turn,
     SyncNode { report, wait_ms }: SyncNode,
-) -> Result<Desired, Fault> {
+) -> Result<DesiredState, Fault> {
     if !is_plain_name(&report.node) {
         return Err(Fault::BadRequest(format!(
             "{} is not a node's name",
@@ -196,7 +196,7 @@ async fn sync(
                      }: &mut State,
                      now| {
         idle.observe(&report, now);
-        Ok(ledger.take_report(report, now, |hold| store.past_of(hold))?)
+        Ok(ledger.take_report(report, now, |allocation| store.past_of(allocation))?)
     };
     let answer = move |state: &mut State, ()| {
         let desired = state.ledger.desired(&node);

@@ -12,7 +12,7 @@ use axum::extract::{Request, State};
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::post;
-use libpower::protocol::sync::Desired;
+use libpower::protocol::sync::DesiredState;
 use tokio::sync::OwnedSemaphorePermit;
 
 use crate::Server;
@@ -53,7 +53,7 @@ pub trait Routes {
     ) -> Self;
 
     /// The handler lets go of its turn once the report is stored, before any long poll.
-    fn reports<F: Future<Output = Result<Desired, Fault>> + Send + 'static>(
+    fn reports<F: Future<Output = Result<DesiredState, Fault>> + Send + 'static>(
         self,
         handler: fn(Arc<Server>, Turn, SyncNode) -> F,
     ) -> Self;
@@ -70,7 +70,7 @@ impl Routes for Router<Arc<Server>> {
         )
     }
 
-    fn reports<F: Future<Output = Result<Desired, Fault>> + Send + 'static>(
+    fn reports<F: Future<Output = Result<DesiredState, Fault>> + Send + 'static>(
         self,
         handler: fn(Arc<Server>, Turn, SyncNode) -> F,
     ) -> Self {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use api::calls::{EndJob, ListJobs, SetJob, ShowJob, StartJob};
 use axum::Router;
 use ledger::{Actor, Ledger, Refusal};
-use libpower::hold::Hold;
+use libpower::allocation::NodeAllocation;
 use libpower::protocol::admission::Admission;
 use libpower::protocol::operation::Operation;
 use libpower::run::{Run, RunReport};
@@ -63,20 +63,21 @@ async fn end_job(server: Arc<Server>, _: Caller, EndJob { job }: EndJob) -> Resu
 /// Adds the running jobs' latest telemetry, which is not stored.
 pub async fn reports_of(
     server: &Server,
-    mut runs: Vec<(Run, Vec<Hold>)>,
+    mut runs: Vec<(Run, Vec<NodeAllocation>)>,
 ) -> Result<Vec<RunReport>, Fault> {
     let refresh = move |ledger: &Ledger, now| {
-        for (run, holds) in &mut runs {
+        for (run, allocations) in &mut runs {
             let live: std::collections::HashMap<_, _> = ledger
-                .open_holds_of(run.id)
+                .open_allocations_of(run.id)
                 .into_iter()
-                .map(|hold| (&hold.id, hold))
+                .map(|allocation| (&allocation.id, allocation))
                 .collect();
-            for (hold, live) in holds
+            for (allocation, live) in allocations
                 .iter_mut()
-                .filter_map(|hold| live.get(&hold.id).map(|live| (hold, live)))
+                .filter_map(|allocation| live.get(&allocation.id).map(|live| (allocation, live)))
             {
-                hold.gpus
+                allocation
+                    .gpus
                     .iter_mut()
                     .zip(&live.gpus)
                     .for_each(|(gpu, live)| gpu.meter = live.meter);
@@ -87,7 +88,7 @@ pub async fn reports_of(
     let (runs, now) = server.engine.read(refresh).await?;
     Ok(runs
         .into_iter()
-        .map(|(run, holds)| RunReport::new(run, holds, now))
+        .map(|(run, allocations)| RunReport::new(run, allocations, now))
         .collect())
 }
 

@@ -130,7 +130,7 @@ async fn check(
             return Ok(None);
         };
         ledger.reconcile(&suspects, &queue, now);
-        Ok(is_round.then(|| ledger.jobs_without_holds(&queue)))
+        Ok(is_round.then(|| ledger.jobs_without_allocations(&queue)))
     };
     if let (Some(jobs), Some(unknown_jobs)) = (server.engine.change(apply).await?, unknown_jobs) {
         let mut sifter = std::mem::take(unknown_jobs);

@@ -5,7 +5,7 @@ use std::path::Path;
 use host::config::Config;
 use host::node_files::NodeFiles;
 use host::system::node_name;
-use libpower::hold::{Hold, Step, summary};
+use libpower::allocation::{JobStep, NodeAllocation, summary};
 use libpower::job::JobName;
 use libpower::text::quote;
 use libpower::units::{JobId, StepId};
@@ -33,13 +33,13 @@ impl Voice {
     }
 
     /// One line from the first node, and warnings from any.
-    fn report(&self, prefix: &str, hold: &Hold, with_summary: bool) {
-        if let Some(line) = summary::enforced(hold)
+    fn report(&self, prefix: &str, allocation: &NodeAllocation, with_summary: bool) {
+        if let Some(line) = summary::enforced(allocation)
             .filter(|_| with_summary && self.is_first_task && self.is_first_node)
         {
             spank::tell(&format!("{}: {prefix}{line}", self.node));
         }
-        summary::warnings(hold)
+        summary::warnings(allocation)
             .iter()
             .for_each(|warning| self.warn(&format!("{prefix}{warning}")));
     }
@@ -75,12 +75,12 @@ impl JobFiles {
         })
     }
 
-    pub fn hold(&self) -> Result<Option<Hold>, String> {
-        let mut holds = self
+    pub fn allocation(&self) -> Result<Option<NodeAllocation>, String> {
+        let mut allocations = self
             .files
-            .job_holds(self.id)
+            .job_allocations(self.id)
             .map_err(|error| error.to_string())?;
-        Ok(holds.pop().filter(Hold::is_open))
+        Ok(allocations.pop().filter(NodeAllocation::is_open))
     }
 }
 
@@ -92,8 +92,8 @@ pub fn has_gpus(spank: &Spank) -> bool {
 }
 
 /// A job that asked for nothing hears only of what a budget or a pool does to it.
-pub fn is_concerned(hold: &Hold) -> bool {
-    hold.has_asked || hold.gpus.iter().any(|gpu| gpu.target.is_some())
+pub fn is_concerned(allocation: &NodeAllocation) -> bool {
+    allocation.has_asked || allocation.gpus.iter().any(|gpu| gpu.target.is_some())
 }
 
 pub fn before_task(spank: &Spank) -> Result<(), Refused> {
@@ -110,17 +110,19 @@ pub fn before_task(spank: &Spank) -> Result<(), Refused> {
         is_first_task: spank.is_first_task_on_node(),
         is_first_node: spank.item(Item::NodeInStep) == Some(0),
     };
-    match JobFiles::open(spank).and_then(|job| Ok(job.hold()?.map(|hold| (job, hold)))) {
-        Ok(Some((job, hold))) => {
+    match JobFiles::open(spank)
+        .and_then(|job| Ok(job.allocation()?.map(|allocation| (job, allocation))))
+    {
+        Ok(Some((job, allocation))) => {
             let files = &job.files;
-            if let Some(alias) = array_task(spank)
-                .filter(|alias| voice.is_first_task && files.job_named(*alias) != Some(hold.job.id))
-            {
+            if let Some(alias) = array_task(spank).filter(|alias| {
+                voice.is_first_task && files.job_named(*alias) != Some(allocation.job.id)
+            }) {
                 // Without it, `gpupower job` asks Slurm.
-                files.set_alias(alias, hold.job.id).ok();
+                files.set_alias(alias, allocation.job.id).ok();
             }
-            check_job(&voice, &job, &hold)?;
-            check_step(&voice, step, &step::typed(spank), hold)
+            check_job(&voice, &job, &allocation)?;
+            check_step(&voice, step, &step::typed(spank), allocation)
         }
         _ if !typed.request.has_settings() && !typed.request.strict => Ok(()),
         Ok(None) if !has_gpus(spank) => {
@@ -155,22 +157,22 @@ fn array_task(spank: &Spank) -> Option<JobName> {
     ))
 }
 
-fn check_job(voice: &Voice, job: &JobFiles, hold: &Hold) -> Result<(), Refused> {
-    if let Some(refusal) = &hold.ruling.refusal {
+fn check_job(voice: &Voice, job: &JobFiles, allocation: &NodeAllocation) -> Result<(), Refused> {
+    if let Some(refusal) = &allocation.job_policy.refusal {
         return voice.refuse("job", refusal);
     }
-    let fails = hold.request.strict && !hold.satisfied;
+    let fails = allocation.request.strict && !allocation.satisfied;
     if voice.is_first_task
-        && is_concerned(hold)
-        && (job.files.claim_telling(hold) || fails)
+        && is_concerned(allocation)
+        && (job.files.claim_telling(allocation) || fails)
         && !step::state().has_own_options
     {
         voice.report(
             "",
-            hold,
-            hold.has_asked || hold.ruling != Default::default(),
+            allocation,
+            allocation.has_asked || allocation.job_policy != Default::default(),
         );
-        if let Some(error) = job.config_error.as_ref().filter(|_| hold.has_asked) {
+        if let Some(error) = job.config_error.as_ref().filter(|_| allocation.has_asked) {
             voice.warn(&format!("the site's last good config was used: {error}"));
         }
     }
@@ -181,11 +183,16 @@ fn check_job(voice: &Voice, job: &JobFiles, hold: &Hold) -> Result<(), Refused> 
     }
 }
 
-fn check_step(voice: &Voice, id: StepId, typed: &Typed, mut hold: Hold) -> Result<(), Refused> {
+fn check_step(
+    voice: &Voice,
+    id: StepId,
+    typed: &Typed,
+    mut allocation: NodeAllocation,
+) -> Result<(), Refused> {
     if let Some(pool) = typed
         .pool
         .as_ref()
-        .filter(|_| typed.pool != hold.job.pool && voice.is_first_node)
+        .filter(|_| typed.pool != allocation.job.pool && voice.is_first_node)
     {
         voice.warn(&format!(
             "step {id} stays in its job's pool; give --gpu-power-pool={} to sbatch or salloc",
@@ -195,7 +202,7 @@ fn check_step(voice: &Voice, id: StepId, typed: &Typed, mut hold: Hold) -> Resul
     if !step::state().has_own_options {
         return Ok(());
     }
-    let Step { gpus, notices, .. } = hold
+    let JobStep { gpus, notices, .. } = allocation
         .steps
         .iter()
         .find(|step| step.id == id)
@@ -205,15 +212,15 @@ fn check_step(voice: &Voice, id: StepId, typed: &Typed, mut hold: Hold) -> Resul
                 .failure
                 .clone()
                 .unwrap_or_else(|| "gpupower-hook could not record them".to_owned());
-            Step {
+            JobStep {
                 notices: vec![format!("its options were not applied: {why}")],
-                ..Step::default()
+                ..JobStep::default()
             }
         });
-    hold.gpus.retain(|gpu| gpus.contains(&gpu.uuid));
-    hold.notices = notices;
-    voice.report(&format!("step {id}: "), &hold, true);
-    if typed.request.strict && !summary::warnings(&hold).is_empty() {
+    allocation.gpus.retain(|gpu| gpus.contains(&gpu.uuid));
+    allocation.notices = notices;
+    voice.report(&format!("step {id}: "), &allocation, true);
+    if typed.request.strict && !summary::warnings(&allocation).is_empty() {
         voice.refuse("step", STRICT)
     } else {
         Ok(())

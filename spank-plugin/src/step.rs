@@ -5,7 +5,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use host::node_files::NodeFiles;
-use libpower::hold::Hold;
+use libpower::allocation::NodeAllocation;
 use libpower::request::{JobOption, Request};
 use libpower::units::JobId;
 
@@ -63,11 +63,11 @@ fn job_request(spank: &Spank, step: u32) -> Request {
 }
 
 /// Whether the job's Prolog may be lost, still at work, or undone by a later script.
-fn is_in_doubt(spank: &Spank, hold: Option<&Hold>) -> bool {
-    match hold {
-        Some(hold) => {
-            hold.needs_check && (hold.adopted || is_concerned(hold))
-                || hold.request.strict && !hold.satisfied
+fn is_in_doubt(spank: &Spank, allocation: Option<&NodeAllocation>) -> bool {
+    match allocation {
+        Some(allocation) => {
+            allocation.needs_check && (allocation.adopted || is_concerned(allocation))
+                || allocation.request.strict && !allocation.satisfied
         }
         None => has_gpus(spank),
     }
@@ -81,17 +81,21 @@ pub fn start(spank: &Spank) {
     let Ok(job) = JobFiles::open(spank) else {
         return;
     };
-    let mut hold = job.hold().ok().flatten();
-    if is_in_doubt(spank, hold.as_ref()) {
+    let mut allocation = job.allocation().ok().flatten();
+    if is_in_doubt(spank, allocation.as_ref()) {
         // The task tells the user whatever is still missing after this.
         run_hook(&job.files, "check", job.id, job_request(spank, step), &[]).ok();
-        hold = job.hold().ok().flatten();
+        allocation = job.allocation().ok().flatten();
     }
     let typed = typed(spank).request;
-    let Some(hold) = hold.filter(|_| step < FIRST_SPECIAL_STEP && typed.has_settings()) else {
+    let Some(allocation) = allocation.filter(|_| step < FIRST_SPECIAL_STEP && typed.has_settings())
+    else {
         return;
     };
-    let in_force = hold.ruling.replacement.unwrap_or(hold.request);
+    let in_force = allocation
+        .job_policy
+        .replacement
+        .unwrap_or(allocation.request);
     if (Request {
         strict: in_force.strict,
         ..typed.over(in_force)

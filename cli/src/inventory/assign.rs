@@ -2,7 +2,7 @@
 
 use api::calls::inventory::{AssignGpu, UnassignGpu};
 use clap::Args;
-use libpower::protocol::groups::{Assigned, Share};
+use libpower::protocol::groups::{Assigned, AssignmentRequest};
 use libpower::protocol::operation::Operation;
 use libpower::units::GpuIndex;
 use serde::Serialize;
@@ -46,8 +46,8 @@ struct PartArgs {
 }
 
 impl PartArgs {
-    fn on(self, node: Option<String>) -> Share {
-        Share {
+    fn on(self, node: Option<String>) -> AssignmentRequest {
+        AssignmentRequest {
             group: self.resource_group,
             node,
             partition: self.partition,

@@ -83,7 +83,8 @@ fn partition(partition: &PartitionView) -> [String; 7] {
         .group
         .iter()
         .map(|name| format!("resource group {name}"));
-    let holders = Vec::from_iter(group.chain(partition.jobs.iter().map(|id| format!("job {id}"))));
+    let allocations_on =
+        Vec::from_iter(group.chain(partition.jobs.iter().map(|id| format!("job {id}"))));
     [
         partition.index.to_string(),
         partition.profile.clone(),
@@ -91,10 +92,10 @@ fn partition(partition: &PartitionView) -> [String; 7] {
         or_dash(partition.encoders),
         or_dash(partition.decoders),
         partition.uuid.clone(),
-        if holders.is_empty() {
+        if allocations_on.is_empty() {
             "unassigned".to_owned()
         } else {
-            holders.join(", ")
+            allocations_on.join(", ")
         },
     ]
 }

@@ -2,7 +2,7 @@
 
 use libpower::fit::{Demand, fit, ration_floors};
 use libpower::policy::Policy;
-use libpower::steering::{Batch, Look, steer};
+use libpower::steering::{Batch, DrawSample, steer};
 use libpower::topology::Loads;
 use libpower::units::Watts;
 
@@ -32,7 +32,10 @@ impl<'a> Limits<'a> {
         Limits {
             strategy,
             cluster,
-            floor: policy.default_bundle().aim("", range.into(), None).floor,
+            floor: policy
+                .default_bundle()
+                .power_range("", range.into(), None)
+                .floor,
             idle_cap: match strategy {
                 Strategy::Uncapped | Strategy::FewerGpus => range.max,
                 Strategy::EqualCap => cluster.equal_cap(),
@@ -92,12 +95,12 @@ impl<'a> Limits<'a> {
         let mut gpus = self.caps.iter().zip(unlimited_w);
         let mut has_moved = false;
         for job in jobs {
-            let mut look = Look::default();
+            let mut look = DrawSample::default();
             for (cap, watts) in gpus.by_ref().take(job.gpus.len()) {
                 let reading = self.sensor.reading_of(watts.min(*cap));
                 look.add(reading, Watts(*cap as u32), self.cluster.range.max);
             }
-            has_moved |= job.appetite.step(look);
+            has_moved |= job.estimate.step(look);
         }
         has_moved
     }
@@ -106,7 +109,7 @@ impl<'a> Limits<'a> {
         let range = self.cluster.range;
         for batch in &mut self.batches {
             let job = &jobs[batch.demand.group as usize];
-            batch.want = job.appetite.want(range.min, range.max);
+            batch.want = job.estimate.want(range.min, range.max);
         }
         self.steer();
     }

@@ -1,6 +1,6 @@
 //! Runs one policy through a history, step by step.
 
-use libpower::steering::Appetite;
+use libpower::steering::DemandEstimate;
 
 use super::limits::Limits;
 use super::queue::{Queue, Start, gpu_seconds};
@@ -11,7 +11,7 @@ const ROUNDS_PER_REPORT: u64 = 256;
 
 pub(super) struct Running {
     pub gpus: Vec<usize>,
-    pub appetite: Appetite,
+    pub estimate: DemandEstimate,
     job: usize,
     phases: Phases,
     /// By GPU: how its draw differs from the job's.
@@ -109,7 +109,7 @@ impl Replay<'_> {
             self.running.push(Running {
                 factors: gpus.iter().map(|_| phases.gpu_factor()).collect(),
                 gpus,
-                appetite: Appetite::default(),
+                estimate: DemandEstimate::default(),
                 job,
                 phases,
                 started_s: self.now_s,

@@ -2,10 +2,10 @@
 
 use std::time::Instant;
 
-use libpower::job::Whereabouts;
+use libpower::job::JobLocation;
 use libpower::units::JobId;
 
-use crate::{Dps, DpsError, Group, JobStatus, Subject};
+use crate::{Dps, DpsError, DpsGroup, JobStatus, LockSubject};
 
 /// What one check of DPS against Slurm did.
 #[derive(Default)]
@@ -35,7 +35,11 @@ impl Dps {
         has_ended: bool,
     ) -> Result<bool, DpsError> {
         let group = self.controller.names.of(job);
-        let Some(_lock) = self.controller.folder.lock(Subject::GroupOf(job), deadline) else {
+        let Some(_lock) = self
+            .controller
+            .folder
+            .lock(LockSubject::GroupOf(job), deadline)
+        else {
             return Err(DpsError::Busy(group));
         };
         match JobStatus::ask(&self.slurm, job) {
@@ -46,12 +50,12 @@ impl Dps {
     }
 
     /// The jobs of this cluster's groups among `groups` that Slurm shows gone. COMPLETING is not gone.
-    pub fn orphans(&self, groups: &[Group]) -> Result<Vec<JobId>, DpsError> {
+    pub fn orphans(&self, groups: &[DpsGroup]) -> Result<Vec<JobId>, DpsError> {
         let names = &self.controller.names;
         let mut jobs = Vec::from_iter(groups.iter().filter_map(|group| names.job_of(group)));
         if !jobs.is_empty() {
             let queue = self.slurm.queue()?;
-            jobs.retain(|job| *queue.whereabouts(*job) == Whereabouts::Gone);
+            jobs.retain(|job| *queue.location(*job) == JobLocation::Gone);
         }
         Ok(jobs)
     }

@@ -25,7 +25,7 @@ pub struct Folder {
 
 /// What a lock is for. Each is one byte of the lock file.
 #[derive(Clone, Copy)]
-pub enum Subject {
+pub enum LockSubject {
     Sweep,
     NextSweep,
     Login,
@@ -76,7 +76,7 @@ impl Folder {
     }
 
     /// `None` if another process still has it at `deadline`.
-    pub fn lock(&self, subject: Subject, deadline: Instant) -> Option<Lock> {
+    pub fn lock(&self, subject: LockSubject, deadline: Instant) -> Option<Lock> {
         let Ok(file) = self.open(LOCKS) else {
             return Some(Lock { _file: None });
         };
@@ -84,10 +84,10 @@ impl Folder {
             l_type: libc::F_WRLCK as _,
             l_whence: libc::SEEK_SET as _,
             l_start: match subject {
-                Subject::Sweep => 0,
-                Subject::NextSweep => 1,
-                Subject::Login => 2,
-                Subject::GroupOf(job) => 3 + libc::off_t::from(job.0),
+                LockSubject::Sweep => 0,
+                LockSubject::NextSweep => 1,
+                LockSubject::Login => 2,
+                LockSubject::GroupOf(job) => 3 + libc::off_t::from(job.0),
             },
             l_len: 1,
             l_pid: 0,
@@ -116,7 +116,7 @@ mod tests {
     fn each_subject_admits_one_holder() {
         let place = tempfile::tempdir().unwrap();
         let folder = Folder::new(place.path().to_str(), effective_uid());
-        let lock = |job| folder.lock(Subject::GroupOf(JobId(job)), Instant::now());
+        let lock = |job| folder.lock(LockSubject::GroupOf(JobId(job)), Instant::now());
         let held = lock(7);
         assert!(held.is_some() && lock(7).is_none() && lock(8).is_some());
     }
@@ -126,7 +126,7 @@ mod tests {
         let place = tempfile::tempdir().unwrap();
         let folder = Folder::new(place.path().to_str(), effective_uid() + 1);
         folder.keep_tokens(b"{}").unwrap();
-        assert!(folder.lock(Subject::Sweep, Instant::now()).is_some());
+        assert!(folder.lock(LockSubject::Sweep, Instant::now()).is_some());
         assert_eq!(fs::read_dir(&place).unwrap().count(), 0);
     }
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::reply::{self, Refusal};
-use crate::{Call, Credentials, DpsError, Folder, Subject, Transport, time_left};
+use crate::{Call, Credentials, DpsError, Folder, LockSubject, Transport, time_left};
 
 const LARGEST_REPLY: u64 = 64 << 20;
 const LOG_IN: &str = "log in";
@@ -173,7 +173,7 @@ impl Gateway {
     /// By the refresh token if DPS still takes it, else by the password. Gives false if another hook has just done so.
     fn renew_tokens(&mut self, deadline: Instant) -> Result<bool, DpsError> {
         // A refresh token may be good for one use only.
-        let _lock = self.folder.lock(Subject::Login, deadline);
+        let _lock = self.folder.lock(LockSubject::Login, deadline);
         if self.take_stored_tokens() {
             return Ok(false);
         }

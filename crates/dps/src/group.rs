@@ -1,6 +1,6 @@
 //! A resource group in DPS, and the names of one cluster's groups.
 
-use libpower::dps::Settings;
+use libpower::dps::DpsSettings;
 use libpower::units::JobId;
 
 /// The names of one cluster's groups: `gpupower-CLUSTER-JOBID`.
@@ -22,7 +22,7 @@ impl GroupNames {
     }
 
     /// The job of a group that this cluster's hooks made. Its name and its external id must both say so.
-    pub fn job_of(&self, group: &Group) -> Option<JobId> {
+    pub fn job_of(&self, group: &DpsGroup) -> Option<JobId> {
         let job = JobId(u32::try_from(group.external_id?).ok()?);
         (group.name == self.of(job)).then_some(job)
     }
@@ -30,12 +30,12 @@ impl GroupNames {
 
 /// A resource group, as DPS lists it.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Group {
+pub struct DpsGroup {
     pub name: String,
     pub external_id: Option<i64>,
     pub is_active: bool,
     pub nodes: Vec<String>,
-    pub settings: Settings,
+    pub settings: DpsSettings,
 }
 
 #[cfg(test)]
@@ -45,10 +45,10 @@ mod tests {
     #[test]
     fn a_group_is_ours_only_by_name_and_external_id_together() {
         let job_of = |name: &str, id| {
-            GroupNames::new("Lab").job_of(&Group {
+            GroupNames::new("Lab").job_of(&DpsGroup {
                 name: name.to_owned(),
                 external_id: id,
-                ..Group::default()
+                ..DpsGroup::default()
             })
         };
         assert_eq!(job_of("gpupower-lab-7", Some(7)), Some(JobId(7)));

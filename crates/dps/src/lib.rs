@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 
 use api::tls::TlsError;
 use host::config::{Config, DpsConfig};
-use libpower::dps::Settings;
+use libpower::dps::DpsSettings;
 use libpower::units::JobId;
 use serde_json::Value;
 use slurm::commands::{Slurm, SlurmError};
@@ -29,8 +29,8 @@ use reply::Refusal;
 pub use cleanup::Sweep;
 pub use controller::{Controller, NamelessCluster, cluster_of_hook};
 pub use credentials::{Credentials, CredentialsError};
-pub use folder::{Folder, Lock, Subject};
-pub use group::{Group, GroupNames};
+pub use folder::{Folder, Lock, LockSubject};
+pub use group::{DpsGroup, GroupNames};
 pub use note::{JobStatus, Note};
 pub use setup::Plan;
 
@@ -79,7 +79,7 @@ enum Call<'a> {
     Create {
         group: &'a str,
         job: JobId,
-        settings: &'a Settings,
+        settings: &'a DpsSettings,
     },
     Add {
         group: &'a str,
@@ -173,12 +173,12 @@ impl Dps {
     }
 
     /// Every group in DPS, whoever made it.
-    pub fn groups(&mut self) -> Result<Vec<Group>, DpsError> {
+    pub fn groups(&mut self) -> Result<Vec<DpsGroup>, DpsError> {
         self.list(self.deadline())
     }
 
     /// DPS's plain list may leave out the active groups.
-    fn list(&mut self, deadline: Instant) -> Result<Vec<Group>, DpsError> {
+    fn list(&mut self, deadline: Instant) -> Result<Vec<DpsGroup>, DpsError> {
         let mut by_name = BTreeMap::new();
         for only_active in [false, true] {
             let listed = reply::groups(&self.call(&Call::List { only_active }, deadline)?);

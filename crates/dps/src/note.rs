@@ -2,7 +2,7 @@
 //!
 //! It is the one thing that the controller can write, nodes can read without gpupowerd, and users cannot forge.
 
-use libpower::dps::Outcome;
+use libpower::dps::DpsOutcome;
 use libpower::hostlist::expand;
 use libpower::job::JobName;
 use libpower::request::Request;
@@ -33,7 +33,7 @@ const NOT_RUNNING: [&str; 15] = [
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Note {
-    pub outcome: Outcome,
+    pub outcome: DpsOutcome,
     pub request: Request,
     pub restart_count: u32,
     pub at_ms: Timestamp,
@@ -130,7 +130,7 @@ mod tests {
     #[test]
     fn a_note_is_told_apart_from_the_site_s_comment() {
         let note = Note {
-            outcome: Outcome::new("a|b".to_owned(), None),
+            outcome: DpsOutcome::new("a|b".to_owned(), None),
             request: Request::NONE,
             restart_count: 1,
             at_ms: Timestamp(5),

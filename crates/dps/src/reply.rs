@@ -2,13 +2,13 @@
 
 use std::fmt;
 
-use libpower::dps::Settings;
+use libpower::dps::DpsSettings;
 use libpower::hostlist::fold;
 use libpower::units::Priority;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::Group;
+use crate::DpsGroup;
 
 const LONGEST_TEXT: usize = 300;
 const MOST_LOG_LINES: usize = 100;
@@ -245,7 +245,7 @@ pub fn tokens(reply: &Value) -> Option<(String, Option<String>)> {
         })
 }
 
-pub fn groups(reply: &Value) -> Vec<Group> {
+pub fn groups(reply: &Value) -> Vec<DpsGroup> {
     let group = |item| {
         let profiles = field(item, "workloadProfileIds");
         let profiles = items(profiles).chain(items(field(profiles, "ids")));
@@ -256,14 +256,14 @@ pub fn groups(reply: &Value) -> Vec<Group> {
         let bundle = text(item, "policyBundle").or_else(|| text(item, "policyName"));
         let priority = integer(field(item, "priority")).and_then(|number| number.try_into().ok());
         let state = text(item, "activationStatus").unwrap_or_default();
-        Some(Group {
+        Some(DpsGroup {
             name: text(item, "groupName")?.to_owned(),
             external_id: integer(field(item, "externalId")),
             is_active: state.eq_ignore_ascii_case("active"),
             nodes: items(field(item, "resourceNames"))
                 .filter_map(|node| Some(node.as_str()?.to_owned()))
                 .collect(),
-            settings: Settings {
+            settings: DpsSettings {
                 bundle: bundle.unwrap_or_default().to_owned(),
                 priority: Priority(priority.unwrap_or_default()),
                 workload_profile_ids,

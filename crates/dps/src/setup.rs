@@ -3,12 +3,12 @@
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
-use libpower::dps::{Outcome, Settings, Verdict};
+use libpower::dps::{DpsOutcome, DpsResult, DpsSettings};
 use libpower::hostlist::fold;
 use libpower::units::JobId;
 
 use crate::reply::{self, Refusal};
-use crate::{Call, Dps, DpsError, Group, JobStatus, Subject};
+use crate::{Call, Dps, DpsError, DpsGroup, JobStatus, LockSubject};
 
 /// Beyond `dps.timeout`. What a rollback leaves, EpilogSlurmctld deletes.
 const ROLLBACK_LIMIT: Duration = Duration::from_secs(2);
@@ -21,7 +21,7 @@ const NODES_IN_A_CALL: usize = 1000;
 pub struct Plan {
     pub job: JobId,
     pub nodes: Vec<String>,
-    pub settings: Settings,
+    pub settings: DpsSettings,
     pub strict: bool,
 }
 
@@ -31,7 +31,7 @@ struct Overlap {
     nodes: Vec<String>,
 }
 
-fn overlap(group: &Group, nodes: &[String]) -> Option<Overlap> {
+fn overlap(group: &DpsGroup, nodes: &[String]) -> Option<Overlap> {
     let held: HashSet<&String> = group.nodes.iter().collect();
     let nodes: Vec<String> = nodes
         .iter()
@@ -60,21 +60,21 @@ struct Setup<'a> {
     name: String,
     deadline: Instant,
     /// DPS's groups as last listed.
-    groups: Vec<Group>,
+    groups: Vec<DpsGroup>,
     /// Whether DPS may have a group of this name.
     may_exist: bool,
 }
 
 impl Dps {
     /// Leaves the job with an active group, or with none. Also gives whether other jobs' groups were seen.
-    pub fn establish(&mut self, plan: &Plan) -> (Outcome, bool) {
+    pub fn establish(&mut self, plan: &Plan) -> (DpsOutcome, bool) {
         let name = self.controller.names.of(plan.job);
-        let outcome = Outcome::new(name.clone(), Some(plan.settings.clone()));
+        let outcome = DpsOutcome::new(name.clone(), Some(plan.settings.clone()));
         let deadline = self.deadline();
-        let subject = Subject::GroupOf(plan.job);
+        let subject = LockSubject::GroupOf(plan.job);
         let Some(_lock) = self.controller.folder.lock(subject, deadline) else {
             return (
-                outcome.short_of(Verdict::Failed, DpsError::Busy(name)),
+                outcome.short_of(DpsResult::Failed, DpsError::Busy(name)),
                 false,
             );
         };
@@ -88,10 +88,10 @@ impl Dps {
         };
         let shortfall = setup
             .run()
-            .unwrap_or_else(|error| Some((Verdict::Failed, error.to_string())));
+            .unwrap_or_else(|error| Some((DpsResult::Failed, error.to_string())));
         let outcome = match shortfall {
             None => outcome,
-            Some((Verdict::Partial, reason)) => outcome.short_of(Verdict::Partial, reason),
+            Some((DpsResult::Partial, reason)) => outcome.short_of(DpsResult::Partial, reason),
             Some((verdict, reason)) => outcome.short_of(verdict, reason + setup.roll_back()),
         };
         let names = &setup.dps.controller.names;
@@ -102,7 +102,7 @@ impl Dps {
 
 impl Setup<'_> {
     /// Gives how and why the job has less than its plan.
-    fn run(&mut self) -> Result<Option<(Verdict, String)>, DpsError> {
+    fn run(&mut self) -> Result<Option<(DpsResult, String)>, DpsError> {
         self.look()?;
         let mut refusals: Vec<DpsError> = Vec::new();
         loop {
@@ -117,7 +117,7 @@ impl Setup<'_> {
             {
                 let said = refusals.last().map(|error| format!(" ({error})"));
                 return Ok(Some((
-                    Verdict::Shared,
+                    DpsResult::Shared,
                     format!("{reason}{}", said.unwrap_or_default()),
                 )));
             }
@@ -126,7 +126,7 @@ impl Setup<'_> {
                 Ok(profiles) => {
                     let reasons = Vec::from_iter(sharing.into_iter().chain(profiles));
                     return Ok(
-                        (!reasons.is_empty()).then(|| (Verdict::Partial, reasons.join("; ")))
+                        (!reasons.is_empty()).then(|| (DpsResult::Partial, reasons.join("; ")))
                     );
                 }
                 Err(error) => {
@@ -153,11 +153,11 @@ impl Setup<'_> {
         Ok(())
     }
 
-    fn own(&self) -> Option<&Group> {
+    fn own(&self) -> Option<&DpsGroup> {
         self.groups.iter().find(|group| group.name == self.name)
     }
 
-    fn rivals<'a>(&'a self, nodes: &'a [String]) -> impl Iterator<Item = (&'a Group, Overlap)> {
+    fn rivals<'a>(&'a self, nodes: &'a [String]) -> impl Iterator<Item = (&'a DpsGroup, Overlap)> {
         let others = self.groups.iter().filter(|group| group.name != self.name);
         others.filter_map(|group| Some((group, overlap(group, nodes)?)))
     }
@@ -267,7 +267,7 @@ impl Setup<'_> {
 
     /// Gives the nodes that the group has already. A repeated hook's group is taken over, and an earlier run's replaced.
     fn create(&mut self, nodes: &[String]) -> Result<Vec<String>, DpsError> {
-        let fits = |own: &&Group| {
+        let fits = |own: &&DpsGroup| {
             own.settings == self.plan.settings
                 && overlap(own, nodes).map_or(0, |both| both.nodes.len()) == own.nodes.len()
         };

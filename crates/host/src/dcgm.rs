@@ -6,8 +6,8 @@ use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
+use libpower::allocation::AllocatedGpu;
 use libpower::gpu::Inventory;
-use libpower::hold::GpuUse;
 use libpower::node::Record;
 use libpower::units::JobId;
 
@@ -25,9 +25,9 @@ pub fn publish(folder: &Path, record: &Record) -> io::Result<()> {
                 .zip(Some(BTreeSet::new())),
         );
     }
-    for hold in record.open_holds() {
-        for name in (hold.gpus.iter()).flat_map(|gpu| file_names(gpu, &record.inventory)) {
-            jobs.entry(name).or_default().insert(hold.job.id);
+    for allocation in record.open_allocations() {
+        for name in (allocation.gpus.iter()).flat_map(|gpu| file_names(gpu, &record.inventory)) {
+            jobs.entry(name).or_default().insert(allocation.job.id);
         }
     }
     for (name, ids) in jobs {
@@ -44,7 +44,7 @@ fn is_mapping(name: &str) -> bool {
 }
 
 /// `2` for a GPU without MIG, and `2.1` for its GPU instance 1.
-fn file_names(used: &GpuUse, inventory: &Inventory) -> Vec<String> {
+fn file_names(used: &AllocatedGpu, inventory: &Inventory) -> Vec<String> {
     let gpu = inventory.gpus.iter().find(|gpu| gpu.uuid == used.uuid);
     let Some(gpu) = gpu.filter(|gpu| !gpu.slices.is_empty()) else {
         return vec![used.index.to_string()];

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use libpower::clock::{NodeTime, Stamp};
+use libpower::clock::{NodeTime, Uptime};
 use libpower::units::Timestamp;
 
 pub fn now() -> Timestamp {
@@ -19,12 +19,12 @@ pub fn now() -> Timestamp {
 pub fn node_time() -> NodeTime {
     NodeTime {
         wall: now(),
-        stamp: stamp(),
+        uptime: uptime(),
     }
 }
 
 /// This boot's id, and the time since it.
-pub fn stamp() -> Stamp {
+pub fn uptime() -> Uptime {
     static BOOT_ID: OnceLock<String> = OnceLock::new();
     let mut uptime = libc::timespec {
         tv_sec: 0,
@@ -32,7 +32,7 @@ pub fn stamp() -> Stamp {
     };
     // SAFETY: `uptime` is a valid timespec. If the call fails it stays zero.
     unsafe { libc::clock_gettime(libc::CLOCK_BOOTTIME, &mut uptime) };
-    Stamp {
+    Uptime {
         boot_id: BOOT_ID
             .get_or_init(|| kernel_value("random/boot_id"))
             .clone(),

@@ -1,6 +1,6 @@
 //! Whether a job may start, and the GPUs that are reserved for it until its Prolog.
 
-use libpower::dps::{Stage, can_be_met};
+use libpower::dps::{DpsStage, can_be_met};
 use libpower::job::Job;
 use libpower::protocol::admission::{Admission, Gpus, JobStart};
 use libpower::run::{GroupId, Run};
@@ -18,7 +18,7 @@ impl Ledger {
             live.ending_since.is_none()
                 && (&live.run.job, live.run.request) == (&start.job, start.request)
         };
-        if start.dps != Stage::Planned && self.live_runs(start.job.id).any(is_repeat) {
+        if start.dps != DpsStage::Planned && self.live_runs(start.job.id).any(is_repeat) {
             return Admission::Admitted;
         }
         let priority = self.policy.priorities.of(&start.job);
@@ -35,14 +35,14 @@ impl Ledger {
         self.place_run(&mut run, &start.nodes, start.gpus != Gpus::None);
         let mut dps_refusal = None;
         match start.dps {
-            Stage::Planned if run.ruling.refusal.is_none() => {
+            DpsStage::Planned if run.job_policy.refusal.is_none() => {
                 return Admission::AskDps {
                     profiles: run.profiles(),
                     bundle: run.bundle,
                     priority: run.priority,
                 };
             }
-            Stage::Tried(outcome) => {
+            DpsStage::Tried(outcome) => {
                 dps_refusal = outcome.refusal(&run.request);
                 run.dps = Some(outcome);
             }
@@ -51,7 +51,7 @@ impl Ledger {
         let is_under_domain = |node: &String| self.site.topology.node_id(node).is_some();
         let has_budget = self.budget_of(&run).is_some() || start.nodes.iter().any(is_under_domain);
         let gpus = match start.gpus {
-            Gpus::NotAsked if has_budget || run.ruling.refusal.is_some() => {
+            Gpus::NotAsked if has_budget || run.job_policy.refusal.is_some() => {
                 return Admission::AskForGpus;
             }
             Gpus::At(gpus) => gpus,
@@ -66,7 +66,7 @@ impl Ledger {
             now,
         );
         run.id = self.new_group_id();
-        if let Some(reason) = run.ruling.refusal.take() {
+        if let Some(reason) = run.job_policy.refusal.take() {
             return self.refuse(run, reason, true, now);
         }
         if let Some(reason) = dps_refusal {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use libpower::job::{Queue, Whereabouts};
+use libpower::job::{JobLocation, Queue};
 use libpower::request::Request;
 use libpower::units::{JobId, Timestamp};
 
@@ -11,27 +11,29 @@ use crate::node::NodeEntry;
 
 impl NodeEntry {
     /// False also where every GPU belongs to another job, which spares a question to Slurm.
-    fn may_lack_hold_of(&self, job: JobId) -> bool {
+    fn may_lack_allocation_of(&self, job: JobId) -> bool {
         let is_taken = |uuid: &str| {
-            self.open_holds()
-                .any(|hold| hold.gpu(uuid).is_some_and(|gpu| !gpu.shared))
+            self.open_allocations()
+                .any(|allocation| allocation.gpu(uuid).is_some_and(|gpu| !gpu.shared))
         };
         !self.absent
-            && self.open_holds().all(|hold| hold.job.id != job)
+            && self
+                .open_allocations()
+                .all(|allocation| allocation.job.id != job)
             && self.gpus.iter().any(|gpu| !is_taken(&gpu.info.uuid))
     }
 }
 
 impl Ledger {
-    /// The jobs that Slurm shows on GPU nodes where they have no hold. Most of them simply have no GPUs.
-    pub fn jobs_without_holds(&self, queue: &Queue) -> BTreeMap<JobId, Vec<String>> {
+    /// The jobs that Slurm shows on GPU nodes where they have no allocation. Most of them simply have no GPUs.
+    pub fn jobs_without_allocations(&self, queue: &Queue) -> BTreeMap<JobId, Vec<String>> {
         let mut jobs = BTreeMap::<JobId, Vec<String>>::new();
-        for (job, whereabouts) in &queue.0 {
-            let Whereabouts::On(names) = whereabouts else {
+        for (job, location) in &queue.0 {
+            let JobLocation::On(names) = location else {
                 continue;
             };
             for node in names.iter().filter_map(|name| self.node_named(name)) {
-                if node.may_lack_hold_of(*job) {
+                if node.may_lack_allocation_of(*job) {
                     jobs.entry(*job).or_default().push(node.name.clone());
                 }
             }
@@ -44,7 +46,7 @@ impl Ledger {
         for place in 0..self.nodes.len() {
             let node = &mut self.nodes[place];
             let mut jobs = by_node.remove(&node.name).unwrap_or_default();
-            jobs.retain(|job| node.may_lack_hold_of(*job));
+            jobs.retain(|job| node.may_lack_allocation_of(*job));
             node.live.unknown_jobs = jobs;
             if !node.live.unknown_jobs.is_empty() {
                 self.reissue(place, now);

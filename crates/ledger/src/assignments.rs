@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use libpower::hostlist::fold;
 use libpower::protocol::gpu_filter::Assignment;
-use libpower::protocol::groups::{Assigned, Share, Terms};
+use libpower::protocol::groups::{Assigned, AssignmentRequest, Terms};
 use libpower::protocol::obstacle::Obstacle;
 use libpower::units::{GpuIndex, Timestamp};
 
@@ -37,7 +37,7 @@ impl Ledger {
     /// `down_in_slurm` is Slurm's reason, if it shows the node down.
     pub fn assign(
         &mut self,
-        share: &Share,
+        share: &AssignmentRequest,
         down_in_slurm: Option<String>,
         actor: Actor,
     ) -> Result<Assigned, Refusal> {
@@ -62,7 +62,11 @@ impl Ledger {
         self.reassign(share, group, (name, part), ("assign", message), actor)
     }
 
-    pub fn unassign(&mut self, share: &Share, actor: Actor) -> Result<Assigned, Refusal> {
+    pub fn unassign(
+        &mut self,
+        share: &AssignmentRequest,
+        actor: Actor,
+    ) -> Result<Assigned, Refusal> {
         let mut group = self.admin_group_named(&share.group)?.1.clone();
         let name = match (&share.node, &Vec::from_iter(group.members.keys())[..]) {
             (Some(name), _) | (None, &[name]) => name.clone(),
@@ -103,7 +107,7 @@ impl Ledger {
 
     fn reassign(
         &mut self,
-        share: &Share,
+        share: &AssignmentRequest,
         mut group: AdminGroup,
         (node, (index, partition_index)): (&str, Part),
         (kind, mut message): (&'static str, String),
@@ -140,7 +144,12 @@ impl Ledger {
         })
     }
 
-    fn free_part(&self, node: &NodeEntry, share: &Share, now: Timestamp) -> Result<Part, Refusal> {
+    fn free_part(
+        &self,
+        node: &NodeEntry,
+        share: &AssignmentRequest,
+        now: Timestamp,
+    ) -> Result<Part, Refusal> {
         let name = &node.name;
         let is_chosen = |gpu: &&GpuEntry| share.gpu.is_none_or(|index| index == gpu.info.index);
         let gpus: Vec<&GpuEntry> = node.gpus.iter().filter(is_chosen).collect();
@@ -158,7 +167,7 @@ impl Ledger {
         };
         if share.is_partition() {
             let lacks_mig =
-                |gpu: &&GpuEntry| node.survey_of(gpu).is_some_and(|it| it.mode.is_none());
+                |gpu: &&GpuEntry| node.mig_info_of(gpu).is_some_and(|it| it.mode.is_none());
             if !gpus.iter().any(is_split) {
                 return Err(if gpus.iter().all(lacks_mig) {
                     node.refusal(Obstacle::NoMig(model))
@@ -202,7 +211,7 @@ impl Ledger {
 }
 
 /// The last of a group's whole GPUs, else of its partitions.
-fn last_part(node: &NodeEntry, member: &Member, share: &Share) -> Option<Part> {
+fn last_part(node: &NodeEntry, member: &Member, share: &AssignmentRequest) -> Option<Part> {
     let all = || node.gpus.iter().map(|gpu| gpu.info.index).collect();
     let whole = member.gpus.clone().unwrap_or_else(all).into_iter();
     let whole = whole

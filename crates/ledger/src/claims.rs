@@ -1,11 +1,11 @@
 //! Which group each GPU is fitted under, and with what floor and target.
 
+use libpower::effective::EffectiveRequest;
 use libpower::gpu::{Bounds, Gpu};
-use libpower::policy::{Aim, Bundle};
+use libpower::policy::{Bundle, PowerRange};
 use libpower::pool::PoolId;
 use libpower::run::{GroupId, Run};
 use libpower::units::{Timestamp, Watts};
-use libpower::wish::Wish;
 
 use crate::Ledger;
 use crate::group::AdminGroup;
@@ -43,7 +43,7 @@ pub(super) enum Tier {
 }
 
 impl Ledger {
-    /// Call after any change to a node's holds, reservations, GPUs or admin groups.
+    /// Call after any change to a node's allocations, reservations, GPUs or admin groups.
     pub(super) fn refresh_claims(&mut self, place: usize, now: Timestamp) {
         let node = &self.nodes[place];
         let claims: Vec<Option<Claim>> = node
@@ -64,7 +64,12 @@ impl Ledger {
         let node = &self.nodes[place];
         let is_governed = node.is_fitted() || !node.live.admin_groups.is_empty() || has_grants;
         self.needs_fit |= is_governed;
-        if is_governed || node.holds.iter().any(|held| self.ruling_on(held).is_some()) {
+        if is_governed
+            || node
+                .allocations
+                .iter()
+                .any(|held| self.job_policy_of(held).is_some())
+        {
             self.reissue(place, now);
         }
     }
@@ -77,24 +82,27 @@ impl Ledger {
     }
 
     /// What the group's bundle gives one GPU.
-    pub(super) fn bundle_aim(
+    pub(super) fn bundle_range(
         &self,
         admin: &AdminGroup,
         node: &NodeEntry,
         gpu: &GpuEntry,
-    ) -> Option<Aim> {
+    ) -> Option<PowerRange> {
         let bounds = self.bounds_of(node, gpu)?;
-        Some(self.bundle_of(admin).aim(&gpu.info.model, bounds, None))
+        Some(
+            self.bundle_of(admin)
+                .power_range(&gpu.info.model, bounds, None),
+        )
     }
 
     fn claim_on(&self, node: &NodeEntry, gpu: &GpuEntry) -> Option<Claim> {
         let bounds = self.bounds_of(node, gpu)?;
-        let job = self.job_on(node, gpu).map(|(run, wish)| {
-            let aim = self.policy.aim(wish, &gpu.info.model, bounds);
+        let job = self.job_on(node, gpu).map(|(run, effective)| {
+            let power_range = self.policy.power_range(effective, &gpu.info.model, bounds);
             let pool = self.budget_of(run).map(|(id, _)| id);
-            let target = aim.target.min(bounds.ceiling);
+            let target = power_range.target.min(bounds.ceiling);
             let ceiling = match bounds.by_preset {
-                _ if target == aim.target => None,
+                _ if target == power_range.target => None,
                 true => Some(Ceiling::Preset),
                 false => Some(Ceiling::Site),
             };
@@ -102,11 +110,11 @@ impl Ledger {
                 group: run.id,
                 by_admin: false,
                 tier: Tier::Normal,
-                floor: aim.floor.min(target),
+                floor: power_range.floor.min(target),
                 target,
                 ceiling,
                 pool,
-                steered_with: self.policy.bundle_for(wish).steered.then_some(run.id),
+                steered_with: self.policy.bundle_for(effective).steered.then_some(run.id),
             }
         });
         let admin = node.live.admin_groups.iter().find_map(|id| {
@@ -115,16 +123,16 @@ impl Ledger {
                 .members
                 .get(&node.name)
                 .filter(|member| member.includes(gpu.info.index))?;
-            let aim = self.bundle_aim(admin, node, gpu)?;
+            let power_range = self.bundle_range(admin, node, gpu)?;
             let (tier, target) = match member.pinned.get(&gpu.info.index) {
                 Some(watts) => (Tier::Pinned, bounds.range.clamp(*watts)),
-                None if member.yielding => (Tier::Yielding, aim.target),
-                None => (Tier::Normal, aim.target),
+                None if member.yielding => (Tier::Yielding, power_range.target),
+                None => (Tier::Normal, power_range.target),
             };
             // A job on an admin's GPU runs within that group's grant.
             let target = target.min(job.map_or(bounds.ceiling, |job| job.target));
             let floor = if admin.spec.dpm_enable {
-                aim.floor.min(target)
+                power_range.floor.min(target)
             } else {
                 target
             };
@@ -154,17 +162,20 @@ impl Ledger {
     /// Inside a budget, a GPU whose partitions active groups have gets the default bundle, not the idle limit.
     fn partition_claim(&self, node: &NodeEntry, gpu: &Gpu, bounds: Bounds) -> Option<Claim> {
         node.live.place?;
-        let holders = self.tenants(node).filter(|(group, _, member)| {
+        let allocations_on = self.tenants(node).filter(|(group, _, member)| {
             member.has_part_of(gpu.index) && node.live.admin_groups.contains(&group.id)
         });
-        let (group, ..) = holders.min_by_key(|(group, ..)| (group.priority(), group.id))?;
-        let aim = self.policy.default_bundle().aim(&gpu.model, bounds, None);
-        let target = aim.target.min(bounds.ceiling);
+        let (group, ..) = allocations_on.min_by_key(|(group, ..)| (group.priority(), group.id))?;
+        let power_range = self
+            .policy
+            .default_bundle()
+            .power_range(&gpu.model, bounds, None);
+        let target = power_range.target.min(bounds.ceiling);
         Some(Claim {
             group: group.id,
             by_admin: true,
             tier: Tier::Normal,
-            floor: aim.floor.min(target),
+            floor: power_range.floor.min(target),
             target,
             ceiling: None,
             pool: None,
@@ -173,18 +184,21 @@ impl Ledger {
     }
 
     /// A shared GPU is charged once, to its most important holder.
-    fn job_on(&self, node: &NodeEntry, gpu: &GpuEntry) -> Option<(&Run, Wish<'_>)> {
+    fn job_on(&self, node: &NodeEntry, gpu: &GpuEntry) -> Option<(&Run, EffectiveRequest<'_>)> {
         let run_of = |id: GroupId| Some(&self.groups.get(&id)?.job()?.run);
         if let Some(run) = gpu.reserved.and_then(run_of) {
-            return Some((run, Wish::of_job(run.request, &run.ruling)));
+            return Some((run, EffectiveRequest::of_job(run.request, &run.job_policy)));
         }
         let on_gpu = node
-            .holds
+            .allocations
             .iter()
-            .filter(|held| held.hold.gpu(&gpu.info.uuid).is_some());
-        let (run, hold) = on_gpu
-            .filter_map(|held| Some((run_of(held.group)?, &held.hold)))
+            .filter(|held| held.allocation.gpu(&gpu.info.uuid).is_some());
+        let (run, allocation) = on_gpu
+            .filter_map(|held| Some((run_of(held.group)?, &held.allocation)))
             .min_by_key(|(run, _)| (run.priority, run.id))?;
-        Some((run, Wish::on_gpu(hold, &run.ruling, &gpu.info.uuid)))
+        Some((
+            run,
+            EffectiveRequest::on_gpu(allocation, &run.job_policy, &gpu.info.uuid),
+        ))
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use libpower::hostlist::fold;
 use libpower::protocol::groups::GpuPolicy;
-use libpower::protocol::operation::{GpuPolicyResult, Operation, Status};
+use libpower::protocol::operation::{GpuPolicyResult, Operation, OperationStatus};
 use libpower::run::GroupId;
 use libpower::topology::{Loads, round_up};
 use libpower::units::{Amount, GpuIndex, Watts};
@@ -164,7 +164,7 @@ impl Ledger {
             let over_target = |gpu: &GpuEntry| {
                 Some(
                     i64::from(member.pinned.get(&gpu.info.index)?.0)
-                        - i64::from(self.bundle_aim(admin, node, gpu)?.target.0),
+                        - i64::from(self.bundle_range(admin, node, gpu)?.target.0),
                 )
             };
             node.gpus.iter().filter_map(over_target).sum()
@@ -207,8 +207,8 @@ impl Ledger {
                 .filter(|gpu| member.includes(gpu.info.index))
             {
                 let target = self
-                    .bundle_aim(admin, &self.nodes[place], gpu)
-                    .map_or(Watts(0), |aim| aim.target);
+                    .bundle_range(admin, &self.nodes[place], gpu)
+                    .map_or(Watts(0), |power_range| power_range.target);
                 budget += target.0;
                 if !updated.contains(&place) {
                     taken += member.pinned.get(&gpu.info.index).unwrap_or(&target).0;
@@ -279,7 +279,7 @@ impl Ledger {
     pub(super) fn read_results(
         &self,
         planned: &[GpuPolicyResult],
-        statuses: &BTreeMap<String, Status>,
+        statuses: &BTreeMap<String, OperationStatus>,
     ) -> Vec<GpuPolicyResult> {
         let read = |result: &GpuPolicyResult| {
             let node = self.node_named(&result.resource_name);

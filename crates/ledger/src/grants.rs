@@ -192,7 +192,7 @@ impl Ledger {
         }
         if let Some(raised) = grant.filter(|grant| *grant > gpu.charge) {
             gpu.charge = raised;
-            self.unsaved.vital = true;
+            self.unsaved.needs_fsync = true;
             self.unsaved.nodes.insert(place);
         }
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use libpower::hostlist::fold;
 use libpower::protocol::entity::Entity;
 use libpower::protocol::groups::{GroupChange, GroupSpec, Terms};
-use libpower::protocol::operation::{Operation, Status};
+use libpower::protocol::operation::{Operation, OperationStatus};
 use libpower::run::GroupId;
 use libpower::text::{is_plain_name, quote};
 use libpower::units::Watts;
@@ -25,7 +25,7 @@ pub(super) struct Proposal {
     pub scope: BTreeMap<String, Member>,
     /// Whether those GPUs are to get power, not to give it up.
     pub asks_for_power: bool,
-    pub rejected: BTreeMap<String, Status>,
+    pub rejected: BTreeMap<String, OperationStatus>,
 }
 
 impl Ledger {
@@ -134,7 +134,7 @@ impl Ledger {
                 proposal
                     .scope
                     .into_keys()
-                    .map(|node| (node, Status::ok("recorded; the group is inactive"))),
+                    .map(|node| (node, OperationStatus::ok("recorded; the group is inactive"))),
             );
         }
         if !terms.dry_run {
@@ -345,7 +345,7 @@ impl Ledger {
         &self,
         entities: Vec<Entity>,
         check: impl Fn(&str, &Member) -> Result<(), Refusal>,
-    ) -> (BTreeMap<String, Member>, BTreeMap<String, Status>) {
+    ) -> (BTreeMap<String, Member>, BTreeMap<String, OperationStatus>) {
         let mut members: BTreeMap<String, Member> = BTreeMap::new();
         for Entity { node, gpus } in entities {
             let named = Member {
@@ -358,9 +358,12 @@ impl Ledger {
                 .or_insert(named);
         }
         let failures = members.iter().filter_map(|(node, member)| {
-            Some((node.clone(), Status::failed(check(node, member).err()?.0)))
+            Some((
+                node.clone(),
+                OperationStatus::failed(check(node, member).err()?.0),
+            ))
         });
-        let rejected: BTreeMap<String, Status> = failures.collect();
+        let rejected: BTreeMap<String, OperationStatus> = failures.collect();
         members.retain(|node, _| !rejected.contains_key(node));
         (members, rejected)
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use libpower::hold::Hold;
+use libpower::allocation::NodeAllocation;
 use libpower::job::Job;
 use libpower::run::{GroupId, Run};
 use libpower::units::{JobId, Timestamp};
@@ -61,18 +61,18 @@ impl Ledger {
         self.recount_node(group, place, now);
     }
 
-    /// The group that a new hold belongs to. It is made, or brought back, if it is missing.
-    pub(super) fn group_for_hold(
+    /// The group that a new allocation belongs to. It is made, or brought back, if it is missing.
+    pub(super) fn group_for_allocation(
         &mut self,
-        hold: &Hold,
+        allocation: &NodeAllocation,
         stored: Vec<Run>,
         now: Timestamp,
     ) -> GroupId {
         // If both controller hooks of a requeue were lost, the earlier run still has its GPUs reserved.
-        if let Some(restart_count) = hold.job.restart_count.checked_sub(1) {
+        if let Some(restart_count) = allocation.job.restart_count.checked_sub(1) {
             let earlier = Job {
                 restart_count,
-                ..hold.job.clone()
+                ..allocation.job.clone()
             };
             self.end_job(&earlier, now);
         }
@@ -81,23 +81,23 @@ impl Ledger {
                 || stored.iter().any(|run| run.id == live.run.id)
         };
         if let Some(live) = self
-            .live_runs(hold.job.id)
-            .find(|live| live.run.could_include(hold) && has_room(live))
+            .live_runs(allocation.job.id)
+            .find(|live| live.run.could_include(allocation) && has_room(live))
         {
             return live.run.id;
         }
         let ended = stored
             .into_iter()
-            .find(|run| run.could_include(hold) && !self.groups.contains_key(&run.id));
+            .find(|run| run.could_include(allocation) && !self.groups.contains_key(&run.id));
         let mut run = ended.unwrap_or_else(|| Run {
             id: self.new_group_id(),
             ended: None,
-            ..Run::of_hold(hold, &self.policy)
+            ..Run::of_allocation(allocation, &self.policy)
         });
-        if run.without_gpus || (run.pool.is_none() && run.ruling.refusal.is_none()) {
-            self.place_run(&mut run, std::slice::from_ref(&hold.node), true);
+        if run.without_gpus || (run.pool.is_none() && run.job_policy.refusal.is_none()) {
+            self.place_run(&mut run, std::slice::from_ref(&allocation.node), true);
             // The job has started without the server. It may go on, in the pool that it would have had by default.
-            if run.ruling.refusal.is_some() && !hold.awaits_ruling {
+            if run.job_policy.refusal.is_some() && !allocation.awaits_job_policy {
                 let default_pool = self
                     .site
                     .pools
@@ -109,13 +109,13 @@ impl Ledger {
                         true,
                     )
                     .to_owned();
-                run.ruling.rules = self
+                run.job_policy.rules = self
                     .site
                     .pools
                     .get(&default_pool)
                     .map(|pool| pool.rules.clone())
                     .unwrap_or_default();
-                (run.pool, run.ruling.refusal) = (Some(default_pool), None);
+                (run.pool, run.job_policy.refusal) = (Some(default_pool), None);
             }
         }
         self.revive(run, now)

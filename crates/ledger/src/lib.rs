@@ -33,18 +33,18 @@ pub mod views;
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::time::Duration;
 
-use libpower::hold::Hold;
+use libpower::allocation::NodeAllocation;
 use libpower::hostlist::natural_cmp;
 use libpower::policy::Policy;
 use libpower::protocol::operation::Event;
-use libpower::protocol::sync::{Desired, Generation};
+use libpower::protocol::sync::{DesiredState, Generation};
 use libpower::run::{GroupId, Run};
 use libpower::units::{JobId, Timestamp};
 
 pub use group::Group;
 pub use node::NodeEntry;
-pub use reconcile::Suspects;
-pub use reports::Past;
+pub use reconcile::ReconcileSnapshot;
+pub use reports::HistoryLookup;
 pub use site::Site;
 
 /// After a start, raises wait this long for the agents, whose reports reveal a database restored from backup.
@@ -76,7 +76,7 @@ pub struct Actor<'a> {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Entry {
     Run(Run),
-    Hold(GroupId, Hold),
+    NodeAllocation(GroupId, NodeAllocation),
     Event(Event),
 }
 
@@ -106,7 +106,7 @@ pub struct Changes<'a> {
     pub groups: Vec<(GroupId, Option<&'a Group>)>,
     pub last_group_id: GroupId,
     /// Whether losing these changes in a power cut could break a limit or undo an admin's command.
-    pub vital: bool,
+    pub needs_fsync: bool,
 }
 
 #[derive(Debug, Default)]
@@ -115,7 +115,7 @@ struct Unsaved {
     nodes: BTreeSet<usize>,
     reissued: BTreeSet<usize>,
     groups: BTreeSet<GroupId>,
-    vital: bool,
+    needs_fsync: bool,
 }
 
 #[derive(Debug)]
@@ -237,7 +237,7 @@ impl Ledger {
         let all_agents_heard = || {
             self.nodes
                 .iter()
-                .all(|node| !node.has_agent || node.absent || node.live.stamp.is_some())
+                .all(|node| !node.has_agent || node.absent || node.live.uptime.is_some())
         };
         if self
             .raises_wait_until
@@ -279,7 +279,7 @@ impl Ledger {
     }
 
     /// What a node should do.
-    pub fn desired(&self, node: &str) -> Desired {
+    pub fn desired(&self, node: &str) -> DesiredState {
         self.node_places
             .get(node)
             .map(|place| self.desired_of(&self.nodes[*place]))
@@ -315,12 +315,12 @@ impl Ledger {
             } else {
                 self.newest_generation
             },
-            vital: unsaved.vital,
+            needs_fsync: unsaved.needs_fsync,
         }
     }
 
     fn log(&mut self, actor: Actor, what: String) {
-        self.unsaved.vital |= actor.name != SELF;
+        self.unsaved.needs_fsync |= actor.name != SELF;
         self.journal.push(Entry::Event(Event {
             at_ms: actor.now,
             who: actor.name.to_owned(),

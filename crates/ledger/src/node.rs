@@ -1,14 +1,14 @@
 //! What the ledger keeps of each node and GPU.
 
-use libpower::clock::Stamp;
-use libpower::gpu::mig::Survey;
+use libpower::allocation::{AllocationId, Cause, NodeAllocation, allocations_on};
+use libpower::clock::Uptime;
+use libpower::gpu::mig::MigInventory;
 use libpower::gpu::{Bounds, Gpu, SlurmDevice};
-use libpower::hold::{Cause, Hold, HoldId, holders};
 use libpower::pool::PoolId;
 use libpower::profile::ProfileSet;
-use libpower::protocol::sync::{Desired, Generation, GpuState, Grant, Mode, preset_of};
+use libpower::protocol::sync::{DesiredState, Generation, GpuState, Grant, Mode, preset_of};
 use libpower::request::Request;
-use libpower::rules::Ruling;
+use libpower::rules::JobPolicy;
 use libpower::run::GroupId;
 use libpower::topology::{DomainId, NodeId};
 use libpower::units::{GpuIndex, JobId, Timestamp, Watts};
@@ -41,9 +41,10 @@ pub struct NodeEntry {
     pub(super) unseen: u32,
     pub(super) slurm_order: Vec<Option<SlurmDevice>>,
     pub(super) gpus: Vec<GpuEntry>,
-    pub(super) holds: Vec<Held>,
+    #[serde(rename = "holds")]
+    pub(super) allocations: Vec<OpenAllocation>,
     /// Holds that the ledger has ended and the node has not.
-    pub(super) released: Vec<HoldId>,
+    pub(super) released: Vec<AllocationId>,
     pub(super) problem: Option<String>,
     pub(super) last_report: Option<Timestamp>,
     pub(super) mig: NodeMig,
@@ -57,7 +58,7 @@ pub(super) struct LiveNode {
     /// Its place in the topology, if it lies inside a budget.
     pub place: Option<NodeId>,
     /// Of the newest report since the server started.
-    pub stamp: Option<Stamp>,
+    pub uptime: Option<Uptime>,
     pub acknowledged: Generation,
     /// The first that this server issued. Until the node has it, an earlier server's answer may still raise a GPU.
     pub first_generation: Generation,
@@ -72,16 +73,17 @@ pub(super) struct LiveNode {
     pub admin_groups: Vec<GroupId>,
     /// The groups, active or not, that were assigned a GPU or a partition here.
     pub assignees: Vec<GroupId>,
-    pub survey: Option<Box<Survey>>,
+    pub mig_inventory: Option<Box<MigInventory>>,
     pub config_error: Option<String>,
-    /// The jobs that Slurm runs on its GPUs without a hold.
+    /// The jobs that Slurm runs on its GPUs without an allocation.
     pub unknown_jobs: Vec<JobId>,
     pub is_drained: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Held {
-    pub hold: Hold,
+pub(super) struct OpenAllocation {
+    #[serde(rename = "hold")]
+    pub allocation: NodeAllocation,
     pub group: GroupId,
 }
 
@@ -170,8 +172,8 @@ impl NodeEntry {
         self.live.place.is_some() || self.gpus.iter().any(|gpu| gpu.pool().is_some())
     }
 
-    pub(super) fn open_holds(&self) -> impl Iterator<Item = &Hold> {
-        self.holds.iter().map(|held| &held.hold)
+    pub(super) fn open_allocations(&self) -> impl Iterator<Item = &NodeAllocation> {
+        self.allocations.iter().map(|held| &held.allocation)
     }
 
     pub(super) fn preset_of(&self, gpu: GpuIndex) -> Request {
@@ -188,7 +190,7 @@ impl NodeEntry {
     }
 
     pub(super) fn has_group(&self, group: GroupId) -> bool {
-        self.holds.iter().any(|held| held.group == group)
+        self.allocations.iter().any(|held| held.group == group)
             || self.gpus.iter().any(|gpu| gpu.reserved == Some(group))
     }
 
@@ -239,10 +241,10 @@ impl Ledger {
         }
     }
 
-    /// What the server has decided about a hold, unless that is nothing.
-    pub(super) fn ruling_on(&self, held: &Held) -> Option<&Ruling> {
-        Some(&self.groups.get(&held.group)?.job()?.run.ruling)
-            .filter(|ruling| **ruling != Ruling::default())
+    /// What the server has decided about an allocation, unless that is nothing.
+    pub(super) fn job_policy_of(&self, held: &OpenAllocation) -> Option<&JobPolicy> {
+        Some(&self.groups.get(&held.group)?.job()?.run.job_policy)
+            .filter(|job_policy| **job_policy != JobPolicy::default())
     }
 
     pub(super) fn admin_group_of(&self, gpu: &GpuEntry) -> Option<&crate::Group> {
@@ -287,7 +289,7 @@ impl Ledger {
         }
     }
 
-    pub(super) fn desired_of(&self, node: &NodeEntry) -> Desired {
+    pub(super) fn desired_of(&self, node: &NodeEntry) -> DesiredState {
         let grant = |gpu: &GpuEntry| {
             let observed = matches!(gpu.live.standing, Standing::Observed(_));
             let limit = gpu.grant.or(observed.then(|| gpu.level()))?;
@@ -297,9 +299,9 @@ impl Ledger {
                 .filter(|_| node.live.place.is_some());
             Some(Grant {
                 uuid: gpu.info.uuid.clone(),
-                holds: holders(node.open_holds(), &gpu.info.uuid)
+                allocations: allocations_on(node.open_allocations(), &gpu.info.uuid)
                     .iter()
-                    .map(|hold| hold.id.clone())
+                    .map(|allocation| allocation.id.clone())
                     .collect(),
                 limit,
                 idle_limit: admin_group
@@ -309,7 +311,7 @@ impl Ledger {
                 cause: self.cause_of(gpu),
             })
         };
-        Desired {
+        DesiredState {
             generation: node.generation,
             mode: self.mode_of(node),
             budgeted: node.live.place.is_some(),
@@ -317,10 +319,15 @@ impl Ledger {
             has_inventory: node.driver.is_some(),
             grants: node.gpus.iter().filter_map(grant).collect(),
             released: node.released.clone(),
-            rulings: node
-                .holds
+            job_policies: node
+                .allocations
                 .iter()
-                .filter_map(|held| Some((held.hold.id.clone(), self.ruling_on(held)?.clone())))
+                .filter_map(|held| {
+                    Some((
+                        held.allocation.id.clone(),
+                        self.job_policy_of(held)?.clone(),
+                    ))
+                })
                 .collect(),
             preset: node.preset,
             gpu_presets: node.gpu_presets.clone(),

@@ -1,9 +1,9 @@
 //! Who has each GPU and partition, and which nodes cannot give any out.
 
 use libpower::gpu::Gpu;
-use libpower::gpu::mig::GpuSurvey;
-use libpower::protocol::gpu_filter::{Assignment, GpuStatus, Usage};
-use libpower::protocol::gpus::holds_partition;
+use libpower::gpu::mig::GpuMigInfo;
+use libpower::protocol::gpu_filter::{Assignment, GpuStatus, Occupancy};
+use libpower::protocol::gpus::has_partition;
 use libpower::protocol::obstacle::Obstacle;
 use libpower::units::Timestamp;
 
@@ -18,8 +18,8 @@ impl NodeEntry {
 }
 
 impl NodeEntry {
-    pub(super) fn survey_of(&self, gpu: &GpuEntry) -> Option<&GpuSurvey> {
-        self.live.survey.as_ref()?.of(&gpu.info.uuid)
+    pub(super) fn mig_info_of(&self, gpu: &GpuEntry) -> Option<&GpuMigInfo> {
+        self.live.mig_inventory.as_ref()?.of(&gpu.info.uuid)
     }
 
     pub(super) fn is_faulty(&self, gpu: &GpuEntry) -> bool {
@@ -96,21 +96,22 @@ impl Ledger {
     }
 
     pub(super) fn is_partition_taken(&self, node: &NodeEntry, gpu: &Gpu, index: usize) -> bool {
-        let is_held = |hold| holds_partition(hold, gpu, &gpu.slices[index].uuid, &node.slurm_order);
-        self.partition_owner(node, gpu, index).is_some() || node.open_holds().any(is_held)
+        let is_held =
+            |allocation| has_partition(allocation, gpu, &gpu.slices[index].uuid, &node.slurm_order);
+        self.partition_owner(node, gpu, index).is_some() || node.open_allocations().any(is_held)
     }
 
     /// It allocates nothing, since lists and totals ask it of every GPU.
-    pub(super) fn usage_of(&self, node: &NodeEntry, gpu: &GpuEntry, now: Timestamp) -> Usage {
+    pub(super) fn usage_of(&self, node: &NodeEntry, gpu: &GpuEntry, now: Timestamp) -> Occupancy {
         let info = &gpu.info;
         let taken = (0..info.slices.len()).filter(|at| self.is_partition_taken(node, info, *at));
         let partitions_assigned = taken.count() as u32;
         let assignment = if gpu.reserved.is_some() || self.whole_owner(node, info).is_some() {
             Assignment::Whole
         } else {
-            Assignment::by_jobs(info, partitions_assigned, node.open_holds())
+            Assignment::by_jobs(info, partitions_assigned, node.open_allocations())
         };
-        Usage {
+        Occupancy {
             state: GpuStatus::of(self.is_down(node, now), node.is_faulty(gpu), assignment),
             assignment,
             partitions: info.slices.len() as u32,

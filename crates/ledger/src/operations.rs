@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use libpower::protocol::operation::{Operation, OperationId, Status};
+use libpower::protocol::operation::{Operation, OperationId, OperationStatus};
 use libpower::protocol::sync::{Generation, Mode};
 use libpower::run::GroupId;
 use libpower::units::Timestamp;
@@ -41,7 +41,7 @@ impl Made {
     pub fn new(operation_type: &str, message: String) -> Made {
         let operation = Operation {
             operation_type: operation_type.to_owned(),
-            status: Status::ok(message),
+            status: OperationStatus::ok(message),
             ..Operation::default()
         };
         Made {
@@ -129,7 +129,7 @@ impl Ledger {
             return Ok(tracked.operation.clone());
         }
         let (_, admin) = self.admin_group_named(group)?;
-        let status = Status::ok(format!(
+        let status = OperationStatus::ok(format!(
             "resource group {group} is {}; no such operation is on record",
             admin.phase.name()
         ));
@@ -194,7 +194,7 @@ impl Ledger {
                 } else {
                     &operation.status.diag_msg
                 };
-                operation.status = Status::failed(format!(
+                operation.status = OperationStatus::failed(format!(
                     "{what}; it failed on {}",
                     libpower::hostlist::fold(failed)
                 ));
@@ -210,7 +210,7 @@ impl Ledger {
         while let Some((place, member, generation)) = self.operations[at].awaited.last() {
             let (tracked, node) = (&self.operations[at], &self.nodes[*place]);
             let late = || {
-                Status::failed(
+                OperationStatus::failed(
                     "the node did not confirm the change in time; its agent applies it when it is \
                      back",
                 )
@@ -271,9 +271,9 @@ impl Ledger {
         generation: Generation,
         strict: bool,
         now: Timestamp,
-    ) -> Option<Status> {
+    ) -> Option<OperationStatus> {
         if node.absent {
-            return Some(Status {
+            return Some(OperationStatus {
                 ok: !strict,
                 diag_msg: "the node is powered down or forgotten; the change applies when it is \
                            back"
@@ -282,7 +282,7 @@ impl Ledger {
         }
         let agent_is_expected = node.has_agent && self.raises_wait_until.is_some();
         if !self.agent_is_alive(node, now) && !agent_is_expected {
-            return Some(Status::failed(
+            return Some(OperationStatus::failed(
                 "no agent is reporting; start `gpupower-hook agent` there, and the change applies",
             ));
         }
@@ -307,7 +307,7 @@ impl Ledger {
             ))
         };
         if let Some(problem) = node.problem.clone().or_else(|| gpus.iter().find_map(fault)) {
-            return Some(Status::failed(problem));
+            return Some(OperationStatus::failed(problem));
         }
         // Between two steps of a hook, a node can have stored a grant that it has not yet written.
         if gpus
@@ -318,15 +318,15 @@ impl Ledger {
         }
         let mode = self.mode_of(node);
         if mode != Mode::Enforce {
-            return Some(Status::ok(format!("the node is in {mode} mode")));
+            return Some(OperationStatus::ok(format!("the node is in {mode} mode")));
         }
         Some(
             match gpus.iter().find_map(|gpu| self.shortcoming(node, gpu)) {
-                Some(shortcoming) => Status {
+                Some(shortcoming) => OperationStatus {
                     ok: !strict,
                     diag_msg: shortcoming,
                 },
-                None => Status::ok("read back"),
+                None => OperationStatus::ok("read back"),
             },
         )
     }
@@ -346,7 +346,10 @@ impl Ledger {
             ));
         }
         let of_group = self.group_profiles(node, gpu);
-        match node.open_holds().find_map(|hold| hold.gpu(&gpu.info.uuid)) {
+        match node
+            .open_allocations()
+            .find_map(|allocation| allocation.gpu(&gpu.info.uuid))
+        {
             // A job's own profiles come first, and what it lacks is not the group's failing.
             Some(used) => used
                 .warnings

@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 
+use libpower::effective::EffectiveRequest;
 use libpower::pool::{AccountTree, PoolChange, PoolId, Pools};
 use libpower::protocol::operation::Operation;
 use libpower::run::Run;
 use libpower::units::Watts;
-use libpower::wish::Wish;
 
 use crate::group::Group;
 use crate::operations::Made;
@@ -24,7 +24,7 @@ impl Ledger {
 
     /// Puts a new run in its pool, under the pool's present rules. If it may not run, its ruling says why.
     pub(super) fn place_run(&self, run: &mut Run, nodes: &[String], has_gpus: bool) {
-        (run.pool, run.ruling, run.without_gpus) = (None, Default::default(), !has_gpus);
+        (run.pool, run.job_policy, run.without_gpus) = (None, Default::default(), !has_gpus);
         match self
             .site
             .pools
@@ -33,14 +33,14 @@ impl Ledger {
             Ok((name, pool)) => {
                 run.pool = Some(name.to_owned());
                 run.priority = pool.priority.unwrap_or(run.priority);
-                run.ruling.rules = pool.rules.clone();
+                run.job_policy.rules = pool.rules.clone();
             }
-            Err(error) => run.ruling.refusal = Some(error.0),
+            Err(error) => run.job_policy.refusal = Some(error.0),
         }
         run.bundle.clone_from(
             &self
                 .policy
-                .bundle_for(Wish::of_job(run.request, &run.ruling))
+                .bundle_for(EffectiveRequest::of_job(run.request, &run.job_policy))
                 .name,
         );
     }

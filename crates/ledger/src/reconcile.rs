@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use libpower::hold::{EndedBy, HoldId};
-use libpower::job::{Queue, Whereabouts};
+use libpower::allocation::{AllocationId, EndedBy};
+use libpower::job::{JobLocation, Queue};
 use libpower::run::GroupId;
 use libpower::units::Timestamp;
 
@@ -14,14 +14,14 @@ use crate::node::NodeEntry;
 
 /// What the ledger held before Slurm was asked. Anything newer may be missing from Slurm's answer.
 #[derive(Clone, Debug, Default)]
-pub struct Suspects {
+pub struct ReconcileSnapshot {
     groups: Vec<GroupId>,
-    holds: BTreeSet<HoldId>,
+    allocations: BTreeSet<AllocationId>,
     /// Silent nodes inside a budget, which may have been powered down.
     silent_nodes: BTreeSet<String>,
 }
 
-impl Suspects {
+impl ReconcileSnapshot {
     pub fn has_jobs(&self) -> bool {
         !self.groups.is_empty()
     }
@@ -46,31 +46,31 @@ impl Ledger {
     }
 
     /// Take this before asking Slurm, and give it to [`Ledger::reconcile`] with the answer.
-    pub fn suspects(&self) -> Suspects {
+    pub fn suspects(&self) -> ReconcileSnapshot {
         let is_suspect = |job: &JobGroup| !job.nodes.is_empty() || job.ending_since.is_none();
         let silent = self
             .nodes
             .iter()
             .filter(|node| node.is_silent() && !node.absent && node.live.place.is_some());
-        Suspects {
+        ReconcileSnapshot {
             groups: self
                 .groups
                 .values()
                 .filter(|group| group.job().is_some_and(is_suspect))
                 .map(|group| group.id)
                 .collect(),
-            holds: self
+            allocations: self
                 .nodes
                 .iter()
-                .flat_map(NodeEntry::open_holds)
-                .map(|hold| hold.id.clone())
+                .flat_map(NodeEntry::open_allocations)
+                .map(|allocation| allocation.id.clone())
                 .collect(),
             silent_nodes: silent.map(|node| node.name.clone()).collect(),
         }
     }
 
     /// Releases what Slurm shows gone.
-    pub fn reconcile(&mut self, suspects: &Suspects, queue: &Queue, now: Timestamp) {
+    pub fn reconcile(&mut self, suspects: &ReconcileSnapshot, queue: &Queue, now: Timestamp) {
         for id in &suspects.groups {
             let Some(job) = self.groups.get(id).and_then(Group::job) else {
                 continue;
@@ -78,8 +78,8 @@ impl Ledger {
             let (job_id, nodes) = (job.run.job.id, job.nodes.clone());
             for node in nodes.iter().filter(|node| queue.is_gone_from(job_id, node)) {
                 let place = self.enrol(node);
-                if self.end_holds(place, EndedBy::Slurm, now, |hold| {
-                    hold.job.id == job_id && suspects.holds.contains(&hold.id)
+                if self.end_allocations(place, EndedBy::Slurm, now, |allocation| {
+                    allocation.job.id == job_id && suspects.allocations.contains(&allocation.id)
                 }) {
                     self.refresh_claims(place, now);
                     self.log_own(
@@ -92,7 +92,7 @@ impl Ledger {
                 }
                 self.unreserve(*id, place, now);
             }
-            if *queue.whereabouts(job_id) == Whereabouts::Gone {
+            if *queue.location(job_id) == JobLocation::Gone {
                 self.end_group(*id, now);
             }
         }
@@ -110,7 +110,12 @@ impl Ledger {
     }
 
     /// Stops charging the silent nodes that Slurm shows powered down.
-    pub fn note_powered_down(&mut self, suspects: &Suspects, nodes: &[String], now: Timestamp) {
+    pub fn note_powered_down(
+        &mut self,
+        suspects: &ReconcileSnapshot,
+        nodes: &[String],
+        now: Timestamp,
+    ) {
         for name in nodes
             .iter()
             .filter(|name| suspects.silent_nodes.contains(*name))

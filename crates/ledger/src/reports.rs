@@ -1,53 +1,53 @@
-//! Takes in a node's report: its GPUs, what they were read back at, and its holds.
+//! Takes in a node's report: its GPUs, what they were read back at, and its allocations.
 
-use libpower::clock::Stamp;
+use libpower::allocation::{AllocatedGpu, EndedBy, Ending, NodeAllocation};
+use libpower::clock::Uptime;
 use libpower::gpu::{Inventory, Reading};
-use libpower::hold::{EndedBy, Ending, GpuUse, Hold};
 use libpower::meter::Gap;
-use libpower::protocol::sync::{GpuState, Mode, Report};
+use libpower::protocol::sync::{GpuState, Mode, NodeReport};
 use libpower::run::{GroupId, Run};
 use libpower::units::Timestamp;
 
-use crate::node::{GpuEntry, Held};
+use crate::node::{GpuEntry, OpenAllocation};
 use crate::{Entry, Ledger};
 
-/// What the history knows of a hold that the ledger does not.
+/// What the history knows of an allocation that the ledger does not.
 #[derive(Clone, Debug)]
-pub enum Past {
+pub enum HistoryLookup {
     Stored {
         run: Box<Run>,
         started: Timestamp,
         ended_by: Option<EndedBy>,
     },
-    /// The hold is new. These runs of its job, newest first, have no hold on its node.
+    /// The allocation is new. These runs of its job, newest first, have no allocation on its node.
     New(Vec<Run>),
 }
 
 impl Ledger {
-    /// `look_up` is asked about each hold that the ledger does not have open.
+    /// `look_up` is asked about each allocation that the ledger does not have open.
     pub fn take_report<E>(
         &mut self,
-        mut report: Report,
+        mut report: NodeReport,
         now: Timestamp,
-        mut look_up: impl FnMut(&Hold) -> Result<Past, E>,
+        mut look_up: impl FnMut(&NodeAllocation) -> Result<HistoryLookup, E>,
     ) -> Result<(), E> {
         let place = self.enrol(&report.node);
         let node = &self.nodes[place];
         let is_stale = node
             .live
-            .stamp
+            .uptime
             .as_ref()
-            .is_some_and(|newest| report.stamp.is_before(newest));
+            .is_some_and(|newest| report.uptime.is_before(newest));
         let (inventory, mut gpus) = (report.inventory.take(), std::mem::take(&mut report.gpus));
-        let mut holds = std::mem::take(&mut report.holds);
-        for hold in &mut holds {
-            hold.node.clone_from(&report.node);
+        let mut allocations = std::mem::take(&mut report.allocations);
+        for allocation in &mut allocations {
+            allocation.node.clone_from(&report.node);
         }
 
         let mut changed = false;
         if is_stale {
             self.take_overtaken_states(place, &gpus);
-            holds = self.overtaken_holds(place, holds, now, &mut look_up)?;
+            allocations = self.overtaken_allocations(place, allocations, now, &mut look_up)?;
         } else {
             changed |= self.note_contact(place, &report, now);
             changed |= inventory.is_some_and(|inventory| self.take_inventory(place, inventory));
@@ -58,22 +58,24 @@ impl Ledger {
             self.take_states(place, gpus, &report, now);
             if report.from_agent {
                 self.take_samples(place, now);
-                self.take_survey(place, report.survey.take(), now);
+                self.take_mig_inventory(place, report.mig_inventory.take(), now);
             }
         }
 
-        let reported: Vec<_> = holds
+        let reported: Vec<_> = allocations
             .iter()
-            .map(|hold| (hold.id.clone(), hold.is_open()))
+            .map(|allocation| (allocation.id.clone(), allocation.is_open()))
             .collect();
-        // Open ones first, so that a group that passes from one hold to another is not ended in between.
-        holds.sort_by_key(|hold| (!hold.is_open(), hold.started));
-        for hold in holds {
-            changed |= self.take_hold(place, hold, &report.stamp, now, &mut look_up)?;
+        // Open ones first, so that a group that passes from one allocation to another is not ended in between.
+        allocations.sort_by_key(|allocation| (!allocation.is_open(), allocation.started));
+        for allocation in allocations {
+            changed |=
+                self.take_allocation(place, allocation, &report.uptime, now, &mut look_up)?;
         }
         if !is_stale {
-            let lost = |hold: &Hold| reported.iter().all(|(id, _)| *id != hold.id);
-            changed |= self.end_holds(place, EndedBy::LostRecord, now, lost);
+            let lost =
+                |allocation: &NodeAllocation| reported.iter().all(|(id, _)| *id != allocation.id);
+            changed |= self.end_allocations(place, EndedBy::LostRecord, now, lost);
             self.nodes[place].released.retain(|id| {
                 reported
                     .iter()
@@ -96,38 +98,39 @@ impl Ledger {
             .filter(|gpu| in_topology && gpu.state.reading.is_none());
         for gpu in unread {
             let state = states.iter().find(|state| state.uuid == gpu.info.uuid);
-            if let Some(state) = state.filter(|state| state.reach > gpu.charge) {
-                gpu.charge = state.reach;
+            if let Some(state) = state.filter(|state| state.max_pending_limit > gpu.charge) {
+                gpu.charge = state.max_pending_limit;
                 self.unsaved.nodes.insert(place);
                 self.needs_fit = true;
             }
         }
     }
 
-    /// Of an overtaken report, final figures still hold. So does a hold that no other report has shown,
+    /// Of an overtaken report, final figures still hold. So does an allocation that no other report has shown,
     /// which the node could not save: it is recorded as lost, as if the reports had come in order.
-    fn overtaken_holds<E>(
+    fn overtaken_allocations<E>(
         &self,
         place: usize,
-        holds: Vec<Hold>,
+        allocations: Vec<NodeAllocation>,
         now: Timestamp,
-        look_up: &mut impl FnMut(&Hold) -> Result<Past, E>,
-    ) -> Result<Vec<Hold>, E> {
-        let (open, mut ended): (Vec<_>, Vec<_>) = holds.into_iter().partition(Hold::is_open);
-        for mut hold in open {
+        look_up: &mut impl FnMut(&NodeAllocation) -> Result<HistoryLookup, E>,
+    ) -> Result<Vec<NodeAllocation>, E> {
+        let (open, mut ended): (Vec<_>, Vec<_>) =
+            allocations.into_iter().partition(NodeAllocation::is_open);
+        for mut allocation in open {
             let is_known = self.nodes[place]
-                .open_holds()
-                .any(|known| known.id == hold.id);
-            if !is_known && matches!(look_up(&hold)?, Past::New(_)) {
-                end_unseen(&mut hold, EndedBy::LostRecord, now);
-                ended.push(hold);
+                .open_allocations()
+                .any(|known| known.id == allocation.id);
+            if !is_known && matches!(look_up(&allocation)?, HistoryLookup::New(_)) {
+                end_unseen(&mut allocation, EndedBy::LostRecord, now);
+                ended.push(allocation);
             }
         }
         Ok(ended)
     }
 
     /// Returns whether the node's standing has changed.
-    fn note_contact(&mut self, place: usize, report: &Report, now: Timestamp) -> bool {
+    fn note_contact(&mut self, place: usize, report: &NodeReport, now: Timestamp) -> bool {
         let stored_generation = self.nodes[place].live.stored_generation.take();
         if stored_generation.is_some_and(|stored| report.generation > stored) {
             self.distrust_unheard_nodes(now);
@@ -165,7 +168,7 @@ impl Ledger {
                 self.unsaved.nodes.insert(place);
             }
         }
-        self.unsaved.vital = true;
+        self.unsaved.needs_fsync = true;
         self.needs_fit = true;
         self.log_own(
             now,
@@ -224,13 +227,13 @@ impl Ledger {
         &mut self,
         place: usize,
         mut states: Vec<GpuState>,
-        report: &Report,
+        report: &NodeReport,
         now: Timestamp,
     ) {
         let is_first = self.nodes[place]
             .live
-            .stamp
-            .replace(report.stamp.clone())
+            .uptime
+            .replace(report.uptime.clone())
             .is_none();
         let has_grants = self.nodes[place].gpus.iter().any(|gpu| gpu.grant.is_some());
         if is_first && (has_grants || self.nodes[place].is_fitted()) {
@@ -275,11 +278,11 @@ impl Ledger {
                 gpu.charge
             };
             // Outside the topology only a pool counts the GPU, and what it goes back to after the job is not the pool's.
-            let reach = gpu
+            let max_pending_limit = gpu
                 .configured()
                 .filter(|_| node.live.place.is_none())
-                .unwrap_or(gpu.state.reach);
-            let charge = reach.max(still_owed);
+                .unwrap_or(gpu.state.max_pending_limit);
+            let charge = max_pending_limit.max(still_owed);
             charge_rose |= charge > gpu.charge;
             if charge < gpu.charge {
                 gpu.live.lower_by = None;
@@ -305,60 +308,67 @@ impl Ledger {
     }
 
     /// Returns whether the node's claims may have changed.
-    fn take_hold<E>(
+    fn take_allocation<E>(
         &mut self,
         place: usize,
-        mut hold: Hold,
-        stamp: &Stamp,
+        mut allocation: NodeAllocation,
+        uptime: &Uptime,
         now: Timestamp,
-        look_up: impl FnOnce(&Hold) -> Result<Past, E>,
+        look_up: impl FnOnce(&NodeAllocation) -> Result<HistoryLookup, E>,
     ) -> Result<bool, E> {
         let node = &mut self.nodes[place];
-        if let Some(at) = node.holds.iter().position(|held| held.hold.id == hold.id) {
-            let group = node.holds[at].group;
-            hold.move_to(node.holds[at].hold.started);
-            if !hold.is_open() {
-                node.holds.remove(at);
-                self.store_ended_hold(place, group, hold, now);
+        if let Some(at) = node
+            .allocations
+            .iter()
+            .position(|held| held.allocation.id == allocation.id)
+        {
+            let group = node.allocations[at].group;
+            allocation.move_to(node.allocations[at].allocation.started);
+            if !allocation.is_open() {
+                node.allocations.remove(at);
+                self.store_ended_allocation(place, group, allocation, now);
                 return Ok(true);
             }
-            if !differs_only_in_meters(&node.holds[at].hold, &hold) {
+            if !differs_only_in_meters(&node.allocations[at].allocation, &allocation) {
                 self.unhurried.insert(place);
-                self.journal.push(Entry::Hold(group, hold.clone()));
+                self.journal
+                    .push(Entry::NodeAllocation(group, allocation.clone()));
             }
-            let old = std::mem::replace(&mut node.holds[at].hold, hold);
-            let new = &node.holds[at].hold;
+            let old = std::mem::replace(&mut node.allocations[at].allocation, allocation);
+            let new = &node.allocations[at].allocation;
             return Ok(old.steps != new.steps
                 || (old.settings_withdrawn, old.request, old.gpus.len())
                     != (new.settings_withdrawn, new.request, new.gpus.len()));
         }
-        let past = look_up(&hold)?;
-        hold.move_to(match &past {
-            Past::Stored { started, .. } => *started,
-            Past::New(_) => start_by_own_clock(&hold, stamp, now),
+        let past = look_up(&allocation)?;
+        allocation.move_to(match &past {
+            HistoryLookup::Stored { started, .. } => *started,
+            HistoryLookup::New(_) => start_by_own_clock(&allocation, uptime, now),
         });
-        node.live.unknown_jobs.retain(|job| *job != hold.job.id);
+        node.live
+            .unknown_jobs
+            .retain(|job| *job != allocation.job.id);
         let group = match past {
-            Past::Stored { run, ended_by, .. } if !hold.is_open() => {
-                if hold.replaces(ended_by) {
-                    self.journal.push(Entry::Hold(run.id, hold));
+            HistoryLookup::Stored { run, ended_by, .. } if !allocation.is_open() => {
+                if allocation.replaces(ended_by) {
+                    self.journal.push(Entry::NodeAllocation(run.id, allocation));
                 }
                 return Ok(false);
             }
-            // The ledger gave the hold up for lost, and here it is.
-            Past::Stored {
+            // The ledger gave the allocation up for lost, and here it is.
+            HistoryLookup::Stored {
                 run,
                 ended_by: None | Some(EndedBy::LostRecord),
                 ..
             } => self.revive(*run, now),
-            Past::Stored { .. } => {
-                if !node.released.contains(&hold.id) {
-                    node.released.push(hold.id);
+            HistoryLookup::Stored { .. } => {
+                if !node.released.contains(&allocation.id) {
+                    node.released.push(allocation.id);
                     self.reissue(place, now);
                 }
                 return Ok(false);
             }
-            Past::New(runs) => self.group_for_hold(&hold, runs, now),
+            HistoryLookup::New(runs) => self.group_for_allocation(&allocation, runs, now),
         };
         let node = &mut self.nodes[place];
         for gpu in node
@@ -368,77 +378,88 @@ impl Ledger {
         {
             gpu.reserved = None;
         }
-        if hold.is_open() {
-            node.holds.push(Held {
-                hold: hold.clone(),
+        if allocation.is_open() {
+            node.allocations.push(OpenAllocation {
+                allocation: allocation.clone(),
                 group,
             });
-            self.journal.push(Entry::Hold(group, hold));
+            self.journal.push(Entry::NodeAllocation(group, allocation));
             self.recount_node(group, place, now);
         } else {
-            self.store_ended_hold(place, group, hold, now);
+            self.store_ended_allocation(place, group, allocation, now);
         }
         Ok(true)
     }
 
-    fn store_ended_hold(&mut self, place: usize, group: GroupId, hold: Hold, now: Timestamp) {
-        let ended = hold.ending.map_or(now, |ending| ending.at);
+    fn store_ended_allocation(
+        &mut self,
+        place: usize,
+        group: GroupId,
+        allocation: NodeAllocation,
+        now: Timestamp,
+    ) {
+        let ended = allocation.ending.map_or(now, |ending| ending.at);
         if let Some(job) = self.job_group_mut(group) {
             job.last_release = job.last_release.max(Some(ended));
         }
-        self.journal.push(Entry::Hold(group, hold));
+        self.journal.push(Entry::NodeAllocation(group, allocation));
         self.recount_node(group, place, now);
     }
 
     /// Ends holds without the node's word. Its final figures, if they come, replace these.
-    pub(super) fn end_holds(
+    pub(super) fn end_allocations(
         &mut self,
         place: usize,
         by: EndedBy,
         now: Timestamp,
-        chosen: impl Fn(&Hold) -> bool,
+        chosen: impl Fn(&NodeAllocation) -> bool,
     ) -> bool {
-        let ended: Vec<Held> = self.nodes[place]
-            .holds
-            .extract_if(.., |held| chosen(&held.hold))
+        let ended: Vec<OpenAllocation> = self.nodes[place]
+            .allocations
+            .extract_if(.., |held| chosen(&held.allocation))
             .collect();
         let any = !ended.is_empty();
-        for Held { mut hold, group } in ended {
-            end_unseen(&mut hold, by, now);
+        for OpenAllocation {
+            mut allocation,
+            group,
+        } in ended
+        {
+            end_unseen(&mut allocation, by, now);
             if by != EndedBy::LostRecord {
-                self.nodes[place].released.push(hold.id.clone());
+                self.nodes[place].released.push(allocation.id.clone());
                 self.reissue(place, now);
             }
-            self.store_ended_hold(place, group, hold, now);
+            self.store_ended_allocation(place, group, allocation, now);
         }
         any
     }
 }
 
 /// A node's clock may be off, which would make its jobs end before they start, or in the future.
-fn start_by_own_clock(hold: &Hold, sent: &Stamp, now: Timestamp) -> Timestamp {
+fn start_by_own_clock(allocation: &NodeAllocation, sent: &Uptime, now: Timestamp) -> Timestamp {
     /// A smaller difference is more likely the report's time on its way.
     const LEAST_SKEW_MS: u64 = 1000;
-    let Some(start) = hold
-        .start_stamp
+    let Some(start) = allocation
+        .start_uptime
         .as_ref()
         .filter(|start| start.boot_id == sent.boot_id)
     else {
-        return hold.started;
+        return allocation.started;
     };
     let age_ms = sent.uptime_ns.saturating_sub(start.uptime_ns) / 1_000_000;
     let started = Timestamp(now.0.saturating_sub(age_ms));
-    if started.0.abs_diff(hold.started.0) < LEAST_SKEW_MS {
-        hold.started
+    if started.0.abs_diff(allocation.started.0) < LEAST_SKEW_MS {
+        allocation.started
     } else {
         started
     }
 }
 
-/// Nobody read the hold's counters at its end.
-fn end_unseen(hold: &mut Hold, by: EndedBy, now: Timestamp) {
-    hold.ending = Some(Ending { at: now, by });
-    hold.gpus
+/// Nobody read the allocation's counters at its end.
+fn end_unseen(allocation: &mut NodeAllocation, by: EndedBy, now: Timestamp) {
+    allocation.ending = Some(Ending { at: now, by });
+    allocation
+        .gpus
         .iter_mut()
         .for_each(|gpu| gpu.meter.interrupt(Gap::Missing));
 }
@@ -454,8 +475,8 @@ fn without_draw(state: &GpuState) -> (Option<Reading>, &Option<String>) {
 }
 
 /// Telemetry alone is not worth a write.
-fn differs_only_in_meters(old: &Hold, new: &Hold) -> bool {
-    let same_gpu = |(old, new): (&GpuUse, &GpuUse)| {
+fn differs_only_in_meters(old: &NodeAllocation, new: &NodeAllocation) -> bool {
+    let same_gpu = |(old, new): (&AllocatedGpu, &AllocatedGpu)| {
         (old.latest(), old.target, old.starved, &old.warnings)
             == (new.latest(), new.target, new.starved, &new.warnings)
     };

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use libpower::effective::EffectiveRequest;
 use libpower::hostlist::fold;
 use libpower::job::JobName;
 use libpower::protocol::entity::Entity;
@@ -10,7 +11,6 @@ use libpower::protocol::settings::SettingsChange;
 use libpower::request::Request;
 use libpower::run::Run;
 use libpower::units::GpuIndex;
-use libpower::wish::Wish;
 
 use crate::group::Member;
 use crate::operations::Made;
@@ -40,19 +40,19 @@ impl Ledger {
     ) -> Result<Operation, Refusal> {
         let mut run = self.running(name)?.clone();
         if self
-            .open_holds_of(run.id)
+            .open_allocations_of(run.id)
             .iter()
-            .flat_map(|hold| &hold.gpus)
+            .flat_map(|allocation| &allocation.gpus)
             .all(|gpu| gpu.shared)
         {
             return Err(Refusal(format!(
                 "job {name} holds no whole GPU, and a shared one takes no job's settings"
             )));
         }
-        run.ruling.replacement =
-            change.map(|change| change.apply(run.ruling.replacement.unwrap_or(run.request)));
-        let request = run.ruling.replacement.unwrap_or(run.request);
-        if let Some(why) = run.ruling.rules.forbids(request.profiles) {
+        run.job_policy.replacement =
+            change.map(|change| change.apply(run.job_policy.replacement.unwrap_or(run.request)));
+        let request = run.job_policy.replacement.unwrap_or(run.request);
+        if let Some(why) = run.job_policy.rules.forbids(request.profiles) {
             return Err(Refusal(format!(
                 "pool {} {why}",
                 run.pool.unwrap_or_default()
@@ -61,7 +61,7 @@ impl Ledger {
         run.bundle.clone_from(
             &self
                 .policy
-                .bundle_for(Wish::of_job(run.request, &run.ruling))
+                .bundle_for(EffectiveRequest::of_job(run.request, &run.job_policy))
                 .name,
         );
 
@@ -78,11 +78,11 @@ impl Ledger {
             let place = self.enrol(&node);
             self.refresh_claims(place, actor.now);
             let held = self.nodes[place]
-                .holds
+                .allocations
                 .iter()
                 .filter(|held| held.group == id);
             let gpus = held
-                .flat_map(|held| &held.hold.gpus)
+                .flat_map(|held| &held.allocation.gpus)
                 .map(|gpu| gpu.index)
                 .collect();
             made.nodes.push((place, Member::of_gpus(gpus)));

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use libpower::hold::EndedBy;
+use libpower::allocation::EndedBy;
 use libpower::hostlist::fold;
 use libpower::pool::Pools;
 use libpower::protocol::operation::Operation;
@@ -81,7 +81,7 @@ impl Ledger {
             for gpu in &mut node.gpus {
                 (gpu.live.fitted, gpu.live.steered, gpu.live.standing) = Default::default();
                 if node.live.place.is_some() {
-                    gpu.charge = gpu.charge.max(gpu.state.reach);
+                    gpu.charge = gpu.charge.max(gpu.state.max_pending_limit);
                 }
             }
             if node.last_report.is_some() {
@@ -366,7 +366,7 @@ impl Ledger {
             self.recount_node(group, place, now);
         }
         // Not released: if the node is alive after all, its jobs' holds come back with its next report.
-        self.end_holds(place, EndedBy::LostRecord, now, |_| true);
+        self.end_allocations(place, EndedBy::LostRecord, now, |_| true);
         self.refresh_claims(place, now);
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use libpower::protocol::operation::Operation;
 use libpower::protocol::status::{SteeringState, SteeringView};
 use libpower::run::GroupId;
-use libpower::steering::{Appetite, Batch, Look, steer};
+use libpower::steering::{Batch, DemandEstimate, DrawSample, steer};
 use libpower::units::{Timestamp, Watts};
 
 use crate::node::{GpuEntry, Standing};
@@ -34,7 +34,7 @@ pub(super) struct Sample {
 #[derive(Clone, Copy, Debug)]
 struct Glimpse {
     job: GroupId,
-    look: Look,
+    look: DrawSample,
     /// Absent if one of the GPUs has no sample.
     oldest: Option<Timestamp>,
 }
@@ -42,7 +42,7 @@ struct Glimpse {
 #[derive(Debug, Default)]
 pub(super) struct Steering {
     /// A job that is absent wants its target.
-    appetites: HashMap<GroupId, Appetite>,
+    estimates: HashMap<GroupId, DemandEstimate>,
     /// By node. Kept up to date, so that a step need not visit every GPU.
     glimpses: Vec<Vec<Glimpse>>,
     /// The last fit, which a step reuses.
@@ -61,7 +61,7 @@ impl Steering {
         self.fitted = Some((problem, shares));
         self.batches.clear();
         self.owners.clear();
-        self.is_due |= !self.appetites.is_empty();
+        self.is_due |= !self.estimates.is_empty();
     }
 }
 
@@ -98,7 +98,7 @@ impl Ledger {
         self.log(actor, message.clone());
         let mut made = Made::new("steering", message);
         if !on {
-            self.steering.appetites.clear();
+            self.steering.estimates.clear();
             self.needs_fit = true;
             let is_steered = |gpu: &GpuEntry| gpu.live.steered.is_some();
             let nodes = self.nodes.iter().enumerate();
@@ -145,10 +145,10 @@ impl Ledger {
         let steering = &mut self.steering;
         for glimpse in &steering.glimpses[place] {
             if glimpse.look.is_pressed()
-                && let Some(appetite) = steering.appetites.get_mut(&glimpse.job)
-                && !appetite.wants_all()
+                && let Some(estimate) = steering.estimates.get_mut(&glimpse.job)
+                && !estimate.wants_all()
             {
-                appetite.step(glimpse.look);
+                estimate.step(glimpse.look);
                 (steering.serve_woken_at).get_or_insert(now + step / WAKING_PARTS);
             }
         }
@@ -157,7 +157,7 @@ impl Ledger {
     /// Call when a node's samples or claims have changed.
     pub(super) fn refresh_glimpses(&mut self, place: usize) {
         let glimpse = |gpus: &[GpuEntry]| {
-            let (job, mut look) = (gpus[0].steered_with()?, Look::default());
+            let (job, mut look) = (gpus[0].steered_with()?, DrawSample::default());
             for (claim, sample) in gpus
                 .iter()
                 .filter_map(|gpu| gpu.live.claim.zip(gpu.live.sample))
@@ -189,22 +189,24 @@ impl Ledger {
         steering.next_step = now + step;
 
         // A job's look is absent if any of its GPUs has no fresh sample.
-        let mut looks: HashMap<GroupId, Option<Look>> = HashMap::new();
+        let mut looks: HashMap<GroupId, Option<DrawSample>> = HashMap::new();
         let stale_after = (step * STALE_AFTER_STEPS).max(SOONEST_STALE);
         let is_fresh = |at: Timestamp| now.since(at).max(at.since(now)) < stale_after;
         for glimpse in steering.glimpses.iter().flatten() {
-            let look = looks.entry(glimpse.job).or_insert(Some(Look::default()));
+            let look = looks
+                .entry(glimpse.job)
+                .or_insert(Some(DrawSample::default()));
             *look = (look.filter(|_| glimpse.oldest.is_some_and(is_fresh)))
                 .map(|look| look.with(glimpse.look));
         }
-        steering.appetites.retain(|job, appetite| {
+        steering.estimates.retain(|job, estimate| {
             let is_seen = looks.get(job).is_some_and(Option::is_some);
-            steering.is_due |= !is_seen && !appetite.wants_all();
+            steering.is_due |= !is_seen && !estimate.wants_all();
             is_seen
         });
         for (job, look) in looks {
             if let Some(look) = look {
-                steering.is_due |= steering.appetites.entry(job).or_default().step(look);
+                steering.is_due |= steering.estimates.entry(job).or_default().step(look);
             }
         }
     }
@@ -228,7 +230,7 @@ impl Ledger {
         }
         for (batch, owner) in steering.batches.iter_mut().zip(&steering.owners) {
             let target = batch.demand.target;
-            let wanted = |(job, minimum)| Some(steering.appetites.get(&job)?.want(minimum, target));
+            let wanted = |(job, minimum)| Some(steering.estimates.get(&job)?.want(minimum, target));
             batch.want = owner.and_then(wanted).unwrap_or(target);
         }
         let answer_of = |batch: &Batch| (batch.cap, batch.limited_by);

@@ -7,12 +7,12 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::time::Duration;
 
-use ledger::{Actor, Entry, Ledger, Past, Stored, Timing};
-use libpower::clock::Stamp;
-use libpower::gpu::{Gpu, Inventory, LimitRange, Reading, Settings};
-use libpower::hold::{EndedBy, Hold, HoldId};
+use ledger::{Actor, Entry, HistoryLookup, Ledger, Stored, Timing};
+use libpower::allocation::{AllocationId, EndedBy, NodeAllocation};
+use libpower::clock::Uptime;
+use libpower::gpu::{Gpu, GpuSettings, Inventory, LimitRange, Reading};
 use libpower::policy::{Policy, Priorities};
-use libpower::protocol::sync::{Generation, GpuState, Report};
+use libpower::protocol::sync::{Generation, GpuState, NodeReport};
 use libpower::units::{Milliwatts, Timestamp, Watts};
 use serde_json::json;
 
@@ -42,11 +42,11 @@ fn ledger() -> Ledger {
         let generation = ledger.desired("n1").generation;
         take(
             &mut ledger,
-            Report {
+            NodeReport {
                 generation,
                 ..report(made, Some(200))
             },
-            &Past::New(Vec::new()),
+            &HistoryLookup::New(Vec::new()),
         );
     }
     assert_eq!(charge(&ledger), 200.0);
@@ -54,7 +54,7 @@ fn ledger() -> Ledger {
 }
 
 /// Without a limit, NVML has failed.
-fn report(made: u64, limit: Option<u32>) -> Report {
+fn report(made: u64, limit: Option<u32>) -> NodeReport {
     let gpu = Gpu {
         uuid: "a".into(),
         range: Some(LimitRange {
@@ -66,18 +66,18 @@ fn report(made: u64, limit: Option<u32>) -> Report {
     let state = |limit| GpuState {
         uuid: "a".into(),
         reading: Some(Reading {
-            settings: Settings {
+            settings: GpuSettings {
                 limit: Some(Milliwatts(limit * 1000)),
-                ..Settings::default()
+                ..GpuSettings::default()
             },
             ..Reading::default()
         }),
-        reach: Watts(limit),
+        max_pending_limit: Watts(limit),
         ..GpuState::default()
     };
-    Report {
+    NodeReport {
         node: "n1".into(),
-        stamp: Stamp {
+        uptime: Uptime {
             boot_id: "boot".into(),
             uptime_ns: made,
         },
@@ -87,11 +87,11 @@ fn report(made: u64, limit: Option<u32>) -> Report {
             ..Inventory::default()
         }),
         gpus: Vec::from_iter(limit.map(state)),
-        ..Report::default()
+        ..NodeReport::default()
     }
 }
 
-fn take(ledger: &mut Ledger, report: Report, past: &Past) {
+fn take(ledger: &mut Ledger, report: NodeReport, past: &HistoryLookup) {
     let Ok(()) = ledger.take_report(report, NOW, |_| Ok::<_, Infallible>(past.clone()));
     ledger.settle(NOW);
 }
@@ -105,33 +105,33 @@ fn a_lifted_limit_counts_unless_the_gpu_was_read_since() {
     for (newer, charged) in [(None, 700.0), (Some(200), 200.0)] {
         let mut ledger = ledger();
         for report in [report(4, newer), report(3, Some(700))] {
-            take(&mut ledger, report, &Past::New(Vec::new()));
+            take(&mut ledger, report, &HistoryLookup::New(Vec::new()));
         }
         assert_eq!(charge(&ledger), charged, "{newer:?}");
     }
 }
 
 #[test]
-fn a_hold_that_no_other_report_shows_is_recorded_as_lost() {
-    let stored = Past::Stored {
+fn an_allocation_that_no_other_report_shows_is_recorded_as_lost() {
+    let stored = HistoryLookup::Stored {
         run: Box::default(),
         started: Timestamp(0),
         ended_by: Some(EndedBy::Epilog),
     };
     for (past, recorded) in [
-        (Past::New(Vec::new()), vec![EndedBy::LostRecord]),
+        (HistoryLookup::New(Vec::new()), vec![EndedBy::LostRecord]),
         (stored, vec![]),
     ] {
         let mut ledger = ledger();
-        let holds = vec![Hold {
-            id: HoldId("unsaved".into()),
-            ..Hold::default()
+        let allocations = vec![NodeAllocation {
+            id: AllocationId("unsaved".into()),
+            ..NodeAllocation::default()
         }];
         take(&mut ledger, report(4, Some(200)), &past);
         take(
             &mut ledger,
-            Report {
-                holds,
+            NodeReport {
+                allocations,
                 ..report(3, Some(200))
             },
             &past,
@@ -140,7 +140,7 @@ fn a_hold_that_no_other_report_shows_is_recorded_as_lost() {
             .take_journal()
             .into_iter()
             .filter_map(|entry| match entry {
-                Entry::Hold(_, hold) => Some(hold.ending.unwrap().by),
+                Entry::NodeAllocation(_, allocation) => Some(allocation.ending.unwrap().by),
                 _ => None,
             });
         assert_eq!(Vec::from_iter(endings), recorded);

@@ -2,7 +2,7 @@
 
 use host::config::Config;
 use host::node_files::Launcher;
-use libpower::hold::Devices;
+use libpower::allocation::Devices;
 use libpower::job::{Job, JobName};
 use libpower::profile::ProfileSet;
 use libpower::request::{JobOption, POOL_VARIABLE, Request};

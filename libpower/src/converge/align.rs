@@ -2,8 +2,8 @@
 
 use super::plan::Plan;
 use super::{Disk, Driver, Look, Writer};
+use crate::allocation::{AllocationId, NodeAllocation};
 use crate::gpu::{Gpu, Inventory, Reading};
-use crate::hold::{Hold, HoldId};
 use crate::node::{Contact, ProfileLimit, Record};
 use crate::protocol::sync::GpuState;
 
@@ -31,7 +31,7 @@ impl<D: Disk> Writer<'_, D> {
         for gpu in inventory.gpus.iter().filter(|gpu| driver.can_see(gpu)) {
             plans.push(self.plan(driver, gpu, saved, record, contact, look));
         }
-        let starting = starting_holds(saved);
+        let starting = starting_allocations(saved);
         let stored = self.store_before_writing(&plans, saved, record);
         plans.sort_by_key(|plan| !plan.lowers());
 
@@ -43,18 +43,26 @@ impl<D: Disk> Writer<'_, D> {
             let will_hold = self.is_agent
                 || matches!(&outcome, Ok((reading, _)) if reading.settings.persistence == Some(true));
             let mut is_forgotten = false;
-            for hold in record.holds.iter_mut().filter(|hold| hold.is_open()) {
-                let Some(used) = hold.gpus.iter_mut().find(|used| used.uuid == gpu.uuid) else {
+            for allocation in record
+                .allocations
+                .iter_mut()
+                .filter(|allocation| allocation.is_open())
+            {
+                let Some(used) = allocation
+                    .gpus
+                    .iter_mut()
+                    .find(|used| used.uuid == gpu.uuid)
+                else {
                     continue;
                 };
-                let is_second_look = used.latest().is_some() && starting.contains(&hold.id);
+                let is_second_look = used.latest().is_some() && starting.contains(&allocation.id);
                 if !is_second_look {
                     // Another client of the driver may keep the settings alive. Only a second look tells.
-                    hold.needs_check |= has_written && !will_hold && !used.forgets_settings;
-                } else if plan.has_drifted && hold.dps.is_none() {
-                    hold.satisfied = false;
+                    allocation.needs_check |= has_written && !will_hold && !used.forgets_settings;
+                } else if plan.has_drifted && allocation.dps.is_none() {
+                    allocation.satisfied = false;
                     if has_written && will_hold {
-                        set_again.push(hold.id.clone());
+                        set_again.push(allocation.id.clone());
                     } else if has_written {
                         used.forgets_settings = true;
                         is_forgotten = true;
@@ -73,14 +81,14 @@ impl<D: Disk> Writer<'_, D> {
             states.push(state);
         }
         record.update_states(states);
-        record.note_satisfied_holds();
+        record.note_satisfied_allocations();
         // Only now, because any notice would keep a strict job from being satisfied.
-        for hold in record
-            .holds
+        for allocation in record
+            .allocations
             .iter_mut()
-            .filter(|hold| set_again.contains(&hold.id))
+            .filter(|allocation| set_again.contains(&allocation.id))
         {
-            hold.add_notice(SET_AGAIN.to_owned());
+            allocation.add_notice(SET_AGAIN.to_owned());
         }
         stored
     }
@@ -135,18 +143,22 @@ impl<D: Disk> Writer<'_, D> {
         contact: Option<Contact>,
     ) -> Outcome {
         let gpu = plan.gpu;
-        let Some((&before, goal)) = plan.change() else {
+        let Some((&before, target_settings)) = plan.change() else {
             return plan.reading.clone().map(|reading| (reading, None));
         };
         let Some(found) = record.found.get(&gpu.uuid) else {
             let fault = "its present settings cannot be saved, so it is left alone";
             return Ok((before, Some(fault.to_owned())));
         };
-        let forgets = |hold: &Hold| hold.gpu(&gpu.uuid).is_some_and(|it| it.forgets_settings);
-        if !self.is_agent && record.open_holds().any(forgets) {
+        let forgets = |allocation: &NodeAllocation| {
+            allocation
+                .gpu(&gpu.uuid)
+                .is_some_and(|it| it.forgets_settings)
+        };
+        if !self.is_agent && record.open_allocations().any(forgets) {
             return Ok((before, Some(WILL_NOT_HOLD.to_owned())));
         }
-        let wanted = goal.settings;
+        let wanted = target_settings.settings;
         let (after, fault) = driver.write(gpu, &before, wanted)?;
         let got = after.settings;
         if got.profiles == before.settings.profiles || got.limit == wanted.limit {
@@ -164,10 +176,10 @@ impl<D: Disk> Writer<'_, D> {
                 gpu.index,
                 limit.round_up()
             ));
-            plan.goal = self.goal(gpu, &before, record, contact);
+            plan.target_settings = self.target_settings(gpu, &before, record, contact);
         }
-        match &plan.goal {
-            Some(goal) => driver.write(gpu, &after, goal.settings),
+        match &plan.target_settings {
+            Some(target_settings) => driver.write(gpu, &after, target_settings.settings),
             None => Ok((after, fault)),
         }
     }
@@ -184,26 +196,26 @@ impl<D: Disk> Writer<'_, D> {
             Ok((reading, fault)) => (Some(reading), fault),
             Err(error) => (None, Some(error)),
         };
-        if let Some((before, goal)) = plan.change() {
+        if let Some((before, target_settings)) = plan.change() {
             let limit = reading.and_then(|reading| reading.settings.limit);
-            if limit.is_none() || goal.settings.limit != before.settings.limit {
+            if limit.is_none() || target_settings.settings.limit != before.settings.limit {
                 record.note_write(uuid, limit);
             }
         } else if reading.is_none() {
             record.note_unreadable(uuid);
         }
-        match (&reading, &plan.goal, &fault) {
-            (Some(reading), Some(goal), _) => {
-                if record.ends_period(uuid, goal, reading) {
+        match (&reading, &plan.target_settings, &fault) {
+            (Some(reading), Some(target_settings), _) => {
+                if record.ends_period(uuid, target_settings, reading) {
                     let counters = self.counters(driver, gpu);
                     record.advance_meters(uuid, counters, &self.system.now());
                 }
                 let now = self.system.now();
-                record.audit(gpu, goal, reading, fault.as_deref(), &now);
+                record.audit(gpu, target_settings, reading, fault.as_deref(), &now);
                 if plan.change().is_some() {
                     record.note_limit_written(uuid, &now);
                 }
-                if goal.restores && fault.is_none() {
+                if target_settings.restores && fault.is_none() {
                     record.let_go(uuid);
                 }
             }
@@ -224,8 +236,10 @@ impl<D: Disk> Writer<'_, D> {
     }
 }
 
-/// The holds whose next task has yet to start.
-fn starting_holds(saved: &Record) -> Vec<HoldId> {
-    let starting = saved.open_holds().filter(|hold| hold.needs_check);
-    starting.map(|hold| hold.id.clone()).collect()
+/// The allocations whose next task has yet to start.
+fn starting_allocations(saved: &Record) -> Vec<AllocationId> {
+    let starting = saved
+        .open_allocations()
+        .filter(|allocation| allocation.needs_check);
+    starting.map(|allocation| allocation.id.clone()).collect()
 }

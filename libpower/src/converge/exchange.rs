@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::OUTBOX_BATCH;
-use crate::hold::Hold;
-use crate::protocol::sync::{Desired, Report};
+use crate::allocation::NodeAllocation;
+use crate::protocol::sync::{DesiredState, NodeReport};
 use crate::units::JobId;
 
 /// Bounds a hook's exchanges on a node whose desired state keeps changing.
@@ -32,10 +32,16 @@ impl Exchange {
     }
 
     /// Whether the answer has to be applied. The starting job may wait for a raise for `time_left`.
-    pub fn must_apply(&mut self, desired: &Desired, sent: &Report, time_left: Duration) -> bool {
-        let is_waiting =
-            |hold: &Hold| Some(hold.job.id) == self.starting && desired.is_waiting(&hold.id);
-        self.wait = if sent.holds.iter().any(is_waiting) {
+    pub fn must_apply(
+        &mut self,
+        desired: &DesiredState,
+        sent: &NodeReport,
+        time_left: Duration,
+    ) -> bool {
+        let is_waiting = |allocation: &NodeAllocation| {
+            Some(allocation.job.id) == self.starting && desired.is_waiting(&allocation.id)
+        };
+        self.wait = if sent.allocations.iter().any(is_waiting) {
             time_left
         } else {
             Duration::ZERO
@@ -52,6 +58,11 @@ impl Exchange {
 }
 
 /// Whether a report may have left more in the outbox.
-fn is_full(report: &Report) -> bool {
-    report.holds.iter().filter(|hold| !hold.is_open()).count() >= OUTBOX_BATCH
+fn is_full(report: &NodeReport) -> bool {
+    report
+        .allocations
+        .iter()
+        .filter(|allocation| !allocation.is_open())
+        .count()
+        >= OUTBOX_BATCH
 }

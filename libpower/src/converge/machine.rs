@@ -2,9 +2,9 @@
 
 use std::fmt::Display;
 
+use crate::allocation::NodeAllocation;
 use crate::clock::NodeTime;
-use crate::gpu::{Gpu, Reading, Settings};
-use crate::hold::Hold;
+use crate::gpu::{Gpu, GpuSettings, Reading};
 use crate::meter::Counters;
 use crate::node::Record;
 use crate::protocol::sync::Generation;
@@ -25,12 +25,12 @@ pub trait Disk {
     /// Like the generation, this outlasts a killed process and a full disk.
     fn lag(&self) -> Lag;
     fn note_lag(&self, lag: Lag);
-    /// Puts an ended hold into the outbox.
-    fn post(&self, hold: &Hold) -> Result<(), Self::Error>;
+    /// Puts an ended allocation into the outbox.
+    fn post(&self, allocation: &NodeAllocation) -> Result<(), Self::Error>;
     /// The oldest holds in the outbox.
-    fn outbox(&self, most: usize) -> Result<Vec<Hold>, Self::Error>;
-    /// Writes a hold into its job's file.
-    fn publish(&self, hold: &Hold) -> Result<(), Self::Error>;
+    fn outbox(&self, most: usize) -> Result<Vec<NodeAllocation>, Self::Error>;
+    /// Writes an allocation into its job's file.
+    fn publish(&self, allocation: &NodeAllocation) -> Result<(), Self::Error>;
     /// Writes what any user may know of the GPUs.
     fn publish_gpus(&self, record: &Record) -> Result<(), Self::Error>;
     /// Tells other programs which jobs hold which GPUs. A failure is only logged.
@@ -55,7 +55,7 @@ pub trait Driver {
         &self,
         gpu: &Gpu,
         from: &Reading,
-        wanted: Settings,
+        wanted: GpuSettings,
     ) -> Result<(Reading, Option<String>), String>;
     fn counters(&self, gpu: &Gpu) -> Counters;
     fn utilization(&self, gpu: &Gpu) -> Option<u8>;

@@ -1,26 +1,26 @@
 //! The one function that writes GPUs. The hooks, the agent and the simulation give it their own machine.
 
 mod align;
-mod essentials;
 mod exchange;
 mod machine;
+mod original_settings;
 mod plan;
 
 use std::collections::BTreeSet;
 
+use crate::allocation::NodeAllocation;
 use crate::gpu::{Gpu, Inventory};
-use crate::hold::Hold;
 use crate::meter::Counters;
 use crate::node::{Contact, Record};
 use crate::policy::Policy;
-use crate::protocol::sync::{Desired, Generation, Report};
+use crate::protocol::sync::{DesiredState, Generation, NodeReport};
 use crate::units::GpuIndex;
 
-pub use essentials::Essentials;
 pub use exchange::Exchange;
 pub use machine::{Disk, Driver, Lag, System};
+pub use original_settings::OriginalSettings;
 
-/// The most ended holds in one report.
+/// The most ended allocations in one report.
 const OUTBOX_BATCH: usize = 64;
 
 /// What is known of the server when a step begins.
@@ -29,14 +29,14 @@ pub enum Link {
     AboutToAsk,
     /// Write what is safe without an answer, which is yet to be asked for.
     Pending,
-    /// The server's answer to a report with these holds.
-    Answered(Box<Desired>, Vec<Hold>),
+    /// The server's answer to a report with these allocations.
+    Answered(Box<DesiredState>, Vec<NodeAllocation>),
     Down,
 }
 
 impl Link {
-    pub fn answered(desired: Desired, sent: Report) -> Link {
-        Link::Answered(Box::new(desired), sent.holds)
+    pub fn answered(desired: DesiredState, sent: NodeReport) -> Link {
+        Link::Answered(Box::new(desired), sent.allocations)
     }
 }
 
@@ -88,10 +88,10 @@ pub struct Writer<'a, D> {
 
 impl<D: Disk> Writer<'_, D> {
     /// Changes the record, brings the GPUs in line with it, and reports what was read back.
-    pub fn converge(&self, step: Step) -> Result<Report, D::Error> {
+    pub fn converge(&self, step: Step) -> Result<NodeReport, D::Error> {
         let mut record = self.disk.load()?;
         let mut saved = record.clone();
-        let published = record.holds.clone();
+        let published = record.allocations.clone();
 
         record.note_boot(&self.system.now());
         self.forget_outdated_readings(&mut record);
@@ -117,7 +117,9 @@ impl<D: Disk> Writer<'_, D> {
                     .err();
             }
             Err(why) => {
-                let held = record.open_holds().flat_map(|hold| &hold.gpus);
+                let held = record
+                    .open_allocations()
+                    .flat_map(|allocation| &allocation.gpus);
                 for uuid in held.map(|gpu| gpu.uuid.clone()).collect::<Vec<_>>() {
                     record.audit_unreadable(&uuid, why);
                 }
@@ -126,9 +128,9 @@ impl<D: Disk> Writer<'_, D> {
 
         // A node that cannot write its files still reports, so that the server and its admins learn of it.
         let ended = record
-            .holds
+            .allocations
             .iter()
-            .filter(|hold| !hold.is_open())
+            .filter(|allocation| !allocation.is_open())
             .cloned()
             .collect();
         problem = self
@@ -154,7 +156,7 @@ impl<D: Disk> Writer<'_, D> {
             gpu.has_old_draw = sampled.is_none();
             gpu.energy_mj = sampled.and_then(|(_, energy_mj)| *energy_mj);
         }
-        Ok(Report {
+        Ok(NodeReport {
             generation,
             ..report
         })
@@ -185,12 +187,12 @@ impl<D: Disk> Writer<'_, D> {
             Link::AboutToAsk => None,
             Link::Pending => Some(Contact::Pending),
             Link::Down => {
-                record.go_on_without_ruling();
+                record.go_on_without_job_policy();
                 Some(Contact::Lost)
             }
             Link::Answered(desired, sent) => {
                 record.forget_stored_periods(&sent);
-                record.stop_awaiting(|hold| sent.iter().any(|sent| sent.id == hold.id));
+                record.stop_awaiting(|allocation| sent.iter().any(|sent| sent.id == allocation.id));
                 let generation = desired.generation;
                 if generation < *newest || !record.accept(*desired, &self.system.now()) {
                     return Some(Contact::Pending);
@@ -219,9 +221,12 @@ impl<D: Disk> Writer<'_, D> {
         counters
     }
 
-    /// Reads the counters of the GPUs that are sampled, and of holds that begin or end. Gives the former's energy.
+    /// Reads the counters of the GPUs that are sampled, and of allocations that begin or end. Gives the former's energy.
     fn read_meters(&self, record: &mut Record, look: Look) -> Vec<(String, Option<u64>)> {
-        let held = record.holds.iter().flat_map(|hold| &hold.gpus);
+        let held = record
+            .allocations
+            .iter()
+            .flat_map(|allocation| &allocation.gpus);
         let present = self.gpus.iter().flat_map(|(_, inventory)| &inventory.gpus);
         let uuids: BTreeSet<String> = held
             .map(|gpu| gpu.uuid.clone())
@@ -248,19 +253,21 @@ impl<D: Disk> Writer<'_, D> {
     /// Ended holds reach their files before they leave the record, so a crash repeats them and loses none.
     fn file_away(
         &self,
-        published: &[Hold],
+        published: &[NodeAllocation],
         saved: &Record,
         record: &mut Record,
     ) -> Result<(), D::Error> {
-        let is_news =
-            |hold: &&Hold| !hold.is_open() || !(hold.awaits_ruling || published.contains(hold));
-        for hold in record.holds.iter().filter(is_news) {
-            if !hold.is_open() && self.has_server {
-                self.disk.post(hold)?;
+        let is_news = |allocation: &&NodeAllocation| {
+            !allocation.is_open()
+                || !(allocation.awaits_job_policy || published.contains(allocation))
+        };
+        for allocation in record.allocations.iter().filter(is_news) {
+            if !allocation.is_open() && self.has_server {
+                self.disk.post(allocation)?;
             }
-            self.disk.publish(hold)?;
+            self.disk.publish(allocation)?;
         }
-        record.holds.retain(Hold::is_open);
+        record.allocations.retain(NodeAllocation::is_open);
         self.disk.save(saved, record)?;
         if self.has_server {
             Ok(())
@@ -269,35 +276,48 @@ impl<D: Disk> Writer<'_, D> {
         }
     }
 
-    fn report(&self, record: Record, ended: Vec<Hold>, problem: Option<D::Error>) -> Report {
-        let mut holds = self.disk.outbox(OUTBOX_BATCH).unwrap_or_default();
-        for hold in ended {
-            match holds.iter_mut().find(|posted| posted.id == hold.id) {
-                Some(posted) if hold.replaces(posted.ended_by()) => *posted = hold,
+    fn report(
+        &self,
+        record: Record,
+        ended: Vec<NodeAllocation>,
+        problem: Option<D::Error>,
+    ) -> NodeReport {
+        let mut allocations = self.disk.outbox(OUTBOX_BATCH).unwrap_or_default();
+        for allocation in ended {
+            match allocations
+                .iter_mut()
+                .find(|posted| posted.id == allocation.id)
+            {
+                Some(posted) if allocation.replaces(posted.ended_by()) => *posted = allocation,
                 Some(_) => {}
-                None => holds.push(hold),
+                None => allocations.push(allocation),
             }
         }
-        holds.extend(record.holds.into_iter().filter(Hold::is_open));
+        allocations.extend(
+            record
+                .allocations
+                .into_iter()
+                .filter(NodeAllocation::is_open),
+        );
         let problem = problem
             .inspect(|problem| self.system.log(problem))
             .map(|problem| format!("cannot write the node's files: {problem}"));
         let gpus = self.gpus.map_or_else(|_| Vec::new(), |_| record.gpus);
-        Report {
+        NodeReport {
             node: self.node.to_owned(),
             version: env!("CARGO_PKG_VERSION").to_owned(),
             from_agent: self.is_agent,
-            stamp: self.system.now().stamp,
+            uptime: self.system.now().uptime,
             has_new_record: record.is_new,
             inventory: self.gpus.is_ok().then_some(record.inventory),
             gpus,
-            holds,
+            allocations,
             problem: self
                 .gpus
                 .err()
                 .map(|why| format!("NVML failed: {why}"))
                 .or(problem),
-            ..Report::default()
+            ..NodeReport::default()
         }
     }
 }

@@ -27,20 +27,21 @@ pub struct MigDesired {
     pub order: Option<Layout>,
     /// To be restored, for a node that loses its files when it reboots.
     pub standing: Option<Layout>,
-    /// The server has not had the node's [`Survey`] since it started.
-    pub wants_survey: bool,
+    /// The server has not had the node's [`MigInventory`] since it started.
+    #[serde(rename = "wants_survey")]
+    pub wants_inventory: bool,
 }
 
 /// What a node keeps on disk.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct MigRecord {
     pub standing: Option<Layout>,
-    pub last_order: Option<(ChangeId, Outcome)>,
+    pub last_order: Option<(ChangeId, MigOutcome)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Outcome {
+pub enum MigOutcome {
     Done,
     /// These NVML indices change their MIG mode only with a reset.
     NeedsReset(Vec<crate::units::GpuIndex>),
@@ -49,21 +50,21 @@ pub enum Outcome {
 
 /// What only the agent reads of a node, because it would slow the hooks.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Survey {
-    pub gpus: Vec<GpuSurvey>,
+pub struct MigInventory {
+    pub gpus: Vec<GpuMigInfo>,
     pub record: MigRecord,
     /// Why the GPUs do not have the standing layout.
     pub trouble: Option<String>,
 }
 
-impl Survey {
-    pub fn of(&self, uuid: &str) -> Option<&GpuSurvey> {
+impl MigInventory {
+    pub fn of(&self, uuid: &str) -> Option<&GpuMigInfo> {
         self.gpus.iter().find(|gpu| gpu.uuid == uuid)
     }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct GpuSurvey {
+pub struct GpuMigInfo {
     pub uuid: String,
     pub memory_mib: Option<u64>,
     /// Absent on a model or driver without MIG.
@@ -74,7 +75,7 @@ pub struct GpuSurvey {
     pub sizes: Vec<(String, PartitionSize)>,
 }
 
-impl GpuSurvey {
+impl GpuMigInfo {
     pub fn most_partitions(&self) -> u32 {
         let most = self.profiles.iter().map(|profile| profile.most).max();
         self.mode.map_or(0, |_| most.unwrap_or(MOST_PARTITIONS))

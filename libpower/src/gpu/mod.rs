@@ -118,7 +118,7 @@ impl From<LimitRange> for Bounds {
 
 /// What gpupower may change on a GPU. A part is absent where the GPU lacks it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Settings {
+pub struct GpuSettings {
     pub limit: Option<Milliwatts>,
     pub profiles: Option<ProfileSet>,
     pub persistence: Option<bool>,
@@ -127,7 +127,7 @@ pub struct Settings {
 /// One look at a GPU.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reading {
-    pub settings: Settings,
+    pub settings: GpuSettings,
     /// The limit after every limiter, out-of-band ones included.
     pub enforced_limit: Option<Milliwatts>,
     /// The requested profiles that won arbitration.

@@ -1,9 +1,9 @@
-//! Writes into each hold what was read back, and how that differs from what the job asked for.
+//! Writes into each allocation what was read back, and how that differs from what the job asked for.
 
-use super::{Goal, Record};
+use super::{Record, TargetSettings};
+use crate::allocation::{AllocatedGpu, Cause, EndedBy, Ending, NodeAllocation, Period};
 use crate::clock::NodeTime;
 use crate::gpu::{Gpu, Reading};
-use crate::hold::{Cause, EndedBy, Ending, GpuUse, Hold, Period};
 use crate::policy::profiles_to_enforce;
 use crate::units::{Milliwatts, Timestamp, Watts};
 
@@ -11,44 +11,66 @@ use crate::units::{Milliwatts, Timestamp, Watts};
 const LONGEST_TIMELINE: usize = 2000;
 
 impl Record {
-    /// Whether this read-back ends a period of an open hold, whose meter must then be brought up to date first.
-    pub fn ends_period(&self, uuid: &str, goal: &Goal, reading: &Reading) -> bool {
-        let period = period_of(goal, reading, Timestamp(0));
+    /// Whether this read-back ends a period of an open allocation, whose meter must then be brought up to date first.
+    pub fn ends_period(
+        &self,
+        uuid: &str,
+        target_settings: &TargetSettings,
+        reading: &Reading,
+    ) -> bool {
+        let period = period_of(target_settings, reading, Timestamp(0));
         let mut last_periods = self
-            .open_holds()
-            .filter_map(|hold| hold.gpu(uuid)?.latest());
+            .open_allocations()
+            .filter_map(|allocation| allocation.gpu(uuid)?.latest());
         last_periods.any(|last| !continues(last, &period))
     }
 
-    /// Notes a GPU's read-back in every open hold on it. `fault` is why a write failed.
+    /// Notes a GPU's read-back in every open allocation on it. `fault` is why a write failed.
     pub fn audit(
         &mut self,
         gpu: &Gpu,
-        goal: &Goal,
+        target_settings: &TargetSettings,
         reading: &Reading,
         fault: Option<&str>,
         now: &NodeTime,
     ) {
-        for hold in self.holds.iter_mut().filter(|hold| hold.is_open()) {
-            let (request, period) = (hold.request, period_of(goal, reading, hold.time_at(now)));
-            let Some(used) = hold.gpus.iter_mut().find(|used| used.uuid == gpu.uuid) else {
+        for allocation in self
+            .allocations
+            .iter_mut()
+            .filter(|allocation| allocation.is_open())
+        {
+            let (request, period) = (
+                allocation.request,
+                period_of(target_settings, reading, allocation.time_at(now)),
+            );
+            let Some(used) = allocation
+                .gpus
+                .iter_mut()
+                .find(|used| used.uuid == gpu.uuid)
+            else {
                 continue;
             };
             let cause = &period.cause;
             used.module_limit = reading.module_limit.map(Milliwatts::round_up);
-            used.target = goal.aim.map(|aim| aim.target);
+            used.target = target_settings
+                .power_range
+                .map(|power_range| power_range.target);
             let short_of_power = matches!(
                 cause,
                 Cause::Starved { .. } | Cause::Blocked | Cause::Offline
             );
-            used.starved |=
-                short_of_power && reading.configured_watts() < goal.aim.map(|aim| aim.floor);
+            used.starved |= short_of_power
+                && reading.configured_watts()
+                    < target_settings
+                        .power_range
+                        .map(|power_range| power_range.floor);
 
-            used.warnings = limit_warnings(gpu, goal, reading, cause);
-            used.warnings.extend(profile_warnings(gpu, goal, reading));
+            used.warnings = limit_warnings(gpu, target_settings, reading, cause);
+            used.warnings
+                .extend(profile_warnings(gpu, target_settings, reading));
             used.warnings
                 .extend(fault.map(|fault| format!("NVML failed: {fault}")));
-            if used.shared && request.has_settings() && !goal.request.has_settings() {
+            if used.shared && request.has_settings() && !target_settings.request.has_settings() {
                 used.warnings.push(
                     "the job's options are declined, because it does not hold the whole GPU"
                         .to_owned(),
@@ -58,31 +80,33 @@ impl Record {
         }
     }
 
-    /// Notes what a GPU is at as Epilog ends its holds, before it is restored. Without an agent, nobody has looked since Prolog.
+    /// Notes what a GPU is at as Epilog ends its allocations, before it is restored. Without an agent, nobody has looked since Prolog.
     pub fn audit_ending(
         &mut self,
         uuid: &str,
         reading: &Reading,
-        has_just_ended: impl Fn(&Hold) -> bool,
+        has_just_ended: impl Fn(&NodeAllocation) -> bool,
     ) {
         let (limit, profiles) = (reading.enforced_watts(), reading.enforced_profiles);
         // EpilogSlurmctld comes first, so DPS may have put the idle policy back by now.
-        let is_due = |hold: &&mut Hold| has_just_ended(hold) && hold.dps.is_none();
-        for hold in self.holds.iter_mut().filter(is_due) {
+        let is_due = |allocation: &&mut NodeAllocation| {
+            has_just_ended(allocation) && allocation.dps.is_none()
+        };
+        for allocation in self.allocations.iter_mut().filter(is_due) {
             let Some(Ending {
                 at,
                 by: EndedBy::Epilog,
-            }) = hold.ending
+            }) = allocation.ending
             else {
                 continue;
             };
-            let has_changed = |used: &&mut GpuUse| {
+            let has_changed = |used: &&mut AllocatedGpu| {
                 used.uuid == uuid
                     && used
                         .latest()
                         .is_some_and(|last| (last.limit, last.profiles) != (limit, profiles))
             };
-            for used in hold.gpus.iter_mut().filter(has_changed) {
+            for used in allocation.gpus.iter_mut().filter(has_changed) {
                 let from = used
                     .latest()
                     .map_or(at, |last| at.max(Timestamp(last.from.0 + 1)));
@@ -101,9 +125,12 @@ impl Record {
 
     /// Notes that a GPU could not be read.
     pub fn audit_unreadable(&mut self, uuid: &str, fault: &str) {
-        let open = self.holds.iter_mut().filter(|hold| hold.is_open());
+        let open = self
+            .allocations
+            .iter_mut()
+            .filter(|allocation| allocation.is_open());
         for used in open
-            .flat_map(|hold| &mut hold.gpus)
+            .flat_map(|allocation| &mut allocation.gpus)
             .filter(|used| used.uuid == uuid)
         {
             used.warnings = vec![format!("NVML failed: {fault}")];
@@ -111,32 +138,33 @@ impl Record {
     }
 
     /// Call once every GPU is audited.
-    pub fn note_satisfied_holds(&mut self) {
-        for hold in self
-            .holds
+    pub fn note_satisfied_allocations(&mut self) {
+        for allocation in self
+            .allocations
             .iter_mut()
-            .filter(|hold| hold.is_open() && hold.dps.is_none())
+            .filter(|allocation| allocation.is_open() && allocation.dps.is_none())
         {
-            let all_well = hold
+            let all_well = allocation
                 .gpus
                 .iter()
                 .all(|gpu| gpu.warnings.is_empty() && gpu.latest().is_some());
-            hold.satisfied |= all_well && hold.notices.is_empty() && !hold.awaits_ruling;
+            allocation.satisfied |=
+                all_well && allocation.notices.is_empty() && !allocation.awaits_job_policy;
         }
     }
 }
 
-fn period_of(goal: &Goal, reading: &Reading, from: Timestamp) -> Period {
+fn period_of(target_settings: &TargetSettings, reading: &Reading, from: Timestamp) -> Period {
     Period {
         from,
         limit: reading.enforced_watts(),
         profiles: reading.enforced_profiles,
-        cause: if reading.settings.limit == goal.settings.limit {
-            goal.cause.clone()
+        cause: if reading.settings.limit == target_settings.settings.limit {
+            target_settings.cause.clone()
         } else {
             Cause::WriteFailed
         },
-        step: goal.step,
+        step: target_settings.step,
         joules_before: Some(0.0),
     }
 }
@@ -146,7 +174,7 @@ fn continues(last: &Period, next: &Period) -> bool {
         && (next.cause == last.cause || next.cause == Cause::Waiting)
 }
 
-fn extend_timeline(used: &mut GpuUse, mut period: Period) {
+fn extend_timeline(used: &mut AllocatedGpu, mut period: Period) {
     if let Some(last) = used.latest() {
         if continues(last, &period) {
             return;
@@ -161,59 +189,69 @@ fn extend_timeline(used: &mut GpuUse, mut period: Period) {
     used.timeline.push(period);
 }
 
-fn limit_warnings(gpu: &Gpu, goal: &Goal, reading: &Reading, cause: &Cause) -> Vec<String> {
-    let (Some(aim), Some(range), Some(configured)) =
-        (goal.aim, gpu.range, reading.configured_watts())
-    else {
-        let warning = goal
+fn limit_warnings(
+    gpu: &Gpu,
+    target_settings: &TargetSettings,
+    reading: &Reading,
+    cause: &Cause,
+) -> Vec<String> {
+    let (Some(power_range), Some(range), Some(configured)) = (
+        target_settings.power_range,
+        gpu.range,
+        reading.configured_watts(),
+    ) else {
+        let warning = target_settings
             .chose_watts
             .then(|| "this GPU's power limit cannot be set".to_owned());
         return warning.into_iter().collect();
     };
     let mut warnings = Vec::new();
-    if goal.request.cap.is_some() && aim.asked != aim.allowed {
+    if target_settings.request.cap.is_some() && power_range.asked != power_range.allowed {
         warnings.push(format!(
             "{} is outside the pool's range, and was clamped to {}",
-            aim.asked, aim.allowed
+            power_range.asked, power_range.allowed
         ));
     }
-    if goal.request.cap.is_some() && aim.allowed != aim.target {
+    if target_settings.request.cap.is_some() && power_range.allowed != power_range.target {
         warnings.push(format!(
             "{} is outside this GPU's range of {} to {}, and was clamped to {}",
-            aim.allowed, range.min, range.max, aim.target
+            power_range.allowed, range.min, range.max, power_range.target
         ));
     }
     match cause {
-        _ if configured == aim.target => {}
-        Cause::Untouched | Cause::Preset if goal.chose_watts => {
+        _ if configured == power_range.target => {}
+        Cause::Untouched | Cause::Preset if target_settings.chose_watts => {
             warnings.push(format!(
                 "{} was clamped to {configured}, the limit that the site has set on this GPU",
-                aim.target
+                power_range.target
             ));
         }
         Cause::Untouched | Cause::Preset | Cause::Profile | Cause::Steered => {}
-        Cause::Offline | Cause::Blocked if configured < aim.floor => {
+        Cause::Offline | Cause::Blocked if configured < power_range.floor => {
             warnings.push(format!(
                 "starved: the limit is {configured} instead of {} ({cause})",
-                aim.target
+                power_range.target
             ));
         }
         _ => warnings.push(format!(
             "the limit is {configured} instead of {} ({cause})",
-            aim.target
+            power_range.target
         )),
     }
     if let Some(enforced) = reading
         .enforced_watts()
-        .filter(|enforced| goal.chose_watts && *enforced < configured)
+        .filter(|enforced| target_settings.chose_watts && *enforced < configured)
     {
         warnings.push(format!(
             "another limiter, such as the BMC, holds this GPU at {enforced} instead of \
              {configured}"
         ));
     }
-    if let (Some(module), Some(limit), true) = (gpu.module, reading.module_limit, goal.chose_watts)
-        && Watts(limit.round_up().0 / module.gpus.max(1)) < configured
+    if let (Some(module), Some(limit), true) = (
+        gpu.module,
+        reading.module_limit,
+        target_settings.chose_watts,
+    ) && Watts(limit.round_up().0 / module.gpus.max(1)) < configured
     {
         warnings.push(format!(
             "its Grace module, with the CPU and memory, is limited to {}, which holds this GPU \
@@ -224,9 +262,9 @@ fn limit_warnings(gpu: &Gpu, goal: &Goal, reading: &Reading, cause: &Cause) -> V
     warnings
 }
 
-fn profile_warnings(gpu: &Gpu, goal: &Goal, reading: &Reading) -> Vec<String> {
-    let missing =
-        profiles_to_enforce(gpu, goal.request.profiles).without(reading.enforced_profiles);
+fn profile_warnings(gpu: &Gpu, target_settings: &TargetSettings, reading: &Reading) -> Vec<String> {
+    let missing = profiles_to_enforce(gpu, target_settings.request.profiles)
+        .without(reading.enforced_profiles);
     if missing.is_empty() {
         return Vec::new();
     }
@@ -251,7 +289,7 @@ fn profile_warnings(gpu: &Gpu, goal: &Goal, reading: &Reading) -> Vec<String> {
             );
         };
         let winners = offered.conflicts.shared_with(reading.enforced_profiles);
-        match &goal.cause {
+        match &target_settings.cause {
             cause @ (Cause::Observed { .. } | Cause::Paused) => {
                 format!("{id} is not enforced ({cause})")
             }

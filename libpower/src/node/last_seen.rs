@@ -3,14 +3,14 @@
 use serde::{Deserialize, Serialize};
 
 use super::Record;
-use crate::gpu::{Inventory, Settings};
+use crate::gpu::{GpuSettings, Inventory};
 use crate::units::Milliwatts;
 
 /// What is remembered of a GPU beyond its last reading.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct LastSeen {
     /// The settings from before the GPU became unreadable.
-    pub(super) settings: Option<Settings>,
+    pub(super) settings: Option<GpuSettings>,
     /// The limit that gpupower last wrote.
     pub(super) written: Option<Milliwatts>,
     pub(super) energy_mj: Option<u64>,
@@ -22,7 +22,7 @@ impl Record {
     }
 
     /// The GPU's settings as gpupower left them, if it knows them.
-    pub fn settings_left(&self, uuid: &str) -> Option<Settings> {
+    pub fn settings_left(&self, uuid: &str) -> Option<GpuSettings> {
         match self.state(uuid).and_then(|state| state.reading) {
             Some(reading) => Some(reading.settings),
             None => self.last_seen.get(uuid)?.settings,

@@ -1,10 +1,10 @@
-//! Feeds the holds' meters, with only that throttled time which gpupower's own limit has caused.
+//! Feeds the allocations' meters, with only that throttled time which gpupower's own limit has caused.
 
 use serde::{Deserialize, Serialize};
 
 use super::Record;
+use crate::allocation::EndedBy;
 use crate::clock::NodeTime;
-use crate::hold::EndedBy;
 use crate::meter::{Counters, Gap, Meter};
 use crate::units::Milliwatts;
 
@@ -98,11 +98,11 @@ impl Record {
                 ..of_driver
             };
         };
-        let (limit, now_ns) = (self.own_limit(uuid), now.stamp.uptime_ns);
+        let (limit, now_ns) = (self.own_limit(uuid), now.uptime.uptime_ns);
         let meters = || {
-            self.holds
+            self.allocations
                 .iter()
-                .filter_map(|hold| Some(hold.gpu(uuid)?.meter))
+                .filter_map(|allocation| Some(allocation.gpu(uuid)?.meter))
         };
         let known = self.throttle_counters.get(uuid).copied();
         // Meters that are older than this counter go on from their last value.
@@ -138,34 +138,39 @@ impl Record {
     /// Throttled time from before a write that no reading came with is not that limit's.
     pub fn note_limit_written(&mut self, uuid: &str, now: &NodeTime) {
         if let Some(counter) = self.throttle_counters.get_mut(uuid) {
-            counter.written_at_ns = now.stamp.uptime_ns;
+            counter.written_at_ns = now.uptime.uptime_ns;
         }
     }
 
-    /// Whether a hold on the GPU has just begun or ended, and so needs its counters.
+    /// Whether an allocation on the GPU has just begun or ended, and so needs its counters.
     pub fn awaits_counters(&self, uuid: &str) -> bool {
-        self.holds.iter().any(|hold| {
-            hold.gpu(uuid)
-                .is_some_and(|gpu| !hold.is_open() || !gpu.meter.has_started())
+        self.allocations.iter().any(|allocation| {
+            allocation
+                .gpu(uuid)
+                .is_some_and(|gpu| !allocation.is_open() || !gpu.meter.has_started())
         })
     }
 
-    /// Gives a GPU's counters to every hold on it.
+    /// Gives a GPU's counters to every allocation on it.
     pub fn advance_meters(&mut self, uuid: &str, of_driver: Counters, now: &NodeTime) {
-        if self.holds.iter().all(|hold| hold.gpu(uuid).is_none()) {
+        if self
+            .allocations
+            .iter()
+            .all(|allocation| allocation.gpu(uuid).is_none())
+        {
             return;
         }
         let counters = self.own_counters(uuid, of_driver, now);
-        for hold in &mut self.holds {
-            let (time, ended_by) = (hold.time_at(now), hold.ended_by());
-            for gpu in hold.gpus.iter_mut().filter(|gpu| gpu.uuid == uuid) {
+        for allocation in &mut self.allocations {
+            let (time, ended_by) = (allocation.time_at(now), allocation.ended_by());
+            for gpu in allocation.gpus.iter_mut().filter(|gpu| gpu.uuid == uuid) {
                 if ended_by == Some(EndedBy::Reboot) {
                     gpu.meter.interrupt(Gap::Reset);
                 } else if gpu.meter.has_started() {
                     gpu.meter.advance(counters, time);
                 } else {
                     gpu.meter = Meter::start(counters, time);
-                    if hold.adopted {
+                    if allocation.adopted {
                         gpu.meter.interrupt(Gap::Late);
                     }
                 }

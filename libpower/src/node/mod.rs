@@ -1,12 +1,12 @@
 //! A node's side of the work: which holds are open, and what each GPU should be set to.
 
+mod allocations;
 mod audit;
-mod goal;
-mod holds;
 mod last_seen;
 mod meters;
 mod site_limit;
 mod steps;
+mod target_settings;
 #[cfg(test)]
 mod tests;
 mod views;
@@ -15,24 +15,24 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use crate::allocation::{EndedBy, NodeAllocation};
 use crate::clock::NodeTime;
-use crate::gpu::mig::Survey;
-use crate::gpu::{Gpu, Inventory, Reading, Settings};
-use crate::hold::{EndedBy, Hold};
-use crate::protocol::sync::{Desired, GpuState, Mode};
+use crate::gpu::mig::MigInventory;
+use crate::gpu::{Gpu, GpuSettings, Inventory, Reading};
+use crate::protocol::sync::{DesiredState, GpuState, Mode};
 use crate::units::{Milliwatts, Timestamp, Watts};
 
-pub use goal::{Contact, Goal};
 pub use last_seen::LastSeen;
 pub use meters::ThrottleCounter;
 pub use site_limit::{ProfileLimit, SiteLimit};
+pub use target_settings::{Contact, TargetSettings};
 
 /// All that a node remembers between hooks.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Record {
     pub boot_id: String,
     /// By UUID: the settings from before gpupower's first write, kept until a restore is verified.
-    pub found: BTreeMap<String, Settings>,
+    pub found: BTreeMap<String, GpuSettings>,
     /// By UUID: the site limits that another writer has changed since `found`.
     #[serde(default)]
     pub site_limits: BTreeMap<String, SiteLimit>,
@@ -48,29 +48,32 @@ pub struct Record {
     pub is_new: bool,
     #[serde(default)]
     pub throttle_counters: BTreeMap<String, ThrottleCounter>,
-    pub desired: Desired,
-    /// The open holds, and ended ones on their way to the outbox.
-    pub holds: Vec<Hold>,
+    pub desired: DesiredState,
+    /// The open allocations, and ended ones on their way to the outbox.
+    #[serde(rename = "holds")]
+    pub allocations: Vec<NodeAllocation>,
     /// The GPUs as last seen.
     pub inventory: Inventory,
     pub gpus: Vec<GpuState>,
-    /// When a hook without a server last checked the holds against Slurm.
+    /// When a hook without a server last checked the allocations against Slurm.
     pub checked_with_slurm: Timestamp,
     /// What the agent knows beyond `inventory`. It is kept only where there is no server to tell.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub survey: Option<Survey>,
+    #[serde(rename = "survey", skip_serializing_if = "Option::is_none")]
+    pub mig_inventory: Option<MigInventory>,
 }
 
 impl Record {
-    pub fn open_holds(&self) -> impl Iterator<Item = &Hold> {
-        self.holds.iter().filter(|hold| hold.is_open())
+    pub fn open_allocations(&self) -> impl Iterator<Item = &NodeAllocation> {
+        self.allocations
+            .iter()
+            .filter(|allocation| allocation.is_open())
     }
 
     /// No job outlives a reboot, and no setting does.
     pub fn note_boot(&mut self, now: &NodeTime) {
-        if self.boot_id != now.stamp.boot_id {
-            self.end_holds(EndedBy::Reboot, now, |_| true);
-            self.boot_id.clone_from(&now.stamp.boot_id);
+        if self.boot_id != now.uptime.boot_id {
+            self.end_allocations(EndedBy::Reboot, now, |_| true);
+            self.boot_id.clone_from(&now.uptime.boot_id);
             let seen = self.gpus.iter().map(|gpu| &gpu.uuid);
             self.unread_since_boot = seen.chain(self.found.keys()).cloned().collect();
             self.throttle_counters.clear();
@@ -81,17 +84,21 @@ impl Record {
     }
 
     /// Stores a desired state, unless a newer one is there. Returns whether it was stored.
-    pub fn accept(&mut self, desired: Desired, now: &NodeTime) -> bool {
+    pub fn accept(&mut self, desired: DesiredState, now: &NodeTime) -> bool {
         let is_current = desired.generation >= self.desired.generation;
         if is_current {
-            self.end_holds(EndedBy::Slurm, now, |hold| {
-                desired.released.contains(&hold.id)
+            self.end_allocations(EndedBy::Slurm, now, |allocation| {
+                desired.released.contains(&allocation.id)
             });
-            for hold in &mut self.holds {
-                if let Some((_, ruling)) = desired.rulings.iter().find(|(id, _)| *id == hold.id) {
-                    hold.ruling.clone_from(ruling);
-                } else if hold.is_open() {
-                    hold.ruling = Default::default();
+            for allocation in &mut self.allocations {
+                if let Some((_, job_policy)) = desired
+                    .job_policies
+                    .iter()
+                    .find(|(id, _)| *id == allocation.id)
+                {
+                    allocation.job_policy.clone_from(job_policy);
+                } else if allocation.is_open() {
+                    allocation.job_policy = Default::default();
                 }
             }
             if self.is_new {
@@ -104,22 +111,22 @@ impl Record {
         is_current
     }
 
-    /// Lets the holds that the server has answered about, or cannot be asked about, have their settings.
-    pub fn stop_awaiting(&mut self, chosen: impl Fn(&Hold) -> bool) {
-        self.holds
+    /// Lets the allocations that the server has answered about, or cannot be asked about, have their settings.
+    pub fn stop_awaiting(&mut self, chosen: impl Fn(&NodeAllocation) -> bool) {
+        self.allocations
             .iter_mut()
-            .filter(|hold| chosen(hold))
-            .for_each(|hold| hold.awaits_ruling = false);
+            .filter(|allocation| chosen(allocation))
+            .for_each(|allocation| allocation.awaits_job_policy = false);
     }
 
     /// Marks the waiting holds as unchecked, since the server that knows the pools is out of reach.
-    pub fn go_on_without_ruling(&mut self) {
-        for hold in self
-            .holds
+    pub fn go_on_without_job_policy(&mut self) {
+        for allocation in self
+            .allocations
             .iter_mut()
-            .filter(|hold| hold.awaits_ruling && hold.job.pool.is_some())
+            .filter(|allocation| allocation.awaits_job_policy && allocation.job.pool.is_some())
         {
-            hold.add_notice(
+            allocation.add_notice(
                 "gpupowerd is unreachable, so the pool's settings apply only once it is back"
                     .to_owned(),
             );
@@ -127,19 +134,19 @@ impl Record {
         self.stop_awaiting(|_| true);
     }
 
-    /// Whether a GPU must be left alone until the server has answered about a new hold on it.
-    pub fn awaits_ruling(&self, uuid: &str) -> bool {
-        self.open_holds()
-            .any(|hold| hold.awaits_ruling && hold.gpu(uuid).is_some())
+    /// Whether a GPU must be left alone until the server has answered about a new allocation on it.
+    pub fn awaits_job_policy(&self, uuid: &str) -> bool {
+        self.open_allocations()
+            .any(|allocation| allocation.awaits_job_policy && allocation.gpu(uuid).is_some())
     }
 
     /// Drops the periods that the server has stored from `sent`, except each GPU's current one.
-    pub fn forget_stored_periods(&mut self, sent: &[Hold]) {
-        for hold in &mut self.holds {
-            let Some(sent) = sent.iter().find(|sent| sent.id == hold.id) else {
+    pub fn forget_stored_periods(&mut self, sent: &[NodeAllocation]) {
+        for allocation in &mut self.allocations {
+            let Some(sent) = sent.iter().find(|sent| sent.id == allocation.id) else {
                 continue;
             };
-            for gpu in &mut hold.gpus {
+            for gpu in &mut allocation.gpus {
                 if let Some(stored) = sent.gpu(&gpu.uuid).and_then(|gpu| gpu.latest()) {
                     gpu.timeline.retain(|period| period.from >= stored.from);
                 }
@@ -148,9 +155,9 @@ impl Record {
     }
 
     /// Adds the parts that a GPU shows only now, as after a driver upgrade. gpupower cannot have changed them yet.
-    pub fn complete_found(&mut self, uuid: &str, seen: Settings) {
+    pub fn complete_found(&mut self, uuid: &str, seen: GpuSettings) {
         if let Some(found) = self.found.get_mut(uuid) {
-            *found = Settings {
+            *found = GpuSettings {
                 limit: found.limit.or(seen.limit),
                 profiles: found.profiles.or(seen.profiles),
                 persistence: found.persistence.or(seen.persistence),
@@ -197,7 +204,7 @@ impl Record {
             Mode::Restore => found_limit,
             Mode::Observe | Mode::Pause => None,
         };
-        let reach = reading
+        let max_pending_limit = reading
             .and_then(|reading| reading.configured_watts())
             .max(next_write)
             .unwrap_or(Watts(0));
@@ -212,7 +219,7 @@ impl Record {
                 .min()
                 .map(Milliwatts::round_up),
             has_old_draw: false,
-            reach,
+            max_pending_limit,
             energy_mj: None,
             utilization_pct: self.state(uuid).and_then(|state| state.utilization_pct),
             fault,

@@ -3,11 +3,11 @@
 use serde::{Deserialize, Serialize};
 
 use super::Record;
-use crate::gpu::{Gpu, Reading, Settings};
-use crate::hold::Cause;
+use crate::allocation::Cause;
+use crate::gpu::{Gpu, GpuSettings, Reading};
 use crate::policy::Policy;
 use crate::profile::ProfileSet;
-use crate::protocol::sync::Desired;
+use crate::protocol::sync::DesiredState;
 use crate::units::{Amount, Milliwatts};
 
 /// What another writer has set while gpupower held the GPU.
@@ -27,13 +27,13 @@ pub struct ProfileLimit {
 
 impl Record {
     /// What the GPU goes back to. `None` while gpupower holds no setting on it.
-    pub fn settings_to_restore(&self, uuid: &str) -> Option<Settings> {
+    pub fn settings_to_restore(&self, uuid: &str) -> Option<GpuSettings> {
         let found = *self.found.get(uuid)?;
         let Some(site) = self.site_limits.get(uuid) else {
             return Some(found);
         };
         // Without persistence mode the driver would forget the site's limit.
-        Some(Settings {
+        Some(GpuSettings {
             limit: Some(site.limit),
             persistence: found.persistence.and(Some(true)),
             ..found
@@ -131,7 +131,9 @@ impl Record {
     fn is_idle(&self, uuid: &str) -> bool {
         let grant = self.desired.grant(uuid);
         self.desired.budgeted
-            && self.open_holds().all(|hold| hold.gpu(uuid).is_none())
+            && self
+                .open_allocations()
+                .all(|allocation| allocation.gpu(uuid).is_none())
             && grant.is_none_or(|grant| grant.cause == Cause::Idle)
     }
 
@@ -147,7 +149,7 @@ impl Record {
     }
 
     /// Takes back from the server what a lost record knew.
-    pub(super) fn recover_found(&mut self, desired: &Desired) {
+    pub(super) fn recover_found(&mut self, desired: &DesiredState) {
         for (uuid, limit, profiles) in &desired.found {
             let seen = self.last_reading(uuid).unwrap_or_default().settings;
             let found = self.found.entry(uuid.clone()).or_insert(seen);

@@ -1,28 +1,28 @@
 //! Steps that have options of their own.
 
 use super::Record;
-use crate::hold::{Hold, Step};
+use crate::allocation::{JobStep, NodeAllocation};
 use crate::units::{JobId, SlurmIndex};
 
 impl Record {
     /// Gives a step those of its GPUs that the job has whole, and on which no earlier step disagrees.
-    pub fn start_step(&mut self, job: JobId, mut step: Step, devices: &[SlurmIndex]) {
-        let Some(hold) = self.hold_of_mut(job) else {
+    pub fn start_step(&mut self, job: JobId, mut step: JobStep, devices: &[SlurmIndex]) {
+        let Some(allocation) = self.allocation_of_mut(job) else {
             return;
         };
-        hold.steps.retain(|other| other.id != step.id);
-        if hold.dps.is_some() {
+        allocation.steps.retain(|other| other.id != step.id);
+        if allocation.dps.is_some() {
             step.notices.push("its options are declined: DPS has one group for the whole job, so give them to sbatch or salloc".to_owned());
-        } else if let Some(why) = hold.ruling.rules.forbids(step.request.profiles) {
+        } else if let Some(why) = allocation.job_policy.rules.forbids(step.request.profiles) {
             step.notices
                 .push(format!("its options are declined: the job's pool {why}"));
         } else {
-            for gpu in hold.gpus.iter().filter(|gpu| {
+            for gpu in allocation.gpus.iter().filter(|gpu| {
                 gpu.slurm_indices
                     .iter()
                     .any(|index| devices.contains(index))
             }) {
-                match rival(hold, &step, &gpu.uuid) {
+                match rival(allocation, &step, &gpu.uuid) {
                     _ if gpu.shared => step.notices.push(format!(
                         "GPU {}: its options are declined, because the job does not hold the \
                          whole GPU",
@@ -40,21 +40,22 @@ impl Record {
             step.notices
                 .push("its options have no effect, because it has no GPUs here".to_owned());
         }
-        hold.steps.push(step);
+        allocation.steps.push(step);
     }
 
-    pub fn end_steps(&mut self, chosen: impl Fn(&Step) -> bool) {
-        self.holds
+    pub fn end_steps(&mut self, chosen: impl Fn(&JobStep) -> bool) {
+        self.allocations
             .iter_mut()
-            .for_each(|hold| hold.steps.retain(|step| !chosen(step)));
+            .for_each(|allocation| allocation.steps.retain(|step| !chosen(step)));
     }
 }
 
-fn rival<'a>(hold: &'a Hold, step: &Step, uuid: &str) -> Option<&'a Step> {
-    let disagrees = |other: &Step| {
+fn rival<'a>(allocation: &'a NodeAllocation, step: &JobStep, uuid: &str) -> Option<&'a JobStep> {
+    let disagrees = |other: &JobStep| {
         (other.request.profiles, other.request.cap) != (step.request.profiles, step.request.cap)
     };
-    hold.steps
+    allocation
+        .steps
         .iter()
         .find(|other| other.gpus.iter().any(|gpu| gpu == uuid) && disagrees(other))
 }

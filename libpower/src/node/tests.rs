@@ -1,8 +1,8 @@
 use super::*;
-use crate::clock::Stamp;
+use crate::allocation::summary;
+use crate::allocation::{AllocatedGpu, AllocationId, Cause};
+use crate::clock::Uptime;
 use crate::gpu::{Gpu, LimitRange};
-use crate::hold::summary;
-use crate::hold::{Cause, GpuUse, HoldId};
 use crate::job::Job;
 use crate::policy::Policy;
 use crate::protocol::sync::{Generation, Grant};
@@ -11,7 +11,7 @@ use crate::units::{Amount, JobId};
 
 const NOW: &NodeTime = &NodeTime {
     wall: Timestamp(1000),
-    stamp: Stamp {
+    uptime: Uptime {
         boot_id: String::new(),
         uptime_ns: 5_000_000_000,
     },
@@ -29,7 +29,7 @@ fn gpu() -> Gpu {
 }
 
 fn at(watts: u32) -> Reading {
-    let settings = Settings {
+    let settings = GpuSettings {
         limit: Some(Watts(watts).into()),
         profiles: None,
         persistence: Some(false),
@@ -40,9 +40,9 @@ fn at(watts: u32) -> Reading {
     }
 }
 
-fn hold(name: &str, job: u32, cap: Option<u32>, shared: bool) -> Hold {
-    Hold {
-        id: HoldId(name.into()),
+fn allocation(name: &str, job: u32, cap: Option<u32>, shared: bool) -> NodeAllocation {
+    NodeAllocation {
+        id: AllocationId(name.into()),
         job: Job {
             id: JobId(job),
             ..Job::default()
@@ -51,42 +51,45 @@ fn hold(name: &str, job: u32, cap: Option<u32>, shared: bool) -> Hold {
             cap: cap.map(|cap| Amount::Watts(Watts(cap))),
             ..Request::NONE
         },
-        gpus: vec![GpuUse {
+        gpus: vec![AllocatedGpu {
             uuid: "a".into(),
             shared,
-            ..GpuUse::default()
+            ..AllocatedGpu::default()
         }],
-        ..Hold::default()
+        ..NodeAllocation::default()
     }
 }
 
-fn holding(holds: Vec<Hold>) -> Record {
+fn holding(allocations: Vec<NodeAllocation>) -> Record {
     Record {
-        holds,
+        allocations,
         ..Record::default()
     }
 }
 
-fn granted(generation: u64, holds: &[&str], watts: u32) -> Desired {
+fn granted(generation: u64, allocations: &[&str], watts: u32) -> DesiredState {
     let grant = Grant {
         uuid: "a".into(),
-        holds: holds.iter().map(|name| HoldId((*name).into())).collect(),
+        allocations: allocations
+            .iter()
+            .map(|name| AllocationId((*name).into()))
+            .collect(),
         limit: Watts(watts),
         idle_limit: Some(Watts(200)),
         profiles: Default::default(),
         cause: Cause::Target,
     };
-    Desired {
+    DesiredState {
         generation: Generation(generation),
         budgeted: true,
         grants: vec![grant],
-        ..Desired::default()
+        ..DesiredState::default()
     }
 }
 
 fn limit(record: &Record, reading: u32, contact: Contact) -> u32 {
     record
-        .goal(&gpu(), &at(reading), &Policy::default(), contact)
+        .target_settings(&gpu(), &at(reading), &Policy::default(), contact)
         .settings
         .limit
         .unwrap()
@@ -96,20 +99,20 @@ fn limit(record: &Record, reading: u32, contact: Contact) -> u32 {
 
 #[test]
 fn outside_a_budget_a_job_that_asks_for_nothing_changes_nothing() {
-    let goal = holding(vec![hold("h", 1, None, false)]).goal(
+    let target_settings = holding(vec![allocation("h", 1, None, false)]).target_settings(
         &gpu(),
         &at(500),
         &Policy::default(),
         Contact::Fresh,
     );
-    assert_eq!(goal.settings, at(500).settings);
+    assert_eq!(target_settings.settings, at(500).settings);
 }
 
 #[test]
 fn no_job_lifts_a_gpu_above_the_site_s_limit() {
     assert_eq!(
         limit(
-            &holding(vec![hold("h", 1, Some(650), false)]),
+            &holding(vec![allocation("h", 1, Some(650), false)]),
             500,
             Contact::Fresh
         ),
@@ -117,7 +120,7 @@ fn no_job_lifts_a_gpu_above_the_site_s_limit() {
     );
     assert_eq!(
         limit(
-            &holding(vec![hold("h", 1, Some(400), false)]),
+            &holding(vec![allocation("h", 1, Some(400), false)]),
             500,
             Contact::Fresh
         ),
@@ -127,25 +130,29 @@ fn no_job_lifts_a_gpu_above_the_site_s_limit() {
 
 #[test]
 fn a_held_setting_turns_persistence_on_and_a_release_restores_it() {
-    let mut record = holding(vec![hold("h", 1, Some(400), false)]);
+    let mut record = holding(vec![allocation("h", 1, Some(400), false)]);
     assert_eq!(
         record
-            .goal(&gpu(), &at(500), &Policy::default(), Contact::Fresh)
+            .target_settings(&gpu(), &at(500), &Policy::default(), Contact::Fresh)
             .settings
             .persistence,
         Some(true)
     );
     record.found.insert("a".into(), at(500).settings);
-    record.end_holds(EndedBy::Epilog, NOW, |_| true);
-    let goal = record.goal(&gpu(), &at(400), &Policy::default(), Contact::Lost);
-    assert_eq!((goal.settings, goal.restores), (at(500).settings, true));
+    record.end_allocations(EndedBy::Epilog, NOW, |_| true);
+    let target_settings =
+        record.target_settings(&gpu(), &at(400), &Policy::default(), Contact::Lost);
+    assert_eq!(
+        (target_settings.settings, target_settings.restores),
+        (at(500).settings, true)
+    );
 }
 
 #[test]
 fn options_count_only_on_a_whole_gpu() {
     assert_eq!(
         limit(
-            &holding(vec![hold("h", 1, Some(300), true)]),
+            &holding(vec![allocation("h", 1, Some(300), true)]),
             700,
             Contact::Fresh
         ),
@@ -155,19 +162,19 @@ fn options_count_only_on_a_whole_gpu() {
 
 #[test]
 fn offline_a_budgeted_gpu_is_only_lowered() {
-    let mut record = holding(vec![hold("h", 1, None, false)]);
+    let mut record = holding(vec![allocation("h", 1, None, false)]);
     record.found.insert("a".into(), at(700).settings);
     record.accept(granted(1, &["h"], 600), NOW);
     assert_eq!(limit(&record, 200, Contact::Fresh), 600);
     assert_eq!(limit(&record, 200, Contact::Lost), 200);
     assert_eq!(limit(&record, 700, Contact::Lost), 600);
-    record.open(hold("next", 2, Some(650), false), NOW);
+    record.open(allocation("next", 2, Some(650), false), NOW);
     assert_eq!(
         limit(&record, 200, Contact::Fresh),
         200,
         "the grant was for another hold"
     );
-    record.end_holds(EndedBy::Epilog, NOW, |_| true);
+    record.end_allocations(EndedBy::Epilog, NOW, |_| true);
     assert_eq!(limit(&record, 600, Contact::Lost), 200);
 }
 
@@ -180,25 +187,31 @@ fn an_older_desired_state_is_never_applied() {
 }
 
 #[test]
-fn a_repeated_prolog_keeps_its_hold_and_another_job_s_ends_it() {
+fn a_repeated_prolog_keeps_its_allocation_and_another_job_s_ends_it() {
     let mut record = Record::default();
-    record.open(hold("first", 1, Some(400), false), NOW);
-    record.open(hold("again", 1, Some(400), false), NOW);
-    assert_eq!((record.holds.len(), &*record.holds[0].id.0), (1, "first"));
-    record.open(hold("next", 2, None, true), NOW);
-    record.open(hold("beside", 3, None, true), NOW);
-    let open: Vec<&str> = record.open_holds().map(|hold| hold.id.0.as_str()).collect();
+    record.open(allocation("first", 1, Some(400), false), NOW);
+    record.open(allocation("again", 1, Some(400), false), NOW);
+    assert_eq!(
+        (record.allocations.len(), &*record.allocations[0].id.0),
+        (1, "first")
+    );
+    record.open(allocation("next", 2, None, true), NOW);
+    record.open(allocation("beside", 3, None, true), NOW);
+    let open: Vec<&str> = record
+        .open_allocations()
+        .map(|allocation| allocation.id.0.as_str())
+        .collect();
     assert_eq!(open, ["next", "beside"]);
 }
 
 #[test]
 fn observe_and_pause_write_nothing() {
     for mode in [Mode::Observe, Mode::Pause] {
-        let mut record = holding(vec![hold("h", 1, Some(300), false)]);
+        let mut record = holding(vec![allocation("h", 1, Some(300), false)]);
         record.desired.mode = mode;
         assert_eq!(
             record
-                .goal(&gpu(), &at(700), &Policy::default(), Contact::Fresh)
+                .target_settings(&gpu(), &at(700), &Policy::default(), Contact::Fresh)
                 .settings,
             at(700).settings
         );
@@ -207,11 +220,18 @@ fn observe_and_pause_write_nothing() {
 
 #[test]
 fn the_record_holds_what_was_read_back() {
-    let mut record = holding(vec![hold("h", 1, Some(300), false)]);
-    let goal = record.goal(&gpu(), &at(700), &Policy::default(), Contact::Fresh);
-    record.audit(&gpu(), &goal, &at(700), Some("no permission"), NOW);
-    record.note_satisfied_holds();
-    let held = &record.holds[0];
+    let mut record = holding(vec![allocation("h", 1, Some(300), false)]);
+    let target_settings =
+        record.target_settings(&gpu(), &at(700), &Policy::default(), Contact::Fresh);
+    record.audit(
+        &gpu(),
+        &target_settings,
+        &at(700),
+        Some("no permission"),
+        NOW,
+    );
+    record.note_satisfied_allocations();
+    let held = &record.allocations[0];
     assert_eq!(summary::enforced(held).unwrap(), "1 GPU at 700 W");
     assert_eq!(
         summary::warnings(held)[1],
@@ -220,52 +240,58 @@ fn the_record_holds_what_was_read_back() {
     assert!(!held.satisfied);
 }
 
-fn started_at(second: u64, hold: Hold) -> Hold {
-    let start_stamp = Stamp {
+fn started_at(second: u64, allocation: NodeAllocation) -> NodeAllocation {
+    let start_uptime = Uptime {
         boot_id: String::new(),
         uptime_ns: second * 1_000_000_000,
     };
-    Hold {
-        start_stamp: Some(start_stamp),
-        ..hold
+    NodeAllocation {
+        start_uptime: Some(start_uptime),
+        ..allocation
     }
 }
 
 #[test]
 fn a_late_prolog_does_not_take_the_gpus_from_the_next_job() {
     let mut record = Record::default();
-    record.open(started_at(4, hold("next", 2, None, false)), NOW);
-    record.open(started_at(1, hold("late", 1, Some(300), false)), NOW);
-    let open: Vec<&str> = record.open_holds().map(|hold| hold.id.0.as_str()).collect();
+    record.open(started_at(4, allocation("next", 2, None, false)), NOW);
+    record.open(started_at(1, allocation("late", 1, Some(300), false)), NOW);
+    let open: Vec<&str> = record
+        .open_allocations()
+        .map(|allocation| allocation.id.0.as_str())
+        .collect();
     assert_eq!(open, ["next"]);
 }
 
 #[test]
-fn a_prolog_that_comes_after_the_adoption_completes_the_same_hold() {
-    let adopted = Hold {
+fn a_prolog_that_comes_after_the_adoption_completes_the_same_allocation() {
+    let adopted = NodeAllocation {
         adopted: true,
-        ..hold("adopted", 1, None, false)
+        ..allocation("adopted", 1, None, false)
     };
     let mut record = holding(vec![adopted]);
-    record.open(hold("real", 1, Some(300), false), NOW);
-    assert_eq!((record.holds.len(), &*record.holds[0].id.0), (1, "adopted"));
+    record.open(allocation("real", 1, Some(300), false), NOW);
+    assert_eq!(
+        (record.allocations.len(), &*record.allocations[0].id.0),
+        (1, "adopted")
+    );
     assert_eq!(limit(&record, 700, Contact::Fresh), 300);
 }
 
 #[test]
-fn a_hold_lasts_as_long_as_the_uptime_says() {
-    let hold = Hold {
+fn an_allocation_lasts_as_long_as_the_uptime_says() {
+    let allocation = NodeAllocation {
         started: Timestamp(900_000),
-        ..started_at(1, hold("h", 1, None, false))
+        ..started_at(1, allocation("h", 1, None, false))
     };
-    let mut record = holding(vec![hold]);
-    record.end_holds(EndedBy::Epilog, NOW, |_| true);
-    assert_eq!(record.holds[0].ending.unwrap().at, Timestamp(904_000));
+    let mut record = holding(vec![allocation]);
+    record.end_allocations(EndedBy::Epilog, NOW, |_| true);
+    assert_eq!(record.allocations[0].ending.unwrap().at, Timestamp(904_000));
 }
 
 /// A budgeted job's limit, under a grant of 700 W, after another writer has changed each first limit to the second.
 fn limit_after(found: u32, changes: &[(u32, u32)], has_rebooted: bool) -> u32 {
-    let mut record = holding(vec![hold("h", 1, None, false)]);
+    let mut record = holding(vec![allocation("h", 1, None, false)]);
     record.found.insert("a".into(), at(found).settings);
     record.accept(granted(1, &["h"], 700), NOW);
     for (left, seen) in changes {

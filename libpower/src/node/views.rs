@@ -1,8 +1,8 @@
 //! A node's GPUs by its own record, for a site without a server.
 
 use super::Record;
+use crate::allocation::allocations_on;
 use crate::gpu::Gpu;
-use crate::hold::holders;
 use crate::protocol::gpus::{GpuView, Surroundings};
 use crate::protocol::sync::GpuState;
 
@@ -12,9 +12,12 @@ impl Record {
             let state = self.state(&gpu.uuid);
             let surroundings = Surroundings {
                 node,
-                holds: holders(self.open_holds(), &gpu.uuid),
+                allocations: allocations_on(self.open_allocations(), &gpu.uuid),
                 slurm_order: &self.inventory.slurm_order,
-                survey: self.survey.as_ref().and_then(|survey| survey.of(&gpu.uuid)),
+                mig_inventory: self
+                    .mig_inventory
+                    .as_ref()
+                    .and_then(|mig_inventory| mig_inventory.of(&gpu.uuid)),
             };
             surroundings.view(gpu, state.unwrap_or(&GpuState::default()))
         };

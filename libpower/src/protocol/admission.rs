@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::dps::Stage;
+use crate::dps::DpsStage;
 use crate::job::{Job, JobName};
 use crate::profile::ProfileSet;
 use crate::request::Request;
@@ -18,7 +18,7 @@ pub struct JobStart {
     pub nodes: Vec<String>,
     pub gpus: Gpus,
     #[serde(default)]
-    pub dps: Stage,
+    pub dps: DpsStage,
 }
 
 /// Slurm does not tell PrologSlurmctld a job's GPUs, and asking costs more than all the rest.

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::gpus::GpuView;
 use super::obstacle::Obstacle;
 use crate::gpu::Gpu;
-use crate::gpu::mig::GpuSurvey;
+use crate::gpu::mig::GpuMigInfo;
 use crate::units::{JobId, MinorNumber};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -39,8 +39,16 @@ pub struct Workload {
 }
 
 impl GpuDetails {
-    pub fn new(view: GpuView, gpu: &Gpu, driver: &str, survey: Option<&GpuSurvey>) -> GpuDetails {
-        let mode = |survey: &GpuSurvey| match survey.mode.map(|it| (it.is_on, it.will_be_on)) {
+    pub fn new(
+        view: GpuView,
+        gpu: &Gpu,
+        driver: &str,
+        mig_inventory: Option<&GpuMigInfo>,
+    ) -> GpuDetails {
+        let mode = |mig_inventory: &GpuMigInfo| match mig_inventory
+            .mode
+            .map(|it| (it.is_on, it.will_be_on))
+        {
             None => "unsupported",
             Some((true, true)) => "on",
             Some((false, false)) => "off",
@@ -59,9 +67,9 @@ impl GpuDetails {
             pci_bus_id: gpu.pci_bus_id.clone(),
             minor: gpu.minor,
             driver: driver.to_owned(),
-            memory_mib: survey.and_then(|survey| survey.memory_mib),
-            mig_mode: survey.map(|survey| mode(survey).to_owned()),
-            most_partitions: survey.map(GpuSurvey::most_partitions),
+            memory_mib: mig_inventory.and_then(|mig_inventory| mig_inventory.memory_mib),
+            mig_mode: mig_inventory.map(|mig_inventory| mode(mig_inventory).to_owned()),
+            most_partitions: mig_inventory.map(GpuMigInfo::most_partitions),
             node_setting: None,
             workloads: view.jobs.iter().map(running).collect(),
             notices: Vec::from_iter(gpu.range.is_none().then(no_limit)),

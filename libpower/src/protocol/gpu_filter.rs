@@ -6,8 +6,8 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+use crate::allocation::NodeAllocation;
 use crate::gpu::Gpu;
-use crate::hold::Hold;
 use crate::text::quote;
 
 /// How a GPU is given out.
@@ -26,9 +26,9 @@ impl Assignment {
     pub fn by_jobs<'a>(
         gpu: &Gpu,
         partitions_assigned: u32,
-        mut holds: impl Iterator<Item = &'a Hold>,
+        mut allocations: impl Iterator<Item = &'a NodeAllocation>,
     ) -> Assignment {
-        match holds.find_map(|hold| hold.gpu(&gpu.uuid)) {
+        match allocations.find_map(|allocation| allocation.gpu(&gpu.uuid)) {
             _ if partitions_assigned > 0 => Assignment::Partitions,
             Some(used) if used.shared => Assignment::Shared,
             Some(_) => Assignment::Whole,
@@ -101,14 +101,14 @@ impl FromStr for GpuStatus {
 
 /// What filters and totals need to know of a GPU.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Usage {
+pub struct Occupancy {
     pub state: GpuStatus,
     pub assignment: Assignment,
     pub partitions: u32,
     pub partitions_assigned: u32,
 }
 
-impl Usage {
+impl Occupancy {
     fn is(self, state: GpuStatus) -> bool {
         match state {
             GpuStatus::Assigned => self.assignment != Assignment::None,
@@ -134,7 +134,7 @@ pub struct GpuFilter {
 }
 
 impl GpuFilter {
-    pub fn accepts(&self, model: &str, usage: Usage) -> bool {
+    pub fn accepts(&self, model: &str, usage: Occupancy) -> bool {
         (self.states.is_empty() || self.states.iter().any(|state| usage.is(*state)))
             && (self.models.is_empty() || self.models.iter().any(|named| names_model(named, model)))
     }
@@ -189,7 +189,7 @@ pub struct Summary {
 }
 
 impl Summary {
-    pub fn add(&mut self, model: &str, usage: Usage) {
+    pub fn add(&mut self, model: &str, usage: Occupancy) {
         self.gpus.add(1, usage.is(GpuStatus::Assigned).into());
         self.partitions
             .add(usage.partitions, usage.partitions_assigned);

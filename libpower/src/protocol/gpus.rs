@@ -2,11 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::gpu_filter::{Assignment, GpuStatus, Summary, Usage};
+use super::gpu_filter::{Assignment, GpuStatus, Occupancy, Summary};
 use super::sync::{GpuState, Mode};
-use crate::gpu::mig::{GpuSurvey, profile_name};
+use crate::allocation::NodeAllocation;
+use crate::gpu::mig::{GpuMigInfo, profile_name};
 use crate::gpu::{DetectedSlice, Gpu, Inventory, SlurmDevice};
-use crate::hold::Hold;
 use crate::units::{GpuIndex, JobId, Milliwatts, Timestamp, Watts};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -62,22 +62,25 @@ pub struct PartitionView {
 /// What a GPU's view needs to know of its node.
 pub struct Surroundings<'a> {
     pub node: &'a str,
-    pub holds: Vec<&'a Hold>,
+    pub allocations: Vec<&'a NodeAllocation>,
     pub slurm_order: &'a [Option<SlurmDevice>],
-    pub survey: Option<&'a GpuSurvey>,
+    pub mig_inventory: Option<&'a GpuMigInfo>,
 }
 
 impl Surroundings<'_> {
     fn partition(&self, gpu: &Gpu, slice: &DetectedSlice, index: u32) -> PartitionView {
-        let mut sizes = self.survey.iter().flat_map(|survey| &survey.sizes);
+        let mut sizes = self
+            .mig_inventory
+            .iter()
+            .flat_map(|mig_inventory| &mig_inventory.sizes);
         let size = sizes
             .find(|(uuid, _)| *uuid == slice.uuid)
             .map(|(_, size)| size);
-        let holders = self
-            .holds
+        let allocations_on = self
+            .allocations
             .iter()
-            .filter(|hold| holds_partition(hold, gpu, &slice.uuid, self.slurm_order));
-        let jobs: Vec<JobId> = holders.map(|hold| hold.job.id).collect();
+            .filter(|allocation| has_partition(allocation, gpu, &slice.uuid, self.slurm_order));
+        let jobs: Vec<JobId> = allocations_on.map(|allocation| allocation.job.id).collect();
         PartitionView {
             index,
             uuid: slice.uuid.clone(),
@@ -101,8 +104,11 @@ impl Surroundings<'_> {
             .zip(0..)
             .map(|(slice, index)| self.partition(gpu, slice, index));
         let partitions: Vec<PartitionView> = partitions.collect();
-        let assignment =
-            Assignment::by_jobs(gpu, assigned_among(&partitions), self.holds.iter().copied());
+        let assignment = Assignment::by_jobs(
+            gpu,
+            assigned_among(&partitions),
+            self.allocations.iter().copied(),
+        );
         let reading = state.reading;
         GpuView {
             node: self.node.to_owned(),
@@ -124,7 +130,11 @@ impl Surroundings<'_> {
                 .map(|reading| reading.enforced_profiles.names())
                 .unwrap_or_default(),
             group: None,
-            jobs: self.holds.iter().map(|hold| hold.job.id).collect(),
+            jobs: self
+                .allocations
+                .iter()
+                .map(|allocation| allocation.job.id)
+                .collect(),
             granted_w: None,
             reason: None,
             fault: state.fault.clone(),
@@ -141,8 +151,8 @@ fn assigned_among(partitions: &[PartitionView]) -> u32 {
 }
 
 impl GpuView {
-    pub fn usage(&self) -> Usage {
-        Usage {
+    pub fn usage(&self) -> Occupancy {
+        Occupancy {
             state: self.state,
             assignment: self.assignment,
             partitions: self.partitions.len() as u32,
@@ -181,13 +191,13 @@ pub struct GpuPage {
 }
 
 /// Whether a job has one partition of a GPU.
-pub fn holds_partition(
-    hold: &Hold,
+pub fn has_partition(
+    allocation: &NodeAllocation,
     gpu: &Gpu,
     partition_uuid: &str,
     slurm_order: &[Option<SlurmDevice>],
 ) -> bool {
-    hold.gpu(&gpu.uuid).is_some_and(|used| {
+    allocation.gpu(&gpu.uuid).is_some_and(|used| {
         let devices = used.slurm_indices.iter();
         let mut held = devices
             .filter_map(|index| {

@@ -78,7 +78,7 @@ pub struct GpuPolicy {
 /// What to give or take back. Whatever is left open is chosen automatically.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Share {
+pub struct AssignmentRequest {
     pub group: String,
     /// For taking back, it may be left out if the group has GPUs on one node only.
     pub node: Option<String>,
@@ -89,7 +89,7 @@ pub struct Share {
     pub partition_index: Option<u32>,
 }
 
-impl Share {
+impl AssignmentRequest {
     pub fn is_partition(&self) -> bool {
         self.partition || self.partition_index.is_some()
     }

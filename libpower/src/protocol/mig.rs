@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::operation::Status;
+use super::operation::OperationStatus;
 use crate::gpu::mig::ChangeId;
 use crate::units::{JobId, Timestamp};
 
@@ -65,7 +65,7 @@ pub struct MigChangeView {
     pub phase: MigPhase,
     /// Every node has its result, and the drain is undone or `slurm_trouble` says why not.
     pub completed: bool,
-    pub status: Status,
+    pub status: OperationStatus,
     /// The server goes on trying to resume the nodes.
     pub slurm_trouble: Option<String>,
     /// The changed nodes are left drained on purpose.

@@ -11,21 +11,21 @@ use crate::units::{GpuIndex, Timestamp, Watts};
 pub struct OperationId(pub String);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Status {
+pub struct OperationStatus {
     pub ok: bool,
     pub diag_msg: String,
 }
 
-impl Status {
-    pub fn ok(diag_msg: impl Into<String>) -> Status {
-        Status {
+impl OperationStatus {
+    pub fn ok(diag_msg: impl Into<String>) -> OperationStatus {
+        OperationStatus {
             ok: true,
             diag_msg: diag_msg.into(),
         }
     }
 
-    pub fn failed(diag_msg: impl Into<String>) -> Status {
-        Status {
+    pub fn failed(diag_msg: impl Into<String>) -> OperationStatus {
+        OperationStatus {
             ok: false,
             diag_msg: diag_msg.into(),
         }
@@ -47,8 +47,8 @@ pub struct Operation {
     pub operation_type: String,
     pub completed: bool,
     pub dry_run: bool,
-    pub status: Status,
-    pub node_statuses: BTreeMap<String, Status>,
+    pub status: OperationStatus,
+    pub node_statuses: BTreeMap<String, OperationStatus>,
     pub losses: Vec<Loss>,
     /// From `gpu-policy`: the limit that each GPU really got.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

@@ -4,13 +4,13 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::clock::Stamp;
-use crate::gpu::mig::{MigDesired, Survey};
+use crate::allocation::{AllocationId, Cause, NodeAllocation};
+use crate::clock::Uptime;
+use crate::gpu::mig::{MigDesired, MigInventory};
 use crate::gpu::{Inventory, Reading};
-use crate::hold::{Cause, Hold, HoldId};
 use crate::profile::ProfileSet;
 use crate::request::Request;
-use crate::rules::Ruling;
+use crate::rules::JobPolicy;
 use crate::units::{GpuIndex, JobId, Watts};
 
 /// Orders a node's desired states. An older one is never applied.
@@ -45,24 +45,26 @@ impl fmt::Display for Mode {
 
 /// A node's whole state, taken under its lock. It is safe to lose or to repeat.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Report {
+pub struct NodeReport {
     pub node: String,
     /// The gpupower release that made the report.
     pub version: String,
     pub from_agent: bool,
-    pub stamp: Stamp,
+    #[serde(rename = "stamp")]
+    pub uptime: Uptime,
     /// The newest desired state that the node has stored.
     pub generation: Generation,
     /// Absent when NVML failed, or when an agent has sent the same before.
     pub inventory: Option<Inventory>,
     pub gpus: Vec<GpuState>,
-    /// Every open hold, and ended ones that the server has not yet stored.
-    pub holds: Vec<Hold>,
+    /// Every open allocation, and ended ones that the server has not yet stored.
+    #[serde(rename = "holds")]
+    pub allocations: Vec<NodeAllocation>,
     /// Why NVML failed, or what else is wrong with the node as a whole.
     pub problem: Option<String>,
     /// From an agent, unless it has sent the same before.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub survey: Option<Survey>,
+    #[serde(rename = "survey", skip_serializing_if = "Option::is_none")]
+    pub mig_inventory: Option<MigInventory>,
     /// Why the agent runs on an earlier version of its config.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub config_error: Option<String>,
@@ -88,7 +90,8 @@ pub struct GpuState {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_old_draw: bool,
     /// The highest limit that the GPU has, or may be given on what the node already knows.
-    pub reach: Watts,
+    #[serde(rename = "reach")]
+    pub max_pending_limit: Watts,
     /// The energy counter. Only the agent reads it.
     pub energy_mj: Option<u64>,
     /// The share of time in which a kernel ran. Only the agent reads it, and NVML has none under MIG.
@@ -109,7 +112,7 @@ impl GpuState {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Desired {
+pub struct DesiredState {
     pub generation: Generation,
     pub mode: Mode,
     /// Whether the node lies inside a power budget.
@@ -121,16 +124,17 @@ pub struct Desired {
     /// One for each GPU that a budget or an admin's group governs. The node decides about the others.
     pub grants: Vec<Grant>,
     /// Holds whose jobs are gone.
-    pub released: Vec<HoldId>,
-    /// For the holds that are under any rules.
-    pub rulings: Vec<(HoldId, Ruling)>,
+    pub released: Vec<AllocationId>,
+    /// For the allocations that are under any rules.
+    #[serde(rename = "rulings")]
+    pub job_policies: Vec<(AllocationId, JobPolicy)>,
     /// An admin's standing setting: profiles for jobs that ask for none, and a ceiling for all.
     pub preset: Request,
     /// The standing settings of single GPUs, which outrank `preset`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub gpu_presets: Vec<(GpuIndex, Request)>,
     pub mig: MigDesired,
-    /// Jobs that Slurm runs on the node's GPUs without a hold, each with its options if they are known.
+    /// Jobs that Slurm runs on the node's GPUs without an allocation, each with its options if they are known.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub unknown_jobs: Vec<(JobId, Request)>,
     /// For a node that has lost its record: each GPU's UUID, and the limit and profiles that it was found with.
@@ -152,17 +156,18 @@ pub fn preset_of(gpu: GpuIndex, of_node: Request, of_gpus: &[(GpuIndex, Request)
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Grant {
     pub uuid: String,
-    /// The holds that the server knew on this GPU. With any others, the grant allows no raise.
-    pub holds: Vec<HoldId>,
+    /// The allocations that the server knew on this GPU. With any others, the grant allows no raise.
+    #[serde(rename = "holds")]
+    pub allocations: Vec<AllocationId>,
     pub limit: Watts,
-    /// The limit to drop to once nobody holds the GPU. Absent where the grant is for these holds' pool alone.
+    /// The limit to drop to once nobody holds the GPU. Absent where the grant is for these allocations' pool alone.
     pub idle_limit: Option<Watts>,
     /// An admin's profiles, for when no job asks for any.
     pub profiles: ProfileSet,
     pub cause: Cause,
 }
 
-impl Desired {
+impl DesiredState {
     pub fn grant(&self, uuid: &str) -> Option<&Grant> {
         self.grants.iter().find(|grant| grant.uuid == uuid)
     }
@@ -179,10 +184,10 @@ impl Desired {
             || !self.gpu_presets.is_empty()
     }
 
-    /// Whether one of this hold's raises waits for other GPUs to be lowered.
-    pub fn is_waiting(&self, hold: &HoldId) -> bool {
+    /// Whether one of this allocation's raises waits for other GPUs to be lowered.
+    pub fn is_waiting(&self, allocation: &AllocationId) -> bool {
         self.grants
             .iter()
-            .any(|grant| grant.cause == Cause::Waiting && grant.holds.contains(hold))
+            .any(|grant| grant.cause == Cause::Waiting && grant.allocations.contains(allocation))
     }
 }

@@ -1,12 +1,12 @@
 //! Moves watts from the GPUs that leave them unused to the GPUs that are held at their limits.
 //!
-//! An [`Appetite`] turns one job's telemetry into what its GPUs want, and [`steer`] fits those wants.
+//! An [`DemandEstimate`] turns one job's telemetry into what its GPUs want, and [`steer`] fits those wants.
 //! The server and the simulator both run exactly this.
 
-mod appetite;
+mod estimate;
 mod rising;
 
-pub use appetite::{Appetite, Look};
+pub use estimate::{DemandEstimate, DrawSample};
 
 use crate::fit::{Demand, Fit};
 use crate::topology::DomainId;

@@ -1,13 +1,13 @@
-//! The energy of GPUs that no job holds, from the agents' readings and those at each hold's start and end.
+//! The energy of GPUs that no job holds, from the agents' readings and those at each allocation's start and end.
 
 use std::collections::HashMap;
 use std::time::Duration;
 
 use super::Interval;
-use crate::clock::Stamp;
-use crate::hold::Hold;
+use crate::allocation::NodeAllocation;
+use crate::clock::Uptime;
 use crate::meter::Readings;
-use crate::protocol::sync::Report;
+use crate::protocol::sync::NodeReport;
 use crate::units::Timestamp;
 
 /// Over a longer time between readings, a counter may have been reset and have caught up unseen.
@@ -48,23 +48,29 @@ impl Mark {
         *self = next;
     }
 
-    /// Steps over a hold. Holds are reported many times, and the counter tells which are behind the mark.
-    fn pass(&mut self, hold: &Hold, uuid: &str, now: Timestamp, stretch: &mut IdleStretch) {
-        let readings = match hold.gpu(uuid) {
+    /// Steps over an allocation. Holds are reported many times, and the counter tells which are behind the mark.
+    fn pass(
+        &mut self,
+        allocation: &NodeAllocation,
+        uuid: &str,
+        now: Timestamp,
+        stretch: &mut IdleStretch,
+    ) {
+        let readings = match allocation.gpu(uuid) {
             Some(gpu) => gpu.meter.energy_readings(),
             // The node could not tell which GPUs the job has.
-            None if hold.gpus.is_empty() => None,
+            None if allocation.gpus.is_empty() => None,
             None => return,
         };
-        // A hold that is reported late may have its readings from before a reset.
+        // An allocation that is reported late may have its readings from before a reset.
         let reach_mj = MOST_WATTS * 1e3 * (now.since(self.at).as_secs_f64() + 1.0);
         let is_in_reach =
-            |hold: &Readings| hold.1.saturating_sub(self.energy_mj) as f64 <= reach_mj;
+            |allocation: &Readings| allocation.1.saturating_sub(self.energy_mj) as f64 <= reach_mj;
         let Some(Readings(first, last)) = readings.filter(is_in_reach) else {
             self.is_idle = false;
             return;
         };
-        // A hold's times are by its node's clock.
+        // An allocation's times are by its node's clock.
         let earliest = self.at;
         let mark = |at: Timestamp, energy_mj, is_idle| Mark {
             at: at.min(now).max(earliest),
@@ -72,9 +78,9 @@ impl Mark {
             is_idle,
         };
         if first >= self.energy_mj {
-            self.move_to(mark(hold.started, first, false), stretch);
+            self.move_to(mark(allocation.started, first, false), stretch);
         }
-        match hold.ending {
+        match allocation.ending {
             Some(ending) if last >= self.energy_mj => *self = mark(ending.at, last, true),
             Some(_) => {}
             None => self.is_idle = false,
@@ -84,7 +90,7 @@ impl Mark {
 
 #[derive(Debug, Default)]
 struct NodeMarks {
-    stamp: Stamp,
+    uptime: Uptime,
     by_uuid: HashMap<String, Mark>,
 }
 
@@ -106,28 +112,32 @@ impl IdleMeter {
     }
 
     /// Takes every report, from hooks too: a job can come and go between two of the agent's.
-    pub fn observe(&mut self, report: &Report, now: Timestamp) {
+    pub fn observe(&mut self, report: &NodeReport, now: Timestamp) {
         if report.from_agent && !self.nodes.contains_key(&report.node) {
             self.nodes.insert(report.node.clone(), NodeMarks::default());
         }
         let node = self.nodes.get_mut(&report.node);
-        let Some(node) = node.filter(|node| !report.stamp.is_before(&node.stamp)) else {
+        let Some(node) = node.filter(|node| !report.uptime.is_before(&node.uptime)) else {
             return;
         };
-        if node.stamp.boot_id != report.stamp.boot_id {
+        if node.uptime.boot_id != report.uptime.boot_id {
             node.by_uuid.clear();
         }
-        node.stamp.clone_from(&report.stamp);
+        node.uptime.clone_from(&report.uptime);
 
-        let mut holds: Vec<&Hold> = report.holds.iter().collect();
-        holds.sort_by_key(|hold| hold.started);
+        let mut allocations: Vec<&NodeAllocation> = report.allocations.iter().collect();
+        allocations.sort_by_key(|allocation| allocation.started);
         let is_idle = |uuid: &str| {
-            let may_hold = |hold: &Hold| hold.gpus.is_empty() || hold.gpu(uuid).is_some();
-            !holds.iter().any(|hold| hold.is_open() && may_hold(hold))
+            let may_hold = |allocation: &NodeAllocation| {
+                allocation.gpus.is_empty() || allocation.gpu(uuid).is_some()
+            };
+            !allocations
+                .iter()
+                .any(|allocation| allocation.is_open() && may_hold(allocation))
         };
         for (uuid, mark) in &mut node.by_uuid {
-            for hold in &holds {
-                mark.pass(hold, uuid, now, &mut self.stretch);
+            for allocation in &allocations {
+                mark.pass(allocation, uuid, now, &mut self.stretch);
             }
             mark.is_idle &= is_idle(uuid);
         }

@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde::{Deserialize, Serialize};
 
-use crate::hold::Hold;
+use crate::allocation::NodeAllocation;
 use crate::hostlist::natural_cmp;
 use crate::profile::ProfileSet;
 use crate::run::{GroupId, Run};
@@ -218,23 +218,29 @@ impl Usage {
         }
     }
 
-    /// Adds a run with the holds that are at hand, open or ended.
+    /// Adds a run with the allocations that are at hand, open or ended.
     pub fn add_run<'a>(
         &mut self,
         run: &Run,
-        holds: impl IntoIterator<Item = &'a Hold>,
+        allocations: impl IntoIterator<Item = &'a NodeAllocation>,
         now: Timestamp,
     ) {
         let payer = self.payer(&Label::of(run));
-        let mut holds = holds.into_iter().peekable();
-        if holds.peek().is_none() && run.refusal.is_none() {
+        let mut allocations = allocations.into_iter().peekable();
+        if allocations.peek().is_none() && run.refusal.is_none() {
             let (from, until) = (run.started, run.ended.unwrap_or(now));
             self.add_run_without_gpus(payer, run.id, Interval { from, until });
         }
-        for hold in holds {
-            for portion in Portion::all_of(hold, now) {
-                self.add_whole(payer, run.id, &hold.node, portion.time, &portion.whole);
-                self.add_shares(payer, &hold.node, portion.time, &portion.shares);
+        for allocation in allocations {
+            for portion in Portion::all_of(allocation, now) {
+                self.add_whole(
+                    payer,
+                    run.id,
+                    &allocation.node,
+                    portion.time,
+                    &portion.whole,
+                );
+                self.add_shares(payer, &allocation.node, portion.time, &portion.shares);
             }
         }
     }
@@ -253,8 +259,8 @@ impl Usage {
     }
 
     pub fn finish(mut self) -> UsageReport {
-        for holders in self.shared.values().flat_map(BTreeMap::values) {
-            sharing::divide(holders, self.window, |row, sums, part| {
+        for allocations_on in self.shared.values().flat_map(BTreeMap::values) {
+            sharing::divide(allocations_on, self.window, |row, sums, part| {
                 self.rows[row].sums.add(sums, part);
             });
         }

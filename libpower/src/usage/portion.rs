@@ -1,4 +1,4 @@
-//! A hold, cut down to what reports need.
+//! An allocation, cut down to what reports need.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Interval;
 use super::report::Sums;
-use crate::hold::Hold;
+use crate::allocation::NodeAllocation;
 use crate::meter::Readings;
 use crate::units::{GpuIndex, Timestamp};
 
@@ -65,22 +65,22 @@ pub struct Portion {
 }
 
 impl Portion {
-    /// `None` while the hold is open.
-    pub fn of_ended(hold: &Hold) -> Option<Portion> {
-        Some(Portion::measured(hold, hold.ending?.at))
+    /// `None` while the allocation is open.
+    pub fn of_ended(allocation: &NodeAllocation) -> Option<Portion> {
+        Some(Portion::measured(allocation, allocation.ending?.at))
     }
 
-    pub(super) fn all_of(hold: &Hold, now: Timestamp) -> Vec<Portion> {
-        if let Some(ended) = Portion::of_ended(hold) {
+    pub(super) fn all_of(allocation: &NodeAllocation, now: Timestamp) -> Vec<Portion> {
+        if let Some(ended) = Portion::of_ended(allocation) {
             return vec![ended];
         }
-        let readings = hold.gpus.iter().map(|gpu| gpu.meter);
+        let readings = allocation.gpus.iter().map(|gpu| gpu.meter);
         let last_read = readings
             .filter(|meter| meter.joules().is_ok() || meter.throttled().is_some())
             .map(|meter| meter.last_read())
             .max();
         let Some(last_read) = last_read else {
-            return vec![Portion::measured(hold, now)];
+            return vec![Portion::measured(allocation, now)];
         };
         let mut rest = Portion {
             time: Interval {
@@ -90,7 +90,7 @@ impl Portion {
             whole: WholeGpus::NONE,
             shares: Vec::new(),
         };
-        let measured = Portion::measured(hold, last_read);
+        let measured = Portion::measured(allocation, last_read);
         if now.since(last_read) > FRESH {
             rest.whole.count = measured.whole.count;
             let unmeasured = |share: &Share| Share(share.0, None, None);
@@ -99,9 +99,9 @@ impl Portion {
         vec![measured, rest]
     }
 
-    fn measured(hold: &Hold, until: Timestamp) -> Portion {
+    fn measured(allocation: &NodeAllocation, until: Timestamp) -> Portion {
         let (mut whole, mut shares) = (WholeGpus::NONE, Vec::new());
-        for gpu in &hold.gpus {
+        for gpu in &allocation.gpus {
             let (joules, throttled) = (gpu.meter.joules().ok(), gpu.meter.throttled());
             if gpu.shared {
                 shares.push(Share(
@@ -119,11 +119,12 @@ impl Portion {
             whole.timed += u32::from(throttled.is_some());
             whole.throttled_s += throttled.unwrap_or_default().as_secs_f64();
         }
-        whole.count = (!hold.gpus.is_empty()).then(|| (hold.gpus.len() - shares.len()) as u32);
+        whole.count =
+            (!allocation.gpus.is_empty()).then(|| (allocation.gpus.len() - shares.len()) as u32);
         Portion {
             time: Interval {
-                from: hold.started,
-                until: until.max(hold.started),
+                from: allocation.started,
+                until: until.max(allocation.started),
             },
             whole,
             shares,

@@ -2,10 +2,10 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
-use crate::clock::Stamp;
-use crate::hold::{EndedBy, Ending, GpuUse};
+use crate::allocation::{AllocatedGpu, EndedBy, Ending};
+use crate::clock::Uptime;
 use crate::meter::{Counters, Meter};
-use crate::protocol::sync::{GpuState, Report};
+use crate::protocol::sync::{GpuState, NodeReport};
 
 const UUID: &str = "GPU-0";
 
@@ -21,7 +21,7 @@ fn seconds(from: u64, until: u64) -> Interval {
 }
 
 /// Of one GPU, from the second and the counter's joules at its start and its last reading.
-fn open_hold(first: (u64, u64), last: (u64, u64)) -> Hold {
+fn open_allocation(first: (u64, u64), last: (u64, u64)) -> NodeAllocation {
     let counters = |joules| Counters {
         energy_mj: Some(joules * 1000),
         throttled_ns: Some(joules * 1_000_000),
@@ -30,40 +30,40 @@ fn open_hold(first: (u64, u64), last: (u64, u64)) -> Hold {
     if last != first {
         meter.advance(counters(last.1), at(last.0));
     }
-    Hold {
+    NodeAllocation {
         node: "n1".into(),
         started: at(first.0),
-        gpus: vec![GpuUse {
+        gpus: vec![AllocatedGpu {
             uuid: UUID.into(),
             meter,
-            ..GpuUse::default()
+            ..AllocatedGpu::default()
         }],
-        ..Hold::default()
+        ..NodeAllocation::default()
     }
 }
 
-fn hold(first: (u64, u64), last: (u64, u64)) -> Hold {
-    Hold {
+fn allocation(first: (u64, u64), last: (u64, u64)) -> NodeAllocation {
+    NodeAllocation {
         ending: Some(Ending {
             at: at(last.0),
             by: EndedBy::Epilog,
         }),
-        ..open_hold(first, last)
+        ..open_allocation(first, last)
     }
 }
 
-fn shared(mut hold: Hold) -> Hold {
-    hold.gpus[0].shared = true;
-    hold
+fn shared(mut allocation: NodeAllocation) -> NodeAllocation {
+    allocation.gpus[0].shared = true;
+    allocation
 }
 
-/// Each hold is one run of its own user, whose uid is its place. It is second 1000.
-fn report(holds: &[Hold], window: Interval, owner: Option<u32>) -> UsageReport {
+/// Each allocation is one run of its own user, whose uid is its place. It is second 1000.
+fn report(allocations: &[NodeAllocation], window: Interval, owner: Option<u32>) -> UsageReport {
     let mut usage = Usage::new(Grouping::User, window, owner);
-    for (uid, hold) in (0..).zip(holds) {
+    for (uid, allocation) in (0..).zip(allocations) {
         let mut run = Run::default();
         (run.id, run.job.uid, run.job.user) = (GroupId(uid.into()), uid, format!("u{uid}"));
-        usage.add_run(&run, [hold], at(1000));
+        usage.add_run(&run, [allocation], at(1000));
     }
     usage.finish()
 }
@@ -79,25 +79,25 @@ fn figures(row: &Row) -> (f64, Option<f64>, f64) {
 
 #[test]
 fn a_run_across_the_edge_is_split_by_time() {
-    let holds = [hold((100, 0), (200, 40_000))];
-    let early = report(&holds, seconds(0, 125), None).total;
+    let allocations = [allocation((100, 0), (200, 40_000))];
+    let early = report(&allocations, seconds(0, 125), None).total;
     assert_eq!(figures(&early), (25.0, Some(10_000.0), 0.0));
     assert_eq!((early.jobs, early.mean_power_w), (1, Some(400.0)));
     assert_eq!(early.throttled_hours, Some(10.0 / 3600.0));
     for window in [seconds(0, 100), seconds(200, 300)] {
-        assert_eq!(report(&holds, window, None).rows, []);
+        assert_eq!(report(&allocations, window, None).rows, []);
     }
 }
 
 #[test]
 fn what_was_not_measured_is_missing() {
-    let mut unread = hold((0, 0), (50, 1));
+    let mut unread = allocation((0, 0), (50, 1));
     unread.gpus[0].meter = Meter::start(Counters::default(), at(0));
-    let mut unmapped = hold((0, 0), (50, 1));
+    let mut unmapped = allocation((0, 0), (50, 1));
     unmapped.gpus.clear();
-    let reset = hold((0, 9000), (10, 700));
-    let holds = [hold((0, 0), (100, 30_000)), unread, unmapped, reset];
-    let UsageReport { rows, total, .. } = report(&holds, seconds(0, 100), None);
+    let reset = allocation((0, 9000), (10, 700));
+    let allocations = [allocation((0, 0), (100, 30_000)), unread, unmapped, reset];
+    let UsageReport { rows, total, .. } = report(&allocations, seconds(0, 100), None);
     assert_eq!(figures(&rows[1]), (50.0, None, 50.0));
     assert_eq!(
         (rows[1].mean_power_w, rows[1].throttled_hours),
@@ -112,12 +112,12 @@ fn what_was_not_measured_is_missing() {
 
 #[test]
 fn a_running_job_counts_as_far_as_it_has_been_read() {
-    let holds = [
-        open_hold((900, 0), (995, 9500)),
-        open_hold((500, 0), (600, 9000)),
-        open_hold((900, 7), (900, 7)),
+    let allocations = [
+        open_allocation((900, 0), (995, 9500)),
+        open_allocation((500, 0), (600, 9000)),
+        open_allocation((900, 7), (900, 7)),
     ];
-    let rows = report(&holds, seconds(0, 2000), None).rows;
+    let rows = report(&allocations, seconds(0, 2000), None).rows;
     assert_eq!(figures(&rows[0]), (95.0, Some(9500.0), 0.0));
     assert_eq!(figures(&rows[1]), (500.0, Some(9000.0), 400.0));
     assert_eq!(figures(&rows[2]), (100.0, None, 100.0));
@@ -127,11 +127,15 @@ fn a_running_job_counts_as_far_as_it_has_been_read() {
 #[test]
 fn a_shared_gpu_goes_to_those_who_held_it_at_the_time() {
     // 100 W for the first alone, 600 W for both, and 200 W for the second alone.
-    let holds = [hold((0, 0), (20, 7000)), hold((10, 1000), (30, 9000))].map(shared);
-    let all = report(&holds, seconds(0, 100), None);
+    let allocations = [
+        allocation((0, 0), (20, 7000)),
+        allocation((10, 1000), (30, 9000)),
+    ]
+    .map(shared);
+    let all = report(&allocations, seconds(0, 100), None);
     assert_eq!(figures(&all.rows[0]), (15.0, Some(4000.0), 0.0));
     assert_eq!(figures(&all.rows[1]), (15.0, Some(5000.0), 0.0));
-    let own = report(&holds, seconds(0, 100), Some(1));
+    let own = report(&allocations, seconds(0, 100), Some(1));
     assert_eq!((&own.rows[..], own.idle), (&all.rows[1..], None));
 }
 
@@ -139,9 +143,9 @@ fn a_shared_gpu_goes_to_those_who_held_it_at_the_time() {
 fn a_run_counts_once_whatever_its_nodes_and_profiles() {
     let mut run = Run::default();
     run.request.profiles = "max-q,llm-training".parse().unwrap();
-    let holds = ["n10", "n9"].map(|node| Hold {
+    let allocations = ["n10", "n9"].map(|node| NodeAllocation {
         node: node.into(),
-        ..hold((0, 0), (10, 1000))
+        ..allocation((0, 0), (10, 1000))
     });
     for (by, names) in [
         (Grouping::Profile, &[Some("MAX_Q,LLM_TRAINING")][..]),
@@ -149,7 +153,7 @@ fn a_run_counts_once_whatever_its_nodes_and_profiles() {
         (Grouping::Account, &[None]),
     ] {
         let mut usage = Usage::new(by, seconds(0, 100), None);
-        usage.add_run(&run, &holds, at(1000));
+        usage.add_run(&run, &allocations, at(1000));
         let UsageReport { rows, total, .. } = usage.finish();
         assert!(
             rows.iter()
@@ -173,10 +177,10 @@ proptest! {
         edge in 1..40u64,
     ) {
         let reading = |second: u64| (second, watts[..second as usize].iter().sum());
-        let holds: Vec<Hold> = spans.iter().map(|(from, length)| shared(hold(reading(*from), reading(from + length)))).collect();
+        let allocations: Vec<NodeAllocation> = spans.iter().map(|(from, length)| shared(allocation(reading(*from), reading(from + length)))).collect();
         let is_held = |second: &u64| spans.iter().any(|(from, length)| (*from..from + length).contains(second));
         let joules: u64 = (0..40).filter(is_held).map(|second| watts[second as usize]).sum();
-        let halves = [seconds(0, edge), seconds(edge, 40)].map(|window| report(&holds, window, None).total);
+        let halves = [seconds(0, edge), seconds(edge, 40)].map(|window| report(&allocations, window, None).total);
         let kwh: f64 = halves.iter().filter_map(|half| half.energy_kwh).sum();
         let hours: f64 = halves.iter().map(|half| half.gpu_hours).sum();
         prop_assert!((kwh * 3.6e6 - joules as f64).abs() < 1e-6);
@@ -184,14 +188,14 @@ proptest! {
     }
 }
 
-/// The idle seconds and joules after these reports: a second, the agent's joules, and the holds.
-fn idle_after(reports: &[(u64, Option<u64>, &[&Hold])]) -> (f64, f64) {
+/// The idle seconds and joules after these reports: a second, the agent's joules, and the allocations.
+fn idle_after(reports: &[(u64, Option<u64>, &[&NodeAllocation])]) -> (f64, f64) {
     let mut meter = IdleMeter::new(at(0));
-    for (second, joules, holds) in reports {
-        let report = Report {
+    for (second, joules, allocations) in reports {
+        let report = NodeReport {
             node: "n1".into(),
             from_agent: joules.is_some(),
-            stamp: Stamp {
+            uptime: Uptime {
                 boot_id: "boot".into(),
                 uptime_ns: *second,
             },
@@ -200,8 +204,8 @@ fn idle_after(reports: &[(u64, Option<u64>, &[&Hold])]) -> (f64, f64) {
                 energy_mj: joules.map(|joules| joules * 1000),
                 ..GpuState::default()
             }],
-            holds: holds.iter().copied().cloned().collect(),
-            ..Report::default()
+            allocations: allocations.iter().copied().cloned().collect(),
+            ..NodeReport::default()
         };
         meter.observe(&report, at(*second));
     }
@@ -213,7 +217,10 @@ fn idle_after(reports: &[(u64, Option<u64>, &[&Hold])]) -> (f64, f64) {
 #[test]
 fn idle_energy_leaves_out_a_job_however_it_is_reported() {
     // 50 W while idle, and 1000 W from second 2 to 4.
-    let (open, ended) = (open_hold((2, 100), (2, 100)), hold((2, 100), (4, 2100)));
+    let (open, ended) = (
+        open_allocation((2, 100), (2, 100)),
+        allocation((2, 100), (4, 2100)),
+    );
     let (first, last) = ((0, Some(0), &[][..]), (10, Some(2400), &[][..]));
     for between in [
         &[(2, None, &[&open][..]), (4, None, &[&ended])][..],
@@ -236,8 +243,8 @@ fn idle_energy_leaves_out_a_job_however_it_is_reported() {
 
 #[test]
 fn idle_energy_is_not_guessed() {
-    let before_reset = hold((1, 9_000_000), (2, 9_001_000));
-    let mut unmapped = open_hold((2, 0), (2, 0));
+    let before_reset = allocation((1, 9_000_000), (2, 9_001_000));
+    let mut unmapped = open_allocation((2, 0), (2, 0));
     unmapped.gpus.clear();
     for reports in [
         &[(0, Some(900), &[][..]), (5, Some(20), &[])][..],
@@ -245,8 +252,8 @@ fn idle_energy_is_not_guessed() {
         &[(5, Some(0), &[]), (9, Some(200), &[&before_reset])],
         &[(0, Some(0), &[]), (5, Some(900), &[&unmapped])],
         &[
-            (2, None, &[&hold((1, 0), (2, 9))]),
-            (9, None, &[&hold((8, 50), (9, 90))]),
+            (2, None, &[&allocation((1, 0), (2, 9))]),
+            (9, None, &[&allocation((8, 50), (9, 90))]),
         ],
     ] {
         assert_eq!(idle_after(reports), (0.0, 0.0), "{reports:?}");
@@ -257,7 +264,7 @@ fn idle_energy_is_not_guessed() {
 fn the_idle_row_has_the_time_that_no_job_had() {
     let idle = |metered_s, joules| {
         let mut usage = Usage::new(Grouping::User, seconds(0, 50), None);
-        usage.add_run(&Run::default(), [&hold((0, 0), (100, 1))], at(1000));
+        usage.add_run(&Run::default(), [&allocation((0, 0), (100, 1))], at(1000));
         usage.add_idle(&IdleStretch {
             time: seconds(0, 100),
             gpus: 4,

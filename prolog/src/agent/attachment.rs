@@ -5,8 +5,8 @@
 
 use std::time::{Duration, Instant};
 
-use libpower::hold::Hold;
-use libpower::protocol::sync::Report;
+use libpower::allocation::NodeAllocation;
+use libpower::protocol::sync::NodeReport;
 use libpower::units::GpuIndex;
 
 use crate::log;
@@ -94,12 +94,13 @@ impl Attachment {
     }
 
     /// Lets go if there is a `reason` and nothing on the node needs NVML.
-    pub fn let_go_for(&mut self, reason: Option<&str>, node: &mut Node, report: &Report) {
+    pub fn let_go_for(&mut self, reason: Option<&str>, node: &mut Node, report: &NodeReport) {
         let would_forget_settings = report.gpus.iter().any(|gpu| {
             let persistence = gpu.reading.and_then(|reading| reading.settings.persistence);
             gpu.found_limit.is_some() && persistence == Some(false)
         });
-        let is_needed = report.holds.iter().any(Hold::is_open) || would_forget_settings;
+        let is_needed =
+            report.allocations.iter().any(NodeAllocation::is_open) || would_forget_settings;
         let Some(reason) = reason.filter(|_| !is_needed) else {
             return self.stay();
         };

@@ -16,8 +16,8 @@ use std::time::Instant;
 
 use api::client::{Client, ClientError};
 use host::config::Config;
+use libpower::allocation::AllocationId;
 use libpower::converge::Link;
-use libpower::hold::HoldId;
 
 use crate::exchange::{self, Answer};
 use crate::handover::Receipt;
@@ -34,7 +34,7 @@ enum Event {
 
 /// A task whose job waits for a raise.
 struct Waiter {
-    hold: HoldId,
+    allocation: AllocationId,
     until: Instant,
     receipt: Receipt,
 }
@@ -99,7 +99,7 @@ impl Agent {
                 let applied = desired.clone();
                 self.round(Link::answered(desired, sent));
                 if is_current {
-                    self.release_waiters(|waiter| !applied.is_waiting(&waiter.hold));
+                    self.release_waiters(|waiter| !applied.is_waiting(&waiter.allocation));
                 }
             }
             Some(Err(error)) => self.fail(error.to_string()),
@@ -123,16 +123,16 @@ impl Agent {
         });
         if let Some((desired, _)) = &answer {
             self.rounds.note_generation(desired);
-            self.release_waiters(|waiter| !desired.is_waiting(&waiter.hold));
+            self.release_waiters(|waiter| !desired.is_waiting(&waiter.allocation));
         }
         let until = Instant::now() + exchange::raise_wait(&self.node);
         for (task, receipt) in tasks.iter().zip(receipts) {
             match answer
                 .as_ref()
-                .and_then(|answer| waiting_hold(task, answer))
+                .and_then(|answer| waiting_allocation(task, answer))
             {
-                Some(hold) => self.waiters.push(Waiter {
-                    hold,
+                Some(allocation) => self.waiters.push(Waiter {
+                    allocation,
                     until,
                     receipt,
                 }),
@@ -206,11 +206,11 @@ impl Agent {
     }
 }
 
-fn waiting_hold(task: &Task, (desired, sent): &Answer) -> Option<HoldId> {
-    let mut holds = sent
-        .holds
+fn waiting_allocation(task: &Task, (desired, sent): &Answer) -> Option<AllocationId> {
+    let mut allocations = sent
+        .allocations
         .iter()
-        .filter(|hold| hold.is_open() && hold.job.id == task.job);
-    let waiting = holds.find(|hold| desired.is_waiting(&hold.id))?;
+        .filter(|allocation| allocation.is_open() && allocation.job.id == task.job);
+    let waiting = allocations.find(|allocation| desired.is_waiting(&allocation.id))?;
     task.starts_something().then(|| waiting.id.clone())
 }

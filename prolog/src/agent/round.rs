@@ -7,7 +7,7 @@ use libpower::converge::{Link, Look, Step};
 use libpower::gpu::Gpu;
 use libpower::gpu::mig::MigDesired;
 use libpower::pace::Pace;
-use libpower::protocol::sync::{Desired, Generation, Mode, Report};
+use libpower::protocol::sync::{DesiredState, Generation, Mode, NodeReport};
 use libpower::units::GpuIndex;
 
 use super::attachment::Attachment;
@@ -31,7 +31,7 @@ pub struct Rounds {
     pace: Pace,
     newest_generation: Generation,
     /// The server's last word, without its generation.
-    desired: Desired,
+    desired: DesiredState,
     has_news: bool,
     /// NVML has been started, and no GPU has been read since.
     is_unread: bool,
@@ -52,7 +52,7 @@ impl Rounds {
             slurm_watch: SlurmWatch::default(),
             pace: Pace::default(),
             newest_generation: Generation(0),
-            desired: Desired::default(),
+            desired: DesiredState::default(),
             has_news: false,
             is_unread: false,
             identified: Instant::now(),
@@ -69,15 +69,15 @@ impl Rounds {
         self.pace.forget();
     }
 
-    pub fn note_generation(&mut self, desired: &Desired) {
+    pub fn note_generation(&mut self, desired: &DesiredState) {
         self.newest_generation = self.newest_generation.max(desired.generation);
     }
 
     /// Returns whether no newer answer has come before this one.
-    pub fn take_answer(&mut self, desired: &Desired) -> bool {
+    pub fn take_answer(&mut self, desired: &DesiredState) -> bool {
         self.pace.answered(desired);
         self.note_generation(desired);
-        let word = Desired {
+        let word = DesiredState {
             generation: Generation(0),
             ..desired.clone()
         };
@@ -91,7 +91,11 @@ impl Rounds {
     }
 
     /// Gives the report, and how long the next round can wait.
-    pub fn run(&mut self, node: &mut Node, link: Link) -> Result<(Report, Duration), FileError> {
+    pub fn run(
+        &mut self,
+        node: &mut Node,
+        link: Link,
+    ) -> Result<(NodeReport, Duration), FileError> {
         let has_news = std::mem::take(&mut self.has_news);
         // An order counts only in the round after the answer that gave it, while the node is surely drained.
         let (mig, unknown_jobs) = match &link {
@@ -112,14 +116,19 @@ impl Rounds {
             changes = self.slurm_watch.look(node);
         }
         for (job, request) in unknown_jobs {
-            if node.files.read_record()?.hold_of(job).is_none() {
+            if node.files.read_record()?.allocation_of(job).is_none() {
                 changes.extend(changes::adoption(node, job, request));
             }
         }
         if node.driver.is_some() && self.identified.elapsed() > SLURM_CHECK_INTERVAL {
             self.identified = Instant::now();
-            for hold in node.files.read_record().unwrap_or_default().open_holds() {
-                changes.extend(changes::identification(node, hold));
+            for allocation in node
+                .files
+                .read_record()
+                .unwrap_or_default()
+                .open_allocations()
+            {
+                changes.extend(changes::identification(node, allocation));
             }
         }
         let time_to_look = if has_news {
@@ -132,12 +141,14 @@ impl Rounds {
         // The server decides by this survey whether a partitioned node may have jobs again, so that one is whole.
         let until = (!has_partitioned).then(|| Instant::now() + time_to_look);
         let is_surveyed = self.partitioner.look(node, &due, until);
-        let survey = &self.partitioner.survey;
+        let mig_inventory = &self.partitioner.mig_inventory;
         if is_surveyed && node.has_server() {
-            report.survey = Some(survey.clone());
-        } else if is_surveyed && node.files.read_record()?.survey.as_ref() != Some(survey) {
+            report.mig_inventory = Some(mig_inventory.clone());
+        } else if is_surveyed
+            && node.files.read_record()?.mig_inventory.as_ref() != Some(mig_inventory)
+        {
             node.converge(Step {
-                change: &|record| record.survey = Some(survey.clone()),
+                change: &|record| record.mig_inventory = Some(mig_inventory.clone()),
                 ..Step::after(Link::Down)
             })?;
         }
@@ -160,7 +171,7 @@ impl Rounds {
         changes: &[Change],
         link: Link,
         time_to_look: Duration,
-    ) -> Result<(Report, Vec<GpuIndex>), FileError> {
+    ) -> Result<(NodeReport, Vec<GpuIndex>), FileError> {
         let (interval, from) = (node.config.agent.interval.0, Instant::now());
         let mut due = self
             .sampler

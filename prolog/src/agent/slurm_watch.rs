@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use libpower::job::Whereabouts;
+use libpower::job::JobLocation;
 use libpower::request::Request;
 use slurm::commands::UnknownJobs;
 
@@ -18,7 +18,7 @@ pub struct SlurmWatch {
 }
 
 impl SlurmWatch {
-    /// Releases the jobs that are gone, and adopts those that have no hold.
+    /// Releases the jobs that are gone, and adopts those that have no allocation.
     pub fn look(&mut self, node: &mut Node) -> Vec<Change> {
         if self
             .asked
@@ -36,23 +36,23 @@ impl SlurmWatch {
             return changes;
         };
         let name = node.files.node.clone();
-        let mut without_holds = BTreeMap::new();
-        for (job, whereabouts) in queue.0 {
-            if matches!(&whereabouts, Whereabouts::On(nodes) if nodes.contains(&name))
-                && record.hold_of(job).is_none()
+        let mut without_allocations = BTreeMap::new();
+        for (job, location) in queue.0 {
+            if matches!(&location, JobLocation::On(nodes) if nodes.contains(&name))
+                && record.allocation_of(job).is_none()
             {
-                without_holds.insert(job, vec![name.clone()]);
+                without_allocations.insert(job, vec![name.clone()]);
             }
         }
         for job in self
             .unknown_jobs
-            .sift(&node.slurm, &without_holds)
+            .sift(&node.slurm, &without_allocations)
             .into_values()
             .flatten()
         {
             changes.extend(changes::adoption(node, job, Request::NONE));
         }
-        self.is_drained = record.open_holds().next().is_none() && {
+        self.is_drained = record.open_allocations().next().is_none() && {
             let states = node.slurm.node_states(Some(&name)).unwrap_or_default();
             states.get(&name).is_some_and(|state| state.is_closed())
         };

@@ -8,13 +8,13 @@ use api::hook_time::{Hook, HookTime};
 use dps::Note;
 use host::config::{Config, DpsConfig};
 use host::system::now;
-use libpower::dps::{Settings, Stage, Verdict, can_be_met};
+use libpower::dps::{DpsResult, DpsSettings, DpsStage, can_be_met};
+use libpower::effective::EffectiveRequest;
 use libpower::hostlist::expand;
 use libpower::job::{Job, JobName};
 use libpower::protocol::admission::{Admission, Gpus, JobStart};
 use libpower::units::JobId;
-use libpower::wish::Wish;
-use slurm::commands::{NodeAllocation, Slurm, SlurmError};
+use slurm::commands::{AllocatedGres, Slurm, SlurmError};
 use slurm::environment;
 
 use crate::log;
@@ -40,7 +40,7 @@ fn time_of(hook: Hook, began: Instant) -> Option<HookTime> {
 
 fn gpus_of(slurm: &Slurm, job: JobId) -> Gpus {
     match slurm.allocation(job).map_err(log::problem) {
-        Ok(nodes) if !nodes.iter().any(NodeAllocation::has_gpus) => Gpus::None,
+        Ok(nodes) if !nodes.iter().any(AllocatedGres::has_gpus) => Gpus::None,
         Ok(nodes) => Gpus::At(
             nodes
                 .into_iter()
@@ -78,7 +78,7 @@ pub fn prolog(config: &Config, mut job: Job, began: Instant) -> Status {
             } else {
                 Gpus::NotAsked
             },
-            dps: Stage::Unused,
+            dps: DpsStage::Unused,
         },
     };
     let needs_group = |dps: &&DpsConfig| dps.cpu_jobs || start.start.gpus != Gpus::None;
@@ -123,7 +123,7 @@ fn admit_by_dps(
     mut asked: StartJob,
     time: Option<HookTime>,
 ) -> Option<Admission> {
-    asked.start.dps = Stage::Planned;
+    asked.start.dps = DpsStage::Planned;
     let advice = call(config, &asked, time);
     let (start, policy) = (&asked.start, &config.policy);
     let settings = match &advice {
@@ -132,9 +132,11 @@ fn admit_by_dps(
             bundle,
             priority,
             profiles,
-        }) => Settings::new(bundle, *priority, *profiles),
-        _ => Settings::new(
-            &policy.bundle_for(Wish::plain(start.request)).name,
+        }) => DpsSettings::new(bundle, *priority, *profiles),
+        _ => DpsSettings::new(
+            &policy
+                .bundle_for(EffectiveRequest::plain(start.request))
+                .name,
             policy.priorities.of(&start.job),
             start.request.profiles,
         ),
@@ -152,7 +154,7 @@ fn admit_by_dps(
     ) {
         // Its nodes would fail it for lack of the note. Refused here, it is requeued.
         Err(error @ SlurmError::Timeout { .. }) if note.request.strict => {
-            note.outcome = note.outcome.short_of(Verdict::Failed, error);
+            note.outcome = note.outcome.short_of(DpsResult::Failed, error);
         }
         result => result.unwrap_or_else(log::problem),
     }
@@ -160,7 +162,7 @@ fn admit_by_dps(
     if let Some(notice) = note.outcome.notice().filter(|_| refusal.is_none()) {
         log::problem(format_args!("job {}: {notice}", start.job.id));
     }
-    asked.start.dps = Stage::Tried(note.outcome);
+    asked.start.dps = DpsStage::Tried(note.outcome);
     let recorded = advice.and_then(|_| call(config, &asked, None));
     let refused = refusal.map(|reason| Admission::Refused {
         reason,

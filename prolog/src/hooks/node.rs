@@ -11,7 +11,7 @@ use slurm::environment;
 use super::perform::perform;
 use crate::node::Node;
 use crate::task::{Prolog, Task, Work};
-use crate::{guard, log, new_hold};
+use crate::{guard, log, new_allocation};
 
 /// For the bookkeeping that is left when NVML has hung for a whole deadline.
 const TIME_TO_RECORD: Duration = Duration::from_secs(4);
@@ -36,8 +36,9 @@ pub fn prolog(config: &Config, job: Job) {
         let mut devices = environment::devices();
         if devices.names.is_empty() {
             // After a restart of slurmctld, Slurm 22.05 tells Prolog of no GPUs although the job has some.
-            devices =
-                new_hold::devices_of(&new_hold::allocation(&node, job.id).unwrap_or_default());
+            devices = new_allocation::devices_of(
+                &new_allocation::allocation(&node, job.id).unwrap_or_default(),
+            );
         }
         if devices.names.is_empty() {
             return;
@@ -64,14 +65,14 @@ pub fn prolog(config: &Config, job: Job) {
 pub fn epilog(config: &Config, job: Job) {
     within_deadline(config, &job, |node| {
         let devices = environment::devices();
-        let has_hold = |record: Record| {
+        let has_allocation = |record: Record| {
             record
-                .holds
+                .allocations
                 .iter()
-                .any(|hold| Record::is_ended_by_epilog(hold, &job))
+                .any(|allocation| Record::is_ended_by_epilog(allocation, &job))
         };
         // Epilog also runs for jobs without GPUs, which must never load NVML.
-        if !devices.names.is_empty() || node.files.read_record().is_ok_and(has_hold) {
+        if !devices.names.is_empty() || node.files.read_record().is_ok_and(has_allocation) {
             perform(node, Task::new(job.id, Work::Epilog(job.clone(), devices)));
         }
     });

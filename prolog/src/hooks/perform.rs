@@ -65,6 +65,6 @@ pub fn needs_check(node: &Node, job: JobId) -> bool {
     let record = node.files.read_record().unwrap_or_default();
     // Without an agent, a job whose Prolog was lost is adopted only where it would be left at the idle limit.
     record
-        .hold_of(job)
-        .map_or(record.desired.budgeted, |hold| hold.needs_check)
+        .allocation_of(job)
+        .map_or(record.desired.budgeted, |allocation| allocation.needs_check)
 }

@@ -7,7 +7,7 @@ use std::io::{Read, Write};
 
 use host::config::Config;
 use host::system::node_name;
-use libpower::hold::Step;
+use libpower::allocation::JobStep;
 use libpower::request::Request;
 use libpower::units::{JobId, StepId};
 use slurm::environment;
@@ -51,7 +51,7 @@ pub fn run(config: &Config) -> Result<Status, HookError> {
     }
     let (request, notices) = environment::request();
     let keeper_pid = std::process::id();
-    let step = Step {
+    let step = JobStep {
         id,
         request,
         notices,

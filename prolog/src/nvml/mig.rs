@@ -1,7 +1,7 @@
 //! Reads and changes one GPU's MIG mode and partitions. No hook calls any of this.
 
 use libpower::gpu::Gpu;
-use libpower::gpu::mig::{GpuSurvey, MigMode, MigProfile, PartitionSize, profile_for};
+use libpower::gpu::mig::{GpuMigInfo, MigMode, MigProfile, PartitionSize, profile_for};
 use nvml_wrapper::Device;
 use nvml_wrapper::error::{NvmlError, nvml_try};
 
@@ -84,13 +84,17 @@ fn create(device: &Device, profile: &MigProfile) -> Result<(), DriverError> {
 
 impl Driver {
     /// `earlier` is a survey of this GPU with the same slices. It still holds if the mode is the same.
-    pub fn survey(&self, gpu: &Gpu, earlier: Option<&GpuSurvey>) -> Result<GpuSurvey, DriverError> {
+    pub fn mig_inventory(
+        &self,
+        gpu: &Gpu,
+        earlier: Option<&GpuMigInfo>,
+    ) -> Result<GpuMigInfo, DriverError> {
         let device = self.device(gpu)?;
         let mode = mode_of(&device)?;
         if let Some(earlier) = earlier.filter(|earlier| earlier.mode == mode) {
             return Ok(earlier.clone());
         }
-        Ok(watch(Call::Mig, || GpuSurvey {
+        Ok(watch(Call::Mig, || GpuMigInfo {
             uuid: gpu.uuid.clone(),
             memory_mib: device.memory_info().ok().map(|memory| memory.total >> 20),
             mode,

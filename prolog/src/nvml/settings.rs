@@ -1,6 +1,6 @@
 //! A GPU's limit, profiles and persistence mode, and its counters.
 
-use libpower::gpu::{Gpu, Reading, Settings};
+use libpower::gpu::{Gpu, GpuSettings, Reading};
 use libpower::meter::Counters;
 use libpower::units::Milliwatts;
 use nvml_wrapper::Device;
@@ -86,7 +86,7 @@ impl Driver {
         &self,
         gpu: &Gpu,
         from: &Reading,
-        wanted: Settings,
+        wanted: GpuSettings,
     ) -> Result<(Reading, Option<DriverError>), DriverError> {
         let (mut reading, mut failures) = (*from, Vec::new());
         let mut is_persistence_refused = false;
@@ -110,7 +110,7 @@ impl Driver {
             read_limits(&device, &mut reading)
         })?;
         // Last, and only once the rest is verified: without it the driver may drop what was just written.
-        let all_but_persistence = Settings {
+        let all_but_persistence = GpuSettings {
             persistence: Some(true),
             ..wanted
         };

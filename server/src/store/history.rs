@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use libpower::hold::{Hold, Period};
+use libpower::allocation::{NodeAllocation, Period};
 use libpower::job::JobName;
 use libpower::protocol::operation::Event;
 use libpower::run::{Run, RunFilter};
@@ -41,7 +41,10 @@ fn passes(label: Label, filter: &RunFilter) -> bool {
     timeless.accepts(&run)
 }
 
-pub(super) fn holds_of(database: &Connection, run: &Run) -> Result<Vec<Hold>, StoreError> {
+pub(super) fn allocations_of(
+    database: &Connection,
+    run: &Run,
+) -> Result<Vec<NodeAllocation>, StoreError> {
     select(
         database,
         "SELECT json FROM holds WHERE run_id = ?1",
@@ -69,7 +72,10 @@ impl History {
     }
 
     /// A job's latest run, with its whole timeline.
-    pub fn latest_run(&self, job: JobName) -> Result<Option<(Run, Vec<Hold>)>, StoreError> {
+    pub fn latest_run(
+        &self,
+        job: JobName,
+    ) -> Result<Option<(Run, Vec<NodeAllocation>)>, StoreError> {
         let database = self.connect()?;
         let latest = |condition: &str| {
             format!(
@@ -83,18 +89,19 @@ impl History {
         let Some(run) = runs.pop() else {
             return Ok(None);
         };
-        let mut holds = holds_of(&database, &run)?;
-        for hold in &mut holds {
-            for gpu in &mut hold.gpus {
+        let mut allocations = allocations_of(&database, &run)?;
+        for allocation in &mut allocations {
+            for gpu in &mut allocation.gpus {
                 let query =
                     "SELECT json FROM periods WHERE hold_id = ?1 AND uuid = ?2 ORDER BY from_ms";
-                let mut earlier: Vec<Period> = select(&database, query, [&hold.id.0, &gpu.uuid])?;
+                let mut earlier: Vec<Period> =
+                    select(&database, query, [&allocation.id.0, &gpu.uuid])?;
                 earlier
                     .retain(|period| gpu.latest().is_none_or(|latest| period.from < latest.from));
                 gpu.timeline.splice(..0, earlier);
             }
         }
-        Ok(Some((run, holds)))
+        Ok(Some((run, allocations)))
     }
 
     /// The newest runs that pass the filter. Their timelines have only the latest period.
@@ -103,7 +110,7 @@ impl History {
         filter: &RunFilter,
         owner: Option<u32>,
         limit: u32,
-    ) -> Result<Vec<(Run, Vec<Hold>)>, StoreError> {
+    ) -> Result<Vec<(Run, Vec<NodeAllocation>)>, StoreError> {
         let database = self.connect()?;
         let mut wanted = Vec::new();
         for (id, label) in labels(&database)? {
@@ -128,7 +135,7 @@ impl History {
         ];
         select(&database, &query, parameters)?
             .into_iter()
-            .map(|run| holds_of(&database, &run).map(|holds| (run, holds)))
+            .map(|run| allocations_of(&database, &run).map(|allocations| (run, allocations)))
             .collect()
     }
 

@@ -1,7 +1,7 @@
 //! Writes the history. Runs and holds are written inside every job's Prolog and Epilog.
 
 use ledger::Entry;
-use libpower::hold::Hold;
+use libpower::allocation::NodeAllocation;
 use libpower::run::{GroupId, Run};
 use libpower::usage::{IdleStretch, Label, Portion};
 use rusqlite::{OptionalExtension, params};
@@ -10,11 +10,11 @@ use serde_json::to_string;
 use super::{Store, StoreError, millis};
 
 impl Store {
-    /// A run and its holds may come in either order, and any number of times.
+    /// A run and its allocations may come in either order, and any number of times.
     pub fn record(&self, entry: Entry) -> Result<(), StoreError> {
         match entry {
             Entry::Run(run) => self.record_run(&run),
-            Entry::Hold(run, hold) => self.record_hold(run, hold),
+            Entry::NodeAllocation(run, allocation) => self.record_allocation(run, allocation),
             Entry::Event(event) => self.write(
                 "INSERT INTO events (at_ms, who, what) VALUES (?1, ?2, ?3)",
                 params![millis(event.at_ms), event.who, event.what],
@@ -58,13 +58,17 @@ impl Store {
         )
     }
 
-    fn record_hold(&self, run: GroupId, mut hold: Hold) -> Result<(), StoreError> {
-        for gpu in &mut hold.gpus {
+    fn record_allocation(
+        &self,
+        run: GroupId,
+        mut allocation: NodeAllocation,
+    ) -> Result<(), StoreError> {
+        for gpu in &mut allocation.gpus {
             for period in gpu.timeline.drain(..gpu.timeline.len().saturating_sub(1)) {
                 self.write(
                     "INSERT OR IGNORE INTO periods VALUES (?1, ?2, ?3, ?4)",
                     params![
-                        hold.id.0,
+                        allocation.id.0,
                         gpu.uuid,
                         millis(period.from),
                         to_string(&period)?
@@ -72,7 +76,7 @@ impl Store {
                 )?;
             }
         }
-        let portion = Portion::of_ended(&hold);
+        let portion = Portion::of_ended(&allocation);
         let time = portion.as_ref().map(|portion| portion.time);
         let whole = portion.as_ref().map(|portion| portion.whole);
         let shares = portion.filter(|portion| !portion.shares.is_empty());
@@ -81,9 +85,9 @@ impl Store {
             ON CONFLICT (id) DO UPDATE SET started_ms = ?4, ended_ms = ?5, gpus = ?6, metered = ?7, joules = ?8,
                 partial_joules = ?9, timed = ?10, throttled_s = ?11, shares = ?12, json = ?13",
             params![
-                hold.id.0,
+                allocation.id.0,
                 run.0 as i64,
-                hold.node,
+                allocation.node,
                 time.map(|time| millis(time.from)),
                 time.map(|time| millis(time.until)),
                 whole.and_then(|whole| whole.count),
@@ -93,7 +97,7 @@ impl Store {
                 whole.map(|whole| whole.timed),
                 whole.map(|whole| whole.throttled_s),
                 shares.map(|portion| to_string(&portion.shares)).transpose()?,
-                to_string(&hold)?
+                to_string(&allocation)?
             ],
         )?;
         self.write(

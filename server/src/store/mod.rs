@@ -15,8 +15,8 @@ use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use ledger::{Changes, Past, Stored};
-use libpower::hold::Hold;
+use ledger::{Changes, HistoryLookup, Stored};
+use libpower::allocation::NodeAllocation;
 use libpower::run::GroupId;
 use libpower::units::Timestamp;
 use rusqlite::{Connection, Params, params};
@@ -163,12 +163,12 @@ impl Store {
             .execute(parameters)?)
     }
 
-    pub fn past_of(&self, hold: &Hold) -> Result<Past, StoreError> {
-        let of_hold = "SELECT json_array(json(holds.json), json(runs.json)) FROM holds JOIN runs ON runs.id = run_id WHERE holds.id = ?1";
+    pub fn past_of(&self, allocation: &NodeAllocation) -> Result<HistoryLookup, StoreError> {
+        let of_allocation = "SELECT json_array(json(holds.json), json(runs.json)) FROM holds JOIN runs ON runs.id = run_id WHERE holds.id = ?1";
         if let Some((stored, run)) =
-            select::<(Hold, _)>(&self.database, of_hold, [&hold.id.0])?.pop()
+            select::<(NodeAllocation, _)>(&self.database, of_allocation, [&allocation.id.0])?.pop()
         {
-            return Ok(Past::Stored {
+            return Ok(HistoryLookup::Stored {
                 run,
                 started: stored.started,
                 ended_by: stored.ended_by(),
@@ -176,10 +176,10 @@ impl Store {
         }
         let without_node = "SELECT json FROM runs WHERE job_id = ?1 AND NOT EXISTS (SELECT 1 FROM holds WHERE run_id = runs.id AND node = ?2)
             ORDER BY started_ms DESC LIMIT 16";
-        Ok(Past::New(select(
+        Ok(HistoryLookup::New(select(
             &self.database,
             without_node,
-            params![hold.job.id.0, hold.node],
+            params![allocation.job.id.0, allocation.node],
         )?))
     }
 
@@ -189,7 +189,7 @@ impl Store {
         if let Some(site) = changes.site {
             self.write(put, ["site", &to_string(site)?])?;
         }
-        let mark = if changes.vital {
+        let mark = if changes.needs_fsync {
             Some(self.witness.next(self.stored_mark()?))
         } else {
             None

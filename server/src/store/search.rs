@@ -1,13 +1,13 @@
 //! Finds runs by the words that a person types.
 
-use libpower::hold::Hold;
+use libpower::allocation::NodeAllocation;
 use libpower::job::JobName;
 use libpower::run::{Run, RunState};
 use libpower::usage::Label;
 use rusqlite::params_from_iter;
 use rusqlite::types::Value;
 
-use super::history::{IS_LISTED, holds_of, labels};
+use super::history::{IS_LISTED, allocations_of, labels};
 use super::{History, StoreError, select};
 
 /// Names have no index, so a search by words reads only this many of the newest runs.
@@ -39,7 +39,10 @@ fn is_about(label: &Label, word: &str) -> bool {
 
 impl History {
     /// The newest runs that match every word. A job's id finds it however old it is.
-    pub fn search(&self, search: &RunSearch) -> Result<Vec<(Run, Vec<Hold>)>, StoreError> {
+    pub fn search(
+        &self,
+        search: &RunSearch,
+    ) -> Result<Vec<(Run, Vec<NodeAllocation>)>, StoreError> {
         let database = self.connect()?;
         let mut labels = labels(&database)?;
         labels.retain(|(_, label)| search.owner.is_none_or(|owner| owner == label.uid));
@@ -92,7 +95,7 @@ impl History {
         );
         select(&database, &query, params_from_iter(values))?
             .into_iter()
-            .map(|run| holds_of(&database, &run).map(|holds| (run, holds)))
+            .map(|run| allocations_of(&database, &run).map(|allocations| (run, allocations)))
             .collect()
     }
 }

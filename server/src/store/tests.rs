@@ -1,5 +1,5 @@
 use ledger::Entry;
-use libpower::hold::{EndedBy, Ending, GpuUse, HoldId};
+use libpower::allocation::{AllocatedGpu, AllocationId, EndedBy, Ending};
 use libpower::job::JobName;
 use libpower::meter::{Counters, Meter};
 use libpower::protocol::operation::Event;
@@ -77,8 +77,8 @@ fn run(id: u32, from: u64, until: Option<u64>) -> Run {
     run
 }
 
-/// The run, and its hold of a GPU whose counter reads the square of the second in joules.
-fn with_hold(run: Run, shared: bool, periods: u64) -> [Entry; 2] {
+/// The run, and its allocation of a GPU whose counter reads the square of the second in joules.
+fn with_allocation(run: Run, shared: bool, periods: u64) -> [Entry; 2] {
     let counters = |time: Timestamp| Counters {
         energy_mj: Some(time.0 * time.0 / 1000),
         throttled_ns: None,
@@ -90,23 +90,23 @@ fn with_hold(run: Run, shared: bool, periods: u64) -> [Entry; 2] {
         let json = serde_json::json!({"from": from, "profiles": [], "cause": {"kind": "target"}});
         serde_json::from_value(json).unwrap()
     };
-    let hold = Hold {
-        id: HoldId(format!("hold-{}", run.id.0)),
+    let allocation = NodeAllocation {
+        id: AllocationId(format!("hold-{}", run.id.0)),
         node: "n1".into(),
         started: run.started,
         ending: run.ended.map(|at| Ending {
             at,
             by: EndedBy::Epilog,
         }),
-        gpus: vec![GpuUse {
+        gpus: vec![AllocatedGpu {
             shared,
             meter,
             timeline: (0..periods).map(period).collect(),
-            ..GpuUse::default()
+            ..AllocatedGpu::default()
         }],
-        ..Hold::default()
+        ..NodeAllocation::default()
     };
-    [Entry::Hold(run.id, hold), Entry::Run(run)]
+    [Entry::NodeAllocation(run.id, allocation), Entry::Run(run)]
 }
 
 /// Jobs, GPU-seconds and joules.
@@ -118,11 +118,15 @@ fn figures(row: &Row) -> (u64, f64, Option<f64>) {
 #[test]
 fn a_run_counts_once_in_whatever_order_and_however_often_it_is_stored() {
     let mut site = Site::new();
-    site.record(with_hold(run(1, 10, None), false, 1));
+    site.record(with_allocation(run(1, 10, None), false, 1));
     assert_eq!(site.report(Grouping::Pool, 0, 100).rows, []);
-    site.record(with_hold(run(1, 10, Some(20)), false, 1));
-    site.record(with_hold(run(1, 10, Some(20)), false, 1));
-    site.record(with_hold(run(2, 20, Some(30)), false, 1).into_iter().rev());
+    site.record(with_allocation(run(1, 10, Some(20)), false, 1));
+    site.record(with_allocation(run(1, 10, Some(20)), false, 1));
+    site.record(
+        with_allocation(run(2, 20, Some(30)), false, 1)
+            .into_iter()
+            .rev(),
+    );
     let rows = site.report(Grouping::Pool, 0, 100).rows;
     assert_eq!((rows.len(), figures(&rows[0])), (1, (2, 20.0, Some(800.0))));
 
@@ -159,7 +163,7 @@ fn jobs_without_gpus_are_only_counted_and_refused_ones_only_listed() {
     );
 
     // A Prolog that comes after the job's end shows that it had GPUs after all.
-    let [late, _] = with_hold(run(1, 10, Some(20)), false, 1);
+    let [late, _] = with_allocation(run(1, 10, Some(20)), false, 1);
     site.record([late]);
     assert_eq!(
         figures(&site.report(Grouping::Node, 0, 100).total),
@@ -172,9 +176,9 @@ fn jobs_without_gpus_are_only_counted_and_refused_ones_only_listed() {
 #[test]
 fn shares_outside_the_window_help_to_split_those_across_its_edge() {
     let mut site = Site::new();
-    site.record(with_hold(run(1, 0, Some(40)), true, 1));
-    site.record(with_hold(run(2, 10, Some(19)), true, 1));
-    site.record(with_hold(run(4, 21, Some(30)), true, 1));
+    site.record(with_allocation(run(1, 0, Some(40)), true, 1));
+    site.record(with_allocation(run(2, 10, Some(19)), true, 1));
+    site.record(with_allocation(run(4, 21, Some(30)), true, 1));
     let halves = [(0, 20), (20, 40)]
         .map(|(from, until)| figures(&site.report(Grouping::User, from, until).total));
     assert_eq!(halves, [(2, 20.0, Some(401.0)), (2, 20.0, Some(1199.0))]);
@@ -186,7 +190,10 @@ fn a_search_in_sql_finds_what_the_filter_accepts() {
     let mut runs = [run(3, 30, None), run(2, 20, Some(30)), run(1, 10, Some(20))];
     runs[1].job.account = Some("Physics".into());
     runs[2].request.profiles = "max-q,llm-training".parse().unwrap();
-    site.record(runs.iter().flat_map(|run| with_hold(run.clone(), false, 1)));
+    site.record(
+        runs.iter()
+            .flat_map(|run| with_allocation(run.clone(), false, 1)),
+    );
     for (filter, expected) in [
         (r#"{"user": "alice"}"#, &[3, 1][..]),
         (r#"{"user": "carol"}"#, &[]),
@@ -228,11 +235,11 @@ fn the_idle_time_of_an_outage_is_unmeasured() {
 #[test]
 fn pruning_takes_small_steps_and_spares_what_is_running_or_recent() {
     let mut site = Site::new();
-    site.record(with_hold(run(1, 10, Some(20)), false, 25));
-    site.record(with_hold(run(2, 10, None), false, 3));
-    site.record(with_hold(run(3, 10, Some(200)), false, 3));
-    // One whose hold is still open, one that still has a group, and one without GPUs.
-    site.record(with_hold(run(4, 10, None), false, 1));
+    site.record(with_allocation(run(1, 10, Some(20)), false, 25));
+    site.record(with_allocation(run(2, 10, None), false, 3));
+    site.record(with_allocation(run(3, 10, Some(200)), false, 3));
+    // One whose allocation is still open, one that still has a group, and one without GPUs.
+    site.record(with_allocation(run(4, 10, None), false, 1));
     site.record([4, 5, 6].map(|id| Entry::Run(run(id, 10, Some(20)))));
     site.store
         .write("INSERT INTO groups VALUES (5, '')", [])
@@ -263,10 +270,10 @@ fn pruning_takes_small_steps_and_spares_what_is_running_or_recent() {
 #[test]
 fn a_copy_has_what_was_committed_and_restores_beside_a_stale_log() {
     let mut site = Site::new();
-    site.record(with_hold(run(1, 10, Some(20)), false, 1));
+    site.record(with_allocation(run(1, 10, Some(20)), false, 1));
     site.store.record(Entry::Run(run(2, 30, None))).unwrap();
     let mut copy = site.history.copy().unwrap();
-    site.record((3..50).flat_map(|id| with_hold(run(id, 30, Some(40)), false, 9)));
+    site.record((3..50).flat_map(|id| with_allocation(run(id, 30, Some(40)), false, 9)));
     assert!(!site.folder.path().join("gpupowerd.db-copy").exists());
 
     // The state that `kill -9` leaves, with the backup put in place.

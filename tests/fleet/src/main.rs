@@ -221,7 +221,7 @@ async fn run(arguments: Arguments) -> Result<(), Failure> {
         for at in 0..fleet.nodes.len() {
             let fleet = Arc::clone(&fleet);
             if at % BLOCK < BUSY {
-                fleet.nodes[at].open_hold(job(at - at % BLOCK));
+                fleet.nodes[at].open_allocation(job(at - at % BLOCK));
             }
             tokio::spawn(async move {
                 sleep(interval.mul_f64(at as f64 / fleet.nodes.len() as f64)).await;

@@ -7,16 +7,16 @@ use std::time::Duration;
 
 use api::calls::{SyncAgent, SyncNode};
 use host::system::now;
-use libpower::clock::{NodeTime, Stamp};
-use libpower::gpu::{Gpu, Inventory, LimitRange, Reading, Settings, SlurmDevice};
-use libpower::hold::{GpuUse, Hold, HoldId};
+use libpower::allocation::{AllocatedGpu, AllocationId, NodeAllocation};
+use libpower::clock::{NodeTime, Uptime};
+use libpower::gpu::{Gpu, GpuSettings, Inventory, LimitRange, Reading, SlurmDevice};
 use libpower::job::Job;
 use libpower::meter::{Counters, Meter};
 use libpower::node::{Contact, Record};
 use libpower::pace::{PATIENCE, Pace};
 use libpower::policy::Policy;
 use libpower::profile::{OfferedProfile, ProfileSet};
-use libpower::protocol::sync::{Desired, Report};
+use libpower::protocol::sync::{DesiredState, NodeReport};
 use libpower::units::{GpuIndex, Milliwatts, MinorNumber, Watts};
 
 use crate::Failure;
@@ -43,7 +43,7 @@ pub struct Node {
 
 struct State {
     record: Record,
-    settings: [Settings; GPUS as usize],
+    settings: [GpuSettings; GPUS as usize],
     reports: u64,
 }
 
@@ -91,7 +91,7 @@ fn counters() -> Counters {
     }
 }
 
-fn read(settings: Settings) -> Reading {
+fn read(settings: GpuSettings) -> Reading {
     let wobble = now().0 as u32 % 50_000;
     Reading {
         settings,
@@ -103,7 +103,7 @@ fn read(settings: Settings) -> Reading {
 
 impl Node {
     pub fn new(number: usize, name: &str, policy: &Arc<Policy>) -> Result<Node, Failure> {
-        let as_found = Settings {
+        let as_found = GpuSettings {
             limit: Some(RANGE.max.into()),
             profiles: Some(ProfileSet::default()),
             persistence: Some(true),
@@ -135,26 +135,26 @@ impl Node {
     }
 
     /// Gives a job all of its GPUs.
-    pub fn open_hold(&self, job: Job) {
+    pub fn open_allocation(&self, job: Job) {
         let record = &mut self.state().record;
-        let used = |gpu: &Gpu| GpuUse {
+        let used = |gpu: &Gpu| AllocatedGpu {
             uuid: gpu.uuid.clone(),
             index: gpu.index,
             model: gpu.model.clone(),
             meter: Meter::start(counters(), now()),
-            ..GpuUse::default()
+            ..AllocatedGpu::default()
         };
-        let hold = Hold {
-            id: HoldId(format!("{:012x}-{}", now().0, self.name)),
+        let allocation = NodeAllocation {
+            id: AllocationId(format!("{:012x}-{}", now().0, self.name)),
             job,
             started: now(),
             gpus: record.inventory.gpus.iter().map(used).collect(),
-            ..Hold::default()
+            ..NodeAllocation::default()
         };
-        record.open(hold, &time());
+        record.open(allocation, &time());
     }
 
-    fn converge(&self, answer: Option<Desired>, from_agent: bool) -> Report {
+    fn converge(&self, answer: Option<DesiredState>, from_agent: bool) -> NodeReport {
         let State {
             record,
             settings,
@@ -166,7 +166,11 @@ impl Node {
         } else {
             Contact::Pending
         };
-        for gpu in record.holds.iter_mut().flat_map(|hold| &mut hold.gpus) {
+        for gpu in record
+            .allocations
+            .iter_mut()
+            .flat_map(|allocation| &mut allocation.gpus)
+        {
             gpu.meter.advance(counters(), now());
             if is_fresh {
                 gpu.timeline.drain(..gpu.timeline.len().saturating_sub(1));
@@ -174,33 +178,34 @@ impl Node {
         }
         let (inventory, mut gpus) = (record.inventory.clone(), Vec::new());
         for (gpu, settings) in inventory.gpus.iter().zip(settings) {
-            let goal = record.goal(gpu, &read(*settings), &self.policy, contact);
-            if goal.settings != *settings {
+            let target_settings =
+                record.target_settings(gpu, &read(*settings), &self.policy, contact);
+            if target_settings.settings != *settings {
                 record.found.entry(gpu.uuid.clone()).or_insert(*settings);
-                *settings = goal.settings;
+                *settings = target_settings.settings;
                 WRITES.fetch_add(1, Relaxed);
             }
-            record.audit(gpu, &goal, &read(*settings), None, &time());
+            record.audit(gpu, &target_settings, &read(*settings), None, &time());
             let mut state = record.gpu_state(&gpu.uuid, Some(read(*settings)), None);
             state.energy_mj = counters().energy_mj.filter(|_| from_agent);
             state.utilization_pct =
-                from_agent.then_some(if record.holds.is_empty() { 0 } else { 95 });
+                from_agent.then_some(if record.allocations.is_empty() { 0 } else { 95 });
             gpus.push(state);
         }
         *reports += 1;
-        Report {
+        NodeReport {
             node: self.name.clone(),
             version: env!("CARGO_PKG_VERSION").to_owned(),
             from_agent,
-            stamp: Stamp {
+            uptime: Uptime {
                 uptime_ns: *reports,
-                ..Stamp::default()
+                ..Uptime::default()
             },
             generation: record.desired.generation,
             inventory: Some(inventory),
             gpus,
-            holds: record.holds.clone(),
-            ..Report::default()
+            allocations: record.allocations.clone(),
+            ..NodeReport::default()
         }
     }
 
@@ -220,15 +225,15 @@ impl Node {
         }
     }
 
-    /// Reports the new hold, applies the answer, and reports that. The agent sees to a raise that has to wait.
+    /// Reports the new allocation, applies the answer, and reports that. The agent sees to a raise that has to wait.
     pub async fn run_prolog(&self, mut link: Link, job: Job) {
-        self.open_hold(job);
+        self.open_allocation(job);
         let answer = sync(&mut link, self.converge(None, false), Duration::ZERO).await;
         sync(&mut link, self.converge(answer, false), Duration::ZERO).await;
     }
 }
 
-async fn sync(link: &mut Link, report: Report, wait: Duration) -> Option<Desired> {
+async fn sync(link: &mut Link, report: NodeReport, wait: Duration) -> Option<DesiredState> {
     let call = SyncNode {
         report,
         wait_ms: wait.as_millis() as u64,

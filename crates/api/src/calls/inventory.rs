@@ -4,7 +4,7 @@ use libpower::gpu::mig::ChangeId;
 use libpower::protocol::gpu_details::GpuDetails;
 use libpower::protocol::gpu_filter::GpuFilter;
 use libpower::protocol::gpus::GpuPage;
-use libpower::protocol::groups::{Assigned, Share};
+use libpower::protocol::groups::{Assigned, AssignmentRequest};
 use libpower::protocol::mig::{MigChangeView, MigPlan, MigRequest};
 use libpower::units::GpuIndex;
 
@@ -14,9 +14,9 @@ calls! {
     /// One GPU with its partitions and workloads.
     Anyone "/v1/gpus/show" ShowGpu { node: String, index: GpuIndex } -> GpuDetails;
     /// Gives a resource group one free GPU or partition of a node.
-    Admin "/v1/gpus/assign" AssignGpu { share: Share } -> Assigned;
+    Admin "/v1/gpus/assign" AssignGpu { share: AssignmentRequest } -> Assigned;
     /// Takes one GPU or partition back from a resource group.
-    Admin "/v1/gpus/unassign" UnassignGpu { share: Share } -> Assigned;
+    Admin "/v1/gpus/unassign" UnassignGpu { share: AssignmentRequest } -> Assigned;
     /// What a partition count would change, and whether it would be refused. It changes nothing.
     Admin "/v1/mig/plan" PlanMig { request: MigRequest } -> MigPlan;
     /// Starts to partition GPUs. The server drains the nodes in Slurm, changes them and resumes them.

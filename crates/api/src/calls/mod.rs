@@ -8,7 +8,7 @@ use libpower::protocol::groups::{GpuPolicy, GroupChange, GroupView, Terms};
 use libpower::protocol::operation::{Event, Operation, OperationId};
 use libpower::protocol::settings::{Cut, PoolView, SettingsChange};
 use libpower::protocol::status::{StatusView, TopologyView};
-use libpower::protocol::sync::{Desired, Mode, Report};
+use libpower::protocol::sync::{DesiredState, Mode, NodeReport};
 use libpower::run::{RunFilter, RunReport};
 use libpower::units::Timestamp;
 use libpower::usage::{Grouping, Interval, UsageReport};
@@ -85,12 +85,12 @@ pub mod web;
 calls! {
     /// A node's report, answered with its desired state.
     Daemon "/v1/sync" SyncNode {
-        report: Report,
+        report: NodeReport,
         /// How long the server may hold the answer while it has nothing newer than the report's generation.
         wait_ms: u64,
-    } -> Desired;
+    } -> DesiredState;
     /// The same from an agent. It has a path of its own so that it can wait its turn behind the hooks, unread.
-    Daemon "/v1/sync/agent" SyncAgent { sync: SyncNode } -> Desired;
+    Daemon "/v1/sync/agent" SyncAgent { sync: SyncNode } -> DesiredState;
     Daemon "/v1/jobs/start" StartJob { start: JobStart } -> Admission;
     Daemon "/v1/jobs/end" EndJob { job: Job } -> ();
 

@@ -1,11 +1,11 @@
-//! Each job's holds on this node, readable by root and by the job's owner.
+//! Each job's allocations on this node, readable by root and by the job's owner.
 
 use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use libpower::hold::{Hold, HoldId};
+use libpower::allocation::{AllocationId, NodeAllocation};
 use libpower::job::JobName;
 use libpower::units::JobId;
 
@@ -30,49 +30,49 @@ impl NodeFiles {
         self.folder.join("names").join(format!("{alias}.json"))
     }
 
-    fn told_path(&self, hold: &HoldId) -> PathBuf {
-        self.folder.join("told").join(&hold.0)
+    fn told_path(&self, allocation: &AllocationId) -> PathBuf {
+        self.folder.join("told").join(&allocation.0)
     }
 
-    /// The job's holds, oldest first.
-    pub fn job_holds(&self, job: JobId) -> Result<Vec<Hold>, FileError> {
+    /// The job's allocations, oldest first.
+    pub fn job_allocations(&self, job: JobId) -> Result<Vec<NodeAllocation>, FileError> {
         Ok(document::read(&self.job_path(job))?.unwrap_or_default())
     }
 
-    /// The holds of every job whose file the caller can read.
-    pub fn all_holds(&self) -> Result<Vec<Hold>, FileError> {
+    /// The allocations of every job whose file the caller can read.
+    pub fn all_allocations(&self) -> Result<Vec<NodeAllocation>, FileError> {
         let paths = document::list(&self.folder.join("jobs"))?
             .into_iter()
             .filter(|path| document::is_document(path));
         Ok(paths
-            .filter_map(|path| document::read::<Vec<Hold>>(&path).ok().flatten())
+            .filter_map(|path| document::read::<Vec<NodeAllocation>>(&path).ok().flatten())
             .flatten()
             .collect())
     }
 
-    pub fn publish(&self, hold: &Hold) -> Result<(), FileError> {
-        let mut holds = self.job_holds(hold.job.id).unwrap_or_default();
-        if holds
+    pub fn publish(&self, allocation: &NodeAllocation) -> Result<(), FileError> {
+        let mut allocations = self.job_allocations(allocation.job.id).unwrap_or_default();
+        if allocations
             .iter()
-            .any(|old| old.id == hold.id && !hold.replaces(old.ended_by()))
+            .any(|old| old.id == allocation.id && !allocation.replaces(old.ended_by()))
         {
             return Ok(());
         }
         // A job id that has come round again must not show one user another's job.
-        holds.retain(|old| old.id != hold.id && old.job.uid == hold.job.uid);
-        holds.push(hold.clone());
-        holds.sort_by_key(|hold| (hold.is_open(), hold.started));
-        holds.drain(..holds.len().saturating_sub(MOST_RUNS));
+        allocations.retain(|old| old.id != allocation.id && old.job.uid == allocation.job.uid);
+        allocations.push(allocation.clone());
+        allocations.sort_by_key(|allocation| (allocation.is_open(), allocation.started));
+        allocations.drain(..allocations.len().saturating_sub(MOST_RUNS));
         document::write(
-            &self.job_path(hold.job.id),
-            &holds,
+            &self.job_path(allocation.job.id),
+            &allocations,
             Durability::Cache,
-            Readers::Also(hold.job.uid),
+            Readers::Also(allocation.job.uid),
         )?;
-        if hold.is_open() {
+        if allocation.is_open() {
             Ok(())
         } else {
-            document::remove(&self.told_path(&hold.id))
+            document::remove(&self.told_path(&allocation.id))
         }
     }
 
@@ -91,8 +91,11 @@ impl NodeFiles {
     }
 
     /// True for the first caller only, so that a job with many steps and tasks is told once.
-    pub fn claim_telling(&self, hold: &Hold) -> bool {
-        let (job, path) = (self.job_path(hold.job.id), self.told_path(&hold.id));
+    pub fn claim_telling(&self, allocation: &NodeAllocation) -> bool {
+        let (job, path) = (
+            self.job_path(allocation.job.id),
+            self.told_path(&allocation.id),
+        );
         // A second name for a file is far cheaper than a new file.
         let created = document::in_new_folder_if_needed(&path, || fs::hard_link(&job, &path));
         !created.is_err_and(|error| error.kind() == ErrorKind::AlreadyExists)
@@ -100,11 +103,11 @@ impl NodeFiles {
 
     /// Deletes the files of jobs that ended long ago. It looks once a day.
     pub fn prune(&self, running: &[JobId]) -> Result<(), FileError> {
-        let stamp = self.folder.join("pruned");
-        if stamp.exists() && !is_older(&stamp, DAY) {
+        let uptime = self.folder.join("pruned");
+        if uptime.exists() && !is_older(&uptime, DAY) {
             return Ok(());
         }
-        fs::write(&stamp, "\n").map_err(at(&stamp))?;
+        fs::write(&uptime, "\n").map_err(at(&uptime))?;
         let is_running = |path: &PathBuf| running.iter().any(|job| self.job_path(*job) == *path);
         let paths = [
             document::list(&self.folder.join("jobs"))?,

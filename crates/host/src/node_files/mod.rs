@@ -9,11 +9,11 @@
 //! | `agent.sock` | where hooks reach the agent |
 //! | `launcher.json` | how Prolog was run, so that the plugin can run the same program for a step |
 //! | `mig.json` | the MIG layout to restore after a reboot |
-//! | `outbox/` | ended holds that the server has not yet stored |
-//! | `jobs/` | each job's holds, for the plugin and for `gpupower job` without a server |
+//! | `outbox/` | ended allocations that the server has not yet stored |
+//! | `jobs/` | each job's allocations, for the plugin and for `gpupower job` without a server |
 //! | `gpus.json` | what any user may know of the GPUs, where there is no server to ask |
 //! | `names/` | the job id of each array task |
-//! | `told/` | a marker for each hold whose user has been told what it got |
+//! | `told/` | a marker for each allocation whose user has been told what it got |
 
 pub(crate) mod document;
 mod jobs;
@@ -24,9 +24,9 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use libpower::converge::Essentials;
+use libpower::allocation::{AllocationId, NodeAllocation};
+use libpower::converge::OriginalSettings;
 use libpower::gpu::Inventory;
-use libpower::hold::{Hold, HoldId};
 use libpower::node::Record;
 use libpower::protocol::gpus::GpuView;
 use libpower::text::{is_plain_name, quote};
@@ -135,18 +135,22 @@ impl NodeFiles {
         };
         let record = self
             .spare()
-            .rebuild(crate::system::stamp().boot_id, self.all_holds()?);
+            .rebuild(crate::system::uptime().boot_id, self.all_allocations()?);
         Ok((record, damage))
     }
 
-    fn spare(&self) -> Essentials {
+    fn spare(&self) -> OriginalSettings {
         let spare = document::read(&self.folder.join("found.json"));
         spare.ok().flatten().unwrap_or_default()
     }
 
     /// Gives how durably it wrote.
-    fn update_spare(&self, old: &Essentials, record: &Record) -> Result<Durability, FileError> {
-        let Some((essentials, outlasts_reboot)) = old.update(record) else {
+    fn update_spare(
+        &self,
+        old: &OriginalSettings,
+        record: &Record,
+    ) -> Result<Durability, FileError> {
+        let Some((original_settings, outlasts_reboot)) = old.update(record) else {
             return Ok(Durability::Cache);
         };
         let durability = if outlasts_reboot {
@@ -155,7 +159,7 @@ impl NodeFiles {
             Durability::Cache
         };
         let path = self.folder.join("found.json");
-        document::write(&path, &essentials, durability, Readers::Owner)?;
+        document::write(&path, &original_settings, durability, Readers::Owner)?;
         Ok(durability)
     }
 
@@ -167,7 +171,7 @@ impl NodeFiles {
         record: &Record,
     ) -> Result<(), FileError> {
         // The record is flushed with the spare, or a power cut could bring back one that overrules it.
-        let durability = self.update_spare(&Essentials::of(before), record)?;
+        let durability = self.update_spare(&OriginalSettings::of(before), record)?;
         if record != before {
             let path = self.folder.join("record.json");
             document::write(&path, record, durability, Readers::Owner)?;
@@ -212,38 +216,40 @@ impl NodeFiles {
         }
     }
 
-    fn outbox_path(&self, hold: &HoldId) -> PathBuf {
-        self.folder.join("outbox").join(format!("{}.json", hold.0))
+    fn outbox_path(&self, allocation: &AllocationId) -> PathBuf {
+        self.folder
+            .join("outbox")
+            .join(format!("{}.json", allocation.0))
     }
 
-    pub fn post(&self, hold: &Hold) -> Result<(), FileError> {
-        let path = self.outbox_path(&hold.id);
-        let posted = document::read::<Hold>(&path).ok().flatten();
-        if !hold.replaces(posted.and_then(|posted| posted.ended_by())) {
+    pub fn post(&self, allocation: &NodeAllocation) -> Result<(), FileError> {
+        let path = self.outbox_path(&allocation.id);
+        let posted = document::read::<NodeAllocation>(&path).ok().flatten();
+        if !allocation.replaces(posted.and_then(|posted| posted.ended_by())) {
             return Ok(());
         }
-        document::write(&path, hold, Durability::Cache, Readers::Owner)
+        document::write(&path, allocation, Durability::Cache, Readers::Owner)
     }
 
     /// The oldest holds in the outbox. A damaged one is set aside, so that it cannot block the rest.
-    pub fn outbox(&self, most: usize) -> Result<Vec<Hold>, FileError> {
+    pub fn outbox(&self, most: usize) -> Result<Vec<NodeAllocation>, FileError> {
         let mut paths = document::list(&self.folder.join("outbox"))?;
         paths.retain(|path| document::is_document(path));
         paths.sort();
-        let mut holds = Vec::new();
+        let mut allocations = Vec::new();
         for path in paths.into_iter().take(most) {
             match document::read(&path) {
                 Err(FileError::Damaged { .. }) => {
                     fs::rename(&path, path.with_extension("damaged")).map_err(at(&path))?
                 }
-                hold => holds.extend(hold?),
+                allocation => allocations.extend(allocation?),
             }
         }
-        Ok(holds)
+        Ok(allocations)
     }
 
-    pub fn remove_from_outbox(&self, hold: &HoldId) -> Result<(), FileError> {
-        document::remove(&self.outbox_path(hold))
+    pub fn remove_from_outbox(&self, allocation: &AllocationId) -> Result<(), FileError> {
+        document::remove(&self.outbox_path(allocation))
     }
 }
 
@@ -251,7 +257,7 @@ impl NodeFiles {
 mod tests {
     use std::time::Duration;
 
-    use libpower::gpu::Settings;
+    use libpower::gpu::GpuSettings;
     use libpower::protocol::sync::Generation;
     use libpower::units::Milliwatts;
 
@@ -270,9 +276,9 @@ mod tests {
         let mut record = Record::default();
         record.found.insert(
             "a".into(),
-            Settings {
+            GpuSettings {
                 limit: Some(Milliwatts(312_500)),
-                ..Settings::default()
+                ..GpuSettings::default()
             },
         );
         record.desired.budgeted = true;
@@ -294,7 +300,7 @@ mod tests {
         files.save(&lock, &Record::default(), &record).unwrap();
         fs::remove_file(files.folder.join("found.json")).unwrap();
         files.load(&lock).unwrap();
-        assert_eq!(files.spare(), Essentials::of(&record));
+        assert_eq!(files.spare(), OriginalSettings::of(&record));
     }
 
     #[test]

@@ -9,7 +9,7 @@ mod progress;
 
 use std::time::Duration;
 
-use libpower::gpu::mig::{ChangeId, Layout, MigDesired, Outcome, Survey, TIME_PER_GPU};
+use libpower::gpu::mig::{ChangeId, Layout, MigDesired, MigInventory, MigOutcome, TIME_PER_GPU};
 use libpower::hostlist::fold;
 use libpower::job::SlurmJob;
 use libpower::protocol::mig::{MigPhase, MigRequest};
@@ -50,7 +50,7 @@ enum Stage {
     /// Waits for a sign of life from the agent.
     Called(Timestamp),
     Ordered(Timestamp),
-    Ended(Outcome),
+    Ended(MigOutcome),
     LeftOut(String),
 }
 
@@ -63,12 +63,14 @@ impl NodeEntry {
     /// Whether a change may have left a GPU in MIG mode without partitions, where CUDA finds no device.
     fn may_lack_devices(&self, change: &MigChange) -> bool {
         let is_empty = |gpu: &GpuEntry| {
-            let mode = self.survey_of(gpu).and_then(|survey| survey.mode);
+            let mode = self
+                .mig_info_of(gpu)
+                .and_then(|mig_inventory| mig_inventory.mode);
             gpu.info.slices.is_empty() && mode.is_some_and(|mode| mode.is_on)
         };
         match self.stage_in(change) {
-            Some(Stage::Ended(Outcome::Failed(why))) if why == UNFINISHED => true,
-            Some(Stage::Ended(Outcome::NeedsReset(_))) if change.layout.count == 0 => true,
+            Some(Stage::Ended(MigOutcome::Failed(why))) if why == UNFINISHED => true,
+            Some(Stage::Ended(MigOutcome::NeedsReset(_))) if change.layout.count == 0 => true,
             Some(Stage::Ended(_)) => change.refusal.is_none() && self.gpus.iter().any(is_empty),
             _ => false,
         }
@@ -88,7 +90,7 @@ impl Ledger {
     fn amend_change(&mut self, amend: impl FnOnce(&mut MigChange)) {
         if let Some(change) = &mut self.site.mig {
             amend(change);
-            (self.unsaved.site, self.unsaved.vital) = (true, true);
+            (self.unsaved.site, self.unsaved.needs_fsync) = (true, true);
         }
     }
 
@@ -167,7 +169,7 @@ impl Ledger {
         }
         let mut places = self.places_in(change, |stage| match stage {
             Stage::LeftOut(_) => false,
-            Stage::Ended(Outcome::Done | Outcome::NeedsReset(_)) => !change.keep_drained,
+            Stage::Ended(MigOutcome::Done | MigOutcome::NeedsReset(_)) => !change.keep_drained,
             _ => true,
         });
         if change.phase == MigPhase::Resuming {
@@ -193,7 +195,7 @@ impl Ledger {
         let stage = match &refusal {
             Some(why) => {
                 self.log_own(now, format!("did not partition: {why}"));
-                Stage::Ended(Outcome::Failed("not changed".to_owned()))
+                Stage::Ended(MigOutcome::Failed("not changed".to_owned()))
             }
             None => Stage::Called(now),
         };
@@ -228,7 +230,7 @@ impl Ledger {
                 Some(Stage::Ordered(since)) if waited(since) > time_to_act => UNFINISHED.to_owned(),
                 _ => continue,
             };
-            let failed = Stage::Ended(Outcome::Failed(why));
+            let failed = Stage::Ended(MigOutcome::Failed(why));
             self.set_stage(place, change.layout.change, failed, now);
         }
     }
@@ -260,20 +262,26 @@ impl Ledger {
     }
 
     /// Takes an agent's report, which has a survey if that has changed.
-    pub(crate) fn take_survey(&mut self, place: usize, survey: Option<Survey>, now: Timestamp) {
+    pub(crate) fn take_mig_inventory(
+        &mut self,
+        place: usize,
+        mig_inventory: Option<MigInventory>,
+        now: Timestamp,
+    ) {
         let node = &mut self.nodes[place];
-        if let Some(survey) = survey {
-            if survey.record.standing > node.mig.standing {
-                node.mig.standing = survey.record.standing;
+        if let Some(mig_inventory) = mig_inventory {
+            if mig_inventory.record.standing > node.mig.standing {
+                node.mig.standing = mig_inventory.record.standing;
                 self.unsaved.nodes.insert(place);
             }
-            node.live.survey = Some(Box::new(survey));
+            node.live.mig_inventory = Some(Box::new(mig_inventory));
         }
         let Some((id, stage)) = &node.mig.part else {
             return;
         };
-        let survey = node.live.survey.as_ref();
-        let last_order = survey.and_then(|survey| survey.record.last_order.as_ref());
+        let mig_inventory = node.live.mig_inventory.as_ref();
+        let last_order =
+            mig_inventory.and_then(|mig_inventory| mig_inventory.record.last_order.as_ref());
         let next = match (stage, last_order.filter(|(done, _)| done == id)) {
             (Stage::Ended(known), Some((_, outcome))) if known == outcome => return,
             (_, Some((_, outcome))) => Stage::Ended(outcome.clone()),
@@ -293,7 +301,7 @@ impl Ledger {
                 .filter(is_ordered)
                 .map(|change| change.layout),
             standing: node.mig.standing,
-            wants_survey: node.has_agent && node.live.survey.is_none(),
+            wants_inventory: node.has_agent && node.live.mig_inventory.is_none(),
         }
     }
 }

@@ -68,7 +68,7 @@ pub(super) fn present_layout(node: &NodeEntry) -> String {
             *profiles.entry(profile_name(&slice.name)).or_default() += 1;
         }
         let is_on = node
-            .survey_of(gpu)
+            .mig_info_of(gpu)
             .and_then(|it| it.mode)
             .is_some_and(|mode| mode.is_on);
         match (profiles.is_empty(), is_on) {
@@ -83,11 +83,12 @@ pub(super) fn present_layout(node: &NodeEntry) -> String {
 
 fn planned_layout(node: &NodeEntry, partitions: u32) -> String {
     per_gpu(node, |gpu| {
-        let survey = node.survey_of(gpu);
-        let Some(survey) = survey.filter(|it| partitions > 0 && it.mode.is_some()) else {
+        let mig_inventory = node.mig_info_of(gpu);
+        let Some(mig_inventory) = mig_inventory.filter(|it| partitions > 0 && it.mode.is_some())
+        else {
             return "whole".to_owned();
         };
-        profile_for(&survey.profiles, partitions).map_or_else(
+        profile_for(&mig_inventory.profiles, partitions).map_or_else(
             || count(partitions as usize, "partition"),
             |profile| format!("{partitions} x {}", profile.name),
         )
@@ -171,8 +172,11 @@ impl Ledger {
             ));
         }
         // Without a survey, the node's own result says whether it can be done.
-        node.live.survey.as_ref().filter(|_| partitions > 0)?;
-        let most = |gpu: &GpuEntry| node.survey_of(gpu).map_or(0, |it| it.most_partitions());
+        node.live
+            .mig_inventory
+            .as_ref()
+            .filter(|_| partitions > 0)?;
+        let most = |gpu: &GpuEntry| node.mig_info_of(gpu).map_or(0, |it| it.most_partitions());
         let capable = node.gpus.iter().filter(|gpu| most(gpu) > 0);
         match capable.min_by_key(|gpu| most(gpu)) {
             None => Some(Obstacle::NoMig(node.gpus.first()?.info.model.clone()).to_string()),
@@ -209,7 +213,11 @@ impl Ledger {
                 .gpus
                 .iter()
                 .filter_map(|gpu| Some(&self.groups.get(&gpu.reserved?)?.job()?.run.job));
-            for job in node.open_holds().map(|hold| &hold.job).chain(reserved) {
+            for job in node
+                .open_allocations()
+                .map(|allocation| &allocation.job)
+                .chain(reserved)
+            {
                 add_job(job.id, &job.user, &node.name);
             }
             for (group, ..) in self.tenants(node) {

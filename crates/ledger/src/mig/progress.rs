@@ -1,10 +1,10 @@
 //! How far a change of the partition count has come, and how it went on each node.
 
 use libpower::gpu::DetectedGpu;
-use libpower::gpu::mig::{ChangeId, Outcome};
+use libpower::gpu::mig::{ChangeId, MigOutcome};
 use libpower::hostlist::fold;
 use libpower::protocol::mig::{ConfLines, MigChangeView, NodeResult, NodeVerdict};
-use libpower::protocol::operation::Status;
+use libpower::protocol::operation::OperationStatus;
 use libpower::text::count;
 
 use super::Stage;
@@ -18,15 +18,15 @@ fn result_of(node: &NodeEntry, stage: &Stage, partitions: u32) -> NodeResult {
         Stage::Called(_) => (NodeVerdict::Pending, "waiting for its agent".to_owned()),
         Stage::Ordered(_) => (NodeVerdict::Pending, "being changed".to_owned()),
         Stage::LeftOut(why) => (NodeVerdict::Skipped, why.clone()),
-        Stage::Ended(Outcome::Failed(why)) => (NodeVerdict::Failed, why.clone()),
-        Stage::Ended(Outcome::Done) => {
+        Stage::Ended(MigOutcome::Failed(why)) => (NodeVerdict::Failed, why.clone()),
+        Stage::Ended(MigOutcome::Done) => {
             let gpus = count(node.gpus.len(), "GPU");
             (
                 NodeVerdict::Done,
                 format!("{gpus}, each {}", present_layout(node)),
             )
         }
-        Stage::Ended(Outcome::NeedsReset(gpus)) => {
+        Stage::Ended(MigOutcome::NeedsReset(gpus)) => {
             let gpus = Vec::from_iter(gpus.iter().map(ToString::to_string)).join(",");
             let then = if partitions == 0 {
                 ""
@@ -47,7 +47,7 @@ fn result_of(node: &NodeEntry, stage: &Stage, partitions: u32) -> NodeResult {
     }
 }
 
-fn status_of(nodes: &[NodeResult]) -> Status {
+fn status_of(nodes: &[NodeResult]) -> OperationStatus {
     let verdicts = [
         (NodeVerdict::Done, "done on"),
         (NodeVerdict::Pending, "in progress on"),
@@ -64,7 +64,7 @@ fn status_of(nodes: &[NodeResult]) -> Status {
         );
         (!names.is_empty()).then(|| format!("{words} {names}"))
     });
-    Status {
+    OperationStatus {
         diag_msg: Vec::from_iter(parts).join("; "),
         ok: nodes
             .iter()
@@ -101,7 +101,7 @@ impl Ledger {
         let mut status = change
             .refusal
             .clone()
-            .map_or_else(|| status_of(&nodes), Status::failed);
+            .map_or_else(|| status_of(&nodes), OperationStatus::failed);
         status.ok &= change.slurm_trouble.is_none();
         Ok(MigChangeView {
             id: change.layout.change,

@@ -54,13 +54,13 @@ impl Ledger {
             view,
             &gpu.info,
             driver.unwrap_or_default(),
-            node.survey_of(gpu),
+            node.mig_info_of(gpu),
         );
 
         let held = node
-            .holds
+            .allocations
             .iter()
-            .filter(|held| held.hold.gpu(&gpu.info.uuid).is_some());
+            .filter(|held| held.allocation.gpu(&gpu.info.uuid).is_some());
         let jobs = held
             .map(|held| (held.group, true))
             .chain(gpu.reserved.map(|id| (id, false)));
@@ -75,7 +75,11 @@ impl Ledger {
 
         let preset = node.preset_of(index);
         details.node_setting = preset.has_settings().then(|| preset.to_string());
-        let of_mig = node.live.survey.as_ref().and_then(|it| it.trouble.clone());
+        let of_mig = node
+            .live
+            .mig_inventory
+            .as_ref()
+            .and_then(|it| it.trouble.clone());
         let of_node = [
             trouble.map(|it| it.to_string()),
             node.problem.clone(),

@@ -1,7 +1,7 @@
 //! Nodes and their GPUs.
 
+use libpower::allocation::{NodeAllocation, allocations_on};
 use libpower::gpu::Inventory;
-use libpower::hold::{Hold, holders};
 use libpower::hostlist::natural_cmp;
 use libpower::protocol::gpus::{GpuView, NodeView, Surroundings};
 use libpower::run::GroupId;
@@ -44,9 +44,9 @@ impl Ledger {
     pub(super) fn group_on<'a>(&'a self, node: &'a NodeEntry, gpu: &GpuEntry) -> Option<&'a Group> {
         let info = &gpu.info;
         let holder = || {
-            node.holds
+            node.allocations
                 .iter()
-                .find(|held| held.hold.gpu(&info.uuid).is_some())
+                .find(|held| held.allocation.gpu(&info.uuid).is_some())
         };
         let in_force = gpu
             .live
@@ -61,9 +61,9 @@ impl Ledger {
     pub(super) fn gpu_view(&self, node: &NodeEntry, gpu: &GpuEntry, now: Timestamp) -> GpuView {
         let surroundings = Surroundings {
             node: &node.name,
-            holds: holders(node.open_holds(), &gpu.info.uuid),
+            allocations: allocations_on(node.open_allocations(), &gpu.info.uuid),
             slurm_order: &node.slurm_order,
-            survey: node.survey_of(gpu),
+            mig_inventory: node.mig_info_of(gpu),
         };
         let mut view = surroundings.view(&gpu.info, &gpu.state);
         for (at, partition) in view.partitions.iter_mut().enumerate() {
@@ -128,8 +128,8 @@ impl Ledger {
         Ok(self.chosen_nodes(names)?.into_iter().map(view).collect())
     }
 
-    /// A running job's holds, with telemetry that is newer than the history's.
-    pub fn open_holds_of(&self, run: GroupId) -> Vec<&Hold> {
+    /// A running job's allocations, with telemetry that is newer than the history's.
+    pub fn open_allocations_of(&self, run: GroupId) -> Vec<&NodeAllocation> {
         let nodes = self
             .groups
             .get(&run)
@@ -138,9 +138,9 @@ impl Ledger {
             .flat_map(|job| &job.nodes);
         let held = nodes
             .filter_map(|name| self.node_named(name))
-            .flat_map(|node| &node.holds);
+            .flat_map(|node| &node.allocations);
         held.filter(|held| held.group == run)
-            .map(|held| &held.hold)
+            .map(|held| &held.allocation)
             .collect()
     }
 }

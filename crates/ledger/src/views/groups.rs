@@ -54,10 +54,9 @@ impl Ledger {
         let (mut gpus, mut limit_w) = (BTreeMap::<String, Vec<GpuIndex>>::new(), Watts(0));
         for node in nodes.iter().filter_map(|name| self.node_named(name)) {
             for gpu in &node.gpus {
-                let is_held = node
-                    .holds
-                    .iter()
-                    .any(|held| held.group == group.id && held.hold.gpu(&gpu.info.uuid).is_some());
+                let is_held = node.allocations.iter().any(|held| {
+                    held.group == group.id && held.allocation.gpu(&gpu.info.uuid).is_some()
+                });
                 let member = group
                     .admin()
                     .and_then(|admin| admin.members.get(&node.name));

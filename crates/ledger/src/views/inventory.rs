@@ -1,7 +1,7 @@
 //! The inventory: what state each GPU is in, the totals, and a filtered page of the list.
 
 use libpower::hostlist::{Hostlist, fold};
-use libpower::protocol::gpu_filter::{GpuFilter, Usage};
+use libpower::protocol::gpu_filter::{GpuFilter, Occupancy};
 use libpower::protocol::gpus::GpuPage;
 use libpower::protocol::obstacle::Obstacle;
 use libpower::units::Timestamp;
@@ -80,7 +80,7 @@ impl Ledger {
         Ok(page)
     }
 
-    fn answers_to(&self, node: &NodeEntry, gpu: &GpuEntry, usage: Usage, word: &str) -> bool {
+    fn answers_to(&self, node: &NodeEntry, gpu: &GpuEntry, usage: Occupancy, word: &str) -> bool {
         if let Some((name, index)) = word.split_once(':') {
             return node.name.eq_ignore_ascii_case(name)
                 && (index.is_empty() || index.parse() == Ok(gpu.info.index.0));
@@ -90,8 +90,9 @@ impl Ledger {
         let info = &gpu.info;
         let uuids = std::iter::once(&info.uuid).chain(info.slices.iter().map(|slice| &slice.uuid));
         let has_job = |id| {
-            let mut holds = node.open_holds();
-            holds.any(|hold| hold.job.id.0 == id && hold.gpu(&info.uuid).is_some())
+            let mut allocations = node.open_allocations();
+            allocations
+                .any(|allocation| allocation.job.id.0 == id && allocation.gpu(&info.uuid).is_some())
         };
         let profiles = gpu.state.reading.map(|reading| reading.enforced_profiles);
         has_part(&node.name, word)

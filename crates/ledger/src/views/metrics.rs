@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use libpower::allocation::NodeAllocation;
 use libpower::gpu::Reading;
-use libpower::hold::Hold;
 use libpower::profile::ProfileSet;
 use libpower::protocol::status::{DomainView, GroupTrouble, NodeTrouble, SteeringView};
 use libpower::protocol::sync::Mode;
@@ -56,8 +56,8 @@ pub struct GpuMetrics {
     pub profiles: ProfileSet,
 }
 
-fn enforced_profiles(hold: &Hold) -> ProfileSet {
-    let periods = hold.gpus.iter().filter_map(|gpu| gpu.latest());
+fn enforced_profiles(allocation: &NodeAllocation) -> ProfileSet {
+    let periods = allocation.gpus.iter().filter_map(|gpu| gpu.latest());
     periods.flat_map(|period| period.profiles.iter()).collect()
 }
 
@@ -116,13 +116,15 @@ impl Ledger {
 
     fn profiled_jobs(&self) -> BTreeMap<JobId, ProfiledJob> {
         let mut jobs = BTreeMap::new();
-        for hold in self.nodes.iter().flat_map(NodeEntry::open_holds) {
-            let profiles = enforced_profiles(hold);
+        for allocation in self.nodes.iter().flat_map(NodeEntry::open_allocations) {
+            let profiles = enforced_profiles(allocation);
             if !profiles.is_empty() {
-                let job = jobs.entry(hold.job.id).or_insert_with(|| ProfiledJob {
-                    user: hold.job.user.clone(),
-                    profiles,
-                });
+                let job = jobs
+                    .entry(allocation.job.id)
+                    .or_insert_with(|| ProfiledJob {
+                        user: allocation.job.user.clone(),
+                        profiles,
+                    });
                 job.profiles = job.profiles.iter().chain(profiles.iter()).collect();
             }
         }

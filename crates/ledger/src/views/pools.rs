@@ -32,16 +32,16 @@ impl Ledger {
             accounts.map(|(account, _)| account.clone()).collect()
         };
         let mut limits = std::collections::HashMap::new();
-        for hold in self
+        for allocation in self
             .groups_in_pool(name)
-            .flat_map(|job| self.open_holds_of(job.run.id))
+            .flat_map(|job| self.open_allocations_of(job.run.id))
         {
             let gpus = self
-                .node_named(&hold.node)
+                .node_named(&allocation.node)
                 .into_iter()
                 .flat_map(|node| &node.gpus);
             limits.extend(
-                gpus.filter(|gpu| hold.gpu(&gpu.info.uuid).is_some())
+                gpus.filter(|gpu| allocation.gpu(&gpu.info.uuid).is_some())
                     .map(|gpu| (&gpu.info.uuid, gpu.configured().unwrap_or(gpu.charge))),
             );
         }

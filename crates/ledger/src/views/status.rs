@@ -94,7 +94,7 @@ impl Ledger {
                 .map_or(gpu.charge, |bounds| {
                     self.policy
                         .default_bundle()
-                        .aim(&gpu.info.model, bounds, None)
+                        .power_range(&gpu.info.model, bounds, None)
                         .floor
                         .min(bounds.ceiling)
                 })
@@ -269,9 +269,11 @@ impl Ledger {
             let lost = node.unreadable.iter().map(|index| {
                 format!("GPU {index} cannot be opened; it may have fallen off the bus")
             });
-            let blind = node.open_holds().filter(|hold| hold.has_unknown_gpus);
-            let unidentified = blind.map(|hold| {
-                let job = hold.job.id;
+            let blind = node
+                .open_allocations()
+                .filter(|allocation| allocation.has_unknown_gpus);
+            let unidentified = blind.map(|allocation| {
+                let job = allocation.job.id;
                 format!("job {job} has GPUs here that could not be identified; `gpupower job {job}` says why")
             });
             let of_gpus = node.gpus.iter().filter_map(|gpu| {
@@ -290,9 +292,9 @@ impl Ledger {
                     .into_iter()
                     .chain(
                         node.live
-                            .survey
+                            .mig_inventory
                             .as_ref()
-                            .and_then(|survey| survey.trouble.clone()),
+                            .and_then(|mig_inventory| mig_inventory.trouble.clone()),
                     )
                     .chain(node.live.config_error.as_deref().map(kept_config))
                     .chain(node.live.unknown_jobs.iter().map(|job| {

@@ -17,7 +17,7 @@ impl Ledger {
     /// Adds the running jobs, with their latest telemetry.
     pub fn add_running_jobs(&self, usage: &mut Usage, now: Timestamp) {
         for job in self.groups.values().filter_map(Group::job) {
-            let holds = self.open_holds_of(job.run.id);
+            let allocations = self.open_allocations_of(job.run.id);
             let is_without_gpus =
                 job.nodes.is_empty() && job.ending_since.is_none() && job.last_release.is_none();
             if is_without_gpus {
@@ -30,8 +30,8 @@ impl Ledger {
                     [],
                     now,
                 );
-            } else if !holds.is_empty() {
-                usage.add_run(&job.run, holds, now);
+            } else if !allocations.is_empty() {
+                usage.add_run(&job.run, allocations, now);
             }
         }
     }

@@ -159,11 +159,11 @@ impl Ledger {
     fn job_draws(&self, now: Timestamp) -> Vec<JobDraw> {
         let mut draws = HashMap::<GroupId, Option<f64>>::new();
         for node in &self.nodes {
-            for held in &node.holds {
+            for held in &node.allocations {
                 let gpus = node
                     .gpus
                     .iter()
-                    .filter(|gpu| held.hold.gpu(&gpu.info.uuid).is_some());
+                    .filter(|gpu| held.allocation.gpu(&gpu.info.uuid).is_some());
                 let here = gpus.map(draw_of).sum::<Option<f64>>();
                 let here = here.filter(|_| self.agent_is_alive(node, now));
                 let sum = draws.entry(held.group).or_insert(Some(0.0));

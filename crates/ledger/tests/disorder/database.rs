@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use ledger::{Entry, Group, Ledger, NodeEntry, Past, Site, Stored};
-use libpower::hold::{EndedBy, Hold, HoldId};
+use ledger::{Entry, Group, HistoryLookup, Ledger, NodeEntry, Site, Stored};
+use libpower::allocation::{AllocationId, EndedBy, NodeAllocation};
 use libpower::protocol::sync::Generation;
 use libpower::run::{GroupId, Run};
 use serde::Serialize;
@@ -16,18 +16,18 @@ enum Row {
     Node(Box<NodeEntry>),
     Group(GroupId, Option<Group>),
     Run(Box<Run>),
-    Hold(HoldId, StoredHold),
+    NodeAllocation(AllocationId, StoredAllocation),
     /// The simulation's own note of the limits that admins have set.
     Limits(PerDomain),
     Commit {
         last_group_id: GroupId,
         newest_generation: Generation,
-        vital: bool,
+        needs_fsync: bool,
     },
 }
 
 #[derive(Clone)]
-struct StoredHold {
+struct StoredAllocation {
     run: GroupId,
     node: String,
     ended_by: Option<EndedBy>,
@@ -46,7 +46,7 @@ pub enum Loss {
 pub struct Database {
     rows: Vec<Row>,
     runs: BTreeMap<GroupId, Run>,
-    holds: BTreeMap<HoldId, StoredHold>,
+    allocations: BTreeMap<AllocationId, StoredAllocation>,
     /// The lock file has counted vital commits that the database lacks.
     lags_witness: bool,
 }
@@ -60,9 +60,12 @@ impl Database {
     fn push(&mut self, row: Row) {
         match &row {
             Row::Run(run) => drop(self.runs.insert(run.id, (**run).clone())),
-            Row::Hold(id, hold) => {
-                let stored = self.holds.entry(id.clone()).or_insert_with(|| hold.clone());
-                stored.ended_by = hold.ended_by;
+            Row::NodeAllocation(id, allocation) => {
+                let stored = self
+                    .allocations
+                    .entry(id.clone())
+                    .or_insert_with(|| allocation.clone());
+                stored.ended_by = allocation.ended_by;
             }
             _ => {}
         }
@@ -77,11 +80,11 @@ impl Database {
         for entry in ledger.take_journal() {
             if let Entry::Run(run) = entry {
                 self.push(Row::Run(Box::new(run)));
-            } else if let Entry::Hold(run, hold) = entry {
-                let (ended_by, node) = (hold.ended_by(), hold.node);
-                self.push(Row::Hold(
-                    hold.id,
-                    StoredHold {
+            } else if let Entry::NodeAllocation(run, allocation) = entry {
+                let (ended_by, node) = (allocation.ended_by(), allocation.node);
+                self.push(Row::NodeAllocation(
+                    allocation.id,
+                    StoredAllocation {
                         run,
                         node,
                         ended_by,
@@ -110,9 +113,9 @@ impl Database {
         self.push(Row::Commit {
             last_group_id: changes.last_group_id,
             newest_generation: changes.newest_generation,
-            vital: changes.vital,
+            needs_fsync: changes.needs_fsync,
         });
-        self.lags_witness &= !changes.vital;
+        self.lags_witness &= !changes.needs_fsync;
         changes
             .reissued
             .iter()
@@ -123,19 +126,27 @@ impl Database {
     /// Gives what a new server loads, and the limits that it enforces.
     pub fn reopen(&mut self, loss: Loss) -> (Stored, PerDomain) {
         let is_commit = |row: &Row| matches!(row, Row::Commit { .. });
-        let is_vital = |row: &Row| matches!(row, Row::Commit { vital: true, .. });
+        let needs_fsync = |row: &Row| {
+            matches!(
+                row,
+                Row::Commit {
+                    needs_fsync: true,
+                    ..
+                }
+            )
+        };
         let mut rows = std::mem::take(&mut self.rows);
         let last = match loss {
             Loss::Killed => rows.iter().rposition(is_commit),
-            Loss::PowerCut => rows.iter().rposition(is_vital),
+            Loss::PowerCut => rows.iter().rposition(needs_fsync),
             Loss::Backup(lacking) => rows[..rows.len().saturating_sub(lacking)]
                 .iter()
                 .rposition(is_commit),
         };
         // The first commit has the topology.
         let kept = last.or(rows.iter().position(is_commit)).unwrap() + 1;
-        self.lags_witness |= rows.split_off(kept).iter().any(is_vital);
-        (self.runs, self.holds) = Default::default();
+        self.lags_witness |= rows.split_off(kept).iter().any(needs_fsync);
+        (self.runs, self.allocations) = Default::default();
         rows.into_iter().for_each(|row| self.push(row));
         self.load()
     }
@@ -161,7 +172,7 @@ impl Database {
                     stored.last_group_id = *last_group_id;
                     stored.newest_generation = stored.newest_generation.max(*newest_generation);
                 }
-                Row::Run(_) | Row::Hold(..) => {}
+                Row::Run(_) | Row::NodeAllocation(..) => {}
             }
         }
         stored.site = through_json(site.unwrap());
@@ -170,27 +181,27 @@ impl Database {
         (stored, limits)
     }
 
-    pub fn has_ended(&self, hold: &HoldId) -> bool {
-        self.holds
-            .get(hold)
-            .is_some_and(|hold| hold.ended_by.is_some())
+    pub fn has_ended(&self, allocation: &AllocationId) -> bool {
+        self.allocations
+            .get(allocation)
+            .is_some_and(|allocation| allocation.ended_by.is_some())
     }
 
-    pub fn past_of(&self, hold: &Hold) -> Past {
-        if let Some(stored) = self.holds.get(&hold.id) {
-            return Past::Stored {
+    pub fn past_of(&self, allocation: &NodeAllocation) -> HistoryLookup {
+        if let Some(stored) = self.allocations.get(&allocation.id) {
+            return HistoryLookup::Stored {
                 run: Box::new(self.runs[&stored.run].clone()),
-                started: hold.started,
+                started: allocation.started,
                 ended_by: stored.ended_by,
             };
         }
         let has_node = |run: &Run| {
-            self.holds
+            self.allocations
                 .values()
-                .any(|other| other.run == run.id && other.node == hold.node)
+                .any(|other| other.run == run.id && other.node == allocation.node)
         };
         let runs = self.runs.values().rev();
-        let of_job = runs.filter(|run| run.job.id == hold.job.id && !has_node(run));
-        Past::New(of_job.cloned().collect())
+        let of_job = runs.filter(|run| run.job.id == allocation.job.id && !has_node(run));
+        HistoryLookup::New(of_job.cloned().collect())
     }
 }

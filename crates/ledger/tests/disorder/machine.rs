@@ -4,15 +4,15 @@ use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt::Display;
 
-use libpower::clock::{NodeTime, Stamp};
-use libpower::converge::{Disk, Driver, Essentials, Lag, Step, System, Writer};
-use libpower::gpu::{Gpu, Inventory, Reading, Settings, SlurmDevice};
-use libpower::hold::{Hold, HoldId};
+use libpower::allocation::{AllocationId, NodeAllocation};
+use libpower::clock::{NodeTime, Uptime};
+use libpower::converge::{Disk, Driver, Lag, OriginalSettings, Step, System, Writer};
+use libpower::gpu::{Gpu, GpuSettings, Inventory, Reading, SlurmDevice};
 use libpower::meter::Counters;
 use libpower::node::Record;
 use libpower::policy::Policy;
 use libpower::profile::{OfferedProfile, ProfileId, ProfileSet};
-use libpower::protocol::sync::{Generation, Report};
+use libpower::protocol::sync::{Generation, NodeReport};
 use libpower::units::{GpuIndex, Timestamp, Watts};
 
 use crate::site::{GPUS, NODES, OUTSIDER, RANGE};
@@ -45,12 +45,12 @@ pub struct Files {
     versions: VecDeque<Record>,
     pub generation: Generation,
     lag: Lag,
-    pub essentials: Essentials,
-    /// What a power cut leaves of `essentials`.
-    pub flushed: Essentials,
-    pub outbox: BTreeMap<HoldId, Hold>,
-    /// The open holds in the jobs' files.
-    pub published: BTreeMap<HoldId, Hold>,
+    pub original_settings: OriginalSettings,
+    /// What a power cut leaves of `original_settings`.
+    pub flushed: OriginalSettings,
+    pub outbox: BTreeMap<AllocationId, NodeAllocation>,
+    /// The open allocations in the jobs' files.
+    pub published: BTreeMap<AllocationId, NodeAllocation>,
 }
 
 /// A limit that a process wrote.
@@ -63,8 +63,8 @@ pub struct Machine {
     pub name: &'static str,
     pub inventory: Inventory,
     /// What each GPU has after a boot.
-    pub as_found: Settings,
-    pub settings: [Cell<Settings>; GPUS],
+    pub as_found: GpuSettings,
+    pub settings: [Cell<GpuSettings>; GPUS],
     /// What each GPU would draw without a limit. Absent where it reports no draw.
     pub demands: [Option<Watts>; GPUS],
     /// Every limit that another writer has given each GPU.
@@ -104,7 +104,7 @@ impl Machine {
                 slice_uuid: None,
             })
         };
-        let as_found = Settings {
+        let as_found = GpuSettings {
             limit: Some(
                 if node == OUTSIDER {
                     Watts(600)
@@ -151,7 +151,7 @@ impl Machine {
         now: Timestamp,
         is_agent: bool,
         step: Step,
-    ) -> Option<Report> {
+    ) -> Option<NodeReport> {
         self.now = now;
         let writer = Writer {
             node: self.name,
@@ -179,7 +179,7 @@ impl Machine {
             } = self.files.take();
             self.files.replace(Files {
                 record: versions.into_iter().nth(writes_lost),
-                essentials: flushed.clone(),
+                original_settings: flushed.clone(),
                 flushed,
                 ..Files::default()
             });
@@ -208,22 +208,26 @@ impl Machine {
     /// The record as a process would rebuild it now.
     pub fn rebuild(&self) -> Record {
         let files = self.files.borrow();
-        files.essentials.clone().rebuild(
+        files.original_settings.clone().rebuild(
             self.boots.to_string(),
             files.published.values().cloned().collect(),
         )
     }
 
     /// Whether they were flushed.
-    fn update_essentials(&self, old: &Essentials, record: &Record) -> Result<bool, &'static str> {
-        let Some((essentials, is_flushed)) = old.update(record) else {
+    fn update_original_settings(
+        &self,
+        old: &OriginalSettings,
+        record: &Record,
+    ) -> Result<bool, &'static str> {
+        let Some((original_settings, is_flushed)) = old.update(record) else {
             return Ok(false);
         };
         self.write_file(|files| {
             if is_flushed {
-                files.flushed = essentials.clone();
+                files.flushed = original_settings.clone();
             }
-            files.essentials = essentials;
+            files.original_settings = original_settings;
         })?;
         Ok(is_flushed)
     }
@@ -236,8 +240,8 @@ impl Disk for Machine {
         let Some(record) = self.files.borrow().record.clone() else {
             return Ok(self.rebuild());
         };
-        let spare = self.files.borrow().essentials.clone();
-        self.update_essentials(&spare, &record).ok();
+        let spare = self.files.borrow().original_settings.clone();
+        self.update_original_settings(&spare, &record).ok();
         Ok(record)
     }
 
@@ -264,7 +268,7 @@ impl Disk for Machine {
     }
 
     fn save(&self, before: &Record, record: &Record) -> Result<(), Self::Error> {
-        let is_flushed = self.update_essentials(&Essentials::of(before), record)?;
+        let is_flushed = self.update_original_settings(&OriginalSettings::of(before), record)?;
         if record == before {
             return Ok(());
         }
@@ -277,11 +281,17 @@ impl Disk for Machine {
         })
     }
 
-    fn post(&self, hold: &Hold) -> Result<(), Self::Error> {
-        self.write_file(|files| drop(files.outbox.insert(hold.id.clone(), hold.clone())))
+    fn post(&self, allocation: &NodeAllocation) -> Result<(), Self::Error> {
+        self.write_file(|files| {
+            drop(
+                files
+                    .outbox
+                    .insert(allocation.id.clone(), allocation.clone()),
+            )
+        })
     }
 
-    fn outbox(&self, most: usize) -> Result<Vec<Hold>, Self::Error> {
+    fn outbox(&self, most: usize) -> Result<Vec<NodeAllocation>, Self::Error> {
         Ok(self
             .files
             .borrow()
@@ -292,12 +302,14 @@ impl Disk for Machine {
             .collect())
     }
 
-    fn publish(&self, hold: &Hold) -> Result<(), Self::Error> {
+    fn publish(&self, allocation: &NodeAllocation) -> Result<(), Self::Error> {
         self.write_file(|files| {
-            if hold.is_open() {
-                files.published.insert(hold.id.clone(), hold.clone());
+            if allocation.is_open() {
+                files
+                    .published
+                    .insert(allocation.id.clone(), allocation.clone());
             } else {
-                files.published.remove(&hold.id);
+                files.published.remove(&allocation.id);
             }
         })
     }
@@ -342,19 +354,19 @@ impl Driver for Machine {
         &self,
         gpu: &Gpu,
         from: &Reading,
-        wanted: Settings,
+        wanted: GpuSettings,
     ) -> Result<(Reading, Option<String>), String> {
         let slot = gpu.index.0 as usize;
         let from = from.settings;
-        let held = Settings {
+        let held = GpuSettings {
             persistence: from.persistence.max(wanted.persistence),
             ..from
         };
-        let with_limit = Settings {
+        let with_limit = GpuSettings {
             limit: wanted.limit,
             ..held
         };
-        let with_profiles = Settings {
+        let with_profiles = GpuSettings {
             profiles: wanted.profiles,
             ..with_limit
         };
@@ -387,7 +399,7 @@ impl Driver for Machine {
 
 impl Machine {
     /// Whether these settings are the boot's or another writer's, and not gpupower's own.
-    pub fn is_the_site_s(&self, slot: usize, settings: Settings) -> bool {
+    pub fn is_the_site_s(&self, slot: usize, settings: GpuSettings) -> bool {
         let by_hand = self.set_by_hand[slot]
             .iter()
             .map(|limit| Some((*limit).into()));
@@ -399,7 +411,7 @@ impl Machine {
                     .any(|limit| limit == settings.limit)
     }
 
-    fn check_rule_3(&self, gpu: &Gpu, next: Settings) {
+    fn check_rule_3(&self, gpu: &Gpu, next: GpuSettings) {
         let found_in = |record: &Record| record.found.get(&gpu.uuid).copied();
         let spare = found_in(&self.rebuild());
         // On a full disk, a copy that a killed process left behind cannot be mended.
@@ -445,13 +457,13 @@ impl Machine {
 impl System for Machine {
     fn now(&self) -> NodeTime {
         self.uptime_ns.set(self.uptime_ns.get() + 1);
-        let stamp = Stamp {
+        let uptime = Uptime {
             boot_id: self.boots.to_string(),
             uptime_ns: self.uptime_ns.get(),
         };
         NodeTime {
             wall: self.now,
-            stamp,
+            uptime,
         }
     }
 

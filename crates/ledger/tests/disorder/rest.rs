@@ -59,10 +59,10 @@ impl Game {
             machine.limits()[slot],
         );
         let record = machine.load().unwrap();
-        let hold = record
-            .open_holds()
-            .find_map(|hold| Some((hold, hold.gpu(uuid)?)));
-        let Some((hold, used)) = hold else {
+        let allocation = record
+            .open_allocations()
+            .find_map(|allocation| Some((allocation, allocation.gpu(uuid)?)));
+        let Some((allocation, used)) = allocation else {
             if node == OUTSIDER {
                 assert_eq!(settings, machine.as_found, "rule 3: {uuid} is not restored");
             } else if self.slurm.owner(node, slot).is_none() {
@@ -75,17 +75,21 @@ impl Game {
             }
             return;
         };
-        // A requeued job that has lost both its Epilog and its next Prolog keeps its earlier run's hold.
+        // A requeued job that has lost both its Epilog and its next Prolog keeps its earlier run's allocation.
         let is_running = self
             .slurm
             .running
             .iter()
-            .any(|run| run.job.id == hold.job.id && run.slots.contains_key(&node));
-        assert!(is_running, "{uuid} is still held by job {}", hold.job.id);
+            .any(|run| run.job.id == allocation.job.id && run.slots.contains_key(&node));
+        assert!(
+            is_running,
+            "{uuid} is still held by job {}",
+            allocation.job.id
+        );
         if self
             .slurm
             .owner(node, slot)
-            .is_none_or(|run| run.job != hold.job)
+            .is_none_or(|run| run.job != allocation.job)
         {
             return;
         }
@@ -95,7 +99,7 @@ impl Game {
             "rule 3: {uuid} takes {site:?} for the site's"
         );
         let most = site.limit.unwrap().round_up();
-        let target = hold
+        let target = allocation
             .request
             .cap
             .map_or(most, |cap| cap.of(RANGE.max).min(most));
@@ -103,7 +107,11 @@ impl Game {
             limit == target || (limit < target && is_full),
             "{uuid} rests at {limit} of {target}"
         );
-        assert_eq!(settings.profiles, Some(hold.request.profiles), "{uuid}");
+        assert_eq!(
+            settings.profiles,
+            Some(allocation.request.profiles),
+            "{uuid}"
+        );
         let floor = target.0.min(RANGE.max.0 / 2);
         assert!(
             limit.0 >= floor || used.starved,

@@ -4,9 +4,9 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use ledger::{Actor, Ledger, Stored, Timing};
-use libpower::hold::Hold;
+use libpower::allocation::NodeAllocation;
 use libpower::policy::Policy;
-use libpower::protocol::sync::Desired;
+use libpower::protocol::sync::DesiredState;
 use libpower::units::Timestamp;
 
 use crate::database::{Database, Loss};
@@ -24,7 +24,7 @@ const TIMING: Timing = Timing {
 /// A long poll, with the answer that it gets if no news comes in time.
 struct Poll {
     call: Call,
-    desired: Desired,
+    desired: DesiredState,
     made: Moment,
     until: Timestamp,
 }
@@ -73,7 +73,8 @@ impl World {
             batch,
             ..
         } = &mut self.server;
-        let look_up = |hold: &Hold| Ok::<_, Infallible>(database.past_of(hold));
+        let look_up =
+            |allocation: &NodeAllocation| Ok::<_, Infallible>(database.past_of(allocation));
         let Ok(()) = ledger.take_report(call.report.clone(), self.now, look_up);
         database.store_journal(ledger);
         batch.push(call);
@@ -115,13 +116,18 @@ impl World {
                 .filter(|(_, gpu)| gpu.reading.is_some() && !gpu.has_old_draw);
             read.filter(|_| call.report.from_agent)
                 .for_each(|(slot, _)| self.judge.note_told(call.node, slot, call.made));
-            for hold in call.report.holds.iter().filter(|hold| !hold.is_open()) {
+            for allocation in call
+                .report
+                .allocations
+                .iter()
+                .filter(|allocation| !allocation.is_open())
+            {
                 assert!(
-                    database.has_ended(&hold.id),
+                    database.has_ended(&allocation.id),
                     "rule 7: {:?} is acknowledged and not stored",
-                    hold.id
+                    allocation.id
                 );
-                self.nodes[call.node].owed.remove(&hold.id);
+                self.nodes[call.node].owed.remove(&allocation.id);
             }
         }
         let made = self.judge.moment();
@@ -177,7 +183,7 @@ impl World {
     }
 }
 
-fn summary(desired: &Desired) -> String {
+fn summary(desired: &DesiredState) -> String {
     let limits: Vec<u32> = desired.grants.iter().map(|grant| grant.limit.0).collect();
     format!("{:?}, {}, {limits:?}", desired.generation, desired.mode)
 }

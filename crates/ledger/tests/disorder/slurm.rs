@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use ledger::Suspects;
-use libpower::job::{Job, Queue, Whereabouts};
+use ledger::ReconcileSnapshot;
+use libpower::job::{Job, JobLocation, Queue};
 use libpower::profile::ProfileId;
 use libpower::protocol::admission::{Admission, Gpus, JobStart};
 use libpower::request::Request;
@@ -38,7 +38,7 @@ pub struct Slurm {
     due: Vec<(Hook, Allocation)>,
     requeued: Option<Job>,
     /// An answer of squeue that is on its way to the server.
-    query: Option<(Suspects, Queue)>,
+    query: Option<(ReconcileSnapshot, Queue)>,
     last_job: u32,
 }
 
@@ -152,8 +152,8 @@ impl Slurm {
         if let Some((suspects, queue)) = self.query.take() {
             return world.server.ledger.reconcile(&suspects, &queue, world.now);
         }
-        let whereabouts = |run: &Allocation| (run.job.id, Whereabouts::On(run.nodes()));
-        let queue = Queue(self.running.iter().map(whereabouts).collect());
+        let location = |run: &Allocation| (run.job.id, JobLocation::On(run.nodes()));
+        let queue = Queue(self.running.iter().map(location).collect());
         self.query = Some((world.server.ledger.suspects(), queue));
     }
 

@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use ledger::{Actor, Ledger};
+use libpower::allocation::{AllocatedGpu, AllocationId, EndedBy, NodeAllocation};
 use libpower::clock::NodeTime;
 use libpower::converge::{Exchange, Link, Look, Step};
-use libpower::hold::{EndedBy, GpuUse, Hold, HoldId};
 use libpower::job::Job;
 use libpower::node::Record;
 use libpower::pace::Pace;
-use libpower::protocol::sync::{Desired, Mode, Report};
+use libpower::protocol::sync::{DesiredState, Mode, NodeReport};
 use libpower::request::Request;
 use libpower::units::{GpuIndex, Timestamp, Watts};
 
@@ -45,7 +45,7 @@ pub enum Caller {
 pub struct Call {
     pub node: usize,
     pub caller: Caller,
-    pub report: Report,
+    pub report: NodeReport,
     pub made: Moment,
     /// How long the server may hold the answer while it has no news.
     pub wait: Duration,
@@ -53,7 +53,7 @@ pub struct Call {
 
 pub enum Message {
     Report(Call),
-    Answer(Call, Box<Desired>, Moment),
+    Answer(Call, Box<DesiredState>, Moment),
     /// The caller learns that no answer will come.
     Failure(Call),
 }
@@ -79,8 +79,8 @@ pub struct Node {
     is_agent_busy: bool,
     next_sample: usize,
     pace: Pace,
-    /// The holds that have been on its disk, and whose final record is yet to reach the server.
-    pub owed: BTreeSet<HoldId>,
+    /// The allocations that have been on its disk, and whose final record is yet to reach the server.
+    pub owed: BTreeSet<AllocationId>,
 }
 
 pub struct World {
@@ -135,7 +135,12 @@ impl World {
     }
 
     /// Runs the real converge function, and judges what it wrote and reported.
-    fn converge(&mut self, node: usize, step: Step, warrant: Option<Warrant>) -> Option<Report> {
+    fn converge(
+        &mut self,
+        node: usize,
+        step: Step,
+        warrant: Option<Warrant>,
+    ) -> Option<NodeReport> {
         let is_restoring =
             matches!(&step.link, Link::Answered(desired, _) if desired.mode == Mode::Restore);
         let is_agent = self.nodes[node].is_agent_busy || matches!(step.look, Look::Telemetry(_));
@@ -171,25 +176,25 @@ impl World {
                     .check_write(node, write.slot, write.limit, warrant);
             }
         }
-        for hold in machine
+        for allocation in machine
             .files
             .borrow()
             .record
             .iter()
-            .flat_map(Record::open_holds)
+            .flat_map(Record::open_allocations)
         {
-            if !owed.contains(&hold.id) && !self.server.database.has_ended(&hold.id) {
-                owed.insert(hold.id.clone());
+            if !owed.contains(&allocation.id) && !self.server.database.has_ended(&allocation.id) {
+                owed.insert(allocation.id.clone());
             }
         }
-        for hold in report.iter().flat_map(|report| &report.holds) {
-            let is_released = hold
+        for allocation in report.iter().flat_map(|report| &report.allocations) {
+            let is_released = allocation
                 .ending
                 .is_some_and(|ending| matches!(ending.by, EndedBy::Epilog | EndedBy::Slurm));
             assert!(
-                !is_released || !self.computing.contains(&hold.job),
+                !is_released || !self.computing.contains(&allocation.job),
                 "job {} was released while it ran",
-                hold.job.id
+                allocation.job.id
             );
         }
         match &report {
@@ -203,8 +208,8 @@ impl World {
         report
     }
 
-    fn send(&mut self, node: usize, caller: Caller, report: Report, wait: Duration) {
-        let wait = if report.holds.iter().all(Hold::is_open) {
+    fn send(&mut self, node: usize, caller: Caller, report: NodeReport, wait: Duration) {
+        let wait = if report.allocations.iter().all(NodeAllocation::is_open) {
             wait
         } else {
             Duration::ZERO
@@ -216,7 +221,7 @@ impl World {
                     .and_then(|it| it.configured_watts())
                     .unwrap_or_default()
                     .0,
-                gpu.reach.0,
+                gpu.max_pending_limit.0,
             )
         });
         trace!(
@@ -253,23 +258,23 @@ impl World {
 
     pub fn prolog(&mut self, node: usize, job: &Job, request: Request, slots: &[usize]) {
         let gpus = &self.nodes[node].machine.inventory.gpus;
-        let used = |slot: &usize| GpuUse {
+        let used = |slot: &usize| AllocatedGpu {
             uuid: gpus[*slot].uuid.clone(),
             index: gpus[*slot].index,
-            ..GpuUse::default()
+            ..AllocatedGpu::default()
         };
-        let hold = Hold {
-            id: HoldId(format!("{:06}", self.judge.moment())),
+        let allocation = NodeAllocation {
+            id: AllocationId(format!("{:06}", self.judge.moment())),
             node: NODES[node].to_owned(),
             job: job.clone(),
             request,
             started: self.now,
             gpus: slots.iter().map(used).collect(),
-            awaits_ruling: true,
-            ..Hold::default()
+            awaits_job_policy: true,
+            ..NodeAllocation::default()
         };
         let open = |record: &mut Record| {
-            record.open(hold.clone(), &at(hold.started));
+            record.open(allocation.clone(), &at(allocation.started));
         };
         let step = self.hook_step(node, Link::AboutToAsk, &open);
         if let Some(report) = self.converge(node, step, None) {
@@ -284,8 +289,8 @@ impl World {
     pub fn epilog(&mut self, node: usize, job: &Job) {
         let now = self.now;
         let end = |record: &mut Record| {
-            record.end_holds(EndedBy::Epilog, &at(now), |hold| {
-                Record::is_ended_by_epilog(hold, job)
+            record.end_allocations(EndedBy::Epilog, &at(now), |allocation| {
+                Record::is_ended_by_epilog(allocation, job)
             })
         };
         let step = self.hook_step(node, Link::Pending, &end);
@@ -364,7 +369,7 @@ impl World {
         }
     }
 
-    /// A hold that was in the record alone is gone with it.
+    /// An allocation that was in the record alone is gone with it.
     pub fn damage_record(&mut self, node: usize) {
         let Node { machine, owed, .. } = &mut self.nodes[node];
         let files = machine.files.get_mut();
@@ -405,7 +410,7 @@ impl World {
         }
     }
 
-    fn take_answer(&mut self, call: Call, desired: Desired, sent: Moment) {
+    fn take_answer(&mut self, call: Call, desired: DesiredState, sent: Moment) {
         let Call {
             node,
             caller,
@@ -419,13 +424,17 @@ impl World {
             self,
             "n{node} gets the answer {sent} to report {}", call.made
         );
-        for hold in report.holds.iter().filter(|hold| !hold.is_open()) {
+        for allocation in report
+            .allocations
+            .iter()
+            .filter(|allocation| !allocation.is_open())
+        {
             self.nodes[node]
                 .machine
                 .files
                 .get_mut()
                 .outbox
-                .remove(&hold.id);
+                .remove(&allocation.id);
         }
         let warrant = Some(Warrant {
             generation: desired.generation,
@@ -491,7 +500,7 @@ fn at(wall: Timestamp) -> NodeTime {
 }
 
 /// What an agent reports and records of a GPU that it has sampled is what the GPU has.
-fn check_rule_4(machine: &Machine, report: &Report) {
+fn check_rule_4(machine: &Machine, report: &NodeReport) {
     assert!(report.gpus.is_empty() || report.gpus.len() == GPUS);
     for (state, settings) in report.gpus.iter().zip(&machine.settings) {
         let Some(reading) = state.reading.filter(|_| !state.has_old_draw) else {
@@ -504,10 +513,10 @@ fn check_rule_4(machine: &Machine, report: &Report) {
             state.uuid
         );
         let applied = report
-            .holds
+            .allocations
             .iter()
-            .filter(|hold| hold.is_open() && !hold.awaits_ruling);
-        for used in applied.filter_map(|hold| hold.gpu(&state.uuid)) {
+            .filter(|allocation| allocation.is_open() && !allocation.awaits_job_policy);
+        for used in applied.filter_map(|allocation| allocation.gpu(&state.uuid)) {
             let recorded = used.latest().map(|period| (period.limit, period.profiles));
             assert_eq!(
                 recorded,

@@ -6,7 +6,7 @@ use libpower::units::{JobId, SlurmIndex};
 use super::SlurmError;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct NodeAllocation {
+pub struct AllocatedGres {
     pub node: String,
     /// The devices that the job has as `gpu`, not through shards or MPS.
     pub gpus: Vec<SlurmIndex>,
@@ -14,7 +14,7 @@ pub struct NodeAllocation {
     pub shares: bool,
 }
 
-impl NodeAllocation {
+impl AllocatedGres {
     pub fn has_gpus(&self) -> bool {
         !self.gpus.is_empty() || self.shares
     }
@@ -28,7 +28,7 @@ pub fn record_count(answer: &str) -> usize {
     answer.lines().filter(|line| starts_record(line)).count()
 }
 
-pub fn parse(answer: &str, job: JobId) -> Result<Vec<NodeAllocation>, SlurmError> {
+pub fn parse(answer: &str, job: JobId) -> Result<Vec<AllocatedGres>, SlurmError> {
     let heading = format!("JobId={job} ");
     let record = answer
         .lines()
@@ -58,12 +58,12 @@ pub fn parse(answer: &str, job: JobId) -> Result<Vec<NodeAllocation>, SlurmError
 }
 
 /// `Nodes=n[1-3] CPU_IDs=0 Mem=0 GRES=gpu:h100:2(IDX:0,3),nic:1(IDX:0)`
-fn parse_row(line: &str) -> Option<Vec<NodeAllocation>> {
+fn parse_row(line: &str) -> Option<Vec<AllocatedGres>> {
     let field = |key: &str| {
         line.split_whitespace()
             .find_map(|field| field.strip_prefix(key))
     };
-    let mut each = NodeAllocation::default();
+    let mut each = AllocatedGres::default();
     for entry in field("GRES=").unwrap_or_default().split_inclusive(')') {
         let (counts, details) = entry.split_once('(').unwrap_or((entry, ""));
         let names: Vec<&str> = counts
@@ -87,7 +87,7 @@ fn parse_row(line: &str) -> Option<Vec<NodeAllocation>> {
     Some(
         nodes
             .into_iter()
-            .map(|node| NodeAllocation {
+            .map(|node| AllocatedGres {
                 node,
                 ..each.clone()
             })
@@ -115,7 +115,7 @@ mod tests {
         let nodes = parse(&answer, JobId(7)).unwrap();
         assert_eq!(
             nodes[1],
-            NodeAllocation {
+            AllocatedGres {
                 node: "n2".into(),
                 gpus: [0, 3, 5, 6].map(SlurmIndex).into(),
                 shares: false
@@ -123,7 +123,7 @@ mod tests {
         );
         assert_eq!(
             nodes[2],
-            NodeAllocation {
+            AllocatedGres {
                 node: "n3".into(),
                 gpus: vec![],
                 shares: true

@@ -13,13 +13,13 @@ use std::time::Duration;
 
 use host::config::SlurmConfig;
 use libpower::hostlist::expand;
-use libpower::job::{JobName, Queue, Whereabouts};
+use libpower::job::{JobLocation, JobName, Queue};
 use libpower::pool::AccountTree;
 use libpower::units::JobId;
 
 use crate::files::SlurmFiles;
 
-pub use allocation::{NodeAllocation, parse as parse_allocation};
+pub use allocation::{AllocatedGres, parse as parse_allocation};
 pub use job::{ShownJob, parse as parse_shown_job};
 pub use nodes::{NodeState, PlacedJob, parse_node_states, parse_placed_jobs};
 pub use process::output_within;
@@ -178,7 +178,7 @@ impl Slurm {
     }
 
     /// The GPUs that a job has on each of its nodes.
-    pub fn allocation(&self, job: JobId) -> Result<Vec<NodeAllocation>, SlurmError> {
+    pub fn allocation(&self, job: JobId) -> Result<Vec<AllocatedGres>, SlurmError> {
         let id = job.to_string();
         let answer = self.run("scontrol", &["--details", "show", "job", &id])?;
         // Arrays and heterogeneous jobs print several records. A job's name can pose as the start of one.
@@ -269,15 +269,15 @@ pub fn parse_queue(answer: &str) -> Result<Queue, SlurmError> {
     let row = |line: &str| {
         let mut fields = line.trim().splitn(3, '|');
         let (id, state, nodes) = (fields.next()?.parse().ok()?, fields.next()?, fields.next()?);
-        let whereabouts = match state {
-            "PENDING" | "REQUEUE_HOLD" | "SPECIAL_EXIT" => Whereabouts::Gone,
+        let location = match state {
+            "PENDING" | "REQUEUE_HOLD" | "SPECIAL_EXIT" => JobLocation::Gone,
             "RUNNING" | "CONFIGURING" | "SUSPENDED" if !nodes.is_empty() => {
-                Whereabouts::On(expand(nodes).ok()?)
+                JobLocation::On(expand(nodes).ok()?)
             }
             // Any state that is not understood ends nothing.
-            _ => Whereabouts::Completing,
+            _ => JobLocation::Completing,
         };
-        Some((JobId(id), whereabouts))
+        Some((JobId(id), location))
     };
     let rows = answer.lines().filter(|line| !line.trim().is_empty());
     let jobs = rows.map(|line| row(line).ok_or_else(|| SlurmError::Unexpected(line.to_owned())));

@@ -1,4 +1,4 @@
-//! Finds the jobs that have GPUs and no hold, and asks Slurm about any other job only once.
+//! Finds the jobs that have GPUs and no allocation, and asks Slurm about any other job only once.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -12,12 +12,12 @@ const TIME_LIMIT: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct UnknownJobs {
-    /// The jobs that have no GPUs on any node where they lack a hold.
+    /// The jobs that have no GPUs on any node where they lack an allocation.
     without_gpus: BTreeSet<JobId>,
 }
 
 impl UnknownJobs {
-    /// Takes each job without a hold with its nodes, and gives each node with those jobs that have GPUs there.
+    /// Takes each job without an allocation with its nodes, and gives each node with those jobs that have GPUs there.
     pub fn sift(
         &mut self,
         slurm: &Slurm,

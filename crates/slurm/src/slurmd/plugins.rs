@@ -38,11 +38,11 @@ pub fn listed_folders(plugin_dir: &str) -> Vec<PathBuf> {
 
 /// `None` unless Slurm's GPU plugins are known to be kept in these folders.
 pub fn is_installed(folders: &[PathBuf], plugin: &str) -> Option<bool> {
-    let holds = |file: &str| folders.iter().any(|folder| folder.join(file).exists());
-    if !holds(GENERIC) {
+    let allocations = |file: &str| folders.iter().any(|folder| folder.join(file).exists());
+    if !allocations(GENERIC) {
         return None;
     }
-    let is_there = holds(&format!("{plugin}.so"));
+    let is_there = allocations(&format!("{plugin}.so"));
     // Debian builds gpu_nvml.so apart from the rest, so it can lie beside a Slurm that ignores it.
     if is_there && plugin == "gpu_nvml" {
         return Some(!folders.iter().any(|folder| is_built_without_nvml(folder)));

@@ -1,4 +1,4 @@
-//! A hold: one run of a job on one node, with what its GPUs really ran at.
+//! An allocation: one run of a job on one node, with what its GPUs really ran at.
 
 pub mod summary;
 
@@ -6,24 +6,24 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::clock::{NodeTime, Stamp};
-use crate::dps::{NO_CAPS, Outcome, Verdict};
+use crate::clock::{NodeTime, Uptime};
+use crate::dps::{DpsOutcome, DpsResult, NO_CAPS};
 use crate::gpu::Module;
 use crate::job::Job;
 use crate::meter::Meter;
 use crate::profile::ProfileSet;
 use crate::request::Request;
-use crate::rules::Ruling;
+use crate::rules::JobPolicy;
 use crate::units::{GpuIndex, SlurmIndex, StepId, Timestamp, Watts};
 
 /// Made by the node at Prolog, because neither a job's id nor its restart count names one run.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
-pub struct HoldId(pub String);
+pub struct AllocationId(pub String);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Hold {
-    pub id: HoldId,
+pub struct NodeAllocation {
+    pub id: AllocationId,
     pub node: String,
     pub job: Job,
     pub request: Request,
@@ -32,15 +32,15 @@ pub struct Hold {
     pub started: Timestamp,
     /// The node's uptime at `started`. All later times count on from it, whatever the wall clock does.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub start_stamp: Option<Stamp>,
-    /// The hold got its GPUs when the job was already running, because its Prolog was lost or could not identify them.
+    pub start_uptime: Option<Uptime>,
+    /// The allocation got its GPUs when the job was already running, because its Prolog was lost or could not identify them.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub adopted: bool,
     /// The settings may not outlast the hook, so they are read again before the next task.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub needs_check: bool,
     pub ending: Option<Ending>,
-    pub gpus: Vec<GpuUse>,
+    pub gpus: Vec<AllocatedGpu>,
     /// The job had further GPUs here, which could not be identified.
     pub has_unknown_gpus: bool,
     /// What the agent needs to try again.
@@ -52,14 +52,16 @@ pub struct Hold {
     pub satisfied: bool,
     /// An admin has restored the GPUs under the running job.
     pub settings_withdrawn: bool,
-    pub ruling: Ruling,
-    /// The server has not yet answered about this hold, so its GPUs stay as they are.
-    pub awaits_ruling: bool,
+    #[serde(rename = "ruling")]
+    pub job_policy: JobPolicy,
+    /// The server has not yet answered about this allocation, so its GPUs stay as they are.
+    #[serde(rename = "awaits_ruling")]
+    pub awaits_job_policy: bool,
     /// The running steps that have options of their own, oldest first.
-    pub steps: Vec<Step>,
+    pub steps: Vec<JobStep>,
     /// Present wherever DPS owns the settings.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub dps: Option<Outcome>,
+    pub dps: Option<DpsOutcome>,
 }
 
 /// A job's devices on this node.
@@ -71,7 +73,7 @@ pub struct Devices {
     pub is_mps_share: bool,
 }
 
-/// A job's devices, of which some could not be identified, and the hold's notices about that.
+/// A job's devices, of which some could not be identified, and the allocation's notices about that.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Unidentified {
     pub devices: Devices,
@@ -79,7 +81,7 @@ pub struct Unidentified {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Step {
+pub struct JobStep {
     pub id: StepId,
     pub request: Request,
     /// The UUIDs of the GPUs on which its options count.
@@ -104,7 +106,7 @@ pub enum EndedBy {
     /// Slurm showed the job gone from the node.
     Slurm,
     Reboot,
-    /// The node no longer knows the hold.
+    /// The node no longer knows the allocation.
     LostRecord,
 }
 
@@ -124,9 +126,9 @@ impl EndedBy {
     }
 }
 
-/// One GPU in a hold.
+/// One GPU in an allocation.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct GpuUse {
+pub struct AllocatedGpu {
     pub uuid: String,
     pub index: GpuIndex,
     /// The job's devices on this GPU, as Slurm numbers them.
@@ -153,7 +155,7 @@ pub struct GpuUse {
     pub timeline: Vec<Period>,
 }
 
-impl GpuUse {
+impl AllocatedGpu {
     pub fn latest(&self) -> Option<&Period> {
         self.timeline.last()
     }
@@ -240,12 +242,12 @@ impl fmt::Display for Cause {
     }
 }
 
-impl Hold {
-    /// The time by this hold's own clock, which starts at `started` and follows the node's uptime.
+impl NodeAllocation {
+    /// The time by this allocation's own clock, which starts at `started` and follows the node's uptime.
     pub fn time_at(&self, now: &NodeTime) -> Timestamp {
-        match &self.start_stamp {
-            Some(start) if start.boot_id == now.stamp.boot_id => {
-                let elapsed_ns = now.stamp.uptime_ns.saturating_sub(start.uptime_ns);
+        match &self.start_uptime {
+            Some(start) if start.boot_id == now.uptime.boot_id => {
+                let elapsed_ns = now.uptime.uptime_ns.saturating_sub(start.uptime_ns);
                 self.started + std::time::Duration::from_nanos(elapsed_ns)
             }
             _ => now.wall,
@@ -289,7 +291,7 @@ impl Hold {
     }
 
     /// Whether this replaces its stored self, which ended that way. A power cut can bring back a node
-    /// record from before an ending, and the reboot then ends the hold again, without its last counters.
+    /// record from before an ending, and the reboot then ends the allocation again, without its last counters.
     pub fn replaces(&self, stored: Option<EndedBy>) -> bool {
         self.ended_by() != Some(EndedBy::Reboot)
             || !matches!(stored, Some(EndedBy::Epilog | EndedBy::NextProlog))
@@ -303,7 +305,7 @@ impl Hold {
         self.ending.is_none()
     }
 
-    pub fn gpu(&self, uuid: &str) -> Option<&GpuUse> {
+    pub fn gpu(&self, uuid: &str) -> Option<&AllocatedGpu> {
         self.gpus.iter().find(|gpu| gpu.uuid == uuid)
     }
 
@@ -313,8 +315,8 @@ impl Hold {
     }
 
     /// DPS's verdict decides about a strict job: it works through the BMC, and NVML may show its profiles only later.
-    pub fn note_dps(&mut self, outcome: Outcome, gpus_on_node: usize) {
-        self.satisfied = outcome.result == Verdict::Activated;
+    pub fn note_dps(&mut self, outcome: DpsOutcome, gpus_on_node: usize) {
+        self.satisfied = outcome.result == DpsResult::Activated;
         // Even a job that asked for nothing is told that it has no group.
         self.has_asked |= !self.satisfied;
         self.notices.extend(outcome.notice());
@@ -336,10 +338,13 @@ impl Hold {
     }
 }
 
-/// The holds on one GPU. There are several only where it is shared.
-pub fn holders<'a>(holds: impl IntoIterator<Item = &'a Hold>, uuid: &str) -> Vec<&'a Hold> {
-    holds
+/// The allocations on one GPU. There are several only where it is shared.
+pub fn allocations_on<'a>(
+    allocations: impl IntoIterator<Item = &'a NodeAllocation>,
+    uuid: &str,
+) -> Vec<&'a NodeAllocation> {
+    allocations
         .into_iter()
-        .filter(|hold| hold.gpu(uuid).is_some())
+        .filter(|allocation| allocation.gpu(uuid).is_some())
         .collect()
 }

@@ -19,13 +19,13 @@ const FORGIVEN_AFTER: u16 = 120;
 
 /// The telemetry of a job's GPUs over one step. The busiest speaks for all, since a job waits for its slowest.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Look {
+pub struct DrawSample {
     /// The highest draw, as a share of the target.
     fullest: f32,
     pressed: bool,
 }
 
-impl Look {
+impl DrawSample {
     /// `limit` is the one in force when `draw_w` was read.
     pub fn add(&mut self, draw_w: f32, limit: Watts, target: Watts) {
         self.fullest = self.fullest.max(draw_w / target.0 as f32);
@@ -33,8 +33,8 @@ impl Look {
     }
 
     /// The look at both sets of GPUs.
-    pub fn with(self, other: Look) -> Look {
-        Look {
+    pub fn with(self, other: DrawSample) -> DrawSample {
+        DrawSample {
             fullest: self.fullest.max(other.fullest),
             pressed: self.pressed || other.pressed,
         }
@@ -47,7 +47,7 @@ impl Look {
 
 /// The default wants the whole target, as a new job does, and one whose telemetry is stale.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Appetite {
+pub struct DemandEstimate {
     /// The share of its target that each GPU wants.
     level: f32,
     /// The steps in a row with too much headroom, and the highest draw of the latest of them.
@@ -58,9 +58,9 @@ pub struct Appetite {
     since_regret: u16,
 }
 
-impl Default for Appetite {
-    fn default() -> Appetite {
-        Appetite {
+impl Default for DemandEstimate {
+    fn default() -> DemandEstimate {
+        DemandEstimate {
             level: 1.0,
             calm_steps: 0,
             calm_peak: 0.0,
@@ -71,7 +71,7 @@ impl Default for Appetite {
     }
 }
 
-impl Appetite {
+impl DemandEstimate {
     pub fn want(&self, minimum: Watts, target: Watts) -> Watts {
         let watts = Watts((self.level * target.0 as f32 + 0.5) as u32);
         watts.max(minimum).min(target)
@@ -82,7 +82,7 @@ impl Appetite {
     }
 
     /// Takes one step's telemetry. Returns whether the want has moved.
-    pub fn step(&mut self, look: Look) -> bool {
+    pub fn step(&mut self, look: DrawSample) -> bool {
         let before = self.level;
         self.since_lowered = self.since_lowered.saturating_add(1);
         self.since_regret += 1;

@@ -1,17 +1,17 @@
-//! Makes a job's hold, from what Prolog was told or, if that was lost, from what Slurm shows.
+//! Makes a job's allocation, from what Prolog was told or, if that was lost, from what Slurm shows.
 
 use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
 use host::system::node_time;
-use libpower::clock::Stamp;
-use libpower::hold::{Devices, GpuUse, Hold, HoldId, Unidentified};
+use libpower::allocation::{AllocatedGpu, AllocationId, Devices, NodeAllocation, Unidentified};
+use libpower::clock::Uptime;
 use libpower::pool::DEFAULT_POOL;
 use libpower::request::Request;
-use libpower::rules::Ruling;
+use libpower::rules::JobPolicy;
 use libpower::text::quote;
 use libpower::units::{JobId, Timestamp};
-use slurm::commands::{NodeAllocation, ShownJob, SlurmError};
+use slurm::commands::{AllocatedGres, ShownJob, SlurmError};
 use slurm::conf::settings::settings;
 use slurm::files::{NodeGres, SlurmFiles};
 
@@ -23,14 +23,14 @@ const LEFT_IDLE: &str = "this node is inside a power budget, so such a GPU stays
                          the node's agent has identified it";
 
 /// The job's part of this node, by Slurm's controller.
-pub fn allocation(node: &Node, job: JobId) -> Result<NodeAllocation, SlurmError> {
+pub fn allocation(node: &Node, job: JobId) -> Result<AllocatedGres, SlurmError> {
     let mut parts = node.slurm.allocation(job)?.into_iter();
     Ok(parts
         .find(|part| part.node == node.files.node)
         .unwrap_or_default())
 }
 
-pub fn devices_of(allocation: &NodeAllocation) -> Devices {
+pub fn devices_of(allocation: &AllocatedGres) -> Devices {
     Devices {
         names: allocation.gpus.iter().map(ToString::to_string).collect(),
         indices: allocation.gpus.clone(),
@@ -39,7 +39,7 @@ pub fn devices_of(allocation: &NodeAllocation) -> Devices {
 }
 
 /// The job's GPUs, and a notice for each that could not be identified.
-pub fn gpus_of(node: &mut Node, job: JobId, devices: &Devices) -> (Vec<GpuUse>, Vec<String>) {
+pub fn gpus_of(node: &mut Node, job: JobId, devices: &Devices) -> (Vec<AllocatedGpu>, Vec<String>) {
     let gres = node.load_gres();
     let (inventory, order) = node.map_devices(gres.as_ref());
     let has = |property: fn(&NodeGres) -> bool| gres.as_ref().is_ok_and(property);
@@ -77,7 +77,7 @@ fn has_other_prologs(node: &Node) -> bool {
     !matches!(prologs[..], [only] if !only.value.contains('*'))
 }
 
-pub fn of_prolog(node: &mut Node, prolog: &Prolog, began: &Stamp) -> Hold {
+pub fn of_prolog(node: &mut Node, prolog: &Prolog, began: &Uptime) -> NodeAllocation {
     let Prolog { job, request, .. } = prolog;
     let (gpus, mut unmapped) = gpus_of(node, job.id, &prolog.devices);
     unmapped.iter().for_each(log::problem);
@@ -97,10 +97,10 @@ pub fn of_prolog(node: &mut Node, prolog: &Prolog, began: &Stamp) -> Hold {
         _ => None,
     };
     let now = node_time();
-    let age_ms = now.stamp.uptime_ns.saturating_sub(began.uptime_ns) / 1_000_000;
+    let age_ms = now.uptime.uptime_ns.saturating_sub(began.uptime_ns) / 1_000_000;
     let started = Timestamp(now.wall.0.saturating_sub(age_ms));
-    let mut hold = Hold {
-        id: HoldId(format!(
+    let mut allocation = NodeAllocation {
+        id: AllocationId(format!(
             "{:012x}-{:016x}",
             now.wall.0,
             RandomState::new().hash_one(job.id)
@@ -113,7 +113,7 @@ pub fn of_prolog(node: &mut Node, prolog: &Prolog, began: &Stamp) -> Hold {
             || job.pool.is_some()
             || is_left_idle,
         started,
-        start_stamp: Some(began.clone()),
+        start_uptime: Some(began.clone()),
         needs_check: prolog.dps.is_none() && (prolog.is_wrapped || has_other_prologs(node)),
         gpus,
         has_unknown_gpus: !unmapped.is_empty(),
@@ -122,41 +122,45 @@ pub fn of_prolog(node: &mut Node, prolog: &Prolog, began: &Stamp) -> Hold {
             notices: unmapped.clone(),
         }),
         notices: [prolog.notices.clone(), unmapped].concat(),
-        awaits_ruling: node.has_server(),
-        ruling: Ruling {
+        awaits_job_policy: node.has_server(),
+        job_policy: JobPolicy {
             refusal,
-            ..Ruling::default()
+            ..JobPolicy::default()
         },
-        ..Hold::default()
+        ..NodeAllocation::default()
     };
     if let Some(outcome) = &prolog.dps {
         let gpus_here = node.inventory.as_ref().map_or(0, |seen| seen.gpus.len());
-        hold.note_dps(outcome.clone(), gpus_here);
+        allocation.note_dps(outcome.clone(), gpus_here);
     }
-    hold
+    allocation
 }
 
-/// The hold of a job that has been running for `elapsed` without one.
-pub fn adopted(node: &mut Node, prolog: &Prolog, elapsed: Duration) -> Hold {
-    let mut began = host::system::stamp();
+/// The allocation of a job that has been running for `elapsed` without one.
+pub fn adopted(node: &mut Node, prolog: &Prolog, elapsed: Duration) -> NodeAllocation {
+    let mut began = host::system::uptime();
     began.uptime_ns = began.uptime_ns.saturating_sub(elapsed.as_nanos() as u64);
-    let mut hold = Hold {
+    let mut allocation = NodeAllocation {
         adopted: true,
         // The job's first task may bring its options.
         needs_check: prolog.request == Request::NONE,
         ..of_prolog(node, prolog, &began)
     };
     if prolog.devices.names.is_empty() {
-        hold.has_unknown_gpus = true;
-        hold.add_notice(
+        allocation.has_unknown_gpus = true;
+        allocation.add_notice(
             "its GPUs are left untouched: Slurm does not show which ones it shares".to_owned(),
         );
     }
-    hold
+    allocation
 }
 
 /// `None` if the job has no GPUs here. Only `request` comes from elsewhere than Slurm's controller.
-pub fn by_slurm(node: &mut Node, id: JobId, request: Request) -> Result<Option<Hold>, SlurmError> {
+pub fn by_slurm(
+    node: &mut Node,
+    id: JobId,
+    request: Request,
+) -> Result<Option<NodeAllocation>, SlurmError> {
     let part = allocation(node, id)?;
     if !part.has_gpus() {
         return Ok(None);

@@ -1,14 +1,14 @@
 //! What one GPU should be set to.
 
 use super::Record;
-use crate::gpu::{Bounds, Gpu, Reading, Settings};
-use crate::hold::{Cause, holders};
-use crate::policy::{Aim, Policy};
+use crate::allocation::{Cause, allocations_on};
+use crate::effective::EffectiveRequest;
+use crate::gpu::{Bounds, Gpu, GpuSettings, Reading};
+use crate::policy::{Policy, PowerRange};
 use crate::profile::ProfileSet;
 use crate::protocol::sync::{Grant, Mode};
 use crate::request::Request;
 use crate::units::{Milliwatts, StepId, Watts};
-use crate::wish::Wish;
 
 /// How the node stands with the server. A governed GPU rises only on a fresh answer:
 /// since an older one, the server may have given its watts away.
@@ -21,9 +21,9 @@ pub enum Contact {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Goal {
+pub struct TargetSettings {
     /// The settings to reach. They equal the reading's when there is nothing to write.
-    pub settings: Settings,
+    pub settings: GpuSettings,
     /// Whether these are the settings as found, so that reaching them lets go of the GPU.
     pub restores: bool,
     pub cause: Cause,
@@ -31,46 +31,57 @@ pub struct Goal {
     pub(super) request: Request,
     pub(super) step: Option<StepId>,
     /// Absent where gpupower has no limit in mind for the job.
-    pub(super) aim: Option<Aim>,
+    pub(super) power_range: Option<PowerRange>,
     /// Whether the job chose its watts, by a cap or a bundle.
     pub(super) chose_watts: bool,
 }
 
 impl Record {
-    pub fn goal(&self, gpu: &Gpu, reading: &Reading, policy: &Policy, contact: Contact) -> Goal {
+    pub fn target_settings(
+        &self,
+        gpu: &Gpu,
+        reading: &Reading,
+        policy: &Policy,
+        contact: Contact,
+    ) -> TargetSettings {
         let found = self
             .settings_to_restore(&gpu.uuid)
             .unwrap_or(reading.settings);
-        let holders = holders(self.open_holds(), &gpu.uuid);
-        let wish = match holders[..] {
-            [only] => Wish::on_gpu(only, &only.ruling, &gpu.uuid),
-            _ => Wish::NONE,
+        let allocations_on = allocations_on(self.open_allocations(), &gpu.uuid);
+        let effective = match allocations_on[..] {
+            [only] => EffectiveRequest::on_gpu(only, &only.job_policy, &gpu.uuid),
+            _ => EffectiveRequest::NONE,
         };
-        let request = wish.request;
+        let request = effective.request;
         if policy.under_dps {
-            return Goal {
+            return TargetSettings {
                 settings: reading.settings,
                 restores: false,
                 cause: Cause::Dps,
                 request,
                 step: None,
-                aim: None,
+                power_range: None,
                 chose_watts: false,
             };
         }
-        let is_current = |grant: &Grant| grant.holds.iter().eq(holders.iter().map(|hold| &hold.id));
+        let is_current = |grant: &Grant| {
+            grant
+                .allocations
+                .iter()
+                .eq(allocations_on.iter().map(|allocation| &allocation.id))
+        };
         let grant = self
             .desired
             .grant(&gpu.uuid)
             .filter(|grant| grant.idle_limit.is_some() || is_current(grant));
         let governed = grant.is_some() || self.desired.budgeted;
-        let wants_limit = !holders.is_empty() && (governed || wish.has_settings());
+        let wants_limit = !allocations_on.is_empty() && (governed || effective.has_settings());
         let preset = self.desired.preset_of(gpu.index);
         let bounds = policy.bounds(gpu, found.limit.map(Milliwatts::round_up), preset);
-        let aim = bounds
+        let power_range = bounds
             .filter(|_| wants_limit)
-            .map(|bounds| policy.aim(wish, &gpu.model, bounds));
-        let target = aim.map(|aim| aim.target);
+            .map(|bounds| policy.power_range(effective, &gpu.model, bounds));
+        let target = power_range.map(|power_range| power_range.target);
 
         let sources = [
             request.profiles,
@@ -92,7 +103,7 @@ impl Record {
         let limit = match current_grant {
             Some(grant) if contact == Contact::Fresh => lowered(ceiling, clamp(grant.limit)),
             _ if governed => {
-                let wanted = if holders.is_empty() {
+                let wanted = if allocations_on.is_empty() {
                     grant.and_then(|grant| grant.idle_limit)
                 } else {
                     target
@@ -125,7 +136,7 @@ impl Record {
 
         let (settings, restores, cause) = match self.desired.mode {
             Mode::Enforce => (
-                Settings {
+                GpuSettings {
                     limit,
                     profiles,
                     persistence,
@@ -133,7 +144,7 @@ impl Record {
                 // A limit that was set by hand may yet be undone while the job runs.
                 as_found
                     && (!self.site_limits.contains_key(&gpu.uuid)
-                        || holders.is_empty() && preset.cap.is_none()),
+                        || allocations_on.is_empty() && preset.cap.is_none()),
                 cause,
             ),
             Mode::Observe => {
@@ -152,20 +163,20 @@ impl Record {
         };
         // A part that cannot be read now cannot be written either, and a restore waits until it can.
         let seen = reading.settings;
-        let writable = Settings {
+        let writable = GpuSettings {
             limit: seen.limit.and(settings.limit),
             profiles: seen.profiles.and(settings.profiles),
             persistence: seen.persistence.and(settings.persistence),
         };
         let (settings, restores) = (writable, restores && writable == settings);
         let chose_watts = request.cap.is_some() || policy.chosen_bundle(&request).is_some();
-        Goal {
+        TargetSettings {
             settings,
             restores,
             cause,
             request,
-            step: wish.step,
-            aim,
+            step: effective.step,
+            power_range,
             chose_watts,
         }
     }
@@ -175,7 +186,7 @@ impl Record {
         &self,
         uuid: &str,
         bounds: Option<Bounds>,
-        found: Settings,
+        found: GpuSettings,
         profiles: Option<ProfileSet>,
     ) -> (Option<Milliwatts>, Cause) {
         let mut ceiling = match bounds {

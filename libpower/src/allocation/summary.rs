@@ -1,13 +1,13 @@
 //! The lines that tell a user what their job got on one node.
 
-use super::{GpuUse, Hold};
+use super::{AllocatedGpu, NodeAllocation};
 use crate::text::count;
 
 /// Groups equal descriptions, in the order of their first appearance.
 fn grouped<'a>(
-    described: impl Iterator<Item = (String, &'a GpuUse)>,
-) -> Vec<(String, Vec<&'a GpuUse>)> {
-    let mut groups: Vec<(String, Vec<&GpuUse>)> = Vec::new();
+    described: impl Iterator<Item = (String, &'a AllocatedGpu)>,
+) -> Vec<(String, Vec<&'a AllocatedGpu>)> {
+    let mut groups: Vec<(String, Vec<&AllocatedGpu>)> = Vec::new();
     for (text, gpu) in described {
         match groups.iter_mut().find(|(known, _)| *known == text) {
             Some((_, gpus)) => gpus.push(gpu),
@@ -18,8 +18,8 @@ fn grouped<'a>(
 }
 
 /// `2 GPUs at 850 W with MAX_Q`, if anything was read back.
-pub fn enforced(hold: &Hold) -> Option<String> {
-    let described = hold.gpus.iter().filter_map(|gpu| {
+pub fn enforced(allocation: &NodeAllocation) -> Option<String> {
+    let described = allocation.gpus.iter().filter_map(|gpu| {
         let period = gpu.latest()?;
         let limit = period
             .limit
@@ -35,14 +35,14 @@ pub fn enforced(hold: &Hold) -> Option<String> {
         .iter()
         .map(|(text, gpus)| format!("{} {text}", count(gpus.len(), "GPU")))
         .collect();
-    let dps = hold.dps.as_ref().filter(|dps| dps.is_active());
+    let dps = allocation.dps.as_ref().filter(|dps| dps.is_active());
     let group = dps.map(|dps| format!(", in DPS group {}", dps.group));
     (!parts.is_empty()).then(|| parts.join("; ") + &group.unwrap_or_default())
 }
 
 /// Each difference from the request once, with the GPUs that it concerns.
-pub fn warnings(hold: &Hold) -> Vec<String> {
-    let described = hold.gpus.iter().flat_map(|gpu| {
+pub fn warnings(allocation: &NodeAllocation) -> Vec<String> {
+    let described = allocation.gpus.iter().flat_map(|gpu| {
         gpu.warnings
             .iter()
             .map(move |warning| (warning.clone(), gpu))
@@ -51,5 +51,5 @@ pub fn warnings(hold: &Hold) -> Vec<String> {
         let indices: Vec<String> = gpus.iter().map(|gpu| gpu.index.to_string()).collect();
         format!("GPU {}: {warning}", indices.join(","))
     });
-    hold.notices.iter().cloned().chain(per_gpu).collect()
+    allocation.notices.iter().cloned().chain(per_gpu).collect()
 }

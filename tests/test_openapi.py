@@ -13,6 +13,26 @@ from rig.budget import Budget, budget_setup
 TOKEN = secrets.token_hex(32)
 # Enough to go through every variant of every request.
 ROUNDS = 16
+# Generated clients name their classes after these.
+RELEASED_SCHEMAS = """
+Admission Amount AssignGpu Assigned Assignment Assignments BackupPiece BindingChange Branch Cause
+ChangeGroup ChangePools CheckGres ConfLines Cut CutDomain Description Desired DetectedSlice Devices
+DomainDescription DomainView DrawPoint EndJob EndedBy Ending Entity ErrorReply Event FindGpus
+ForgetNodes Gap Gpu GpuDetails GpuFilter GpuPage GpuPolicy GpuPolicyResult GpuReport GpuState
+GpuStatus GpuSurvey GpuUse GpuView Gpus Grant GresCheck GresFinding GroupChange GroupSpec
+GroupStatus GroupTrouble GroupUpdate GroupView Grouping Hold Interval Inventory Job JobPage JobRow
+JobStart Layout LimitRange ListAccounts ListBranches ListEvents ListGpus ListGroups ListJobs
+ListNodes ListPools LoginLink Loss MakeLink Meter MigChangeView MigDesired MigMode MigPhase MigPlan
+MigProfile MigRecord MigRequest Mode Module NodeCharge NodeDescription NodePlan NodeResult
+NodeTrouble NodeVerdict NodeView OfferedProfile Operation Outcome PartitionSize PartitionView Period
+PeriodReport PlanMig PoolChange PoolUpdate PoolView PowerHistory PowerPoint ProfileName ReadBackup
+Reading ReloadTopology Report Request ResetDomain Row Rules Ruling RunFilter RunReport RunState
+SearchJobs SetGpuPolicy SetJob SetMig SetMode SetNodes SetSteering Settings SettingsChange Share
+ShowGpu ShowJob ShowJobDraw ShowMig ShowOperation ShowPower ShowStatus ShowTopology ShowUsage
+ShowViewer SlurmDevice Stage Stamp StartBackup StartJob Status StatusView SteeringState SteeringView
+Step Summary Survey SyncAgent SyncNode Tally Terms TopologyView UnassignGpu Unidentified UsageReport
+Verdict Viewer Workload dps.Settings inventory.Tally mig.Outcome
+"""
 
 
 def closed(schema):
@@ -21,7 +41,7 @@ def closed(schema):
         return [closed(item) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    is_struct = schema.get("type") == "object" and "properties" in schema
+    is_struct = schema.get("type") == "object" and "additionalProperties" not in schema
     inner = {key: closed(value) for key, value in schema.items()}
     return {**inner, "additionalProperties": False} if is_struct else inner
 
@@ -72,11 +92,13 @@ class Api:
             return self.example(choices[turn % len(choices)], turn // len(choices), whole)
         kinds = schema.get("type", "null")
         match kinds if isinstance(kinds, str) else kinds[0]:
-            case "object" if "properties" in schema:
-                keys = schema["properties"] if whole else schema["required"]
-                return {key: self.example(schema["properties"][key], turn, whole) for key in keys}
+            case "object" if values := schema.get("additionalProperties"):
+                return {"1": self.example(values, turn, whole)}
+            case "object" if patterns := schema.get("patternProperties"):
+                return {"1": self.example(*patterns.values(), turn, whole)}
             case "object":
-                return {"1": self.example(schema["additionalProperties"], turn, whole)}
+                keys = schema.get("properties" if whole else "required", [])
+                return {key: self.example(schema["properties"][key], turn, whole) for key in keys}
             case "array":
                 items = schema.get("prefixItems") or [schema["items"]]
                 return [self.example(item, turn, whole) for item in items]
@@ -112,6 +134,14 @@ def test_the_document_is_valid_and_true(start_cluster):
     check_every_request(api)
     # The examples have paused, cut and set whatever they could name.
     cluster.expect_clean = False
+
+
+def test_schemas_keep_their_released_names_and_say_what_fields_mean(start_cluster):
+    schemas = Api(start_cluster(**budget_setup())).components["schemas"]
+    assert set(RELEASED_SCHEMAS.split()) - set(schemas) == set()
+    assert "from 0 to 1" in schemas["PowerPoint"]["properties"]["assigned"]["description"]
+    assert schemas["Mode"]["enum"] == ["enforce", "observe", "pause", "restore"]
+    assert '"pause": Leave every GPU' in schemas["Mode"]["description"]
 
 
 def check_real_replies(api, ended, running):
@@ -150,6 +180,6 @@ def check_every_request(api):
             api.check(request := json.loads(text), operation["requestBody"])
             _, reply = api.send(path, request)
             assert "cannot understand" not in str(reply), (path, request, reply)
-        for key in schema["required"]:
+        for key in schema.get("required", []):
             status, reply = api.send(path, {k: v for k, v in request.items() if k != key})
             assert (status, f"missing field `{key}`" in reply["error"]) == (400, True)

@@ -6,6 +6,8 @@ use crate::units::Timestamp;
 
 /// Orders one node's reports, whatever its wall clock does.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", schemars(rename = "Stamp"))]
 pub struct Uptime {
     pub boot_id: String,
     pub uptime_ns: u64,

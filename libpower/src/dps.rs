@@ -16,6 +16,8 @@ pub const NO_CAPS: &str = "--gpu-power-cap is not passed on to DPS, whose bundle
 
 /// What a group is created with.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", schemars(rename = "dps.Settings"))]
 pub struct DpsSettings {
     pub bundle: String,
     pub priority: Priority,
@@ -43,6 +45,8 @@ impl DpsSettings {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", schemars(rename = "Verdict"))]
 #[serde(rename_all = "snake_case")]
 pub enum DpsResult {
     /// On every node, with every profile.
@@ -60,6 +64,8 @@ pub enum DpsResult {
 
 /// What became of one run's group.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", schemars(rename = "Outcome"))]
 pub struct DpsOutcome {
     pub group: String,
     pub result: DpsResult,
@@ -162,6 +168,8 @@ impl fmt::Display for DpsOutcome {
 
 /// How far PrologSlurmctld has come with DPS when it tells the server of a job.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", schemars(rename = "Stage"))]
 #[serde(rename_all = "snake_case")]
 pub enum DpsStage {
     #[default]

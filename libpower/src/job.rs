@@ -11,6 +11,7 @@ use crate::units::JobId;
 
 /// What every hook is told of its job.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Job {
     pub id: JobId,
     pub restart_count: u32,

@@ -22,6 +22,8 @@ pub mod protocol;
 pub mod request;
 pub mod rules;
 pub mod run;
+#[cfg(feature = "schema")]
+mod schema;
 pub mod span;
 pub mod steering;
 pub mod text;

@@ -15,6 +15,7 @@ pub struct Counters {
 
 /// Why a counter gives no figure for the whole job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum Gap {
     /// The counter has been read only at the job's start.
@@ -32,6 +33,7 @@ const LEAST_WATTS: f64 = 1.0;
 const LONG_ENOUGH_TO_JUDGE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 struct Tally {
     last: Option<u64>,
     sum: u64,
@@ -83,6 +85,7 @@ impl Tally {
 pub struct Readings(pub u64, pub u64);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Meter {
     from: Timestamp,
     until: Timestamp,

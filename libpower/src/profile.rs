@@ -58,6 +58,7 @@ pub const PAIRS: [(&str, [ProfileId; 2]); 4] = [
 
 /// A profile in NVML's numbering.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(inline))]
 #[serde(transparent)]
 pub struct ProfileId(pub u8);
 
@@ -85,6 +86,7 @@ impl fmt::Display for ProfileId {
 
 /// A profile in DPS's numbering, which is NVML's plus 3.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(inline))]
 #[serde(transparent)]
 pub struct DpsProfileId(u16);
 
@@ -136,6 +138,7 @@ fn choices() -> impl Iterator<Item = &'static str> {
 
 /// A set of profiles, laid out as NVML's mask.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(inline))]
 #[serde(from = "Vec<ProfileId>", into = "Vec<ProfileId>")]
 pub struct ProfileSet(pub [u32; 8]);
 
@@ -229,6 +232,7 @@ impl FromStr for ProfileSet {
 
 /// What one GPU says of a profile that it offers.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct OfferedProfile {
     pub id: ProfileId,
     /// Of two conflicting profiles, the smaller number wins.

@@ -9,6 +9,7 @@ use crate::text::{is_plain_name, quote};
 use crate::units::{Amount, PowerError};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Request {
     pub profiles: ProfileSet,
     pub cap: Option<Amount>,

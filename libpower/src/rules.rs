@@ -8,6 +8,7 @@ use crate::units::Amount;
 
 /// What a pool's jobs get by default and may ask for. A job keeps the rules that it started under.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Rules {
     pub default_bundle: Option<String>,
     pub default_profiles: ProfileSet,
@@ -42,6 +43,8 @@ impl Rules {
 
 /// What the server has decided about one run.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", schemars(rename = "Ruling"))]
 pub struct JobPolicy {
     pub rules: Rules,
     /// From `gpupower set --job`. It stands in for the job's own options.

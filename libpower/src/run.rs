@@ -120,6 +120,7 @@ pub fn runs_of(
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum RunState {
     Running,
@@ -129,6 +130,7 @@ pub enum RunState {
 
 /// What `gpupower job` shows.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct RunReport {
     pub job_id: JobId,
     pub alias: Option<JobName>,
@@ -164,6 +166,7 @@ pub struct RunReport {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct GpuReport {
     pub node: String,
     pub index: GpuIndex,
@@ -190,6 +193,7 @@ pub struct GpuReport {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct PeriodReport {
     pub from_ms: Timestamp,
     pub duration_s: f64,
@@ -358,6 +362,7 @@ impl GpuReport {
 
 /// Which runs `gpupower jobs` lists.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default)]
 pub struct RunFilter {
     pub user: Option<String>,

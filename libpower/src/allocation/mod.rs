@@ -18,10 +18,13 @@ use crate::units::{GpuIndex, SlurmIndex, StepId, Timestamp, Watts};
 
 /// Made by the node at Prolog, because neither a job's id nor its restart count names one run.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(inline))]
 #[serde(transparent)]
 pub struct AllocationId(pub String);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", schemars(rename = "Hold"))]
 pub struct NodeAllocation {
     pub id: AllocationId,
     pub node: String,
@@ -32,6 +35,7 @@ pub struct NodeAllocation {
     pub started: Timestamp,
     /// The node's uptime at `started`. All later times count on from it, whatever the wall clock does.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(rename = "start_stamp")]
     pub start_uptime: Option<Uptime>,
     /// The allocation got its GPUs when the job was already running, because its Prolog was lost or could not identify them.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -66,6 +70,7 @@ pub struct NodeAllocation {
 
 /// A job's devices on this node.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Devices {
     /// Each is a Slurm index or a UUID.
     pub names: Vec<String>,
@@ -75,12 +80,15 @@ pub struct Devices {
 
 /// A job's devices, of which some could not be identified, and the allocation's notices about that.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Unidentified {
     pub devices: Devices,
     pub notices: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", schemars(rename = "Step"))]
 pub struct JobStep {
     pub id: StepId,
     pub request: Request,
@@ -93,12 +101,14 @@ pub struct JobStep {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Ending {
     pub at: Timestamp,
     pub by: EndedBy,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum EndedBy {
     Epilog,
@@ -128,6 +138,8 @@ impl EndedBy {
 
 /// One GPU in an allocation.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", schemars(rename = "GpuUse"))]
 pub struct AllocatedGpu {
     pub uuid: String,
     pub index: GpuIndex,
@@ -163,6 +175,7 @@ impl AllocatedGpu {
 
 /// A stretch of time under one set of settings, as read back.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Period {
     pub from: Timestamp,
     pub limit: Option<Watts>,
@@ -176,6 +189,7 @@ pub struct Period {
 
 /// Why a GPU has its limit.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case", tag = "kind")]
 pub enum Cause {
     /// gpupower left the GPU as it found it.

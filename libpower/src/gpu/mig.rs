@@ -9,11 +9,13 @@ pub const MOST_PARTITIONS: u32 = 7;
 
 /// Names one `gpupower mig set`. A later one has a larger id.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(inline))]
 #[serde(transparent)]
 pub struct ChangeId(pub u64);
 
 /// The number of partitions on each of a node's GPUs. Zero means MIG is off.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Layout {
     /// First, so that the greater of two layouts is the newer.
     pub change: ChangeId,
@@ -22,6 +24,7 @@ pub struct Layout {
 
 /// The server's word to a node.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct MigDesired {
     /// To be made now, whatever it destroys. It is given only while Slurm starts no job on the node.
     pub order: Option<Layout>,
@@ -34,12 +37,15 @@ pub struct MigDesired {
 
 /// What a node keeps on disk.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct MigRecord {
     pub standing: Option<Layout>,
     pub last_order: Option<(ChangeId, MigOutcome)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", schemars(rename = "mig.Outcome"))]
 #[serde(rename_all = "snake_case")]
 pub enum MigOutcome {
     Done,
@@ -50,6 +56,8 @@ pub enum MigOutcome {
 
 /// What only the agent reads of a node, because it would slow the hooks.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", schemars(rename = "Survey"))]
 pub struct MigInventory {
     pub gpus: Vec<GpuMigInfo>,
     pub record: MigRecord,
@@ -64,6 +72,8 @@ impl MigInventory {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", schemars(rename = "GpuSurvey"))]
 pub struct GpuMigInfo {
     pub uuid: String,
     pub memory_mib: Option<u64>,
@@ -83,6 +93,7 @@ impl GpuMigInfo {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct MigMode {
     pub is_on: bool,
     /// The mode after the next GPU reset.
@@ -97,6 +108,7 @@ impl MigMode {
 
 /// A kind of GPU instance.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct MigProfile {
     /// NVML's id, which is not the number that it is asked for by.
     pub id: u32,
@@ -109,6 +121,7 @@ pub struct MigProfile {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct PartitionSize {
     pub memory_mib: u64,
     pub encoders: u32,

@@ -8,6 +8,7 @@ use crate::profile::{OfferedProfile, ProfileSet};
 use crate::units::{GpuIndex, Milliwatts, MinorNumber, Watts};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Inventory {
     pub driver: String,
     pub gpus: Vec<Gpu>,
@@ -22,6 +23,7 @@ pub struct Inventory {
 
 /// One physical GPU's fixed facts.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Gpu {
     pub index: GpuIndex,
     pub uuid: String,
@@ -44,6 +46,7 @@ pub struct Gpu {
 
 /// The Grace module that a GPU shares with a CPU, its memory, and perhaps another GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Module {
     pub gpus: u32,
     /// The energy counter is the whole module's. Each of its GPUs is given an equal part.
@@ -82,6 +85,7 @@ impl Gpu {
 
 /// The limits that a GPU accepts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct LimitRange {
     pub min: Watts,
     pub max: Watts,
@@ -118,6 +122,8 @@ impl From<LimitRange> for Bounds {
 
 /// What gpupower may change on a GPU. A part is absent where the GPU lacks it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", schemars(rename = "Settings"))]
 pub struct GpuSettings {
     pub limit: Option<Milliwatts>,
     pub profiles: Option<ProfileSet>,
@@ -126,6 +132,7 @@ pub struct GpuSettings {
 
 /// One look at a GPU.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Reading {
     pub settings: GpuSettings,
     /// The limit after every limiter, out-of-band ones included.
@@ -163,6 +170,7 @@ pub struct DetectedGpu {
 
 /// A MIG device.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct DetectedSlice {
     pub uuid: String,
     /// NVML's name of the MIG device, such as `NVIDIA H100 80GB HBM3 MIG 1g.10gb`.
@@ -173,6 +181,7 @@ pub struct DetectedSlice {
 
 /// What one of Slurm's indices stands for.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct SlurmDevice {
     pub gpu_uuid: String,
     /// Set for a part of a GPU. A slice that gres.conf lists but NVML does not is named by its files.

@@ -12,6 +12,7 @@ use crate::units::{Amount, Priority, Watts};
 
 /// What to do with one optional setting.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(inline))]
 #[serde(rename_all = "snake_case")]
 pub enum Edit<T> {
     #[default]
@@ -31,6 +32,7 @@ impl<T> Edit<T> {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default)]
 pub struct PoolUpdate {
     pub budget: Edit<Watts>,
@@ -44,6 +46,7 @@ pub struct PoolUpdate {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum BindingChange {
     Add,
@@ -52,6 +55,7 @@ pub enum BindingChange {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum PoolChange {
     Create {

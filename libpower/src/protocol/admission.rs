@@ -10,6 +10,7 @@ use crate::units::{Priority, SlurmIndex};
 
 /// What PrologSlurmctld knows.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct JobStart {
     pub job: Job,
     pub title: Option<String>,
@@ -23,6 +24,7 @@ pub struct JobStart {
 
 /// Slurm does not tell PrologSlurmctld a job's GPUs, and asking costs more than all the rest.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum Gpus {
     #[default]
@@ -35,6 +37,7 @@ pub enum Gpus {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case", tag = "verdict")]
 pub enum Admission {
     Admitted,

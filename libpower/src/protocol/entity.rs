@@ -14,6 +14,7 @@ pub struct EntityError(String);
 
 /// A node, or some of its GPUs.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Entity {
     pub node: String,
     pub gpus: Option<BTreeSet<GpuIndex>>,

@@ -9,6 +9,7 @@ use crate::gpu::mig::GpuMigInfo;
 use crate::units::{JobId, MinorNumber};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct GpuDetails {
     pub gpu: GpuView,
     pub manufacturer: String,
@@ -28,6 +29,7 @@ pub struct GpuDetails {
 
 /// A job or an admin's group that has the GPU or a part of it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Workload {
     pub job_id: Option<JobId>,
     pub group: Option<String>,

@@ -12,6 +12,7 @@ use crate::text::quote;
 
 /// How a GPU is given out.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum Assignment {
     #[default]
@@ -39,6 +40,7 @@ impl Assignment {
 
 /// A GPU shows the first of these that is true of it, and a filter takes it for any that is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum GpuStatus {
     /// Its node is powered down, or its agent has stopped reporting.
@@ -121,6 +123,7 @@ impl Occupancy {
 
 /// A GPU must pass each part that is given.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default)]
 pub struct GpuFilter {
     pub nodes: Option<Vec<String>>,
@@ -152,6 +155,8 @@ fn names_model(named: &str, model: &str) -> bool {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", schemars(rename = "inventory.Tally"))]
 pub struct Tally {
     pub total: u32,
     pub assigned: u32,
@@ -167,6 +172,7 @@ impl Tally {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Assignments {
     pub whole_gpu: u32,
     /// Partitions that were given out one by one, not with their whole GPU.
@@ -176,6 +182,7 @@ pub struct Assignments {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Summary {
     /// A GPU is assigned if any part of it is.
     pub gpus: Tally,

@@ -10,6 +10,7 @@ use crate::gpu::{DetectedSlice, Gpu, Inventory, SlurmDevice};
 use crate::units::{GpuIndex, JobId, Milliwatts, Timestamp, Watts};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct GpuView {
     pub node: String,
     pub index: GpuIndex,
@@ -41,6 +42,7 @@ pub struct GpuView {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct PartitionView {
     /// Its place in the GPU's list, as `nvidia-smi -L` shows it.
     pub index: u32,
@@ -162,6 +164,7 @@ impl GpuView {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct NodeView {
     pub node: String,
     /// The gpupower release that last reported. Empty if none has.
@@ -178,6 +181,7 @@ pub struct NodeView {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct GpuPage {
     /// Of all the GPUs that pass the filter, on this page or not.
     pub summary: Summary,

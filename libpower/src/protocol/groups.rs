@@ -11,6 +11,7 @@ use crate::units::{Amount, GpuIndex, JobId, Priority, Watts};
 
 /// What an admin chooses for a group.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct GroupSpec {
     pub external_id: i64,
     /// Absent means the cluster's default, which is then fixed for the group's life.
@@ -25,6 +26,7 @@ pub struct GroupSpec {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum GroupChange {
     Create(GroupSpec),
@@ -37,6 +39,7 @@ pub enum GroupChange {
 
 /// Each part that is given replaces the group's.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default)]
 pub struct GroupUpdate {
     pub bundle: Option<String>,
@@ -49,6 +52,7 @@ pub struct GroupUpdate {
 
 /// The conditions under which a change is made.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default)]
 pub struct Terms {
     /// It gets its target, or fails and changes nothing.
@@ -70,6 +74,7 @@ impl Default for Terms {
 
 /// One limit for each of a node's GPUs that is in an active group, in index order.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct GpuPolicy {
     pub node: String,
     pub limits: Vec<Amount>,
@@ -77,6 +82,8 @@ pub struct GpuPolicy {
 
 /// What to give or take back. Whatever is left open is chosen automatically.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", schemars(rename = "Share"))]
 #[serde(default)]
 pub struct AssignmentRequest {
     pub group: String,
@@ -102,6 +109,7 @@ impl AssignmentRequest {
 
 /// What was given or taken back. The operation ends when the node has read the change back.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Assigned {
     pub group: String,
     pub node: String,
@@ -113,6 +121,7 @@ pub struct Assigned {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct GroupView {
     pub group_name: String,
     pub external_id: i64,

@@ -7,6 +7,7 @@ use crate::gpu::mig::ChangeId;
 use crate::units::{JobId, Timestamp};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct MigRequest {
     /// Partitions on each GPU. Zero turns MIG off.
     pub count: u32,
@@ -19,6 +20,7 @@ pub struct MigRequest {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct MigPlan {
     pub count: u32,
     pub nodes: Vec<NodePlan>,
@@ -30,6 +32,7 @@ pub struct MigPlan {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct NodePlan {
     pub node: String,
     pub gpus: usize,
@@ -48,6 +51,7 @@ impl MigPlan {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum MigPhase {
     Draining,
@@ -57,6 +61,7 @@ pub enum MigPhase {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct MigChangeView {
     pub id: ChangeId,
     pub count: u32,
@@ -76,6 +81,7 @@ pub struct MigChangeView {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct NodeResult {
     pub node: String,
     pub result: NodeVerdict,
@@ -83,6 +89,7 @@ pub struct NodeResult {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum NodeVerdict {
     Pending,
@@ -94,6 +101,7 @@ pub enum NodeVerdict {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct ConfLines {
     pub slurm_conf: Vec<String>,
     pub gres_conf: Vec<String>,

@@ -7,10 +7,13 @@ use serde::{Deserialize, Serialize};
 use crate::units::{GpuIndex, Timestamp, Watts};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(inline))]
 #[serde(transparent)]
 pub struct OperationId(pub String);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", schemars(rename = "Status"))]
 pub struct OperationStatus {
     pub ok: bool,
     pub diag_msg: String,
@@ -34,6 +37,7 @@ impl OperationStatus {
 
 /// What a change takes from one group.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Loss {
     pub group: String,
     pub gpus: usize,
@@ -41,6 +45,7 @@ pub struct Loss {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Operation {
     pub operation_id: OperationId,
     /// `activate`, `update`, `add` and so on.
@@ -56,6 +61,7 @@ pub struct Operation {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct GpuPolicyResult {
     pub resource_name: String,
     pub gpu_id: GpuIndex,
@@ -65,6 +71,7 @@ pub struct GpuPolicyResult {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Event {
     pub at_ms: Timestamp,
     pub who: String,

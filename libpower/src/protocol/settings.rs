@@ -9,6 +9,7 @@ use crate::units::{Amount, Priority, Timestamp, Watts};
 
 /// A lower limit on one domain, for a time.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Cut {
     pub domain: String,
     /// A share is of the topology's limit.
@@ -27,6 +28,7 @@ impl Cut {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default)]
 pub struct SettingsChange {
     pub profiles: Edit<ProfileSet>,
@@ -44,6 +46,7 @@ impl SettingsChange {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct PoolView {
     pub name: String,
     pub is_cluster_default: bool,

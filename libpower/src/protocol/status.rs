@@ -10,6 +10,7 @@ use crate::topology::Topology;
 use crate::units::Watts;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum SteeringState {
     On,
@@ -19,6 +20,7 @@ pub enum SteeringState {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct SteeringView {
     pub state: SteeringState,
     /// The GPUs under a budget whose groups ask for steering.
@@ -29,6 +31,7 @@ pub struct SteeringView {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct DomainView {
     pub name: String,
     /// With any cut in force.
@@ -42,6 +45,7 @@ pub struct DomainView {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct NodeCharge {
     pub name: String,
     pub charge_w: f64,
@@ -50,6 +54,7 @@ pub struct NodeCharge {
 
 /// `domains` and `nodes` are in the topology's order.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct TopologyView {
     pub topology: Topology,
     pub domains: Vec<DomainView>,
@@ -59,6 +64,7 @@ pub struct TopologyView {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct GroupTrouble {
     pub group: String,
     pub gpus: usize,
@@ -68,6 +74,7 @@ pub struct GroupTrouble {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct NodeTrouble {
     /// A hostlist.
     pub nodes: String,
@@ -75,6 +82,7 @@ pub struct NodeTrouble {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct StatusView {
     /// Nothing is over its limit, starved, silent or faulty. Throttling is the budget at work, and no fault.
     pub healthy: bool,
@@ -97,6 +105,7 @@ pub struct StatusView {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Branch {
     pub domain: DomainView,
     /// Positions in the same list.

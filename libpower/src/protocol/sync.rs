@@ -15,11 +15,13 @@ use crate::units::{GpuIndex, JobId, Watts};
 
 /// Orders a node's desired states. An older one is never applied.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(inline))]
 #[serde(transparent)]
 pub struct Generation(pub u64);
 
 /// What gpupower may do on a node.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum Mode {
     #[default]
@@ -45,6 +47,8 @@ impl fmt::Display for Mode {
 
 /// A node's whole state, taken under its lock. It is safe to lose or to repeat.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", schemars(rename = "Report"))]
 pub struct NodeReport {
     pub node: String,
     /// The gpupower release that made the report.
@@ -74,6 +78,7 @@ pub struct NodeReport {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct GpuState {
     pub uuid: String,
     /// Absent when the GPU could not be read.
@@ -112,6 +117,8 @@ impl GpuState {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", schemars(rename = "Desired"))]
 pub struct DesiredState {
     pub generation: Generation,
     pub mode: Mode,
@@ -154,6 +161,7 @@ pub fn preset_of(gpu: GpuIndex, of_node: Request, of_gpus: &[(GpuIndex, Request)
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Grant {
     pub uuid: String,
     /// The allocations that the server knew on this GPU. With any others, the grant allows no raise.

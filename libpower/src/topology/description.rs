@@ -5,13 +5,15 @@ use serde::{Deserialize, Serialize};
 use super::{DomainId, Topology};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Description {
     pub domains: Vec<DomainDescription>,
     pub nodes: Vec<NodeDescription>,
 }
 
-/// See [`super::Domain`].
+/// A feed, PDU, rack or power shelf, with its parents by name.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields, expecting = "a domain object")]
 pub struct DomainDescription {
     pub name: String,
@@ -37,8 +39,9 @@ impl Default for DomainDescription {
     }
 }
 
-/// See [`super::Node`].
+/// A compute node, with its parents by name.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields, expecting = "a node object")]
 pub struct NodeDescription {
     pub name: String,

@@ -78,6 +78,8 @@ pub struct Node {
 
 /// A validated topology.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", schemars(rename = "Description"))]
 #[serde(try_from = "Description", into = "Description")]
 pub struct Topology {
     wiring: Wiring,

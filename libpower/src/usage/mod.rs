@@ -24,6 +24,7 @@ pub use report::{Row, UsageReport};
 
 /// What a report has a row for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum Grouping {
     Account,
@@ -35,6 +36,7 @@ pub enum Grouping {
 
 /// A stretch of time that includes its start and not its end.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Interval {
     pub from: Timestamp,
     pub until: Timestamp,

@@ -11,6 +11,7 @@ const KWH_J: f64 = 3.6e6;
 const IDLE_TOLERANCE: f64 = 0.001;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct UsageReport {
     pub by: Grouping,
     pub since_ms: Timestamp,
@@ -24,6 +25,7 @@ pub struct UsageReport {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Row {
     /// Absent for the jobs that have no account, pool, profile or node.
     pub name: Option<String>,

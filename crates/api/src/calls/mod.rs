@@ -27,16 +27,16 @@ pub enum Access {
 pub trait Call: Serialize + DeserializeOwned + Send + 'static {
     const PATH: &'static str;
     const ACCESS: Access;
-    /// The call's doc comment.
-    const ABOUT: &'static str;
     type Reply: Serialize + DeserializeOwned + Send + 'static;
 }
 
 /// Is shown each call's type in turn.
+#[cfg(feature = "schema")]
 pub trait Visitor {
-    fn call<C: Call>(&mut self);
+    fn call<C: Call<Reply: schemars::JsonSchema> + schemars::JsonSchema>(&mut self);
 }
 
+#[cfg(feature = "schema")]
 pub fn visit_all(visitor: &mut impl Visitor) {
     visit(visitor);
     inventory::visit(visitor);
@@ -45,12 +45,14 @@ pub fn visit_all(visitor: &mut impl Visitor) {
 
 /// The body of every reply whose status is not 200.
 #[derive(Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct ErrorReply {
     pub error: String,
 }
 
 /// A part of a backup.
 #[derive(Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct BackupPiece {
     pub base64: String,
     pub is_last: bool,
@@ -61,6 +63,7 @@ macro_rules! calls {
         $(
             $(#[doc = $doc])*
             #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+            #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
             pub struct $name {
                 $($(#[$field_meta])* pub $field: $type),*
             }
@@ -68,13 +71,13 @@ macro_rules! calls {
             impl $crate::calls::Call for $name {
                 const PATH: &'static str = $path;
                 const ACCESS: $crate::calls::Access = $crate::calls::Access::$access;
-                const ABOUT: &'static str = concat!($($doc),*);
                 type Reply = $reply;
             }
         )*
 
-        pub(crate) fn visit(_visitor: &mut impl $crate::calls::Visitor) {
-            $(_visitor.call::<$name>();)*
+        #[cfg(feature = "schema")]
+        pub(crate) fn visit(visitor: &mut impl $crate::calls::Visitor) {
+            $(visitor.call::<$name>();)*
         }
     };
 }

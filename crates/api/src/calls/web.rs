@@ -9,6 +9,7 @@ use libpower::units::{JobId, Timestamp};
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct LoginLink {
     /// What follows the server's URL.
     pub path: String,
@@ -17,6 +18,7 @@ pub struct LoginLink {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Viewer {
     pub user: String,
     pub is_admin: bool,
@@ -24,12 +26,14 @@ pub struct Viewer {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct ProfileName {
     pub id: ProfileId,
     pub name: String,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct PowerHistory {
     pub from_ms: Timestamp,
     pub until_ms: Timestamp,
@@ -38,6 +42,7 @@ pub struct PowerHistory {
 
 /// The means of some samples.
 #[derive(Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct PowerPoint {
     pub from_ms: Timestamp,
     pub until_ms: Timestamp,
@@ -52,6 +57,7 @@ pub struct PowerPoint {
 
 /// The mean draw of all of a job's GPUs together.
 #[derive(Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct DrawPoint {
     pub from_ms: Timestamp,
     pub until_ms: Timestamp,
@@ -59,6 +65,7 @@ pub struct DrawPoint {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct JobPage {
     pub jobs: Vec<JobRow>,
     pub has_more: bool,
@@ -67,6 +74,7 @@ pub struct JobPage {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct JobRow {
     /// Without its GPUs, which are only counted.
     pub job: RunReport,
@@ -74,6 +82,7 @@ pub struct JobRow {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct GresCheck {
     pub checked_ms: Timestamp,
     pub findings: Vec<GresFinding>,
@@ -82,6 +91,7 @@ pub struct GresCheck {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct GresFinding {
     pub severity: String,
     pub nodes: String,

@@ -89,7 +89,7 @@ impl Ledger {
         const SHORTEST_OF_UUID: usize = 8;
         let info = &gpu.info;
         let uuids = std::iter::once(&info.uuid).chain(info.slices.iter().map(|slice| &slice.uuid));
-        let has_job = |id| {
+        let has_job = |id: u32| {
             let mut allocations = node.open_allocations();
             allocations
                 .any(|allocation| allocation.job.id.0 == id && allocation.gpu(&info.uuid).is_some())

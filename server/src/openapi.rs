@@ -1,24 +1,20 @@
 //! The API's OpenAPI document, made from the list of calls and their types.
 
-mod place;
-mod probe;
-mod schema;
-mod tagged;
-
 use std::sync::{Arc, LazyLock};
 
 use api::calls::{Access, Call, ErrorReply, Visitor};
 use api::signature;
 use axum::Router;
-use axum::http::{StatusCode, header};
-use axum::response::{IntoResponse, Response};
+use axum::http::header;
+use axum::response::IntoResponse;
 use axum::routing::get;
+use schemars::generate::SchemaSettings;
+use schemars::transform::RecursiveTransform;
+use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde_json::{Map, Value, json};
 
 use crate::Server;
 use crate::http::blocking;
-use place::{Described, Undescribable};
-use schema::Schemas;
 
 const PATH: &str = "/v1/openapi.json";
 
@@ -67,24 +63,25 @@ pub fn routes() -> Router<Arc<Server>> {
     Router::new().route(PATH, get(serve))
 }
 
-async fn serve() -> Response {
-    static TEXT: LazyLock<Described<String>> = LazyLock::new(|| Ok(format!("{:#}\n", document()?)));
-    match blocking(|| &*TEXT).await {
-        Ok(text) => ([(header::CONTENT_TYPE, "application/json")], text.as_str()).into_response(),
-        Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()).into_response(),
-    }
+async fn serve() -> impl IntoResponse {
+    static TEXT: LazyLock<String> = LazyLock::new(|| format!("{:#}\n", document()));
+    let text = blocking(|| TEXT.as_str()).await;
+    ([(header::CONTENT_TYPE, "application/json")], text)
 }
 
-fn document() -> Described<Value> {
-    let mut calls = Calls::default();
+fn document() -> Value {
+    let mut settings =
+        SchemaSettings::draft2020_12().with_transform(RecursiveTransform(plain_enum));
+    settings.definitions_path = "/components/schemas".into();
+    let mut calls = Calls {
+        paths: Map::new(),
+        schemas: settings.into_generator(),
+    };
     api::calls::visit_all(&mut calls);
-    if let Some(error) = calls.error {
-        return Err(error);
-    }
-    let error = calls.schemas.of::<ErrorReply>()?;
+    let error = calls.schemas.subschema_for::<ErrorReply>().to_value();
     let faults = FAULTS.map(|(_, name, meaning)| (name.to_owned(), response(meaning, &error)));
     calls.paths.extend(plain_paths());
-    Ok(json!({
+    json!({
         "openapi": "3.1.0",
         "info": {
             "title": "gpupower",
@@ -100,7 +97,7 @@ fn document() -> Described<Value> {
         ],
         "paths": calls.paths,
         "components": {
-            "schemas": calls.schemas.by_name,
+            "schemas": calls.schemas.take_definitions(true),
             "responses": Map::from_iter(faults),
             "securitySchemes": {
                 "munge": { "type": "apiKey", "in": "header", "name": signature::HEADER, "description": MUNGE },
@@ -119,31 +116,57 @@ fn document() -> Described<Value> {
                 },
             },
         },
-    }))
+    })
 }
 
-#[derive(Default)]
+/// schemars writes an enum with commented variants as a `oneOf` of constants. Client generators
+/// make an enum only of an `enum`, so this turns it into one and keeps the comments.
+fn plain_enum(schema: &mut Schema) {
+    let Some(Value::Array(variants)) = schema.get("oneOf") else {
+        return;
+    };
+    let mut words = Vec::new();
+    let mut description = Vec::from_iter(
+        schema
+            .get("description")
+            .and_then(Value::as_str)
+            .map(str::to_owned),
+    );
+    for variant in variants {
+        match (&variant["const"], &variant["enum"]) {
+            (word @ Value::String(_), _) => words.push(word.clone()),
+            (_, Value::Array(more)) => words.extend_from_slice(more),
+            _ => return,
+        }
+        if let Some(meaning) = variant["description"].as_str() {
+            description.push(format!("{}: {meaning}", variant["const"]));
+        }
+    }
+    let description = description.join("\n\n");
+    *schema =
+        schemars::json_schema!({ "type": "string", "enum": words, "description": description });
+}
+
 struct Calls {
     paths: Map<String, Value>,
-    schemas: Schemas,
-    error: Option<Undescribable>,
+    schemas: SchemaGenerator,
 }
 
 impl Visitor for Calls {
-    fn call<C: Call>(&mut self) {
-        match (self.schemas.of::<C>(), self.schemas.of::<C::Reply>()) {
-            (Ok(request), Ok(reply)) => {
-                let name = std::any::type_name::<C>().rsplit("::").next();
-                let post = operation(name.unwrap_or(C::PATH), C::ABOUT, C::ACCESS, request, reply);
-                self.paths
-                    .insert(C::PATH.to_owned(), json!({ "post": post }));
-            }
-            (Err(error), _) | (_, Err(error)) => self.error = Some(error),
+    fn call<C: Call<Reply: JsonSchema> + JsonSchema>(&mut self) {
+        let request = self.schemas.subschema_for::<C>().to_value();
+        let reply = self.schemas.subschema_for::<C::Reply>().to_value();
+        let name = C::schema_name();
+        let mut post = operation(&name, C::ACCESS, request, reply);
+        if let Some(about) = self.schemas.definitions()[&*name].get("description") {
+            post["description"] = about.clone();
         }
+        self.paths
+            .insert(C::PATH.to_owned(), json!({ "post": post }));
     }
 }
 
-fn operation(name: &str, about: &str, access: Access, request: Value, reply: Value) -> Value {
+fn operation(name: &str, access: Access, request: Value, reply: Value) -> Value {
     let tag = match access {
         Access::Anyone => "anyone",
         Access::Admin => "admin",
@@ -153,18 +176,14 @@ fn operation(name: &str, about: &str, access: Access, request: Value, reply: Val
     if access != Access::Daemon {
         security.push(json!({ "session": [], "sessionKey": [] }));
     }
-    let mut operation = json!({
+    json!({
         "operationId": name,
         "summary": as_words(name),
         "tags": [tag],
         "security": security,
         "requestBody": { "required": true, "content": { "application/json": { "schema": request } } },
         "responses": responses(response("Done.", &reply)),
-    });
-    if !about.is_empty() {
-        operation["description"] = about.trim().into();
-    }
-    operation
+    })
 }
 
 /// `ListJobs` gives `List jobs`.
@@ -232,14 +251,4 @@ fn plain_paths() -> [(String, Value); 3] {
         ("/metrics", metrics),
     ]
     .map(|(path, item)| (path.to_owned(), item))
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn every_call_s_types_can_be_described() {
-        if let Err(error) = super::document() {
-            panic!("{error}");
-        }
-    }
 }

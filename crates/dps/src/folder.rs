@@ -4,13 +4,15 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Write};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use host::system::effective_uid;
 use libpower::units::JobId;
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::libc;
 
 const TOKENS: &str = "dps-tokens.json";
 const LOCKS: &str = "dps.lock";
@@ -92,13 +94,8 @@ impl Folder {
             l_len: 1,
             l_pid: 0,
         };
-        // SAFETY: the descriptor is open, and `byte` is valid for the call.
-        while unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLK, &byte) } != 0 {
-            let error = io::Error::last_os_error().raw_os_error();
-            if !matches!(error, Some(libc::EAGAIN | libc::EACCES)) {
-                // The file system has no locks.
-                break;
-            }
+        // Any other error means that the file system has no locks.
+        while let Err(Errno::EAGAIN | Errno::EACCES) = fcntl(&file, FcntlArg::F_OFD_SETLK(&byte)) {
             if Instant::now() >= deadline {
                 return None;
             }

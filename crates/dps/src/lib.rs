@@ -1,5 +1,7 @@
 //! The client of NVIDIA's Dynamic Power Software: two transports, and a job's group on top of either.
 
+#![forbid(unsafe_code)]
+
 mod cleanup;
 mod controller;
 mod credentials;

@@ -39,7 +39,7 @@ fn follow(path: &Path, links_left: &mut u32) -> io::Result<()> {
             return Err(refusal(part, &fault, "remove it, or name another path"));
         }
         let Some(left) = links_left.checked_sub(1) else {
-            return Err(io::Error::from_raw_os_error(libc::ELOOP));
+            return Err(nix::Error::ELOOP.into());
         };
         *links_left = left;
         follow(&part.with_file_name("").join(part.read_link()?), links_left)?;

@@ -1,5 +1,7 @@
 //! Slurm's commands, files, environment and order of devices.
 
+#![forbid(unsafe_code)]
+
 pub mod commands;
 pub mod conf;
 pub mod device_order;

@@ -1,6 +1,6 @@
 //! This machine's name in Slurm, which need not be its host name.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::IpAddr;
 use std::time::Duration;
 
 use host::config::Config;
@@ -49,9 +49,8 @@ struct Machine {
 
 impl Machine {
     fn this() -> Machine {
-        let host_name = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
         Machine {
-            host_name: host_name.trim().to_owned(),
+            host_name: host::system::host_name(),
             addresses: interface_addresses(),
         }
     }
@@ -139,31 +138,14 @@ fn short(host_name: &str) -> &str {
 }
 
 fn interface_addresses() -> Vec<IpAddr> {
-    let mut first = std::ptr::null_mut();
-    // SAFETY: `first` is a valid place for the list's head.
-    if unsafe { libc::getifaddrs(&mut first) } != 0 {
-        return Vec::new();
-    }
     let mut addresses = Vec::new();
-    let mut next = first;
-    // SAFETY: the list lives until it is freed, and each address has the type of its family.
-    unsafe {
-        while let Some(interface) = next.as_ref() {
-            let address = interface.ifa_addr;
-            match address.as_ref().map(|address| address.sa_family.into()) {
-                Some(libc::AF_INET) => {
-                    let bits = (*address.cast::<libc::sockaddr_in>()).sin_addr.s_addr;
-                    addresses.push(Ipv4Addr::from(u32::from_be(bits)).into());
-                }
-                Some(libc::AF_INET6) => {
-                    let bytes = (*address.cast::<libc::sockaddr_in6>()).sin6_addr.s6_addr;
-                    addresses.push(bytes.into());
-                }
-                _ => {}
-            }
-            next = interface.ifa_next;
+    let interfaces = nix::ifaddrs::getifaddrs().into_iter().flatten();
+    for address in interfaces.filter_map(|interface| interface.address) {
+        if let Some(v4) = address.as_sockaddr_in() {
+            addresses.push(v4.ip().into());
+        } else if let Some(v6) = address.as_sockaddr_in6() {
+            addresses.push(v6.ip().into());
         }
-        libc::freeifaddrs(first);
     }
     addresses
 }
@@ -221,6 +203,6 @@ mod tests {
 
     #[test]
     fn this_machine_has_the_loopback_address() {
-        assert!(interface_addresses().contains(&Ipv4Addr::LOCALHOST.into()));
+        assert!(interface_addresses().contains(&[127, 0, 0, 1].into()));
     }
 }

@@ -54,6 +54,7 @@ pub struct Config {
     pub steering: SteeringConfig,
     pub history: HistoryConfig,
     pub dcgm: DcgmConfig,
+    pub log: LogConfig,
     /// With it, DPS owns the limits and profiles.
     pub dps: Option<DpsConfig>,
     pub policy: Policy,
@@ -143,6 +144,23 @@ impl Default for SteeringConfig {
     }
 }
 
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct LogConfig {
+    pub level: LogLevel,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogLevel {
+    Error,
+    Warn,
+    #[default]
+    Info,
+    Debug,
+    Trace,
+}
+
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 struct PolicySection {
@@ -163,6 +181,7 @@ struct File {
     history: HistoryConfig,
     steering: SteeringConfig,
     dcgm: DcgmConfig,
+    log: LogConfig,
     dps: Option<Spanned<DpsConfig>>,
     policy: PolicySection,
     bundles: BTreeMap<String, BundleSpec>,
@@ -222,6 +241,7 @@ impl Config {
         };
         let mut file: File = toml::from_str(text).map_err(|error| {
             let message = error.message().replace("unknown field", "unknown key");
+            let message = message.replace("unknown variant", "unknown value");
             invalid(error.span().map_or(0, |span| span.start), message)
         })?;
 
@@ -273,6 +293,7 @@ impl Config {
             text: Text(text.to_owned()),
             dps: dps.transpose()?,
             dcgm: file.dcgm,
+            log: file.log,
             state_dir: file.state_dir.unwrap_or_else(|| DEFAULT_STATE_DIR.into()),
             server: file.server,
             slurm: file.slurm,
@@ -331,6 +352,10 @@ mod tests {
             (
                 "[hook]\ndeadline = \"10\"",
                 "line 2: \"10\" is not a length of time",
+            ),
+            (
+                "[log]\nlevel = \"loud\"",
+                "line 2: unknown value `loud`, expected one of `error`, `warn`, `info`",
             ),
         ] {
             let message = parse(text).unwrap_err();

@@ -4,11 +4,13 @@ use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use nix::sys::stat;
+
 use crate::device_order::is_driver_file;
 
-const NVIDIA_MAJOR: u32 = 195;
+const NVIDIA_MAJOR: u64 = 195;
 /// The minor numbers from here up are nvidia-modeset and nvidiactl.
-const FIRST_CONTROL_MINOR: u32 = 254;
+const FIRST_CONTROL_MINOR: u64 = 254;
 /// The kernel's own limit.
 const MAX_LINKS: usize = 40;
 
@@ -30,7 +32,7 @@ pub fn driver_name(path: &str) -> Option<String> {
 }
 
 fn name_of_device(device: u64) -> Option<String> {
-    match (libc::major(device), libc::minor(device)) {
+    match (stat::major(device), stat::minor(device)) {
         (NVIDIA_MAJOR, FIRST_CONTROL_MINOR..) => Some("nvidiactl".to_owned()),
         (NVIDIA_MAJOR, minor) => Some(format!("nvidia{minor}")),
         _ => None,
@@ -60,7 +62,7 @@ mod tests {
 
     #[test]
     fn a_device_is_named_by_its_number() {
-        let name = |major, minor| name_of_device(libc::makedev(major, minor));
+        let name = |major, minor| name_of_device(stat::makedev(major, minor));
         assert_eq!(name(195, 3).as_deref(), Some("nvidia3"));
         assert_eq!(name(195, 255).as_deref(), Some("nvidiactl"));
         assert_eq!(name(226, 3), None);

@@ -1,5 +1,7 @@
-//! Reads a file that someone names, up to a size that docs/limits.md states.
+//! Reads a file that someone names, up to a size that docs/limits.md states, and turns its bytes
+//! into text.
 
+use std::borrow::Cow;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
@@ -69,11 +71,41 @@ pub fn line_at(bytes: &[u8], offset: usize) -> usize {
     before.filter(|byte| **byte == b'\n').count() + 1
 }
 
-/// Its error names the first line that is not UTF-8.
+/// A file's text, without its byte-order mark.
+///
+/// A file with UTF-16's mark is read as UTF-16. Bytes that are not valid become U+FFFD.
+pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
+    encoding_rs::UTF_8.decode(bytes).0
+}
+
+/// Like [`decode`], for a format that must be UTF-8. The error names the first line that is not.
 pub fn utf8(bytes: Vec<u8>) -> io::Result<String> {
-    String::from_utf8(bytes).map_err(|error| {
-        let line = line_at(error.as_bytes(), error.utf8_error().valid_up_to());
+    if let Some(line) = line_not_utf8(&bytes) {
         let message = format!("line {line} is not UTF-8; save the file as UTF-8");
-        io::Error::new(io::ErrorKind::InvalidData, message)
-    })
+        return Err(io::Error::new(io::ErrorKind::InvalidData, message));
+    }
+    Ok(decode(&bytes).into_owned())
+}
+
+pub(crate) fn line_not_utf8(bytes: &[u8]) -> Option<usize> {
+    let error = str::from_utf8(bytes).err()?;
+    Some(line_at(bytes, error.valid_up_to()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_mark_is_dropped_and_only_utf8_is_strict() {
+        assert_eq!(utf8("\u{feff}a".into()).unwrap(), "a");
+        for (bytes, text, line) in [
+            (&b"\xff\xfea\0"[..], "a", "line 1 "),
+            (b"a\n\xe9", "a\n\u{fffd}", "line 2 "),
+        ] {
+            assert_eq!(decode(bytes), text);
+            let error = utf8(bytes.into()).unwrap_err();
+            assert!(error.to_string().starts_with(line));
+        }
+    }
 }

@@ -5,6 +5,8 @@ use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use crate::input;
+
 const LARGEST: u64 = 64 << 10;
 const GROUP_AND_OTHERS: u32 = 0o077;
 
@@ -30,15 +32,20 @@ pub fn read(path: &Path) -> Result<String, SecretError> {
             path: path.to_owned(),
         });
     }
-    let text = io::read_to_string(file.take(LARGEST)).map_err(unreadable)?;
-    Ok(text.trim_start_matches('\u{feff}').trim().to_owned())
+    let mut bytes = Vec::new();
+    file.take(LARGEST)
+        .read_to_end(&mut bytes)
+        .map_err(unreadable)?;
+    Ok(input::utf8(bytes).map_err(unreadable)?.trim().to_owned())
 }
 
 /// A bearer token that is too long to guess.
 pub fn read_token(path: &Path) -> Result<String, SecretError> {
-    Some(read(path)?)
-        .filter(|token| token.len() >= 32 && token.bytes().all(|byte| byte.is_ascii_graphic()))
-        .ok_or_else(|| SecretError::NoToken {
+    let token = read(path)?;
+    if token.len() < 32 || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
+        return Err(SecretError::NoToken {
             path: path.to_owned(),
-        })
+        });
+    }
+    Ok(token)
 }

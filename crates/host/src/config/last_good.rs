@@ -59,7 +59,7 @@ impl Config {
             return Err(error);
         };
         let broken = input::read(path, Limit::CONFIG).unwrap_or_default();
-        let folders = possible_state_dirs(&String::from_utf8_lossy(&broken), path);
+        let folders = possible_state_dirs(&input::decode(&broken), path);
         let Some(config) = folders.iter().find_map(|folder| read_copy(folder, path)) else {
             return Err(error);
         };

@@ -48,12 +48,7 @@ pub(super) fn read(path: &Path, other: Syntax) -> Result<(Value, Syntax), Topolo
         source,
     })?;
     let named_json = (path.extension()).is_some_and(|ending| ending.eq_ignore_ascii_case("json"));
-    let parsed = decode(&bytes).and_then(|text| {
-        let is_json = named_json || text.trim_start().starts_with('{');
-        let syntax = if is_json { Syntax::Json } else { other };
-        Ok((Source::new(text).parse(syntax)?, syntax))
-    });
-    parsed.map_err(|(line, message)| {
+    parse(&bytes, if named_json { Syntax::Json } else { other }).map_err(|(line, message)| {
         let file = path.display().to_string();
         TopologyError::Syntax(Finding {
             file,
@@ -63,12 +58,16 @@ pub(super) fn read(path: &Path, other: Syntax) -> Result<(Value, Syntax), Topolo
     })
 }
 
-fn decode(bytes: &[u8]) -> Parsed<&str> {
-    let text = str::from_utf8(bytes).map_err(|error| {
-        let line = input::line_at(bytes, error.valid_up_to());
-        (line, "this is not UTF-8; save the file as UTF-8".to_owned())
-    })?;
-    Ok(text.trim_start_matches('\u{feff}'))
+fn parse(bytes: &[u8], mut syntax: Syntax) -> Parsed<(Value, Syntax)> {
+    if let Some(line) = input::line_not_utf8(bytes) {
+        return Err((line, "this is not UTF-8; save the file as UTF-8".to_owned()));
+    }
+    let text = input::decode(bytes);
+    // A pipe or an export from DPS need not have a name that ends in `.json`.
+    if text.trim_start().starts_with('{') {
+        syntax = Syntax::Json;
+    }
+    Ok((Source::new(&text).parse(syntax)?, syntax))
 }
 
 struct Source<'a> {

@@ -29,7 +29,6 @@ pub enum SlurmFileError {
     },
 }
 
-/// Reads a text file. Slurm takes any bytes in comments, so those that are no UTF-8 are replaced.
 pub fn read_source(path: &Path) -> Result<SourceFile, SlurmFileError> {
     let path = path.to_owned();
     match read_text(&path) {
@@ -38,6 +37,8 @@ pub fn read_source(path: &Path) -> Result<SourceFile, SlurmFileError> {
     }
 }
 
+/// Slurm does not decode its files. It takes any bytes in a comment, and chokes on a byte-order
+/// mark. The checker must see what Slurm sees, so this is not `input::decode`.
 fn read_text(path: &Path) -> io::Result<String> {
     let bytes = input::read(path, Limit::SLURM_FILE)?;
     Ok(String::from_utf8_lossy(&bytes).into_owned())

@@ -22,5 +22,5 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     commands::parse_node_states(text);
     sound(commands::parse_placed_jobs(text));
     sound(dps::JobStatus::parse(text, JobId(7)));
-    slurmd::Arguments::parse(text);
+    slurmd::SlurmdArguments::parse(text);
 });

@@ -40,19 +40,19 @@ pub fn job() -> Option<Job> {
     })
 }
 
+/// The job's other name, if it is a task of an array or a part of a heterogeneous job.
 pub fn alias() -> Option<JobName> {
-    let pair = |job: &str, part: &str| {
-        number(job)
-            .map(JobId)
-            .filter(|job| job.0 != 0)
-            .zip(number(part))
-    };
-    let task = pair("SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID")
-        .map(|(job, task)| JobName::ArrayTask(job, task));
-    task.or_else(|| {
-        pair("SLURM_HET_JOB_ID", "SLURM_HET_JOB_OFFSET")
-            .map(|(job, part)| JobName::HetPart(job, part))
-    })
+    if let Some(job @ 1..) = number("SLURM_ARRAY_JOB_ID")
+        && let Some(task) = number("SLURM_ARRAY_TASK_ID")
+    {
+        return Some(JobName::ArrayTask(JobId(job), task));
+    }
+    if let Some(job @ 1..) = number("SLURM_HET_JOB_ID")
+        && let Some(part) = number("SLURM_HET_JOB_OFFSET")
+    {
+        return Some(JobName::HetPart(JobId(job), part));
+    }
+    None
 }
 
 /// The job's request, and a notice for each part of it that had to be ignored.
@@ -60,19 +60,20 @@ pub fn request() -> (Request, Vec<String>) {
     let mut request = Request::NONE;
     let mut notices = Vec::new();
     for option in JobOption::ALL {
-        if let Some(Err(error)) =
-            variable(&format!("SPANK_{}", option.variable())).map(|text| request.set(option, &text))
+        if let Some(text) = variable(&format!("SPANK_{}", option.variable()))
+            && let Err(error) = request.set(option, &text)
         {
             notices.push(format!("ignored {error}"));
         }
     }
-    match variable("SLURM_JOB_COMMENT")
-        .filter(|_| request.profiles.is_empty())
-        .and_then(|comment| comment_profiles(&comment))
+    if request.profiles.is_empty()
+        && let Some(comment) = variable("SLURM_JOB_COMMENT")
     {
-        Some(Ok(profiles)) => request.profiles = profiles,
-        Some(Err(why)) => notices.push(format!("ignored the profiles in --comment: {why}")),
-        None => {}
+        match comment_profiles(&comment) {
+            Some(Ok(profiles)) => request.profiles = profiles,
+            Some(Err(why)) => notices.push(format!("ignored the profiles in --comment: {why}")),
+            None => {}
+        }
     }
     (request, notices)
 }
@@ -88,35 +89,42 @@ fn comment_profiles(comment: &str) -> Option<Result<ProfileSet, String>> {
     let items = profiles
         .as_array()
         .map_or(std::slice::from_ref(profiles), Vec::as_slice);
-    let sets = items.iter().map(|item| match item {
-        Value::String(name) => name
-            .parse::<ProfileSet>()
-            .map_err(|error| error.to_string()),
-        Value::Number(id) => id
-            .to_string()
-            .parse::<ProfileSet>()
-            .map_err(|error| error.to_string()),
-        other => Err(format!(
-            "{} is neither a name nor a number",
-            quote(&other.to_string())
-        )),
-    });
-    Some(
-        sets.collect::<Result<Vec<_>, _>>()
-            .map(|sets| sets.into_iter().flat_map(ProfileSet::iter).collect()),
-    )
+    let sets: Result<Vec<_>, _> = items.iter().map(comment_profile).collect();
+    Some(sets.map(|sets| sets.into_iter().flat_map(ProfileSet::iter).collect()))
+}
+
+fn comment_profile(item: &Value) -> Result<ProfileSet, String> {
+    let text = match item {
+        Value::String(name) => name.clone(),
+        Value::Number(id) => id.to_string(),
+        other => {
+            return Err(format!(
+                "{} is neither a name nor a number",
+                quote(&other.to_string())
+            ));
+        }
+    };
+    text.parse::<ProfileSet>()
+        .map_err(|error| error.to_string())
+}
+
+/// The items of a variable that lists devices.
+fn device_list(name: &str) -> Vec<String> {
+    let text = variable(name)
+        .filter(|text| text != "NoDevFiles")
+        .unwrap_or_default();
+    let items = text.split(',').filter(|item| !item.is_empty());
+    items.map(str::to_owned).collect()
 }
 
 pub fn indices(name: &str) -> Vec<SlurmIndex> {
-    variable(name)
-        .unwrap_or_default()
-        .split(',')
-        .filter_map(|index| index.parse().ok())
-        .map(SlurmIndex)
+    let items = device_list(name).into_iter();
+    items
+        .filter_map(|index| index.parse().ok().map(SlurmIndex))
         .collect()
 }
 
-/// How this hook was run, less all that concerns its job.
+/// How to run this program again as Slurm ran it, without the variables of the job.
 pub fn launcher(config: &Config) -> Option<Launcher> {
     const OF_THE_JOB: [&str; 11] = [
         "SLURM_",
@@ -146,10 +154,8 @@ pub fn launcher(config: &Config) -> Option<Launcher> {
 
 /// Whether anything but Slurm's own daemon has started this process.
 pub fn is_wrapped() -> bool {
-    let parent = std::fs::read_to_string(format!(
-        "/proc/{}/comm",
-        std::os::unix::process::parent_id()
-    ));
+    let parent_id = std::os::unix::process::parent_id();
+    let parent = std::fs::read_to_string(format!("/proc/{parent_id}/comm"));
     !parent.is_ok_and(|name| {
         ["slurmd", "slurmd-wlm", "slurmstepd", "slurmstepd-wlm"].contains(&name.trim())
     })
@@ -166,16 +172,8 @@ pub fn devices() -> Devices {
 
 /// A UUID, where Slurm gives one, is surer than an index.
 fn device_names() -> Vec<String> {
-    let list = |name: &str| -> Vec<String> {
-        let text = variable(name)
-            .filter(|text| text != "NoDevFiles")
-            .unwrap_or_default();
-        text.split(',')
-            .filter(|item| !item.is_empty())
-            .map(str::to_owned)
-            .collect()
-    };
-    let (visible, indices) = (list("CUDA_VISIBLE_DEVICES"), list("SLURM_JOB_GPUS"));
+    let visible = device_list("CUDA_VISIBLE_DEVICES");
+    let indices = device_list("SLURM_JOB_GPUS");
     let has_uuids = visible.iter().any(|device| device.parse::<u32>().is_err());
     if has_uuids || indices.is_empty() {
         visible

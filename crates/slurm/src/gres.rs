@@ -113,11 +113,11 @@ pub fn wanted(items: &[GresItem], name: &str) -> Vec<Wanted> {
 
 /// The counts as a `Gres=` value.
 pub fn write_gres(name: &str, wanted: &[Wanted]) -> String {
-    let item = |Wanted { kind, count }: &Wanted| match kind {
+    let items = wanted.iter().map(|Wanted { kind, count }| match kind {
         Some(kind) => format!("{name}:{kind}:{count}"),
         None => format!("{name}:{count}"),
-    };
-    wanted.iter().map(item).collect::<Vec<_>>().join(",")
+    });
+    items.collect::<Vec<_>>().join(",")
 }
 
 pub fn total(wanted: &[Wanted]) -> u64 {

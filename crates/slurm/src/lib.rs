@@ -1,9 +1,20 @@
-//! Slurm's commands, files, environment and order of devices.
+//! All that gpupower knows of Slurm.
+//!
+//! | To | Use |
+//! |---|---|
+//! | Ask the controller, or change a job or a node | [`commands`] |
+//! | Read what Slurm tells a hook | [`environment`] |
+//! | Load slurm.conf and gres.conf | [`files`], which parses them with [`conf`] |
+//! | Tie Slurm's indices to GPUs | [`files::NodeGres`], which follows slurmd with [`device_order`] |
+//! | Learn this machine's node name, or who may speak for the cluster | [`node_name`], [`trust`] |
+//! | Parse values and pasted output | [`gres`], [`version`], [`shown_node`], [`paste`] |
 
 #![forbid(unsafe_code)]
 
+mod accounts;
 pub mod commands;
 pub mod conf;
+pub mod detected;
 pub mod device_order;
 pub mod environment;
 pub mod files;

@@ -10,7 +10,7 @@ use crate::commands::Slurm;
 use crate::conf::document::Document;
 use crate::conf::settings::{names_node, node_lines};
 use crate::files::SlurmFiles;
-use crate::slurmd::{Arguments, Process};
+use crate::slurmd::{SlurmdArguments, SlurmdProcess};
 
 const TIME_LIMIT: Duration = Duration::from_secs(5);
 
@@ -29,17 +29,24 @@ pub fn candidates(config: &Config) -> Vec<String> {
     }
     let slurm = Slurm::new(&config.slurm, TIME_LIMIT);
     let files = SlurmFiles::load(&slurm.conf_path(), None).unwrap_or_default();
-    let slurmds = || Vec::from_iter(Process::all().into_iter().map(|slurmd| slurmd.arguments));
-    let aliases = || {
-        // scontrol waits a minute for an Include that is missing.
-        if !files.slurm_conf.include_faults.is_empty() {
-            return String::new();
-        }
-        slurm
-            .run("scontrol", &["show", "aliases"])
-            .unwrap_or_default()
-    };
-    Machine::this().nodes(&files.slurm_conf, slurmds, aliases)
+    Machine::this().nodes(&files.slurm_conf, running_slurmds, || {
+        aliases(&slurm, &files.slurm_conf)
+    })
+}
+
+fn running_slurmds() -> Vec<SlurmdArguments> {
+    let processes = SlurmdProcess::all().into_iter();
+    processes.map(|slurmd| slurmd.arguments).collect()
+}
+
+fn aliases(slurm: &Slurm, slurm_conf: &Document) -> String {
+    // scontrol waits a minute for an Include that is missing.
+    if !slurm_conf.include_faults.is_empty() {
+        return String::new();
+    }
+    slurm
+        .run("scontrol", &["show", "aliases"])
+        .unwrap_or_default()
 }
 
 struct Machine {
@@ -58,7 +65,7 @@ impl Machine {
     fn nodes(
         &self,
         slurm_conf: &Document,
-        slurmds: impl FnOnce() -> Vec<Arguments>,
+        slurmds: impl FnOnce() -> Vec<SlurmdArguments>,
         aliases: impl FnOnce() -> String,
     ) -> Vec<String> {
         let short_name = short(&self.host_name);
@@ -90,7 +97,7 @@ impl Machine {
         local
     }
 
-    fn name_of(&self, slurmd: &Arguments) -> Option<String> {
+    fn name_of(&self, slurmd: &SlurmdArguments) -> Option<String> {
         if slurmd.node.is_none() && slurmd.is_dynamic {
             return Some(self.host_name.clone());
         }
@@ -162,7 +169,7 @@ mod tests {
             host_name: "box2.example.org".to_owned(),
             addresses: vec![[127, 0, 0, 1].into(), [10, 0, 0, 3].into()],
         };
-        let parse = |line: &&str| Arguments::parse(&line.replace(' ', "\0"));
+        let parse = |line: &&str| SlurmdArguments::parse(&line.replace(' ', "\0"));
         let files = SlurmFiles::load(&path, None).unwrap();
         let slurmds = || slurmds.iter().map(parse).collect();
         machine

@@ -16,14 +16,13 @@ pub fn lines(text: &str, starts_anew: impl Fn(&str) -> bool) -> Vec<String> {
         .map(|line| if is_prompt(line) { "" } else { line })
         .collect();
     // The mail around the output may be wider than the terminal was.
-    let is_output = |line: &&&str| {
-        ["=", "UUID", "slurmd:"]
-            .iter()
-            .any(|mark| line.contains(mark))
-    };
     let width = lines
         .iter()
-        .filter(is_output)
+        .filter(|line| {
+            ["=", "UUID", "slurmd:"]
+                .iter()
+                .any(|mark| line.contains(mark))
+        })
         .map(|line| line.len())
         .max()
         .unwrap_or(0);

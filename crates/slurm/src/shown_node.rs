@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use libpower::hostlist;
 
+use crate::commands::field;
 use crate::gres::{parse_gres, total, wanted};
 use crate::paste;
 use crate::version::SlurmVersion;
@@ -60,8 +61,9 @@ impl ShownNode {
                 } else if in_reason {
                     // The reason ends with who set it: `[slurm@2025-01-01T00:00:00]`.
                     in_reason = !(word.starts_with('[') && word.contains('@'));
-                    node.reason
-                        .extend([" ", word].into_iter().filter(|_| in_reason));
+                    if in_reason {
+                        node.reason.extend([" ", word]);
+                    }
                 } else {
                     in_reason = key == "Reason";
                     node.set(key, value);
@@ -98,12 +100,17 @@ impl ShownNode {
 
     /// How many of them no job holds. Without the jobs, only a node with no CPU in use can tell.
     pub fn leaked_gpus(&self) -> u64 {
+        if self.is("COMPLETING") {
+            return 0;
+        }
         let idle = self
             .cpus_allocated
             .map_or(self.is("IDLE"), |cpus| cpus == 0);
-        let held = self.gpus_held_by_jobs.or(idle.then_some(0));
-        held.filter(|_| !self.is("COMPLETING"))
-            .map_or(0, |held| self.gpus_in_use().saturating_sub(held))
+        match self.gpus_held_by_jobs {
+            Some(held) => self.gpus_in_use().saturating_sub(held),
+            None if idle => self.gpus_in_use(),
+            None => 0,
+        }
     }
 
     /// Notes what the jobs in the output of `scontrol -d show job` hold on each node.
@@ -113,13 +120,10 @@ impl ShownNode {
             .lines()
             .filter(|line| line.trim_start().starts_with("Nodes="))
         {
-            let field = |key| {
-                row.split_whitespace()
-                    .find_map(|word| word.strip_prefix(key))
-                    .unwrap_or_default()
-            };
-            let gpus = total(&wanted(&parse_gres(field("GRES=")), "gpu"));
-            for node in hostlist::expand(field("Nodes=")).unwrap_or_default() {
+            let gres = parse_gres(field(row, "GRES=").unwrap_or_default());
+            let gpus = total(&wanted(&gres, "gpu"));
+            let nodes = field(row, "Nodes=").unwrap_or_default();
+            for node in hostlist::expand(nodes).unwrap_or_default() {
                 let sum = held.entry(node).or_default();
                 *sum = sum.saturating_add(gpus);
             }

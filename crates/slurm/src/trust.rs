@@ -34,33 +34,22 @@ impl Trusted {
 
     /// Who may change things.
     pub fn admins(config: &Config) -> Trusted {
-        Trusted::new(
-            config,
-            config
-                .server
-                .user
-                .iter()
-                .chain(&config.server.admins)
-                .cloned()
-                .collect(),
-        )
+        let names = config.server.user.iter().chain(&config.server.admins);
+        Trusted::new(config, names.cloned().collect())
     }
 
     pub fn includes(&self, uid: u32) -> bool {
         uid == 0 || self.uids.get_or_init(|| self.look_up()).contains(&uid)
     }
 
-    /// So that `includes` never blocks.
+    /// Reads slurm.conf and the accounts now, so that `includes` never blocks.
     pub fn look_up_now(&self) {
         self.uids.get_or_init(|| self.look_up());
     }
 
     fn look_up(&self) -> Vec<u32> {
-        let files = SlurmFiles::load(&self.slurm.conf_path(), None).ok();
-        let slurm_user = files
-            .as_ref()
-            .and_then(|files| setting(&files.slurm_conf, "SlurmUser"))
-            .map(|pair| pair.value);
+        let files = SlurmFiles::load(&self.slurm.conf_path(), None).unwrap_or_default();
+        let slurm_user = setting(&files.slurm_conf, "SlurmUser").map(|pair| pair.value);
         self.names
             .iter()
             .map(String::as_str)

@@ -57,14 +57,19 @@ pub fn parse(answer: &str, job: JobId) -> Result<Vec<AllocatedGres>, SlurmError>
     Ok(nodes)
 }
 
+/// What follows `key` in a row of the table.
+pub(crate) fn field<'a>(row: &'a str, key: &str) -> Option<&'a str> {
+    row.split_whitespace()
+        .find_map(|word| word.strip_prefix(key))
+}
+
 /// `Nodes=n[1-3] CPU_IDs=0 Mem=0 GRES=gpu:h100:2(IDX:0,3),nic:1(IDX:0)`
 fn parse_row(line: &str) -> Option<Vec<AllocatedGres>> {
-    let field = |key: &str| {
-        line.split_whitespace()
-            .find_map(|field| field.strip_prefix(key))
-    };
     let mut each = AllocatedGres::default();
-    for entry in field("GRES=").unwrap_or_default().split_inclusive(')') {
+    for entry in field(line, "GRES=")
+        .unwrap_or_default()
+        .split_inclusive(')')
+    {
         let (counts, details) = entry.split_once('(').unwrap_or((entry, ""));
         let names: Vec<&str> = counts
             .split(',')
@@ -74,25 +79,21 @@ fn parse_row(line: &str) -> Option<Vec<AllocatedGres>> {
         let indices = details
             .strip_prefix("IDX:")
             .map(|list| list.trim_end_matches(')'));
-        if let (Some(&"gpu"), Some(list)) = (
-            names.last(),
-            indices.filter(|list| !["", "N/A"].contains(list)),
-        ) {
+        if names.last() == Some(&"gpu")
+            && let Some(list) = indices
+            && !["", "N/A"].contains(&list)
+        {
             for index in expand(&format!("[{list}]")).ok()? {
                 each.gpus.push(SlurmIndex(index.parse().ok()?));
             }
         }
     }
-    let nodes = expand(field("Nodes=")?).ok()?;
-    Some(
-        nodes
-            .into_iter()
-            .map(|node| AllocatedGres {
-                node,
-                ..each.clone()
-            })
-            .collect(),
-    )
+    let nodes = expand(field(line, "Nodes=")?).ok()?.into_iter();
+    let parts = nodes.map(|node| AllocatedGres {
+        node,
+        ..each.clone()
+    });
+    Some(parts.collect())
 }
 
 #[cfg(test)]

@@ -29,7 +29,10 @@ fn parse_elapsed(text: &str) -> Option<Duration> {
 }
 
 fn named(text: &str) -> Option<String> {
-    (!["", "(null)"].contains(&text)).then(|| text.to_owned())
+    match text {
+        "" | "(null)" => None,
+        name => Some(name.to_owned()),
+    }
 }
 
 /// An array or a heterogeneous job has several rows, of which one is the job's.
@@ -72,22 +75,14 @@ pub fn parse(answer: &str, id: JobId) -> Option<ShownJob> {
 }
 
 impl Slurm {
-    fn show_field(&self, id: JobId, format: &str) -> Result<String, SlurmError> {
-        let id = id.to_string();
-        self.run(
-            "squeue",
-            &["--all", "--noheader", "--states=all", format, "--jobs", &id],
-        )
-    }
-
-    /// Without the job's account.
+    /// The job's account is left out; see [`Slurm::account`].
     pub fn show_job(&self, id: JobId) -> Result<ShownJob, SlurmError> {
-        let answer = self.show_field(id, FORMAT)?;
+        let answer = self.job_rows(id, FORMAT)?;
         parse(&answer, id).ok_or(SlurmError::Unexpected(answer))
     }
 
     pub fn account(&self, id: JobId) -> Result<Option<String>, SlurmError> {
-        let answer = self.show_field(id, "--format=%A|%a")?;
+        let answer = self.job_rows(id, "--format=%A|%a")?;
         let row = format!("{id}|");
         Ok(answer
             .lines()

@@ -3,7 +3,7 @@
 mod allocation;
 mod job;
 mod nodes;
-mod process;
+mod time_limit;
 mod unknown_jobs;
 
 use std::io;
@@ -17,12 +17,11 @@ use libpower::job::{JobLocation, JobName, Queue};
 use libpower::pool::AccountTree;
 use libpower::units::JobId;
 
-use crate::files::SlurmFiles;
-
+pub(crate) use allocation::field;
 pub use allocation::{AllocatedGres, parse as parse_allocation};
 pub use job::{ShownJob, parse as parse_shown_job};
 pub use nodes::{NodeState, PlacedJob, parse_node_states, parse_placed_jobs};
-pub use process::output_within;
+pub use time_limit::output_within;
 pub use unknown_jobs::UnknownJobs;
 
 const BIN_DIRS: [&str; 3] = ["/usr/bin", "/usr/local/bin", "/opt/slurm/bin"];
@@ -33,6 +32,8 @@ const CONF_FILES: [&str; 4] = [
     "/etc/slurm-llnl/slurm.conf",
     "/run/slurm/conf/slurm.conf",
 ];
+/// Variables with these prefixes filter the answers, and a job that is filtered out would look gone.
+const FILTERS: [&str; 4] = ["SQUEUE_", "SINFO_", "SCONTROL_", "SLURM_CLUSTERS"];
 
 #[derive(Debug, thiserror::Error)]
 pub enum SlurmError {
@@ -46,6 +47,7 @@ pub enum SlurmError {
     Unexpected(String),
 }
 
+/// Runs the commands of one cluster.
 #[derive(Clone, Debug)]
 pub struct Slurm {
     conf: Option<PathBuf>,
@@ -55,65 +57,60 @@ pub struct Slurm {
 
 impl Slurm {
     pub fn new(config: &SlurmConfig, time_limit: Duration) -> Slurm {
-        let inherited = || std::env::var_os("SLURM_CONF").map(PathBuf::from);
+        let inherited = std::env::var_os("SLURM_CONF").map(PathBuf::from);
         Slurm {
-            conf: config.conf.clone().or_else(inherited),
+            conf: config.conf.clone().or(inherited),
             bin_dir: config.bin_dir.clone(),
             time_limit,
         }
     }
 
-    /// Takes slurm.conf's place from a hook, whom slurmd has told it, unless the config names one.
+    /// Takes slurm.conf's place from a hook's environment, unless the config names one.
     pub fn learn_conf(&mut self, config: &SlurmConfig, of_hook: Option<&Path>) {
-        if let Some(conf) = of_hook.filter(|_| config.conf.is_none()) {
+        if let Some(conf) = of_hook
+            && config.conf.is_none()
+        {
             self.conf = Some(conf.to_owned());
         }
     }
 
     /// slurm.conf: `slurm.conf` in the config, else `SLURM_CONF`, else the first of the usual places.
     pub fn conf_path(&self) -> PathBuf {
-        let usual = || {
-            CONF_FILES
-                .into_iter()
-                .find(|path| Path::new(path).exists())
-                .unwrap_or(CONF_FILES[0])
-                .into()
-        };
-        self.conf.clone().unwrap_or_else(usual)
+        if let Some(conf) = &self.conf {
+            return conf.clone();
+        }
+        let usual = CONF_FILES.into_iter().find(|path| Path::new(path).exists());
+        usual.unwrap_or(CONF_FILES[0]).into()
+    }
+
+    fn program(&self, name: &str) -> PathBuf {
+        if let Some(folder) = &self.bin_dir {
+            return folder.join(name);
+        }
+        // Hooks have no PATH, so the usual folders are searched too.
+        std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
+            .filter(|folder| folder.is_absolute())
+            .chain(BIN_DIRS.map(PathBuf::from))
+            .map(|folder| folder.join(name))
+            .find(|program| program.exists())
+            .unwrap_or_else(|| name.into())
     }
 
     /// Runs one of Slurm's commands, with no shell, and gives its standard output.
     pub fn run(&self, name: &str, arguments: &[&str]) -> Result<String, SlurmError> {
-        let program = match &self.bin_dir {
-            Some(folder) => folder.join(name),
-            None => {
-                // Hooks have no PATH.
-                let path = std::env::var_os("PATH").unwrap_or_default();
-                let folders = std::env::split_paths(&path)
-                    .filter(|folder| folder.is_absolute())
-                    .chain(BIN_DIRS.map(PathBuf::from));
-                folders
-                    .map(|folder| folder.join(name))
-                    .find(|program| program.exists())
-                    .unwrap_or_else(|| name.into())
-            }
-        };
+        let program = self.program(name);
         let mut command = Command::new(&program);
         command.args(arguments);
-        // These filter the answers, and a job that is filtered out would look gone.
-        let is_filter = |name: &str| {
-            ["SQUEUE_", "SINFO_", "SCONTROL_", "SLURM_CLUSTERS"]
-                .iter()
-                .any(|prefix| name.starts_with(prefix))
-        };
-        for (name, _) in std::env::vars_os().filter(|(name, _)| is_filter(&name.to_string_lossy()))
-        {
-            command.env_remove(name);
+        for (variable, _) in std::env::vars_os() {
+            let text = variable.to_string_lossy();
+            if FILTERS.iter().any(|prefix| text.starts_with(prefix)) {
+                command.env_remove(variable);
+            }
         }
         if let Some(conf) = &self.conf {
             command.env("SLURM_CONF", conf);
         }
-        let output = process::output_within(command, self.time_limit)
+        let output = output_within(command, self.time_limit)
             .map_err(|source| SlurmError::Spawn { program, source })?;
         let output = output.ok_or_else(|| SlurmError::Timeout {
             command: name.to_owned(),
@@ -133,94 +130,49 @@ impl Slurm {
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
     }
 
+    fn squeue(&self, arguments: &[&str]) -> Result<String, SlurmError> {
+        self.run("squeue", &[&["--all", "--noheader"], arguments].concat())
+    }
+
+    /// squeue's rows for a job in any state. An array or a heterogeneous job has several.
+    pub fn job_rows(&self, job: JobId, format: &str) -> Result<String, SlurmError> {
+        self.squeue(&["--states=all", format, "--jobs", &job.to_string()])
+    }
+
     /// Every job that is running, suspended or completing.
     pub fn queue(&self) -> Result<Queue, SlurmError> {
-        parse_queue(&self.run("squeue", &["--all", "--noheader", "--format=%A|%T|%N"])?)
+        parse_queue(&self.squeue(&["--format=%A|%T|%N"])?)
     }
 
     /// The id of an array task or a heterogeneous part, while Slurm remembers it.
     pub fn resolve(&self, name: JobName) -> Result<Option<JobId>, SlurmError> {
         let name = name.to_string();
-        let answer = self.run(
-            "squeue",
-            &[
-                "--all",
-                "--array",
-                "--noheader",
-                "--states=all",
-                "--format=%i|%A",
-                "--jobs",
-                &name,
-            ],
-        )?;
-        let mut rows = answer
-            .lines()
-            .filter_map(|line| line.trim().split_once('|'));
-        Ok(rows
-            .find(|(shown, _)| *shown == name)
-            .and_then(|(_, id)| id.parse().ok())
-            .map(JobId))
+        let answer =
+            self.squeue(&["--array", "--states=all", "--format=%i|%A", "--jobs", &name])?;
+        let row = two_columns(&answer).find(|(shown, _)| *shown == name);
+        Ok(row.and_then(|(_, id)| id.parse().ok()).map(JobId))
     }
 
     /// A job's QOS. Hooks are told it only from Slurm 25.11.
     pub fn qos(&self, job: JobId) -> Result<Option<String>, SlurmError> {
         let job = job.to_string();
-        let answer = self.run(
-            "squeue",
-            &["--all", "--noheader", "--format=%A|%q", "--jobs", &job],
-        )?;
-        let mut rows = answer
-            .lines()
-            .filter_map(|line| line.trim().split_once('|'));
-        Ok(rows
-            .find(|(id, qos)| *id == job && *qos != "(null)")
-            .map(|(_, qos)| qos.to_owned()))
+        let answer = self.squeue(&["--format=%A|%q", "--jobs", &job])?;
+        let row = two_columns(&answer).find(|(id, qos)| *id == job && *qos != "(null)");
+        Ok(row.map(|(_, qos)| qos.to_owned()))
     }
 
     /// The GPUs that a job has on each of its nodes.
     pub fn allocation(&self, job: JobId) -> Result<Vec<AllocatedGres>, SlurmError> {
-        let id = job.to_string();
-        let answer = self.run("scontrol", &["--details", "show", "job", &id])?;
+        let answer = self.run("scontrol", &["--details", "show", "job", &job.to_string()])?;
         // Arrays and heterogeneous jobs print several records. A job's name can pose as the start of one.
-        if allocation::record_count(&answer) > 1 {
-            let names = self.run(
-                "squeue",
-                &[
-                    "--all",
-                    "--noheader",
-                    "--states=all",
-                    "--format=%j",
-                    "--jobs",
-                    &id,
-                ],
-            )?;
-            if allocation::record_count(&names) > 0 {
-                return Err(SlurmError::Unexpected(format!(
-                    "the name of job {job} imitates scontrol's output"
-                )));
-            }
+        if allocation::record_count(&answer) > 1
+            && allocation::record_count(&self.job_rows(job, "--format=%j")?) > 0
+        {
+            return Err(SlurmError::Unexpected(format!(
+                "the name of job {job} imitates scontrol's output"
+            )));
         }
         allocation::parse(&answer, job)
-    }
-
-    /// Each account's parent. It needs slurmdbd.
-    pub fn account_tree(&self) -> Result<AccountTree, SlurmError> {
-        let files = SlurmFiles::load(&self.conf_path(), None).ok();
-        let cluster = files
-            .and_then(|files| files.slurm_conf.cluster_name)
-            .map(|name| format!("cluster={name}"));
-        let query = [
-            "--noheader",
-            "--parsable2",
-            "show",
-            "associations",
-            "format=Account,ParentName,User",
-        ];
-        let answer = self.run(
-            "sacctmgr",
-            &Vec::from_iter(query.into_iter().chain(cluster.as_deref())),
-        )?;
-        Ok(parse_account_tree(&answer))
     }
 
     pub fn powered_down_nodes(&self) -> Result<Vec<String>, SlurmError> {
@@ -247,6 +199,22 @@ impl Slurm {
     }
 }
 
+fn two_columns(answer: &str) -> impl Iterator<Item = (&str, &str)> {
+    answer
+        .lines()
+        .filter_map(|line| line.trim().split_once('|'))
+}
+
+/// Parses each line that is not blank. One that is not understood fails the whole answer.
+fn parse_rows<T, C: FromIterator<T>>(
+    answer: &str,
+    parse_row: fn(&str) -> Option<T>,
+) -> Result<C, SlurmError> {
+    let rows = answer.lines().filter(|line| !line.trim().is_empty());
+    rows.map(|line| parse_row(line.trim()).ok_or_else(|| SlurmError::Unexpected(line.to_owned())))
+        .collect()
+}
+
 pub fn parse_account_tree(answer: &str) -> AccountTree {
     let rows = answer
         .lines()
@@ -257,31 +225,28 @@ pub fn parse_account_tree(answer: &str) -> AccountTree {
 }
 
 pub fn parse_powered_down(answer: &str) -> Vec<String> {
-    let rows = answer
-        .lines()
-        .filter_map(|line| line.trim().split_once('|'));
-    rows.filter(|(_, state)| state.ends_with('~'))
+    two_columns(answer)
+        .filter(|(_, state)| state.ends_with('~'))
         .map(|(node, _)| node.to_owned())
         .collect()
 }
 
 pub fn parse_queue(answer: &str) -> Result<Queue, SlurmError> {
-    let row = |line: &str| {
-        let mut fields = line.trim().splitn(3, '|');
-        let (id, state, nodes) = (fields.next()?.parse().ok()?, fields.next()?, fields.next()?);
-        let location = match state {
-            "PENDING" | "REQUEUE_HOLD" | "SPECIAL_EXIT" => JobLocation::Gone,
-            "RUNNING" | "CONFIGURING" | "SUSPENDED" if !nodes.is_empty() => {
-                JobLocation::On(expand(nodes).ok()?)
-            }
-            // Any state that is not understood ends nothing.
-            _ => JobLocation::Completing,
-        };
-        Some((JobId(id), location))
+    parse_rows(answer, parse_queue_row).map(Queue)
+}
+
+fn parse_queue_row(line: &str) -> Option<(JobId, JobLocation)> {
+    let (id, rest) = line.split_once('|')?;
+    let (state, nodes) = rest.split_once('|')?;
+    let location = match state {
+        "PENDING" | "REQUEUE_HOLD" | "SPECIAL_EXIT" => JobLocation::Gone,
+        "RUNNING" | "CONFIGURING" | "SUSPENDED" if !nodes.is_empty() => {
+            JobLocation::On(expand(nodes).ok()?)
+        }
+        // Any state that is not understood ends nothing.
+        _ => JobLocation::Completing,
     };
-    let rows = answer.lines().filter(|line| !line.trim().is_empty());
-    let jobs = rows.map(|line| row(line).ok_or_else(|| SlurmError::Unexpected(line.to_owned())));
-    Ok(Queue(jobs.collect::<Result<_, _>>()?))
+    Some((JobId(id.parse().ok()?), location))
 }
 
 /// A key's values in the output of `scontrol show config`, which numbers repeated keys: `Prolog[0]`.

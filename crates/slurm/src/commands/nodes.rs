@@ -6,7 +6,7 @@ use libpower::hostlist::{expand, fold};
 use libpower::job::SlurmJob;
 use libpower::units::JobId;
 
-use super::{Slurm, SlurmError};
+use super::{Slurm, SlurmError, parse_rows};
 use crate::gres::parse_gres;
 
 /// Keeps a hostlist that does not fold beneath the kernel's limit on one argument.
@@ -29,7 +29,7 @@ impl NodeState {
         self.is("down")
     }
 
-    /// Whether Slurm starts no job there already, for a reason that must not be overwritten.
+    /// Whether the node already takes no jobs. Its reason must then not be overwritten.
     pub fn is_closed(&self) -> bool {
         self.is_down() || self.is("drain") || self.is("fail")
     }
@@ -46,43 +46,38 @@ pub struct PlacedJob {
 
 /// Reads `NAME|STATE|GRES USED|REASON`. Lines of another shape are the rest of some reason.
 pub fn parse_node_states(answer: &str) -> HashMap<String, NodeState> {
-    let row = |line: &str| {
-        let mut fields = line.splitn(4, '|').map(str::trim);
-        let (name, state, used, reason) = (
-            fields.next()?,
-            fields.next()?,
-            fields.next()?,
-            fields.next()?,
-        );
+    let mut states = HashMap::new();
+    for line in answer.lines() {
+        let fields: Vec<&str> = line.splitn(4, '|').map(str::trim).collect();
+        let [name, state, used, reason] = fields[..] else {
+            continue;
+        };
         let flags = state
             .split('+')
             .map(|flag| flag.trim_matches(|c: char| !c.is_alphabetic()));
-        let mut used = parse_gres(used).into_iter();
         let state = NodeState {
             flags: flags.map(str::to_lowercase).collect(),
-            has_gpus_in_use: used
-                .any(|it| (it.name == "gpu" || it.is_shared()) && it.count != Some(0)),
+            has_gpus_in_use: parse_gres(used)
+                .iter()
+                .any(|item| (item.name == "gpu" || item.is_shared()) && item.count != Some(0)),
             reason: reason.to_owned(),
         };
-        Some((name.to_owned(), state))
-    };
-    answer.lines().filter_map(row).collect()
+        states.insert(name.to_owned(), state);
+    }
+    states
 }
 
 /// Reads `ID|STATE|USER|NODES`.
 pub fn parse_placed_jobs(answer: &str) -> Result<Vec<PlacedJob>, SlurmError> {
-    let row = |line: &str| {
-        let mut fields = line.trim().splitn(4, '|');
+    parse_rows(answer, |line| {
+        let mut fields = line.splitn(4, '|');
         Some(PlacedJob {
             id: JobId(fields.next()?.parse().ok()?),
             state: fields.next()?.to_owned(),
             user: fields.next()?.to_owned(),
             nodes: expand(fields.next()?).ok()?,
         })
-    };
-    let rows = answer.lines().filter(|line| !line.trim().is_empty());
-    rows.map(|line| row(line).ok_or_else(|| SlurmError::Unexpected(line.to_owned())))
-        .collect()
+    })
 }
 
 impl Slurm {
@@ -93,36 +88,31 @@ impl Slurm {
     ) -> Result<HashMap<String, NodeState>, SlurmError> {
         let format = "--Format=NodeList:|,StateComplete:|,GresUsed:|,Reason:";
         let only = only.map(|node| format!("--nodes={node}"));
-        let arguments = ["--all", "--noheader", "--Node", format]
-            .into_iter()
-            .chain(only.as_deref());
-        Ok(parse_node_states(
-            &self.run("sinfo", &Vec::from_iter(arguments))?,
-        ))
+        let mut arguments = vec!["--all", "--noheader", "--Node", format];
+        arguments.extend(only.as_deref());
+        Ok(parse_node_states(&self.run("sinfo", &arguments)?))
     }
 
     pub fn placed_jobs(&self, only_on: Option<&str>) -> Result<Vec<PlacedJob>, SlurmError> {
         let states = "--states=RUNNING,SUSPENDED,STOPPED,CONFIGURING,COMPLETING";
         let only = only_on.map(|node| format!("--nodelist={node}"));
-        let arguments = ["--all", "--noheader", states, "--format=%A|%T|%u|%N"].into_iter();
-        parse_placed_jobs(&self.run("squeue", &Vec::from_iter(arguments.chain(only.as_deref())))?)
+        let mut arguments = vec![states, "--format=%A|%T|%u|%N"];
+        arguments.extend(only.as_deref());
+        parse_placed_jobs(&self.squeue(&arguments)?)
     }
 
     /// Up to about `most` of the jobs that have GPUs on these nodes, whether or not their Prolog has run.
     pub fn gpu_jobs(&self, nodes: &[String], most: usize) -> Result<Vec<SlurmJob>, SlurmError> {
         let states = self.node_states(None)?;
-        let is_busy = |node: &&String| states.get(*node).is_some_and(|state| state.has_gpus_in_use);
-        let busy: HashSet<&String> = nodes.iter().filter(is_busy).collect();
+        let mut busy: HashSet<&String> = nodes.iter().collect();
+        busy.retain(|node| states.get(*node).is_some_and(|state| state.has_gpus_in_use));
         let mut found = Vec::new();
         if busy.is_empty() {
             return Ok(found);
         }
         for job in self.placed_jobs(None)? {
-            let mut nodes: Vec<String> = job
-                .nodes
-                .into_iter()
-                .filter(|node| busy.contains(node))
-                .collect();
+            let mut nodes = job.nodes;
+            nodes.retain(|node| busy.contains(node));
             if nodes.is_empty() {
                 continue;
             }
@@ -132,12 +122,11 @@ impl Slurm {
                 let without: HashSet<&String> = without.map(|part| &part.node).collect();
                 nodes.retain(|node| !without.contains(node));
             }
-            let on = |node| SlurmJob {
+            found.extend(nodes.into_iter().map(|node| SlurmJob {
                 id: job.id,
                 user: job.user.clone(),
                 node,
-            };
-            found.extend(nodes.into_iter().map(on));
+            }));
             if found.len() >= most {
                 break;
             }

@@ -1,4 +1,4 @@
-//! Finds the jobs that have GPUs and no allocation, and asks Slurm about any other job only once.
+//! Finds the running jobs that have GPUs and that gpupower has no record of.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -7,17 +7,17 @@ use libpower::units::JobId;
 
 use super::{Slurm, SlurmError};
 
-/// The questions of one round. The rest wait for the next.
+/// How long one round may question Slurm. The remaining jobs wait for the next round.
 const TIME_LIMIT: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct UnknownJobs {
-    /// The jobs that have no GPUs on any node where they lack an allocation.
+    /// The jobs that turned out to have no GPUs, so that Slurm is asked about each only once.
     without_gpus: BTreeSet<JobId>,
 }
 
 impl UnknownJobs {
-    /// Takes each job without an allocation with its nodes, and gives each node with those jobs that have GPUs there.
+    /// Takes each unknown job with its nodes. Gives each node with those of the jobs that have GPUs there.
     pub fn sift(
         &mut self,
         slurm: &Slurm,
@@ -53,11 +53,8 @@ impl UnknownJobs {
             .filter(|part| part.has_gpus())
             .map(|part| part.node)
             .collect();
-        let found: Vec<String> = nodes
-            .iter()
-            .filter(|node| with_gpus.contains(*node))
-            .cloned()
-            .collect();
+        let mut found = nodes.to_vec();
+        found.retain(|node| with_gpus.contains(node));
         if found.is_empty() {
             self.without_gpus.insert(job);
         }

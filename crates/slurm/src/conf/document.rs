@@ -96,8 +96,10 @@ struct Loader<'a> {
 /// The path of an `Include` line, which must start in the first column.
 pub fn include_path(text: &str) -> Option<&str> {
     let (word, rest) = text.split_once(|c: char| c.is_ascii_whitespace())?;
-    let path = rest.split_ascii_whitespace().next()?;
-    word.eq_ignore_ascii_case("include").then_some(path)
+    if !word.eq_ignore_ascii_case("include") {
+        return None;
+    }
+    rest.split_ascii_whitespace().next()
 }
 
 impl Loader<'_> {
@@ -139,7 +141,7 @@ impl Loader<'_> {
         if !written.contains('*') {
             return self.include_file(&written);
         }
-        // Reading what was meant spares the reader findings about nodes that seem undefined.
+        // The files that were meant are read anyway, or their nodes would be reported as undefined.
         let mut matches = glob(self.files, self.folder, &written);
         matches.retain(|path| {
             !self
@@ -169,7 +171,7 @@ impl Loader<'_> {
 }
 
 /// The paths that a `*` in the last part of `written` stands for, sorted and written alike.
-pub fn glob(files: &dyn Files, folder: &Path, written: &str) -> Vec<String> {
+pub(crate) fn glob(files: &dyn Files, folder: &Path, written: &str) -> Vec<String> {
     let (parent, pattern) = written.split_at(written.rfind('/').map_or(0, |slash| slash + 1));
     let Some((head, tail)) = pattern.split_once('*') else {
         return Vec::new();

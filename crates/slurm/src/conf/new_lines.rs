@@ -16,30 +16,31 @@ use libpower::units::MinorNumber;
 use super::document::Document;
 use super::settings::{AutoDetect, GresLine, NodeLine, NodeLines, node_lines};
 use super::syntax::{Pair, Statement};
-use crate::device_order::detected::{Detector, minor_of};
+use crate::detected::{Detector, minor_of};
 use crate::gres::{Wanted, parse_gres, write_gres};
 
-/// Keys of a node line that may have one value for each node.
-const LISTS: [&str; 4] = ["NodeAddr", "NodeHostname", "BcastAddr", "Port"];
+const ADDRESS_KEYS: [&str; 3] = ["NodeAddr", "NodeHostname", "BcastAddr"];
 
 /// The site's lines about GPUs, with their hostlists expanded.
-struct Site<'a> {
+struct SiteLines<'a> {
     node_lines: Vec<(NodeLine<'a>, Vec<String>)>,
     /// A line without `NodeName` has every node.
     gres_lines: Vec<(Rc<GresLine<'a>>, Vec<String>)>,
     global_autodetect: Vec<Rc<GresLine<'a>>>,
 }
 
-impl<'a> Site<'a> {
-    fn read(slurm_conf: &'a Document, gres_conf: &'a Document, changed: &[&str]) -> Site<'a> {
-        let names = |pair: Pair| expand(pair.value).unwrap_or_default();
-        let node_lines = node_lines(slurm_conf).map(|line| (line.clone(), names(line.names)));
+fn names_in(hostlist: Pair) -> Vec<String> {
+    expand(hostlist.value).unwrap_or_default()
+}
+
+impl<'a> SiteLines<'a> {
+    fn read(slurm_conf: &'a Document, gres_conf: &'a Document, changed: &[&str]) -> SiteLines<'a> {
+        let node_lines = node_lines(slurm_conf).map(|line| (line.clone(), names_in(line.names)));
         let node_lines: Vec<_> = node_lines.collect();
         let defined = node_lines
             .iter()
             .flat_map(|(_, names)| names.iter().map(String::as_str));
         let everyone: HashSet<&str> = defined.chain(changed.iter().copied()).collect();
-        let everyone = || everyone.iter().map(|name| (*name).to_owned()).collect();
         let lines = gres_conf.statements.iter().map(GresLine::read).map(Rc::new);
         let (global_autodetect, lines): (Vec<_>, Vec<_>) =
             lines.partition(|line| line.nodes.is_none() && line.name.is_none());
@@ -48,10 +49,15 @@ impl<'a> Site<'a> {
                 (line.is_for("shard") || line.is_for("mps")) && line.any_file().is_some();
             line.is_for("gpu") || shares_files || line.autodetect.is_some()
         });
-        Site {
-            gres_lines: about_gpus
-                .map(|line| (Rc::clone(&line), line.nodes.map_or_else(everyone, names)))
-                .collect(),
+        let gres_lines = about_gpus.map(|line| {
+            let names = match line.nodes {
+                Some(names) => names_in(names),
+                None => everyone.iter().map(|name| (*name).to_owned()).collect(),
+            };
+            (line, names)
+        });
+        SiteLines {
+            gres_lines: gres_lines.collect(),
             node_lines,
             global_autodetect,
         }
@@ -68,18 +74,17 @@ impl<'a> Site<'a> {
             .chain(of_gres)
             .collect();
         let mut is_kept = vec![false; lists.len()];
-        while is_kept
-            .iter_mut()
-            .zip(&lists)
-            .fold(false, |grew, (is_kept, names)| {
-                let joins = !*is_kept && names.iter().any(|name| touched.contains(name.as_str()));
-                if joins {
+        let mut has_grown = true;
+        while has_grown {
+            has_grown = false;
+            for (is_kept, names) in is_kept.iter_mut().zip(&lists) {
+                if !*is_kept && names.iter().any(|name| touched.contains(name.as_str())) {
                     *is_kept = true;
+                    has_grown = true;
                     touched.extend(names.iter().map(String::as_str));
                 }
-                grew || joins
-            })
-        {}
+            }
+        }
         let mut is_kept = is_kept.into_iter();
         self.node_lines.retain(|_| is_kept.next() == Some(true));
         self.gres_lines.retain(|_| is_kept.next() == Some(true));
@@ -100,30 +105,18 @@ fn declare(gpus: &[DetectedGpu], old: &NodeLines) -> Declared {
     let has_files = records.iter().any(|line| line.any_file().is_some());
     let mut declared = Declared::default();
     let detects = matches!(old.autodetect_mode(), AutoDetect::Nvml | AutoDetect::Full);
-    if old
-        .autodetect()
-        .is_some_and(|(_, pair)| pair.statement.get("NodeName").is_some() || !has_files || !detects)
+    if let Some((mode, pair)) = old.autodetect()
+        && (pair.statement.get("NodeName").is_some() || !has_files || !detects)
     {
         // AutoDetect=nvidia sees no partitions.
-        let mode = if detects {
-            old.autodetect_mode()
-        } else {
-            AutoDetect::Off
-        };
+        let mode = if detects { mode } else { AutoDetect::Off };
         declared.lines.push(format!("AutoDetect={}", mode.name()));
     }
     // Each entry is a line's keys around its files, and the files of whole GPUs that share it.
     let mut entries: Vec<(String, String, Vec<String>)> = Vec::new();
     for gpu in gpus {
         let minor = gpu.minor.unwrap_or(MinorNumber(gpu.index.0));
-        let names_gpu = |line: &&&GresLine| {
-            let mut paths = line
-                .device_files()
-                .iter()
-                .flat_map(|files| files.split(','));
-            paths.any(|path| minor_of(path) == Some(minor))
-        };
-        let record = records.iter().find(names_gpu);
+        let record = records.iter().find(|line| names_gpu(line, minor));
         if has_files && record.is_none() && gpu.slices.is_empty() {
             continue; // The site keeps this one from Slurm.
         }
@@ -136,38 +129,42 @@ fn declare(gpus: &[DetectedGpu], old: &NodeLines) -> Declared {
             .collect();
         for device in Detector::Nvml.list(std::slice::from_ref(gpu)) {
             let kind = device.kind.as_deref().map(short_type);
-            let (start, file) = (
-                format!("Name=gpu Type={}", kind.as_deref().unwrap_or_default()),
-                device.file.unwrap_or_default(),
-            );
+            let start = format!("Name=gpu Type={}", kind.as_deref().unwrap_or_default());
+            let file = device.file.unwrap_or_default();
             match declared.counts.iter_mut().find(|each| each.kind == kind) {
                 Some(each) => each.count += 1,
                 None => declared.counts.push(Wanted { kind, count: 1 }),
             }
-            match entries.last_mut() {
-                _ if !gpu.slices.is_empty() => entries.push((
-                    format!("{start} MultipleFiles={file}"),
-                    kept.clone(),
-                    Vec::new(),
-                )),
-                Some((other, end, files)) if (&*other, &*end) == (&start, &kept) => {
-                    files.push(file)
-                }
-                _ => entries.push((start, kept.clone(), vec![file])),
+            if !gpu.slices.is_empty() {
+                let start = format!("{start} MultipleFiles={file}");
+                entries.push((start, kept.clone(), Vec::new()));
+            } else if let Some((other, end, files)) = entries.last_mut()
+                && *other == start
+                && *end == kept
+            {
+                files.push(file);
+            } else {
+                entries.push((start, kept.clone(), vec![file]));
             }
         }
     }
     if has_files || !detects {
-        declared.lines.extend(
-            entries
-                .into_iter()
-                .map(|(start, end, files)| match &files[..] {
-                    [] => start + &end,
-                    files => format!("{start} File={}{end}", compress(files)),
-                }),
-        );
+        for (start, end, files) in entries {
+            declared.lines.push(match &files[..] {
+                [] => start + &end,
+                files => format!("{start} File={}{end}", compress(files)),
+            });
+        }
     }
     declared
+}
+
+fn names_gpu(line: &GresLine, minor: MinorNumber) -> bool {
+    let mut paths = line
+        .device_files()
+        .iter()
+        .flat_map(|files| files.split(','));
+    paths.any(|path| minor_of(path) == Some(minor))
 }
 
 fn written(key: &str, value: &str) -> String {
@@ -188,25 +185,32 @@ fn new_gres(old: &str, gpus: &[Wanted]) -> String {
     Vec::from_iter(items.filter(|item| !item.is_empty())).join(",")
 }
 
+/// The values of a key that may have one for each node.
+fn per_node_values(pair: Pair) -> Option<Vec<String>> {
+    if pair.is("Port") {
+        expand(&format!("[{}]", pair.value.trim_matches(['[', ']']))).ok()
+    } else if ADDRESS_KEYS.iter().any(|key| pair.is(key)) {
+        expand(pair.value).ok()
+    } else {
+        None
+    }
+}
+
+fn hostlist_of(items: &[String], places: &[usize]) -> String {
+    compress(places.iter().map(|at| &items[*at]))
+}
+
 /// A node line for the nodes at `places` in its hostlist, with a new `Gres=` if there is one.
 fn node_line(line: &NodeLine, names: &[String], places: &[usize], gres: Option<&str>) -> String {
-    let chosen = |items: &[String]| compress(places.iter().map(|at| &items[*at]));
-    let mut words = vec![format!("NodeName={}", chosen(names))];
+    let mut words = vec![format!("NodeName={}", hostlist_of(names, places))];
     for pair in line.names.statement.pairs().skip(1) {
-        let each = LISTS
-            .iter()
-            .any(|key| pair.is(key))
-            .then(|| match pair.is("Port") {
-                true => expand(&format!("[{}]", pair.value.trim_matches(['[', ']']))),
-                false => expand(pair.value),
-            });
-        match each
-            .and_then(Result::ok)
-            .filter(|each| each.len() == names.len() && places.len() < names.len())
+        if let Some(values) = per_node_values(pair)
+            && values.len() == names.len()
+            && places.len() < names.len()
         {
-            Some(each) => words.push(written(pair.key, &chosen(&each))),
-            None if gres.is_some() && pair.is("Gres") => {}
-            None => words.push(written(pair.key, pair.value)),
+            words.push(written(pair.key, &hostlist_of(&values, places)));
+        } else if gres.is_none() || !pair.is("Gres") {
+            words.push(written(pair.key, pair.value));
         }
     }
     words.extend(gres.map(|gres| written("Gres", gres)));
@@ -215,7 +219,8 @@ fn node_line(line: &NodeLine, names: &[String], places: &[usize], gres: Option<&
 
 /// Gathers the values of equal keys, in the order in which the keys first come.
 fn grouped<K: Clone + Eq + Hash, V>(pairs: impl Iterator<Item = (K, V)>) -> Vec<(K, Vec<V>)> {
-    let (mut places, mut groups) = (HashMap::new(), Vec::new());
+    let mut places = HashMap::new();
+    let mut groups = Vec::new();
     for (key, value) in pairs {
         let place = *places.entry(key.clone()).or_insert_with(|| {
             groups.push((key, Vec::new()));
@@ -233,7 +238,7 @@ pub fn conf_lines(
     nodes: &[(String, Vec<DetectedGpu>)],
 ) -> ConfLines {
     let changed: Vec<&str> = nodes.iter().map(|(name, _)| name.as_str()).collect();
-    let mut site = Site::read(slurm_conf, gres_conf, &changed);
+    let mut site = SiteLines::read(slurm_conf, gres_conf, &changed);
     site.keep_touched(&changed);
     let mut old: HashMap<&str, Vec<Rc<GresLine>>> = HashMap::new();
     for (line, names) in &site.gres_lines {
@@ -249,15 +254,34 @@ pub fn conf_lines(
     let declared: BTreeMap<&str, Declared> = declared.collect();
 
     let mut lines = ConfLines::default();
+    add_node_lines(&mut lines, &site, &changed, &declared);
+    lines.gres_conf = gres_conf_lines(&old, declared);
+    let of_nodes = site.node_lines.iter().map(|(line, _)| line.names.statement);
+    let of_gres = site.gres_lines.iter().map(|(line, _)| line.statement);
+    for Statement { file, line, .. } in of_nodes.chain(of_gres) {
+        lines
+            .replaces
+            .push(format!("{}:{line}", file.path.display()));
+    }
+    lines
+}
+
+/// Adds the lines of slurm.conf, and a note for the nodes that it does not define.
+fn add_node_lines(
+    lines: &mut ConfLines,
+    site: &SiteLines,
+    changed: &[&str],
+    declared: &BTreeMap<&str, Declared>,
+) {
     let mut undefined: HashSet<&str> = changed.iter().copied().collect();
     for (line, names) in &site.node_lines {
         let old_gres = line.get("Gres").map_or("", |pair| pair.value);
-        let gres_of =
-            |name: &String| Some(new_gres(old_gres, &declared.get(name.as_str())?.counts));
-        for (gres, places) in grouped(names.iter().map(gres_of).zip(0..)) {
-            lines
-                .slurm_conf
-                .push(node_line(line, names, &places, gres.as_deref()));
+        let values = names
+            .iter()
+            .map(|name| Some(new_gres(old_gres, &declared.get(name.as_str())?.counts)));
+        for (gres, places) in grouped(values.zip(0..)) {
+            let line = node_line(line, names, &places, gres.as_deref());
+            lines.slurm_conf.push(line);
         }
         for name in names {
             undefined.remove(name.as_str());
@@ -265,40 +289,38 @@ pub fn conf_lines(
     }
     let dynamic = changed.iter().filter(|name| undefined.contains(*name));
     for (gres, names) in grouped(dynamic.map(|name| (new_gres("", &declared[name].counts), name))) {
+        let names = fold(names);
         lines
             .slurm_conf
-            .push(format!("NodeName={} Gres={gres}", fold(&names)));
+            .push(format!("NodeName={names} Gres={gres}"));
         lines.notes.push(format!(
-            "slurm.conf has no line for {}; put this Gres= where they are defined, such as in \
-             slurmd's --conf",
-            fold(names)
+            "slurm.conf has no line for {names}; put this Gres= where they are defined, such as \
+             in slurmd's --conf"
         ));
     }
+}
 
-    let as_before = |line: &Rc<GresLine>| {
-        let pairs = line.statement.pairs().filter(|pair| !pair.is("NodeName"));
-        Vec::from_iter(pairs.map(|pair| written(pair.key, pair.value))).join(" ")
-    };
-    let others = old.iter().filter(|(name, _)| !declared.contains_key(*name));
-    let others = others.map(|(name, lines)| (lines.iter().map(as_before).collect(), *name));
-    let mut by_node: Vec<(Vec<String>, &str)> = others.collect();
-    by_node.extend(
-        declared
-            .into_iter()
-            .map(|(name, declared)| (declared.lines, name)),
-    );
+/// A node that has not changed gets its old lines back. Nodes with the same lines share them.
+fn gres_conf_lines(
+    old: &HashMap<&str, Vec<Rc<GresLine>>>,
+    declared: BTreeMap<&str, Declared>,
+) -> Vec<String> {
+    let mut by_node: Vec<(Vec<String>, &str)> = Vec::new();
+    for (name, lines) in old.iter().filter(|(name, _)| !declared.contains_key(*name)) {
+        let lines = lines.iter().map(|line| without_node_name(line));
+        by_node.push((lines.collect(), name));
+    }
+    by_node.extend(declared.into_iter().map(|(name, own)| (own.lines, name)));
     by_node.sort_by(|a, b| natural_cmp(a.1, b.1));
+    let mut lines = Vec::new();
     for (rests, names) in grouped(by_node.into_iter()) {
         let names = compress(names);
-        lines
-            .gres_conf
-            .extend(rests.iter().map(|rest| format!("NodeName={names} {rest}")));
+        lines.extend(rests.iter().map(|rest| format!("NodeName={names} {rest}")));
     }
-
-    let place =
-        |statement: &Statement| format!("{}:{}", statement.file.path.display(), statement.line);
-    let of_nodes = site.node_lines.iter().map(|(line, _)| line.names.statement);
-    let of_gres = site.gres_lines.iter().map(|(line, _)| line.statement);
-    lines.replaces = of_nodes.chain(of_gres).map(place).collect();
     lines
+}
+
+fn without_node_name(line: &GresLine) -> String {
+    let pairs = line.statement.pairs().filter(|pair| !pair.is("NodeName"));
+    Vec::from_iter(pairs.map(|pair| written(pair.key, pair.value))).join(" ")
 }

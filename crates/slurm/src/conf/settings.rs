@@ -41,10 +41,9 @@ pub fn settings(document: &Document) -> impl Iterator<Item = Pair<'_>> {
         "FrontendName",
     ];
     document.statements.iter().flat_map(|statement| {
-        let opens_record = |pair: &Pair| RECORDS.iter().any(|key| pair.is(key));
         statement
             .pairs()
-            .take_while(move |pair| !opens_record(pair))
+            .take_while(|pair| !RECORDS.iter().any(|key| pair.is(key)))
     })
 }
 
@@ -57,8 +56,8 @@ pub struct NodeLine<'a> {
 
 impl<'a> NodeLine<'a> {
     pub fn get(&self, key: &str) -> Option<Pair<'a>> {
-        let inherited = || self.defaults.iter().find(|pair| pair.is(key)).copied();
-        self.names.statement.get(key).or_else(inherited)
+        let own = self.names.statement.get(key);
+        own.or_else(|| self.defaults.iter().find(|pair| pair.is(key)).copied())
     }
 }
 
@@ -101,6 +100,9 @@ impl AutoDetect {
     /// Slurm looks for each name but `off` anywhere in the value, in this order.
     pub fn parse(value: &str) -> Option<AutoDetect> {
         let value = value.to_ascii_lowercase();
+        if value == "off" {
+            return Some(AutoDetect::Off);
+        }
         let known = [
             AutoDetect::Full,
             AutoDetect::Nvml,
@@ -109,8 +111,7 @@ impl AutoDetect {
             AutoDetect::OtherVendor("nrt"),
             AutoDetect::Nvidia,
         ];
-        let found = known.into_iter().find(|mode| value.contains(mode.name()));
-        found.or((value == "off").then_some(AutoDetect::Off))
+        known.into_iter().find(|mode| value.contains(mode.name()))
     }
 
     pub fn name(self) -> &'static str {
@@ -164,7 +165,11 @@ impl<'a> GresLine<'a> {
             cores: get("Cores").or(get("CPUs")),
             links: get("Link").or(get("Links")),
             flags: get("Flags"),
-            autodetect: get("AutoDetect").filter(|_| !opens_with_name),
+            autodetect: if opens_with_name {
+                None
+            } else {
+                get("AutoDetect")
+            },
         }
     }
 
@@ -197,6 +202,12 @@ pub fn paths(value: &str) -> Vec<String> {
     }
 }
 
+/// This spares the expansion of other nodes' device files, which is most of the work on a large site.
+fn is_for_other_nodes(statement: &Statement, node: &str) -> bool {
+    let first = statement.pairs().next();
+    first.is_some_and(|names| names.is("NodeName") && !names_node(names, node))
+}
+
 /// The lines of gres.conf that apply to one node.
 #[derive(Clone, Debug, Default)]
 pub struct NodeLines<'a> {
@@ -211,12 +222,8 @@ impl<'a> NodeLines<'a> {
     }
 
     pub fn of(document: &'a Document, node: &str) -> NodeLines<'a> {
-        let for_others = |statement: &Statement| {
-            let first = statement.pairs().next();
-            first.is_some_and(|names| names.is("NodeName") && !names_node(names, node))
-        };
         let lines = (document.statements.iter())
-            .filter(|statement| !for_others(statement))
+            .filter(|statement| !is_for_other_nodes(statement, node))
             .map(GresLine::read)
             .filter(|line| line.nodes.is_none_or(|names| names_node(names, node)));
         NodeLines::new(lines.map(Rc::new).collect())
@@ -232,16 +239,19 @@ impl<'a> NodeLines<'a> {
 
     /// The node's own valid AutoDetect, else the last global one.
     pub fn autodetect(&self) -> Option<(AutoDetect, Pair<'a>)> {
-        let valid = |pair: Pair<'a>| Some((AutoDetect::parse(pair.value)?, pair));
-        let written = |own: bool| {
-            let lines = self
-                .lines
-                .iter()
-                .filter(move |line| line.nodes.is_some() == own);
-            lines.filter_map(|line| line.autodetect)
-        };
-        let own = written(true).find_map(valid);
-        own.or_else(|| written(false).next_back().and_then(valid))
+        let mut global = None;
+        for line in &self.lines {
+            let Some(pair) = line.autodetect else {
+                continue;
+            };
+            let valid = AutoDetect::parse(pair.value).map(|mode| (mode, pair));
+            if line.nodes.is_none() {
+                global = valid;
+            } else if valid.is_some() {
+                return valid;
+            }
+        }
+        global
     }
 
     pub fn autodetect_mode(&self) -> AutoDetect {

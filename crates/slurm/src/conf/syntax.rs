@@ -11,14 +11,6 @@ pub struct SourceFile {
     pub text: String,
 }
 
-impl SourceFile {
-    /// The number, from 1, of the line that holds a byte.
-    fn line_at(&self, offset: usize, from: (usize, usize)) -> usize {
-        let (start, line) = from;
-        line + self.text[start..offset].matches('\n').count()
-    }
-}
-
 /// One logical line: continuations joined, comments and escapes removed.
 #[derive(Clone, Debug)]
 pub struct Statement {
@@ -68,6 +60,10 @@ pub fn statements(file: &Arc<SourceFile>) -> Vec<Statement> {
     statements
 }
 
+fn is_space(c: char) -> bool {
+    c.is_ascii_whitespace()
+}
+
 impl Statement {
     /// Adds a physical line, and says whether it asks for the next.
     fn append(&mut self, mut line: &str, mut offset: usize) -> bool {
@@ -108,18 +104,28 @@ impl Statement {
     pub fn leftover(&self) -> Option<usize> {
         let end = self.pairs().last().map_or(0, |pair| pair.end);
         let rest = self.text[end..].trim_ascii_start();
-        (!rest.is_empty()).then(|| self.text.len() - rest.len())
+        if rest.is_empty() {
+            return None;
+        }
+        Some(self.offset_of(rest))
+    }
+
+    /// Where a tail of `text` starts.
+    fn offset_of(&self, tail: &str) -> usize {
+        self.text.len() - tail.len()
     }
 
     fn pair_at(&self, from: usize) -> Option<Pair<'_>> {
-        let offset = |rest: &str| self.text.len() - rest.len();
         let rest = self.text[from..].trim_ascii_start();
-        let in_key = |c: &u8| c.is_ascii_alphanumeric() || matches!(c, b'_' | b'.');
-        let (key, after) = rest.split_at(rest.bytes().take_while(in_key).count());
+        let after =
+            rest.trim_start_matches(|c: char| c.is_ascii_alphanumeric() || c == '_' || c == '.');
+        let key = &rest[..rest.len() - after.len()];
         let after = after.trim_ascii_start();
         let after = after.strip_prefix(['+', '-', '*', '/']).unwrap_or(after);
         let written = after.strip_prefix('=')?.trim_ascii_start();
-        let is_space = |c: char| c.is_ascii_whitespace();
+        if key.is_empty() || written.is_empty() {
+            return None;
+        }
         let quoted = written
             .strip_prefix('"')
             .and_then(|opened| opened.split_once('"'))
@@ -128,12 +134,12 @@ impl Statement {
             Some((value, _)) => (value, 1),
             None => (written.split(is_space).next()?, 0),
         };
-        let value_start = offset(written) + quotes;
-        (!key.is_empty() && !written.is_empty()).then_some(Pair {
+        let value_start = self.offset_of(written) + quotes;
+        Some(Pair {
             statement: self,
             key,
             value,
-            start: offset(rest),
+            start: self.offset_of(rest),
             value_start,
             end: value_start + value.len() + quotes,
         })
@@ -158,7 +164,10 @@ impl Statement {
     /// The number and text of the physical line that holds a byte of `text`.
     pub fn physical_line(&self, offset: usize) -> (usize, &str) {
         let offset = self.source_offset(offset);
-        let number = self.file.line_at(offset, (self.source.start, self.line));
+        let number = self.line
+            + self.file.text[self.source.start..offset]
+                .matches('\n')
+                .count();
         let mut lines = self.file.text[self.source.clone()].lines();
         (number, lines.nth(number - self.line).unwrap_or_default())
     }

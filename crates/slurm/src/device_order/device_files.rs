@@ -4,14 +4,8 @@ use std::collections::BTreeMap;
 
 use libpower::units::MinorNumber;
 
-use super::detected::{cap_of, minor_of};
-use super::merge::Device;
 use crate::conf::settings::paths;
-
-/// Whether the driver gives this name to a GPU's file, or to a MIG slice's.
-pub fn is_driver_file(name: &str) -> bool {
-    minor_of(name).is_some() || cap_of(name).is_some()
-}
+use crate::detected::{Device, cap_of, minor_of};
 
 /// The driver's name for each path that has one. Any other path is taken at its word.
 #[derive(Clone, Debug, Default)]

@@ -6,21 +6,8 @@ use libpower::gres::autodetect::autodetect_accepts;
 use libpower::hostlist::natural_cmp;
 
 use crate::conf::settings::{GresLine, MAX_DEVICES};
+pub use crate::detected::Device;
 use crate::gres::Wanted;
-
-/// One entry of slurmd's list.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Device {
-    pub kind: Option<String>,
-    /// A path, or the comma-separated paths of one MIG slice.
-    pub file: Option<String>,
-    /// The position of -1 in Links, which slurmd sorts by.
-    pub link_position: Option<usize>,
-    /// Which of the node's records it came from.
-    pub record: Option<usize>,
-    /// Which of the detected devices it is.
-    pub detected: Option<usize>,
-}
 
 /// The position of the one -1 in a valid `Links=` value.
 pub fn link_position(links: &str) -> Option<usize> {
@@ -28,26 +15,44 @@ pub fn link_position(links: &str) -> Option<usize> {
         .map(|link| link.parse().ok().filter(|link| (-2..=1023).contains(link)))
         .collect::<Option<_>>()?;
     let position = numbers.iter().position(|link| *link == -1)?;
-    (!numbers[position + 1..].contains(&-1)).then_some(position)
+    if numbers[position + 1..].contains(&-1) {
+        return None;
+    }
+    Some(position)
 }
 
 /// The devices that a record describes.
 pub fn record_devices(record: &GresLine, index: usize) -> Vec<Device> {
-    let device = |file| Device {
+    let device = Device {
         kind: record.kind.map(|kind| kind.value.to_owned()),
-        file,
+        file: None,
         link_position: record.links.and_then(|links| link_position(links.value)),
         record: Some(index),
         detected: None,
     };
     match record.device_files() {
-        [] => vec![device(None); bounded(record.amount())],
-        files => files.iter().cloned().map(Some).map(device).collect(),
+        [] => vec![device; bounded(record.amount())],
+        files => files
+            .iter()
+            .map(|file| Device {
+                file: Some(file.clone()),
+                ..device.clone()
+            })
+            .collect(),
     }
 }
 
 fn bounded(count: u64) -> usize {
     count.min(MAX_DEVICES as u64) as usize
+}
+
+/// Any record fits a count that has no type.
+fn has_type(record: &GresLine, kind: Option<&str>) -> bool {
+    kind.is_none_or(|kind| {
+        record
+            .kind
+            .is_some_and(|own| own.value.eq_ignore_ascii_case(kind))
+    })
 }
 
 /// Merges the two files. slurm.conf sets the order of types and the ceiling; gres.conf's spelling
@@ -57,24 +62,18 @@ pub fn merge_files(wanted: &[Wanted], records: &[&GresLine]) -> Vec<Device> {
     let mut devices = Vec::new();
     for Wanted { kind, count } in wanted {
         let end = devices.len() + bounded(*count);
-        let fits = |record: &GresLine| match kind {
-            Some(kind) => record
-                .kind
-                .is_some_and(|own| own.value.eq_ignore_ascii_case(kind)),
-            None => true,
-        };
         while devices.len() < end
-            && let Some(at) = unused.iter().position(|(_, record)| fits(record))
+            && let Some(at) = unused
+                .iter()
+                .position(|(_, record)| has_type(record, kind.as_deref()))
         {
             let (index, record) = unused.remove(at);
-            devices.extend(
-                record_devices(record, index)
-                    .into_iter()
-                    .map(|device| Device {
-                        kind: device.kind.filter(|_| kind.is_some()),
-                        ..device
-                    }),
-            );
+            for mut device in record_devices(record, index) {
+                if kind.is_none() {
+                    device.kind = None;
+                }
+                devices.push(device);
+            }
         }
         let placeholder = Device {
             kind: kind.clone(),
@@ -110,7 +109,7 @@ fn by_file(a: &Device, b: &Device) -> Ordering {
 }
 
 fn longest_type_first(a: &Device, b: &Device) -> Ordering {
-    let Some((x, y)) = a.kind.as_ref().zip(b.kind.as_ref()) else {
+    let (Some(x), Some(y)) = (&a.kind, &b.kind) else {
         return a.kind.is_some().cmp(&b.kind.is_some());
     };
     let order = (Reverse(x.len()), x).cmp(&(Reverse(y.len()), y));

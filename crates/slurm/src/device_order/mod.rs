@@ -1,11 +1,8 @@
 //! Which GPU each of Slurm's indices means on one node.
 
-pub mod detected;
 mod device_files;
 pub mod merge;
 mod physical;
-
-pub use device_files::is_driver_file;
 
 use libpower::gpu::{DetectedGpu, SlurmDevice};
 use libpower::gres::autodetect::detected_type;
@@ -13,15 +10,17 @@ use libpower::units::MinorNumber;
 
 use crate::conf::document::Document;
 use crate::conf::settings::{AutoDetect, GresLine, NodeLines, names_node, node_lines, setting};
-use crate::device_order::detected::Detector;
-use crate::device_order::device_files::DeviceFiles;
-use crate::device_order::merge::{
+use crate::detected::Detector;
+use crate::gres::{is_shared, parse_gres, total, wanted};
+use crate::version::SlurmVersion;
+use device_files::DeviceFiles;
+use merge::{
     Device, link_position, merge_detected, merge_files, record_devices, repeated_file,
     without_detection,
 };
-use crate::device_order::physical::least_gpus;
-use crate::gres::{is_shared, parse_gres, total, wanted};
-use crate::version::SlurmVersion;
+use physical::least_gpus;
+
+pub use crate::detected;
 
 /// Why Slurm's indices cannot be tied to GPUs for certain.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -77,7 +76,7 @@ pub trait Slurmd {
     fn has_plugin(&self, name: &str) -> Option<bool>;
 }
 
-type Order = Vec<Option<SlurmDevice>>;
+type DeviceOrder = Vec<Option<SlurmDevice>>;
 
 /// One node's GPU configuration.
 #[derive(Clone, Debug)]
@@ -86,7 +85,8 @@ pub struct NodeGpuConfig {
     autodetect: AutoDetect,
     shares_gpus: bool,
     has_several_types: bool,
-    stand_ins: Option<Vec<Device>>,
+    /// The devices of `fake_gpus.conf`, if there is one.
+    fake_gpus: Option<Vec<Device>>,
     files: DeviceFiles,
 }
 
@@ -145,7 +145,7 @@ impl NodeGpuConfig {
             autodetect: lines.autodetect_mode(),
             shares_gpus,
             has_several_types,
-            stand_ins: None,
+            fake_gpus: None,
             files: DeviceFiles::default(),
         }
     }
@@ -153,18 +153,9 @@ impl NodeGpuConfig {
     /// slurmd takes a `fake_gpus.conf` beside slurm.conf in place of any detection. Its lines are
     /// `type|cpu count|cores|links|file`.
     pub fn with_fake_gpus(self, text: &str) -> NodeGpuConfig {
-        let device = |line: &str| {
-            let fields: Vec<&str> = line.split('|').collect();
-            Some(Device {
-                kind: Some(detected_type(fields.first()?)),
-                link_position: link_position(fields.get(3)?),
-                file: Some((*fields.get(4)?).to_owned()),
-                ..Device::default()
-            })
-        };
         let lines = text.lines().filter(|line| !line.starts_with('#'));
         NodeGpuConfig {
-            stand_ins: Some(lines.filter_map(device).collect()),
+            fake_gpus: Some(lines.filter_map(parse_fake_gpu).collect()),
             ..self
         }
     }
@@ -172,8 +163,11 @@ impl NodeGpuConfig {
     /// `driver_name` gives the `nvidiaN` or `nvidia-capM` that a path leads to on this node. slurmd
     /// matches and sorts the paths as written, so this changes only what each place stands for.
     pub fn with_device_files(self, driver_name: impl Fn(&str) -> Option<String>) -> NodeGpuConfig {
-        let stand_ins = self.stand_ins.iter().flatten();
-        let devices = self.configured.devices().iter().chain(stand_ins);
+        let devices = self
+            .configured
+            .devices()
+            .iter()
+            .chain(self.fake_gpus.iter().flatten());
         NodeGpuConfig {
             files: DeviceFiles::look_up(devices, driver_name),
             ..self
@@ -206,30 +200,33 @@ impl NodeGpuConfig {
         &self,
         gpus: &[DetectedGpu],
         slurmd: &dyn Slurmd,
-    ) -> Result<Order, OrderError> {
+    ) -> Result<DeviceOrder, OrderError> {
         if let Some(gpu) = gpus.iter().find(|gpu| gpu.minor.is_none()) {
             return self
                 .order_without_minors(gpus)
                 .ok_or_else(|| OrderError::NoMinor(gpu.uuid.clone()));
         }
-        let by = |detector| self.detected_order(detector, gpus);
-        if let Some(system) = &self.stand_ins {
+        if let Some(system) = &self.fake_gpus {
             return self.order(Some(system), gpus);
         }
-        let by_nvml = || match (by(Detector::Nvml), by(Detector::OldNvml)) {
-            (new, old) if new == old => new,
-            (new, old) => match slurmd.version() {
-                Some(version) if version >= SlurmVersion::new(23, 2, 7) => new,
-                Some(_) => old,
-                None => Err(OrderError::UnknownRelease),
-            },
-        };
         let (plugin, meant, otherwise) = match self.autodetect {
             AutoDetect::Off => return self.order(None, gpus),
             AutoDetect::OtherVendor(name) => return self.other_vendors_order(name),
-            AutoDetect::Nvml => ("gpu_nvml", by_nvml(), self.files_alone(gpus)),
-            AutoDetect::Nvidia => ("gpu_nvidia", by(Detector::Proc), self.files_alone(gpus)),
-            AutoDetect::Full => ("gpu_nvml", by_nvml(), by(Detector::Proc).ok()),
+            AutoDetect::Nvml => (
+                "gpu_nvml",
+                self.nvml_order(gpus, slurmd),
+                self.files_alone(gpus),
+            ),
+            AutoDetect::Nvidia => (
+                "gpu_nvidia",
+                self.detected_order(Detector::Proc, gpus),
+                self.files_alone(gpus),
+            ),
+            AutoDetect::Full => (
+                "gpu_nvml",
+                self.nvml_order(gpus, slurmd),
+                self.detected_order(Detector::Proc, gpus).ok(),
+            ),
         };
         // A slurmd that lacks the plugin goes on without it, and orders the GPUs differently.
         let Some(otherwise) = otherwise.filter(|order| meant.as_ref() != Ok(order)) else {
@@ -242,65 +239,92 @@ impl NodeGpuConfig {
         }
     }
 
+    fn nvml_order(
+        &self,
+        gpus: &[DetectedGpu],
+        slurmd: &dyn Slurmd,
+    ) -> Result<DeviceOrder, OrderError> {
+        let new = self.detected_order(Detector::Nvml, gpus);
+        let old = self.detected_order(Detector::OldNvml, gpus);
+        if new == old
+            || slurmd.version().ok_or(OrderError::UnknownRelease)? >= SlurmVersion::new(23, 2, 7)
+        {
+            new
+        } else {
+            old
+        }
+    }
+
     /// A GPU that has fallen off the bus keeps its place in slurmd's list, but has no minor number.
     /// That is harmless where each place is fixed by a file's name, or by NVML's index.
-    fn order_without_minors(&self, gpus: &[DetectedGpu]) -> Option<Order> {
+    fn order_without_minors(&self, gpus: &[DetectedGpu]) -> Option<DeviceOrder> {
         let Configured::Known { devices, .. } = &self.configured else {
             return None;
         };
-        if self.stand_ins.is_some() || gpus.iter().all(|gpu| gpu.minor.is_none()) {
+        if self.fake_gpus.is_some() || gpus.iter().all(|gpu| gpu.minor.is_none()) {
             return None;
         }
         if self.autodetect == AutoDetect::Off {
             return self.order(None, gpus).ok();
         }
-        let in_place =
-            |(at, gpu): (usize, &DetectedGpu)| gpu.index.0 as usize == at && gpu.slices.is_empty();
         let all_by_nvml = self.autodetect == AutoDetect::Nvml
             && devices.len() == gpus.len()
             && devices.iter().all(|device| device.file.is_none())
-            && gpus.iter().enumerate().all(in_place)
+            && (0..)
+                .zip(gpus)
+                .all(|(at, gpu)| gpu.index.0 == at && gpu.slices.is_empty())
             && merge_detected(devices, &Detector::Nvml.list(gpus))
                 .missing
                 .is_empty();
-        let whole = |gpu: &DetectedGpu| {
+        if !all_by_nvml {
+            return None;
+        }
+        let order = gpus.iter().map(|gpu| {
             gpu.minor.map(|_| SlurmDevice {
                 gpu_uuid: gpu.uuid.clone(),
                 slice_uuid: None,
             })
-        };
-        all_by_nvml.then(|| gpus.iter().map(whole).collect())
+        });
+        Some(order.collect())
     }
 
     /// The order without detection, if the node could run jobs that way.
-    fn files_alone(&self, gpus: &[DetectedGpu]) -> Option<Order> {
+    fn files_alone(&self, gpus: &[DetectedGpu]) -> Option<DeviceOrder> {
         let devices = self.configured.devices();
-        let complete = !devices.is_empty() && devices.iter().all(|device| device.file.is_some());
-        self.order(None, gpus).ok().filter(|_| complete)
+        if devices.is_empty() || devices.iter().any(|device| device.file.is_none()) {
+            return None;
+        }
+        self.order(None, gpus).ok()
     }
 
     fn detected_order(
         &self,
         detector: Detector,
         gpus: &[DetectedGpu],
-    ) -> Result<Order, OrderError> {
+    ) -> Result<DeviceOrder, OrderError> {
         let order = self.order(Some(&detector.list(gpus)), gpus)?;
         let index_gap = gpus.iter().any(|gpu| gpu.index.0 as usize >= gpus.len());
-        let absent = |minor| gpus.iter().all(|gpu| gpu.minor != Some(minor));
-        if index_gap || self.listed_minors().any(absent) {
+        let lacks_listed = self
+            .listed_minors()
+            .any(|minor| gpus.iter().all(|gpu| gpu.minor != Some(minor)));
+        if index_gap || lacks_listed {
             return Err(OrderError::GpuGone);
         }
         Ok(order)
     }
 
-    fn other_vendors_order(&self, autodetect: &'static str) -> Result<Order, OrderError> {
+    fn other_vendors_order(&self, autodetect: &'static str) -> Result<DeviceOrder, OrderError> {
         match self.listed_minors().next() {
             Some(_) => Err(OrderError::MixedVendors(autodetect)),
             None => Ok(vec![None; self.configured.devices().len()]),
         }
     }
 
-    fn order(&self, system: Option<&[Device]>, gpus: &[DetectedGpu]) -> Result<Order, OrderError> {
+    fn order(
+        &self,
+        system: Option<&[Device]>,
+        gpus: &[DetectedGpu],
+    ) -> Result<DeviceOrder, OrderError> {
         let list = match (&self.configured, system) {
             (Configured::Known { devices, .. }, None) => without_detection(devices),
             (Configured::Known { devices, count }, Some(system)) => {
@@ -329,6 +353,16 @@ impl NodeGpuConfig {
     }
 }
 
+fn parse_fake_gpu(line: &str) -> Option<Device> {
+    let fields: Vec<&str> = line.split('|').collect();
+    Some(Device {
+        kind: Some(detected_type(fields.first()?)),
+        link_position: link_position(fields.get(3)?),
+        file: Some((*fields.get(4)?).to_owned()),
+        ..Device::default()
+    })
+}
+
 fn all_devices(records: &[&GresLine]) -> Vec<Device> {
     let each = records.iter().enumerate();
     each.flat_map(|(index, record)| record_devices(record, index))
@@ -341,25 +375,30 @@ fn order_for_any_gres(
     listed: &[Device],
     system: Option<&[Device]>,
 ) -> Result<Vec<Device>, OrderError> {
-    let one_type = |devices: &[Device]| devices.windows(2).all(|two| two[0].kind == two[1].kind);
-    if !one_type(listed) || !system.is_none_or(one_type) {
+    if !has_one_type(listed) || !system.is_none_or(has_one_type) {
         return Err(OrderError::UnknownGres);
     }
     let Some(system) = system else {
         return Ok(without_detection(listed));
     };
-    let with_count = |count: usize| {
-        let mut devices = without_detection(listed);
-        devices.iter_mut().for_each(|device| device.kind = None);
-        devices.resize(count, Device::default());
-        merge_detected(&devices, system).devices
-    };
-    let all = with_count(system.len());
-    if (1..system.len()).all(|count| all.starts_with(&with_count(count))) {
+    let all = order_for_count(listed, system, system.len());
+    if (1..system.len()).all(|count| all.starts_with(&order_for_count(listed, system, count))) {
         Ok(all)
     } else {
         Err(OrderError::UnknownGres)
     }
+}
+
+fn has_one_type(devices: &[Device]) -> bool {
+    devices.windows(2).all(|two| two[0].kind == two[1].kind)
+}
+
+/// slurmd's list if the node had `Gres=gpu:COUNT`.
+fn order_for_count(listed: &[Device], system: &[Device], count: usize) -> Vec<Device> {
+    let mut devices = without_detection(listed);
+    devices.iter_mut().for_each(|device| device.kind = None);
+    devices.resize(count, Device::default());
+    merge_detected(&devices, system).devices
 }
 
 /// The GPU or slice behind one device's files.
@@ -368,25 +407,29 @@ fn identify(
     files: &DeviceFiles,
     gpus: &[DetectedGpu],
 ) -> Result<Option<SlurmDevice>, OrderError> {
-    let written = || device.file.clone().unwrap_or_default();
+    let written = device.file.clone().unwrap_or_default();
     let caps = files.caps(device);
-    let slice_of = |gpu: &DetectedGpu| {
-        let minor = gpu.minor?;
-        let mut slices = gpu.slices.iter();
-        let slice = slices.find(|slice| {
-            caps.iter()
-                .all(|cap| detected::cap_numbers(slice, minor).contains(cap))
-        });
-        slice.map(|slice| slice.uuid.clone())
-    };
     let gpu = match files.minors(device)[..] {
         [] if caps.is_empty() => None,
-        [] => gpus.iter().find(|gpu| slice_of(gpu).is_some()),
+        [] => gpus.iter().find(|gpu| slice_with(gpu, &caps).is_some()),
         [minor] => gpus.iter().find(|gpu| gpu.minor == Some(minor)),
-        _ => return Err(OrderError::SeveralGpus(written())),
+        _ => return Err(OrderError::SeveralGpus(written)),
     };
     Ok(gpu.map(|gpu| SlurmDevice {
         gpu_uuid: gpu.uuid.clone(),
-        slice_uuid: (!caps.is_empty()).then(|| slice_of(gpu).unwrap_or_else(written)),
+        slice_uuid: match caps[..] {
+            [] => None,
+            _ => Some(slice_with(gpu, &caps).unwrap_or(written)),
+        },
     }))
+}
+
+/// The UUID of the slice that has all of these capabilities.
+fn slice_with(gpu: &DetectedGpu, caps: &[u64]) -> Option<String> {
+    let minor = gpu.minor?;
+    let slice = gpu.slices.iter().find(|slice| {
+        let own = detected::cap_numbers(slice, minor);
+        caps.iter().all(|cap| own.contains(cap))
+    })?;
+    Some(slice.uuid.clone())
 }

@@ -4,9 +4,8 @@ use std::collections::BTreeSet;
 
 use libpower::gres::GpuModel;
 
-use super::detected::card_of_cap;
 use super::device_files::DeviceFiles;
-use super::merge::Device;
+use crate::detected::{Device, card_of_cap};
 
 /// No GPU has more of the `g` in a MIG profile's name.
 const PARTS_OF_A_GPU: usize = 7;

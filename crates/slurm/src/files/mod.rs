@@ -1,21 +1,18 @@
 //! Reads slurm.conf, gres.conf and the files that they include.
 
-mod device_files;
+mod driver_name;
+mod node_gres;
 
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use host::config::SlurmConfig;
 use host::input::{self, Limit};
-use libpower::gpu::{DetectedGpu, SlurmDevice};
 
-use crate::commands::Slurm;
 use crate::conf::document::{Document, Files, IncludeProblem, glob};
-use crate::conf::settings::setting;
 use crate::conf::syntax::SourceFile;
-use crate::device_order::{NodeGpuConfig, OrderError};
-use crate::slurmd::{self, NodeSlurmd};
+
+pub use node_gres::NodeGres;
 
 #[derive(Debug, thiserror::Error)]
 pub enum SlurmFileError {
@@ -49,16 +46,16 @@ pub fn matching_files(folder: &Path, pattern: &str) -> Vec<PathBuf> {
     if !pattern.contains('*') {
         return vec![folder.join(pattern)];
     }
-    let names = glob(&Disk { folder }, folder, pattern);
+    let names = glob(&LocalFiles { folder }, folder, pattern);
     names.iter().map(|name| folder.join(name)).collect()
 }
 
 /// Included files on this machine.
-struct Disk<'a> {
+struct LocalFiles<'a> {
     folder: &'a Path,
 }
 
-impl Disk<'_> {
+impl LocalFiles<'_> {
     /// A copy of the configuration (a repository, or configless Slurm's cache) keeps the absolute
     /// paths of the original, so a path that does not exist is also sought beside slurm.conf.
     fn locate(&self, path: &Path) -> PathBuf {
@@ -79,7 +76,7 @@ impl Disk<'_> {
     }
 }
 
-impl Files for Disk<'_> {
+impl Files for LocalFiles<'_> {
     fn read(&self, path: &Path) -> Result<SourceFile, String> {
         let path = self.locate(path);
         if fs::metadata(&path).is_ok_and(|file| file.file_type().is_fifo()) {
@@ -116,8 +113,8 @@ impl SlurmFiles {
     /// Without `gres_conf`, the one beside slurm.conf is read if there is one.
     pub fn load(slurm_conf: &Path, gres_conf: Option<&Path>) -> Result<SlurmFiles, SlurmFileError> {
         let folder = slurm_conf.parent().unwrap_or(Path::new(""));
-        let disk = Disk { folder };
-        let slurm_conf = Document::load(read_source(slurm_conf)?, folder, None, &disk);
+        let local = LocalFiles { folder };
+        let slurm_conf = Document::load(read_source(slurm_conf)?, folder, None, &local);
         let gres_conf_path = gres_conf.map_or_else(|| folder.join("gres.conf"), Path::to_owned);
         let gres_conf = match read_source(&gres_conf_path) {
             Err(SlurmFileError::Unreadable { source, .. })
@@ -125,83 +122,12 @@ impl SlurmFiles {
             {
                 Document::default()
             }
-            file => Document::load(file?, folder, slurm_conf.cluster_name.clone(), &disk),
+            file => Document::load(file?, folder, slurm_conf.cluster_name.clone(), &local),
         };
         Ok(SlurmFiles {
             slurm_conf,
             gres_conf,
             gres_conf_path,
         })
-    }
-}
-
-/// One node's GPUs as Slurm is configured to see them.
-#[derive(Clone, Debug)]
-pub struct NodeGres {
-    config: NodeGpuConfig,
-    slurmd: NodeSlurmd,
-}
-
-impl NodeGres {
-    pub fn load(slurm_conf: &Path, node: &str) -> Result<NodeGres, SlurmFileError> {
-        let files = SlurmFiles::load(slurm_conf, None)?;
-        let faults = [&files.slurm_conf, &files.gres_conf].map(|file| &file.include_faults);
-        if let Some(fault) = faults.into_iter().flatten().next() {
-            return Err(SlurmFileError::Include {
-                path: fault.statement.file.path.clone(),
-                line: fault.statement.line,
-                problem: fault.problem.clone(),
-            });
-        }
-        let dynamic_gres = || slurmd::dynamic_gres(node);
-        let mut config =
-            NodeGpuConfig::new(&files.slurm_conf, &files.gres_conf, node, dynamic_gres);
-        if let Ok(text) = read_text(&slurm_conf.with_file_name("fake_gpus.conf")) {
-            config = config.with_fake_gpus(&text);
-        }
-        let commands = SlurmConfig {
-            conf: Some(slurm_conf.to_owned()),
-            ..SlurmConfig::default()
-        };
-        Ok(NodeGres {
-            config: config.with_device_files(device_files::driver_name),
-            slurmd: NodeSlurmd {
-                node: node.to_owned(),
-                plugin_dir: setting(&files.slurm_conf, "PluginDir").map(|dir| dir.value.to_owned()),
-                slurm: Slurm::new(&commands, slurmd::TIME_LIMIT),
-            },
-        })
-    }
-
-    /// Where the order depends on what only scontrol can tell, asks this one and not that in the
-    /// usual folders.
-    pub fn asking(mut self, slurm: &Slurm) -> NodeGres {
-        self.slurmd.slurm = slurm.clone();
-        self
-    }
-
-    /// The least number of physical NVIDIA GPUs that the node is configured with. The MIG slices of
-    /// one GPU count once, unless neither their files nor their type show that they are slices.
-    pub fn gpu_count(&self) -> Option<usize> {
-        self.config.gpu_count()
-    }
-
-    /// Whether the node has shards or MPS.
-    pub fn shares_gpus(&self) -> bool {
-        self.config.shares_gpus()
-    }
-
-    pub fn has_several_types(&self) -> bool {
-        self.config.has_several_types()
-    }
-
-    /// Element i is what Slurm's index i means; `None` is a device that is none of these GPUs.
-    ///
-    /// `detected` must hold all of the node's GPUs.
-    pub fn device_order(
-        &self,
-        detected: &[DetectedGpu],
-    ) -> Result<Vec<Option<SlurmDevice>>, OrderError> {
-        self.config.device_order(detected, &self.slurmd)
     }
 }

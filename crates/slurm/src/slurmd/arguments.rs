@@ -1,7 +1,7 @@
 //! slurmd's command line.
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Arguments {
+pub struct SlurmdArguments {
     /// `-N`.
     pub node: Option<String>,
     /// The `Gres=` in a dynamic node's `--conf`.
@@ -14,10 +14,10 @@ pub struct Arguments {
     pub only_prints: bool,
 }
 
-impl Arguments {
+impl SlurmdArguments {
     /// Reads /proc/PID/cmdline as getopt would.
-    pub fn parse(cmdline: &str) -> Arguments {
-        let mut arguments = Arguments::default();
+    pub fn parse(cmdline: &str) -> SlurmdArguments {
+        let mut arguments = SlurmdArguments::default();
         let mut words = cmdline.split('\0').skip(1);
         while let Some(word) = words.next() {
             if let Some(option) = word.strip_prefix("--") {
@@ -65,11 +65,11 @@ impl Arguments {
 }
 
 fn gres_in(node_line: &str) -> Option<String> {
-    node_line.split_whitespace().rev().find_map(|word| {
-        let (key, value) = word.split_once('=')?;
-        key.eq_ignore_ascii_case("Gres")
-            .then(|| value.trim_matches('"').to_owned())
-    })
+    let mut pairs = node_line
+        .split_whitespace()
+        .filter_map(|word| word.split_once('='));
+    let (_, value) = pairs.rfind(|(key, _)| key.eq_ignore_ascii_case("Gres"))?;
+    Some(value.trim_matches('"').to_owned())
 }
 
 #[cfg(test)]
@@ -82,9 +82,12 @@ mod tests {
             "slurmd\0-Z\0--conf\0CPUs=8 gres=gpu:t4:2 Feature=x\0",
             "slurmd\0-Z\0--conf=Gres=gpu:t4:2\0--conf-server=ctl\0",
         ] {
-            assert_eq!(Arguments::parse(cmdline).gres.as_deref(), Some("gpu:t4:2"));
+            assert_eq!(
+                SlurmdArguments::parse(cmdline).gres.as_deref(),
+                Some("gpu:t4:2")
+            );
         }
-        assert_eq!(Arguments::parse("slurmd\0-Z\0").gres, None);
+        assert_eq!(SlurmdArguments::parse("slurmd\0-Z\0").gres, None);
     }
 
     #[test]
@@ -97,10 +100,10 @@ mod tests {
             ("slurmd -FNVIDIA", None),
             ("slurmd -é -N", None),
         ] {
-            let arguments = Arguments::parse(&line.replace(' ', "\0"));
+            let arguments = SlurmdArguments::parse(&line.replace(' ', "\0"));
             assert_eq!(arguments.node.as_deref(), node, "{line}");
             assert!(!arguments.only_prints, "{line}");
         }
-        assert!(Arguments::parse("slurmd\0-vG\0-N\0n1\0").only_prints);
+        assert!(SlurmdArguments::parse("slurmd\0-vG\0-N\0n1\0").only_prints);
     }
 }

@@ -4,7 +4,7 @@
 //! read neither, so each fact has a second source.
 
 mod arguments;
-mod memory;
+mod cache;
 mod plugins;
 mod process;
 
@@ -16,17 +16,17 @@ use crate::commands::{Slurm, output_within, shown_settings};
 use crate::device_order::Slurmd;
 use crate::shown_node::ShownNode;
 use crate::version::SlurmVersion;
-use memory::Memory;
+use cache::CachedFacts;
 
-pub use arguments::Arguments;
-pub use process::Process;
+pub use arguments::SlurmdArguments;
+pub use process::SlurmdProcess;
 
 /// A job's start waits for these answers.
 pub const TIME_LIMIT: Duration = Duration::from_secs(3);
 
 /// The `Gres=` in a dynamic node's `slurmd --conf`.
 pub fn dynamic_gres(node: &str) -> Option<String> {
-    Memory::recall(node).process?.arguments.gres
+    CachedFacts::get(node).process?.arguments.gres
 }
 
 #[derive(Clone, Debug)]
@@ -45,7 +45,7 @@ impl NodeSlurmd {
         ShownNode::parse_all(&shown).ok()?.first()?.version
     }
 
-    fn find_plugin(&self, process: Option<&Process>, name: &str) -> Option<bool> {
+    fn find_plugin(&self, process: Option<&SlurmdProcess>, name: &str) -> Option<bool> {
         let maps = process.and_then(|process| fs::read(process.folder.join("maps")).ok());
         let maps = String::from_utf8_lossy(maps.as_deref().unwrap_or_default());
         if let Some(is_loaded) = plugins::is_loaded(&maps, name) {
@@ -63,7 +63,7 @@ impl NodeSlurmd {
     }
 }
 
-fn program_version(process: &Process) -> Option<SlurmVersion> {
+fn program_version(process: &SlurmdProcess) -> Option<SlurmVersion> {
     let program = fs::read_link(process.folder.join("exe")).ok()?;
     // After an upgrade the link ends in "(deleted)": the file on disk is not what is running.
     if !program.ends_with("slurmd") && !program.ends_with("slurmd-wlm") {
@@ -78,25 +78,25 @@ fn program_version(process: &Process) -> Option<SlurmVersion> {
 // A failure is not remembered, so the next job asks again.
 impl Slurmd for NodeSlurmd {
     fn version(&self) -> Option<SlurmVersion> {
-        let mut memory = Memory::recall(&self.node);
-        if memory.version.is_some() {
-            return memory.version;
+        let mut facts = CachedFacts::get(&self.node);
+        if facts.version.is_some() {
+            return facts.version;
         }
-        let of_program = memory.process.as_ref().and_then(program_version);
+        let of_program = facts.process.as_ref().and_then(program_version);
         let version = of_program.or_else(|| self.registered_version())?;
-        memory.version = Some(version);
-        memory.keep(&self.node);
+        facts.version = Some(version);
+        facts.store(&self.node);
         Some(version)
     }
 
     fn has_plugin(&self, name: &str) -> Option<bool> {
-        let mut memory = Memory::recall(&self.node);
-        if let Some(known) = memory.has_plugin.get(name) {
+        let mut facts = CachedFacts::get(&self.node);
+        if let Some(known) = facts.has_plugin.get(name) {
             return Some(*known);
         }
-        let has_plugin = self.find_plugin(memory.process.as_ref(), name)?;
-        memory.has_plugin.insert(name.to_owned(), has_plugin);
-        memory.keep(&self.node);
+        let has_plugin = self.find_plugin(facts.process.as_ref(), name)?;
+        facts.has_plugin.insert(name.to_owned(), has_plugin);
+        facts.store(&self.node);
         Some(has_plugin)
     }
 }

@@ -38,16 +38,19 @@ pub fn listed_folders(plugin_dir: &str) -> Vec<PathBuf> {
 
 /// `None` unless Slurm's GPU plugins are known to be kept in these folders.
 pub fn is_installed(folders: &[PathBuf], plugin: &str) -> Option<bool> {
-    let allocations = |file: &str| folders.iter().any(|folder| folder.join(file).exists());
-    if !allocations(GENERIC) {
+    if !has_file(folders, GENERIC) {
         return None;
     }
-    let is_there = allocations(&format!("{plugin}.so"));
+    let is_there = has_file(folders, &format!("{plugin}.so"));
     // Debian builds gpu_nvml.so apart from the rest, so it can lie beside a Slurm that ignores it.
     if is_there && plugin == "gpu_nvml" {
         return Some(!folders.iter().any(|folder| is_built_without_nvml(folder)));
     }
     Some(is_there)
+}
+
+fn has_file(folders: &[PathBuf], name: &str) -> bool {
+    folders.iter().any(|folder| folder.join(name).exists())
 }
 
 fn is_built_without_nvml(folder: &Path) -> bool {

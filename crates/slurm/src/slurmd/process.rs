@@ -3,39 +3,39 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::arguments::Arguments;
+use super::arguments::SlurmdArguments;
 
 /// Debian's slurmd takes its file's real name when a reconfigure starts it again.
 const NAMES: [&str; 2] = ["slurmd", "slurmd-wlm"];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Process {
+pub struct SlurmdProcess {
     /// Its folder in /proc.
     pub folder: PathBuf,
     /// Clock ticks from boot to its start. A later process with the same id has more.
     started: u64,
-    pub arguments: Arguments,
+    pub arguments: SlurmdArguments,
 }
 
-impl Process {
+impl SlurmdProcess {
     /// The slurmd of each node on this machine.
-    pub fn all() -> Vec<Process> {
-        Process::all_in(Path::new("/proc"))
+    pub fn all() -> Vec<SlurmdProcess> {
+        SlurmdProcess::all_in(Path::new("/proc"))
     }
 
     /// The slurmd that was given this node's name, or else the one that was given none.
-    pub fn of_node(node: &str) -> Option<Process> {
-        choose(Process::all(), node)
+    pub fn of_node(node: &str) -> Option<SlurmdProcess> {
+        choose(SlurmdProcess::all(), node)
     }
 
     pub fn is_running(&self) -> bool {
-        Process::read(&self.folder).as_ref() == Some(self)
+        SlurmdProcess::read(&self.folder).as_ref() == Some(self)
     }
 
-    fn all_in(proc: &Path) -> Vec<Process> {
+    fn all_in(proc: &Path) -> Vec<SlurmdProcess> {
         let entries = fs::read_dir(proc).into_iter().flatten().flatten();
-        let mut all: Vec<Process> = entries
-            .filter_map(|entry| Process::read(&entry.path()))
+        let mut all: Vec<SlurmdProcess> = entries
+            .filter_map(|entry| SlurmdProcess::read(&entry.path()))
             .collect();
         // slurmd's forks look like it until they exec, but they are younger.
         all.sort_by_key(|process| (process.arguments.node.clone(), process.started));
@@ -43,35 +43,39 @@ impl Process {
         all
     }
 
-    fn read(folder: &Path) -> Option<Process> {
-        let text = |name| {
-            let bytes = fs::read(folder.join(name)).ok()?;
-            Some(String::from_utf8_lossy(&bytes).into_owned())
-        };
+    fn read(folder: &Path) -> Option<SlurmdProcess> {
         // Any user can give a program this name.
-        if !NAMES.contains(&text("comm")?.trim_end()) || !is_roots(&text("status")?) {
+        if !NAMES.contains(&read_text(folder, "comm")?.trim_end())
+            || !is_roots(&read_text(folder, "status")?)
+        {
             return None;
         }
-        let cmdline = text("cmdline")?;
-        let arguments = Arguments::parse(&cmdline);
+        let cmdline = read_text(folder, "cmdline")?;
+        let arguments = SlurmdArguments::parse(&cmdline);
         // A process that has died and is not yet reaped has no command line.
         if cmdline.is_empty() || arguments.only_prints {
             return None;
         }
-        Some(Process {
+        Some(SlurmdProcess {
             folder: folder.to_owned(),
-            started: start_time(&text("stat")?)?,
+            started: start_time(&read_text(folder, "stat")?)?,
             arguments,
         })
     }
 }
 
-fn choose(all: Vec<Process>, node: &str) -> Option<Process> {
-    let given = |name| {
+/// A process's name and arguments may hold any bytes.
+fn read_text(folder: &Path, name: &str) -> Option<String> {
+    let bytes = fs::read(folder.join(name)).ok()?;
+    Some(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+fn choose(all: Vec<SlurmdProcess>, node: &str) -> Option<SlurmdProcess> {
+    let found = [Some(node), None].into_iter().find_map(|name| {
         all.iter()
             .find(|process| process.arguments.node.as_deref() == name)
-    };
-    given(Some(node)).or(given(None)).cloned()
+    });
+    found.cloned()
 }
 
 /// By the real user id, which a set-user-id program keeps from its caller.
@@ -108,7 +112,7 @@ mod tests {
     #[test]
     fn each_node_has_its_own_slurmd_and_never_a_lookalike() {
         let proc = tempfile::tempdir().unwrap();
-        let started = |node| choose(Process::all_in(proc.path()), node).map(|it| it.started);
+        let started = |node| choose(SlurmdProcess::all_in(proc.path()), node).map(|it| it.started);
         start(proc.path(), 1, 2001, "slurmd -N n1");
         start(proc.path(), 2, 0, "slurmd -G -N n1");
         start(proc.path(), 3, 0, "slurmdbd -N n1");
@@ -125,7 +129,7 @@ mod tests {
     fn a_new_process_with_the_same_id_is_another_slurmd() {
         let proc = tempfile::tempdir().unwrap();
         start(proc.path(), 7, 0, "slurmd");
-        let found = Process::all_in(proc.path()).remove(0);
+        let found = SlurmdProcess::all_in(proc.path()).remove(0);
         assert!(found.is_running());
         fs::write(
             found.folder.join("stat"),

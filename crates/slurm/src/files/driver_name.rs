@@ -2,11 +2,11 @@
 
 use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use nix::sys::stat;
 
-use crate::device_order::is_driver_file;
+use crate::detected::is_driver_file;
 
 const NVIDIA_MAJOR: u64 = 195;
 /// The minor numbers from here up are nvidia-modeset and nvidiactl.
@@ -23,12 +23,13 @@ pub fn driver_name(path: &str) -> Option<String> {
     {
         return Some(name);
     }
-    let follow = |link: &PathBuf| Some(link.parent()?.join(fs::read_link(link).ok()?));
-    std::iter::successors(Some(Path::new(path).to_owned()), follow)
-        .take(MAX_LINKS)
-        .filter_map(|file| Some(file.file_name()?.to_str()?.to_owned()))
-        .filter(|name| is_driver_file(name))
-        .last()
+    std::iter::successors(Some(PathBuf::from(path)), |link| {
+        Some(link.parent()?.join(fs::read_link(link).ok()?))
+    })
+    .take(MAX_LINKS)
+    .filter_map(|file| Some(file.file_name()?.to_str()?.to_owned()))
+    .filter(|name| is_driver_file(name))
+    .last()
 }
 
 fn name_of_device(device: u64) -> Option<String> {

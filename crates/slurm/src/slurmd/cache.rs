@@ -4,33 +4,33 @@ use std::collections::BTreeMap;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::process::Process;
+use super::process::SlurmdProcess;
 use crate::version::SlurmVersion;
 
 /// How long facts are kept where no slurmd can be seen, so that its restart would go unnoticed.
 const WITHOUT_PROCESS: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
-pub struct Memory {
-    pub process: Option<Process>,
+pub struct CachedFacts {
+    pub process: Option<SlurmdProcess>,
     pub version: Option<SlurmVersion>,
     pub has_plugin: BTreeMap<String, bool>,
     since: Instant,
 }
 
-static BY_NODE: Mutex<BTreeMap<String, Memory>> = Mutex::new(BTreeMap::new());
+static BY_NODE: Mutex<BTreeMap<String, CachedFacts>> = Mutex::new(BTreeMap::new());
 
-impl Memory {
+impl CachedFacts {
     /// A copy, so that no lock is held while Slurm is asked.
-    pub fn recall(node: &str) -> Memory {
+    pub fn get(node: &str) -> CachedFacts {
         let mut by_node = BY_NODE.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(known) = by_node.get(node)
             && known.is_current(node)
         {
             return known.clone();
         }
-        let fresh = Memory {
-            process: Process::of_node(node),
+        let fresh = CachedFacts {
+            process: SlurmdProcess::of_node(node),
             version: None,
             has_plugin: BTreeMap::new(),
             since: Instant::now(),
@@ -39,7 +39,7 @@ impl Memory {
         fresh
     }
 
-    pub fn keep(self, node: &str) {
+    pub fn store(self, node: &str) {
         let mut by_node = BY_NODE.lock().unwrap_or_else(PoisonError::into_inner);
         by_node.insert(node.to_owned(), self);
     }
@@ -47,7 +47,9 @@ impl Memory {
     fn is_current(&self, node: &str) -> bool {
         match &self.process {
             Some(process) => process.is_running(),
-            None => self.since.elapsed() < WITHOUT_PROCESS && Process::of_node(node).is_none(),
+            None => {
+                self.since.elapsed() < WITHOUT_PROCESS && SlurmdProcess::of_node(node).is_none()
+            }
         }
     }
 }

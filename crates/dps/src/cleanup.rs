@@ -9,21 +9,25 @@ use crate::{Dps, DpsError, DpsGroup, JobStatus, LockSubject};
 
 /// What one check of DPS against Slurm did.
 #[derive(Default)]
-pub struct Sweep {
+pub struct SweepResult {
     pub deleted: Vec<String>,
     /// The first thing that went wrong.
     pub error: Option<DpsError>,
 }
 
 impl Dps {
-    /// For EpilogSlurmctld. It is evidence enough of an ending, unless Slurm shows the job running again.
+    /// For EpilogSlurmctld, which proves that the job has ended, unless Slurm shows it running again.
     pub fn release(&mut self, job: JobId) -> Result<(), DpsError> {
         self.delete_unless_running(job, self.deadline(), true)
             .map(drop)
     }
 
-    /// The same on Slurm's word alone. Gives false for a job that runs.
-    pub(super) fn release_by(&mut self, job: JobId, deadline: Instant) -> Result<bool, DpsError> {
+    /// Deletes the group only if Slurm confirms that the job is not running. Gives whether it did.
+    pub(super) fn release_if_ended(
+        &mut self,
+        job: JobId,
+        deadline: Instant,
+    ) -> Result<bool, DpsError> {
         self.delete_unless_running(job, deadline, false)
     }
 
@@ -35,11 +39,8 @@ impl Dps {
         has_ended: bool,
     ) -> Result<bool, DpsError> {
         let group = self.controller.names.of(job);
-        let Some(_lock) = self
-            .controller
-            .folder
-            .lock(LockSubject::GroupOf(job), deadline)
-        else {
+        let subject = LockSubject::GroupOf(job);
+        let Some(_lock) = self.controller.folder.lock(subject, deadline) else {
             return Err(DpsError::Busy(group));
         };
         match JobStatus::ask(&self.slurm, job) {
@@ -61,16 +62,17 @@ impl Dps {
     }
 
     /// Deletes the groups whose EpilogSlurmctld was lost, or could not reach DPS.
-    pub fn sweep(&mut self, except: Option<JobId>) -> Sweep {
-        let mut sweep = Sweep::default();
-        let orphans = self.groups().and_then(|groups| self.orphans(&groups));
-        let orphans = orphans.map_err(|error| sweep.error = Some(error));
-        for job in orphans
-            .into_iter()
-            .flatten()
-            .filter(|job| Some(*job) != except)
-        {
-            match self.release_by(job, self.deadline()) {
+    pub fn sweep(&mut self, except: Option<JobId>) -> SweepResult {
+        let mut sweep = SweepResult::default();
+        let orphans = match self.groups().and_then(|groups| self.orphans(&groups)) {
+            Ok(orphans) => orphans,
+            Err(error) => {
+                sweep.error = Some(error);
+                return sweep;
+            }
+        };
+        for job in orphans.into_iter().filter(|job| Some(*job) != except) {
+            match self.release_if_ended(job, self.deadline()) {
                 Ok(true) => sweep.deleted.push(self.controller.names.of(job)),
                 Ok(false) => {}
                 Err(error) => {

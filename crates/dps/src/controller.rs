@@ -1,4 +1,4 @@
-//! What the controller keeps and asks for its work with DPS.
+//! The cluster's name, SlurmUser and the state folder, from slurm.conf.
 
 use std::path::PathBuf;
 
@@ -7,7 +7,7 @@ use slurm::commands::Slurm;
 use slurm::conf::settings::setting;
 use slurm::files::SlurmFiles;
 
-use crate::{Folder, GroupNames};
+use crate::{GroupNames, StateFolder};
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot find ClusterName in {}; set slurm.conf in gpupower.toml", .0.display())]
@@ -18,7 +18,7 @@ pub struct Controller {
     pub names: GroupNames,
     /// Who runs them.
     pub uid: u32,
-    pub folder: Folder,
+    pub folder: StateFolder,
 }
 
 /// The cluster's name, if Slurm has started this process. Any other environment may be another cluster's.
@@ -30,19 +30,22 @@ pub fn cluster_of_hook() -> Option<String> {
 impl Controller {
     pub fn read(slurm: &Slurm) -> Result<Controller, NamelessCluster> {
         let path = slurm.conf_path();
-        let files = SlurmFiles::load(&path, None).ok();
-        let value = |key| Some(setting(&files.as_ref()?.slurm_conf, key)?.value);
-        let cluster = cluster_of_hook()
-            .or_else(|| value("ClusterName").map(str::to_owned))
-            .ok_or(NamelessCluster(path))?;
-        let uid = match files {
-            Some(_) => value("SlurmUser").and_then(uid_of).unwrap_or(0),
-            None => effective_uid(),
+        let files = SlurmFiles::load(&path, None);
+        let is_readable = files.is_ok();
+        let conf = files.unwrap_or_default().slurm_conf;
+        let [cluster, user, state] = ["ClusterName", "SlurmUser", "StateSaveLocation"]
+            .map(|key| setting(&conf, key).map(|pair| pair.value));
+        let cluster = cluster_of_hook().or(cluster.map(str::to_owned));
+        let cluster = cluster.ok_or(NamelessCluster(path))?;
+        let uid = if is_readable {
+            user.and_then(uid_of).unwrap_or(0)
+        } else {
+            effective_uid()
         };
         Ok(Controller {
             names: GroupNames::new(&cluster),
             uid,
-            folder: Folder::new(value("StateSaveLocation"), uid),
+            folder: StateFolder::new(state, uid),
         })
     }
 }

@@ -19,9 +19,9 @@ const LOCKS: &str = "dps.lock";
 const LOCK_POLL: Duration = Duration::from_millis(5);
 
 #[derive(Clone, Debug)]
-pub struct Folder {
+pub struct StateFolder {
     path: Option<PathBuf>,
-    /// Root makes no file here, or the hooks could not open it.
+    /// Whether this process is SlurmUser's. The hooks could not open a file that root had made.
     is_own: bool,
 }
 
@@ -40,11 +40,19 @@ pub struct Lock {
     _file: Option<File>,
 }
 
-impl Folder {
-    pub(super) fn new(state_save_location: Option<&str>, slurm_uid: u32) -> Folder {
-        Folder {
+impl StateFolder {
+    pub(super) fn new(state_save_location: Option<&str>, slurm_uid: u32) -> StateFolder {
+        StateFolder {
             path: state_save_location.map(|folder| Path::new(folder).join("gpupower")),
             is_own: effective_uid() == slurm_uid,
+        }
+    }
+
+    fn own_path(&self) -> Option<&Path> {
+        if self.is_own {
+            self.path.as_deref()
+        } else {
+            None
         }
     }
 
@@ -63,11 +71,11 @@ impl Folder {
     }
 
     pub fn tokens(&self) -> Option<Vec<u8>> {
-        fs::read(self.path.as_ref().filter(|_| self.is_own)?.join(TOKENS)).ok()
+        fs::read(self.own_path()?.join(TOKENS)).ok()
     }
 
     pub fn keep_tokens(&self, bytes: &[u8]) -> io::Result<()> {
-        let Some(folder) = self.path.as_ref().filter(|_| self.is_own) else {
+        let Some(folder) = self.own_path() else {
             return Ok(());
         };
         let draft = format!("{TOKENS}.{}", std::process::id());
@@ -112,7 +120,7 @@ mod tests {
     #[test]
     fn each_subject_admits_one_holder() {
         let place = tempfile::tempdir().unwrap();
-        let folder = Folder::new(place.path().to_str(), effective_uid());
+        let folder = StateFolder::new(place.path().to_str(), effective_uid());
         let lock = |job| folder.lock(LockSubject::GroupOf(JobId(job)), Instant::now());
         let held = lock(7);
         assert!(held.is_some() && lock(7).is_none() && lock(8).is_some());
@@ -121,7 +129,7 @@ mod tests {
     #[test]
     fn only_slurm_s_user_makes_files() {
         let place = tempfile::tempdir().unwrap();
-        let folder = Folder::new(place.path().to_str(), effective_uid() + 1);
+        let folder = StateFolder::new(place.path().to_str(), effective_uid() + 1);
         folder.keep_tokens(b"{}").unwrap();
         assert!(folder.lock(LockSubject::Sweep, Instant::now()).is_some());
         assert_eq!(fs::read_dir(&place).unwrap().count(), 0);

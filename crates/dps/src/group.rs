@@ -24,7 +24,10 @@ impl GroupNames {
     /// The job of a group that this cluster's hooks made. Its name and its external id must both say so.
     pub fn job_of(&self, group: &DpsGroup) -> Option<JobId> {
         let job = JobId(u32::try_from(group.external_id?).ok()?);
-        (group.name == self.of(job)).then_some(job)
+        if group.name != self.of(job) {
+            return None;
+        }
+        Some(job)
     }
 }
 

@@ -1,4 +1,4 @@
-//! PrologSlurmctld's word on a job's group, kept at the end of the job's AdminComment.
+//! What became of a job's group. PrologSlurmctld leaves it at the end of the job's AdminComment.
 //!
 //! It is the one thing that the controller can write, nodes can read without gpupowerd, and users cannot forge.
 
@@ -50,19 +50,14 @@ pub struct JobStatus {
     site_comment: String,
 }
 
+fn id_of(line: &str) -> Option<JobId> {
+    line.split_once('|')?.0.parse().ok().map(JobId)
+}
+
 impl JobStatus {
     /// `None` once Slurm has forgotten the job.
     pub fn ask(slurm: &Slurm, job: JobId) -> Result<Option<JobStatus>, SlurmError> {
-        let id = job.to_string();
-        let query = [
-            "--all",
-            "--noheader",
-            "--states=all",
-            COLUMNS,
-            "--jobs",
-            &id,
-        ];
-        match slurm.run("squeue", &query) {
+        match slurm.job_rows(job, COLUMNS) {
             Err(SlurmError::Failed { message, .. }) if message.contains("Invalid job id") => {
                 Ok(None)
             }
@@ -72,14 +67,12 @@ impl JobStatus {
 
     /// An array's or a heterogeneous job's id brings its other parts too, and a comment may have line breaks.
     pub fn parse(answer: &str, job: JobId) -> Result<Option<JobStatus>, SlurmError> {
-        let id_of = |line: &str| line.split_once('|')?.0.parse().ok().map(JobId);
         let mut lines = answer.lines().skip_while(|line| id_of(line) != Some(job));
         let Some(row) = lines.next() else {
             return Ok(None);
         };
-        let unexpected = || SlurmError::Unexpected(row.to_owned());
         let [_, state, uid, nodes, comment] = row.splitn(5, '|').collect::<Vec<_>>()[..] else {
-            return Err(unexpected());
+            return Err(SlurmError::Unexpected(row.to_owned()));
         };
         let rest = lines.take_while(|line| id_of(line).is_none());
         let comment = Vec::from_iter([comment].into_iter().chain(rest)).join("\n");
@@ -90,7 +83,9 @@ impl JobStatus {
         let after = note.as_ref().map_or("", |_| &marked[notes.byte_offset()..]);
         Ok(Some(JobStatus {
             is_running: !NOT_RUNNING.contains(&state),
-            uid: uid.parse().map_err(|_| unexpected())?,
+            uid: uid
+                .parse()
+                .map_err(|_| SlurmError::Unexpected(row.to_owned()))?,
             nodes: expand(nodes).unwrap_or_default(),
             note,
             site_comment: match before.trim_end() {

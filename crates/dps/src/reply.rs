@@ -48,7 +48,7 @@ fn letters(text: &str) -> impl Iterator<Item = char> {
     kept.map(|letter| letter.to_ascii_lowercase())
 }
 
-/// Letter case, spaces and underscores aside.
+/// Ignores letter case, spaces and underscores.
 fn mentions(text: &str, words: &[&str]) -> bool {
     let text = String::from_iter(letters(text));
     words.iter().any(|word| text.contains(word))
@@ -56,11 +56,12 @@ fn mentions(text: &str, words: &[&str]) -> bool {
 
 /// A member in any spelling, or null.
 fn field<'a>(value: &'a Value, name: &str) -> &'a Value {
-    let alike = || {
-        let mut members = value.as_object()?.iter();
-        Some(members.find(|(key, _)| letters(key).eq(letters(name)))?.1)
-    };
-    value.get(name).or_else(alike).unwrap_or(&Value::Null)
+    if let Some(member) = value.get(name) {
+        return member;
+    }
+    let mut members = value.as_object().into_iter().flatten();
+    let alike = members.find(|(key, _)| letters(key).eq(letters(name)));
+    alike.map_or(&Value::Null, |(_, member)| member)
 }
 
 fn text<'a>(value: &'a Value, name: &str) -> Option<&'a str> {
@@ -74,6 +75,14 @@ fn items(value: &Value) -> impl Iterator<Item = &Value> {
 /// Protobuf's JSON writes an int64 as a string.
 fn integer(value: &Value) -> Option<i64> {
     value.as_i64().or_else(|| value.as_str()?.parse().ok())
+}
+
+/// A status code is given by name or by number.
+fn code_of(status: &Value) -> Option<String> {
+    match field(status, "code") {
+        Value::String(name) => Some(name.clone()),
+        number => Some((*CODES.get(usize::try_from(number.as_u64()?).ok()?)?).to_owned()),
+    }
 }
 
 /// The first JSON object that begins a line, out of the wrappers that DPS is known to use.
@@ -95,58 +104,54 @@ pub fn parse(output: &str) -> Option<Value> {
     Some(inner.cloned().unwrap_or(reply))
 }
 
-/// DPS's no: an RPC error, or a status that is not ok.
+/// An RPC error, or a status that is not ok.
 #[derive(Debug, Default)]
-pub struct Refusal {
+pub struct DpsRefusal {
     code: Option<String>,
     message: String,
 }
 
-impl Refusal {
+impl DpsRefusal {
     /// From a failed call's output, which may be JSON of several shapes or plain text.
-    pub fn of_output(output: &str) -> Refusal {
-        let found = parse(output).map(|reply| Refusal::of_reply(&reply));
+    pub fn of_output(output: &str) -> DpsRefusal {
+        let found = parse(output).map(|reply| DpsRefusal::of_reply(&reply));
         found
             .filter(|found| found.code.is_some() || !found.message.is_empty())
-            .unwrap_or_else(|| Refusal::saying(output.trim()))
+            .unwrap_or_else(|| DpsRefusal::saying(output.trim()))
     }
 
-    pub fn saying(message: &str) -> Refusal {
-        Refusal {
+    pub fn saying(message: &str) -> DpsRefusal {
+        DpsRefusal {
             code: None,
             message: message.to_owned(),
         }
     }
 
-    fn of_reply(reply: &Value) -> Refusal {
+    fn of_reply(reply: &Value) -> DpsRefusal {
         let status = field(reply, "status");
         let places = [field(status, "error"), status, field(reply, "error"), reply];
-        let code = |place| match field(place, "code") {
-            Value::String(name) => Some(name.clone()),
-            number => Some((*CODES.get(usize::try_from(number.as_u64()?).ok()?)?).to_owned()),
-        };
-        let message = |place| {
+        let message = places.into_iter().find_map(|place| {
             let mut names = ["diagMsg", "message", "error"].into_iter();
             names.find_map(|name| text(place, name))
-        };
-        Refusal {
-            code: places.into_iter().find_map(code),
-            message: (places.into_iter().find_map(message).unwrap_or_default()).to_owned(),
+        });
+        DpsRefusal {
+            code: places.into_iter().find_map(code_of),
+            message: message.unwrap_or_default().to_owned(),
         }
     }
 
     /// Gives a code to a refusal that has none.
-    pub fn or_code(mut self, code: &str) -> Refusal {
+    pub fn or_code(mut self, code: &str) -> DpsRefusal {
         self.code.get_or_insert_with(|| code.to_owned());
         self
     }
 
-    pub fn with_code(self, code: &str) -> Refusal {
-        Refusal { code: None, ..self }.or_code(code)
+    pub fn with_code(self, code: &str) -> DpsRefusal {
+        DpsRefusal { code: None, ..self }.or_code(code)
     }
 
-    /// A server may repeat what it was sent.
-    pub fn without<'a>(mut self, secrets: impl IntoIterator<Item = &'a str>) -> Refusal {
+    /// Strikes out the secrets, since a server may repeat what it was sent.
+    pub fn without<'a>(mut self, secrets: impl IntoIterator<Item = &'a str>) -> DpsRefusal {
         for secret in secrets.into_iter().filter(|secret| !secret.is_empty()) {
             let quoted = Value::from(secret).to_string();
             for form in [secret, &quoted[1..quoted.len() - 1]] {
@@ -206,7 +211,7 @@ impl Refusal {
     }
 }
 
-impl fmt::Display for Refusal {
+impl fmt::Display for DpsRefusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let message = match &*self.message {
             "" => "no reason was given",
@@ -225,18 +230,20 @@ fn is_ok(status: &Value) -> bool {
 }
 
 /// Only `ok: true` is a success.
-pub fn check(reply: &Value) -> Result<(), Refusal> {
+pub fn check(reply: &Value) -> Result<(), DpsRefusal> {
     match field(reply, "status") {
         status if is_ok(status) => Ok(()),
         Value::Null if field(reply, "error").is_null() && field(reply, "code").is_null() => {
-            Err(Refusal::saying("its reply has no status"))
+            Err(DpsRefusal::saying("its reply has no status"))
         }
-        _ => Err(Refusal::of_reply(reply)),
+        _ => Err(DpsRefusal::of_reply(reply)),
     }
 }
 
 /// The access token and the refresh token of a login.
-pub fn tokens(reply: &Value) -> Option<(String, Option<String>)> {
+pub type TokenPair = (String, Option<String>);
+
+pub fn tokens(reply: &Value) -> Option<TokenPair> {
     [reply, field(reply, "token")]
         .into_iter()
         .find_map(|place| {
@@ -246,33 +253,33 @@ pub fn tokens(reply: &Value) -> Option<(String, Option<String>)> {
 }
 
 pub fn groups(reply: &Value) -> Vec<DpsGroup> {
-    let group = |item| {
-        let profiles = field(item, "workloadProfileIds");
-        let profiles = items(profiles).chain(items(field(profiles, "ids")));
-        let mut workload_profile_ids: Vec<_> = profiles
-            .filter_map(|id| Deserialize::deserialize(id).ok())
-            .collect();
-        workload_profile_ids.sort();
-        let bundle = text(item, "policyBundle").or_else(|| text(item, "policyName"));
-        let priority = integer(field(item, "priority")).and_then(|number| number.try_into().ok());
-        let state = text(item, "activationStatus").unwrap_or_default();
-        Some(DpsGroup {
-            name: text(item, "groupName")?.to_owned(),
-            external_id: integer(field(item, "externalId")),
-            is_active: state.eq_ignore_ascii_case("active"),
-            nodes: items(field(item, "resourceNames"))
-                .filter_map(|node| Some(node.as_str()?.to_owned()))
-                .collect(),
-            settings: DpsSettings {
-                bundle: bundle.unwrap_or_default().to_owned(),
-                priority: Priority(priority.unwrap_or_default()),
-                workload_profile_ids,
-            },
-        })
-    };
-    items(field(reply, "resourceGroups"))
-        .filter_map(group)
-        .collect()
+    let groups = items(field(reply, "resourceGroups"));
+    groups.filter_map(group).collect()
+}
+
+fn group(item: &Value) -> Option<DpsGroup> {
+    let profiles = field(item, "workloadProfileIds");
+    let profiles = items(profiles).chain(items(field(profiles, "ids")));
+    let mut workload_profile_ids: Vec<_> = profiles
+        .filter_map(|id| Deserialize::deserialize(id).ok())
+        .collect();
+    workload_profile_ids.sort();
+    let bundle = text(item, "policyBundle").or_else(|| text(item, "policyName"));
+    let priority = integer(field(item, "priority")).and_then(|number| number.try_into().ok());
+    let state = text(item, "activationStatus").unwrap_or_default();
+    Some(DpsGroup {
+        name: text(item, "groupName")?.to_owned(),
+        external_id: integer(field(item, "externalId")),
+        is_active: state.eq_ignore_ascii_case("active"),
+        nodes: items(field(item, "resourceNames"))
+            .filter_map(|node| Some(node.as_str()?.to_owned()))
+            .collect(),
+        settings: DpsSettings {
+            bundle: bundle.unwrap_or_default().to_owned(),
+            priority: Priority(priority.unwrap_or_default()),
+            workload_profile_ids,
+        },
+    })
 }
 
 /// What an activation did not do, with the nodes and DPS's reasons.
@@ -283,7 +290,10 @@ pub struct Shortfall {
 }
 
 fn complaint(status: &Value) -> Option<String> {
-    (!is_ok(status)).then(|| Refusal::of_reply(status).to_string())
+    if is_ok(status) {
+        return None;
+    }
+    Some(DpsRefusal::of_reply(status).to_string())
 }
 
 /// A node's entry is either a status, or has one for its policy and one for each GPU's profiles.
@@ -308,23 +318,28 @@ pub fn shortfall(reply: &Value, nodes: &[String]) -> Shortfall {
     let Some(entries) = entries.filter(|entries| !entries.is_empty()) else {
         return Shortfall::default();
     };
-    let describe = |troubles: Vec<(&String, String)>| {
-        let (_, first) = troubles.first()?;
-        let nodes = fold(troubles.iter().map(|(node, _)| *node));
-        Some(format!("{nodes} ({first})"))
-    };
-    let found = |judge: fn(&Value) -> Option<String>| {
-        let judged = entries.iter();
-        judged.filter_map(move |(node, entry)| Some((node, judge(entry)?)))
-    };
-    let unheard = nodes.iter().filter(|node| !entries.contains_key(*node));
-    let unheard = unheard.map(|node| (node, "no status was given".to_owned()));
-    Shortfall {
-        policy: describe(found(policy_complaint).chain(unheard).collect())
-            .map(|nodes| format!("DPS could not apply the bundle on {nodes}")),
-        profiles: describe(found(profile_complaint).collect())
-            .map(|nodes| format!("DPS could not apply the profiles on {nodes}")),
+    let mut policy = Vec::new();
+    let mut profiles = Vec::new();
+    for (node, entry) in entries {
+        policy.extend(policy_complaint(entry).map(|why| (node, why)));
+        profiles.extend(profile_complaint(entry).map(|why| (node, why)));
     }
+    for node in nodes.iter().filter(|node| !entries.contains_key(*node)) {
+        policy.push((node, "no status was given".to_owned()));
+    }
+    Shortfall {
+        policy: describe("bundle", &policy),
+        profiles: describe("profiles", &profiles),
+    }
+}
+
+/// Names all the nodes, and the first one's reason.
+fn describe(what: &str, complaints: &[(&String, String)]) -> Option<String> {
+    let (_, first) = complaints.first()?;
+    let nodes = fold(complaints.iter().map(|(node, _)| node));
+    Some(format!(
+        "DPS could not apply the {what} on {nodes} ({first})"
+    ))
 }
 
 #[cfg(test)]
@@ -358,10 +373,10 @@ mod tests {
             "{\"level\": \"info\"}\n{\n\"status\": {\"diag_msg\": \"group x not found\"}}",
             "Error: rpc error: code = NotFound desc = x",
         ] {
-            let refusal = Refusal::of_output(output);
+            let refusal = DpsRefusal::of_output(output);
             assert!(refusal.is_not_found() && !refusal.needs_login(), "{output}");
         }
-        let wrong_address = Refusal::of_output("404 page not found").or_code("HTTP 404");
+        let wrong_address = DpsRefusal::of_output("404 page not found").or_code("HTTP 404");
         assert!(!wrong_address.is_not_found());
         let nested = r#"{"Status": {"Activate": {"status": {"diag_msg": "g is already active"}}}}"#;
         assert!(
@@ -373,15 +388,15 @@ mod tests {
 
     #[test]
     fn a_bmc_s_login_is_not_ours() {
-        let of_bmc = Refusal::of_output(r#"{"code": 13, "message": "BMC: 401 Unauthorized"}"#);
+        let of_bmc = DpsRefusal::of_output(r#"{"code": 13, "message": "BMC: 401 Unauthorized"}"#);
         assert!(!of_bmc.may_need_login());
-        assert!(Refusal::of_output(r#"{"code": 16}"#).needs_login());
-        assert!(Refusal::of_output("Error: no credentials; run dpsctl login").may_need_login());
+        assert!(DpsRefusal::of_output(r#"{"code": 16}"#).needs_login());
+        assert!(DpsRefusal::of_output("Error: no credentials; run dpsctl login").may_need_login());
     }
 
     #[test]
     fn secrets_are_struck_out_as_typed_and_as_json() {
-        let refusal = Refusal::saying(r#"a"b and a\"b"#).without([r#"a"b"#, ""]);
+        let refusal = DpsRefusal::saying(r#"a"b and a\"b"#).without([r#"a"b"#, ""]);
         assert_eq!(refusal.to_string(), "*** and ***");
     }
 

@@ -7,8 +7,9 @@ use libpower::dps::{DpsOutcome, DpsResult, DpsSettings};
 use libpower::hostlist::fold;
 use libpower::units::JobId;
 
-use crate::reply::{self, Refusal};
-use crate::{Call, Dps, DpsError, DpsGroup, JobStatus, LockSubject};
+use crate::reply::{self, DpsRefusal};
+use crate::transport::DpsCall;
+use crate::{Dps, DpsError, DpsGroup, JobStatus, LockSubject};
 
 /// Beyond `dps.timeout`. What a rollback leaves, EpilogSlurmctld deletes.
 const ROLLBACK_LIMIT: Duration = Duration::from_secs(2);
@@ -33,15 +34,12 @@ struct Overlap {
 
 fn overlap(group: &DpsGroup, nodes: &[String]) -> Option<Overlap> {
     let held: HashSet<&String> = group.nodes.iter().collect();
-    let nodes: Vec<String> = nodes
-        .iter()
-        .filter(|node| held.contains(node))
-        .cloned()
-        .collect();
-    (!nodes.is_empty()).then(|| Overlap {
-        group: group.name.clone(),
-        nodes,
-    })
+    let nodes = Vec::from_iter(nodes.iter().filter(|node| held.contains(node)).cloned());
+    if nodes.is_empty() {
+        return None;
+    }
+    let group = group.name.clone();
+    Some(Overlap { group, nodes })
 }
 
 fn describe(shared: &[Overlap]) -> Option<String> {
@@ -54,6 +52,11 @@ fn describe(shared: &[Overlap]) -> Option<String> {
     ))
 }
 
+fn already_exists(error: &DpsError) -> bool {
+    error.refusal().is_some_and(DpsRefusal::is_already_there)
+}
+
+/// One job's group, while it is being made.
 struct Setup<'a> {
     dps: &'a mut Dps,
     plan: &'a Plan,
@@ -92,7 +95,7 @@ impl Dps {
         let outcome = match shortfall {
             None => outcome,
             Some((DpsResult::Partial, reason)) => outcome.short_of(DpsResult::Partial, reason),
-            Some((verdict, reason)) => outcome.short_of(verdict, reason + setup.roll_back()),
+            Some((result, reason)) => outcome.short_of(result, reason + setup.roll_back()),
         };
         let names = &setup.dps.controller.names;
         let mut jobs = setup.groups.iter().filter_map(|group| names.job_of(group));
@@ -103,17 +106,16 @@ impl Dps {
 impl Setup<'_> {
     /// Gives how and why the job has less than its plan.
     fn run(&mut self) -> Result<Option<(DpsResult, String)>, DpsError> {
-        self.look()?;
+        self.refresh_groups()?;
         let mut refusals: Vec<DpsError> = Vec::new();
         loop {
-            let shared = self.clear_way(!refusals.is_empty());
+            let shared = self.free_nodes(!refusals.is_empty());
             let taken: HashSet<&String> = shared.iter().flat_map(|other| &other.nodes).collect();
             let mut free = self.plan.nodes.clone();
             free.retain(|node| !taken.contains(node));
             let sharing = describe(&shared);
-            if let Some(reason) = sharing
-                .as_ref()
-                .filter(|_| free.is_empty() || self.plan.strict)
+            if let Some(reason) = &sharing
+                && (free.is_empty() || self.plan.strict)
             {
                 let said = refusals.last().map(|error| format!(" ({error})"));
                 return Ok(Some((
@@ -125,13 +127,14 @@ impl Setup<'_> {
                 Ok(Some(reason)) if self.plan.strict => return Err(DpsError::Nodes(reason)),
                 Ok(profiles) => {
                     let reasons = Vec::from_iter(sharing.into_iter().chain(profiles));
-                    return Ok(
-                        (!reasons.is_empty()).then(|| (DpsResult::Partial, reasons.join("; ")))
-                    );
+                    if reasons.is_empty() {
+                        return Ok(None);
+                    }
+                    return Ok(Some((DpsResult::Partial, reasons.join("; "))));
                 }
                 Err(error) => {
                     let is_contested =
-                        error.refusal().is_some() && self.rivals(&free).next().is_some();
+                        error.refusal().is_some() && self.overlapping(&free).next().is_some();
                     if !is_contested || refusals.len() == MOST_RETRIES {
                         return Err(error);
                     }
@@ -142,7 +145,7 @@ impl Setup<'_> {
     }
 
     /// A job can have its group even if the list cannot be had, unless no call can succeed.
-    fn look(&mut self) -> Result<(), DpsError> {
+    fn refresh_groups(&mut self) -> Result<(), DpsError> {
         let share = self.deadline.saturating_duration_since(Instant::now()) / 2;
         match self.dps.list(Instant::now() + share) {
             Ok(groups) => self.groups = groups,
@@ -157,20 +160,23 @@ impl Setup<'_> {
         self.groups.iter().find(|group| group.name == self.name)
     }
 
-    fn rivals<'a>(&'a self, nodes: &'a [String]) -> impl Iterator<Item = (&'a DpsGroup, Overlap)> {
+    fn overlapping<'a>(
+        &'a self,
+        nodes: &'a [String],
+    ) -> impl Iterator<Item = (&'a DpsGroup, Overlap)> {
         let others = self.groups.iter().filter(|group| group.name != self.name);
         others.filter_map(|group| Some((group, overlap(group, nodes)?)))
     }
 
     /// Frees the nodes that earlier jobs' groups still hold, and gives those that are really shared.
     /// Whether a group that is not ours is in the way is for DPS to say, so it counts only `after_refusal`.
-    fn clear_way(&mut self, after_refusal: bool) -> Vec<Overlap> {
-        let rivals: Vec<_> = self
-            .rivals(&self.plan.nodes)
+    fn free_nodes(&mut self, after_refusal: bool) -> Vec<Overlap> {
+        let overlapping: Vec<_> = self
+            .overlapping(&self.plan.nodes)
             .map(|(group, overlap)| (self.dps.controller.names.job_of(group), overlap))
             .collect();
         let mut shared = Vec::new();
-        for (job, mut overlap) in rivals {
+        for (job, mut overlap) in overlapping {
             let is_in_the_way = match job {
                 Some(job) => match self.take_from(job, &mut overlap) {
                     Ok(()) => !overlap.nodes.is_empty(),
@@ -178,7 +184,9 @@ impl Setup<'_> {
                 },
                 None => after_refusal,
             };
-            shared.extend(is_in_the_way.then_some(overlap));
+            if is_in_the_way {
+                shared.push(overlap);
+            }
         }
         shared
     }
@@ -188,7 +196,7 @@ impl Setup<'_> {
     fn take_from(&mut self, job: JobId, overlap: &mut Overlap) -> Result<(), DpsError> {
         let status = JobStatus::ask(&self.dps.slurm, job)?;
         let Some(status) = status.filter(|status| status.is_running) else {
-            if self.dps.release_by(job, self.deadline)? {
+            if self.dps.release_if_ended(job, self.deadline)? {
                 overlap.nodes.clear();
             }
             return Ok(());
@@ -198,7 +206,7 @@ impl Setup<'_> {
         for nodes in left.chunks(NODES_IN_A_CALL) {
             let group = &overlap.group;
             self.dps
-                .call(&Call::Remove { group, nodes }, self.deadline)?;
+                .call(&DpsCall::Remove { group, nodes }, self.deadline)?;
         }
         overlap.nodes = kept;
         Ok(())
@@ -206,32 +214,29 @@ impl Setup<'_> {
 
     /// Gives why the group lacks its profiles, if it does. After a refusal, `groups` is fresh.
     fn build(&mut self, nodes: &[String]) -> Result<Option<String>, DpsError> {
-        let (group, strict) = (&self.name.clone(), self.plan.strict);
+        let group = &self.name.clone();
+        let strict = self.plan.strict;
         let present: HashSet<String> = self.create(nodes)?.into_iter().collect();
-        let missing = Vec::from_iter(
-            nodes
-                .iter()
-                .filter(|node| !present.contains(*node))
-                .cloned(),
-        );
+        let mut missing = nodes.to_vec();
+        missing.retain(|node| !present.contains(node));
         for nodes in missing.chunks(NODES_IN_A_CALL) {
-            let add = Call::Add {
+            let add = DpsCall::Add {
                 group,
                 nodes,
                 strict,
             };
             if let Err(error) = self.dps.call(&add, self.deadline) {
-                self.excuse(error, nodes, |refusal, _| refusal.is_already_done())?;
+                self.tolerate_repeat(error, nodes, |refusal, _| refusal.is_already_done())?;
             }
         }
         let reply = match self
             .dps
-            .call(&Call::Activate { group, strict }, self.deadline)
+            .call(&DpsCall::Activate { group, strict }, self.deadline)
         {
             Ok(reply) => reply,
             Err(error) => {
                 // DPS gives FailedPrecondition for other causes too.
-                self.excuse(error, nodes, |refusal, is_active| {
+                self.tolerate_repeat(error, nodes, |refusal, is_active| {
                     refusal.is_already_active() || (refusal.is_failed_precondition() && is_active)
                 })?;
                 return Ok(None);
@@ -245,19 +250,19 @@ impl Setup<'_> {
     }
 
     /// Lets a refusal pass if it only says that the step was done before, and not by another group.
-    fn excuse(
+    fn tolerate_repeat(
         &mut self,
         error: DpsError,
         nodes: &[String],
-        is_repeat: impl Fn(&Refusal, bool) -> bool,
+        is_repeat: impl Fn(&DpsRefusal, bool) -> bool,
     ) -> Result<(), DpsError> {
         let Some(refusal) = error.refusal() else {
             return Err(error);
         };
-        self.look()?;
+        self.refresh_groups()?;
         let own = self.own();
         let is_active = own.is_some_and(|own| own.is_active);
-        let is_uncontested = is_active || self.rivals(nodes).next().is_none();
+        let is_uncontested = is_active || self.overlapping(nodes).next().is_none();
         if is_repeat(refusal, is_active) && is_uncontested {
             Ok(())
         } else {
@@ -267,30 +272,25 @@ impl Setup<'_> {
 
     /// Gives the nodes that the group has already. A repeated hook's group is taken over, and an earlier run's replaced.
     fn create(&mut self, nodes: &[String]) -> Result<Vec<String>, DpsError> {
-        let fits = |own: &&DpsGroup| {
-            own.settings == self.plan.settings
-                && overlap(own, nodes).map_or(0, |both| both.nodes.len()) == own.nodes.len()
-        };
-        if let Some(own) = self.own().filter(fits) {
+        if let Some(own) = self.own()
+            && own.settings == self.plan.settings
+            && overlap(own, nodes).map_or(0, |both| both.nodes.len()) == own.nodes.len()
+        {
             return Ok(own.nodes.clone());
         }
-        let create = Call::Create {
+        let create = DpsCall::Create {
             group: &self.name,
             job: self.plan.job,
             settings: &self.plan.settings,
         };
-        let exists = |result: &Result<_, DpsError>| {
-            let refusal = result.as_ref().err().and_then(DpsError::refusal);
-            refusal.is_some_and(Refusal::is_already_there)
-        };
         self.may_exist = true;
         let mut result = self.dps.call(&create, self.deadline);
-        if exists(&result) {
+        if result.as_ref().is_err_and(already_exists) {
             self.dps.delete(&self.name, self.deadline)?;
             result = self.dps.call(&create, self.deadline);
         }
         match result {
-            Err(error) if !exists(&result) => Err(error),
+            Err(error) if !already_exists(&error) => Err(error),
             _ => Ok(Vec::new()),
         }
     }

@@ -1,7 +1,7 @@
-//! The vendor's CLI.
+//! dpsctl, DPS's command-line client.
 
 use std::os::unix::process::CommandExt;
-use std::process::{Command, Output};
+use std::process::Command;
 use std::time::Instant;
 
 use host::config::DpsConfig;
@@ -9,8 +9,9 @@ use host::system::{effective_uid, group_and_home};
 use serde_json::{Value, json};
 use slurm::commands::output_within;
 
-use crate::reply::{self, Refusal};
-use crate::{Call, Credentials, DpsError, Transport, time_left};
+use super::{DpsCall, Transport, time_left};
+use crate::reply::{self, DpsRefusal};
+use crate::{Credentials, DpsError};
 
 /// Hooks have no PATH.
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -23,13 +24,9 @@ pub struct Dpsctl {
 }
 
 /// The booleans that the gateway is sent as true are true by default here.
-fn arguments(call: &Call) -> Vec<String> {
-    let words = |verb: &str, group: &str, more: &[&str]| {
-        let first = ["resource-group", verb, "--resource-group", group];
-        Vec::from_iter(first.iter().chain(more).map(|word| (*word).to_owned()))
-    };
-    match call {
-        Call::Create {
+fn arguments(call: &DpsCall) -> Vec<String> {
+    let mut words = match call {
+        DpsCall::Create {
             group,
             job,
             settings,
@@ -41,30 +38,31 @@ fn arguments(call: &Call) -> Vec<String> {
             if !profiles.is_empty() {
                 flags.extend(["--workload-profile-ids", &profiles]);
             }
-            words("create", group, &flags)
+            on_group("create", group, &flags)
         }
-        Call::Add {
-            group,
-            nodes,
-            strict,
-        } => {
-            let mut words = words("add", group, &["--entities", &nodes.join(",")]);
-            words.extend(strict.then(|| "--strict-policy".to_owned()));
-            words
+        DpsCall::Add { group, nodes, .. } => {
+            on_group("add", group, &["--entities", &nodes.join(",")])
         }
-        Call::Remove { group, nodes } => words("remove", group, &["--entities", &nodes.join(",")]),
-        Call::Activate { group, strict } => {
-            let mut words = words("activate", group, &["--sync"]);
-            words.extend(strict.then(|| "--strict-policy".to_owned()));
-            words
+        DpsCall::Remove { group, nodes } => {
+            on_group("remove", group, &["--entities", &nodes.join(",")])
         }
-        Call::Delete { group } => words("delete", group, &[]),
-        Call::List { only_active } => ["resource-group", "list"]
-            .into_iter()
-            .chain(only_active.then_some("--active"))
-            .map(str::to_owned)
-            .collect(),
+        DpsCall::Activate { group, .. } => on_group("activate", group, &["--sync"]),
+        DpsCall::Delete { group } => on_group("delete", group, &[]),
+        DpsCall::List { .. } => vec!["resource-group".to_owned(), "list".to_owned()],
+    };
+    match call {
+        DpsCall::Add { strict: true, .. } | DpsCall::Activate { strict: true, .. } => {
+            words.push("--strict-policy".to_owned())
+        }
+        DpsCall::List { only_active: true } => words.push("--active".to_owned()),
+        _ => {}
     }
+    words
+}
+
+fn on_group(verb: &str, group: &str, flags: &[&str]) -> Vec<String> {
+    let first = ["resource-group", verb, "--resource-group", group];
+    Vec::from_iter(first.iter().chain(flags).map(|word| (*word).to_owned()))
 }
 
 impl Dpsctl {
@@ -76,8 +74,9 @@ impl Dpsctl {
             command.env("DPSCTL_CA_CERT_PATH", ca);
         }
         let caller = effective_uid();
-        let account = group_and_home(self.uid).filter(|_| [0, self.uid].contains(&caller));
-        if let Some((group, home)) = account {
+        if [0, self.uid].contains(&caller)
+            && let Some((group, home)) = group_and_home(self.uid)
+        {
             command.env("HOME", home);
             if caller != self.uid {
                 command.uid(self.uid).gid(group);
@@ -94,23 +93,26 @@ impl Dpsctl {
         deadline: Instant,
     ) -> Result<String, DpsError> {
         let program = command.get_program().into();
-        let Output {
-            status,
-            stdout,
-            stderr,
-        } = output_within(command, time_left(deadline, purpose)?)
+        let output = output_within(command, time_left(deadline, purpose)?)
             .map_err(|source| DpsError::Spawn { program, source })?
             .ok_or(DpsError::Timeout(purpose))?;
-        let [stdout, stderr] = [&stdout, &stderr].map(|bytes| String::from_utf8_lossy(bytes));
-        if status.success() {
+        let [stdout, stderr] =
+            [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+        if output.status.success() {
             return Ok(stdout.into_owned());
         }
         let refusal = match format!("{}\n{}", stdout.trim(), stderr.trim()).trim() {
-            "" => Refusal::saying(&format!("dpsctl ended with {status}")),
-            said => Refusal::of_output(said),
+            "" => DpsRefusal::saying(&format!("dpsctl ended with {}", output.status)),
+            said => DpsRefusal::of_output(said),
         };
         let secrets = self.credentials.iter().map(|account| &*account.password);
         Err(DpsError::Refused(purpose, refusal.without(secrets)))
+    }
+
+    fn attempt(&self, call: &DpsCall, deadline: Instant) -> Result<String, DpsError> {
+        let mut command = self.command();
+        command.args(arguments(call));
+        self.run(command, call.purpose(), deadline)
     }
 
     /// Other users can read a process's arguments, but not its environment.
@@ -128,24 +130,20 @@ impl Dpsctl {
 }
 
 impl Transport for Dpsctl {
-    fn send(&mut self, call: &Call, deadline: Instant) -> Result<Value, DpsError> {
-        let attempt = || {
-            let mut command = self.command();
-            command.args(arguments(call));
-            self.run(command, call.purpose(), deadline)
-        };
-        let output = match (attempt(), &self.credentials) {
+    fn send(&mut self, call: &DpsCall, deadline: Instant) -> Result<Value, DpsError> {
+        let output = match (self.attempt(call, deadline), &self.credentials) {
             (Err(DpsError::Refused(_, refusal)), Some(account)) if refusal.may_need_login() => {
                 self.log_in(account, deadline)?;
-                attempt()
+                self.attempt(call, deadline)
             }
             (output, _) => output,
         }?;
-        let garbled = || Refusal::saying("dpsctl printed no JSON");
-        let mut reply =
-            reply::parse(&output).ok_or_else(|| DpsError::Refused(call.purpose(), garbled()))?;
+        let Some(mut reply) = reply::parse(&output) else {
+            let refusal = DpsRefusal::saying("dpsctl printed no JSON");
+            return Err(DpsError::Refused(call.purpose(), refusal));
+        };
         // A list is printed without a status.
-        if let (Call::List { .. }, Some(members)) = (call, reply.as_object_mut()) {
+        if let (DpsCall::List { .. }, Some(members)) = (call, reply.as_object_mut()) {
             members.entry("status").or_insert(json!({"ok": true}));
         }
         Ok(reply)

@@ -7,8 +7,9 @@ use api::tls;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::reply::{self, Refusal};
-use crate::{Call, Credentials, DpsError, Folder, LockSubject, Transport, time_left};
+use super::{DpsCall, Transport, time_left};
+use crate::reply::{self, DpsRefusal, TokenPair};
+use crate::{Credentials, DpsError, LockSubject, StateFolder};
 
 const LARGEST_REPLY: u64 = 64 << 20;
 const LOG_IN: &str = "log in";
@@ -26,16 +27,16 @@ pub struct Gateway {
     url: String,
     agent: ureq::Agent,
     credentials: Option<Credentials>,
-    folder: Folder,
+    folder: StateFolder,
     tokens: Option<Tokens>,
-    /// The file as last seen, so that only another hook's write counts as news.
+    /// The file as last seen, so that only another hook's tokens count as new.
     last_stored: Option<Vec<u8>>,
 }
 
 /// An omitted boolean is false on the wire but true in dpsctl, so each is always sent.
-fn request(call: &Call) -> (&'static str, Value) {
+fn request(call: &DpsCall) -> (&'static str, Value) {
     match call {
-        Call::Create {
+        DpsCall::Create {
             group,
             job,
             settings,
@@ -52,7 +53,7 @@ fn request(call: &Call) -> (&'static str, Value) {
                 "sharedGpuEnable": true,
             }),
         ),
-        Call::Add {
+        DpsCall::Add {
             group,
             nodes,
             strict,
@@ -60,17 +61,19 @@ fn request(call: &Call) -> (&'static str, Value) {
             "ResourceGroupAddResources",
             json!({"groupName": group, "resourceNames": nodes, "strict": strict, "allowReprovision": true}),
         ),
-        Call::Remove { group, nodes } => (
+        DpsCall::Remove { group, nodes } => (
             "ResourceGroupRemoveResources",
             json!({"groupName": group, "resourceNames": nodes}),
         ),
         // Without `async`, the call is synchronous.
-        Call::Activate { group, strict } => (
+        DpsCall::Activate { group, strict } => (
             "ActivateResourceGroup",
             json!({"groupName": group, "strict": strict, "allowReprovision": true}),
         ),
-        Call::Delete { group } => ("ResourceGroupDelete", json!({"groupName": group})),
-        Call::List { only_active } => ("ResourceGroupList", json!({"listActiveOnly": only_active})),
+        DpsCall::Delete { group } => ("ResourceGroupDelete", json!({"groupName": group})),
+        DpsCall::List { only_active } => {
+            ("ResourceGroupList", json!({"listActiveOnly": only_active}))
+        }
     }
 }
 
@@ -79,7 +82,7 @@ impl Gateway {
         url: &str,
         ca: Option<&Path>,
         credentials: Option<Credentials>,
-        folder: Folder,
+        folder: StateFolder,
     ) -> Result<Gateway, DpsError> {
         // A redirect or a proxy would take the password elsewhere.
         let mut options = ureq::Agent::config_builder()
@@ -107,13 +110,6 @@ impl Gateway {
         purpose: &'static str,
         deadline: Instant,
     ) -> Result<Value, DpsError> {
-        let unanswered = |source| match source {
-            ureq::Error::Timeout(_) => DpsError::Timeout(purpose),
-            source => DpsError::Unreachable {
-                url: self.url.clone(),
-                source,
-            },
-        };
         let mut request = self
             .agent
             .post(format!("{}/nvidia.dcpower.v1.{method}", self.url))
@@ -124,24 +120,30 @@ impl Gateway {
         if let Some(token) = token {
             request = request.header("authorization", format!("Bearer {token}"));
         }
-        let mut response = request.send(body.to_string()).map_err(unanswered)?;
-        let reader = response.body_mut().with_config().limit(LARGEST_REPLY);
-        let bytes = reader.read_to_vec().map_err(unanswered)?;
+        let answer = request.send(body.to_string()).and_then(|mut response| {
+            let reader = response.body_mut().with_config().limit(LARGEST_REPLY);
+            Ok((reader.read_to_vec()?, response.status().as_u16()))
+        });
+        let (bytes, status) = answer.map_err(|source| match source {
+            ureq::Error::Timeout(_) => DpsError::Timeout(purpose),
+            source => DpsError::Unreachable {
+                url: self.url.clone(),
+                source,
+            },
+        })?;
         let text = String::from_utf8_lossy(&bytes);
-        let refusal = match (response.status().as_u16(), reply::parse(&text)) {
+        let refusal = match (status, reply::parse(&text)) {
             // A login's reply has no status.
             (200..300, Some(reply)) if reply::tokens(&reply).is_some() => return Ok(reply),
             (200..300, Some(reply)) => match reply::check(&reply) {
                 Ok(()) => return Ok(reply),
                 Err(refusal) => refusal,
             },
-            (200..300, None) => Refusal::saying("its reply is not JSON; check dps.url"),
-            (status @ (401 | 403), _) => {
-                Refusal::of_output(&text).with_code(&format!("HTTP {status}"))
-            }
-            (404, Some(_)) => Refusal::of_output(&text).or_code("NotFound"),
-            (409, _) => Refusal::of_output(&text).or_code("AlreadyExists"),
-            (status, _) => Refusal::of_output(&text).or_code(&format!("HTTP {status}")),
+            (200..300, None) => DpsRefusal::saying("its reply is not JSON; check dps.url"),
+            (401 | 403, _) => DpsRefusal::of_output(&text).with_code(&format!("HTTP {status}")),
+            (404, Some(_)) => DpsRefusal::of_output(&text).or_code("NotFound"),
+            (409, _) => DpsRefusal::of_output(&text).or_code("AlreadyExists"),
+            _ => DpsRefusal::of_output(&text).or_code(&format!("HTTP {status}")),
         };
         Err(DpsError::Refused(purpose, refusal.without(self.secrets())))
     }
@@ -162,46 +164,62 @@ impl Gateway {
         }
         self.last_stored = bytes;
         let username = self.credentials.as_ref().map(|account| &account.username);
-        let usable = self
-            .last_stored
-            .as_deref()
-            .and_then(|bytes| serde_json::from_slice::<Tokens>(bytes).ok())
-            .filter(|stored| stored.url == self.url && Some(&stored.username) == username);
-        usable.map(|tokens| self.tokens = Some(tokens)).is_some()
+        if let Some(bytes) = &self.last_stored
+            && let Ok(stored) = serde_json::from_slice::<Tokens>(bytes)
+            && stored.url == self.url
+            && Some(&stored.username) == username
+        {
+            self.tokens = Some(stored);
+            return true;
+        }
+        false
     }
 
-    /// By the refresh token if DPS still takes it, else by the password. Gives false if another hook has just done so.
+    fn ask_for_tokens(
+        &self,
+        method: &str,
+        body: Value,
+        deadline: Instant,
+    ) -> Result<TokenPair, DpsError> {
+        let reply = self.post(method, &body, None, LOG_IN, deadline)?;
+        reply::tokens(&reply)
+            .ok_or_else(|| DpsError::Refused(LOG_IN, DpsRefusal::saying("its reply has no token")))
+    }
+
+    /// Uses the refresh token if DPS still takes it, and otherwise the password.
+    fn log_in(&self, account: &Credentials, deadline: Instant) -> Result<TokenPair, DpsError> {
+        if let Some(token) = self.tokens.as_ref().and_then(|old| old.refresh.clone()) {
+            let body = json!({"refreshToken": token});
+            if let Ok((access, refresh)) =
+                self.ask_for_tokens("AuthService/RefreshToken", body, deadline)
+            {
+                return Ok((access, refresh.or(Some(token))));
+            }
+        }
+        let Credentials { username, password } = account;
+        let body = json!({"passwordCredential": {"username": username, "password": password}});
+        match self.ask_for_tokens("AuthService/Token", body, deadline) {
+            Err(DpsError::Refused(_, refusal)) if !refusal.is_outage() => {
+                Err(DpsError::Login(refusal))
+            }
+            result => result,
+        }
+    }
+
+    /// Gets new tokens and stores them. Gives false if another hook has just done so.
     fn renew_tokens(&mut self, deadline: Instant) -> Result<bool, DpsError> {
         // A refresh token may be good for one use only.
         let _lock = self.folder.lock(LockSubject::Login, deadline);
         if self.take_stored_tokens() {
             return Ok(false);
         }
-        let Some(Credentials { username, password }) = &self.credentials else {
+        let Some(account) = &self.credentials else {
             return Ok(true);
         };
-        let ask = |method, body| -> Result<_, DpsError> {
-            let reply = self.post(method, &body, None, LOG_IN, deadline)?;
-            let missing = || DpsError::Refused(LOG_IN, Refusal::saying("its reply has no token"));
-            reply::tokens(&reply).ok_or_else(missing)
-        };
-        let old_refresh = self.tokens.as_ref().and_then(|old| old.refresh.clone());
-        let refreshed = old_refresh.and_then(|token| {
-            let body = json!({"refreshToken": token});
-            let (access, refresh) = ask("AuthService/RefreshToken", body).ok()?;
-            Some((access, refresh.or(Some(token))))
-        });
-        let log_in = || {
-            let body = json!({"passwordCredential": {"username": username, "password": password}});
-            ask("AuthService/Token", body).map_err(|error| match error {
-                DpsError::Refused(_, refusal) if !refusal.is_outage() => DpsError::Login(refusal),
-                error => error,
-            })
-        };
-        let (access, refresh) = refreshed.map_or_else(log_in, Ok)?;
+        let (access, refresh) = self.log_in(account, deadline)?;
         let tokens = Tokens {
             url: self.url.clone(),
-            username: username.clone(),
+            username: account.username.clone(),
             access,
             refresh,
         };
@@ -215,7 +233,7 @@ impl Gateway {
 }
 
 impl Transport for Gateway {
-    fn send(&mut self, call: &Call, deadline: Instant) -> Result<Value, DpsError> {
+    fn send(&mut self, call: &DpsCall, deadline: Instant) -> Result<Value, DpsError> {
         let (method, body) = request(call);
         let method = format!("ResourceGroupManagementService/{method}");
         let mut is_renewed = self.credentials.is_none();

@@ -35,12 +35,8 @@ impl DpsSettings {
 
     /// `4,10`
     pub fn profile_list(&self) -> String {
-        let ids: Vec<String> = self
-            .workload_profile_ids
-            .iter()
-            .map(DpsProfileId::to_string)
-            .collect();
-        ids.join(",")
+        let ids = self.workload_profile_ids.iter();
+        Vec::from_iter(ids.map(DpsProfileId::to_string)).join(",")
     }
 }
 
@@ -57,7 +53,7 @@ pub enum DpsResult {
     Shared,
     /// DPS refused or did not answer, and the group was rolled back.
     Failed,
-    /// PrologSlurmctld left no word.
+    /// PrologSlurmctld left no note.
     #[default]
     Unknown,
 }
@@ -104,7 +100,8 @@ impl DpsOutcome {
 
     /// What to tell the owner of a job that runs all the same.
     pub fn notice(&self) -> Option<String> {
-        let (group, reason) = (&self.group, self.reason.as_ref()?);
+        let group = &self.group;
+        let reason = self.reason.as_ref()?;
         Some(match self.result {
             DpsResult::Activated | DpsResult::Partial => {
                 format!("DPS group {group} is active, but {reason}")
@@ -122,7 +119,10 @@ impl DpsOutcome {
 
     /// Why a job with this outcome may not start.
     pub fn refusal(&self, request: &Request) -> Option<String> {
-        let reason = self.reason.as_ref().filter(|_| request.strict)?;
+        if !request.strict {
+            return None;
+        }
+        let reason = self.reason.as_ref()?;
         let remedy = if can_be_met(request) {
             "Try again later"
         } else {

@@ -1,7 +1,6 @@
 //! Slurm's hostlists, such as `dgx[01-08],login1`.
 
 use std::cmp::Ordering;
-use std::fmt::Write;
 
 /// The most names that one list may expand to. Slurm itself sets no bound on a product of ranges.
 pub const MAX_HOSTS: u64 = 1 << 20;
@@ -48,7 +47,7 @@ struct Bracket<'a> {
 }
 
 #[derive(Clone, Debug)]
-struct Item<'a> {
+struct HostPattern<'a> {
     brackets: Vec<Bracket<'a>>,
     suffix: &'a str,
 }
@@ -57,21 +56,26 @@ struct Item<'a> {
 #[derive(Clone, Debug)]
 pub struct Hostlist<'a> {
     text: &'a str,
-    items: Vec<Item<'a>>,
+    items: Vec<HostPattern<'a>>,
 }
 
 impl<'a> Hostlist<'a> {
     /// Parses as current Slurm does.
     pub fn parse(text: &'a str) -> Result<Self, HostlistError> {
-        let items = items(text).map(Item::parse).collect::<Result<_, _>>()?;
+        let items = items(text)
+            .map(HostPattern::parse)
+            .collect::<Result<_, _>>()?;
         Ok(Hostlist { text, items })
     }
 
     /// Parses as Slurm did before 23.11, which allows nothing after the last bracket.
     pub fn parse_without_suffix(text: &'a str) -> Result<Self, HostlistError> {
         let list = Hostlist::parse(text)?;
-        let has_suffix = |item: &Item| !item.brackets.is_empty() && !item.suffix.is_empty();
-        if list.items.iter().any(has_suffix) {
+        if list
+            .items
+            .iter()
+            .any(|item| !item.brackets.is_empty() && !item.suffix.is_empty())
+        {
             return Err(HostlistError::Suffix(excerpt(text)));
         }
         Ok(list)
@@ -99,7 +103,7 @@ impl<'a> Hostlist<'a> {
         if self.count() > MAX_HOSTS || bytes > MAX_EXPANDED_BYTES {
             return Err(HostlistError::TooLarge(excerpt(self.text)));
         }
-        Ok(self.items.iter().flat_map(Item::names).collect())
+        Ok(self.items.iter().flat_map(HostPattern::names).collect())
     }
 }
 
@@ -125,7 +129,7 @@ pub fn items(text: &str) -> impl Iterator<Item = &str> {
     .filter(|item| !item.is_empty())
 }
 
-impl<'a> Item<'a> {
+impl<'a> HostPattern<'a> {
     fn parse(item: &'a str) -> Result<Self, HostlistError> {
         let mut brackets = Vec::new();
         let mut rest = item;
@@ -155,7 +159,7 @@ impl<'a> Item<'a> {
             brackets.push(bracket);
             rest = after;
         }
-        Ok(Item {
+        Ok(HostPattern {
             brackets,
             suffix: rest,
         })
@@ -168,11 +172,8 @@ impl<'a> Item<'a> {
     }
 
     fn longest_name(&self) -> u64 {
-        let longest = |bracket: &Bracket| {
-            let widths = bracket.ranges.iter().map(|r| r.width.max(digits(r.high)));
-            bracket.prefix.len() + widths.max().unwrap_or(0)
-        };
-        (self.brackets.iter().map(longest).sum::<usize>() + self.suffix.len()) as u64
+        let of_brackets: usize = self.brackets.iter().map(Bracket::longest_piece).sum();
+        (of_brackets + self.suffix.len()) as u64
     }
 
     /// The last bracket varies fastest, then the first, then the second, and so on.
@@ -187,10 +188,12 @@ impl<'a> Item<'a> {
                 .flat_map(|piece| heads.iter().map(move |head| format!("{head}{piece}")))
                 .collect();
         }
-        let name = |head: &str, piece: String| [head, &piece, self.suffix].concat();
         heads
             .iter()
-            .flat_map(|head| last.pieces().map(move |piece| name(head, piece)))
+            .flat_map(|head| {
+                last.pieces()
+                    .map(move |piece| [head, &piece, self.suffix].concat())
+            })
             .collect()
     }
 }
@@ -200,17 +203,22 @@ impl Bracket<'_> {
         self.ranges.iter().map(|r| r.high - r.low + 1).sum()
     }
 
+    fn longest_piece(&self) -> usize {
+        let widths = self.ranges.iter().map(|r| r.width.max(digits(r.high)));
+        self.prefix.len() + widths.max().unwrap_or(0)
+    }
+
     /// What can remain of `text` once one of this bracket's pieces is taken from its start.
     fn rests_of<'t>(&self, text: &'t str) -> impl Iterator<Item = &'t str> {
         let text = text.strip_prefix(self.prefix).unwrap_or_default();
         let run = text.bytes().take_while(u8::is_ascii_digit).count();
         let splits = (1..=run).map(|length| text.split_at(length));
         splits
-            .filter(|(piece, _)| self.allocations(piece))
+            .filter(|(piece, _)| self.contains(piece))
             .map(|(_, rest)| rest)
     }
 
-    fn allocations(&self, piece: &str) -> bool {
+    fn contains(&self, piece: &str) -> bool {
         piece.parse().is_ok_and(|number: u64| {
             self.ranges.iter().any(|range| {
                 (range.low..=range.high).contains(&number)
@@ -243,15 +251,26 @@ fn brackets_match(brackets: &[Bracket], name: &str) -> bool {
 impl Range {
     /// Reads numbers as `strtoul` does, so a leading blank or `+` counts towards the width.
     fn parse(text: &str) -> Option<Range> {
-        let number = |part: &str| part.trim_start().parse::<u64>().ok();
         let (first, last) = text.split_once('-').unwrap_or((text, ""));
-        let low = number(first)?;
-        let high = if last.is_empty() { low } else { number(last)? };
-        (low <= high).then_some(Range {
-            low,
-            high,
-            width: first.len(),
-        })
+        let low = first.trim_start().parse().ok()?;
+        let high = if last.is_empty() {
+            low
+        } else {
+            last.trim_start().parse().ok()?
+        };
+        if low > high {
+            return None;
+        }
+        let width = first.len();
+        Some(Range { low, high, width })
+    }
+
+    fn written(&self) -> String {
+        let low = padded(self.low, self.width);
+        if self.high == self.low {
+            return low;
+        }
+        format!("{low}-{}", padded(self.high, self.width))
     }
 
     /// Grows by one number, if the number comes next and is padded as this range would pad it.
@@ -301,21 +320,13 @@ pub fn compress(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     items.join(",")
 }
 
-fn write_group((mut text, ranges): (String, Vec<Range>)) -> String {
-    let write_range = |range: &Range| {
-        let mut written = padded(range.low, range.width);
-        if range.high > range.low {
-            let _ = write!(written, "-{}", padded(range.high, range.width));
-        }
-        written
-    };
-    let inner = ranges.iter().map(write_range).collect::<Vec<_>>().join(",");
+fn write_group((prefix, ranges): (String, Vec<Range>)) -> String {
+    let inner = Vec::from_iter(ranges.iter().map(Range::written)).join(",");
     if inner.contains([',', '-']) {
-        let _ = write!(text, "[{inner}]");
+        format!("{prefix}[{inner}]")
     } else {
-        text += &inner;
+        prefix + &inner
     }
-    text
 }
 
 /// The shortest usual form of a set of names: sorted naturally, without repeats, compressed.

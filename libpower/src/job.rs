@@ -37,22 +37,27 @@ pub enum JobName {
 #[error("{0} is not a job id; write 123, an array task as 123_4, or a heterogeneous part as 123+1")]
 pub struct JobNameError(String);
 
+fn parse_job_name(text: &str) -> Option<JobName> {
+    let Some((job, part)) = text.split_once(['_', '+']) else {
+        return text.parse().ok().map(JobId).map(JobName::Plain);
+    };
+    // `parse` would take a sign.
+    if part.starts_with('+') {
+        return None;
+    }
+    let job = JobId(job.parse().ok()?);
+    if text.contains('_') {
+        Some(JobName::ArrayTask(job, part.parse().ok()?))
+    } else {
+        Some(JobName::HetPart(job, part.parse().ok()?))
+    }
+}
+
 impl FromStr for JobName {
     type Err = JobNameError;
 
     fn from_str(text: &str) -> Result<JobName, JobNameError> {
-        let number = |part: &str| {
-            let plain = part.bytes().all(|byte| byte.is_ascii_digit());
-            part.parse()
-                .ok()
-                .filter(|_| plain)
-                .ok_or_else(|| JobNameError(quote(text)))
-        };
-        Ok(match (text.split_once('_'), text.split_once('+')) {
-            (Some((job, task)), _) => JobName::ArrayTask(JobId(number(job)?), number(task)?),
-            (_, Some((job, part))) => JobName::HetPart(JobId(number(job)?), number(part)?),
-            _ => JobName::Plain(JobId(number(text)?)),
-        })
+        parse_job_name(text).ok_or_else(|| JobNameError(quote(text)))
     }
 }
 
@@ -109,7 +114,7 @@ impl Queue {
     }
 }
 
-/// A job that has GPUs on a node, by Slurm's own word.
+/// A job that has GPUs on a node, according to Slurm.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SlurmJob {
     pub id: JobId,

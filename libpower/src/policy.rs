@@ -81,25 +81,27 @@ impl Bundle {
             .sort_by_key(|(model, _)| std::cmp::Reverse(model.specificity()));
     }
 
+    /// Each level comes from the most specific entry for the model that gives it.
+    fn levels_of(&self, model: &str) -> Levels {
+        let mut found = Levels::default();
+        // Most bundles have no entries, and reading a model's name is slow.
+        if self.models.is_empty() {
+            return found;
+        }
+        let device = GpuModel::from_spelling(model);
+        for (_, levels) in self.models.iter().filter(|(name, _)| name.matches(&device)) {
+            found.target = found.target.or(levels.target);
+            found.floor = found.floor.or(levels.floor);
+        }
+        found
+    }
+
     /// This bundle's watts on one GPU, whatever its ceiling. A cap replaces the target.
     pub fn power_range(&self, model: &str, bounds: Bounds, cap: Option<Amount>) -> PowerRange {
         let Bounds { range, full, .. } = bounds;
-        let device = (!self.models.is_empty()).then(|| GpuModel::from_spelling(model));
-        let matching = || {
-            let entries = self
-                .models
-                .iter()
-                .filter(|(name, _)| device.as_ref().is_some_and(|device| name.matches(device)));
-            entries.map(|(_, levels)| levels)
-        };
-        let asked = cap
-            .or_else(|| matching().find_map(|levels| levels.target))
-            .unwrap_or(self.target)
-            .of(full);
-        let floor = matching()
-            .find_map(|levels| levels.floor)
-            .unwrap_or(self.floor)
-            .of(full);
+        let levels = self.levels_of(model);
+        let asked = cap.or(levels.target).unwrap_or(self.target).of(full);
+        let floor = levels.floor.unwrap_or(self.floor).of(full);
         let target = range.clamp(asked);
         PowerRange {
             asked,
@@ -120,18 +122,19 @@ pub struct Priorities {
     pub partition: BTreeMap<String, Priority>,
 }
 
+/// Slurm lower-cases accounts and QOS names, but tells partitions apart by case.
+fn any_case(table: &BTreeMap<String, Priority>, name: Option<&str>) -> Option<Priority> {
+    let name = name?;
+    let (_, priority) = table
+        .iter()
+        .find(|(key, _)| key.eq_ignore_ascii_case(name))?;
+    Some(*priority)
+}
+
 impl Priorities {
     pub fn of(&self, job: &Job) -> Priority {
-        // Slurm lower-cases accounts and QOS names, but tells partitions apart by case.
-        let any_case = |table: &BTreeMap<String, Priority>, name: &Option<String>| {
-            let name = name.as_ref()?;
-            table
-                .iter()
-                .find(|(key, _)| key.eq_ignore_ascii_case(name))
-                .map(|(_, priority)| *priority)
-        };
-        any_case(&self.qos, &job.qos)
-            .or_else(|| any_case(&self.account, &job.account))
+        any_case(&self.qos, job.qos.as_deref())
+            .or_else(|| any_case(&self.account, job.account.as_deref()))
             .or_else(|| self.partition.get(job.partition.as_ref()?).copied())
             .unwrap_or(self.default)
     }
@@ -187,33 +190,28 @@ impl Policy {
             ..Policy::default()
         };
         for (name, spec) in specs {
-            let place = policy.place_of(&name).unwrap_or_else(|_| {
+            let index = policy.index_of(&name).unwrap_or_else(|_| {
                 policy.bundles.push(Bundle::built_in(&name, 100));
                 policy.bundles.len() - 1
             });
-            policy.bundles[place].amend(spec);
+            policy.bundles[index].amend(spec);
         }
-        policy.default_bundle = policy.place_of(default_bundle.unwrap_or(MAX_P))?;
+        policy.default_bundle = policy.index_of(default_bundle.unwrap_or(MAX_P))?;
         Ok(policy)
     }
 
-    fn place_of(&self, name: &str) -> Result<usize, UnknownBundle> {
+    fn index_of(&self, name: &str) -> Result<usize, UnknownBundle> {
         self.bundles
             .iter()
             .position(|bundle| bundle.name.eq_ignore_ascii_case(name))
             .ok_or_else(|| UnknownBundle {
                 quoted: quote(name),
-                known: self
-                    .bundles
-                    .iter()
-                    .map(|bundle| bundle.name.as_str())
-                    .collect::<Vec<_>>()
-                    .join(", "),
+                known: Vec::from_iter(self.bundles.iter().map(|bundle| &*bundle.name)).join(", "),
             })
     }
 
     pub fn bundle(&self, name: &str) -> Result<&Bundle, UnknownBundle> {
-        Ok(&self.bundles[self.place_of(name)?])
+        Ok(&self.bundles[self.index_of(name)?])
     }
 
     pub fn default_bundle(&self) -> &Bundle {
@@ -230,9 +228,8 @@ impl Policy {
     }
 
     pub fn bundle_for(&self, effective: EffectiveRequest) -> &Bundle {
-        let of_pool = || self.bundle(effective.rules.default_bundle.as_ref()?).ok();
         self.chosen_bundle(&effective.request)
-            .or_else(of_pool)
+            .or_else(|| self.bundle(effective.rules.default_bundle.as_ref()?).ok())
             .unwrap_or_else(|| self.default_bundle())
     }
 
@@ -242,20 +239,21 @@ impl Policy {
         model: &str,
         bounds: Bounds,
     ) -> PowerRange {
-        let power_range =
-            self.bundle_for(effective)
-                .power_range(model, bounds, effective.request.cap);
-        let bound = |cap: Option<Amount>| cap.map(|cap| cap.of(bounds.full));
-        let allowed = power_range
-            .asked
-            .max(bound(effective.rules.min_cap).unwrap_or_default());
-        let allowed = bound(effective.rules.max_cap).map_or(allowed, |most| allowed.min(most));
+        let bundle = self.bundle_for(effective);
+        let of_bundle = bundle.power_range(model, bounds, effective.request.cap);
+        let mut allowed = of_bundle.asked;
+        if let Some(least) = effective.rules.min_cap {
+            allowed = allowed.max(least.of(bounds.full));
+        }
+        if let Some(most) = effective.rules.max_cap {
+            allowed = allowed.min(most.of(bounds.full));
+        }
         let target = bounds.range.clamp(allowed);
         PowerRange {
             allowed,
             target,
-            floor: power_range.floor.min(target),
-            ..power_range
+            floor: of_bundle.floor.min(target),
+            ..of_bundle
         }
     }
 

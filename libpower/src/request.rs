@@ -97,21 +97,22 @@ impl Request {
     /// One option's text, as `set` reads it, if the option was given.
     pub fn get(&self, option: JobOption) -> Option<String> {
         match option {
-            JobOption::Profile => (!self.profiles.is_empty()).then(|| self.profiles.to_string()),
+            JobOption::Profile if self.profiles.is_empty() => None,
+            JobOption::Profile => Some(self.profiles.to_string()),
             JobOption::Cap => self.cap.map(|cap| cap.to_string()),
-            JobOption::Strict => self.strict.then(|| "1".to_owned()),
+            JobOption::Strict if self.strict => Some("1".to_owned()),
+            JobOption::Strict => None,
         }
     }
 }
 
 impl fmt::Display for Request {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let parts = [
-            self.get(JobOption::Profile),
-            self.cap.map(|cap| format!("cap {cap}")),
-            self.strict.then(|| "strict".to_owned()),
-        ];
-        let parts: Vec<String> = parts.into_iter().flatten().collect();
+        let mut parts = Vec::from_iter(self.get(JobOption::Profile));
+        parts.extend(self.cap.map(|cap| format!("cap {cap}")));
+        if self.strict {
+            parts.push("strict".to_owned());
+        }
         if parts.is_empty() {
             f.write_str("no options")
         } else {

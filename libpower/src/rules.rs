@@ -31,13 +31,17 @@ impl Rules {
     pub fn forbids(&self, profiles: ProfileSet) -> Option<String> {
         let allowed = self.allowed_profiles?;
         let forbidden = profiles.without(allowed);
+        if forbidden.is_empty() {
+            return None;
+        }
         let choices = if allowed.is_empty() {
             "none".to_owned()
         } else {
             format!("only {allowed}")
         };
-        (!forbidden.is_empty())
-            .then(|| format!("does not allow the profile {forbidden}; it allows {choices}"))
+        Some(format!(
+            "does not allow the profile {forbidden}; it allows {choices}"
+        ))
     }
 }
 

@@ -46,16 +46,17 @@ fn milliseconds(text: &str) -> Option<u64> {
         total = total.checked_add(u64::from(number.parse::<u32>().ok()?) * size)?;
         rest = tail;
     }
-    (total > 0).then_some(total)
+    Some(total)
 }
 
 impl FromStr for Span {
     type Err = SpanError;
 
     fn from_str(text: &str) -> Result<Span, SpanError> {
-        milliseconds(text)
-            .map(|total| Span(Duration::from_millis(total)))
-            .ok_or_else(|| SpanError(text.to_owned()))
+        match milliseconds(text) {
+            Some(total @ 1..) => Ok(Span(Duration::from_millis(total))),
+            _ => Err(SpanError(text.to_owned())),
+        }
     }
 }
 

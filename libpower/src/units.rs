@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
@@ -75,8 +76,8 @@ pub enum PowerError {
 /// Reads an unsigned decimal number in thousandths. Further digits are dropped.
 fn thousandths(text: &str, scale_digits: usize) -> Option<u64> {
     let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
-    let digits = |part: &str| part.bytes().all(|byte| byte.is_ascii_digit());
-    if whole.is_empty() || !digits(whole) || !digits(fraction) {
+    let mut digits = whole.bytes().chain(fraction.bytes());
+    if whole.is_empty() || !digits.all(|byte| byte.is_ascii_digit()) {
         return None;
     }
     let places = 3 + scale_digits;
@@ -222,30 +223,28 @@ pub struct Timestamp(pub u64);
 
 impl Timestamp {
     /// The time since `earlier`, or zero.
-    pub fn since(self, earlier: Timestamp) -> std::time::Duration {
-        std::time::Duration::from_millis(self.0.saturating_sub(earlier.0))
+    pub fn since(self, earlier: Timestamp) -> Duration {
+        Duration::from_millis(self.0.saturating_sub(earlier.0))
     }
 }
 
-impl std::ops::Sub<std::time::Duration> for Timestamp {
+fn milliseconds(duration: Duration) -> u64 {
+    duration.as_millis().try_into().unwrap_or(u64::MAX)
+}
+
+impl std::ops::Sub<Duration> for Timestamp {
     type Output = Timestamp;
 
-    fn sub(self, duration: std::time::Duration) -> Timestamp {
-        Timestamp(
-            self.0
-                .saturating_sub(u64::try_from(duration.as_millis()).unwrap_or(u64::MAX)),
-        )
+    fn sub(self, duration: Duration) -> Timestamp {
+        Timestamp(self.0.saturating_sub(milliseconds(duration)))
     }
 }
 
-impl std::ops::Add<std::time::Duration> for Timestamp {
+impl std::ops::Add<Duration> for Timestamp {
     type Output = Timestamp;
 
-    fn add(self, duration: std::time::Duration) -> Timestamp {
-        Timestamp(
-            self.0
-                .saturating_add(u64::try_from(duration.as_millis()).unwrap_or(u64::MAX)),
-        )
+    fn add(self, duration: Duration) -> Timestamp {
+        Timestamp(self.0.saturating_add(milliseconds(duration)))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Gathers GPUs into the units that rise together.
+//! Gathers GPUs into *risers*: the groups or single GPUs whose caps rise and stop as one.
 
 use std::collections::BTreeMap;
 
@@ -32,7 +32,7 @@ impl Risers {
     }
 
     /// Adds a riser, and gives the position of its first cell among all cells.
-    /// Those of one rank that lie wholly on the same tap cannot part ways, so they become one.
+    /// Those of one rank that lie wholly on the same tap always stop at the same level, so they become one.
     pub fn add(&mut self, rank: u64, cells: &[Cell]) -> u32 {
         let first = self.cells.items().len() as u32;
         if let [only] = cells {
@@ -90,7 +90,8 @@ pub(super) fn of_groups(grid: &Grid, gpus: &[Demand]) -> (Risers, Vec<u32>) {
 fn chain_groups(gpus: &[Demand]) -> (Vec<u32>, Vec<u32>) {
     let mut heads: Vec<u32> = Vec::new();
     let mut at_other_ranks = BTreeMap::new();
-    let link = |(index, gpu): (usize, &Demand)| {
+    let mut links = Vec::with_capacity(gpus.len());
+    for (index, gpu) in gpus.iter().enumerate() {
         let group = gpu.group as usize;
         if group >= heads.len() {
             heads.resize(2 * group + 1, END);
@@ -99,9 +100,8 @@ fn chain_groups(gpus: &[Demand]) -> (Vec<u32>, Vec<u32>) {
             head if *head == END || gpus[*head as usize].rank == gpu.rank => head,
             _ => at_other_ranks.entry((group, gpu.rank)).or_insert(END),
         };
-        std::mem::replace(head, index as u32)
-    };
-    let links = gpus.iter().enumerate().map(link).collect();
+        links.push(std::mem::replace(head, index as u32));
+    }
     heads.retain(|head| *head != END);
     heads.extend(at_other_ranks.into_values());
     (heads, links)

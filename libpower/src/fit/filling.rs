@@ -13,7 +13,7 @@ use crate::topology::lists::Lists;
 use crate::topology::sum::Sum;
 use crate::topology::{DomainId, Loads, tolerance};
 
-struct Row {
+struct RowState {
     /// The room above the floors.
     room: f64,
     tolerance: f64,
@@ -24,7 +24,7 @@ struct Row {
     is_rising: bool,
 }
 
-impl Row {
+impl RowState {
     fn left(&self) -> f64 {
         self.room - self.taken.value()
     }
@@ -35,18 +35,23 @@ impl Row {
 
     /// The level at which it fills, if that is below 1.
     fn fills_at(&self) -> Option<f64> {
-        let (left, slope) = (self.left().max(0.0), self.slope.value());
-        (left < slope).then(|| left / slope)
+        let left = self.left().max(0.0);
+        let slope = self.slope.value();
+        if left < slope {
+            Some(left / slope)
+        } else {
+            None
+        }
     }
 }
 
 /// Gaps added up by tap, so that many cells on one tap cost one pass over its terms.
-struct Batch {
+struct GapsByTap {
     gaps: Vec<Sum>,
     taps: Vec<usize>,
 }
 
-impl Batch {
+impl GapsByTap {
     fn add(&mut self, cells: &[Cell]) {
         for cell in cells.iter().filter(|cell| cell.gap > 0.0) {
             if self.gaps[cell.tap].value() == 0.0 {
@@ -68,7 +73,7 @@ impl Batch {
 }
 
 /// Where the risers of one step stand.
-struct Step<'a> {
+struct Progress<'a> {
     risers: &'a Risers,
     risers_on_tap: Lists<u32>,
     /// 1 while a riser is rising, and 0 before its turn.
@@ -79,12 +84,12 @@ struct Step<'a> {
 
 pub(super) struct Filling<'a> {
     grid: &'a Grid,
-    rows: Vec<Row>,
+    rows: Vec<RowState>,
     /// By tap: the first domain above it that became full.
     blockers: Vec<Option<DomainId>>,
     /// By domain.
     is_full: Vec<bool>,
-    batch: Batch,
+    gaps_by_tap: GapsByTap,
     rising_rows: Vec<usize>,
     /// A level's bits order as the level does, since it is never negative.
     fill_levels: BinaryHeap<Reverse<(u64, usize)>>,
@@ -92,19 +97,19 @@ pub(super) struct Filling<'a> {
 
 impl<'a> Filling<'a> {
     pub fn new(grid: &'a Grid, at_floors: &Loads) -> Filling<'a> {
-        let row = |row| Row {
+        let rows = (0..grid.row_count()).map(|row| RowState {
             room: at_floors.room(row, 0.0),
             tolerance: tolerance(at_floors.limit(row)),
             taken: Sum::default(),
             slope: Sum::default(),
             is_rising: false,
-        };
+        });
         let mut filling = Filling {
             grid,
-            rows: (0..grid.row_count()).map(row).collect(),
+            rows: rows.collect(),
             blockers: vec![None; grid.tap_count()],
             is_full: vec![false; grid.domain_count()],
-            batch: Batch {
+            gaps_by_tap: GapsByTap {
                 gaps: vec![Sum::default(); grid.tap_count()],
                 taps: Vec::new(),
             },
@@ -126,62 +131,69 @@ impl<'a> Filling<'a> {
     /// Raises the risers rank by rank, and gives the level at which each stopped.
     pub fn raise(&mut self, risers: &Risers) -> Vec<f64> {
         let on_taps = (risers.cells.entries()).map(|(riser, cell)| (cell.tap, riser as u32));
-        let mut step = Step {
+        let mut progress = Progress {
             risers,
             risers_on_tap: Lists::by_key(self.grid.tap_count(), on_taps),
             levels: vec![0.0; risers.ranks.len()],
             turn: 0..0,
         };
         for equals in risers.ranks.chunk_by(|a, b| a == b) {
-            step.turn = step.turn.end..step.turn.end + equals.len();
-            self.start_turn(&mut step);
-            self.rise(&mut step);
+            progress.turn = progress.turn.end..progress.turn.end + equals.len();
+            self.start_turn(&mut progress);
+            self.rise(&mut progress);
             self.end_turn();
         }
-        step.levels
+        progress.levels
     }
 
-    fn start_turn(&mut self, step: &mut Step) {
-        for riser in step.turn.clone() {
-            let cells = &step.risers.cells[riser];
+    fn start_turn(&mut self, progress: &mut Progress) {
+        for riser in progress.turn.clone() {
+            let cells = &progress.risers.cells[riser];
             if cells.iter().all(|cell| self.blockers[cell.tap].is_none()) {
-                step.levels[riser] = 1.0;
-                self.batch.add(cells);
+                progress.levels[riser] = 1.0;
+                self.gaps_by_tap.add(cells);
             }
         }
-        self.batch.drain(self.grid, |index, watts| {
+        self.gaps_by_tap.drain(self.grid, |index, watts| {
             let row = &mut self.rows[index];
             row.slope.add(watts);
             if !std::mem::replace(&mut row.is_rising, true) {
                 self.rising_rows.push(index);
             }
         });
-        let fills = |&row: &usize| Some(Reverse((self.rows[row].fills_at()?.to_bits(), row)));
-        (self.fill_levels).extend(self.rising_rows.iter().filter_map(fills));
+        self.fill_levels.extend(
+            self.rising_rows
+                .iter()
+                .filter_map(|&row| Some(Reverse((self.rows[row].fills_at()?.to_bits(), row)))),
+        );
     }
 
-    fn rise(&mut self, step: &mut Step) {
+    fn rise(&mut self, progress: &mut Progress) {
         while let Some(Reverse((bits, index))) = self.fill_levels.pop() {
-            let (level, row) = (f64::from_bits(bits), &self.rows[index]);
+            let level = f64::from_bits(bits);
+            let row = &self.rows[index];
             let now_fills_at = row.fills_at();
             if row.is_full_at(level) || now_fills_at.is_some_and(|now| now <= level) {
-                self.stop_beneath(index, level, step);
+                self.stop_beneath(index, level, progress);
             } else if let Some(later) = now_fills_at {
                 self.fill_levels.push(Reverse((later.to_bits(), index)));
             }
         }
     }
 
-    fn stop_beneath(&mut self, row: usize, level: f64, step: &mut Step) {
-        self.block_beneath(row, |batch, tap| {
-            for riser in step.risers_on_tap[tap].iter().map(|riser| *riser as usize) {
-                if step.turn.contains(&riser) && step.levels[riser] == 1.0 {
-                    step.levels[riser] = level;
-                    batch.add(&step.risers.cells[riser]);
+    fn stop_beneath(&mut self, row: usize, level: f64, progress: &mut Progress) {
+        self.block_beneath(row, |gaps_by_tap, tap| {
+            for riser in progress.risers_on_tap[tap]
+                .iter()
+                .map(|riser| *riser as usize)
+            {
+                if progress.turn.contains(&riser) && progress.levels[riser] == 1.0 {
+                    progress.levels[riser] = level;
+                    gaps_by_tap.add(&progress.risers.cells[riser]);
                 }
             }
         });
-        self.batch.drain(self.grid, |row, watts| {
+        self.gaps_by_tap.drain(self.grid, |row, watts| {
             self.rows[row].slope.add(-watts);
             self.rows[row].taken.add(watts * level);
         });
@@ -200,20 +212,16 @@ impl<'a> Filling<'a> {
     }
 
     /// Marks a row's domain as full, and visits the taps that were not blocked before.
-    fn block_beneath(&mut self, row: usize, mut visit: impl FnMut(&mut Batch, usize)) {
+    fn block_beneath(&mut self, row: usize, mut visit: impl FnMut(&mut GapsByTap, usize)) {
         let domain = self.grid.domain_of(row);
         if std::mem::replace(&mut self.is_full[domain.index()], true) {
             return;
         }
-        for tap in self
-            .grid
-            .taps_beneath(domain)
-            .iter()
-            .map(|tap| *tap as usize)
-        {
+        for &tap in self.grid.taps_beneath(domain) {
+            let tap = tap as usize;
             if self.blockers[tap].is_none() {
                 self.blockers[tap] = Some(domain);
-                visit(&mut self.batch, tap);
+                visit(&mut self.gaps_by_tap, tap);
             }
         }
     }

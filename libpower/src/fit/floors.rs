@@ -11,7 +11,7 @@ pub fn ration_floors(
     least: impl Fn(usize, &Demand) -> (Watts, u64),
     fit: impl Fn(&[Demand]) -> Fit,
 ) -> Vec<Option<DomainId>> {
-    let toward_floor = |(at, gpu): (usize, &Demand)| {
+    let toward_floors = gpus.iter().enumerate().map(|(at, gpu)| {
         let (minimum, rank) = least(at, gpu);
         Demand {
             rank,
@@ -19,11 +19,12 @@ pub fn ration_floors(
             target: gpu.floor,
             ..*gpu
         }
-    };
-    let floors = fit(&Vec::from_iter(gpus.iter().enumerate().map(toward_floor)));
+    });
+    let floors = fit(&Vec::from_iter(toward_floors));
     for (at, gpu) in gpus.iter_mut().enumerate() {
         if floors.limited_by[at].is_some() {
-            (gpu.floor, gpu.target) = (floors.caps[at], floors.caps[at]);
+            gpu.floor = floors.caps[at];
+            gpu.target = floors.caps[at];
         }
     }
     floors.limited_by

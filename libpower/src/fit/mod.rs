@@ -5,7 +5,7 @@
 //!    target, or when any domain above any of its GPUs is full.
 //! 3. Rank by rank again, single GPUs rise together by the same fraction of their remaining gaps.
 //!
-//! The GPUs that a group has on one tap, a *cell*, always move alike, so only cells are fitted.
+//! The GPUs that a group has on one tap (a set of parent domains), a *cell*, always move alike, so only cells are fitted.
 
 mod cells;
 mod filling;
@@ -69,10 +69,17 @@ pub fn fit(topology: &Topology, limits: &[f64], fixed: &[f64], gpus: &[Demand]) 
     let group_levels = filling.raise(&groups);
     let levels = raise_single_gpus(grid, &mut filling, &groups, &group_levels);
 
-    let level_of = |gpu: usize| levels[cell_of_gpu[gpu] as usize];
-    let caps = rounding::caps(grid, &at_floors, gpus, level_of);
+    let caps = rounding::caps(grid, &at_floors, gpus, |gpu| {
+        levels[cell_of_gpu[gpu] as usize]
+    });
     let limited_by = (gpus.iter().zip(&caps))
-        .map(|(gpu, cap)| (filling.blocker(grid.tap_of(gpu.node))).filter(|_| *cap < gpu.target))
+        .map(|(gpu, cap)| {
+            if *cap < gpu.target {
+                filling.blocker(grid.tap_of(gpu.node))
+            } else {
+                None
+            }
+        })
         .collect();
     Fit {
         caps,

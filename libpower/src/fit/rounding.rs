@@ -20,14 +20,14 @@ pub(super) fn caps(
     let mut smaller = ALLOWANCES[1..].iter();
     loop {
         let mut raised = vec![0u64; grid.tap_count()];
-        let cap = |(index, gpu): (usize, &Demand)| {
-            let (tap, level) = (grid.tap_of(gpu.node), level_of(index));
+        let caps = gpus.iter().enumerate().map(|(index, gpu)| {
+            let tap = grid.tap_of(gpu.node);
             // The cast rounds down, and turns what is negative into 0.
-            let raise = (f64::from(gpu.gap()) * level + allowances[tap]) as u32;
+            let raise = (f64::from(gpu.gap()) * level_of(index) + allowances[tap]) as u32;
             raised[tap] += u64::from(raise);
             Watts(gpu.floor.0 + raise)
-        };
-        let caps = gpus.iter().enumerate().map(cap).collect();
+        });
+        let caps = caps.collect();
         let broken = taps_over_a_limit(grid, at_floors, &raised);
         match smaller.next() {
             Some(&allowance) if !broken.is_empty() => {
@@ -40,13 +40,15 @@ pub(super) fn caps(
 
 /// Allows half of what [`Loads::try_add`] does, so that the caps pass it in any order of addition.
 fn taps_over_a_limit(grid: &Grid, at_floors: &Loads, raised: &[u64]) -> Vec<usize> {
-    let raised_taps = || (0..raised.len()).filter(|&tap| raised[tap] > 0);
+    let raised_taps = (0..raised.len()).filter(|&tap| raised[tap] > 0);
     let mut loads = at_floors.clone();
-    raised_taps().for_each(|tap| loads.add_to_tap(tap, raised[tap] as f64));
+    for tap in raised_taps.clone() {
+        loads.add_to_tap(tap, raised[tap] as f64);
+    }
     let is_over: Vec<bool> = (0..grid.row_count())
         .map(|row| loads.room(row, tolerance(loads.limit(row)) / 2.0) < 0.0)
         .collect();
-    raised_taps()
+    raised_taps
         .filter(|&tap| grid.terms(tap).iter().any(|term| is_over[term.row]))
         .collect()
 }

@@ -22,7 +22,7 @@ pub struct Layout {
     pub count: u32,
 }
 
-/// The server's word to a node.
+/// The layouts that the server asks of a node.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct MigDesired {

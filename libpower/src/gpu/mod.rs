@@ -130,7 +130,7 @@ pub struct GpuSettings {
     pub persistence: Option<bool>,
 }
 
-/// One look at a GPU.
+/// What was read from a GPU at one time.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Reading {

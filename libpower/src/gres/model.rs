@@ -89,8 +89,8 @@ impl GpuModel {
         };
         let glued_size = GLUED_SIZES.iter().find_map(|size| {
             let chip = word.strip_suffix("gb")?.strip_suffix(size)?;
-            chip.contains(|c: char| c.is_ascii_digit())
-                .then_some(chip.len())
+            chip.find(|c: char| c.is_ascii_digit())?;
+            Some(chip.len())
         });
         let named = FORMS.iter().chain(MODEL_MARKS).chain(&["hbm"]);
         let end = named
@@ -209,15 +209,18 @@ fn without_noise(mut word: &str) -> &str {
     word
 }
 
+fn is_count_of(part: &str, unit: &str) -> bool {
+    part.strip_suffix(unit)
+        .is_some_and(|number| number.parse::<u32>().is_ok())
+}
+
 /// `3g.40gb`, `1c.3g.40gb` or `1g.10gb+me`.
 fn is_mig_profile(token: &str) -> bool {
-    let counts = |part: &str, unit| {
-        part.strip_suffix(unit)
-            .is_some_and(|number: &str| number.parse::<u32>().is_ok())
-    };
-    let mut parts = token.split(['.', '+']).skip_while(|part| counts(part, "c"));
-    parts.next().is_some_and(|part| counts(part, "g"))
-        && parts.next().is_some_and(|part| counts(part, "gb"))
+    let mut parts = token
+        .split(['.', '+'])
+        .skip_while(|part| is_count_of(part, "c"));
+    parts.next().is_some_and(|part| is_count_of(part, "g"))
+        && parts.next().is_some_and(|part| is_count_of(part, "gb"))
 }
 
 impl fmt::Display for GpuModel {

@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::{DEFAULT_POOL, Defaults, Pool, PoolError, Pools};
+use super::{DEFAULT_POOL, Defaults, Pool, PoolError, Pools, listed, refuse};
 use crate::policy::Policy;
 use crate::profile::ProfileSet;
+use crate::rules::Rules;
 use crate::text::{is_plain_name, nearest, quote};
 use crate::units::{Amount, Priority, Watts};
 
@@ -83,10 +84,6 @@ pub enum PoolChange {
     },
 }
 
-fn refuse<T>(message: String) -> Result<T, PoolError> {
-    Err(PoolError(message))
-}
-
 /// Slurm lower-cases accounts.
 fn account_name(typed: &str) -> Result<String, PoolError> {
     let is_valid =
@@ -96,14 +93,6 @@ fn account_name(typed: &str) -> Result<String, PoolError> {
     } else {
         refuse(format!("{} is not a Slurm account's name", quote(typed)))
     }
-}
-
-fn listed<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
-    names
-        .into_iter()
-        .map(String::as_str)
-        .collect::<Vec<_>>()
-        .join(", ")
 }
 
 impl Pools {
@@ -127,67 +116,34 @@ impl Pools {
     }
 
     fn orphaned_defaults(&self) -> BTreeSet<(String, String)> {
-        let all = self.defaults.iter().flat_map(|(account, defaults)| {
-            defaults
-                .compute
-                .iter()
-                .chain(&defaults.aux)
-                .map(move |pool| (account, pool))
-        });
-        let is_usable = |account: &str, pool: &str| {
-            self.pools
-                .get(pool)
-                .is_some_and(|pool| self.is_open_to(pool, Some(account)))
-        };
-        all.filter(|(account, pool)| !is_usable(account, pool))
-            .map(|(account, pool)| (account.clone(), pool.clone()))
-            .collect()
+        let mut orphaned = BTreeSet::new();
+        for (account, defaults) in &self.defaults {
+            for name in defaults.compute.iter().chain(&defaults.aux) {
+                let pool = self.pools.get(name);
+                if !pool.is_some_and(|pool| self.is_open_to(pool, Some(account))) {
+                    orphaned.insert((account.clone(), name.clone()));
+                }
+            }
+        }
+        orphaned
     }
 
     pub fn named(&self, name: &str) -> Result<&Pool, PoolError> {
-        let nearest =
-            || nearest(name, self.pools.keys().map(String::as_str)).unwrap_or(DEFAULT_POOL);
         self.pools.get(name).ok_or_else(|| {
             PoolError(format!(
                 "there is no pool {} (nearest: {}); `gpupower pool list` shows them",
                 quote(name),
-                nearest()
+                nearest(name, self.pools.keys().map(String::as_str)).unwrap_or(DEFAULT_POOL)
             ))
         })
     }
 
     fn apply(&mut self, change: PoolChange, policy: &Policy) -> Result<String, PoolError> {
         match change {
-            PoolChange::Create { pool, .. } if self.pools.contains_key(&pool) => refuse(format!(
-                "pool {pool} already exists; `gpupower pool update` changes it"
-            )),
-            PoolChange::Create { pool, .. } if !is_plain_name(&pool) || pool == "none" => {
-                refuse(format!(
-                    "{} cannot name a pool; use up to 128 letters, digits, '-', '_' and '.', but \
-                     not the word none",
-                    quote(&pool)
-                ))
-            }
-            PoolChange::Create { pool, settings } => {
-                self.last_id.0 += 1;
-                self.pools.insert(
-                    pool.clone(),
-                    updated(
-                        Pool {
-                            id: self.last_id,
-                            ..Pool::default()
-                        },
-                        settings,
-                        policy,
-                    )?,
-                );
-                Ok(format!("created pool {pool}"))
-            }
+            PoolChange::Create { pool, settings } => self.create(&pool, settings, policy),
             PoolChange::Update { pool, settings } => {
-                self.pools.insert(
-                    pool.clone(),
-                    updated(self.named(&pool)?.clone(), settings, policy)?,
-                );
+                let new = updated(self.named(&pool)?.clone(), settings, policy)?;
+                self.pools.insert(pool.clone(), new);
                 Ok(format!("updated pool {pool}"))
             }
             PoolChange::Delete { pool } | PoolChange::Bind { pool, .. } if pool == DEFAULT_POOL => {
@@ -218,28 +174,58 @@ impl Pools {
                 account,
                 compute,
                 aux,
-            } => {
-                let account = account_name(&account)?;
-                let old = self.defaults.remove(&account).unwrap_or_default();
-                let new = Defaults {
-                    compute: compute.apply(old.compute),
-                    aux: aux.apply(old.aux),
-                };
-                new.compute
-                    .iter()
-                    .chain(&new.aux)
-                    .try_for_each(|pool| self.named(pool).map(drop))?;
-                let [compute, aux] =
-                    [&new.compute, &new.aux].map(|pool| pool.as_deref().unwrap_or("none"));
-                let done = format!(
-                    "set the default pools of account {account}: compute {compute}, aux {aux}{}",
-                    self.unknown_among([&account])
-                );
-                self.defaults
-                    .extend((new != Defaults::default()).then_some((account, new)));
-                Ok(done)
-            }
+            } => self.set_defaults(account_name(&account)?, compute, aux),
         }
+    }
+
+    fn create(
+        &mut self,
+        name: &str,
+        settings: PoolUpdate,
+        policy: &Policy,
+    ) -> Result<String, PoolError> {
+        if self.pools.contains_key(name) {
+            return refuse(format!(
+                "pool {name} already exists; `gpupower pool update` changes it"
+            ));
+        }
+        if !is_plain_name(name) || name == "none" {
+            return refuse(format!(
+                "{} cannot name a pool; use up to 128 letters, digits, '-', '_' and '.', but not \
+                 the word none",
+                quote(name)
+            ));
+        }
+        self.last_id.0 += 1;
+        let mut pool = updated(Pool::default(), settings, policy)?;
+        pool.id = self.last_id;
+        self.pools.insert(name.to_owned(), pool);
+        Ok(format!("created pool {name}"))
+    }
+
+    fn set_defaults(
+        &mut self,
+        account: String,
+        compute: Edit<String>,
+        aux: Edit<String>,
+    ) -> Result<String, PoolError> {
+        let old = self.defaults.remove(&account).unwrap_or_default();
+        let new = Defaults {
+            compute: compute.apply(old.compute),
+            aux: aux.apply(old.aux),
+        };
+        for pool in new.compute.iter().chain(&new.aux) {
+            self.named(pool)?;
+        }
+        let [compute, aux] = [&new.compute, &new.aux].map(|pool| pool.as_deref().unwrap_or("none"));
+        let done = format!(
+            "set the default pools of account {account}: compute {compute}, aux {aux}{}",
+            self.unknown_among([&account])
+        );
+        if new != Defaults::default() {
+            self.defaults.insert(account, new);
+        }
+        Ok(done)
     }
 
     fn bind(
@@ -268,13 +254,11 @@ impl Pools {
                  that"
             ));
         }
-        let done = match accounts.is_empty() {
-            true => format!("opened pool {name} to everyone"),
-            false => format!(
-                "bound pool {name} to {}{}",
-                listed(&accounts),
-                self.unknown_among(&accounts)
-            ),
+        let done = if accounts.is_empty() {
+            format!("opened pool {name} to everyone")
+        } else {
+            let remark = self.unknown_among(&accounts);
+            format!("bound pool {name} to {}{remark}", listed(&accounts))
         };
         self.pools.insert(name.to_owned(), Pool { accounts, ..old });
         Ok(done)
@@ -282,14 +266,11 @@ impl Pools {
 
     /// A remark on likely typos. They are not refused, since an account may be made later.
     fn unknown_among<'a>(&self, accounts: impl IntoIterator<Item = &'a String>) -> String {
-        let is_unknown = |account: &&String| {
-            !self.account_tree.is_empty()
-                && *account != "root"
-                && !self.account_tree.contains_key(*account)
-        };
-        let unknown = listed(accounts.into_iter().filter(is_unknown));
-        if unknown.is_empty() {
-            unknown
+        let tree = &self.account_tree;
+        let accounts = accounts.into_iter();
+        let unknown = listed(accounts.filter(|name| *name != "root" && !tree.contains_key(*name)));
+        if tree.is_empty() || unknown.is_empty() {
+            String::new()
         } else {
             format!(" (Slurm has no account {unknown})")
         }
@@ -301,7 +282,7 @@ fn updated(old: Pool, update: PoolUpdate, policy: &Policy) -> Result<Pool, PoolE
     let bundle = bundle
         .map(|name| policy.bundle(&name).map(|bundle| bundle.name.clone()))
         .transpose();
-    let rules = crate::rules::Rules {
+    let rules = Rules {
         default_bundle: bundle.map_err(|error| PoolError(error.to_string()))?,
         default_profiles: update
             .default_profiles

@@ -96,9 +96,10 @@ impl Pools {
 
     /// An account and those above it, nearest first.
     fn lineage(&self, account: Option<&str>) -> impl Iterator<Item = String> {
-        let parent = |account: &String| self.account_tree.get(account).cloned();
-        std::iter::successors(account.map(str::to_lowercase), parent)
-            .take(self.account_tree.len() + 1)
+        std::iter::successors(account.map(str::to_lowercase), |account| {
+            self.account_tree.get(account).cloned()
+        })
+        .take(self.account_tree.len() + 1)
     }
 
     pub fn is_open_to(&self, pool: &Pool, account: Option<&str>) -> bool {
@@ -110,20 +111,33 @@ impl Pools {
 
     /// The pool that a job names, else its account's default or the nearest one above, else the cluster's.
     pub fn name_for<'a>(&'a self, job: &'a Job, has_gpus: bool) -> &'a str {
-        let default_of = |account: String| {
-            self.defaults.get(&account).and_then(|defaults| {
-                if has_gpus {
-                    &defaults.compute
-                } else {
-                    &defaults.aux
-                }
-                .as_deref()
-            })
-        };
-        job.pool
-            .as_deref()
-            .or_else(|| self.lineage(job.account.as_deref()).find_map(default_of))
-            .unwrap_or(DEFAULT_POOL)
+        if let Some(named) = &job.pool {
+            return named;
+        }
+        let lineage = self.lineage(job.account.as_deref());
+        for defaults in lineage.filter_map(|account| self.defaults.get(&account)) {
+            let default = if has_gpus {
+                &defaults.compute
+            } else {
+                &defaults.aux
+            };
+            if let Some(name) = default {
+                return name;
+            }
+        }
+        DEFAULT_POOL
+    }
+
+    /// Lists the pools that are open to an account, for a refusal.
+    fn choices(&self, account: Option<&str>) -> String {
+        let open = self
+            .iter()
+            .filter(|(_, pool)| self.is_open_to(pool, account));
+        let names = listed(open.map(|(name, _)| name));
+        match account {
+            Some(account) => format!("account {} may use: {names}", quote(account)),
+            None => format!("a job without an account may use: {names}"),
+        }
     }
 
     /// The job's pool, or why it may not run there.
@@ -134,48 +148,39 @@ impl Pools {
         nodes: &[String],
         has_gpus: bool,
     ) -> Result<(&'a str, &'a Pool), PoolError> {
-        let (name, account) = (self.name_for(job, has_gpus), job.account.as_deref());
-        let who = account.map_or("a job without an account".to_owned(), |account| {
-            format!("account {}", quote(account))
-        });
-        let choices = || {
-            let open = self
-                .pools
-                .iter()
-                .filter(|(_, pool)| self.is_open_to(pool, account));
-            format!(
-                "{who} may use: {}",
-                open.map(|(name, _)| name.as_str())
-                    .collect::<Vec<_>>()
-                    .join(", ")
-            )
+        let name = self.name_for(job, has_gpus);
+        let account = job.account.as_deref();
+        let Some(pool) = self.pools.get(name) else {
+            let choices = self.choices(account);
+            return refuse(format!("there is no pool {}; {choices}", quote(name)));
         };
-        let pool = self
-            .pools
-            .get(name)
-            .ok_or_else(|| PoolError(format!("there is no pool {}; {}", quote(name), choices())))?;
         if !self.is_open_to(pool, account) {
-            return Err(PoolError(format!(
-                "pool {name} is bound to other accounts; {}",
-                choices()
-            )));
+            let choices = self.choices(account);
+            return refuse(format!("pool {name} is bound to other accounts; {choices}"));
         }
-        if let Some(why) = pool.rules.forbids(request.profiles).filter(|_| has_gpus) {
-            return Err(PoolError(format!("pool {name} {why}")));
+        if has_gpus && let Some(why) = pool.rules.forbids(request.profiles) {
+            return refuse(format!("pool {name} {why}"));
         }
-        if let Some(own) = pool
-            .nodes
-            .as_ref()
-            .filter(|own| has_gpus && nodes.iter().any(|node| !own.contains(node)))
+        if has_gpus
+            && let Some(own) = &pool.nodes
+            && nodes.iter().any(|node| !own.contains(node))
         {
             let outside = fold(nodes.iter().filter(|node| !own.contains(*node)));
-            return Err(PoolError(format!(
+            return refuse(format!(
                 "pool {name} has the nodes {}, and the job was given {outside}; choose nodes with \
                  --nodelist or --partition, or another pool ({})",
                 fold(own),
-                choices()
-            )));
+                self.choices(account)
+            ));
         }
         Ok((name, pool))
     }
+}
+
+fn refuse<T>(message: String) -> Result<T, PoolError> {
+    Err(PoolError(message))
+}
+
+fn listed<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
+    Vec::from_iter(names.into_iter().map(String::as_str)).join(", ")
 }

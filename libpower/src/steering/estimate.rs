@@ -15,9 +15,9 @@ const MOST_PATIENCE: u16 = 16;
 /// A job that needs its watts back within this many steps was lowered too soon.
 const TOO_SOON: u16 = 3;
 /// Patience halves after this many steps in which that did not happen.
-const FORGIVEN_AFTER: u16 = 120;
+const PATIENCE_HALF_LIFE: u16 = 120;
 
-/// The telemetry of a job's GPUs over one step. The busiest speaks for all, since a job waits for its slowest.
+/// The telemetry of a job's GPUs over one step. The busiest one counts, since a job waits for its slowest.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct DrawSample {
     /// The highest draw, as a share of the target.
@@ -32,7 +32,7 @@ impl DrawSample {
         self.pressed |= draw_w >= PRESSED * limit.0 as f32;
     }
 
-    /// The look at both sets of GPUs.
+    /// The sample of both sets of GPUs together.
     pub fn with(self, other: DrawSample) -> DrawSample {
         DrawSample {
             fullest: self.fullest.max(other.fullest),
@@ -55,7 +55,8 @@ pub struct DemandEstimate {
     calm_peak: f32,
     patience: u16,
     since_lowered: u16,
-    since_regret: u16,
+    /// The steps since the job was last lowered too soon, or since its patience last halved.
+    since_too_soon: u16,
 }
 
 impl Default for DemandEstimate {
@@ -66,7 +67,7 @@ impl Default for DemandEstimate {
             calm_peak: 0.0,
             patience: LEAST_PATIENCE,
             since_lowered: u16::MAX,
-            since_regret: 0,
+            since_too_soon: 0,
         }
     }
 }
@@ -82,22 +83,23 @@ impl DemandEstimate {
     }
 
     /// Takes one step's telemetry. Returns whether the want has moved.
-    pub fn step(&mut self, look: DrawSample) -> bool {
+    pub fn step(&mut self, sample: DrawSample) -> bool {
         let before = self.level;
         self.since_lowered = self.since_lowered.saturating_add(1);
-        self.since_regret += 1;
-        if self.since_regret == FORGIVEN_AFTER {
-            (self.patience, self.since_regret) = ((self.patience / 2).max(LEAST_PATIENCE), 0);
+        self.since_too_soon += 1;
+        if self.since_too_soon == PATIENCE_HALF_LIFE {
+            self.patience = (self.patience / 2).max(LEAST_PATIENCE);
+            self.since_too_soon = 0;
         }
-        if look.pressed {
+        if sample.pressed {
             // The demand behind a limit is unknown, and one step too high costs less than several too low.
             self.rise_to(1.0);
-        } else if look.fullest * LEAST_HEADROOM > self.level {
-            self.rise_to(look.fullest * HEADROOM);
-        } else if look.fullest * MOST_HEADROOM < self.level {
-            self.ease_off(look.fullest);
+        } else if sample.fullest * LEAST_HEADROOM > self.level {
+            self.rise_to(sample.fullest * HEADROOM);
+        } else if sample.fullest * MOST_HEADROOM < self.level {
+            self.ease_off(sample.fullest);
         } else {
-            (self.calm_steps, self.calm_peak) = (0, 0.0);
+            self.end_calm();
         }
         self.level != before
     }
@@ -105,9 +107,16 @@ impl DemandEstimate {
     fn rise_to(&mut self, level: f32) {
         if self.since_lowered <= TOO_SOON {
             self.patience = (self.patience * 2).min(MOST_PATIENCE);
-            (self.since_lowered, self.since_regret) = (u16::MAX, 0);
+            self.since_lowered = u16::MAX;
+            self.since_too_soon = 0;
         }
-        (self.level, self.calm_steps, self.calm_peak) = (level.min(1.0), 0, 0.0);
+        self.level = level.min(1.0);
+        self.end_calm();
+    }
+
+    fn end_calm(&mut self) {
+        self.calm_steps = 0;
+        self.calm_peak = 0.0;
     }
 
     /// Gives up three quarters of what is unused.
@@ -123,7 +132,8 @@ impl DemandEstimate {
         let is_close = nearer < self.calm_peak * MOST_HEADROOM;
         let level = if is_close { enough } else { nearer };
         if level < self.level {
-            (self.level, self.since_lowered) = (level, 0);
+            self.level = level;
+            self.since_lowered = 0;
         }
         self.calm_peak = fullest;
     }

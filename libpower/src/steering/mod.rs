@@ -1,6 +1,6 @@
 //! Moves watts from the GPUs that leave them unused to the GPUs that are held at their limits.
 //!
-//! An [`DemandEstimate`] turns one job's telemetry into what its GPUs want, and [`steer`] fits those wants.
+//! A [`DemandEstimate`] turns one job's telemetry into what its GPUs want, and [`steer`] fits those wants.
 //! The server and the simulator both run exactly this.
 
 mod estimate;
@@ -38,23 +38,22 @@ impl Batch {
 
     /// Adds one GPU, to the last batch if it may and is like those. A new batch wants its target.
     pub fn add(batches: &mut Vec<Batch>, demand: Demand, fitted: Watts, may_join: bool) {
-        match batches.last_mut() {
-            Some(last)
-                if may_join
-                    && (last.demand, last.fitted) == (demand, fitted)
-                    && last.gpus < Batch::LARGEST =>
-            {
-                last.gpus += 1;
-            }
-            _ => batches.push(Batch {
-                demand,
-                gpus: 1,
-                fitted,
-                want: demand.target,
-                cap: fitted,
-                limited_by: None,
-            }),
+        if may_join
+            && let Some(last) = batches.last_mut()
+            && (last.demand, last.fitted) == (demand, fitted)
+            && last.gpus < Batch::LARGEST
+        {
+            last.gpus += 1;
+            return;
         }
+        batches.push(Batch {
+            demand,
+            gpus: 1,
+            fitted,
+            want: demand.target,
+            cap: fitted,
+            limited_by: None,
+        });
     }
 }
 
@@ -67,7 +66,8 @@ pub fn steer(batches: &mut [Batch], fit: impl Fn(&[Demand]) -> Fit) {
         && batches.iter().any(|batch| batch.want < batch.fitted);
     for batch in &mut *batches {
         let kept = if is_needed { batch.want } else { batch.fitted };
-        (batch.cap, batch.limited_by) = (batch.fitted.min(kept), None);
+        batch.cap = batch.fitted.min(kept);
+        batch.limited_by = None;
     }
     if !is_needed {
         return;

@@ -23,13 +23,13 @@ impl<'a, F: Fn(&[Demand]) -> Fit> Rising<'a, F> {
         }
     }
 
-    /// Hands `take` each batch that lay beneath its goal, with its new cap and the domain that stopped it.
+    /// Hands `take` each batch that lay beneath its target, with its new cap and the domain that stopped it.
     pub fn toward(
         &mut self,
-        goal: impl Fn(&Batch) -> Watts,
+        target: impl Fn(&Batch) -> Watts,
         take: impl Fn(&mut Batch, Watts, Option<DomainId>),
     ) {
-        if self.batches.iter().all(|batch| batch.cap >= goal(batch)) {
+        if self.batches.iter().all(|batch| batch.cap >= target(batch)) {
             return;
         }
         self.demands.clear();
@@ -39,7 +39,7 @@ impl<'a, F: Fn(&[Demand]) -> Fit> Rising<'a, F> {
         for (place, batch) in self.batches.iter().enumerate() {
             let demand = Demand {
                 floor: Watts(batch.cap.0 * batch.gpus),
-                target: Watts(goal(batch).0 * batch.gpus),
+                target: Watts(target(batch).0 * batch.gpus),
                 ..batch.demand
             };
             if demand.floor < demand.target {

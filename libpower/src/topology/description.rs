@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{DomainId, Topology};
+use super::{Domain, DomainId, Topology};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
@@ -51,23 +51,25 @@ pub struct NodeDescription {
     pub entry: u32,
 }
 
+fn names(domains: &[Domain], ids: &[DomainId]) -> Vec<String> {
+    ids.iter()
+        .map(|id| domains[id.index()].name.clone())
+        .collect()
+}
+
 impl From<Topology> for Description {
     fn from(Topology { wiring, .. }: Topology) -> Description {
-        let names = |ids: &[DomainId]| {
-            let name = |id: &DomainId| wiring.domains[id.index()].name.clone();
-            ids.iter().map(name).collect()
-        };
         let domains = wiring.domains.iter().map(|domain| DomainDescription {
             name: domain.name.clone(),
             limit_w: domain.limit_w,
             efficiency: domain.efficiency,
-            parents: names(&domain.parents),
+            parents: names(&wiring.domains, &domain.parents),
             base_w: domain.base_w,
             redundant: domain.redundant,
             feed: domain.feed.clone(),
         });
         let nodes = wiring.nodes.into_iter().map(|node| NodeDescription {
-            parents: names(&node.parents),
+            parents: names(&wiring.domains, &node.parents),
             name: node.name,
             base_w: node.base_w,
             max_w: node.max_w,

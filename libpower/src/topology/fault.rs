@@ -4,26 +4,26 @@ use std::fmt;
 
 /// A position in a description.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Item {
+pub enum Element {
     Domain(usize),
     Node(usize),
 }
 
-impl fmt::Display for Item {
+impl fmt::Display for Element {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Item::Domain(index) => write!(f, "domains[{index}]"),
-            Item::Node(index) => write!(f, "nodes[{index}]"),
+            Element::Domain(index) => write!(f, "domains[{index}]"),
+            Element::Node(index) => write!(f, "nodes[{index}]"),
         }
     }
 }
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub enum Problem {
+pub enum TopologyProblem {
     #[error("the name is missing or empty; give one")]
     NoName,
     #[error("duplicate name {name:?}, first at {first}; rename or remove one of them")]
-    Duplicate { name: String, first: Item },
+    Duplicate { name: String, first: Element },
     #[error("unknown parent {0:?}; define that domain or correct the name")]
     UnknownParent(String),
     #[error("duplicate parent {0:?}; list it once")]
@@ -49,12 +49,12 @@ pub enum Problem {
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("{item}: {problem}")]
-pub struct Fault {
-    pub item: Item,
-    pub problem: Problem,
+pub struct TopologyFault {
+    pub item: Element,
+    pub problem: TopologyProblem,
 }
 
 /// Every fault of a description; never empty.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
-#[error("{}", .0.iter().map(Fault::to_string).collect::<Vec<_>>().join("\n"))]
-pub struct Faults(pub Vec<Fault>);
+#[error("{}", .0.iter().map(TopologyFault::to_string).collect::<Vec<_>>().join("\n"))]
+pub struct Faults(pub Vec<TopologyFault>);

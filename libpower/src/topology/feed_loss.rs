@@ -6,7 +6,7 @@ use super::flow::Flow;
 use super::{Domain, DomainId};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Loss<'a> {
+enum SupplyLoss<'a> {
     Feed(&'a str),
     Domain(DomainId),
 }
@@ -22,9 +22,10 @@ impl Shift {
     }
 
     fn covers(&self, other: &Shift) -> bool {
-        let covered =
-            |&(tap, weight): &(usize, f64)| self.weight(tap).is_some_and(|w| !exceeds(weight, w));
-        other.0.iter().all(covered)
+        other
+            .0
+            .iter()
+            .all(|&(tap, weight)| self.weight(tap).is_some_and(|own| !exceeds(weight, own)))
     }
 
     fn total(&self) -> f64 {
@@ -32,24 +33,23 @@ impl Shift {
     }
 }
 
-/// By more than rounding.
+/// Whether `weight` is larger by more than float error.
 fn exceeds(weight: f64, other: f64) -> bool {
     weight > other * (1.0 + 1e-14)
 }
 
 #[derive(Default)]
-pub(super) struct Losses<'a>(BTreeMap<(DomainId, Loss<'a>), Shift>);
+pub(super) struct Losses<'a>(BTreeMap<(DomainId, SupplyLoss<'a>), Shift>);
 
 impl<'a> Losses<'a> {
-    /// Tries every loss above the next tap, to which `flow` is turned.
+    /// Tries every loss above `tap`. `flow` must be drawing from that tap.
     pub fn add_tap(&mut self, domains: &'a [Domain], tap: usize, flow: &mut Flow, normal: &[f64]) {
-        let domain = |id: DomainId| &domains[id.index()];
         let above = flow.above().iter().copied();
-        let mut losses: BTreeSet<Loss> = (above.clone())
-            .filter_map(|id| domain(id).feed.as_deref().map(Loss::Feed))
+        let mut losses: BTreeSet<SupplyLoss> = (above.clone())
+            .filter_map(|id| domains[id.index()].feed.as_deref().map(SupplyLoss::Feed))
             .collect();
-        if above.clone().any(|id| domain(id).redundant) {
-            losses.extend(above.map(Loss::Domain));
+        if above.clone().any(|id| domains[id.index()].redundant) {
+            losses.extend(above.map(SupplyLoss::Domain));
         }
         if losses.is_empty() || !flow.forks() {
             return;
@@ -57,11 +57,12 @@ impl<'a> Losses<'a> {
         let above = flow.above().to_vec();
         for loss in losses {
             let weights = flow.weights(|id| match loss {
-                Loss::Feed(feed) => domain(id).feed.as_deref() == Some(feed),
-                Loss::Domain(lost) => id == lost,
+                SupplyLoss::Feed(feed) => domains[id.index()].feed.as_deref() == Some(feed),
+                SupplyLoss::Domain(lost) => id == lost,
             });
             for ((weight, &id), &normal) in weights.zip(&above).zip(normal) {
-                let must_survive = domain(id).redundant || matches!(loss, Loss::Feed(_));
+                let must_survive =
+                    domains[id.index()].redundant || matches!(loss, SupplyLoss::Feed(_));
                 if must_survive && exceeds(weight, normal) {
                     let shift = self.0.entry((id, loss)).or_insert(Shift(Vec::new()));
                     shift.0.push((tap, weight));

@@ -28,13 +28,14 @@ impl<'a> Flow<'a> {
         }
     }
 
-    /// Turns to a load with these parents.
+    /// Starts over, for a load with these parents.
     pub fn draw_from(&mut self, parents: &'a [DomainId]) {
         self.parents = parents;
         for domain in self.above.drain(..) {
             self.is_above[domain.index()] = false;
         }
-        let (mut next, mut visited) = (parents, 0);
+        let mut next = parents;
+        let mut visited = 0;
         loop {
             for &domain in next {
                 if !std::mem::replace(&mut self.is_above[domain.index()], true) {
@@ -57,8 +58,11 @@ impl<'a> Flow<'a> {
 
     /// Whether the load has more than one way up.
     pub fn forks(&self) -> bool {
-        let forks = |domain: &DomainId| self.domains[domain.index()].parents.len() > 1;
-        self.parents.len() > 1 || self.above.iter().any(forks)
+        self.parents.len() > 1
+            || self
+                .above
+                .iter()
+                .any(|id| self.domains[id.index()].parents.len() > 1)
     }
 
     /// What each domain of [`Flow::above`] carries of one watt, while some domains are lost.
@@ -75,9 +79,10 @@ impl<'a> Flow<'a> {
             let passed_up = self.watts[id.index()] / domain.efficiency;
             split(passed_up, &domain.parents, &self.is_live, &mut self.watts);
         }
-        // Neither zero nor infinity, whose products are not numbers.
-        let weight = |id: &DomainId| self.watts[id.index()].clamp(1e-100, 1e100);
-        self.above.iter().map(weight)
+        // Zero and infinity are avoided, because their product is not a number.
+        self.above
+            .iter()
+            .map(|id| self.watts[id.index()].clamp(1e-100, 1e100))
     }
 }
 

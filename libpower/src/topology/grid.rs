@@ -86,10 +86,10 @@ impl Grid {
 
     fn add_loss_rows(&mut self, losses: Losses) -> Result<(), DomainId> {
         let worst = losses.worst();
-        let shifts = |domain: DomainId| worst.get(&domain).map_or(&[][..], Vec::as_slice);
         let mut term_count = self.terms.items().len();
         for domain in (0..self.domain_count() as u32).map(DomainId) {
-            let (first, count) = (self.row_domains.len(), shifts(domain).len());
+            let first = self.row_domains.len();
+            let count = worst.get(&domain).map_or(0, Vec::len);
             self.loss_rows.push(first..first + count);
             self.row_domains.resize(first + count, domain);
             term_count += count * self.taps_beneath(domain).len();
@@ -104,7 +104,7 @@ impl Grid {
         for tap in 0..normal.len() {
             let during_losses = normal[tap].iter().flat_map(|term| {
                 let rows = self.loss_rows[term.row].iter();
-                let shifts = shifts(self.row_domains[term.row]);
+                let shifts = worst.get(&self.row_domains[term.row]).into_iter().flatten();
                 rows.zip(shifts).map(move |(&row, shift)| Term {
                     row,
                     weight: shift.weight(tap).unwrap_or(term.weight),
@@ -117,7 +117,8 @@ impl Grid {
 
     /// This grid with a domain for each pool, and a node on a tap of its own for each pair of real tap and pool.
     pub(super) fn with_pools(&self, pools: usize, stand_ins: &[(Option<usize>, usize)]) -> Grid {
-        let (domains, taps) = (self.domain_count(), self.tap_count());
+        let domains = self.domain_count();
+        // The pools' rows go between those of the domains and those of the losses.
         let moved = |row: usize| if row < domains { row } else { row + pools };
         let terms_of = |tap: usize| {
             self.terms[tap].iter().map(|term| Term {
@@ -126,44 +127,36 @@ impl Grid {
             })
         };
         let mut terms = Lists::default();
-        (0..taps).for_each(|tap| terms.push(terms_of(tap)));
+        for tap in 0..self.tap_count() {
+            terms.push(terms_of(tap));
+        }
         for (tap, pool) in stand_ins {
-            terms.push(
-                std::iter::once(Term {
-                    row: domains + pool,
-                    weight: 1.0,
-                })
-                .chain(tap.iter().flat_map(|tap| terms_of(*tap))),
-            );
+            let of_pool = Term {
+                row: domains + pool,
+                weight: 1.0,
+            };
+            terms.push(std::iter::once(of_pool).chain(tap.iter().flat_map(|tap| terms_of(*tap))));
         }
         let mut loss_rows = Lists::default();
-        (0..domains)
-            .for_each(|domain| loss_rows.push(self.loss_rows[domain].iter().copied().map(moved)));
-        (0..pools).for_each(|_| loss_rows.push(0..0));
+        for domain in 0..domains {
+            loss_rows.push(self.loss_rows[domain].iter().copied().map(moved));
+        }
+        for _ in 0..pools {
+            loss_rows.push([]);
+        }
         let normal = terms
             .entries()
             .filter(|(_, term)| term.row < domains + pools);
+        let beneath = normal.map(|(tap, term)| (term.row, tap as u32));
+        let new_taps = self.tap_count() as u32..terms.len() as u32;
+        let no_loads = stand_ins.iter().map(|_| 0.0);
+        let of_losses = self.row_domains[domains..].iter().copied();
+        let all_domains = (0..(domains + pools) as u32).map(DomainId);
         Grid {
-            node_taps: self
-                .node_taps
-                .iter()
-                .copied()
-                .chain(taps as u32..(taps + stand_ins.len()) as u32)
-                .collect(),
-            taps_beneath: Lists::by_key(
-                domains + pools,
-                normal.map(|(tap, term)| (term.row, tap as u32)),
-            ),
-            standing_w: self
-                .standing_w
-                .iter()
-                .copied()
-                .chain(stand_ins.iter().map(|_| 0.0))
-                .collect(),
-            row_domains: (0..(domains + pools) as u32)
-                .map(DomainId)
-                .chain(self.row_domains[domains..].iter().copied())
-                .collect(),
+            node_taps: self.node_taps.iter().copied().chain(new_taps).collect(),
+            taps_beneath: Lists::by_key(domains + pools, beneath),
+            standing_w: self.standing_w.iter().copied().chain(no_loads).collect(),
+            row_domains: all_domains.chain(of_losses).collect(),
             terms,
             loss_rows,
         }

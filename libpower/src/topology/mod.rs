@@ -18,12 +18,11 @@ use serde::{Deserialize, Serialize};
 use grid::Grid;
 
 pub use description::{Description, DomainDescription, NodeDescription};
-pub use fault::{Fault, Faults, Item, Problem};
+pub use fault::{Element, Faults, TopologyFault, TopologyProblem};
 pub(crate) use loads::tolerance;
 pub use loads::{Excess, Loads, round_down, round_up};
-pub use wiring::Wiring;
-
 pub use pooled::Pooled;
+pub use wiring::Wiring;
 
 macro_rules! id {
     ($(#[$doc:meta])* $name:ident) => {
@@ -105,8 +104,10 @@ impl Topology {
 
     /// Each domain's limit; infinity where it has none.
     pub fn limits(&self) -> Vec<f64> {
-        let limit = |domain: &Domain| domain.limit_w.unwrap_or(f64::INFINITY);
-        self.domains().iter().map(limit).collect()
+        self.domains()
+            .iter()
+            .map(|domain| domain.limit_w.unwrap_or(f64::INFINITY))
+            .collect()
     }
 
     /// Each node's base load.
@@ -141,9 +142,9 @@ impl TryFrom<Wiring> for Topology {
 
     fn try_from(wiring: Wiring) -> Result<Topology, Faults> {
         let grid = Grid::new(&wiring.domains, &wiring.nodes, &wiring.depths).map_err(|domain| {
-            Faults(vec![Fault {
-                item: Item::Domain(domain.index()),
-                problem: Problem::TooLarge,
+            Faults(vec![TopologyFault {
+                item: Element::Domain(domain.index()),
+                problem: TopologyProblem::TooLarge,
             }])
         })?;
         let grid = Arc::new(grid);

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::{NodeId, Topology};
+use super::{NodeId, Topology, Wiring};
 
 /// Makes stand-in nodes, each of which loads one pool beside whatever its real node loads.
 ///
@@ -41,12 +41,8 @@ impl<'a> Pooled<'a> {
             0 => Arc::clone(&self.topology.grid),
             pools => Arc::new(self.topology.grid.with_pools(pools, &self.stand_ins)),
         };
-        (
-            Topology {
-                grid,
-                ..Topology::default()
-            },
-            self.topology.nodes().len() + self.stand_ins.len(),
-        )
+        let node_count = self.topology.nodes().len() + self.stand_ins.len();
+        let wiring = Wiring::default();
+        (Topology { wiring, grid }, node_count)
     }
 }

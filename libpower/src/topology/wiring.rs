@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
 use super::{
-    Description, Domain, DomainDescription, DomainId, Fault, Faults, Item, Node, NodeDescription,
-    NodeId, Problem,
+    Description, Domain, DomainDescription, DomainId, Element, Faults, Node, NodeDescription,
+    NodeId, TopologyFault, TopologyProblem,
 };
 
 const MOST_WATTS: f64 = 1e12;
@@ -31,27 +31,27 @@ impl TryFrom<Description> for Wiring {
     type Error = Faults;
 
     fn try_from(description: Description) -> Result<Wiring, Faults> {
-        let mut check = Check::default();
+        let mut validator = Validator::default();
         let names = description.domains.iter().map(|domain| &domain.name);
-        check.domain_ids = check.index(names, Item::Domain, DomainId, DomainId::index);
+        validator.domain_ids = validator.index(names, Element::Domain, DomainId, DomainId::index);
         let names = description.nodes.iter().map(|node| &node.name);
-        let node_ids = check.index(names, Item::Node, NodeId, NodeId::index);
+        let node_ids = validator.index(names, Element::Node, NodeId, NodeId::index);
 
         let domains: Vec<Domain> = (description.domains.into_iter().enumerate())
-            .map(|(index, domain)| check.domain(Item::Domain(index), domain))
+            .map(|(index, domain)| validator.domain(Element::Domain(index), domain))
             .collect();
         let nodes: Vec<Node> = (description.nodes.into_iter().enumerate())
-            .map(|(index, node)| check.node(Item::Node(index), node))
+            .map(|(index, node)| validator.node(Element::Node(index), node))
             .collect();
-        let depths = check.depths(&domains);
-        if !check.faults.is_empty() {
-            check.faults.sort_by_key(|fault| fault.item);
-            return Err(Faults(check.faults));
+        let depths = validator.depths(&domains);
+        if !validator.faults.is_empty() {
+            validator.faults.sort_by_key(|fault| fault.item);
+            return Err(Faults(validator.faults));
         }
         Ok(Wiring {
             domains,
             nodes,
-            domain_ids: check.domain_ids,
+            domain_ids: validator.domain_ids,
             node_ids,
             depths,
         })
@@ -59,27 +59,27 @@ impl TryFrom<Description> for Wiring {
 }
 
 #[derive(Default)]
-struct Check {
+struct Validator {
     domain_ids: HashMap<String, DomainId>,
-    faults: Vec<Fault>,
+    faults: Vec<TopologyFault>,
 }
 
-impl Check {
-    fn report(&mut self, item: Item, problem: Problem) {
-        self.faults.push(Fault { item, problem });
+impl Validator {
+    fn report(&mut self, item: Element, problem: TopologyProblem) {
+        self.faults.push(TopologyFault { item, problem });
     }
 
     fn index<'a, Id: Copy>(
         &mut self,
         names: impl ExactSizeIterator<Item = &'a String>,
-        item: fn(usize) -> Item,
+        item: fn(usize) -> Element,
         id: fn(u32) -> Id,
         position: fn(Id) -> usize,
     ) -> HashMap<String, Id> {
         let mut ids = HashMap::with_capacity(names.len());
         for (index, name) in names.enumerate() {
             if name.trim().is_empty() {
-                self.report(item(index), Problem::NoName);
+                self.report(item(index), TopologyProblem::NoName);
                 continue;
             }
             match ids.entry(name.clone()) {
@@ -88,18 +88,18 @@ impl Check {
                 }
                 Entry::Occupied(taken) => {
                     let (name, first) = (name.clone(), item(position(*taken.get())));
-                    self.report(item(index), Problem::Duplicate { name, first });
+                    self.report(item(index), TopologyProblem::Duplicate { name, first });
                 }
             }
         }
         ids
     }
 
-    fn domain(&mut self, item: Item, domain: DomainDescription) -> Domain {
+    fn domain(&mut self, item: Element, domain: DomainDescription) -> Domain {
         self.power(item, "limit", domain.limit_w);
         self.power(item, "base load", Some(domain.base_w));
         if !(domain.efficiency > 0.0 && domain.efficiency <= 1.0) {
-            self.report(item, Problem::Efficiency(domain.efficiency));
+            self.report(item, TopologyProblem::Efficiency(domain.efficiency));
         }
         Domain {
             name: domain.name,
@@ -112,12 +112,12 @@ impl Check {
         }
     }
 
-    fn node(&mut self, item: Item, node: NodeDescription) -> Node {
+    fn node(&mut self, item: Element, node: NodeDescription) -> Node {
         let base_w = node.base_w;
         self.power(item, "base load", Some(base_w));
         self.power(item, "maximum load", node.max_w);
         if let Some(max_w) = node.max_w.filter(|max_w| (0.0..base_w).contains(max_w)) {
-            self.report(item, Problem::MaxBelowBase { max_w, base_w });
+            self.report(item, TopologyProblem::MaxBelowBase { max_w, base_w });
         }
         Node {
             name: node.name,
@@ -128,24 +128,23 @@ impl Check {
         }
     }
 
-    fn power(&mut self, item: Item, what: &'static str, watts: Option<f64>) {
+    fn power(&mut self, item: Element, what: &'static str, watts: Option<f64>) {
         if let Some(watts) = watts.filter(|watts| !(0.0..=MOST_WATTS).contains(watts)) {
-            self.report(item, Problem::Power { what, watts });
+            self.report(item, TopologyProblem::Power { what, watts });
         }
     }
 
     /// The parents' ids, sorted.
-    fn parents(&mut self, item: Item, names: Vec<String>) -> Vec<DomainId> {
+    fn parents(&mut self, item: Element, names: Vec<String>) -> Vec<DomainId> {
         let mut ids = Vec::with_capacity(names.len());
         for name in &names {
-            match self
-                .domain_ids
-                .get(name)
-                .map(|id| (*id, ids.binary_search(id)))
-            {
-                Some((id, Err(place))) => ids.insert(place, id),
-                Some(_) => self.report(item, Problem::RepeatedParent(name.clone())),
-                None => self.report(item, Problem::UnknownParent(name.clone())),
+            let Some(&id) = self.domain_ids.get(name) else {
+                self.report(item, TopologyProblem::UnknownParent(name.clone()));
+                continue;
+            };
+            match ids.binary_search(&id) {
+                Ok(_) => self.report(item, TopologyProblem::RepeatedParent(name.clone())),
+                Err(place) => ids.insert(place, id),
             }
         }
         ids
@@ -188,7 +187,7 @@ impl Check {
                         let ring = path.iter().map(|step| step.0).skip_while(|d| *d != parent);
                         let names = [domain].into_iter().chain(ring);
                         let names = names.map(|d| domains[d].name.clone()).collect();
-                        self.report(Item::Domain(domain), Problem::Cycle(names));
+                        self.report(Element::Domain(domain), TopologyProblem::Cycle(names));
                     }
                     Visit::InReportedCycle | Visit::Done => {}
                 }

@@ -28,15 +28,23 @@ pub struct IdleStretch {
 
 /// The point on a GPU's counter up to which everything is accounted for.
 #[derive(Clone, Copy, Debug)]
-struct Mark {
+struct EnergyMark {
     at: Timestamp,
     energy_mj: u64,
     /// Whether the GPU has been idle since, as far as is known.
     is_idle: bool,
 }
 
-impl Mark {
-    fn move_to(&mut self, next: Mark, stretch: &mut IdleStretch) {
+impl EnergyMark {
+    fn new(at: Timestamp, energy_mj: u64, is_idle: bool) -> EnergyMark {
+        EnergyMark {
+            at,
+            energy_mj,
+            is_idle,
+        }
+    }
+
+    fn move_to(&mut self, next: EnergyMark, stretch: &mut IdleStretch) {
         let length = next.at.since(self.at);
         if let Some(millijoules) = next.energy_mj.checked_sub(self.energy_mj)
             && self.is_idle
@@ -48,7 +56,7 @@ impl Mark {
         *self = next;
     }
 
-    /// Steps over an allocation. Holds are reported many times, and the counter tells which are behind the mark.
+    /// Steps over an allocation. Allocations are reported many times, and the counter tells which are behind the mark.
     fn pass(
         &mut self,
         allocation: &NodeAllocation,
@@ -63,35 +71,42 @@ impl Mark {
             None => return,
         };
         // An allocation that is reported late may have its readings from before a reset.
-        let reach_mj = MOST_WATTS * 1e3 * (now.since(self.at).as_secs_f64() + 1.0);
-        let is_in_reach =
-            |allocation: &Readings| allocation.1.saturating_sub(self.energy_mj) as f64 <= reach_mj;
-        let Some(Readings(first, last)) = readings.filter(is_in_reach) else {
+        let most_mj = MOST_WATTS * 1e3 * (now.since(self.at).as_secs_f64() + 1.0);
+        let plausible =
+            readings.filter(|readings| readings.1.saturating_sub(self.energy_mj) as f64 <= most_mj);
+        let Some(Readings(first, last)) = plausible else {
             self.is_idle = false;
             return;
         };
-        // An allocation's times are by its node's clock.
+        // An allocation's times are by its node's clock, so they are kept between the mark and now.
         let earliest = self.at;
-        let mark = |at: Timestamp, energy_mj, is_idle| Mark {
-            at: at.min(now).max(earliest),
-            energy_mj,
-            is_idle,
-        };
         if first >= self.energy_mj {
-            self.move_to(mark(allocation.started, first, false), stretch);
+            let at = allocation.started.min(now).max(earliest);
+            self.move_to(EnergyMark::new(at, first, false), stretch);
         }
         match allocation.ending {
-            Some(ending) if last >= self.energy_mj => *self = mark(ending.at, last, true),
+            Some(ending) if last >= self.energy_mj => {
+                *self = EnergyMark::new(ending.at.min(now).max(earliest), last, true)
+            }
             Some(_) => {}
             None => self.is_idle = false,
         }
     }
 }
 
+/// An allocation whose GPUs are unknown may hold any of them.
+fn is_idle(report: &NodeReport, uuid: &str) -> bool {
+    let mut open = report
+        .allocations
+        .iter()
+        .filter(|allocation| allocation.is_open());
+    !open.any(|allocation| allocation.gpus.is_empty() || allocation.gpu(uuid).is_some())
+}
+
 #[derive(Debug, Default)]
 struct NodeMarks {
     uptime: Uptime,
-    by_uuid: HashMap<String, Mark>,
+    by_uuid: HashMap<String, EnergyMark>,
 }
 
 /// Adds up all nodes' idle energy in memory, so that a report costs no write.
@@ -127,29 +142,20 @@ impl IdleMeter {
 
         let mut allocations: Vec<&NodeAllocation> = report.allocations.iter().collect();
         allocations.sort_by_key(|allocation| allocation.started);
-        let is_idle = |uuid: &str| {
-            let may_hold = |allocation: &NodeAllocation| {
-                allocation.gpus.is_empty() || allocation.gpu(uuid).is_some()
-            };
-            !allocations
-                .iter()
-                .any(|allocation| allocation.is_open() && may_hold(allocation))
-        };
         for (uuid, mark) in &mut node.by_uuid {
             for allocation in &allocations {
                 mark.pass(allocation, uuid, now, &mut self.stretch);
             }
-            mark.is_idle &= is_idle(uuid);
+            mark.is_idle &= is_idle(report, uuid);
         }
-        for gpu in report.gpus.iter().filter(|_| report.from_agent) {
+        if !report.from_agent {
+            return;
+        }
+        for gpu in &report.gpus {
             let Some(energy_mj) = gpu.energy_mj else {
                 continue;
             };
-            let next = Mark {
-                at: now,
-                energy_mj,
-                is_idle: is_idle(&gpu.uuid),
-            };
+            let next = EnergyMark::new(now, energy_mj, is_idle(report, &gpu.uuid));
             match node.by_uuid.get_mut(&gpu.uuid) {
                 Some(mark) => mark.move_to(next, &mut self.stretch),
                 None => drop(node.by_uuid.insert(gpu.uuid.clone(), next)),

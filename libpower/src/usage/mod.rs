@@ -50,12 +50,15 @@ impl Interval {
     /// The part of this that lies in `window`, from 0 to 1. An instant lies wholly in one window.
     fn part_in(self, window: Interval) -> Option<f64> {
         if self.from >= self.until {
-            return (window.from..window.until)
-                .contains(&self.from)
-                .then_some(1.0);
+            let is_inside = (window.from..window.until).contains(&self.from);
+            return if is_inside { Some(1.0) } else { None };
         }
-        let (from, until) = (self.from.max(window.from), self.until.min(window.until));
-        (from < until).then(|| (until.0 - from.0) as f64 / (self.until.0 - self.from.0) as f64)
+        let from = self.from.max(window.from);
+        let until = self.until.min(window.until);
+        if from >= until {
+            return None;
+        }
+        Some((until.0 - from.0) as f64 / (self.until.0 - self.from.0) as f64)
     }
 
     /// The shortest interval that covers both.
@@ -234,15 +237,10 @@ impl Usage {
             self.add_run_without_gpus(payer, run.id, Interval { from, until });
         }
         for allocation in allocations {
+            let node = &allocation.node;
             for portion in Portion::all_of(allocation, now) {
-                self.add_whole(
-                    payer,
-                    run.id,
-                    &allocation.node,
-                    portion.time,
-                    &portion.whole,
-                );
-                self.add_shares(payer, &allocation.node, portion.time, &portion.shares);
+                self.add_whole(payer, run.id, node, portion.time, &portion.whole);
+                self.add_shares(payer, node, portion.time, &portion.shares);
             }
         }
     }
@@ -261,19 +259,16 @@ impl Usage {
     }
 
     pub fn finish(mut self) -> UsageReport {
-        for allocations_on in self.shared.values().flat_map(BTreeMap::values) {
-            sharing::divide(allocations_on, self.window, |row, sums, part| {
+        for holders in self.shared.values().flat_map(BTreeMap::values) {
+            sharing::divide(holders, self.window, |row, sums, part| {
                 self.rows[row].sums.add(sums, part);
             });
         }
-        let count = |runs: &mut Vec<GroupId>| {
-            runs.sort_unstable();
-            runs.dedup();
-            runs.len() as u64
-        };
-        let (mut rows, mut all_runs, mut total) = (Vec::new(), Vec::new(), Sums::default());
+        let mut rows = Vec::new();
+        let mut all_runs = Vec::new();
+        let mut total = Sums::default();
         for mut row in self.rows.into_iter().filter(|row| !row.runs.is_empty()) {
-            rows.push(row.sums.row(row.name, count(&mut row.runs)));
+            rows.push(row.sums.row(row.name, count_distinct(&mut row.runs)));
             all_runs.append(&mut row.runs);
             total.add(&row.sums, 1.0);
         }
@@ -287,9 +282,19 @@ impl Usage {
             since_ms: self.window.from,
             until_ms: self.window.until,
             rows,
-            total: total.row(None, count(&mut all_runs)),
-            idle: self.owner.is_none().then_some(idle),
+            total: total.row(None, count_distinct(&mut all_runs)),
+            idle: if self.owner.is_none() {
+                Some(idle)
+            } else {
+                None
+            },
             notices: Vec::new(),
         }
     }
+}
+
+fn count_distinct(runs: &mut Vec<GroupId>) -> u64 {
+    runs.sort_unstable();
+    runs.dedup();
+    runs.len() as u64
 }

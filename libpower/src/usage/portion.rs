@@ -93,16 +93,18 @@ impl Portion {
         let measured = Portion::measured(allocation, last_read);
         if now.since(last_read) > FRESH {
             rest.whole.count = measured.whole.count;
-            let unmeasured = |share: &Share| Share(share.0, None, None);
-            rest.shares = measured.shares.iter().map(unmeasured).collect();
+            let shares = measured.shares.iter();
+            rest.shares = shares.map(|share| Share(share.0, None, None)).collect();
         }
         vec![measured, rest]
     }
 
     fn measured(allocation: &NodeAllocation, until: Timestamp) -> Portion {
-        let (mut whole, mut shares) = (WholeGpus::NONE, Vec::new());
+        let mut whole = WholeGpus::NONE;
+        let mut shares = Vec::new();
         for gpu in &allocation.gpus {
-            let (joules, throttled) = (gpu.meter.joules().ok(), gpu.meter.throttled());
+            let joules = gpu.meter.joules().ok();
+            let throttled = gpu.meter.throttled();
             if gpu.shared {
                 shares.push(Share(
                     gpu.index,
@@ -119,8 +121,10 @@ impl Portion {
             whole.timed += u32::from(throttled.is_some());
             whole.throttled_s += throttled.unwrap_or_default().as_secs_f64();
         }
-        whole.count =
-            (!allocation.gpus.is_empty()).then(|| (allocation.gpus.len() - shares.len()) as u32);
+        whole.count = match allocation.gpus.len() {
+            0 => None,
+            all => Some((all - shares.len()) as u32),
+        };
         Portion {
             time: Interval {
                 from: allocation.started,

@@ -7,7 +7,7 @@ use crate::units::Timestamp;
 
 const HOUR_S: f64 = 3600.0;
 const KWH_J: f64 = 3.6e6;
-/// The part of the idle time that may go unmeasured unremarked: the last few seconds always are.
+/// The part of the idle time that may be unmeasured without a remark. The last few seconds always are.
 const IDLE_TOLERANCE: f64 = 0.001;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -74,19 +74,27 @@ impl Sums {
 
     pub fn row(&self, name: Option<String>, jobs: u64) -> Row {
         let joules = self.joules + self.partial_joules;
-        let has_energy = !self.lacks_energy || self.metered_s > 0.0 || joules > 0.0;
-        let has_throttled = !self.lacks_throttled || self.timed_s > 0.0;
-        Row {
+        let mut row = Row {
             name,
             jobs,
             gpu_hours: self.gpu_s / HOUR_S,
-            energy_kwh: has_energy.then_some(joules / KWH_J),
+            energy_kwh: None,
             energy_complete: !self.lacks_energy,
             unmeasured_gpu_hours: (self.gpu_s - self.metered_s).max(0.0) / HOUR_S,
-            mean_power_w: (self.metered_s > 0.0).then(|| self.joules / self.metered_s),
-            throttled_hours: has_throttled.then_some(self.throttled_s / HOUR_S),
+            mean_power_w: None,
+            throttled_hours: None,
             throttled_complete: !self.lacks_throttled,
+        };
+        if !self.lacks_energy || self.metered_s > 0.0 || joules > 0.0 {
+            row.energy_kwh = Some(joules / KWH_J);
         }
+        if self.metered_s > 0.0 {
+            row.mean_power_w = Some(self.joules / self.metered_s);
+        }
+        if !self.lacks_throttled || self.timed_s > 0.0 {
+            row.throttled_hours = Some(self.throttled_s / HOUR_S);
+        }
+        row
     }
 
     /// These idle sums, out of the `unheld_s` in which no job held a GPU.

@@ -23,8 +23,8 @@ struct Counter {
 }
 
 impl Counter {
-    fn new(allocations_on: &[Holder], of: fn(&Share) -> Option<Readings>) -> Counter {
-        let points = allocations_on.iter().filter_map(|holder| {
+    fn new(holders: &[Holder], of: fn(&Share) -> Option<Readings>) -> Counter {
+        let points = holders.iter().filter_map(|holder| {
             let Readings(first, last) = of(&holder.share)?;
             Some([(holder.time.from, first), (holder.time.until, last)])
         });
@@ -46,16 +46,16 @@ impl Counter {
 
 /// Calls `charge` with a row, some sums and the part of them that is the row's.
 pub(super) fn divide(
-    allocations_on: &[Holder],
+    holders: &[Holder],
     window: Interval,
     mut charge: impl FnMut(usize, &Sums, f64),
 ) {
-    let energy = Counter::new(allocations_on, |share| share.1);
-    let throttled = Counter::new(allocations_on, |share| share.2);
-    let mut arrivals: Vec<&Holder> = allocations_on.iter().collect();
+    let energy = Counter::new(holders, |share| share.1);
+    let throttled = Counter::new(holders, |share| share.2);
+    let mut arrivals: Vec<&Holder> = holders.iter().collect();
     arrivals.sort_by_key(|holder| holder.time.from);
     let mut arrivals = arrivals.into_iter().peekable();
-    let mut edges: Vec<Timestamp> = allocations_on
+    let mut edges: Vec<Timestamp> = holders
         .iter()
         .flat_map(|holder| [holder.time.from, holder.time.until])
         .collect();

@@ -1,6 +1,6 @@
 //! Validation, storage and loads.
 
-use libpower::topology::{DomainId, Excess, Item, Problem, Topology};
+use libpower::topology::{DomainId, Element, Excess, Topology, TopologyProblem};
 
 use crate::case::Case;
 
@@ -13,19 +13,29 @@ fn every_fault_is_named() {
     case.domain("self", 1.0, &["self"]);
     case.node(0.0, &["a", "nowhere", "a"]);
     let faults = Topology::try_from(case.description).unwrap_err().0;
-    let cycle = |names: &[&str]| Problem::Cycle(names.iter().map(|n| n.to_string()).collect());
-    let (name, first) = ("a".to_owned(), Item::Domain(0));
+    let cycle =
+        |names: &[&str]| TopologyProblem::Cycle(names.iter().map(|n| n.to_string()).collect());
+    let (name, first) = ("a".to_owned(), Element::Domain(0));
     let (what, watts) = ("limit", -1.0);
     assert_eq!(
         Vec::from_iter(faults.into_iter().map(|fault| (fault.item, fault.problem))),
         [
-            (Item::Domain(1), Problem::Power { what, watts }),
-            (Item::Domain(1), cycle(&["b", "a", "b"])),
-            (Item::Domain(2), Problem::Duplicate { name, first }),
-            (Item::Domain(2), Problem::Efficiency(95.0)),
-            (Item::Domain(3), cycle(&["self", "self"])),
-            (Item::Node(0), Problem::UnknownParent("nowhere".to_owned())),
-            (Item::Node(0), Problem::RepeatedParent("a".to_owned())),
+            (Element::Domain(1), TopologyProblem::Power { what, watts }),
+            (Element::Domain(1), cycle(&["b", "a", "b"])),
+            (
+                Element::Domain(2),
+                TopologyProblem::Duplicate { name, first }
+            ),
+            (Element::Domain(2), TopologyProblem::Efficiency(95.0)),
+            (Element::Domain(3), cycle(&["self", "self"])),
+            (
+                Element::Node(0),
+                TopologyProblem::UnknownParent("nowhere".to_owned())
+            ),
+            (
+                Element::Node(0),
+                TopologyProblem::RepeatedParent("a".to_owned())
+            ),
         ]
     );
 }

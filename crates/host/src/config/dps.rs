@@ -1,9 +1,10 @@
 //! The `[dps]` section.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use libpower::span::Span;
 use serde::Deserialize;
+use serde::de::Error;
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields, default)]
@@ -42,51 +43,53 @@ fn gateway_url<'de, D: serde::Deserializer<'de>>(
 ) -> Result<Option<String>, D::Error> {
     let url = String::deserialize(deserializer)?;
     let url = url.trim().trim_end_matches('/');
-    let problem = match url.split_once("://") {
-        _ if url.contains(['@', '?', '#']) => {
+    if url.contains(['@', '?', '#']) {
+        return Err(D::Error::custom(
             "dps.url may hold no user, password or query; put secrets in the file that \
-             dps.credentials names"
-        }
-        Some(("http" | "https", _)) => return Ok(Some(url.to_owned())),
-        _ => "dps.url is not the gateway's address; write it as \"https://HOST/api\"",
-    };
-    Err(serde::de::Error::custom(problem))
+             dps.credentials names",
+        ));
+    }
+    match url.split_once("://") {
+        Some(("http" | "https", _)) => Ok(Some(url.to_owned())),
+        _ => Err(D::Error::custom(
+            "dps.url is not the gateway's address; write it as \"https://HOST/api\"",
+        )),
+    }
 }
 
 impl DpsConfig {
-    /// Makes relative paths start from `folder`, and checks the keys against each other.
-    pub(super) fn settle(mut self, folder: &Path, has_topology: bool) -> Result<DpsConfig, String> {
-        let problem = match (&self.url, &self.dpsctl) {
-            _ if has_topology => Some(
+    /// Checks the keys against each other.
+    pub(super) fn check(&self, has_topology: bool) -> Result<(), &'static str> {
+        if has_topology {
+            return Err(
                 "[dps] and server.topology would be two power authorities over the same GPUs; \
                  keep one of them",
-            ),
-            (None, None) => Some("[dps] needs url, for the HTTP gateway, or dpsctl, for the CLI"),
-            (Some(_), Some(_)) => Some("[dps] has both url and dpsctl; keep one of them"),
-            (Some(_), None) if !self.dpsctl_args.is_empty() => {
-                Some("dps.dpsctl_args has no use with dps.url; remove it")
-            }
-            _ => None,
-        };
-        if let Some(problem) = problem {
-            return Err(problem.to_owned());
+            );
         }
+        match (&self.url, &self.dpsctl) {
+            (None, None) => Err("[dps] needs url, for the HTTP gateway, or dpsctl, for the CLI"),
+            (Some(_), Some(_)) => Err("[dps] has both url and dpsctl; keep one of them"),
+            (Some(_), None) if !self.dpsctl_args.is_empty() => {
+                Err("dps.dpsctl_args has no use with dps.url; remove it")
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn paths(&mut self) -> impl Iterator<Item = &mut PathBuf> {
         // A bare name is looked for in the usual folders.
         let program = self.dpsctl.as_mut();
         let program = program.filter(|program| program.components().count() > 1);
         let paths = [program, self.ca.as_mut(), self.credentials.as_mut()];
-        for path in paths.into_iter().flatten() {
-            *path = folder.join(&*path);
-        }
-        Ok(self)
+        paths.into_iter().flatten()
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use crate::config::Config;
+    use std::path::Path;
 
-    use super::*;
+    use crate::config::Config;
 
     fn parse(text: &str) -> Result<Config, String> {
         Config::parse(text, Path::new("/site/gpupower.toml")).map_err(|error| error.to_string())

@@ -14,16 +14,16 @@ const FILE: &str = "last-good-config.json";
 
 /// The file as it was read. It is left out of debugging output, which shows what the file means.
 #[derive(Clone)]
-pub(super) struct Text(pub String);
+pub(super) struct ConfigText(pub String);
 
-impl std::fmt::Debug for Text {
+impl std::fmt::Debug for ConfigText {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("..")
     }
 }
 
 #[derive(PartialEq, Serialize, Deserialize)]
-struct Copy {
+struct SavedConfig {
     of: PathBuf,
     text: String,
 }
@@ -35,11 +35,11 @@ impl Config {
             return Ok(());
         };
         let path = self.state_dir.join(FILE);
-        let copy = Copy {
+        let copy = SavedConfig {
             of,
             text: self.text.0.clone(),
         };
-        if document::read(&path).is_ok_and(|old: Option<Copy>| old.as_ref() == Some(&copy)) {
+        if document::read(&path).is_ok_and(|old: Option<SavedConfig>| old.as_ref() == Some(&copy)) {
             return Ok(());
         }
         crate::links::refuse_foreign(&path).map_err(FileError::Foreign)?;
@@ -90,7 +90,7 @@ fn read_copy(folder: &Path, of: &Path) -> Option<Config> {
     if ![0, crate::system::effective_uid()].contains(&owner) {
         return None;
     }
-    let copy: Copy = document::read(&path).ok()??;
+    let copy: SavedConfig = document::read(&path).ok()??;
     if copy.of != of.canonicalize().ok()? {
         return None;
     }

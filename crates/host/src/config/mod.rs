@@ -1,6 +1,6 @@
 //! gpupower.toml. Every key is optional, and an unknown key is an error.
 
-pub mod dps;
+mod dps;
 mod last_good;
 mod server;
 
@@ -15,7 +15,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use crate::input::{self, Limit};
-use last_good::Text;
+use last_good::ConfigText;
 
 pub use dps::DpsConfig;
 pub use server::{ServerConfig, Token};
@@ -43,7 +43,7 @@ pub struct Config {
     pub path: PathBuf,
     /// Why this is the last good config, and not what the file says now.
     pub error: Option<String>,
-    text: Text,
+    text: ConfigText,
     pub state_dir: PathBuf,
     pub server: ServerConfig,
     pub slurm: SlurmConfig,
@@ -106,7 +106,7 @@ impl Default for HookConfig {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct AgentConfig {
-    /// The time between looks at the GPUs when nothing changes.
+    /// The time between readings of the GPUs when nothing changes.
     pub interval: Span,
 }
 
@@ -170,7 +170,7 @@ struct PolicySection {
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields, default)]
-struct File {
+struct ConfigFile {
     state_dir: Option<PathBuf>,
     server: ServerConfig,
     slurm: SlurmConfig,
@@ -188,9 +188,38 @@ struct File {
     priority: Priorities,
 }
 
+impl ConfigFile {
+    /// Makes relative paths start from `folder`.
+    fn resolve_paths(&mut self, folder: &Path) {
+        let optional = [
+            &mut self.state_dir,
+            &mut self.dcgm.job_mapping_dir,
+            &mut self.slurm.conf,
+            &mut self.slurm.bin_dir,
+            &mut self.munge.socket,
+        ];
+        let of_dps = self.dps.iter_mut().flat_map(|dps| dps.get_mut().paths());
+        for path in optional
+            .into_iter()
+            .flatten()
+            .chain(self.server.paths())
+            .chain(of_dps)
+        {
+            *path = folder.join(&*path);
+        }
+        // A bare library name is for the dynamic loader to find.
+        if self.nvml.library.components().count() > 1 {
+            self.nvml.library = folder.join(&self.nvml.library);
+        }
+    }
+}
+
 fn named_by(variable: &str) -> Option<PathBuf> {
     let path = std::env::var_os(variable)?;
-    (!path.is_empty()).then(|| path.into())
+    if path.is_empty() {
+        return None;
+    }
+    Some(path.into())
 }
 
 impl Config {
@@ -209,8 +238,11 @@ impl Config {
 
     /// The file as it is now, for a service that has been running on this config.
     pub fn read_again(&self) -> Result<Config, ConfigError> {
-        let is_optional = self.path == Path::new(DEFAULT_PATH) && self.text.0.is_empty();
-        Config::load_ignoring_environment(Some(self.path.as_path()).filter(|_| !is_optional))
+        // The default file may still be missing.
+        if self.path == Path::new(DEFAULT_PATH) && self.text.0.is_empty() {
+            return Config::load_ignoring_environment(None);
+        }
+        Config::load_ignoring_environment(Some(&self.path))
     }
 
     /// For code whose environment may be a user's.
@@ -239,11 +271,13 @@ impl Config {
             line: input::line_at(text.as_bytes(), offset),
             message,
         };
-        let mut file: File = toml::from_str(text).map_err(|error| {
+        let mut file: ConfigFile = toml::from_str(text).map_err(|error| {
             let message = error.message().replace("unknown field", "unknown key");
             let message = message.replace("unknown variant", "unknown value");
             invalid(error.span().map_or(0, |span| span.start), message)
         })?;
+
+        file.resolve_paths(path.parent().unwrap_or(Path::new("")));
 
         let default_bundle = file.policy.default_bundle.as_ref();
         let mut policy = Policy::new(
@@ -261,37 +295,16 @@ impl Config {
 
         policy.under_dps = file.dps.is_some();
 
-        let folder = path.parent().unwrap_or(Path::new(""));
-        let paths = [
-            &mut file.state_dir,
-            &mut file.dcgm.job_mapping_dir,
-            &mut file.slurm.conf,
-            &mut file.slurm.bin_dir,
-            &mut file.munge.socket,
-        ];
-        // A bare library name is for the dynamic loader to find.
-        let library =
-            Some(&mut file.nvml.library).filter(|library| library.components().count() > 1);
-        for path in paths
-            .into_iter()
-            .flatten()
-            .chain(library)
-            .chain(file.server.paths())
+        if let Some(dps) = &file.dps
+            && let Err(why) = dps.get_ref().check(file.server.topology.is_some())
         {
-            *path = folder.join(&*path);
+            return Err(invalid(dps.span().start, why.to_owned()));
         }
-        let dps = file.dps.map(|section| {
-            let start = section.span().start;
-            section
-                .into_inner()
-                .settle(folder, file.server.topology.is_some())
-                .map_err(|why| invalid(start, why))
-        });
         Ok(Config {
             path: path.to_owned(),
             error: None,
-            text: Text(text.to_owned()),
-            dps: dps.transpose()?,
+            text: ConfigText(text.to_owned()),
+            dps: file.dps.map(Spanned::into_inner),
             dcgm: file.dcgm,
             log: file.log,
             state_dir: file.state_dir.unwrap_or_else(|| DEFAULT_STATE_DIR.into()),

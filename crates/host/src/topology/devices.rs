@@ -49,13 +49,13 @@ pub(super) struct Spec {
 }
 
 #[derive(Default)]
-pub(super) struct Devices(HashMap<(String, String), Spec>);
+pub(super) struct DeviceSpecs(HashMap<(String, String), Spec>);
 
 fn key(kind: &str, model: &str) -> (String, String) {
     (kind.to_ascii_lowercase(), model.to_ascii_lowercase())
 }
 
-impl Devices {
+impl DeviceSpecs {
     pub fn beside(topology: &Path) -> Option<PathBuf> {
         let names = ["devices.yaml", "devices.yml", "devices.json"];
         let paths = names.map(|name| topology.with_file_name(name));
@@ -64,10 +64,10 @@ impl Devices {
     }
 
     /// Adds its findings to those of the topology.
-    pub fn read(path: &Path, topology: &mut Reader) -> Result<Devices, TopologyError> {
+    pub fn read(path: &Path, topology: &mut Reader) -> Result<DeviceSpecs, TopologyError> {
         let (root, _) = tree::read(path, Syntax::Yaml)?;
         let mut reader = Reader::new(path);
-        let mut devices = Devices::default();
+        let mut devices = DeviceSpecs::default();
         for table in reader.tables(Some(Field::file(&root)), DEVICE) {
             let Some((kind, line)) = reader.required_text(&table, "type") else {
                 continue;
@@ -108,13 +108,18 @@ impl Devices {
 
     /// None unless the node lists GPUs, and all of them have specs.
     pub fn gpus_of(&self, node: &Spec) -> Option<GpuSpec> {
-        let (mut min_w, mut max_w) = (0.0, 0.0);
+        let mut min_w = 0.0;
+        let mut max_w = 0.0;
         for (model, count) in &node.gpus {
             let gpu = self.get("GPU", model)?;
             min_w += count * gpu.min_w.unwrap_or(0.0);
             max_w += count * gpu.max_w?;
         }
-        (max_w > 0.0).then_some(GpuSpec { min_w, max_w })
+        if max_w > 0.0 {
+            Some(GpuSpec { min_w, max_w })
+        } else {
+            None
+        }
     }
 }
 

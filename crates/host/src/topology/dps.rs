@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use libpower::topology::{DomainDescription, NodeDescription};
 use libpower::units::parse_power;
 
-use super::devices::Devices;
-use super::draft::{Draft, Place};
+use super::devices::DeviceSpecs;
+use super::draft::{Draft, SourceLines};
 use super::reader::{Field, Keys, Reader, Table, near_miss};
 use super::tree::{Kind, Value};
 
@@ -43,7 +43,7 @@ struct Properties<'a> {
     feed: Option<&'a str>,
 }
 
-struct Entity<'a> {
+struct DpsEntity<'a> {
     name: &'a str,
     line: usize,
     properties: Properties<'a>,
@@ -53,29 +53,28 @@ struct Entity<'a> {
     parents: Vec<(&'a str, usize)>,
 }
 
-pub(super) fn draft(reader: &mut Reader, root: &Value, devices: &Devices) -> Draft {
+pub(super) fn draft(reader: &mut Reader, root: &Value, devices: &DeviceSpecs) -> Draft {
     let mut draft = Draft::default();
     let Some(file) = reader.table(Field::file(root), FILE) else {
         return draft;
     };
-    let mut site = Site::default();
+    let mut entities = Entities::default();
     for table in reader.tables(file.get("Entities"), ENTITY) {
-        site.add_entity(reader, &table);
+        entities.add_entity(reader, &table);
     }
     let topology = reader.required(&file, "Topology");
     let Some(topology) = topology.and_then(|topology| reader.table(topology, TOPOLOGY)) else {
         return draft;
     };
     for table in reader.tables(topology.get("Entities"), ENTITY) {
-        site.add_relation(reader, &table);
+        entities.add_relation(reader, &table);
     }
 
     let mut models = HashMap::new();
-    for entity in site
-        .entities
-        .iter()
-        .filter(|entity| !entity.is(&PART_TYPES))
-    {
+    for entity in &entities.all {
+        if entity.is(&PART_TYPES) {
+            continue;
+        }
         if entity.relation.is_none() && entity.parents.is_empty() {
             let message = format!("{} is in no relation, so it is left out", entity.name);
             reader.warn(entity.line, message);
@@ -91,12 +90,12 @@ pub(super) fn draft(reader: &mut Reader, root: &Value, devices: &Devices) -> Dra
 }
 
 #[derive(Default)]
-struct Site<'a> {
-    entities: Vec<Entity<'a>>,
+struct Entities<'a> {
+    all: Vec<DpsEntity<'a>>,
     positions: HashMap<&'a str, usize>,
 }
 
-impl<'a> Site<'a> {
+impl<'a> Entities<'a> {
     fn add_entity(&mut self, reader: &mut Reader, table: &Table<'a>) {
         let properties = Properties::read(reader, table, Properties::default());
         reader.required(table, "Type");
@@ -110,12 +109,12 @@ impl<'a> Site<'a> {
             return;
         };
         if let Some(&first) = self.positions.get(name) {
-            let first = self.entities[first].line;
+            let first = self.all[first].line;
             let message = format!("duplicate entity {name}, first on line {first}; keep one");
             return reader.fault(line, message);
         }
-        self.positions.insert(name, self.entities.len());
-        self.entities.push(Entity {
+        self.positions.insert(name, self.all.len());
+        self.all.push(DpsEntity {
             name,
             line,
             properties,
@@ -124,13 +123,13 @@ impl<'a> Site<'a> {
         });
     }
 
-    fn find(&mut self, reader: &mut Reader, name: &str, line: usize) -> Option<&mut Entity<'a>> {
+    fn find(&mut self, reader: &mut Reader, name: &str, line: usize) -> Option<&mut DpsEntity<'a>> {
         let position = self.positions.get(name);
         if position.is_none() {
             let fix = "add it to the file's Entities or correct the name";
             reader.fault(line, format!("unknown entity {name:?}; {fix}"));
         }
-        self.entities.get_mut(*position?)
+        self.all.get_mut(*position?)
     }
 
     fn add_relation(&mut self, reader: &mut Reader, table: &Table<'a>) {
@@ -170,8 +169,8 @@ impl<'a> Site<'a> {
 
 impl<'a> Properties<'a> {
     fn read(reader: &mut Reader, table: &Table<'a>, inherited: Properties<'a>) -> Properties<'a> {
-        let mut text = |key| reader.text(table.get(key)).filter(|text| !text.is_empty());
-        let (kind, model, feed) = (text("Type"), text("Model"), text("FeedTag"));
+        let [kind, model, feed] = ["Type", "Model", "FeedTag"]
+            .map(|key| reader.text(table.get(key)).filter(|text| !text.is_empty()));
         let limits = ["OperatingLimit", "Constraints"]
             .map(|key| power(reader, table.get(key)).map(|(watts, factor)| watts * factor));
         let static_w = power(reader, table.get("StaticLoad")).map(|(watts, _)| watts);
@@ -191,15 +190,15 @@ fn lowest(limits: [Option<f64>; 2]) -> Option<f64> {
 
 /// Watts and a power factor, from `{PowerValue: {Value, Type}, PowerFactor}` or any inner part of that.
 fn power(reader: &mut Reader, field: Option<Field>) -> Option<(f64, f64)> {
-    if !matches!(field?.value.kind, Kind::Table(_)) {
+    let Kind::Table(pairs) = &field?.value.kind else {
         return Some((reader.power(field)?, 1.0));
-    }
+    };
     let table = reader.table(field?, POWER)?;
     let factor = reader.dps_factor(table.get("PowerFactor")).unwrap_or(1.0);
     if let Some(inner) = table.get("PowerValue") {
         return power(reader, Some(inner)).map(|(watts, inner)| (watts, factor * inner));
     }
-    if matches!(&field?.value.kind, Kind::Table(pairs) if pairs.is_empty()) {
+    if pairs.is_empty() {
         return None;
     }
     let value = reader.required(&table, "Value");
@@ -218,13 +217,13 @@ fn power(reader: &mut Reader, field: Option<Field>) -> Option<(f64, f64)> {
     }
 }
 
-impl Entity<'_> {
+impl DpsEntity<'_> {
     fn is(&self, kinds: &[&str]) -> bool {
         let kind = self.properties.kind.unwrap_or_default();
         kinds.iter().any(|other| other.eq_ignore_ascii_case(kind))
     }
 
-    fn add_as_domain(&self, reader: &mut Reader, devices: &Devices, draft: &mut Draft) {
+    fn add_as_domain(&self, reader: &mut Reader, devices: &DeviceSpecs, draft: &mut Draft) {
         let kind = self.properties.kind.unwrap_or_default();
         let model = self.properties.model.unwrap_or_default();
         let spec = devices.of_domain(kind, model);
@@ -244,20 +243,26 @@ impl Entity<'_> {
             let fix = "give it an OperatingLimit, or a spec in devices.yaml";
             reader.warn(self.line, format!("model {model} has no rating; {fix}"));
         }
-        let place = Place::new(self.line, &self.parents);
+        let lines = SourceLines::new(self.line, &self.parents);
         let domain = DomainDescription {
             name: self.name.to_owned(),
             limit_w,
             efficiency: spec.efficiency.unwrap_or(1.0),
-            parents: place.parents(),
+            parents: lines.parents(),
             base_w: self.properties.static_w.unwrap_or(0.0),
             redundant: false,
             feed: self.properties.feed.map(str::to_owned),
         };
-        draft.add_domain(domain, place);
+        draft.add_domain(domain, lines);
     }
 
-    fn add_as_node(&self, reader: &mut Reader, devices: &Devices, entry: u32, draft: &mut Draft) {
+    fn add_as_node(
+        &self,
+        reader: &mut Reader,
+        devices: &DeviceSpecs,
+        entry: u32,
+        draft: &mut Draft,
+    ) {
         let model = self.properties.model.unwrap_or_default();
         let spec = devices.get(NODE_TYPE, model);
         let max_w = spec.and_then(|spec| spec.max_w);
@@ -278,25 +283,25 @@ impl Entity<'_> {
                 format!("{} is beneath no domain; {fix}", self.name),
             );
         }
-        let mut place = Place::new(self.line, &self.parents);
+        let mut lines = SourceLines::new(self.line, &self.parents);
         if self.properties.limit_w.is_some() {
             let own_limit = DomainDescription {
                 name: self.name.to_owned(),
                 limit_w: self.properties.limit_w,
-                parents: place.parents(),
+                parents: lines.parents(),
                 ..DomainDescription::default()
             };
-            draft.add_domain(own_limit, place);
-            place = Place::new(self.line, &[(self.name, self.line)]);
+            draft.add_domain(own_limit, lines);
+            lines = SourceLines::new(self.line, &[(self.name, self.line)]);
         }
         let static_w = self.properties.static_w.unwrap_or(0.0);
         let node = NodeDescription {
             name: self.name.to_owned(),
-            parents: place.parents(),
+            parents: lines.parents(),
             base_w: static_w + others_w.unwrap_or(0.0).max(0.0),
             max_w: max_w.map(|max_w| max_w + static_w),
             entry,
         };
-        draft.add_node(node, place, gpus);
+        draft.add_node(node, lines, gpus);
     }
 }

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use libpower::hostlist;
 use libpower::topology::{
-    Description, DomainDescription, DomainId, Fault, Item, NodeDescription, Problem, Topology,
+    Description, DomainDescription, DomainId, Element, NodeDescription, Topology, TopologyFault,
+    TopologyProblem,
 };
 
 use super::reader::{Reader, near_miss};
@@ -15,26 +16,30 @@ const MOST_HINTS: usize = 50;
 
 /// Where a domain or node is named, and where each of its parents is.
 #[derive(Clone)]
-pub(super) struct Place {
+pub(super) struct SourceLines {
     line: usize,
     parents: Vec<(String, usize)>,
 }
 
-impl Place {
-    pub fn new(line: usize, parents: &[(&str, usize)]) -> Place {
-        let owned = |&(name, line): &(&str, usize)| (name.to_owned(), line);
-        let parents = parents.iter().map(owned).collect();
-        Place { line, parents }
+impl SourceLines {
+    pub fn new(line: usize, parents: &[(&str, usize)]) -> SourceLines {
+        let parents = parents
+            .iter()
+            .map(|&(name, line)| (name.to_owned(), line))
+            .collect();
+        SourceLines { line, parents }
     }
 
     pub fn parents(&self) -> Vec<String> {
         self.parents.iter().map(|(name, _)| name.clone()).collect()
     }
 
-    fn line_of(&self, problem: &Problem) -> usize {
+    fn line_of(&self, problem: &TopologyProblem) -> usize {
         let parent = match problem {
-            Problem::UnknownParent(name) | Problem::RepeatedParent(name) => Some(name),
-            Problem::Cycle(names) => names.get(1),
+            TopologyProblem::UnknownParent(name) | TopologyProblem::RepeatedParent(name) => {
+                Some(name)
+            }
+            TopologyProblem::Cycle(names) => names.get(1),
             _ => None,
         };
         let link = self.parents.iter().rfind(|(name, _)| Some(name) == parent);
@@ -45,20 +50,20 @@ impl Place {
 #[derive(Default)]
 pub(super) struct Draft {
     description: Description,
-    places: BTreeMap<Item, Place>,
+    lines: BTreeMap<Element, SourceLines>,
     gpus: Vec<Option<GpuSpec>>,
 }
 
 impl Draft {
-    pub fn add_domain(&mut self, domain: DomainDescription, place: Place) {
+    pub fn add_domain(&mut self, domain: DomainDescription, lines: SourceLines) {
         let domains = &mut self.description.domains;
-        self.places.insert(Item::Domain(domains.len()), place);
+        self.lines.insert(Element::Domain(domains.len()), lines);
         domains.push(domain);
     }
 
-    pub fn add_node(&mut self, node: NodeDescription, place: Place, gpus: Option<GpuSpec>) {
+    pub fn add_node(&mut self, node: NodeDescription, lines: SourceLines, gpus: Option<GpuSpec>) {
         let nodes = &mut self.description.nodes;
-        self.places.insert(Item::Node(nodes.len()), place);
+        self.lines.insert(Element::Node(nodes.len()), lines);
         nodes.push(node);
         self.gpus.push(gpus);
     }
@@ -73,7 +78,7 @@ impl Draft {
         }
         match Topology::try_from(self.description.clone()) {
             Ok(topology) if reader.faults.is_empty() => {
-                self.warn_of_idle_marks(&topology, &mut reader);
+                self.warn_of_needless_redundancy(&topology, &mut reader);
                 return Ok(TopologyFile {
                     topology,
                     gpus: self.gpus,
@@ -89,16 +94,16 @@ impl Draft {
     }
 
     /// The nodes of one hostlist share their faults, and each of those is told once.
-    fn locate(&self, faults: Vec<Fault>, reader: &mut Reader) {
+    fn locate(&self, faults: Vec<TopologyFault>, reader: &mut Reader) {
         let mut duplicates = BTreeMap::<_, Vec<String>>::new();
         let mut told = BTreeSet::new();
-        for Fault { item, problem } in faults {
-            let line = self.places[&item].line_of(&problem);
-            if let Problem::Duplicate { name, first } = problem {
+        for TopologyFault { item, problem } in faults {
+            let line = self.lines[&item].line_of(&problem);
+            if let TopologyProblem::Duplicate { name, first } = problem {
                 let key = (
                     line,
-                    self.places[&first].line,
-                    matches!(item, Item::Node(_)),
+                    self.lines[&first].line,
+                    matches!(item, Element::Node(_)),
                 );
                 duplicates.entry(key).or_default().push(name);
             } else if told.insert((line, problem.to_string())) {
@@ -124,9 +129,9 @@ impl Draft {
         }
     }
 
-    fn explain(&self, problem: &Problem) -> String {
+    fn explain(&self, problem: &TopologyProblem) -> String {
         let names = self.description.domains.iter().map(|d| d.name.as_str());
-        if let Problem::UnknownParent(parent) = problem
+        if let TopologyProblem::UnknownParent(parent) = problem
             && let Some(name) = near_miss(parent, names)
         {
             return format!("{problem} ({name:?} is the nearest)");
@@ -134,7 +139,7 @@ impl Draft {
         problem.to_string()
     }
 
-    fn warn_of_idle_marks(&self, topology: &Topology, reader: &mut Reader) {
+    fn warn_of_needless_redundancy(&self, topology: &Topology, reader: &mut Reader) {
         for (id, domain) in (0..).map(DomainId).zip(topology.domains()) {
             if domain.redundant && !topology.carries_failover(id) {
                 let message = format!(
@@ -142,7 +147,7 @@ impl Draft {
                      feeds that back each other up",
                     domain.name
                 );
-                reader.warn(self.places[&Item::Domain(id.index())].line, message);
+                reader.warn(self.lines[&Element::Domain(id.index())].line, message);
             }
         }
     }

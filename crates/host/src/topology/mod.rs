@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use libpower::topology::Topology;
 use serde::Serialize;
 
-use devices::Devices;
+use devices::DeviceSpecs;
 use reader::Reader;
 use tree::Syntax;
 
@@ -70,10 +70,10 @@ pub fn read(path: &Path, devices: Option<&Path>) -> Result<TopologyFile, Topolog
     } else {
         let devices = match devices
             .map(Path::to_owned)
-            .or_else(|| Devices::beside(path))
+            .or_else(|| DeviceSpecs::beside(path))
         {
-            Some(file) => Devices::read(&file, &mut reader)?,
-            None => Devices::default(),
+            Some(file) => DeviceSpecs::read(&file, &mut reader)?,
+            None => DeviceSpecs::default(),
         };
         dps::draft(&mut reader, &root, &devices)
     };

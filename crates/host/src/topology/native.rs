@@ -4,7 +4,7 @@ use libpower::hostlist::Hostlist;
 use libpower::text::quote;
 use libpower::topology::{DomainDescription, NodeDescription};
 
-use super::draft::{Draft, Place};
+use super::draft::{Draft, SourceLines};
 use super::reader::{Field, Keys, Reader, Table};
 use super::tree::Value;
 
@@ -85,17 +85,17 @@ pub(super) fn draft(reader: &mut Reader, root: &Value) -> Draft {
 fn add_domain(reader: &mut Reader, table: &Table, draft: &mut Draft) {
     let name = table.get("name");
     let line = name.map_or(table.line, |name| name.value.line);
-    let place = Place::new(line, &reader.texts(table.get("parents")));
+    let lines = SourceLines::new(line, &reader.texts(table.get("parents")));
     let domain = DomainDescription {
         name: reader.text(name).unwrap_or_default().to_owned(),
         limit_w: reader.power(table.get("limit")),
         efficiency: reader.fraction(table.get("efficiency")).unwrap_or(1.0),
-        parents: place.parents(),
+        parents: lines.parents(),
         base_w: reader.power(table.get("base_load")).unwrap_or(0.0),
         redundant: reader.flag(table.get("redundant")).unwrap_or(false),
         feed: reader.text(table.get("feed")).map(str::to_owned),
     };
-    draft.add_domain(domain, place);
+    draft.add_domain(domain, lines);
 }
 
 fn add_nodes(reader: &mut Reader, table: &Table, entry: u32, size: &mut Size, draft: &mut Draft) {
@@ -117,16 +117,16 @@ fn add_nodes(reader: &mut Reader, table: &Table, entry: u32, size: &mut Size, dr
                 vec![list.to_owned()]
             }
         };
-        let place = Place::new(line, &parents);
+        let lines = SourceLines::new(line, &parents);
         for name in names {
             let node = NodeDescription {
                 name,
-                parents: place.parents(),
+                parents: lines.parents(),
                 base_w,
                 max_w,
                 entry,
             };
-            draft.add_node(node, place.clone(), None);
+            draft.add_node(node, lines.clone(), None);
         }
     }
 }

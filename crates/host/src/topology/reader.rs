@@ -28,6 +28,18 @@ pub(super) enum Keys {
     Dps(&'static [&'static str]),
 }
 
+impl Keys {
+    fn find(self, name: &str) -> Option<&'static str> {
+        let (Keys::Ours(known) | Keys::Dps(known)) = self;
+        let exact = known.iter().find(|key| **key == name);
+        if exact.is_some() || matches!(self, Keys::Ours(_)) {
+            return exact.copied();
+        }
+        let folded = fold_case(name);
+        known.iter().find(|key| fold_case(key) == folded).copied()
+    }
+}
+
 /// A table's known keys. A null counts as absent.
 pub(super) struct Table<'a> {
     pub line: usize,
@@ -63,15 +75,17 @@ pub(super) fn near_miss<'a>(
     candidates: impl IntoIterator<Item = &'a str>,
 ) -> Option<&'a str> {
     let word = fold_case(word);
-    let distance = |candidate| (edit_distance(&word, &fold_case(candidate)), candidate);
-    // The distance takes the product of the lengths to work out.
-    let is_comparable = |candidate: &&str| word.len().max(candidate.len()) <= LONGEST_COMPARED;
     let (distance, nearest) = candidates
         .into_iter()
-        .filter(is_comparable)
-        .map(distance)
+        // The distance takes the product of the lengths to work out.
+        .filter(|candidate| word.len().max(candidate.len()) <= LONGEST_COMPARED)
+        .map(|candidate| (edit_distance(&word, &fold_case(candidate)), candidate))
         .min()?;
-    (distance <= if word.chars().count() > 6 { 2 } else { 1 }).then_some(nearest)
+    let most_edits = if word.chars().count() > 6 { 2 } else { 1 };
+    if distance > most_edits {
+        return None;
+    }
+    Some(nearest)
 }
 
 impl Reader {
@@ -122,11 +136,7 @@ impl Reader {
             fields: Vec::new(),
         };
         for (name, value) in pairs {
-            let loosely = || match keys {
-                Keys::Ours(_) => None,
-                Keys::Dps(_) => known.iter().find(|key| fold_case(key) == fold_case(name)),
-            };
-            match known.iter().find(|key| *key == name).or_else(loosely) {
+            match keys.find(name) {
                 None => self.unknown_key(name, value.line, keys),
                 Some(_) if matches!(value.kind, Kind::Null) => {}
                 Some(key) if table.get(key).is_some() => {
@@ -165,8 +175,8 @@ impl Reader {
                 .expected(Field { key, value }, &what)
                 .unwrap_or_default();
         };
-        let table = |value| self.table(Field { key, value }, keys);
-        items.iter().filter_map(table).collect()
+        let fields = items.iter().map(|value| Field { key, value });
+        fields.filter_map(|field| self.table(field, keys)).collect()
     }
 
     pub fn required<'a>(&mut self, table: &Table<'a>, key: &str) -> Option<Field<'a>> {
@@ -203,8 +213,10 @@ impl Reader {
             Kind::List(items) => items.as_slice(),
             _ => std::slice::from_ref(value),
         };
-        let text = |value: &'a Value| Some((self.text(Some(Field { key, value }))?, value.line));
-        values.iter().filter_map(text).collect()
+        values
+            .iter()
+            .filter_map(|value| Some((self.text(Some(Field { key, value }))?, value.line)))
+            .collect()
     }
 
     pub fn flag(&mut self, field: Option<Field>) -> Option<bool> {

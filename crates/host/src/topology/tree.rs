@@ -20,6 +20,13 @@ pub(super) struct Value {
     pub kind: Kind,
 }
 
+impl Value {
+    fn other(line: usize) -> Value {
+        let kind = Kind::Other;
+        Value { line, kind }
+    }
+}
+
 #[derive(Debug)]
 pub(super) enum Kind {
     Null,
@@ -67,18 +74,18 @@ fn parse(bytes: &[u8], mut syntax: Syntax) -> Parsed<(Value, Syntax)> {
     if text.trim_start().starts_with('{') {
         syntax = Syntax::Json;
     }
-    Ok((Source::new(&text).parse(syntax)?, syntax))
+    Ok((TreeParser::new(&text).parse(syntax)?, syntax))
 }
 
-struct Source<'a> {
+struct TreeParser<'a> {
     text: &'a str,
     newlines: Vec<usize>,
 }
 
-impl<'a> Source<'a> {
-    fn new(text: &'a str) -> Source<'a> {
+impl<'a> TreeParser<'a> {
+    fn new(text: &'a str) -> TreeParser<'a> {
         let newlines = text.match_indices('\n').map(|(at, _)| at).collect();
-        Source { text, newlines }
+        TreeParser { text, newlines }
     }
 
     fn line(&self, offset: usize) -> usize {
@@ -134,8 +141,10 @@ impl<'a> Source<'a> {
         let text = raw.get();
         let line = self.line(text.as_ptr().addr() - self.text.as_ptr().addr());
         let bad = |error: serde_json::Error| (line, format!("not JSON: {error} of this value"));
+        if depth > DEEPEST {
+            return Ok(Value::other(line));
+        }
         let kind = match text.as_bytes().first() {
-            _ if depth > DEEPEST => Kind::Other,
             Some(b'{') => {
                 let mut parser = serde_json::Deserializer::from_str(text);
                 let pairs = parser.deserialize_map(Pairs).map_err(bad)?.into_iter();
@@ -177,22 +186,28 @@ fn yaml(text: &str) -> Parsed<Value> {
     use saphyr::{LoadableYamlNode, MarkedYaml, Scalar, YamlData};
 
     fn convert(node: &MarkedYaml, depth: usize) -> Value {
-        let deeper = |node| convert(node, depth + 1);
+        let line = node.span.start.line();
+        if depth > DEEPEST {
+            return Value::other(line);
+        }
         let kind = match &node.data {
-            _ if depth > DEEPEST => Kind::Other,
             YamlData::Value(Scalar::Null) => Kind::Null,
             YamlData::Value(Scalar::Boolean(flag)) => Kind::Flag(*flag),
             YamlData::Value(Scalar::Integer(number)) => Kind::Number(*number as f64),
             YamlData::Value(Scalar::FloatingPoint(number)) => Kind::Number(number.0),
             YamlData::Value(Scalar::String(text)) => Kind::Text(text.to_string()),
-            YamlData::Sequence(items) => Kind::List(items.iter().map(deeper).collect()),
+            YamlData::Sequence(items) => {
+                Kind::List(items.iter().map(|item| convert(item, depth + 1)).collect())
+            }
             YamlData::Mapping(pairs) => {
-                let name = |key: &MarkedYaml| key.data.as_str().unwrap_or_default().to_owned();
-                Kind::Table(pairs.iter().map(|(k, v)| (name(k), deeper(v))).collect())
+                let pairs = pairs.iter().map(|(key, value)| {
+                    let name = key.data.as_str().unwrap_or_default();
+                    (name.to_owned(), convert(value, depth + 1))
+                });
+                Kind::Table(pairs.collect())
             }
             _ => Kind::Other,
         };
-        let line = node.span.start.line();
         Value { line, kind }
     }
 

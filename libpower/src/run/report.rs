@@ -1,123 +1,18 @@
-//! One run of a job, and the report that is made of it.
+//! What `gpupower job` shows of a run.
+
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::Run;
 use crate::allocation::{AllocatedGpu, NodeAllocation, summary};
 use crate::dps::{DpsOutcome, DpsResult};
-use crate::effective::EffectiveRequest;
 use crate::hostlist::{fold, natural_cmp};
-use crate::job::{Job, JobName};
+use crate::job::JobName;
 use crate::meter::Gap;
-use crate::policy::Policy;
-use crate::profile::ProfileSet;
 use crate::request::Request;
-use crate::rules::JobPolicy;
 use crate::text::count;
 use crate::units::{Amount, GpuIndex, JobId, Priority, StepId, Timestamp, Watts};
-
-/// Numbers the server's groups. A job's group and its run share one.
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
-)]
-#[serde(transparent)]
-pub struct GroupId(pub u64);
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Run {
-    pub id: GroupId,
-    pub job: Job,
-    /// The job's `--job-name`. Only the controller hooks are told it.
-    pub title: Option<String>,
-    /// The job's name as an array task or a heterogeneous part.
-    pub alias: Option<JobName>,
-    pub request: Request,
-    /// Absent where no server has placed the run in a pool.
-    pub pool: Option<String>,
-    #[serde(rename = "ruling")]
-    pub job_policy: JobPolicy,
-    /// Zero where PrologSlurmctld did not report.
-    pub node_count: usize,
-    /// The job had no GPUs, and only counts in reports.
-    pub without_gpus: bool,
-    pub bundle: String,
-    pub priority: Priority,
-    pub started: Timestamp,
-    pub ended: Option<Timestamp>,
-    /// Why PrologSlurmctld did not let the job in.
-    pub refusal: Option<String>,
-    /// What PrologSlurmctld told of the run's group in DPS.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub dps: Option<DpsOutcome>,
-}
-
-impl Run {
-    /// The run as far as one node knows it.
-    pub fn of_allocation(allocation: &NodeAllocation, policy: &Policy) -> Run {
-        Run {
-            job: allocation.job.clone(),
-            request: allocation.request,
-            bundle: policy
-                .bundle_for(EffectiveRequest::of_job(
-                    allocation.request,
-                    &allocation.job_policy,
-                ))
-                .name
-                .clone(),
-            priority: policy.priorities.of(&allocation.job),
-            started: allocation.started,
-            ended: allocation.ending.map(|ending| ending.at),
-            ..Run::default()
-        }
-    }
-
-    /// The job's own profiles, its pool's default, or what `gpupower set` last gave it.
-    pub fn profiles(&self) -> ProfileSet {
-        EffectiveRequest::of_job(self.request, &self.job_policy)
-            .request
-            .profiles
-    }
-
-    /// Whether another node's allocation can be part of this run. Job ids come round again, so time counts too.
-    pub fn could_include(&self, allocation: &NodeAllocation) -> bool {
-        // Covers clock skew, and a Prolog that is still running when the job is cancelled.
-        const SLACK: std::time::Duration = std::time::Duration::from_secs(600);
-        let identity = |job: &Job| (job.id, job.restart_count, job.uid);
-        identity(&self.job) == identity(&allocation.job)
-            && (self.request == allocation.request || allocation.adopted)
-            && self.refusal.is_none()
-            && (self.started.since(allocation.started) < SLACK
-                || allocation.adopted && self.ended.is_none())
-            && self
-                .ended
-                .is_none_or(|ended| allocation.started.since(ended) < SLACK)
-    }
-}
-
-/// Groups holds into runs, newest first, where no server has done so.
-pub fn runs_of(
-    mut allocations: Vec<NodeAllocation>,
-    policy: &Policy,
-) -> Vec<(Run, Vec<NodeAllocation>)> {
-    allocations.sort_by_key(|allocation| (allocation.job.id, allocation.started));
-    let mut runs: Vec<(Run, Vec<NodeAllocation>)> = Vec::new();
-    for allocation in allocations {
-        match runs.last_mut() {
-            Some((run, others))
-                if run.could_include(&allocation)
-                    && others.iter().all(|other| other.node != allocation.node) =>
-            {
-                run.ended = run
-                    .ended
-                    .zip(allocation.ending)
-                    .map(|(ended, ending)| ended.max(ending.at));
-                others.push(allocation);
-            }
-            _ => runs.push((Run::of_allocation(&allocation, policy), vec![allocation])),
-        }
-    }
-    runs.sort_by_key(|(run, _)| std::cmp::Reverse(run.started));
-    runs
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
@@ -208,15 +103,14 @@ pub struct PeriodReport {
 impl RunReport {
     pub fn new(run: Run, mut allocations: Vec<NodeAllocation>, now: Timestamp) -> RunReport {
         allocations.sort_by(|a, b| natural_cmp(&a.node, &b.node));
-        let gpus: Vec<GpuReport> = allocations
-            .iter()
-            .flat_map(|allocation| {
-                allocation
-                    .gpus
-                    .iter()
-                    .map(move |gpu| GpuReport::new(allocation, gpu, now))
-            })
-            .collect();
+        let mut gpus = Vec::new();
+        let mut energy_at_least_j = 0.0;
+        for allocation in &allocations {
+            for gpu in &allocation.gpus {
+                gpus.push(GpuReport::new(allocation, gpu, now));
+                energy_at_least_j += gpu.meter.counted_joules();
+            }
+        }
         let refusal = run.refusal.or(run.job_policy.refusal).or_else(|| {
             allocations
                 .iter()
@@ -234,10 +128,10 @@ impl RunReport {
             _ => run.request,
         };
         let mut notices = notices(&allocations);
-        notices.extend(
-            (unheard > 0 && refusal.is_none())
-                .then(|| format!("{} of the job did not report", count(unheard, "node"))),
-        );
+        if unheard > 0 && refusal.is_none() {
+            let nodes = count(unheard, "node");
+            notices.push(format!("{nodes} of the job did not report"));
+        }
         let heard = allocations
             .iter()
             .filter_map(|allocation| allocation.dps.as_ref());
@@ -276,15 +170,12 @@ impl RunReport {
             priority: run.priority,
             partial: allocations.iter().any(|allocation| allocation.adopted),
             starved: gpus.iter().any(|gpu| gpu.starved),
-            energy_j: gpus
-                .iter()
-                .map(|gpu| gpu.energy_j)
-                .sum::<Option<f64>>()
-                .filter(|_| every_gpu_known),
-            energy_at_least_j: allocations
-                .iter()
-                .flat_map(|allocation| &allocation.gpus)
-                .fold(0.0, |sum, gpu| sum + gpu.meter.counted_joules()),
+            energy_j: if every_gpu_known {
+                gpus.iter().map(|gpu| gpu.energy_j).sum()
+            } else {
+                None
+            },
+            energy_at_least_j,
             notices,
             gpus,
         }
@@ -293,16 +184,12 @@ impl RunReport {
 
 /// Each notice once, behind the nodes that it concerns.
 fn notices(allocations: &[NodeAllocation]) -> Vec<String> {
-    let mut nodes_by_notice = std::collections::BTreeMap::<String, Vec<&str>>::new();
+    let mut nodes_by_notice = BTreeMap::<String, Vec<&str>>::new();
     for allocation in allocations {
-        for notice in summary::warnings(allocation)
-            .into_iter()
-            .chain(allocation.caveats())
-        {
-            nodes_by_notice
-                .entry(notice)
-                .or_default()
-                .push(&allocation.node);
+        let warnings = summary::warnings(allocation);
+        for notice in warnings.into_iter().chain(allocation.caveats()) {
+            let nodes = nodes_by_notice.entry(notice).or_default();
+            nodes.push(&allocation.node);
         }
     }
     nodes_by_notice
@@ -357,35 +244,5 @@ impl GpuReport {
             starved: gpu.starved,
             timeline: timeline.collect(),
         }
-    }
-}
-
-/// Which runs `gpupower jobs` lists.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-#[serde(default)]
-pub struct RunFilter {
-    pub user: Option<String>,
-    pub account: Option<String>,
-    /// The run asked for all of these.
-    pub profiles: ProfileSet,
-    /// The run was going at some time between these two.
-    pub since_ms: Option<Timestamp>,
-    pub until_ms: Option<Timestamp>,
-}
-
-impl RunFilter {
-    pub fn accepts(&self, run: &Run) -> bool {
-        let account = run.job.account.as_deref();
-        self.user.as_ref().is_none_or(|user| *user == run.job.user)
-            && self.account.as_ref().is_none_or(|wanted| {
-                account.is_some_and(|account| account.eq_ignore_ascii_case(wanted))
-            })
-            && self.profiles.without(run.profiles()).is_empty()
-            && self
-                .since_ms
-                .zip(run.ended)
-                .is_none_or(|(since, ended)| ended >= since)
-            && self.until_ms.is_none_or(|until| run.started < until)
     }
 }

@@ -1,0 +1,145 @@
+//! One run of a job, and the report that is made of it.
+
+mod report;
+
+use serde::{Deserialize, Serialize};
+
+use crate::allocation::NodeAllocation;
+use crate::dps::DpsOutcome;
+use crate::effective::EffectiveRequest;
+use crate::job::{Job, JobName};
+use crate::policy::Policy;
+use crate::profile::ProfileSet;
+use crate::request::Request;
+use crate::rules::JobPolicy;
+use crate::units::{Priority, Timestamp};
+
+pub use report::{GpuReport, PeriodReport, RunReport, RunState};
+
+/// Numbers the server's groups. A job's group and its run share one.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+#[serde(transparent)]
+pub struct GroupId(pub u64);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Run {
+    pub id: GroupId,
+    pub job: Job,
+    /// The job's `--job-name`. Only the controller hooks are told it.
+    pub title: Option<String>,
+    /// The job's name as an array task or a heterogeneous part.
+    pub alias: Option<JobName>,
+    pub request: Request,
+    /// Absent where no server has placed the run in a pool.
+    pub pool: Option<String>,
+    #[serde(rename = "ruling")]
+    pub job_policy: JobPolicy,
+    /// Zero where PrologSlurmctld did not report.
+    pub node_count: usize,
+    /// The job had no GPUs, and only counts in reports.
+    pub without_gpus: bool,
+    pub bundle: String,
+    pub priority: Priority,
+    pub started: Timestamp,
+    pub ended: Option<Timestamp>,
+    /// Why PrologSlurmctld did not let the job in.
+    pub refusal: Option<String>,
+    /// What PrologSlurmctld told of the run's group in DPS.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dps: Option<DpsOutcome>,
+}
+
+impl Run {
+    /// The run as far as one node knows it.
+    pub fn of_allocation(allocation: &NodeAllocation, policy: &Policy) -> Run {
+        let effective = EffectiveRequest::of_job(allocation.request, &allocation.job_policy);
+        Run {
+            job: allocation.job.clone(),
+            request: allocation.request,
+            bundle: policy.bundle_for(effective).name.clone(),
+            priority: policy.priorities.of(&allocation.job),
+            started: allocation.started,
+            ended: allocation.ending.map(|ending| ending.at),
+            ..Run::default()
+        }
+    }
+
+    /// The job's own profiles, its pool's default, or what `gpupower set` last gave it.
+    pub fn profiles(&self) -> ProfileSet {
+        EffectiveRequest::of_job(self.request, &self.job_policy)
+            .request
+            .profiles
+    }
+
+    /// Whether another node's allocation can be part of this run. Job ids come round again, so time counts too.
+    pub fn could_include(&self, allocation: &NodeAllocation) -> bool {
+        // Covers clock skew, and a Prolog that is still running when the job is cancelled.
+        const SLACK: std::time::Duration = std::time::Duration::from_secs(600);
+        let job = &allocation.job;
+        (self.job.id, self.job.restart_count, self.job.uid) == (job.id, job.restart_count, job.uid)
+            && (self.request == allocation.request || allocation.adopted)
+            && self.refusal.is_none()
+            && (self.started.since(allocation.started) < SLACK
+                || allocation.adopted && self.ended.is_none())
+            && self
+                .ended
+                .is_none_or(|ended| allocation.started.since(ended) < SLACK)
+    }
+}
+
+/// Groups allocations into runs, newest first, where no server has done so.
+pub fn runs_of(
+    mut allocations: Vec<NodeAllocation>,
+    policy: &Policy,
+) -> Vec<(Run, Vec<NodeAllocation>)> {
+    allocations.sort_by_key(|allocation| (allocation.job.id, allocation.started));
+    let mut runs: Vec<(Run, Vec<NodeAllocation>)> = Vec::new();
+    for allocation in allocations {
+        match runs.last_mut() {
+            Some((run, others))
+                if run.could_include(&allocation)
+                    && others.iter().all(|other| other.node != allocation.node) =>
+            {
+                run.ended = run
+                    .ended
+                    .zip(allocation.ending)
+                    .map(|(ended, ending)| ended.max(ending.at));
+                others.push(allocation);
+            }
+            _ => runs.push((Run::of_allocation(&allocation, policy), vec![allocation])),
+        }
+    }
+    runs.sort_by_key(|(run, _)| std::cmp::Reverse(run.started));
+    runs
+}
+
+/// Which runs `gpupower jobs` lists.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(default)]
+pub struct RunFilter {
+    pub user: Option<String>,
+    pub account: Option<String>,
+    /// The run asked for all of these.
+    pub profiles: ProfileSet,
+    /// The run was going at some time between these two.
+    pub since_ms: Option<Timestamp>,
+    pub until_ms: Option<Timestamp>,
+}
+
+impl RunFilter {
+    pub fn accepts(&self, run: &Run) -> bool {
+        let account = run.job.account.as_deref();
+        self.user.as_ref().is_none_or(|user| *user == run.job.user)
+            && self.account.as_ref().is_none_or(|wanted| {
+                account.is_some_and(|account| account.eq_ignore_ascii_case(wanted))
+            })
+            && self.profiles.without(run.profiles()).is_empty()
+            && self
+                .since_ms
+                .is_none_or(|since| run.ended.is_none_or(|ended| ended >= since))
+            && self.until_ms.is_none_or(|until| run.started < until)
+    }
+}

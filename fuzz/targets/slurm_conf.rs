@@ -102,7 +102,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
             .iter()
             .all(|it| !it.message.is_empty() && !it.fix.is_empty())
     );
-    for file in patch::by_file(report.findings.iter().flat_map(|finding| &finding.edits)) {
+    for file in patch::by_file(&report.findings) {
         file.hunks();
     }
 

@@ -73,7 +73,7 @@ fn finding(
     message: impl Display,
     fix: impl Into<String>,
 ) -> Finding {
-    Finding::new(severity, kind, message.to_string(), fix.into())
+    Finding::new(severity, kind, message, fix.into())
 }
 
 fn error(kind: &'static str, message: impl Display, fix: impl Into<String>) -> Finding {

@@ -37,7 +37,7 @@ pub fn patch(checked: &Checked) -> String {
             ));
         }
     }
-    let patches = by_file(findings.iter().flat_map(|finding| &finding.edits));
+    let patches = by_file(findings);
     let paths: Vec<PathBuf> = patches
         .iter()
         .map(|patch| resolved(&patch.file.path))

@@ -20,6 +20,11 @@ fn line_endings_comments_and_other_encodings_survive() {
             "NodeName=g1 AutoDetect=nvml\nNodeName=g2 Name=gpu Type=B200 File=/dev/nvidia0\n",
         ),
         ("\u{feff}AutoDetect=nvml\n", "AutoDetect=nvml\n"),
+        ("# a\r\nAutoDetect=nvlm", "# a\r\nAutoDetect=nvml"),
+        (
+            "# a\rb\nAutoDetect=nvlm\n# c\r",
+            "# a\rb\nAutoDetect=nvml\n# c\r",
+        ),
     ] {
         let site = Site::new(SLURM_CONF);
         site.write("gres.conf", before);
@@ -41,6 +46,17 @@ fn far_apart_changes_of_any_length_apply() {
     let site = Site::new(&format!(
         "{SLURM_CONF}\n-- gres.conf\nNodeName=g1 AutoDetect=nvlm\n{filler}AutoDetect=off NodeName=g2 Name=gpu Type=B200 File=/dev/nvidia0\n{filler}NodeName=g1 Name=GPU Type=B200"
     ));
+    site.apply_patch();
+    assert!(site.verdicts().is_empty());
+}
+
+#[test]
+fn a_line_in_another_encoding_between_two_changes_is_not_quoted() {
+    let site = Site::new(SLURM_CONF);
+    site.write(
+        "gres.conf",
+        b"NodeName=g1 AutoDetect=nvlm\n\n# caf\xe9\n\nNodeName=g2 AutoDetect=nvlm\n",
+    );
     site.apply_patch();
     assert!(site.verdicts().is_empty());
 }

@@ -15,7 +15,7 @@ use slurm::shown_node::ShownNode;
 use slurm::version::SlurmVersion;
 
 use crate::evidence::{Evidence, Hardware};
-use crate::rules::{self, Input, Report};
+use crate::rules::{self, CheckReport, Input};
 
 const TIME_LIMIT: Duration = Duration::from_secs(15);
 
@@ -29,7 +29,7 @@ pub struct Subject {
 
 /// A finished check.
 pub struct Checked {
-    pub report: Report,
+    pub report: CheckReport,
     pub notes: Vec<String>,
     pub slurm_conf: Option<PathBuf>,
 }
@@ -50,28 +50,25 @@ impl Subject {
                 "The controller's view was not checked, because scontrol cannot get it.".to_owned(),
             );
         } else {
-            match shown_nodes(
-                &Slurm::new(&config.slurm, TIME_LIMIT),
-                sees_every_job(&files),
-            ) {
-                Ok(nodes) => evidence
-                    .shown
-                    .extend(nodes.into_iter().map(|node| (node.name.clone(), node))),
+            let slurm = Slurm::new(&config.slurm, TIME_LIMIT);
+            match shown_nodes(&slurm, sees_every_job(&files)) {
+                Ok(nodes) => evidence.add_shown(nodes),
                 Err(error) => notes.push(format!("The controller's view was not checked: {error}")),
             }
         }
         match nodes {
             Ok(views) => {
-                // The server remembers nodes that Slurm no longer has.
-                let is_current = |view: &NodeView| {
-                    !view.absent
-                        && (evidence.shown.is_empty() || evidence.shown.contains_key(&view.node))
-                };
-                let reported = views
-                    .into_iter()
-                    .filter(is_current)
-                    .filter_map(|view| Some((view.node, hardware(&view.inventory?))));
-                evidence.hardware = reported.collect();
+                for view in views {
+                    // The server remembers nodes that Slurm no longer has.
+                    let in_slurm =
+                        evidence.shown.is_empty() || evidence.shown.contains_key(&view.node);
+                    if in_slurm
+                        && !view.absent
+                        && let Some(inventory) = &view.inventory
+                    {
+                        evidence.hardware.insert(view.node, hardware(inventory));
+                    }
+                }
                 if evidence.hardware.is_empty() {
                     notes.push(
                         "No node has reported its GPUs yet, so the hardware was not checked."
@@ -100,12 +97,7 @@ impl Subject {
         Checked {
             report,
             notes: self.notes,
-            slurm_conf: self
-                .files
-                .slurm_conf
-                .root
-                .as_ref()
-                .map(|file| file.path.clone()),
+            slurm_conf: self.files.slurm_conf.root.map(|file| file.path.clone()),
         }
     }
 }
@@ -148,32 +140,29 @@ fn sees_every_job(files: &SlurmFiles) -> bool {
         || private.is_none_or(|what| !what.value.to_lowercase().contains("job"))
 }
 
+fn ask_scontrol(slurm: &Slurm, with_jobs: bool) -> Result<Vec<ShownNode>, SlurmError> {
+    let text = slurm.run("scontrol", &["--all", "--details", "show", "node"])?;
+    let mut nodes = ShownNode::parse_all(&text).unwrap_or_default();
+    if with_jobs && nodes.iter().any(|node| node.gpus_in_use() > 0) {
+        let jobs = slurm.run("scontrol", &["--all", "--details", "show", "job"])?;
+        ShownNode::count_jobs(&mut nodes, &jobs);
+    }
+    Ok(nodes)
+}
+
 fn shown_nodes(slurm: &Slurm, with_jobs: bool) -> Result<Vec<ShownNode>, SlurmError> {
-    let look = || {
-        let text = slurm.run("scontrol", &["--all", "--details", "show", "node"])?;
-        let mut nodes = ShownNode::parse_all(&text).unwrap_or_default();
-        if with_jobs && nodes.iter().any(|node| node.gpus_in_use() > 0) {
-            let jobs = slurm.run("scontrol", &["--all", "--details", "show", "job"])?;
-            ShownNode::count_jobs(&mut nodes, &jobs);
-        }
-        Ok(nodes)
-    };
-    let first: Vec<ShownNode> = look()?;
-    if first.iter().all(|node| node.leaked_gpus() == 0) {
+    let first = ask_scontrol(slurm, with_jobs)?;
+    let leaking = first.iter().filter(|node| node.leaked_gpus() > 0);
+    let leaking: HashSet<&String> = leaking.map(|node| &node.name).collect();
+    if leaking.is_empty() {
         return Ok(first);
     }
-    // A job that ends between the two questions looks like a leak, but not twice.
-    let mut second = look()?;
-    let leaking: HashSet<&str> = first
-        .iter()
-        .filter(|node| node.leaked_gpus() > 0)
-        .map(|node| node.name.as_str())
-        .collect();
-    for node in second
-        .iter_mut()
-        .filter(|node| !leaking.contains(node.name.as_str()))
-    {
-        node.gpus_held_by_jobs = Some(node.gpus_in_use());
+    // A job that ends between the two commands looks like a leak, but not twice.
+    let mut second = ask_scontrol(slurm, with_jobs)?;
+    for node in &mut second {
+        if !leaking.contains(&node.name) {
+            node.gpus_held_by_jobs = Some(node.gpus_in_use());
+        }
     }
     Ok(second)
 }

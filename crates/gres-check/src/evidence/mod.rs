@@ -8,7 +8,8 @@ use std::collections::BTreeMap;
 use slurm::shown_node::ShownNode;
 
 pub use nvidia_smi::Hardware;
-pub use slurmd_g::{Complaint, SlurmdListing};
+pub(crate) use slurmd_g::SlurmdError;
+pub use slurmd_g::SlurmdListing;
 
 /// All that is known about nodes beyond the configuration, by node name.
 #[derive(Clone, Debug, Default)]
@@ -16,6 +17,13 @@ pub struct Evidence {
     pub shown: BTreeMap<String, ShownNode>,
     pub slurmd: BTreeMap<String, SlurmdListing>,
     pub hardware: BTreeMap<String, Hardware>,
+}
+
+impl Evidence {
+    pub fn add_shown(&mut self, nodes: Vec<ShownNode>) {
+        self.shown
+            .extend(nodes.into_iter().map(|node| (node.name.clone(), node)));
+    }
 }
 
 /// Why a text is not the output that it was given as.

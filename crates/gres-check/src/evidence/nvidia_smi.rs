@@ -35,8 +35,10 @@ impl Hardware {
             gpus: from_list(&lines.join(" ")),
             ..Hardware::default()
         });
-        let failed = |line: &&String| FAILURES.iter().any(|failure| line.contains(failure));
-        hardware.failure = lines.iter().find(failed).map(|line| line.trim().to_owned());
+        hardware.failure = lines
+            .iter()
+            .find(|line| FAILURES.iter().any(|failure| line.contains(failure)))
+            .map(|line| line.trim().to_owned());
         if hardware.gpus.is_empty() && hardware.failure.is_none() {
             return Err(EvidenceError::NoGpus);
         }
@@ -60,6 +62,10 @@ impl Hardware {
         self.slices_unknown = (self.slices_unknown || other.slices_unknown)
             && self.gpus.iter().all(|gpu| gpu.slices.is_empty());
     }
+
+    pub(crate) fn knows_minors(&self) -> bool {
+        self.gpus.iter().all(|gpu| gpu.minor.is_some())
+    }
 }
 
 /// `GPU 0: NAME (UUID: GPU-…)`, each followed by its `MIG 1g.5gb Device 0: (UUID: MIG-…)`.
@@ -80,21 +86,26 @@ fn from_list(text: &str) -> Vec<DetectedGpu> {
             });
             continue;
         }
-        let numbered = |at: usize| {
-            let index = words[at].strip_suffix(':')?.parse().ok()?;
-            words[at - 1].ends_with("GPU").then_some((index, at))
-        };
-        if let Some((index, at)) = (1..words.len()).rev().find_map(numbered) {
-            gpus.push(DetectedGpu {
-                index: GpuIndex(index),
-                minor: None,
-                uuid,
-                name: words[at + 1..].join(" "),
-                slices: Vec::new(),
-            });
+        for at in (1..words.len()).rev() {
+            if words[at - 1].ends_with("GPU")
+                && let Some(Ok(index)) = words[at].strip_suffix(':').map(str::parse)
+            {
+                gpus.push(new_gpu(index, uuid, words[at + 1..].join(" ")));
+                break;
+            }
         }
     }
     gpus
+}
+
+fn new_gpu(index: u32, uuid: String, name: String) -> DetectedGpu {
+    DetectedGpu {
+        index: GpuIndex(index),
+        minor: None,
+        uuid,
+        name,
+        slices: Vec::new(),
+    }
 }
 
 /// `Key : value` lines, under one `GPU <PCI address>` heading for each GPU in NVML's order.
@@ -104,45 +115,29 @@ fn from_query(lines: &[String]) -> Hardware {
     for (at, line) in lines.iter().enumerate() {
         let line = line.trim();
         let (key, value) = line.split_once(':').unwrap_or((line, ""));
-        let value = || {
-            let wrapped = lines[at + 1..].iter().take_while(|next| {
-                !next.is_empty() && !next.contains(':') && !next.starts_with(' ')
-            });
-            let words = wrapped.flat_map(|next| next.split_whitespace());
-            value
-                .split_whitespace()
-                .chain(words)
-                .collect::<Vec<_>>()
-                .join(" ")
-        };
-        let is_address = |bus: &str| bus.len() >= 4 && bus.bytes().all(|c| c.is_ascii_hexdigit());
-        let heading = key.strip_prefix("GPU ").is_some_and(is_address);
+        let is_heading = key.strip_prefix("GPU ").is_some_and(is_pci_domain);
         let key = key.trim_end();
         // Output that went through grep has no headings.
-        if heading
-            || key == "Product Name" && hardware.gpus.last().is_none_or(|gpu| !gpu.name.is_empty())
-        {
-            hardware.gpus.push(DetectedGpu {
-                index: GpuIndex(hardware.gpus.len() as u32),
-                minor: None,
-                uuid: String::new(),
-                name: String::new(),
-                slices: Vec::new(),
-            });
+        let last_is_named = hardware.gpus.last().is_none_or(|gpu| !gpu.name.is_empty());
+        if is_heading || key == "Product Name" && last_is_named {
+            let index = hardware.gpus.len() as u32;
+            hardware
+                .gpus
+                .push(new_gpu(index, String::new(), String::new()));
         }
+        let mut words = wrapped_words(value, &lines[at + 1..]);
         match (key, hardware.gpus.last_mut()) {
-            ("Driver Version", _) => hardware.driver = value().split(' ').next().map(str::to_owned),
-            ("Product Name", Some(gpu)) => gpu.name = value(),
-            ("GPU UUID", Some(gpu)) => gpu.uuid = paste::squeezed(&value()),
+            ("Driver Version", _) => hardware.driver = Some(words.next().unwrap_or("").to_owned()),
+            ("Product Name", Some(gpu)) => gpu.name = Vec::from_iter(words).join(" "),
+            ("GPU UUID", Some(gpu)) => gpu.uuid = words.collect(),
             ("Minor Number", Some(gpu)) => {
-                gpu.minor = value()
-                    .split(' ')
+                gpu.minor = words
                     .next()
                     .and_then(|minor| minor.parse().ok())
                     .map(MinorNumber);
             }
             ("Current", _) if previous == "MIG Mode" => {
-                hardware.slices_unknown |= value() == "Enabled"
+                hardware.slices_unknown |= words.eq(["Enabled"])
             }
             _ => {}
         }
@@ -150,4 +145,18 @@ fn from_query(lines: &[String]) -> Hardware {
     }
     hardware.gpus.retain(|gpu| !gpu.name.is_empty());
     hardware
+}
+
+fn is_pci_domain(text: &str) -> bool {
+    text.len() >= 4 && text.bytes().all(|c| c.is_ascii_hexdigit())
+}
+
+/// A value's words, with those that a narrow terminal pushed onto the following lines.
+fn wrapped_words<'t>(value: &'t str, following: &'t [String]) -> impl Iterator<Item = &'t str> {
+    let wrapped = following
+        .iter()
+        .take_while(|next| !next.is_empty() && !next.contains(':') && !next.starts_with(' '));
+    value
+        .split_whitespace()
+        .chain(wrapped.flat_map(|next| next.split_whitespace()))
 }

@@ -10,7 +10,7 @@ const KEYS: &str = "slurmd Name Type Count Index ID File Cores CoreCnt Links Fla
 
 /// A fault that slurmd names, and that no file shows.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Complaint {
+pub(crate) enum SlurmdError {
     /// It was built without the library that AutoDetect needs.
     BuiltWithoutLibrary,
     /// It was built with it, but cannot load or start it.
@@ -21,23 +21,26 @@ pub enum Complaint {
     Fatal(String),
 }
 
-const PHRASES: [(&str, Complaint); 7] = [
+const PHRASES: [(&str, SlurmdError); 7] = [
     (
         "weren't able to find that lib",
-        Complaint::BuiltWithoutLibrary,
+        SlurmdError::BuiltWithoutLibrary,
     ),
     (
         "isn't enabled during the build",
-        Complaint::BuiltWithoutLibrary,
+        SlurmdError::BuiltWithoutLibrary,
     ),
     (
         "cannot find gpu plugin for gpu/",
-        Complaint::BuiltWithoutLibrary,
+        SlurmdError::BuiltWithoutLibrary,
     ),
-    ("lib wasn't found", Complaint::LibraryUnusable),
-    ("Failed to initialize NVML", Complaint::LibraryUnusable),
-    ("mismatching Cores or Links", Complaint::CoresOrLinksDiffer),
-    ("no MIG devices were found", Complaint::MigWithoutSlices),
+    ("lib wasn't found", SlurmdError::LibraryUnusable),
+    ("Failed to initialize NVML", SlurmdError::LibraryUnusable),
+    (
+        "mismatching Cores or Links",
+        SlurmdError::CoresOrLinksDiffer,
+    ),
+    ("no MIG devices were found", SlurmdError::MigWithoutSlices),
 ];
 
 /// What slurmd makes of a node's GPUs.
@@ -49,96 +52,77 @@ pub struct SlurmdListing {
     pub(crate) ignored: Vec<Device>,
     /// Each distinct `Cores=` of the GPUs.
     pub(crate) cores: Vec<String>,
-    pub complaints: Vec<Complaint>,
+    pub(crate) errors: Vec<SlurmdError>,
 }
 
 impl SlurmdListing {
     /// An empty text is valid: it is what 22.05 prints when it has dropped every GPU.
     pub fn parse(text: &str) -> Result<SlurmdListing, EvidenceError> {
-        let starts_anew = |line: &str| {
-            paste::starts_with_key(line, KEYS)
-                || ["slurmd-", "[20", "Gres ", "Cores("]
-                    .iter()
-                    .any(|start| line.starts_with(start))
-        };
-        let lines = paste::lines(text, starts_anew);
+        let lines = paste::lines(text, starts_message);
         let text = lines.join("\n");
         let squeezed = paste::squeezed(&text).replace('\u{2019}', "'");
         let mut listing = SlurmdListing::default();
         listing.read_devices(&text);
-        for (phrase, complaint) in PHRASES {
-            if squeezed.contains(&paste::squeezed(phrase))
-                && !listing.complaints.contains(&complaint)
-            {
-                listing.complaints.push(complaint);
+        for (phrase, error) in PHRASES {
+            if squeezed.contains(&paste::squeezed(phrase)) && !listing.errors.contains(&error) {
+                listing.errors.push(error);
             }
         }
-        listing.complaints.extend(missing_file(&squeezed, &text));
-        if listing.complaints.is_empty() {
-            let fatal = lines.iter().find_map(|line| line.split_once("fatal: "));
+        listing.errors.extend(missing_file(&squeezed, &text));
+        if listing.errors.is_empty()
+            && let Some((_, why)) = lines.iter().find_map(|line| line.split_once("fatal: "))
+        {
             listing
-                .complaints
-                .extend(fatal.map(|(_, why)| Complaint::Fatal(why.trim().to_owned())));
+                .errors
+                .push(SlurmdError::Fatal(why.trim().to_owned()));
         }
         let lower = squeezed.to_lowercase();
         let familiar = ["slurmd", "gres", "warning:", "error:", "rc="]
             .iter()
             .any(|word| lower.contains(word));
-        if familiar || lower.is_empty() || !listing.complaints.is_empty() {
+        if familiar || lower.is_empty() || !listing.errors.is_empty() {
             Ok(listing)
         } else {
             Err(EvidenceError::NotSlurmd)
         }
     }
 
+    pub(crate) fn detection_fails(&self) -> bool {
+        self.errors.contains(&SlurmdError::BuiltWithoutLibrary)
+            || self.errors.contains(&SlurmdError::LibraryUnusable)
+    }
+
     fn read_devices(&mut self, text: &str) {
         let words: Vec<&str> = text.split_whitespace().collect();
-        let opens = |word: &str| word.starts_with("Name=") || word.starts_with("GRES[");
         let mut ignoring = false;
         for (at, word) in words.iter().enumerate() {
             ignoring = (ignoring || word.ends_with("ignored:")) && !word.ends_with("error:");
-            let separator = match *word {
-                "GRES[gpu]" if ignoring => ':',
-                "Name=gpu" if at > 0 && words[at - 1].ends_with("Gres") => '=',
+            let (separator, list) = match *word {
+                "GRES[gpu]" if ignoring => (':', &mut self.ignored),
+                "Name=gpu" if at > 0 && words[at - 1].ends_with("Gres") => ('=', &mut self.gpus),
                 _ => continue,
             };
-            let field = |key: &str| {
-                let mut record = words[at + 1..]
-                    .iter()
-                    .take(12)
-                    .take_while(|word| !opens(word));
-                let value = record.find_map(|word| word.strip_prefix(key)?.strip_prefix(separator));
-                value.filter(|value| *value != "(null)")
+            let [kind, file, links, count, cores] = ["Type", "File", "Links", "Count", "Cores"]
+                .map(|key| field(&words[at + 1..], key, separator));
+            let count = count.and_then(|count| count.parse().ok()).unwrap_or(1usize);
+            let files = match file {
+                Some(files) if count > 1 => paths(files),
+                _ => Vec::from_iter(file.map(str::to_owned)),
             };
-            let device = |file| Device {
-                kind: field("Type").map(str::to_owned),
-                file,
-                link_position: field("Links").and_then(link_position),
-                ..Device::default()
-            };
-            let count = field("Count")
-                .and_then(|count| count.parse().ok())
-                .unwrap_or(1usize);
-            let devices: Vec<Device> = match field("File") {
-                Some(files) if count > 1 => {
-                    paths(files).into_iter().map(Some).map(device).collect()
-                }
-                Some(files) => vec![device(Some(files.to_owned()))],
-                None => Vec::new(),
-            };
-            let list = if separator == ':' {
-                &mut self.ignored
-            } else {
-                &mut self.gpus
-            };
-            // Debug levels print the same device more than once.
-            for device in devices {
+            for file in files {
+                let device = Device {
+                    kind: kind.map(str::to_owned),
+                    file: Some(file),
+                    link_position: links.and_then(link_position),
+                    ..Device::default()
+                };
+                // Debug levels print the same device more than once.
                 if list.len() < MAX_DEVICES && !list.contains(&device) {
                     list.push(device);
                 }
             }
-            if let Some(cores) =
-                field("Cores").filter(|cores| !self.cores.iter().any(|known| known == cores))
+            if let Some(cores) = cores
+                && !self.cores.iter().any(|known| known == cores)
             {
                 self.cores.push(cores.to_owned());
             }
@@ -146,14 +130,29 @@ impl SlurmdListing {
     }
 }
 
-fn missing_file(squeezed: &str, text: &str) -> Option<Complaint> {
+fn starts_message(line: &str) -> bool {
+    let starts = ["slurmd-", "[20", "Gres ", "Cores("];
+    paste::starts_with_key(line, KEYS) || starts.iter().any(|start| line.starts_with(start))
+}
+
+/// A value of the device whose words come first in `words`.
+fn field<'t>(words: &[&'t str], key: &str, separator: char) -> Option<&'t str> {
+    words
+        .iter()
+        .take(12)
+        .take_while(|word| !word.starts_with("Name=") && !word.starts_with("GRES["))
+        .find_map(|word| word.strip_prefix(key)?.strip_prefix(separator))
+        .filter(|value| *value != "(null)")
+}
+
+fn missing_file(squeezed: &str, text: &str) -> Option<SlurmdError> {
     if let Some((_, rest)) = squeezed.split_once("can'tstatgres.conffile") {
-        return Some(Complaint::MissingFile(rest.split(':').next()?.to_owned()));
+        return Some(SlurmdError::MissingFile(rest.split(':').next()?.to_owned()));
     }
     let (_, rest) = text.rsplit_once("Waiting for gres.conf file")?;
-    let path = rest
-        .split_whitespace()
-        .next()
-        .filter(|_| !rest.contains("now exists"))?;
-    Some(Complaint::MissingFile(path.to_owned()))
+    if rest.contains("now exists") {
+        return None;
+    }
+    let path = rest.split_whitespace().next()?;
+    Some(SlurmdError::MissingFile(path.to_owned()))
 }

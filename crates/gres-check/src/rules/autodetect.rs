@@ -1,14 +1,16 @@
 //! AutoDetect values that detect nothing, or contradict each other.
 
-use libpower::gres::GpuModel;
 use slurm::conf::settings::{AutoDetect, GresLine};
+use slurm::conf::syntax::Pair;
+use slurm::version::SlurmVersion;
 
-use super::cluster::{Cluster, Group};
-use super::finding::{Fault, Faults};
+use super::cluster::{Cluster, NodeGroup};
+use super::devices::is_slice_type;
+use super::finding::Severity;
+use super::lint::{Lint, Lints};
+use super::messages::COUNT_TOO_LOW;
 use super::nearest;
-use crate::patch::Edit;
-
-pub const COUNT_TOO_LOW: &str = "gres/gpu count reported lower than configured";
+use crate::edit::TextEdit;
 
 /// The release that added a value.
 fn since(mode: AutoDetect) -> (u8, u8) {
@@ -21,73 +23,67 @@ fn since(mode: AutoDetect) -> (u8, u8) {
     }
 }
 
-pub fn line_fault<'a>(cluster: &Cluster, line: &GresLine<'a>) -> Option<Fault<'a>> {
-    let Some(written) = line.autodetect else {
-        let inline = line.statement.get("AutoDetect")?;
-        let has_global = cluster
-            .gres_lines
-            .iter()
-            .any(|line| line.nodes.is_none() && line.autodetect.is_some());
-        let cause = "AutoDetect= on a line that starts with Name= is ignored.";
-        let fault = if has_global || line.any_file().is_some() {
-            Fault::warning("autodetect", cause)
-        } else {
-            Fault::error("autodetect", cause)
-        };
-        let own_line = (!has_global)
-            .then(|| Edit::insert_before(line.statement, &format!("AutoDetect={}", inline.value)));
-        let fault = fault
-            .at(inline)
-            .slurm_says("gres.conf: In-line AutoDetect requires NodeName to take effect");
-        return Some(
-            fault
-                .fix(format!(
-                    "Put AutoDetect={} on a line of its own, or start this one with NodeName=.",
-                    inline.value
-                ))
-                .edit(own_line)
-                .edit(Edit::remove(inline)),
-        );
-    };
-    let value = written.value;
-    let (cause, meant) = match AutoDetect::parse(value) {
-        None => (
-            format!("{value} is not an AutoDetect value, so no GPU is detected."),
-            meant_by(value),
-        ),
-        Some(mode) => {
-            let (year, month) = since(mode);
-            if cluster.version.at_least(year, month) {
-                return None;
-            }
-            let cause = format!(
-                "AutoDetect={value} needs Slurm {year}.{month:02}, and {} does not know it, so no \
-                 GPU is detected.",
-                cluster.version
-            );
-            (
-                cause,
-                matches!(mode, AutoDetect::Nvidia | AutoDetect::Full).then_some("nvml"),
-            )
-        }
-    };
-    let fault = Fault::error("autodetect", cause)
-        .at(written)
-        .slurm_says(format!(
-            "unknown autodetect flag '{value}', then {COUNT_TOO_LOW}"
+pub fn line_lint<'a>(cluster: &Cluster, line: &GresLine<'a>) -> Option<Lint<'a>> {
+    match line.autodetect {
+        Some(written) => unknown_value(written, cluster.version),
+        None => ignored_inline(cluster, line),
+    }
+}
+
+fn ignored_inline<'a>(cluster: &Cluster, line: &GresLine<'a>) -> Option<Lint<'a>> {
+    let inline = line.statement.get("AutoDetect")?;
+    let setting = format!("AutoDetect={}", inline.value);
+    let has_global = cluster
+        .gres_lines
+        .iter()
+        .any(|line| line.nodes.is_none() && line.autodetect.is_some());
+    let severity = Severity::error_if(!has_global && line.any_file().is_none());
+    let cause = "AutoDetect= on a line that starts with Name= is ignored.";
+    let mut lint = Lint::new(severity, "autodetect", cause)
+        .at(inline)
+        .slurm_says("gres.conf: In-line AutoDetect requires NodeName to take effect")
+        .fix(format!(
+            "Put {setting} on a line of its own, or start this one with NodeName=."
         ));
+    if !has_global {
+        lint = lint.edit(TextEdit::insert_before(line.statement, &setting));
+    }
+    Some(lint.edit(TextEdit::remove(inline)))
+}
+
+fn unknown_value(written: Pair, version: SlurmVersion) -> Option<Lint> {
+    let value = written.value;
+    let mode = AutoDetect::parse(value);
+    let cause = match mode.map(since) {
+        None => format!("{value} is not an AutoDetect value, so no GPU is detected."),
+        Some((year, month)) if version.at_least(year, month) => return None,
+        Some((year, month)) => format!(
+            "AutoDetect={value} needs Slurm {year}.{month:02}, and {version} does not know it, so \
+             no GPU is detected."
+        ),
+    };
+    let meant = match mode {
+        None => meant_by(value),
+        Some(AutoDetect::Nvidia | AutoDetect::Full) => Some("nvml"),
+        Some(_) => None,
+    };
+    let said = format!("unknown autodetect flag '{value}', then {COUNT_TOO_LOW}");
+    let lint = Lint::error("autodetect", cause)
+        .at(written)
+        .slurm_says(said);
     Some(match meant {
-        Some(meant) => fault
-            .fix(format!("Write AutoDetect={meant}."))
-            .edit(Edit::set_value(written, meant)),
+        Some(meant) => lint.rewrite(written, "AutoDetect", meant),
         None => {
-            fault.fix("Write nvml (NVIDIA), rsmi (AMD), oneapi (Intel) or off, or list each File=.")
+            lint.fix("Write nvml (NVIDIA), rsmi (AMD), oneapi (Intel) or off, or list each File=.")
         }
     })
 }
 
 fn meant_by(value: &str) -> Option<&'static str> {
     let value = value.to_lowercase();
+    if ["no", "none", "false", "0", "disabled"].contains(&value.as_str()) {
+        return Some("off");
+    }
     let hints = [
         ("amd", "rsmi"),
         ("rocm", "rsmi"),
@@ -96,86 +92,66 @@ fn meant_by(value: &str) -> Option<&'static str> {
         ("cuda", "nvml"),
         ("nv", "nvml"),
     ];
-    let hinted = hints
-        .into_iter()
-        .find(|(hint, _)| value.contains(hint))
-        .map(|(_, meant)| meant);
-    let off = ["no", "none", "false", "0", "disabled"]
-        .contains(&value.as_str())
-        .then_some("off");
-    nearest(&value, ["nvml", "nvidia", "rsmi", "oneapi", "off"])
-        .or(hinted)
-        .or(off)
+    let hinted = hints.into_iter().find(|(hint, _)| value.contains(hint));
+    nearest(&value, ["nvml", "nvidia", "rsmi", "oneapi", "off"]).or(hinted.map(|(_, meant)| meant))
 }
 
-pub fn check<'a>(cluster: &Cluster<'a>, group: &Group<'a>, faults: &mut Faults<'a>) {
-    let own = group
-        .lines
-        .lines
-        .iter()
-        .filter(|line| line.nodes.is_some())
-        .filter_map(|line| line.autodetect);
-    let mut own = own.filter_map(|pair| Some((AutoDetect::parse(pair.value)?, pair)));
-    if let Some((mode, first)) = own.next()
-        && let Some((_, other)) = own.find(|(other, _)| *other != mode)
-    {
-        let fault = Fault::error(
-            "autodetect",
-            format!(
-                "Two lines give these nodes AutoDetect={} and AutoDetect={}, which stops slurmd.",
-                first.value, other.value
-            ),
-        )
+pub fn check<'a>(cluster: &Cluster<'a>, group: &NodeGroup<'a>, lints: &mut Lints<'a>) {
+    let mut found = vec![two_values(group)];
+    if group.detects() && !group.wanted_gpus.is_empty() {
+        found.extend([on_cloud_nodes(cluster, group), blind_to_mig(group)]);
+    }
+    for lint in found.into_iter().flatten() {
+        lints.add(&group.nodes, lint);
+    }
+}
+
+fn two_values<'a>(group: &NodeGroup<'a>) -> Option<Lint<'a>> {
+    let own_lines = group.lines.lines.iter().filter(|line| line.nodes.is_some());
+    let mut values = own_lines
+        .filter_map(|line| line.autodetect)
+        .filter_map(|pair| Some((AutoDetect::parse(pair.value)?, pair)));
+    let (mode, first) = values.next()?;
+    let (_, other) = values.find(|(other, _)| *other != mode)?;
+    let cause = format!(
+        "Two lines give these nodes AutoDetect={} and AutoDetect={}, which stops slurmd.",
+        first.value, other.value
+    );
+    let lint = Lint::error("autodetect", cause)
         .slurm_says(
             "fatal: gres.conf: duplicate node-local AutoDetect specification does not match the \
              first",
         )
         .fix("Give each node one AutoDetect value.");
-        faults.add(&group.nodes, fault.at(other).related(first));
+    Some(lint.at(other).related(first))
+}
+
+fn on_cloud_nodes<'a>(cluster: &Cluster, group: &NodeGroup<'a>) -> Option<Lint<'a>> {
+    let state = group.line.get("State")?;
+    if !state.value.eq_ignore_ascii_case("CLOUD") || !cluster.version.at_least(22, 5) {
+        return None;
     }
-    if !group.detects() || group.wanted_gpus.is_empty() {
-        return;
-    }
-    let is_cloud = group
-        .line
-        .get("State")
-        .filter(|state| state.value.eq_ignore_ascii_case("CLOUD"));
-    if is_cloud.is_some() && cluster.version.at_least(22, 5) {
-        let fault = Fault::error(
-            "autodetect",
-            "These are cloud nodes, whose gres.conf the controller reads before they exist, and \
-             it refuses AutoDetect for them.",
-        )
+    let cause = "These are cloud nodes, whose gres.conf the controller reads before they exist, \
+                 and it refuses AutoDetect for them.";
+    let lint = Lint::error("autodetect", cause)
         .slurm_says("Cannot use AutoDetect on cloud/dynamic node")
         .fix("Give them a gres.conf line with NodeName=, AutoDetect=off, Name=gpu and File=.");
-        faults.add(
-            &group.nodes,
-            fault.at(group.autodetect_pair()).related(is_cloud),
-        );
+    Some(lint.at(group.autodetect_pair()).related(state))
+}
+
+fn blind_to_mig<'a>(group: &NodeGroup<'a>) -> Option<Lint<'a>> {
+    if group.autodetect != AutoDetect::Nvidia {
+        return None;
     }
-    let undetectable = group
-        .configured
-        .iter()
-        .filter(|device| device.file.is_none())
-        .filter_map(|device| device.kind.as_deref());
-    if group.autodetect == AutoDetect::Nvidia
-        && let Some(pair) = group.autodetect_pair()
-        && let Some(slice) = undetectable
-            .into_iter()
-            .find(|kind| GpuModel::from_spelling(kind).mig_profile().is_some())
-    {
-        let fault = Fault::error(
-            "mig",
-            format!("The type {slice} is a MIG slice, and AutoDetect=nvidia does not see MIG."),
-        );
-        faults.add(
-            &group.nodes,
-            fault
-                .at(pair)
-                .related(group.gres)
-                .slurm_says(COUNT_TOO_LOW)
-                .fix("Write AutoDetect=nvml.")
-                .set(pair, "nvml"),
-        );
-    }
+    let pair = group.autodetect_pair()?;
+    let without_file = group.configured.iter().filter(|gpu| gpu.file.is_none());
+    let slice = without_file
+        .filter_map(|gpu| gpu.kind.as_deref())
+        .find(|kind| is_slice_type(kind))?;
+    let cause = format!("The type {slice} is a MIG slice, and AutoDetect=nvidia does not see MIG.");
+    let lint = Lint::error("mig", cause)
+        .at(pair)
+        .related(group.gres)
+        .slurm_says(COUNT_TOO_LOW);
+    Some(lint.fix("Write AutoDetect=nvml.").set(pair, "nvml"))
 }

@@ -1,221 +1,229 @@
 //! Slurm's final list of devices against the cards behind its files.
 
+use std::collections::{BTreeSet, HashSet};
+
 use libpower::gpu::DetectedGpu;
 use libpower::gres::GpuModel;
 use libpower::gres::autodetect::{detected_type, short_type};
 use libpower::hostlist;
+use libpower::units::MinorNumber;
 use slurm::conf::settings::paths;
 use slurm::conf::syntax::Pair;
 use slurm::device_order::detected::minor_of;
 use slurm::device_order::merge::Device;
 
-use super::cluster::Group;
-use super::finding::{Fault, Severity};
+use super::cluster::NodeGroup;
+use super::devices::is_slice_file;
+use super::finding::Severity;
 use super::gpus;
+use super::lint::Lint;
+use super::messages::NO_SUCH_FILE;
 use crate::evidence::Hardware;
 
-/// `system` is what AutoDetect lists, if it runs. `count_them` is false once GPUs are known to be lost.
-pub fn against_cards<'a>(
-    group: &Group<'a>,
-    devices: &[Device],
-    system: &[Device],
-    hardware: &Hardware,
-    count_them: bool,
-) -> Vec<Fault<'a>> {
-    let records = group.lines.records("gpu");
-    let file_pair = |device: &Device| device.record.and_then(|record| records[record].any_file());
-    let minors_known = hardware.gpus.iter().all(|gpu| gpu.minor.is_some());
-    let one_model = hardware
-        .gpus
-        .windows(2)
-        .all(|two| two[0].name == two[1].name);
-    let minor = |device: &Device| {
-        paths(device.file.as_deref()?)
-            .iter()
-            .find_map(|path| minor_of(path))
-    };
-    let card = |device: &Device| {
-        hardware
-            .gpus
-            .iter()
-            .find(|gpu| gpu.minor.is_some() && gpu.minor == minor(device))
-    };
-    let mut found = Vec::new();
+/// One node's devices, and the cards that its driver shows.
+pub struct Cards<'a, 'n> {
+    pub group: &'n NodeGroup<'a>,
+    /// What Slurm will hand out.
+    pub devices: &'n [Device],
+    /// What AutoDetect lists, if it runs.
+    pub system: &'n [Device],
+    pub hardware: &'n Hardware,
+}
 
-    let mut minors: Vec<_> = devices.iter().filter_map(minor).collect();
-    minors.sort();
-    minors.dedup();
-    let absent = match minors_known {
-        true => devices
-            .iter()
-            .find(|device| minor(device).is_some() && card(device).is_none()),
-        false => devices
-            .iter()
-            .rfind(|device| file_pair(device).is_some())
-            .filter(|_| minors.len() > hardware.gpus.len()),
-    };
-    if let Some(device) = absent.filter(|_| count_them) {
-        let which = if minors_known {
-            format!(
-                ", and none is {}",
-                device.file.as_deref().unwrap_or_default()
-            )
+fn minor(device: &Device) -> Option<MinorNumber> {
+    let files = paths(device.file.as_deref()?);
+    files.iter().find_map(|path| minor_of(path))
+}
+
+fn is_slice(device: &Device) -> bool {
+    device.file.as_deref().is_some_and(is_slice_file)
+}
+
+impl<'a> Cards<'a, '_> {
+    /// `check_counts` is false once GPUs are known to be lost.
+    pub fn check(&self, check_counts: bool) -> Vec<Lint<'a>> {
+        let mut found = Vec::new();
+        if check_counts {
+            let files = BTreeSet::from_iter(self.devices.iter().filter_map(minor)).len();
+            if let Some(lint) = self.missing_card(files).or_else(|| self.missing_slices()) {
+                return vec![lint];
+            }
+            found.extend(self.unused_cards(files));
+        }
+        let mut compared = HashSet::new();
+        for device in self.devices {
+            if check_counts && self.hides_slices(device) {
+                let cause = "A GPU is split into MIG slices, but Slurm hands it out as a whole \
+                             GPU, of which a job can use one slice at most.";
+                let fix = "Use AutoDetect=nvml and list the slices in Gres=, or turn MIG off.";
+                found.push(Lint::warning("mig", cause).at(self.place(device)).fix(fix));
+            }
+            if let Some(kind) = &device.kind
+                && let Some(real) = self.real_type(device)
+                && compared.insert((kind, real.clone()))
+            {
+                found.extend(wrong_model(
+                    self.group,
+                    kind,
+                    &real,
+                    device.detected.is_some(),
+                ));
+            }
+        }
+        found.extend(self.other_order());
+        found
+    }
+
+    fn file_pair(&self, device: &Device) -> Option<Pair<'a>> {
+        self.group.lines.records("gpu")[device.record?].any_file()
+    }
+
+    fn place(&self, device: &Device) -> Option<Pair<'a>> {
+        self.file_pair(device).or(self.group.gres)
+    }
+
+    fn card(&self, device: &Device) -> Option<&DetectedGpu> {
+        let minor = Some(minor(device)?);
+        self.hardware.gpus.iter().find(|gpu| gpu.minor == minor)
+    }
+
+    fn has_one_model(&self) -> bool {
+        let cards = &self.hardware.gpus;
+        cards.iter().all(|card| card.name == cards[0].name)
+    }
+
+    /// The card behind a device, or any card if they are all alike.
+    fn like_card(&self, device: &Device) -> Option<&DetectedGpu> {
+        match self.card(device) {
+            None if self.has_one_model() && minor(device).is_some() => self.hardware.gpus.first(),
+            card => card,
+        }
+    }
+
+    fn real_type(&self, device: &Device) -> Option<String> {
+        let detected = device.detected.and_then(|at| self.system[at].kind.clone());
+        detected.or_else(|| Some(detected_type(&self.like_card(device)?.name)))
+    }
+
+    fn missing_card(&self, files: usize) -> Option<Lint<'a>> {
+        let mut devices = self.devices.iter();
+        let (device, which) = if self.hardware.knows_minors() {
+            let device = devices.find(|it| minor(it).is_some() && self.card(it).is_none())?;
+            (device, format!(", and none is {}", device.file.as_ref()?))
+        } else if files > self.hardware.gpus.len() {
+            let device = devices.rfind(|it| self.file_pair(it).is_some())?;
+            (device, String::new())
         } else {
-            String::new()
+            return None;
         };
-        let fault = Fault::error(
-            "missing-gpus",
-            format!(
-                "gres.conf lists {} device files, but the node has {}{which}. slurmd stops if a \
-                 file does not exist, and jobs get a dead GPU if it does.",
-                minors.len(),
-                gpus(hardware.gpus.len())
-            ),
-        )
-        .slurm_says("fatal: can't stat gres.conf file")
-        .fix(
-            "Find out why the GPU is missing (nvidia-smi, dmesg), or remove it from File= and \
-             Gres=.",
+        let cause = format!(
+            "gres.conf lists {files} device files, but the node has {}{which}. slurmd stops if a \
+             file does not exist, and jobs get a dead GPU if it does.",
+            gpus(self.hardware.gpus.len())
         );
-        return vec![
-            fault
-                .at(file_pair(device).or(group.gres))
-                .related(group.gres),
-        ];
+        let fix = "Find out why the GPU is missing (nvidia-smi, dmesg), or remove it from File= \
+                   and Gres=.";
+        let lint = Lint::error("missing-gpus", cause)
+            .at(self.place(device))
+            .related(self.group.gres);
+        Some(lint.slurm_says(NO_SUCH_FILE).fix(fix))
     }
-    if count_them && system.is_empty() && !minors.is_empty() && minors.len() < hardware.gpus.len() {
+
+    fn missing_slices(&self) -> Option<Lint<'a>> {
+        let slices: Vec<&Device> = self.devices.iter().filter(|it| is_slice(it)).collect();
+        let listed = slices.len();
+        let present: usize = self.hardware.gpus.iter().map(|gpu| gpu.slices.len()).sum();
+        if listed <= present || self.hardware.slices_unknown {
+            return None;
+        }
+        let cause = format!("gres.conf lists {listed} MIG slices, but the node has {present}.");
+        let fix = "Create the slices again (they do not survive a reboot), or remove them from \
+                   gres.conf and Gres=.";
+        let lint = Lint::error("mig", cause).at(self.place(slices.last()?));
+        Some(lint.slurm_says(NO_SUCH_FILE).fix(fix))
+    }
+
+    fn unused_cards(&self, files: usize) -> Option<Lint<'a>> {
+        if !self.system.is_empty() || files == 0 || files >= self.hardware.gpus.len() {
+            return None;
+        }
         // A card of another model is most likely the console's.
-        let fault = Fault::new(
-            if one_model {
-                Severity::Warning
-            } else {
-                Severity::Advice
-            },
-            "unused-gpus",
-            format!(
-                "The node has {}, but Slurm is given only {} of them.",
-                gpus(hardware.gpus.len()),
-                minors.len()
-            ),
-        );
-        found.push(
-            fault
-                .at(group.gres)
-                .fix("Add the others to File= and Gres=, unless they are held back on purpose."),
-        );
+        let severity = if self.has_one_model() {
+            Severity::Warning
+        } else {
+            Severity::Advice
+        };
+        let cards = gpus(self.hardware.gpus.len());
+        let cause = format!("The node has {cards}, but Slurm is given only {files} of them.");
+        let lint = Lint::new(severity, "unused-gpus", cause).at(self.group.gres);
+        Some(lint.fix("Add the others to File= and Gres=, unless they are held back on purpose."))
     }
-    let is_slice = |device: &&Device| {
-        device
-            .file
-            .as_deref()
-            .is_some_and(|file| file.contains("nvidia-cap"))
-    };
-    let listed = devices.iter().filter(is_slice).count();
-    let present: usize = hardware.gpus.iter().map(|gpu| gpu.slices.len()).sum();
-    if count_them && listed > present && !hardware.slices_unknown {
-        let fault = Fault::error(
-            "mig",
-            format!("gres.conf lists {listed} MIG slices, but the node has {present}."),
-        )
-        .at(devices
-            .iter()
-            .rfind(is_slice)
-            .and_then(file_pair)
-            .or(group.gres))
-        .slurm_says("fatal: can't stat gres.conf file")
-        .fix(
-            "Create the slices again (they do not survive a reboot), or remove them from \
-             gres.conf and Gres=.",
-        );
-        return vec![fault];
-    }
-    let mut misnamed = Vec::new();
-    for device in devices {
-        let behind = card(device).or(hardware
-            .gpus
-            .first()
-            .filter(|_| one_model && minor(device).is_some()));
-        let real = device
-            .detected
-            .and_then(|at| system[at].kind.clone())
-            .or(behind.map(|gpu| detected_type(&gpu.name)));
-        let is_whole = device
-            .file
-            .as_deref()
-            .is_some_and(|file| !file.contains("nvidia-cap"));
-        let partitioned = |gpu: &DetectedGpu| !gpu.slices.is_empty();
-        let hides_slices = is_whole
-            && if minors_known {
-                behind.is_some_and(partitioned)
-            } else {
-                hardware.gpus.iter().filter(|gpu| !partitioned(gpu)).count() < devices.len()
-                    && hardware.gpus.iter().any(partitioned)
-            };
-        if hides_slices
-            && count_them
-            && system.iter().all(|device| {
-                device
-                    .file
-                    .as_deref()
-                    .is_none_or(|file| !file.contains("nvidia-cap"))
-            })
-        {
-            let fault = Fault::warning(
-                "mig",
-                "A GPU is split into MIG slices, but Slurm hands it out as a whole GPU, of which \
-                 a job can use one slice at most.",
-            );
-            found.push(
-                fault
-                    .at(file_pair(device).or(group.gres))
-                    .fix("Use AutoDetect=nvml and list the slices in Gres=, or turn MIG off."),
-            );
+
+    /// Whether Slurm takes a partitioned card for a whole GPU.
+    fn hides_slices(&self, device: &Device) -> bool {
+        if device.file.is_none() || is_slice(device) || self.system.iter().any(is_slice) {
+            return false;
         }
-        if let Some(pair) = device
-            .kind
-            .clone()
-            .zip(real)
-            .filter(|pair| !misnamed.contains(pair))
-        {
-            found.extend(wrong_model(
-                group,
-                &pair.0,
-                &pair.1,
-                device.detected.is_some(),
-            ));
-            misnamed.push(pair);
+        if self.hardware.knows_minors() {
+            return self
+                .like_card(device)
+                .is_some_and(|card| !card.slices.is_empty());
         }
+        let cards = &self.hardware.gpus;
+        let whole = cards.iter().filter(|card| card.slices.is_empty()).count();
+        whole < self.devices.len() && whole < cards.len()
     }
-    let indices: Option<Vec<u32>> = devices
-        .iter()
-        .map(|device| {
-            card(device)
-                .filter(|gpu| gpu.slices.is_empty())
-                .map(|gpu| gpu.index.0)
-        })
-        .collect();
-    found.extend(indices.and_then(|indices| {
-        other_order(
-            group,
-            devices,
-            &indices,
-            records
-                .first()
-                .filter(|_| records.len() == 1)
-                .and_then(|record| record.file),
-        )
-    }));
-    found
+
+    fn other_order(&self) -> Option<Lint<'a>> {
+        let Cards { group, devices, .. } = *self;
+        // NVML's index for each of Slurm's.
+        let mut indices = Vec::new();
+        for device in devices {
+            let card = self.card(device).filter(|card| card.slices.is_empty())?;
+            indices.push(card.index.0);
+        }
+        let position = (0..indices.len()).find(|at| indices[*at] as usize != *at)?;
+        let cause = format!(
+            "Slurm's GPU order differs from NVML's: Slurm's index {position} is {}, which NVML and \
+             nvidia-smi number {}. Tools that read one index as the other watch the wrong card.",
+            devices[position].file.as_deref()?,
+            indices[position],
+        );
+        let records = group.lines.records("gpu");
+        let first_file = records.iter().find_map(|record| record.any_file());
+        let place = first_file.or(group.autodetect_pair()).or(group.gres);
+        if indices.is_sorted() {
+            let fix = "A card is left out, which shifts the rest; have such tools use UUIDs.";
+            return Some(Lint::advice("gpu-order", cause).at(place).fix(fix));
+        }
+        let mut in_pci_order: Vec<_> = indices.iter().zip(devices).collect();
+        in_pci_order.sort_by_key(|(index, _)| **index);
+        let files = hostlist::compress(in_pci_order.iter().flat_map(|(_, device)| &device.file));
+        let lint = Lint::warning("gpu-order", cause).at(place);
+        if let [record] = records[..]
+            && let Some(file) = record.file
+            && !group.detects()
+            && paths(file.value).len() == devices.len()
+        {
+            let fix = format!("Use AutoDetect=nvml, or list the files in PCI order: File={files}.");
+            return Some(lint.fix(fix).set(file, &files));
+        }
+        Some(lint.fix(format!(
+            "Use AutoDetect=nvml with types that it detects, or AutoDetect=off with the files in \
+             PCI order: {files}."
+        )))
+    }
 }
 
 /// A type that Slurm accepts for a GPU that is something else.
 fn wrong_model<'a>(
-    group: &Group<'a>,
+    group: &NodeGroup<'a>,
     kind: &str,
     real: &str,
     by_substring: bool,
-) -> Option<Fault<'a>> {
-    let (named, model) = (GpuModel::from_spelling(kind), GpuModel::from_spelling(real));
+) -> Option<Lint<'a>> {
+    let named = GpuModel::from_spelling(kind);
+    let model = GpuModel::from_spelling(real);
     let slice_as_whole =
         named.is_known_model() && named.mig_profile().is_none() && model.mig_profile().is_some();
     if !named.contradicts(&model) && !slice_as_whole {
@@ -226,66 +234,15 @@ fn wrong_model<'a>(
     } else {
         "Slurm takes a type with File= on trust"
     };
-    let fault = Fault::warning(
+    let lint = Lint::warning(
         "wrong-model",
         format!(
             "The type is {kind}, but the device is {real}. {how}, so jobs that ask for {kind} get \
              something else."
         ),
     );
-    Some(fault.at(group.gres).fix(format!(
+    Some(lint.at(group.gres).fix(format!(
         "Write the type as {} in slurm.conf and gres.conf.",
         short_type(real)
     )))
-}
-
-/// `indices` holds NVML's index for each of Slurm's.
-fn other_order<'a>(
-    group: &Group<'a>,
-    devices: &[Device],
-    indices: &[u32],
-    only_file: Option<Pair<'a>>,
-) -> Option<Fault<'a>> {
-    let position = (0..indices.len()).find(|at| indices[*at] as usize != *at)?;
-    let cause = format!(
-        "Slurm's GPU order differs from NVML's: Slurm's index {position} is {}, which NVML and \
-         nvidia-smi number {}. Tools that read one index as the other watch the wrong card.",
-        devices[position].file.as_deref()?,
-        indices[position],
-    );
-    let first_file = group
-        .lines
-        .records("gpu")
-        .iter()
-        .find_map(|record| record.any_file());
-    let place = first_file.or(group.autodetect_pair()).or(group.gres);
-    if indices.is_sorted() {
-        return Some(
-            Fault::advice("gpu-order", cause)
-                .at(place)
-                .fix("A card is left out, which shifts the rest; have such tools use UUIDs."),
-        );
-    }
-    let mut in_pci_order: Vec<_> = indices.iter().zip(devices).collect();
-    in_pci_order.sort_by_key(|(index, _)| **index);
-    let files = hostlist::compress(
-        in_pci_order
-            .iter()
-            .filter_map(|(_, device)| device.file.as_ref()),
-    );
-    let fault = Fault::warning("gpu-order", cause).at(place);
-    Some(
-        match only_file.filter(|file| !group.detects() && paths(file.value).len() == devices.len())
-        {
-            Some(file) => fault
-                .fix(format!(
-                    "Use AutoDetect=nvml, or list the files in PCI order: File={files}."
-                ))
-                .set(file, &files),
-            None => fault.fix(format!(
-                "Use AutoDetect=nvml with types that it detects, or AutoDetect=off with the files \
-                 in PCI order: {files}."
-            )),
-        },
-    )
 }

@@ -12,20 +12,18 @@ use slurm::device_order::merge::{Device, merge_files};
 use slurm::gres::{GresItem, Wanted, parse_gres, wanted};
 use slurm::version::SlurmVersion;
 
-use super::finding::Faults;
-use super::{Input, node_names};
+use super::devices::type_of;
+use super::hostlists::{self, MAX_NODES};
+use super::lint::{Lint, Lints};
+use super::{ConfNodeId, Input};
 
-pub type NodeId = usize;
-
-/// Far above any real cluster, and low enough to answer at once.
-pub const MAX_NODES: u64 = 250_000;
-/// The same bound on all the names in gres.conf's hostlists together.
+/// The bound on all the names in gres.conf's hostlists together.
 const MAX_MENTIONS: u64 = 4_000_000;
 
 /// A statement's identity.
 type StatementId = *const Statement;
 
-struct Node {
+struct ConfNode {
     name: String,
     /// Its line in slurm.conf. A node that only the evidence names has none.
     line: Option<usize>,
@@ -40,7 +38,7 @@ pub struct Cluster<'a> {
     pub gres_lines: Vec<Rc<GresLine<'a>>>,
     pub settings: Vec<Pair<'a>>,
     /// The names in each gres.conf hostlist that are no node's.
-    pub strangers: Vec<(Pair<'a>, Vec<String>)>,
+    pub undefined: Vec<(Pair<'a>, Vec<String>)>,
     /// Part of slurm.conf could not be read, so nothing can be said to be missing from it.
     pub slurm_conf_incomplete: bool,
     pub gres_conf_incomplete: bool,
@@ -48,26 +46,26 @@ pub struct Cluster<'a> {
     pub garbled_settings: HashSet<String>,
     /// Where lines are added to gres.conf.
     pub gres_conf_file: Arc<SourceFile>,
-    nodes: Vec<Node>,
-    by_name: HashMap<String, NodeId>,
-    defined: Vec<NodeId>,
-    readers: HashMap<StatementId, Vec<NodeId>>,
+    nodes: Vec<ConfNode>,
+    by_name: HashMap<String, ConfNodeId>,
+    defined: Vec<ConfNodeId>,
+    readers: HashMap<StatementId, Vec<ConfNodeId>>,
     for_everyone: HashSet<StatementId>,
     unsound_statements: HashSet<StatementId>,
-    unsound_nodes: HashSet<NodeId>,
+    unsound_nodes: HashSet<ConfNodeId>,
     /// The gres.conf lines without `NodeName=`.
     common_lines: Vec<usize>,
-    owners: RefCell<HashMap<String, String>>,
-    suited: RefCell<HashMap<StatementId, bool>>,
+    owners_cache: RefCell<HashMap<String, String>>,
+    type_suits_cache: RefCell<HashMap<StatementId, bool>>,
 }
 
-fn gres_items<'a>(line: &NodeLine<'a>) -> Vec<GresItem<'a>> {
+pub fn gres_items<'a>(line: &NodeLine<'a>) -> Vec<GresItem<'a>> {
     parse_gres(line.get("Gres").map_or("", |gres| gres.value))
 }
 
 /// Nodes that read the same lines, so that one verdict serves them all.
-pub struct Group<'a> {
-    pub nodes: Vec<NodeId>,
+pub struct NodeGroup<'a> {
+    pub nodes: Vec<ConfNodeId>,
     pub line: NodeLine<'a>,
     pub gres: Option<Pair<'a>>,
     pub items: Vec<GresItem<'a>>,
@@ -80,7 +78,7 @@ pub struct Group<'a> {
     pub sound: bool,
 }
 
-impl<'a> Group<'a> {
+impl<'a> NodeGroup<'a> {
     /// Its `Gres=`, or the start of its line if it has none.
     pub fn place(&self) -> Pair<'a> {
         self.gres.unwrap_or(self.line.names)
@@ -90,14 +88,19 @@ impl<'a> Group<'a> {
     pub fn resources(&self) -> Vec<String> {
         let mut names: Vec<String> = Vec::new();
         for name in self.lines.lines.iter().filter_map(|line| line.name) {
-            if !names
-                .iter()
-                .any(|known| known.eq_ignore_ascii_case(name.value))
-            {
-                names.push(name.value.to_lowercase());
+            let name = name.value;
+            if !names.iter().any(|known| known.eq_ignore_ascii_case(name)) {
+                names.push(name.to_lowercase());
             }
         }
         names
+    }
+
+    /// The GPU types in its `Gres=`.
+    pub fn gpu_types(&self) -> impl Iterator<Item = &str> {
+        self.wanted_gpus
+            .iter()
+            .filter_map(|each| each.kind.as_deref())
     }
 
     pub fn detects(&self) -> bool {
@@ -110,30 +113,23 @@ impl<'a> Group<'a> {
 }
 
 impl<'a> Cluster<'a> {
-    pub fn new(input: &'a Input<'a>, version: SlurmVersion, faults: &mut Faults<'a>) -> Self {
-        let absent = || {
-            Arc::new(SourceFile {
-                path: input.gres_conf_path.to_owned(),
-                text: String::new(),
-            })
-        };
+    pub fn new(input: &'a Input<'a>, version: SlurmVersion, lints: &mut Lints<'a>) -> Self {
+        let absent = Arc::new(SourceFile {
+            path: input.gres_conf_path.to_owned(),
+            text: String::new(),
+        });
+        let gres_lines = input.gres_conf.statements.iter().map(GresLine::read);
         let mut cluster = Cluster {
             input,
             version,
             node_lines: node_lines(input.slurm_conf).collect(),
-            gres_lines: input
-                .gres_conf
-                .statements
-                .iter()
-                .map(GresLine::read)
-                .map(Rc::new)
-                .collect(),
+            gres_lines: gres_lines.map(Rc::new).collect(),
             settings: settings(input.slurm_conf).collect(),
-            strangers: Vec::new(),
+            undefined: Vec::new(),
             slurm_conf_incomplete: input.slurm_conf.root.is_none(),
             gres_conf_incomplete: false,
             garbled_settings: HashSet::new(),
-            gres_conf_file: input.gres_conf.root.clone().unwrap_or_else(absent),
+            gres_conf_file: input.gres_conf.root.clone().unwrap_or(absent),
             nodes: Vec::new(),
             by_name: HashMap::new(),
             defined: Vec::new(),
@@ -142,29 +138,25 @@ impl<'a> Cluster<'a> {
             unsound_statements: HashSet::new(),
             unsound_nodes: HashSet::new(),
             common_lines: Vec::new(),
-            owners: RefCell::default(),
-            suited: RefCell::default(),
+            owners_cache: RefCell::default(),
+            type_suits_cache: RefCell::default(),
         };
-        cluster.define_nodes(faults);
+        cluster.define_nodes(lints);
         cluster.defined = (0..cluster.nodes.len()).collect();
         let evidence = input.evidence;
-        for name in evidence
-            .shown
-            .keys()
-            .chain(evidence.slurmd.keys())
-            .chain(evidence.hardware.keys())
-        {
+        let names = evidence.shown.keys().chain(evidence.slurmd.keys());
+        for name in names.chain(evidence.hardware.keys()) {
             if cluster.find(name).is_none() {
                 cluster.add_node(name.clone(), None);
             }
         }
-        cluster.assign_gres_lines(faults);
+        cluster.assign_gres_lines(lints);
         cluster
     }
 
-    fn add_node(&mut self, name: String, line: Option<usize>) -> NodeId {
+    fn add_node(&mut self, name: String, line: Option<usize>) -> ConfNodeId {
         self.by_name.insert(name.clone(), self.nodes.len());
-        self.nodes.push(Node {
+        self.nodes.push(ConfNode {
             name,
             line,
             gres_lines: Vec::new(),
@@ -172,38 +164,40 @@ impl<'a> Cluster<'a> {
         self.nodes.len() - 1
     }
 
-    fn define_nodes(&mut self, faults: &mut Faults<'a>) {
+    fn define_nodes(&mut self, lints: &mut Lints<'a>) {
         let mut room = MAX_NODES;
         for (index, line) in self.node_lines.clone().into_iter().enumerate() {
-            let (names, fault) = node_names::read(line.names, self.version, &mut room);
+            let (names, lint) = hostlists::read(line.names, self.version, &mut room);
             self.slurm_conf_incomplete |= names.is_empty();
-            let (mut own, mut repeated) = (Vec::new(), Vec::new());
+            let mut own = Vec::new();
+            let mut repeated = Vec::new();
             for name in names {
                 match self.find(&name) {
                     Some(node) => repeated.push(node),
                     None => own.push(self.add_node(name, Some(index))),
                 }
             }
-            if let Some(first) = repeated.first().and_then(|node| self.nodes[*node].line) {
-                faults.add(
-                    &repeated,
-                    node_names::repeated(line.names, self.node_lines[first].names),
-                );
+            if let Some(first) = repeated.first().and_then(|node| self.line_of(*node)) {
+                let cause = "slurm.conf defines these nodes twice, which stops every Slurm daemon.";
+                let lint = Lint::error("duplicate-node", cause)
+                    .slurm_says("fatal: Duplicated NodeHostName in config file")
+                    .fix("Keep each node in one NodeName= line.");
+                lints.add(&repeated, lint.at(line.names).related(first.names));
             }
-            let inherited = line.get("Gres").map(|gres| gres.statement);
-            if let Some(default) =
-                inherited.filter(|gres| !std::ptr::eq(*gres, line.names.statement))
+            // A `Gres=` on another line is inherited from `NodeName=DEFAULT`.
+            if let Some(gres) = line.get("Gres")
+                && !std::ptr::eq(gres.statement, line.names.statement)
             {
-                self.readers.entry(default).or_default().extend(&own);
+                self.readers.entry(gres.statement).or_default().extend(&own);
             }
             self.readers.insert(line.names.statement, own);
-            if let Some(fault) = fault {
-                faults.add_for(self, line.names.statement, fault);
+            if let Some(lint) = lint {
+                lints.add_for(self.readers(line.names.statement), lint);
             }
         }
     }
 
-    fn assign_gres_lines(&mut self, faults: &mut Faults<'a>) {
+    fn assign_gres_lines(&mut self, lints: &mut Lints<'a>) {
         let mut mentions = MAX_MENTIONS;
         for index in 0..self.gres_lines.len() {
             let GresLine {
@@ -215,10 +209,11 @@ impl<'a> Cluster<'a> {
                 continue;
             };
             let mut room = mentions.min(MAX_NODES);
-            let (names, fault) = node_names::read(list, self.version, &mut room);
+            let (names, lint) = hostlists::read(list, self.version, &mut room);
             mentions -= names.len() as u64;
             self.gres_conf_incomplete |= names.is_empty();
-            let (mut readers, mut strangers) = (Vec::new(), Vec::new());
+            let mut readers = Vec::new();
+            let mut undefined = Vec::new();
             for name in names {
                 match self.find(&name) {
                     Some(node) if self.nodes[node].gres_lines.last() == Some(&index) => {}
@@ -226,15 +221,15 @@ impl<'a> Cluster<'a> {
                         self.nodes[node].gres_lines.push(index);
                         readers.push(node);
                     }
-                    None => strangers.push(name),
+                    None => undefined.push(name),
                 }
             }
-            if !strangers.is_empty() {
-                self.strangers.push((list, strangers));
+            if !undefined.is_empty() {
+                self.undefined.push((list, undefined));
             }
             self.readers.insert(statement, readers);
-            if let Some(fault) = fault {
-                faults.add_for(self, statement, fault);
+            if let Some(lint) = lint {
+                lints.add_for(self.readers(statement), lint);
             }
         }
     }
@@ -244,66 +239,64 @@ impl<'a> Cluster<'a> {
     }
 
     /// The nodes that slurm.conf defines.
-    pub fn defined(&self) -> &[NodeId] {
+    pub fn defined(&self) -> &[ConfNodeId] {
         &self.defined
     }
 
-    pub fn name(&self, node: NodeId) -> &str {
+    pub fn name(&self, node: ConfNodeId) -> &str {
         &self.nodes[node].name
     }
 
-    pub fn find(&self, name: &str) -> Option<NodeId> {
+    pub fn find(&self, name: &str) -> Option<ConfNodeId> {
         self.by_name.get(name).copied()
     }
 
-    pub fn line_of(&self, node: NodeId) -> Option<&NodeLine<'a>> {
+    pub fn line_of(&self, node: ConfNodeId) -> Option<&NodeLine<'a>> {
         self.nodes[node].line.map(|line| &self.node_lines[line])
     }
 
     /// The gres.conf lines that apply to a node.
-    pub fn gres_lines_of(&self, node: NodeId) -> impl Iterator<Item = &Rc<GresLine<'a>>> {
+    pub fn gres_lines_of(&self, node: ConfNodeId) -> impl Iterator<Item = &Rc<GresLine<'a>>> {
         let indices = self.common_lines.iter().chain(&self.nodes[node].gres_lines);
         indices.map(|index| &self.gres_lines[*index])
     }
 
     /// The hostlist of the nodes whose `Gres=` has a resource.
     pub fn owners_of(&self, resource: &str) -> String {
-        let mut cache = self.owners.borrow_mut();
-        let find = || {
-            let owns = |line: &&NodeLine| gres_items(line).iter().any(|item| item.name == resource);
-            let nodes = self
-                .node_lines
-                .iter()
-                .filter(owns)
-                .flat_map(|line| self.readers(line.names.statement));
-            hostlist::fold(nodes.map(|node| self.name(*node)))
-        };
-        cache
-            .entry(resource.to_owned())
-            .or_insert_with(find)
-            .clone()
+        if let Some(owners) = self.owners_cache.borrow().get(resource) {
+            return owners.clone();
+        }
+        let nodes = self
+            .node_lines
+            .iter()
+            .filter(|line| gres_items(line).iter().any(|item| item.name == resource))
+            .flat_map(|line| self.readers(line.names.statement));
+        let owners = hostlist::fold(nodes.map(|node| self.name(*node)));
+        self.owners_cache
+            .borrow_mut()
+            .insert(resource.to_owned(), owners.clone());
+        owners
     }
 
     /// Whether some node that reads a gres.conf line spells the type in `Gres=` as the line does.
     pub fn type_suits_a_reader(&self, line: &GresLine) -> bool {
-        let kind = line.kind.map(|kind| kind.value);
-        let suits = |node: &NodeId| {
-            self.line_of(*node)
-                .is_some_and(|line| gres_items(line).iter().any(|item| item.kind == kind))
-        };
-        let mut cache = self.suited.borrow_mut();
-        *cache
-            .entry(line.statement)
-            .or_insert_with(|| self.readers(line.statement).iter().any(suits))
+        let mut cache = self.type_suits_cache.borrow_mut();
+        *cache.entry(line.statement).or_insert_with(|| {
+            let readers = self.readers(line.statement).iter();
+            let node_lines = readers.filter_map(|node| self.line_of(*node));
+            node_lines
+                .flat_map(gres_items)
+                .any(|item| item.kind == type_of(line))
+        })
     }
 
     /// Whether a gres.conf line names the node.
-    pub fn is_named_in_gres_conf(&self, node: NodeId) -> bool {
+    pub fn is_named_in_gres_conf(&self, node: ConfNodeId) -> bool {
         !self.nodes[node].gres_lines.is_empty()
     }
 
     /// The nodes that a node line, an inherited `Gres=` or a gres.conf line applies to.
-    pub fn readers(&self, statement: &Statement) -> &[NodeId] {
+    pub fn readers(&self, statement: &Statement) -> &[ConfNodeId] {
         let id: StatementId = statement;
         if self.for_everyone.contains(&id) {
             return &self.defined;
@@ -313,6 +306,14 @@ impl<'a> Cluster<'a> {
 
     pub fn setting(&self, key: &str) -> Option<Pair<'a>> {
         self.settings.iter().rfind(|pair| pair.is(key)).copied()
+    }
+
+    /// The first pair of each slurm.conf line that starts with one of the keys.
+    pub fn lines_of_kind(&self, keys: &[&str]) -> impl Iterator<Item = Pair<'a>> {
+        let statements = self.input.slurm_conf.statements.iter();
+        statements
+            .filter_map(|statement| statement.pairs().next())
+            .filter(|first| keys.iter().any(|key| first.is(key)))
     }
 
     /// Whether the absence or value of a setting can be trusted.
@@ -327,17 +328,16 @@ impl<'a> Cluster<'a> {
     }
 
     pub fn trusts(&self, statement: &Statement) -> bool {
-        !self
-            .unsound_statements
-            .contains(&(statement as StatementId))
+        let id: StatementId = statement;
+        !self.unsound_statements.contains(&id)
     }
 
-    pub fn distrust_nodes(&mut self, nodes: &[NodeId]) {
+    pub fn distrust_nodes(&mut self, nodes: &[ConfNodeId]) {
         self.unsound_nodes.extend(nodes);
     }
 
-    pub fn groups(&self) -> Vec<Group<'a>> {
-        let mut groups: Vec<Group> = Vec::new();
+    pub fn groups(&self) -> Vec<NodeGroup<'a>> {
+        let mut groups: Vec<NodeGroup> = Vec::new();
         let mut positions = HashMap::new();
         for (id, node) in self.nodes.iter().enumerate() {
             let Some(line) = node.line else { continue };
@@ -354,9 +354,9 @@ impl<'a> Cluster<'a> {
         groups
     }
 
-    fn group(&self, line: &NodeLine<'a>, lines: NodeLines<'a>, trusted: bool) -> Group<'a> {
+    fn group(&self, line: &NodeLine<'a>, lines: NodeLines<'a>, trusted: bool) -> NodeGroup<'a> {
         let gres = line.get("Gres");
-        let items = parse_gres(gres.map_or("", |gres| gres.value));
+        let items = gres_items(line);
         let wanted_gpus = wanted(&items, "gpu");
         let mut statements = (lines.lines.iter().map(|line| line.statement))
             .chain([line.names.statement])
@@ -364,7 +364,7 @@ impl<'a> Cluster<'a> {
         let sound = trusted
             && !self.gres_conf_incomplete
             && statements.all(|statement| self.trusts(statement));
-        Group {
+        NodeGroup {
             nodes: Vec::new(),
             line: line.clone(),
             gres,

@@ -3,25 +3,27 @@
 use std::collections::BTreeSet;
 
 use slurm::conf::settings::NodeLine;
+use slurm::conf::syntax::Pair;
 use slurm::version::SlurmVersion;
 
-use super::cluster::{Cluster, Group};
-use super::finding::{Fault, Faults, Severity};
-use crate::patch::Edit;
+use super::cluster::{Cluster, NodeGroup};
+use super::finding::Severity;
+use super::lint::{Lint, Lints};
+use super::messages::SPLIT_SOCKET;
+use crate::edit::TextEdit;
 
 /// More cores than any node has.
 const MAX_CORES: u32 = 1 << 16;
-pub const SPLIT_SOCKET: &str = "doesn't match socket boundaries";
 
 #[derive(Clone, Copy)]
-pub struct Layout {
+pub struct CpuLayout {
     sockets: u32,
     cores_per_socket: u32,
     threads: u32,
 }
 
 /// What is wrong with a set of cores.
-pub struct Misfit {
+pub struct CoresMismatch {
     pub severity: Severity,
     pub cause: String,
     out_of_range: bool,
@@ -29,37 +31,33 @@ pub struct Misfit {
     socket: Option<String>,
 }
 
-impl Layout {
+impl CpuLayout {
     /// As Slurm completes the node line. `None` if the line says nothing about its processors.
-    pub fn of(line: &NodeLine) -> Option<Layout> {
-        let number = |key| {
-            line.get(key)?
-                .value
-                .parse::<u32>()
-                .ok()
-                .filter(|number| (1..=MAX_CORES).contains(number))
-        };
-        let (cpus, cores) = (number("CPUs").or(number("Procs")), number("CoresPerSocket"));
-        let (boards, threads) = (
-            number("Boards").unwrap_or(1),
-            number("ThreadsPerCore").unwrap_or(1),
-        );
-        let written =
-            number("Sockets").or(number("SocketsPerBoard").map(|each| each.saturating_mul(boards)));
-        written.or(cpus).or(cores)?;
+    pub fn of(line: &NodeLine) -> Option<CpuLayout> {
+        let cpus = number(line, "CPUs").or(number(line, "Procs"));
+        let cores = number(line, "CoresPerSocket");
+        let boards = number(line, "Boards").unwrap_or(1);
+        let threads = number(line, "ThreadsPerCore").unwrap_or(1);
+        let on_boards = number(line, "SocketsPerBoard").map(|each| each.saturating_mul(boards));
+        let written = number(line, "Sockets").or(on_boards);
+        if written.is_none() && cpus.is_none() && cores.is_none() {
+            return None;
+        }
         let per_socket = cores.unwrap_or(1).saturating_mul(threads);
-        let derived = cpus
-            .filter(|cpus| cpus % per_socket == 0)
-            .map(|cpus| cpus / per_socket);
-        Some(Layout {
-            sockets: written.or(derived).unwrap_or(boards),
+        let sockets = match (written, cpus) {
+            (Some(sockets), _) => sockets,
+            (None, Some(cpus)) if cpus % per_socket == 0 => cpus / per_socket,
+            _ => boards,
+        };
+        Some(CpuLayout {
+            sockets,
             cores_per_socket: cores.unwrap_or(1),
             threads,
         })
     }
 
-    pub fn judge(self, ranges: &[(u32, u32)], version: SlurmVersion) -> Option<Misfit> {
-        let Layout {
+    pub fn judge(self, ranges: &[(u32, u32)], version: SlurmVersion) -> Option<CoresMismatch> {
+        let CpuLayout {
             sockets,
             cores_per_socket: size,
             threads,
@@ -73,12 +71,8 @@ impl Layout {
             } else {
                 ""
             };
-            return Some(Misfit {
-                severity: if strict {
-                    Severity::Error
-                } else {
-                    Severity::Warning
-                },
+            return Some(CoresMismatch {
+                severity: Severity::error_if(strict),
                 cause: format!(
                     "is out of range: the node has cores 0-{} ({sockets} sockets of \
                      {size}){thread_ids}",
@@ -95,50 +89,45 @@ impl Layout {
         let count: u32 = ranges.iter().map(|(low, high)| high - low + 1).sum();
         let first = *touched.first()?;
         let span = format!("{}-{}", first * size, (first + 1) * size - 1);
-        let (cause, rejected, since) = if u64::from(count) < touched.len() as u64 * u64::from(size)
-        {
-            (
-                format!("covers only part of a socket (socket {first} is cores {span})"),
-                strict,
-                "24.11",
-            )
-        } else if touched.len() > 1 && count < total {
-            (
-                format!(
-                    "spans {} of the node's {sockets} sockets, not one or all",
-                    touched.len()
-                ),
-                version.at_least(25, 11),
-                "25.11",
-            )
+        let spanned = touched.len();
+        let (cause, (year, month)) = if u64::from(count) < spanned as u64 * u64::from(size) {
+            let cause = format!("covers only part of a socket (socket {first} is cores {span})");
+            (cause, (24, 11))
+        } else if spanned > 1 && count < total {
+            let cause = format!("spans {spanned} of the node's {sockets} sockets, not one or all");
+            (cause, (25, 11))
         } else {
             return None;
         };
-        Some(Misfit {
-            severity: if rejected {
+        Some(CoresMismatch {
+            severity: if version.at_least(year, month) {
                 Severity::Error
             } else {
                 Severity::Advice
             },
-            cause: format!("{cause}, which Slurm rejects from {since} on"),
+            cause: format!("{cause}, which Slurm rejects from {year}.{month} on"),
             out_of_range: false,
-            socket: (touched.len() == 1).then_some(span),
+            socket: if spanned == 1 { Some(span) } else { None },
         })
     }
 }
 
+fn number(line: &NodeLine, key: &str) -> Option<u32> {
+    let number = line.get(key)?.value.parse().ok();
+    number.filter(|number| (1..=MAX_CORES).contains(number))
+}
+
 /// Reads `0-3,8` into sorted ranges that do not overlap.
 pub fn parse(text: &str) -> Option<Vec<(u32, u32)>> {
-    let range = |part: &str| {
+    let mut ranges: Vec<(u32, u32)> = Vec::new();
+    for part in text.trim_matches(['[', ']']).split(',') {
         let (low, high) = part.split_once('-').unwrap_or((part, part));
-        Some((low.parse().ok()?, high.parse().ok()?))
-            .filter(|(low, high)| low <= high && *high < MAX_CORES)
-    };
-    let mut ranges: Vec<(u32, u32)> = text
-        .trim_matches(['[', ']'])
-        .split(',')
-        .map(range)
-        .collect::<Option<_>>()?;
+        let (low, high) = (low.parse().ok()?, high.parse().ok()?);
+        if low > high || high >= MAX_CORES {
+            return None;
+        }
+        ranges.push((low, high));
+    }
     ranges.sort_unstable();
     ranges.dedup_by(|next, kept| {
         let overlaps = next.0 <= kept.1;
@@ -148,56 +137,49 @@ pub fn parse(text: &str) -> Option<Vec<(u32, u32)>> {
     Some(ranges)
 }
 
-pub fn check<'a>(cluster: &Cluster<'a>, group: &Group<'a>, faults: &mut Faults<'a>) {
-    let layout = std::cell::LazyCell::new(|| Layout::of(&group.line));
+pub fn check<'a>(cluster: &Cluster<'a>, group: &NodeGroup<'a>, lints: &mut Lints<'a>) {
+    let layout = std::cell::LazyCell::new(|| CpuLayout::of(&group.line));
     for line in &group.lines.lines {
-        let declared = || group.items.iter().any(|item| line.is_for(item.name));
-        let Some(cores) = line.cores.filter(|_| declared()) else {
+        let Some(cores) = line.cores else { continue };
+        if !group.items.iter().any(|item| line.is_for(item.name)) {
+            continue;
+        }
+        let Pair { key, value, .. } = cores;
+        let Some(ranges) = parse(value) else {
+            let cause = format!("{key}={value} is not a list of core numbers.");
+            let lint = Lint::error("cores", cause)
+                .at(cores)
+                .slurm_says("invalid GRES core specification")
+                .fix("Write numbers and rising ranges, as in Cores=0-15, or remove it.");
+            lints.add(&group.nodes, lint);
             continue;
         };
-        let written = || format!("{}={}", cores.key, cores.value);
-        let Some(ranges) = parse(cores.value) else {
-            let fault = Fault::error(
-                "cores",
-                format!("{} is not a list of core numbers.", written()),
-            )
-            .at(cores);
-            faults.add(
-                &group.nodes,
-                fault
-                    .slurm_says("invalid GRES core specification")
-                    .fix("Write numbers and rising ranges, as in Cores=0-15, or remove it."),
-            );
+        let Some(mismatch) = layout.and_then(|layout| layout.judge(&ranges, cluster.version))
+        else {
             continue;
         };
-        let Some(misfit) = layout.and_then(|layout| layout.judge(&ranges, cluster.version)) else {
-            continue;
-        };
-        let slurm_says = if misfit.out_of_range {
+        let slurm_says = if mismatch.out_of_range {
             "invalid GRES core specification".to_owned()
         } else {
-            format!("GRES core specification {} {SPLIT_SOCKET}", cores.value)
+            format!("GRES core specification {value} {SPLIT_SOCKET}")
         };
-        let fault = Fault::new(
-            misfit.severity,
-            "cores",
-            format!("{} {}.", written(), misfit.cause),
-        )
-        .at(cores)
-        .related(group.line.names)
-        .slurm_says(slurm_says);
+        let cause = format!("{key}={value} {}.", mismatch.cause);
+        let lint = Lint::new(mismatch.severity, "cores", cause)
+            .at(cores)
+            .related(group.line.names)
+            .slurm_says(slurm_says);
         // Beside AutoDetect, any Cores= that differs from the detected set drops the GPU.
-        let fault = match misfit.socket.filter(|_| !group.detects()) {
-            Some(socket) => fault
+        let lint = match mismatch.socket {
+            Some(socket) if !group.detects() => lint
                 .fix(format!("Write Cores={socket}, or remove Cores=."))
                 .set(cores, &socket),
-            None => fault
+            _ => lint
                 .fix(
                     "Remove Cores=, or name the cores of the GPU's one socket and give the node \
                      line its true Sockets= and CoresPerSocket=.",
                 )
-                .shared_edit(cores, Edit::remove(cores)),
+                .shared_edit(cores, TextEdit::remove(cores)),
         };
-        faults.add(&group.nodes, fault);
+        lints.add(&group.nodes, lint);
     }
 }

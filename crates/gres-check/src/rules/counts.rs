@@ -3,22 +3,19 @@
 use libpower::gres::GpuModel;
 use libpower::hostlist;
 use slurm::conf::settings::{GresLine, paths};
+use slurm::conf::syntax::Pair;
 use slurm::gres::{Wanted, is_shared, parse_gres, wanted, write_gres};
 
-use super::autodetect::COUNT_TOO_LOW;
-use super::cluster::{Cluster, Group};
-use super::finding::{Fault, Faults, Severity};
+use super::cluster::{Cluster, NodeGroup};
+use super::devices::{amount, gres_item, has_type, is_slice_type, resized, type_of};
+use super::finding::Severity;
 use super::gres_edits::{declare, recount, respell};
-use super::gres_lines::resized;
+use super::lint::{Lint, Lints};
+use super::messages::{COUNT_TOO_LOW, EXTRA_IGNORED, NO_SUCH_FILE, STEP_FAILS};
 use super::{gpus, sharing};
-use crate::patch::Edit;
+use crate::edit::TextEdit;
 
-pub const STEP_FAILS: &str =
-    "Unable to create step for job: Invalid generic resource (gres) specification";
-pub const EXTRA_IGNORED: &str =
-    "A line in gres.conf has more configured than expected in slurm.conf. Ignoring extra GRES.";
-
-pub fn check<'a>(cluster: &Cluster<'a>, group: &Group<'a>, faults: &mut Faults<'a>) {
+pub fn check<'a>(cluster: &Cluster<'a>, group: &NodeGroup<'a>, lints: &mut Lints<'a>) {
     let mut names = group.resources();
     if !names.iter().any(|name| name == "gpu") {
         names.push("gpu".to_owned());
@@ -36,8 +33,8 @@ pub fn check<'a>(cluster: &Cluster<'a>, group: &Group<'a>, faults: &mut Faults<'
                 .unwrap_or_default(),
             records: group.lines.records(name),
         };
-        for fault in resource.faults() {
-            faults.add(&group.nodes, fault);
+        for lint in resource.lints() {
+            lints.add(&group.nodes, lint);
         }
     }
 }
@@ -45,63 +42,46 @@ pub fn check<'a>(cluster: &Cluster<'a>, group: &Group<'a>, faults: &mut Faults<'
 /// One resource of one group of nodes.
 struct Resource<'a, 'g> {
     cluster: &'g Cluster<'a>,
-    group: &'g Group<'a>,
+    group: &'g NodeGroup<'a>,
     name: &'g str,
     wanted: Vec<Wanted>,
     records: Vec<&'g GresLine<'a>>,
 }
 
-pub fn amount(records: &[&GresLine]) -> u64 {
-    records
-        .iter()
-        .map(|record| record.amount())
-        .fold(0, u64::saturating_add)
+fn serves(record: &GresLine, wanted: &Wanted) -> bool {
+    let kind = wanted.kind.as_ref();
+    kind.is_none_or(|kind| has_type(record, kind))
 }
 
-fn serves(record: &GresLine, wanted: &Wanted) -> bool {
-    let same = |kind: &String| {
-        record
-            .kind
-            .is_some_and(|own| own.value.eq_ignore_ascii_case(kind))
-    };
-    wanted.kind.as_ref().is_none_or(same)
+fn device_files(records: &[&GresLine]) -> Vec<String> {
+    let files = records.iter().flat_map(|record| record.device_files());
+    files.cloned().collect()
 }
 
 impl<'a> Resource<'a, '_> {
-    fn faults(&self) -> Vec<Fault<'a>> {
+    fn lints(&self) -> Vec<Lint<'a>> {
         if self.wanted.is_empty() {
-            return self.undeclared().into_iter().collect();
+            return Vec::from_iter(self.undeclared());
         }
         if is_shared(self.name) {
-            return sharing::fault(self.group, self.name, &self.wanted, &self.records)
-                .into_iter()
-                .collect();
+            return Vec::from_iter(sharing::check(
+                self.group,
+                self.name,
+                &self.wanted,
+                &self.records,
+            ));
         }
-        if let Some(fault) = self.case_twins() {
-            return vec![fault];
+        if let Some(lint) = self.case_twins() {
+            return vec![lint];
         }
-        let mut found: Vec<Fault> = self.letter_case().collect();
-        let mut unclaimed: Vec<&GresLine> = self
-            .records
-            .iter()
-            .copied()
-            .filter(|record| !self.wanted.iter().any(|each| serves(record, each)))
-            .collect();
+        let mut found = Vec::from_iter(self.records.iter().filter_map(|it| self.letter_case(it)));
+        let mut unclaimed = self.records.clone();
+        unclaimed.retain(|record| !self.wanted.iter().any(|each| serves(record, each)));
         for each in &self.wanted {
-            let own: Vec<&GresLine> = self
-                .records
-                .iter()
-                .copied()
-                .filter(|record| serves(record, each))
-                .collect();
-            let usable = if own.iter().any(|record| record.any_file().is_none())
-                && self.name == "gpu"
-                && !self.group.detects()
-            {
-                0
-            } else {
-                amount(&own)
-            };
+            let mut own = self.records.clone();
+            own.retain(|record| serves(record, each));
+            let dropped = self.needs_files() && own.iter().any(|it| it.any_file().is_none());
+            let usable = if dropped { 0 } else { amount(&own) };
             if usable > each.count {
                 found.push(self.surplus(each, &own));
             } else if own.is_empty()
@@ -109,7 +89,7 @@ impl<'a> Resource<'a, '_> {
                 && let Some(stand_ins) = take_stand_ins(&mut unclaimed, each)
             {
                 found.push(self.other_type(each, &stand_ins));
-            } else if usable < each.count && self.name == "gpu" && !self.group.detects() {
+            } else if usable < each.count && self.needs_files() {
                 found.push(self.shortfall(each, &own));
             }
         }
@@ -118,410 +98,343 @@ impl<'a> Resource<'a, '_> {
         found
     }
 
-    fn label(&self, each: &Wanted) -> String {
-        write_gres(self.name, std::slice::from_ref(each))
+    /// Without AutoDetect, slurmd drops a GPU that has no device file.
+    fn needs_files(&self) -> bool {
+        self.name == "gpu" && !self.group.detects()
+    }
+
+    fn types(&self) -> impl Iterator<Item = &str> {
+        self.wanted.iter().filter_map(|each| each.kind.as_deref())
+    }
+
+    fn label(&self, each: &Wanted, count: u64) -> String {
+        gres_item(self.name, each.kind.as_deref(), count)
     }
 
     /// gres.conf describes a resource that the node's `Gres=` lacks.
-    fn undeclared(&self) -> Option<Fault<'a>> {
+    fn undeclared(&self) -> Option<Lint<'a>> {
         let first = self.records.first()?;
         let name = self.name;
-        let has_files = first.any_file().is_some();
-        let owners = if first.nodes.is_none() {
-            self.cluster.owners_of(name)
-        } else {
-            String::new()
-        };
-        if !owners.is_empty() {
-            let running = |node: &usize| {
-                self.cluster
-                    .input
-                    .evidence
-                    .shown
-                    .get(self.cluster.name(*node))
-                    .is_some_and(|shown| shown.version.is_some() && !shown.is("NOT_RESPONDING"))
-            };
-            if !has_files || is_shared(name) || self.group.nodes.iter().all(running) {
-                return None;
+        if first.nodes.is_none() {
+            let owners = self.cluster.owners_of(name);
+            if !owners.is_empty() {
+                return self.meant_for_others(first.any_file()?, &owners);
             }
-            let fault = Fault::error(
-                "undeclared",
-                format!(
-                    "A gres.conf line without NodeName= applies to every node, also to these, \
-                     whose line has no Gres={name}. Their slurmd stops if the device files do not \
-                     exist, and ignores the devices if they do."
-                ),
-            )
-            .at(first.any_file())
-            .slurm_says("fatal: can't stat gres.conf file")
-            .fix(format!(
-                "Start the line with NodeName={owners}, or add Gres= to these nodes if they have \
-                 the devices."
-            ));
-            let common = self.records.iter().filter(|record| record.nodes.is_none());
-            return Some(common.fold(fault, |fault, record| {
-                fault.edit(Edit::replace(
-                    record.statement,
-                    0..0,
-                    &format!("NodeName={owners} "),
-                ))
-            }));
         }
         if name != "gpu"
             && !self
                 .cluster
-                .setting("GresTypes")
-                .is_some_and(|types| types.value.split(',').any(|known| known == name))
+                .setting("GresTypes")?
+                .value
+                .split(',')
+                .any(|it| it == name)
         {
             return None;
         }
-        let described: Vec<String> = self
-            .records
-            .iter()
-            .map(|record| {
-                write_gres(
-                    name,
-                    &[Wanted {
-                        kind: record.kind.map(|kind| kind.value.to_owned()),
-                        count: record.amount(),
-                    }],
-                )
-            })
-            .collect();
-        let value = write_gres(name, &wanted(&parse_gres(&described.join(",")), name));
-        let severity = if name == "gpu" {
-            Severity::Error
-        } else {
-            Severity::Warning
-        };
-        let fault = Fault::new(
-            severity,
-            "undeclared",
-            format!(
-                "gres.conf describes {value} for these nodes, but their line in slurm.conf has no \
-                 Gres={name}, so none can be scheduled."
-            ),
+        let records = self.records.iter();
+        let items = Vec::from_iter(records.map(|it| gres_item(name, type_of(it), it.amount())));
+        let value = write_gres(name, &wanted(&parse_gres(&items.join(",")), name));
+        let cause = format!(
+            "gres.conf describes {value} for these nodes, but their line in slurm.conf has no \
+             Gres={name}, so none can be scheduled."
         );
-        Some(declare(self.group, fault.related(first.name), &value))
+        let lint = Lint::new(Severity::error_if(name == "gpu"), "undeclared", cause);
+        Some(declare(self.group, lint.related(first.name), &value))
+    }
+
+    /// A line for all nodes names the device files of some.
+    fn meant_for_others(&self, file: Pair<'a>, owners: &str) -> Option<Lint<'a>> {
+        let Resource { cluster, name, .. } = *self;
+        let all_run = self.group.nodes.iter().all(|node| {
+            let shown = cluster.input.evidence.shown.get(cluster.name(*node));
+            shown.is_some_and(|shown| shown.version.is_some() && !shown.is("NOT_RESPONDING"))
+        });
+        if is_shared(name) || all_run {
+            return None;
+        }
+        let cause = format!(
+            "A gres.conf line without NodeName= applies to every node, also to these, whose line \
+             has no Gres={name}. Their slurmd stops if the device files do not exist, and ignores \
+             the devices if they do."
+        );
+        let start = format!("NodeName={owners} ");
+        let mut lint = Lint::error("undeclared", cause)
+            .at(file)
+            .slurm_says(NO_SUCH_FILE)
+            .fix(format!(
+                "Start the line with NodeName={owners}, or add Gres= to these nodes if they have \
+             the devices."
+            ));
+        for record in self.records.iter().filter(|record| record.nodes.is_none()) {
+            lint = lint.edit(TextEdit::replace(record.statement, 0..0, &start));
+        }
+        Some(lint)
     }
 
     /// Two entries of one `Gres=` compete for the same lines.
-    fn case_twins(&self) -> Option<Fault<'a>> {
-        let kinds: Vec<&str> = self
-            .wanted
-            .iter()
-            .filter_map(|each| each.kind.as_deref())
-            .collect();
-        let twin_of = |at: usize| {
-            kinds[..at]
-                .iter()
-                .find(|first| first.eq_ignore_ascii_case(kinds[at]))
-                .map(|first| (first, kinds[at]))
-        };
-        let (first, second) = (1..kinds.len())
-            .find_map(twin_of)
-            .filter(|_| !self.records.is_empty())?;
-        let fault = Fault::error(
-            "type-case",
-            format!(
-                "Gres= has both {first} and {second}. slurmd ignores letter case when it hands \
-                 out gres.conf's lines, but slurmctld counts them as two types."
-            ),
+    fn case_twins(&self) -> Option<Lint<'a>> {
+        if self.records.is_empty() {
+            return None;
+        }
+        let (first, second) = self.types().enumerate().find_map(|(at, kind)| {
+            let mut earlier = self.types().take(at);
+            Some((earlier.find(|it| it.eq_ignore_ascii_case(kind))?, kind))
+        })?;
+        let cause = format!(
+            "Gres= has both {first} and {second}. slurmd ignores letter case when it hands out \
+             gres.conf's lines, but slurmctld counts them as two types."
         );
-        Some(
-            fault
-                .at(self.group.gres)
-                .slurm_says(COUNT_TOO_LOW)
-                .fix("Use one spelling in both files, with the counts added up."),
-        )
+        let fix = "Use one spelling in both files, with the counts added up.";
+        let lint = Lint::error("type-case", cause).at(self.group.gres);
+        Some(lint.slurm_says(COUNT_TOO_LOW).fix(fix))
     }
 
     /// slurmd pairs types without regard to case and reports gres.conf's; slurmctld minds the case.
-    fn letter_case(&self) -> impl Iterator<Item = Fault<'a>> {
-        self.records.iter().filter_map(|record| {
-            let written = record.kind?;
-            let declared = self.wanted.iter().filter_map(|each| each.kind.as_deref());
-            let mut similar = declared.filter(|kind| kind.eq_ignore_ascii_case(written.value));
-            let kind = similar
-                .clone()
-                .next()
-                .filter(|_| !similar.any(|kind| kind == written.value))?;
-            let (name, own) = (self.name, written.value);
-            let slurm_says = match self.cluster.version.at_least(23, 11) {
-                true => format!(
-                    "gres/{name} type ({own}) reported but not configured; before 23.11, \
-                     {STEP_FAILS}"
-                ),
-                false => STEP_FAILS.to_owned(),
-            };
-            let fault = Fault::error(
-                "type-case",
-                format!(
-                    "slurm.conf spells the type {kind} and gres.conf spells it {own}. slurmd \
-                     ignores letter case and reports {own}, but slurmctld compares \
-                     case-sensitively and sees two types, so GPU jobs on these nodes fail."
-                ),
+    fn letter_case(&self, record: &GresLine<'a>) -> Option<Lint<'a>> {
+        const RESTART: &str =
+            "then restart slurmctld and these nodes' slurmd; a reconfigure is not enough.";
+        let name = self.name;
+        let written = record.kind?;
+        let own = written.value;
+        if self.types().any(|kind| kind == own) {
+            return None;
+        }
+        let kind = self.types().find(|kind| kind.eq_ignore_ascii_case(own))?;
+        let said = if self.cluster.version.at_least(23, 11) {
+            format!(
+                "gres/{name} type ({own}) reported but not configured; before 23.11, {STEP_FAILS}"
             )
-            .slurm_says(slurm_says);
-            let restart =
-                "then restart slurmctld and these nodes' slurmd; a reconfigure is not enough.";
-            // A line that is right for other nodes stays as it is.
-            if self.cluster.type_suits_a_reader(record) {
-                let gres = self.group.gres?;
-                let fault = fault
-                    .at(gres)
-                    .related(written)
-                    .fix(format!("Write {name}:{own} in slurm.conf, {restart}"));
-                return Some(respell(self.group, fault, kind, own));
-            }
-            Some(
-                fault
-                    .at(written)
-                    .related(self.group.gres)
-                    .fix(format!("Write Type={kind} in gres.conf, {restart}"))
-                    .set(written, kind),
-            )
-        })
+        } else {
+            STEP_FAILS.to_owned()
+        };
+        let cause = format!(
+            "slurm.conf spells the type {kind} and gres.conf spells it {own}. slurmd ignores \
+             letter case and reports {own}, but slurmctld compares case-sensitively and sees two \
+             types, so GPU jobs on these nodes fail."
+        );
+        let lint = Lint::error("type-case", cause).slurm_says(said);
+        // A line that is right for other nodes stays as it is.
+        if self.cluster.type_suits_a_reader(record) {
+            let fix = format!("Write {name}:{own} in slurm.conf, {RESTART}");
+            let lint = lint.at(self.group.gres).related(written).fix(fix);
+            return Some(respell(self.group, lint, kind, own));
+        }
+        let fix = format!("Write Type={kind} in gres.conf, {RESTART}");
+        let lint = lint.at(written).related(self.group.gres);
+        Some(lint.fix(fix).set(written, kind))
     }
 
     /// The lines that were meant for a type have another type, or none.
-    fn other_type(&self, each: &Wanted, stand_ins: &[&GresLine<'a>]) -> Fault<'a> {
+    fn other_type(&self, each: &Wanted, stand_ins: &[&GresLine<'a>]) -> Lint<'a> {
         let kind = each.kind.as_deref().unwrap_or_default();
-        let (label, first) = (self.label(each), stand_ins[0]);
-        let cause = match first.kind.map(|own| own.value) {
+        let label = self.label(each, each.count);
+        let first = stand_ins[0];
+        let cause = match type_of(first) {
             None => format!(
                 "slurm.conf has {label}, but the gres.conf line has no Type=, and a typed Gres= \
                  takes no untyped line."
             ),
-            Some(own)
-                if GpuModel::from_spelling(own).family()
-                    == GpuModel::from_spelling(kind).family() =>
-            {
-                format!(
-                    "slurm.conf has {label} and gres.conf has Type={own}. Both name the same \
-                     model, but Slurm pairs only identical types."
-                )
-            }
+            Some(own) if family(own) == family(kind) => format!(
+                "slurm.conf has {label} and gres.conf has Type={own}. Both name the same model, \
+                 but Slurm pairs only identical types."
+            ),
             Some(own) => format!(
                 "slurm.conf has {label}, but gres.conf has Type={own}, which is another type."
             ),
         };
-        let fault = if self.name == "gpu" && !self.group.detects() {
-            Fault::error(
+        let lint = if self.needs_files() {
+            Lint::error(
                 "type-mismatch",
                 cause + " slurmd drops the line and reports none of these GPUs.",
             )
             .slurm_says(format!("{COUNT_TOO_LOW} (0 < {})", each.count))
         } else {
-            Fault::warning("type-mismatch", cause + " slurmd ignores the line.")
+            Lint::warning("type-mismatch", cause + " slurmd ignores the line.")
                 .slurm_says(EXTRA_IGNORED)
         };
-        let fault = fault
+        let mut lint = lint
             .at(first.kind.or(first.name))
             .related(self.group.gres)
             .fix(format!(
                 "Write Type={kind} in gres.conf, or change slurm.conf if it names the wrong GPU."
             ));
-        stand_ins
-            .iter()
-            .fold(fault, |fault, record| match (record.kind, record.name) {
-                (Some(own), _) => fault.set(own, kind),
-                (None, Some(name)) => fault.shared_edit(
-                    name,
-                    Edit::extend(record.statement, &format!("Type={kind}")),
-                ),
-                (None, None) => fault,
-            })
-    }
-
-    fn shortfall(&self, each: &Wanted, own: &[&GresLine<'a>]) -> Fault<'a> {
-        let (label, count) = (self.label(each), each.count);
-        let is_slice = each
-            .kind
-            .as_deref()
-            .is_some_and(|kind| GpuModel::from_spelling(kind).mig_profile().is_some());
-        let guess = resized(&["/dev/nvidia0".to_owned()], count)
-            .filter(|_| self.wanted.len() == 1 && !is_slice);
-        let none_of = format!("{COUNT_TOO_LOW} (0 < {count})");
-        let by_hand = if is_slice { "MultipleFiles=" } else { "File=" };
-        let Some(last) = own.last() else {
-            let fault = Fault::error(
-                "no-device-file",
-                format!(
-                    "slurm.conf has {label}, but gres.conf has no line for these GPUs and no \
-                     AutoDetect, so slurmd reports none of them."
-                ),
-            )
-            .at(self.group.gres)
-            .slurm_says(none_of);
-            let (Some(files), true) = (guess, self.records.is_empty()) else {
-                return fault.fix(format!(
-                    "Add a gres.conf line with their {by_hand}, or AutoDetect=nvml."
-                ));
-            };
-            let nodes =
-                hostlist::fold(self.group.nodes.iter().map(|node| self.cluster.name(*node)));
-            let kind = each
-                .kind
-                .as_ref()
-                .map(|kind| format!("Type={kind} "))
-                .unwrap_or_default();
-            let record = format!("Name=gpu {kind}File={files}");
-            let edit = Edit::append(
-                &self.cluster.gres_conf_file,
-                &format!("NodeName={nodes} {record}"),
-            );
-            return fault
-                .fix(format!(
-                    "Add a gres.conf line for these nodes with {record}, or AutoDetect=nvml."
-                ))
-                .edit(edit);
-        };
-        let Some(file) = last.any_file() else {
-            let fault = Fault::error(
-                "no-device-file",
-                format!(
-                    "The gres.conf line for {label} has no File= and AutoDetect is not set, so \
-                     slurmd drops these GPUs and reports 0 of {count}."
-                ),
-            )
-            .at(last.name)
-            .slurm_says(none_of);
-            return match (
-                guess.filter(|_| {
-                    own.len() == 1 && last.count.is_none_or(|_| last.amount() == count)
-                }),
-                last.name,
-            ) {
-                (Some(files), Some(name)) => fault
-                    .fix(format!("Add File={files}, or set AutoDetect=nvml."))
-                    .shared_edit(name, Edit::extend(last.statement, &format!("File={files}"))),
-                _ => fault.fix(format!("Add the GPUs' {by_hand}, or set AutoDetect=nvml.")),
-            };
-        };
-        let listed = amount(own);
-        let fault = Fault::error(
-            "count",
-            format!(
-                "slurm.conf has {label}, but gres.conf lists only {listed} of the {count}, so the \
-                 node is refused."
-            ),
-        )
-        .at(file)
-        .related(self.group.gres)
-        .slurm_says(format!("{COUNT_TOO_LOW} ({listed} < {count})"));
-        let lowered = self.label(&Wanted {
-            count: listed,
-            kind: each.kind.clone(),
-        });
-        let all_files: Vec<String> = self
-            .records
-            .iter()
-            .flat_map(|record| record.device_files().to_vec())
-            .collect();
-        let added = resized(
-            &all_files,
-            all_files.len() as u64 + (count - listed).min(u64::from(u32::MAX)),
-        )
-        .map(|files| paths(&files).split_off(all_files.len()));
-        match added.filter(|_| last.file.is_some()) {
-            Some(added) => {
-                let files = hostlist::compress(last.device_files().iter().chain(&added));
-                let fault = fault
-                    .fix(format!(
-                        "Write File={files} if those devices exist; otherwise write {lowered} in \
-                         slurm.conf."
-                    ))
-                    .set(file, &files);
-                last.count.into_iter().fold(fault, |fault, written| {
-                    fault.set(written, &(last.amount() + count - listed).to_string())
-                })
+        for record in stand_ins {
+            if let Some(own) = record.kind {
+                lint = lint.set(own, kind);
+            } else if let Some(name) = record.name {
+                lint = lint.extend(name, &format!("Type={kind}"));
             }
-            None => fault.fix(format!(
-                "List the missing devices, or write {lowered} in slurm.conf."
-            )),
+        }
+        lint
+    }
+
+    fn shortfall(&self, each: &Wanted, own: &[&GresLine<'a>]) -> Lint<'a> {
+        let Some(last) = own.last() else {
+            return self.no_line(each);
+        };
+        match last.any_file() {
+            Some(file) => self.too_few_files(each, amount(own), last, file),
+            None => self.no_file(each, last, own.len() == 1),
         }
     }
 
-    fn surplus(&self, each: &Wanted, own: &[&GresLine<'a>]) -> Fault<'a> {
-        let listed = amount(own);
-        let raised = self.label(&Wanted {
-            count: listed,
-            kind: each.kind.clone(),
-        });
-        let fault = Fault::warning(
-            "count",
-            format!(
-                "gres.conf lists {raised}, but slurm.conf has {}, so slurmd ignores the last {}.",
-                self.label(each),
-                listed - each.count
-            ),
-        )
-        .at(self.group.gres)
-        .related(
-            own.last()
-                .and_then(|record| record.any_file().or(record.name)),
-        )
-        .slurm_says(EXTRA_IGNORED)
-        .fix(format!(
-            "Write {raised} in slurm.conf, or remove the surplus from gres.conf."
-        ));
-        let mut files: Vec<String> = own
-            .iter()
-            .flat_map(|record| record.device_files().to_vec())
-            .collect();
-        files.sort();
-        if files.windows(2).any(|two| two[0] == two[1]) {
-            return fault.fix("Remove the device files that gres.conf lists twice.");
+    /// The usual device files, if the node has only whole GPUs of one type.
+    fn usual_files(&self, each: &Wanted) -> Option<String> {
+        if self.wanted.len() > 1 || file_key(each) != "File=" {
+            return None;
         }
-        recount(self.group, fault, self.name, each, listed)
+        resized(&["/dev/nvidia0".to_owned()], each.count)
     }
 
-    fn unclaimed(&self, record: &GresLine<'a>) -> Fault<'a> {
-        let kind = record.kind.map(|kind| kind.value.to_owned());
-        let label = self.label(&Wanted {
-            kind,
-            count: record.amount(),
-        });
-        Fault::warning(
-            "type-mismatch",
-            format!(
-                "gres.conf describes {label}, which Gres={} does not have, so slurmd ignores the \
-                 line.",
-                write_gres(self.name, &self.wanted)
-            ),
-        )
-        .at(record.kind.or(record.name))
-        .related(self.group.gres)
-        .slurm_says(EXTRA_IGNORED)
-        .fix(format!(
-            "Add {label} to Gres=, or limit the line to other nodes with NodeName=."
+    fn no_line(&self, each: &Wanted) -> Lint<'a> {
+        let cause = format!(
+            "slurm.conf has {}, but gres.conf has no line for these GPUs and no AutoDetect, so \
+             slurmd reports none of them.",
+            self.label(each, each.count)
+        );
+        let lint = Lint::error("no-device-file", cause)
+            .at(self.group.gres)
+            .slurm_says(format!("{COUNT_TOO_LOW} (0 < {})", each.count));
+        if self.records.is_empty()
+            && let Some(files) = self.usual_files(each)
+        {
+            let names = self.group.nodes.iter().map(|node| self.cluster.name(*node));
+            let record = match &each.kind {
+                Some(kind) => format!("Name=gpu Type={kind} File={files}"),
+                None => format!("Name=gpu File={files}"),
+            };
+            let line = format!("NodeName={} {record}", hostlist::fold(names));
+            let fix =
+                format!("Add a gres.conf line for these nodes with {record}, or AutoDetect=nvml.");
+            return lint
+                .fix(fix)
+                .edit(TextEdit::append(&self.cluster.gres_conf_file, &line));
+        }
+        let key = file_key(each);
+        lint.fix(format!(
+            "Add a gres.conf line with their {key}, or AutoDetect=nvml."
         ))
     }
 
-    fn type_dropped(&self) -> Option<Fault<'a>> {
-        let [Wanted { kind: None, count }] = self.wanted[..] else {
+    fn no_file(&self, each: &Wanted, line: &GresLine<'a>, is_only_line: bool) -> Lint<'a> {
+        let count = each.count;
+        let cause = format!(
+            "The gres.conf line for {} has no File= and AutoDetect is not set, so slurmd drops \
+             these GPUs and reports 0 of {count}.",
+            self.label(each, count)
+        );
+        let lint = Lint::error("no-device-file", cause)
+            .at(line.name)
+            .slurm_says(format!("{COUNT_TOO_LOW} (0 < {count})"));
+        if is_only_line
+            && (line.count.is_none() || line.amount() == count)
+            && let Some(files) = self.usual_files(each)
+            && let Some(name) = line.name
+        {
+            let lint = lint.fix(format!("Add File={files}, or set AutoDetect=nvml."));
+            return lint.extend(name, &format!("File={files}"));
+        }
+        let key = file_key(each);
+        lint.fix(format!("Add the GPUs' {key}, or set AutoDetect=nvml."))
+    }
+
+    fn too_few_files(
+        &self,
+        each: &Wanted,
+        listed: u64,
+        last: &GresLine<'a>,
+        file: Pair<'a>,
+    ) -> Lint<'a> {
+        let count = each.count;
+        let cause = format!(
+            "slurm.conf has {}, but gres.conf lists only {listed} of the {count}, so the node is \
+             refused.",
+            self.label(each, count)
+        );
+        let lower = format!("write {} in slurm.conf.", self.label(each, listed));
+        let mut lint = Lint::error("count", cause)
+            .at(file)
+            .related(self.group.gres)
+            .slurm_says(format!("{COUNT_TOO_LOW} ({listed} < {count})"))
+            .fix(format!("List the missing devices, or {lower}"));
+        let all_files = device_files(&self.records);
+        let needed = (all_files.len() as u64).saturating_add(count - listed);
+        if last.file.is_some()
+            && let Some(files) = resized(&all_files, needed)
+        {
+            let added = paths(&files).split_off(all_files.len());
+            let files = hostlist::compress(last.device_files().iter().chain(&added));
+            let fix = format!("Write File={files} if those devices exist; otherwise {lower}");
+            lint = lint.fix(fix).set(file, &files);
+            if let Some(written) = last.count {
+                lint = lint.set(written, &(last.amount() + count - listed).to_string());
+            }
+        }
+        lint
+    }
+
+    fn surplus(&self, each: &Wanted, own: &[&GresLine<'a>]) -> Lint<'a> {
+        let listed = amount(own);
+        let raised = self.label(each, listed);
+        let cause = format!(
+            "gres.conf lists {raised}, but slurm.conf has {}, so slurmd ignores the last {}.",
+            self.label(each, each.count),
+            listed - each.count
+        );
+        let lint = Lint::warning("count", cause)
+            .at(self.group.gres)
+            .related(own.last().and_then(|last| last.any_file().or(last.name)))
+            .slurm_says(EXTRA_IGNORED);
+        let mut files = device_files(own);
+        files.sort();
+        if files.windows(2).any(|two| two[0] == two[1]) {
+            return lint.fix("Remove the device files that gres.conf lists twice.");
+        }
+        let fix = format!("Write {raised} in slurm.conf, or remove the surplus from gres.conf.");
+        recount(self.group, lint.fix(fix), self.name, each, listed)
+    }
+
+    fn unclaimed(&self, record: &GresLine<'a>) -> Lint<'a> {
+        let label = gres_item(self.name, type_of(record), record.amount());
+        let cause = format!(
+            "gres.conf describes {label}, which Gres={} does not have, so slurmd ignores the line.",
+            write_gres(self.name, &self.wanted)
+        );
+        let fix = format!("Add {label} to Gres=, or limit the line to other nodes with NodeName=.");
+        Lint::warning("type-mismatch", cause)
+            .at(record.kind.or(record.name))
+            .related(self.group.gres)
+            .slurm_says(EXTRA_IGNORED)
+            .fix(fix)
+    }
+
+    fn type_dropped(&self) -> Option<Lint<'a>> {
+        let ("gpu", [Wanted { kind: None, count }]) = (self.name, &self.wanted[..]) else {
             return None;
         };
-        let kind = self.records.first()?.kind.filter(|_| self.name == "gpu")?;
-        Some(
-            Fault::advice(
-                "type-dropped",
-                format!(
-                    "Gres= has no type, so Slurm drops gres.conf's Type={}. The {} work, but jobs \
-                     cannot ask for the type.",
-                    kind.value,
-                    gpus(count)
-                ),
-            )
-            .at(self.group.gres)
-            .related(kind)
-            .fix(format!(
-                "Put the type in slurm.conf too, as in Gres=gpu:{}:{count}.",
-                kind.value
-            )),
-        )
+        let written = self.records.first()?.kind?;
+        let kind = written.value;
+        let cause = format!(
+            "Gres= has no type, so Slurm drops gres.conf's Type={kind}. The {} work, but jobs \
+             cannot ask for the type.",
+            gpus(*count)
+        );
+        let fix = format!("Put the type in slurm.conf too, as in Gres=gpu:{kind}:{count}.");
+        let lint = Lint::advice("type-dropped", cause).at(self.group.gres);
+        Some(lint.related(written).fix(fix))
     }
+}
+
+/// The key that lists a type's device files.
+fn file_key(each: &Wanted) -> &'static str {
+    match &each.kind {
+        Some(kind) if is_slice_type(kind) => "MultipleFiles=",
+        _ => "File=",
+    }
+}
+
+fn family(kind: &str) -> impl PartialEq + use<> {
+    GpuModel::from_spelling(kind).family()
 }
 
 /// Takes the unclaimed lines that most likely describe the wanted type: those of the same model,
@@ -530,16 +443,17 @@ fn take_stand_ins<'a, 'g>(
     unclaimed: &mut Vec<&'g GresLine<'a>>,
     each: &Wanted,
 ) -> Option<Vec<&'g GresLine<'a>>> {
-    let kind_of = |record: &GresLine<'a>| record.kind.map(|kind| kind.value);
-    let family = |kind: &str| GpuModel::from_spelling(kind).family();
+    let wanted_family = each.kind.as_deref().map(family);
     let alike = unclaimed
         .iter()
-        .find(|record| kind_of(record).map(family) == each.kind.as_deref().map(family));
-    let kind = kind_of(alike.or(unclaimed.first())?);
+        .find(|record| type_of(record).map(family) == wanted_family);
+    let kind = type_of(alike.or(unclaimed.first())?);
     let mut left = each.count;
     let taken = unclaimed.extract_if(.., |record| {
-        let takes = kind_of(record) == kind && (left > 0 || kind.is_some());
-        left = left.saturating_sub(if takes { record.amount() } else { 0 });
+        let takes = type_of(record) == kind && (left > 0 || kind.is_some());
+        if takes {
+            left = left.saturating_sub(record.amount());
+        }
         takes
     });
     Some(taken.collect())

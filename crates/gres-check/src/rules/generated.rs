@@ -23,7 +23,7 @@ pub struct GeneratedSections {
 }
 
 impl GeneratedSections {
-    pub fn hold(&mut self, file: &SourceFile, offset: usize) -> bool {
+    pub fn contain(&mut self, file: &SourceFile, offset: usize) -> bool {
         let sections = self
             .by_file
             .entry(file.path.clone())
@@ -36,7 +36,9 @@ impl GeneratedSections {
 /// without such sections is generated as a whole if its opening comment says so.
 fn sections(text: &str) -> Vec<Range<usize>> {
     let mut sections: Vec<Range<usize>> = Vec::new();
-    let (mut offset, mut in_header, mut header_says_so) = (0, true, false);
+    let mut offset = 0;
+    let mut in_header = true;
+    let mut header_says_so = false;
     for line in text.split_inclusive('\n') {
         offset += line.len();
         let Some(comment) = line.trim_start().strip_prefix('#') else {
@@ -47,14 +49,11 @@ fn sections(text: &str) -> Vec<Range<usize>> {
         if !MARKS.iter().any(|mark| comment.contains(mark)) {
             continue;
         }
-        let says = |word| {
-            comment
-                .split(|c: char| !c.is_alphabetic())
-                .any(|said| said == word)
-        };
+        let words: Vec<&str> = comment.split(|c: char| !c.is_alphabetic()).collect();
+        let begins = words.contains(&"begin") || words.contains(&"start");
         match sections.last_mut().filter(|last| last.end == usize::MAX) {
-            Some(open) if says("end") => open.end = offset,
-            None if says("begin") || says("start") => sections.push(offset..usize::MAX),
+            Some(open) if words.contains(&"end") => open.end = offset,
+            None if begins => sections.push(offset..usize::MAX),
             _ => header_says_so |= in_header,
         }
     }

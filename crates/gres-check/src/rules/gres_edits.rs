@@ -2,50 +2,42 @@
 
 use slurm::gres::Wanted;
 
-use super::cluster::Group;
-use super::finding::Fault;
-use crate::patch::Edit;
+use super::cluster::NodeGroup;
+use super::lint::Lint;
+use super::messages::NOT_AVAILABLE;
+use crate::edit::TextEdit;
 
 /// Adds to the group's `Gres=`, or gives it one.
-pub fn declare<'a>(group: &Group<'a>, fault: Fault<'a>, value: &str) -> Fault<'a> {
-    let fault = fault
+pub fn declare<'a>(group: &NodeGroup<'a>, lint: Lint<'a>, value: &str) -> Lint<'a> {
+    let value = match group.gres {
+        Some(gres) if !gres.value.is_empty() => format!("{},{value}", gres.value),
+        _ => value.to_owned(),
+    };
+    let lint = lint
         .at(group.place())
-        .slurm_says("Requested node configuration is not available");
-    let own = group
-        .gres
-        .filter(|gres| std::ptr::eq(gres.statement, group.line.names.statement));
-    let existing = group
-        .gres
-        .map(|gres| gres.value)
-        .filter(|value| !value.is_empty());
-    let value = existing.map_or_else(
-        || value.to_owned(),
-        |existing| format!("{existing},{value}"),
-    );
-    let fault = fault.fix(format!("Write Gres={value} on the NodeName line."));
-    match own {
-        Some(gres) => fault.set(gres, &value),
-        None => fault.shared_edit(
-            group.line.names,
-            Edit::extend(group.line.names.statement, &format!("Gres={value}")),
-        ),
+        .slurm_says(NOT_AVAILABLE)
+        .fix(format!("Write Gres={value} on the NodeName line."));
+    let names = group.line.names;
+    match group.gres {
+        Some(gres) if std::ptr::eq(gres.statement, names.statement) => lint.set(gres, &value),
+        _ => lint.extend(names, &format!("Gres={value}")),
     }
 }
 
 /// Changes the count of one entry of the group's `Gres=`.
 pub fn recount<'a>(
-    group: &Group<'a>,
-    fault: Fault<'a>,
+    group: &NodeGroup<'a>,
+    lint: Lint<'a>,
     name: &str,
     each: &Wanted,
     count: u64,
-) -> Fault<'a> {
+) -> Lint<'a> {
     let mut items = group
         .items
         .iter()
         .filter(|item| item.name == name && item.kind == each.kind.as_deref());
     let (Some(gres), Some(item), None) = (group.gres, items.next(), items.next()) else {
-        return fault;
+        return lint;
     };
     let end = item.span.end;
     let text = if item.count_text.is_empty() {
@@ -53,27 +45,20 @@ pub fn recount<'a>(
     } else {
         count.to_string()
     };
-    fault.shared_edit(
-        gres,
-        Edit::within_value(gres, end - item.count_text.len()..end, &text),
-    )
+    let edit = TextEdit::within_value(gres, end - item.count_text.len()..end, &text);
+    lint.shared_edit(gres, edit)
 }
 
 /// Changes a type wherever the group's `Gres=` has it.
-pub fn respell<'a>(group: &Group<'a>, fault: Fault<'a>, from: &str, to: &str) -> Fault<'a> {
+pub fn respell<'a>(group: &NodeGroup<'a>, mut lint: Lint<'a>, from: &str, to: &str) -> Lint<'a> {
     let Some(gres) = group.gres else {
-        return fault;
+        return lint;
     };
-    group
-        .items
-        .iter()
-        .filter(|item| item.kind == Some(from))
-        .fold(fault, |fault, item| {
-            let fields = item.span.start + item.name.len();
-            let start = fields + gres.value[fields..].find(from).unwrap_or(0);
-            fault.shared_edit(
-                gres,
-                Edit::within_value(gres, start..start + from.len(), to),
-            )
-        })
+    for item in group.items.iter().filter(|item| item.kind == Some(from)) {
+        let fields = item.span.start + item.name.len();
+        let start = fields + gres.value[fields..].find(from).unwrap_or(0);
+        let edit = TextEdit::within_value(gres, start..start + from.len(), to);
+        lint = lint.shared_edit(gres, edit);
+    }
+    lint
 }

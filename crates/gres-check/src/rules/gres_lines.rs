@@ -1,25 +1,27 @@
 //! Faults within one line of gres.conf.
 
-use libpower::hostlist::{self, Hostlist};
+use libpower::hostlist::Hostlist;
 use slurm::conf::settings::{GresLine, MAX_DEVICES, paths};
 use slurm::conf::syntax::Pair;
-use slurm::device_order::detected::minor_of;
 use slurm::device_order::merge::link_position;
-use slurm::gres::{is_shared, parse_count, parse_gres, total, wanted};
+use slurm::gres::{is_shared, parse_count, total, wanted};
 
-use super::cluster::Cluster;
-use super::finding::{Fault, Faults};
+use super::cluster::{Cluster, gres_items};
+use super::devices::{resized, type_of};
+use super::lint::{Lint, Lints};
+use super::messages::NO_SUCH_FILE;
 use super::{autodetect, nearest};
-use crate::patch::Edit;
+use crate::edit::TextEdit;
 
-pub const ENV_FLAGS: [&str; 4] = [
+const ENV_FLAGS: [&str; 5] = [
     "nvidia_gpu_env",
     "amd_gpu_env",
     "intel_gpu_env",
     "opencl_env",
+    "no_gpu_env",
 ];
 
-pub fn check<'a>(cluster: &mut Cluster<'a>, faults: &mut Faults<'a>) {
+pub fn check<'a>(cluster: &mut Cluster<'a>, lints: &mut Lints<'a>) {
     let types: Vec<&str> = cluster
         .setting("GresTypes")
         .map_or("gpu", |types| types.value)
@@ -30,16 +32,13 @@ pub fn check<'a>(cluster: &mut Cluster<'a>, faults: &mut Faults<'a>) {
         let statement = line.statement;
         let spoils_counts = [
             name(cluster, line, &types),
-            autodetect::line_fault(cluster, line),
+            autodetect::line_lint(cluster, line),
             files(line).or_else(|| count(cluster, line)),
         ];
         let spoiled = spoils_counts.iter().any(Option::is_some);
-        for fault in spoils_counts
-            .into_iter()
-            .chain([flags(line), links(line)])
-            .flatten()
-        {
-            faults.add_for(cluster, statement, fault);
+        let harmless = [flags(line), links(line)];
+        for lint in spoils_counts.into_iter().chain(harmless).flatten() {
+            lints.add_for(cluster.readers(statement), lint);
         }
         if spoiled {
             cluster.distrust(statement);
@@ -47,24 +46,19 @@ pub fn check<'a>(cluster: &mut Cluster<'a>, faults: &mut Faults<'a>) {
     }
 }
 
-fn name<'a>(cluster: &Cluster, line: &GresLine<'a>, types: &[&str]) -> Option<Fault<'a>> {
+fn name<'a>(cluster: &Cluster, line: &GresLine<'a>, types: &[&str]) -> Option<Lint<'a>> {
     let Some(name) = line.name else {
         let describes = line.any_file().or(line.kind).or(line.count).is_some();
-        let nodes = line.nodes.filter(|_| {
-            cluster.trusts(line.statement) && (describes || line.autodetect.is_none())
-        })?;
-        let end = nodes.span().end;
-        let fault = Fault::error(
-            "resource-name",
-            "The line has no Name=, so slurmd ignores what it describes.",
-        )
-        .at(nodes)
-        .slurm_says("Invalid GRES data, no type name");
-        return Some(
-            fault
-                .fix("Add Name=gpu after the node names.")
-                .edit(Edit::replace(line.statement, end..end, " Name=gpu")),
-        );
+        if !cluster.trusts(line.statement) || !describes && line.autodetect.is_some() {
+            return None;
+        }
+        let end = line.nodes?.span().end;
+        let cause = "The line has no Name=, so slurmd ignores what it describes.";
+        let lint = Lint::error("resource-name", cause)
+            .slurm_says("Invalid GRES data, no type name")
+            .fix("Add Name=gpu after the node names.")
+            .edit(TextEdit::replace(line.statement, end..end, " Name=gpu"));
+        return Some(lint.at(line.nodes));
     };
     if types.contains(&name.value)
         || name.value == "gpu"
@@ -85,98 +79,79 @@ fn name<'a>(cluster: &Cluster, line: &GresLine<'a>, types: &[&str]) -> Option<Fa
             name.value
         )
     };
-    Some(
-        Fault::error("resource-name", cause)
-            .at(name)
-            .fix(format!("Write Name={meant}."))
-            .edit(Edit::set_value(name, meant)),
-    )
+    let lint = Lint::error("resource-name", cause).at(name);
+    Some(lint.rewrite(name, "Name", meant))
 }
 
-fn files<'a>(line: &GresLine<'a>) -> Option<Fault<'a>> {
+fn bad_file<'a>(file: Pair<'a>, cause: &str) -> Lint<'a> {
+    Lint::error("device-file", cause).at(file)
+}
+
+fn files<'a>(line: &GresLine<'a>) -> Option<Lint<'a>> {
     let file = line.any_file()?;
-    let fault = |cause: String| Fault::error("device-file", cause).at(file);
+    let Pair { key, value, .. } = file;
     if line.file.is_some() && line.multiple_files.is_some() {
-        let fault =
-            fault("The line has both File= and MultipleFiles=, which stops slurmd.".to_owned());
-        return Some(
-            fault
-                .slurm_says("fatal: File and MultipleFiles options are mutually exclusive")
-                .fix(
-                    "Keep File= for one file a device, or MultipleFiles= for one device of \
-                     several files.",
-                ),
-        );
+        let cause = "The line has both File= and MultipleFiles=, which stops slurmd.";
+        let said = "fatal: File and MultipleFiles options are mutually exclusive";
+        let fix =
+            "Keep File= for one file a device, or MultipleFiles= for one device of several files.";
+        return Some(bad_file(file, cause).slurm_says(said).fix(fix));
     }
-    let count = match Hostlist::parse(file.value) {
+    let count = match Hostlist::parse(value) {
         Ok(list) => list.count(),
         Err(error) => {
-            let fault = fault(format!("{}= is malformed: {error}.", file.key))
-                .slurm_says(format!("fatal: can't parse File={}", file.value));
-            return Some(rewrite_files(fault, file));
+            let lint = bad_file(file, &format!("{key}= is malformed: {error}."))
+                .slurm_says(format!("fatal: can't parse File={value}"));
+            return Some(rewrite_files(lint, file));
         }
     };
     if count > MAX_DEVICES as u64 || count == 0 {
-        return Some(
-            fault(format!(
-                "{}= names {count} files, which no node has.",
-                file.key
-            ))
-            .fix("List the node's device files, as in File=/dev/nvidia[0-7]."),
-        );
+        let cause = format!("{key}= names {count} files, which no node has.");
+        let fix = "List the node's device files, as in File=/dev/nvidia[0-7].";
+        return Some(bad_file(file, &cause).fix(fix));
     }
     if line.multiple_files.is_some() && count == 1 {
-        let fault = fault("MultipleFiles= names one file, which stops slurmd.".to_owned())
-            .slurm_says("fatal: MultipleFiles does not contain multiple files. Use File instead");
-        return Some(
-            fault
-                .fix(format!("Write File={}.", file.value))
-                .edit(Edit::rename(file, "File")),
-        );
+        let lint = bad_file(file, "MultipleFiles= names one file, which stops slurmd.")
+            .slurm_says("fatal: MultipleFiles does not contain multiple files. Use File instead")
+            .fix(format!("Write File={value}."));
+        return Some(lint.edit(TextEdit::rename(file, "File")));
     }
-    let is_pattern = |path: &String| {
-        let number = path.rsplit_once("/nvidia").map_or("", |(_, number)| number);
-        path.contains(['*', '?', ']', '{', '\''])
-            || path.bytes().all(|c| c.is_ascii_digit())
-            || number.starts_with(|c: char| c.is_ascii_digit())
-                && number.contains('-')
-                && !number.contains('/')
-    };
-    let paths = paths(file.value);
+    let paths = paths(value);
     if let Some(path) = paths.iter().find(|path| is_pattern(path)) {
-        let fault = fault(format!(
+        let cause = format!(
             "Slurm expands only square brackets, so slurmd waits for a file named {path} and then \
              stops."
-        ));
-        return Some(rewrite_files(
-            fault.slurm_says(format!("fatal: can't stat gres.conf file {path}")),
-            file,
-        ));
+        );
+        let lint = bad_file(file, &cause).slurm_says(format!("{NO_SUCH_FILE} {path}"));
+        return Some(rewrite_files(lint, file));
     }
-    let is_control = |path: &&String| {
-        [
-            "/nvidiactl",
-            "/nvidia-uvm",
-            "/nvidia-uvm-tools",
-            "/nvidia-modeset",
-        ]
-        .iter()
-        .any(|name| path.ends_with(name))
-    };
-    let control = paths
-        .iter()
-        .find(is_control)
-        .filter(|_| line.file.is_some() && line.is_for("gpu"))?;
-    Some(
-        fault(format!(
-            "{control} is the driver's file, which every job needs, and Slurm would hand it out \
-             as a GPU."
-        ))
-        .fix("List only the /dev/nvidiaN files."),
-    )
+    if line.file.is_none() || !line.is_for("gpu") {
+        return None;
+    }
+    let control = paths.iter().find(|path| is_control_file(path))?;
+    let cause = format!(
+        "{control} is the driver's file, which every job needs, and Slurm would hand it out as a \
+         GPU."
+    );
+    Some(bad_file(file, &cause).fix("List only the /dev/nvidiaN files."))
 }
 
-fn rewrite_files<'a>(fault: Fault<'a>, file: Pair<'a>) -> Fault<'a> {
+/// A path that was meant to stand for several, in a notation that Slurm does not expand.
+fn is_pattern(path: &str) -> bool {
+    let number = path.rsplit_once("/nvidia").map_or("", |(_, number)| number);
+    path.contains(['*', '?', ']', '{', '\''])
+        || path.bytes().all(|c| c.is_ascii_digit())
+        || number.starts_with(|c: char| c.is_ascii_digit())
+            && number.contains('-')
+            && !number.contains('/')
+}
+
+fn is_control_file(path: &str) -> bool {
+    let ending = path.rsplit_once("/nvidia").map_or("", |(_, ending)| ending);
+    ["ctl", "-uvm", "-uvm-tools", "-modeset"].contains(&ending)
+}
+
+fn rewrite_files<'a>(lint: Lint<'a>, file: Pair<'a>) -> Lint<'a> {
     let bare = file
         .value
         .replace(['[', ']', '{', '}', '\''], "")
@@ -184,122 +159,89 @@ fn rewrite_files<'a>(fault: Fault<'a>, file: Pair<'a>) -> Fault<'a> {
     let stem = bare.trim_end_matches(|c: char| c.is_ascii_digit() || c == '-' || c == ',');
     let meant = format!("{stem}[{}]", &bare[stem.len()..]);
     if stem.contains(['*', '?', ',']) || paths(&meant).is_empty() {
-        return fault.fix("List the files with a range, as in File=/dev/nvidia[0-7].");
+        return lint.fix("List the files with a range, as in File=/dev/nvidia[0-7].");
     }
-    fault
-        .fix(format!("Write {}={meant}.", file.key))
-        .edit(Edit::set_value(file, &meant))
+    lint.rewrite(file, file.key, &meant)
 }
 
-fn count<'a>(cluster: &Cluster, line: &GresLine<'a>) -> Option<Fault<'a>> {
+fn count<'a>(cluster: &Cluster, line: &GresLine<'a>) -> Option<Lint<'a>> {
     let written = line.count?;
     let name = line.name?.value;
+    let invalid = format!("fatal: Invalid GRES record for {name}");
     let Some(count) = parse_count(written.value) else {
-        let fault = Fault::error(
-            "count",
-            format!("Count={} is no number, which stops slurmd.", written.value),
-        )
-        .at(written);
-        return Some(
-            fault
-                .slurm_says(format!(
-                    "fatal: Invalid GRES record for {name}, invalid count"
-                ))
-                .fix("Write a whole number, with K, M or G if needed."),
-        );
+        let cause = format!("Count={} is no number, which stops slurmd.", written.value);
+        let lint = Lint::error("count", cause)
+            .slurm_says(format!("{invalid}, invalid count"))
+            .fix("Write a whole number, with K, M or G if needed.");
+        return Some(lint.at(written));
     };
     let files = line.device_files();
     if files.is_empty() || files.len() as u64 == count || is_shared(name) {
         return None;
     }
     let file = line.any_file()?;
-    let fault = Fault::error(
-        "count",
-        format!(
-            "Count={count} differs from the {} that {}={} describes, which stops slurmd.",
-            libpower::text::count(files.len(), "device"),
-            file.key,
-            file.value
-        ),
-    )
-    .at(written)
-    .slurm_says(format!(
-        "fatal: Invalid GRES record for {name}, count does not match File value"
-    ));
+    let cause = format!(
+        "Count={count} differs from the {} that {}={} describes, which stops slurmd.",
+        libpower::text::count(files.len(), "device"),
+        file.key,
+        file.value
+    );
+    let lint = Lint::error("count", cause)
+        .at(written)
+        .slurm_says(format!("{invalid}, count does not match File value"));
     // slurm.conf tells which of the two was meant.
-    let gres = cluster
-        .readers(line.statement)
-        .first()
-        .and_then(|node| cluster.line_of(*node)?.get("Gres"));
-    let declared = wanted(&parse_gres(gres.map_or("", |gres| gres.value)), name);
+    let reader = cluster.readers(line.statement).first();
+    let node_line = reader.and_then(|node| cluster.line_of(*node));
+    let declared = wanted(&node_line.map(gres_items).unwrap_or_default(), name);
     let count_is_meant = total(&declared) == count
-        || declared.iter().any(|each| {
-            each.count == count && each.kind.as_deref() == line.kind.map(|kind| kind.value)
-        });
-    Some(
-        match resized(files, count).filter(|_| count_is_meant && line.file.is_some()) {
-            Some(meant) => fault
-                .fix(format!(
-                    "Write File={meant} if those devices exist; otherwise lower Count= and Gres=."
-                ))
-                .edit(Edit::set_value(file, &meant)),
-            None => fault
-                .fix(format!("Write Count={}, or remove Count=.", files.len()))
-                .edit(Edit::set_value(written, &files.len().to_string())),
-        },
-    )
+        || declared
+            .iter()
+            .any(|each| each.count == count && each.kind.as_deref() == type_of(line));
+    if count_is_meant
+        && line.file.is_some()
+        && let Some(meant) = resized(files, count)
+    {
+        let fix =
+            format!("Write File={meant} if those devices exist; otherwise lower Count= and Gres=.");
+        return Some(lint.fix(fix).edit(TextEdit::set_value(file, &meant)));
+    }
+    let listed = files.len().to_string();
+    let lint = lint.fix(format!("Write Count={listed}, or remove Count=."));
+    Some(lint.edit(TextEdit::set_value(written, &listed)))
 }
 
-/// A list of `/dev/nvidiaN` files that counts on, or stops early, to hold `count` of them.
-pub fn resized(files: &[String], count: u64) -> Option<String> {
-    let minors: Vec<u32> = files
-        .iter()
-        .map(|file| minor_of(file).map(|minor| minor.0))
-        .collect::<Option<_>>()?;
-    let stem = files.last()?.trim_end_matches(|c: char| c.is_ascii_digit());
-    let highest = u64::from(*minors.iter().max()?);
-    let further = (highest + 1..).map(|minor| format!("{stem}{minor}"));
-    (1..=MAX_DEVICES as u64)
-        .contains(&count)
-        .then(|| hostlist::compress(files.iter().cloned().chain(further).take(count as usize)))
+fn flags<'a>(line: &GresLine<'a>) -> Option<Lint<'a>> {
+    let [other, .., "no_gpu_env"] = env_flags(line)[..] else {
+        return None;
+    };
+    let cause = format!("Flags= has both no_gpu_env and {other}, which stops slurmd.");
+    let said = "fatal: Flags contains \"no_gpu_env\", which must be mutually exclusive to all \
+                other GRES env flags";
+    let fix = format!("Keep either no_gpu_env or {other}.");
+    let lint = Lint::error("env-flags", cause).at(line.flags);
+    Some(lint.slurm_says(said).fix(fix))
 }
 
-fn flags<'a>(line: &GresLine<'a>) -> Option<Fault<'a>> {
-    let flags = line.flags?;
-    let lower = flags.value.to_lowercase();
-    let other = ENV_FLAGS
-        .iter()
-        .find(|flag| lower.contains(**flag))
-        .filter(|_| lower.contains("no_gpu_env"))?;
-    Some(
-        Fault::error(
-            "env-flags",
-            format!("Flags= has both no_gpu_env and {other}, which stops slurmd."),
-        )
-        .at(flags)
-        .slurm_says(
-            "fatal: Flags contains \"no_gpu_env\", which must be mutually exclusive to all other \
-             GRES env flags",
-        )
-        .fix(format!("Keep either no_gpu_env or {other}.")),
-    )
+/// The flags of a line that choose a job's environment variables.
+pub fn env_flags(line: &GresLine) -> Vec<&'static str> {
+    let flags = line.flags.map_or("", |flags| flags.value).to_lowercase();
+    ENV_FLAGS
+        .into_iter()
+        .filter(|flag| flags.contains(flag))
+        .collect()
 }
 
-fn links<'a>(line: &GresLine<'a>) -> Option<Fault<'a>> {
-    let links = line
-        .links
-        .filter(|links| link_position(links.value).is_none())?;
-    Some(
-        Fault::warning(
-            "links",
-            format!(
-                "Links={} is not a list of link counts with one -1 for the GPU itself, so slurmd \
-                 ignores it.",
-                links.value
-            ),
-        )
-        .at(links)
+fn links<'a>(line: &GresLine<'a>) -> Option<Lint<'a>> {
+    let links = line.links?.value;
+    if link_position(links).is_some() {
+        return None;
+    }
+    let cause = format!(
+        "Links={links} is not a list of link counts with one -1 for the GPU itself, so slurmd \
+         ignores it."
+    );
+    let lint = Lint::warning("links", cause)
         .slurm_says("gres.conf: Ignoring invalid Links")
-        .fix("Write one number for each GPU, as in Links=-1,2,0,0, or remove Links=."),
-    )
+        .fix("Write one number for each GPU, as in Links=-1,2,0,0, or remove Links=.");
+    Some(lint.at(line.links))
 }

@@ -11,115 +11,117 @@ use slurm::device_order::merge::{
 };
 use slurm::gres::{Wanted, total, write_gres};
 
-use super::autodetect::COUNT_TOO_LOW;
-use super::cards::against_cards;
-use super::cluster::{Cluster, Group, NodeId};
-use super::finding::{Fault, Faults};
+use super::ConfNodeId;
+use super::cards::Cards;
+use super::cluster::{Cluster, NodeGroup};
+use super::devices::{gres_item, is_slice_file, is_slice_type};
 use super::gpus;
 use super::gres_edits::{declare, recount, respell};
-use crate::evidence::{Complaint, Hardware};
+use super::lint::{Lint, Lints};
+use super::messages::COUNT_TOO_LOW;
+use crate::evidence::{Hardware, SlurmdListing};
 
-pub fn check<'a>(cluster: &Cluster<'a>, group: &Group<'a>, node: NodeId, faults: &mut Faults<'a>) {
+pub fn check<'a>(
+    cluster: &Cluster<'a>,
+    group: &NodeGroup<'a>,
+    node: ConfNodeId,
+    lints: &mut Lints<'a>,
+) {
     let evidence = cluster.input.evidence;
     let hardware = evidence.hardware.get(cluster.name(node));
     let listing = evidence.slurmd.get(cluster.name(node));
-    if let Some(failure) = hardware
-        .and_then(|hardware| hardware.failure.as_ref())
-        .filter(|_| !group.wanted_gpus.is_empty())
+    if let Some(failure) = hardware.and_then(|hardware| hardware.failure.as_ref())
+        && !group.wanted_gpus.is_empty()
     {
-        let fault = Fault::error(
-            "driver",
-            format!("The driver does not show all of the node's GPUs: {failure}"),
-        )
-        .at(group.place());
-        return faults.add(
-            &[node],
-            fault.slurm_says(COUNT_TOO_LOW).fix(
-                "Look for Xid errors in dmesg, reload the driver or reboot, and then restart \
-                 slurmd.",
-            ),
-        );
+        let cause = format!("The driver does not show all of the node's GPUs: {failure}");
+        let fix =
+            "Look for Xid errors in dmesg, reload the driver or reboot, and then restart slurmd.";
+        let lint = Lint::error("driver", cause).at(group.place());
+        return lints.add(&[node], lint.slurm_says(COUNT_TOO_LOW).fix(fix));
     }
     // GPUs that the files already lose would only be counted missing a second time.
-    let settled = group.sound && !faults.explains(node);
-    let detection_fails = listing.is_some_and(|listing| {
-        listing.complaints.iter().any(|complaint| {
-            matches!(
-                complaint,
-                Complaint::BuiltWithoutLibrary | Complaint::LibraryUnusable
-            )
-        })
-    });
+    let check_counts = group.sound && !lints.explains(node);
+    let detects = group.detects() && !listing.is_some_and(SlurmdListing::detection_fails);
     let detector = match group.autodetect {
-        _ if detection_fails => None,
-        AutoDetect::Nvml | AutoDetect::Full => Some(Detector::Nvml),
-        AutoDetect::Nvidia => Some(Detector::Proc),
-        AutoDetect::Off | AutoDetect::OtherVendor(_) => None,
+        AutoDetect::Nvml | AutoDetect::Full if detects => Some(Detector::Nvml),
+        AutoDetect::Nvidia if detects => Some(Detector::Proc),
+        _ => None,
     };
     let found = match (hardware, detector, listing) {
         (Some(hardware), Some(detector), _)
             if !hardware.slices_unknown || detector == Detector::Proc =>
         {
-            let system = detector.list(&hardware.gpus);
-            let merged = merge_detected(&as_in_dev(&group.configured, hardware), &system);
-            let mut found = if settled {
-                detection(group, &merged, &system)
-            } else {
-                Vec::new()
-            };
-            found.extend(against_cards(
-                group,
-                &merged.devices,
-                &system,
-                hardware,
-                settled && found.is_empty(),
-            ));
-            found
+            with_autodetect(group, hardware, detector, check_counts)
         }
-        (Some(hardware), None, _) if settled && group.wanted_gpus.is_empty() => {
-            undeclared(group, &Detector::Nvml.list(&hardware.gpus))
-                .into_iter()
-                .collect()
-        }
-        (Some(hardware), None, _) => against_cards(
-            group,
-            &without_detection(&group.configured),
-            &[],
-            hardware,
-            settled,
-        ),
-        (_, _, Some(listing)) if settled && group.detects() && !detection_fails => {
+        (Some(hardware), None, _) => without_autodetect(group, hardware, check_counts),
+        (_, _, Some(listing)) if check_counts && detects => {
             let system = [listing.gpus.clone(), listing.ignored.clone()].concat();
             detection(group, &merge_detected(&group.configured, &system), &system)
         }
         _ => Vec::new(),
     };
-    for fault in found {
-        faults.add(&[node], fault);
+    for lint in found {
+        lints.add(&[node], lint);
     }
+}
+
+fn with_autodetect<'a>(
+    group: &NodeGroup<'a>,
+    hardware: &Hardware,
+    detector: Detector,
+    check_counts: bool,
+) -> Vec<Lint<'a>> {
+    let system = &detector.list(&hardware.gpus);
+    let merged = merge_detected(&as_in_dev(&group.configured, hardware), system);
+    let mut found = Vec::new();
+    if check_counts {
+        found = detection(group, &merged, system);
+    }
+    let cards = Cards {
+        group,
+        devices: &merged.devices,
+        system,
+        hardware,
+    };
+    found.extend(cards.check(check_counts && found.is_empty()));
+    found
+}
+
+fn without_autodetect<'a>(
+    group: &NodeGroup<'a>,
+    hardware: &Hardware,
+    check_counts: bool,
+) -> Vec<Lint<'a>> {
+    if check_counts && group.wanted_gpus.is_empty() {
+        return Vec::from_iter(undeclared(group, &Detector::Nvml.list(&hardware.gpus)));
+    }
+    let cards = Cards {
+        group,
+        devices: &without_detection(&group.configured),
+        system: &[],
+        hardware,
+    };
+    cards.check(check_counts)
 }
 
 /// Names each file as detection would. Without minor numbers, only the number of files is comparable.
 fn as_in_dev(configured: &[Device], hardware: &Hardware) -> Vec<Device> {
-    let minors_known = hardware.gpus.iter().all(|gpu| gpu.minor.is_some());
-    let renamed = |device: &Device| {
-        let file = device.file.as_ref().and_then(|file| match minor_of(file) {
-            Some(minor) if minors_known || (minor.0 as usize) < hardware.gpus.len() => {
-                Some(format!("/dev/nvidia{minor}"))
+    let mut devices = configured.to_vec();
+    for device in &mut devices {
+        let Some(file) = &device.file else { continue };
+        match minor_of(file) {
+            Some(minor) if hardware.knows_minors() || (minor.0 as usize) < hardware.gpus.len() => {
+                device.file = Some(format!("/dev/nvidia{minor}"));
             }
-            Some(_) => Some(file.clone()),
-            // A slice's cap files cannot be told from nvidia-smi's output.
-            None => (!file.contains("nvidia-cap")).then(|| file.clone()),
-        });
-        Device {
-            file,
-            ..device.clone()
+            // nvidia-smi does not show a slice's files.
+            None if is_slice_file(file) => device.file = None,
+            _ => {}
         }
-    };
-    configured.iter().map(renamed).collect()
+    }
+    devices
 }
 
-fn tally<'d>(kinds: impl Iterator<Item = Option<&'d str>>) -> Vec<Wanted> {
+fn count_types<'d>(kinds: impl Iterator<Item = Option<&'d str>>) -> Vec<Wanted> {
     let mut counts = BTreeMap::new();
     for kind in kinds {
         *counts.entry(kind).or_default() += 1;
@@ -135,220 +137,167 @@ fn tally<'d>(kinds: impl Iterator<Item = Option<&'d str>>) -> Vec<Wanted> {
 
 /// The detected types of some merged devices.
 fn real_types(devices: &[Device], system: &[Device]) -> Vec<Wanted> {
-    tally(
-        devices
-            .iter()
-            .filter_map(|device| device.detected)
-            .map(|at| system[at].kind.as_deref()),
-    )
+    let detected = devices.iter().filter_map(|device| device.detected);
+    count_types(detected.map(|at| system[at].kind.as_deref()))
 }
 
-fn undeclared<'a>(group: &Group<'a>, system: &[Device]) -> Option<Fault<'a>> {
+fn undeclared<'a>(group: &NodeGroup<'a>, system: &[Device]) -> Option<Lint<'a>> {
+    if system.is_empty() {
+        return None;
+    }
     let short: Vec<Option<String>> = system
         .iter()
         .map(|device| device.kind.as_deref().map(short_type))
         .collect();
-    let value = write_gres("gpu", &tally(short.iter().map(Option::as_deref)));
-    let cause = |finder| {
-        format!(
-            "{finder} {}, but the node's line in slurm.conf has no Gres=gpu, so they are ignored \
-             and none can be scheduled.",
-            gpus(system.len())
-        )
-    };
-    match (system.is_empty(), group.detects()) {
-        (true, _) => None,
-        (_, true) => Some(declare(
-            group,
-            Fault::error("undeclared", cause("AutoDetect finds")),
-            &value,
-        )),
-        (_, false) => {
-            let fault = Fault::warning("undeclared", cause("The driver shows")).at(group.place());
-            Some(fault.fix(format!(
-                "Add Gres={value} to the NodeName line, and AutoDetect=nvml or their File= to \
-                 gres.conf."
-            )))
-        }
+    let value = write_gres("gpu", &count_types(short.iter().map(Option::as_deref)));
+    let ignored = format!(
+        "{}, but the node's line in slurm.conf has no Gres=gpu, so they are ignored and none can \
+         be scheduled.",
+        gpus(system.len())
+    );
+    if group.detects() {
+        let lint = Lint::error("undeclared", format!("AutoDetect finds {ignored}"));
+        return Some(declare(group, lint, &value));
     }
+    let lint = Lint::warning("undeclared", format!("The driver shows {ignored}"));
+    Some(lint.at(group.place()).fix(format!(
+        "Add Gres={value} to the NodeName line, and AutoDetect=nvml or their File= to gres.conf."
+    )))
 }
 
 /// What AutoDetect will miss or leave over.
-fn detection<'a>(group: &Group<'a>, merged: &Merged, system: &[Device]) -> Vec<Fault<'a>> {
+fn detection<'a>(group: &NodeGroup<'a>, merged: &Merged, system: &[Device]) -> Vec<Lint<'a>> {
     if group.wanted_gpus.is_empty() {
         return undeclared(group, system).into_iter().collect();
     }
     let mut spare = real_types(&merged.ignored, system);
     let mut found = Vec::new();
-    for missing in tally(merged.missing.iter().map(|device| device.kind.as_deref())) {
-        let same = |each: &&Wanted| {
-            each.kind.as_ref().map(|kind| kind.to_lowercase())
-                == missing.kind.as_ref().map(|kind| kind.to_lowercase())
-        };
-        let Some(each) = group.wanted_gpus.iter().find(same) else {
+    for missing in count_types(merged.missing.iter().map(|device| device.kind.as_deref())) {
+        let kind = missing.kind.as_deref().map(str::to_lowercase);
+        let mut wanted = group.wanted_gpus.iter();
+        let Some(each) = wanted.find(|it| it.kind.as_deref().map(str::to_lowercase) == kind) else {
             continue;
         };
         let present = each.count.saturating_sub(missing.count);
-        let fault = match (&each.kind, present) {
-            (Some(kind), 0) if !spare.is_empty() => {
-                let model = GpuModel::from_spelling(kind);
-                let alike = spare.iter().position(|other| {
-                    model.matches(&GpuModel::from_spelling(
-                        other.kind.as_deref().unwrap_or_default(),
-                    ))
-                });
-                unmatched_type(
-                    group,
-                    kind,
-                    &spare.remove(alike.unwrap_or(0)),
-                    alike.is_some(),
-                )
-            }
+        let lint = match (&each.kind, present) {
+            (Some(kind), 0) if !spare.is_empty() => unmatched_type(group, kind, &mut spare),
             _ => too_few(group, each, present, &spare),
         };
         let count = total(&group.wanted_gpus);
-        found.push(fault.at(group.gres).slurm_says(format!(
+        found.push(lint.at(group.gres).slurm_says(format!(
             "{COUNT_TOO_LOW} ({} < {count})",
             merged.devices.len()
         )));
     }
     if let Some(file) = repeated_file(&merged.devices).and_then(|device| device.file.as_ref()) {
-        let fault = Fault::error(
-            "device-file",
-            format!(
-                "gres.conf gives {file} a type that AutoDetect does not confirm, and AutoDetect \
-                 adds the same file under another, which stops slurmd."
-            ),
+        let cause = format!(
+            "gres.conf gives {file} a type that AutoDetect does not confirm, and AutoDetect adds \
+             the same file under another, which stops slurmd."
         );
-        found.push(
-            fault
-                .at(group.gres)
-                .slurm_says("gpu duplicate device file name")
-                .fix("Give the file's line the type of the GPU behind it."),
-        );
+        let lint = Lint::error("device-file", cause)
+            .slurm_says("gpu duplicate device file name")
+            .fix("Give the file's line the type of the GPU behind it.");
+        found.push(lint.at(group.gres));
     }
-    // A GPU that is kept on trust stands for one of those left over.
-    let on_trust = merged
-        .devices
-        .iter()
-        .filter(|device| device.detected.is_none())
-        .count();
-    if found.is_empty() && merged.ignored.len() > on_trust {
-        let fault = Fault::warning(
-            "unused-gpus",
-            format!(
-                "AutoDetect finds {} beyond Gres={}, so Slurm ignores {}.",
-                gpus(merged.ignored.len() - on_trust),
-                write_gres("gpu", &group.wanted_gpus),
-                write_gres("gpu", &spare)
-            ),
-        )
-        .at(group.gres)
-        .slurm_says("The following autodetected GPUs are being ignored")
-        .fix("Add them to Gres=, unless they are held back on purpose.");
-        found.push(
-            match (&group.wanted_gpus[..], real_types(&merged.devices, system)) {
-                ([each], used)
-                    if used.len() == 1
-                        && spare.len() == 1
-                        && used[0].kind == spare[0].kind
-                        && group.lines.records("gpu").is_empty() =>
-                {
-                    recount(group, fault, "gpu", each, system.len() as u64)
-                }
-                _ => fault,
-            },
-        );
+    if found.is_empty() {
+        found.extend(left_over(group, merged, system, &spare));
     }
     found
 }
 
-fn unmatched_type<'a>(
-    group: &Group<'a>,
-    kind: &str,
-    detected: &Wanted,
-    same_model: bool,
-) -> Fault<'a> {
+fn left_over<'a>(
+    group: &NodeGroup<'a>,
+    merged: &Merged,
+    system: &[Device],
+    spare: &[Wanted],
+) -> Option<Lint<'a>> {
+    // A configured GPU that Slurm keeps without detecting it stands for one of those left over.
+    let undetected = merged.devices.iter().filter(|it| it.detected.is_none());
+    let extra = merged.ignored.len().saturating_sub(undetected.count());
+    if extra == 0 {
+        return None;
+    }
+    let cause = format!(
+        "AutoDetect finds {} beyond Gres={}, so Slurm ignores {}.",
+        gpus(extra),
+        write_gres("gpu", &group.wanted_gpus),
+        write_gres("gpu", spare)
+    );
+    let lint = Lint::warning("unused-gpus", cause)
+        .at(group.gres)
+        .slurm_says("The following autodetected GPUs are being ignored")
+        .fix("Add them to Gres=, unless they are held back on purpose.");
+    let used = real_types(&merged.devices, system);
+    if let ([each], [used], [spare]) = (&group.wanted_gpus[..], &used[..], spare)
+        && used.kind == spare.kind
+        && group.lines.records("gpu").is_empty()
+    {
+        return Some(recount(group, lint, "gpu", each, system.len() as u64));
+    }
+    Some(lint)
+}
+
+/// Takes the detected type that `kind` most likely stands for out of `spare`, which is not empty.
+fn unmatched_type<'a>(group: &NodeGroup<'a>, kind: &str, spare: &mut Vec<Wanted>) -> Lint<'a> {
+    let model = GpuModel::from_spelling(kind);
+    let same_model = spare.iter().position(|other| {
+        let other = other.kind.as_deref().unwrap_or_default();
+        model.matches(&GpuModel::from_spelling(other))
+    });
+    let detected = spare.remove(same_model.unwrap_or(0));
     let name = detected.kind.as_deref().unwrap_or("untyped");
     let meant = short_type(name);
-    let verdict = if same_model {
-        "names the right model, but is not a substring of"
-    } else {
-        "is not part of"
+    let verdict = match same_model {
+        Some(_) => "names the right model, but is not a substring of",
+        None => "is not part of",
     };
-    let fault = Fault::error(
-        "type-not-detected",
-        format!(
-            "The type {kind} {verdict} the detected name {name}, so AutoDetect matches no GPU to \
-             it."
-        ),
+    let cause = format!(
+        "The type {kind} {verdict} the detected name {name}, so AutoDetect matches no GPU to it."
     );
-    if !same_model && GpuModel::from_spelling(kind).mig_profile().is_some() {
-        return fault.fix(format!(
+    let lint = Lint::error("type-not-detected", cause);
+    if same_model.is_none() && is_slice_type(kind) {
+        return lint.fix(format!(
             "Create the MIG slices again (they do not survive a reboot), or write gpu:{meant}:{} \
              in Gres=.",
             detected.count
         ));
     }
-    let fault = respell(
-        group,
-        fault.fix(format!(
-            "Write the type as {meant}, or any other part of {name}, in slurm.conf and gres.conf."
-        )),
-        kind,
-        &meant,
+    let fix = format!(
+        "Write the type as {meant}, or any other part of {name}, in slurm.conf and gres.conf."
     );
-    let written = group
-        .lines
-        .records("gpu")
-        .into_iter()
-        .filter_map(|record| record.kind);
-    written
-        .filter(|own| own.value == kind)
-        .fold(fault, |fault, own| fault.set(own, &meant))
+    let mut lint = respell(group, lint.fix(fix), kind, &meant);
+    for record in group.lines.records("gpu") {
+        if let Some(own) = record.kind
+            && own.value == kind
+        {
+            lint = lint.set(own, &meant);
+        }
+    }
+    lint
 }
 
-fn too_few<'a>(group: &Group<'a>, each: &Wanted, present: u64, spare: &[Wanted]) -> Fault<'a> {
-    let is_slice = each
-        .kind
-        .as_deref()
-        .is_some_and(|kind| GpuModel::from_spelling(kind).mig_profile().is_some());
-    let label = |count| {
-        write_gres(
-            "gpu",
-            &[Wanted {
-                kind: each.kind.clone(),
-                count,
-            }],
-        )
-    };
+fn too_few<'a>(group: &NodeGroup<'a>, each: &Wanted, present: u64, spare: &[Wanted]) -> Lint<'a> {
+    let kind = each.kind.as_deref();
+    let is_slice = kind.is_some_and(is_slice_type);
     let (what, restore) = if is_slice {
         ("MIG slices", "Create the missing slices again")
     } else {
         ("GPUs", "Find out why a GPU is missing (nvidia-smi, dmesg)")
     };
-    let besides = if spare.is_empty() {
-        String::new()
-    } else {
-        format!(
-            " It also has {}, which that type does not match.",
-            write_gres("gpu", spare)
-        )
-    };
-    let fault = Fault::error(
-        if is_slice { "mig" } else { "missing-gpus" },
-        format!(
-            "slurm.conf has {}, but the node has only {present} of these {} {what}.{besides}",
-            label(each.count),
-            each.count
-        ),
+    let mut cause = format!(
+        "slurm.conf has {}, but the node has only {present} of these {} {what}.",
+        gres_item("gpu", kind, each.count),
+        each.count
     );
-    if present == 0 {
-        return fault.fix(format!("{restore}, and restart slurmd."));
+    if !spare.is_empty() {
+        let spare = write_gres("gpu", spare);
+        cause += &format!(" It also has {spare}, which that type does not match.");
     }
-    let fault = fault.fix(format!(
-        "{restore}, or write {} in Gres= and restart slurmctld.",
-        label(present)
-    ));
-    recount(group, fault, "gpu", each, present)
+    let lint = Lint::error(if is_slice { "mig" } else { "missing-gpus" }, cause);
+    if present == 0 {
+        return lint.fix(format!("{restore}, and restart slurmd."));
+    }
+    let lowered = gres_item("gpu", kind, present);
+    let fix = format!("{restore}, or write {lowered} in Gres= and restart slurmctld.");
+    recount(group, lint.fix(fix), "gpu", each, present)
 }

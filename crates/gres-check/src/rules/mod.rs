@@ -1,20 +1,29 @@
-//! Finds what is wrong with a cluster's GPU configuration, and how to put it right.
+//! The rules. Each module with a `check` function is one, and [`check`] runs them all.
 //!
-//! The checks run from causes to symptoms: syntax, settings, single lines, each node's lines
-//! together, and then the evidence. A later check keeps quiet about what an earlier one explains.
+//! They run from causes to symptoms: syntax, settings, single lines, each node's lines together,
+//! and then the evidence. A later rule keeps quiet about what an earlier one explains.
 
-mod autodetect;
-mod cards;
+// What the rules work with.
 mod cluster;
-mod controller;
-mod cores;
-mod counts;
+mod devices;
 mod finding;
 mod generated;
 mod gres_edits;
+mod hostlists;
+mod lint;
+mod merge;
+mod messages;
+
+// The rules.
+mod autodetect;
+mod cards;
+mod controller;
+mod cores;
+mod counts;
 mod gres_lines;
 mod gres_values;
 mod hardware;
+mod includes;
 mod node_names;
 mod peers;
 mod records;
@@ -23,6 +32,7 @@ mod sharing;
 mod slurmd;
 mod spelling;
 mod statements;
+mod tres;
 
 use std::path::Path;
 
@@ -32,9 +42,12 @@ use slurm::version::SlurmVersion;
 
 use crate::evidence::Evidence;
 use cluster::Cluster;
-use finding::Faults;
+use lint::Lints;
 
-pub use finding::{Finding, Place, Severity};
+pub use finding::{Finding, Severity, SourceLine};
+
+/// A node's position in the [`Cluster`].
+type ConfNodeId = usize;
 
 pub struct Input<'a> {
     pub slurm_conf: &'a Document,
@@ -49,7 +62,7 @@ pub struct Input<'a> {
 }
 
 #[derive(Clone, Debug)]
-pub struct Report {
+pub struct CheckReport {
     pub findings: Vec<Finding>,
     pub nodes_checked: usize,
     /// The release whose rules were applied.
@@ -60,51 +73,48 @@ pub struct Report {
     pub unknown_nodes: Vec<String>,
 }
 
-impl Report {
+impl CheckReport {
     pub fn count(&self, severity: Severity) -> usize {
         self.findings
             .iter()
-            .filter(|finding| finding.severity == severity)
+            .filter(|it| it.severity == severity)
             .count()
     }
 }
 
-pub fn check(input: &Input) -> Report {
-    let shown = input
-        .evidence
-        .shown
-        .values()
-        .filter_map(|node| node.version);
-    let known_version = input.version.or(shown.max());
-    let mut faults = Faults::default();
-    let mut cluster = Cluster::new(
-        input,
-        known_version.unwrap_or(SlurmVersion::NEWEST),
-        &mut faults,
-    );
-    statements::check(&mut cluster, &mut faults);
-    gres_values::check(&mut cluster, &mut faults);
-    gres_lines::check(&mut cluster, &mut faults);
-    node_names::check(&mut cluster, &mut faults);
-    settings::check(&cluster, &mut faults);
+pub fn check(input: &Input) -> CheckReport {
+    let shown = input.evidence.shown.values();
+    let known_version = input
+        .version
+        .or(shown.filter_map(|node| node.version).max());
+    let version = known_version.unwrap_or(SlurmVersion::NEWEST);
+    let mut lints = Lints::default();
+    let mut cluster = Cluster::new(input, version, &mut lints);
+    includes::check(&mut cluster, &mut lints);
+    statements::check(&mut cluster, &mut lints);
+    gres_values::check(&mut cluster, &mut lints);
+    gres_lines::check(&mut cluster, &mut lints);
+    node_names::check(&mut cluster, &mut lints);
+    settings::check(&cluster, &mut lints);
+    tres::check(&cluster, &mut lints);
 
     let groups = cluster.groups();
     for group in &groups {
-        autodetect::check(&cluster, group, &mut faults);
-        let records_agree = records::check(group, &mut faults);
+        autodetect::check(&cluster, group, &mut lints);
+        let records_agree = records::check(group, &mut lints);
         if group.sound && records_agree {
-            counts::check(&cluster, group, &mut faults);
+            counts::check(&cluster, group, &mut lints);
         }
-        cores::check(&cluster, group, &mut faults);
+        cores::check(&cluster, group, &mut lints);
         for node in &group.nodes {
-            slurmd::check(&cluster, group, *node, &mut faults);
-            hardware::check(&cluster, group, *node, &mut faults);
-            controller::compare(&cluster, group, *node, &mut faults);
+            slurmd::check(&cluster, group, *node, &mut lints);
+            hardware::check(&cluster, group, *node, &mut lints);
+            controller::compare(&cluster, group, *node, &mut lints);
         }
     }
-    controller::check(&cluster, &mut faults);
-    spelling::check(&groups, &mut faults);
-    peers::check(&cluster, &groups, &mut faults);
+    controller::check(&cluster, &mut lints);
+    spelling::check(&groups, &mut lints);
+    peers::check(&cluster, &groups, &mut lints);
 
     let mut selected = vec![input.nodes.is_none(); cluster.node_count()];
     let mut unknown_nodes = Vec::new();
@@ -114,10 +124,10 @@ pub fn check(input: &Input) -> Report {
             None => unknown_nodes.push(name.clone()),
         }
     }
-    Report {
+    CheckReport {
         nodes_checked: selected.iter().filter(|selected| **selected).count(),
-        findings: faults.finish(&cluster, &selected),
-        version: cluster.version,
+        findings: merge::findings(lints, &cluster, &selected),
+        version,
         version_assumed: known_version.is_none(),
         unknown_nodes,
     }
@@ -131,14 +141,15 @@ fn gpus(count: impl TryInto<usize>) -> String {
 fn nearest<'k>(word: &str, known: impl IntoIterator<Item = &'k str>) -> Option<&'k str> {
     let length = word.chars().count();
     let allowed = if length > 5 { 2 } else { 1 };
-    let letters = |word: &str| {
-        let mut letters = word.to_ascii_lowercase().into_bytes();
-        letters.sort_unstable();
-        letters
-    };
-    let is_close = |known: &&str| {
+    let close = known.into_iter().filter(|known| {
         known.len().abs_diff(length) <= allowed
             && (text::edit_distance(word, known) <= allowed || letters(known) == letters(word))
-    };
-    text::nearest(word, known.into_iter().filter(is_close))
+    });
+    text::nearest(word, close)
+}
+
+fn letters(word: &str) -> Vec<u8> {
+    let mut letters = word.to_ascii_lowercase().into_bytes();
+    letters.sort_unstable();
+    letters
 }

@@ -2,98 +2,82 @@
 
 use slurm::conf::settings::GresLine;
 use slurm::device_order::merge::{merge_files, repeated_file};
-use slurm::gres::{is_shared, wanted};
+use slurm::gres::{Wanted, is_shared, wanted};
 
-use super::cluster::Group;
-use super::finding::{Fault, Faults};
-use super::gres_lines::ENV_FLAGS;
-use crate::patch::Edit;
+use super::cluster::NodeGroup;
+use super::devices::{amount, has_type};
+use super::gres_lines::env_flags;
+use super::lint::{Lint, Lints};
+use crate::edit::TextEdit;
 
 /// Says whether the lines agree well enough for their counts to mean something.
-pub fn check<'a>(group: &Group<'a>, faults: &mut Faults<'a>) -> bool {
+pub fn check<'a>(group: &NodeGroup<'a>, lints: &mut Lints<'a>) -> bool {
     let mut agree = true;
     for name in group.resources() {
         let records = group.lines.records(&name);
-        let fault = partly_filed(&name, &records)
+        let lint = partly_filed(&name, &records)
             .or_else(|| partly_typed(group, &name, &records))
             .or_else(|| duplicates(group, &name, &records))
             .or_else(|| repeated(group, &name, &records));
-        agree &= fault.is_none();
-        for fault in fault.into_iter().chain(env_flags(&records)) {
-            faults.add(&group.nodes, fault);
+        agree &= lint.is_none();
+        for lint in lint.into_iter().chain(mixed_env_flags(&records)) {
+            lints.add(&group.nodes, lint);
         }
     }
     agree
 }
 
-fn partly_filed<'a>(name: &str, records: &[&GresLine<'a>]) -> Option<Fault<'a>> {
+fn partly_filed<'a>(name: &str, records: &[&GresLine<'a>]) -> Option<Lint<'a>> {
     let with = records.iter().find_map(|record| record.any_file())?;
     let without = records.iter().find(|record| record.any_file().is_none())?;
-    Some(
-        Fault::error(
-            "mixed-records",
-            format!(
-                "Some {name} lines of these nodes have File= and this one has none, which stops \
-                 slurmd."
-            ),
-        )
-        .at(without.name)
-        .related(with)
-        .slurm_says(format!(
-            "fatal: gres.conf for {name}, some records have \"File\" specification while others \
-             do not"
-        ))
-        .fix("Give every line a File=, or remove the line without one."),
-    )
+    let cause = format!(
+        "Some {name} lines of these nodes have File= and this one has none, which stops slurmd."
+    );
+    let said = format!(
+        "fatal: gres.conf for {name}, some records have \"File\" specification while others do not"
+    );
+    let lint = Lint::error("mixed-records", cause)
+        .slurm_says(said)
+        .fix("Give every line a File=, or remove the line without one.");
+    Some(lint.at(without.name).related(with))
 }
 
-fn partly_typed<'a>(group: &Group, name: &str, records: &[&GresLine<'a>]) -> Option<Fault<'a>> {
+fn partly_typed<'a>(group: &NodeGroup, name: &str, records: &[&GresLine<'a>]) -> Option<Lint<'a>> {
     let with = records.iter().find_map(|record| record.kind)?;
     let without = records.iter().find(|record| record.kind.is_none())?;
-    let fault = Fault::error(
-        "mixed-records",
-        format!(
-            "Some {name} lines of these nodes have Type= and this one has none, which stops \
-             slurmd."
-        ),
-    )
-    .at(without.name)
-    .related(with)
-    .slurm_says(format!(
-        "fatal: gres.conf for {name}, some records have \"Type=\" specification while others do \
-         not"
-    ));
-    let described = |kind: &str| {
-        records
-            .iter()
-            .filter(|record| {
-                record
-                    .kind
-                    .is_some_and(|own| own.value.eq_ignore_ascii_case(kind))
-            })
-            .map(|record| record.amount())
-            .fold(0, u64::saturating_add)
+    let cause = format!(
+        "Some {name} lines of these nodes have Type= and this one has none, which stops slurmd."
+    );
+    let said = format!(
+        "fatal: gres.conf for {name}, some records have \"Type=\" specification while others do not"
+    );
+    let lint = Lint::error("mixed-records", cause)
+        .at(without.name)
+        .related(with)
+        .slurm_says(said);
+    let mut short_types = Vec::new();
+    for Wanted { kind, count } in wanted(&group.items, name) {
+        if let Some(kind) = kind
+            && amount(records.iter().filter(|it| has_type(it, &kind))) < count
+        {
+            short_types.push(kind);
+        }
+    }
+    let ([kind], Some(pair)) = (&short_types[..], without.name) else {
+        return Some(lint.fix("Give every line a Type=, or none of them."));
     };
-    let mut short = wanted(&group.items, name)
-        .into_iter()
-        .filter_map(|each| each.kind.filter(|kind| described(kind) < each.count));
-    Some(match (short.next(), short.next(), without.name) {
-        (Some(kind), None, Some(pair)) => fault.fix(format!("Add Type={kind}.")).shared_edit(
-            pair,
-            Edit::extend(without.statement, &format!("Type={kind}")),
-        ),
-        _ => fault.fix("Give every line a Type=, or none of them."),
-    })
+    let lint = lint.fix(format!("Add Type={kind}."));
+    Some(lint.extend(pair, &format!("Type={kind}")))
 }
 
-fn duplicates<'a>(group: &Group, name: &str, records: &[&GresLine<'a>]) -> Option<Fault<'a>> {
+fn duplicates<'a>(group: &NodeGroup, name: &str, records: &[&GresLine<'a>]) -> Option<Lint<'a>> {
     let [first, second, ..] = records else {
         return None;
     };
     if first.any_file().is_some() || first.kind.is_some() && !is_shared(name) {
         return None;
     }
-    let fault = Fault::error(
+    let lint = Lint::error(
         "duplicate-records",
         format!(
             "Several Name={name} lines have no File= to tell them apart, and slurmd stops on them \
@@ -105,16 +89,16 @@ fn duplicates<'a>(group: &Group, name: &str, records: &[&GresLine<'a>]) -> Optio
     .slurm_says(format!("fatal: gres.conf duplicate records for {name}"));
     if name != "gpu" || !group.detects() || records.iter().any(|record| record.autodetect.is_some())
     {
-        return Some(fault.fix("Merge them into one line with Count=, or give each a File=."));
+        return Some(lint.fix("Merge them into one line with Count=, or give each a File=."));
     }
-    let lines = records.iter().filter_map(|record| record.name);
-    let fault = fault.fix("Remove these lines and keep AutoDetect, which needs none.");
-    Some(lines.fold(fault, |fault, name| {
-        fault.edit(Edit::replace_lines(name.statement, ""))
-    }))
+    let mut lint = lint.fix("Remove these lines and keep AutoDetect, which needs none.");
+    for record in records {
+        lint = lint.edit(TextEdit::replace_lines(record.statement, ""));
+    }
+    Some(lint)
 }
 
-fn repeated<'a>(group: &Group, name: &str, records: &[&GresLine<'a>]) -> Option<Fault<'a>> {
+fn repeated<'a>(group: &NodeGroup, name: &str, records: &[&GresLine<'a>]) -> Option<Lint<'a>> {
     if is_shared(name) {
         return None;
     }
@@ -128,49 +112,33 @@ fn repeated<'a>(group: &Group, name: &str, records: &[&GresLine<'a>]) -> Option<
     let again = repeated_file(devices)?;
     let first = devices.iter().find(|device| device.file == again.file)?;
     let file = again.file.as_deref()?;
-    Some(
-        Fault::error(
-            "device-file",
-            format!("{file} is listed twice for these nodes, which stops slurmd."),
-        )
+    let cause = format!("{file} is listed twice for these nodes, which stops slurmd.");
+    let lint = Lint::error("device-file", cause)
         .at(records[again.record?].any_file())
-        .related(
-            records[first.record?]
-                .any_file()
-                .filter(|_| first.record != again.record),
-        )
         .slurm_says(format!("{name} duplicate device file name ({file})"))
-        .fix("List each device file once; a line without NodeName= counts for every node."),
-    )
+        .fix("List each device file once; a line without NodeName= counts for every node.");
+    if first.record == again.record {
+        return Some(lint);
+    }
+    Some(lint.related(records[first.record?].any_file()))
 }
 
 /// A line without flags inherits those before it, but a first GPU line without any sets them all.
-fn env_flags<'a>(records: &[&GresLine<'a>]) -> Option<Fault<'a>> {
-    let chosen = |record: &GresLine| {
-        let flags = record.flags?.value.to_lowercase();
-        let chosen: Vec<&str> = ENV_FLAGS
-            .into_iter()
-            .chain(["no_gpu_env"])
-            .filter(|flag| flags.contains(flag))
-            .collect();
-        (!chosen.is_empty()).then_some(chosen)
-    };
+fn mixed_env_flags<'a>(records: &[&GresLine<'a>]) -> Option<Lint<'a>> {
+    // Statements lie in memory in the order of the file, which `records` does not keep.
     let first = records
         .iter()
         .filter(|record| record.is_for("gpu"))
         .min_by_key(|record| std::ptr::from_ref(record.statement))?;
-    let expected = chosen(first);
-    let other = records
-        .iter()
-        .find(|record| chosen(record).is_some_and(|flags| Some(flags) != expected))?;
-    Some(
-        Fault::error(
-            "env-flags",
-            "The GPU lines of these nodes choose different environment flags, which stops slurmd.",
-        )
-        .at(other.flags)
-        .related(first.flags.or(first.name))
+    let expected = env_flags(first);
+    let other = records.iter().find(|record| {
+        let flags = env_flags(record);
+        !flags.is_empty() && flags != expected
+    })?;
+    let cause =
+        "The GPU lines of these nodes choose different environment flags, which stops slurmd.";
+    let lint = Lint::error("env-flags", cause)
         .slurm_says("fatal: Flags does not match env flags for previous GRES of same node and name")
-        .fix("Give all GPU lines of a node the same Flags=."),
-    )
+        .fix("Give all GPU lines of a node the same Flags=.");
+    Some(lint.at(other.flags).related(first.flags.or(first.name)))
 }

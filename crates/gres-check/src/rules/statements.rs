@@ -1,15 +1,15 @@
-//! Lines that Slurm cannot parse, and includes that it cannot follow.
+//! Lines that Slurm cannot parse.
 
 use std::collections::HashSet;
 
-use slurm::conf::document::{IncludeFault, IncludeProblem, include_path};
+use slurm::conf::document::include_path;
 use slurm::conf::settings::GRES_CONF_KEYS;
 use slurm::conf::syntax::{Pair, Statement};
 
 use super::cluster::Cluster;
-use super::finding::{Fault, Faults};
+use super::lint::{Lint, Lints};
 use super::nearest;
-use crate::patch::Edit;
+use crate::edit::TextEdit;
 
 const NODE_KEYS: &[&str] = &[
     "BcastAddr",
@@ -51,56 +51,37 @@ const GPU_SETTINGS: &[&str] = &[
 ];
 const NOT_PARSED: &str = "Parse error in file, and the daemon does not start";
 
-pub fn check<'a>(cluster: &mut Cluster<'a>, faults: &mut Faults<'a>) {
-    let (slurm_conf, gres_conf) = (cluster.input.slurm_conf, cluster.input.gres_conf);
-    for fault in &slurm_conf.include_faults {
-        cluster.slurm_conf_incomplete |= !was_read(fault);
-        faults.add_for_all(include_fault(fault));
-    }
-    for fault in &gres_conf.include_faults {
-        cluster.gres_conf_incomplete |= !was_read(fault);
-        let silenced = cluster
-            .setting("DebugFlags")
-            .is_some_and(|flags| flags.value.to_uppercase().contains("GLOB_SILENCE"));
-        if !(silenced && matches!(fault.problem, IncludeProblem::Glob { .. })) {
-            faults.add_for_all(include_fault(fault));
-        }
-    }
-
+pub fn check<'a>(cluster: &mut Cluster<'a>, lints: &mut Lints<'a>) {
     let mut previous = None;
-    for statement in &slurm_conf.statements {
-        if let Some(fault) = false_separator(statement) {
+    for statement in &cluster.input.slurm_conf.statements {
+        if let Some(lint) = false_separator(statement) {
             cluster.slurm_conf_incomplete = true;
             cluster.distrust(statement);
-            faults.add_for_all(fault);
+            lints.add_for_all(lint);
             continue;
         }
-        if let Some(fault) = unparsed(statement).or_else(|| slurm_conf_key(statement, previous)) {
+        if let Some(lint) = unparsed(statement).or_else(|| slurm_conf_key(statement, previous)) {
             note_damage(cluster, statement, previous);
-            faults.add_for(cluster, statement, fault);
-        } else if let Some(fault) = repeated_key(statement) {
-            faults.add_for(cluster, statement, fault);
+            lints.add_for(cluster.readers(statement), lint);
+        } else if let Some(lint) = repeated_key(statement) {
+            lints.add_for(cluster.readers(statement), lint);
         }
         previous = Some(statement);
     }
-    for statement in &gres_conf.statements {
-        if let Some(fault) = false_separator(statement) {
+    for statement in &cluster.input.gres_conf.statements {
+        if let Some(lint) = false_separator(statement) {
             cluster.gres_conf_incomplete = true;
             cluster.distrust(statement);
-            faults.add_for_all(fault);
+            lints.add_for_all(lint);
             continue;
         }
-        if let Some(fault) = unparsed(statement).or_else(|| gres_conf_key(statement)) {
+        if let Some(lint) = unparsed(statement).or_else(|| gres_conf_key(statement)) {
             cluster.distrust(statement);
-            faults.add_for(cluster, statement, fault);
-        } else if let Some(fault) = repeated_key(statement) {
-            faults.add_for(cluster, statement, fault);
+            lints.add_for(cluster.readers(statement), lint);
+        } else if let Some(lint) = repeated_key(statement) {
+            lints.add_for(cluster.readers(statement), lint);
         }
     }
-}
-
-fn was_read(fault: &IncludeFault) -> bool {
-    matches!(&fault.problem, IncludeProblem::Glob { matches } if !matches.is_empty())
 }
 
 /// Records what later checks cannot rely on after a faulty line of slurm.conf.
@@ -121,108 +102,49 @@ fn note_damage(cluster: &mut Cluster, statement: &Statement, previous: Option<&S
         Some(setting) => cluster.garbled_settings.extend([setting.to_lowercase()]),
         None => {}
     }
-    let strays = statement
-        .pairs()
-        .skip(1)
-        .filter(|pair| is_one_of(*pair, GPU_SETTINGS));
-    cluster
-        .garbled_settings
-        .extend(strays.map(|pair| pair.key.to_lowercase()));
-    if let Some(previous) =
-        previous.filter(|_| NODE_KEYS.iter().any(|key| key.eq_ignore_ascii_case(first)))
+    for pair in statement.pairs().skip(1) {
+        if is_one_of(pair, GPU_SETTINGS) {
+            cluster.garbled_settings.insert(pair.key.to_lowercase());
+        }
+    }
+    // A node's key at the start of a line was meant to continue the line above.
+    if let Some(previous) = previous
+        && NODE_KEYS.iter().any(|key| key.eq_ignore_ascii_case(first))
     {
         cluster.distrust(previous);
     }
 }
 
-fn include_fault(IncludeFault { statement, problem }: &IncludeFault) -> Fault<'_> {
-    let mut message = format!("{problem}.");
-    message[..1].make_ascii_uppercase();
-    let fault = Fault::error("include", message).at_offset(statement, 0);
-    let path = include_path(&statement.text).unwrap_or_default();
-    match problem {
-        IncludeProblem::Glob { matches } => {
-            let fault = Fault::error(
-                "include",
-                format!(
-                    "Include does not expand the wildcard *, so Slurm looks for a file named \
-                     {path} and reads none of those meant."
-                ),
-            )
-            .at_offset(statement, 0)
-            .slurm_says(
-                "s_p_parse_file: cannot stat file; from 23.11.4, Slurm does not support glob \
-                 parsing",
-            );
-            if matches.is_empty() {
-                return fault.fix("Write one Include line for each file.");
-            }
-            let lines: Vec<String> = matches
-                .iter()
-                .map(|path| format!("Include {path}"))
-                .collect();
-            let edit = Edit::replace_lines(statement, &(lines.join("\n") + "\n"));
-            fault
-                .fix(format!(
-                    "Write one line for each file: {}.",
-                    lines.join(", ")
-                ))
-                .edit(edit)
-        }
-        IncludeProblem::Unreadable { .. } if path.starts_with(['"', '\'']) => {
-            let bare = path.trim_matches(['"', '\'']);
-            let edit = Edit::replace_lines(statement, &format!("Include {bare}\n"));
-            fault
-                .fix(format!(
-                    "Quotes are taken as part of the path; write Include {bare}."
-                ))
-                .edit(edit)
-        }
-        IncludeProblem::Unreadable { .. } => {
-            fault.slurm_says("s_p_parse_file: cannot stat file").fix(
-                "Correct the path, which starts from slurm.conf's folder, or put a copy of the \
-                 file beside slurm.conf.",
-            )
-        }
-        IncludeProblem::Loop(_) => fault
-            .fix("Remove this Include line.")
-            .edit(Edit::replace_lines(statement, "")),
-        IncludeProblem::TooMuch => fault.fix("Include each file once."),
-        IncludeProblem::Modifier => {
-            fault.fix("Put ClusterName= above this line, or write the path in full.")
-        }
-    }
-}
-
 /// A character that looks like a blank or a line break in an editor, and is none to Slurm.
-fn false_separator(statement: &Statement) -> Option<Fault<'_>> {
+fn false_separator(statement: &Statement) -> Option<Lint<'_>> {
     let text = statement.text.trim_end_matches('\r');
     let (found, meant, cause) = if text.contains('\u{a0}') && !text.contains('"') {
-        (
-            "\u{a0}",
-            " ",
-            "The line holds no-break spaces, as text copied from a web page does, and Slurm takes \
-             them as part of a value.",
-        )
+        let cause = "The line holds no-break spaces, as text copied from a web page does, and \
+                     Slurm takes them as part of a value.";
+        ("\u{a0}", " ", cause)
     } else if text.contains('\r') && !statement.file.text.trim_end().contains('\n') {
-        (
-            "\r",
-            "\n",
-            "The lines end in bare carriage returns, so Slurm reads the file as one line.",
-        )
+        let cause = "The lines end in bare carriage returns, so Slurm reads the file as one line.";
+        ("\r", "\n", cause)
     } else {
         return None;
     };
-    let fault = Fault::error("syntax", cause)
+    let mut lint = Lint::error("syntax", cause)
         .at_offset(statement, text.find(found)?)
         .fix("Replace them with plain blanks and line feeds.");
-    let edit = |(at, _)| Edit::replace(statement, at..at + found.len(), meant);
-    Some(text.match_indices(found).map(edit).fold(fault, Fault::edit))
+    for (at, _) in text.match_indices(found) {
+        lint = lint.edit(TextEdit::replace(statement, at..at + found.len(), meant));
+    }
+    Some(lint)
 }
 
 /// Text that is no `Key=value`.
-fn unparsed(statement: &Statement) -> Option<Fault<'_>> {
+fn unparsed(statement: &Statement) -> Option<Lint<'_>> {
     let at = statement.leftover()?;
+    let lint = explain_leftover(statement, at).at_offset(statement, at);
+    Some(lint.slurm_says(NOT_PARSED))
+}
+
+fn explain_leftover(statement: &Statement, at: usize) -> Lint<'_> {
     let (before, rest) = statement.text.split_at(at);
     let word = rest.split_ascii_whitespace().next().unwrap_or(rest);
     let key = rest
@@ -231,216 +153,163 @@ fn unparsed(statement: &Statement) -> Option<Fault<'_>> {
         .unwrap_or_default();
     let after_key = rest[key.len()..].trim_ascii_start();
     let blanks = before.trim_ascii_end().len()..at;
-    let replace = |part, text: &str| Some(Edit::replace(statement, part, text));
-    let (cause, fix, edit) = if rest.starts_with('\u{feff}') {
-        (
-            "The file starts with a byte order mark, which Slurm takes as text.".to_owned(),
-            "Save the file as UTF-8 without the mark.".to_owned(),
-            replace(at..at + 3, ""),
-        )
+    let starts_line = blanks.start == 0;
+    let end = statement.text.len();
+    if rest.starts_with('\u{feff}') {
+        let cause = "The file starts with a byte order mark, which Slurm takes as text.";
+        Lint::error("syntax", cause)
+            .fix("Save the file as UTF-8 without the mark.")
+            .edit(TextEdit::replace(statement, at..at + 3, ""))
     } else if rest.contains('\0') {
-        (
-            "The file holds zero bytes, as UTF-16 text does.".to_owned(),
-            "Save the file as UTF-8.".to_owned(),
-            None,
-        )
-    } else if at == blanks.len() && include_path(rest).is_some() {
-        (
-            "Include must start in the first column.".to_owned(),
-            "Remove the blanks before it.".to_owned(),
-            replace(blanks, ""),
-        )
+        Lint::error("syntax", "The file holds zero bytes, as UTF-16 text does.")
+            .fix("Save the file as UTF-8.")
+    } else if starts_line && include_path(rest).is_some() {
+        Lint::error("syntax", "Include must start in the first column.")
+            .fix("Remove the blanks before it.")
+            .edit(TextEdit::replace(statement, blanks, ""))
     } else if !key.is_empty() && after_key == "=" {
-        let edit = if at == blanks.len() {
-            Some(Edit::replace_lines(statement, ""))
+        let edit = if starts_line {
+            TextEdit::replace_lines(statement, "")
         } else {
-            replace(blanks.start..statement.text.len(), "")
+            TextEdit::replace(statement, blanks.start..end, "")
         };
-        (
-            format!("{key}= has no value."),
-            format!("Give it a value, or remove {key}=."),
-            edit,
-        )
+        Lint::error("syntax", format!("{key}= has no value."))
+            .fix(format!("Give it a value, or remove {key}=."))
+            .edit(edit)
     } else if before.trim_ascii_end().ends_with(',') || rest.starts_with(',') {
-        (
-            format!("A blank ends a value, so {word} is left over."),
-            "Remove the blank beside the comma.".to_owned(),
-            replace(blanks, ""),
-        )
-    } else if !key.is_empty()
-        && after_key.starts_with(':')
-        && (at == blanks.len() || is_known_key(key))
-    {
-        let value = after_key[1..].trim_ascii_start();
-        let fix = format!(
-            "Write {key}={}.",
-            value.split_ascii_whitespace().next().unwrap_or_default()
+        let cause = format!("A blank ends a value, so {word} is left over.");
+        Lint::error("syntax", cause)
+            .fix("Remove the blank beside the comma.")
+            .edit(TextEdit::replace(statement, blanks, ""))
+    } else if !key.is_empty() && after_key.starts_with(':') && (starts_line || is_known_key(key)) {
+        let after_colon = after_key[1..].trim_ascii_start();
+        let value = after_colon.split_ascii_whitespace().next().unwrap_or("");
+        let colon = at + key.len()..end - after_colon.len();
+        let cause = format!(
+            "{key} is followed by a colon where Slurm needs =, so the file does not parse."
         );
-        (
-            format!(
-                "{key} is followed by a colon where Slurm needs =, so the file does not parse."
-            ),
-            fix,
-            replace(at + key.len()..statement.text.len() - value.len(), "="),
-        )
+        Lint::error("syntax", cause)
+            .fix(format!("Write {key}={value}."))
+            .edit(TextEdit::replace(statement, colon, "="))
     } else {
-        (
-            format!("{word:?} is not of the form Key=value, so the file does not parse."),
+        let cause = format!("{word:?} is not of the form Key=value, so the file does not parse.");
+        Lint::error("syntax", cause).fix(
             "Write Key=value, with double quotes around a value that has blanks, or start a \
-             comment with #."
-                .to_owned(),
-            None,
+             comment with #.",
         )
-    };
-    Some(
-        Fault::error("syntax", cause)
-            .at_offset(statement, at)
-            .slurm_says(NOT_PARSED)
-            .fix(fix)
-            .edit(edit),
-    )
+    }
 }
 
 fn is_known_key(key: &str) -> bool {
-    NODE_KEYS
-        .iter()
-        .chain(GRES_CONF_KEYS)
-        .any(|known| known.eq_ignore_ascii_case(key))
+    let mut known = NODE_KEYS.iter().chain(GRES_CONF_KEYS);
+    known.any(|known| known.eq_ignore_ascii_case(key))
 }
 
 fn is_one_of(pair: Pair, keys: &[&str]) -> bool {
     keys.iter().any(|key| pair.is(key))
 }
 
-fn bad_key<'a>(pair: Pair<'a>, cause: String) -> Fault<'a> {
-    Fault::error("unknown-key", cause)
+fn bad_key<'a>(pair: Pair<'a>, cause: String) -> Lint<'a> {
+    Lint::error("unknown-key", cause)
         .at(pair)
         .slurm_says(format!("Parsing error at unrecognized key: {}", pair.key))
 }
 
-fn unknown_key<'a>(pair: Pair<'a>, place: &str, keys: &[&str]) -> Fault<'a> {
-    let fault = bad_key(
-        pair,
-        format!(
-            "{}= is not a key of {place}, so the file does not parse.",
-            pair.key
-        ),
-    );
-    match nearest(pair.key, keys.iter().copied()) {
-        Some(meant) => fault
-            .fix(format!("Write {meant}={}.", pair.value))
-            .edit(Edit::rename(pair, meant)),
-        None => fault.fix(format!("Remove {}={} from the line.", pair.key, pair.value)),
+fn unknown_key<'a>(pair: Pair<'a>, place: &str, keys: &[&str]) -> Lint<'a> {
+    let Pair { key, value, .. } = pair;
+    let cause = format!("{key}= is not a key of {place}, so the file does not parse.");
+    match nearest(key, keys.iter().copied()) {
+        Some(meant) => bad_key(pair, cause)
+            .fix(format!("Write {meant}={value}."))
+            .edit(TextEdit::rename(pair, meant)),
+        None => bad_key(pair, cause).fix(format!("Remove {key}={value} from the line.")),
     }
 }
 
 /// A second setting on a line that may hold one.
-fn crowded<'a>(first: Pair, second: Pair<'a>) -> Fault<'a> {
-    let edit = Edit::replace(
-        second.statement,
-        first.span().end..second.span().start,
-        "\n",
+fn crowded<'a>(first: Pair, second: Pair<'a>) -> Lint<'a> {
+    let cause = format!(
+        "{}= must stand alone on its line, but {}= follows it.",
+        first.key, second.key
     );
-    Fault::error(
-        "syntax",
-        format!(
-            "{}= must stand alone on its line, but {}= follows it.",
-            first.key, second.key
-        ),
-    )
-    .at(second)
-    .slurm_says(NOT_PARSED)
-    .fix(format!("Start a new line before {}=.", second.key))
-    .edit(edit)
+    let gap = first.span().end..second.span().start;
+    Lint::error("syntax", cause)
+        .at(second)
+        .slurm_says(NOT_PARSED)
+        .fix(format!("Start a new line before {}=.", second.key))
+        .edit(TextEdit::replace(second.statement, gap, "\n"))
 }
 
-fn slurm_conf_key<'a>(
-    statement: &'a Statement,
-    previous: Option<&'a Statement>,
-) -> Option<Fault<'a>> {
+fn node_key<'a>(names: Pair, pair: Pair<'a>) -> Option<Lint<'a>> {
+    if !is_one_of(pair, NODE_KEYS) {
+        return Some(unknown_key(pair, "a NodeName line", NODE_KEYS));
+    }
+    let is_address = is_one_of(pair, &["NodeAddr", "NodeHostname", "BcastAddr"]);
+    if !is_address || !names.value.eq_ignore_ascii_case("DEFAULT") {
+        return None;
+    }
+    let lint = bad_key(pair, format!("NodeName=DEFAULT may not set {}.", pair.key))
+        .slurm_says(format!("{} not allowed with NodeName=DEFAULT", pair.key));
+    Some(lint.fix("Move it to each node's own line."))
+}
+
+/// A key that a `NodeSet` or `PartitionName` line does not take.
+fn key_of_nodes<'a>(first: Pair, pair: Pair<'a>) -> Lint<'a> {
+    let Pair { key, value, .. } = pair;
+    let cause = format!(
+        "A {} line does not take {key}=, so slurm.conf does not parse.",
+        first.key
+    );
+    let fix = format!("Move {key}={value} to the NodeName line of these nodes.");
+    bad_key(pair, cause).fix(fix).edit(TextEdit::remove(pair))
+}
+
+fn missing_backslash<'a>(first: Pair<'a>, previous: Option<&Statement>) -> Lint<'a> {
+    let key = first.key;
+    let cause = format!("{key}= belongs on a NodeName line, and here it starts a line of its own.");
+    let lint = bad_key(first, cause)
+        .fix("End the line above with a backslash, with no comment line between them.");
+    if let Some(above) = previous
+        && above.source.end == first.statement.source.start
+        && above.get("NodeName").is_some()
+    {
+        return lint.edit(TextEdit::extend(above, "\\"));
+    }
+    lint
+}
+
+fn slurm_conf_key<'a>(statement: &'a Statement, previous: Option<&Statement>) -> Option<Lint<'a>> {
+    // Only these are guessed at: AccountingStorageUser is a real key, and not a mistyped one.
+    const GUESSED: &[&str] = &["GresTypes", "NodeName", "AccountingStorageTRES"];
     let mut pairs = statement.pairs();
     let first = pairs.next()?;
     if first.is("NodeName") {
-        let is_default = first.value.eq_ignore_ascii_case("DEFAULT");
-        return pairs.find_map(|pair| {
-            if is_default && is_one_of(pair, &["NodeAddr", "NodeHostname", "BcastAddr"]) {
-                let fault = Fault::error(
-                    "unknown-key",
-                    format!("NodeName=DEFAULT may not set {}.", pair.key),
-                );
-                return Some(
-                    fault
-                        .at(pair)
-                        .slurm_says(format!("{} not allowed with NodeName=DEFAULT", pair.key))
-                        .fix("Move it to each node's own line."),
-                );
-            }
-            (!is_one_of(pair, NODE_KEYS)).then(|| unknown_key(pair, "a NodeName line", NODE_KEYS))
-        });
+        pairs.find_map(|pair| node_key(first, pair))
+    } else if first.is("NodeSet") {
+        let pair = pairs.find(|pair| !is_one_of(*pair, &["Nodes", "Feature"]))?;
+        Some(key_of_nodes(first, pair))
+    } else if first.is("PartitionName") {
+        Some(key_of_nodes(first, pairs.find(|pair| pair.is("Gres"))?))
+    } else if is_one_of(first, &["Name", "AutoDetect"]) {
+        let cause = format!("{}= belongs in gres.conf, not in slurm.conf.", first.key);
+        Some(bad_key(first, cause).fix("Move the line to gres.conf."))
+    } else if first.is("Include") {
+        let cause = "Include takes a blank before its path, not =.".to_owned();
+        let lint = bad_key(first, cause).fix(format!("Write Include {}.", first.value));
+        let line = format!("Include {}\n", first.value);
+        Some(lint.edit(TextEdit::replace_lines(statement, &line)))
+    } else if is_one_of(first, NODE_KEYS) && !is_one_of(first, &["SuspendTime", "Topology"]) {
+        Some(missing_backslash(first, previous))
+    } else if is_one_of(first, GPU_SETTINGS) {
+        Some(crowded(first, pairs.next()?))
+    } else if nearest(first.key, GUESSED.iter().copied()).is_some() {
+        Some(unknown_key(first, "slurm.conf", GUESSED))
+    } else {
+        None
     }
-    if first.is("NodeSet") || first.is("PartitionName") {
-        let takes = |pair: &Pair| {
-            is_one_of(*pair, &["Nodes", "Feature"]) || first.is("PartitionName") && !pair.is("Gres")
-        };
-        let pair = pairs.find(|pair| !takes(pair))?;
-        let cause = format!(
-            "A {} line does not take {}=, so slurm.conf does not parse.",
-            first.key, pair.key
-        );
-        let fix = format!(
-            "Move {}={} to the NodeName line of these nodes.",
-            pair.key, pair.value
-        );
-        return Some(bad_key(pair, cause).fix(fix).edit(Edit::remove(pair)));
-    }
-    if is_one_of(first, &["Name", "AutoDetect"]) {
-        return Some(
-            bad_key(
-                first,
-                format!("{}= belongs in gres.conf, not in slurm.conf.", first.key),
-            )
-            .fix("Move the line to gres.conf."),
-        );
-    }
-    if first.is("Include") {
-        let fault = bad_key(
-            first,
-            "Include takes a blank before its path, not =.".to_owned(),
-        );
-        return Some(fault.fix(format!("Write Include {}.", first.value)).edit(
-            Edit::replace_lines(statement, &format!("Include {}\n", first.value)),
-        ));
-    }
-    if is_one_of(first, NODE_KEYS) && !is_one_of(first, &["SuspendTime", "Topology"]) {
-        let fault = bad_key(
-            first,
-            format!(
-                "{}= belongs on a NodeName line, and here it starts a line of its own.",
-                first.key
-            ),
-        );
-        let follows = |above: &&Statement| {
-            above.source.end == statement.source.start && above.get("NodeName").is_some()
-        };
-        let edit = previous
-            .filter(follows)
-            .map(|above| Edit::extend(above, "\\"));
-        return Some(
-            fault
-                .fix("End the line above with a backslash, with no comment line between them.")
-                .edit(edit),
-        );
-    }
-    if is_one_of(first, GPU_SETTINGS) {
-        return pairs.next().map(|second| crowded(first, second));
-    }
-    // Real keys lie close to the others: AccountingStorageUser is not a mistyped …TRES.
-    let near = &["GresTypes", "NodeName", "AccountingStorageTRES"];
-    let mistyped = nearest(first.key, near.iter().copied()).is_some() && !first.is("NodeSet");
-    mistyped.then(|| unknown_key(first, "slurm.conf", near))
 }
 
-fn gres_conf_key(statement: &Statement) -> Option<Fault<'_>> {
+fn gres_conf_key(statement: &Statement) -> Option<Lint<'_>> {
     const OPENERS: &[&str] = &["NodeName", "Name", "AutoDetect"];
     let mut pairs = statement.pairs();
     let first = pairs.next()?;
@@ -452,51 +321,36 @@ fn gres_conf_key(statement: &Statement) -> Option<Fault<'_>> {
     }
     let opener = statement.get("NodeName").or(statement.get("Name"));
     if !first.is(opener.map_or("Name", |opener| opener.key)) {
-        let fault = bad_key(
-            first,
-            format!(
-                "A gres.conf line must start with NodeName= if it has one, else with Name=; this \
-                 one starts with {}=.",
-                first.key
-            ),
+        let cause = format!(
+            "A gres.conf line must start with NodeName= if it has one, else with Name=; this one \
+             starts with {}=.",
+            first.key
         );
         let Some(opener) = opener else {
-            return Some(
-                fault.fix("Start the line with Name=, or end the line above with a backslash."),
-            );
+            let fix = "Start the line with Name=, or end the line above with a backslash.";
+            return Some(bad_key(first, cause).fix(fix));
         };
         let moved = format!("{} ", &statement.text[opener.span()]);
         let start = first.span().start;
-        return Some(
-            fault
-                .fix(format!("Move {moved}to the start of the line."))
-                .edit(Edit::replace(statement, start..start, &moved))
-                .edit(Edit::remove(opener)),
-        );
+        let lint = bad_key(first, cause)
+            .fix(format!("Move {moved}to the start of the line."))
+            .edit(TextEdit::replace(statement, start..start, &moved));
+        return Some(lint.edit(TextEdit::remove(opener)));
     }
     let unknown = pairs.find(|pair| !is_one_of(*pair, GRES_CONF_KEYS))?;
     Some(unknown_key(unknown, "gres.conf", GRES_CONF_KEYS))
 }
 
-fn repeated_key(statement: &Statement) -> Option<Fault<'_>> {
+fn repeated_key(statement: &Statement) -> Option<Lint<'_>> {
     const WATCHED: [&str; 5] = ["Gres", "Type", "File", "Count", "Cores"];
     let mut seen = HashSet::new();
     let pair = statement
         .pairs()
         .find(|pair| WATCHED.iter().any(|key| pair.is(key) && !seen.insert(key)))?;
-    Some(
-        Fault::warning(
-            "repeated-key",
-            format!(
-                "{}= stands twice on the line, and only the last value counts.",
-                pair.key
-            ),
-        )
-        .at(pair)
-        .slurm_says(format!(
-            "{} specified more than once, latest value used",
-            pair.key
-        ))
-        .fix(format!("Keep one {}=; a list takes commas.", pair.key)),
-    )
+    let key = pair.key;
+    let cause = format!("{key}= stands twice on the line, and only the last value counts.");
+    let lint = Lint::warning("repeated-key", cause)
+        .slurm_says(format!("{key} specified more than once, latest value used"))
+        .fix(format!("Keep one {key}=; a list takes commas."));
+    Some(lint.at(pair))
 }

@@ -1,0 +1,142 @@
+//! What the rules report, before equal reports are merged into findings.
+
+use std::collections::HashSet;
+
+use slurm::conf::syntax::{Pair, Statement};
+
+use super::ConfNodeId;
+use super::finding::Severity;
+use crate::edit::TextEdit;
+
+/// One rule's report of one fault.
+pub struct Lint<'a> {
+    pub severity: Severity,
+    pub kind: &'static str,
+    pub message: String,
+    pub slurm_error: Option<String>,
+    pub fix: String,
+    /// `None` stands for the whole cluster.
+    pub nodes: Option<Vec<ConfNodeId>>,
+    /// A statement, and an offset in its text.
+    pub at: Option<(&'a Statement, usize)>,
+    pub related: Option<Pair<'a>>,
+    pub edits: Vec<TextEdit>,
+    /// Edits that are right only if every node that reads the statement needs them.
+    pub shared_edits: Vec<(&'a Statement, TextEdit)>,
+}
+
+impl<'a> Lint<'a> {
+    pub fn new(severity: Severity, kind: &'static str, message: impl Into<String>) -> Self {
+        Lint {
+            severity,
+            kind,
+            message: message.into(),
+            slurm_error: None,
+            fix: String::new(),
+            nodes: None,
+            at: None,
+            related: None,
+            edits: Vec::new(),
+            shared_edits: Vec::new(),
+        }
+    }
+
+    pub fn error(kind: &'static str, message: impl Into<String>) -> Self {
+        Lint::new(Severity::Error, kind, message)
+    }
+
+    pub fn warning(kind: &'static str, message: impl Into<String>) -> Self {
+        Lint::new(Severity::Warning, kind, message)
+    }
+
+    pub fn advice(kind: &'static str, message: impl Into<String>) -> Self {
+        Lint::new(Severity::Advice, kind, message)
+    }
+
+    pub fn at(self, pair: impl Into<Option<Pair<'a>>>) -> Self {
+        match pair.into() {
+            Some(pair) => self.at_offset(pair.statement, pair.span().start),
+            None => self,
+        }
+    }
+
+    pub fn at_offset(mut self, statement: &'a Statement, offset: usize) -> Self {
+        self.at = Some((statement, offset));
+        self
+    }
+
+    pub fn related(mut self, pair: impl Into<Option<Pair<'a>>>) -> Self {
+        self.related = pair.into();
+        self
+    }
+
+    pub fn slurm_says(mut self, error: impl Into<String>) -> Self {
+        self.slurm_error = Some(error.into());
+        self
+    }
+
+    pub fn fix(mut self, fix: impl Into<String>) -> Self {
+        self.fix = fix.into();
+        self
+    }
+
+    pub fn edit(mut self, edit: impl Into<Option<TextEdit>>) -> Self {
+        self.edits.extend(edit.into());
+        self
+    }
+
+    /// An edit of `pair`'s line that suits these nodes, but may not suit others that read it.
+    pub fn shared_edit(mut self, pair: Pair<'a>, edit: TextEdit) -> Self {
+        self.shared_edits.push((pair.statement, edit));
+        self
+    }
+
+    /// A [`Lint::shared_edit`] that gives `pair` a new value.
+    pub fn set(self, pair: Pair<'a>, value: &str) -> Self {
+        self.shared_edit(pair, TextEdit::set_value(pair, value))
+    }
+
+    /// A [`Lint::shared_edit`] that adds `text` to the end of `pair`'s line.
+    pub fn extend(self, pair: Pair<'a>, text: &str) -> Self {
+        self.shared_edit(pair, TextEdit::extend(pair.statement, text))
+    }
+
+    /// The fix, and its edit, that give `pair` a new value for all nodes.
+    pub fn rewrite(self, pair: Pair, key: &str, value: &str) -> Self {
+        self.fix(format!("Write {key}={value}."))
+            .edit(TextEdit::set_value(pair, value))
+    }
+}
+
+#[derive(Default)]
+pub struct Lints<'a> {
+    pub all: Vec<Lint<'a>>,
+    failing: HashSet<ConfNodeId>,
+}
+
+impl<'a> Lints<'a> {
+    pub fn add(&mut self, nodes: &[ConfNodeId], mut lint: Lint<'a>) {
+        if lint.severity == Severity::Error {
+            self.failing.extend(nodes);
+        }
+        lint.nodes = Some(nodes.to_vec());
+        self.all.push(lint);
+    }
+
+    pub fn add_for_all(&mut self, lint: Lint<'a>) {
+        self.all.push(lint);
+    }
+
+    /// Adds a lint for the nodes that read a statement, or for all if none does.
+    pub fn add_for(&mut self, readers: &[ConfNodeId], lint: Lint<'a>) {
+        match readers {
+            [] => self.add_for_all(lint),
+            nodes => self.add(nodes, lint),
+        }
+    }
+
+    /// Whether an error found so far can account for the node's symptoms.
+    pub fn explains(&self, node: ConfNodeId) -> bool {
+        self.failing.contains(&node)
+    }
+}

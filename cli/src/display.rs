@@ -12,26 +12,23 @@ pub fn or_dash(value: Option<impl Display>) -> String {
 }
 
 pub fn list(items: &[impl Display]) -> String {
-    or_dash((!items.is_empty()).then(|| {
-        items
-            .iter()
-            .map(ToString::to_string)
-            .collect::<Vec<_>>()
-            .join(",")
-    }))
+    if items.is_empty() {
+        return "-".to_owned();
+    }
+    Vec::from_iter(items.iter().map(ToString::to_string)).join(",")
 }
 
 /// Users' text, with nothing in it that a terminal would act on.
 pub fn printable(text: &str) -> String {
-    text.chars()
-        .map(|c| {
-            if c.is_control() {
-                c.escape_default().to_string()
-            } else {
-                c.to_string()
-            }
-        })
-        .collect()
+    let mut shown = String::new();
+    for c in text.chars() {
+        if c.is_control() {
+            shown.extend(c.escape_default());
+        } else {
+            shown.push(c);
+        }
+    }
+    shown
 }
 
 pub fn watts(watts: Option<f64>) -> String {

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::HashMap;
+use std::io;
 use std::path::PathBuf;
 use std::time::Instant;
 
@@ -40,17 +41,17 @@ struct Case<'a> {
     domains: Vec<DomainDescription>,
     nodes: Vec<NodeDescription>,
     #[serde(borrow)]
-    gpus: Vec<Gpu<'a>>,
+    gpus: Vec<CaseGpu<'a>>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a GPU object")]
-struct Gpu<'a> {
+struct CaseGpu<'a> {
     #[serde(borrow)]
     node: Cow<'a, str>,
     /// A GPU without one is a group of its own.
     #[serde(borrow)]
-    group: Option<Group<'a>>,
+    group: Option<GroupName<'a>>,
     #[serde(default)]
     /// A float, since spreadsheets write 1 as 1.0.
     priority: f64,
@@ -60,13 +61,13 @@ struct Gpu<'a> {
 
 #[derive(Deserialize, PartialEq, Eq, Hash)]
 #[serde(untagged, expecting = "group must be a name or a whole number")]
-enum Group<'a> {
+enum GroupName<'a> {
     Name(#[serde(borrow)] Cow<'a, str>),
     Number(u64),
 }
 
 #[derive(Serialize)]
-struct Answer<'a> {
+struct FitOutput<'a> {
     caps_w: &'a [Watts],
     limited_by: Vec<Option<&'a str>>,
     overloaded: Vec<Overload>,
@@ -75,24 +76,27 @@ struct Answer<'a> {
 
 pub fn run(FitArgs { file }: FitArgs, json: bool) -> Result<Outcome, Failure> {
     let (name, bytes) = input::read_argument(&file, Limit::FIT_CASE);
-    let bad = |message: &dyn std::fmt::Display| Failure::BadInput(format!("{name}: {message}"));
+    solve(bytes, json).map_err(|message| Failure::BadInput(format!("{name}: {message}")))
+}
+
+fn solve(bytes: io::Result<Vec<u8>>, json: bool) -> Result<Outcome, String> {
     let text = bytes
         .and_then(input::utf8)
-        .map_err(|error| bad(&format!("cannot read it: {error}")))?;
+        .map_err(|error| format!("cannot read it: {error}"))?;
     let Case {
         domains,
         nodes,
         gpus,
-    } = serde_json::from_str(text.trim_start_matches('\u{feff}'))
-        .map_err(|error| bad(&format!("{error}; `gpupower fit --help` shows the format")))?;
+    } = serde_json::from_str(&text)
+        .map_err(|error| format!("{error}; `gpupower fit --help` shows the format"))?;
 
     let wiring =
-        Wiring::try_from(Description { domains, nodes }).map_err(|faults| bad(&list(&faults.0)))?;
-    let demands = demands(&wiring, &gpus).map_err(|faults| bad(&list(&faults)))?;
+        Wiring::try_from(Description { domains, nodes }).map_err(|faults| list(&faults.0))?;
+    let demands = demands(&wiring, &gpus).map_err(|faults| list(&faults))?;
 
     // Parsing has only checked the input and turned its names into numbers. All arithmetic is timed.
     let started = Instant::now();
-    let topology = Topology::try_from(wiring).map_err(|faults| bad(&faults))?;
+    let topology = Topology::try_from(wiring).map_err(|faults| faults.to_string())?;
     let fit = fit(
         &topology,
         &topology.limits(),
@@ -101,7 +105,7 @@ pub fn run(FitArgs { file }: FitArgs, json: bool) -> Result<Outcome, Failure> {
     );
     let solve_us = started.elapsed().as_nanos().div_ceil(1000);
 
-    let answer = Answer::new(&topology, &fit, solve_us);
+    let answer = FitOutput::new(&topology, &fit, solve_us);
     let text = if json {
         String::new()
     } else {
@@ -119,7 +123,7 @@ fn list(faults: &[impl ToString]) -> String {
     lines.join("\n  ")
 }
 
-fn demands(wiring: &Wiring, gpus: &[Gpu]) -> Result<Vec<Demand>, Vec<String>> {
+fn demands(wiring: &Wiring, gpus: &[CaseGpu]) -> Result<Vec<Demand>, Vec<String>> {
     let mut demands: Vec<Demand> = Vec::with_capacity(gpus.len());
     let mut faults = Vec::new();
     let mut groups = Groups::default();
@@ -142,30 +146,31 @@ fn demands(wiring: &Wiring, gpus: &[Gpu]) -> Result<Vec<Demand>, Vec<String>> {
 
 #[derive(Default)]
 struct Groups<'a> {
-    numbers: HashMap<&'a Group<'a>, u32>,
+    numbers: HashMap<&'a GroupName<'a>, u32>,
     priorities: Vec<f64>,
 }
 
 impl<'a> Groups<'a> {
-    fn number(&mut self, gpu: &'a Gpu) -> u32 {
-        let mut new_number = || {
-            self.priorities.push(gpu.priority);
-            self.priorities.len() as u32 - 1
+    fn number(&mut self, gpu: &'a CaseGpu) -> u32 {
+        let next = self.priorities.len() as u32;
+        let number = match &gpu.group {
+            Some(group) => *self.numbers.entry(group).or_insert(next),
+            None => next,
         };
-        match &gpu.group {
-            Some(group) => *self.numbers.entry(group).or_insert_with(new_number),
-            None => new_number(),
+        if number == next {
+            self.priorities.push(gpu.priority);
         }
+        number
     }
 }
 
-impl Gpu<'_> {
+impl CaseGpu<'_> {
     /// Neighbours mostly share their node and group, so the previous GPU spares the look-ups.
     fn demand<'a>(
         &'a self,
         wiring: &Wiring,
         groups: &mut Groups<'a>,
-        previous: Option<(&Gpu, Demand)>,
+        previous: Option<(&CaseGpu, Demand)>,
     ) -> Result<Demand, String> {
         let node = match previous {
             Some((gpu, demand)) if gpu.node == self.node => demand.node,
@@ -180,7 +185,8 @@ impl Gpu<'_> {
             Some((gpu, demand)) if self.group.is_some() && gpu.group == self.group => demand.group,
             _ => groups.number(self),
         };
-        let (rank, earlier) = (self.priority as u64, groups.priorities[group as usize]);
+        let rank = self.priority as u64;
+        let earlier = groups.priorities[group as usize];
         if rank as f64 != self.priority {
             return Err(format!(
                 "priority {} is out of range; write a whole number from 0",
@@ -207,7 +213,7 @@ impl Gpu<'_> {
 
     /// The whole watts within the floor and the target.
     fn range(&self) -> Result<(Watts, Watts), String> {
-        let Gpu {
+        let CaseGpu {
             floor_w, target_w, ..
         } = *self;
         for (key, watts) in [("floor_w", floor_w), ("target_w", target_w)] {
@@ -231,17 +237,17 @@ impl Gpu<'_> {
 
     fn group_name(&self) -> String {
         match &self.group {
-            Some(Group::Name(name)) => name.to_string(),
-            Some(Group::Number(number)) => number.to_string(),
+            Some(GroupName::Name(name)) => name.to_string(),
+            Some(GroupName::Number(number)) => number.to_string(),
             None => "-".to_owned(),
         }
     }
 }
 
-impl<'a> Answer<'a> {
-    fn new(topology: &'a Topology, fit: &'a Fit, solve_us: u128) -> Answer<'a> {
+impl<'a> FitOutput<'a> {
+    fn new(topology: &'a Topology, fit: &'a Fit, solve_us: u128) -> FitOutput<'a> {
         let limited_by = fit.limited_by.iter();
-        Answer {
+        FitOutput {
             caps_w: &fit.caps,
             limited_by: limited_by
                 .map(|domain| domain.map(|id| topology.domains()[id.index()].name.as_str()))
@@ -251,7 +257,7 @@ impl<'a> Answer<'a> {
         }
     }
 
-    fn text(&self, gpus: &[Gpu]) -> String {
+    fn text(&self, gpus: &[CaseGpu]) -> String {
         let header = [
             "NODE",
             "GROUP",

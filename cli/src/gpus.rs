@@ -1,7 +1,7 @@
 //! `gpupower gpus`.
 
 use clap::Args;
-use libpower::protocol::gpu_filter::{GpuFilter, GpuStatus, Summary, Tally};
+use libpower::protocol::gpu_filter::{GpuFilter, GpuStatus, Summary};
 use libpower::protocol::gpus::{GpuPage, GpuView};
 use serde::Serialize;
 use serde_json::json;
@@ -29,10 +29,10 @@ pub struct GpusArgs {
 }
 
 #[derive(Serialize)]
-struct Totals<'a> {
+struct Totals {
     #[serde(flatten)]
-    summary: &'a Summary,
-    notices: &'a [String],
+    summary: Summary,
+    notices: Vec<String>,
 }
 
 pub fn run(source: &Source, args: GpusArgs) -> Result<Outcome, Failure> {
@@ -48,36 +48,32 @@ pub fn run(source: &Source, args: GpusArgs) -> Result<Outcome, Failure> {
         gpus,
         notices,
         ..
-    } = source.find_gpus(filter, args.summary.then_some(0))?;
-    let mut text = match summary.gpus.total {
-        _ if args.summary => totals(&summary),
-        0 if is_filtered => "No GPU passes these filters.\n".to_owned(),
-        0 if !notices.is_empty() => String::new(),
-        0 => "No GPUs are known yet. A node reports them at its first GPU job, or as soon as \
-              `gpupower-hook agent` runs there."
-            .to_owned(),
-        _ => table(
-            [
-                "NODE", "GPU", "MODEL", "PROFILES", "LIMIT", "JOB", "GROUP", "STATE", "",
-            ],
-            gpus.iter().map(row),
-        ),
+    } = source.find_gpus(filter, if args.summary { Some(0) } else { None })?;
+    let mut text = if args.summary {
+        totals(&summary)
+    } else if summary.gpus.total > 0 {
+        let header = [
+            "NODE", "GPU", "MODEL", "PROFILES", "LIMIT", "JOB", "GROUP", "STATE", "",
+        ];
+        table(header, gpus.iter().map(row))
+    } else if is_filtered {
+        "No GPU passes these filters.\n".to_owned()
+    } else if notices.is_empty() {
+        "No GPUs are known yet. A node reports them at its first GPU job, or as soon as \
+         `gpupower-hook agent` runs there."
+            .to_owned()
+    } else {
+        String::new()
     };
     for notice in &notices {
         let gap = if text.is_empty() { "" } else { "\n" };
         text += &format!("{gap}{notice}\n");
     }
-    Ok(if args.summary {
-        Outcome::new(
-            &Totals {
-                summary: &summary,
-                notices: &notices,
-            },
-            text,
-        )
-    } else {
-        Outcome::new(&json!({"gpus": gpus, "notices": notices}), text)
-    })
+    if args.summary {
+        return Ok(Outcome::new(&Totals { summary, notices }, text));
+    }
+    let answer = json!({"gpus": gpus, "notices": notices});
+    Ok(Outcome::new(&answer, text))
 }
 
 fn row(gpu: &GpuView) -> [String; 9] {
@@ -103,16 +99,15 @@ fn row(gpu: &GpuView) -> [String; 9] {
 }
 
 fn totals(summary: &Summary) -> String {
-    let row = |(what, tally): (&str, Tally)| {
-        let [total, assigned, unassigned] =
-            [tally.total, tally.assigned, tally.unassigned].map(|it| it.to_string());
-        [what.to_owned(), total, assigned, unassigned]
-    };
     let rows = [
         ("GPUs", summary.gpus),
         ("MIG partitions", summary.partitions),
-    ]
-    .map(row);
+    ];
+    let rows = rows.map(|(what, count)| {
+        let [total, assigned, unassigned] =
+            [count.total, count.assigned, count.unassigned].map(|it| it.to_string());
+        [what.to_owned(), total, assigned, unassigned]
+    });
     let mut text = table(["", "TOTAL", "ASSIGNED", "UNASSIGNED"], rows);
     let given = summary.assignments;
     text += &format!(
@@ -124,12 +119,11 @@ fn totals(summary: &Summary) -> String {
         ("GPUs on nodes that are down", summary.down_gpus),
         ("Faulty GPUs", summary.faulty_gpus),
     ];
-    text.extend(
-        rarer
-            .iter()
-            .filter(|(_, count)| *count > 0)
-            .map(|(what, count)| format!("{what}: {count}\n")),
-    );
+    for (what, count) in rarer {
+        if count > 0 {
+            text += &format!("{what}: {count}\n");
+        }
+    }
     if !summary.models.is_empty() {
         let rows = summary
             .models

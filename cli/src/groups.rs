@@ -5,9 +5,7 @@ use clap::{ArgAction, Args, Subcommand, value_parser};
 use libpower::hostlist::fold;
 use libpower::profile::{ProfileId, ProfileSet, parse_dps_id};
 use libpower::protocol::entity::Entity;
-use libpower::protocol::groups::{
-    GpuPolicy, GroupChange, GroupSpec, GroupUpdate, GroupView, Terms,
-};
+use libpower::protocol::groups::{GpuPolicy, GroupChange, GroupSpec, GroupUpdate, Terms};
 use libpower::protocol::operation::OperationId;
 use libpower::units::{Amount, Priority};
 use serde_json::json;
@@ -33,7 +31,7 @@ pub enum GroupCommand {
         )]
         external_id: i64,
         #[command(flatten)]
-        settings: Settings,
+        settings: GroupFlags,
         /// With false, the group needs its target and is never throttled for another
         #[arg(long, num_args = 0..=1, default_value_t = true, default_missing_value = "true", action = ArgAction::Set, value_name = "BOOL")]
         dpm_enable: bool,
@@ -45,7 +43,7 @@ pub enum GroupCommand {
         #[command(flatten)]
         entities: Entities,
         #[command(flatten)]
-        demands: Demands,
+        terms: TermsArgs,
     },
     /// Take nodes or GPUs out of a group
     Remove {
@@ -59,14 +57,14 @@ pub enum GroupCommand {
         #[command(flatten)]
         target: Target,
         #[command(flatten)]
-        demands: Demands,
+        terms: TermsArgs,
     },
     /// Change a group's bundle, priority or profiles
     Update {
         #[command(flatten)]
         target: Target,
         #[command(flatten)]
-        settings: Settings,
+        settings: GroupFlags,
         /// Go back to the cluster's default bundle
         #[arg(long, conflicts_with = "policy_bundle")]
         remove_policy_bundle: bool,
@@ -74,7 +72,7 @@ pub enum GroupCommand {
         #[arg(long, conflicts_with = "workload_profile_ids")]
         remove_all_workload_profiles: bool,
         #[command(flatten)]
-        demands: Demands,
+        terms: TermsArgs,
     },
     /// Release a group's GPUs and delete it
     Delete {
@@ -131,7 +129,7 @@ impl Entities {
 }
 
 #[derive(Args)]
-pub struct Settings {
+pub struct GroupFlags {
     /// MaxP, MaxQ, MaxLPS, or one of the site's bundles
     #[arg(long, alias = "policy", value_name = "BUNDLE")]
     policy_bundle: Option<String>,
@@ -150,7 +148,7 @@ pub struct Settings {
 }
 
 #[derive(Args)]
-pub struct Demands {
+pub struct TermsArgs {
     /// Get the full target, or fail and change nothing
     #[arg(long, num_args = 0..=1, default_value_t = false, default_missing_value = "true", action = ArgAction::Set, value_name = "BOOL")]
     strict_policy: bool,
@@ -160,7 +158,7 @@ pub struct Demands {
 }
 
 pub fn run(source: &Source, command: GroupCommand) -> Result<Outcome, Failure> {
-    let (target, change, demands) = match command {
+    let (target, change, terms) = match command {
         GroupCommand::List { active } => return list(source, active),
         GroupCommand::Status {
             resource_group,
@@ -187,38 +185,37 @@ pub fn run(source: &Source, command: GroupCommand) -> Result<Outcome, Failure> {
         GroupCommand::Add {
             target,
             entities,
-            demands,
-        } => (target, GroupChange::Add(entities.parse()?), Some(demands)),
+            terms,
+        } => (target, GroupChange::Add(entities.parse()?), Some(terms)),
         GroupCommand::Remove { target, entities } => {
             (target, GroupChange::Remove(entities.parse()?), None)
         }
-        GroupCommand::Activate { target, demands } => {
-            (target, GroupChange::Activate, Some(demands))
-        }
+        GroupCommand::Activate { target, terms } => (target, GroupChange::Activate, Some(terms)),
         GroupCommand::Update {
             target,
             settings,
             remove_policy_bundle,
             remove_all_workload_profiles,
-            demands,
+            terms,
         } => {
+            let mut profiles = settings.workload_profile_ids.map(ProfileSet::from);
+            if remove_all_workload_profiles {
+                profiles = Some(ProfileSet::default());
+            }
             let update = GroupUpdate {
                 bundle: settings.policy_bundle,
                 use_default_bundle: remove_policy_bundle,
                 priority: settings.priority.map(Priority),
-                profiles: settings
-                    .workload_profile_ids
-                    .map(ProfileSet::from)
-                    .or(remove_all_workload_profiles.then(ProfileSet::default)),
+                profiles,
                 shared_gpu: settings.shared_gpu_enable,
                 prs_enabled: settings.prs_enabled,
             };
-            (target, GroupChange::Update(update), Some(demands))
+            (target, GroupChange::Update(update), Some(terms))
         }
         GroupCommand::Delete { target } => (target, GroupChange::Delete, None),
     };
-    let (strict, allow_reprovision) = demands.map_or((false, true), |demands| {
-        (demands.strict_policy, demands.allow_reprovision)
+    let (strict, allow_reprovision) = terms.map_or((false, true), |terms| {
+        (terms.strict_policy, terms.allow_reprovision)
     });
     let call = ChangeGroup {
         group: target.resource_group,
@@ -238,7 +235,7 @@ pub fn run(source: &Source, command: GroupCommand) -> Result<Outcome, Failure> {
 
 fn list(source: &Source, only_active: bool) -> Result<Outcome, Failure> {
     let groups = source.call(&ListGroups { only_active })?;
-    let row = |group: &GroupView| {
+    let rows = groups.iter().map(|group| {
         [
             group.group_name.clone(),
             group.external_id.to_string(),
@@ -249,7 +246,7 @@ fn list(source: &Source, only_active: bool) -> Result<Outcome, Failure> {
             group.limit_w.to_string(),
             fold(&group.resource_names),
         ]
-    };
+    });
     let text = table(
         [
             "GROUP",
@@ -261,7 +258,7 @@ fn list(source: &Source, only_active: bool) -> Result<Outcome, Failure> {
             "LIMIT",
             "NODES",
         ],
-        groups.iter().map(row),
+        rows,
     );
     Ok(Outcome::new(&json!({"resource_groups": groups}), text))
 }
@@ -319,29 +316,17 @@ fn node_policies(text: &str) -> Result<NodePolicies, String> {
         .map(str::parse)
         .collect::<Result<_, _>>()
         .map_err(|error| format!("{error}"))?;
-    Ok(NodePolicies(
-        hosts(nodes)?
-            .0
-            .into_iter()
-            .map(|node| GpuPolicy {
-                node,
-                limits: limits.clone(),
-            })
-            .collect(),
-    ))
+    let policies = hosts(nodes)?.0.into_iter().map(|node| GpuPolicy {
+        node,
+        limits: limits.clone(),
+    });
+    Ok(NodePolicies(policies.collect()))
 }
 
 pub fn gpu_policy(source: &Source, args: GpuPolicyArgs) -> Result<Outcome, Failure> {
-    let policies = args
-        .nodes
-        .into_iter()
-        .flat_map(|policies| policies.0)
-        .collect();
-    operation::perform(
-        source,
-        &SetGpuPolicy {
-            policies,
-            dry_run: args.dry_run,
-        },
-    )
+    let call = SetGpuPolicy {
+        policies: args.nodes.into_iter().flat_map(|it| it.0).collect(),
+        dry_run: args.dry_run,
+    };
+    operation::perform(source, &call)
 }

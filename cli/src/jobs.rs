@@ -55,13 +55,12 @@ pub fn show(source: &Source, args: JobArgs) -> Result<Outcome, Failure> {
     } else {
         " on this machine (there is no server, so ask on one of its nodes)"
     };
-    let missing = || {
-        Failure::Refused(format!(
+    let Some(report) = latest_run(source, args.id)? else {
+        return Err(Failure::Refused(format!(
             "no record of job {}{place}: it has not started, or it had no GPUs",
             args.id
-        ))
+        )));
     };
-    let report = latest_run(source, args.id)?.ok_or_else(missing)?;
     let mut text = heading(&report);
     if !report.gpus.is_empty() {
         text += &format!("\n{}", gpu_table(&report.gpus));
@@ -69,18 +68,13 @@ pub fn show(source: &Source, args: JobArgs) -> Result<Outcome, Failure> {
     if args.timeline {
         text += &format!("\n{}", timeline_table(&report.gpus));
     }
-    let shared = report
-        .gpus
-        .iter()
-        .any(|gpu| gpu.shared)
-        .then_some("a shared GPU's figures are those of the whole GPU");
-    let notes: String = report
-        .notices
-        .iter()
-        .map(String::as_str)
-        .chain(shared)
-        .map(|note| format!("Note: {}\n", printable(note)))
-        .collect();
+    let mut notes = String::new();
+    for notice in &report.notices {
+        notes += &format!("Note: {}\n", printable(notice));
+    }
+    if report.gpus.iter().any(|gpu| gpu.shared) {
+        notes += "Note: a shared GPU's figures are those of the whole GPU\n";
+    }
     if !notes.is_empty() {
         text += &format!("\n{notes}");
     }
@@ -90,18 +84,15 @@ pub fn show(source: &Source, args: JobArgs) -> Result<Outcome, Failure> {
 /// Without the server, only Slurm knows of a run that DPS refused, or that ran on other machines.
 fn latest_run(source: &Source, job: JobName) -> Result<Option<RunReport>, Failure> {
     let recorded = source.job(job);
-    let noted = source
-        .config
-        .dps
-        .as_ref()
-        .and_then(|_| noted_run(source, job));
-    match (recorded, noted) {
-        (Ok(Some(report)), Some(noted)) if report.restart_count >= noted.restart_count => {
-            Ok(Some(report))
-        }
-        (recorded, None) => recorded,
-        (_, noted) => Ok(noted),
+    if source.config.dps.is_some()
+        && let Some(noted) = noted_run(source, job)
+    {
+        return Ok(Some(match recorded {
+            Ok(Some(report)) if report.restart_count >= noted.restart_count => report,
+            _ => noted,
+        }));
     }
+    recorded
 }
 
 /// What PrologSlurmctld left with the job in Slurm.
@@ -112,9 +103,10 @@ fn noted_run(source: &Source, job: JobName) -> Option<RunReport> {
         alias => (slurm.resolve(alias).ok()??, Some(alias)),
     };
     let status = JobStatus::ask(&slurm, id).ok()??;
-    let note = status
-        .note
-        .filter(|_| [0, status.uid].contains(&effective_uid()))?;
+    if ![0, status.uid].contains(&effective_uid()) {
+        return None;
+    }
+    let note = status.note?;
     let settings = note.outcome.settings.clone().unwrap_or_default();
     let run = Run {
         job: Job {
@@ -166,14 +158,11 @@ fn state(report: &RunReport) -> String {
 }
 
 fn requested(report: &RunReport) -> String {
-    let cap = report.requested_cap.map(|cap| format!("cap {cap}"));
-    let parts: Vec<String> = report
-        .requested_profiles
-        .iter()
-        .cloned()
-        .chain(cap)
-        .chain(report.strict.then(|| "strict".to_owned()))
-        .collect();
+    let mut parts = report.requested_profiles.clone();
+    parts.extend(report.requested_cap.map(|cap| format!("cap {cap}")));
+    if report.strict {
+        parts.push("strict".to_owned());
+    }
     if parts.is_empty() {
         "none".to_owned()
     } else {
@@ -182,79 +171,73 @@ fn requested(report: &RunReport) -> String {
 }
 
 fn total_energy(report: &RunReport) -> String {
-    let lower_bound = || {
-        (report.energy_at_least_j > 0.0)
-            .then(|| format!("at least {}", energy(report.energy_at_least_j)))
-    };
-    or_dash(report.energy_j.map(energy).or_else(lower_bound))
+    if report.energy_j.is_none() && report.energy_at_least_j > 0.0 {
+        return format!("at least {}", energy(report.energy_at_least_j));
+    }
+    or_dash(report.energy_j.map(energy))
 }
 
 fn heading(report: &RunReport) -> String {
-    let name = report
-        .name
-        .as_deref()
-        .map(|name| format!(" ({})", printable(name)))
-        .unwrap_or_default();
-    let account = report
-        .account
-        .as_deref()
-        .map(|account| format!(", account {}", printable(account)))
-        .unwrap_or_default();
-    let until = report
-        .ended_ms
-        .or_else(|| (report.state == RunState::Running).then(now));
-    let length = until.map(|until| {
-        format!(
-            ", for {}",
-            seconds(until.since(report.started_ms).as_secs_f64())
-        )
-    });
-    let mut text = format!(
-        "Job {}{name} of {}{account}: {}\n",
-        shown_id(report),
-        printable(&report.user),
-        state(report)
-    );
-    text += &format!(
-        "Started:    {}{}\n",
-        local_time(report.started_ms),
-        length.unwrap_or_default()
-    );
-    text += &format!("Requested:  {}\n", requested(report));
-    text.extend(
-        report
-            .changed_to
-            .iter()
-            .map(|request| format!("Changed to: {request}\n")),
-    );
-    text.extend(
-        report
-            .pool
-            .iter()
-            .filter(|pool| *pool != DEFAULT_POOL)
-            .map(|pool| format!("Pool:       {}\n", printable(pool))),
-    );
-    text.extend(
-        report
-            .dps
-            .iter()
-            .map(|dps| format!("DPS:        {}\n", printable(&dps.to_string()))),
-    );
+    let mut text = format!("Job {}", shown_id(report));
+    if let Some(name) = &report.name {
+        text += &format!(" ({})", printable(name));
+    }
+    text += &format!(" of {}", printable(&report.user));
+    if let Some(account) = &report.account {
+        text += &format!(", account {}", printable(account));
+    }
+    text += &format!(": {}\n", state(report));
+    text += &format!("Started:    {}", local_time(report.started_ms));
+    if report.ended_ms.is_some() || report.state == RunState::Running {
+        let length = report.ended_ms.unwrap_or_else(now).since(report.started_ms);
+        text += &format!(", for {}", seconds(length.as_secs_f64()));
+    }
+    text += &format!("\nRequested:  {}\n", requested(report));
+    if let Some(request) = &report.changed_to {
+        text += &format!("Changed to: {request}\n");
+    }
+    if let Some(pool) = &report.pool
+        && pool != DEFAULT_POOL
+    {
+        text += &format!("Pool:       {}\n", printable(pool));
+    }
+    if let Some(dps) = &report.dps {
+        text += &format!("DPS:        {}\n", printable(&dps.to_string()));
+    }
     match &report.refusal {
         Some(reason) => text + &format!("Refused:    {reason}\n"),
         None => text + &format!("Energy:     {}\n", total_energy(report)),
     }
 }
 
+fn gpu_energy(gpu: &GpuReport) -> String {
+    let measured = match gpu.energy_gap {
+        None => or_dash(gpu.energy_j.map(energy)),
+        Some(Gap::Pending) => "not read yet".to_owned(),
+        Some(Gap::Missing) => "missing".to_owned(),
+        Some(Gap::Late) => "partial".to_owned(),
+        Some(Gap::Reset) => "counter reset".to_owned(),
+    };
+    let shared = if gpu.shared { " (shared)" } else { "" };
+    if gpu.energy_is_of_module {
+        return format!("{measured} (module){shared}");
+    }
+    measured + shared
+}
+
 fn gpu_table(gpus: &[GpuReport]) -> String {
-    let row = |gpu: &GpuReport| {
-        let measured = match gpu.energy_gap {
-            None => or_dash(gpu.energy_j.map(energy)),
-            Some(Gap::Pending) => "not read yet".to_owned(),
-            Some(Gap::Missing) => "missing".to_owned(),
-            Some(Gap::Late) => "partial".to_owned(),
-            Some(Gap::Reset) => "counter reset".to_owned(),
-        };
+    let header = [
+        "NODE",
+        "GPU",
+        "MODEL",
+        "ENFORCED",
+        "TARGET",
+        "LIMIT",
+        "ENERGY",
+        "MEAN",
+        "THROTTLED",
+    ];
+    let rows = gpus.iter().map(|gpu| {
         [
             gpu.node.clone(),
             gpu.index.to_string(),
@@ -262,81 +245,45 @@ fn gpu_table(gpus: &[GpuReport]) -> String {
             list(&gpu.enforced_profiles),
             or_dash(gpu.target_w),
             or_dash(gpu.limit_w),
-            measured
-                + if gpu.energy_is_of_module {
-                    " (module)"
-                } else {
-                    ""
-                }
-                + if gpu.shared { " (shared)" } else { "" },
+            gpu_energy(gpu),
             watts(gpu.mean_power_w),
             or_dash(gpu.throttled_s.map(seconds)),
         ]
-    };
-    table(
-        [
-            "NODE",
-            "GPU",
-            "MODEL",
-            "ENFORCED",
-            "TARGET",
-            "LIMIT",
-            "ENERGY",
-            "MEAN",
-            "THROTTLED",
-        ],
-        gpus.iter().map(row),
-    )
+    });
+    table(header, rows)
+}
+
+fn settings_over_time(gpu: &GpuReport) -> impl Iterator<Item = impl PartialEq> {
+    let periods = gpu.timeline.iter();
+    periods.map(|it| (it.limit_w, &it.enforced_profiles, &it.reason, it.step))
 }
 
 /// GPUs of one node that went through the same limits share their rows.
 fn timeline_table(gpus: &[GpuReport]) -> String {
-    let course = |gpu: &GpuReport| {
-        gpu.timeline
-            .iter()
-            .map(|period| {
-                (
-                    period.limit_w,
-                    period.enforced_profiles.clone(),
-                    period.reason.clone(),
-                    period.step,
-                )
-            })
-            .collect::<Vec<_>>()
-    };
-    let rows = gpus
-        .chunk_by(|a, b| a.node == b.node && course(a) == course(b))
-        .flat_map(|alike| {
-            let indices = list(&alike.iter().map(|gpu| gpu.index).collect::<Vec<_>>());
-            alike[0]
-                .timeline
-                .iter()
-                .enumerate()
-                .map(move |(at, period)| {
-                    let joules = alike
-                        .iter()
-                        .map(|gpu| gpu.timeline[at].energy_j)
-                        .sum::<Option<f64>>();
-                    let (from, length) = (local_time(period.from_ms), seconds(period.duration_s));
-                    [
-                        alike[0].node.clone(),
-                        indices.clone(),
-                        from,
-                        length,
-                        or_dash(period.step),
-                        or_dash(period.limit_w),
-                        list(&period.enforced_profiles),
-                        or_dash(joules.map(energy)),
-                        period.reason.clone(),
-                    ]
-                })
-        });
-    table(
-        [
-            "NODE", "GPUS", "FROM", "FOR", "STEP", "LIMIT", "PROFILES", "ENERGY", "WHY",
-        ],
-        rows,
-    )
+    let mut rows = Vec::new();
+    for alike in
+        gpus.chunk_by(|a, b| a.node == b.node && settings_over_time(a).eq(settings_over_time(b)))
+    {
+        let indices = Vec::from_iter(alike.iter().map(|gpu| gpu.index));
+        for (at, period) in alike[0].timeline.iter().enumerate() {
+            let joules: Option<f64> = alike.iter().map(|gpu| gpu.timeline[at].energy_j).sum();
+            rows.push([
+                alike[0].node.clone(),
+                list(&indices),
+                local_time(period.from_ms),
+                seconds(period.duration_s),
+                or_dash(period.step),
+                or_dash(period.limit_w),
+                list(&period.enforced_profiles),
+                or_dash(joules.map(energy)),
+                period.reason.clone(),
+            ]);
+        }
+    }
+    let header = [
+        "NODE", "GPUS", "FROM", "FOR", "STEP", "LIMIT", "PROFILES", "ENERGY", "WHY",
+    ];
+    table(header, rows)
 }
 
 pub fn search(source: &Source, args: JobsArgs) -> Result<Outcome, Failure> {
@@ -351,18 +298,14 @@ pub fn search(source: &Source, args: JobsArgs) -> Result<Outcome, Failure> {
     let has_more = jobs.len() > args.limit as usize;
     jobs.truncate(args.limit as usize);
     // Only `gpupower job` reads whole timelines.
-    jobs.iter_mut()
-        .flat_map(|job| &mut job.gpus)
-        .for_each(|gpu| gpu.timeline.clear());
-    let row = |job: &RunReport| {
-        let (user, account) = (
-            printable(&job.user),
-            or_dash(job.account.as_deref().map(printable)),
-        );
+    for gpu in jobs.iter_mut().flat_map(|job| &mut job.gpus) {
+        gpu.timeline.clear();
+    }
+    let rows = jobs.iter().map(|job| {
         [
             shown_id(job),
-            user,
-            account,
+            printable(&job.user),
+            or_dash(job.account.as_deref().map(printable)),
             local_time(job.started_ms),
             state(job),
             job.nodes.clone(),
@@ -370,7 +313,7 @@ pub fn search(source: &Source, args: JobsArgs) -> Result<Outcome, Failure> {
             requested(job),
             total_energy(job),
         ]
-    };
+    });
     let mut text = table(
         [
             "JOB",
@@ -383,7 +326,7 @@ pub fn search(source: &Source, args: JobsArgs) -> Result<Outcome, Failure> {
             "REQUESTED",
             "ENERGY",
         ],
-        jobs.iter().map(row),
+        rows,
     );
     if has_more {
         text += "There are older runs too: raise --limit, or narrow the search.\n";

@@ -21,11 +21,11 @@ Every command takes these:
 #[derive(clap::Args)]
 pub struct ManualArgs {
     #[command(subcommand)]
-    part: Part,
+    part: ManualCommand,
 }
 
 #[derive(clap::Subcommand)]
-enum Part {
+enum ManualCommand {
     /// Write a man page for each command into a folder
     Pages { folder: PathBuf },
     /// Print a shell's completions
@@ -37,7 +37,7 @@ enum Part {
 pub fn run(commands: Command, args: ManualArgs) -> Result<Outcome, Failure> {
     let mut commands = commands.disable_help_subcommand(true);
     let text = match args.part {
-        Part::Pages { folder } => {
+        ManualCommand::Pages { folder } => {
             host::links::refuse_foreign_folder(&folder)
                 .and_then(|()| std::fs::create_dir_all(&folder))
                 .and_then(|()| clap_mangen::generate_to(commands, &folder))
@@ -46,12 +46,12 @@ pub fn run(commands: Command, args: ManualArgs) -> Result<Outcome, Failure> {
                 })?;
             String::new()
         }
-        Part::Completions { shell } => {
+        ManualCommand::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut commands, "gpupower", &mut script);
             String::from_utf8_lossy(&script).into_owned()
         }
-        Part::Reference => {
+        ManualCommand::Reference => {
             commands.build();
             let mut page = PREFACE.to_owned() + &options(&commands, Arg::is_global_set);
             describe_subcommands(&commands, &mut page);
@@ -83,8 +83,10 @@ fn options(command: &Command, is_chosen: impl Fn(&Arg) -> bool) -> String {
         .get_arguments()
         .filter(|arg| is_chosen(arg) && !arg.is_hide_set() && arg.get_id() != "help")
         .map(|arg| {
-            let short = arg.get_short().filter(|_| arg.get_long().is_some());
-            let short = short.map_or(String::new(), |short| format!("-{short}, "));
+            let short = match (arg.get_short(), arg.get_long()) {
+                (Some(short), Some(_)) => format!("-{short}, "),
+                _ => String::new(),
+            };
             let [name, meaning] =
                 [format!("{short}{arg}"), meaning(arg)].map(|cell| cell.replace('|', "\\|"));
             format!("| `{name}` | {meaning} |\n")

@@ -32,15 +32,16 @@ pub fn outcome(operation: &Operation) -> Outcome {
 }
 
 pub fn describe(operation: &Operation) -> String {
-    let prefix = match operation {
-        Operation { dry_run: true, .. } => "Dry run, nothing changed: ".to_owned(),
-        Operation {
-            completed: false, ..
-        } => format!("In progress as operation {}: ", operation.operation_id.0),
-        _ if operation.status.ok => "Done: ".to_owned(),
-        _ => "Failed: ".to_owned(),
+    let prefix = if operation.dry_run {
+        "Dry run, nothing changed"
+    } else if !operation.completed {
+        &format!("In progress as operation {}", operation.operation_id.0)
+    } else if operation.status.ok {
+        "Done"
+    } else {
+        "Failed"
     };
-    let mut text = format!("{prefix}{}\n", operation.status.diag_msg);
+    let mut text = format!("{prefix}: {}\n", operation.status.diag_msg);
     let mut nodes: BTreeMap<(bool, &str), Vec<&str>> = BTreeMap::new();
     for (node, status) in &operation.node_statuses {
         nodes
@@ -48,13 +49,10 @@ pub fn describe(operation: &Operation) -> String {
             .or_default()
             .push(node);
     }
-    text.extend(nodes.iter().map(|((ok, message), nodes)| {
-        format!(
-            "  {}: {}{message}\n",
-            fold(nodes),
-            if *ok { "" } else { "FAILED: " }
-        )
-    }));
+    for ((ok, message), nodes) in nodes {
+        let verdict = if ok { "" } else { "FAILED: " };
+        text += &format!("  {}: {verdict}{message}\n", fold(nodes));
+    }
     if !operation.results.is_empty() {
         let rows = operation.results.iter().map(|gpu| {
             [
@@ -74,21 +72,12 @@ pub fn describe(operation: &Operation) -> String {
                 loss.lost_w.to_string(),
             ]
         });
-        text += &format!(
-            "\n{}",
-            table(
-                [
-                    "GROUP",
-                    "GPUS",
-                    if operation.dry_run {
-                        "WOULD LOSE"
-                    } else {
-                        "LOSES"
-                    }
-                ],
-                rows
-            )
-        );
+        let loses = if operation.dry_run {
+            "WOULD LOSE"
+        } else {
+            "LOSES"
+        };
+        text += &format!("\n{}", table(["GROUP", "GPUS", loses], rows));
     } else if operation.dry_run {
         text += "No other group would lose power.\n";
     }

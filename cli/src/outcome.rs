@@ -29,7 +29,7 @@ impl Outcome {
 }
 
 /// Why a command has no answer.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum Failure {
     /// Exit status 1.
     #[error("{0}")]

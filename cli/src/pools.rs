@@ -23,13 +23,13 @@ pub enum PoolCommand {
     Create {
         name: String,
         #[command(flatten)]
-        settings: Box<Settings>,
+        settings: Box<PoolFlags>,
     },
     /// Change a pool. A new budget applies at once, and the rest to new jobs. `none` drops a setting
     Update {
         name: String,
         #[command(flatten)]
-        settings: Box<Settings>,
+        settings: Box<PoolFlags>,
     },
     /// Delete a pool that has no running job and is nobody's default
     Delete { name: String },
@@ -79,7 +79,7 @@ pub struct Binding {
 }
 
 #[derive(Args)]
-pub struct Settings {
+pub struct PoolFlags {
     /// The most that its jobs' GPU limits may add up to, such as 20kW
     #[arg(long, value_name = "WATTS", value_parser = budget)]
     budget: Option<Edit<Watts>>,
@@ -129,8 +129,8 @@ fn node_set(text: &str) -> Result<Edit<BTreeSet<String>>, String> {
     })
 }
 
-impl From<Box<Settings>> for PoolUpdate {
-    fn from(settings: Box<Settings>) -> PoolUpdate {
+impl From<Box<PoolFlags>> for PoolUpdate {
+    fn from(settings: Box<PoolFlags>) -> PoolUpdate {
         PoolUpdate {
             budget: settings.budget.unwrap_or_default(),
             nodes: settings.nodes.unwrap_or_default(),
@@ -144,18 +144,18 @@ impl From<Box<Settings>> for PoolUpdate {
     }
 }
 
+impl Binding {
+    fn change(self, change: BindingChange) -> PoolChange {
+        PoolChange::Bind {
+            pool: self.pool,
+            change,
+            accounts: self.accounts,
+            confirmed: self.yes,
+        }
+    }
+}
+
 pub fn run(source: &Source, command: PoolCommand) -> Result<Outcome, Failure> {
-    let bind = |change,
-                Binding {
-                    pool,
-                    accounts,
-                    yes,
-                }| PoolChange::Bind {
-        pool,
-        change,
-        accounts,
-        confirmed: yes,
-    };
     let change = match command {
         PoolCommand::List => return Ok(overview(&source.call(&ListPools { only: None })?)),
         PoolCommand::Show { name } => {
@@ -173,10 +173,8 @@ pub fn run(source: &Source, command: PoolCommand) -> Result<Outcome, Failure> {
             compute: None,
             aux: None,
         } => {
-            return Ok(defaults(
-                &account.to_lowercase(),
-                &source.call(&ListPools { only: None })?,
-            ));
+            let pools = source.call(&ListPools { only: None })?;
+            return Ok(defaults(&account.to_lowercase(), &pools));
         }
         PoolCommand::Create { name, settings } => PoolChange::Create {
             pool: name,
@@ -187,12 +185,12 @@ pub fn run(source: &Source, command: PoolCommand) -> Result<Outcome, Failure> {
             settings: settings.into(),
         },
         PoolCommand::Delete { name } => PoolChange::Delete { pool: name },
-        PoolCommand::Bindings(BindingsCommand::Add(binding)) => bind(BindingChange::Add, binding),
+        PoolCommand::Bindings(BindingsCommand::Add(binding)) => binding.change(BindingChange::Add),
         PoolCommand::Bindings(BindingsCommand::Remove(binding)) => {
-            bind(BindingChange::Remove, binding)
+            binding.change(BindingChange::Remove)
         }
         PoolCommand::Bindings(BindingsCommand::Replace(binding)) => {
-            bind(BindingChange::Replace, binding)
+            binding.change(BindingChange::Replace)
         }
         PoolCommand::Default {
             account,
@@ -216,79 +214,51 @@ fn accounts(pool: &PoolView) -> String {
 }
 
 fn overview(pools: &[PoolView]) -> Outcome {
-    let row = |pool: &PoolView| {
-        let nodes = pool.nodes.clone().unwrap_or("all".into());
+    let header = [
+        "POOL", "BUDGET", "IN USE", "JOBS", "PRIORITY", "NODES", "DEFAULT", "ACCOUNTS",
+    ];
+    let rows = pools.iter().map(|pool| {
         [
             pool.name.clone(),
             or_dash(pool.budget_w),
             pool.limit_w.to_string(),
             pool.running_jobs.to_string(),
             or_dash(pool.priority),
-            nodes,
+            pool.nodes.clone().unwrap_or("all".into()),
             list(&pool.default_profiles),
             accounts(pool),
         ]
-    };
-    Outcome::new(
-        &json!({"pools": pools}),
-        table(
-            [
-                "POOL", "BUDGET", "IN USE", "JOBS", "PRIORITY", "NODES", "DEFAULT", "ACCOUNTS",
-            ],
-            pools.iter().map(row),
-        ),
-    )
+    });
+    Outcome::new(&json!({"pools": pools}), table(header, rows))
 }
 
 fn details(pool: &PoolView) -> Outcome {
+    let mut name = pool.name.clone();
+    if pool.is_cluster_default {
+        name += " (the cluster's default)";
+    }
+    let jobs = libpower::text::count(pool.running_jobs, "job");
+    let allowed = pool.allowed_profiles.as_deref().map(list);
     let lines = [
+        ("Pool:", name),
+        ("Budget:", or_dash(pool.budget_w)),
+        ("In use:", format!("{} by {jobs}", pool.limit_w)),
+        ("Nodes:", pool.nodes.clone().unwrap_or("all".into())),
+        ("Priority:", or_dash(pool.priority)),
+        ("Default bundle:", or_dash(pool.default_bundle.as_ref())),
+        ("Default profiles:", list(&pool.default_profiles)),
+        ("Allowed profiles:", allowed.unwrap_or("all".into())),
+        ("Lowest cap:", or_dash(pool.min_cap)),
+        ("Highest cap:", or_dash(pool.max_cap)),
+        ("Accounts:", accounts(pool)),
         (
-            "Pool",
-            format!(
-                "{}{}",
-                pool.name,
-                if pool.is_cluster_default {
-                    " (the cluster's default)"
-                } else {
-                    ""
-                }
-            ),
-        ),
-        ("Budget", or_dash(pool.budget_w)),
-        (
-            "In use",
-            format!(
-                "{} by {}",
-                pool.limit_w,
-                libpower::text::count(pool.running_jobs, "job")
-            ),
-        ),
-        ("Nodes", pool.nodes.clone().unwrap_or("all".into())),
-        ("Priority", or_dash(pool.priority)),
-        ("Default bundle", or_dash(pool.default_bundle.as_ref())),
-        ("Default profiles", list(&pool.default_profiles)),
-        (
-            "Allowed profiles",
-            pool.allowed_profiles
-                .as_ref()
-                .map_or("all".into(), |allowed| list(allowed)),
-        ),
-        ("Lowest cap", or_dash(pool.min_cap)),
-        ("Highest cap", or_dash(pool.max_cap)),
-        ("Accounts", accounts(pool)),
-        (
-            "Compute default of",
+            "Compute default of:",
             printable(&list(&pool.compute_default_of)),
         ),
-        ("Aux default of", printable(&list(&pool.aux_default_of))),
+        ("Aux default of:", printable(&list(&pool.aux_default_of))),
     ];
-    Outcome::new(
-        pool,
-        lines
-            .iter()
-            .map(|(name, value)| format!("{:<20}{value}\n", format!("{name}:")))
-            .collect(),
-    )
+    let lines = lines.map(|(name, value)| format!("{name:<20}{value}\n"));
+    Outcome::new(pool, lines.concat())
 }
 
 fn bindings(pools: &[PoolView]) -> Outcome {
@@ -305,16 +275,11 @@ fn bindings(pools: &[PoolView]) -> Outcome {
 }
 
 fn defaults(account: &String, pools: &[PoolView]) -> Outcome {
-    let find = |accounts: fn(&PoolView) -> &Vec<String>| {
-        pools
-            .iter()
-            .find(|pool| accounts(pool).contains(account))
-            .map(|pool| pool.name.as_str())
-    };
-    let (compute, aux) = (
-        find(|pool| &pool.compute_default_of),
-        find(|pool| &pool.aux_default_of),
-    );
+    let compute = pools
+        .iter()
+        .find(|pool| pool.compute_default_of.contains(account));
+    let aux = pools.iter().find(|it| it.aux_default_of.contains(account));
+    let [compute, aux] = [compute, aux].map(|pool| Some(pool?.name.as_str()));
     let inherited = "its parent account's, else the cluster's";
     let text = format!(
         "Compute: {}\nAux:     {}",

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use libpower::gpu::Gpu;
-use libpower::policy::Policy;
+use libpower::policy::{Bundle, Policy};
 use libpower::profile::{PAIRS, ProfileId, ProfileSet};
 use libpower::request::Request;
 use libpower::units::Watts;
@@ -38,12 +38,8 @@ struct Effect {
     conflicts: Vec<String>,
 }
 
-fn describe(id: ProfileId, option: &'static str, models: &[Gpu], policy: &Policy) -> Profile {
-    let bundle = policy.chosen_bundle(&Request {
-        profiles: ProfileSet::from_iter([id]),
-        ..Request::NONE
-    });
-    let effect = |gpu: &Gpu| {
+impl Effect {
+    fn new(id: ProfileId, bundle: Option<&Bundle>, gpu: &Gpu) -> Effect {
         let offered = gpu.profiles.iter().find(|offered| offered.id == id);
         Effect {
             model: gpu.model.clone(),
@@ -52,91 +48,92 @@ fn describe(id: ProfileId, option: &'static str, models: &[Gpu], policy: &Policy
                 .zip(gpu.bounds(None))
                 .map(|(bundle, bounds)| bundle.power_range(&gpu.model, bounds, None).target),
             priority: offered.map(|offered| offered.priority),
-            conflicts: offered
-                .map(|offered| offered.conflicts.names())
-                .unwrap_or_default(),
+            conflicts: offered.map_or(Vec::new(), |offered| offered.conflicts.names()),
         }
-    };
+    }
+
+    fn does_something(&self) -> bool {
+        self.offered || self.limit_w.is_some()
+    }
+}
+
+fn describe(id: ProfileId, option: &'static str, models: &[Gpu], policy: &Policy) -> Profile {
+    let bundle = policy.chosen_bundle(&Request {
+        profiles: ProfileSet::from_iter([id]),
+        ..Request::NONE
+    });
     Profile {
         name: id.to_string(),
         option,
         id,
         bundle: bundle.map(|bundle| bundle.name.clone()),
-        models: models.iter().map(effect).collect(),
+        models: Vec::from_iter(models.iter().map(|gpu| Effect::new(id, bundle, gpu))),
     }
 }
 
-pub fn run(source: &Source) -> Result<Outcome, Failure> {
-    // The names are worth printing even when the cluster's GPUs cannot be looked up.
-    let nodes = source
-        .nodes(None)
-        .inspect_err(|failure| eprintln!("gpupower: {failure}"))
-        .unwrap_or_default();
-    let gpus = nodes
-        .into_iter()
-        .filter_map(|node| node.inventory)
-        .flat_map(|inventory| inventory.gpus);
-    let kinds: BTreeMap<_, Gpu> = gpus
-        .map(|gpu| {
-            (
-                (
-                    gpu.model.clone(),
-                    gpu.bounds(None).map(|bounds| bounds.full),
-                    gpu.offered_profiles().0,
-                ),
-                gpu,
-            )
-        })
-        .collect();
-    let models: Vec<Gpu> = kinds.into_values().collect();
-    let profiles: Vec<Profile> = ProfileId::named()
-        .map(|(id, option)| describe(id, option, &models, &source.config.policy))
-        .collect();
+/// One GPU of each kind that the cluster has.
+fn distinct_models(source: &Source) -> Result<Vec<Gpu>, Failure> {
+    let mut kinds = BTreeMap::new();
+    let inventories = source.nodes()?.into_iter().flat_map(|node| node.inventory);
+    for gpu in inventories.flat_map(|inventory| inventory.gpus) {
+        let full = gpu.bounds(None).map(|bounds| bounds.full);
+        kinds.insert((gpu.model.clone(), full, gpu.offered_profiles().0), gpu);
+    }
+    Ok(kinds.into_values().collect())
+}
 
-    let does_something = |effect: &&Effect| effect.offered || effect.limit_w.is_some();
-    let rows = profiles.iter().flat_map(|profile| {
-        profile.models.iter().filter(does_something).map(|effect| {
-            let firmware = if effect.offered { "yes" } else { "no" }.to_owned();
-            [
+fn effects_table(profiles: &[Profile]) -> String {
+    let mut rows = Vec::new();
+    for profile in profiles {
+        for effect in profile.models.iter().filter(|it| it.does_something()) {
+            rows.push([
                 profile.option.to_owned(),
                 profile.id.0.to_string(),
                 effect.model.clone(),
                 or_dash(effect.limit_w),
-                firmware,
+                if effect.offered { "yes" } else { "no" }.to_owned(),
                 or_dash(effect.priority),
                 list(&effect.conflicts),
-            ]
-        })
-    });
+            ]);
+        }
+    }
+    let header = [
+        "PROFILE",
+        "ID",
+        "MODEL",
+        "LIMIT",
+        "IN FIRMWARE",
+        "PRIORITY",
+        "CONFLICTS WITH",
+    ];
+    table(header, rows)
+        + "\nOf two conflicting profiles, the one with the smaller priority number is enforced.\n"
+}
+
+pub fn run(source: &Source) -> Result<Outcome, Failure> {
+    // The names are worth printing even when the cluster's GPUs cannot be looked up.
+    let models = distinct_models(source)
+        .inspect_err(|failure| eprintln!("gpupower: {failure}"))
+        .unwrap_or_default();
+    let profiles: Vec<Profile> = ProfileId::named()
+        .map(|(id, option)| describe(id, option, &models, &source.config.policy))
+        .collect();
     let mut text = if models.is_empty() {
         "No GPU has reported yet, so what each profile does here is not known.\n".to_owned()
     } else {
-        table(
-            [
-                "PROFILE",
-                "ID",
-                "MODEL",
-                "LIMIT",
-                "IN FIRMWARE",
-                "PRIORITY",
-                "CONFLICTS WITH",
-            ],
-            rows,
-        ) + "\nOf two conflicting profiles, the one with the smaller priority number is enforced.\n"
+        effects_table(&profiles)
     };
     let pairs: BTreeMap<&str, Vec<String>> = PAIRS
         .iter()
         .map(|(name, ids)| (*name, ProfileSet::from_iter(*ids).names()))
         .collect();
     text += "\nThese name two profiles at once:\n";
-    text.extend(
-        pairs
-            .iter()
-            .map(|(name, both)| format!("  {name:<17}{}\n", both.join(","))),
-    );
+    for (name, both) in &pairs {
+        text += &format!("  {name:<17}{}\n", both.join(","));
+    }
     let others: Vec<&str> = profiles
         .iter()
-        .filter(|profile| !profile.models.iter().any(|effect| does_something(&effect)))
+        .filter(|profile| !profile.models.iter().any(Effect::does_something))
         .map(|profile| profile.option)
         .collect();
     text += if models.is_empty() {
@@ -144,13 +141,9 @@ pub fn run(source: &Source) -> Result<Outcome, Failure> {
     } else {
         "\nAccepted, but offered by no GPU here:\n"
     };
-    text.extend(
-        others
-            .chunks(5)
-            .map(|line| format!("  {}\n", line.join(", "))),
-    );
-    Ok(Outcome::new(
-        &json!({"profiles": profiles, "pairs": pairs}),
-        text,
-    ))
+    for line in others.chunks(5) {
+        text += &format!("  {}\n", line.join(", "));
+    }
+    let answer = json!({"profiles": profiles, "pairs": pairs});
+    Ok(Outcome::new(&answer, text))
 }

@@ -6,7 +6,7 @@ use host::node_files::NodeFiles;
 use host::system::now;
 use jiff::civil::Date;
 use jiff::tz::TimeZone;
-use libpower::run::{GroupId, Run, runs_of};
+use libpower::run::{GroupId, Run};
 use libpower::units::Timestamp;
 use libpower::usage::{Grouping, Interval, Row, Usage, UsageReport};
 
@@ -65,14 +65,15 @@ fn month(text: &str, zone: &TimeZone) -> Option<Interval> {
     let (year, month) = text.trim().split_once('-')?;
     let year = year.parse().ok().filter(|year| *year >= 1970)?;
     let first = Date::new(year, month.parse().ok()?, 1).ok()?;
-    let start = |day: Date| {
-        let instant = day.to_zoned_datetime(zone.clone()).ok()?.timestamp();
-        Some(Timestamp(instant.as_millisecond().max(0) as u64))
-    };
     Some(Interval {
-        from: start(first)?,
-        until: start(first.last_of_month().tomorrow().ok()?)?,
+        from: midnight(first, zone)?,
+        until: midnight(first.last_of_month().tomorrow().ok()?, zone)?,
     })
+}
+
+fn midnight(day: Date, zone: &TimeZone) -> Option<Timestamp> {
+    let instant = day.to_zoned_datetime(zone.clone()).ok()?.timestamp();
+    Some(Timestamp(instant.as_millisecond().max(0) as u64))
 }
 
 pub fn run(source: &Source, args: ReportArgs, json: bool) -> Result<Outcome, Failure> {
@@ -108,12 +109,8 @@ pub fn run(source: &Source, args: ReportArgs, json: bool) -> Result<Outcome, Fai
 }
 
 fn of_this_machine(source: &Source, mut usage: Usage) -> Result<UsageReport, Failure> {
-    let allocations = source
-        .local_nodes(None)?
-        .iter()
-        .map(NodeFiles::all_allocations)
-        .collect::<Result<Vec<_>, _>>()?;
-    let (runs, now) = (runs_of(allocations.concat(), &source.config.policy), now());
+    let runs = source.local_runs(NodeFiles::all_allocations)?;
+    let now = now();
     for (id, (run, allocations)) in (0..).map(GroupId).zip(runs) {
         usage.add_run(&Run { id, ..run }, &allocations, now);
     }
@@ -128,26 +125,23 @@ fn of_this_machine(source: &Source, mut usage: Usage) -> Result<UsageReport, Fai
 }
 
 fn gaps(report: &UsageReport) -> Vec<String> {
-    let jobs = (!report.total.energy_complete).then(|| {
-        "some jobs' energy was not measured, or not yet, and is left out; `gpupower job ID` says \
-         why"
-        .to_owned()
-    });
-    let idle = report.idle.as_ref().filter(|idle| !idle.energy_complete);
-    let idle = idle.map(|idle| {
-        let when = match idle.energy_kwh {
-            Some(_) => {
-                let percent = 100.0 * idle.unmeasured_gpu_hours / idle.gpu_hours;
-                format!(" for {percent:.1}% of the idle time")
-            }
-            None => String::new(),
-        };
-        format!(
-            "idle energy was not measured{when}; that takes gpupowerd, and `gpupower-hook agent` \
-             on each node"
-        )
-    });
-    jobs.into_iter().chain(idle).collect()
+    let mut gaps = Vec::new();
+    if !report.total.energy_complete {
+        let gap = "some jobs' energy was not measured, or not yet, and is left out; `gpupower job \
+                   ID` says why";
+        gaps.push(gap.to_owned());
+    }
+    if let Some(idle) = &report.idle
+        && !idle.energy_complete
+    {
+        let mut gap = "idle energy was not measured".to_owned();
+        if idle.energy_kwh.is_some() {
+            let percent = 100.0 * idle.unmeasured_gpu_hours / idle.gpu_hours;
+            gap += &format!(" for {percent:.1}% of the idle time");
+        }
+        gaps.push(gap + "; that takes gpupowerd, and `gpupower-hook agent` on each node");
+    }
+    gaps
 }
 
 /// Two decimals, or as many more as a small figure needs to show.
@@ -168,26 +162,30 @@ fn measured(value: Option<f64>, is_complete: bool) -> String {
     }
 }
 
+fn name_of(row: &Row) -> &str {
+    row.name.as_deref().unwrap_or(NO_NAME)
+}
+
+fn cells(name: &str, row: &Row) -> [String; 7] {
+    [
+        printable(name),
+        row.jobs.to_string(),
+        figure(row.gpu_hours),
+        measured(row.energy_kwh, row.energy_complete),
+        or_dash(row.mean_power_w.map(|watts| format!("{watts:.0}"))),
+        measured(row.throttled_hours, row.throttled_complete),
+        figure(row.unmeasured_gpu_hours),
+    ]
+}
+
 fn as_text(report: &UsageReport, heading: &str) -> String {
-    let cells = |name: &str, row: &Row| {
-        [
-            printable(name),
-            row.jobs.to_string(),
-            figure(row.gpu_hours),
-            measured(row.energy_kwh, row.energy_complete),
-            or_dash(row.mean_power_w.map(|watts| format!("{watts:.0}"))),
-            measured(row.throttled_hours, row.throttled_complete),
-            figure(row.unmeasured_gpu_hours),
-        ]
-    };
-    let named = |row: &Row| cells(row.name.as_deref().unwrap_or(NO_NAME), row);
-    let mut rows: Vec<_> = report.rows.iter().map(named).collect();
+    let mut rows = Vec::from_iter(report.rows.iter().map(|row| cells(name_of(row), row)));
     rows.push(cells("(all jobs)", &report.total));
-    rows.extend(report.idle.iter().map(|idle| {
-        let mut cells = cells(IDLE, idle);
-        (cells[1], cells[5]) = ("-".to_owned(), "-".to_owned());
-        cells
-    }));
+    if let Some(idle) = &report.idle {
+        // Idle GPUs have no jobs, and are not throttled.
+        let [name, _, hours, kwh, mean, _, unmeasured] = cells(IDLE, idle);
+        rows.push([name, "-".into(), hours, kwh, mean, "-".into(), unmeasured]);
+    }
     let heading = heading.to_uppercase();
     let header = [
         &heading,
@@ -237,6 +235,10 @@ fn spreadsheet_text(name: &str) -> String {
     text
 }
 
+fn number(value: Option<f64>) -> String {
+    value.map(|value| format!("{value:.6}")).unwrap_or_default()
+}
+
 /// There is no row of totals, so that a column adds up. A missing figure is an empty cell.
 fn as_csv(report: &UsageReport, heading: &str) -> Result<String, Box<dyn std::error::Error>> {
     let mut writer = csv::Writer::from_writer(Vec::new());
@@ -251,9 +253,7 @@ fn as_csv(report: &UsageReport, heading: &str) -> Result<String, Box<dyn std::er
         "throttled_hours",
         "throttled_complete",
     ])?;
-    let rows = report.rows.iter();
-    let named = rows.map(|row| (row.name.as_deref().unwrap_or(NO_NAME), row));
-    let number = |value: Option<f64>| value.map(|value| format!("{value:.6}")).unwrap_or_default();
+    let named = report.rows.iter().map(|row| (name_of(row), row));
     for (name, row) in named.chain(report.idle.iter().map(|idle| (IDLE, idle))) {
         writer.write_record([
             spreadsheet_text(name),

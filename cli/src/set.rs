@@ -16,7 +16,7 @@ use crate::values::{Hosts, edit, hosts};
 
 #[derive(Args)]
 #[group(required = true, multiple = false)]
-pub struct Subject {
+pub struct JobOrNodes {
     /// A running job, for its owner or an admin
     #[arg(long, short, value_name = "ID")]
     job: Option<JobName>,
@@ -29,7 +29,7 @@ pub struct Subject {
 #[command(group(ArgGroup::new("settings").args(["profile", "cap"]).required(true).multiple(true)))]
 pub struct SetArgs {
     #[command(flatten)]
-    subject: Subject,
+    subject: JobOrNodes,
     /// Profiles as for --gpu-power-profile, or `none`
     #[arg(long, value_name = "LIST", value_parser = edit::<ProfileSet>)]
     profile: Option<Edit<ProfileSet>>,
@@ -47,33 +47,22 @@ fn nodes_or_gpus(text: &str) -> Result<Hosts, String> {
 }
 
 pub fn set(source: &Source, args: SetArgs) -> Result<Outcome, Failure> {
-    apply(
-        source,
-        args.subject,
-        Some(SettingsChange {
-            profiles: args.profile.unwrap_or_default(),
-            cap: args.cap.unwrap_or_default(),
-        }),
-    )
+    let change = SettingsChange {
+        profiles: args.profile.unwrap_or_default(),
+        cap: args.cap.unwrap_or_default(),
+    };
+    apply(source, args.subject, Some(change))
 }
 
-pub fn unset(source: &Source, subject: Subject) -> Result<Outcome, Failure> {
-    apply(source, subject, None)
-}
-
-fn apply(
+/// Without a change, it drops what was set before.
+pub fn apply(
     source: &Source,
-    subject: Subject,
+    subject: JobOrNodes,
     change: Option<SettingsChange>,
 ) -> Result<Outcome, Failure> {
-    match subject.job {
-        Some(job) => perform(source, &SetJob { job, change }),
-        None => perform(
-            source,
-            &SetNodes {
-                nodes: subject.nodes.map(|hosts| hosts.0).unwrap_or_default(),
-                change,
-            },
-        ),
+    if let Some(job) = subject.job {
+        return perform(source, &SetJob { job, change });
     }
+    let nodes = subject.nodes.map(|hosts| hosts.0).unwrap_or_default();
+    perform(source, &SetNodes { nodes, change })
 }

@@ -1,10 +1,8 @@
 //! Commands for running a site: `domain`, `mode`, `restore`, `node` and `events`.
 
-use std::process::Command;
-
 use api::calls::{CutDomain, ForgetNodes, ListEvents, ResetDomain, SetMode};
 use clap::{Args, Subcommand, ValueEnum};
-use libpower::protocol::operation::{Event, Operation, OperationStatus};
+use libpower::protocol::operation::{Operation, OperationStatus};
 use libpower::protocol::settings::Cut;
 use libpower::protocol::sync::Mode;
 use libpower::span::Span;
@@ -12,11 +10,12 @@ use libpower::units::{Amount, Timestamp};
 use serde_json::json;
 
 use crate::display::{local_time, printable};
+use crate::hook;
 use crate::operation::{self, perform};
 use crate::outcome::{Failure, Outcome};
 use crate::source::Source;
 use crate::table::table;
-use crate::values::{Hosts, NodeChoice, future_time, hosts, past_time};
+use crate::values::{Hosts, future_time, hosts, past_time};
 
 #[derive(Subcommand)]
 pub enum DomainCommand {
@@ -55,26 +54,18 @@ pub fn domain(source: &Source, command: DomainCommand) -> Result<Outcome, Failur
             dry_run,
         } => {
             let until_ms = length.map(|length| at.unwrap_or_else(host::system::now) + length.0);
-            perform(
-                source,
-                &CutDomain {
-                    cut: Cut {
-                        domain: name,
-                        limit,
-                        from_ms: at.unwrap_or_default(),
-                        until_ms,
-                    },
-                    dry_run,
-                },
-            )
-        }
-        DomainCommand::Reset { name, dry_run } => perform(
-            source,
-            &ResetDomain {
+            let cut = Cut {
                 domain: name,
-                dry_run,
-            },
-        ),
+                limit,
+                from_ms: at.unwrap_or_default(),
+                until_ms,
+            };
+            perform(source, &CutDomain { cut, dry_run })
+        }
+        DomainCommand::Reset { name, dry_run } => {
+            let domain = name;
+            perform(source, &ResetDomain { domain, dry_run })
+        }
     }
 }
 
@@ -91,8 +82,9 @@ enum ModeName {
 #[derive(Args)]
 pub struct ModeArgs {
     mode: ModeName,
-    #[command(flatten)]
-    nodes: NodeChoice,
+    /// Only these nodes, such as n[1-4]
+    #[arg(short, long, value_name = "HOSTLIST", value_parser = hosts)]
+    nodes: Option<Hosts>,
 }
 
 pub fn mode(source: &Source, args: ModeArgs) -> Result<Outcome, Failure> {
@@ -101,13 +93,8 @@ pub fn mode(source: &Source, args: ModeArgs) -> Result<Outcome, Failure> {
         ModeName::Enforce => Mode::Enforce,
         ModeName::Pause => Mode::Pause,
     };
-    perform(
-        source,
-        &SetMode {
-            mode,
-            nodes: args.nodes.names(),
-        },
-    )
+    let nodes = args.nodes.map(|hosts| hosts.0);
+    perform(source, &SetMode { mode, nodes })
 }
 
 #[derive(Args)]
@@ -128,13 +115,8 @@ pub fn restore(source: &Source, args: RestoreArgs) -> Result<Outcome, Failure> {
             "gpupower: restored nodes keep no budget until `gpupower mode enforce`. Without the \
              server, run `gpupower-hook restore` on each node"
         );
-        return perform(
-            source,
-            &SetMode {
-                mode: Mode::Restore,
-                nodes,
-            },
-        );
+        let mode = Mode::Restore;
+        return perform(source, &SetMode { mode, nodes });
     }
     let mut operation = Operation {
         operation_type: "restore".into(),
@@ -154,18 +136,8 @@ pub fn restore(source: &Source, args: RestoreArgs) -> Result<Outcome, Failure> {
     Ok(operation::outcome(&operation))
 }
 
-/// Only gpupower-hook calls NVML.
 fn restore_here(source: &Source, node: &str) -> OperationStatus {
-    let beside = std::env::current_exe()
-        .map(|own| own.with_file_name("gpupower-hook"))
-        .ok()
-        .filter(|hook| hook.exists());
-    let mut command = Command::new(beside.unwrap_or_else(|| "gpupower-hook".into()));
-    command.arg("restore").env("SLURMD_NODENAME", node);
-    if source.config.path.exists() {
-        command.arg("--config").arg(&source.config.path);
-    }
-    match command.output() {
+    match hook::command(&hook::program(), &["restore"], &source.config, node).output() {
         Ok(output) if output.status.success() => OperationStatus::ok("as found"),
         Ok(output) => OperationStatus::failed(String::from_utf8_lossy(&output.stderr).trim()),
         Err(error) => OperationStatus::failed(format!("cannot run gpupower-hook: {error}")),
@@ -203,15 +175,13 @@ pub fn events(source: &Source, args: EventsArgs) -> Result<Outcome, Failure> {
         since_ms: args.since,
         limit: args.limit,
     })?;
-    let row = |event: &Event| {
+    let rows = events.iter().map(|it| {
         [
-            local_time(event.at_ms),
-            printable(&event.who),
-            printable(&event.what),
+            local_time(it.at_ms),
+            printable(&it.who),
+            printable(&it.what),
         ]
-    };
-    Ok(Outcome::new(
-        &json!({"events": events}),
-        table(["WHEN", "WHO", "WHAT"], events.iter().map(row)),
-    ))
+    });
+    let text = table(["WHEN", "WHO", "WHAT"], rows);
+    Ok(Outcome::new(&json!({"events": events}), text))
 }

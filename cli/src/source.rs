@@ -9,13 +9,14 @@ use api::client::{Client, ClientError};
 use host::config::Config;
 use host::node_files::{FileError, NodeFiles, PublicState};
 use host::system::now;
+use libpower::allocation::NodeAllocation;
 use libpower::hostlist::natural_cmp;
 use libpower::job::JobName;
 use libpower::protocol::gpu_details::GpuDetails;
 use libpower::protocol::gpu_filter::GpuFilter;
-use libpower::protocol::gpus::{GpuPage, GpuView, NodeView};
+use libpower::protocol::gpus::{GpuPage, NodeView};
 use libpower::protocol::obstacle::Obstacle;
-use libpower::run::{RunFilter, RunReport, runs_of};
+use libpower::run::{Run, RunFilter, RunReport, runs_of};
 use libpower::units::GpuIndex;
 use slurm::commands::Slurm;
 
@@ -67,7 +68,7 @@ impl Source {
         Source::of(config)
     }
 
-    fn of(config: Config) -> Result<Source, Failure> {
+    pub fn of(config: Config) -> Result<Source, Failure> {
         Ok(Source {
             client: Client::of(&config).transpose()?,
             config,
@@ -84,20 +85,16 @@ impl Source {
 
     /// For what only the server can do.
     pub fn call<C: Call>(&self, call: &C) -> Result<C::Reply, Failure> {
-        let missing = || {
-            Failure::Refused(format!(
+        let Some(client) = &self.client else {
+            return Err(Failure::Refused(format!(
                 "this command needs gpupowerd; set server.url in {}",
                 self.config.path.display()
-            ))
+            )));
         };
-        Ok(self
-            .client
-            .as_ref()
-            .ok_or_else(missing)?
-            .call(call, SERVER_TIME_LIMIT)?)
+        Ok(client.call(call, SERVER_TIME_LIMIT)?)
     }
 
-    /// For a call that only reads, while waiting for something that a restart of the server does not end.
+    /// Tries again while the server restarts, so the call must only read.
     pub fn call_across_restart<C: Call>(&self, call: &C) -> Result<C::Reply, Failure> {
         let Some(client) = &self.client else {
             return self.call(call);
@@ -121,9 +118,8 @@ impl Source {
         let mut nodes = NodeFiles::all(&self.config.state_dir)?;
         nodes.retain(|files| names.is_none_or(|names| names.contains(&files.node)));
         nodes.sort_by(|a, b| natural_cmp(&a.node, &b.node));
-        if let Some(name) = names
-            .and_then(<[String]>::first)
-            .filter(|_| nodes.is_empty())
+        if nodes.is_empty()
+            && let Some([name, ..]) = names
         {
             return Err(Failure::Refused(format!(
                 "this machine has no record of node {name}, and there is no server to ask"
@@ -136,23 +132,23 @@ impl Source {
         &self,
         names: Option<&[String]>,
     ) -> Result<Vec<(String, PublicState)>, Failure> {
-        let states = self
-            .local_nodes(names)?
-            .into_iter()
-            .map(|files| Ok(files.public_state()?.map(|state| (files.node, state))));
-        states.filter_map(Result::transpose).collect()
+        let mut states = Vec::new();
+        for files in self.local_nodes(names)? {
+            states.extend(files.public_state()?.map(|state| (files.node, state)));
+        }
+        Ok(states)
     }
 
-    pub fn gpus(&self, nodes: Option<Vec<String>>) -> Result<Vec<GpuView>, Failure> {
-        Ok(self
-            .find_gpus(
-                GpuFilter {
-                    nodes,
-                    ..GpuFilter::default()
-                },
-                None,
-            )?
-            .gpus)
+    /// The runs in the allocations that `read` finds on this machine's nodes, newest first.
+    pub fn local_runs(
+        &self,
+        read: impl Fn(&NodeFiles) -> Result<Vec<NodeAllocation>, FileError>,
+    ) -> Result<Vec<(Run, Vec<NodeAllocation>)>, Failure> {
+        let mut allocations = Vec::new();
+        for files in self.local_nodes(None)? {
+            allocations.extend(read(&files)?);
+        }
+        Ok(runs_of(allocations, &self.config.policy))
     }
 
     /// The totals of the GPUs that pass a filter, and at most `limit` of them.
@@ -171,13 +167,11 @@ impl Source {
                 page.notices
                     .push(format!("{node}: {}", Obstacle::NoGpus(None)));
             }
-            for gpu in state
-                .gpus
-                .into_iter()
-                .filter(|gpu| filter.accepts(&gpu.model, gpu.usage()))
-            {
-                page.summary.add(&gpu.model, gpu.usage());
-                page.gpus.push(gpu);
+            for gpu in state.gpus {
+                if filter.accepts(&gpu.model, gpu.usage()) {
+                    page.summary.add(&gpu.model, gpu.usage());
+                    page.gpus.push(gpu);
+                }
             }
         }
         page.gpus.truncate(limit.unwrap_or(usize::MAX));
@@ -205,89 +199,60 @@ impl Source {
     }
 
     /// The nodes, with the inventory that each has reported.
-    pub fn nodes(&self, nodes: Option<Vec<String>>) -> Result<Vec<NodeView>, Failure> {
+    pub fn nodes(&self) -> Result<Vec<NodeView>, Failure> {
         if self.has_server() {
-            return self.call(&ListNodes { nodes });
+            return self.call(&ListNodes { nodes: None });
         }
-        let view = |(node, state): (String, PublicState)| {
-            let has_seen_gpus = state.inventory != Default::default();
-            NodeView {
-                node,
-                inventory: has_seen_gpus.then_some(state.inventory),
-                ..NodeView::default()
-            }
-        };
-        Ok(self
-            .local_states(nodes.as_deref())?
-            .into_iter()
-            .map(view)
-            .collect())
+        let states = self.local_states(None)?.into_iter();
+        let views = states.map(|(node, state)| NodeView {
+            node,
+            inventory: Some(state.inventory).filter(|it| *it != Default::default()),
+            ..NodeView::default()
+        });
+        Ok(views.collect())
     }
 
-    /// A job's latest run. While the server is down or has not heard of the job, this machine's files may have it.
+    /// A job's latest run. While the server is down or has not heard of the job, this machine's
+    /// files may have it.
     pub fn job(&self, job: JobName) -> Result<Option<RunReport>, Failure> {
-        let outage = match self
-            .client
-            .as_ref()
-            .map(|client| client.call(&ShowJob { job }, SERVER_TIME_LIMIT))
-        {
-            Some(Ok(Some(report))) => return Ok(Some(report)),
-            Some(Err(refusal @ ClientError::Refused(_))) => return Err(refusal.into()),
-            answer => answer.and_then(Result::err),
-        };
-        let found = match job {
-            JobName::Plain(id) => {
-                let allocations = self
-                    .local_nodes(None)?
-                    .iter()
-                    .map(|files| files.job_allocations(id))
-                    .collect::<Result<Vec<_>, _>>()?;
-                let latest = runs_of(allocations.concat(), &self.config.policy)
-                    .into_iter()
-                    .next();
-                latest.map(|(run, allocations)| RunReport::new(run, allocations, now()))
+        let mut outage = None;
+        if let Some(client) = &self.client {
+            match client.call(&ShowJob { job }, SERVER_TIME_LIMIT) {
+                Ok(Some(report)) => return Ok(Some(report)),
+                Ok(None) => {}
+                Err(refusal @ ClientError::Refused(_)) => return Err(refusal.into()),
+                Err(error) => outage = Some(error),
             }
-
-            alias => match self
-                .local_nodes(None)?
-                .iter()
-                .find_map(|files| files.job_named(alias))
-                .or_else(|| self.slurm().resolve(alias).ok()?)
-            {
-                Some(id) => {
-                    return Ok(self.job(JobName::Plain(id))?.map(|report| RunReport {
-                        alias: Some(alias),
-                        ..report
-                    }));
-                }
-                _ => None,
-            },
-        };
-        match (found, outage) {
-            (None, Some(outage)) => Err(outage.into()),
-            (Some(mut report), Some(outage)) => {
-                report.notices.push(format!(
-                    "this is from this machine's records alone: {outage}"
-                ));
-                Ok(Some(report))
-            }
-            (found, None) => Ok(found),
         }
+        if let JobName::Plain(id) = job {
+            let runs = self.local_runs(|files| files.job_allocations(id))?;
+            if let Some((run, allocations)) = runs.into_iter().next() {
+                let mut report = RunReport::new(run, allocations, now());
+                if let Some(outage) = outage {
+                    let notice = format!("this is from this machine's records alone: {outage}");
+                    report.notices.push(notice);
+                }
+                return Ok(Some(report));
+            }
+        } else {
+            let nodes = self.local_nodes(None)?;
+            let recorded = nodes.iter().find_map(|files| files.job_named(job));
+            if let Some(id) = recorded.or_else(|| self.slurm().resolve(job).ok()?) {
+                let alias = Some(job);
+                let report = self.job(JobName::Plain(id))?;
+                return Ok(report.map(|report| RunReport { alias, ..report }));
+            }
+        }
+        outage.map_or(Ok(None), |outage| Err(outage.into()))
     }
 
     pub fn jobs(&self, filter: RunFilter, limit: u32) -> Result<Vec<RunReport>, Failure> {
         if self.has_server() {
             return self.call(&ListJobs { filter, limit });
         }
-        let allocations = self
-            .local_nodes(None)?
-            .iter()
-            .map(NodeFiles::all_allocations)
-            .collect::<Result<Vec<_>, _>>()?;
-        let runs = runs_of(allocations.concat(), &self.config.policy)
-            .into_iter()
-            .filter(|(run, _)| filter.accepts(run));
+        let runs = self.local_runs(NodeFiles::all_allocations)?.into_iter();
         Ok(runs
+            .filter(|(run, _)| filter.accepts(run))
             .take(limit as usize)
             .map(|(run, allocations)| RunReport::new(run, allocations, now()))
             .collect())

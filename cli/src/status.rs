@@ -55,70 +55,61 @@ pub fn run(source: &Source) -> Result<Outcome, Failure> {
         count(status.groups, "group"),
         status.mode
     );
-    text.extend(
-        status
-            .node_modes
-            .iter()
-            .map(|(mode, nodes)| format!(", but {mode} on {nodes}")),
-    );
+    for (mode, nodes) in &status.node_modes {
+        text += &format!(", but {mode} on {nodes}");
+    }
     text += "\n\n";
     if status.domains.is_empty() {
         text += "No domain has a limit, so there is no budget.\n";
     } else {
-        let row = |domain: &DomainView| {
-            [
-                domain.name.clone(),
-                watts(domain.limit_w),
-                watts(Some(domain.charge_w)),
-                watts(domain.draw_w),
-                watts(domain.headroom_w),
-            ]
-        };
-        text += &table(
-            ["DOMAIN", "LIMIT", "CHARGE", "DRAW", "HEADROOM"],
-            status.domains.iter().take(MOST_LINES).map(row),
-        );
+        let rows = status.domains.iter().take(MOST_LINES).map(domain_row);
+        text += &table(["DOMAIN", "LIMIT", "CHARGE", "DRAW", "HEADROOM"], rows);
         text += &more(status.domains.len());
     }
     if status.steering.gpus > 0 || status.steering.state == SteeringState::Off {
         text += &format!("\n{}\n", crate::steering::summary(&status.steering));
     }
 
-    let group = |group: &GroupTrouble| {
-        format!(
-            "{}: {} of {} on {} ({})",
-            group.group,
-            group.granted_w,
-            group.target_w,
-            count(group.gpus, "GPU"),
-            group.reason
-        )
-    };
-    let nodes = |trouble: &NodeTrouble| format!("{}: {}", trouble.nodes, trouble.message);
-    text += &section(
-        "Over the limit, so nothing beneath rises",
-        &status.over_limit,
-        |domain| {
-            format!(
-                "{}: {} over its {}",
-                domain.name,
-                watts(domain.headroom_w.map(f64::abs)),
-                watts(domain.limit_w)
-            )
-        },
-    );
-    text += &section("Starved", &status.starved, group);
-    text += &section("Silent", &status.silent, nodes);
-    text += &section("Faults", &status.faults, nodes);
-    text += &section("Throttled", &status.throttled, group);
-    text += &section("Cuts", &status.cuts, |cut: &Cut| {
-        format!(
-            "{} to {} from {} until {}",
-            cut.domain,
-            cut.limit,
-            local_time(cut.from_ms),
-            cut.until_ms.map_or("reset".to_owned(), local_time)
-        )
-    });
+    let over_limit = "Over the limit, so nothing beneath rises";
+    text += &section(over_limit, &status.over_limit, excess_line);
+    text += &section("Starved", &status.starved, group_line);
+    text += &section("Silent", &status.silent, nodes_line);
+    text += &section("Faults", &status.faults, nodes_line);
+    text += &section("Throttled", &status.throttled, group_line);
+    text += &section("Cuts", &status.cuts, cut_line);
     Ok(Outcome::new(&status, text).with_faults(!status.healthy))
+}
+
+fn domain_row(domain: &DomainView) -> [String; 5] {
+    [
+        domain.name.clone(),
+        watts(domain.limit_w),
+        watts(Some(domain.charge_w)),
+        watts(domain.draw_w),
+        watts(domain.headroom_w),
+    ]
+}
+
+fn excess_line(domain: &DomainView) -> String {
+    let excess = watts(domain.headroom_w.map(f64::abs));
+    let limit = watts(domain.limit_w);
+    format!("{}: {excess} over its {limit}", domain.name)
+}
+
+fn group_line(group: &GroupTrouble) -> String {
+    let gpus = count(group.gpus, "GPU");
+    format!(
+        "{}: {} of {} on {gpus} ({})",
+        group.group, group.granted_w, group.target_w, group.reason
+    )
+}
+
+fn nodes_line(trouble: &NodeTrouble) -> String {
+    format!("{}: {}", trouble.nodes, trouble.message)
+}
+
+fn cut_line(cut: &Cut) -> String {
+    let from = local_time(cut.from_ms);
+    let until = cut.until_ms.map_or("reset".to_owned(), local_time);
+    format!("{} to {} from {from} until {until}", cut.domain, cut.limit)
 }

@@ -9,12 +9,6 @@ pub fn table<const N: usize>(
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {
     let rows = Vec::from_iter(std::iter::once(header.map(str::to_owned)).chain(rows));
-    let is_figure = |cell: &str| {
-        let number = cell.trim_end_matches(" W");
-        number
-            .chars()
-            .all(|c| c.is_ascii_digit() || "-.".contains(c))
-    };
     let columns: [(usize, bool); N] = std::array::from_fn(|column| {
         let widths = rows.iter().map(|row| row[column].chars().count());
         let width = widths.filter(|width| *width <= WIDEST).max().unwrap_or(0);
@@ -33,4 +27,9 @@ pub fn table<const N: usize>(
         text.push('\n');
     }
     text
+}
+
+fn is_figure(cell: &str) -> bool {
+    let mut number = cell.trim_end_matches(" W").chars();
+    number.all(|c| c.is_ascii_digit() || "-.".contains(c))
 }

@@ -3,8 +3,7 @@
 use std::fmt::Display;
 use std::str::FromStr;
 
-use clap::Args;
-use jiff::civil::{DateTime, Time};
+use jiff::civil::DateTime;
 use jiff::{ToSpan, ZonedDateTime};
 use libpower::hostlist::expand;
 use libpower::pool::Edit;
@@ -42,19 +41,6 @@ pub fn edit<T: FromStr<Err: Display>>(text: &str) -> Result<Edit<T>, String> {
     edit_with(text, str::parse)
 }
 
-#[derive(Args)]
-pub struct NodeChoice {
-    /// Only these nodes, such as n[1-4]
-    #[arg(short, long, value_name = "HOSTLIST", value_parser = hosts)]
-    nodes: Option<Hosts>,
-}
-
-impl NodeChoice {
-    pub fn names(self) -> Option<Vec<String>> {
-        self.nodes.map(|hosts| hosts.0)
-    }
-}
-
 #[derive(Clone, Copy, PartialEq)]
 enum Direction {
     Past,
@@ -63,45 +49,32 @@ enum Direction {
 
 /// A date and time, a time of day, or a length of time from `now`. The last two lie in `direction`.
 fn time_from(text: &str, now: &ZonedDateTime, direction: Direction) -> Option<Timestamp> {
-    let (text, is_future) = (text.trim(), direction == Direction::Future);
+    let text = text.trim();
+    let is_future = direction == Direction::Future;
+    let sign = if is_future { '+' } else { '-' };
     let instant = if text == "now" {
         now.timestamp()
-    } else if let Ok(Span(length)) = text
-        .strip_prefix(if is_future { '+' } else { '-' })
-        .unwrap_or(text)
-        .parse()
-    {
-        if is_future {
-            now.timestamp().checked_add(length)
-        } else {
-            now.timestamp().checked_sub(length)
+    } else if let Ok(Span(length)) = text.strip_prefix(sign).unwrap_or(text).parse() {
+        match direction {
+            Direction::Future => now.timestamp().checked_add(length).ok()?,
+            Direction::Past => now.timestamp().checked_sub(length).ok()?,
         }
-        .ok()?
     } else if let Ok(instant) = text.parse::<jiff::Timestamp>() {
         instant
     } else if let Ok(local) = text.parse::<DateTime>() {
-        local
-            .to_zoned_datetime(now.time_zone().clone())
-            .ok()?
-            .timestamp()
-    } else {
-        let today = now
-            .with()
-            .time(text.parse::<Time>().ok().filter(|_| text.contains(':'))?)
-            .build()
-            .ok()?;
-        let days = if (today > *now) == is_future {
-            0
-        } else if is_future {
-            1
-        } else {
-            -1
+        now.time_zone().to_timestamp(local).ok()?
+    } else if text.contains(':') {
+        let today = now.with().time(text.parse().ok()?).build().ok()?;
+        let days = match direction {
+            Direction::Future if today <= *now => 1,
+            Direction::Past if today > *now => -1,
+            _ => 0,
         };
         today.checked_add(days.days()).ok()?.timestamp()
+    } else {
+        return None;
     };
-    Some(Timestamp(
-        u64::try_from(instant.as_millisecond()).unwrap_or(0),
-    ))
+    Some(Timestamp(instant.as_millisecond().max(0) as u64))
 }
 
 pub fn past_time(text: &str) -> Result<Timestamp, &'static str> {

@@ -16,13 +16,14 @@ pub struct WebArgs {
 }
 
 fn browser_url(text: &str) -> Result<String, String> {
-    let is_stray = |c: char| c.is_whitespace() || c.is_control() || "#?".contains(c);
     match text.trim().split_once("://") {
         Some((scheme, rest))
             if ["http", "https"].contains(&&*scheme.to_lowercase())
                 && !rest.is_empty()
                 && !rest.starts_with('/')
-                && !rest.contains(is_stray) =>
+                && !rest.contains(|c: char| {
+                    c.is_whitespace() || c.is_control() || "#?".contains(c)
+                }) =>
         {
             Ok(text.trim().to_owned())
         }

@@ -1,6 +1,6 @@
 //! The controller against GPUs that draw the lower of their demand and their limit, and the model around it.
 
-use cli::simulation::{Arrivals, Cluster, Scenario, Strategy, TraceJob, Workload, replay};
+use cli::simulation::{Arrivals, Scenario, SimCluster, Strategy, TraceJob, Workload, replay};
 use libpower::fit::{Demand, fit, ration_floors};
 use libpower::gpu::LimitRange;
 use libpower::steering::{Batch, DemandEstimate, DrawSample, steer};
@@ -147,7 +147,7 @@ fn on_a_full_cluster_steering_comes_between_a_fixed_share_and_foresight() {
     let jobs = [1, 1, 2, 4].map(job);
     let site = racks([9000, 3600, 4000]);
     for site in [None, Some(&site)] {
-        let cluster = Cluster::new(site, 24, RANGE, Amount::percent(70)).unwrap();
+        let cluster = SimCluster::new(site, 24, RANGE, Amount::percent(70)).unwrap();
         let scenario = Scenario {
             jobs: &jobs,
             cluster: &cluster,

@@ -2,19 +2,8 @@
 
 #![no_main]
 
-#[path = "../../cli/src/fit.rs"]
-mod fit;
-#[allow(dead_code)]
-#[path = "../../cli/src/outcome.rs"]
-mod outcome;
-#[allow(dead_code)]
-#[path = "../../cli/src/table.rs"]
-mod table;
-#[allow(dead_code)]
-#[path = "../../cli/src/topology/floors.rs"]
-mod topology;
-
 use clap::Parser;
+use cli::fit;
 use gpupower_fuzz::{Scratch, sound};
 
 #[derive(Parser)]

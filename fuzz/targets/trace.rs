@@ -2,10 +2,7 @@
 
 #![no_main]
 
-#[allow(dead_code)]
-#[path = "../../cli/src/simulate/trace/mod.rs"]
-mod trace;
-
+use cli::simulation::trace;
 use gpupower_fuzz::{Scratch, sound};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {

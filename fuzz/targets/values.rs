@@ -2,14 +2,11 @@
 
 #![no_main]
 
-#[allow(dead_code)]
-#[path = "../../cli/src/values.rs"]
-mod values;
-
 use std::fmt::{Debug, Display};
 use std::str::FromStr;
 
 use api::hook_time::HookTime;
+use cli::values;
 use gpupower_fuzz::sound;
 use libpower::gres::GpuModel;
 use libpower::job::JobName;

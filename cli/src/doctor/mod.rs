@@ -8,22 +8,23 @@ mod pools;
 mod services;
 mod site;
 
-use std::fmt::{Display, Write};
+use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
 use gres_check::rules::{Finding, Severity};
 use host::config::{Config, ConfigError};
+use libpower::text::count;
 use serde::Serialize;
-use slurm::conf::syntax::Pair;
 
+use crate::display::printable;
 use crate::gres;
 use crate::outcome::{Failure, Outcome};
 use crate::source::Source;
-use site::Site;
+use site::Installation;
 
 /// One part of the installation.
 #[derive(Serialize)]
-struct Check {
+struct CheckResult {
     name: &'static str,
     /// `ok`, `skipped`, or its gravest finding's severity.
     status: &'static str,
@@ -33,17 +34,17 @@ struct Check {
     findings: Vec<Finding>,
 }
 
-impl Check {
+impl CheckResult {
     /// `detail` is shown only where no error or warning contradicts it.
     fn new(
         name: &'static str,
         detail: impl Into<String>,
         findings: impl IntoIterator<Item = Finding>,
-    ) -> Check {
+    ) -> CheckResult {
         let findings: Vec<Finding> = findings.into_iter().collect();
         let gravest = findings.iter().map(|finding| finding.severity).min();
         let is_sound = gravest.is_none_or(|severity| severity == Severity::Advice);
-        Check {
+        CheckResult {
             name,
             status: gravest.map_or("ok", Severity::name),
             detail: if is_sound {
@@ -55,36 +56,19 @@ impl Check {
         }
     }
 
-    fn failed(finding: Finding) -> Check {
-        Check::new(finding.kind, "", [finding])
+    fn passed(name: &'static str, detail: impl Into<String>) -> CheckResult {
+        CheckResult::new(name, detail, [])
     }
 
-    fn skipped(name: &'static str, why: impl Into<String>) -> Check {
-        Check {
+    fn failed(finding: Finding) -> CheckResult {
+        CheckResult::new(finding.kind, "", [finding])
+    }
+
+    fn skipped(name: &'static str, why: impl Into<String>) -> CheckResult {
+        CheckResult {
             status: "skipped",
-            ..Check::new(name, why, [])
+            ..CheckResult::new(name, why, [])
         }
-    }
-}
-
-fn finding(
-    severity: Severity,
-    kind: &'static str,
-    message: impl Display,
-    fix: impl Into<String>,
-) -> Finding {
-    Finding::new(severity, kind, message, fix.into())
-}
-
-fn error(kind: &'static str, message: impl Display, fix: impl Into<String>) -> Finding {
-    finding(Severity::Error, kind, message, fix)
-}
-
-/// Points a finding at its line of slurm.conf, if there is one.
-fn at(finding: Finding, setting: Option<Pair>) -> Finding {
-    match setting {
-        Some(setting) => finding.at(setting),
-        None => finding,
     }
 }
 
@@ -93,7 +77,7 @@ fn prefix() -> PathBuf {
     let own = std::env::current_exe().ok();
     own.as_deref()
         .and_then(|own| own.ancestors().nth(2))
-        .filter(|prefix| prefix.join("sbin").join(hooks::PROGRAM).exists())
+        .filter(|prefix| prefix.join("sbin").join(crate::hook::PROGRAM).exists())
         .unwrap_or(Path::new("/usr/local"))
         .to_owned()
 }
@@ -104,7 +88,7 @@ pub fn run(config: Option<&Path>) -> Result<Outcome, Failure> {
         Err(unreadable @ (ConfigError::Missing { .. } | ConfigError::Unreadable { .. })) => {
             return Err(Failure::bad_input(unreadable));
         }
-        Err(invalid) => vec![Check::failed(error(
+        Err(invalid) => vec![CheckResult::failed(Finding::error(
             "config",
             invalid,
             "Correct that line; nothing else can be checked until then.",
@@ -112,14 +96,14 @@ pub fn run(config: Option<&Path>) -> Result<Outcome, Failure> {
     };
     let findings: Vec<&Finding> = checks.iter().flat_map(|check| &check.findings).collect();
     let mut text = String::new();
-    for check in &checks {
-        let _ = writeln!(
-            text,
-            "{:<8} {:<7} {}",
-            check.status,
-            check.name,
-            crate::display::printable(&check.detail)
-        );
+    for CheckResult {
+        name,
+        status,
+        detail,
+        ..
+    } in &checks
+    {
+        let _ = writeln!(text, "{status:<8} {name:<7} {}", printable(detail));
     }
     for finding in &findings {
         let _ = write!(text, "\n{}", gres::text::finding(finding));
@@ -131,25 +115,19 @@ pub fn run(config: Option<&Path>) -> Result<Outcome, Failure> {
     Ok(Outcome::new(&answer, text).with_faults(has_errors))
 }
 
-fn examine(config: Config) -> Vec<Check> {
+fn examine(config: Config) -> Vec<CheckResult> {
     let found = if config.path.exists() {
         "is valid"
     } else {
         "does not exist, so the defaults apply"
     };
-    let mut checks = vec![Check::new(
-        "config",
-        format!("{} {found}", config.path.display()),
-        [],
-    )];
-    let site = match Site::open(config) {
+    let detail = format!("{} {found}", config.path.display());
+    let mut checks = vec![CheckResult::passed("config", detail)];
+    let site = match Installation::open(config) {
         Ok(site) => site,
         Err(why) => {
-            checks.push(Check::failed(error(
-                "slurm",
-                why,
-                "Run this on a machine of the cluster that has slurm.conf.",
-            )));
+            let fix = "Run this on a machine of the cluster that has slurm.conf.";
+            checks.push(CheckResult::failed(Finding::error("slurm", why, fix)));
             return checks;
         }
     };
@@ -158,17 +136,14 @@ fn examine(config: Config) -> Vec<Check> {
         plugin::check(&site),
         hooks::check(&site),
     ]);
-    let source = Source::open(Some(site.config.path.as_path()).filter(|path| path.exists()));
+    let source = Source::of(site.config.clone());
     checks.extend(services::check(&site, source.as_ref()));
     checks.push(pools::check(&site, source.as_ref().ok()));
     checks.extend(site.config.dps.iter().map(|dps| dps::check(&site, dps)));
     checks.push(nvml::check(&site));
-    let checked = gres::check_cluster(&site.config, site.files, site.running.is_ok());
-    let mut detail = format!(
-        "{} checked",
-        libpower::text::count(checked.report.nodes_checked, "node")
-    );
+    let checked = gres::live(&site.config, site.files, site.running.is_ok()).check(None, None);
+    let mut detail = format!("{} checked", count(checked.report.nodes_checked, "node"));
     detail.extend(checked.notes.iter().map(|note| format!(". {note}")));
-    checks.push(Check::new("gres", detail, checked.report.findings));
+    checks.push(CheckResult::new("gres", detail, checked.report.findings));
     checks
 }

@@ -1,79 +1,55 @@
 //! Whether Slurm loads the plugin.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use gres_check::rules::{Finding, Severity};
+use gres_check::rules::{Finding, Severity, SourceLine};
 use host::config::Config;
 use slurm::files::{matching_files, read_source};
 use slurm::version::SlurmVersion;
 
-use super::site::Site;
-use super::{Check, error, finding};
+use super::CheckResult;
+use super::site::Installation;
 
 const NAME: &str = "plugin";
 /// How a disabled plugin's help for each option starts.
 const DISABLED_HELP: &str = "Has no effect, because the gpupower plugin";
 const MAX_INCLUDE_DEPTH: usize = 4;
 
-/// The plugin's line in plugstack.conf.
-struct Entry {
-    file: PathBuf,
-    line: usize,
-    text: String,
+/// The words of a line of plugstack.conf.
+fn words(line: &str) -> impl Iterator<Item = &str> {
+    let code = line.split('#').next().unwrap_or_default();
+    code.split_whitespace()
 }
 
-impl Entry {
-    fn words(&self) -> impl Iterator<Item = &str> {
-        self.text
-            .split('#')
-            .next()
-            .unwrap_or_default()
-            .split_whitespace()
-    }
-
-    fn place(&self, finding: Finding) -> Finding {
-        Finding {
-            file: Some(self.file.clone()),
-            line: Some(self.line),
-            text: Some(self.text.clone()),
-            ..finding
-        }
-    }
-}
-
-/// Unlike slurm.conf, plugstack.conf includes by wildcard.
-fn entries(file: &Path, depth: usize) -> Vec<Entry> {
-    let text = read_source(file)
-        .map(|source| source.text)
-        .unwrap_or_default();
+/// The lines that name the plugin. Unlike slurm.conf, plugstack.conf includes by wildcard.
+fn entries(file: &Path, depth: usize) -> Vec<SourceLine> {
+    let Ok(source) = read_source(file) else {
+        return Vec::new();
+    };
     let mut found = Vec::new();
-    for (index, text) in text.lines().enumerate() {
-        let entry = Entry {
-            file: file.to_owned(),
-            line: index + 1,
-            text: text.to_owned(),
-        };
-        let words: Vec<&str> = entry.words().collect();
-        match words[..] {
+    for (text, line) in source.text.lines().zip(1..) {
+        match Vec::from_iter(words(text))[..] {
             ["include", pattern, ..] if depth < MAX_INCLUDE_DEPTH => {
                 let included = matching_files(file.parent().unwrap_or(Path::new("")), pattern);
                 found.extend(included.iter().flat_map(|file| entries(file, depth + 1)));
             }
-            [_, library, ..]
-                if library
-                    .rsplit('/')
-                    .next()
-                    .is_some_and(|name| name.contains("gpupower")) =>
-            {
-                found.push(entry)
-            }
+            [_, library, ..] if is_our_library(library) => found.push(SourceLine {
+                file: file.to_owned(),
+                line,
+                text: text.to_owned(),
+            }),
             _ => {}
         }
     }
     found
 }
 
-pub fn check(site: &Site) -> Check {
+fn is_our_library(path: &str) -> bool {
+    let name = path.rsplit('/').next().unwrap_or_default();
+    name.contains("gpupower")
+}
+
+pub fn check(site: &Installation) -> CheckResult {
     let plugstack = site.slurm_conf.with_file_name("").join(
         site.setting("PlugStackConfig")
             .map_or("plugstack.conf", |path| path.value),
@@ -91,47 +67,42 @@ pub fn check(site: &Site) -> Check {
                 .join("lib/slurm/libspank_gpupower.so")
                 .display()
         );
-        return Check::failed(Finding {
+        return CheckResult::failed(Finding {
             file: Some(plugstack),
-            ..error(NAME, message, fix)
+            ..Finding::error(NAME, message, fix)
         });
     };
     let mut findings: Vec<Finding> = loading_fault(site, entry).into_iter().collect();
-    if let Some(path) = entry.words().find_map(|word| word.strip_prefix("config="))
+    if let Some(path) = words(&entry.text).find_map(|word| word.strip_prefix("config="))
         && let Err(why) = Config::load(Some(Path::new(path)))
     {
-        findings.push(error(
+        findings.push(Finding::error(
             NAME,
             format!("The plugin cannot use its config: {why}"),
             "Point config= at the gpupower.toml that the hooks read, and let every user read it.",
         ));
     }
-    if entry.words().next() == Some("optional") {
+    if words(&entry.text).next() == Some("optional") {
         let message = "The plugin is optional, so if it stops loading after an upgrade, jobs go \
                        on without it and nobody is told.";
-        findings.push(finding(
-            Severity::Advice,
-            NAME,
-            message,
-            "Write required in place of optional.",
-        ));
+        let fix = "Write required in place of optional.";
+        findings.push(Finding::new(Severity::Advice, NAME, message, fix));
     }
     let repeated = entries.get(1).map(|again| {
-        again.place(error(
-            NAME,
-            "The plugin is listed twice, so its options collide.",
-            "Remove this line.",
-        ))
+        let message = "The plugin is listed twice, so its options collide.";
+        Finding::error(NAME, message, "Remove this line.").on(again.clone())
     });
-    let findings = findings.into_iter().map(|finding| entry.place(finding));
-    Check::new(
+    let findings = findings
+        .into_iter()
+        .map(|finding| finding.on(entry.clone()));
+    CheckResult::new(
         NAME,
         "sbatch loads it and offers --gpu-power-profile",
         findings.chain(repeated).chain(newer_release(site)),
     )
 }
 
-fn newer_release(site: &Site) -> Option<Finding> {
+fn newer_release(site: &Installation) -> Option<Finding> {
     let sbatch = site.slurm.run("sbatch", &["--version"]).unwrap_or_default();
     let controller = site.running_values("SLURM_VERSION").unwrap_or_default();
     for (program, text) in [("sbatch", sbatch), ("slurmctld", controller.concat())] {
@@ -139,8 +110,7 @@ fn newer_release(site: &Site) -> Option<Finding> {
             && version.is_newer_than_known()
         {
             let SlurmVersion { year, month, .. } = SlurmVersion::NEWEST;
-            return Some(finding(
-                Severity::Warning,
+            return Some(Finding::warning(
                 NAME,
                 format!(
                     "{program} is from Slurm {version}, and the newest release that this gpupower \
@@ -154,16 +124,15 @@ fn newer_release(site: &Site) -> Option<Finding> {
     None
 }
 
-fn disabled(entry: &Entry) -> Finding {
-    if entry.words().skip(2).any(|word| word == "disabled") {
-        return finding(
-            Severity::Warning,
+fn disabled(entry: &SourceLine) -> Finding {
+    if words(&entry.text).skip(2).any(|word| word == "disabled") {
+        return Finding::warning(
             NAME,
             "The plugin is disabled, so the GPU power options have no effect.",
             "Remove the word disabled from this line.",
         );
     }
-    error(
+    Finding::error(
         NAME,
         "The plugin has disabled itself, because this Slurm lacks a function that it needs. The \
          GPU power options have no effect.",
@@ -172,21 +141,21 @@ fn disabled(entry: &Entry) -> Finding {
 }
 
 /// Slurm's own client is the judge: it lists a plugin's options only once it has loaded it.
-fn loading_fault(site: &Site, entry: &Entry) -> Option<Finding> {
-    let library = Path::new(entry.words().nth(1)?);
+fn loading_fault(site: &Installation, entry: &SourceLine) -> Option<Finding> {
+    let library = Path::new(words(&entry.text).nth(1)?);
     if library.is_absolute() && !library.exists() {
         let message = format!("The plugin {} does not exist.", library.display());
-        return Some(error(
-            NAME,
-            message,
-            "Install libspank_gpupower.so there, or correct the path.",
-        ));
+        let fix = "Install libspank_gpupower.so there, or correct the path.";
+        return Some(Finding::error(NAME, message, fix));
     }
     let why = match site.slurm.run("sbatch", &["--help"]) {
         Ok(help) if help.contains("--gpu-power-profile") => {
             // Slurm wraps the help to the terminal's width.
             let help = Vec::from_iter(help.split_whitespace()).join(" ");
-            return help.contains(DISABLED_HELP).then(|| disabled(entry));
+            if help.contains(DISABLED_HELP) {
+                return Some(disabled(entry));
+            }
+            return None;
         }
         Ok(_) => "sbatch --help does not list --gpu-power-profile".to_owned(),
         Err(failure) => failure.to_string(),
@@ -194,9 +163,6 @@ fn loading_fault(site: &Site, entry: &Entry) -> Option<Finding> {
     let fix = "Check that the file is gpupower's plugin for this machine and readable by all. If \
                Slurm calls its version incompatible, rebuild it with GPUPOWER_SLURM_RELEASE set \
                to this Slurm's release.";
-    Some(error(
-        NAME,
-        format!("The plugin does not load on this Slurm: {why}"),
-        fix,
-    ))
+    let message = format!("The plugin does not load on this Slurm: {why}");
+    Some(Finding::error(NAME, message, fix))
 }

@@ -6,86 +6,68 @@ use api::munge::{Munge, MungeError};
 use gres_check::rules::{Finding, Severity};
 use host::config::Config;
 use libpower::hostlist::fold;
-use libpower::protocol::gpus::NodeView;
+use libpower::protocol::gpu_filter::GpuFilter;
+use libpower::protocol::gpus::{GpuView, NodeView};
 use libpower::text::count;
 
-use super::site::Site;
-use super::{Check, error, finding};
+use super::CheckResult;
+use super::site::Installation;
 use crate::outcome::Failure;
 use crate::source::Source;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-pub fn check(site: &Site, source: Result<&Source, &Failure>) -> Vec<Check> {
-    let source = || source.map_err(|why| Failure::Refused(why.to_string()));
-    let skipped = |names: &[&'static str], why: &str| {
-        names
-            .iter()
-            .map(|name| Check::skipped(name, why))
-            .collect::<Vec<_>>()
-    };
+pub fn check(site: &Installation, source: Result<&Source, &Failure>) -> Vec<CheckResult> {
     let Some(url) = &site.config.server.url else {
-        let mut checks = skipped(
-            &["munge", "server", "agents"],
-            "server.url is not set, so each node works alone",
-        );
-        checks.push(
-            match source().and_then(|source| reports(site, source, &source.nodes(None)?)) {
-                Ok(check) => check,
-                Err(why) => Check::new("gpus", why.to_string(), no_gpus_configured(site)),
-            },
-        );
-        return checks;
-    };
-    let unanswered = |mut checks: Vec<Check>, names, why| {
-        checks.extend(skipped(names, why));
-        checks.push(
-            no_gpus_configured(site).map_or_else(|| Check::skipped("gpus", why), Check::failed),
-        );
-        checks
+        let why = "server.url is not set, so each node works alone";
+        let gpus = match ask_for_reports(site, source) {
+            Ok((gpus, _)) => gpus,
+            Err(why) => CheckResult::new("gpus", why.to_string(), no_gpus_configured(site)),
+        };
+        let skipped = ["munge", "server", "agents"].map(|name| CheckResult::skipped(name, why));
+        return skipped.into_iter().chain([gpus]).collect();
     };
     if let Err(why) = munge_round_trip(&site.config) {
-        let fault = error(
-            "munge",
-            why,
-            "Start munged with the cluster's key, and set munge.socket in gpupower.toml if its \
-             socket is not the default.",
-        );
-        return unanswered(
-            vec![Check::failed(fault)],
-            &["server", "agents"][..],
-            "needs MUNGE",
-        );
+        let fix = "Start munged with the cluster's key, and set munge.socket in gpupower.toml if \
+                   its socket is not the default.";
+        let munge = CheckResult::failed(Finding::error("munge", why, fix));
+        let server = CheckResult::skipped("server", "needs MUNGE");
+        return without_reports(site, munge, server, "needs MUNGE");
     }
-    let mut checks = vec![Check::new(
-        "munge",
-        "munged makes and reads a credential",
-        [],
-    )];
-    let answered = source().and_then(|source| {
-        let nodes = source.nodes(None)?;
-        Ok([agents(site, &nodes), reports(site, source, &nodes)?])
-    });
-    match answered {
-        Ok(more) => {
-            checks.push(Check::new(
-                "server",
-                format!("gpupowerd answers at {url}"),
-                [],
-            ));
-            checks.extend(more);
-            checks
+    let munge = CheckResult::passed("munge", "munged makes and reads a credential");
+    match ask_for_reports(site, source) {
+        Ok((gpus, nodes)) => {
+            let server = CheckResult::passed("server", format!("gpupowerd answers at {url}"));
+            vec![munge, server, agents(site, &nodes), gpus]
         }
         Err(why) => {
-            checks.push(Check::failed(error(
-                "server",
-                why,
-                "Start gpupowerd, and check that server.listen there matches server.url here and \
-                 that both machines share a MUNGE key.",
-            )));
-            unanswered(checks, &["agents"], "needs the server")
+            let fix = "Start gpupowerd, and check that server.listen there matches server.url here \
+                       and that both machines share a MUNGE key.";
+            let server = CheckResult::failed(Finding::error("server", why, fix));
+            without_reports(site, munge, server, "needs the server")
         }
     }
+}
+
+fn ask_for_reports(
+    site: &Installation,
+    source: Result<&Source, &Failure>,
+) -> Result<(CheckResult, Vec<NodeView>), Failure> {
+    let source = source.map_err(Failure::clone)?;
+    let nodes = source.nodes()?;
+    let gpus = source.find_gpus(GpuFilter::default(), None)?.gpus;
+    Ok((reports(site, &nodes, &gpus), nodes))
+}
+
+fn without_reports(
+    site: &Installation,
+    munge: CheckResult,
+    server: CheckResult,
+    why: &str,
+) -> Vec<CheckResult> {
+    let gpus =
+        no_gpus_configured(site).map_or(CheckResult::skipped("gpus", why), CheckResult::failed);
+    vec![munge, server, CheckResult::skipped("agents", why), gpus]
 }
 
 fn munge_round_trip(config: &Config) -> Result<(), MungeError> {
@@ -102,140 +84,100 @@ fn is_compatible(theirs: &str, ours: &str) -> bool {
         .eq(ours.split('.').take(parts))
 }
 
-/// One finding for each distinct trouble, with its nodes folded.
-fn folded<'n>(troubles: impl IntoIterator<Item = (&'n str, Finding)>) -> Vec<Finding> {
-    let mut alike: BTreeMap<(Severity, String), (Finding, Vec<&str>)> = BTreeMap::new();
-    for (node, finding) in troubles {
-        alike
-            .entry((finding.severity, finding.message.clone()))
-            .or_insert((finding, Vec::new()))
-            .1
-            .push(node);
+/// Merges equal findings about single nodes.
+fn folded(findings: Vec<(&String, Finding)>) -> Vec<Finding> {
+    let mut alike: BTreeMap<(Severity, String), (Finding, Vec<&String>)> = BTreeMap::new();
+    for (node, finding) in findings {
+        let key = (finding.severity, finding.message.clone());
+        let (_, nodes) = alike.entry(key).or_insert((finding, Vec::new()));
+        nodes.push(node);
     }
-    alike
-        .into_values()
-        .map(|(finding, nodes)| Finding {
-            nodes: fold(nodes),
-            ..finding
-        })
-        .collect()
+    let merged = alike.into_values().map(|(finding, nodes)| Finding {
+        nodes: fold(nodes),
+        ..finding
+    });
+    merged.collect()
 }
 
-fn agents(site: &Site, views: &[NodeView]) -> Check {
+fn agents(site: &Installation, views: &[NodeView]) -> CheckResult {
     const START: &str =
         "Run `gpupower-hook agent` as a service on each of them, with the same server.url.";
-    let asleep = site
-        .running
-        .as_ref()
-        .ok()
-        .and_then(|_| site.slurm.powered_down_nodes().ok());
-    let asleep: HashSet<String> = asleep.into_iter().flatten().collect();
-    let by_name: HashMap<&str, &NodeView> = views
-        .iter()
-        .map(|view| (view.node.as_str(), view))
-        .collect();
-    let missing = site
-        .gpu_nodes
-        .iter()
-        .filter(|node| !asleep.contains(*node))
-        .filter_map(|node| {
-            let fault = match by_name.get(node.as_str()) {
-                Some(view) if view.agent_alive || view.absent => return None,
-                Some(view) if view.budgeted => error(
-                    "agents",
-                    "No agent is reporting from these nodes, which are under a budget, so their \
-                     limits cannot follow it while jobs run.",
-                    START,
-                ),
-                _ => finding(
-                    Severity::Warning,
-                    "agents",
-                    "No agent is reporting from these nodes, so later changes do not reach \
-                     running jobs and drift is not repaired.",
-                    START,
-                ),
-            };
-            Some((node.as_str(), fault))
-        });
-    let outdated = views
-        .iter()
-        .filter(|view| {
-            !view.absent && !view.version.is_empty() && !is_compatible(&view.version, VERSION)
-        })
-        .map(|view| {
+    let mut powered_down: HashSet<String> = HashSet::new();
+    if site.running.is_ok() {
+        powered_down.extend(site.slurm.powered_down_nodes().unwrap_or_default());
+    }
+    let by_name: HashMap<_, _> = views.iter().map(|view| (&view.node, view)).collect();
+    let mut findings = Vec::new();
+    for node in &site.gpu_nodes {
+        let view = by_name.get(node);
+        if powered_down.contains(node) || view.is_some_and(|it| it.agent_alive || it.absent) {
+            continue;
+        }
+        if view.is_some_and(|view| view.budgeted) {
+            let message = "No agent is reporting from these nodes, which are under a budget, so \
+                           their limits cannot follow it while jobs run.";
+            findings.push((node, Finding::error("agents", message, START)));
+        } else {
+            let message = "No agent is reporting from these nodes, so later changes do not reach \
+                           running jobs and drift is not repaired.";
+            findings.push((node, Finding::warning("agents", message, START)));
+        }
+    }
+    for view in views {
+        if !view.absent && !view.version.is_empty() && !is_compatible(&view.version, VERSION) {
             let message = format!(
                 "These nodes run gpupower {}, which is not compatible with this machine's \
                  {VERSION}.",
                 view.version
             );
-            (
-                view.node.as_str(),
-                error(
-                    "agents",
-                    message,
-                    "Install the same release everywhere, and restart the agents.",
-                ),
-            )
-        });
+            let fix = "Install the same release everywhere, and restart the agents.";
+            findings.push((&view.node, Finding::error("agents", message, fix)));
+        }
+    }
     let alive = views.iter().filter(|view| view.agent_alive).count();
-    Check::new(
-        "agents",
-        format!("{} alive, of a compatible release", count(alive, "agent")),
-        folded(missing.chain(outdated)),
-    )
+    let detail = format!("{} alive, of a compatible release", count(alive, "agent"));
+    CheckResult::new("agents", detail, folded(findings))
 }
 
-fn no_gpus_configured(site: &Site) -> Option<Finding> {
+fn no_gpus_configured(site: &Installation) -> Option<Finding> {
     // Dynamic nodes bring their own Gres=.
-    (site.gpu_nodes.is_empty() && site.setting("MaxNodeCount").is_none()).then(|| {
-        error(
-            "gpus",
-            "No GPUs found: no node in slurm.conf has Gres=gpu.",
-            "Set GresTypes=gpu, give each GPU node a Gres=, and describe the GPUs in gres.conf.",
-        )
-    })
+    if !site.gpu_nodes.is_empty() || site.setting("MaxNodeCount").is_some() {
+        return None;
+    }
+    let message = "No GPUs found: no node in slurm.conf has Gres=gpu.";
+    let fix = "Set GresTypes=gpu, give each GPU node a Gres=, and describe the GPUs in gres.conf.";
+    Some(Finding::error("gpus", message, fix))
 }
 
-/// The troubles that nodes met when they last used NVML.
-fn reports(site: &Site, source: &Source, views: &[NodeView]) -> Result<Check, Failure> {
-    const LOOK: &str = "Run `gpupower doctor` as root on the node. NVML needs a loaded driver, \
-                        and root with CAP_SYS_ADMIN to write.";
-    let gpus = source.gpus(None)?;
+/// The errors that nodes met when they last used NVML.
+fn reports(site: &Installation, views: &[NodeView], gpus: &[GpuView]) -> CheckResult {
+    const FIX: &str = "Run `gpupower doctor` as root on the node. NVML needs a loaded driver, and \
+                       root with CAP_SYS_ADMIN to write.";
     let expected: HashSet<&String> = site.gpu_nodes.iter().collect();
-    let of_nodes = views
-        .iter()
-        .filter(|view| !view.absent && expected.contains(&view.node))
-        .filter_map(|view| {
-            let is_empty = view
-                .inventory
-                .as_ref()
-                .is_some_and(|inventory| inventory.gpus.is_empty());
-            let trouble =
-                view.problem.clone().or(is_empty
-                    .then(|| "no GPUs found, although slurm.conf gives them some".to_owned()))?;
-            Some((
-                view.node.as_str(),
-                error("gpus", format!("These nodes report: {trouble}"), LOOK),
-            ))
-        });
-    let of_gpus = gpus.iter().filter_map(|gpu| {
-        Some((
-            gpu.node.as_str(),
-            error(
-                "gpus",
-                format!("A GPU could not be managed: {}", gpu.fault.as_ref()?),
-                LOOK,
-            ),
-        ))
-    });
-    let findings = no_gpus_configured(site)
-        .into_iter()
-        .chain(folded(of_nodes.chain(of_gpus)));
-    Ok(Check::new(
-        "gpus",
-        format!("nodes have reported {}", count(gpus.len(), "GPU")),
-        findings,
-    ))
+    let mut findings = Vec::new();
+    for view in views {
+        if view.absent || !expected.contains(&view.node) {
+            continue;
+        }
+        let problem = match (&view.problem, &view.inventory) {
+            (Some(problem), _) => problem,
+            (None, Some(inventory)) if inventory.gpus.is_empty() => {
+                "no GPUs found, although slurm.conf gives them some"
+            }
+            _ => continue,
+        };
+        let message = format!("These nodes report: {problem}");
+        findings.push((&view.node, Finding::error("gpus", message, FIX)));
+    }
+    for gpu in gpus {
+        if let Some(fault) = &gpu.fault {
+            let message = format!("A GPU could not be managed: {fault}");
+            findings.push((&gpu.node, Finding::error("gpus", message, FIX)));
+        }
+    }
+    let detail = format!("nodes have reported {}", count(gpus.len(), "GPU"));
+    let findings = no_gpus_configured(site).into_iter().chain(folded(findings));
+    CheckResult::new("gpus", detail, findings)
 }
 
 #[cfg(test)]

@@ -3,21 +3,22 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use gres_check::rules::Finding;
 use host::config::Config;
 use libpower::hostlist;
-use slurm::commands::Slurm;
+use slurm::commands::{Slurm, shown_settings};
 use slurm::conf::settings::{node_lines, setting, settings};
 use slurm::conf::syntax::Pair;
 use slurm::files::SlurmFiles;
 use slurm::gres::{parse_gres, total, wanted};
 
-use super::{Check, error};
-use crate::gres::live;
+use super::CheckResult;
+use crate::gres;
 use crate::outcome::Failure;
 
 pub const TIME_LIMIT: Duration = Duration::from_secs(15);
 
-pub struct Site {
+pub struct Installation {
     pub config: Config,
     pub slurm: Slurm,
     pub files: SlurmFiles,
@@ -30,10 +31,10 @@ pub struct Site {
     pub local_node: Option<String>,
 }
 
-impl Site {
-    pub fn open(config: Config) -> Result<Site, Failure> {
+impl Installation {
+    pub fn open(config: Config) -> Result<Installation, Failure> {
         let slurm = Slurm::new(&config.slurm, TIME_LIMIT);
-        let (slurm_conf, files) = live::slurm_files(&config)?;
+        let (slurm_conf, files) = gres::slurm_files(&config)?;
         let running = match files.slurm_conf.include_faults.first() {
             Some(fault) => Err(format!(
                 "scontrol cannot read slurm.conf: {}",
@@ -52,7 +53,7 @@ impl Site {
         }
         let mut here = slurm::node_name::candidates(&config).into_iter();
         let local_node = here.find(|node| gpu_nodes.contains(node));
-        Ok(Site {
+        Ok(Installation {
             config,
             slurm,
             files,
@@ -76,37 +77,26 @@ impl Site {
 
     /// The running controller's values for a key, if it answered.
     pub fn running_values(&self, key: &str) -> Option<Vec<&str>> {
-        Some(live::shown_settings(self.running.as_ref().ok()?, key).collect())
+        Some(shown_settings(self.running.as_ref().ok()?, key).collect())
     }
 
     pub fn is_controller(&self) -> bool {
         let here = host::system::node_name();
-        let controllers = [
-            self.all_settings("SlurmctldHost"),
-            self.all_settings("ControlMachine"),
-        ]
-        .concat();
-        controllers.iter().any(|host| {
-            host.value
-                .split(['(', '.'])
-                .next()
-                .is_some_and(|name| name == here || name == "localhost")
-        })
+        let mut controllers = self.all_settings("SlurmctldHost");
+        controllers.extend(self.all_settings("ControlMachine"));
+        let mut names = controllers
+            .iter()
+            .filter_map(|host| host.value.split(['(', '.']).next());
+        names.any(|name| name == here || name == "localhost")
     }
 
-    pub fn controller_check(&self) -> Check {
-        match (&self.running, self.running_values("SLURM_VERSION")) {
-            (Err(why), _) => Check::failed(error(
-                "slurm",
-                why,
-                "Start munged and slurmctld; if slurmctld does not start, see the gres findings \
-                 and its log.",
-            )),
-            (_, version) => Check::new(
-                "slurm",
-                format!("slurmctld {} answers", version.unwrap_or_default().concat()),
-                [],
-            ),
+    pub fn controller_check(&self) -> CheckResult {
+        if let Err(why) = &self.running {
+            let fix = "Start munged and slurmctld; if slurmctld does not start, see the gres \
+                       findings and its log.";
+            return CheckResult::failed(Finding::error("slurm", why, fix));
         }
+        let version = self.running_values("SLURM_VERSION").unwrap_or_default();
+        CheckResult::passed("slurm", format!("slurmctld {} answers", version.concat()))
     }
 }

@@ -1,14 +1,13 @@
 //! `gpupower gres check`: explains what is wrong with Slurm's GPU configuration.
 
 mod diff;
-pub mod live;
 mod offline;
 pub mod text;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand};
-use gres_check::live::{Checked, Subject};
+use gres_check::live::{Checked, Subject, slurm_conf};
 use gres_check::rules::{Finding, Severity};
 use host::config::Config;
 use libpower::hostlist;
@@ -17,9 +16,10 @@ use slurm::files::SlurmFiles;
 use slurm::version::SlurmVersion;
 
 use crate::outcome::{Failure, Outcome};
+use crate::source::Source;
 
 #[derive(Subcommand)]
-pub enum Command {
+pub enum GresCommand {
     /// Find faults in slurm.conf and gres.conf, and say how to fix each
     ///
     /// With no file it checks the live cluster: its config files, `scontrol show node`, its jobs
@@ -40,26 +40,44 @@ pub struct CheckArgs {
     #[arg(long, value_name = "V")]
     slurm_version: Option<SlurmVersion>,
     #[command(flatten)]
-    files: offline::Files,
+    files: offline::OfflineFiles,
 }
 
-/// Checks the whole live cluster. `ask_slurm` is false where the controller is known to be down.
-pub fn check_cluster(config: &Config, files: SlurmFiles, ask_slurm: bool) -> Checked {
-    live::gather(config, files, ask_slurm).check(None, None)
+/// The running cluster. `ask_slurm` is false where the controller is known to be down.
+pub fn live(config: &Config, files: SlurmFiles, ask_slurm: bool) -> Subject {
+    let nodes = Source::of(config.clone()).and_then(|source| source.nodes());
+    let nodes = nodes.map_err(|failure| failure.to_string());
+    Subject::live(config, files, ask_slurm, nodes)
+}
+
+/// Where the running cluster's slurm.conf is, and its files.
+pub fn slurm_files(config: &Config) -> Result<(PathBuf, SlurmFiles), Failure> {
+    let path = slurm_conf(config);
+    let files = SlurmFiles::load(&path, None).map_err(|error| {
+        Failure::BadInput(format!(
+            "{error}; set slurm.conf in gpupower.toml or SLURM_CONF, or check files with \
+             `gpupower gres check --slurm-conf`. A configless cluster has them on the controller \
+             and wherever slurmd or sackd runs"
+        ))
+    })?;
+    Ok((path, files))
 }
 
 #[derive(Serialize)]
-struct Answer<'a> {
+struct CheckOutput<'a> {
     findings: &'a [Finding],
     nodes_checked: usize,
     slurm_version: String,
     slurm_version_assumed: bool,
     notes: &'a [String],
     #[serde(skip_serializing_if = "Option::is_none")]
-    patch: Option<&'a str>,
+    patch: Option<String>,
 }
 
-pub fn run(Command::Check(args): Command, config: Option<&Path>) -> Result<Outcome, Failure> {
+pub fn run(
+    GresCommand::Check(args): GresCommand,
+    config: Option<&Path>,
+) -> Result<Outcome, Failure> {
     let nodes = args
         .nodes
         .as_deref()
@@ -75,7 +93,7 @@ pub fn run(Command::Check(args): Command, config: Option<&Path>) -> Result<Outco
         args.files.read()?
     } else {
         let config = Config::load(config).map_err(Failure::bad_input)?;
-        live::gather(&config, live::slurm_files(&config)?.1, true)
+        live(&config, slurm_files(&config)?.1, true)
     };
     let checked = subject.check(args.slurm_version, nodes.as_deref());
     let report = &checked.report;
@@ -87,15 +105,18 @@ pub fn run(Command::Check(args): Command, config: Option<&Path>) -> Result<Outco
             "--nodes: slurm.conf does not define {names}; zero padding and letter case count"
         )));
     }
-    let patch = args.diff.then(|| diff::patch(&checked));
-    let answer = Answer {
+    let text = if args.diff {
+        diff::patch(&checked)
+    } else {
+        text::report(&checked)
+    };
+    let answer = CheckOutput {
         findings: &report.findings,
         nodes_checked: report.nodes_checked,
         slurm_version: report.version.to_string(),
         slurm_version_assumed: report.version_assumed,
         notes: &checked.notes,
-        patch: patch.as_deref(),
+        patch: if args.diff { Some(text.clone()) } else { None },
     };
-    let text = patch.clone().unwrap_or_else(|| text::report(&checked));
     Ok(Outcome::new(&answer, text).with_faults(has_errors))
 }

@@ -15,7 +15,7 @@ use crate::outcome::Failure;
 
 #[derive(Args)]
 #[command(next_help_heading = "Offline")]
-pub struct Files {
+pub struct OfflineFiles {
     /// Check this slurm.conf, and the gres.conf beside it
     #[arg(long, value_name = "FILE")]
     slurm_conf: Option<PathBuf>,
@@ -56,16 +56,15 @@ impl NodeFile {
 
 fn read<T, E: Display>(path: &Path, parse: impl Fn(&str) -> Result<T, E>) -> Result<T, Failure> {
     let text = read_source(path).map_err(Failure::bad_input)?.text;
-    let unusable = |why: &dyn Display| Failure::BadInput(format!("{}: {why}", path.display()));
-    if text.contains('\0') {
-        return Err(unusable(
-            &"it holds zero bytes, as UTF-16 does; save it as UTF-8 text",
-        ));
-    }
-    parse(&text).map_err(|error| unusable(&error))
+    let parsed = if text.contains('\0') {
+        Err("it holds zero bytes, as UTF-16 does; save it as UTF-8 text".to_owned())
+    } else {
+        parse(&text).map_err(|error| error.to_string())
+    };
+    parsed.map_err(|why| Failure::BadInput(format!("{}: {why}", path.display())))
 }
 
-impl Files {
+impl OfflineFiles {
     pub fn are_given(&self) -> bool {
         self.slurm_conf.is_some() || !self.scontrol_nodes.is_empty()
     }
@@ -81,9 +80,10 @@ impl Files {
                 SlurmFiles::default()
             }
         };
-        if let Some(path) = self.slurm_conf.as_ref().filter(|_| {
-            files.slurm_conf.statements.is_empty() && files.slurm_conf.include_faults.is_empty()
-        }) {
+        if let Some(path) = &self.slurm_conf
+            && files.slurm_conf.statements.is_empty()
+            && files.slurm_conf.include_faults.is_empty()
+        {
             return Err(Failure::BadInput(format!(
                 "{} holds no settings; name the cluster's slurm.conf",
                 path.display()
@@ -91,10 +91,7 @@ impl Files {
         }
         let mut evidence = Evidence::default();
         for path in &self.scontrol_nodes {
-            let nodes = read(path, shown_nodes)?;
-            evidence
-                .shown
-                .extend(nodes.into_iter().map(|node| (node.name.clone(), node)));
+            evidence.add_shown(read(path, shown_nodes)?);
         }
         for NodeFile { nodes, path } in &self.slurmd_g {
             let listing = read(path, SlurmdListing::parse)?;
@@ -105,11 +102,8 @@ impl Files {
         for NodeFile { nodes, path } in &self.nvidia_smi {
             let hardware = read(path, Hardware::parse)?;
             for node in nodes {
-                evidence
-                    .hardware
-                    .entry(node.clone())
-                    .or_default()
-                    .absorb(hardware.clone());
+                let known = evidence.hardware.entry(node.clone()).or_default();
+                known.absorb(hardware.clone());
             }
         }
         Ok(Subject {
@@ -123,12 +117,12 @@ impl Files {
 /// Reads scontrol's text, or its `--json`.
 fn shown_nodes(text: &str) -> Result<Vec<ShownNode>, String> {
     #[derive(Deserialize)]
-    struct Answer {
-        nodes: Vec<Node>,
+    struct ScontrolJson {
+        nodes: Vec<JsonNode>,
     }
     #[derive(Default, Deserialize)]
     #[serde(default)]
-    struct Node {
+    struct JsonNode {
         name: String,
         gres: Option<String>,
         gres_used: String,
@@ -138,13 +132,14 @@ fn shown_nodes(text: &str) -> Result<Vec<ShownNode>, String> {
         reason: String,
         version: String,
     }
-    let json = text.trim_start_matches('\u{feff}').trim_start();
+    let json = host::input::decode(text.as_bytes());
+    let json = json.trim_start();
     if !json.starts_with('{') {
         return ShownNode::parse_all(text).map_err(|error| error.to_string());
     }
-    let answer: Answer = serde_json::from_str(json)
+    let answer: ScontrolJson = serde_json::from_str(json)
         .map_err(|error| format!("{error}; give the output of `scontrol show node --json`"))?;
-    let shown = |node: Node| ShownNode {
+    let nodes = answer.nodes.into_iter().map(|node| ShownNode {
         name: node.name,
         gres: node.gres,
         gres_used: node.gres_used,
@@ -154,6 +149,6 @@ fn shown_nodes(text: &str) -> Result<Vec<ShownNode>, String> {
         reason: node.reason,
         version: node.version.parse().ok(),
         gpus_held_by_jobs: None,
-    };
-    Ok(answer.nodes.into_iter().map(shown).collect())
+    });
+    Ok(nodes.collect())
 }

@@ -58,7 +58,7 @@ impl PartArgs {
 }
 
 #[derive(Serialize)]
-struct Answer<'a> {
+struct AssignOutput<'a> {
     group: &'a str,
     node: &'a str,
     index: GpuIndex,
@@ -80,7 +80,7 @@ pub fn take_back(source: &Source, args: UnassignArgs) -> Result<Outcome, Failure
 
 fn conclude(source: &Source, assigned: Assigned) -> Result<Outcome, Failure> {
     let operation = wait_for(source, assigned.operation)?;
-    let answer = Answer {
+    let answer = AssignOutput {
         group: &assigned.group,
         node: &assigned.node,
         index: assigned.index,

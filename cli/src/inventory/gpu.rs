@@ -64,18 +64,17 @@ fn assignment(gpu: &GpuView) -> String {
 }
 
 fn workload(workload: &Workload) -> String {
-    let what = match workload.job_id {
+    let mut what = match workload.job_id {
         Some(id) => format!("job {id}"),
         None => format!("resource group {}", or_dash(workload.group.as_ref())),
     };
-    let name = workload.name.as_ref().map(|name| format!(" ({name})"));
-    let user = workload.user.as_ref().map(|user| format!(" of {user}"));
-    let named = format!(
-        "{what}{}{}",
-        name.unwrap_or_default(),
-        user.unwrap_or_default()
-    );
-    format!("{}, {}", printable(&named), workload.state)
+    if let Some(name) = &workload.name {
+        what += &format!(" ({name})");
+    }
+    if let Some(user) = &workload.user {
+        what += &format!(" of {user}");
+    }
+    format!("{}, {}", printable(&what), workload.state)
 }
 
 fn partition(partition: &PartitionView) -> [String; 7] {
@@ -83,8 +82,8 @@ fn partition(partition: &PartitionView) -> [String; 7] {
         .group
         .iter()
         .map(|name| format!("resource group {name}"));
-    let allocations_on =
-        Vec::from_iter(group.chain(partition.jobs.iter().map(|id| format!("job {id}"))));
+    let jobs = partition.jobs.iter().map(|id| format!("job {id}"));
+    let users = Vec::from_iter(group.chain(jobs));
     [
         partition.index.to_string(),
         partition.profile.clone(),
@@ -92,20 +91,20 @@ fn partition(partition: &PartitionView) -> [String; 7] {
         or_dash(partition.encoders),
         or_dash(partition.decoders),
         partition.uuid.clone(),
-        if allocations_on.is_empty() {
+        if users.is_empty() {
             "unassigned".to_owned()
         } else {
-            allocations_on.join(", ")
+            users.join(", ")
         },
     ]
 }
 
 fn describe(details: &GpuDetails) -> String {
     let gpu = &details.gpu;
-    let range = gpu
-        .min_w
-        .zip(gpu.max_w)
-        .map(|(min, max)| format!(" (from {min} to {max})"));
+    let mut limit = or_dash(gpu.limit_w);
+    if let (Some(min), Some(max)) = (gpu.min_w, gpu.max_w) {
+        limit += &format!(" (from {min} to {max})");
+    }
     let mut facts = vec![
         ("Name", gpu.model.clone()),
         ("UUID", gpu.uuid.clone()),
@@ -118,7 +117,7 @@ fn describe(details: &GpuDetails) -> String {
         ("Driver", details.driver.clone()),
         ("Memory", memory(details.memory_mib)),
         ("MIG", or_dash(details.mig_mode.as_ref())),
-        ("Limit", or_dash(gpu.limit_w) + &range.unwrap_or_default()),
+        ("Limit", limit),
         ("Default limit", or_dash(gpu.default_w)),
         ("Site limit", or_dash(gpu.site_limit_w)),
         ("Draw", or_dash(gpu.draw_w)),
@@ -139,25 +138,17 @@ fn describe(details: &GpuDetails) -> String {
             .iter()
             .map(|it| ("Workload", workload(it))),
     );
-    facts.extend(
-        details
-            .workloads
-            .is_empty()
-            .then(|| ("Workload", "none".to_owned())),
-    );
-    facts.extend(
-        details
-            .node_setting
-            .clone()
-            .map(|setting| ("Node setting", setting)),
-    );
+    if details.workloads.is_empty() {
+        facts.push(("Workload", "none".to_owned()));
+    }
+    if let Some(setting) = &details.node_setting {
+        facts.push(("Node setting", setting.clone()));
+    }
     facts.extend(gpu.fault.clone().map(|fault| ("Fault", fault)));
     let mut text = format!("GPU {}:{}\n", gpu.node, gpu.index);
-    text.extend(
-        facts
-            .iter()
-            .map(|(name, value)| format!("  {name:<14}{value}\n")),
-    );
+    for (name, value) in facts {
+        text += &format!("  {name:<14}{value}\n");
+    }
     if !gpu.partitions.is_empty() {
         let header = [
             "PARTITION",
@@ -170,11 +161,8 @@ fn describe(details: &GpuDetails) -> String {
         ];
         text += &format!("\n{}", table(header, gpu.partitions.iter().map(partition)));
     }
-    text.extend(
-        details
-            .notices
-            .iter()
-            .map(|notice| format!("\n{}: {}\n", gpu.node, printable(notice))),
-    );
+    for notice in &details.notices {
+        text += &format!("\n{}: {}\n", gpu.node, printable(notice));
+    }
     text
 }

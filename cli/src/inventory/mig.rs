@@ -17,19 +17,19 @@ use crate::values::{Hosts, hosts};
 const POLL_MS: u64 = 10_000;
 
 #[derive(Subcommand)]
-pub enum Command {
+pub enum MigCommand {
     /// Give every GPU of some nodes the same number of partitions
     ///
     /// It shows the plan and asks first, and is refused while a job or a resource group has any of
     /// the GPUs. The nodes are drained in Slurm meanwhile. It ends with each node's result, and the
     /// lines that slurm.conf and gres.conf now need.
-    Set(SetArgs),
+    Set(MigSetArgs),
     /// Show how the last change went, and its lines for slurm.conf and gres.conf
     Status,
 }
 
 #[derive(Args)]
-pub struct SetArgs {
+pub struct MigSetArgs {
     /// Partitions on each GPU; 0 turns MIG off
     #[arg(short, long, value_name = "N")]
     count: u32,
@@ -47,13 +47,13 @@ pub struct SetArgs {
     keep_drained: bool,
 }
 
-pub fn run(source: &Source, command: Command, json: bool) -> Result<Outcome, Failure> {
+pub fn run(source: &Source, command: MigCommand, json: bool) -> Result<Outcome, Failure> {
     let change = match command {
-        Command::Status => source.call(&ShowMig {
+        MigCommand::Status => source.call(&ShowMig {
             id: None,
             wait_ms: 0,
         })?,
-        Command::Set(args) => {
+        MigCommand::Set(args) => {
             let mut request = MigRequest {
                 count: args.count,
                 nodes: args.nodes.map(|hosts| hosts.0),
@@ -111,9 +111,14 @@ fn show_and_ask(plan: &MigPlan, is_confirmed: bool, json: bool) -> Result<(), Fa
 fn carry_out(source: &Source, request: MigRequest) -> Result<MigChangeView, Failure> {
     let id = Some(source.call(&SetMig { request })?);
     loop {
-        let change = source.call_across_restart(&ShowMig { id, wait_ms: POLL_MS }).map_err(|error| {
+        let call = ShowMig {
+            id,
+            wait_ms: POLL_MS,
+        };
+        let change = source.call_across_restart(&call).map_err(|error| {
             Failure::Refused(format!(
-                "{error}\nThe change is stored, and gpupowerd finishes it; `gpupower mig status` shows how it went"
+                "{error}\nThe change is stored, and gpupowerd finishes it; `gpupower mig status` \
+                 shows how it went"
             ))
         })?;
         if change.completed {
@@ -149,11 +154,9 @@ fn describe_plan(plan: &MigPlan) -> String {
         });
         text += &table(["NODES", "GPUS", "EACH IS", "BECOMES"], rows);
     }
-    text.extend(
-        left_out
-            .iter()
-            .map(|(why, names)| format!("Left out: {}: {why}\n", fold(names))),
-    );
+    for (why, names) in left_out {
+        text += &format!("Left out: {}: {why}\n", fold(names));
+    }
     text
 }
 

@@ -8,7 +8,7 @@ use crate::outcome::{Failure, Outcome};
 use crate::source::Source;
 
 #[derive(clap::Subcommand)]
-pub enum Command {
+pub enum InventoryCommand {
     /// Show one GPU, with its partitions and who has them
     Gpu(gpu::GpuArgs),
     /// Give a resource group one free GPU or partition of a node
@@ -17,14 +17,14 @@ pub enum Command {
     Unassign(assign::UnassignArgs),
     /// Split GPUs into MIG partitions
     #[command(subcommand)]
-    Mig(mig::Command),
+    Mig(mig::MigCommand),
 }
 
-pub fn run(source: &Source, command: Command, json: bool) -> Result<Outcome, Failure> {
+pub fn run(source: &Source, command: InventoryCommand, json: bool) -> Result<Outcome, Failure> {
     match command {
-        Command::Gpu(args) => gpu::run(source, args),
-        Command::Assign(args) => assign::give(source, args),
-        Command::Unassign(args) => assign::take_back(source, args),
-        Command::Mig(command) => mig::run(source, command, json),
+        InventoryCommand::Gpu(args) => gpu::run(source, args),
+        InventoryCommand::Assign(args) => assign::give(source, args),
+        InventoryCommand::Unassign(args) => assign::take_back(source, args),
+        InventoryCommand::Mig(command) => mig::run(source, command, json),
     }
 }

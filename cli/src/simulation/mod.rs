@@ -1,85 +1,198 @@
-//! Replays a job history under a power budget, through the product's own fit and steering.
+//! `gpupower simulate`: what a budget would cost, on a site's own job history.
 //!
-//! Everything here is a model. Its chance is seeded by the job, so every policy meets the same jobs.
+//! [`trace`] reads the history, `runner` replays it through the `model` under each policy, and
+//! `report` and `plot` show the results.
 
-mod cluster;
-mod limits;
-mod queue;
-mod replay;
-mod tally;
-mod workload;
+mod model;
+mod plot;
+mod report;
+mod runner;
+pub mod trace;
 
-use std::fmt;
+use std::fs::File;
+use std::io::Write;
+use std::path::{Path, PathBuf};
 
-pub use cluster::{Cluster, ClusterError};
-pub use queue::filling_time_s;
-pub use replay::replay;
-pub use tally::{DrawSeries, Replayed, Slowdowns};
-pub use workload::{Phases, Workload};
+use clap::Args;
+use libpower::gpu::LimitRange;
+use libpower::span::Span;
+use libpower::topology::Topology;
+use libpower::units::{Amount, Watts, parse_power};
 
-/// The time between two steering steps, which is also the model's grain.
-pub const STEP_S: f64 = 5.0;
+use crate::outcome::{Failure, Outcome};
+use model::filling_time_s;
+use plot::BudgetSweep;
+use report::Comparison;
 
-/// One job of a history.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct TraceJob {
-    pub submitted_s: f64,
-    /// At full power. Above zero.
-    pub duration_s: f64,
-    /// Above zero, and no more than the cluster has.
-    pub gpus: usize,
+pub use model::{
+    Arrivals, Phases, STEP_S, Scenario, SimCluster, Strategy, TraceJob, Workload, replay,
+};
+
+const DAY_S: f64 = 86_400.0;
+/// Without `--window`, a saturated replay lasts as long as the trace fills the cluster, within these.
+const WINDOW_S: (f64, f64) = (2.0 * DAY_S, 14.0 * DAY_S);
+/// The plot's budgets, in percent, and the longest window over which each is tried.
+const SWEPT_BUDGETS: [u32; 7] = [40, 50, 60, 70, 80, 90, 100];
+const SWEEP_WINDOW_S: f64 = DAY_S / 2.0;
+
+const FORMATS: &str = "The trace is one of these; docs/simulate.md describes the model.
+  sacct -a -X -P -S 2026-01-01 -o JobID,Submit,Start,End,AllocTRES
+  gpupower jobs --json --limit 1000000
+  a CSV file with the columns submission_time, duration (both in seconds) and num_gpu";
+
+#[derive(Args)]
+#[command(after_help = FORMATS)]
+pub struct SimulateArgs {
+    /// The job history; - reads standard input
+    #[arg(long, value_name = "FILE")]
+    trace: PathBuf,
+    /// How many GPUs the cluster has
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+    gpus: u32,
+    /// A share of the GPUs' maximum (70%), or the whole load (150kW) [default with --topology: 100%]
+    #[arg(long, value_name = "POWER", required_unless_present = "topology")]
+    budget: Option<Amount>,
+    /// Keep the queue full, and count the work done in one window
+    #[arg(long)]
+    saturate: bool,
+    /// That window [default: as long as the trace fills the cluster, from 2d to 14d]
+    #[arg(long, value_name = "TIME", requires = "saturate")]
+    window: Option<Span>,
+    /// Also keep this topology's limits, with the GPUs spread evenly over its nodes
+    #[arg(long, value_name = "FILE")]
+    topology: Option<PathBuf>,
+    /// Draw the load over time, and work against budget, as SVG
+    #[arg(long, value_name = "FILE")]
+    plot: Option<PathBuf>,
+    /// Each GPU's highest power limit
+    #[arg(long, value_name = "POWER", default_value = "400W", value_parser = gpu_limit)]
+    gpu_max: Watts,
+    /// Each GPU's lowest power limit [default: a quarter of the highest]
+    #[arg(long, value_name = "POWER", value_parser = gpu_limit)]
+    gpu_min: Option<Watts>,
+    /// The share of its time that a job is busy [default: 34%, as in the Acme clusters]
+    #[arg(long, value_name = "SHARE", value_parser = share)]
+    busy: Option<f64>,
+    /// The mean length of a busy phase [default: 5m]
+    #[arg(long, value_name = "TIME")]
+    phase: Option<Span>,
 }
 
-/// How jobs arrive.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Arrivals {
-    /// When they were submitted. The replay lasts until all have finished.
-    AsSubmitted,
-    /// Whenever there is room, over and over, for this long.
-    Saturated { window_s: f64 },
+fn gpu_limit(text: &str) -> Result<Watts, &'static str> {
+    let watts = parse_power(text)
+        .ok()
+        .filter(|w| (10.0..=10_000.0).contains(w));
+    (watts.map(|watts| Watts(watts as u32))).ok_or("write watts from 10W to 10kW, such as 700W")
 }
 
-/// All that a replay needs but its policy.
-#[derive(Clone, Copy, Debug)]
-pub struct Scenario<'a> {
-    /// In order of submission.
-    pub jobs: &'a [TraceJob],
-    pub cluster: &'a Cluster,
-    pub workload: Workload,
-    pub arrivals: Arrivals,
-}
-
-/// A way to stay within a budget.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Strategy {
-    Uncapped,
-    FewerGpus,
-    EqualCap,
-    Fitted,
-    Steered,
-    Foresight,
-}
-
-impl Strategy {
-    pub const ALL: [Strategy; 6] = [
-        Strategy::Uncapped,
-        Strategy::FewerGpus,
-        Strategy::EqualCap,
-        Strategy::Fitted,
-        Strategy::Steered,
-        Strategy::Foresight,
-    ];
-}
-
-impl fmt::Display for Strategy {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Strategy::Uncapped => "uncapped",
-            Strategy::FewerGpus => "fewer-gpus",
-            Strategy::EqualCap => "equal-cap",
-            Strategy::Fitted => "fitted",
-            Strategy::Steered => "steered",
-            Strategy::Foresight => "foresight",
-        })
+fn share(text: &str) -> Result<f64, &'static str> {
+    match text.parse() {
+        Ok(share @ Amount::Share(_)) => Ok(share.of(Watts(100_000)).as_f64() / 100_000.0),
+        _ => Err("write a share from 1% to 100%"),
     }
+}
+
+impl SimulateArgs {
+    fn cluster(&self, site: Option<&Topology>, budget: Amount) -> Result<SimCluster, Failure> {
+        let max = self.gpu_max;
+        let min = self.gpu_min.unwrap_or(Watts(max.0 / 4));
+        if min > max {
+            return Err(Failure::BadInput(format!(
+                "--gpu-min {min} is above --gpu-max {max}"
+            )));
+        }
+        SimCluster::new(site, self.gpus as usize, LimitRange { min, max }, budget).map_err(
+            |error| {
+                let hint = match budget {
+                    Amount::Watts(Watts(number @ ..=100)) => {
+                        format!(" (for a share, write {number}%)")
+                    }
+                    _ => String::new(),
+                };
+                Failure::BadInput(format!("{error}{hint}"))
+            },
+        )
+    }
+
+    fn workload(&self) -> Workload {
+        let usual = Workload::default();
+        Workload {
+            busy_share: self.busy.unwrap_or(usual.busy_share),
+            busy_phase_s: (self.phase).map_or(usual.busy_phase_s, |span| span.0.as_secs_f64()),
+        }
+    }
+}
+
+pub fn run(args: SimulateArgs) -> Result<Outcome, Failure> {
+    let site = args.topology.as_deref().map(host::topology::load);
+    let site = site.transpose().map_err(Failure::bad_input)?;
+    let cluster = args.cluster(site.as_ref(), args.budget.unwrap_or(Amount::percent(100)))?;
+    let trace = trace::read(&args.trace, cluster.gpu_count()).map_err(Failure::bad_input)?;
+    // Better to fail now than after the replay. A failed replay leaves an earlier plot as it is.
+    let plot = args.plot.as_deref().map(open_plot).transpose()?;
+
+    let filling_s = filling_time_s(&trace.jobs, cluster.gpu_count());
+    let window_s = args.window.map_or_else(
+        || (filling_s.clamp(WINDOW_S.0, WINDOW_S.1) / DAY_S).ceil() * DAY_S,
+        |span| span.0.as_secs_f64(),
+    );
+    let scenario = Scenario {
+        jobs: &trace.jobs,
+        cluster: &cluster,
+        workload: args.workload(),
+        arrivals: if args.saturate {
+            Arrivals::Saturated { window_s }
+        } else {
+            Arrivals::AsSubmitted
+        },
+    };
+    let results = runner::replay_all("Replaying", &[scenario]).remove(0);
+
+    if let Some((path, mut file)) = plot {
+        let sweep = sweep(&args, site.as_ref(), scenario, window_s.min(SWEEP_WINDOW_S));
+        let svg = plot::svg(&cluster, &results, &sweep);
+        // A pipe has no length to set.
+        file.set_len(0).ok();
+        file.write_all(svg.as_bytes())
+            .map_err(|error| cannot_plot(path, error))?;
+    }
+    let report = Comparison::new(scenario, &trace, &results, site.is_some());
+    Ok(Outcome::new(&report, report.text()))
+}
+
+fn open_plot(path: &Path) -> Result<(&Path, File), Failure> {
+    let file = host::links::refuse_foreign(path)
+        .and_then(|()| File::options().append(true).create(true).open(path));
+    Ok((path, file.map_err(|error| cannot_plot(path, error))?))
+}
+
+fn cannot_plot(path: &Path, error: std::io::Error) -> Failure {
+    Failure::BadInput(format!("cannot write {}: {error}", path.display()))
+}
+
+/// Every policy's work at a range of budgets. The queue is kept full, since otherwise all work gets done.
+fn sweep(
+    args: &SimulateArgs,
+    site: Option<&Topology>,
+    like: Scenario,
+    window_s: f64,
+) -> BudgetSweep {
+    let possible = SWEPT_BUDGETS.map(|percent| args.cluster(site, Amount::percent(percent)).ok());
+    let mut clusters: Vec<SimCluster> = possible.into_iter().flatten().collect();
+    clusters.push(like.cluster.clone());
+    clusters.sort_by(|a, b| a.budget_w.total_cmp(&b.budget_w));
+    clusters.dedup_by_key(|cluster| cluster.budget_w);
+    let scenarios = Vec::from_iter(clusters.iter().map(|cluster| Scenario {
+        cluster,
+        arrivals: Arrivals::Saturated { window_s },
+        ..like
+    }));
+    let results = runner::replay_all("Trying other budgets", &scenarios);
+    let mut points = Vec::new();
+    for (cluster, results) in clusters.iter().zip(results) {
+        let whole = results.of(Strategy::Uncapped).work_gpu_h;
+        let shares = Strategy::ALL.map(|strategy| results.of(strategy).work_gpu_h / whole);
+        points.push((cluster.budget_w, shares));
+    }
+    BudgetSweep { window_s, points }
 }

@@ -19,15 +19,15 @@ pub struct Overload {
 
 impl Overload {
     pub fn all(topology: &Topology, excesses: &[Excess]) -> Vec<Overload> {
-        let overload = |excess: &Excess| {
+        let overloads = excesses.iter().map(|excess| {
             let domain = &topology.domains()[excess.domain.index()];
             Overload {
                 domain: domain.name.clone(),
                 limit_w: domain.limit_w,
                 missing_w: round_up(excess.watts).max(1.0) as u64,
             }
-        };
-        excesses.iter().map(overload).collect()
+        });
+        overloads.collect()
     }
 }
 
@@ -68,7 +68,7 @@ pub fn least_loads(topology: &Topology, floors: &[Option<f64>]) -> Vec<f64> {
 impl FloorCheck {
     /// `floors` has the sum of each node's GPUs' floors, where that is known.
     pub fn new(topology: &Topology, floors: &[Option<f64>]) -> FloorCheck {
-        let excesses = |loads: &[f64]| Loads::new(topology, &topology.limits(), loads).excesses();
+        let limits = topology.limits();
         let least = least_loads(topology, floors);
         let most: Vec<f64> = (topology.nodes().iter().zip(floors).zip(&least))
             .map(|((node, floors), least)| match floors {
@@ -76,12 +76,15 @@ impl FloorCheck {
                 None => node.max_w.unwrap_or(f64::INFINITY),
             })
             .collect();
-        let overloaded = Overload::all(topology, &excesses(&least));
+        let excesses = Loads::new(topology, &limits, &least).excesses();
+        let overloaded = Overload::all(topology, &excesses);
         FloorCheck {
-            floors_fit: if overloaded.is_empty() {
-                excesses(&most).is_empty().then_some(true)
-            } else {
+            floors_fit: if !overloaded.is_empty() {
                 Some(false)
+            } else if Loads::new(topology, &limits, &most).excesses().is_empty() {
+                Some(true)
+            } else {
+                None
             },
             overloaded,
             nodes_with_unknown_floors: floors.iter().filter(|floors| floors.is_none()).count(),

@@ -59,19 +59,17 @@ pub fn run(command: TopologyCommand, config: Option<&Path>) -> Result<Outcome, F
     match command {
         TopologyCommand::Validate(args) => {
             let floors = reported_floors(config);
-            validate::run(&args.path(config)?, args.devices.as_deref(), |node| {
-                floors.get(node).copied()
-            })
+            validate::run(&args.path(config)?, args.devices.as_deref(), &floors)
         }
-        TopologyCommand::Show(args) => match args
-            .file
-            .is_none()
-            .then(|| Source::open(config))
-            .transpose()?
-        {
-            Some(source) if source.has_server() => Ok(show::live(&source.call(&ShowTopology {})?)),
-            _ => show::file(&args.path(config)?, args.devices.as_deref()),
-        },
+        TopologyCommand::Show(args) => {
+            if args.file.is_none() {
+                let source = Source::open(config)?;
+                if source.has_server() {
+                    return Ok(show::live(&source.call(&ShowTopology {})?));
+                }
+            }
+            show::file(&args.path(config)?, args.devices.as_deref())
+        }
         TopologyCommand::Reload => Ok(show::live(&Source::open(config)?.call(&ReloadTopology {})?)),
     }
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use host::topology::TopologyError;
-use libpower::protocol::status::{DomainView, NodeCharge, TopologyView};
+use libpower::protocol::status::TopologyView;
 use libpower::topology::{DomainId, Loads, Topology, round_down, round_up};
 use serde_json::{Value, json};
 
@@ -29,41 +29,45 @@ pub fn file(path: &Path, devices: Option<&Path>) -> Result<Outcome, Failure> {
             headroom: loads.headroom(id),
         })
         .collect();
-    let node = |charge| NodeFigures { charge, draw: None };
-    let nodes: Vec<NodeFigures> = charges.into_iter().map(node).collect();
-    Ok(outcome(topology, &domains, &nodes))
+    let nodes = charges
+        .into_iter()
+        .map(|charge| NodeFigures { charge, draw: None });
+    Ok(outcome(topology, &domains, &Vec::from_iter(nodes)))
 }
 
 /// Shows the server's topology, with what it charges and measures.
 pub fn live(view: &TopologyView) -> Outcome {
-    let domain = |domain: &DomainView| DomainFigures {
+    let domains = Vec::from_iter(view.domains.iter().map(|domain| DomainFigures {
         limit: domain.limit_w.unwrap_or(f64::INFINITY),
         charge: domain.charge_w,
         draw: domain.draw_w,
         headroom: domain.headroom_w.unwrap_or(f64::INFINITY),
-    };
-    let node = |node: &NodeCharge| NodeFigures {
+    }));
+    let nodes = Vec::from_iter(view.nodes.iter().map(|node| NodeFigures {
         charge: node.charge_w,
         draw: node.draw_w,
-    };
-    outcome(
-        &view.topology,
-        &Vec::from_iter(view.domains.iter().map(domain)),
-        &Vec::from_iter(view.nodes.iter().map(node)),
-    )
+    }));
+    outcome(&view.topology, &domains, &nodes)
+}
+
+fn whole(watts: f64) -> Option<i64> {
+    if !watts.is_finite() {
+        return None;
+    }
+    Some(watts as i64)
+}
+
+fn names(topology: &Topology, ids: &[DomainId]) -> Value {
+    let domains = ids.iter().map(|id| &topology.domains()[id.index()]);
+    domains.map(|domain| domain.name.as_str()).collect()
 }
 
 /// The figures are indexed as the topology's domains and nodes are.
 fn outcome(topology: &Topology, domains: &[DomainFigures], nodes: &[NodeFigures]) -> Outcome {
-    let whole = |watts: f64| watts.is_finite().then_some(watts as i64);
-    let names = |ids: &[DomainId]| -> Value {
-        let name = |id: &DomainId| topology.domains()[id.index()].name.as_str();
-        ids.iter().map(name).collect()
-    };
     let json = json!({
         "domains": Value::from_iter(topology.domains().iter().zip(domains).map(|(domain, figures)| json!({
             "name": domain.name,
-            "parents": names(&domain.parents),
+            "parents": names(topology, &domain.parents),
             "efficiency": domain.efficiency,
             "redundant": domain.redundant,
             "feed": domain.feed,
@@ -74,17 +78,15 @@ fn outcome(topology: &Topology, domains: &[DomainFigures], nodes: &[NodeFigures]
         }))),
         "nodes": Value::from_iter(topology.nodes().iter().zip(nodes).map(|(node, figures)| json!({
             "name": node.name,
-            "parents": names(&node.parents),
+            "parents": names(topology, &node.parents),
             "charge_w": whole(round_up(figures.charge)),
             "draw_w": figures.draw.map(round_up).and_then(whole),
         }))),
     });
     if topology.nodes().is_empty() && topology.domains().is_empty() {
-        return Outcome::new(
-            &json,
-            "There is no topology, so there is no budget. Set server.topology in gpupower.toml."
-                .into(),
-        );
+        let text =
+            "There is no topology, so there is no budget. Set server.topology in gpupower.toml.";
+        return Outcome::new(&json, text.into());
     }
     Outcome::new(&json, tree::draw(topology, domains, nodes))
 }

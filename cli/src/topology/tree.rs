@@ -37,7 +37,7 @@ struct Siblings<'a> {
 }
 
 /// One line of the tree.
-enum Branch {
+enum TreeLine {
     Domains(Vec<usize>),
     /// The nodes of these siblings.
     Nodes(usize),
@@ -63,18 +63,12 @@ impl<'a> Tree<'a> {
     fn new(topology: &'a Topology, domains: &'a [DomainFigures], nodes: &'a [NodeFigures]) -> Self {
         let mut by_parents = BTreeMap::from([(&[][..], Siblings::default())]);
         for (index, domain) in topology.domains().iter().enumerate() {
-            by_parents
-                .entry(&domain.parents)
-                .or_default()
-                .domains
-                .push(index);
+            let siblings = by_parents.entry(&domain.parents).or_default();
+            siblings.domains.push(index);
         }
         for (index, node) in topology.nodes().iter().enumerate() {
-            by_parents
-                .entry(&node.parents)
-                .or_default()
-                .nodes
-                .push(index);
+            let siblings = by_parents.entry(&node.parents).or_default();
+            siblings.nodes.push(index);
         }
         let mut children = vec![Vec::new(); topology.domains().len()];
         let mut siblings = Vec::new();
@@ -113,7 +107,7 @@ impl<'a> Tree<'a> {
             let mut row = self.row(&branch);
             row[0].insert_str(0, &format!("{indent}{joint}"));
             rows.push(row);
-            if let Branch::Domains(domains) = branch {
+            if let TreeLine::Domains(domains) = branch {
                 let mut ready = Vec::new();
                 for &siblings in domains.iter().flat_map(|domain| &self.children[*domain]) {
                     undrawn_parents[siblings] -= 1;
@@ -131,7 +125,7 @@ impl<'a> Tree<'a> {
         rows
     }
 
-    fn branches(&self, ready: &[usize]) -> Vec<Branch> {
+    fn branches(&self, ready: &[usize]) -> Vec<TreeLine> {
         let mut branches = Vec::new();
         for &index in ready {
             let mut alike = HashMap::new();
@@ -144,76 +138,86 @@ impl<'a> Tree<'a> {
                 lines.resize(lines.len().max(line + 1), Vec::new());
                 lines[line].push(domain);
             }
-            branches.extend(lines.into_iter().map(Branch::Domains));
+            branches.extend(lines.into_iter().map(TreeLine::Domains));
             if !self.siblings[index].nodes.is_empty() {
-                branches.push(Branch::Nodes(index));
+                branches.push(TreeLine::Nodes(index));
             }
         }
         branches
     }
 
-    fn row(&self, branch: &Branch) -> [String; 6] {
+    fn row(&self, branch: &TreeLine) -> [String; 6] {
         match branch {
-            Branch::Domains(alike) => self.domain_row(alike),
-            Branch::Nodes(siblings) => self.node_row(&self.siblings[*siblings]),
+            TreeLine::Domains(alike) => self.domain_row(alike),
+            TreeLine::Nodes(siblings) => self.node_row(&self.siblings[*siblings]),
         }
     }
 
     fn domain_row(&self, alike: &[usize]) -> [String; 6] {
-        let (domain, figures) = (&self.topology.domains()[alike[0]], self.domains[alike[0]]);
-        let notes = [
-            (figures.headroom < 0.0).then(|| "OVER ITS LIMIT".to_owned()),
-            (alike.len() > 1).then(|| format!("each of {}", alike.len())),
-            (domain.efficiency < 1.0).then(|| format!("efficiency {}", domain.efficiency)),
-            domain.redundant.then(|| "redundant".to_owned()),
-            domain.feed.as_ref().map(|feed| format!("feed {feed}")),
-            self.shared(&domain.parents),
-        ];
+        let domain = &self.topology.domains()[alike[0]];
+        let figures = self.domains[alike[0]];
+        let mut notes = Vec::new();
+        if figures.headroom < 0.0 {
+            notes.push("OVER ITS LIMIT".to_owned());
+        }
+        if alike.len() > 1 {
+            notes.push(format!("each of {}", alike.len()));
+        }
+        if domain.efficiency < 1.0 {
+            notes.push(format!("efficiency {}", domain.efficiency));
+        }
+        if domain.redundant {
+            notes.push("redundant".to_owned());
+        }
+        notes.extend(domain.feed.as_ref().map(|feed| format!("feed {feed}")));
+        notes.extend(self.parents_note(&domain.parents));
         [
             self.domain_names(alike.iter().copied()),
             watts(Some(round_down(figures.limit))),
             watts(Some(round_up(figures.charge))),
             watts(figures.draw.map(round_up)),
             watts(Some(round_down(figures.headroom))),
-            join(notes),
+            notes.join("; "),
         ]
     }
 
     fn node_row(&self, Siblings { parents, nodes, .. }: &Siblings) -> [String; 6] {
-        let name = |node: &usize| &self.topology.nodes()[*node].name;
         let figures = nodes.iter().map(|node| self.nodes[*node]);
         let draws: Vec<f64> = figures.clone().filter_map(|node| node.draw).collect();
-        let notes = [
-            (nodes.len() > 1).then(|| format!("{} nodes", nodes.len())),
-            ((1..nodes.len()).contains(&draws.len())).then(|| format!("draw of {}", draws.len())),
-            parents.is_empty().then(|| "in no domain".to_owned()),
-            self.shared(parents),
-        ];
+        let mut notes = Vec::new();
+        if nodes.len() > 1 {
+            notes.push(format!("{} nodes", nodes.len()));
+        }
+        if (1..nodes.len()).contains(&draws.len()) {
+            notes.push(format!("draw of {}", draws.len()));
+        }
+        if parents.is_empty() {
+            notes.push("in no domain".to_owned());
+        }
+        notes.extend(self.parents_note(parents));
         [
-            hostlist::fold(nodes.iter().map(name)),
+            hostlist::fold(nodes.iter().map(|node| &self.topology.nodes()[*node].name)),
             String::new(),
             watts(Some(round_up(figures.map(|node| node.charge).sum()))),
             watts(draws.into_iter().reduce(|a, b| a + b).map(round_up)),
             String::new(),
-            join(notes),
+            notes.join("; "),
         ]
     }
 
-    fn shared(&self, parents: &[DomainId]) -> Option<String> {
-        let names = || self.domain_names(parents.iter().map(|parent| parent.index()));
-        (parents.len() > 1).then(|| format!("split over {}", names()))
+    fn parents_note(&self, parents: &[DomainId]) -> Option<String> {
+        if parents.len() < 2 {
+            return None;
+        }
+        let names = self.domain_names(parents.iter().map(|parent| parent.index()));
+        Some(format!("split over {names}"))
     }
 
     fn domain_names(&self, domains: impl Iterator<Item = usize>) -> String {
-        let name = |domain: usize| &self.topology.domains()[domain].name;
-        hostlist::fold(domains.map(name))
+        hostlist::fold(domains.map(|domain| &self.topology.domains()[domain].name))
     }
 }
 
 fn watts(watts: Option<f64>) -> String {
     (watts.filter(|watts| watts.is_finite())).map_or_else(|| "-".to_owned(), |w| format!("{w} W"))
-}
-
-fn join<const N: usize>(notes: [Option<String>; N]) -> String {
-    notes.into_iter().flatten().collect::<Vec<_>>().join("; ")
 }

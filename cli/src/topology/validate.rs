@@ -1,5 +1,6 @@
 //! `gpupower topology validate`.
 
+use std::collections::HashMap;
 use std::path::Path;
 
 use host::topology::{Finding, TopologyError};
@@ -9,7 +10,7 @@ use super::floors::{self, FloorCheck};
 use crate::outcome::{Failure, Outcome};
 
 #[derive(Default, Serialize)]
-struct Report {
+struct Validation {
     valid: bool,
     faults: Vec<Finding>,
     warnings: Vec<Finding>,
@@ -21,15 +22,15 @@ struct Report {
 pub fn run(
     path: &Path,
     devices: Option<&Path>,
-    reported_floors: impl Fn(&str) -> Option<f64>,
+    reported_floors: &HashMap<String, f64>,
 ) -> Result<Outcome, Failure> {
     let file = match host::topology::read(path, devices) {
         Ok(file) => file,
         Err(TopologyError::Faults(faults)) => {
             let text = faults.iter().map(|fault| format!("{fault}\n")).collect();
-            let report = Report {
+            let report = Validation {
                 faults,
-                ..Report::default()
+                ..Validation::default()
             };
             return Ok(Outcome::new(&report, text).with_faults(true));
         }
@@ -37,7 +38,7 @@ pub fn run(
     };
     let topology = &file.topology;
     let floors: Vec<Option<f64>> = (topology.nodes().iter().zip(floors::from_specs(&file)))
-        .map(|(node, specified)| reported_floors(&node.name).or(specified))
+        .map(|(node, specified)| reported_floors.get(&node.name).copied().or(specified))
         .collect();
     let check = FloorCheck::new(topology, &floors);
 
@@ -50,7 +51,7 @@ pub fn run(
         topology.nodes().len()
     );
     let overloaded = check.floors_fit == Some(false);
-    let report = Report {
+    let report = Validation {
         valid: true,
         faults: Vec::new(),
         warnings: file.warnings,

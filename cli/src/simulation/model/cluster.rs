@@ -1,5 +1,6 @@
 //! The simulated machine: GPUs on nodes, beneath a topology with the budget at its top.
 
+use libpower::fit::{Demand, Fit, fit};
 use libpower::gpu::LimitRange;
 use libpower::topology::{
     Description, DomainDescription, DomainId, Faults, Loads, NodeDescription, NodeId, Topology,
@@ -23,7 +24,7 @@ pub enum ClusterError {
 }
 
 #[derive(Clone, Debug)]
-pub struct Cluster {
+pub struct SimCluster {
     pub range: LimitRange,
     pub budget_w: f64,
     /// The load on the budget without any GPU.
@@ -34,7 +35,7 @@ pub struct Cluster {
     pub(super) gpus: Vec<(NodeId, f64)>,
 }
 
-impl Cluster {
+impl SimCluster {
     /// Spreads the GPUs evenly over the site's nodes. A `budget` in watts bounds the whole load. As a share,
     /// it is the load with every GPU at that share of its maximum.
     pub fn new(
@@ -42,15 +43,15 @@ impl Cluster {
         gpu_count: usize,
         range: LimitRange,
         budget: Amount,
-    ) -> Result<Cluster, ClusterError> {
+    ) -> Result<SimCluster, ClusterError> {
         let topology = beneath_a_budget(site)?;
         let top = DomainId(topology.domains().len() as u32 - 1);
         let mut limits = topology.limits();
-        let place = |gpu: usize| {
+        let mut gpus = Vec::new();
+        for gpu in 0..gpu_count {
             let node = NodeId((gpu * topology.nodes().len() / gpu_count) as u32);
-            (node, topology.weight(node, top))
-        };
-        let gpus: Vec<(NodeId, f64)> = (0..gpu_count).map(place).collect();
+            gpus.push((node, topology.weight(node, top)));
+        }
         let base_w = Loads::new(&topology, &limits, &topology.base_loads()).load(top);
         let budget_w = match budget {
             Amount::Watts(watts) => watts.as_f64(),
@@ -62,7 +63,7 @@ impl Cluster {
             }
         };
         limits[top.index()] = round_down(budget_w);
-        let cluster = Cluster {
+        let cluster = SimCluster {
             range,
             budget_w,
             base_w,
@@ -86,6 +87,11 @@ impl Cluster {
         self.gpus.len()
     }
 
+    /// `fixed` is each node's load apart from the demands.
+    pub(super) fn fit(&self, fixed: &[f64], demands: &[Demand]) -> Fit {
+        fit(&self.topology, &self.limits, fixed, demands)
+    }
+
     fn loads_at(&self, cap: Watts) -> Loads {
         let mut loads = self.topology.base_loads();
         for (node, _) in &self.gpus {
@@ -101,7 +107,7 @@ impl Cluster {
     }
 
     /// The same site with only as many GPUs as fit at full power.
-    pub(super) fn with_fewer_gpus(&self) -> Cluster {
+    pub(super) fn with_fewer_gpus(&self) -> SimCluster {
         let mut loads = self.loads_at(Watts(0));
         let mut fewer = self.clone();
         (fewer.gpus).retain(|(node, _)| loads.try_add(*node, self.range.max.as_f64()).is_ok());
@@ -111,14 +117,16 @@ impl Cluster {
 
 /// The site, or one node, with a last domain above everything.
 fn beneath_a_budget(site: Option<&Topology>) -> Result<Topology, Faults> {
-    let one_node = || Description {
-        domains: Vec::new(),
-        nodes: vec![NodeDescription {
-            name: "cluster".to_owned(),
-            ..NodeDescription::default()
-        }],
+    let mut site = match site {
+        Some(site) => Description::from(site.clone()),
+        None => Description {
+            domains: Vec::new(),
+            nodes: vec![NodeDescription {
+                name: "cluster".to_owned(),
+                ..NodeDescription::default()
+            }],
+        },
     };
-    let mut site = site.cloned().map_or_else(one_node, Description::from);
     let mut name = "the budget".to_owned();
     while site.domains.iter().any(|domain| domain.name == name) {
         name.push('\'');

@@ -31,11 +31,11 @@ const GPU_SPREAD: f32 = 0.03;
 /// A reading of the draw is off by up to this share, either way.
 const SENSOR_ERROR: f32 = 0.02;
 
-/// SplitMix64.
+/// SplitMix64, written out so that a replay gives the same figures in every release.
 #[derive(Clone, Debug)]
-pub(super) struct Chance(pub u64);
+pub(super) struct Rng(pub u64);
 
-impl Chance {
+impl Rng {
     /// From 0 up to 1.
     fn uniform(&mut self) -> f32 {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
@@ -77,13 +77,13 @@ impl Workload {
     pub const IDLE: f32 = ACME_W[0] / ACME_MAX_W;
 
     pub fn phases(self, seed: u64) -> Phases {
-        let mut chance = Chance(seed.wrapping_mul(0xd134_2543_de82_ef95));
+        let mut rng = Rng(seed.wrapping_mul(0xd134_2543_de82_ef95));
         let mut phases = Phases {
             workload: self,
-            curve: CURVES[(chance.uniform() * CURVES.len() as f32) as usize],
+            curve: CURVES[(rng.uniform() * CURVES.len() as f32) as usize],
             // The first phase is the opposite of this.
-            is_busy: f64::from(chance.uniform()) >= self.busy_share,
-            chance,
+            is_busy: f64::from(rng.uniform()) >= self.busy_share,
+            rng,
             level: 0.0,
             left_s: 0.0,
         };
@@ -92,12 +92,12 @@ impl Workload {
     }
 }
 
-/// One job's course. It moves with the job's progress, so a slowed job's phases last longer.
+/// One job's phases. They move with the job's progress, so a slowed job's phases last longer.
 #[derive(Clone, Debug)]
 pub struct Phases {
     workload: Workload,
     curve: &'static Curve,
-    chance: Chance,
+    rng: Rng,
     is_busy: bool,
     /// What the job would draw without a limit, as a share of the GPU's maximum.
     pub level: f32,
@@ -128,8 +128,8 @@ impl Phases {
             let quiet_s = busy_phase_s * (1.0 - busy_share) / busy_share;
             (quiet_s, 0.0, 1.0 - ACME_BUSY)
         };
-        self.left_s -= mean_s * f64::from(1.0 - self.chance.uniform()).ln();
-        let quantile = lowest + width * f64::from(self.chance.uniform());
+        self.left_s -= mean_s * f64::from(1.0 - self.rng.uniform()).ln();
+        let quantile = lowest + width * f64::from(self.rng.uniform());
         let place = quantile * (ACME_W.len() - 1) as f64;
         let (below, above) = (ACME_W[place as usize], ACME_W[place as usize + 1]);
         self.level = (below + (above - below) * place.fract() as f32) / ACME_MAX_W;
@@ -137,7 +137,7 @@ impl Phases {
 
     /// What one of the job's GPUs draws, as a multiple of `level`.
     pub(super) fn gpu_factor(&mut self) -> f32 {
-        self.chance.around_one(GPU_SPREAD)
+        self.rng.around_one(GPU_SPREAD)
     }
 
     /// The job's speed when its slowest GPU gets this share of what it would draw.

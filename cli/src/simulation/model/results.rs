@@ -61,8 +61,10 @@ impl DrawSeries {
 
     pub(super) fn add(&mut self, from_s: f64, until_s: f64, watts: f64) {
         while until_s > self.stretch_s * Self::LONGEST {
-            let higher = |pair: &[f64]| pair.iter().copied().fold(0.0, f64::max);
-            self.peaks_w = self.peaks_w.chunks(2).map(higher).collect();
+            let pairs = self.peaks_w.chunks(2);
+            self.peaks_w = pairs
+                .map(|pair| pair.iter().copied().fold(0.0, f64::max))
+                .collect();
             self.stretch_s *= 2.0;
         }
         let end = (until_s / self.stretch_s).ceil() as usize;

@@ -2,12 +2,12 @@
 
 use std::collections::HashSet;
 
-use cli::simulation::TraceJob;
 use csv::{ReaderBuilder, StringRecord, Trim};
 use libpower::text::quote;
 
 use super::cells::{self, Notation};
-use super::{Entry, LeftOut, Problem, checked_length};
+use super::{JobOrLeftOut, LeftOut, LineError, checked_length};
+use crate::simulation::model::TraceJob;
 
 /// A title may stand above the header, on at most this many lines.
 const HEADER_WITHIN: usize = 30;
@@ -18,7 +18,7 @@ const NO_HEADER: &str = "found no header that names a job's time, length and GPU
                          duration and num_gpu";
 
 /// A line's number, and its cells.
-type Row = (Option<u64>, StringRecord);
+type NumberedRow = (Option<u64>, StringRecord);
 
 /// Where each fact stands in a row.
 struct Columns {
@@ -34,25 +34,41 @@ struct Columns {
     free_text: Option<usize>,
 }
 
+/// The column with the first of these names that the header has, in any case and punctuation.
+fn find(header: &StringRecord, names: &[&str]) -> Option<usize> {
+    let plain = Vec::from_iter(header.iter().map(|name| {
+        let name = name.to_lowercase().replace("(s)", "");
+        name.replace(|c: char| !c.is_alphanumeric(), "")
+    }));
+    names
+        .iter()
+        .find_map(|name| plain.iter().position(|own| own == name))
+}
+
+fn is_sum(cell: &str) -> bool {
+    let words = ["total", "totals", "grand total", "sum"];
+    words.iter().any(|word| cell.eq_ignore_ascii_case(word))
+}
+
+fn is_unset(row: &StringRecord, column: Option<usize>) -> bool {
+    let cell = column.and_then(|at| row.get(at));
+    matches!(cell, Some("Unknown" | "None" | ""))
+}
+
 impl Columns {
     fn new(header: StringRecord) -> Columns {
-        let plain = |name: &str| {
-            let name = name.to_lowercase().replace("(s)", "");
-            name.replace(|c: char| !c.is_alphanumeric(), "")
-        };
-        let names: Vec<String> = header.iter().map(plain).collect();
-        let find = |wanted: &[&str]| {
-            (wanted.iter()).find_map(|wanted| names.iter().position(|name| name == wanted))
-        };
         Columns {
-            id: find(&["jobid", "jobidraw"]),
-            submitted: find(&["submissiontime", "submit", "submittime"]),
-            start: find(&["start"]),
-            end: find(&["end"]),
-            length: find(&["duration", "elapsedraw", "elapsed"]),
-            gpus: find(&["numgpu", "numgpus", "gpus"]),
-            resources: find(&["alloctres", "allocgres", "reqtres", "reqgres"]),
-            free_text: find(&["jobname", "comment", "submitline", "constraints"]),
+            id: find(&header, &["jobid", "jobidraw"]),
+            submitted: find(&header, &["submissiontime", "submit", "submittime"]),
+            start: find(&header, &["start"]),
+            end: find(&header, &["end"]),
+            length: find(&header, &["duration", "elapsedraw", "elapsed"]),
+            gpus: find(&header, &["numgpu", "numgpus", "gpus"]),
+            resources: find(&header, &["alloctres", "allocgres", "reqtres", "reqgres"]),
+            free_text: find(
+                &header,
+                &["jobname", "comment", "submitline", "constraints"],
+            ),
             header,
         }
     }
@@ -74,73 +90,76 @@ impl Columns {
     }
 
     /// Drops the rows that would count a job twice: a sum of rows, and sacct's steps.
-    fn keep_jobs(&self, rows: &mut Vec<Row>, delimiter: u8) {
-        let is_sum = |cell: &str| {
-            let words = ["total", "totals", "grand total", "sum"];
-            words.iter().any(|word| cell.eq_ignore_ascii_case(word))
-        };
+    fn keep_jobs(&self, rows: &mut Vec<NumberedRow>, delimiter: u8) {
         rows.retain(|(_, row)| !row.get(self.id.unwrap_or(0)).is_some_and(is_sum));
         let Some(column) = self.resources.and(self.id) else {
             return;
         };
-        let id = |row: &StringRecord| row.get(column).unwrap_or_default().to_owned();
-        let (all, mut seen): (HashSet<String>, _) = (
-            rows.iter().map(|(_, row)| id(row)).collect(),
-            HashSet::new(),
-        );
+        let ids = rows.iter().map(|(_, row)| row.get(column).unwrap_or(""));
+        let all: HashSet<String> = ids.map(str::to_owned).collect();
+        let mut seen = HashSet::new();
         // A spreadsheet takes ids for numbers, so step 7.0 may have become 7, and job 7 may have become 7.0.
-        rows.retain(|(_, row)| match id(row).split_once(['.', ',']) {
-            Some((job, step)) => step == "0" && !all.contains(job) && seen.insert(id(row)),
-            None => delimiter == b'|' || seen.insert(id(row)),
+        rows.retain(|(_, row)| {
+            let id = row.get(column).unwrap_or("");
+            match id.split_once(['.', ',']) {
+                Some((job, step)) => step == "0" && !all.contains(job) && seen.insert(id.into()),
+                None => delimiter == b'|' || seen.insert(id.to_owned()),
+            }
         });
     }
 
-    fn entry(&self, row: &StringRecord, notation: Notation) -> Result<Entry, String> {
-        let cell = |column: Option<usize>| Some(row.get(column?).unwrap_or_default());
-        let read = |column: Option<usize>, reader: &dyn Fn(&str) -> Result<f64, &'static str>| {
-            let value = |(column, text)| {
-                reader(text)
-                    .map_err(|why| format!("{} {} {why}", &self.header[column], quote(text)))
-            };
-            column.zip(cell(column)).map(value).transpose()
-        };
-        let is_unset = |column: Option<usize>| {
-            matches!(
-                column.and_then(|at| row.get(at)),
-                Some("Unknown" | "None" | "")
-            )
-        };
-        if is_unset(self.start) {
+    /// A cell's value, which is 0 if the table lacks the column.
+    fn read(
+        &self,
+        row: &StringRecord,
+        column: Option<usize>,
+        parse: impl Fn(&str) -> Result<f64, &'static str>,
+    ) -> Result<f64, String> {
+        let Some(column) = column else { return Ok(0.0) };
+        let text = row.get(column).unwrap_or_default();
+        parse(text).map_err(|why| format!("{} {} {why}", &self.header[column], quote(text)))
+    }
+
+    fn time(
+        &self,
+        row: &StringRecord,
+        column: Option<usize>,
+        notation: Notation,
+    ) -> Result<f64, String> {
+        let time = self.read(row, column, |text| notation.time(text))?;
+        // sacct's times count from 1970, so a small one is a spreadsheet's count of days.
+        if self.resources.is_some() && (30_000.0..100_000.0).contains(&time) {
+            return Ok((time * 86_400.0).round());
+        }
+        Ok(time)
+    }
+
+    fn duration_s(&self, row: &StringRecord, notation: Notation) -> Result<f64, String> {
+        if self.length.is_some() {
+            return self.read(row, self.length, |text| notation.length(text));
+        }
+        let length = self.time(row, self.end, notation)? - self.time(row, self.start, notation)?;
+        // sacct prints local times, and clocks go back an hour in autumn.
+        if (-3600.0..0.0).contains(&length) {
+            return Ok(length + 3600.0);
+        }
+        Ok(length)
+    }
+
+    fn entry(&self, row: &StringRecord, notation: Notation) -> Result<JobOrLeftOut, String> {
+        if is_unset(row, self.start) {
             return Ok(Err(LeftOut::NeverRan));
         }
-        if is_unset(self.end) {
+        if is_unset(row, self.end) {
             return Ok(Err(LeftOut::Unfinished));
         }
-        // sacct's times count from 1970, so a small one is a spreadsheet's count of days.
-        let in_seconds = |time: f64| match time {
-            30_000.0..100_000.0 if self.resources.is_some() => (time * 86_400.0).round(),
-            _ => time,
-        };
-        let time = |column| read(column, &|text| notation.time(text).map(in_seconds));
-        let duration_s = match read(self.length, &|text| notation.length(text))? {
-            Some(length) => length,
-            None => (time(self.end)?.zip(time(self.start)?)).map_or(0.0, |(end, start)| {
-                // sacct prints local times, and clocks go back an hour in autumn.
-                let length = end - start;
-                length
-                    + if (-3600.0..0.0).contains(&length) {
-                        3600.0
-                    } else {
-                        0.0
-                    }
-            }),
-        };
-        let gpus = match read(self.gpus, &|text| notation.count(text))? {
-            Some(gpus) => gpus,
-            None => read(self.resources, &cells::gpus_among)?.unwrap_or_default(),
+        let duration_s = self.duration_s(row, notation)?;
+        let gpus = match self.gpus {
+            Some(_) => self.read(row, self.gpus, |text| notation.count(text))?,
+            None => self.read(row, self.resources, cells::gpus_among)?,
         };
         Ok(Ok(TraceJob {
-            submitted_s: time(self.submitted.or(self.start))?.unwrap_or_default(),
+            submitted_s: self.time(row, self.submitted.or(self.start), notation)?,
             duration_s: checked_length(duration_s)?,
             gpus: gpus as usize,
         }))
@@ -148,25 +167,23 @@ impl Columns {
 
     /// Puts a row's cells back under their headings, if it has too many.
     fn aligned(&self, row: StringRecord, delimiter: u8) -> Result<StringRecord, String> {
-        let (width, extra) = (
-            self.header.len(),
-            row.len().saturating_sub(self.header.len()),
-        );
-        match self.free_text {
-            Some(column) if extra > 0 && delimiter == b'|' => {
-                let (before, after) = (
-                    row.iter().take(column + 1),
-                    row.iter().skip(column + 1 + extra),
-                );
-                Ok(before.chain(after).collect())
-            }
-            _ if row.iter().skip(width).all(str::is_empty) => Ok(row),
-            _ => Err(format!(
-                "the row has {} cells and the header {width}; quote any cell that holds {}",
-                row.len(),
-                quote(&char::from(delimiter).to_string())
-            )),
+        let width = self.header.len();
+        let extra = row.len().saturating_sub(width);
+        if extra > 0
+            && delimiter == b'|'
+            && let Some(column) = self.free_text
+        {
+            let after = row.iter().skip(column + 1 + extra);
+            return Ok(row.iter().take(column + 1).chain(after).collect());
         }
+        if row.iter().skip(width).all(str::is_empty) {
+            return Ok(row);
+        }
+        Err(format!(
+            "the row has {} cells and the header {width}; quote any cell that holds {}",
+            row.len(),
+            quote(&char::from(delimiter).to_string())
+        ))
     }
 }
 
@@ -182,7 +199,7 @@ fn reader(text: &str, delimiter: u8) -> csv::Reader<&[u8]> {
 }
 
 /// The header's line, counted from 0, with its delimiter.
-fn find_header(text: &str) -> Result<(usize, u8, Columns), Problem> {
+fn find_header(text: &str) -> Result<(usize, u8, Columns), LineError> {
     let lines = text.lines().take(HEADER_WITHIN).enumerate();
     let candidates = lines.flat_map(|(number, line)| {
         b"|,;\t".iter().filter_map(move |&delimiter| {
@@ -202,7 +219,7 @@ fn find_header(text: &str) -> Result<(usize, u8, Columns), Problem> {
     }
 }
 
-pub fn entries(text: &str, notes: &mut Vec<String>) -> Result<Vec<Entry>, Problem> {
+pub fn entries(text: &str, notes: &mut Vec<String>) -> Result<Vec<JobOrLeftOut>, LineError> {
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
     let (header_line, delimiter, columns) = find_header(&text)?;
     if columns.resources.is_some() && columns.id.is_none() {
@@ -237,9 +254,7 @@ pub fn entries(text: &str, notes: &mut Vec<String>) -> Result<Vec<Entry>, Proble
     ];
     let all_cells = (rows.iter()).flat_map(|(_, row)| used.iter().filter_map(|at| row.get((*at)?)));
     let notation = Notation::of(all_cells, delimiter);
-    let entry = |(line, row): &Row| {
-        let entry = columns.entry(row, notation);
-        entry.map_err(|message| (*line, message))
-    };
-    rows.iter().map(entry).collect()
+    rows.iter()
+        .map(|(line, row)| columns.entry(row, notation).map_err(|why| (*line, why)))
+        .collect()
 }

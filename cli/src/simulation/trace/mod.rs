@@ -6,11 +6,12 @@ mod sheet;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use cli::simulation::TraceJob;
 use host::input::{self, Limit};
 use libpower::text::count;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
+
+use crate::simulation::model::TraceJob;
 
 /// No job runs for longer. A larger figure is in the wrong unit, and would keep the replay busy for ever.
 const LONGEST_JOB_S: f64 = 2.0 * 365.0 * 86_400.0;
@@ -24,7 +25,7 @@ pub struct TraceError {
 }
 
 /// What is wrong, and on which line if on one.
-type Problem = (Option<u64>, String);
+type LineError = (Option<u64>, String);
 
 pub struct Trace {
     /// In order of submission, which starts at 0.
@@ -42,7 +43,7 @@ enum LeftOut {
 }
 
 /// A job, or why it is not replayed.
-type Entry = Result<TraceJob, LeftOut>;
+type JobOrLeftOut = Result<TraceJob, LeftOut>;
 
 pub fn read(path: &Path, gpu_count: usize) -> Result<Trace, TraceError> {
     let (file, bytes) = input::read_argument(path, Limit::TRACE);
@@ -56,15 +57,16 @@ pub fn read(path: &Path, gpu_count: usize) -> Result<Trace, TraceError> {
         })
 }
 
-fn parse(bytes: &[u8], gpu_count: usize) -> Result<Trace, Problem> {
-    let (text, _, _) = encoding_rs::UTF_8.decode(bytes);
+fn parse(bytes: &[u8], gpu_count: usize) -> Result<Trace, LineError> {
+    let text = input::decode(bytes);
     let mut notes = Vec::new();
     let entries = if text.trim_start().starts_with('{') {
         own_history(&text, &mut notes)?
     } else {
         sheet::entries(&text, &mut notes)?
     };
-    let (mut jobs, mut left_out) = (Vec::new(), BTreeMap::new());
+    let mut jobs = Vec::new();
+    let mut left_out = BTreeMap::new();
     for entry in entries {
         match entry.and_then(|job| replayable(job, gpu_count)) {
             Ok(job) => jobs.push(job),
@@ -82,8 +84,10 @@ fn parse(bytes: &[u8], gpu_count: usize) -> Result<Trace, Problem> {
     }
     // The order of the rows must not matter, also among jobs that were submitted together.
     jobs.sort_by(|a, b| {
-        let by_time = a.submitted_s.total_cmp(&b.submitted_s);
-        (by_time.then(a.duration_s.total_cmp(&b.duration_s))).then(a.gpus.cmp(&b.gpus))
+        a.submitted_s
+            .total_cmp(&b.submitted_s)
+            .then_with(|| a.duration_s.total_cmp(&b.duration_s))
+            .then_with(|| a.gpus.cmp(&b.gpus))
     });
     let Some(first_s) = jobs.first().map(|job| job.submitted_s) else {
         notes.insert(0, "it has no job to replay".to_owned());
@@ -93,12 +97,15 @@ fn parse(bytes: &[u8], gpu_count: usize) -> Result<Trace, Problem> {
     Ok(Trace { jobs, notes })
 }
 
-fn replayable(job: TraceJob, gpu_count: usize) -> Entry {
-    match job.gpus {
-        _ if job.duration_s < 0.001 => Err(LeftOut::NeverRan),
-        0 => Err(LeftOut::NoGpus),
-        gpus if gpus > gpu_count => Err(LeftOut::TooLarge),
-        _ => Ok(job),
+fn replayable(job: TraceJob, gpu_count: usize) -> JobOrLeftOut {
+    if job.duration_s < 0.001 {
+        Err(LeftOut::NeverRan)
+    } else if job.gpus == 0 {
+        Err(LeftOut::NoGpus)
+    } else if job.gpus > gpu_count {
+        Err(LeftOut::TooLarge)
+    } else {
+        Ok(job)
     }
 }
 
@@ -113,7 +120,7 @@ fn checked_length(duration_s: f64) -> Result<f64, String> {
 }
 
 #[derive(Deserialize)]
-struct History {
+struct JobsJson {
     jobs: Vec<PastRun>,
     #[serde(default)]
     has_more: bool,
@@ -128,23 +135,26 @@ struct PastRun {
     gpus: Vec<IgnoredAny>,
 }
 
-fn own_history(text: &str, notes: &mut Vec<String>) -> Result<Vec<Entry>, Problem> {
-    let History { jobs, has_more } = serde_json::from_str(text).map_err(|error| {
+fn own_history(text: &str, notes: &mut Vec<String>) -> Result<Vec<JobOrLeftOut>, LineError> {
+    let JobsJson { jobs, has_more } = serde_json::from_str(text).map_err(|error| {
         let message = format!("{error}; JSON must be as `gpupower jobs --json` prints it");
         (None, message)
     })?;
     if has_more {
         notes.push("the history is cut short; raise the --limit of `gpupower jobs`".to_owned());
     }
-    let entry = |(place, run): (usize, PastRun)| match (run.refusal, run.ended_ms) {
-        (Some(_), _) => Ok(Err(LeftOut::NeverRan)),
-        (None, None) => Ok(Err(LeftOut::Unfinished)),
-        (None, Some(ended_ms)) => Ok(Ok(TraceJob {
-            submitted_s: run.started_ms.clamp(0.0, cells::LARGEST * 1e3) / 1e3,
-            duration_s: checked_length((ended_ms - run.started_ms).max(0.0) / 1e3)
-                .map_err(|message| (None, format!("jobs[{place}]: {message}")))?,
-            gpus: run.gpus.len(),
-        })),
-    };
-    jobs.into_iter().enumerate().map(entry).collect()
+    let mut entries = Vec::new();
+    for (index, run) in jobs.into_iter().enumerate() {
+        entries.push(match (run.refusal, run.ended_ms) {
+            (Some(_), _) => Err(LeftOut::NeverRan),
+            (None, None) => Err(LeftOut::Unfinished),
+            (None, Some(ended_ms)) => Ok(TraceJob {
+                submitted_s: run.started_ms.clamp(0.0, cells::LARGEST * 1e3) / 1e3,
+                duration_s: checked_length((ended_ms - run.started_ms).max(0.0) / 1e3)
+                    .map_err(|message| (None, format!("jobs[{index}]: {message}")))?,
+                gpus: run.gpus.len(),
+            }),
+        });
+    }
+    Ok(entries)
 }

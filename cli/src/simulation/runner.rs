@@ -1,12 +1,14 @@
 //! Runs the replays side by side, and shows how far they are.
 
 use std::io::IsTerminal;
+use std::panic::resume_unwind;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread::ScopedJoinHandle;
 use std::time::Duration;
 
-use cli::simulation::{Replayed, Scenario, Strategy, replay};
+use super::model::{Replayed, Scenario, Strategy, replay};
 
 /// One scenario's results, in the order of [`Strategy::ALL`].
 pub struct Results(Vec<Replayed>);
@@ -54,10 +56,11 @@ pub fn replay_all(title: &str, scenarios: &[Scenario]) -> Vec<Results> {
         if has_shown && is_terminal {
             eprint!("\x1b[K");
         }
-        let join = |thread: std::thread::ScopedJoinHandle<Replayed>| {
-            (thread.join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-        };
         let results = threads.into_iter().map(|six| Results(six.map(join).into()));
         results.collect()
     })
+}
+
+fn join(thread: ScopedJoinHandle<Replayed>) -> Replayed {
+    thread.join().unwrap_or_else(|panic| resume_unwind(panic))
 }

@@ -15,19 +15,28 @@ pub struct Notation {
 
 /// The decimal mark, if the number can be read in only one way.
 fn decimal_mark_of(text: &str) -> Option<char> {
-    let is_mark = |c: char| c == '.' || c == ',';
-    let (before, after) = text.rsplit_once(is_mark)?;
+    if text.contains([':', '/']) {
+        return None;
+    }
+    let (before, after) = text.rsplit_once(['.', ','])?;
     let (last, other) = if text[before.len()..].starts_with('.') {
         ('.', ',')
     } else {
         (',', '.')
     };
+    let is_repeated = before.contains(last);
     let could_group = after.len() == 3 && before.len() <= 3 && !before.starts_with('0');
-    match before.contains(last) {
-        _ if text.contains([':', '/']) => None,
-        true => (after.len() == 3).then_some(other),
-        false => (!could_group).then_some(last),
+    if is_repeated && after.len() == 3 {
+        Some(other)
+    } else if !is_repeated && !could_group {
+        Some(last)
+    } else {
+        None
     }
+}
+
+fn is_separator(c: char) -> bool {
+    c.is_whitespace() || ".,'’".contains(c)
 }
 
 /// The first two numbers of a date such as 1/2/2026.
@@ -41,12 +50,16 @@ impl Notation {
         let mut notation = Notation::default();
         for cell in cells {
             notation.decimal_mark = notation.decimal_mark.or_else(|| decimal_mark_of(cell));
-            let telling = slashed(cell).filter(|(first, second)| *first.max(second) > 12);
-            notation.day_first = notation.day_first.or(telling.map(|(first, _)| first > 12));
+            if let Some((first, second)) = slashed(cell)
+                && first.max(second) > 12
+            {
+                notation.day_first.get_or_insert(first > 12);
+            }
         }
         // Spreadsheets that write a decimal comma part their cells with something else.
-        notation.decimal_mark =
-            (notation.decimal_mark).or(b",|".contains(&delimiter).then_some('.'));
+        if b",|".contains(&delimiter) {
+            notation.decimal_mark.get_or_insert('.');
+        }
         notation
     }
 
@@ -62,20 +75,16 @@ impl Notation {
             mark => mark.unwrap_or('.'),
         };
         let (whole, fraction) = text.split_once(mark).unwrap_or((text, ""));
-        let is_separator = |c: char| c.is_whitespace() || ".,'’".contains(c);
-        if whole
-            .split(is_separator)
-            .skip(1)
-            .any(|group| group.len() != 3)
-        {
+        let mut groups = whole.split(is_separator).skip(1);
+        if groups.any(|group| group.len() != 3) {
             return Err(NO_NUMBER);
         }
         let point = if fraction.is_empty() { "" } else { "." };
         let number = format!("{}{point}{fraction}", whole.replace(is_separator, "")).parse();
-        (number
-            .ok()
-            .filter(|number| (0.0..=LARGEST).contains(number)))
-        .ok_or(NO_NUMBER)
+        match number {
+            Ok(number @ 0.0..=LARGEST) => Ok(number),
+            _ => Err(NO_NUMBER),
+        }
     }
 
     pub fn count(self, text: &str) -> Result<f64, &'static str> {
@@ -132,7 +141,8 @@ impl Notation {
 
 /// The GPUs in a TRES or GRES list. Slurm lists typed GPUs twice, as `gres/gpu:a100=2,gres/gpu=2`.
 pub fn gpus_among(list: &str) -> Result<f64, &'static str> {
-    let (mut all, mut typed) = (None, 0.0);
+    let mut all = None;
+    let mut typed = 0.0;
     for item in list.split(',').map(str::trim) {
         let item = item.strip_prefix("gres/").unwrap_or(item);
         let (name, number) = (item.rsplit_once(['=', ':'])).unwrap_or((item, "1"));

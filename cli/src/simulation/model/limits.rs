@@ -1,19 +1,19 @@
 //! The limits that each policy gives the GPUs that have jobs.
 
-use libpower::fit::{Demand, fit, ration_floors};
+use libpower::fit::{Demand, ration_floors};
 use libpower::policy::Policy;
 use libpower::steering::{Batch, DrawSample, steer};
 use libpower::topology::Loads;
 use libpower::units::Watts;
 
-use super::replay::Running;
-use super::workload::Chance;
-use super::{Cluster, Strategy};
+use super::running::RunningJob;
+use super::workload::Rng;
+use super::{SimCluster, Strategy};
 
 /// Its lists hold the running jobs' GPUs, job by job.
-pub(super) struct Limits<'a> {
+pub(super) struct GpuLimits<'a> {
     strategy: Strategy,
-    cluster: &'a Cluster,
+    cluster: &'a SimCluster,
     floor: Watts,
     /// The limit of a GPU without a job.
     pub idle_cap: Watts,
@@ -23,13 +23,14 @@ pub(super) struct Limits<'a> {
     batches: Vec<Batch>,
     /// In watts.
     pub caps: Vec<f32>,
-    sensor: Chance,
+    sensor: Rng,
 }
 
-impl<'a> Limits<'a> {
-    pub fn new(strategy: Strategy, cluster: &'a Cluster) -> Limits<'a> {
-        let (policy, range) = (Policy::default(), cluster.range);
-        Limits {
+impl<'a> GpuLimits<'a> {
+    pub fn new(strategy: Strategy, cluster: &'a SimCluster) -> GpuLimits<'a> {
+        let policy = Policy::default();
+        let range = cluster.range;
+        GpuLimits {
             strategy,
             cluster,
             floor: policy
@@ -44,13 +45,13 @@ impl<'a> Limits<'a> {
             fixed: Vec::new(),
             batches: Vec::new(),
             caps: Vec::new(),
-            sensor: Chance(0),
+            sensor: Rng(0),
         }
     }
 
     /// Call when jobs have started or ended.
-    pub fn refit(&mut self, jobs: &[Running]) {
-        let (cluster, floor) = (self.cluster, self.floor);
+    pub fn refit(&mut self, jobs: &[RunningJob]) {
+        let GpuLimits { cluster, floor, .. } = *self;
         if let Strategy::Uncapped | Strategy::FewerGpus | Strategy::EqualCap = self.strategy {
             self.caps = vec![self.idle_cap.0 as f32; jobs.iter().map(|job| job.gpus.len()).sum()];
             return;
@@ -72,13 +73,15 @@ impl<'a> Limits<'a> {
         for demand in &demands {
             self.fixed[demand.node.index()] -= self.idle_cap.as_f64();
         }
-        let fit =
-            |demands: &[Demand]| fit(&cluster.topology, &cluster.limits, &self.fixed, demands);
-        let mut answer = fit(&demands);
+        let mut answer = cluster.fit(&self.fixed, &demands);
         if !answer.overloaded.is_empty() {
             let mut rationed = demands.clone();
-            ration_floors(&mut rationed, |_, _| (cluster.range.min, 0), fit);
-            answer = fit(&rationed);
+            ration_floors(
+                &mut rationed,
+                |_, _| (cluster.range.min, 0),
+                |demands| cluster.fit(&self.fixed, demands),
+            );
+            answer = cluster.fit(&self.fixed, &rationed);
         }
         self.caps = answer.caps.iter().map(|cap| cap.0 as f32).collect();
         self.batches.clear();
@@ -91,21 +94,21 @@ impl<'a> Limits<'a> {
 
     /// Shows the controller what telemetry would: a reading of each GPU's draw, and its limit.
     /// Returns whether any want has moved.
-    pub fn observe(&mut self, jobs: &mut [Running], unlimited_w: &[f32]) -> bool {
+    pub fn observe(&mut self, jobs: &mut [RunningJob], unlimited_w: &[f32]) -> bool {
         let mut gpus = self.caps.iter().zip(unlimited_w);
         let mut has_moved = false;
         for job in jobs {
-            let mut look = DrawSample::default();
+            let mut sample = DrawSample::default();
             for (cap, watts) in gpus.by_ref().take(job.gpus.len()) {
                 let reading = self.sensor.reading_of(watts.min(*cap));
-                look.add(reading, Watts(*cap as u32), self.cluster.range.max);
+                sample.add(reading, Watts(*cap as u32), self.cluster.range.max);
             }
-            has_moved |= job.estimate.step(look);
+            has_moved |= job.estimate.step(sample);
         }
         has_moved
     }
 
-    pub fn steer_by_telemetry(&mut self, jobs: &[Running]) {
+    pub fn steer_by_telemetry(&mut self, jobs: &[RunningJob]) {
         let range = self.cluster.range;
         for batch in &mut self.batches {
             let job = &jobs[batch.demand.group as usize];
@@ -115,7 +118,8 @@ impl<'a> Limits<'a> {
     }
 
     pub fn steer_by_truth(&mut self, unlimited_w: &[f32]) {
-        let (cluster, mut loads) = (self.cluster, self.fixed.clone());
+        let cluster = self.cluster;
+        let mut loads = self.fixed.clone();
         for (batch, watts) in self.batches.iter_mut().zip(unlimited_w) {
             batch.want = cluster.range.clamp(Watts(*watts as u32 + 1));
         }
@@ -134,9 +138,8 @@ impl<'a> Limits<'a> {
     }
 
     fn steer(&mut self) {
-        let (cluster, fixed) = (self.cluster, &self.fixed);
         steer(&mut self.batches, |demands| {
-            fit(&cluster.topology, &cluster.limits, fixed, demands)
+            self.cluster.fit(&self.fixed, demands)
         });
         let mut caps = self.caps.iter_mut();
         for batch in &self.batches {

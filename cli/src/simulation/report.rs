@@ -1,17 +1,17 @@
 //! The comparison of the policies, as JSON and as text.
 
-use cli::simulation::{Arrivals, STEP_S, Scenario, Strategy, Workload};
 use libpower::text::count;
 use libpower::units::Watts;
 use serde::{Serialize, Serializer};
 
+use super::model::{Arrivals, STEP_S, Scenario, Strategy, Workload};
 use super::runner::Results;
 use super::trace::Trace;
 use crate::display::{or_dash, seconds};
 use crate::table::table;
 
 #[derive(Serialize)]
-pub struct Report {
+pub struct Comparison {
     budget_w: f64,
     gpus: usize,
     gpu_max_w: Watts,
@@ -20,7 +20,7 @@ pub struct Report {
     window_s: Option<f64>,
     work_unit: &'static str,
     #[serde(serialize_with = "by_name")]
-    policies: [Row; 6],
+    policies: [PolicyRow; 6],
     /// Absent if not even one GPU fits at full power.
     steered_gain_over_fewer_gpus: Option<f64>,
     notes: Vec<String>,
@@ -28,7 +28,7 @@ pub struct Report {
 }
 
 #[derive(Serialize)]
-struct Row {
+struct PolicyRow {
     work_done: f64,
     energy_kwh: f64,
     mean_slowdown: Option<f64>,
@@ -40,7 +40,7 @@ struct Row {
     length_s: f64,
 }
 
-fn by_name<S: Serializer>(rows: &[Row; 6], serializer: S) -> Result<S::Ok, S::Error> {
+fn by_name<S: Serializer>(rows: &[PolicyRow; 6], serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_map(Strategy::ALL.iter().map(Strategy::to_string).zip(rows))
 }
 
@@ -49,12 +49,12 @@ fn rounded(value: f64) -> f64 {
     (value * 1e6).round() / 1e6
 }
 
-impl Report {
-    pub fn new(scenario: Scenario, trace: &Trace, results: &Results, has_site: bool) -> Report {
+impl Comparison {
+    pub fn new(scenario: Scenario, trace: &Trace, results: &Results, has_site: bool) -> Comparison {
         let policies = Strategy::ALL.map(|strategy| {
             let result = results.of(strategy);
             let slowdowns = result.slowdowns(results.of(Strategy::Uncapped), scenario.arrivals);
-            Row {
+            PolicyRow {
                 work_done: rounded(result.work_gpu_h),
                 energy_kwh: rounded(result.energy_kwh),
                 mean_slowdown: slowdowns.map(|all| rounded(all.mean)),
@@ -66,9 +66,9 @@ impl Report {
                 length_s: result.length_s,
             }
         });
-        let work = |strategy| policies[strategy as usize].work_done;
-        let gain = work(Strategy::Steered) / work(Strategy::FewerGpus) - 1.0;
-        Report {
+        let steered = policies[Strategy::Steered as usize].work_done;
+        let gain = steered / policies[Strategy::FewerGpus as usize].work_done - 1.0;
+        Comparison {
             budget_w: scenario.cluster.budget_w,
             gpus: scenario.cluster.gpu_count(),
             gpu_max_w: scenario.cluster.range.max,
@@ -79,7 +79,7 @@ impl Report {
             },
             work_unit: "GPU-hours at full power",
             policies,
-            steered_gain_over_fewer_gpus: gain.is_finite().then(|| rounded(gain)),
+            steered_gain_over_fewer_gpus: Some(rounded(gain)).filter(|gain| gain.is_finite()),
             notes: trace.notes.clone(),
             assumptions: assumptions(scenario, has_site),
         }
@@ -98,22 +98,24 @@ impl Report {
             self.budget_w / 1e3
         );
         let whole = self.policies[Strategy::Uncapped as usize].work_done;
-        let slowdown = |value: Option<f64>| or_dash(value.map(|value| format!("{value:.3}")));
-        let line = |(strategy, row): (&Strategy, &Row)| {
-            [
-                strategy.to_string(),
-                row.gpus.to_string(),
-                format!("{:.1}", row.work_done),
-                format!("{:.1}", row.work_done / whole * 100.0),
-                format!("{:.1}", row.energy_kwh),
-                slowdown(row.mean_slowdown),
-                slowdown(row.p99_slowdown),
-                format!("{:.1}", row.peak_w / 1e3),
-            ]
-        };
+        let rows = Strategy::ALL
+            .iter()
+            .zip(&self.policies)
+            .map(|(strategy, row)| {
+                [
+                    strategy.to_string(),
+                    row.gpus.to_string(),
+                    format!("{:.1}", row.work_done),
+                    format!("{:.1}", row.work_done / whole * 100.0),
+                    format!("{:.1}", row.energy_kwh),
+                    or_dash(row.mean_slowdown.map(|mean| format!("{mean:.3}"))),
+                    or_dash(row.p99_slowdown.map(|p99| format!("{p99:.3}"))),
+                    format!("{:.1}", row.peak_w / 1e3),
+                ]
+            });
         #[rustfmt::skip]
         let header = ["POLICY", "GPUS", "WORK GPU-h", "WORK %", "ENERGY kWh", "SLOWDOWN", "P99", "PEAK kW"];
-        text += &table(header, Strategy::ALL.iter().zip(&self.policies).map(line));
+        text += &table(header, rows);
         text += &match (self.window_s, self.steered_gain_over_fewer_gpus) {
             (_, None) => "\nNot even one GPU fits at full power.\n".to_owned(),
             (Some(_), Some(gain)) => {
@@ -138,7 +140,8 @@ impl Report {
 }
 
 fn assumptions(scenario: Scenario, has_site: bool) -> Vec<String> {
-    let (range, workload) = (scenario.cluster.range, scenario.workload);
+    let range = scenario.cluster.range;
+    let workload = scenario.workload;
     let distribution = if workload.busy_share == Workload::default().busy_share {
         "That reproduces the draw of the Acme clusters, idle GPUs included, so busier jobs gain \
          less (--busy)."

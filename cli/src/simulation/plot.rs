@@ -1,7 +1,6 @@
 //! Draws the load over time, and work against budget, as SVG.
 
-use cli::simulation::{Cluster, Strategy};
-
+use super::model::{SimCluster, Strategy};
 use super::runner::Results;
 use crate::display::seconds;
 
@@ -11,7 +10,7 @@ const RIGHT: f64 = 870.0;
 const CHART_HEIGHT: f64 = 250.0;
 
 /// The work of every policy at several budgets.
-pub struct Sweep {
+pub struct BudgetSweep {
     pub window_s: f64,
     /// Rising budgets in watts, each with the policies' shares of the uncapped work.
     pub points: Vec<(f64, [f64; 6])>,
@@ -83,7 +82,8 @@ impl Chart {
             svg: String::new(),
             legend_entries: 0.0,
         };
-        let (bottom, grid) = (top + CHART_HEIGHT, r##"stroke="#e4e4e4" stroke-width="1""##);
+        let bottom = top + CHART_HEIGHT;
+        let grid = r##"stroke="#e4e4e4" stroke-width="1""##;
         let title = text(LEFT, top - 38.0, "start", title);
         let mut svg = format!("<g font-size=\"15\" font-weight=\"bold\">{title}</g>\n");
         for (value, label) in chart.x.ticks() {
@@ -118,11 +118,12 @@ impl Chart {
     }
 }
 
-fn draw_over_time(cluster: &Cluster, results: &Results) -> Chart {
+fn draw_over_time(cluster: &SimCluster, results: &Results) -> Chart {
     let shown = [Strategy::Uncapped, Strategy::EqualCap, Strategy::Steered];
-    let all = || shown.iter().map(|strategy| results.of(*strategy));
-    let length_s = all().map(|result| result.length_s).fold(0.0, f64::max);
-    let highest_w = all().fold(cluster.budget_w, |most, result| most.max(result.peak_w));
+    let all = shown.map(|strategy| results.of(strategy));
+    let length_s = all.iter().map(|it| it.length_s).fold(0.0, f64::max);
+    let peaks_w = all.iter().map(|result| result.peak_w);
+    let highest_w = peaks_w.fold(cluster.budget_w, f64::max);
     let (title, unit_s) = match length_s {
         ..7200.0 => ("minutes", 60.0),
         ..259_200.0 => ("hours", 3600.0),
@@ -139,12 +140,11 @@ fn draw_over_time(cluster: &Cluster, results: &Results) -> Chart {
         to: highest_w * 1.08 / 1e3,
     };
     let mut chart = Chart::new(70.0, "Draw against the limit (a model)", x, y);
-    for (strategy, result) in shown.iter().zip(all()) {
-        let point = |(at, watts): (usize, &f64)| {
+    for (strategy, result) in shown.iter().zip(all) {
+        let points = result.draw.peaks_w.iter().enumerate().map(|(at, watts)| {
             let middle_s = (at as f64 + 0.5) * result.draw.stretch_s;
             (middle_s.min(length_s) / unit_s, watts / 1e3)
-        };
-        let points = result.draw.peaks_w.iter().enumerate().map(point);
+        });
         chart.line(&strategy.to_string(), stroke(*strategy), points);
     }
     let ends = [0.0, chart.x.to].map(|time| (time, cluster.budget_w / 1e3));
@@ -152,12 +152,12 @@ fn draw_over_time(cluster: &Cluster, results: &Results) -> Chart {
     chart
 }
 
-fn work_against_budget(cluster: &Cluster, sweep: &Sweep) -> Chart {
-    let budgets_kw = || sweep.points.iter().map(|(watts, _)| watts / 1e3);
+fn work_against_budget(cluster: &SimCluster, sweep: &BudgetSweep) -> Chart {
+    let budgets_kw = sweep.points.iter().map(|(watts, _)| watts / 1e3);
     let x = Axis {
         title: "budget (kW)",
-        from: budgets_kw().fold(f64::INFINITY, f64::min) * 0.97,
-        to: budgets_kw().fold(0.0, f64::max) * 1.01,
+        from: budgets_kw.clone().fold(f64::INFINITY, f64::min) * 0.97,
+        to: budgets_kw.clone().fold(0.0, f64::max) * 1.01,
     };
     let y = Axis {
         title: "work (% of uncapped)",
@@ -171,7 +171,7 @@ fn work_against_budget(cluster: &Cluster, sweep: &Sweep) -> Chart {
     let mut chart = Chart::new(450.0, &title, x, y);
     for strategy in Strategy::ALL {
         let shares = sweep.points.iter().map(|(_, all)| all[strategy as usize]);
-        let points = budgets_kw().zip(shares.map(|share| share * 100.0));
+        let points = budgets_kw.clone().zip(shares.map(|share| share * 100.0));
         chart.line(&strategy.to_string(), stroke(strategy), points);
     }
     let ends = [0.0, chart.y.to].map(|work| (cluster.budget_w / 1e3, work));
@@ -179,7 +179,7 @@ fn work_against_budget(cluster: &Cluster, sweep: &Sweep) -> Chart {
     chart
 }
 
-pub fn svg(cluster: &Cluster, results: &Results, sweep: &Sweep) -> String {
+pub fn svg(cluster: &SimCluster, results: &Results, sweep: &BudgetSweep) -> String {
     format!(
         r#"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="760" viewBox="0 0 {WIDTH} 760" role="img" font-family="sans-serif" font-size="13" stroke-width="1.6" stroke-linejoin="round">
 <title>gpupower simulate: draw against the limit, and work against budget</title>

@@ -1,6 +1,5 @@
 //! Decides which job runs where, and when.
 
-use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::{Arrivals, TraceJob};
@@ -17,47 +16,47 @@ pub(super) struct Start {
     pub seed: u64,
 }
 
-pub(super) enum Queue<'a> {
+pub(super) enum Scheduler<'a> {
     Submitted(Submitted<'a>),
     Lanes(Lanes),
 }
 
-impl<'a> Queue<'a> {
-    pub fn new(jobs: &'a [TraceJob], gpu_count: usize, arrivals: Arrivals) -> Queue<'a> {
+impl<'a> Scheduler<'a> {
+    pub fn new(jobs: &'a [TraceJob], gpu_count: usize, arrivals: Arrivals) -> Scheduler<'a> {
         match arrivals {
-            Arrivals::AsSubmitted => Queue::Submitted(Submitted {
+            Arrivals::AsSubmitted => Scheduler::Submitted(Submitted {
                 jobs,
                 gpu_count,
                 arrived: 0,
                 waiting: VecDeque::new(),
                 free: (0..gpu_count).collect(),
-                has_news: false,
+                has_changed: false,
             }),
-            Arrivals::Saturated { .. } => Queue::Lanes(Lanes::new(jobs, gpu_count)),
+            Arrivals::Saturated { .. } => Scheduler::Lanes(Lanes::new(jobs, gpu_count)),
         }
     }
 
     pub fn starts(&mut self, now_s: f64) -> Vec<Start> {
         match self {
-            Queue::Submitted(queue) => queue.starts(now_s),
-            Queue::Lanes(lanes) => lanes.starts(),
+            Scheduler::Submitted(queue) => queue.starts(now_s),
+            Scheduler::Lanes(lanes) => lanes.starts(),
         }
     }
 
     pub fn release(&mut self, gpus: &[usize]) {
         match self {
-            Queue::Submitted(queue) => {
+            Scheduler::Submitted(queue) => {
                 queue.free.extend(gpus);
-                queue.has_news = true;
+                queue.has_changed = true;
             }
-            Queue::Lanes(lanes) => lanes.free.push(gpus[0]),
+            Scheduler::Lanes(lanes) => lanes.free.push(gpus[0]),
         }
     }
 
     pub fn next_arrival_s(&self) -> Option<f64> {
         match self {
-            Queue::Submitted(queue) => Some(queue.jobs.get(queue.arrived)?.submitted_s),
-            Queue::Lanes(_) => None,
+            Scheduler::Submitted(queue) => Some(queue.jobs.get(queue.arrived)?.submitted_s),
+            Scheduler::Lanes(_) => None,
         }
     }
 }
@@ -69,17 +68,19 @@ pub(super) struct Submitted<'a> {
     arrived: usize,
     waiting: VecDeque<usize>,
     free: BTreeSet<usize>,
-    has_news: bool,
+    has_changed: bool,
 }
 
 impl Submitted<'_> {
     fn starts(&mut self, now_s: f64) -> Vec<Start> {
         while (self.jobs.get(self.arrived)).is_some_and(|job| job.submitted_s <= now_s) {
             self.waiting.push_back(self.arrived);
-            (self.arrived, self.has_news) = (self.arrived + 1, true);
+            self.arrived += 1;
+            self.has_changed = true;
         }
-        let (mut starts, mut place) = (Vec::new(), 0);
-        while self.has_news && place < self.waiting.len().min(DEPTH) && !self.free.is_empty() {
+        let mut starts = Vec::new();
+        let mut place = 0;
+        while self.has_changed && place < self.waiting.len().min(DEPTH) && !self.free.is_empty() {
             let job = self.waiting[place];
             let size = self.jobs[job].gpus.min(self.gpu_count);
             if size > self.free.len() {
@@ -93,13 +94,14 @@ impl Submitted<'_> {
                 seed: job as u64,
             });
         }
-        self.has_news = false;
+        self.has_changed = false;
         starts
     }
 }
 
 /// A queue that never empties. The GPUs are dealt out among the job sizes by their GPU-hours, and each lane
 /// runs jobs of its size back to back. So the mix is the trace's, and no policy gains by luck in packing.
+#[derive(Default)]
 pub(super) struct Lanes {
     /// By size: the jobs, and the number of lanes that take turns at them.
     sizes: BTreeMap<usize, (Vec<usize>, usize)>,
@@ -116,11 +118,16 @@ struct Lane {
 impl Lanes {
     fn new(jobs: &[TraceJob], gpu_count: usize) -> Lanes {
         let mut sizes = BTreeMap::<usize, (Vec<usize>, usize)>::new();
-        for (place, job) in jobs.iter().enumerate().filter(|_| gpu_count > 0) {
+        if gpu_count == 0 {
+            return Lanes::default();
+        }
+        for (place, job) in jobs.iter().enumerate() {
             let size = job.gpus.min(gpu_count);
             sizes.entry(size).or_default().0.push(place);
         }
-        let (whole, mut left, mut owed) = (gpu_seconds(jobs), gpu_count, 0.0);
+        let whole = gpu_seconds(jobs);
+        let mut left = gpu_count;
+        let mut owed = 0.0;
         for (size, (members, lane_count)) in sizes.iter_mut().rev() {
             owed += gpu_seconds(members.iter().map(|job| &jobs[*job])) / whole * gpu_count as f64;
             *lane_count = ((owed / *size as f64).round() as usize).min(left / size);
@@ -131,16 +138,14 @@ impl Lanes {
             *lane_count += left / size;
             left %= size;
         }
-        let mut all: Vec<Lane> = (sizes.iter())
-            .flat_map(|(&size, (_, count))| (0..*count).map(move |turn| Lane { size, turn }))
-            .collect();
-        all.sort_by_key(|lane| Reverse(lane.size));
+        let mut lanes = BTreeMap::new();
         let mut next_gpu = 0;
-        let place = |lane: Lane| {
-            next_gpu += lane.size;
-            (next_gpu - lane.size, lane)
-        };
-        let lanes: BTreeMap<usize, Lane> = all.into_iter().map(place).collect();
+        for (&size, (_, lane_count)) in sizes.iter().rev() {
+            for turn in 0..*lane_count {
+                lanes.insert(next_gpu, Lane { size, turn });
+                next_gpu += size;
+            }
+        }
         Lanes {
             sizes,
             free: lanes.keys().copied().collect(),
@@ -149,7 +154,7 @@ impl Lanes {
     }
 
     fn starts(&mut self) -> Vec<Start> {
-        let start = |first: usize| {
+        let starts = self.free.drain(..).filter_map(|first| {
             let lane = self.lanes.get_mut(&first)?;
             let (members, lane_count) = &self.sizes[&lane.size];
             let turn = lane.turn;
@@ -159,14 +164,14 @@ impl Lanes {
                 gpus: (first..first + lane.size).collect(),
                 seed: ((lane.size as u64) << 40) + turn as u64,
             })
-        };
-        self.free.drain(..).filter_map(start).collect()
+        });
+        starts.collect()
     }
 }
 
 pub(super) fn gpu_seconds<'a>(jobs: impl IntoIterator<Item = &'a TraceJob>) -> f64 {
-    let of_job = |job: &TraceJob| job.duration_s * job.gpus as f64;
-    jobs.into_iter().map(of_job).sum()
+    let jobs = jobs.into_iter();
+    jobs.map(|job| job.duration_s * job.gpus as f64).sum()
 }
 
 /// How long the jobs would keep every GPU working at full power.

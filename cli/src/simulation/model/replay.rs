@@ -2,33 +2,20 @@
 
 use libpower::steering::DemandEstimate;
 
-use super::limits::Limits;
-use super::queue::{Queue, Start, gpu_seconds};
-use super::{Arrivals, Cluster, Phases, Replayed, STEP_S, Scenario, Strategy, Workload};
+use super::limits::GpuLimits;
+use super::queue::{Scheduler, Start, gpu_seconds};
+use super::running::RunningJob;
+use super::{Arrivals, Replayed, STEP_S, Scenario, Strategy, Workload};
 
 /// Progress is told once in this many rounds.
 const ROUNDS_PER_REPORT: u64 = 256;
 
-pub(super) struct Running {
-    pub gpus: Vec<usize>,
-    pub estimate: DemandEstimate,
-    job: usize,
-    phases: Phases,
-    /// By GPU: how its draw differs from the job's.
-    factors: Vec<f32>,
-    started_s: f64,
-    /// In seconds at full speed.
-    work_s: f64,
-    left_s: f64,
-    speed: f64,
-}
-
 struct Replay<'a> {
     scenario: Scenario<'a>,
     strategy: Strategy,
-    queue: Queue<'a>,
-    limits: Limits<'a>,
-    running: Vec<Running>,
+    queue: Scheduler<'a>,
+    limits: GpuLimits<'a>,
+    running: Vec<RunningJob>,
     /// By running GPU: what it would draw without a limit, and what a watt of it weighs on the budget.
     unlimited_w: Vec<f32>,
     weights: Vec<f64>,
@@ -44,8 +31,10 @@ struct Replay<'a> {
 
 /// `progress` is told, now and then, the share of the replay that is done.
 pub fn replay(scenario: Scenario, strategy: Strategy, progress: impl Fn(f64)) -> Replayed {
-    let fewer = (strategy == Strategy::FewerGpus).then(|| scenario.cluster.with_fewer_gpus());
-    let cluster: &Cluster = fewer.as_ref().unwrap_or(scenario.cluster);
+    let cluster = match strategy {
+        Strategy::FewerGpus => &scenario.cluster.with_fewer_gpus(),
+        _ => scenario.cluster,
+    };
     let Scenario { jobs, arrivals, .. } = scenario;
     let mut replay = Replay {
         scenario: Scenario {
@@ -53,8 +42,8 @@ pub fn replay(scenario: Scenario, strategy: Strategy, progress: impl Fn(f64)) ->
             ..scenario
         },
         strategy,
-        queue: Queue::new(jobs, cluster.gpu_count(), arrivals),
-        limits: Limits::new(strategy, cluster),
+        queue: Scheduler::new(jobs, cluster.gpu_count(), arrivals),
+        limits: GpuLimits::new(strategy, cluster),
         running: Vec::new(),
         unlimited_w: Vec::new(),
         weights: Vec::new(),
@@ -106,7 +95,7 @@ impl Replay<'_> {
             // On fewer GPUs than it asked for, a job takes as much longer.
             let work_s = asked.duration_s * asked.gpus as f64 / gpus.len() as f64;
             let mut phases = self.scenario.workload.phases(seed);
-            self.running.push(Running {
+            self.running.push(RunningJob {
                 factors: gpus.iter().map(|_| phases.gpu_factor()).collect(),
                 gpus,
                 estimate: DemandEstimate::default(),
@@ -137,18 +126,20 @@ impl Replay<'_> {
                 self.unlimited_w.extend(job.unlimited_w(cluster));
             }
         }
-        match self.strategy {
-            Strategy::Steered if wants_changed => self.limits.steer_by_telemetry(&self.running),
-            Strategy::Foresight if phases_changed => self.limits.steer_by_truth(&self.unlimited_w),
-            _ if phases_changed => {}
-            _ => return,
+        if self.strategy == Strategy::Steered && wants_changed {
+            self.limits.steer_by_telemetry(&self.running);
+        } else if !phases_changed {
+            return;
+        } else if self.strategy == Strategy::Foresight {
+            self.limits.steer_by_truth(&self.unlimited_w);
         }
         self.measure();
     }
 
     /// Works out the draw and each job's speed under the limits in force.
     fn measure(&mut self) {
-        let (cluster, idle_cap) = (self.scenario.cluster, self.limits.idle_cap.as_f64());
+        let cluster = self.scenario.cluster;
+        let idle_cap = self.limits.idle_cap.as_f64();
         let idle_w = (f64::from(Workload::IDLE) * cluster.range.max.as_f64()).min(idle_cap);
         let mut draw_w = cluster.base_w + self.idle_weight * idle_w;
         let mut charge_w = cluster.base_w + self.idle_weight * idle_cap;
@@ -174,8 +165,9 @@ impl Replay<'_> {
             STEP_S
         } else {
             let arrival = self.queue.next_arrival_s().unwrap_or(window_s) - self.now_s;
-            let of_job = |job: &Running| job.left_s.min(job.phases.left_s) / job.speed;
-            self.running.iter().map(of_job).fold(arrival, f64::min)
+            let jobs = self.running.iter();
+            jobs.map(|job| job.left_s.min(job.phases.left_s) / job.speed)
+                .fold(arrival, f64::min)
         };
         let steps = (soonest_s / STEP_S).ceil().max(1.0);
         Some((steps * STEP_S).min(window_s - self.now_s)).filter(|s| s.is_finite() && *s > 0.0)
@@ -185,12 +177,14 @@ impl Replay<'_> {
         if self.strategy == Strategy::Steered {
             self.wants_changed = self.limits.observe(&mut self.running, &self.unlimited_w);
         }
-        let (from_s, result) = (self.now_s, &mut self.result);
+        let from_s = self.now_s;
+        let result = &mut self.result;
         self.now_s += length_s;
         result.energy_kwh += self.draw_w * length_s / 3.6e6;
         result.draw.add(from_s, self.now_s, self.draw_w);
 
-        let (mut first_gpu, mut work_gpu_s) = (0, 0.0);
+        let mut first_gpu = 0;
+        let mut work_gpu_s = 0.0;
         for job in &mut self.running {
             let work_s = (job.speed * length_s).min(job.left_s);
             work_gpu_s += work_s * job.gpus.len() as f64;
@@ -221,12 +215,5 @@ impl Replay<'_> {
         if self.jobs_changed {
             self.running.retain(|job| job.left_s > 0.0);
         }
-    }
-}
-
-impl Running {
-    fn unlimited_w(&self, cluster: &Cluster) -> impl Iterator<Item = f32> {
-        let max_w = cluster.range.max.0 as f32;
-        (self.factors.iter()).map(move |factor| (self.phases.level * factor).min(1.0) * max_w)
     }
 }

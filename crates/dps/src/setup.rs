@@ -144,7 +144,8 @@ impl Setup<'_> {
         }
     }
 
-    /// A job can have its group even if the list cannot be had, unless no call can succeed.
+    /// Lists DPS's groups. The job does not need the list, so only an error that would stop every
+    /// other call too is passed on.
     fn refresh_groups(&mut self) -> Result<(), DpsError> {
         let share = self.deadline.saturating_duration_since(Instant::now()) / 2;
         match self.dps.list(Instant::now() + share) {
@@ -249,7 +250,7 @@ impl Setup<'_> {
         }
     }
 
-    /// Lets a refusal pass if it only says that the step was done before, and not by another group.
+    /// Ignores a refusal that only says that this group has done the step before.
     fn tolerate_repeat(
         &mut self,
         error: DpsError,

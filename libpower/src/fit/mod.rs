@@ -5,7 +5,8 @@
 //!    target, or when any domain above any of its GPUs is full.
 //! 3. Rank by rank again, single GPUs rise together by the same fraction of their remaining gaps.
 //!
-//! The GPUs that a group has on one tap (a set of parent domains), a *cell*, always move alike, so only cells are fitted.
+//! The GPUs that a group has on one tap (a set of parent domains) form a *cell*. They always move
+//! alike, so only cells are fitted.
 
 mod cells;
 mod filling;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 /// No GPU has more partitions. It stands in where a driver tells its own figure only in MIG mode.
-pub const MOST_PARTITIONS: u32 = 7;
+const MOST_PARTITIONS: u32 = 7;
 
 /// Names one `gpupower mig set`. A later one has a larger id.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -23,7 +23,7 @@ impl<'a, F: Fn(&[Demand]) -> Fit> Rising<'a, F> {
         }
     }
 
-    /// Hands `take` each batch that lay beneath its target, with its new cap and the domain that stopped it.
+    /// Hands `take` each batch that lay beneath `target`, with its new cap and the domain that stopped it.
     pub fn toward(
         &mut self,
         target: impl Fn(&Batch) -> Watts,

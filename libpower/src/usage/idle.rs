@@ -56,7 +56,7 @@ impl EnergyMark {
         *self = next;
     }
 
-    /// Steps over an allocation. Allocations are reported many times, and the counter tells which are behind the mark.
+    /// Steps over an allocation. Each is reported many times, and its counter tells if it is behind the mark.
     fn pass(
         &mut self,
         allocation: &NodeAllocation,

@@ -89,11 +89,7 @@ impl DpsConfig {
 mod tests {
     use std::path::Path;
 
-    use crate::config::Config;
-
-    fn parse(text: &str) -> Result<Config, String> {
-        Config::parse(text, Path::new("/site/gpupower.toml")).map_err(|error| error.to_string())
-    }
+    use crate::config::tests::parse;
 
     #[test]
     fn one_transport_is_enough() {

@@ -325,7 +325,7 @@ impl Config {
 mod tests {
     use super::*;
 
-    fn parse(text: &str) -> Result<Config, String> {
+    pub fn parse(text: &str) -> Result<Config, String> {
         Config::parse(text, Path::new("/site/gpupower.toml")).map_err(|error| error.to_string())
     }
 

@@ -81,7 +81,7 @@ pub fn node_lines(document: &Document) -> impl Iterator<Item = NodeLine<'_>> {
     })
 }
 
-pub fn names_node(names: Pair, node: &str) -> bool {
+pub(crate) fn names_node(names: Pair, node: &str) -> bool {
     Hostlist::parse(names.value).is_ok_and(|list| list.contains(node))
 }
 
@@ -202,7 +202,7 @@ pub fn paths(value: &str) -> Vec<String> {
     }
 }
 
-/// This spares the expansion of other nodes' device files, which is most of the work on a large site.
+/// Lets other nodes' lines be skipped before their device files are expanded.
 fn is_for_other_nodes(statement: &Statement, node: &str) -> bool {
     let first = statement.pairs().next();
     first.is_some_and(|names| names.is("NodeName") && !names_node(names, node))

@@ -22,7 +22,7 @@ pub fn link_position(links: &str) -> Option<usize> {
 }
 
 /// The devices that a record describes.
-pub fn record_devices(record: &GresLine, index: usize) -> Vec<Device> {
+pub(super) fn record_devices(record: &GresLine, index: usize) -> Vec<Device> {
     let device = Device {
         kind: record.kind.map(|kind| kind.value.to_owned()),
         file: None,

@@ -81,30 +81,16 @@ type DeviceOrder = Vec<Option<SlurmDevice>>;
 /// One node's GPU configuration.
 #[derive(Clone, Debug)]
 pub struct NodeGpuConfig {
-    configured: Configured,
+    /// slurm.conf's devices merged with gres.conf's, or gres.conf's alone if `count` is unknown.
+    devices: Vec<Device>,
+    /// The GPUs in the node's `Gres=`. A dynamic node's may be unknown.
+    count: Option<u64>,
     autodetect: AutoDetect,
     shares_gpus: bool,
     has_several_types: bool,
     /// The devices of `fake_gpus.conf`, if there is one.
     fake_gpus: Option<Vec<Device>>,
     files: DeviceFiles,
-}
-
-#[derive(Clone, Debug)]
-enum Configured {
-    Known {
-        devices: Vec<Device>,
-        count: u64,
-    },
-    /// A dynamic node: only gres.conf's devices are known.
-    GresUnknown(Vec<Device>),
-}
-
-impl Configured {
-    fn devices(&self) -> &[Device] {
-        let (Configured::Known { devices, .. } | Configured::GresUnknown(devices)) = self;
-        devices
-    }
 }
 
 impl NodeGpuConfig {
@@ -119,32 +105,26 @@ impl NodeGpuConfig {
             Some(line) => Some(line.get("Gres").map_or("", |gres| gres.value).to_owned()),
             None => dynamic_gres(),
         };
-        let has_several_types = gres
-            .as_deref()
-            .is_some_and(|gres| wanted(&parse_gres(gres), "gpu").len() > 1);
+        let items = gres.as_deref().map(parse_gres);
+        let wanted = items.as_ref().map(|items| wanted(items, "gpu"));
         let lines = NodeLines::of(gres_conf, node);
         let records = lines.records("gpu");
-        let (configured, shares_gpus) = match gres.as_deref().map(parse_gres) {
-            Some(items) => {
-                let wanted = wanted(&items, "gpu");
-                let devices = merge_files(&wanted, &records);
-                let count = total(&wanted);
-                let shares = items
-                    .iter()
-                    .any(|item| item.is_shared() && item.count != Some(0));
-                (Configured::Known { devices, count }, shares)
-            }
-            None => {
-                let types = setting(slurm_conf, "GresTypes");
-                let shares = types.is_some_and(|types| types.value.split(',').any(is_shared));
-                (Configured::GresUnknown(all_devices(&records)), shares)
-            }
+        let shares_gpus = match &items {
+            Some(items) => items
+                .iter()
+                .any(|item| item.is_shared() && item.count != Some(0)),
+            None => setting(slurm_conf, "GresTypes")
+                .is_some_and(|types| types.value.split(',').any(is_shared)),
         };
         NodeGpuConfig {
-            configured,
+            devices: match &wanted {
+                Some(wanted) => merge_files(wanted, &records),
+                None => all_devices(&records),
+            },
+            count: wanted.as_deref().map(total),
             autodetect: lines.autodetect_mode(),
             shares_gpus,
-            has_several_types,
+            has_several_types: wanted.is_some_and(|types| types.len() > 1),
             fake_gpus: None,
             files: DeviceFiles::default(),
         }
@@ -163,11 +143,7 @@ impl NodeGpuConfig {
     /// `driver_name` gives the `nvidiaN` or `nvidia-capM` that a path leads to on this node. slurmd
     /// matches and sorts the paths as written, so this changes only what each place stands for.
     pub fn with_device_files(self, driver_name: impl Fn(&str) -> Option<String>) -> NodeGpuConfig {
-        let devices = self
-            .configured
-            .devices()
-            .iter()
-            .chain(self.fake_gpus.iter().flatten());
+        let devices = self.devices.iter().chain(self.fake_gpus.iter().flatten());
         NodeGpuConfig {
             files: DeviceFiles::look_up(devices, driver_name),
             ..self
@@ -177,11 +153,11 @@ impl NodeGpuConfig {
     /// The least number of physical NVIDIA GPUs that the configuration asks for. A MIG slice that
     /// neither its files nor its type show to be one counts as a GPU.
     pub fn gpu_count(&self) -> Option<usize> {
-        if matches!(&self.configured, Configured::GresUnknown(listed) if listed.is_empty()) {
+        if self.count.is_none() && self.devices.is_empty() {
             return None;
         }
         let detects_others = matches!(self.autodetect, AutoDetect::OtherVendor(_));
-        let devices = self.configured.devices().iter();
+        let devices = self.devices.iter();
         let ours = devices.filter(|device| device.file.is_some() || !detects_others);
         Some(least_gpus(ours, &self.files))
     }
@@ -258,10 +234,11 @@ impl NodeGpuConfig {
     /// A GPU that has fallen off the bus keeps its place in slurmd's list, but has no minor number.
     /// That is harmless where each place is fixed by a file's name, or by NVML's index.
     fn order_without_minors(&self, gpus: &[DetectedGpu]) -> Option<DeviceOrder> {
-        let Configured::Known { devices, .. } = &self.configured else {
-            return None;
-        };
-        if self.fake_gpus.is_some() || gpus.iter().all(|gpu| gpu.minor.is_none()) {
+        let devices = &self.devices;
+        if self.count.is_none()
+            || self.fake_gpus.is_some()
+            || gpus.iter().all(|gpu| gpu.minor.is_none())
+        {
             return None;
         }
         if self.autodetect == AutoDetect::Off {
@@ -290,8 +267,7 @@ impl NodeGpuConfig {
 
     /// The order without detection, if the node could run jobs that way.
     fn files_alone(&self, gpus: &[DetectedGpu]) -> Option<DeviceOrder> {
-        let devices = self.configured.devices();
-        if devices.is_empty() || devices.iter().any(|device| device.file.is_none()) {
+        if self.devices.is_empty() || self.devices.iter().any(|device| device.file.is_none()) {
             return None;
         }
         self.order(None, gpus).ok()
@@ -316,7 +292,7 @@ impl NodeGpuConfig {
     fn other_vendors_order(&self, autodetect: &'static str) -> Result<DeviceOrder, OrderError> {
         match self.listed_minors().next() {
             Some(_) => Err(OrderError::MixedVendors(autodetect)),
-            None => Ok(vec![None; self.configured.devices().len()]),
+            None => Ok(vec![None; self.devices.len()]),
         }
     }
 
@@ -325,22 +301,20 @@ impl NodeGpuConfig {
         system: Option<&[Device]>,
         gpus: &[DetectedGpu],
     ) -> Result<DeviceOrder, OrderError> {
-        let list = match (&self.configured, system) {
-            (Configured::Known { devices, .. }, None) => without_detection(devices),
-            (Configured::Known { devices, count }, Some(system)) => {
-                let list = merge_detected(devices, system).devices;
+        let list = match (self.count, system) {
+            (Some(_), None) => without_detection(&self.devices),
+            (Some(configured), Some(system)) => {
+                let list = merge_detected(&self.devices, system).devices;
                 if let Some(file) = repeated_file(&list).and_then(|device| device.file.clone()) {
                     return Err(OrderError::RepeatedFile(file));
                 }
-                if (list.len() as u64) < *count {
-                    return Err(OrderError::Shortfall {
-                        configured: *count,
-                        found: list.len(),
-                    });
+                let found = list.len();
+                if (found as u64) < configured {
+                    return Err(OrderError::Shortfall { configured, found });
                 }
                 list
             }
-            (Configured::GresUnknown(listed), system) => order_for_any_gres(listed, system)?,
+            (None, system) => order_for_any_gres(&self.devices, system)?,
         };
         list.iter()
             .map(|device| identify(device, &self.files, gpus))
@@ -348,7 +322,7 @@ impl NodeGpuConfig {
     }
 
     fn listed_minors(&self) -> impl Iterator<Item = MinorNumber> {
-        let devices = self.configured.devices().iter();
+        let devices = self.devices.iter();
         devices.flat_map(|device| self.files.minors(device))
     }
 }

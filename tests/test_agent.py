@@ -31,6 +31,16 @@ def test_hooks_and_steps_leave_nvml_to_the_agent(start_either):
     assert (second.returncode, "another agent" in second.stderr) == (1, True)
 
 
+def test_the_debug_log_shows_each_write_and_each_exchange(start_cluster):
+    cluster = start_cluster(nodes=uniform_nodes(1, gpus=1), gpupower_toml='log.level = "debug"')
+    log = cluster.folder / "hooks.log"
+    cluster.hooks.capture(log)
+    srun(cluster, "--gpus=1", MAX_Q)
+    assert "GPU 0: set the limit to 850 W: Ok" in log.read_text()
+    assert "GPU 0: set the profiles to [MAX_Q]: Ok" in log.read_text()
+    assert "the server answered generation" in log.read_text()
+
+
 def test_the_socket_works_under_a_long_state_dir(start_cluster):
     folder = f"/run/{'long-name-' * 12}"
     cluster = with_agent(start_cluster, gpupower_toml=f'state_dir = "{folder}"')

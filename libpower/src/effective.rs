@@ -24,18 +24,15 @@ impl<'a> EffectiveRequest<'a> {
         }
     }
 
-    /// A job's wish between its steps.
+    /// What counts for a job between its steps.
     pub fn of_job(request: Request, job_policy: &'a JobPolicy) -> EffectiveRequest<'a> {
         if job_policy.refusal.is_some() {
             return EffectiveRequest::NONE;
         }
         let mut request = job_policy.replacement.unwrap_or(request);
-        request.profiles = job_policy
-            .rules
-            .allowed_profiles
-            .map_or(request.profiles, |allowed| {
-                request.profiles.shared_with(allowed)
-            });
+        if let Some(allowed) = job_policy.rules.allowed_profiles {
+            request.profiles = request.profiles.shared_with(allowed);
+        }
         if request.profiles.is_empty() {
             request.profiles = job_policy.rules.default_profiles;
         }
@@ -46,7 +43,7 @@ impl<'a> EffectiveRequest<'a> {
         }
     }
 
-    /// An allocation's wish on one of its GPUs. The server passes its own `job_policy`, which may be newer than the node's.
+    /// What counts on one of an allocation's GPUs. The server passes its own `job_policy`, which may be newer than the node's.
     pub fn on_gpu(
         allocation: &NodeAllocation,
         job_policy: &'a JobPolicy,

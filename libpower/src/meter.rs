@@ -34,15 +34,16 @@ const LONG_ENOUGH_TO_JUDGE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-struct Tally {
+#[cfg_attr(feature = "schema", schemars(rename = "Tally"))]
+struct CounterSum {
     last: Option<u64>,
     sum: u64,
     gap: Option<Gap>,
 }
 
-impl Tally {
-    fn start(value: Option<u64>) -> Tally {
-        Tally {
+impl CounterSum {
+    fn start(value: Option<u64>) -> CounterSum {
+        CounterSum {
             last: value,
             sum: 0,
             gap: Some(if value.is_some() {
@@ -57,9 +58,11 @@ impl Tally {
         let Some(last) = self.last else { return };
         if !matches!(self.gap, Some(Gap::Reset | Gap::Late)) {
             // A later good reading makes up for a failed one, since the counter ran on.
-            self.gap = value.map_or(Some(Gap::Missing), |value| {
-                (value < last).then_some(Gap::Reset)
-            });
+            self.gap = match value {
+                None => Some(Gap::Missing),
+                Some(value) if value < last => Some(Gap::Reset),
+                Some(_) => None,
+            };
         }
         if let Some(value) = value {
             self.sum = self
@@ -75,8 +78,10 @@ impl Tally {
 
     fn readings(&self) -> Option<Readings> {
         let last = self.last?;
-        let is_unbroken = matches!(self.gap, None | Some(Gap::Pending));
-        Some(Readings(last.checked_sub(self.sum)?, last)).filter(|_| is_unbroken)
+        match self.gap {
+            None | Some(Gap::Pending) => Some(Readings(last.checked_sub(self.sum)?, last)),
+            Some(_) => None,
+        }
     }
 }
 
@@ -89,8 +94,8 @@ pub struct Readings(pub u64, pub u64);
 pub struct Meter {
     from: Timestamp,
     until: Timestamp,
-    energy: Tally,
-    throttled: Tally,
+    energy: CounterSum,
+    throttled: CounterSum,
 }
 
 impl Meter {
@@ -98,8 +103,8 @@ impl Meter {
         Meter {
             from: now,
             until: now,
-            energy: Tally::start(counters.energy_mj),
-            throttled: Tally::start(counters.throttled_ns),
+            energy: CounterSum::start(counters.energy_mj),
+            throttled: CounterSum::start(counters.throttled_ns),
         }
     }
 
@@ -143,10 +148,10 @@ impl Meter {
 
     pub fn mean_watts(&self) -> Option<f64> {
         let seconds = self.until.since(self.from).as_secs_f64();
-        self.joules()
-            .ok()
-            .filter(|_| seconds > 0.0)
-            .map(|joules| joules / seconds)
+        if seconds <= 0.0 {
+            return None;
+        }
+        Some(self.joules().ok()? / seconds)
     }
 
     pub fn throttled(&self) -> Option<Duration> {

@@ -4,22 +4,25 @@ use std::fmt::Display;
 use std::path::Path;
 
 use host::node_files::{FileError, NodeFiles, NodeLock};
-use libpower::allocation::NodeAllocation;
+use libpower::allocation::{LocalAllocation, NodeAllocation};
 use libpower::clock::NodeTime;
-use libpower::converge::{self, Disk, Lag, Link, Look, Step, System, Writer};
+use libpower::converge::{
+    ConvergeStep, GpuDriver, Lag, NodeStorage, ReadScope, SyncStage, System, Writer,
+};
 use libpower::gpu::{Gpu, GpuSettings, Reading};
 use libpower::meter::Counters;
 use libpower::node::Record;
 use libpower::protocol::sync::{Generation, NodeReport};
+use tracing::warn;
 
-use crate::changes::Change;
-use crate::log;
-use crate::node::Node;
+use crate::changes::RecordChange;
+use crate::error::log_error;
+use crate::node::NodeContext;
 use crate::nvml::{Driver, DriverError};
 
-impl Node {
+impl NodeContext {
     /// Takes the node's lock for one step.
-    pub fn converge(&self, step: Step) -> Result<NodeReport, FileError> {
+    pub fn converge(&self, step: ConvergeStep) -> Result<NodeReport, FileError> {
         let disk = LockedFiles {
             files: &self.files,
             lock: self.lock()?,
@@ -49,13 +52,13 @@ impl Node {
 
     pub fn apply(
         &self,
-        changes: &[Change],
-        link: Link,
-        look: Look,
+        changes: &[RecordChange],
+        stage: SyncStage,
+        scope: ReadScope,
     ) -> Result<NodeReport, FileError> {
-        self.converge(Step {
-            link,
-            look,
+        self.converge(ConvergeStep {
+            link: stage,
+            look: scope,
             change: &|record| changes.iter().for_each(|change| change.apply(record)),
         })
     }
@@ -67,13 +70,14 @@ struct LockedFiles<'a> {
     job_mapping_dir: Option<&'a Path>,
 }
 
-impl Disk for LockedFiles<'_> {
+impl NodeStorage for LockedFiles<'_> {
     type Error = FileError;
 
     fn load(&self) -> Result<Record, FileError> {
         let (record, damage) = self.files.load(&self.lock)?;
-        damage
-            .inspect(|damage| log::problem(format_args!("{damage}; it was set aside and rebuilt")));
+        if let Some(damage) = damage {
+            warn!("{damage}; it was set aside and rebuilt");
+        }
         Ok(record)
     }
 
@@ -94,7 +98,7 @@ impl Disk for LockedFiles<'_> {
     }
 
     fn note_lag(&self, lag: Lag) {
-        self.lock.note_lag(lag).unwrap_or_else(log::problem);
+        self.lock.note_lag(lag).unwrap_or_else(log_error);
     }
 
     fn post(&self, allocation: &NodeAllocation) -> Result<(), FileError> {
@@ -106,7 +110,11 @@ impl Disk for LockedFiles<'_> {
     }
 
     fn publish(&self, allocation: &NodeAllocation) -> Result<(), FileError> {
-        self.files.publish(allocation)
+        self.files.publish(&allocation.clone().into())
+    }
+
+    fn publish_open(&self, open: &LocalAllocation) -> Result<(), FileError> {
+        self.files.publish(open)
     }
 
     fn publish_gpus(&self, record: &Record) -> Result<(), FileError> {
@@ -114,10 +122,10 @@ impl Disk for LockedFiles<'_> {
     }
 
     fn publish_holders(&self, record: &Record) {
-        if let Some(folder) = self.job_mapping_dir {
-            host::dcgm::publish(folder, record).unwrap_or_else(|error| {
-                log::problem(format_args!("{}: {error}", folder.display()))
-            });
+        if let Some(folder) = self.job_mapping_dir
+            && let Err(error) = host::dcgm::publish(folder, record)
+        {
+            warn!("{}: {error}", folder.display());
         }
     }
 }
@@ -134,7 +142,7 @@ impl LockedGpus<'_> {
     }
 }
 
-impl converge::Driver for LockedGpus<'_> {
+impl GpuDriver for LockedGpus<'_> {
     fn can_see(&self, gpu: &Gpu) -> bool {
         self.driver.is_some_and(|driver| driver.has_listed(gpu))
     }
@@ -184,6 +192,6 @@ impl System for ThisSystem {
     }
 
     fn log(&self, problem: &dyn Display) {
-        log::problem(problem);
+        warn!("{problem}");
     }
 }

@@ -13,9 +13,10 @@ use libpower::text::count;
 use libpower::units::JobId;
 use slurm::commands::Slurm;
 use slurm::environment;
+use tracing::{info, warn};
 
-use crate::status::Status;
-use crate::{HookError, log, probe};
+use crate::error::HookError;
+use crate::status::{Status, print};
 
 /// The pauses before a failed deletion is tried again.
 const RETRIES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(4)];
@@ -27,7 +28,7 @@ fn group_name(job: JobId) -> String {
     GroupNames::new(&cluster_of_hook().unwrap_or_default()).of(job)
 }
 
-/// For the note, on which a strict job depends.
+/// Waits longer for Slurm than usual, because a strict job depends on the note in its record.
 pub fn patient_slurm(config: &Config) -> Slurm {
     Slurm::new(&config.slurm, config.hook.deadline.0 / 2)
 }
@@ -67,8 +68,8 @@ pub fn establish(
 /// It is not waited for: an EpilogSlurmctld that outlasts the nodes' Epilog holds waiting jobs back until the next
 /// scheduling pass. Slurm kills a hook's process group when the hook ends, and waits for whoever has its output.
 pub fn start_cleanup(config: &Config) {
-    let spawn = || {
-        Command::new(std::env::current_exe()?)
+    let spawned = std::env::current_exe().and_then(|program| {
+        Command::new(program)
             .args(["dps-cleanup", "--config"])
             .arg(&config.path)
             .process_group(0)
@@ -76,9 +77,9 @@ pub fn start_cleanup(config: &Config) {
             .stdout(Stdio::null())
             .stderr(Stdio::null())
             .spawn()
-    };
-    if let Err(error) = spawn() {
-        log::problem(format_args!("cannot start the clean-up in DPS: {error}"));
+    });
+    if let Err(error) = spawned {
+        warn!("cannot start the clean-up in DPS: {error}");
     }
 }
 
@@ -86,9 +87,7 @@ fn release(dps: &mut Dps, job: JobId) {
     let group = dps.controller.names.of(job);
     let mut pauses = RETRIES.into_iter();
     while let Err(error) = dps.release(job) {
-        log::problem(format_args!(
-            "job {job}: group {group} is not deleted yet: {error}"
-        ));
+        warn!("job {job}: group {group} is not deleted yet: {error}");
         match (pauses.next(), error) {
             // Repeating a bad password could lock the account.
             (None, _) | (_, DpsError::Login(_)) => return,
@@ -99,12 +98,11 @@ fn release(dps: &mut Dps, job: JobId) {
 
 /// `gpupower-hook dps-cleanup`. Started by EpilogSlurmctld, it first deletes that job's group.
 pub fn cleanup(config: &Config) -> Result<Status, HookError> {
-    let incomplete = |error: DpsError| HookError::Incomplete(error.to_string());
     let section = config
         .dps
         .as_ref()
         .ok_or_else(|| HookError::Incomplete(format!("{} has no [dps]", config.path.display())))?;
-    let mut dps = Dps::open(config, section).map_err(incomplete)?;
+    let mut dps = Dps::open(config, section)?;
     let context = environment::variable("SLURM_SCRIPT_CONTEXT");
     let job = context
         .as_ref()
@@ -120,18 +118,19 @@ pub fn cleanup(config: &Config) -> Result<Status, HookError> {
     if next.is_none() && job.is_some() {
         return Ok(Status::Done);
     }
-    let _turn = folder.lock(LockSubject::Sweep, Instant::now() + LONGEST_WAIT_FOR_SWEEP);
+    let _lock = folder.lock(LockSubject::Sweep, Instant::now() + LONGEST_WAIT_FOR_SWEEP);
     drop(next);
-    let sweep = dps.sweep(job.filter(|_| context.as_deref() == Some("prolog_slurmctld")));
+    let is_starting = context.as_deref() == Some("prolog_slurmctld");
+    let sweep = dps.sweep(if is_starting { job } else { None });
     for group in &sweep.deleted {
-        log::problem(format_args!("deleted DPS group {group}, whose job is gone"));
+        info!("deleted DPS group {group}, whose job is gone");
     }
     if job.is_some() {
         std::thread::sleep(SWEEP_PAUSE);
     }
     match sweep.error {
-        Some(error) => Err(incomplete(error)),
-        None => Ok(probe::print(&format!(
+        Some(error) => Err(error.into()),
+        None => Ok(print(&format!(
             "{} deleted",
             count(sweep.deleted.len(), "group")
         ))),
@@ -142,20 +141,14 @@ pub fn cleanup(config: &Config) -> Result<Status, HookError> {
 pub fn outcome_of(config: &Config, job: &Job) -> Option<DpsOutcome> {
     config.dps.as_ref()?;
     let group = group_name(job.id);
-    let note = JobStatus::ask(&patient_slurm(config), job.id)
-        .map_err(|error| error.to_string())
-        .and_then(|status| {
-            let note = status.and_then(|status| status.note);
-            note.filter(|note| {
-                note.outcome.group == group && note.restart_count == job.restart_count
-            })
-            .ok_or_else(|| {
-                "PrologSlurmctld left no word; an admin can run `gpupower doctor`".into()
-            })
-        });
-    let outcome = note.map_or_else(
-        |why| DpsOutcome::new(group.clone(), None).short_of(DpsResult::Unknown, why),
-        |note| note.outcome,
-    );
-    Some(outcome)
+    let why = match JobStatus::ask(&patient_slurm(config), job.id) {
+        Ok(Some(JobStatus {
+            note: Some(note), ..
+        })) if note.outcome.group == group && note.restart_count == job.restart_count => {
+            return Some(note.outcome);
+        }
+        Ok(_) => "PrologSlurmctld left no word; an admin can run `gpupower doctor`".to_owned(),
+        Err(error) => error.to_string(),
+    };
+    Some(DpsOutcome::new(group, None).short_of(DpsResult::Unknown, why))
 }

@@ -7,125 +7,133 @@ use api::client::{Client, ClientError};
 use api::hook_time::{Hook, HookTime};
 use host::node_files::{FileError, NodeFiles};
 use host::system::node_time;
-use libpower::allocation::{EndedBy, Ending, NodeAllocation};
-use libpower::converge::{Exchange, Link, Look, Step};
+use libpower::allocation::{EndedBy, NodeAllocation};
+use libpower::converge::AGENT_PATIENCE;
+use libpower::converge::{ConvergeStep, HookSyncState, ReadScope, SyncStage};
 use libpower::node::Record;
-use libpower::pace::PATIENCE;
 use libpower::protocol::sync::{DesiredState, NodeReport};
 use libpower::units::JobId;
+use tracing::debug;
 
-use crate::changes::{self, Change};
-use crate::node::Node;
-use crate::task::{Task, Work};
-use crate::{HookError, log};
+use crate::changes::{self, RecordChange};
+use crate::error::{HookError, log_error};
+use crate::node::NodeContext;
+use crate::task::{HookTask, Work};
 
 const SERVER_TIME_LIMIT: Duration = Duration::from_secs(2);
 
 /// The server's last answer, and the report that it answered.
-pub type Answer = (DesiredState, NodeReport);
+pub type AnsweredReport = (DesiredState, NodeReport);
 
 /// How long a job's start may wait for a raise. The rest of the hook's deadline is for the last exchange.
-pub fn raise_wait(node: &Node) -> Duration {
+pub fn raise_wait(node: &NodeContext) -> Duration {
     node.config.hook.deadline.0 * 7 / 10
 }
 
 /// A hook waits for a raise until `wait_until`. The agent does not, since it has other work meanwhile.
 pub fn carry_out(
-    node: &mut Node,
+    node: &mut NodeContext,
     client: Result<Option<&Client>, ClientError>,
-    tasks: &[Task],
+    tasks: &[HookTask],
     wait_until: Instant,
-) -> Result<Option<Answer>, HookError> {
-    let record = node.files.read_record().unwrap_or_default();
-    let (mut changes, mut changed) = (Vec::new(), record.clone());
-    for task in tasks {
-        for change in changes::of_task(node, &changed, task) {
-            change.apply(&mut changed);
-            changes.push(change);
-        }
-    }
-    let is_job_hook = |task: &Task| matches!(task.work, Work::Prolog(_) | Work::Epilog(..));
-    let look = if !node.is_agent && tasks.iter().any(is_job_hook) {
-        Look::Governed
-    } else {
-        Look::Nothing
-    };
-    let report = node.apply(&changes, first_link(node, &record, tasks), look);
-    for change in &changes {
-        match (change, &report) {
-            (Change::Open(allocation), Err(error)) => record_failure(node, allocation, error),
-            (Change::End(job), _) => end_unrecorded_allocations(&node.files, job.id),
-            _ => {}
-        }
-    }
-    let report = report?;
-    let running: Vec<_> = report
-        .allocations
-        .iter()
-        .map(|allocation| allocation.job.id)
-        .collect();
-    node.files.prune(&running).unwrap_or_else(log::problem);
+) -> Result<Option<AnsweredReport>, HookError> {
+    let report = change_record(node, tasks)?;
+    let running = Vec::from_iter(
+        report
+            .allocations
+            .iter()
+            .map(|allocation| allocation.job.id),
+    );
+    node.files.prune(&running).unwrap_or_else(log_error);
 
     let answer = match client {
         Ok(None) => return Ok(None),
         Ok(Some(client)) => exchange(node, client, report, tasks, wait_until),
         Err(error) => Err(error.into()),
     };
-    if matches!(answer, Err(HookError::Server(_))) && tasks.iter().any(Task::starts_something) {
-        node.converge(Step::after(Link::Down))?;
+    if matches!(answer, Err(HookError::Server(_))) && tasks.iter().any(HookTask::starts_something) {
+        node.converge(ConvergeStep::after(SyncStage::Down))?;
     }
     answer.map(Some)
 }
 
-/// The agent knows the server's last word. A hook must ask before it applies anything new, for the node may be paused.
-fn first_link(node: &Node, record: &Record, tasks: &[Task]) -> Link {
-    let only_repairs = |task: &Task| match task.work {
+/// Makes the tasks' changes in one step under the node's lock, before the server is asked.
+fn change_record(node: &mut NodeContext, tasks: &[HookTask]) -> Result<NodeReport, FileError> {
+    let record = node.files.read_record().unwrap_or_default();
+    let mut changed = record.clone();
+    let mut changes = Vec::new();
+    for task in tasks {
+        for change in changes::of_task(node, &changed, task) {
+            change.apply(&mut changed);
+            changes.push(change);
+        }
+    }
+    let scope = if !node.is_agent && tasks.iter().any(|task| task.hook().is_some()) {
+        ReadScope::Governed
+    } else {
+        ReadScope::Nothing
+    };
+    let report = node.apply(&changes, first_stage(node, &record, tasks), scope);
+    for change in &changes {
+        match (change, &report) {
+            (RecordChange::Open(new), Err(error)) => record_failure(node, &new.allocation, error),
+            (RecordChange::End(job), _) => end_unrecorded_allocations(&node.files, job.id),
+            _ => {}
+        }
+    }
+    report
+}
+
+/// The agent knows the server's last answer. A hook must ask before it applies anything new, for the node may be paused.
+fn first_stage(node: &NodeContext, record: &Record, tasks: &[HookTask]) -> SyncStage {
+    let only_repairs = tasks.iter().all(|task| match task.work {
         Work::Epilog(..) => true,
         Work::Check(_) => record.allocation_of(task.job).is_some(),
         _ => false,
-    };
+    });
     if !node.has_server() {
-        Link::Down
-    } else if node.is_agent || tasks.iter().all(only_repairs) {
-        Link::Pending
+        SyncStage::Down
+    } else if node.is_agent || only_repairs {
+        SyncStage::Pending
     } else {
-        Link::AboutToAsk
+        SyncStage::AboutToAsk
     }
 }
 
 fn exchange(
-    node: &Node,
+    node: &NodeContext,
     client: &Client,
     mut report: NodeReport,
-    tasks: &[Task],
+    tasks: &[HookTask],
     wait_until: Instant,
-) -> Result<Answer, HookError> {
+) -> Result<AnsweredReport, HookError> {
     let starting = tasks.iter().find(|task| task.starts_something());
-    let mut exchange = Exchange::new(starting.map(|task| task.job));
+    let mut sync = HookSyncState::new(starting.map(|task| task.job));
     let mut times = hook_times(tasks, Hook::Epilog);
     let mut has_timed_prologs = false;
     loop {
         let call = SyncNode {
-            wait_ms: wait_for_news(&report, exchange.wait).as_millis() as u64,
+            wait_ms: wait_for_news(&report, sync.wait).as_millis() as u64,
             report,
         };
-        let limit = exchange.wait + SERVER_TIME_LIMIT;
+        let limit = sync.wait + SERVER_TIME_LIMIT;
         let desired = client.call_timed(&call, limit, &std::mem::take(&mut times))?;
         let sent = call.report;
-        empty_outbox(&node.files, &sent);
+        note_answer(&node.files, &sent, &desired);
         let time_left = wait_until.saturating_duration_since(Instant::now());
-        if !exchange.must_apply(&desired, &sent, time_left) {
+        if !sync.must_apply(&desired, &sent, time_left) {
             return Ok((desired, sent));
         }
-        let link = Link::answered(desired.clone(), sent.clone());
-        report = node.converge(Step::after(link))?;
-        if exchange.is_over() {
+        let stage = SyncStage::answered(desired.clone(), sent.clone());
+        report = node.converge(ConvergeStep::after(stage))?;
+        if sync.is_over() {
             return Ok((desired, sent));
         }
         if desired.has_inventory {
             report.inventory = None;
         }
-        if exchange.wait.is_zero() && !std::mem::replace(&mut has_timed_prologs, true) {
+        if sync.wait.is_zero() && !has_timed_prologs {
+            has_timed_prologs = true;
             times = hook_times(tasks, Hook::Prolog);
         }
     }
@@ -137,7 +145,7 @@ pub fn poll(
     client: &Client,
     report: NodeReport,
     wait: Duration,
-) -> Result<Answer, ClientError> {
+) -> Result<AnsweredReport, ClientError> {
     let wait = wait_for_news(&report, wait);
     let call = SyncAgent {
         sync: SyncNode {
@@ -145,8 +153,8 @@ pub fn poll(
             wait_ms: wait.as_millis() as u64,
         },
     };
-    let desired = client.call(&call, wait + PATIENCE)?;
-    empty_outbox(files, &call.sync.report);
+    let desired = client.call(&call, wait + AGENT_PATIENCE)?;
+    note_answer(files, &call.sync.report, &desired);
     Ok((desired, call.sync.report))
 }
 
@@ -165,27 +173,29 @@ fn wait_for_news(report: &NodeReport, wait: Duration) -> Duration {
     }
 }
 
-fn empty_outbox(files: &NodeFiles, stored: &NodeReport) {
-    for allocation in stored
-        .allocations
-        .iter()
-        .filter(|allocation| !allocation.is_open())
-    {
-        files
-            .remove_from_outbox(&allocation.id)
-            .unwrap_or_else(log::problem);
+/// The server has stored the report, so its ended allocations leave the outbox.
+fn note_answer(files: &NodeFiles, sent: &NodeReport, desired: &DesiredState) {
+    debug!(
+        "reported generation {} with {} allocations; the server answered generation {} with {} grants",
+        sent.generation.0,
+        sent.allocations.len(),
+        desired.generation.0,
+        desired.grants.len()
+    );
+    for allocation in &sent.allocations {
+        if !allocation.is_open() {
+            files
+                .remove_from_outbox(&allocation.id)
+                .unwrap_or_else(log_error);
+        }
     }
 }
 
-fn hook_times(tasks: &[Task], hook: Hook) -> Vec<HookTime> {
+fn hook_times(tasks: &[HookTask], hook: Hook) -> Vec<HookTime> {
     let now_ns = host::system::uptime().uptime_ns;
-    let of_hook = tasks.iter().filter(|task| {
-        matches!(
-            (&task.work, hook),
-            (Work::Prolog(_), Hook::Prolog) | (Work::Epilog(..), Hook::Epilog)
-        )
-    });
-    of_hook
+    tasks
+        .iter()
+        .filter(|task| task.hook() == Some(hook))
         .map(|task| HookTime {
             hook,
             elapsed: Duration::from_nanos(now_ns.saturating_sub(task.began.uptime_ns)),
@@ -193,21 +203,23 @@ fn hook_times(tasks: &[Task], hook: Hook) -> Vec<HookTime> {
         .collect()
 }
 
-/// Leaves word for the user and the server when the record is out of reach.
-fn record_failure(node: &Node, allocation: &NodeAllocation, error: &FileError) {
+/// Tells the user and the server of a job that could not be written into the record.
+fn record_failure(node: &NodeContext, allocation: &NodeAllocation, error: &FileError) {
     let mut allocation = NodeAllocation {
         gpus: Vec::new(),
         has_unknown_gpus: true,
-        unidentified: None,
+
         awaits_job_policy: false,
-        needs_check: false,
+
         ..allocation.clone()
     };
     allocation.add_notice(format!("the GPUs are left untouched: {error}"));
-    node.files.publish(&allocation).unwrap_or_else(log::problem);
+    node.files
+        .publish(&allocation.clone().into())
+        .unwrap_or_else(log_error);
     if node.has_server() {
-        end(&mut allocation, EndedBy::LostRecord);
-        node.files.post(&allocation).unwrap_or_else(log::problem);
+        allocation.end(EndedBy::LostRecord, &node_time());
+        node.files.post(&allocation).unwrap_or_else(log_error);
     }
 }
 
@@ -215,13 +227,8 @@ fn record_failure(node: &Node, allocation: &NodeAllocation, error: &FileError) {
 fn end_unrecorded_allocations(files: &NodeFiles, job: JobId) {
     for mut allocation in files.job_allocations(job).unwrap_or_default() {
         if allocation.is_open() && allocation.gpus.is_empty() {
-            end(&mut allocation, EndedBy::Epilog);
-            files.publish(&allocation).unwrap_or_else(log::problem);
+            allocation.end(EndedBy::Epilog, &node_time());
+            files.publish(&allocation.into()).unwrap_or_else(log_error);
         }
     }
-}
-
-fn end(allocation: &mut NodeAllocation, by: EndedBy) {
-    let at = allocation.time_at(&node_time());
-    allocation.ending = Some(Ending { at, by });
 }

@@ -4,15 +4,20 @@
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read, Write};
-use std::os::fd::AsRawFd;
+use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use crate::watchdog::{self, Limits};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::{SigSet, Signal, kill};
+use nix::sys::wait::waitpid;
+use nix::unistd::{self, ForkResult, Pid};
 
-/// Ends a worker that is stuck outside the driver, where the watchdog does not look.
+use crate::watchdog::{self, TimeLimits};
+
+/// Ends a worker that is stuck outside the driver, where the watchdog does not scope.
 const LONGEST_WORK: Duration = Duration::from_secs(600);
 const DONE: u8 = b'D';
 const HUNG: u8 = b'H';
@@ -28,37 +33,25 @@ pub enum WorkerFailure {
 }
 
 /// Runs `work` in a child, which gets the writing end of a pipe. Call it only while the process has one thread.
-fn fork(work: impl FnOnce(PipeWriter)) -> io::Result<(libc::pid_t, PipeReader)> {
+fn fork(work: impl FnOnce(PipeWriter)) -> io::Result<(Pid, PipeReader)> {
     let (reader, writer) = io::pipe()?;
     // SAFETY: the process has one thread, so the child may go on running ordinary code.
-    let child = unsafe { libc::fork() };
-    if child < 0 {
-        return Err(io::Error::last_os_error());
+    if let ForkResult::Parent { child } = unsafe { unistd::fork() }? {
+        return Ok((child, reader));
     }
-    if child == 0 {
-        drop(reader);
-        catch_unwind(AssertUnwindSafe(|| work(writer))).ok();
-        exit_at_once();
-    }
-    Ok((child, reader))
-}
-
-/// Skips the libraries' exit handlers, which could hang.
-fn exit_at_once() -> ! {
-    // SAFETY: _exit takes a plain integer.
+    drop(reader);
+    catch_unwind(AssertUnwindSafe(|| work(writer))).ok();
+    // SAFETY: _exit takes a plain integer. It skips the libraries' exit handlers, which could hang.
     unsafe { libc::_exit(0) }
 }
 
 /// Waits for `work` for at most `limit`. After that it goes on in the background, so it is late and not lost.
 pub fn wait_at_most(limit: Duration, work: impl FnOnce()) -> Result<(), WorkerFailure> {
     let (_, mut output) = fork(|output| {
-        // SAFETY: these calls take plain integers. When a hook exits, Slurm kills its process group and
-        // waits for its pipes to close, so the child leaves both.
-        unsafe {
-            libc::setsid();
-            libc::dup2(output.as_raw_fd(), libc::STDOUT_FILENO);
-            libc::dup2(output.as_raw_fd(), libc::STDERR_FILENO);
-        }
+        // When a hook exits, Slurm kills its process group and waits for its pipes to close, so the child leaves both.
+        unistd::setsid().ok();
+        unistd::dup2_stdout(&output).ok();
+        unistd::dup2_stderr(&output).ok();
         work();
     })?;
     let deadline = Instant::now() + limit;
@@ -73,23 +66,21 @@ pub fn wait_at_most(limit: Duration, work: impl FnOnce()) -> Result<(), WorkerFa
 }
 
 /// Runs work that calls the driver, for as long as each call keeps its limit.
-pub fn supervise(limits: Limits, work: impl FnOnce()) -> Result<(), WorkerFailure> {
-    let (worker, mut verdict) = fork(|mut verdict| {
-        if let Ok(mut verdict) = verdict.try_clone() {
-            watchdog::start(limits, move |_| drop(verdict.write_all(&[HUNG])));
+pub fn supervise(limits: TimeLimits, work: impl FnOnce()) -> Result<(), WorkerFailure> {
+    let (worker, mut outcome) = fork(|mut outcome| {
+        if let Ok(mut outcome) = outcome.try_clone() {
+            watchdog::start(limits, move |_| drop(outcome.write_all(&[HUNG])));
         }
         work();
-        verdict.write_all(&[DONE]).ok();
+        outcome.write_all(&[DONE]).ok();
     })?;
     let mut byte = [0];
-    let length = read_until(&mut verdict, &mut byte, Instant::now() + LONGEST_WORK);
+    let length = read_until(&mut outcome, &mut byte, Instant::now() + LONGEST_WORK);
     if length.is_none() || byte == [HUNG] {
-        // SAFETY: `worker` is our own child and has not been waited for, so the id is still its own.
-        unsafe { libc::kill(worker, libc::SIGKILL) };
+        kill(worker, Signal::SIGKILL).ok();
         return Err(WorkerFailure::Hung);
     }
-    // SAFETY: a null pointer asks for no status.
-    unsafe { libc::waitpid(worker, null_mut(), 0) };
+    waitpid(worker, None).ok();
     if byte == [DONE] {
         Ok(())
     } else {
@@ -97,8 +88,8 @@ pub fn supervise(limits: Limits, work: impl FnOnce()) -> Result<(), WorkerFailur
     }
 }
 
-/// The cheaper guard, for work that calls no driver: after `limit` the process says `last_words` and exits with 0.
-pub fn exit_after(limit: Duration, last_words: impl Display) {
+/// The cheaper guard, for work that calls no driver: after `limit` the process prints `message` and exits with 0.
+pub fn exit_after(limit: Duration, message: impl Display) {
     static LINE: OnceLock<String> = OnceLock::new();
     extern "C" fn give_up(_signal: libc::c_int) {
         let line = LINE.get().map_or("", String::as_str);
@@ -108,17 +99,15 @@ pub fn exit_after(limit: Duration, last_words: impl Display) {
             libc::_exit(0);
         }
     }
-    LINE.get_or_init(|| format!("gpupower-hook: {last_words}\n"));
-    // SAFETY: zero is valid for both structs, every pointer is valid for its call, and the handler only reads `LINE`, which is set.
+    LINE.get_or_init(|| format!("gpupower-hook: {message}\n"));
+    // SAFETY: zero is a valid timer, its pointer is valid for the call, and the handler only reads `LINE`, which is set.
     unsafe {
         libc::signal(
             libc::SIGALRM,
             give_up as extern "C" fn(libc::c_int) as libc::sighandler_t,
         );
         // Slurm's daemons may leave it blocked.
-        let mut alarm = std::mem::zeroed();
-        libc::sigaddset(&mut alarm, libc::SIGALRM);
-        libc::sigprocmask(libc::SIG_UNBLOCK, &alarm, null_mut());
+        SigSet::from(Signal::SIGALRM).thread_unblock().ok();
         let mut timer: libc::itimerval = std::mem::zeroed();
         timer.it_value.tv_sec = limit.as_secs().try_into().unwrap_or(libc::time_t::MAX);
         // Zero would turn the timer off.
@@ -131,19 +120,12 @@ pub fn exit_after(limit: Duration, last_words: impl Display) {
 fn read_until(output: &mut PipeReader, buffer: &mut [u8], deadline: Instant) -> Option<usize> {
     loop {
         let left = deadline.checked_duration_since(Instant::now())?;
-        let mut watched = libc::pollfd {
-            fd: output.as_raw_fd(),
-            events: libc::POLLIN,
-            revents: 0,
-        };
-        // SAFETY: `watched` is one valid pollfd.
-        if unsafe {
-            libc::poll(
-                &mut watched,
-                1,
-                i32::try_from(left.as_millis() + 1).unwrap_or(i32::MAX),
-            )
-        } <= 0
+        // The timeout is in whole milliseconds, and must not be rounded down to zero.
+        let timeout = PollTimeout::try_from(left.as_millis() + 1).unwrap_or(PollTimeout::MAX);
+        if poll(
+            &mut [PollFd::new(output.as_fd(), PollFlags::POLLIN)],
+            timeout,
+        ) != Ok(1)
         {
             continue;
         }
@@ -158,11 +140,9 @@ fn read_until(output: &mut PipeReader, buffer: &mut [u8], deadline: Instant) -> 
 /// False in the parent, which should exit. Call it only while the process has one thread.
 pub fn leave_parent() -> bool {
     // SAFETY: the process has one thread. A failed fork leaves only the parent.
-    unsafe {
-        let is_child = libc::fork() == 0;
-        if is_child {
-            libc::setsid();
-        }
-        is_child
+    let is_child = unsafe { unistd::fork() }.is_ok_and(|side| side.is_child());
+    if is_child {
+        unistd::setsid().ok();
     }
+    is_child
 }

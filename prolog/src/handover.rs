@@ -1,7 +1,7 @@
 //! Both ends of the socket over which hooks hand their tasks to the agent.
 //!
 //! The hook sends its task as one line of JSON. The agent answers with single bytes: a pulse a few times
-//! a second while it works, and then a verdict.
+//! a second while it works, and then the outcome.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
@@ -11,10 +11,11 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use host::node_files::{AGENT_SOCKET, NodeFiles};
+use nix::sys::stat::{Mode, umask};
+use tracing::warn;
 
-use crate::log;
-use crate::task::Task;
-use crate::watchdog::Limits;
+use crate::task::HookTask;
+use crate::watchdog::TimeLimits;
 
 pub const PULSE_INTERVAL: Duration = Duration::from_millis(250);
 const PULSE: u8 = b'.';
@@ -23,7 +24,7 @@ const HUNG: u8 = b'H';
 /// An agent that has no pulse for this long is stopped or stuck.
 const LONGEST_SILENCE: Duration = Duration::from_secs(3);
 
-pub enum Verdict {
+pub enum AgentReply {
     Done,
     /// The agent is stuck in NVML, so the hook would be too.
     Hung,
@@ -33,27 +34,22 @@ pub enum Verdict {
 /// A socket's path may have only 107 bytes, so it is reached through its open folder.
 fn at_socket<T>(files: &NodeFiles, open: impl FnOnce(&str) -> io::Result<T>) -> io::Result<T> {
     let folder = File::open(files.folder())?;
-    open(&format!(
-        "/proc/self/fd/{}/{AGENT_SOCKET}",
-        folder.as_raw_fd()
-    ))
+    let fd = folder.as_raw_fd();
+    open(&format!("/proc/self/fd/{fd}/{AGENT_SOCKET}"))
 }
 
 /// Waits for as long as the agent is at work. Every task is safe to repeat, so after any failure the hook does it itself.
-pub fn hand_over(files: &NodeFiles, task: &Task) -> Verdict {
+pub fn hand_over(files: &NodeFiles, task: &HookTask) -> AgentReply {
     let Ok(stream) = at_socket(files, |path| UnixStream::connect(path)) else {
-        return Verdict::NoAgent;
+        return AgentReply::NoAgent;
     };
-    converse(stream, task).unwrap_or_else(|error| {
-        log::problem(format_args!(
-            "job {}: the agent did not finish: {error}",
-            task.job
-        ));
-        Verdict::NoAgent
+    send_task(stream, task).unwrap_or_else(|error| {
+        warn!("job {}: the agent did not finish: {error}", task.job);
+        AgentReply::NoAgent
     })
 }
 
-fn converse(mut stream: UnixStream, task: &Task) -> io::Result<Verdict> {
+fn send_task(mut stream: UnixStream, task: &HookTask) -> io::Result<AgentReply> {
     stream.set_write_timeout(Some(LONGEST_SILENCE))?;
     stream.set_read_timeout(Some(LONGEST_SILENCE))?;
     let mut line = serde_json::to_vec(task)?;
@@ -64,9 +60,9 @@ fn converse(mut stream: UnixStream, task: &Task) -> io::Result<Verdict> {
         stream.read_exact(&mut byte)?;
     }
     Ok(if byte == [DONE] {
-        Verdict::Done
+        AgentReply::Done
     } else {
-        Verdict::Hung
+        AgentReply::Hung
     })
 }
 
@@ -81,11 +77,10 @@ pub fn listen(files: &NodeFiles) -> io::Result<UnixListener> {
         }
         // An agent that was killed has left its socket behind.
         fs::remove_file(path).ok();
-        // SAFETY: umask takes a plain integer. Only the socket's owner may connect to it.
-        let old = unsafe { libc::umask(0o177) };
+        // Only the socket's owner may connect to it.
+        let old = umask(Mode::from_bits_truncate(0o177));
         let listener = UnixListener::bind(path);
-        // SAFETY: as above.
-        unsafe { libc::umask(old) };
+        umask(old);
         listener
     })
 }
@@ -103,8 +98,8 @@ impl Receipt {
 /// Takes tasks on threads of its own. Hooks are told of a call to NVML that passes `limits`.
 pub fn serve(
     listener: UnixListener,
-    limits: Limits,
-    submit: impl Fn(Task, Receipt) + Clone + Send + 'static,
+    limits: TimeLimits,
+    submit: impl Fn(HookTask, Receipt) + Clone + Send + 'static,
 ) {
     std::thread::spawn(move || {
         for stream in listener.incoming() {
@@ -113,7 +108,7 @@ pub fn serve(
                 std::thread::Builder::new().spawn(move || answer(stream, limits, submit))
             });
             if let Err(error) = started {
-                log::problem(format_args!("cannot take a hook's task: {error}"));
+                warn!("cannot take a hook's task: {error}");
                 std::thread::sleep(PULSE_INTERVAL);
             }
         }
@@ -122,8 +117,8 @@ pub fn serve(
 
 fn answer(
     mut stream: UnixStream,
-    limits: Limits,
-    submit: impl Fn(Task, Receipt),
+    limits: TimeLimits,
+    submit: impl Fn(HookTask, Receipt),
 ) -> io::Result<()> {
     stream.set_read_timeout(Some(LONGEST_SILENCE))?;
     let mut line = String::new();

@@ -1,11 +1,9 @@
 //! A hook in a job's device cgroup sees only that job's GPUs, and NVML numbers them from 0.
 
-use std::ffi::CString;
-use std::io;
-use std::os::unix::ffi::OsStringExt;
-
-use libpower::gpu::{Gpu, Inventory};
+use libpower::gpu::Inventory;
 use libpower::units::GpuIndex;
+use nix::errno::Errno;
+use nix::unistd::{AccessFlags, access};
 
 /// How many of the GPUs' device files this process is denied.
 pub fn denied_gpus() -> usize {
@@ -15,13 +13,9 @@ pub fn denied_gpus() -> usize {
         let minor = name.to_str().and_then(|name| name.strip_prefix("nvidia"));
         minor.is_some_and(|minor| minor.parse::<u32>().is_ok())
     });
+    // Unlike opening the file, this starts no cold GPU.
     files
-        .filter_map(|entry| CString::new(entry.path().into_os_string().into_vec()).ok())
-        .filter(|path| {
-            // SAFETY: the path is a C string. Unlike opening the file, this starts no cold GPU.
-            let has_failed = unsafe { libc::access(path.as_ptr(), libc::R_OK) } != 0;
-            has_failed && io::Error::last_os_error().raw_os_error() == Some(libc::EPERM)
-        })
+        .filter(|entry| access(&entry.path(), AccessFlags::R_OK) == Err(Errno::EPERM))
         .count()
 }
 
@@ -39,8 +33,11 @@ pub fn complete(
             .truncate(seen.unreadable.len().saturating_sub(denied));
     }
     let counted = seen.gpus.len() + seen.unreadable.len();
-    let is_known = |gpu: &Gpu| known.gpus.iter().any(|known| known.uuid == gpu.uuid);
-    let has_shrunk = counted < known.gpus.len() && seen.gpus.iter().all(is_known);
+    let has_shrunk = counted < known.gpus.len()
+        && seen
+            .gpus
+            .iter()
+            .all(|gpu| known.gpus.iter().any(|known| known.uuid == gpu.uuid));
     // Slurm's count may be of MIG slices.
     let more_slices: usize = seen
         .gpus
@@ -59,7 +56,9 @@ pub fn complete(
             continue;
         }
         // Its true index cannot be told from here. On most boards it is the minor number.
-        if let Some(minor) = gpu.minor.filter(|_| denied > 0) {
+        if denied > 0
+            && let Some(minor) = gpu.minor
+        {
             gpu.index = GpuIndex(minor.0);
         }
         while gpus.iter().any(|other| other.index == gpu.index) {
@@ -81,6 +80,8 @@ pub fn complete(
 
 #[cfg(test)]
 mod tests {
+    use libpower::gpu::Gpu;
+
     use super::*;
 
     fn inventory(uuids: &[&str]) -> Inventory {

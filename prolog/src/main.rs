@@ -4,12 +4,12 @@ mod agent;
 mod changes;
 mod converge;
 mod dps;
+mod error;
 mod exchange;
 mod guard;
 mod handover;
 mod hidden;
 mod hooks;
-mod log;
 mod mapping;
 mod mig;
 mod new_allocation;
@@ -21,145 +21,113 @@ mod status;
 mod task;
 mod watchdog;
 
-use std::path::PathBuf;
+use std::ffi::OsString;
+use std::path::Path;
 use std::process::ExitCode;
 
+use clap::{CommandFactory, Parser, ValueEnum};
 use host::config::Config;
-use libpower::text::quote;
+use tracing::error;
 
 use status::Status;
 
-const USAGE: &str = "\
-Usage: gpupower-hook [COMMAND] [--config FILE] [--node NAME]
-
-With no command it is the Slurm hook that SLURM_SCRIPT_CONTEXT names.
-
-Commands:
-  agent        Do the hooks' work, follow the server's changes and report telemetry
-  probe        Print what NVML says about this node, and change nothing [--json]
-  restore      Put this node's GPUs back as they were found, without the server
-  restore-mig  Make this node's MIG partitions again, as before slurmd starts
-  dps-cleanup  Delete the DPS groups whose jobs are gone";
-
-/// Why a command could not do its work.
-#[derive(Debug, thiserror::Error)]
-pub enum HookError {
-    #[error(transparent)]
-    Files(#[from] host::node_files::FileError),
-    #[error(transparent)]
-    Server(#[from] api::client::ClientError),
-    #[error("{0}")]
-    Incomplete(String),
-}
-
-#[derive(Default)]
-struct Arguments {
-    command: Option<String>,
-    config: Option<PathBuf>,
+/// With no command it is the Slurm hook that SLURM_SCRIPT_CONTEXT names.
+#[derive(Default, Parser)]
+#[command(version, args_override_self = true)]
+struct HookArguments {
+    command: Option<HookCommand>,
+    /// The config file [default: $GPUPOWER_CONF, else /etc/gpupower/gpupower.toml]
+    #[arg(long, value_name = "FILE", allow_hyphen_values = true)]
+    config: Option<OsString>,
+    /// This node's name in Slurm
+    #[arg(long, value_name = "NAME", allow_hyphen_values = true)]
     node: Option<String>,
+    /// Have probe print JSON
+    #[arg(long)]
     json: bool,
 }
 
-fn parse(mut words: impl Iterator<Item = String>) -> Result<Arguments, String> {
-    let mut arguments = Arguments::default();
-    while let Some(word) = words.next() {
-        let (name, attached) = word
-            .split_once('=')
-            .map_or((&*word, None), |(name, value)| {
-                (name, Some(value.to_owned()))
-            });
-        let value = || {
-            attached
-                .or_else(|| words.next())
-                .ok_or_else(|| format!("{name} needs a value"))
-        };
-        match name {
-            "--config" => arguments.config = Some(value()?.into()),
-            "--node" => arguments.node = Some(value()?),
-            "--json" => arguments.json = true,
-            "-h" | "--help" | "-V" | "--version" => arguments.command = Some(word),
-            "agent" | "probe" | "restore" | "restore-mig" | "dps-cleanup" | "step" | "check"
-                if arguments.command.is_none() =>
-            {
-                arguments.command = Some(word)
-            }
-            _ => return Err(format!("unknown argument {}", quote(&word))),
-        }
-    }
-    Ok(arguments)
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum HookCommand {
+    /// Do the hooks' work, follow the server's changes and report telemetry
+    Agent,
+    /// Print what NVML says about this node, and change nothing
+    Probe,
+    /// Put this node's GPUs back as they were found, without the server
+    Restore,
+    /// Make this node's MIG partitions again, as before slurmd starts
+    RestoreMig,
+    /// Delete the DPS groups whose jobs are gone
+    DpsCleanup,
+    #[value(hide = true)]
+    Step,
+    #[value(hide = true)]
+    Check,
 }
 
 fn main() -> ExitCode {
+    host::log::init("gpupower-hook");
     ExitCode::from(run() as u8)
 }
 
 fn run() -> Status {
-    let arguments = parse(
-        std::env::args_os()
-            .skip(1)
-            .map(|word| word.to_string_lossy().into_owned()),
-    );
     let context = std::env::var("SLURM_SCRIPT_CONTEXT").ok();
-    match (arguments, context) {
-        (
-            Ok(Arguments {
-                command: None,
-                config,
-                ..
-            }),
-            Some(context),
-        ) => hooks::run(&context, config.as_deref()),
-        (Ok(arguments), _) => run_command(arguments),
-        (Err(error), context) => {
-            log::problem(format_args!("{error}; see gpupower-hook --help"));
+    // Slurm gives a hook no arguments, so no job waits for the parser.
+    let parsed = if std::env::args_os().len() > 1 {
+        HookArguments::try_parse()
+    } else {
+        Ok(HookArguments::default())
+    };
+    let arguments = match parsed {
+        Ok(arguments) => arguments,
+        Err(help) if !help.use_stderr() => return status::print(help.to_string().trim_end()),
+        Err(error) => {
+            error!(
+                "{}",
+                error.to_string().trim_start_matches("error: ").trim_end()
+            );
             // Any other status from a hook drains the node.
-            context.map_or(Status::BadInput, |_| Status::Done)
+            return context.map_or(Status::BadInput, |_| Status::Done);
+        }
+    };
+    let config_path = arguments.config.as_deref().map(Path::new);
+    match (arguments.command, context) {
+        (Some(command), _) => run_command(command, config_path, arguments.node, arguments.json),
+        (None, Some(context)) => hooks::run(&context, config_path),
+        (None, None) => {
+            eprint!("{}", HookArguments::command().render_long_help());
+            Status::BadInput
         }
     }
 }
 
-fn run_command(arguments: Arguments) -> Status {
-    let command = match arguments.command.as_deref() {
-        Some("-h" | "--help") => return probe::print(USAGE),
-        Some("-V" | "--version") => {
-            return probe::print(concat!("gpupower-hook ", env!("CARGO_PKG_VERSION")));
-        }
-        Some(command) => command,
-        None => {
-            eprintln!("{USAGE}");
-            return Status::BadInput;
-        }
-    };
-    let mut config = Config::load(arguments.config.as_deref());
-    // Jobs and emergencies depend on every command but this one.
-    if command != "probe" {
+fn run_command(
+    command: HookCommand,
+    config_path: Option<&Path>,
+    node: Option<String>,
+    json: bool,
+) -> Status {
+    let mut config = Config::load(config_path);
+    // Jobs and emergencies depend on every other command, so a broken config must not stop those.
+    if command != HookCommand::Probe {
         config = config.or_else(Config::last_good);
     }
-    let config = match config {
-        Ok(config) => config,
-        Err(error) => {
-            log::problem(error);
-            return Status::BadInput;
-        }
+    let Ok(config) = config.inspect_err(|error| error!("{error}")) else {
+        return Status::BadInput;
     };
-    log::broken_config(&config);
-    let name = || {
-        arguments
-            .node
-            .clone()
-            .unwrap_or_else(|| node::own_name(&config))
-    };
+    host::log::set_level(config.log.level);
+    error::log_broken_config(&config);
     let result = match command {
-        "agent" => agent::run(config, arguments.node),
-        "step" => hooks::step(&config),
-        "check" => hooks::check(&config),
-        "restore-mig" => mig::restore_once(&config, &name()),
-        "dps-cleanup" => dps::cleanup(&config),
-        "probe" => probe::run(&config, &name(), arguments.json),
-        _ => restore::run(&config, &name()),
+        HookCommand::Agent => agent::run(config, node),
+        HookCommand::Probe => probe::run(config, node, json),
+        HookCommand::Restore => restore::run(config, node),
+        HookCommand::RestoreMig => mig::restore_once(config, node),
+        HookCommand::DpsCleanup => dps::cleanup(&config),
+        HookCommand::Step => hooks::step(config),
+        HookCommand::Check => hooks::check(config),
     };
     result.unwrap_or_else(|error| {
-        log::problem(error);
+        error!("{error}");
         Status::Faulted
     })
 }

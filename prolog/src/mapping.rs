@@ -6,10 +6,10 @@ use libpower::text::quote;
 use libpower::units::SlurmIndex;
 use slurm::files::NodeGres;
 
-pub type Order = Result<Vec<Option<SlurmDevice>>, String>;
+pub type SlurmOrder = Result<Vec<Option<SlurmDevice>>, String>;
 
 /// What each of Slurm's indices means on this node.
-pub fn slurm_order(gres: Result<&NodeGres, &String>, inventory: &Inventory) -> Order {
+pub fn slurm_order(gres: Result<&NodeGres, &String>, inventory: &Inventory) -> SlurmOrder {
     // A lost GPU keeps its place in Slurm's list.
     let lost = inventory.unreadable.iter().map(|index| DetectedGpu {
         index: *index,
@@ -34,41 +34,43 @@ pub fn slurm_order(gres: Result<&NodeGres, &String>, inventory: &Inventory) -> O
         .map_err(|error| error.to_string())
 }
 
+fn gpu_named<'a>(inventory: &'a Inventory, uuid: &str) -> Option<&'a Gpu> {
+    inventory
+        .gpus
+        .iter()
+        .find(|gpu| gpu.uuid.eq_ignore_ascii_case(uuid))
+}
+
 /// The GPU behind a device, and the MIG slice of it if the device is one.
 fn resolve<'a>(
     device: &str,
     inventory: &'a Inventory,
-    order: &Order,
+    order: &SlurmOrder,
 ) -> Result<(&'a Gpu, Option<String>), String> {
-    let gpu_named = |uuid: &str| {
-        inventory
-            .gpus
-            .iter()
-            .find(|gpu| gpu.uuid.eq_ignore_ascii_case(uuid))
-    };
     let found = if let Ok(index) = device.parse::<usize>() {
-        let listed = order
-            .as_ref()
-            .map_err(String::clone)?
+        let order = order.as_ref().map_err(String::clone)?;
+        order
             .get(index)
-            .and_then(Option::as_ref);
-        listed.and_then(|listed| Some((gpu_named(&listed.gpu_uuid)?, listed.slice_uuid.clone())))
-    } else if let Some((parent, _)) = device
-        .strip_prefix("MIG-")
-        .and_then(|rest| rest.split_once('/'))
-    {
-        gpu_named(parent).map(|gpu| (gpu, Some(device.to_owned())))
-    } else {
-        let parent = || {
-            inventory.gpus.iter().find(|gpu| {
-                gpu.slices
-                    .iter()
-                    .any(|slice| slice.uuid.eq_ignore_ascii_case(device))
+            .and_then(Option::as_ref)
+            .and_then(|listed| {
+                Some((
+                    gpu_named(inventory, &listed.gpu_uuid)?,
+                    listed.slice_uuid.clone(),
+                ))
             })
-        };
-        gpu_named(device)
-            .map(|gpu| (gpu, None))
-            .or_else(|| Some((parent()?, Some(device.to_owned()))))
+    } else if let Some(rest) = device.strip_prefix("MIG-")
+        && let Some((parent, _)) = rest.split_once('/')
+    {
+        gpu_named(inventory, parent).map(|gpu| (gpu, Some(device.to_owned())))
+    } else if let Some(gpu) = gpu_named(inventory, device) {
+        Some((gpu, None))
+    } else {
+        let parent = inventory.gpus.iter().find(|gpu| {
+            gpu.slices
+                .iter()
+                .any(|slice| slice.uuid.eq_ignore_ascii_case(device))
+        });
+        parent.map(|gpu| (gpu, Some(device.to_owned())))
     };
     found.ok_or_else(|| {
         format!(
@@ -84,25 +86,28 @@ pub fn job_gpus(
     devices: &[String],
     indices: &[SlurmIndex],
     inventory: &Inventory,
-    order: &Order,
+    order: &SlurmOrder,
     in_shares: bool,
 ) -> (Vec<AllocatedGpu>, Vec<String>) {
     let mut notices = Vec::new();
     let mut parts = Vec::new();
     let mut numbered = Vec::new();
     for (at, device) in devices.iter().enumerate() {
-        let resolved = resolve(device, inventory, order);
+        let (gpu, slice) = match resolve(device, inventory, order) {
+            Ok(part) => part,
+            Err(why) => {
+                notices.push(format!("a GPU is left untouched: {why}"));
+                continue;
+            }
+        };
         // Slurm lists a job's UUIDs in the order of its indices.
-        let index = device
-            .parse()
-            .ok()
-            .map(SlurmIndex)
-            .or(indices.get(at).copied());
-        numbered.extend(resolved.as_ref().ok().map(|(gpu, _)| gpu.index).zip(index));
-        match resolved {
-            Ok(part) if !parts.contains(&part) => parts.push(part),
-            Ok(_) => {}
-            Err(why) => notices.push(format!("a GPU is left untouched: {why}")),
+        let index = device.parse().ok().map(SlurmIndex);
+        if let Some(index) = index.or(indices.get(at).copied()) {
+            numbered.push((gpu.index, index));
+        }
+        let part = (gpu, slice);
+        if !parts.contains(&part) {
+            parts.push(part);
         }
     }
     notices.dedup();
@@ -141,7 +146,7 @@ mod tests {
 
     use super::*;
 
-    fn map(devices: &[&str], order: Order) -> (Vec<(u32, bool)>, usize) {
+    fn map(devices: &[&str], order: SlurmOrder) -> (Vec<(u32, bool)>, usize) {
         let slice = |uuid: &str| DetectedSlice {
             uuid: uuid.into(),
             name: String::new(),

@@ -14,12 +14,13 @@ use libpower::protocol::obstacle::Obstacle;
 use libpower::protocol::sync::Mode;
 use libpower::text::count;
 use libpower::units::GpuIndex;
+use tracing::warn;
 
-use crate::node::Node;
-use crate::nvml::{Driver, Others, Reached};
+use crate::error::{HookError, log_error};
+use crate::node::NodeContext;
+use crate::nvml::{Driver, MigSnapshot, Others, Reached};
 use crate::status::Status;
-use crate::watchdog::{Call, watch};
-use crate::{HookError, log};
+use crate::watchdog::{DriverCall, watch};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -33,7 +34,7 @@ struct LockedNode<'a> {
 }
 
 impl<'a> LockedNode<'a> {
-    fn take(node: &'a Node) -> Result<LockedNode<'a>, String> {
+    fn take(node: &'a NodeContext) -> Result<LockedNode<'a>, String> {
         let (driver, inventory) = node.gpus().map_err(|why| format!("NVML failed: {why}"))?;
         let lock = node.lock().map_err(|error| error.to_string())?;
         let mut record = node
@@ -53,32 +54,30 @@ impl<'a> LockedNode<'a> {
     /// One GPU's part of the work.
     fn work<T>(&self, work: impl FnOnce(&Driver) -> T) -> T {
         self.lock.show_progress();
-        watch(Call::Mig, || work(self.driver))
+        watch(DriverCall::Mig, || work(self.driver))
     }
 
     fn check_unused(&self, gpu: &Gpu) -> Result<(), String> {
-        let may_be_on_it = |allocation: &&NodeAllocation| {
-            allocation.has_unknown_gpus || allocation.gpu(&gpu.uuid).is_some()
-        };
-        match (
-            self.allocations.iter().find(may_be_on_it),
-            self.driver.processes(gpu),
-        ) {
-            (Some(allocation), _) => Err(format!(
-                "GPU {} is assigned to job {}",
-                gpu.index, allocation.job.id
-            )),
-            (None, 0) => Ok(()),
-            (None, processes) => Err(format!(
-                "GPU {} is in use by {} that no job accounts for; `nvidia-smi` shows what to stop",
-                gpu.index,
+        let index = gpu.index;
+        for allocation in &self.allocations {
+            if allocation.has_unknown_gpus || allocation.gpu(&gpu.uuid).is_some() {
+                return Err(format!(
+                    "GPU {index} is assigned to job {}",
+                    allocation.job.id
+                ));
+            }
+        }
+        match self.driver.processes(gpu) {
+            0 => Ok(()),
+            processes => Err(format!(
+                "GPU {index} is in use by {} that no job accounts for; `nvidia-smi` shows what to stop",
                 count(processes as usize, "program")
             )),
         }
     }
 
     /// All of the node's GPUs or none: after a failure, each gets back what it had.
-    fn obey(&self, partitions: u32) -> Result<MigOutcome, String> {
+    fn apply_order(&self, partitions: u32) -> Result<MigOutcome, String> {
         if let Some(index) = self.inventory.unreadable.first() {
             return Err(format!(
                 "NVML cannot open GPU {index}, so nothing was changed"
@@ -88,10 +87,10 @@ impl<'a> LockedNode<'a> {
         for gpu in &self.inventory.gpus {
             self.check_unused(gpu)
                 .map_err(|why| format!("nothing was changed: {why}"))?;
-            let shape = self
-                .work(|driver| driver.shape(gpu))
+            let snapshot = self
+                .work(|driver| driver.mig_snapshot(gpu))
                 .map_err(|why| format!("nothing was changed: GPU {}: {why}", gpu.index))?;
-            capable.extend(shape.map(|shape| (gpu, shape)));
+            capable.extend(snapshot.map(|snapshot| (gpu, snapshot)));
         }
         if capable.is_empty() && partitions > 0 {
             let model = self.inventory.gpus.first().map(|gpu| gpu.model.clone());
@@ -105,13 +104,8 @@ impl<'a> LockedNode<'a> {
                 Ok(Reached::Layout) => {}
                 Ok(Reached::PendingMode) => pending.push(gpu.index),
                 Err(why) => {
-                    let stuck = capable[..=at].iter().filter_map(|(gpu, old)| {
-                        let why = self.work(|driver| driver.put_back(gpu, old)).err()?;
-                        Some(format!("GPU {} could not be put back: {why}", gpu.index))
-                    });
-                    let aftermath = stuck.reduce(|all, next| format!("{all}; {next}"));
-                    let aftermath = aftermath.as_deref().unwrap_or("The GPUs are as they were");
-                    return Err(format!("GPU {}: {why}. {aftermath}", gpu.index));
+                    let rollback = self.roll_back(&capable[..=at]);
+                    return Err(format!("GPU {}: {why}. {rollback}", gpu.index));
                 }
             }
         }
@@ -120,6 +114,20 @@ impl<'a> LockedNode<'a> {
         } else {
             MigOutcome::NeedsReset(pending)
         })
+    }
+
+    /// Gives a sentence on how that went.
+    fn roll_back(&self, changed: &[(&Gpu, MigSnapshot)]) -> String {
+        let mut failures = Vec::new();
+        for (gpu, old) in changed {
+            if let Err(why) = self.work(|driver| driver.put_back(gpu, old)) {
+                failures.push(format!("GPU {} could not be put back: {why}", gpu.index));
+            }
+        }
+        if failures.is_empty() {
+            return "The GPUs are as they were".to_owned();
+        }
+        failures.join("; ")
     }
 
     fn restore(&self, gpu: &Gpu, partitions: u32) -> Result<(), String> {
@@ -142,59 +150,53 @@ fn awaits_reset(gpu: &Gpu) -> String {
 /// What the agent keeps between rounds.
 pub struct Partitioner {
     pub mig_inventory: MigInventory,
-    /// The GPUs as they were when each was surveyed.
-    surveyed: Vec<Gpu>,
+    /// The GPUs that `mig_inventory` covers, as they were when each was read.
+    covered: Vec<Gpu>,
     next_try: Instant,
 }
 
 impl Partitioner {
-    pub fn new(node: &Node) -> Partitioner {
+    pub fn new(node: &NodeContext) -> Partitioner {
         // The server has a copy of the layout.
-        let record = node
-            .files
-            .mig_record()
-            .inspect_err(|error| log::problem(error));
+        let record = node.files.mig_record().map_err(log_error);
         Partitioner {
             mig_inventory: MigInventory {
                 record: record.unwrap_or_default(),
                 ..MigInventory::default()
             },
-            surveyed: Vec::new(),
+            covered: Vec::new(),
             next_try: Instant::now(),
         }
     }
 
     /// Carries out a new order, or else restores the standing layout. Returns whether GPUs may have changed.
-    pub fn tend(&mut self, node: &Node, told: MigDesired) -> bool {
+    pub fn maintain(&mut self, node: &NodeContext, desired: MigDesired) -> bool {
         let record = &self.mig_inventory.record;
-        let is_new = |order: &Layout| {
-            record
-                .last_order
-                .as_ref()
-                .is_none_or(|(id, _)| *id != order.change)
-        };
-        if let Some(order) = told.order.filter(is_new) {
-            self.obey(node, order);
-        } else if told.standing > record.standing {
-            self.mig_inventory.record.standing = told.standing;
+        let last_change = record.last_order.as_ref().map(|(change, _)| *change);
+        if let Some(order) = desired.order
+            && Some(order.change) != last_change
+        {
+            self.apply_order(node, order);
+        } else if desired.standing > record.standing {
+            self.mig_inventory.record.standing = desired.standing;
             self.save(node, None);
             self.restore(node);
         } else if Instant::now() < self.next_try || !self.restore(node) {
             return false;
         }
-        self.surveyed.clear();
+        self.covered.clear();
         true
     }
 
-    fn obey(&mut self, node: &Node, order: Layout) {
+    fn apply_order(&mut self, node: &NodeContext, order: Layout) {
         let locked = LockedNode::take(node);
         let outcome = locked
             .as_ref()
             .map_err(String::clone)
-            .and_then(|locked| locked.obey(order.count));
+            .and_then(|locked| locked.apply_order(order.count));
         match &outcome {
             Ok(_) => self.mig_inventory.record.standing = Some(order),
-            Err(why) => log::problem(format_args!("cannot partition the GPUs: {why}")),
+            Err(why) => warn!("cannot partition the GPUs: {why}"),
         }
         self.mig_inventory.record.last_order =
             Some((order.change, outcome.unwrap_or_else(MigOutcome::Failed)));
@@ -202,17 +204,17 @@ impl Partitioner {
         self.save(node, locked.ok().map(|locked| locked.lock));
     }
 
-    fn save(&self, node: &Node, lock: Option<NodeLock>) {
+    fn save(&self, node: &NodeContext, lock: Option<NodeLock>) {
         let lock = lock.map_or_else(|| node.lock(), Ok);
         lock.and_then(|lock| {
             node.files
                 .save_mig_record(&lock, &self.mig_inventory.record)
         })
-        .unwrap_or_else(log::problem);
+        .unwrap_or_else(log_error);
     }
 
     /// Returns whether it has tried to change a GPU.
-    fn restore(&mut self, node: &Node) -> bool {
+    fn restore(&mut self, node: &NodeContext) -> bool {
         let (Some(layout), Ok((driver, inventory))) =
             (self.mig_inventory.record.standing, node.gpus())
         else {
@@ -222,19 +224,20 @@ impl Partitioner {
             self.mig_inventory.record.last_order,
             Some((_, MigOutcome::NeedsReset(_)))
         );
-        let may_differ = |gpu: &&Gpu| {
-            was_pending || layout.count > 0 && gpu.slices.len() != layout.count as usize
-        };
-        let (mut troubles, mut lacking) = (Vec::new(), Vec::new());
-        for gpu in inventory.gpus.iter().filter(may_differ) {
+        let mut troubles = Vec::new();
+        let mut lacking = Vec::new();
+        for gpu in &inventory.gpus {
+            let has_other_count = gpu.slices.len() != layout.count as usize;
+            let may_differ = was_pending || layout.count > 0 && has_other_count;
+            if !may_differ {
+                continue;
+            }
             match driver.mig_mode(gpu) {
-                Ok(None) => {}
                 Ok(Some(mode)) if mode.needs_reset() || layout.count == 0 && mode.is_on => {
                     troubles.push(awaits_reset(gpu))
                 }
-                Ok(Some(_)) => {
-                    lacking.extend((gpu.slices.len() != layout.count as usize).then_some(gpu))
-                }
+                Ok(Some(_)) if has_other_count => lacking.push(gpu),
+                Ok(_) => {}
                 Err(why) => troubles.push(format!("GPU {}: {why}", gpu.index)),
             }
         }
@@ -248,25 +251,8 @@ impl Partitioner {
                 Err(why) => troubles.push(why),
             }
         }
-        troubles.dedup();
-        let trouble = (!troubles.is_empty()).then(|| {
-            format!(
-                "the GPUs lack the layout of `gpupower mig set --count {}`: {}",
-                layout.count,
-                troubles.join("; ")
-            )
-        });
-        if trouble.is_some() {
-            self.next_try = Instant::now() + RETRY_INTERVAL;
-        }
-        if let Some(trouble) = trouble
-            .as_ref()
-            .filter(|_| trouble != self.mig_inventory.trouble)
-        {
-            log::problem(trouble);
-        }
-        let has_ended_wait = was_pending && trouble.is_none() && inventory.unreadable.is_empty();
-        self.mig_inventory.trouble = trouble;
+        let has_ended_wait = was_pending && troubles.is_empty() && inventory.unreadable.is_empty();
+        self.note_troubles(layout, troubles);
         if has_ended_wait {
             self.mig_inventory.record.last_order = Some((layout.change, MigOutcome::Done));
             self.save(node, None);
@@ -274,28 +260,50 @@ impl Partitioner {
         has_ended_wait || !lacking.is_empty()
     }
 
-    /// Surveys the GPUs that are `due` or have changed, and stops when the time is up. Returns whether the survey is whole.
-    pub fn look(&mut self, node: &Node, due: &[GpuIndex], until: Option<Instant>) -> bool {
+    fn note_troubles(&mut self, layout: Layout, mut troubles: Vec<String>) {
+        let last = self.mig_inventory.trouble.take();
+        if troubles.is_empty() {
+            return;
+        }
+        troubles.dedup();
+        let trouble = format!(
+            "the GPUs lack the layout of `gpupower mig set --count {}`: {}",
+            layout.count,
+            troubles.join("; ")
+        );
+        if last.as_ref() != Some(&trouble) {
+            warn!("{trouble}");
+        }
+        self.mig_inventory.trouble = Some(trouble);
+        self.next_try = Instant::now() + RETRY_INTERVAL;
+    }
+
+    /// Reads the GPUs that are `due` or have changed, and stops when the time is up. Returns whether it got through.
+    pub fn refresh_inventory(
+        &mut self,
+        node: &NodeContext,
+        due: &[GpuIndex],
+        until: Option<Instant>,
+    ) -> bool {
         let Ok((driver, inventory)) = node.gpus() else {
             return true;
         };
-        self.surveyed.retain(|gpu| inventory.gpus.contains(gpu));
-        let is_current = |uuid: &str| self.surveyed.iter().any(|gpu| gpu.uuid == uuid);
+        self.covered.retain(|gpu| inventory.gpus.contains(gpu));
         self.mig_inventory
             .gpus
-            .retain(|mig_inventory| is_current(&mig_inventory.uuid));
+            .retain(|info| self.covered.iter().any(|gpu| gpu.uuid == info.uuid));
         for gpu in &inventory.gpus {
-            if !self.surveyed.contains(gpu) {
+            if !self.covered.contains(gpu) {
                 if until.is_some_and(|until| until < Instant::now()) {
                     return false;
                 }
-                self.surveyed.push(gpu.clone());
+                self.covered.push(gpu.clone());
             } else if !due.contains(&gpu.index) {
                 continue;
             }
-            let mig_inventory = driver.mig_inventory(gpu, self.mig_inventory.of(&gpu.uuid));
+            let info = driver.mig_inventory(gpu, self.mig_inventory.of(&gpu.uuid));
             self.mig_inventory.gpus.retain(|old| old.uuid != gpu.uuid);
-            self.mig_inventory.gpus.extend(mig_inventory.ok());
+            self.mig_inventory.gpus.extend(info.ok());
         }
         self.mig_inventory.gpus.sort_by(|a, b| a.uuid.cmp(&b.uuid));
         true
@@ -309,8 +317,8 @@ impl Partitioner {
 }
 
 /// `gpupower-hook restore-mig`, for the moment before slurmd starts.
-pub fn restore_once(config: &Config, name: &str) -> Result<Status, HookError> {
-    let mut node = Node::new(config.clone(), name)?;
+pub fn restore_once(config: Config, name: Option<String>) -> Result<Status, HookError> {
+    let mut node = NodeContext::for_command(config, name)?;
     let record = node.files.mig_record()?;
     if record.standing.is_none_or(|layout| layout.count == 0) {
         return Ok(Status::Done);

@@ -4,7 +4,10 @@ use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
 use host::system::node_time;
-use libpower::allocation::{AllocatedGpu, AllocationId, Devices, NodeAllocation, Unidentified};
+use libpower::allocation::{
+    AllocatedGpu, AllocationId, JobDevices, LocalAllocation, LocalState, NodeAllocation,
+    Unidentified,
+};
 use libpower::clock::Uptime;
 use libpower::pool::DEFAULT_POOL;
 use libpower::request::Request;
@@ -14,24 +17,26 @@ use libpower::units::{JobId, Timestamp};
 use slurm::commands::{AllocatedGres, ShownJob, SlurmError};
 use slurm::conf::settings::settings;
 use slurm::files::{NodeGres, SlurmFiles};
+use tracing::warn;
 
-use crate::node::Node;
+use crate::error::log_error;
+use crate::node::NodeContext;
 use crate::task::Prolog;
-use crate::{hidden, log, mapping};
+use crate::{hidden, mapping};
 
 const LEFT_IDLE: &str = "this node is inside a power budget, so such a GPU stays at its idle limit until \
                          the node's agent has identified it";
 
 /// The job's part of this node, by Slurm's controller.
-pub fn allocation(node: &Node, job: JobId) -> Result<AllocatedGres, SlurmError> {
+pub fn allocated_gres(node: &NodeContext, job: JobId) -> Result<AllocatedGres, SlurmError> {
     let mut parts = node.slurm.allocation(job)?.into_iter();
     Ok(parts
         .find(|part| part.node == node.files.node)
         .unwrap_or_default())
 }
 
-pub fn devices_of(allocation: &AllocatedGres) -> Devices {
-    Devices {
+pub fn devices_of(allocation: &AllocatedGres) -> JobDevices {
+    JobDevices {
         names: allocation.gpus.iter().map(ToString::to_string).collect(),
         indices: allocation.gpus.clone(),
         is_mps_share: false,
@@ -39,24 +44,32 @@ pub fn devices_of(allocation: &AllocatedGres) -> Devices {
 }
 
 /// The job's GPUs, and a notice for each that could not be identified.
-pub fn gpus_of(node: &mut Node, job: JobId, devices: &Devices) -> (Vec<AllocatedGpu>, Vec<String>) {
+pub fn gpus_of(
+    node: &mut NodeContext,
+    job: JobId,
+    devices: &JobDevices,
+) -> (Vec<AllocatedGpu>, Vec<String>) {
     let gres = node.load_gres();
     let (inventory, order) = node.map_devices(gres.as_ref());
-    let has = |property: fn(&NodeGres) -> bool| gres.as_ref().is_ok_and(property);
-    let (mut names, mut in_shares) = (devices.names.clone(), devices.is_mps_share);
-    if has(NodeGres::has_several_types) || has(NodeGres::shares_gpus) {
-        let part = allocation(node, job)
-            .map_err(log::problem)
+    let has_several_types = gres.as_ref().is_ok_and(NodeGres::has_several_types);
+    let shares_gpus = gres.as_ref().is_ok_and(NodeGres::shares_gpus);
+    let mut names = devices.names.clone();
+    let mut in_shares = devices.is_mps_share;
+    if has_several_types || shares_gpus {
+        let part = allocated_gres(node, job)
+            .map_err(log_error)
             .unwrap_or_default();
         // From 24.11, Prolog is told only the last type of a job that has GPUs of several.
-        if has(NodeGres::has_several_types) && part.gpus.len() > names.len() {
+        if has_several_types && part.gpus.len() > names.len() {
             names = devices_of(&part).names;
         }
         // A shard job's environment looks like a whole GPU's. In doubt, the GPU counts as shared.
-        in_shares |= has(NodeGres::shares_gpus) && (part.gpus.is_empty() || part.shares);
+        in_shares |= shares_gpus && (part.gpus.is_empty() || part.shares);
     }
     // Slurm's order may depend on GPUs that a device cgroup hides. Those that it leaves are the job's.
-    if let (Err(_), Some(driver)) = (&order, &node.driver) {
+    if order.is_err()
+        && let Some(driver) = &node.driver
+    {
         let visible = Vec::from_iter(inventory.gpus.iter().filter(|gpu| driver.has_listed(gpu)));
         if visible.len() == names.len()
             && visible.iter().all(|gpu| gpu.slices.is_empty())
@@ -69,7 +82,7 @@ pub fn gpus_of(node: &mut Node, job: JobId, devices: &Devices) -> (Vec<Allocated
 }
 
 /// Whether Slurm runs other Prolog scripts, which may come after this one.
-fn has_other_prologs(node: &Node) -> bool {
+fn has_other_prologs(node: &NodeContext) -> bool {
     let Ok(files) = SlurmFiles::load(&node.slurm.conf_path(), None) else {
         return true;
     };
@@ -77,10 +90,10 @@ fn has_other_prologs(node: &Node) -> bool {
     !matches!(prologs[..], [only] if !only.value.contains('*'))
 }
 
-pub fn of_prolog(node: &mut Node, prolog: &Prolog, began: &Uptime) -> NodeAllocation {
+pub fn of_prolog(node: &mut NodeContext, prolog: &Prolog, began: &Uptime) -> LocalAllocation {
     let Prolog { job, request, .. } = prolog;
     let (gpus, mut unmapped) = gpus_of(node, job.id, &prolog.devices);
-    unmapped.iter().for_each(log::problem);
+    unmapped.iter().for_each(log_error);
     let is_left_idle = !unmapped.is_empty()
         && node
             .files
@@ -114,14 +127,9 @@ pub fn of_prolog(node: &mut Node, prolog: &Prolog, began: &Uptime) -> NodeAlloca
             || is_left_idle,
         started,
         start_uptime: Some(began.clone()),
-        needs_check: prolog.dps.is_none() && (prolog.is_wrapped || has_other_prologs(node)),
         gpus,
         has_unknown_gpus: !unmapped.is_empty(),
-        unidentified: (!unmapped.is_empty()).then(|| Unidentified {
-            devices: prolog.devices.clone(),
-            notices: unmapped.clone(),
-        }),
-        notices: [prolog.notices.clone(), unmapped].concat(),
+        notices: [&prolog.notices[..], &unmapped].concat(),
         awaits_job_policy: node.has_server(),
         job_policy: JobPolicy {
             refusal,
@@ -133,35 +141,46 @@ pub fn of_prolog(node: &mut Node, prolog: &Prolog, began: &Uptime) -> NodeAlloca
         let gpus_here = node.inventory.as_ref().map_or(0, |seen| seen.gpus.len());
         allocation.note_dps(outcome.clone(), gpus_here);
     }
-    allocation
+    let mut local = LocalState {
+        needs_check: prolog.dps.is_none() && (prolog.is_wrapped || has_other_prologs(node)),
+        ..LocalState::default()
+    };
+    if !unmapped.is_empty() {
+        local.unidentified = Some(Unidentified {
+            devices: prolog.devices.clone(),
+            notices: unmapped,
+        });
+    }
+    LocalAllocation { allocation, local }
 }
 
 /// The allocation of a job that has been running for `elapsed` without one.
-pub fn adopted(node: &mut Node, prolog: &Prolog, elapsed: Duration) -> NodeAllocation {
+pub fn adopted(node: &mut NodeContext, prolog: &Prolog, elapsed: Duration) -> LocalAllocation {
     let mut began = host::system::uptime();
     began.uptime_ns = began.uptime_ns.saturating_sub(elapsed.as_nanos() as u64);
-    let mut allocation = NodeAllocation {
-        adopted: true,
-        // The job's first task may bring its options.
-        needs_check: prolog.request == Request::NONE,
-        ..of_prolog(node, prolog, &began)
-    };
+    let LocalAllocation {
+        mut allocation,
+        mut local,
+    } = of_prolog(node, prolog, &began);
+    allocation.adopted = true;
+    // The job's first task may bring its options.
+    local.needs_check = prolog.request == Request::NONE;
     if prolog.devices.names.is_empty() {
         allocation.has_unknown_gpus = true;
         allocation.add_notice(
             "its GPUs are left untouched: Slurm does not show which ones it shares".to_owned(),
         );
     }
-    allocation
+    LocalAllocation { allocation, local }
 }
 
 /// `None` if the job has no GPUs here. Only `request` comes from elsewhere than Slurm's controller.
 pub fn by_slurm(
-    node: &mut Node,
+    node: &mut NodeContext,
     id: JobId,
     request: Request,
-) -> Result<Option<NodeAllocation>, SlurmError> {
-    let part = allocation(node, id)?;
+) -> Result<Option<LocalAllocation>, SlurmError> {
+    let part = allocated_gres(node, id)?;
     if !part.has_gpus() {
         return Ok(None);
     }
@@ -175,9 +194,7 @@ pub fn by_slurm(
         return Ok(None);
     }
     job.account = node.slurm.account(id)?;
-    log::problem(format_args!(
-        "job {id}: adopted, because its Prolog was lost"
-    ));
+    warn!("job {id}: adopted, because its Prolog was lost");
     let prolog = Prolog {
         job,
         request,

@@ -9,12 +9,12 @@ use slurm::commands::Slurm;
 use slurm::files::NodeGres;
 
 use crate::hidden;
-use crate::mapping::{self, Order};
+use crate::mapping::{self, SlurmOrder};
 use crate::nvml::Driver;
 
 const SLURM_TIME_LIMIT: Duration = Duration::from_secs(3);
 
-pub struct Node {
+pub struct NodeContext {
     pub config: Config,
     pub files: NodeFiles,
     pub slurm: Slurm,
@@ -25,14 +25,9 @@ pub struct Node {
     pub inventory: Result<Inventory, String>,
 }
 
-/// This machine's name in Slurm, or else its host name.
-pub fn own_name(config: &Config) -> String {
-    slurm::node_name::find(config).unwrap_or_else(host::system::node_name)
-}
-
-impl Node {
-    pub fn new(config: Config, name: &str) -> Result<Node, FileError> {
-        Ok(Node {
+impl NodeContext {
+    pub fn new(config: Config, name: &str) -> Result<NodeContext, FileError> {
+        Ok(NodeContext {
             files: NodeFiles::new(&config.state_dir, name)?,
             slurm: Slurm::new(&config.slurm, SLURM_TIME_LIMIT),
             config,
@@ -40,6 +35,14 @@ impl Node {
             driver: None,
             inventory: Err("it has not been started".to_owned()),
         })
+    }
+
+    /// For a command that an admin runs. Without a `name`, it takes this machine's in Slurm, or else the host name.
+    pub fn for_command(config: Config, name: Option<String>) -> Result<NodeContext, FileError> {
+        let name = name
+            .or_else(|| slurm::node_name::find(&config))
+            .unwrap_or_else(host::system::node_name);
+        NodeContext::new(config, &name)
     }
 
     pub fn has_server(&self) -> bool {
@@ -52,14 +55,12 @@ impl Node {
 
     pub fn gpus(&self) -> Result<(&Driver, &Inventory), &str> {
         let inventory = self.inventory.as_ref().map_err(String::as_str)?;
-        Ok((
-            self.driver.as_ref().ok_or("the agent has let go of it")?,
-            inventory,
-        ))
+        let driver = self.driver.as_ref().ok_or("the agent has let go of it")?;
+        Ok((driver, inventory))
     }
 
     /// The GPUs as last seen in this boot.
-    pub fn known_gpus(&self) -> Inventory {
+    fn known_gpus(&self) -> Inventory {
         let boot_id = host::system::uptime().boot_id;
         match self.files.read_record() {
             Ok(record) if record.boot_id == boot_id => record.inventory,
@@ -67,10 +68,13 @@ impl Node {
         }
     }
 
+    fn last_mapped_gpus(&self) -> Option<Inventory> {
+        Some(self.known_gpus()).filter(|known| !known.slurm_order.is_empty())
+    }
+
     /// Starts NVML, unless it is running, and lists the GPUs.
     pub fn attach(&mut self) {
-        let known = self.known_gpus();
-        self.attach_knowing(&known);
+        self.attach_knowing(&self.known_gpus());
     }
 
     /// The same for a process that may be in a job's device cgroup.
@@ -112,17 +116,19 @@ impl Node {
     }
 
     /// The GPUs and Slurm's order of them. If NVML is down or has lost a GPU, both are as last seen in this boot.
-    pub fn map_devices(&mut self, gres: Result<&NodeGres, &String>) -> (Inventory, Order) {
-        let remembered = || Some(self.known_gpus()).filter(|known| !known.slurm_order.is_empty());
+    pub fn map_devices(&mut self, gres: Result<&NodeGres, &String>) -> (Inventory, SlurmOrder) {
         let (inventory, order) = match &self.inventory {
-            Ok(inventory) if inventory.unreadable.is_empty() => {
-                (inventory.clone(), mapping::slurm_order(gres, inventory))
+            Ok(inventory) => {
+                let order = if !inventory.unreadable.is_empty()
+                    && let Some(earlier) = self.last_mapped_gpus()
+                {
+                    Ok(earlier.slurm_order)
+                } else {
+                    mapping::slurm_order(gres, inventory)
+                };
+                (inventory.clone(), order)
             }
-            Ok(inventory) => match remembered() {
-                Some(earlier) => (inventory.clone(), Ok(earlier.slurm_order)),
-                None => (inventory.clone(), mapping::slurm_order(gres, inventory)),
-            },
-            Err(why) => match remembered() {
+            Err(why) => match self.last_mapped_gpus() {
                 Some(inventory) => (inventory.clone(), mapping::slurm_order(gres, &inventory)),
                 None => (Inventory::default(), Err(format!("NVML failed: {why}"))),
             },

@@ -1,38 +1,28 @@
 //! `gpupower-hook probe`: what NVML says about this node. It only reads.
 
-use std::fmt::Write as _;
-use std::io::Write as _;
-
 use host::config::Config;
-use libpower::gpu::{Gpu, Inventory, Reading};
+use libpower::gpu::{Gpu, Inventory};
 use libpower::profile::ProfileSet;
+use libpower::text::count;
 use libpower::units::Milliwatts;
 use serde_json::{Value, json};
 
-use crate::HookError;
-use crate::mapping::Order;
-use crate::node::Node;
+use crate::error::HookError;
+use crate::mapping::SlurmOrder;
+use crate::node::NodeContext;
 use crate::nvml::Driver;
-use crate::status::Status;
+use crate::status::{Status, print};
 
-/// Prints a command's answer. A reader that has gone away is no failure.
-pub fn print(text: &str) -> Status {
-    writeln!(std::io::stdout(), "{text}").ok();
-    Status::Done
+fn watts(power: Option<Milliwatts>) -> Option<f64> {
+    power.map(|power| f64::from(power.0) / 1000.0)
 }
 
-fn describe(driver: &Driver, gpu: &Gpu, order: &Order) -> Value {
+fn describe(driver: &Driver, gpu: &Gpu, order: &SlurmOrder) -> Value {
     let reading = driver.read(gpu);
-    let Reading {
-        settings,
-        enforced_limit,
-        enforced_profiles,
-        draw,
-        module_limit,
-    } = reading.as_ref().copied().unwrap_or_default();
+    let shown = reading.as_ref().copied().unwrap_or_default();
     let counters = driver.counters(gpu);
     let mig_inventory = driver.mig_inventory(gpu, None).unwrap_or_default();
-    let watts = |power: Option<Milliwatts>| power.map(|power| f64::from(power.0) / 1000.0);
+
     let listed = order.iter().flatten().enumerate();
     let slurm_indices = listed.filter(|(_, device)| {
         device
@@ -53,16 +43,16 @@ fn describe(driver: &Driver, gpu: &Gpu, order: &Order) -> Value {
         "max_w": gpu.range.map(|range| range.max),
         "default_w": gpu.default_limit,
         "module": gpu.module,
-        "module_limit_w": watts(module_limit),
-        "limit_w": watts(settings.limit),
-        "enforced_limit_w": watts(enforced_limit),
-        "draw_w": watts(draw),
+        "module_limit_w": watts(shown.module_limit),
+        "limit_w": watts(shown.settings.limit),
+        "enforced_limit_w": watts(shown.enforced_limit),
+        "draw_w": watts(shown.draw),
         "energy_j": counters.energy_mj.map(|energy| energy as f64 / 1e3),
         "throttled_s": counters.throttled_ns.map(|time| time as f64 / 1e9),
-        "persistence": settings.persistence,
+        "persistence": shown.settings.persistence,
         "offered_profiles": offered.collect::<Vec<_>>(),
-        "requested_profiles": settings.profiles.map(ProfileSet::names),
-        "enforced_profiles": enforced_profiles.names(),
+        "requested_profiles": shown.settings.profiles.map(ProfileSet::names),
+        "enforced_profiles": shown.enforced_profiles.names(),
         "mig_slices": gpu.slices,
         "mig_mode": mig_inventory.mode,
         "mig_profiles": mig_inventory.profiles,
@@ -92,50 +82,55 @@ fn plain(value: &Value) -> String {
     }
 }
 
-pub fn run(config: &Config, node: &str, as_json: bool) -> Result<Status, HookError> {
-    let mut here = Node::new(config.clone(), node)?;
-    here.attach_knowing(&Inventory::default());
-    let (_, order) = here.map_devices(here.load_gres().as_ref());
-    let (driver, inventory) = here
+fn as_text(node: &str, inventory: &Inventory, gpus: &[Value], order: &SlurmOrder) -> String {
+    let mut text = format!(
+        "{node}: driver {}, {}",
+        inventory.driver,
+        count(gpus.len(), "GPU")
+    );
+    for gpu in gpus {
+        text += &format!("\n\nGPU {}: {}", gpu["index"], plain(&gpu["model"]));
+        for (key, value) in gpu.as_object().into_iter().flatten() {
+            if key != "index" && key != "model" && !(key == "error" && value.is_null()) {
+                text += &format!("\n  {key:<20}{}", plain(value));
+            }
+        }
+    }
+    for index in &inventory.unreadable {
+        text += &format!("\n\nGPU {index} cannot be opened");
+    }
+    if let Err(why) = order {
+        text += &format!("\n\nSlurm's indices are not known: {why}");
+    }
+    text
+}
+
+pub fn run(config: Config, name: Option<String>, as_json: bool) -> Result<Status, HookError> {
+    let mut node = NodeContext::for_command(config, name)?;
+    node.attach_knowing(&Inventory::default());
+    let (_, order) = node.map_devices(node.load_gres().as_ref());
+    let (driver, inventory) = node
         .gpus()
         .map_err(|why| HookError::Incomplete(why.to_owned()))?;
-    let gpus: Vec<Value> = inventory
-        .gpus
-        .iter()
-        .map(|gpu| describe(driver, gpu, &order))
-        .collect();
+    let gpus = Vec::from_iter(
+        inventory
+            .gpus
+            .iter()
+            .map(|gpu| describe(driver, gpu, &order)),
+    );
     let has_faults =
         !inventory.unreadable.is_empty() || gpus.iter().any(|gpu| !gpu["error"].is_null());
     if as_json {
-        let dump = json!({"node": node, "driver": inventory.driver, "gpus": gpus, "unreadable": inventory.unreadable, "slurm_order_error": order.err()});
+        let dump = json!({
+            "node": node.files.node,
+            "driver": inventory.driver,
+            "gpus": gpus,
+            "unreadable": inventory.unreadable,
+            "slurm_order_error": order.err(),
+        });
         print(&format!("{dump:#}"));
     } else {
-        let mut text = format!(
-            "{node}: driver {}, {}",
-            inventory.driver,
-            libpower::text::count(gpus.len(), "GPU")
-        );
-        for gpu in &gpus {
-            write!(text, "\n\nGPU {}: {}", gpu["index"], plain(&gpu["model"])).ok();
-            let is_shown = |(key, value): &(&String, &Value)| {
-                !(["index", "model"].contains(&key.as_str()) || *key == "error" && value.is_null())
-            };
-            for (key, value) in gpu.as_object().into_iter().flatten().filter(is_shown) {
-                write!(text, "\n  {key:<20}{}", plain(value)).ok();
-            }
-        }
-        text.extend(
-            inventory
-                .unreadable
-                .iter()
-                .map(|index| format!("\n\nGPU {index} cannot be opened")),
-        );
-        text.extend(
-            order
-                .err()
-                .map(|why| format!("\n\nSlurm's indices are not known: {why}")),
-        );
-        print(&text);
+        print(&as_text(&node.files.node, inventory, &gpus, &order));
     }
     Ok(Status::faulted_if(has_faults))
 }

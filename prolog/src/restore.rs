@@ -1,60 +1,50 @@
 //! `gpupower-hook restore`. It works without the server, and lasts until the node's next exchange with it or its next job.
 
 use host::config::Config;
-use libpower::allocation::NodeAllocation;
-use libpower::converge::{Link, Look, Step};
-use libpower::node::Record;
+
+use libpower::converge::{ConvergeStep, ReadScope, SyncStage};
+
 use libpower::protocol::sync::Mode;
 
-use crate::node::Node;
-use crate::status::Status;
-use crate::{HookError, probe};
+use crate::error::HookError;
+use crate::node::NodeContext;
+use crate::status::{Status, print};
 
-pub fn run(config: &Config, name: &str) -> Result<Status, HookError> {
+pub fn run(config: Config, name: Option<String>) -> Result<Status, HookError> {
     if config.dps.is_some() {
         return Err(HookError::Incomplete("DPS owns these GPUs' settings, so nothing is written; remove [dps] from gpupower.toml first".to_owned()));
     }
-    let mut node = Node::new(config.clone(), name)?;
+    let mut node = NodeContext::for_command(config, name)?;
     node.attach_as_hook();
-    let mode = node
-        .files
-        .read_record()
-        .map(|record| record.desired.mode)
-        .unwrap_or_default();
-    let report = node.converge(Step {
-        link: Link::Down,
-        look: Look::Governed,
+    let mode = node.files.read_record().unwrap_or_default().desired.mode;
+    let report = node.converge(ConvergeStep {
+        link: SyncStage::Down,
+        look: ReadScope::Governed,
         change: &|record| record.desired.mode = Mode::Restore,
     })?;
-    let resume = |record: &mut Record| {
-        record.desired.mode = mode;
-        // Or the next step would put the running jobs' settings back.
-        record
-            .allocations
-            .iter_mut()
-            .for_each(NodeAllocation::give_up_settings);
-    };
-    node.converge(Step {
-        change: &resume,
-        ..Step::after(Link::AboutToAsk)
+    node.converge(ConvergeStep {
+        change: &|record| {
+            record.desired.mode = mode;
+            // Or the next step would put the running jobs' settings back.
+            for allocation in &mut record.allocations {
+                allocation.give_up_settings();
+            }
+        },
+        ..ConvergeStep::after(SyncStage::AboutToAsk)
     })?;
-    let unrestored = report
+    let of_gpu = report
         .gpus
         .iter()
-        .find(|gpu| gpu.found_limit.is_some() || gpu.fault.is_some());
-    let of_gpu = unrestored.map(|gpu| {
-        format!(
-            "{}: {}",
-            gpu.uuid,
-            gpu.fault.as_deref().unwrap_or("not restored")
-        )
-    });
-    match report.problem.or(of_gpu) {
-        Some(problem) => Err(HookError::Incomplete(format!(
+        .find(|gpu| gpu.found_limit.is_some() || gpu.fault.is_some())
+        .map(|gpu| {
+            let fault = gpu.fault.as_deref().unwrap_or("not restored");
+            format!("{}: {fault}", gpu.uuid)
+        });
+    let name = &node.files.node;
+    if let Some(problem) = report.problem.or(of_gpu) {
+        return Err(HookError::Incomplete(format!(
             "{name} is not wholly restored: {problem}"
-        ))),
-        None => Ok(probe::print(&format!(
-            "{name}: every GPU is as it was found"
-        ))),
+        )));
     }
+    Ok(print(&format!("{name}: every GPU is as it was found")))
 }

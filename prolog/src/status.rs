@@ -1,4 +1,6 @@
-//! The program's exit status.
+//! A command's exit status and its answer.
+
+use std::io::Write;
 
 #[derive(Clone, Copy)]
 pub enum Status {
@@ -16,4 +18,10 @@ impl Status {
             Status::Done
         }
     }
+}
+
+/// A reader that has gone away is no failure.
+pub fn print(answer: &str) -> Status {
+    writeln!(std::io::stdout(), "{answer}").ok();
+    Status::Done
 }

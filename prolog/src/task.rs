@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use libpower::allocation::{Devices, JobStep};
+use api::hook_time::Hook;
+use libpower::allocation::{JobDevices, JobStep};
 use libpower::clock::Uptime;
 use libpower::dps::DpsOutcome;
 use libpower::job::Job;
@@ -12,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use slurm::environment;
 
 #[derive(Serialize, Deserialize)]
-pub struct Task {
+pub struct HookTask {
     pub job: JobId,
     pub work: Work,
     pub began: Uptime,
@@ -23,7 +24,7 @@ pub struct Task {
 #[derive(Serialize, Deserialize)]
 pub enum Work {
     Prolog(Box<Prolog>),
-    Epilog(Job, Devices),
+    Epilog(Job, JobDevices),
     /// Before a job's first task: adopt the job with these options if its Prolog was lost, and read its GPUs again.
     Check(Request),
     StartStep(JobStep, Vec<SlurmIndex>),
@@ -39,15 +40,15 @@ pub struct Prolog {
     pub request: Request,
     /// One for each part of the request that had to be ignored.
     pub notices: Vec<String>,
-    pub devices: Devices,
+    pub devices: JobDevices,
     pub dps: Option<DpsOutcome>,
     /// A script has run the hook, and may go on after it.
     pub is_wrapped: bool,
 }
 
-impl Task {
-    pub fn new(job: JobId, work: Work) -> Task {
-        Task {
+impl HookTask {
+    pub fn new(job: JobId, work: Work) -> HookTask {
+        HookTask {
             job,
             work,
             began: host::system::uptime(),
@@ -55,7 +56,16 @@ impl Task {
         }
     }
 
-    /// Whether tasks are about to start on what it applies, so that it waits for a raise.
+    /// `None` for the tasks that the plugin starts.
+    pub fn hook(&self) -> Option<Hook> {
+        match self.work {
+            Work::Prolog(_) => Some(Hook::Prolog),
+            Work::Epilog(..) => Some(Hook::Epilog),
+            _ => None,
+        }
+    }
+
+    /// Whether the job's processes are about to run with what this applies, so that it waits for a raise.
     pub fn starts_something(&self) -> bool {
         !matches!(self.work, Work::Epilog(..))
     }

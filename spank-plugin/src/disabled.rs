@@ -1,4 +1,4 @@
-//! The plugin at its most harmless: it takes the options, so that job scripts still run, and warns.
+//! A disabled plugin takes the options, so that job scripts still run, and warns.
 
 use std::ffi::{CStr, c_char, c_int};
 use std::sync::Once;

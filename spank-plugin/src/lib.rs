@@ -4,6 +4,7 @@
 
 mod disabled;
 mod functions;
+mod job;
 mod options;
 mod remote;
 mod scrontab;
@@ -16,7 +17,7 @@ mod version;
 use std::ffi::{c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use spank::{Context, Spank};
+use spank::{Spank, SpankContext};
 
 /// The job, or its submission, must not go on. The user has been told why.
 struct Refused;
@@ -60,15 +61,18 @@ entry_point!(
     slurm_spank_init,
     |spank: &Spank| {
         match spank::context() {
-            Context::Local | Context::Allocator => submit::forget_inherited_options(),
-            Context::Remote => {}
-            Context::Other => return Ok(()),
+            SpankContext::Local | SpankContext::Allocator => submit::forget_inherited_options(),
+            SpankContext::Remote => {}
+            SpankContext::Other => return Ok(()),
         }
         options::register(spank);
         Ok(())
     },
     |spank: &Spank| {
-        if matches!(spank::context(), Context::Local | Context::Allocator) {
+        if matches!(
+            spank::context(),
+            SpankContext::Local | SpankContext::Allocator
+        ) {
             submit::forget_inherited_options();
         }
         disabled::register(spank);
@@ -78,9 +82,9 @@ entry_point!(
 
 entry_point!(slurm_spank_init_post_opt, |spank: &Spank| {
     match spank::context() {
-        Context::Local | Context::Allocator => return submit::pass_on(spank),
-        Context::Remote => step::start(spank),
-        Context::Other => {}
+        SpankContext::Local | SpankContext::Allocator => return submit::pass_on(spank),
+        SpankContext::Remote => step::start(spank),
+        SpankContext::Other => {}
     }
     Ok(())
 });

@@ -8,7 +8,7 @@ use libpower::request::{JobOption, POOL_VARIABLE, Request, RequestError, parse_p
 use crate::spank::{self, Spank};
 use crate::{Refused, guarded, scrontab};
 
-/// The one that is no part of the request names the pool.
+/// What each option sets in the request, its name, its value's name and its help. The pool is no part of the request.
 const OPTIONS: [(Option<JobOption>, &CStr, Option<&CStr>, &CStr); 5] = [
     (
         Some(JobOption::Profile),
@@ -23,12 +23,12 @@ const OPTIONS: [(Option<JobOption>, &CStr, Option<&CStr>, &CStr); 5] = [
 ];
 
 #[derive(Clone, Default, PartialEq)]
-pub struct Typed {
+pub struct GivenOptions {
     pub request: Request,
     pub pool: Option<String>,
 }
 
-impl Typed {
+impl GivenOptions {
     /// Each option's variable, and its value if it was given.
     pub fn variables(&self) -> impl Iterator<Item = (&'static str, Option<String>)> {
         let of_request = JobOption::ALL.map(|option| (option.variable(), self.request.get(option)));
@@ -38,13 +38,14 @@ impl Typed {
     }
 
     /// The reverse of `variables`. A value that cannot be read is left out.
-    pub fn from_variables(value_of: impl Fn(&str) -> Option<String>) -> Typed {
-        let mut typed = Typed::default();
+    pub fn from_variables(value_of: impl Fn(&str) -> Option<String>) -> GivenOptions {
+        let mut given = GivenOptions::default();
         for option in JobOption::ALL.map(Some).into_iter().chain([None]) {
-            value_of(option.map_or(POOL_VARIABLE, JobOption::variable))
-                .map(|text| typed.set(option, &text));
+            if let Some(text) = value_of(option.map_or(POOL_VARIABLE, JobOption::variable)) {
+                given.set(option, &text).ok();
+            }
         }
-        typed
+        given
     }
 
     fn set(&mut self, option: Option<JobOption>, text: &str) -> Result<(), RequestError> {
@@ -56,20 +57,14 @@ impl Typed {
     }
 }
 
-static TYPED: Mutex<Typed> = Mutex::new(Typed {
+static GIVEN: Mutex<GivenOptions> = Mutex::new(GivenOptions {
     request: Request::NONE,
     pool: None,
 });
 
 /// The options read so far.
-pub fn typed() -> MutexGuard<'static, Typed> {
-    TYPED.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-pub fn names() -> impl Iterator<Item = &'static str> {
-    OPTIONS
-        .iter()
-        .filter_map(|(_, name, ..)| name.to_str().ok())
+pub fn given() -> MutexGuard<'static, GivenOptions> {
+    GIVEN.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Each option's name, and that of its value if it takes one.
@@ -107,7 +102,7 @@ unsafe extern "C" fn read_option(number: c_int, value: *const c_char, remote: c_
             // SAFETY: a pointer that is not null is a C string.
             unsafe { CStr::from_ptr(value) }.to_string_lossy()
         };
-        match typed().set(*option, &text) {
+        match given().set(*option, &text) {
             Err(error) if remote == 0 => {
                 spank::error(&error.to_string());
                 Err(Refused)

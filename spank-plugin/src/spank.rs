@@ -7,7 +7,7 @@ use crate::functions::{Log, SLURM};
 use crate::sys;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Context {
+pub enum SpankContext {
     /// srun.
     Local,
     /// sbatch and salloc.
@@ -17,16 +17,16 @@ pub enum Context {
     Other,
 }
 
-pub fn context() -> Context {
+pub fn context() -> SpankContext {
     let Some(spank_context) = SLURM.spank_context else {
-        return Context::Other;
+        return SpankContext::Other;
     };
     // SAFETY: the call takes no arguments.
     match unsafe { spank_context() } {
-        sys::S_CTX_LOCAL => Context::Local,
-        sys::S_CTX_ALLOCATOR => Context::Allocator,
-        sys::S_CTX_REMOTE => Context::Remote,
-        _ => Context::Other,
+        sys::S_CTX_LOCAL => SpankContext::Local,
+        sys::S_CTX_ALLOCATOR => SpankContext::Allocator,
+        sys::S_CTX_REMOTE => SpankContext::Remote,
+        _ => SpankContext::Other,
     }
 }
 
@@ -56,7 +56,7 @@ pub fn tell(message: &str) {
 /// The items that Slurm gives as a `uint32_t`.
 #[derive(Clone, Copy)]
 #[repr(u32)]
-pub enum Item {
+pub enum SpankItem {
     JobId = sys::S_JOB_ID,
     StepId = sys::S_JOB_STEPID,
     NodeInStep = sys::S_JOB_NODEID,
@@ -75,16 +75,12 @@ impl Spank {
     /// # Safety
     /// `handle` must stay live for as long as the result, and `arguments` must hold `count` C strings.
     pub unsafe fn new(handle: sys::spank_t, count: c_int, arguments: *mut *mut c_char) -> Spank {
-        let read = |at: usize| {
+        let arguments = (0..usize::try_from(count).unwrap_or(0))
             // SAFETY: the caller vouches for each of the `count` strings.
-            unsafe { CStr::from_ptr(*arguments.add(at)) }
-                .to_string_lossy()
-                .into_owned()
-        };
-        Spank {
-            handle,
-            arguments: (0..usize::try_from(count).unwrap_or(0)).map(read).collect(),
-        }
+            .map(|at| unsafe { CStr::from_ptr(*arguments.add(at)) })
+            .map(|argument| argument.to_string_lossy().into_owned())
+            .collect();
+        Spank { handle, arguments }
     }
 
     pub fn argument(&self, key: &str) -> Option<&str> {
@@ -141,12 +137,19 @@ impl Spank {
         code == sys::ESPANK_SUCCESS
     }
 
-    pub fn item(&self, item: Item) -> Option<u32> {
+    pub fn item(&self, item: SpankItem) -> Option<u32> {
         let get_item = SLURM.spank_get_item?;
         let mut value: u32 = 0;
-        // SAFETY: the handle is live, and every `Item` takes one pointer to a uint32_t.
+        // SAFETY: the handle is live, and every `SpankItem` takes one pointer to a uint32_t.
         let code = unsafe { get_item(self.handle, item as u32, &raw mut value) };
         (code == sys::ESPANK_SUCCESS).then_some(value)
+    }
+
+    /// `None` for the extern step, which only holds the job's cgroup. Nobody reads its output.
+    pub fn step_id(&self) -> Option<u32> {
+        const EXTERN_STEP: u32 = 0xffff_fffc;
+        self.item(SpankItem::StepId)
+            .filter(|step| *step != EXTERN_STEP)
     }
 
     pub fn is_first_task_on_node(&self) -> bool {
@@ -171,9 +174,10 @@ impl Spank {
                 buffer.len() as c_int,
             )
         };
-        let value = CStr::from_bytes_until_nul(&buffer)
-            .ok()
-            .filter(|_| code == sys::ESPANK_SUCCESS)?;
+        if code != sys::ESPANK_SUCCESS {
+            return None;
+        }
+        let value = CStr::from_bytes_until_nul(&buffer).ok()?;
         Some(value.to_string_lossy().into_owned())
     }
 }

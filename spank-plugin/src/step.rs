@@ -4,57 +4,56 @@ use std::io::{Read, Write};
 use std::process::{Child, Command, Stdio};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use host::node_files::NodeFiles;
-use libpower::allocation::NodeAllocation;
+use libpower::allocation::{LocalAllocation, NodeAllocation};
 use libpower::request::{JobOption, Request};
-use libpower::units::JobId;
 
-use crate::options::{self, Typed};
-use crate::remote::{EXTERN_STEP, JobFiles, has_gpus, is_concerned};
-use crate::spank::{Item, Spank};
+use crate::job::{JobFiles, has_gpus, is_concerned};
+use crate::options::{self, GivenOptions};
+use crate::spank::{Spank, SpankItem};
 use crate::submit::FOR_STEP;
 
 /// Slurm numbers the batch, extern and interactive steps from here up.
 const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;
 
-#[derive(Default)]
-pub struct State {
+pub struct StepState {
     /// The step has options that differ from its job's.
     pub has_own_options: bool,
     /// Why they could not be passed on.
     pub failure: Option<String>,
+    /// The hook process that gives the job its settings back when its input closes.
     keeper: Option<Child>,
     ended_tasks: u32,
 }
 
-static STATE: Mutex<State> = Mutex::new(State {
+static STATE: Mutex<StepState> = Mutex::new(StepState {
     has_own_options: false,
     failure: None,
     keeper: None,
     ended_tasks: 0,
 });
 
-pub fn state() -> MutexGuard<'static, State> {
+pub fn state() -> MutexGuard<'static, StepState> {
     STATE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// What was typed on this step's srun.
-pub fn typed(spank: &Spank) -> Typed {
-    Typed::from_variables(|variable| spank.job_variable(&format!("{FOR_STEP}{variable}")))
+/// The options of this step's srun.
+pub fn options(spank: &Spank) -> GivenOptions {
+    GivenOptions::from_variables(|variable| spank.job_variable(&format!("{FOR_STEP}{variable}")))
 }
 
 /// The job's options as its environment has them. They count only if its Prolog was lost.
 fn job_request(spank: &Spank, step: u32) -> Request {
-    let of_job =
-        Typed::from_variables(|variable| spank.job_variable(&format!("SLURM_SPANK_{variable}")));
+    let of_job = GivenOptions::from_variables(|variable| {
+        spank.job_variable(&format!("SLURM_SPANK_{variable}"))
+    });
     // Only a first step can be the srun that made the job.
     if (1..FIRST_SPECIAL_STEP).contains(&step) {
         return of_job.request;
     }
     let candidates = [
         of_job.request,
-        typed(spank).request,
-        options::typed().request,
+        options(spank).request,
+        options::given().request,
     ];
     candidates
         .into_iter()
@@ -63,59 +62,59 @@ fn job_request(spank: &Spank, step: u32) -> Request {
 }
 
 /// Whether the job's Prolog may be lost, still at work, or undone by a later script.
-fn is_in_doubt(spank: &Spank, allocation: Option<&NodeAllocation>) -> bool {
-    match allocation {
-        Some(allocation) => {
-            allocation.needs_check && (allocation.adopted || is_concerned(allocation))
-                || allocation.request.strict && !allocation.satisfied
-        }
-        None => has_gpus(spank),
-    }
+fn is_in_doubt(spank: &Spank, entry: Option<&LocalAllocation>) -> bool {
+    let Some(LocalAllocation { allocation, local }) = entry else {
+        return has_gpus(spank);
+    };
+    local.needs_check && (allocation.adopted || is_concerned(allocation))
+        || allocation.request.strict && !allocation.satisfied
 }
 
 /// Runs as root. It never fails: here that would drain the node.
 pub fn start(spank: &Spank) {
-    let Some(step) = spank.item(Item::StepId).filter(|step| *step != EXTERN_STEP) else {
+    let Some(step) = spank.step_id() else {
         return;
     };
     let Ok(job) = JobFiles::open(spank) else {
         return;
     };
-    let mut allocation = job.allocation().ok().flatten();
-    if is_in_doubt(spank, allocation.as_ref()) {
+    let mut entry = job.open_entry().ok().flatten();
+    if is_in_doubt(spank, entry.as_ref()) {
         // The task tells the user whatever is still missing after this.
-        run_hook(&job.files, "check", job.id, job_request(spank, step), &[]).ok();
-        allocation = job.allocation().ok().flatten();
+        run_hook(&job, "check", job_request(spank, step), &[]).ok();
+        entry = job.open_entry().ok().flatten();
     }
-    let typed = typed(spank).request;
-    let Some(allocation) = allocation.filter(|_| step < FIRST_SPECIAL_STEP && typed.has_settings())
-    else {
-        return;
-    };
-    let in_force = allocation
+    if let Some(entry) = entry
+        && step < FIRST_SPECIAL_STEP
+    {
+        apply_own_options(spank, &job, step, &entry.allocation);
+    }
+}
+
+/// Starts the step's keeper, if the step's options differ from its job's.
+fn apply_own_options(spank: &Spank, job: &JobFiles, step: u32, allocation: &NodeAllocation) {
+    let request = options(spank).request;
+    let of_job = allocation
         .job_policy
         .replacement
         .unwrap_or(allocation.request);
-    if (Request {
-        strict: in_force.strict,
-        ..typed.over(in_force)
-    }) == in_force
-    {
+    let merged = Request {
+        strict: of_job.strict,
+        ..request.over(of_job)
+    };
+    if !request.has_settings() || merged == of_job {
         return;
     }
-    let of_step = [
+    // The user can forge this, but it only chooses among the job's own GPUs.
+    let gpus = spank.job_variable("SLURM_STEP_GPUS").unwrap_or_default();
+    let variables = [
         ("SLURM_STEP_ID", step.to_string()),
-        // The user can forge this, but it only chooses among the job's own GPUs.
-        (
-            "SLURM_STEP_GPUS",
-            spank.job_variable("SLURM_STEP_GPUS").unwrap_or_default(),
-        ),
+        ("SLURM_STEP_GPUS", gpus),
     ];
-    let started =
-        run_hook(&job.files, "step", job.id, typed, &of_step).map_err(|error| error.to_string());
-    *state() = State {
+    let started = run_hook(job, "step", request, &variables);
+    *state() = StepState {
         has_own_options: true,
-        failure: started.as_ref().err().cloned(),
+        failure: started.as_ref().err().map(ToString::to_string),
         keeper: started.ok(),
         ended_tasks: 0,
     };
@@ -123,13 +122,13 @@ pub fn start(spank: &Spank) {
 
 /// Runs one of the hook's commands as Prolog was run, and waits until it lets the tasks start.
 fn run_hook(
-    files: &NodeFiles,
+    job: &JobFiles,
     name: &str,
-    job: JobId,
     request: Request,
     variables: &[(&str, String)],
 ) -> Result<Child, Box<dyn std::error::Error>> {
-    let launcher = files
+    let launcher = job
+        .files
         .launcher()?
         .ok_or("Prolog has not said where gpupower-hook is")?;
     let mut command = Command::new(&launcher.program);
@@ -142,8 +141,8 @@ fn run_hook(
         .env_clear()
         .envs(launcher.environment)
         .envs(variables.iter().cloned())
-        .env("SLURMD_NODENAME", &files.node)
-        .env("SLURM_JOB_ID", job.to_string());
+        .env("SLURMD_NODENAME", &job.files.node)
+        .env("SLURM_JOB_ID", job.id.to_string());
     for option in JobOption::ALL {
         if let Some(value) = request.get(option) {
             command.env(format!("SPANK_{}", option.variable()), value);
@@ -168,7 +167,7 @@ fn run_hook(
 /// srun hears of the last task's end only after this, so the next command finds the job's settings back.
 pub fn after_task(spank: &Spank) {
     state().ended_tasks += 1;
-    if Some(state().ended_tasks) == spank.item(Item::LocalTaskCount) {
+    if Some(state().ended_tasks) == spank.item(SpankItem::LocalTaskCount) {
         finish();
     }
 }

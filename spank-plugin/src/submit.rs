@@ -3,8 +3,8 @@
 use std::sync::{Mutex, PoisonError};
 
 use crate::Refused;
-use crate::options::{self, Typed};
-use crate::spank::{self, Context, Spank};
+use crate::options::{self, GivenOptions};
+use crate::spank::{self, Spank, SpankContext};
 
 /// A job's environment carries its options under these names, and Slurm reads them as if they were typed.
 const INHERITED: [&str; 2] = [
@@ -14,11 +14,12 @@ const INHERITED: [&str; 2] = [
 /// What the hooks of the surrounding job were told.
 const FOR_HOOKS: &str = "SLURM_SPANK_GPUPOWER_";
 
-/// Carries srun's options to its step. What Slurm itself sends is a mixture of all parts' and both names of the cap.
+/// Carries srun's options to its step. Slurm's own way mixes up the parts of a heterogeneous job,
+/// and the two names of the cap.
 pub const FOR_STEP: &str = "SLURM_STEP_";
 
 /// The options of the first part of a heterogeneous srun.
-static FIRST_PART: Mutex<Option<Typed>> = Mutex::new(None);
+static FIRST_PART: Mutex<Option<GivenOptions>> = Mutex::new(None);
 
 fn set_variable(name: &str, value: Option<&str>) {
     // SAFETY: Slurm's commands load plugins and read options before they start any thread that reads the environment.
@@ -31,7 +32,7 @@ fn set_variable(name: &str, value: Option<&str>) {
 }
 
 fn is_step() -> bool {
-    spank::context() == Context::Local
+    spank::context() == SpankContext::Local
         && ["SLURM_JOB_ID", "SLURM_JOBID"]
             .iter()
             .any(|name| std::env::var_os(name).is_some())
@@ -40,32 +41,34 @@ fn is_step() -> bool {
 /// Afterwards, every option that the plugin sees was typed: a new job inherits none, and a step runs as its job does.
 pub fn forget_inherited_options() {
     let is_new_job = !is_step();
-    let is_inherited = |name: &String| {
-        INHERITED.iter().any(|prefix| name.starts_with(prefix))
-            || name
-                .strip_prefix(FOR_STEP)
-                .is_some_and(|rest| rest.starts_with("GPUPOWER_"))
+    for name in std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
+        let is_for_step = name
+            .strip_prefix(FOR_STEP)
+            .is_some_and(|rest| rest.starts_with("GPUPOWER_"));
+        if is_for_step
+            || INHERITED.iter().any(|prefix| name.starts_with(prefix))
             || (is_new_job && name.starts_with(FOR_HOOKS))
-    };
-    for name in std::env::vars_os()
-        .filter_map(|(name, _)| name.into_string().ok())
-        .filter(is_inherited)
-    {
-        set_variable(&name, None);
+        {
+            set_variable(&name, None);
+        }
     }
 }
 
 /// Called once for each part of a heterogeneous job, so it leaves no options behind for the next.
 pub fn pass_on(spank: &Spank) -> Result<(), Refused> {
-    let typed = std::mem::take(&mut *options::typed());
-    if spank::context() == Context::Local {
-        pass_to_step(&typed);
+    let given = std::mem::take(&mut *options::given());
+    if spank::context() == SpankContext::Local {
+        pass_to_step(&given);
     }
     // Slurm would export these, and read them again for the next part.
-    for name in options::names() {
-        spank.set_for_hooks(&format!("{}{}", INHERITED[1], name.replace('-', "_")), None);
+    for (name, _) in options::forms() {
+        let name = name.to_string_lossy().replace('-', "_");
+        spank.set_for_hooks(&format!("{}{name}", INHERITED[1]), None);
     }
-    for (variable, value) in typed.variables().filter(|_| !is_step()) {
+    if is_step() {
+        return Ok(());
+    }
+    for (variable, value) in given.variables() {
         if !spank.set_for_hooks(variable, value.as_deref()) && value.is_some() {
             spank::error("Slurm did not take the GPU power options for the job");
             return Err(Refused);
@@ -75,10 +78,10 @@ pub fn pass_on(spank: &Spank) -> Result<(), Refused> {
 }
 
 /// All parts of a step share one environment, so they can only share their options too.
-fn pass_to_step(typed: &Typed) {
+fn pass_to_step(given: &GivenOptions) {
     let mut first_part = FIRST_PART.lock().unwrap_or_else(PoisonError::into_inner);
-    if first_part.get_or_insert_with(|| typed.clone()) != typed {
-        *first_part = Some(Typed::default());
+    if first_part.get_or_insert_with(|| given.clone()) != given {
+        *first_part = Some(GivenOptions::default());
         if is_step() {
             spank::tell(
                 "warning: the parts of a step cannot have different GPU power options, so each \
@@ -86,7 +89,7 @@ fn pass_to_step(typed: &Typed) {
             );
         }
     }
-    for (variable, value) in first_part.iter().flat_map(Typed::variables) {
+    for (variable, value) in first_part.iter().flat_map(GivenOptions::variables) {
         set_variable(&format!("{FOR_STEP}{variable}"), value.as_deref());
     }
 }

@@ -61,14 +61,10 @@ fn version_for(api_version: c_long) -> u32 {
 
 extern "C" fn adopt_running_release() {
     // SAFETY: the name is a C string, and in every Slurm release that symbol is `long slurm_api_version(void)`.
-    let running = || unsafe {
+    let api_version = unsafe {
         let symbol = libc::dlsym(libc::RTLD_DEFAULT, c"slurm_api_version".as_ptr());
         std::mem::transmute::<*mut libc::c_void, Option<extern "C" fn() -> c_long>>(symbol)
     };
-    VERSION.store(
-        PINNED
-            .or_else(|| Some(version_for(running()?())))
-            .unwrap_or(0),
-        Ordering::Relaxed,
-    );
+    let version = PINNED.or_else(|| Some(version_for(api_version?())));
+    VERSION.store(version.unwrap_or(0), Ordering::Relaxed);
 }

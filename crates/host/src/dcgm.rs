@@ -19,11 +19,11 @@ pub fn publish(folder: &Path, record: &Record) -> io::Result<()> {
     let mut jobs = BTreeMap::<String, BTreeSet<JobId>>::new();
     // A file that is no longer needed is emptied. If it vanished, the exporter could fail a whole scrape.
     for entry in fs::read_dir(folder).into_iter().flatten() {
-        let name = entry?.file_name().into_string().ok();
-        jobs.extend(
-            name.filter(|name| is_mapping(name))
-                .zip(Some(BTreeSet::new())),
-        );
+        if let Ok(name) = entry?.file_name().into_string()
+            && is_mapping(&name)
+        {
+            jobs.insert(name, BTreeSet::new());
+        }
     }
     for allocation in record.open_allocations() {
         for name in (allocation.gpus.iter()).flat_map(|gpu| file_names(gpu, &record.inventory)) {

@@ -1,8 +1,10 @@
 //! An allocation: one run of a job on one node, with what its GPUs really ran at.
+//!
+//! [`NodeAllocation`] is what a node reports and the server stores. [`LocalState`] never leaves the node.
 
+mod cause;
+mod local;
 pub mod summary;
-
-use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
@@ -15,6 +17,9 @@ use crate::profile::ProfileSet;
 use crate::request::Request;
 use crate::rules::JobPolicy;
 use crate::units::{GpuIndex, SlurmIndex, StepId, Timestamp, Watts};
+
+pub use cause::Cause;
+pub use local::{JobDevices, JobDevices as Devices, LocalAllocation, LocalState, Unidentified};
 
 /// Made by the node at Prolog, because neither a job's id nor its restart count names one run.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -40,16 +45,10 @@ pub struct NodeAllocation {
     /// The allocation got its GPUs when the job was already running, because its Prolog was lost or could not identify them.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub adopted: bool,
-    /// The settings may not outlast the hook, so they are read again before the next task.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub needs_check: bool,
     pub ending: Option<Ending>,
     pub gpus: Vec<AllocatedGpu>,
     /// The job had further GPUs here, which could not be identified.
     pub has_unknown_gpus: bool,
-    /// What the agent needs to try again.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub unidentified: Option<Unidentified>,
     /// Trouble that concerns no single GPU.
     pub notices: Vec<String>,
     /// Whether the job has had all that it asked for, at least once. A strict job needs that to start.
@@ -66,24 +65,6 @@ pub struct NodeAllocation {
     /// Present wherever DPS owns the settings.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dps: Option<DpsOutcome>,
-}
-
-/// A job's devices on this node.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-pub struct Devices {
-    /// Each is a Slurm index or a UUID.
-    pub names: Vec<String>,
-    pub indices: Vec<SlurmIndex>,
-    pub is_mps_share: bool,
-}
-
-/// A job's devices, of which some could not be identified, and the allocation's notices about that.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-pub struct Unidentified {
-    pub devices: Devices,
-    pub notices: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -152,9 +133,6 @@ pub struct AllocatedGpu {
     pub target: Option<Watts>,
     /// Whether the GPU was ever left beneath its floor.
     pub starved: bool,
-    /// The driver has dropped what a hook set, because it had no other client and no persistence mode.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub forgets_settings: bool,
     /// How the GPU last differed from the request.
     pub warnings: Vec<String>,
     pub meter: Meter,
@@ -187,75 +165,6 @@ pub struct Period {
     pub joules_before: Option<f64>,
 }
 
-/// Why a GPU has its limit.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-#[serde(rename_all = "snake_case", tag = "kind")]
-pub enum Cause {
-    /// gpupower left the GPU as it found it.
-    Untouched,
-    Idle,
-    Target,
-    Throttled {
-        domain: String,
-    },
-    Starved {
-        domain: String,
-    },
-    /// Steering has fitted the limit to the draw.
-    Steered,
-    /// A raise waits for other GPUs to be lowered.
-    Waiting,
-    /// A raise is held back by a load that is unknown or over its limit.
-    Blocked,
-    AdminGroup {
-        group: String,
-    },
-    /// An admin's standing setting for the node.
-    Preset,
-    /// A firmware profile has lowered the limit.
-    Profile,
-    Offline,
-    Observed {
-        would_be: Option<Watts>,
-    },
-    Paused,
-    /// DPS owns the settings.
-    Dps,
-    WriteFailed,
-    /// Found only at the job's end.
-    ChangedOutside,
-}
-
-impl fmt::Display for Cause {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Cause::Untouched => f.write_str("the site's own setting"),
-            Cause::Idle => f.write_str("idle"),
-            Cause::Target => f.write_str("at its target"),
-            Cause::Throttled { domain } => write!(f, "throttled: {domain} is at its power limit"),
-            Cause::Starved { domain } => write!(f, "starved: the floors do not fit in {domain}"),
-            Cause::Steered => f.write_str("steered: it draws less, and the limit follows its draw"),
-            Cause::Waiting => f.write_str("waiting for other GPUs to be lowered"),
-            Cause::Blocked => f.write_str("raises are blocked; `gpupower status` says why"),
-            Cause::AdminGroup { group } => write!(f, "the grant of resource group {group}"),
-            Cause::Preset => f.write_str("an admin's setting for the node"),
-            Cause::Profile => f.write_str("the limit that its firmware profile sets"),
-            Cause::Offline => f.write_str("gpupowerd is unreachable, so limits only go down"),
-            Cause::Observed {
-                would_be: Some(limit),
-            } => write!(f, "observe mode: would be {limit}"),
-            Cause::Observed { would_be: None } => f.write_str("observe mode: nothing is written"),
-            Cause::Paused => f.write_str("an admin has paused gpupower on this node"),
-            Cause::Dps => f.write_str("DPS owns the settings"),
-            Cause::ChangedOutside => {
-                f.write_str("something else changed the GPU, at some time before the job ended")
-            }
-            Cause::WriteFailed => f.write_str("NVML did not take the setting"),
-        }
-    }
-}
-
 impl NodeAllocation {
     /// The time by this allocation's own clock, which starts at `started` and follows the node's uptime.
     pub fn time_at(&self, now: &NodeTime) -> Timestamp {
@@ -271,16 +180,14 @@ impl NodeAllocation {
     /// Moves all of its times alike, so that it starts at `started`.
     pub fn move_to(&mut self, started: Timestamp) {
         let by_ms = started.0.wrapping_sub(self.started.0).cast_signed();
-        let shift = |time: &mut Timestamp| time.0 = time.0.saturating_add_signed(by_ms);
-        shift(&mut self.started);
-        if let Some(ending) = &mut self.ending {
-            shift(&mut ending.at);
-        }
+        let mut times = vec![&mut self.started];
+        times.extend(self.ending.as_mut().map(|ending| &mut ending.at));
         for gpu in &mut self.gpus {
-            gpu.meter.times_mut().into_iter().for_each(shift);
-            for period in &mut gpu.timeline {
-                shift(&mut period.from);
-            }
+            times.extend(gpu.meter.times_mut());
+            times.extend(gpu.timeline.iter_mut().map(|period| &mut period.from));
+        }
+        for time in times {
+            time.0 = time.0.saturating_add_signed(by_ms);
         }
     }
 
@@ -291,10 +198,10 @@ impl NodeAllocation {
             caveats.push("the record is partial: the job's Prolog was lost or did not find its GPUs, so its energy was not measured from its start");
         }
         caveats.extend(self.ended_by().and_then(EndedBy::caveat));
-        let modules = self.gpus.iter().filter_map(|gpu| gpu.module);
-        caveats.extend(modules.filter(|module| module.has_the_counter).take(1).map(|_| {
-            "the energy is that of the Grace module, with its CPU and memory, in equal parts for the module's GPUs"
-        }));
+        let mut modules = self.gpus.iter().filter_map(|gpu| gpu.module);
+        if modules.any(|module| module.has_the_counter) {
+            caveats.push("the energy is that of the Grace module, with its CPU and memory, in equal parts for the module's GPUs");
+        }
         let mut caveats: Vec<String> = caveats.into_iter().map(str::to_owned).collect();
         if let Some(limit) = self.gpus.iter().filter_map(|gpu| gpu.module_limit).min() {
             caveats.push(format!(
@@ -304,7 +211,7 @@ impl NodeAllocation {
         caveats
     }
 
-    /// Whether this replaces its stored self, which ended that way. A power cut can bring back a node
+    /// Whether this replaces a stored copy that was ended by `stored`. A power cut can bring back a node
     /// record from before an ending, and the reboot then ends the allocation again, without its last counters.
     pub fn replaces(&self, stored: Option<EndedBy>) -> bool {
         self.ended_by() != Some(EndedBy::Reboot)
@@ -323,6 +230,15 @@ impl NodeAllocation {
         self.gpus.iter().find(|gpu| gpu.uuid == uuid)
     }
 
+    pub(crate) fn gpu_mut(&mut self, uuid: &str) -> Option<&mut AllocatedGpu> {
+        self.gpus.iter_mut().find(|gpu| gpu.uuid == uuid)
+    }
+
+    pub fn end(&mut self, by: EndedBy, now: &NodeTime) {
+        let at = self.time_at(now);
+        self.ending = Some(Ending { at, by });
+    }
+
     pub fn give_up_settings(&mut self) {
         self.settings_withdrawn = true;
         self.add_notice("an admin put the GPUs back as they were found".to_owned());
@@ -334,8 +250,9 @@ impl NodeAllocation {
         // Even a job that asked for nothing is told that it has no group.
         self.has_asked |= !self.satisfied;
         self.notices.extend(outcome.notice());
-        self.notices
-            .extend(self.request.cap.map(|_| NO_CAPS.to_owned()));
+        if self.request.cap.is_some() {
+            self.notices.push(NO_CAPS.to_owned());
+        }
         if self.satisfied && self.request.has_settings() && self.gpus.len() < gpus_on_node {
             self.add_notice(format!(
                 "DPS groups hold whole nodes, so the job's settings apply to all {gpus_on_node} GPUs here, \

@@ -21,23 +21,26 @@ fn grouped<'a>(
 pub fn enforced(allocation: &NodeAllocation) -> Option<String> {
     let described = allocation.gpus.iter().filter_map(|gpu| {
         let period = gpu.latest()?;
-        let limit = period
+        let mut text = period
             .limit
             .map_or("with no limit".to_owned(), |limit| format!("at {limit}"));
-        let profiles = if period.profiles.is_empty() {
-            String::new()
-        } else {
-            format!(" with {}", period.profiles)
-        };
-        Some((limit + &profiles, gpu))
+        if !period.profiles.is_empty() {
+            text += &format!(" with {}", period.profiles);
+        }
+        Some((text, gpu))
     });
     let parts: Vec<String> = grouped(described)
         .iter()
         .map(|(text, gpus)| format!("{} {text}", count(gpus.len(), "GPU")))
         .collect();
-    let dps = allocation.dps.as_ref().filter(|dps| dps.is_active());
-    let group = dps.map(|dps| format!(", in DPS group {}", dps.group));
-    (!parts.is_empty()).then(|| parts.join("; ") + &group.unwrap_or_default())
+    if parts.is_empty() {
+        return None;
+    }
+    let line = parts.join("; ");
+    match &allocation.dps {
+        Some(dps) if dps.is_active() => Some(format!("{line}, in DPS group {}", dps.group)),
+        _ => Some(line),
+    }
 }
 
 /// Each difference from the request once, with the GPUs that it concerns.

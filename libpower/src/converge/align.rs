@@ -1,10 +1,10 @@
-//! Stores what the GPUs had, writes their goals, and notes what was read back.
+//! Stores what the GPUs had, writes their target settings, and notes what was read back.
 
-use super::plan::Plan;
-use super::{Disk, Driver, Look, Writer};
+use super::NodeStorage;
+use super::plan::{Aligner, GpuPlan};
 use crate::allocation::{AllocationId, NodeAllocation};
-use crate::gpu::{Gpu, Inventory, Reading};
-use crate::node::{Contact, ProfileLimit, Record};
+use crate::gpu::{Inventory, Reading};
+use crate::node::Record;
 use crate::protocol::sync::GpuState;
 
 const WILL_NOT_HOLD: &str = "the driver forgets this GPU's settings when the hook exits, because \
@@ -13,82 +13,49 @@ const WILL_NOT_HOLD: &str = "the driver forgets this GPU's settings when the hoo
 const SET_AGAIN: &str = "something changed the GPUs after gpupower's Prolog, most likely a later \
                          prolog script, so they were set again";
 
-/// The read-back, and why it is not the goal.
-type Outcome = Result<(Reading, Option<String>), String>;
+/// The read-back, and why it is not the target.
+type ReadBack = Result<(Reading, Option<String>), String>;
 
-impl<D: Disk> Writer<'_, D> {
-    /// With no `contact`, nothing is written.
-    pub(super) fn align(
+impl<D: NodeStorage> Aligner<'_, D> {
+    /// Reads every GPU before it writes any, and lowers before it raises.
+    pub fn align(
         &self,
-        driver: &dyn Driver,
         inventory: &Inventory,
         saved: &mut Record,
         record: &mut Record,
-        contact: Option<Contact>,
-        look: Look,
     ) -> Result<(), D::Error> {
-        let mut plans = Vec::new();
-        for gpu in inventory.gpus.iter().filter(|gpu| driver.can_see(gpu)) {
-            plans.push(self.plan(driver, gpu, saved, record, contact, look));
-        }
+        let visible = inventory.gpus.iter().filter(|gpu| self.driver.can_see(gpu));
+        let mut plans = Vec::from_iter(visible.map(|gpu| self.plan(gpu, saved, record)));
         let starting = starting_allocations(saved);
         let stored = self.store_before_writing(&plans, saved, record);
         plans.sort_by_key(|plan| !plan.lowers());
 
-        let (mut states, mut set_again) = (Vec::new(), Vec::new());
+        let mut states = Vec::new();
+        let mut set_again = Vec::new();
         for mut plan in plans {
-            let gpu = plan.gpu;
-            let mut outcome = self.write(driver, &mut plan, record, contact);
-            let has_written = plan.change().is_some();
-            let will_hold = self.is_agent
-                || matches!(&outcome, Ok((reading, _)) if reading.settings.persistence == Some(true));
-            let mut is_forgotten = false;
-            for allocation in record
-                .allocations
-                .iter_mut()
-                .filter(|allocation| allocation.is_open())
-            {
-                let Some(used) = allocation
-                    .gpus
-                    .iter_mut()
-                    .find(|used| used.uuid == gpu.uuid)
-                else {
-                    continue;
-                };
-                let is_second_look = used.latest().is_some() && starting.contains(&allocation.id);
-                if !is_second_look {
-                    // Another client of the driver may keep the settings alive. Only a second look tells.
-                    allocation.needs_check |= has_written && !will_hold && !used.forgets_settings;
-                } else if plan.has_drifted && allocation.dps.is_none() {
-                    allocation.satisfied = false;
-                    if has_written && will_hold {
-                        set_again.push(allocation.id.clone());
-                    } else if has_written {
-                        used.forgets_settings = true;
-                        is_forgotten = true;
-                    }
+            let mut read_back = self.write(&mut plan, record);
+            let drifted = note_drift(&plan, &starting, record);
+            if plan.change().is_some() {
+                if self.will_hold(&read_back) {
+                    set_again.extend(drifted);
+                } else {
+                    read_back =
+                        self.after_volatile_write(&plan, read_back, &starting, &drifted, record);
                 }
             }
-            // The record is to show what the job will run at.
-            if is_forgotten && let (Ok(before), Ok((after, _))) = (&plan.reading, &outcome) {
-                let undone = driver.write(gpu, after, before.settings);
-                outcome = undone.map(|(reading, _)| (reading, Some(WILL_NOT_HOLD.to_owned())));
-            }
-            let mut state = self.note_outcome(driver, &plan, outcome, record);
-            if look.samples(gpu) {
-                state.utilization_pct = driver.utilization(gpu);
+            let mut state = self.note_read_back(&plan, read_back, record);
+            if self.scope.samples(plan.gpu) {
+                state.utilization_pct = self.driver.utilization(plan.gpu);
             }
             states.push(state);
         }
         record.update_states(states);
         record.note_satisfied_allocations();
         // Only now, because any notice would keep a strict job from being satisfied.
-        for allocation in record
-            .allocations
-            .iter_mut()
-            .filter(|allocation| set_again.contains(&allocation.id))
-        {
-            allocation.add_notice(SET_AGAIN.to_owned());
+        for allocation in &mut record.allocations {
+            if set_again.contains(&allocation.id) {
+                allocation.add_notice(SET_AGAIN.to_owned());
+            }
         }
         stored
     }
@@ -96,38 +63,34 @@ impl<D: Disk> Writer<'_, D> {
     /// What a GPU had, and the grant that allows the change, are on disk before the first write.
     fn store_before_writing(
         &self,
-        plans: &[Plan],
+        plans: &[GpuPlan],
         saved: &mut Record,
         record: &mut Record,
     ) -> Result<(), D::Error> {
-        let (mut will_write, mut unsaved) = (false, self.disk.lag());
+        let disk = self.writer.disk;
+        let mut will_write = false;
+        let mut unsaved = disk.lag();
         for plan in plans {
             if let Some((reading, _)) = plan.change() {
                 let found = record.found.entry(plan.gpu.uuid.clone());
                 found.or_insert(reading.settings);
-                (will_write, unsaved) = (true, unsaved.with_write(plan.gpu.index));
+                will_write = true;
+                unsaved = unsaved.with_write(plan.gpu.index);
             }
         }
         if !will_write {
             return Ok(());
         }
         // Or the next process would take these writes for another writer's.
-        self.disk.note_lag(unsaved);
-        let is_stored = (
-            &record.found,
-            &record.site_limits,
-            &record.desired,
-            &record.unread_since_boot,
-        ) == (
-            &saved.found,
-            &saved.site_limits,
-            &saved.desired,
-            &saved.unread_since_boot,
-        );
+        disk.note_lag(unsaved);
+        let is_stored = record.found == saved.found
+            && record.desired == saved.desired
+            && record.site_limits() == saved.site_limits()
+            && record.unread_since_boot() == saved.unread_since_boot();
         if is_stored {
             return Ok(());
         }
-        let stored = self.disk.save(saved, record);
+        let stored = disk.save(saved, record);
         match stored {
             Ok(()) => saved.clone_from(record),
             Err(_) => record.found.clone_from(&saved.found),
@@ -135,31 +98,26 @@ impl<D: Disk> Writer<'_, D> {
         stored
     }
 
-    fn write(
-        &self,
-        driver: &dyn Driver,
-        plan: &mut Plan,
-        record: &mut Record,
-        contact: Option<Contact>,
-    ) -> Outcome {
+    fn write(&self, plan: &mut GpuPlan, record: &mut Record) -> ReadBack {
         let gpu = plan.gpu;
-        let Some((&before, target_settings)) = plan.change() else {
+        let Some((&before, target)) = plan.change() else {
             return plan.reading.clone().map(|reading| (reading, None));
         };
         let Some(found) = record.found.get(&gpu.uuid) else {
             let fault = "its present settings cannot be saved, so it is left alone";
             return Ok((before, Some(fault.to_owned())));
         };
-        let forgets = |allocation: &NodeAllocation| {
-            allocation
-                .gpu(&gpu.uuid)
-                .is_some_and(|it| it.forgets_settings)
-        };
-        if !self.is_agent && record.open_allocations().any(forgets) {
+        let is_forgetful = record.open_allocations().any(|open| {
+            record
+                .local_state(&open.id)
+                .forgetful_gpus
+                .contains(&gpu.uuid)
+        });
+        if is_forgetful && !self.writer.is_agent {
             return Ok((before, Some(WILL_NOT_HOLD.to_owned())));
         }
-        let wanted = target_settings.settings;
-        let (after, fault) = driver.write(gpu, &before, wanted)?;
+        let wanted = target.settings;
+        let (after, fault) = self.driver.write(gpu, &before, wanted)?;
         let got = after.settings;
         if got.profiles == before.settings.profiles || got.limit == wanted.limit {
             return Ok((after, fault));
@@ -169,77 +127,131 @@ impl<D: Disk> Writer<'_, D> {
             && got.profiles != found.profiles
             && got.limit != before.settings.limit
         {
-            let set = ProfileLimit { profiles, limit };
-            record.profile_limits.insert(gpu.uuid.clone(), set);
-            self.system.log(&format_args!(
-                "GPU {}: {profiles} has set its limit to {}, which is its ceiling with those profiles",
-                gpu.index,
+            record.note_profile_limit(&gpu.uuid, profiles, limit);
+            let line = format!(
+                "{profiles} has set its limit to {}, which is its ceiling with those profiles",
                 limit.round_up()
-            ));
-            plan.target_settings = self.target_settings(gpu, &before, record, contact);
+            );
+            self.log(gpu, &line);
+            plan.target_settings = self.target_settings(gpu, &before, record);
         }
         match &plan.target_settings {
-            Some(target_settings) => driver.write(gpu, &after, target_settings.settings),
+            Some(target) => self.driver.write(gpu, &after, target.settings),
             None => Ok((after, fault)),
         }
     }
 
-    fn note_outcome(
+    /// Whether the settings outlast this process.
+    fn will_hold(&self, read_back: &ReadBack) -> bool {
+        self.writer.is_agent
+            || matches!(read_back, Ok((reading, _)) if reading.settings.persistence == Some(true))
+    }
+
+    /// Another client of the driver may keep the settings alive, which only a check before the job's task can tell.
+    /// Where that check has found them `drifted`, the write is undone, so that the record shows what the job will run at.
+    fn after_volatile_write(
         &self,
-        driver: &dyn Driver,
-        plan: &Plan,
-        outcome: Outcome,
+        plan: &GpuPlan,
+        read_back: ReadBack,
+        starting: &[AllocationId],
+        drifted: &[AllocationId],
         record: &mut Record,
-    ) -> GpuState {
-        let (gpu, uuid) = (plan.gpu, &plan.gpu.uuid);
-        let (reading, fault) = match outcome {
+    ) -> ReadBack {
+        let uuid = &plan.gpu.uuid;
+        for allocation in &record.allocations {
+            if !allocation.is_open() || allocation.gpu(uuid).is_none() {
+                continue;
+            }
+            let local = record
+                .local_states
+                .entry(allocation.id.clone())
+                .or_default();
+            if drifted.contains(&allocation.id) {
+                local.forgetful_gpus.insert(uuid.clone());
+            } else if !is_checked_now(allocation, uuid, starting)
+                && !local.forgetful_gpus.contains(uuid)
+            {
+                local.needs_check = true;
+            }
+        }
+        if !drifted.is_empty()
+            && let (Ok(before), Ok((after, _))) = (&plan.reading, &read_back)
+        {
+            let (reading, _) = self.driver.write(plan.gpu, after, before.settings)?;
+            return Ok((reading, Some(WILL_NOT_HOLD.to_owned())));
+        }
+        read_back
+    }
+
+    fn note_read_back(&self, plan: &GpuPlan, read_back: ReadBack, record: &mut Record) -> GpuState {
+        let gpu = plan.gpu;
+        let uuid = &gpu.uuid;
+        let (reading, fault) = match read_back {
             Ok((reading, fault)) => (Some(reading), fault),
             Err(error) => (None, Some(error)),
         };
-        if let Some((before, target_settings)) = plan.change() {
+        if let Some((before, target)) = plan.change() {
             let limit = reading.and_then(|reading| reading.settings.limit);
-            if limit.is_none() || target_settings.settings.limit != before.settings.limit {
+            if limit.is_none() || target.settings.limit != before.settings.limit {
                 record.note_write(uuid, limit);
             }
         } else if reading.is_none() {
             record.note_unreadable(uuid);
         }
         match (&reading, &plan.target_settings, &fault) {
-            (Some(reading), Some(target_settings), _) => {
-                if record.ends_period(uuid, target_settings, reading) {
-                    let counters = self.counters(driver, gpu);
-                    record.advance_meters(uuid, counters, &self.system.now());
+            (Some(reading), Some(target), _) => {
+                if record.ends_period(uuid, target, reading) {
+                    let counters = self.writer.counters(self.driver, gpu);
+                    record.advance_meters(uuid, counters, &self.writer.system.now());
                 }
-                let now = self.system.now();
-                record.audit(gpu, target_settings, reading, fault.as_deref(), &now);
+                let now = self.writer.system.now();
+                record.audit(gpu, target, reading, fault.as_deref(), &now);
                 if plan.change().is_some() {
                     record.note_limit_written(uuid, &now);
                 }
-                if target_settings.restores && fault.is_none() {
+                if target.restores && fault.is_none() {
                     record.let_go(uuid);
                 }
             }
             (None, _, Some(fault)) => record.audit_unreadable(uuid, fault),
             _ => {}
         }
-        self.log_new_fault(gpu, fault.as_ref(), record);
-        record.gpu_state(uuid, reading, fault)
-    }
-
-    fn log_new_fault(&self, gpu: &Gpu, fault: Option<&String>, record: &Record) {
-        let known = record
-            .state(&gpu.uuid)
-            .and_then(|state| state.fault.as_ref());
-        if let Some(fault) = fault.filter(|fault| Some(*fault) != known) {
-            self.system.log(&format_args!("GPU {}: {fault}", gpu.index));
+        let known_fault = record.state(uuid).and_then(|state| state.fault.as_ref());
+        if let Some(fault) = &fault
+            && Some(fault) != known_fault
+        {
+            self.log(gpu, fault);
         }
+        record.gpu_state(uuid, reading, fault)
     }
 }
 
 /// The allocations whose next task has yet to start.
 fn starting_allocations(saved: &Record) -> Vec<AllocationId> {
-    let starting = saved
-        .open_allocations()
-        .filter(|allocation| allocation.needs_check);
-    starting.map(|allocation| allocation.id.clone()).collect()
+    let ids = saved.open_allocations().map(|open| open.id.clone());
+    ids.filter(|id| saved.local_state(id).needs_check).collect()
+}
+
+/// Whether the GPU was set for this allocation earlier, and is now read again before its task.
+fn is_checked_now(allocation: &NodeAllocation, uuid: &str, starting: &[AllocationId]) -> bool {
+    starting.contains(&allocation.id)
+        && allocation
+            .gpu(uuid)
+            .is_some_and(|gpu| gpu.latest().is_some())
+}
+
+/// Gives the starting allocations that have lost their settings on this GPU. They are no longer satisfied.
+fn note_drift(plan: &GpuPlan, starting: &[AllocationId], record: &mut Record) -> Vec<AllocationId> {
+    let mut drifted = Vec::new();
+    for allocation in &mut record.allocations {
+        if plan.has_drifted
+            && allocation.is_open()
+            && allocation.dps.is_none()
+            && is_checked_now(allocation, &plan.gpu.uuid, starting)
+        {
+            allocation.satisfied = false;
+            drifted.push(allocation.id.clone());
+        }
+    }
+    drifted
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use crate::allocation::NodeAllocation;
+use crate::allocation::{LocalAllocation, NodeAllocation};
 use crate::clock::NodeTime;
 use crate::gpu::{Gpu, GpuSettings, Reading};
 use crate::meter::Counters;
@@ -11,7 +11,7 @@ use crate::protocol::sync::Generation;
 use crate::units::GpuIndex;
 
 /// A node's files, while its lock is held.
-pub trait Disk {
+pub trait NodeStorage {
     type Error: Display;
 
     /// The record as last saved, or as rebuilt if it was damaged.
@@ -20,17 +20,21 @@ pub trait Disk {
     fn save(&self, before: &Record, record: &Record) -> Result<(), Self::Error>;
     /// The newest generation that the node has accepted, which outlasts a damaged record and a full disk.
     fn newest_generation(&self) -> Generation;
-    /// Whether that worked.
+    /// Returns whether it was written.
     fn note_generation(&self, generation: Generation) -> bool;
     /// Like the generation, this outlasts a killed process and a full disk.
     fn lag(&self) -> Lag;
     fn note_lag(&self, lag: Lag);
     /// Puts an ended allocation into the outbox.
     fn post(&self, allocation: &NodeAllocation) -> Result<(), Self::Error>;
-    /// The oldest holds in the outbox.
+    /// The oldest allocations in the outbox.
     fn outbox(&self, most: usize) -> Result<Vec<NodeAllocation>, Self::Error>;
     /// Writes an allocation into its job's file.
     fn publish(&self, allocation: &NodeAllocation) -> Result<(), Self::Error>;
+    /// The same for an open allocation, whose local state the plugin needs too.
+    fn publish_open(&self, open: &LocalAllocation) -> Result<(), Self::Error> {
+        self.publish(&open.allocation)
+    }
     /// Writes what any user may know of the GPUs.
     fn publish_gpus(&self, record: &Record) -> Result<(), Self::Error>;
     /// Tells other programs which jobs hold which GPUs. A failure is only logged.
@@ -38,7 +42,7 @@ pub trait Disk {
 }
 
 /// NVML. Its failures are text, because they are only shown.
-pub trait Driver {
+pub trait GpuDriver {
     /// False for a GPU that a device cgroup hides from this process, or that it has let go of.
     fn can_see(&self, gpu: &Gpu) -> bool;
     fn read(&self, gpu: &Gpu) -> Result<Reading, String>;

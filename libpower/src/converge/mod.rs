@@ -1,48 +1,35 @@
 //! The one function that writes GPUs. The hooks, the agent and the simulation give it their own machine.
 
 mod align;
-mod exchange;
 mod machine;
 mod original_settings;
 mod plan;
+mod sync;
 
 use std::collections::BTreeSet;
 
-use crate::allocation::NodeAllocation;
+use crate::allocation::{LocalAllocation, NodeAllocation};
 use crate::gpu::{Gpu, Inventory};
 use crate::meter::Counters;
-use crate::node::{Contact, Record};
+use crate::node::{GrantFreshness, Record};
 use crate::policy::Policy;
-use crate::protocol::sync::{DesiredState, Generation, NodeReport};
+use crate::protocol::sync::{Generation, NodeReport};
 use crate::units::GpuIndex;
 
-pub use exchange::Exchange;
-pub use machine::{Disk, Driver, Lag, System};
+pub use machine::{GpuDriver, Lag, NodeStorage, System};
 pub use original_settings::OriginalSettings;
-
-/// The most ended allocations in one report.
-const OUTBOX_BATCH: usize = 64;
-
-/// What is known of the server when a step begins.
-pub enum Link {
-    /// Only record: the server's answer comes before any write.
-    AboutToAsk,
-    /// Write what is safe without an answer, which is yet to be asked for.
-    Pending,
-    /// The server's answer to a report with these allocations.
-    Answered(Box<DesiredState>, Vec<NodeAllocation>),
-    Down,
-}
-
-impl Link {
-    pub fn answered(desired: DesiredState, sent: NodeReport) -> Link {
-        Link::Answered(Box::new(desired), sent.allocations)
-    }
-}
+use plan::Aligner;
+use sync::OUTBOX_BATCH;
+pub use sync::{AGENT_PATIENCE, AgentSyncState, HookSyncState, SyncStage};
+// The former names.
+pub use self::{
+    ConvergeStep as Step, GpuDriver as Driver, HookSyncState as Exchange, NodeStorage as Disk,
+    ReadScope as Look, SyncStage as Link,
+};
 
 /// Which GPUs are read, besides those that the step changes.
 #[derive(Clone, Copy)]
-pub enum Look<'a> {
+pub enum ReadScope<'a> {
     Nothing,
     /// All of them, if the server governs the node. This is how drift is repaired without an agent.
     Governed,
@@ -50,24 +37,24 @@ pub enum Look<'a> {
     Telemetry(&'a [GpuIndex]),
 }
 
-impl Look<'_> {
+impl ReadScope<'_> {
     fn samples(self, gpu: &Gpu) -> bool {
-        matches!(self, Look::Telemetry(due) if due.contains(&gpu.index))
+        matches!(self, ReadScope::Telemetry(due) if due.contains(&gpu.index))
     }
 }
 
 /// One step under the node's lock.
-pub struct Step<'a> {
-    pub link: Link,
-    pub look: Look<'a>,
+pub struct ConvergeStep<'a> {
+    pub link: SyncStage,
+    pub look: ReadScope<'a>,
     pub change: &'a dyn Fn(&mut Record),
 }
 
-impl Step<'_> {
-    pub fn after(link: Link) -> Step<'static> {
-        Step {
+impl ConvergeStep<'_> {
+    pub fn after(link: SyncStage) -> ConvergeStep<'static> {
+        ConvergeStep {
             link,
-            look: Look::Nothing,
+            look: ReadScope::Nothing,
             change: &|_| {},
         }
     }
@@ -82,21 +69,25 @@ pub struct Writer<'a, D> {
     pub is_agent: bool,
     pub disk: &'a D,
     /// The driver and its GPUs, or why there are none.
-    pub gpus: Result<(&'a dyn Driver, &'a Inventory), &'a str>,
+    pub gpus: Result<(&'a dyn GpuDriver, &'a Inventory), &'a str>,
     pub system: &'a dyn System,
 }
 
-impl<D: Disk> Writer<'_, D> {
+impl<D: NodeStorage> Writer<'_, D> {
     /// Changes the record, brings the GPUs in line with it, and reports what was read back.
-    pub fn converge(&self, step: Step) -> Result<NodeReport, D::Error> {
+    pub fn converge(&self, step: ConvergeStep) -> Result<NodeReport, D::Error> {
         let mut record = self.disk.load()?;
         let mut saved = record.clone();
-        let published = record.allocations.clone();
+        let published = Vec::from_iter(
+            record
+                .open_allocations()
+                .map(|open| record.with_local_state(open)),
+        );
 
         record.note_boot(&self.system.now());
         self.forget_outdated_readings(&mut record);
         let mut newest = self.disk.newest_generation().max(record.desired.generation);
-        let contact = self.take_link(&mut record, &mut newest, step.link);
+        let freshness = self.take_answer(&mut record, &mut newest, step.link);
         record.end_steps(|step| !self.system.is_running(step.keeper_pid));
         (step.change)(&mut record);
         let energies = self.read_meters(&mut record, step.look);
@@ -105,16 +96,13 @@ impl<D: Disk> Writer<'_, D> {
         match self.gpus {
             Ok((driver, inventory)) => {
                 record.note_inventory(inventory);
-                problem = self
-                    .align(
-                        driver,
-                        inventory,
-                        &mut saved,
-                        &mut record,
-                        contact,
-                        step.look,
-                    )
-                    .err();
+                let aligner = Aligner {
+                    writer: self,
+                    driver,
+                    freshness,
+                    scope: step.look,
+                };
+                problem = aligner.align(inventory, &mut saved, &mut record).err();
             }
             Err(why) => {
                 let held = record
@@ -127,16 +115,11 @@ impl<D: Disk> Writer<'_, D> {
         }
 
         // A node that cannot write its files still reports, so that the server and its admins learn of it.
-        let ended = record
-            .allocations
-            .iter()
-            .filter(|allocation| !allocation.is_open())
-            .cloned()
-            .collect();
-        problem = self
-            .file_away(&published, &saved, &mut record)
-            .err()
-            .or(problem);
+        let mut ended = record.allocations.clone();
+        ended.retain(|allocation| !allocation.is_open());
+        if let Err(error) = self.write_files(&published, &saved, &mut record) {
+            problem = Some(error);
+        }
         self.disk.note_lag(match problem {
             Some(_) => self.disk.lag().with_readings(),
             // Without the driver, the record may not know which GPUs the indices mean.
@@ -144,22 +127,18 @@ impl<D: Disk> Writer<'_, D> {
             None => Lag::NONE,
         });
         self.disk.publish_holders(&record);
-        // The server gives watts away on this word, so no older answer may ever be applied after it.
-        let generation = if problem.is_none() {
-            newest.max(record.desired.generation)
-        } else {
-            newest
-        };
+        // The server gives watts away on this report, so no older answer may ever be applied after it.
+        if problem.is_none() {
+            newest = newest.max(record.desired.generation);
+        }
         let mut report = self.report(record, ended, problem);
         for gpu in &mut report.gpus {
             let sampled = energies.iter().find(|(uuid, _)| *uuid == gpu.uuid);
             gpu.has_old_draw = sampled.is_none();
             gpu.energy_mj = sampled.and_then(|(_, energy_mj)| *energy_mj);
         }
-        Ok(NodeReport {
-            generation,
-            ..report
-        })
+        report.generation = newest;
+        Ok(report)
     }
 
     /// A reading that was not saved may have been reported, so an older one must never follow it.
@@ -177,43 +156,45 @@ impl<D: Disk> Writer<'_, D> {
     }
 
     /// `None` while the GPUs are only to be read.
-    fn take_link(
+    fn take_answer(
         &self,
         record: &mut Record,
         newest: &mut Generation,
-        link: Link,
-    ) -> Option<Contact> {
-        match link {
-            Link::AboutToAsk => None,
-            Link::Pending => Some(Contact::Pending),
-            Link::Down => {
+        stage: SyncStage,
+    ) -> Option<GrantFreshness> {
+        match stage {
+            SyncStage::AboutToAsk => None,
+            SyncStage::Pending => Some(GrantFreshness::Pending),
+            SyncStage::Down => {
                 record.go_on_without_job_policy();
-                Some(Contact::Lost)
+                Some(GrantFreshness::Lost)
             }
-            Link::Answered(desired, sent) => {
-                record.forget_stored_periods(&sent);
-                record.stop_awaiting(|allocation| sent.iter().any(|sent| sent.id == allocation.id));
+            SyncStage::Answered(desired, sent) => {
+                record.note_answered(&sent);
                 let generation = desired.generation;
                 if generation < *newest || !record.accept(*desired, &self.system.now()) {
-                    return Some(Contact::Pending);
+                    return Some(GrantFreshness::Pending);
                 }
                 if generation > *newest && self.disk.note_generation(generation) {
                     *newest = generation;
                 }
-                Some(Contact::Fresh)
+                Some(GrantFreshness::Fresh)
             }
         }
     }
 
     /// The driver and the GPU of this UUID, if this process can read it.
-    fn visible(&self, uuid: &str) -> Option<(&dyn Driver, &Gpu)> {
+    fn visible(&self, uuid: &str) -> Option<(&dyn GpuDriver, &Gpu)> {
         let (driver, inventory) = self.gpus.ok()?;
-        let gpu = inventory.gpus.iter().find(|gpu| gpu.uuid == uuid)?;
-        driver.can_see(gpu).then_some((driver, gpu))
+        let gpu = inventory
+            .gpus
+            .iter()
+            .find(|gpu| gpu.uuid == uuid && driver.can_see(gpu))?;
+        Some((driver, gpu))
     }
 
     /// A module's energy says nothing of one GPU's draw, so there only the agent's samples can judge throttled time.
-    fn counters(&self, driver: &dyn Driver, gpu: &Gpu) -> Counters {
+    fn counters(&self, driver: &dyn GpuDriver, gpu: &Gpu) -> Counters {
         let mut counters = driver.counters(gpu);
         if !self.is_agent && gpu.module.is_some_and(|module| module.has_the_counter) {
             counters.throttled_ns = None;
@@ -222,7 +203,7 @@ impl<D: Disk> Writer<'_, D> {
     }
 
     /// Reads the counters of the GPUs that are sampled, and of allocations that begin or end. Gives the former's energy.
-    fn read_meters(&self, record: &mut Record, look: Look) -> Vec<(String, Option<u64>)> {
+    fn read_meters(&self, record: &mut Record, scope: ReadScope) -> Vec<(String, Option<u64>)> {
         let held = record
             .allocations
             .iter()
@@ -235,7 +216,7 @@ impl<D: Disk> Writer<'_, D> {
         let mut energies = Vec::new();
         for uuid in uuids {
             let visible = self.visible(&uuid);
-            let is_sampled = visible.is_some_and(|(_, gpu)| look.samples(gpu));
+            let is_sampled = visible.is_some_and(|(_, gpu)| scope.samples(gpu));
             if !is_sampled && !record.awaits_counters(&uuid) {
                 continue;
             }
@@ -250,24 +231,27 @@ impl<D: Disk> Writer<'_, D> {
         energies
     }
 
-    /// Ended holds reach their files before they leave the record, so a crash repeats them and loses none.
-    fn file_away(
+    /// Ended allocations reach their files before they leave the record, so a crash repeats them and loses none.
+    fn write_files(
         &self,
-        published: &[NodeAllocation],
+        published: &[LocalAllocation],
         saved: &Record,
         record: &mut Record,
     ) -> Result<(), D::Error> {
-        let is_news = |allocation: &&NodeAllocation| {
-            !allocation.is_open()
-                || !(allocation.awaits_job_policy || published.contains(allocation))
-        };
-        for allocation in record.allocations.iter().filter(is_news) {
-            if !allocation.is_open() && self.has_server {
-                self.disk.post(allocation)?;
+        for allocation in &record.allocations {
+            if !allocation.is_open() {
+                if self.has_server {
+                    self.disk.post(allocation)?;
+                }
+                self.disk.publish(allocation)?;
+            } else if !allocation.awaits_job_policy {
+                let open = record.with_local_state(allocation);
+                if !published.contains(&open) {
+                    self.disk.publish_open(&open)?;
+                }
             }
-            self.disk.publish(allocation)?;
         }
-        record.allocations.retain(NodeAllocation::is_open);
+        record.drop_ended_allocations();
         self.disk.save(saved, record)?;
         if self.has_server {
             Ok(())
@@ -278,7 +262,7 @@ impl<D: Disk> Writer<'_, D> {
 
     fn report(
         &self,
-        record: Record,
+        mut record: Record,
         ended: Vec<NodeAllocation>,
         problem: Option<D::Error>,
     ) -> NodeReport {
@@ -293,31 +277,27 @@ impl<D: Disk> Writer<'_, D> {
                 None => allocations.push(allocation),
             }
         }
-        allocations.extend(
-            record
-                .allocations
-                .into_iter()
-                .filter(NodeAllocation::is_open),
-        );
-        let problem = problem
-            .inspect(|problem| self.system.log(problem))
-            .map(|problem| format!("cannot write the node's files: {problem}"));
-        let gpus = self.gpus.map_or_else(|_| Vec::new(), |_| record.gpus);
-        NodeReport {
+        record.drop_ended_allocations();
+        allocations.append(&mut record.allocations);
+        let mut report = NodeReport {
             node: self.node.to_owned(),
             version: env!("CARGO_PKG_VERSION").to_owned(),
             from_agent: self.is_agent,
             uptime: self.system.now().uptime,
             has_new_record: record.is_new,
-            inventory: self.gpus.is_ok().then_some(record.inventory),
-            gpus,
             allocations,
-            problem: self
-                .gpus
-                .err()
-                .map(|why| format!("NVML failed: {why}"))
-                .or(problem),
             ..NodeReport::default()
+        };
+        if let Some(problem) = problem {
+            self.system.log(&problem);
+            report.problem = Some(format!("cannot write the node's files: {problem}"));
         }
+        if let Err(why) = self.gpus {
+            report.problem = Some(format!("NVML failed: {why}"));
+        } else {
+            report.inventory = Some(record.inventory);
+            report.gpus = record.gpus;
+        }
+        report
     }
 }

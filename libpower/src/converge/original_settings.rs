@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::allocation::NodeAllocation;
+use crate::allocation::LocalAllocation;
 use crate::gpu::GpuSettings;
 use crate::node::{Record, SiteLimit};
-use crate::protocol::sync::{DesiredState, Mode};
+use crate::protocol::sync::Mode;
 
 /// What is needed to put the GPUs back safely.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -26,12 +26,17 @@ pub struct OriginalSettings {
 
 impl OriginalSettings {
     pub fn of(record: &Record) -> OriginalSettings {
-        let is_unread = |uuid: &&String| record.unread_since_boot.contains(*uuid);
+        let mut unread = record.unread_since_boot();
+        unread.retain(|uuid| record.found.contains_key(uuid));
         OriginalSettings {
-            unread: record.found.keys().filter(is_unread).cloned().collect(),
             found: record.found.clone(),
-            site_limits: record.site_limits.clone(),
-            boot_id: (!record.found.is_empty()).then(|| record.boot_id.clone()),
+            site_limits: record.site_limits(),
+            boot_id: if record.found.is_empty() {
+                None
+            } else {
+                Some(record.boot_id.clone())
+            },
+            unread,
             budgeted: record.desired.budgeted,
             mode: record.desired.mode,
         }
@@ -41,34 +46,42 @@ impl OriginalSettings {
     /// A copy that lags behind a restore could bring back a limit that the site has since changed.
     pub fn update(&self, record: &Record) -> Option<(OriginalSettings, bool)> {
         let new = OriginalSettings::of(record);
-        // A power cut resets the GPUs, and so voids their settings as found. It does not void a budget or a mode.
-        let outlasts_reboot = [self, &new]
-            .iter()
-            .any(|it| it.budgeted || it.mode != Mode::Enforce);
-        (new != *self).then_some((new, outlasts_reboot))
+        if new == *self {
+            return None;
+        }
+        let outlasts_reboot = self.outlasts_reboot() || new.outlasts_reboot();
+        Some((new, outlasts_reboot))
     }
 
-    /// Stands in for a record that is damaged or missing. `published` are the allocations in the jobs' files.
-    pub fn rebuild(self, boot_id: String, mut published: Vec<NodeAllocation>) -> Record {
-        published.retain(NodeAllocation::is_open);
+    /// A power cut resets the GPUs, and so voids their settings as found. It does not void a budget or a mode.
+    fn outlasts_reboot(&self) -> bool {
+        self.budgeted || self.mode != Mode::Enforce
+    }
+
+    /// Stands in for a record that is damaged or missing. `published` are the entries of the jobs' files.
+    pub fn rebuild(self, boot_id: String, published: Vec<impl Into<LocalAllocation>>) -> Record {
         let has_rebooted = self.boot_id.as_ref().is_some_and(|then| *then != boot_id);
-        let unread = self
-            .found
-            .keys()
-            .filter(|uuid| has_rebooted || self.unread.contains(*uuid));
-        Record {
+        let mut record = Record {
             boot_id,
             is_new: self == OriginalSettings::default(),
-            unread_since_boot: unread.cloned().collect(),
-            found: self.found,
-            site_limits: self.site_limits,
-            desired: DesiredState {
-                budgeted: self.budgeted,
-                mode: self.mode,
-                ..DesiredState::default()
-            },
-            allocations: published,
             ..Record::default()
+        };
+        record.desired.budgeted = self.budgeted;
+        record.desired.mode = self.mode;
+        for uuid in self.found.keys() {
+            record.gpu_record_mut(uuid).is_unread_since_boot =
+                has_rebooted || self.unread.contains(uuid);
         }
+        record.found = self.found;
+        for (uuid, site_limit) in self.site_limits {
+            record.gpu_record_mut(&uuid).site_limit = Some(site_limit);
+        }
+        for LocalAllocation { allocation, local } in published.into_iter().map(Into::into) {
+            if allocation.is_open() {
+                record.local_states.insert(allocation.id.clone(), local);
+                record.allocations.push(allocation);
+            }
+        }
+        record
     }
 }

@@ -1,7 +1,9 @@
 //! Opens and ends a node's allocations, in whatever order the hooks come.
 
 use super::Record;
-use crate::allocation::{AllocatedGpu, AllocationId, EndedBy, Ending, NodeAllocation};
+use crate::allocation::{
+    AllocatedGpu, AllocationId, EndedBy, LocalAllocation, LocalState, NodeAllocation,
+};
 use crate::clock::NodeTime;
 use crate::job::Job;
 use crate::request::Request;
@@ -13,9 +15,30 @@ impl Record {
             .find(|allocation| allocation.job.id == job)
     }
 
-    pub fn allocation_of_mut(&mut self, job: JobId) -> Option<&mut NodeAllocation> {
-        let mut allocations = self.allocations.iter_mut();
-        allocations.find(|allocation| allocation.is_open() && allocation.job.id == job)
+    pub(super) fn allocation_of_mut(&mut self, job: JobId) -> Option<&mut NodeAllocation> {
+        self.open_allocations_mut()
+            .find(|allocation| allocation.job.id == job)
+    }
+
+    pub fn local_state(&self, id: &AllocationId) -> LocalState {
+        self.local_states.get(id).cloned().unwrap_or_default()
+    }
+
+    pub(crate) fn local_state_mut(&mut self, id: &AllocationId) -> &mut LocalState {
+        self.local_states.entry(id.clone()).or_default()
+    }
+
+    pub(crate) fn with_local_state(&self, allocation: &NodeAllocation) -> LocalAllocation {
+        LocalAllocation {
+            allocation: allocation.clone(),
+            local: self.local_state(&allocation.id),
+        }
+    }
+
+    pub(crate) fn drop_ended_allocations(&mut self) {
+        self.allocations.retain(NodeAllocation::is_open);
+        self.local_states
+            .retain(|id, _| self.allocations.iter().any(|open| open.id == *id));
     }
 
     pub fn end_allocations(
@@ -24,16 +47,19 @@ impl Record {
         now: &NodeTime,
         chosen: impl Fn(&NodeAllocation) -> bool,
     ) {
-        for allocation in &mut self.allocations {
-            if allocation.is_open() && chosen(allocation) {
-                let at = allocation.time_at(now);
-                allocation.ending = Some(Ending { at, by });
+        for allocation in self.open_allocations_mut() {
+            if chosen(allocation) {
+                allocation.end(by, now);
             }
         }
     }
 
     /// Opens an allocation, and ends those that a lost Epilog left in its way.
-    pub fn open(&mut self, new: NodeAllocation, now: &NodeTime) {
+    pub fn open(&mut self, new: impl Into<LocalAllocation>, now: &NodeTime) {
+        let LocalAllocation {
+            allocation: new,
+            local,
+        } = new.into();
         if let Some(old) = self.allocation_of_mut(new.job.id) {
             let is_same_run = old.job.restart_count == new.job.restart_count;
             if is_repeat(old, &new) || is_same_run && new.adopted {
@@ -47,9 +73,10 @@ impl Record {
                     start_uptime: old.start_uptime.clone(),
                     ..new.clone()
                 };
-                let is_other = |old: &NodeAllocation| old.job.id != new.job.id;
+                let id = old.id.clone();
+                self.local_states.insert(id, local);
                 return self.end_allocations(EndedBy::NextProlog, now, |old| {
-                    is_other(old) && collide(old, &new)
+                    old.job.id != new.job.id && collide(old, &new)
                 });
             }
         }
@@ -60,6 +87,7 @@ impl Record {
         self.end_allocations(EndedBy::NextProlog, now, |old| {
             old.job.id == new.job.id || collide(old, &new)
         });
+        self.local_states.insert(new.id.clone(), local);
         self.allocations.push(new);
     }
 
@@ -73,20 +101,25 @@ impl Record {
             return;
         };
         let mut allocation = self.allocations[at].clone();
-        let Some(unidentified) = allocation.unidentified.take() else {
+        let Some(unidentified) = self.local_state(id).unidentified else {
             return;
         };
         allocation
             .notices
             .retain(|notice| !unidentified.notices.contains(notice));
-        let with_past = |gpu: &AllocatedGpu| allocation.gpu(&gpu.uuid).unwrap_or(gpu).clone();
-        allocation.gpus = gpus.iter().map(with_past).collect();
-        (allocation.has_unknown_gpus, allocation.adopted) = (false, true);
+        // A GPU that was known already keeps its meter and its timeline.
+        allocation.gpus = gpus
+            .iter()
+            .map(|gpu| allocation.gpu(&gpu.uuid).unwrap_or(gpu).clone())
+            .collect();
+        allocation.has_unknown_gpus = false;
+        allocation.adopted = true;
         if !self.is_overtaken(&allocation) {
             self.end_allocations(EndedBy::NextProlog, now, |old| {
                 old.id != *id && collide(old, &allocation)
             });
             self.allocations[at] = allocation;
+            self.local_state_mut(id).unidentified = None;
         }
     }
 
@@ -98,11 +131,12 @@ impl Record {
 
     /// Before a job's task. An allocation that was adopted without the job's options takes them now.
     pub fn check(&mut self, job: JobId, request: Request, has_server: bool) {
-        let Some(allocation) = self.allocation_of_mut(job) else {
+        let Some(id) = self.allocation_of(job).map(|open| open.id.clone()) else {
             return;
         };
-        let is_first = std::mem::take(&mut allocation.needs_check);
+        let is_first = std::mem::take(&mut self.local_state_mut(&id).needs_check);
         if is_first
+            && let Some(allocation) = self.allocation_of_mut(job)
             && allocation.adopted
             && allocation.request == Request::NONE
             && request != Request::NONE

@@ -1,72 +1,11 @@
 //! Feeds the allocations' meters, with only that throttled time which gpupower's own limit has caused.
 
-use serde::{Deserialize, Serialize};
-
 use super::Record;
-use crate::allocation::EndedBy;
+use super::throttle_counter::ThrottleCounter;
+use crate::allocation::{EndedBy, allocations_on};
 use crate::clock::NodeTime;
 use crate::meter::{Counters, Gap, Meter};
 use crate::units::Milliwatts;
-
-/// A GPU that its limit holds back draws at least this share of it. A GH200 was seen at 95%.
-const NEAR_THE_LIMIT: f64 = 0.9;
-/// Over a longer time, a low mean may hide stretches at the limit.
-const LONGEST_JUDGED_NS: u64 = 60_000_000_000;
-
-/// The driver's counter of time under the power cap also runs on GPUs that draw far less than their limit.
-/// This one follows it only while the limit is gpupower's and the mean draw is near it.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct ThrottleCounter {
-    total_ns: u64,
-    /// The driver's two counters, and the uptime, at the last reading.
-    capped_ns: u64,
-    energy_mj: u64,
-    read_at_ns: u64,
-    /// The uptime when the limit was last written.
-    written_at_ns: u64,
-}
-
-impl ThrottleCounter {
-    /// `limit` is the one that gpupower has held since the last reading. `sampled_draw` stands in for an
-    /// energy counter that is not the GPU's alone. `None` says that the time cannot be told.
-    fn advance(
-        &mut self,
-        capped_ns: u64,
-        energy_mj: u64,
-        now_ns: u64,
-        limit: Option<Milliwatts>,
-        sampled_draw: Option<Milliwatts>,
-    ) -> Option<u64> {
-        let last = *self;
-        (self.capped_ns, self.energy_mj, self.read_at_ns) = (capped_ns, energy_mj, now_ns);
-        let (Some(capped_ns), Some(spent_mj)) = (
-            capped_ns.checked_sub(last.capped_ns),
-            energy_mj.checked_sub(last.energy_mj),
-        ) else {
-            self.total_ns = 0;
-            return None;
-        };
-        let Some(limit) = limit else {
-            return Some(self.total_ns);
-        };
-        let elapsed_ns = now_ns.saturating_sub(last.read_at_ns);
-        let held_ns = now_ns.saturating_sub(last.read_at_ns.max(last.written_at_ns));
-        let spent_mj = match sampled_draw {
-            Some(_) if elapsed_ns > LONGEST_JUDGED_NS && capped_ns > 0 => return None,
-            Some(draw) => f64::from(draw.0) * held_ns as f64 / 1e9,
-            None => spent_mj as f64,
-        };
-        // How long the energy would have lasted at the limit.
-        let paid_for_ns = spent_mj / (f64::from(limit.0) * NEAR_THE_LIMIT) * 1e9;
-        if paid_for_ns >= held_ns as f64 {
-            self.total_ns += capped_ns.min(held_ns);
-        } else if elapsed_ns > LONGEST_JUDGED_NS && capped_ns > 0 && paid_for_ns >= capped_ns as f64
-        {
-            return None;
-        }
-        Some(self.total_ns)
-    }
-}
 
 impl Record {
     /// The limit that holds the GPU, if that is gpupower's doing.
@@ -77,7 +16,7 @@ impl Record {
             && reading
                 .enforced_limit
                 .is_none_or(|enforced| enforced >= limit);
-        is_ours.then_some(limit)
+        if is_ours { Some(limit) } else { None }
     }
 
     /// The last sample of the GPU's draw, if its energy counter is its Grace module's.
@@ -98,46 +37,36 @@ impl Record {
                 ..of_driver
             };
         };
-        let (limit, now_ns) = (self.own_limit(uuid), now.uptime.uptime_ns);
-        let meters = || {
+        let now_ns = now.uptime.uptime_ns;
+        let meters = Vec::from_iter(
             self.allocations
                 .iter()
-                .filter_map(|allocation| Some(allocation.gpu(uuid)?.meter))
-        };
-        let known = self.throttle_counters.get(uuid).copied();
-        // Meters that are older than this counter go on from their last value.
-        let metered = meters().filter_map(|meter| meter.throttled_readings());
-        let mut counter = ThrottleCounter {
-            total_ns: match known {
-                Some(known) => known.total_ns,
-                None => metered.map(|readings| readings.1).max().unwrap_or(0),
-            },
-            capped_ns,
-            energy_mj,
-            read_at_ns: now_ns,
-            written_at_ns: 0,
-        };
-        // What happened between two jobs is nobody's.
-        if let Some(known) = known.filter(|_| meters().any(|meter| meter.has_started())) {
-            counter = known;
-        }
-        let throttled_ns = counter.advance(
-            capped_ns,
-            energy_mj,
-            now_ns,
-            limit,
-            self.draw_in_module(uuid),
+                .filter_map(|allocation| Some(allocation.gpu(uuid)?.meter)),
         );
-        self.throttle_counters.insert(uuid.to_owned(), counter);
+        let mut counter = match self.gpu_record(uuid).throttle_counter {
+            Some(known) if meters.iter().any(Meter::has_started) => known,
+            // The time between two jobs counts for neither.
+            Some(known) => ThrottleCounter::new(known.total_ns, capped_ns, energy_mj, now_ns),
+            // Meters that are older than this counter go on from their last value.
+            None => {
+                let readings = meters.iter().filter_map(Meter::throttled_readings);
+                let total_ns = readings.map(|readings| readings.1).max().unwrap_or(0);
+                ThrottleCounter::new(total_ns, capped_ns, energy_mj, now_ns)
+            }
+        };
+        let limit = self.own_limit(uuid);
+        let draw = self.draw_in_module(uuid);
+        let throttled_ns = counter.advance(capped_ns, energy_mj, now_ns, limit, draw);
+        self.gpu_record_mut(uuid).throttle_counter = Some(counter);
         Counters {
             throttled_ns,
             ..of_driver
         }
     }
 
-    /// Throttled time from before a write that no reading came with is not that limit's.
+    /// The counters are not read at every write, and the time before it must not count for the new limit.
     pub fn note_limit_written(&mut self, uuid: &str, now: &NodeTime) {
-        if let Some(counter) = self.throttle_counters.get_mut(uuid) {
+        if let Some(counter) = &mut self.gpu_record_mut(uuid).throttle_counter {
             counter.written_at_ns = now.uptime.uptime_ns;
         }
     }
@@ -153,16 +82,13 @@ impl Record {
 
     /// Gives a GPU's counters to every allocation on it.
     pub fn advance_meters(&mut self, uuid: &str, of_driver: Counters, now: &NodeTime) {
-        if self
-            .allocations
-            .iter()
-            .all(|allocation| allocation.gpu(uuid).is_none())
-        {
+        if allocations_on(&self.allocations, uuid).is_empty() {
             return;
         }
         let counters = self.own_counters(uuid, of_driver, now);
         for allocation in &mut self.allocations {
-            let (time, ended_by) = (allocation.time_at(now), allocation.ended_by());
+            let time = allocation.time_at(now);
+            let ended_by = allocation.ended_by();
             for gpu in allocation.gpus.iter_mut().filter(|gpu| gpu.uuid == uuid) {
                 if ended_by == Some(EndedBy::Reboot) {
                     gpu.meter.interrupt(Gap::Reset);
@@ -176,40 +102,5 @@ impl Record {
                 }
             }
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const SECOND_NS: u64 = 1_000_000_000;
-
-    /// The seconds that count, after `seconds` at a mean draw with the driver's counter running for `capped_s`.
-    fn counted(seconds: u64, mean_w: u64, capped_s: u64, limit_w: Option<u32>) -> Option<u64> {
-        let mut counter = ThrottleCounter {
-            total_ns: 0,
-            capped_ns: 0,
-            energy_mj: 0,
-            read_at_ns: 0,
-            written_at_ns: 0,
-        };
-        let limit = limit_w.map(|watts| Milliwatts(watts * 1000));
-        let (capped_ns, now_ns) = (capped_s * SECOND_NS, seconds * SECOND_NS);
-        let total = counter.advance(capped_ns, mean_w * 1000 * seconds, now_ns, limit, None);
-        total.map(|total| total / SECOND_NS)
-    }
-
-    #[test]
-    fn time_counts_only_near_a_limit_of_ours() {
-        assert_eq!(counted(5, 663, 5, Some(700)), Some(5));
-        assert_eq!(counted(15, 99, 9, Some(250)), Some(0));
-        assert_eq!(counted(5, 700, 5, None), Some(0));
-    }
-
-    #[test]
-    fn a_long_time_that_may_have_had_stretches_at_the_limit_is_not_guessed() {
-        assert_eq!(counted(3600, 300, 1800, Some(500)), None);
-        assert_eq!(counted(3600, 100, 3600, Some(500)), Some(0));
     }
 }

@@ -1,31 +1,30 @@
-//! A node's side of the work: which holds are open, and what each GPU should be set to.
+//! A node's side of the work: which allocations are open, and what each GPU should be set to.
 
 mod allocations;
 mod audit;
-mod last_seen;
+mod gpu_record;
 mod meters;
 mod site_limit;
 mod steps;
 mod target_settings;
 #[cfg(test)]
 mod tests;
+mod throttle_counter;
 mod views;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::allocation::{EndedBy, NodeAllocation};
+use crate::allocation::{AllocationId, EndedBy, LocalState, NodeAllocation};
 use crate::clock::NodeTime;
 use crate::gpu::mig::MigInventory;
-use crate::gpu::{Gpu, GpuSettings, Inventory, Reading};
+use crate::gpu::{GpuSettings, Inventory, Reading};
 use crate::protocol::sync::{DesiredState, GpuState, Mode};
 use crate::units::{Milliwatts, Timestamp, Watts};
 
-pub use last_seen::LastSeen;
-pub use meters::ThrottleCounter;
-pub use site_limit::{ProfileLimit, SiteLimit};
-pub use target_settings::{Contact, TargetSettings};
+pub use gpu_record::{GpuRecord, SiteLimit};
+pub use target_settings::{GrantFreshness, GrantFreshness as Contact, TargetSettings};
 
 /// All that a node remembers between hooks.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -33,25 +32,20 @@ pub struct Record {
     pub boot_id: String,
     /// By UUID: the settings from before gpupower's first write, kept until a restore is verified.
     pub found: BTreeMap<String, GpuSettings>,
-    /// By UUID: the site limits that another writer has changed since `found`.
+    /// By UUID.
     #[serde(default)]
-    pub site_limits: BTreeMap<String, SiteLimit>,
-    #[serde(default)]
-    pub profile_limits: BTreeMap<String, ProfileLimit>,
-    /// The UUIDs of the GPUs whose entries in `found` and `gpus` are from before a reboot or a reset.
-    #[serde(default)]
-    pub unread_since_boot: BTreeSet<String>,
-    #[serde(default)]
-    pub last_seen: BTreeMap<String, LastSeen>,
+    pub gpu_records: BTreeMap<String, GpuRecord>,
     /// No record came before this one, and the server has yet to answer a report of the GPUs.
     #[serde(default)]
     pub is_new: bool,
-    #[serde(default)]
-    pub throttle_counters: BTreeMap<String, ThrottleCounter>,
+
     pub desired: DesiredState,
     /// The open allocations, and ended ones on their way to the outbox.
     #[serde(rename = "holds")]
     pub allocations: Vec<NodeAllocation>,
+    /// An allocation with no entry has the default state.
+    #[serde(default)]
+    pub local_states: BTreeMap<AllocationId, LocalState>,
     /// The GPUs as last seen.
     pub inventory: Inventory,
     pub gpus: Vec<GpuState>,
@@ -69,69 +63,69 @@ impl Record {
             .filter(|allocation| allocation.is_open())
     }
 
+    fn open_allocations_mut(&mut self) -> impl Iterator<Item = &mut NodeAllocation> {
+        self.allocations
+            .iter_mut()
+            .filter(|allocation| allocation.is_open())
+    }
+
     /// No job outlives a reboot, and no setting does.
     pub fn note_boot(&mut self, now: &NodeTime) {
-        if self.boot_id != now.uptime.boot_id {
-            self.end_allocations(EndedBy::Reboot, now, |_| true);
-            self.boot_id.clone_from(&now.uptime.boot_id);
-            let seen = self.gpus.iter().map(|gpu| &gpu.uuid);
-            self.unread_since_boot = seen.chain(self.found.keys()).cloned().collect();
-            self.throttle_counters.clear();
-            self.last_seen
-                .values_mut()
-                .for_each(|seen| seen.energy_mj = None);
+        if self.boot_id == now.uptime.boot_id {
+            return;
+        }
+        self.end_allocations(EndedBy::Reboot, now, |_| true);
+        self.boot_id.clone_from(&now.uptime.boot_id);
+        for gpu in self.gpu_records.values_mut() {
+            gpu.is_unread_since_boot = false;
+            gpu.energy_mj = None;
+            gpu.throttle_counter = None;
+        }
+        let seen = self.gpus.iter().map(|gpu| &gpu.uuid);
+        for uuid in seen.chain(self.found.keys()) {
+            self.gpu_records
+                .entry(uuid.clone())
+                .or_default()
+                .is_unread_since_boot = true;
         }
     }
 
     /// Stores a desired state, unless a newer one is there. Returns whether it was stored.
     pub fn accept(&mut self, desired: DesiredState, now: &NodeTime) -> bool {
-        let is_current = desired.generation >= self.desired.generation;
-        if is_current {
-            self.end_allocations(EndedBy::Slurm, now, |allocation| {
-                desired.released.contains(&allocation.id)
-            });
-            for allocation in &mut self.allocations {
-                if let Some((_, job_policy)) = desired
-                    .job_policies
-                    .iter()
-                    .find(|(id, _)| *id == allocation.id)
-                {
-                    allocation.job_policy.clone_from(job_policy);
-                } else if allocation.is_open() {
-                    allocation.job_policy = Default::default();
-                }
-            }
-            if self.is_new {
-                self.recover_found(&desired);
-                self.is_new = self.gpus.iter().all(|gpu| gpu.reading.is_none());
-            }
-            self.desired = desired;
-            self.follow_presets();
+        if desired.generation < self.desired.generation {
+            return false;
         }
-        is_current
+        self.end_allocations(EndedBy::Slurm, now, |allocation| {
+            desired.released.contains(&allocation.id)
+        });
+        for allocation in &mut self.allocations {
+            let mut policies = desired.job_policies.iter();
+            if let Some((_, job_policy)) = policies.find(|(id, _)| *id == allocation.id) {
+                allocation.job_policy.clone_from(job_policy);
+            } else if allocation.is_open() {
+                allocation.job_policy = Default::default();
+            }
+        }
+        if self.is_new {
+            self.recover_found(&desired);
+            self.is_new = self.gpus.iter().all(|gpu| gpu.reading.is_none());
+        }
+        self.desired = desired;
+        self.follow_presets();
+        true
     }
 
-    /// Lets the allocations that the server has answered about, or cannot be asked about, have their settings.
-    pub fn stop_awaiting(&mut self, chosen: impl Fn(&NodeAllocation) -> bool) {
-        self.allocations
-            .iter_mut()
-            .filter(|allocation| chosen(allocation))
-            .for_each(|allocation| allocation.awaits_job_policy = false);
-    }
-
-    /// Marks the waiting holds as unchecked, since the server that knows the pools is out of reach.
-    pub fn go_on_without_job_policy(&mut self) {
-        for allocation in self
-            .allocations
-            .iter_mut()
-            .filter(|allocation| allocation.awaits_job_policy && allocation.job.pool.is_some())
-        {
-            allocation.add_notice(
-                "gpupowerd is unreachable, so the pool's settings apply only once it is back"
-                    .to_owned(),
-            );
+    /// Lets the allocations that wait for the server have their settings, because it is unreachable.
+    pub(crate) fn go_on_without_job_policy(&mut self) {
+        for allocation in &mut self.allocations {
+            if allocation.awaits_job_policy && allocation.job.pool.is_some() {
+                allocation.add_notice(
+                    "gpupowerd is unreachable, so the pool's settings apply only once it is back"
+                        .to_owned(),
+                );
+            }
+            allocation.awaits_job_policy = false;
         }
-        self.stop_awaiting(|_| true);
     }
 
     /// Whether a GPU must be left alone until the server has answered about a new allocation on it.
@@ -140,12 +134,13 @@ impl Record {
             .any(|allocation| allocation.awaits_job_policy && allocation.gpu(uuid).is_some())
     }
 
-    /// Drops the periods that the server has stored from `sent`, except each GPU's current one.
-    pub fn forget_stored_periods(&mut self, sent: &[NodeAllocation]) {
+    /// The server has stored `sent` and answered about it. Of the periods in it, only each GPU's current one is kept.
+    pub(crate) fn note_answered(&mut self, sent: &[NodeAllocation]) {
         for allocation in &mut self.allocations {
             let Some(sent) = sent.iter().find(|sent| sent.id == allocation.id) else {
                 continue;
             };
+            allocation.awaits_job_policy = false;
             for gpu in &mut allocation.gpus {
                 if let Some(stored) = sent.gpu(&gpu.uuid).and_then(|gpu| gpu.latest()) {
                     gpu.timeline.retain(|period| period.from >= stored.from);
@@ -172,7 +167,7 @@ impl Record {
     /// The GPU as gpupower last saw it, unless that was in an earlier boot or in trouble.
     pub fn last_reading(&self, uuid: &str) -> Option<Reading> {
         let state = self.state(uuid)?;
-        if state.fault.is_some() || self.unread_since_boot.contains(uuid) {
+        if state.fault.is_some() || self.gpu_record(uuid).is_unread_since_boot {
             return None;
         }
         state.reading
@@ -181,8 +176,12 @@ impl Record {
     /// Replaces the states of these GPUs, and drops those of GPUs that are gone.
     pub fn update_states(&mut self, mut states: Vec<GpuState>) {
         states.append(&mut self.gpus);
-        let newest = |gpu: &Gpu| states.iter().find(|state| state.uuid == gpu.uuid).cloned();
-        self.gpus = self.inventory.gpus.iter().filter_map(newest).collect();
+        self.gpus = self
+            .inventory
+            .gpus
+            .iter()
+            .filter_map(|gpu| states.iter().find(|state| state.uuid == gpu.uuid).cloned())
+            .collect();
     }
 
     /// One GPU's entry in a report.
@@ -196,11 +195,10 @@ impl Record {
         let found_limit = found.limit.map(Milliwatts::round_up);
         let profiles = reading.and_then(|reading| reading.settings.profiles);
         let lowered_to = [self.hand_limit(uuid), self.profile_limit(uuid, profiles)];
+        let granted = self.desired.grant(uuid).map(|grant| grant.limit);
         let next_write = match self.desired.mode {
-            Mode::Enforce if self.desired.budgeted => {
-                self.desired.grant(uuid).map(|grant| grant.limit)
-            }
-            Mode::Enforce => found_limit.max(self.desired.grant(uuid).map(|grant| grant.limit)),
+            Mode::Enforce if self.desired.budgeted => granted,
+            Mode::Enforce => found_limit.max(granted),
             Mode::Restore => found_limit,
             Mode::Observe | Mode::Pause => None,
         };

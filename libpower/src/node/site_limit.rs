@@ -1,35 +1,19 @@
 //! A GPU's site limit: the one that it was found with, or that another writer has since given it.
 
-use serde::{Deserialize, Serialize};
-
 use super::Record;
+use super::gpu_record::{ProfileLimit, SiteLimit};
 use crate::allocation::Cause;
 use crate::gpu::{Gpu, GpuSettings, Reading};
 use crate::policy::Policy;
 use crate::profile::ProfileSet;
 use crate::protocol::sync::DesiredState;
-use crate::units::{Amount, Milliwatts};
-
-/// What another writer has set while gpupower held the GPU.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct SiteLimit {
-    limit: Milliwatts,
-    /// The admin's standing cap at that time. The later word counts, so the limit holds until that cap changes.
-    outranked_cap: Option<Amount>,
-}
-
-/// The limit that a GPU's firmware has set with some profiles. It holds for as long as they do.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct ProfileLimit {
-    pub profiles: ProfileSet,
-    pub limit: Milliwatts,
-}
+use crate::units::Milliwatts;
 
 impl Record {
     /// What the GPU goes back to. `None` while gpupower holds no setting on it.
     pub fn settings_to_restore(&self, uuid: &str) -> Option<GpuSettings> {
         let found = *self.found.get(uuid)?;
-        let Some(site) = self.site_limits.get(uuid) else {
+        let Some(site) = self.gpu_record(uuid).site_limit else {
             return Some(found);
         };
         // Without persistence mode the driver would forget the site's limit.
@@ -42,7 +26,7 @@ impl Record {
 
     /// A limit that was set by hand after the admin's standing cap.
     pub(super) fn hand_limit(&self, uuid: &str) -> Option<Milliwatts> {
-        let site = self.site_limits.get(uuid)?;
+        let site = self.gpu_record(uuid).site_limit?;
         site.outranked_cap.and(Some(site.limit))
     }
 
@@ -51,15 +35,23 @@ impl Record {
         uuid: &str,
         profiles: Option<ProfileSet>,
     ) -> Option<Milliwatts> {
-        let set = self.profile_limits.get(uuid)?;
-        (profiles == Some(set.profiles)).then_some(set.limit)
+        let set = self
+            .gpu_record(uuid)
+            .profile_limit
+            .filter(|set| Some(set.profiles) == profiles)?;
+        Some(set.limit)
+    }
+
+    pub fn note_profile_limit(&mut self, uuid: &str, profiles: ProfileSet, limit: Milliwatts) {
+        self.gpu_record_mut(uuid).profile_limit = Some(ProfileLimit { profiles, limit });
     }
 
     /// gpupower holds no setting on the GPU any more.
     pub fn let_go(&mut self, uuid: &str) {
         self.found.remove(uuid);
-        self.site_limits.remove(uuid);
-        self.profile_limits.remove(uuid);
+        let gpu = self.gpu_record_mut(uuid);
+        gpu.site_limit = None;
+        gpu.profile_limit = None;
         self.note_write(uuid, None);
     }
 
@@ -72,9 +64,9 @@ impl Record {
         policy: &Policy,
     ) -> Option<String> {
         let uuid = &gpu.uuid;
-        let has_rebooted = self.unread_since_boot.remove(uuid);
+        let has_rebooted = std::mem::take(&mut self.gpu_record_mut(uuid).is_unread_since_boot);
         let left = self.settings_left(uuid);
-        let written = self.last_seen.get(uuid).and_then(|seen| seen.written);
+        let written = self.gpu_record(uuid).written_limit;
         let limit = reading.settings.limit?;
         let is_ours = match left.and_then(|left| left.limit) {
             // A script that lifts a paused GPU for a test, and puts back what it found, has lowered nothing.
@@ -85,46 +77,46 @@ impl Record {
             return None;
         }
         let preset = self.desired.preset_of(gpu.index);
-        if let (Some(left), Some(_)) = (left, preset.cap) {
+        if preset.cap.is_some()
+            && let Some(left) = left
+        {
             self.found.entry(uuid.clone()).or_insert(left);
         }
         let Some(found) = self.found.get(uuid).and_then(|found| found.limit) else {
-            let is_news = self.desired.budgeted && !has_rebooted;
-            return is_news.then(|| site_limit_line(limit, limit));
+            if has_rebooted || !self.desired.budgeted {
+                return None;
+            }
+            return Some(site_limit_line(limit, limit));
         };
         // A reset is nobody's decision, so it lifts nothing.
         let has_lost_persistence = left
             .is_some_and(|left| left.persistence > reading.settings.persistence)
             && reading.settings.persistence.is_some();
-        let was_reset = has_rebooted || has_lost_persistence;
-        let old = self.site_limits.get(uuid).copied();
-        let most = if was_reset {
-            old.map_or(found, |old| old.limit)
+        let old = self.gpu_record(uuid).site_limit;
+        let old_limit = old.map_or(found, |old| old.limit);
+        let site = if has_rebooted || has_lost_persistence {
+            SiteLimit {
+                limit: limit.min(old_limit),
+                outranked_cap: old.and_then(|old| old.outranked_cap),
+            }
         } else {
             let full = policy.bounds(gpu, None, preset)?.full;
-            found.max(full.into())
+            let mut new_limit = limit.min(found.max(full.into()));
+            // A raise is no lowering, except from the idle limit, where an admin has no other way to set a cap.
+            if left.is_some_and(|left| left.limit < Some(limit)) && !self.is_idle(uuid) {
+                new_limit = new_limit.max(old_limit);
+            }
+            SiteLimit {
+                limit: new_limit,
+                outranked_cap: preset.cap,
+            }
         };
-        // A raise is no lowering, except from the idle limit, where an admin has no other way to set a cap.
-        let is_raise = left.is_some_and(|left| left.limit < Some(limit));
-        let least = if is_raise && !was_reset && !self.is_idle(uuid) {
-            old.map_or(found, |old| old.limit)
-        } else {
-            Milliwatts(0)
-        };
-        let site = SiteLimit {
-            limit: limit.min(most).max(least),
-            outranked_cap: if was_reset {
-                old.and_then(|old| old.outranked_cap)
-            } else {
-                preset.cap
-            },
-        };
-        if site.limit == found && site.outranked_cap.is_none() {
-            self.site_limits.remove(uuid);
-        } else {
-            self.site_limits.insert(uuid.clone(), site);
+        let is_as_found = site.limit == found && site.outranked_cap.is_none();
+        self.gpu_record_mut(uuid).site_limit = if is_as_found { None } else { Some(site) };
+        if has_rebooted {
+            return None;
         }
-        (!has_rebooted).then(|| site_limit_line(limit, site.limit))
+        Some(site_limit_line(limit, site.limit))
     }
 
     /// Whether the GPU rests inside a budget.
@@ -137,10 +129,11 @@ impl Record {
             && grant.is_none_or(|grant| grant.cause == Cause::Idle)
     }
 
-    /// A new standing cap is a later word than any limit that was set by hand.
+    /// A new standing cap outranks any limit that was set by hand before it.
     pub(super) fn follow_presets(&mut self) {
         for gpu in &self.inventory.gpus {
-            if let Some(site) = self.site_limits.get_mut(&gpu.uuid)
+            if let Some(record) = self.gpu_records.get_mut(&gpu.uuid)
+                && let Some(site) = &mut record.site_limit
                 && site.outranked_cap != self.desired.preset_of(gpu.index).cap
             {
                 site.outranked_cap = None;

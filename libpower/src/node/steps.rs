@@ -17,22 +17,19 @@ impl Record {
             step.notices
                 .push(format!("its options are declined: the job's pool {why}"));
         } else {
-            for gpu in allocation.gpus.iter().filter(|gpu| {
-                gpu.slurm_indices
-                    .iter()
-                    .any(|index| devices.contains(index))
-            }) {
-                match rival(allocation, &step, &gpu.uuid) {
-                    _ if gpu.shared => step.notices.push(format!(
-                        "GPU {}: its options are declined, because the job does not hold the \
-                         whole GPU",
-                        gpu.index
-                    )),
-                    Some(earlier) => step.notices.push(format!(
+            for gpu in &allocation.gpus {
+                if !gpu.slurm_indices.iter().any(|it| devices.contains(it)) {
+                    continue;
+                }
+                if gpu.shared {
+                    step.notices.push(format!("GPU {}: its options are declined, because the job does not hold the whole GPU", gpu.index));
+                } else if let Some(earlier) = conflicting_step(allocation, &step, &gpu.uuid) {
+                    step.notices.push(format!(
                         "GPU {}: step {} was first, and keeps its settings ({})",
                         gpu.index, earlier.id, earlier.request
-                    )),
-                    None => step.gpus.push(gpu.uuid.clone()),
+                    ));
+                } else {
+                    step.gpus.push(gpu.uuid.clone());
                 }
             }
         }
@@ -44,18 +41,20 @@ impl Record {
     }
 
     pub fn end_steps(&mut self, chosen: impl Fn(&JobStep) -> bool) {
-        self.allocations
-            .iter_mut()
-            .for_each(|allocation| allocation.steps.retain(|step| !chosen(step)));
+        for allocation in &mut self.allocations {
+            allocation.steps.retain(|step| !chosen(step));
+        }
     }
 }
 
-fn rival<'a>(allocation: &'a NodeAllocation, step: &JobStep, uuid: &str) -> Option<&'a JobStep> {
-    let disagrees = |other: &JobStep| {
-        (other.request.profiles, other.request.cap) != (step.request.profiles, step.request.cap)
-    };
-    allocation
-        .steps
-        .iter()
-        .find(|other| other.gpus.iter().any(|gpu| gpu == uuid) && disagrees(other))
+fn conflicting_step<'a>(
+    allocation: &'a NodeAllocation,
+    step: &JobStep,
+    uuid: &str,
+) -> Option<&'a JobStep> {
+    allocation.steps.iter().find(|other| {
+        other.gpus.iter().any(|gpu| gpu == uuid)
+            && (other.request.profiles != step.request.profiles
+                || other.request.cap != step.request.cap)
+    })
 }

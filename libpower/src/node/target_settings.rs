@@ -6,17 +6,18 @@ use crate::effective::EffectiveRequest;
 use crate::gpu::{Bounds, Gpu, GpuSettings, Reading};
 use crate::policy::{Policy, PowerRange};
 use crate::profile::ProfileSet;
-use crate::protocol::sync::{Grant, Mode};
+use crate::protocol::sync::Mode;
 use crate::request::Request;
 use crate::units::{Milliwatts, StepId, Watts};
 
-/// How the node stands with the server. A governed GPU rises only on a fresh answer:
+/// Whether the node's grants come from an answer that has just arrived. A governed GPU rises only on such a one:
 /// since an older one, the server may have given its watts away.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Contact {
+pub enum GrantFreshness {
     Fresh,
     /// The server is about to be asked.
     Pending,
+    /// The server is unreachable, or there is none.
     Lost,
 }
 
@@ -42,7 +43,7 @@ impl Record {
         gpu: &Gpu,
         reading: &Reading,
         policy: &Policy,
-        contact: Contact,
+        freshness: GrantFreshness,
     ) -> TargetSettings {
         let found = self
             .settings_to_restore(&gpu.uuid)
@@ -64,99 +65,94 @@ impl Record {
                 chose_watts: false,
             };
         }
-        let is_current = |grant: &Grant| {
+        let any_grant = self.desired.grant(&gpu.uuid);
+        let current_grant = any_grant.filter(|grant| {
             grant
                 .allocations
                 .iter()
                 .eq(allocations_on.iter().map(|allocation| &allocation.id))
-        };
-        let grant = self
-            .desired
-            .grant(&gpu.uuid)
-            .filter(|grant| grant.idle_limit.is_some() || is_current(grant));
+        });
+        let grant = current_grant.or(any_grant.filter(|grant| grant.idle_limit.is_some()));
         let governed = grant.is_some() || self.desired.budgeted;
         let wants_limit = !allocations_on.is_empty() && (governed || effective.has_settings());
         let preset = self.desired.preset_of(gpu.index);
         let bounds = policy.bounds(gpu, found.limit.map(Milliwatts::round_up), preset);
-        let power_range = bounds
-            .filter(|_| wants_limit)
-            .map(|bounds| policy.power_range(effective, &gpu.model, bounds));
-        let target = power_range.map(|power_range| power_range.target);
+        let power_range = match bounds {
+            Some(bounds) if wants_limit => Some(policy.power_range(effective, &gpu.model, bounds)),
+            _ => None,
+        };
+        let target = power_range.map(|range| range.target);
 
-        let sources = [
-            request.profiles,
-            grant.map(|grant| grant.profiles).unwrap_or_default(),
-            preset.profiles,
-        ];
-        let usable: ProfileSet = sources
-            .into_iter()
-            .find(|set| !set.is_empty())
-            .unwrap_or_default()
-            .shared_with(gpu.offered_profiles());
-        let profiles = found
-            .profiles
-            .map(|found| if usable.is_empty() { found } else { usable });
+        let granted_profiles = grant.map(|grant| grant.profiles).unwrap_or_default();
+        let profiles = choose_profiles(
+            gpu,
+            found,
+            [request.profiles, granted_profiles, preset.profiles],
+        );
 
-        let clamp = |watts| gpu.range.map(|range| range.clamp(watts));
         let (ceiling, ceiling_cause) = self.ceiling(&gpu.uuid, bounds, found, profiles);
-        let current_grant = grant.filter(|grant| is_current(grant));
-        let limit = match current_grant {
-            Some(grant) if contact == Contact::Fresh => lowered(ceiling, clamp(grant.limit)),
-            _ if governed => {
-                let wanted = if allocations_on.is_empty() {
-                    grant.and_then(|grant| grant.idle_limit)
-                } else {
-                    target
-                };
-                let most = [wanted, grant.map(|grant| grant.limit)];
-                let most = most.into_iter().flatten().min().and_then(clamp);
-                lowered(reading.settings.limit.min(ceiling), most)
-            }
-            _ => lowered(ceiling, target),
+        let is_fresh = freshness == GrantFreshness::Fresh;
+        let limit = if is_fresh && let Some(grant) = current_grant {
+            lowered(ceiling, clamp(gpu, grant.limit))
+        } else if governed {
+            let wanted = if allocations_on.is_empty() {
+                grant.and_then(|grant| grant.idle_limit)
+            } else {
+                target
+            };
+            let most = [wanted, grant.map(|grant| grant.limit)];
+            let most = most.into_iter().flatten().min();
+            lowered(
+                reading.settings.limit.min(ceiling),
+                most.and_then(|most| clamp(gpu, most)),
+            )
+        } else {
+            lowered(ceiling, target)
         };
         let watts = limit.map(Milliwatts::round_up);
-        let cause = match current_grant {
-            _ if limit == ceiling && watts < target => ceiling_cause,
-            Some(grant) if contact == Contact::Fresh || watts == Some(grant.limit) => {
-                grant.cause.clone()
-            }
-            _ if target.is_some() && watts == target => Cause::Target,
-            _ if !governed => ceiling_cause,
-            _ if contact == Contact::Lost => Cause::Offline,
-            _ => Cause::Waiting,
+        let cause = if limit == ceiling && watts < target {
+            ceiling_cause
+        } else if let Some(grant) = current_grant
+            && (is_fresh || watts == Some(grant.limit))
+        {
+            grant.cause.clone()
+        } else if target.is_some() && watts == target {
+            Cause::Target
+        } else if !governed {
+            ceiling_cause
+        } else if freshness == GrantFreshness::Lost {
+            Cause::Offline
+        } else {
+            Cause::Waiting
         };
 
         // Without persistence mode the driver forgets settings as soon as its last client exits.
-        let as_found = !governed && (limit, profiles) == (found.limit, found.profiles);
-        let untouched = !self.found.contains_key(&gpu.uuid)
-            && (limit, profiles) == (found.limit, found.profiles);
+        let is_unchanged = limit == found.limit && profiles == found.profiles;
+        let as_found = is_unchanged && !governed;
+        let untouched = is_unchanged && !self.found.contains_key(&gpu.uuid);
         let persistence = found
             .persistence
             .map(|found| found || !(as_found || untouched));
 
         let (settings, restores, cause) = match self.desired.mode {
-            Mode::Enforce => (
-                GpuSettings {
+            Mode::Enforce => {
+                // A limit that was set by hand may yet be undone while the job runs.
+                let may_let_go = self.gpu_record(&gpu.uuid).site_limit.is_none()
+                    || allocations_on.is_empty() && preset.cap.is_none();
+                let settings = GpuSettings {
                     limit,
                     profiles,
                     persistence,
-                },
-                // A limit that was set by hand may yet be undone while the job runs.
-                as_found
-                    && (!self.site_limits.contains_key(&gpu.uuid)
-                        || allocations_on.is_empty() && preset.cap.is_none()),
-                cause,
-            ),
+                };
+                (settings, as_found && may_let_go, cause)
+            }
             Mode::Observe => {
-                let would_be = limit.filter(|_| wants_limit).map(Milliwatts::round_up);
-                let cause = grant
-                    .map(|grant| &grant.cause)
-                    .filter(|cause| matches!(cause, Cause::Observed { .. }));
-                (
-                    reading.settings,
-                    false,
-                    cause.cloned().unwrap_or(Cause::Observed { would_be }),
-                )
+                let would_be = if wants_limit { watts } else { None };
+                let cause = match grant.map(|grant| &grant.cause) {
+                    Some(cause @ Cause::Observed { .. }) => cause.clone(),
+                    _ => Cause::Observed { would_be },
+                };
+                (reading.settings, false, cause)
             }
             Mode::Pause => (reading.settings, false, Cause::Paused),
             Mode::Restore => (found, true, Cause::Paused),
@@ -168,16 +164,14 @@ impl Record {
             profiles: seen.profiles.and(settings.profiles),
             persistence: seen.persistence.and(settings.persistence),
         };
-        let (settings, restores) = (writable, restores && writable == settings);
-        let chose_watts = request.cap.is_some() || policy.chosen_bundle(&request).is_some();
         TargetSettings {
-            settings,
-            restores,
+            settings: writable,
+            restores: restores && writable == settings,
             cause,
             request,
             step: effective.step,
             power_range,
-            chose_watts,
+            chose_watts: request.cap.is_some() || policy.chosen_bundle(&request).is_some(),
         }
     }
 
@@ -203,6 +197,20 @@ impl Record {
         }
         ceiling
     }
+}
+
+/// What the GPU offers of the first source that names any profiles, or else those that it was found with.
+fn choose_profiles(gpu: &Gpu, found: GpuSettings, sources: [ProfileSet; 3]) -> Option<ProfileSet> {
+    let found = found.profiles?;
+    let asked = sources.into_iter().find(|set| !set.is_empty());
+    let usable = asked
+        .unwrap_or_default()
+        .shared_with(gpu.offered_profiles());
+    Some(if usable.is_empty() { found } else { usable })
+}
+
+fn clamp(gpu: &Gpu, limit: Watts) -> Option<Watts> {
+    gpu.range.map(|range| range.clamp(limit))
 }
 
 fn lowered(limit: Option<Milliwatts>, ceiling: Option<Watts>) -> Option<Milliwatts> {

@@ -1,6 +1,6 @@
 use super::*;
 use crate::allocation::summary;
-use crate::allocation::{AllocatedGpu, AllocationId, Cause};
+use crate::allocation::{AllocatedGpu, AllocationId, Cause, LocalAllocation};
 use crate::clock::Uptime;
 use crate::gpu::{Gpu, LimitRange};
 use crate::job::Job;
@@ -87,9 +87,9 @@ fn granted(generation: u64, allocations: &[&str], watts: u32) -> DesiredState {
     }
 }
 
-fn limit(record: &Record, reading: u32, contact: Contact) -> u32 {
+fn limit(record: &Record, reading: u32, freshness: GrantFreshness) -> u32 {
     record
-        .target_settings(&gpu(), &at(reading), &Policy::default(), contact)
+        .target_settings(&gpu(), &at(reading), &Policy::default(), freshness)
         .settings
         .limit
         .unwrap()
@@ -103,7 +103,7 @@ fn outside_a_budget_a_job_that_asks_for_nothing_changes_nothing() {
         &gpu(),
         &at(500),
         &Policy::default(),
-        Contact::Fresh,
+        GrantFreshness::Fresh,
     );
     assert_eq!(target_settings.settings, at(500).settings);
 }
@@ -114,7 +114,7 @@ fn no_job_lifts_a_gpu_above_the_site_s_limit() {
         limit(
             &holding(vec![allocation("h", 1, Some(650), false)]),
             500,
-            Contact::Fresh
+            GrantFreshness::Fresh
         ),
         500
     );
@@ -122,7 +122,7 @@ fn no_job_lifts_a_gpu_above_the_site_s_limit() {
         limit(
             &holding(vec![allocation("h", 1, Some(400), false)]),
             500,
-            Contact::Fresh
+            GrantFreshness::Fresh
         ),
         400
     );
@@ -133,7 +133,7 @@ fn a_held_setting_turns_persistence_on_and_a_release_restores_it() {
     let mut record = holding(vec![allocation("h", 1, Some(400), false)]);
     assert_eq!(
         record
-            .target_settings(&gpu(), &at(500), &Policy::default(), Contact::Fresh)
+            .target_settings(&gpu(), &at(500), &Policy::default(), GrantFreshness::Fresh)
             .settings
             .persistence,
         Some(true)
@@ -141,7 +141,7 @@ fn a_held_setting_turns_persistence_on_and_a_release_restores_it() {
     record.found.insert("a".into(), at(500).settings);
     record.end_allocations(EndedBy::Epilog, NOW, |_| true);
     let target_settings =
-        record.target_settings(&gpu(), &at(400), &Policy::default(), Contact::Lost);
+        record.target_settings(&gpu(), &at(400), &Policy::default(), GrantFreshness::Lost);
     assert_eq!(
         (target_settings.settings, target_settings.restores),
         (at(500).settings, true)
@@ -154,7 +154,7 @@ fn options_count_only_on_a_whole_gpu() {
         limit(
             &holding(vec![allocation("h", 1, Some(300), true)]),
             700,
-            Contact::Fresh
+            GrantFreshness::Fresh
         ),
         700
     );
@@ -165,17 +165,17 @@ fn offline_a_budgeted_gpu_is_only_lowered() {
     let mut record = holding(vec![allocation("h", 1, None, false)]);
     record.found.insert("a".into(), at(700).settings);
     record.accept(granted(1, &["h"], 600), NOW);
-    assert_eq!(limit(&record, 200, Contact::Fresh), 600);
-    assert_eq!(limit(&record, 200, Contact::Lost), 200);
-    assert_eq!(limit(&record, 700, Contact::Lost), 600);
+    assert_eq!(limit(&record, 200, GrantFreshness::Fresh), 600);
+    assert_eq!(limit(&record, 200, GrantFreshness::Lost), 200);
+    assert_eq!(limit(&record, 700, GrantFreshness::Lost), 600);
     record.open(allocation("next", 2, Some(650), false), NOW);
     assert_eq!(
-        limit(&record, 200, Contact::Fresh),
+        limit(&record, 200, GrantFreshness::Fresh),
         200,
-        "the grant was for another hold"
+        "the grant was for another allocation"
     );
     record.end_allocations(EndedBy::Epilog, NOW, |_| true);
-    assert_eq!(limit(&record, 600, Contact::Lost), 200);
+    assert_eq!(limit(&record, 600, GrantFreshness::Lost), 200);
 }
 
 #[test]
@@ -183,7 +183,7 @@ fn an_older_desired_state_is_never_applied() {
     let mut record = Record::default();
     assert!(record.accept(granted(5, &[], 300), NOW));
     assert!(!record.accept(granted(4, &[], 700), NOW));
-    assert_eq!(limit(&record, 300, Contact::Fresh), 300);
+    assert_eq!(limit(&record, 300, GrantFreshness::Fresh), 300);
 }
 
 #[test]
@@ -211,7 +211,7 @@ fn observe_and_pause_write_nothing() {
         record.desired.mode = mode;
         assert_eq!(
             record
-                .target_settings(&gpu(), &at(700), &Policy::default(), Contact::Fresh)
+                .target_settings(&gpu(), &at(700), &Policy::default(), GrantFreshness::Fresh)
                 .settings,
             at(700).settings
         );
@@ -222,7 +222,7 @@ fn observe_and_pause_write_nothing() {
 fn the_record_holds_what_was_read_back() {
     let mut record = holding(vec![allocation("h", 1, Some(300), false)]);
     let target_settings =
-        record.target_settings(&gpu(), &at(700), &Policy::default(), Contact::Fresh);
+        record.target_settings(&gpu(), &at(700), &Policy::default(), GrantFreshness::Fresh);
     record.audit(
         &gpu(),
         &target_settings,
@@ -275,7 +275,7 @@ fn a_prolog_that_comes_after_the_adoption_completes_the_same_allocation() {
         (record.allocations.len(), &*record.allocations[0].id.0),
         (1, "adopted")
     );
-    assert_eq!(limit(&record, 700, Contact::Fresh), 300);
+    assert_eq!(limit(&record, 700, GrantFreshness::Fresh), 300);
 }
 
 #[test]
@@ -297,11 +297,11 @@ fn limit_after(found: u32, changes: &[(u32, u32)], has_rebooted: bool) -> u32 {
     for (left, seen) in changes {
         record.gpus = vec![record.gpu_state("a", Some(at(*left)), None)];
         if has_rebooted {
-            record.unread_since_boot.insert("a".into());
+            record.gpu_record_mut("a").is_unread_since_boot = true;
         }
         record.notice_other_writer(&gpu(), &at(*seen), &Policy::default());
     }
-    limit(&record, 200, Contact::Fresh)
+    limit(&record, 200, GrantFreshness::Fresh)
 }
 
 #[test]
@@ -323,4 +323,28 @@ fn the_site_limit_follows_a_hand_and_no_reset_lifts_it() {
         "by a boot script"
     );
     assert_eq!(limit_after(700, &[(200, 200)], true), 700);
+}
+
+#[test]
+fn local_state_follows_its_allocation_and_ends_with_it() {
+    let adopted = NodeAllocation {
+        adopted: true,
+        ..allocation("adopted", 1, None, false)
+    };
+    let id = adopted.id.clone();
+    let mut record = holding(vec![adopted]);
+    let mut real = LocalAllocation::from(allocation("real", 1, Some(300), false));
+    real.local.needs_check = true;
+    record.open(real, NOW);
+    assert!(record.local_state(&id).needs_check);
+
+    let in_file = serde_json::to_string(&record.with_local_state(&record.allocations[0])).unwrap();
+    let published: Vec<LocalAllocation> = vec![serde_json::from_str(&in_file).unwrap()];
+    let rebuilt = crate::converge::OriginalSettings::default().rebuild(String::new(), published);
+    assert_eq!(rebuilt.allocations, record.allocations);
+    assert_eq!(rebuilt.local_states, record.local_states);
+
+    record.end_allocations(EndedBy::Epilog, NOW, |_| true);
+    record.drop_ended_allocations();
+    assert!(record.local_states.is_empty());
 }

@@ -2,14 +2,14 @@
 
 use super::Record;
 use crate::allocation::allocations_on;
-use crate::gpu::Gpu;
+
 use crate::protocol::gpus::{GpuView, Surroundings};
 use crate::protocol::sync::GpuState;
 
 impl Record {
     pub fn gpu_views(&self, node: &str) -> Vec<GpuView> {
-        let view = |gpu: &Gpu| {
-            let state = self.state(&gpu.uuid);
+        let mut views = Vec::new();
+        for gpu in &self.inventory.gpus {
             let surroundings = Surroundings {
                 node,
                 allocations: allocations_on(self.open_allocations(), &gpu.uuid),
@@ -17,10 +17,11 @@ impl Record {
                 mig_inventory: self
                     .mig_inventory
                     .as_ref()
-                    .and_then(|mig_inventory| mig_inventory.of(&gpu.uuid)),
+                    .and_then(|mig| mig.of(&gpu.uuid)),
             };
-            surroundings.view(gpu, state.unwrap_or(&GpuState::default()))
-        };
-        self.inventory.gpus.iter().map(view).collect()
+            let state = self.state(&gpu.uuid);
+            views.push(surroundings.view(gpu, state.unwrap_or(&GpuState::default())));
+        }
+        views
     }
 }

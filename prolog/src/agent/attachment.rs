@@ -1,29 +1,29 @@
 //! When the agent is a client of the driver.
 //!
-//! Any client makes a GPU reset and the unloading of the driver fail. So on a node without jobs where someone
-//! is likely to be at work, the agent lets go of NVML, and only looks in now and then.
+//! Any client makes a GPU reset and the unloading of the driver fail. So where a node has no jobs and an
+//! admin is likely to be at work, the agent lets go of NVML, and starts it only now and then to read the GPUs.
 
 use std::time::{Duration, Instant};
 
 use libpower::allocation::NodeAllocation;
 use libpower::protocol::sync::NodeReport;
 use libpower::units::GpuIndex;
+use tracing::info;
 
-use crate::log;
-use crate::node::Node;
+use crate::node::NodeContext;
 
 /// Starting NVML again finds GPUs that have come back, and Slurm's files are read again with it.
 const RESTART_INTERVAL: Duration = Duration::from_secs(60);
-/// A node that was let go of is left alone for at least this many times as long as a look at it takes.
-const ABSENCE_PER_LOOK: u32 = 20;
+/// After letting go, the agent stays detached for at least this many times as long as it was last attached.
+const DETACHED_PER_ATTACHED: u32 = 20;
 
 pub struct Attachment {
     /// When NVML was last started.
     started: Instant,
     /// When Slurm's order of the GPUs was last worked out.
     mapped: Instant,
-    /// While the agent has let go: when it looks in next.
-    next_look: Option<Instant>,
+    /// While the agent has let go: when it attaches next.
+    next_attach: Option<Instant>,
 }
 
 impl Attachment {
@@ -31,21 +31,21 @@ impl Attachment {
         Attachment {
             started: Instant::now(),
             mapped: Instant::now(),
-            next_look: None,
+            next_attach: None,
         }
     }
 
-    /// Whether the agent has let go, and it is not yet time to look in.
-    pub fn is_away(&self) -> bool {
-        self.next_look.is_some_and(|next| Instant::now() < next)
+    /// Whether the agent has let go, and it is not yet time to attach again.
+    pub fn is_detached(&self) -> bool {
+        self.next_attach.is_some_and(|next| Instant::now() < next)
     }
 
-    pub fn stay(&mut self) {
-        self.next_look = None;
+    pub fn stay_attached(&mut self) {
+        self.next_attach = None;
     }
 
     /// Starts NVML unless it runs. Returns whether it had to.
-    pub fn attach(&mut self, node: &mut Node) -> bool {
+    pub fn attach(&mut self, node: &mut NodeContext) -> bool {
         if node.driver.is_some() {
             return false;
         }
@@ -54,24 +54,24 @@ impl Attachment {
         true
     }
 
-    pub fn list(&mut self, node: &mut Node) {
+    pub fn list(&mut self, node: &mut NodeContext) {
         node.attach();
         self.map_devices(node);
     }
 
-    fn map_devices(&mut self, node: &mut Node) {
+    fn map_devices(&mut self, node: &mut NodeContext) {
         node.map_devices(node.load_gres().as_ref()).1.ok();
         self.mapped = Instant::now();
     }
 
-    pub fn has_trouble(node: &Node) -> bool {
+    pub fn has_trouble(node: &NodeContext) -> bool {
         node.inventory.as_ref().is_ok_and(|inventory| {
             !inventory.unreadable.is_empty() || inventory.gpus.iter().any(|gpu| gpu.is_incomplete)
         })
     }
 
     /// Lists the GPUs again if one of those that are `due` has changed or is in trouble.
-    pub fn follow_hardware(&mut self, node: &mut Node, due: &[GpuIndex]) {
+    pub fn follow_hardware(&mut self, node: &mut NodeContext, due: &[GpuIndex]) {
         let Ok((driver, inventory)) = node.gpus() else {
             return;
         };
@@ -94,29 +94,33 @@ impl Attachment {
     }
 
     /// Lets go if there is a `reason` and nothing on the node needs NVML.
-    pub fn let_go_for(&mut self, reason: Option<&str>, node: &mut Node, report: &NodeReport) {
+    pub fn let_go_for(
+        &mut self,
+        reason: Option<&str>,
+        node: &mut NodeContext,
+        report: &NodeReport,
+    ) {
         let would_forget_settings = report.gpus.iter().any(|gpu| {
             let persistence = gpu.reading.and_then(|reading| reading.settings.persistence);
             gpu.found_limit.is_some() && persistence == Some(false)
         });
         let is_needed =
             report.allocations.iter().any(NodeAllocation::is_open) || would_forget_settings;
-        let Some(reason) = reason.filter(|_| !is_needed) else {
-            return self.stay();
+        let (Some(reason), false) = (reason, is_needed) else {
+            return self.stay_attached();
         };
-        if node.driver.is_none() && self.is_away() {
+        if node.driver.is_none() && self.is_detached() {
             return;
         }
         node.detach();
-        let mut absence = node.config.agent.interval.0 * 2;
-        match self.next_look {
-            Some(_) => {
-                absence = absence
-                    .max(self.started.elapsed() * ABSENCE_PER_LOOK)
-                    .min(RESTART_INTERVAL * 10)
-            }
-            None => log::problem(format_args!("letting go of NVML, because {reason}")),
+        let mut pause = node.config.agent.interval.0 * 2;
+        if self.next_attach.is_some() {
+            pause = pause
+                .max(self.started.elapsed() * DETACHED_PER_ATTACHED)
+                .min(RESTART_INTERVAL * 10);
+        } else {
+            info!("letting go of NVML, because {reason}");
         }
-        self.next_look = Some(Instant::now() + absence);
+        self.next_attach = Some(Instant::now() + pause);
     }
 }

@@ -16,20 +16,22 @@ use std::time::Instant;
 
 use api::client::{Client, ClientError};
 use host::config::Config;
+use host::log::LastError;
 use libpower::allocation::AllocationId;
-use libpower::converge::Link;
+use libpower::converge::SyncStage;
+use tracing::info;
 
-use crate::exchange::{self, Answer};
+use crate::error::{HookError, log_broken_config};
+use crate::exchange::{self, AnsweredReport};
 use crate::handover::Receipt;
-use crate::node::Node;
+use crate::node::NodeContext;
 use crate::status::Status;
-use crate::task::Task;
-use crate::{HookError, log};
+use crate::task::HookTask;
 use round::Rounds;
 
-enum Event {
-    Task(Box<Task>, Receipt),
-    Answer(Box<Result<Answer, ClientError>>),
+enum AgentEvent {
+    Task(Box<HookTask>, Receipt),
+    Answer(Box<Result<AnsweredReport, ClientError>>),
 }
 
 /// A task whose job waits for a raise.
@@ -40,14 +42,14 @@ struct Waiter {
 }
 
 struct Agent {
-    node: Node,
+    node: NodeContext,
     client: Option<Arc<Client>>,
-    events: Sender<Event>,
+    events: Sender<AgentEvent>,
     rounds: Rounds,
     waiters: Vec<Waiter>,
     /// When the next round is due. Absent while the server's answer will start it.
     next_round: Option<Instant>,
-    last_trouble: Option<String>,
+    last_error: LastError,
 }
 
 pub fn run(config: Config, name: Option<String>) -> Result<Status, HookError> {
@@ -61,16 +63,16 @@ pub fn run(config: Config, name: Option<String>) -> Result<Status, HookError> {
         events,
         waiters: Vec::new(),
         next_round: None,
-        last_trouble: None,
+        last_error: LastError::default(),
     };
-    agent.round(Link::Pending);
+    agent.round(SyncStage::Pending);
     loop {
         agent.take_events(&inbox);
     }
 }
 
 impl Agent {
-    fn take_events(&mut self, inbox: &Receiver<Event>) {
+    fn take_events(&mut self, inbox: &Receiver<AgentEvent>) {
         let deadlines = self.waiters.iter().map(|waiter| waiter.until);
         let first = match deadlines.chain(self.next_round).min() {
             Some(until) => inbox
@@ -78,14 +80,16 @@ impl Agent {
                 .ok(),
             None => inbox.recv().ok(),
         };
-        let (mut tasks, mut receipts, mut answer) = (Vec::new(), Vec::new(), None);
+        let mut tasks = Vec::new();
+        let mut receipts = Vec::new();
+        let mut answer = None;
         for event in first.into_iter().chain(inbox.try_iter()) {
             match event {
-                Event::Task(task, receipt) => {
+                AgentEvent::Task(task, receipt) => {
                     tasks.push(*task);
                     receipts.push(receipt);
                 }
-                Event::Answer(result) => answer = Some(*result),
+                AgentEvent::Answer(result) => answer = Some(*result),
             }
         }
         self.read_config_again();
@@ -97,14 +101,14 @@ impl Agent {
                 self.note_trouble(sent.problem.clone());
                 let is_current = self.rounds.take_answer(&desired);
                 let applied = desired.clone();
-                self.round(Link::answered(desired, sent));
+                self.round(SyncStage::answered(desired, sent));
                 if is_current {
                     self.release_waiters(|waiter| !applied.is_waiting(&waiter.allocation));
                 }
             }
             Some(Err(error)) => self.fail(error.to_string()),
             None if self.next_round.is_some_and(|due| due <= Instant::now()) => {
-                self.round(Link::Down);
+                self.round(SyncStage::Down);
                 self.release_waiters(|_| true);
             }
             None => {}
@@ -113,7 +117,7 @@ impl Agent {
     }
 
     /// All tasks that have gathered share one pass over the GPUs, and one exchange with the server.
-    fn carry_out(&mut self, tasks: &[Task], receipts: Vec<Receipt>) {
+    fn carry_out(&mut self, tasks: &[HookTask], receipts: Vec<Receipt>) {
         self.rounds.before_tasks(&mut self.node);
         let client = Ok(self.client.as_deref());
         let answer = exchange::carry_out(&mut self.node, client, tasks, Instant::now());
@@ -148,8 +152,8 @@ impl Agent {
     }
 
     /// Brings the GPUs in line, and then waits for the server's news or for the next round.
-    fn round(&mut self, link: Link) {
-        let (report, wait) = match self.rounds.run(&mut self.node, link) {
+    fn round(&mut self, stage: SyncStage) {
+        let (report, wait) = match self.rounds.run(&mut self.node, stage) {
             Ok(round) => round,
             Err(error) => return self.fail(error.to_string()),
         };
@@ -158,12 +162,13 @@ impl Agent {
             self.next_round = Some(Instant::now() + wait);
             return;
         };
-        let (files, events) = (self.node.files.clone(), self.events.clone());
-        let poll = move || {
+        let files = self.node.files.clone();
+        let events = self.events.clone();
+        let thread = std::thread::Builder::new().spawn(move || {
             let answer = exchange::poll(&files, &client, report, wait);
-            events.send(Event::Answer(Box::new(answer))).ok();
-        };
-        match std::thread::Builder::new().spawn(poll) {
+            events.send(AgentEvent::Answer(Box::new(answer))).ok();
+        });
+        match thread {
             Ok(_) => self.next_round = None,
             Err(error) => self.fail(error.to_string()),
         }
@@ -174,11 +179,11 @@ impl Agent {
         self.next_round = Some(Instant::now() + self.rounds.pause_after_failure());
     }
 
-    /// Logs a trouble when it begins or changes, not at every round.
     fn note_trouble(&mut self, trouble: Option<String>) {
-        if trouble != self.last_trouble {
-            log::problem(trouble.as_deref().unwrap_or("working again"));
-            self.last_trouble = trouble;
+        if let Some(trouble) = trouble {
+            self.last_error.warn(trouble);
+        } else if self.last_error.clear() {
+            info!("working again");
         }
     }
 
@@ -188,29 +193,35 @@ impl Agent {
         let old_error = config.error.take();
         match config.read_again() {
             Err(error) => config.error = Some(error.to_string()),
-            // A file that is being written may look empty.
+            // These take a restart, because a file that is being written may look empty.
             Ok(new)
-                if (&new.state_dir, &new.server.url) != (&config.state_dir, &config.server.url) => {
-            }
-            Ok(new) if new.dps.is_some() != config.dps.is_some() => {}
+                if new.state_dir != config.state_dir
+                    || new.server.url != config.server.url
+                    || new.dps.is_some() != config.dps.is_some() => {}
             Ok(new) => {
                 if new.policy != config.policy {
-                    log::problem("the config's bundles and policy have changed, and are in force");
+                    info!("the config's bundles and policy have changed, and are in force");
                 }
-                (config.policy, config.dcgm) = (new.policy, new.dcgm);
+                config.policy = new.policy;
+                config.dcgm = new.dcgm;
             }
         }
         if config.error != old_error {
-            log::broken_config(config);
+            log_broken_config(config);
         }
     }
 }
 
-fn waiting_allocation(task: &Task, (desired, sent): &Answer) -> Option<AllocationId> {
-    let mut allocations = sent
-        .allocations
+fn waiting_allocation(task: &HookTask, (desired, sent): &AnsweredReport) -> Option<AllocationId> {
+    if !task.starts_something() {
+        return None;
+    }
+    sent.allocations
         .iter()
-        .filter(|allocation| allocation.is_open() && allocation.job.id == task.job);
-    let waiting = allocations.find(|allocation| desired.is_waiting(&allocation.id))?;
-    task.starts_something().then(|| waiting.id.clone())
+        .find(|allocation| {
+            allocation.is_open()
+                && allocation.job.id == task.job
+                && desired.is_waiting(&allocation.id)
+        })
+        .map(|allocation| allocation.id.clone())
 }

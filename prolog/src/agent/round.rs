@@ -3,24 +3,25 @@
 use std::time::{Duration, Instant};
 
 use host::node_files::FileError;
-use libpower::converge::{Link, Look, Step};
+use libpower::converge::AgentSyncState;
+use libpower::converge::{ConvergeStep, ReadScope, SyncStage};
 use libpower::gpu::Gpu;
 use libpower::gpu::mig::MigDesired;
-use libpower::pace::Pace;
 use libpower::protocol::sync::{DesiredState, Generation, Mode, NodeReport};
-use libpower::units::GpuIndex;
+use libpower::request::Request;
+use libpower::units::{GpuIndex, JobId};
 
 use super::attachment::Attachment;
 use super::sampler::Sampler;
 use super::slurm_watch::SlurmWatch;
-use crate::changes::{self, Change, SLURM_CHECK_INTERVAL};
+use crate::changes::{self, RecordChange, SLURM_CHECK_INTERVAL};
 use crate::mig::Partitioner;
-use crate::node::Node;
+use crate::node::NodeContext;
 
-/// How long a round may spend on telemetry, and on the MIG survey, while hooks may be waiting.
-const TIME_TO_LOOK: Duration = Duration::from_secs(1);
+/// How long a round may spend on telemetry, and on the MIG inventory, while hooks may be waiting.
+const TIME_TO_SAMPLE: Duration = Duration::from_secs(1);
 /// The same when the server has news, which may be a lowering.
-const TIME_TO_LOOK_BEFORE_NEWS: Duration = Duration::from_millis(100);
+const TIME_TO_SAMPLE_BEFORE_NEWS: Duration = Duration::from_millis(100);
 
 /// What the agent keeps between rounds.
 pub struct Rounds {
@@ -28,9 +29,9 @@ pub struct Rounds {
     sampler: Sampler,
     partitioner: Partitioner,
     slurm_watch: SlurmWatch,
-    pace: Pace,
+    sync: AgentSyncState,
     newest_generation: Generation,
-    /// The server's last word, without its generation.
+    /// The server's last answer, without its generation.
     desired: DesiredState,
     has_news: bool,
     /// NVML has been started, and no GPU has been read since.
@@ -39,18 +40,18 @@ pub struct Rounds {
     identified: Instant,
 }
 
-fn gpus_of(node: &Node) -> &[Gpu] {
+fn gpus_of(node: &NodeContext) -> &[Gpu] {
     node.gpus().map_or(&[], |(_, inventory)| &inventory.gpus)
 }
 
 impl Rounds {
-    pub fn new(node: &Node) -> Rounds {
+    pub fn new(node: &NodeContext) -> Rounds {
         Rounds {
             attachment: Attachment::new(),
             sampler: Sampler::default(),
             partitioner: Partitioner::new(node),
             slurm_watch: SlurmWatch::default(),
-            pace: Pace::default(),
+            sync: AgentSyncState::default(),
             newest_generation: Generation(0),
             desired: DesiredState::default(),
             has_news: false,
@@ -59,14 +60,14 @@ impl Rounds {
         }
     }
 
-    pub fn before_tasks(&mut self, node: &mut Node) {
+    pub fn before_tasks(&mut self, node: &mut NodeContext) {
         if self.attachment.attach(node) {
             self.is_unread = true;
         } else if Attachment::has_trouble(node) {
             self.attachment.list(node);
         }
-        self.attachment.stay();
-        self.pace.forget();
+        self.attachment.stay_attached();
+        self.sync.forget();
     }
 
     pub fn note_generation(&mut self, desired: &DesiredState) {
@@ -75,45 +76,87 @@ impl Rounds {
 
     /// Returns whether no newer answer has come before this one.
     pub fn take_answer(&mut self, desired: &DesiredState) -> bool {
-        self.pace.answered(desired);
+        self.sync.answered(desired);
         self.note_generation(desired);
-        let word = DesiredState {
+        let content = DesiredState {
             generation: Generation(0),
             ..desired.clone()
         };
-        self.has_news = word != self.desired;
-        self.desired = word;
+        self.has_news = content != self.desired;
+        self.desired = content;
         desired.generation == self.newest_generation
     }
 
     pub fn pause_after_failure(&mut self) -> Duration {
-        self.pace.failed(host::system::now().0)
+        self.sync.failed(host::system::now().0)
     }
 
     /// Gives the report, and how long the next round can wait.
     pub fn run(
         &mut self,
-        node: &mut Node,
-        link: Link,
+        node: &mut NodeContext,
+        stage: SyncStage,
     ) -> Result<(NodeReport, Duration), FileError> {
         let has_news = std::mem::take(&mut self.has_news);
         // An order counts only in the round after the answer that gave it, while the node is surely drained.
-        let (mig, unknown_jobs) = match &link {
-            Link::Answered(desired, _) => (desired.mig, desired.unknown_jobs.clone()),
+        let (mig, unknown_jobs) = match &stage {
+            SyncStage::Answered(desired, _) => (desired.mig, desired.unknown_jobs.clone()),
             _ => (MigDesired::default(), Vec::new()),
         };
-        if has_news || mig.order.is_some() || !self.attachment.is_away() {
+        if has_news || mig.order.is_some() || !self.attachment.is_detached() {
             self.is_unread |= self.attachment.attach(node);
         }
         let has_let_go = node.driver.is_none() && node.inventory.is_ok();
-        let has_partitioned = !has_let_go && self.partitioner.tend(node, mig);
+        let has_partitioned = !has_let_go && self.partitioner.maintain(node, mig);
         if has_partitioned {
             self.attachment.list(node);
         }
 
+        let changes = self.follow_jobs(node, unknown_jobs)?;
+        let time_to_sample = if has_news {
+            TIME_TO_SAMPLE_BEFORE_NEWS
+        } else {
+            TIME_TO_SAMPLE
+        };
+        let (mut report, due) = self.converge(node, &changes, stage, time_to_sample)?;
+
+        // The server decides by this inventory whether a node may have jobs again, so after partitioning it is read whole.
+        let until = if has_partitioned {
+            None
+        } else {
+            Some(Instant::now() + time_to_sample)
+        };
+        if !self.partitioner.refresh_inventory(node, &due, until) {
+            return Ok((self.sync.shorten(report), Duration::ZERO));
+        }
+        let mig_inventory = &self.partitioner.mig_inventory;
+        if node.has_server() {
+            report.mig_inventory = Some(mig_inventory.clone());
+        } else if node.files.read_record()?.mig_inventory.as_ref() != Some(mig_inventory) {
+            node.converge(ConvergeStep {
+                change: &|record| record.mig_inventory = Some(mig_inventory.clone()),
+                ..ConvergeStep::after(SyncStage::Down)
+            })?;
+        }
+
+        self.attachment
+            .let_go_for(self.reason_to_let_go(), node, &report);
+        let interval = node.config.agent.interval.0;
+        let wait = self
+            .sampler
+            .wait(gpus_of(node), interval, TIME_TO_SAMPLE, Instant::now());
+        Ok((self.sync.shorten(report), wait))
+    }
+
+    /// Releases, adopts and identifies what the hooks have missed. The server has named the `unknown_jobs`.
+    fn follow_jobs(
+        &mut self,
+        node: &mut NodeContext,
+        unknown_jobs: Vec<(JobId, Request)>,
+    ) -> Result<Vec<RecordChange>, FileError> {
         let mut changes = Vec::new();
         if !node.has_server() {
-            changes = self.slurm_watch.look(node);
+            changes = self.slurm_watch.poll(node);
         }
         for (job, request) in unknown_jobs {
             if node.files.read_record()?.allocation_of(job).is_none() {
@@ -122,66 +165,33 @@ impl Rounds {
         }
         if node.driver.is_some() && self.identified.elapsed() > SLURM_CHECK_INTERVAL {
             self.identified = Instant::now();
-            for allocation in node
-                .files
-                .read_record()
-                .unwrap_or_default()
-                .open_allocations()
-            {
-                changes.extend(changes::identification(node, allocation));
+            let record = node.files.read_record().unwrap_or_default();
+            for allocation in record.open_allocations() {
+                changes.extend(changes::identification(node, &record, allocation));
             }
         }
-        let time_to_look = if has_news {
-            TIME_TO_LOOK_BEFORE_NEWS
-        } else {
-            TIME_TO_LOOK
-        };
-        let (mut report, due) = self.converge(node, &changes, link, time_to_look)?;
-
-        // The server decides by this survey whether a partitioned node may have jobs again, so that one is whole.
-        let until = (!has_partitioned).then(|| Instant::now() + time_to_look);
-        let is_surveyed = self.partitioner.look(node, &due, until);
-        let mig_inventory = &self.partitioner.mig_inventory;
-        if is_surveyed && node.has_server() {
-            report.mig_inventory = Some(mig_inventory.clone());
-        } else if is_surveyed
-            && node.files.read_record()?.mig_inventory.as_ref() != Some(mig_inventory)
-        {
-            node.converge(Step {
-                change: &|record| record.mig_inventory = Some(mig_inventory.clone()),
-                ..Step::after(Link::Down)
-            })?;
-        }
-        if !is_surveyed {
-            return Ok((self.pace.shorten(report), Duration::ZERO));
-        }
-        self.attachment
-            .let_go_for(self.reason_to_let_go(), node, &report);
-        let interval = node.config.agent.interval.0;
-        let wait = self
-            .sampler
-            .wait(gpus_of(node), interval, TIME_TO_LOOK, Instant::now());
-        Ok((self.pace.shorten(report), wait))
+        Ok(changes)
     }
 
     /// Also gives the GPUs that it has sampled.
     fn converge(
         &mut self,
-        node: &mut Node,
-        changes: &[Change],
-        link: Link,
-        time_to_look: Duration,
+        node: &mut NodeContext,
+        changes: &[RecordChange],
+        stage: SyncStage,
+        time_to_sample: Duration,
     ) -> Result<(NodeReport, Vec<GpuIndex>), FileError> {
-        let (interval, from) = (node.config.agent.interval.0, Instant::now());
+        let interval = node.config.agent.interval.0;
+        let from = Instant::now();
         let mut due = self
             .sampler
-            .due(gpus_of(node), interval, time_to_look, from);
+            .due(gpus_of(node), interval, time_to_sample, from);
         if std::mem::take(&mut self.is_unread) {
             due = gpus_of(node).iter().map(|gpu| gpu.index).collect();
         } else {
             self.attachment.follow_hardware(node, &due);
         }
-        let report = node.apply(changes, link, Look::Telemetry(&due))?;
+        let report = node.apply(changes, stage, ReadScope::Telemetry(&due))?;
         self.sampler.note(&due, from, Instant::now());
         Ok((report, due))
     }

@@ -7,8 +7,8 @@ use libpower::job::JobLocation;
 use libpower::request::Request;
 use slurm::commands::UnknownJobs;
 
-use crate::changes::{self, Change, SLURM_CHECK_INTERVAL};
-use crate::node::Node;
+use crate::changes::{self, RecordChange, SLURM_CHECK_INTERVAL};
+use crate::node::NodeContext;
 
 #[derive(Default)]
 pub struct SlurmWatch {
@@ -19,7 +19,7 @@ pub struct SlurmWatch {
 
 impl SlurmWatch {
     /// Releases the jobs that are gone, and adopts those that have no allocation.
-    pub fn look(&mut self, node: &mut Node) -> Vec<Change> {
+    pub fn poll(&mut self, node: &mut NodeContext) -> Vec<RecordChange> {
         if self
             .asked
             .is_some_and(|asked| asked.elapsed() < SLURM_CHECK_INTERVAL)
@@ -44,12 +44,8 @@ impl SlurmWatch {
                 without_allocations.insert(job, vec![name.clone()]);
             }
         }
-        for job in self
-            .unknown_jobs
-            .sift(&node.slurm, &without_allocations)
-            .into_values()
-            .flatten()
-        {
+        let unknown = self.unknown_jobs.sift(&node.slurm, &without_allocations);
+        for job in unknown.into_values().flatten() {
             changes.extend(changes::adoption(node, job, Request::NONE));
         }
         self.is_drained = record.open_allocations().next().is_none() && {

@@ -1,5 +1,6 @@
 //! What the agent does once: it finds its node's name, opens the socket and starts its watchdog.
 
+use std::os::unix::net::UnixListener;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::mpsc::Sender;
@@ -7,11 +8,13 @@ use std::time::{Duration, Instant};
 
 use host::config::Config;
 use slurm::environment;
+use tracing::{error, warn};
 
-use super::Event;
-use crate::node::Node;
-use crate::watchdog::{self, DEADLINES_TO_START, Limits};
-use crate::{HookError, handover, log};
+use super::AgentEvent;
+use crate::error::{HookError, log_error};
+use crate::handover;
+use crate::node::NodeContext;
+use crate::watchdog::{self, DEADLINES_TO_START, TimeLimits};
 
 /// A cold driver has been seen to take 30 s, and starting afresh would only begin that again.
 const TIME_TO_START: Duration = Duration::from_secs(300);
@@ -22,40 +25,41 @@ const NAME_POLL: Duration = Duration::from_secs(1);
 pub fn take_over_node(
     config: Config,
     name: Option<String>,
-    events: Sender<Event>,
-) -> Result<Node, HookError> {
+    events: Sender<AgentEvent>,
+) -> Result<NodeContext, HookError> {
     let name = name.unwrap_or_else(|| wait_for_name(&config));
-    let mut node = Node::new(config, &name)?;
+    let mut node = NodeContext::new(config, &name)?;
     node.is_agent = true;
-    // The lock makes the folder, and keeps two agents from starting at once.
-    let listener = node
-        .lock()
-        .map_err(|error| error.to_string())
-        .and_then(|_lock| {
-            handover::listen(&node.files)
-                .map_err(|error| format!("{}: {error}", node.files.folder().display()))
-        });
-    let listener = listener
+    let listener = open_socket(&node)
         .map_err(|why| HookError::Incomplete(format!("cannot open the agent's socket: {why}")))?;
     if node.config.error.is_none() {
-        node.config.keep_as_last_good().unwrap_or_else(log::problem);
+        node.config.keep_as_last_good().unwrap_or_else(log_error);
     }
     // Without it, the plugin could not reach the agent about a node's first job, if that job's Prolog is lost.
     if let (Ok(None), Some(launcher)) = (node.files.launcher(), environment::launcher(&node.config))
     {
-        node.files
-            .set_launcher(&launcher)
-            .unwrap_or_else(log::problem);
+        node.files.set_launcher(&launcher).unwrap_or_else(log_error);
     }
 
     let plain = node.config.hook.deadline.0;
     let start = plain * DEADLINES_TO_START;
-    handover::serve(listener, Limits { plain, start }, move |task, receipt| {
-        events.send(Event::Task(Box::new(task), receipt)).ok();
-    });
+    handover::serve(
+        listener,
+        TimeLimits { plain, start },
+        move |task, receipt| {
+            events.send(AgentEvent::Task(Box::new(task), receipt)).ok();
+        },
+    );
     let start = start.max(TIME_TO_START);
-    watchdog::start(Limits { plain, start }, start_afresh);
+    watchdog::start(TimeLimits { plain, start }, start_afresh);
     Ok(node)
+}
+
+fn open_socket(node: &NodeContext) -> Result<UnixListener, String> {
+    // The lock makes the folder, and keeps two agents from starting at once.
+    let _lock = node.lock().map_err(|error| error.to_string())?;
+    handover::listen(&node.files)
+        .map_err(|error| format!("{}: {error}", node.files.folder().display()))
 }
 
 fn wait_for_name(config: &Config) -> String {
@@ -67,18 +71,18 @@ fn wait_for_name(config: &Config) -> String {
         std::thread::sleep(NAME_POLL);
     }
     let host = host::system::node_name();
-    log::problem(format_args!(
+    warn!(
         "Slurm shows no single node on this machine, so the agent goes by the host name, {host}; give --node if that is wrong"
-    ));
+    );
     host
 }
 
 /// This frees the node's lock, and lets go of NVML.
 fn start_afresh(limit: Duration) {
-    log::problem(format_args!(
+    error!(
         "NVML has not answered for {} s; starting afresh",
         limit.as_secs()
-    ));
+    );
     // The hooks that are waiting are told first.
     std::thread::sleep(handover::PULSE_INTERVAL * 2);
     let mut words = std::env::args_os();
@@ -86,6 +90,6 @@ fn start_afresh(limit: Duration) {
         .arg0(words.next().unwrap_or_default())
         .args(words)
         .exec();
-    log::problem(error);
+    error!("{error}");
     std::process::exit(1);
 }

@@ -16,20 +16,20 @@ use libpower::protocol::admission::{Admission, Gpus, JobStart};
 use libpower::units::JobId;
 use slurm::commands::{AllocatedGres, Slurm, SlurmError};
 use slurm::environment;
+use tracing::{debug, warn};
 
-use crate::log;
+use crate::error::log_error;
 use crate::status::Status;
 
 const TIME_LIMIT: Duration = Duration::from_secs(2);
 const LONGEST_TITLE: usize = 256;
-const GO_ON: Status = Status::Done;
-const REFUSE: Status = Status::Faulted;
 
 /// A server that is down stops no job: Prolog creates a missing group.
 fn call<C: Call>(config: &Config, call: &C, time: Option<HookTime>) -> Option<C::Reply> {
     Client::of(config)?
         .and_then(|client| client.call_timed(call, TIME_LIMIT, time.as_slice()))
-        .map_err(log::problem)
+        .inspect(|_| debug!("the server answered {}", C::PATH))
+        .map_err(log_error)
         .ok()
 }
 
@@ -39,7 +39,7 @@ fn time_of(hook: Hook, began: Instant) -> Option<HookTime> {
 }
 
 fn gpus_of(slurm: &Slurm, job: JobId) -> Gpus {
-    match slurm.allocation(job).map_err(log::problem) {
+    match slurm.allocation(job).map_err(log_error) {
         Ok(nodes) if !nodes.iter().any(AllocatedGres::has_gpus) => Gpus::None,
         Ok(nodes) => Gpus::At(
             nodes
@@ -58,9 +58,10 @@ pub fn prolog_limit(config: &Config) -> Duration {
 
 pub fn prolog(config: &Config, mut job: Job, began: Instant) -> Status {
     let slurm = Slurm::new(&config.slurm, TIME_LIMIT);
-    let (id, alias) = (job.id, environment::alias());
+    let id = job.id;
+    let alias = environment::alias();
     if job.qos.is_none() && !config.policy.priorities.qos.is_empty() {
-        job.qos = slurm.qos(id).map_err(log::problem).ok().flatten();
+        job.qos = slurm.qos(id).map_err(log_error).ok().flatten();
     }
     let start = StartJob {
         start: JobStart {
@@ -81,25 +82,25 @@ pub fn prolog(config: &Config, mut job: Job, began: Instant) -> Status {
             dps: DpsStage::Unused,
         },
     };
-    let needs_group = |dps: &&DpsConfig| dps.cpu_jobs || start.start.gpus != Gpus::None;
+    let may_have_gpus = start.start.gpus != Gpus::None;
     let time = time_of(Hook::PrologSlurmctld, began);
-    let admission = match config.dps.as_ref().filter(needs_group) {
-        Some(dps) => admit_by_dps(config, dps, start, time),
-        None => admit(config, &slurm, start, time),
+    let admission = match &config.dps {
+        Some(dps) if dps.cpu_jobs || may_have_gpus => admit_by_dps(config, dps, start, time),
+        _ => admit(config, &slurm, start, time),
     };
 
     let Some(Admission::Refused { reason, for_good }) = admission else {
-        return GO_ON;
+        return Status::Done;
     };
-    log::problem(format_args!("job {id}: {reason}"));
+    warn!("job {id}: {reason}");
     // Only srun and salloc have a terminal. A batch job's owner reads the reason in `gpupower job`.
     slurm.notify(id, &format!("gpupower: {reason}")).ok();
     if for_good {
         slurm
             .forbid_requeue(alias.unwrap_or(JobName::Plain(id)))
-            .unwrap_or_else(log::problem);
+            .unwrap_or_else(log_error);
     }
-    REFUSE
+    Status::Faulted
 }
 
 fn admit(
@@ -125,7 +126,8 @@ fn admit_by_dps(
 ) -> Option<Admission> {
     asked.start.dps = DpsStage::Planned;
     let advice = call(config, &asked, time);
-    let (start, policy) = (&asked.start, &config.policy);
+    let start = &asked.start;
+    let policy = &config.policy;
     let settings = match &advice {
         Some(Admission::Refused { .. }) => return advice,
         Some(Admission::AskDps {
@@ -147,20 +149,19 @@ fn admit_by_dps(
         restart_count: start.job.restart_count,
         at_ms: now(),
     };
-    match note.leave(
-        &crate::dps::patient_slurm(config),
-        start.job.id,
-        start.alias,
-    ) {
+    let slurm = crate::dps::patient_slurm(config);
+    match note.leave(&slurm, start.job.id, start.alias) {
         // Its nodes would fail it for lack of the note. Refused here, it is requeued.
         Err(error @ SlurmError::Timeout { .. }) if note.request.strict => {
             note.outcome = note.outcome.short_of(DpsResult::Failed, error);
         }
-        result => result.unwrap_or_else(log::problem),
+        result => result.unwrap_or_else(log_error),
     }
     let refusal = note.outcome.refusal(&note.request);
-    if let Some(notice) = note.outcome.notice().filter(|_| refusal.is_none()) {
-        log::problem(format_args!("job {}: {notice}", start.job.id));
+    if refusal.is_none()
+        && let Some(notice) = note.outcome.notice()
+    {
+        warn!("job {}: {notice}", start.job.id);
     }
     asked.start.dps = DpsStage::Tried(note.outcome);
     let recorded = advice.and_then(|_| call(config, &asked, None));
@@ -175,10 +176,7 @@ pub fn epilog(config: &Config, job: Job, began: Instant) -> Status {
     if config.dps.is_some() {
         crate::dps::start_cleanup(config);
     }
-    call(
-        config,
-        &EndJob { job },
-        time_of(Hook::EpilogSlurmctld, began),
-    );
-    GO_ON
+    let time = time_of(Hook::EpilogSlurmctld, began);
+    call(config, &EndJob { job }, time);
+    Status::Done
 }

@@ -10,10 +10,13 @@ use std::time::{Duration, Instant};
 
 use host::config::Config;
 use libpower::request::Request;
+use libpower::units::JobId;
 use slurm::environment;
+use tracing::{error, warn};
 
+use crate::error::log_broken_config;
+use crate::guard;
 use crate::status::Status;
-use crate::{guard, log};
 
 pub use step::{check, run as step};
 
@@ -34,37 +37,36 @@ fn dispatch(context: &str, config_path: Option<&Path>) -> Option<Status> {
         return None;
     }
     let config = Config::load(config_path).or_else(Config::last_good);
-    let config = config.map_err(log::problem).ok()?;
-    log::broken_config(&config);
+    let config = config.inspect_err(|error| error!("{error}")).ok()?;
+    host::log::set_level(config.log.level);
+    log_broken_config(&config);
     let Some(job) = environment::job() else {
-        log::problem("SLURM_JOB_ID is not set; this program is for Slurm to run");
+        error!("SLURM_JOB_ID is not set; this program is for Slurm to run");
         return None;
-    };
-    let id = job.id;
-    let give_up_after = |limit: Duration| {
-        let seconds = limit.as_secs_f32();
-        guard::exit_after(
-            limit,
-            format_args!("job {id}: the {context} hook did not answer within {seconds} s"),
-        );
     };
     match context {
         "prolog_slurmctld" | "epilog_slurmctld"
             if config.server.url.is_none() && config.dps.is_none() => {}
         "prolog_slurmctld" => {
-            give_up_after(controller::prolog_limit(&config));
+            give_up_after(context, job.id, controller::prolog_limit(&config));
             return Some(controller::prolog(&config, job, began));
         }
         "epilog_slurmctld" => {
-            give_up_after(CONTROLLER_EPILOG_LIMIT);
+            give_up_after(context, job.id, CONTROLLER_EPILOG_LIMIT);
             return Some(controller::epilog(&config, job, began));
         }
         "prolog_slurmd" => node::prolog(&config, job),
         "epilog_slurmd" => node::epilog(&config, job),
-        _ => log::problem(format_args!(
+        _ => warn!(
             "it has no work as {context}; use it as Prolog, Epilog, PrologSlurmctld and \
              EpilogSlurmctld"
-        )),
+        ),
     }
     None
+}
+
+fn give_up_after(context: &str, job: JobId, limit: Duration) {
+    let seconds = limit.as_secs_f32();
+    let message = format!("job {job}: the {context} hook did not answer within {seconds} s");
+    guard::exit_after(limit, message);
 }

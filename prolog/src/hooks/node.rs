@@ -7,48 +7,51 @@ use host::system::node_name;
 use libpower::job::Job;
 use libpower::node::Record;
 use slurm::environment;
+use tracing::{error, warn};
 
 use super::perform::perform;
-use crate::node::Node;
-use crate::task::{Prolog, Task, Work};
-use crate::{guard, log, new_allocation};
+use crate::error::log_error;
+use crate::node::NodeContext;
+use crate::task::{HookTask, Prolog, Work};
+use crate::{guard, new_allocation};
 
 /// For the bookkeeping that is left when NVML has hung for a whole deadline.
 const TIME_TO_RECORD: Duration = Duration::from_secs(4);
 
 /// Lets Slurm go on at the deadline, whatever `work` is waiting for.
-fn within_deadline(config: &Config, job: &Job, work: impl FnOnce(Node)) {
-    let work = || match Node::new(config.clone(), &node_name()) {
-        Ok(node) => work(node),
-        Err(error) => log::problem(format_args!("job {}: {error}", job.id)),
-    };
-    if let Err(failure) = guard::wait_at_most(config.hook.deadline.0 + TIME_TO_RECORD, work) {
-        log::problem(format_args!(
+fn within_deadline(config: &Config, job: &Job, work: impl FnOnce(NodeContext)) {
+    let waited =
+        guard::wait_at_most(
+            config.hook.deadline.0 + TIME_TO_RECORD,
+            || match NodeContext::new(config.clone(), &node_name()) {
+                Ok(node) => work(node),
+                Err(error) => error!("job {}: {error}", job.id),
+            },
+        );
+    if let Err(failure) = waited {
+        warn!(
             "job {}: the hook {failure}, so Slurm goes on without waiting for it",
             job.id
-        ));
+        );
     }
 }
 
 pub fn prolog(config: &Config, job: Job) {
     let is_wrapped = environment::is_wrapped();
-    within_deadline(config, &job, |node| {
+    within_deadline(config, &job, |mut node| {
         let mut devices = environment::devices();
         if devices.names.is_empty() {
             // After a restart of slurmctld, Slurm 22.05 tells Prolog of no GPUs although the job has some.
-            devices = new_allocation::devices_of(
-                &new_allocation::allocation(&node, job.id).unwrap_or_default(),
-            );
+            let gres = new_allocation::allocated_gres(&node, job.id).unwrap_or_default();
+            devices = new_allocation::devices_of(&gres);
         }
         if devices.names.is_empty() {
             return;
         }
         if let Some(launcher) = environment::launcher(config) {
-            node.files
-                .set_launcher(&launcher)
-                .unwrap_or_else(log::problem);
+            node.files.set_launcher(&launcher).unwrap_or_else(log_error);
         }
-        config.keep_as_last_good().unwrap_or_else(log::problem);
+        config.keep_as_last_good().unwrap_or_else(log_error);
         let (request, notices) = environment::request();
         let prolog = Prolog {
             job: job.clone(),
@@ -58,22 +61,30 @@ pub fn prolog(config: &Config, job: Job) {
             dps: crate::dps::outcome_of(config, &job),
             is_wrapped,
         };
-        perform(node, Task::new(job.id, Work::Prolog(Box::new(prolog))));
+        perform(
+            &mut node,
+            HookTask::new(job.id, Work::Prolog(Box::new(prolog))),
+        );
     });
 }
 
 pub fn epilog(config: &Config, job: Job) {
-    within_deadline(config, &job, |node| {
+    within_deadline(config, &job, |mut node| {
         let devices = environment::devices();
-        let has_allocation = |record: Record| {
-            record
-                .allocations
-                .iter()
-                .any(|allocation| Record::is_ended_by_epilog(allocation, &job))
-        };
         // Epilog also runs for jobs without GPUs, which must never load NVML.
-        if !devices.names.is_empty() || node.files.read_record().is_ok_and(has_allocation) {
-            perform(node, Task::new(job.id, Work::Epilog(job.clone(), devices)));
+        if !devices.names.is_empty() || has_allocation(&node, &job) {
+            perform(
+                &mut node,
+                HookTask::new(job.id, Work::Epilog(job.clone(), devices)),
+            );
         }
     });
+}
+
+fn has_allocation(node: &NodeContext, job: &Job) -> bool {
+    let record = node.files.read_record().unwrap_or_default();
+    record
+        .allocations
+        .iter()
+        .any(|allocation| Record::is_ended_by_epilog(allocation, job))
 }

@@ -4,30 +4,32 @@ use std::time::Instant;
 
 use api::client::Client;
 use libpower::units::JobId;
+use tracing::{error, warn};
 
+use crate::error::log_error;
+use crate::exchange;
 use crate::guard::{self, WorkerFailure};
-use crate::handover::{Verdict, hand_over};
-use crate::node::Node;
-use crate::task::{Task, Work};
-use crate::watchdog::{DEADLINES_TO_START, Limits};
-use crate::{exchange, log};
+use crate::handover::{AgentReply, hand_over};
+use crate::node::NodeContext;
+use crate::task::{HookTask, Work};
+use crate::watchdog::{DEADLINES_TO_START, TimeLimits};
 
 /// Call it only while the process has one thread.
-pub fn perform(mut node: Node, task: Task) {
+pub fn perform(node: &mut NodeContext, task: HookTask) {
     let job = task.job;
     let failure = match hand_over(&node.files, &task) {
-        Verdict::Done => return,
-        Verdict::Hung => Some(WorkerFailure::Hung),
-        Verdict::NoAgent => None,
+        AgentReply::Done => return,
+        AgentReply::Hung => Some(WorkerFailure::Hung),
+        AgentReply::NoAgent => None,
     };
     // A job's steps may start NVML side by side.
     let is_shared = matches!(task.work, Work::StartStep(..) | Work::EndStep { .. });
-    let _turn = node.files.lock_job(job, is_shared).map_err(log::problem);
-    if matches!(task.work, Work::Check(_)) && !needs_check(&node, job) {
+    let _lock = node.files.lock_job(job, is_shared).map_err(log_error);
+    if matches!(task.work, Work::Check(_)) && !needs_check(node, job) {
         return;
     }
     let deadline = node.config.hook.deadline.0;
-    let limits = Limits {
+    let limits = TimeLimits {
         plain: deadline,
         // After Prolog, a GPU that has settings is not cold.
         start: match task.work {
@@ -35,36 +37,38 @@ pub fn perform(mut node: Node, task: Task) {
             _ => deadline,
         },
     };
-    let wait_until = Instant::now() + exchange::raise_wait(&node);
-    let tasks = [task];
-    let work = |node: &mut Node| {
-        let result = match Client::of(&node.config).transpose() {
-            Ok(client) => exchange::carry_out(node, Ok(client.as_ref()), &tasks, wait_until),
-            Err(error) => exchange::carry_out(node, Err(error), &tasks, wait_until),
-        };
-        if let Err(error) = result {
-            log::problem(format_args!("job {job}: {error}"));
-        }
-    };
+    let wait_until = Instant::now() + exchange::raise_wait(node);
     let failure = failure.or_else(|| {
-        let with_driver = || {
+        guard::supervise(limits, || {
             node.attach_as_hook();
-            work(&mut node);
-        };
-        guard::supervise(limits, with_driver).err()
+            carry_out(node, &task, wait_until);
+        })
+        .err()
     });
     // The bookkeeping is done again without NVML, so that the job is recorded and its user is told.
     if let Some(failure) = failure {
-        log::problem(format_args!("job {job}: the hook's work in NVML {failure}"));
+        error!("job {job}: the hook's work in NVML {failure}");
         node.inventory = Err(format!("it {failure}"));
-        work(&mut node);
+        carry_out(node, &task, wait_until);
     }
 }
 
-pub fn needs_check(node: &Node, job: JobId) -> bool {
+fn carry_out(node: &mut NodeContext, task: &HookTask, wait_until: Instant) {
+    let tasks = std::slice::from_ref(task);
+    let result = match Client::of(&node.config).transpose() {
+        Ok(client) => exchange::carry_out(node, Ok(client.as_ref()), tasks, wait_until),
+        Err(error) => exchange::carry_out(node, Err(error), tasks, wait_until),
+    };
+    if let Err(error) = result {
+        warn!("job {}: {error}", task.job);
+    }
+}
+
+pub fn needs_check(node: &NodeContext, job: JobId) -> bool {
     let record = node.files.read_record().unwrap_or_default();
     // Without an agent, a job whose Prolog was lost is adopted only where it would be left at the idle limit.
-    record
-        .allocation_of(job)
-        .map_or(record.desired.budgeted, |allocation| allocation.needs_check)
+    match record.allocation_of(job) {
+        Some(allocation) => record.local_state(&allocation.id).needs_check,
+        None => record.desired.budgeted,
+    }
 }

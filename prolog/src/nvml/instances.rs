@@ -81,7 +81,10 @@ fn profile(device: &Device, kind: u32) -> Result<Option<MigProfile>, NvmlError> 
     let mut info: nvmlGpuInstanceProfileInfo_t = unsafe { std::mem::zeroed() };
     // SAFETY: `device` keeps the library and its handle alive.
     let is_offered = if_offered(unsafe { get(device.handle(), kind, &mut info) })?;
-    Ok(is_offered.then(|| MigProfile {
+    if !is_offered {
+        return Ok(None);
+    }
+    Ok(Some(MigProfile {
         id: info.id,
         name: format!(
             "{}g.{}gb",
@@ -123,12 +126,13 @@ impl<'a> Instance<'a> {
             // SAFETY: `device` keeps its handle alive, and the count is the profile's own.
             let handles =
                 if_supported(unsafe { list(get, device.handle(), profile.id, profile.most) })?;
-            let instance = |handle| Instance {
-                library,
-                handle,
-                profile: profile.clone(),
-            };
-            instances.extend(handles.into_iter().flatten().map(instance));
+            for handle in handles.unwrap_or_default() {
+                instances.push(Instance {
+                    library,
+                    handle,
+                    profile: profile.clone(),
+                });
+            }
         }
         Ok(instances)
     }
@@ -147,44 +151,34 @@ impl<'a> Instance<'a> {
     }
 
     fn compute_profile(&self, kind: u32) -> Result<Option<ComputeProfile>, NvmlError> {
-        let found = |id, slices, multiprocessors, most| ComputeProfile {
-            id,
-            slices,
-            multiprocessors,
-            most,
-        };
         if let Ok(get) = &self.library.nvmlGpuInstanceGetComputeInstanceProfileInfo {
             // SAFETY: the struct holds only integers, for which zero is valid.
             let mut info: nvmlComputeInstanceProfileInfo_t = unsafe { std::mem::zeroed() };
             // SAFETY: the handle is alive.
-            let is_offered =
-                if_offered(unsafe { get(self.handle, kind, SHARED_ENGINES, &mut info) })?;
-            return Ok(is_offered.then(|| {
-                found(
-                    info.id,
-                    info.sliceCount,
-                    info.multiprocessorCount,
-                    info.instanceCount,
-                )
+            if !if_offered(unsafe { get(self.handle, kind, SHARED_ENGINES, &mut info) })? {
+                return Ok(None);
+            }
+            return Ok(Some(ComputeProfile {
+                id: info.id,
+                slices: info.sliceCount,
+                multiprocessors: info.multiprocessorCount,
+                most: info.instanceCount,
             }));
         }
-        let get = nvml_sym(
-            self.library
-                .nvmlGpuInstanceGetComputeInstanceProfileInfoV
-                .as_ref(),
-        )?;
+        let get = &self.library.nvmlGpuInstanceGetComputeInstanceProfileInfoV;
+        let get = nvml_sym(get.as_ref())?;
         // SAFETY: the struct holds only integers, for which zero is valid.
         let mut info: nvmlComputeInstanceProfileInfo_v2_t = unsafe { std::mem::zeroed() };
         info.version = version_2::<nvmlComputeInstanceProfileInfo_v2_t>();
         // SAFETY: the handle is alive, and `info` is of the version that it names.
-        let is_offered = if_offered(unsafe { get(self.handle, kind, SHARED_ENGINES, &mut info) })?;
-        Ok(is_offered.then(|| {
-            found(
-                info.id,
-                info.sliceCount,
-                info.multiprocessorCount,
-                info.instanceCount,
-            )
+        if !if_offered(unsafe { get(self.handle, kind, SHARED_ENGINES, &mut info) })? {
+            return Ok(None);
+        }
+        Ok(Some(ComputeProfile {
+            id: info.id,
+            slices: info.sliceCount,
+            multiprocessors: info.multiprocessorCount,
+            most: info.instanceCount,
         }))
     }
 
@@ -202,12 +196,9 @@ impl<'a> Instance<'a> {
             // SAFETY: the handle is alive, and the count is the profile's own.
             let handles =
                 if_supported(unsafe { list(get, self.handle, profile.id, profile.most) })?;
-            found.extend(
-                handles
-                    .into_iter()
-                    .flatten()
-                    .map(|handle| (handle, profile.slices)),
-            );
+            for handle in handles.unwrap_or_default() {
+                found.push((handle, profile.slices));
+            }
         }
         Ok(found)
     }

@@ -9,11 +9,11 @@ use super::{Driver, DriverError, ask, if_supported, module, raw, to};
 
 /// Notes whether any of a GPU's optional calls has failed.
 #[derive(Default)]
-struct Optional {
+struct OptionalCalls {
     has_failed: bool,
 }
 
-impl Optional {
+impl OptionalCalls {
     fn ask<T>(&mut self, call: impl FnOnce() -> Result<T, NvmlError>) -> Option<T> {
         let answer = if_supported(ask(call));
         self.has_failed |= answer.is_err();
@@ -48,9 +48,10 @@ impl Driver {
         let device = ask(|| self.nvml.device_by_index(index.0))?;
         let uuid = ask(|| device.uuid())?;
         self.keep_handle(&uuid, &device);
-        let is_whole =
-            |gpu: &&Gpu| !gpu.is_incomplete && gpu.range.is_some() == gpu.default_limit.is_some();
-        let mut gpu = match known.iter().filter(is_whole).find(|gpu| gpu.uuid == uuid) {
+        let mut gpu = match known
+            .iter()
+            .find(|gpu| gpu.uuid == uuid && has_all_facts(gpu))
+        {
             Some(gpu) => gpu.clone(),
             None => fixed_facts(&device, uuid),
         };
@@ -76,8 +77,12 @@ impl Driver {
     }
 }
 
+fn has_all_facts(gpu: &Gpu) -> bool {
+    !gpu.is_incomplete && gpu.range.is_some() == gpu.default_limit.is_some()
+}
+
 fn fixed_facts(device: &Device, uuid: String) -> Gpu {
-    let mut optional = Optional::default();
+    let mut optional = OptionalCalls::default();
     let range = optional
         .ask(|| device.power_management_limit_constraints())
         .map(|range| LimitRange {
@@ -91,10 +96,7 @@ fn fixed_facts(device: &Device, uuid: String) -> Gpu {
         .unwrap_or_default();
     // Profiles that can never be read back cannot be used.
     if !profiles.is_empty()
-        && matches!(
-            if_supported(ask(|| raw::current_profiles(device))),
-            Ok(None)
-        )
+        && let Ok(None) = if_supported(ask(|| raw::current_profiles(device)))
     {
         profiles.clear();
     }
@@ -123,9 +125,9 @@ pub(super) fn slices_of(
         return Ok(Vec::new());
     }
     let mut slices = Vec::new();
-    for place in 0..ask(|| device.mig_device_count())? {
-        let slice = match ask(|| device.mig_device_by_index(place)) {
-            // Drivers give either for a place that is empty.
+    for index in 0..ask(|| device.mig_device_count())? {
+        let slice = match ask(|| device.mig_device_by_index(index)) {
+            // Drivers give either for an index that is empty.
             Err(NvmlError::NotFound | NvmlError::InvalidArg) => continue,
             slice => slice?,
         };
@@ -135,7 +137,7 @@ pub(super) fn slices_of(
             continue;
         }
         let (gpu_instance, compute_instance) =
-            if_supported(ask(|| raw::instance_ids(&slice)))?.unwrap_or((place, 0));
+            if_supported(ask(|| raw::instance_ids(&slice)))?.unwrap_or((index, 0));
         slices.push(DetectedSlice {
             uuid,
             name: ask(|| slice.name()).unwrap_or_default(),

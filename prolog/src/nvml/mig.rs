@@ -4,11 +4,12 @@ use libpower::gpu::Gpu;
 use libpower::gpu::mig::{GpuMigInfo, MigMode, MigProfile, PartitionSize, profile_for};
 use nvml_wrapper::Device;
 use nvml_wrapper::error::{NvmlError, nvml_try};
+use tracing::debug;
 
 use super::instances::{Instance, profiles};
 use super::listing::slices_of;
 use super::{Driver, DriverError, ask, if_supported, to};
-use crate::watchdog::{Call, watch};
+use crate::watchdog::{DriverCall, watch};
 
 #[derive(Debug, thiserror::Error)]
 pub enum MigError {
@@ -36,7 +37,7 @@ pub enum Others {
 
 /// A GPU's mode and GPU instances, to go back to.
 #[derive(PartialEq)]
-pub struct Shape {
+pub struct MigSnapshot {
     mode: MigMode,
     instances: Vec<MigProfile>,
 }
@@ -50,18 +51,17 @@ fn mode_of(device: &Device) -> Result<Option<MigMode>, DriverError> {
 }
 
 fn sizes_of(device: &Device) -> Vec<(String, PartitionSize)> {
-    let size = |place| {
-        let slice = device.mig_device_by_index(place).ok()?;
-        let attributes = slice.attributes().ok()?;
-        let size = PartitionSize {
-            memory_mib: attributes.memory_size_mb,
-            encoders: attributes.shared_encoder_count,
-            decoders: attributes.shared_decoder_count,
-        };
-        Some((slice.uuid().ok()?, size))
-    };
     (0..device.mig_device_count().unwrap_or(0))
-        .filter_map(size)
+        .filter_map(|index| {
+            let slice = device.mig_device_by_index(index).ok()?;
+            let attributes = slice.attributes().ok()?;
+            let size = PartitionSize {
+                memory_mib: attributes.memory_size_mb,
+                encoders: attributes.shared_encoder_count,
+                decoders: attributes.shared_decoder_count,
+            };
+            Some((slice.uuid().ok()?, size))
+        })
         .collect()
 }
 
@@ -70,20 +70,29 @@ fn instances_of<'a>(device: &Device<'a>) -> Result<Vec<Instance<'a>>, DriverErro
 }
 
 fn destroy(instances: Vec<Instance>) -> Result<(), DriverError> {
+    debug!("destroying {} partitions", instances.len());
     instances
         .into_iter()
         .try_for_each(Instance::destroy)
         .map_err(to("destroy a partition"))
 }
 
+fn fill(instances: &[Instance]) -> Result<(), DriverError> {
+    instances
+        .iter()
+        .try_for_each(Instance::fill)
+        .map_err(to("create a partition"))
+}
+
 fn create(device: &Device, profile: &MigProfile) -> Result<(), DriverError> {
+    debug!("creating a {} partition", profile.name);
     Instance::create(device, profile)
         .and_then(|new| new.fill())
         .map_err(to("create a partition"))
 }
 
 impl Driver {
-    /// `earlier` is a survey of this GPU with the same slices. It still holds if the mode is the same.
+    /// `earlier` was read while this GPU had the same slices. It still holds if the mode is the same.
     pub fn mig_inventory(
         &self,
         gpu: &Gpu,
@@ -94,7 +103,7 @@ impl Driver {
         if let Some(earlier) = earlier.filter(|earlier| earlier.mode == mode) {
             return Ok(earlier.clone());
         }
-        Ok(watch(Call::Mig, || GpuMigInfo {
+        Ok(watch(DriverCall::Mig, || GpuMigInfo {
             uuid: gpu.uuid.clone(),
             memory_mib: device.memory_info().ok().map(|memory| memory.total >> 20),
             mode,
@@ -122,7 +131,7 @@ impl Driver {
     }
 
     /// `None` for a GPU without MIG.
-    pub fn shape(&self, gpu: &Gpu) -> Result<Option<Shape>, DriverError> {
+    pub fn mig_snapshot(&self, gpu: &Gpu) -> Result<Option<MigSnapshot>, DriverError> {
         let device = self.device(gpu)?;
         let Some(mode) = mode_of(&device)? else {
             return Ok(None);
@@ -133,14 +142,15 @@ impl Driver {
             Vec::new()
         };
         let instances = instances.into_iter().map(|it| it.profile).collect();
-        Ok(Some(Shape { mode, instances }))
+        Ok(Some(MigSnapshot { mode, instances }))
     }
 
     /// Turning MIG off destroys the partitions first. The switch may reset the GPU and void its handle.
     fn switch_mode(&self, gpu: &Gpu, on: bool) -> Result<Reached, DriverError> {
         let failed = to("set the MIG mode");
-        let mode = || mode_of(&self.device(gpu)?)?.ok_or_else(|| failed(NvmlError::NotSupported));
-        let before = mode()?;
+        let before = self
+            .mig_mode(gpu)?
+            .ok_or_else(|| failed(NvmlError::NotSupported))?;
         if (before.is_on, before.will_be_on) == (on, on) {
             return Ok(Reached::Layout);
         }
@@ -148,8 +158,12 @@ impl Driver {
             destroy(instances_of(&self.device(gpu)?)?)?;
         }
         let activation = self.device(gpu)?.set_mig_mode(on).and_then(nvml_try);
+        debug!("GPU {}: set MIG mode {on}: {activation:?}", gpu.index);
         self.drop_handle(gpu);
-        match (mode()?, activation) {
+        let after = self
+            .mig_mode(gpu)?
+            .ok_or_else(|| failed(NvmlError::NotSupported))?;
+        match (after, activation) {
             (MigMode { is_on, will_be_on }, _) if (is_on, will_be_on) == (on, on) => {
                 Ok(Reached::Layout)
             }
@@ -182,15 +196,13 @@ impl Driver {
                     .is_subdivided()
                     .map_err(to("list the partitions"))?;
         }
-        match (belong, others) {
-            (true, _) => {}
-            (false, Others::Destroy) => destroy(std::mem::take(&mut present))?,
-            (false, Others::Keep) => return Err(MigError::OtherLayout),
+        if !belong {
+            if others == Others::Keep {
+                return Err(MigError::OtherLayout);
+            }
+            destroy(std::mem::take(&mut present))?;
         }
-        present
-            .iter()
-            .try_for_each(Instance::fill)
-            .map_err(to("create a partition"))?;
+        fill(&present)?;
         for _ in present.len()..count as usize {
             create(&device, profile)?;
         }
@@ -202,8 +214,8 @@ impl Driver {
     }
 
     /// Gives a GPU its old mode and GPU instances, each with one compute instance.
-    pub fn put_back(&self, gpu: &Gpu, old: &Shape) -> Result<(), DriverError> {
-        if self.shape(gpu)?.as_ref() != Some(old) {
+    pub fn put_back(&self, gpu: &Gpu, old: &MigSnapshot) -> Result<(), DriverError> {
+        if self.mig_snapshot(gpu)?.as_ref() != Some(old) {
             if self.switch_mode(gpu, old.mode.is_on)? == Reached::PendingMode {
                 return Err(to("set the MIG mode")(NvmlError::ResetRequired));
             }
@@ -215,17 +227,13 @@ impl Driver {
                 wanted.sort_by_key(|profile| {
                     std::cmp::Reverse((profile.memory_mib, profile.compute_slices))
                 });
-                wanted
-                    .into_iter()
-                    .try_for_each(|profile| create(&device, profile))?;
+                for profile in wanted {
+                    create(&device, profile)?;
+                }
             }
         } else if old.mode.is_on {
             // A failure may have come between destroying a compute instance and its GPU instance.
-            let present = instances_of(&self.device(gpu)?)?;
-            present
-                .iter()
-                .try_for_each(Instance::fill)
-                .map_err(to("create a partition"))?;
+            fill(&instances_of(&self.device(gpu)?)?)?;
         }
         Ok(())
     }

@@ -17,9 +17,9 @@ use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
 use nvml_wrapper_sys::bindings::nvmlDevice_t;
 
-use crate::watchdog::{Call, watch};
+use crate::watchdog::{DriverCall, watch};
 
-pub use mig::{Others, Reached};
+pub use mig::{MigSnapshot, Others, Reached};
 
 /// NVML's code for a function that a newer driver has withdrawn.
 const DEPRECATED: u32 = 26;
@@ -48,7 +48,7 @@ fn to(action: &'static str) -> impl Fn(NvmlError) -> DriverError {
 
 /// One call to the driver, under the watchdog.
 fn ask<T>(call: impl FnOnce() -> T) -> T {
-    watch(Call::Plain, call)
+    watch(DriverCall::Plain, call)
 }
 
 /// Turns "this GPU or driver has no such thing" into `None`.
@@ -74,8 +74,10 @@ pub struct Driver {
 
 impl Driver {
     pub fn open(library: &Path) -> Result<Driver, DriverError> {
-        let start = || Nvml::builder().lib_path(library.as_os_str()).init();
-        let nvml = watch(Call::Start, start).map_err(|source| DriverError::Start {
+        let nvml = watch(DriverCall::Start, || {
+            Nvml::builder().lib_path(library.as_os_str()).init()
+        })
+        .map_err(|source| DriverError::Start {
             library: library.to_owned(),
             source,
         })?;
@@ -87,7 +89,9 @@ impl Driver {
 
     /// Shuts NVML down and unloads it. A process that is about to exit lets go sooner without this.
     pub fn close(self) {
-        watch(Call::Start, || drop(ManuallyDrop::into_inner(self.nvml)));
+        watch(DriverCall::Start, || {
+            drop(ManuallyDrop::into_inner(self.nvml))
+        });
     }
 
     pub fn has_listed(&self, gpu: &Gpu) -> bool {

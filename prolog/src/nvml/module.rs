@@ -16,8 +16,10 @@ const ENFORCED_LIMIT: u32 = 190;
 const WATCHING_TIME: Duration = Duration::from_millis(300);
 
 fn field(device: &Device, id: u32) -> Option<Milliwatts> {
-    let milliwatts = ask(|| raw::module_field(device, id)).ok()?;
-    (milliwatts > 0).then_some(Milliwatts(milliwatts))
+    ask(|| raw::module_field(device, id))
+        .ok()
+        .filter(|milliwatts| *milliwatts > 0)
+        .map(Milliwatts)
 }
 
 pub fn limit(device: &Device) -> Option<Milliwatts> {
@@ -41,16 +43,11 @@ pub fn describe(device: &Device, model: &str, range: LimitRange) -> Option<Modul
 
 /// NVML does not say whose energy it counts, so this looks whether the counter runs at the module's draw or the GPU's.
 fn counter_follows_module(device: &Device) -> Option<bool> {
-    let read = || {
-        Some((
-            ask(|| device.total_energy_consumption()).ok()?,
-            Instant::now(),
-        ))
-    };
-    let (first_mj, from) = read()?;
+    let first_mj = ask(|| device.total_energy_consumption()).ok()?;
+    let from = Instant::now();
     std::thread::sleep(WATCHING_TIME);
-    let (last_mj, until) = read()?;
-    let counted_mw = last_mj.checked_sub(first_mj)? as f64 / (until - from).as_secs_f64();
+    let last_mj = ask(|| device.total_energy_consumption()).ok()?;
+    let counted_mw = last_mj.checked_sub(first_mj)? as f64 / from.elapsed().as_secs_f64();
     let of_gpu = f64::from(ask(|| device.power_usage()).ok()?);
     let of_module = f64::from(field(device, MEAN_DRAW)?.0);
     Some(counted_mw > (of_gpu + of_module) / 2.0)

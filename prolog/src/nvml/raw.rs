@@ -21,13 +21,17 @@ struct UpdateProfiles {
     mask: nvmlMask255_t,
 }
 
-type Call<T> = unsafe extern "C" fn(nvmlDevice_t, *mut T) -> nvmlReturn_t;
+type DeviceFunction<T> = unsafe extern "C" fn(nvmlDevice_t, *mut T) -> nvmlReturn_t;
 
 const fn version_1<T>() -> u32 {
     size_of::<T>() as u32 | 1 << 24
 }
 
-fn call<T>(function: &Call<T>, device: &Device, argument: &mut T) -> Result<(), NvmlError> {
+fn call<T>(
+    function: &DeviceFunction<T>,
+    device: &Device,
+    argument: &mut T,
+) -> Result<(), NvmlError> {
     // SAFETY: `device` keeps the library and its handle alive, and the function's type ties it to `T`.
     nvml_try(unsafe { function(device.handle(), argument) })
 }
@@ -39,10 +43,9 @@ pub struct CurrentProfiles {
 }
 
 pub fn offered_profiles(device: &Device) -> Result<Vec<OfferedProfile>, NvmlError> {
+    let library = device.nvml().lib();
     let get = nvml_sym(
-        device
-            .nvml()
-            .lib()
+        library
             .nvmlDeviceWorkloadPowerProfileGetProfilesInfo
             .as_ref(),
     )?;
@@ -65,10 +68,9 @@ pub fn offered_profiles(device: &Device) -> Result<Vec<OfferedProfile>, NvmlErro
 }
 
 pub fn current_profiles(device: &Device) -> Result<CurrentProfiles, NvmlError> {
+    let library = device.nvml().lib();
     let get = nvml_sym(
-        device
-            .nvml()
-            .lib()
+        library
             .nvmlDeviceWorkloadPowerProfileGetCurrentProfiles
             .as_ref(),
     )?;
@@ -93,11 +95,11 @@ pub fn replace_profiles(
     wanted: ProfileSet,
 ) -> Result<(), NvmlError> {
     let library = device.nvml().lib();
-    // SAFETY: `Call<UpdateProfiles>` is this function's type in nvml.h.
+    // SAFETY: `DeviceFunction<UpdateProfiles>` is this function's type in nvml.h.
     let update = unsafe {
-        library
-            .__library
-            .get::<Call<UpdateProfiles>>(b"nvmlDeviceWorkloadPowerProfileUpdateProfiles_v1\0")
+        library.__library.get::<DeviceFunction<UpdateProfiles>>(
+            b"nvmlDeviceWorkloadPowerProfileUpdateProfiles_v1\0",
+        )
     };
     if let Ok(update) = update {
         // Whether an empty mask may overwrite is not documented; clearing what is set is.
@@ -106,16 +108,9 @@ pub fn replace_profiles(
         } else {
             (OVERWRITE, wanted)
         };
-        if if_supported(call(
-            &update,
-            device,
-            &mut UpdateProfiles {
-                operation,
-                mask: nvmlMask255_t { mask: set.0 },
-            },
-        ))?
-        .is_some()
-        {
+        let mask = nvmlMask255_t { mask: set.0 };
+        let result = call(&update, device, &mut UpdateProfiles { operation, mask });
+        if if_supported(result)?.is_some() {
             return Ok(());
         }
     }
@@ -144,16 +139,10 @@ pub fn replace_profiles(
 pub fn instance_ids(slice: &Device) -> Result<(u32, u32), NvmlError> {
     let library = slice.nvml().lib();
     let (mut gpu_instance, mut compute_instance) = (0, 0);
-    call(
-        nvml_sym(library.nvmlDeviceGetGpuInstanceId.as_ref())?,
-        slice,
-        &mut gpu_instance,
-    )?;
-    call(
-        nvml_sym(library.nvmlDeviceGetComputeInstanceId.as_ref())?,
-        slice,
-        &mut compute_instance,
-    )?;
+    let get = nvml_sym(library.nvmlDeviceGetGpuInstanceId.as_ref())?;
+    call(get, slice, &mut gpu_instance)?;
+    let get = nvml_sym(library.nvmlDeviceGetComputeInstanceId.as_ref())?;
+    call(get, slice, &mut compute_instance)?;
     Ok((gpu_instance, compute_instance))
 }
 
@@ -163,7 +152,8 @@ pub fn module_field(device: &Device, id: u32) -> Result<u32, NvmlError> {
     let get = nvml_sym(device.nvml().lib().nvmlDeviceGetFieldValues.as_ref())?;
     // SAFETY: the struct holds only numbers, for which zero is valid.
     let mut field: nvmlFieldValue_t = unsafe { std::mem::zeroed() };
-    (field.fieldId, field.scopeId) = (id, MODULE_SCOPE);
+    field.fieldId = id;
+    field.scopeId = MODULE_SCOPE;
     // SAFETY: `device` keeps the library and its handle alive, and there is room for the one field.
     nvml_try(unsafe { get(device.handle(), 1, &mut field) })?;
     nvml_try(field.nvmlReturn)?;

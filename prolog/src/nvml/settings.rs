@@ -7,6 +7,7 @@ use nvml_wrapper::Device;
 use nvml_wrapper::enum_wrappers::device::PerformancePolicy;
 use nvml_wrapper::enums::device::SampleValue;
 use nvml_wrapper::structs::device::FieldId;
+use tracing::debug;
 
 use super::{Driver, DriverError, ask, if_supported, module, raw, to};
 
@@ -88,21 +89,30 @@ impl Driver {
         from: &Reading,
         wanted: GpuSettings,
     ) -> Result<(Reading, Option<DriverError>), DriverError> {
-        let (mut reading, mut failures) = (*from, Vec::new());
+        let mut reading = *from;
+        let mut failures = Vec::new();
         let mut is_persistence_refused = false;
         self.on_device(gpu, |mut device| {
             if (from.settings.persistence, wanted.persistence) == (Some(false), Some(true)) {
-                is_persistence_refused = ask(|| device.set_persistent(true)).is_err();
+                is_persistence_refused = !set_persistence(&mut device, gpu, true);
                 reading.settings.persistence = persistence(&device);
             }
-            if let Some(limit) = wanted.limit.filter(|_| wanted.limit != from.settings.limit) {
+            if wanted.limit != from.settings.limit
+                && let Some(limit) = wanted.limit
+            {
                 let result = ask(|| device.set_power_management_limit(limit.0));
+                debug!(
+                    "GPU {}: set the limit to {}: {result:?}",
+                    gpu.index,
+                    limit.round_up()
+                );
                 failures.extend(result.map_err(to("set the limit")).err());
             }
             if let (Some(old), Some(new)) = (from.settings.profiles, wanted.profiles)
                 && old != new
             {
                 let result = ask(|| raw::replace_profiles(&device, old, new));
+                debug!("GPU {}: set the profiles to [{new}]: {result:?}", gpu.index);
                 failures.extend(result.map_err(to("set the profiles")).err());
                 read_profiles(&device, gpu, &mut reading);
             }
@@ -115,8 +125,7 @@ impl Driver {
             ..wanted
         };
         if wanted.persistence == Some(false) && reading.settings == all_but_persistence {
-            let mut device = self.device(gpu)?;
-            is_persistence_refused = ask(|| device.set_persistent(false)).is_err();
+            is_persistence_refused = !set_persistence(&mut self.device(gpu)?, gpu, false);
             self.drop_handle(gpu);
             reading.settings.persistence = persistence(&self.device(gpu)?);
         }
@@ -165,6 +174,13 @@ fn read_profiles(device: &Device, gpu: &Gpu, reading: &mut Reading) {
 
 fn persistence(device: &Device) -> Option<bool> {
     ask(|| device.is_in_persistent_mode()).ok()
+}
+
+/// Returns whether the driver took it.
+fn set_persistence(device: &mut Device, gpu: &Gpu, on: bool) -> bool {
+    let result = ask(|| device.set_persistent(on));
+    debug!("GPU {}: set persistence mode {on}: {result:?}", gpu.index);
+    result.is_ok()
 }
 
 fn capped_time(device: &Device) -> Option<u64> {

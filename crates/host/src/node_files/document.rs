@@ -1,6 +1,6 @@
 //! Versioned JSON files that are replaced whole.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File, OpenOptions, Permissions};
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
@@ -14,7 +14,7 @@ use super::{FileError, at};
 pub const FORMAT_VERSION: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
-struct Document<T> {
+struct Versioned<T> {
     version: u32,
     content: T,
 }
@@ -48,19 +48,15 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, FileError> {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
         bytes => bytes.map_err(at(path))?,
     };
-    let too_new = |version| FileError::TooNew {
-        path: path.to_owned(),
-        version,
-    };
-    match serde_json::from_slice::<Document<T>>(&bytes) {
+    let path = path.to_owned();
+    match serde_json::from_slice::<Versioned<T>>(&bytes) {
         Ok(document) if document.version <= FORMAT_VERSION => Ok(Some(document.content)),
-        Ok(document) => Err(too_new(document.version)),
+        Ok(Versioned { version, .. }) => Err(FileError::TooNew { path, version }),
         Err(source) => match serde_json::from_slice(&bytes) {
-            Ok(Header { version }) if version > FORMAT_VERSION => Err(too_new(version)),
-            _ => Err(FileError::Damaged {
-                path: path.to_owned(),
-                source,
-            }),
+            Ok(Header { version }) if version > FORMAT_VERSION => {
+                Err(FileError::TooNew { path, version })
+            }
+            _ => Err(FileError::Damaged { path, source }),
         },
     }
 }
@@ -71,32 +67,36 @@ pub fn write<T: Serialize>(
     durability: Durability,
     readers: Readers,
 ) -> Result<(), FileError> {
+    replace(path, content, durability, readers).map_err(at(path))
+}
+
+fn replace<T: Serialize>(
+    path: &Path,
+    content: &T,
+    durability: Durability,
+    readers: Readers,
+) -> io::Result<()> {
+    let version = FORMAT_VERSION;
+    let bytes = serde_json::to_vec(&Versioned { version, content })?;
     let draft = path.with_extension("new");
-    let replace = || {
-        let version = FORMAT_VERSION;
-        let bytes = serde_json::to_vec(&Document { version, content })?;
-        let create = || {
-            File::options()
-                .write(true)
-                .create(true)
-                .truncate(true)
-                .mode(0o600)
-                .custom_flags(libc::O_NOFOLLOW)
-                .open(&draft)
-        };
-        let mut file = in_new_folder_if_needed(&draft, create)?;
-        file.write_all(&bytes)?;
-        match readers {
-            Readers::Owner => {}
-            Readers::Also(uid) => let_read(&file, uid),
-            Readers::All => file.set_permissions(Permissions::from_mode(0o644))?,
-        }
-        if durability == Durability::Disk {
-            file.sync_data()?;
-        }
-        fs::rename(&draft, path)
-    };
-    replace().map_err(at(path))
+    let mut file = open_private(&draft, File::options().truncate(true))?;
+    file.write_all(&bytes)?;
+    match readers {
+        Readers::Owner => {}
+        Readers::Also(uid) => let_read(&file, uid),
+        Readers::All => file.set_permissions(Permissions::from_mode(0o644))?,
+    }
+    if durability == Durability::Disk {
+        file.sync_data()?;
+    }
+    fs::rename(&draft, path)
+}
+
+/// Opens a file for writing, and follows no link. A new one is for its owner alone.
+pub fn open_private(path: &Path, options: &mut OpenOptions) -> io::Result<File> {
+    options.write(true).create(true).mode(0o600);
+    options.custom_flags(libc::O_NOFOLLOW);
+    in_new_folder_if_needed(path, || options.open(path))
 }
 
 /// Adds one user to a file's POSIX access list. On a file system without such lists, only root reads the file.
@@ -112,12 +112,9 @@ fn let_read(file: &File, uid: u32) {
     ];
     let mut list = 2u32.to_le_bytes().to_vec();
     for (tag, permissions, id) in entries {
-        list.extend(
-            tag.to_le_bytes()
-                .into_iter()
-                .chain(permissions.to_le_bytes())
-                .chain(id.to_le_bytes()),
-        );
+        list.extend(tag.to_le_bytes());
+        list.extend(permissions.to_le_bytes());
+        list.extend(id.to_le_bytes());
     }
     // SAFETY: the descriptor is open, the name is a C string, and the length is the list's own.
     unsafe {

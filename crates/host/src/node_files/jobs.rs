@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use libpower::allocation::{AllocationId, NodeAllocation};
+use libpower::allocation::{AllocationId, LocalAllocation, NodeAllocation};
 use libpower::job::JobName;
 use libpower::units::JobId;
 
@@ -21,6 +21,10 @@ fn is_older(path: &Path, age: Duration) -> bool {
     modified.is_ok_and(|modified| modified.elapsed().is_ok_and(|elapsed| elapsed > age))
 }
 
+fn without_local_state(entries: Vec<LocalAllocation>) -> Vec<NodeAllocation> {
+    entries.into_iter().map(|entry| entry.allocation).collect()
+}
+
 impl NodeFiles {
     fn job_path(&self, job: JobId) -> PathBuf {
         self.folder.join("jobs").join(format!("{job}.json"))
@@ -34,56 +38,61 @@ impl NodeFiles {
         self.folder.join("told").join(&allocation.0)
     }
 
-    /// The job's allocations, oldest first.
-    pub fn job_allocations(&self, job: JobId) -> Result<Vec<NodeAllocation>, FileError> {
+    /// The entries of the job's file, oldest first.
+    pub fn job_file(&self, job: JobId) -> Result<Vec<LocalAllocation>, FileError> {
         Ok(document::read(&self.job_path(job))?.unwrap_or_default())
     }
 
-    /// The allocations of every job whose file the caller can read.
-    pub fn all_allocations(&self) -> Result<Vec<NodeAllocation>, FileError> {
-        let paths = document::list(&self.folder.join("jobs"))?
-            .into_iter()
-            .filter(|path| document::is_document(path));
-        Ok(paths
-            .filter_map(|path| document::read::<Vec<NodeAllocation>>(&path).ok().flatten())
-            .flatten()
-            .collect())
+    pub fn job_allocations(&self, job: JobId) -> Result<Vec<NodeAllocation>, FileError> {
+        self.job_file(job).map(without_local_state)
     }
 
-    pub fn publish(&self, allocation: &NodeAllocation) -> Result<(), FileError> {
-        let mut allocations = self.job_allocations(allocation.job.id).unwrap_or_default();
-        if allocations
-            .iter()
-            .any(|old| old.id == allocation.id && !allocation.replaces(old.ended_by()))
-        {
+    /// The entries of every job's file that the caller can read.
+    pub(super) fn all_job_files(&self) -> Result<Vec<LocalAllocation>, FileError> {
+        let mut entries = Vec::new();
+        for path in document::list(&self.folder.join("jobs"))? {
+            if document::is_document(&path)
+                && let Ok(Some(mut of_job)) = document::read(&path)
+            {
+                entries.append(&mut of_job);
+            }
+        }
+        Ok(entries)
+    }
+
+    pub fn all_allocations(&self) -> Result<Vec<NodeAllocation>, FileError> {
+        self.all_job_files().map(without_local_state)
+    }
+
+    pub fn publish(&self, entry: &LocalAllocation) -> Result<(), FileError> {
+        let new = &entry.allocation;
+        let mut entries = self.job_file(new.job.id).unwrap_or_default();
+        let mut stored = entries.iter().map(|entry| &entry.allocation);
+        if stored.any(|old| old.id == new.id && !new.replaces(old.ended_by())) {
             return Ok(());
         }
         // A job id that has come round again must not show one user another's job.
-        allocations.retain(|old| old.id != allocation.id && old.job.uid == allocation.job.uid);
-        allocations.push(allocation.clone());
-        allocations.sort_by_key(|allocation| (allocation.is_open(), allocation.started));
-        allocations.drain(..allocations.len().saturating_sub(MOST_RUNS));
+        entries.retain(|old| old.allocation.id != new.id && old.allocation.job.uid == new.job.uid);
+        entries.push(entry.clone());
+        entries.sort_by_key(|entry| (entry.allocation.is_open(), entry.allocation.started));
+        entries.drain(..entries.len().saturating_sub(MOST_RUNS));
+        let readers = Readers::Also(new.job.uid);
         document::write(
-            &self.job_path(allocation.job.id),
-            &allocations,
+            &self.job_path(new.job.id),
+            &entries,
             Durability::Cache,
-            Readers::Also(allocation.job.uid),
+            readers,
         )?;
-        if allocation.is_open() {
-            Ok(())
-        } else {
-            document::remove(&self.told_path(&allocation.id))
+        if !new.is_open() {
+            document::remove(&self.told_path(&new.id))?;
         }
+        Ok(())
     }
 
     /// Prolog is not told a job's other name, so the plugin leaves it here.
     pub fn set_alias(&self, alias: JobName, job: JobId) -> Result<(), FileError> {
-        document::write(
-            &self.alias_path(alias),
-            &job,
-            Durability::Cache,
-            Readers::All,
-        )
+        let path = self.alias_path(alias);
+        document::write(&path, &job, Durability::Cache, Readers::All)
     }
 
     pub fn job_named(&self, alias: JobName) -> Option<JobId> {
@@ -92,10 +101,8 @@ impl NodeFiles {
 
     /// True for the first caller only, so that a job with many steps and tasks is told once.
     pub fn claim_telling(&self, allocation: &NodeAllocation) -> bool {
-        let (job, path) = (
-            self.job_path(allocation.job.id),
-            self.told_path(&allocation.id),
-        );
+        let job = self.job_path(allocation.job.id);
+        let path = self.told_path(&allocation.id);
         // A second name for a file is far cheaper than a new file.
         let created = document::in_new_folder_if_needed(&path, || fs::hard_link(&job, &path));
         !created.is_err_and(|error| error.kind() == ErrorKind::AlreadyExists)
@@ -103,20 +110,19 @@ impl NodeFiles {
 
     /// Deletes the files of jobs that ended long ago. It looks once a day.
     pub fn prune(&self, running: &[JobId]) -> Result<(), FileError> {
-        let uptime = self.folder.join("pruned");
-        if uptime.exists() && !is_older(&uptime, DAY) {
+        let marker = self.folder.join("pruned");
+        if marker.exists() && !is_older(&marker, DAY) {
             return Ok(());
         }
-        fs::write(&uptime, "\n").map_err(at(&uptime))?;
-        let is_running = |path: &PathBuf| running.iter().any(|job| self.job_path(*job) == *path);
-        let paths = [
-            document::list(&self.folder.join("jobs"))?,
-            document::list(&self.folder.join("names"))?,
-        ]
-        .concat();
-        paths
-            .iter()
-            .filter(|path| is_older(path, RETENTION) && !is_running(path))
-            .try_for_each(|path| document::remove(path))
+        fs::write(&marker, "\n").map_err(at(&marker))?;
+        let running = Vec::from_iter(running.iter().map(|job| self.job_path(*job)));
+        for folder in ["jobs", "names"] {
+            for path in document::list(&self.folder.join(folder))? {
+                if is_older(&path, RETENTION) && !running.contains(&path) {
+                    document::remove(&path)?;
+                }
+            }
+        }
+        Ok(())
     }
 }

@@ -2,14 +2,14 @@
 
 use std::fs::{File, TryLockError};
 use std::io;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
 use libpower::converge::Lag;
 use libpower::protocol::sync::Generation;
 use libpower::units::JobId;
+use nix::fcntl::{FcntlArg, fcntl};
 
 use super::{FileError, NodeFiles, at, document};
 
@@ -62,17 +62,7 @@ pub struct JobLock {
 
 /// Whoever can open the file can lock it, so only its owner may.
 fn open(path: &Path) -> Result<File, FileError> {
-    let open = || {
-        File::options()
-            .create(true)
-            .truncate(false)
-            .read(true)
-            .write(true)
-            .mode(0o600)
-            .custom_flags(libc::O_NOFOLLOW)
-            .open(path)
-    };
-    document::in_new_folder_if_needed(path, open).map_err(at(path))
+    document::open_private(path, File::options().read(true)).map_err(at(path))
 }
 
 impl NodeFiles {
@@ -80,7 +70,8 @@ impl NodeFiles {
     pub fn lock(&self, patience: Duration) -> Result<NodeLock, FileError> {
         let path = self.folder.join("lock");
         let file = open(&path)?;
-        let (mut progress, mut since) = (None, Instant::now());
+        let mut progress = None;
+        let mut since = Instant::now();
         loop {
             match file.try_lock() {
                 Ok(()) => return Ok(NodeLock { file }),
@@ -92,7 +83,8 @@ impl NodeFiles {
                 .and_then(|metadata| metadata.modified())
                 .ok();
             if modified != progress {
-                (progress, since) = (modified, Instant::now());
+                progress = modified;
+                since = Instant::now();
             }
             if since.elapsed() >= patience {
                 return Err(FileError::Busy { path });
@@ -118,10 +110,7 @@ impl NodeFiles {
             l_len: 1,
             l_pid: 0,
         };
-        // SAFETY: the descriptor is open, and the call only reads `byte`.
-        if unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLKW, &byte) } != 0 {
-            return Err(at(&path)(io::Error::last_os_error()));
-        }
+        fcntl(&file, FcntlArg::F_OFD_SETLKW(&byte)).map_err(|errno| at(&path)(errno.into()))?;
         Ok(JobLock { _file: file })
     }
 }

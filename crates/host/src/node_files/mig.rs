@@ -13,11 +13,7 @@ impl NodeFiles {
     }
 
     pub fn save_mig_record(&self, _lock: &NodeLock, record: &MigRecord) -> Result<(), FileError> {
-        document::write(
-            &self.folder.join(FILE),
-            record,
-            Durability::Disk,
-            Readers::Owner,
-        )
+        let path = self.folder.join(FILE);
+        document::write(&path, record, Durability::Disk, Readers::Owner)
     }
 }

@@ -135,10 +135,11 @@ impl NodeFiles {
         };
         let record = self
             .spare()
-            .rebuild(crate::system::uptime().boot_id, self.all_allocations()?);
+            .rebuild(crate::system::uptime().boot_id, self.all_job_files()?);
         Ok((record, damage))
     }
 
+    /// The second copy of the settings as found.
     fn spare(&self) -> OriginalSettings {
         let spare = document::read(&self.folder.join("found.json"));
         spare.ok().flatten().unwrap_or_default()
@@ -184,12 +185,8 @@ impl NodeFiles {
             inventory: record.inventory.clone(),
             gpus: record.gpu_views(&self.node),
         };
-        document::write(
-            &self.folder.join("gpus.json"),
-            &state,
-            Durability::Cache,
-            Readers::All,
-        )
+        let path = self.folder.join("gpus.json");
+        document::write(&path, &state, Durability::Cache, Readers::All)
     }
 
     pub fn public_state(&self) -> Result<Option<PublicState>, FileError> {
@@ -201,19 +198,14 @@ impl NodeFiles {
     }
 
     pub fn set_launcher(&self, launcher: &Launcher) -> Result<(), FileError> {
-        let is_current = self
+        if self
             .launcher()
-            .is_ok_and(|old| old.as_ref() == Some(launcher));
-        if is_current {
-            Ok(())
-        } else {
-            document::write(
-                &self.folder.join("launcher.json"),
-                launcher,
-                Durability::Cache,
-                Readers::Owner,
-            )
+            .is_ok_and(|old| old.as_ref() == Some(launcher))
+        {
+            return Ok(());
         }
+        let path = self.folder.join("launcher.json");
+        document::write(&path, launcher, Durability::Cache, Readers::Owner)
     }
 
     fn outbox_path(&self, allocation: &AllocationId) -> PathBuf {
@@ -231,7 +223,7 @@ impl NodeFiles {
         document::write(&path, allocation, Durability::Cache, Readers::Owner)
     }
 
-    /// The oldest holds in the outbox. A damaged one is set aside, so that it cannot block the rest.
+    /// The oldest allocations in the outbox. A damaged one is set aside, so that it cannot block the rest.
     pub fn outbox(&self, most: usize) -> Result<Vec<NodeAllocation>, FileError> {
         let mut paths = document::list(&self.folder.join("outbox"))?;
         paths.retain(|path| document::is_document(path));

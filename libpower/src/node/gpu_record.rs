@@ -1,0 +1,130 @@
+//! What a node remembers of each GPU, above all to tell its own writes, and resets, from another writer's.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::Record;
+use super::throttle_counter::ThrottleCounter;
+use crate::gpu::{GpuSettings, Inventory};
+use crate::profile::ProfileSet;
+use crate::units::{Amount, Milliwatts};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct GpuRecord {
+    /// Present once another writer has changed the limit that the GPU was found with.
+    pub(crate) site_limit: Option<SiteLimit>,
+    pub(super) profile_limit: Option<ProfileLimit>,
+    /// The GPU's settings as found and its last reading are from before a reboot or a reset.
+    pub(crate) is_unread_since_boot: bool,
+    /// The settings from before the GPU became unreadable.
+    pub(super) last_settings: Option<GpuSettings>,
+    /// The limit that gpupower last wrote.
+    pub(super) written_limit: Option<Milliwatts>,
+    pub(super) energy_mj: Option<u64>,
+    pub(super) throttle_counter: Option<ThrottleCounter>,
+}
+
+/// What another writer has set while gpupower held the GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SiteLimit {
+    pub limit: Milliwatts,
+    /// The admin's standing cap at that time. The limit came later, so it holds until that cap changes.
+    pub outranked_cap: Option<Amount>,
+}
+
+/// The limit that a GPU's firmware has set with some profiles. It holds for as long as they do.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ProfileLimit {
+    pub profiles: ProfileSet,
+    pub limit: Milliwatts,
+}
+
+impl Record {
+    pub(super) fn gpu_record(&self, uuid: &str) -> GpuRecord {
+        self.gpu_records.get(uuid).copied().unwrap_or_default()
+    }
+
+    pub(crate) fn gpu_record_mut(&mut self, uuid: &str) -> &mut GpuRecord {
+        self.gpu_records.entry(uuid.to_owned()).or_default()
+    }
+
+    pub(crate) fn site_limits(&self) -> BTreeMap<String, SiteLimit> {
+        self.gpu_records
+            .iter()
+            .filter_map(|(uuid, gpu)| Some((uuid.clone(), gpu.site_limit?)))
+            .collect()
+    }
+
+    pub(crate) fn unread_since_boot(&self) -> BTreeSet<String> {
+        let unread = self
+            .gpu_records
+            .iter()
+            .filter(|(_, gpu)| gpu.is_unread_since_boot);
+        unread.map(|(uuid, _)| uuid.clone()).collect()
+    }
+
+    /// The GPU's settings as gpupower left them, if it knows them.
+    pub fn settings_left(&self, uuid: &str) -> Option<GpuSettings> {
+        match self.state(uuid).and_then(|state| state.reading) {
+            Some(reading) => Some(reading.settings),
+            None => self.gpu_record(uuid).last_settings,
+        }
+    }
+
+    /// Call it before the GPU's state loses its reading.
+    pub fn note_unreadable(&mut self, uuid: &str) {
+        self.gpu_record_mut(uuid).last_settings = self.settings_left(uuid);
+    }
+
+    /// `limit` is absent if the write's outcome is unknown.
+    pub fn note_write(&mut self, uuid: &str, limit: Option<Milliwatts>) {
+        let gpu = self.gpu_record_mut(uuid);
+        gpu.last_settings = None;
+        gpu.written_limit = limit;
+    }
+
+    /// Has every GPU read afresh.
+    pub fn drop_readings(&mut self) {
+        for at in 0..self.gpus.len() {
+            self.note_unreadable(&self.gpus[at].uuid.clone());
+            self.gpus[at].reading = None;
+        }
+    }
+
+    /// gpupower has written to the GPU since this record was saved, so whatever it is at counts as gpupower's.
+    pub fn note_unsaved_write(&mut self, uuid: &str) {
+        self.note_write(uuid, None);
+        self.gpu_record_mut(uuid).is_unread_since_boot = false;
+    }
+
+    /// A reset leaves a GPU as a reboot does. Without a reading, gpupower may have written to it since.
+    fn note_reset(&mut self, uuid: &str) {
+        if self.settings_left(uuid).is_some() {
+            self.gpu_record_mut(uuid).is_unread_since_boot = true;
+        }
+    }
+
+    /// A counter that has started again shows a reset.
+    pub fn note_energy(&mut self, uuid: &str, energy_mj: Option<u64>) {
+        let Some(energy_mj) = energy_mj else { return };
+        let before = self.gpu_record_mut(uuid).energy_mj.replace(energy_mj);
+        if Some(energy_mj) < before {
+            self.note_reset(uuid);
+        }
+    }
+
+    /// Only Prolog and the agent work out Slurm's order. Others keep it while the GPUs are the same.
+    pub fn note_inventory(&mut self, seen: &Inventory) {
+        let earlier = std::mem::replace(&mut self.inventory, seen.clone());
+        if earlier.driver != seen.driver {
+            for gpu in &earlier.gpus {
+                self.note_reset(&gpu.uuid);
+            }
+        }
+        if seen.slurm_order.is_empty() && (earlier.gpus == seen.gpus || !seen.unreadable.is_empty())
+        {
+            self.inventory.slurm_order = earlier.slurm_order;
+        }
+    }
+}

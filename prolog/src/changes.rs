@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use host::system::node_time;
 use libpower::allocation::{
-    AllocatedGpu, AllocationId, EndedBy, JobDevices, JobStep, LocalAllocation, NodeAllocation,
+    AllocatedGpu, AllocationId, EndedBy, JobDevices, LocalAllocation, NodeAllocation,
 };
 use libpower::job::{Job, Queue};
 use libpower::node::Record;
 use libpower::request::Request;
-use libpower::units::{JobId, SlurmIndex};
+use libpower::units::JobId;
 use tracing::warn;
 
 use crate::error::log_error;
@@ -24,51 +24,36 @@ const MIN_AGE_TO_RELEASE: Duration = Duration::from_secs(1);
 
 pub enum RecordChange {
     Open(LocalAllocation),
-    End(Job),
+    /// The part of a task that needs nothing from Slurm.
+    Task(JobId, Work),
+    Identify(AllocationId, Vec<AllocatedGpu>),
     /// A job that has come and gone without an allocation.
     AddEnded(NodeAllocation),
-    Check {
-        job: JobId,
-        request: Request,
-        has_server: bool,
-    },
-    Identify(AllocationId, Vec<AllocatedGpu>),
-    StartStep(JobId, JobStep, Vec<SlurmIndex>),
-    EndStep {
-        keeper_pid: u32,
-    },
     /// Slurm has been asked, and shows these allocations' jobs gone.
     Release(Vec<AllocationId>),
 }
 
 impl RecordChange {
-    pub fn apply(&self, record: &mut Record) {
+    pub fn apply(&self, record: &mut Record, has_server: bool) {
         let now = node_time();
         match self {
-            RecordChange::Open(allocation) => record.open(allocation.clone(), &now),
-            RecordChange::End(job) => {
-                record.end_allocations(EndedBy::Epilog, &now, |allocation| {
-                    Record::is_ended_by_epilog(allocation, job)
-                });
-            }
-            RecordChange::AddEnded(allocation) => record.allocations.push(allocation.clone()),
-            RecordChange::Check {
-                job,
-                request,
-                has_server,
-            } => record.check(*job, *request, *has_server),
-            RecordChange::Identify(allocation, gpus) => record.identify(allocation, gpus, &now),
-            RecordChange::StartStep(job, step, devices) => {
-                record.start_step(*job, step.clone(), devices)
-            }
-            RecordChange::EndStep { keeper_pid } => {
-                record.end_steps(|step| step.keeper_pid == *keeper_pid)
-            }
-            RecordChange::Release(gone) => {
+            Self::Open(new) => record.open(new.clone(), &now),
+            Self::Task(id, work) => match work {
+                Work::Prolog(_) => {}
+                Work::Epilog(job, _) => record.end_allocations(EndedBy::Epilog, &now, |open| {
+                    Record::is_ended_by_epilog(open, job)
+                }),
+                Work::Check(request) => record.check(*id, *request, has_server),
+                Work::StartStep(step, devices) => record.start_step(*id, step.clone(), devices),
+                Work::EndStep { keeper_pid } => {
+                    record.end_steps(|step| step.keeper_pid == *keeper_pid)
+                }
+            },
+            Self::Identify(id, gpus) => record.identify(id, gpus, &now),
+            Self::AddEnded(ended) => record.allocations.push(ended.clone()),
+            Self::Release(gone) => {
                 record.checked_with_slurm = now.wall;
-                record.end_allocations(EndedBy::Slurm, &now, |allocation| {
-                    gone.contains(&allocation.id)
-                });
+                record.end_allocations(EndedBy::Slurm, &now, |open| gone.contains(&open.id));
             }
         }
     }
@@ -85,48 +70,25 @@ pub fn of_task(node: &mut NodeContext, record: &Record, task: &HookTask) -> Vec<
             let allocation = new_allocation::of_prolog(node, prolog, &task.began);
             changes.push(RecordChange::Open(allocation));
         }
-        Work::Epilog(job, devices) => {
-            if record
-                .allocations
-                .iter()
-                .all(|allocation| allocation.job.id != job.id)
-            {
-                changes.extend(missed_job(node, job, devices).map(RecordChange::AddEnded));
-            }
-            changes.push(RecordChange::End(job.clone()));
+        Work::Epilog(job, devices) if record.allocations.iter().all(|it| it.job.id != job.id) => {
+            changes.extend(missed_job(node, job, devices).map(RecordChange::AddEnded));
         }
-        Work::Check(request) => {
-            if (node.is_agent || record.desired.budgeted)
-                && record.allocation_of(task.job).is_none()
-            {
-                changes.extend(adoption(node, task.job, *request));
-            }
-            changes.push(RecordChange::Check {
-                job: task.job,
-                request: *request,
-                has_server: node.has_server(),
-            });
+        Work::Check(request)
+            if record.allocation_of(task.job).is_none()
+                && (node.is_agent || record.desired.budgeted) =>
+        {
+            changes.extend(adoption(node, task.job, *request));
         }
-        Work::StartStep(step, devices) => changes.push(RecordChange::StartStep(
-            task.job,
-            step.clone(),
-            devices.clone(),
-        )),
-        Work::EndStep { keeper_pid } => changes.push(RecordChange::EndStep {
-            keeper_pid: *keeper_pid,
-        }),
+        _ => {}
     }
+    changes.push(RecordChange::Task(task.job, task.work.clone()));
     changes
 }
 
 pub fn adoption(node: &mut NodeContext, job: JobId, request: Request) -> Option<RecordChange> {
-    match new_allocation::by_slurm(node, job, request) {
-        Ok(allocation) => allocation.map(RecordChange::Open),
-        Err(error) => {
-            warn!("job {job}: cannot adopt it: {error}");
-            None
-        }
-    }
+    let allocation = new_allocation::by_slurm(node, job, request)
+        .inspect_err(|error| warn!("job {job}: cannot adopt it: {error}"));
+    allocation.ok()?.map(RecordChange::Open)
 }
 
 /// Tries again to identify the GPUs that an allocation's Prolog could not.

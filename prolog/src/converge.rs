@@ -23,26 +23,22 @@ use crate::nvml::{Driver, DriverError};
 impl NodeContext {
     /// Takes the node's lock for one step.
     pub fn converge(&self, step: ConvergeStep) -> Result<NodeReport, FileError> {
-        let disk = LockedFiles {
+        let locked = LockedMachine {
+            node: self,
             files: &self.files,
             lock: self.lock()?,
-            job_mapping_dir: self.config.dcgm.job_mapping_dir.as_deref(),
-        };
-        let gpus = LockedGpus {
-            driver: self.driver.as_ref(),
-            lock: &disk.lock,
         };
         let writer = Writer {
             node: &self.files.node,
             policy: &self.config.policy,
             has_server: self.has_server(),
             is_agent: self.is_agent,
-            disk: &disk,
+            disk: &locked,
             gpus: match &self.inventory {
-                Ok(inventory) => Ok((&gpus, inventory)),
+                Ok(inventory) => Ok((&locked, inventory)),
                 Err(why) => Err(why),
             },
-            system: &ThisSystem,
+            system: &locked,
         };
         Ok(NodeReport {
             config_error: self.config.error.clone(),
@@ -59,18 +55,22 @@ impl NodeContext {
         self.converge(ConvergeStep {
             link: stage,
             look: scope,
-            change: &|record| changes.iter().for_each(|change| change.apply(record)),
+            change: &|record| {
+                for change in changes {
+                    change.apply(record, self.has_server());
+                }
+            },
         })
     }
 }
 
-struct LockedFiles<'a> {
+struct LockedMachine<'a> {
+    node: &'a NodeContext,
     files: &'a NodeFiles,
     lock: NodeLock,
-    job_mapping_dir: Option<&'a Path>,
 }
 
-impl NodeStorage for LockedFiles<'_> {
+impl NodeStorage for LockedMachine<'_> {
     type Error = FileError;
 
     fn load(&self) -> Result<Record, FileError> {
@@ -122,7 +122,7 @@ impl NodeStorage for LockedFiles<'_> {
     }
 
     fn publish_holders(&self, record: &Record) {
-        if let Some(folder) = self.job_mapping_dir
+        if let Some(folder) = &self.node.config.dcgm.job_mapping_dir
             && let Err(error) = host::dcgm::publish(folder, record)
         {
             warn!("{}: {error}", folder.display());
@@ -130,21 +130,17 @@ impl NodeStorage for LockedFiles<'_> {
     }
 }
 
-struct LockedGpus<'a> {
-    driver: Option<&'a Driver>,
-    lock: &'a NodeLock,
-}
-
-impl LockedGpus<'_> {
+impl LockedMachine<'_> {
     fn ask<T>(&self, work: impl FnOnce(&Driver) -> Result<T, DriverError>) -> Result<T, String> {
         self.lock.show_progress();
-        work(self.driver.ok_or("NVML is not started")?).map_err(|error| error.to_string())
+        let driver = self.node.driver.as_ref().ok_or("NVML is not started")?;
+        work(driver).map_err(|error| error.to_string())
     }
 }
 
-impl GpuDriver for LockedGpus<'_> {
+impl GpuDriver for LockedMachine<'_> {
     fn can_see(&self, gpu: &Gpu) -> bool {
-        self.driver.is_some_and(|driver| driver.has_listed(gpu))
+        matches!(&self.node.driver, Some(driver) if driver.has_listed(gpu))
     }
 
     fn read(&self, gpu: &Gpu) -> Result<Reading, String> {
@@ -176,13 +172,11 @@ impl GpuDriver for LockedGpus<'_> {
     }
 
     fn utilization(&self, gpu: &Gpu) -> Option<u8> {
-        self.driver?.utilization(gpu)
+        self.node.driver.as_ref()?.utilization(gpu)
     }
 }
 
-struct ThisSystem;
-
-impl System for ThisSystem {
+impl System for LockedMachine<'_> {
     fn now(&self) -> NodeTime {
         host::system::node_time()
     }

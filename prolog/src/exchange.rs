@@ -38,13 +38,9 @@ pub fn carry_out(
     wait_until: Instant,
 ) -> Result<Option<AnsweredReport>, HookError> {
     let report = change_record(node, tasks)?;
-    let running = Vec::from_iter(
-        report
-            .allocations
-            .iter()
-            .map(|allocation| allocation.job.id),
-    );
-    node.files.prune(&running).unwrap_or_else(log_error);
+    node.files
+        .prune(&report.allocations)
+        .unwrap_or_else(log_error);
 
     let answer = match client {
         Ok(None) => return Ok(None),
@@ -64,7 +60,7 @@ fn change_record(node: &mut NodeContext, tasks: &[HookTask]) -> Result<NodeRepor
     let mut changes = Vec::new();
     for task in tasks {
         for change in changes::of_task(node, &changed, task) {
-            change.apply(&mut changed);
+            change.apply(&mut changed, node.has_server());
             changes.push(change);
         }
     }
@@ -77,7 +73,9 @@ fn change_record(node: &mut NodeContext, tasks: &[HookTask]) -> Result<NodeRepor
     for change in &changes {
         match (change, &report) {
             (RecordChange::Open(new), Err(error)) => record_failure(node, &new.allocation, error),
-            (RecordChange::End(job), _) => end_unrecorded_allocations(&node.files, job.id),
+            (RecordChange::Task(job, Work::Epilog(..)), _) => {
+                end_unrecorded_allocations(&node.files, *job)
+            }
             _ => {}
         }
     }

@@ -2,16 +2,13 @@
 //!
 //! A thread would not do: NVML can crash, and a process cannot end while a thread is stuck in the driver.
 
-use std::fmt::Display;
 use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::ptr::null_mut;
-use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::signal::{SigSet, Signal, kill};
+use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::waitpid;
 use nix::unistd::{self, ForkResult, Pid};
 
@@ -88,32 +85,14 @@ pub fn supervise(limits: TimeLimits, work: impl FnOnce()) -> Result<(), WorkerFa
     }
 }
 
-/// The cheaper guard, for work that calls no driver: after `limit` the process prints `message` and exits with 0.
-pub fn exit_after(limit: Duration, message: impl Display) {
-    static LINE: OnceLock<String> = OnceLock::new();
-    extern "C" fn give_up(_signal: libc::c_int) {
-        let line = LINE.get().map_or("", String::as_str);
-        // SAFETY: both calls are allowed in a signal handler, and the length is the line's own.
-        unsafe {
-            libc::write(libc::STDERR_FILENO, line.as_ptr().cast(), line.len());
-            libc::_exit(0);
-        }
-    }
-    LINE.get_or_init(|| format!("gpupower-hook: {message}\n"));
-    // SAFETY: zero is a valid timer, its pointer is valid for the call, and the handler only reads `LINE`, which is set.
-    unsafe {
-        libc::signal(
-            libc::SIGALRM,
-            give_up as extern "C" fn(libc::c_int) as libc::sighandler_t,
-        );
-        // Slurm's daemons may leave it blocked.
-        SigSet::from(Signal::SIGALRM).thread_unblock().ok();
-        let mut timer: libc::itimerval = std::mem::zeroed();
-        timer.it_value.tv_sec = limit.as_secs().try_into().unwrap_or(libc::time_t::MAX);
-        // Zero would turn the timer off.
-        timer.it_value.tv_usec = limit.subsec_micros().max(1).into();
-        libc::setitimer(libc::ITIMER_REAL, &timer, null_mut());
-    }
+/// The guard for work that calls no driver: after `limit` the process prints `message` and exits with 0.
+pub fn exit_after(limit: Duration, message: String) {
+    std::thread::spawn(move || {
+        std::thread::sleep(limit);
+        // It is not logged, because the work may be stuck in syslog.
+        writeln!(io::stderr(), "gpupower-hook: {message}").ok();
+        std::process::exit(0);
+    });
 }
 
 /// How many bytes were read, which is zero at the end. `None` if the time is up.

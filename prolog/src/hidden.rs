@@ -8,14 +8,14 @@ use nix::unistd::{AccessFlags, access};
 /// How many of the GPUs' device files this process is denied.
 pub fn denied_gpus() -> usize {
     let entries = std::fs::read_dir("/dev").into_iter().flatten().flatten();
-    let files = entries.filter(|entry| {
-        let name = entry.file_name();
-        let minor = name.to_str().and_then(|name| name.strip_prefix("nvidia"));
-        minor.is_some_and(|minor| minor.parse::<u32>().is_ok())
-    });
-    // Unlike opening the file, this starts no cold GPU.
-    files
-        .filter(|entry| access(&entry.path(), AccessFlags::R_OK) == Err(Errno::EPERM))
+    entries
+        .filter(|entry| {
+            let name = entry.file_name();
+            let minor = name.to_str().and_then(|name| name.strip_prefix("nvidia"));
+            // Unlike opening the file, `access` starts no cold GPU.
+            minor.is_some_and(|minor| minor.parse::<u32>().is_ok())
+                && access(&entry.path(), AccessFlags::R_OK) == Err(Errno::EPERM)
+        })
         .count()
 }
 

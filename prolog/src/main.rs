@@ -21,10 +21,10 @@ mod status;
 mod task;
 mod watchdog;
 
-use std::ffi::OsString;
-use std::path::Path;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
+use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{CommandFactory, Parser, ValueEnum};
 use host::config::Config;
 use tracing::error;
@@ -38,7 +38,9 @@ struct HookArguments {
     command: Option<HookCommand>,
     /// The config file [default: $GPUPOWER_CONF, else /etc/gpupower/gpupower.toml]
     #[arg(long, value_name = "FILE", allow_hyphen_values = true)]
-    config: Option<OsString>,
+    // The default parser refuses an empty path, which a wrapper script may pass.
+    #[arg(value_parser = OsStringValueParser::new().map(PathBuf::from))]
+    config: Option<PathBuf>,
     /// This node's name in Slurm
     #[arg(long, value_name = "NAME", allow_hyphen_values = true)]
     node: Option<String>,
@@ -82,18 +84,16 @@ fn run() -> Status {
         Ok(arguments) => arguments,
         Err(help) if !help.use_stderr() => return status::print(help.to_string().trim_end()),
         Err(error) => {
-            error!(
-                "{}",
-                error.to_string().trim_start_matches("error: ").trim_end()
-            );
+            let text = error.to_string();
+            error!("{}", text.trim_start_matches("error: ").trim_end());
             // Any other status from a hook drains the node.
             return context.map_or(Status::BadInput, |_| Status::Done);
         }
     };
-    let config_path = arguments.config.as_deref().map(Path::new);
+
     match (arguments.command, context) {
-        (Some(command), _) => run_command(command, config_path, arguments.node, arguments.json),
-        (None, Some(context)) => hooks::run(&context, config_path),
+        (Some(command), _) => run_command(command, arguments),
+        (None, Some(context)) => hooks::run(&context, arguments.config.as_deref()),
         (None, None) => {
             eprint!("{}", HookArguments::command().render_long_help());
             Status::BadInput
@@ -101,13 +101,8 @@ fn run() -> Status {
     }
 }
 
-fn run_command(
-    command: HookCommand,
-    config_path: Option<&Path>,
-    node: Option<String>,
-    json: bool,
-) -> Status {
-    let mut config = Config::load(config_path);
+fn run_command(command: HookCommand, arguments: HookArguments) -> Status {
+    let mut config = Config::load(arguments.config.as_deref());
     // Jobs and emergencies depend on every other command, so a broken config must not stop those.
     if command != HookCommand::Probe {
         config = config.or_else(Config::last_good);
@@ -118,10 +113,10 @@ fn run_command(
     host::log::set_level(config.log.level);
     error::log_broken_config(&config);
     let result = match command {
-        HookCommand::Agent => agent::run(config, node),
-        HookCommand::Probe => probe::run(config, node, json),
-        HookCommand::Restore => restore::run(config, node),
-        HookCommand::RestoreMig => mig::restore_once(config, node),
+        HookCommand::Agent => agent::run(config, arguments.node),
+        HookCommand::Probe => probe::run(config, arguments.node, arguments.json),
+        HookCommand::Restore => restore::run(config, arguments.node),
+        HookCommand::RestoreMig => mig::restore_once(config, arguments.node),
         HookCommand::DpsCleanup => dps::cleanup(&config),
         HookCommand::Step => hooks::step(config),
         HookCommand::Check => hooks::check(config),

@@ -1,5 +1,7 @@
 //! From the devices that Slurm gave a job to physical GPUs. Where that is in doubt, no GPU is touched.
 
+use std::collections::BTreeSet;
+
 use libpower::allocation::AllocatedGpu;
 use libpower::gpu::{DetectedGpu, Gpu, Inventory, SlurmDevice};
 use libpower::text::quote;
@@ -10,24 +12,16 @@ pub type SlurmOrder = Result<Vec<Option<SlurmDevice>>, String>;
 
 /// What each of Slurm's indices means on this node.
 pub fn slurm_order(gres: Result<&NodeGres, &String>, inventory: &Inventory) -> SlurmOrder {
+    let mut detected = Vec::from_iter(inventory.gpus.iter().map(Gpu::detected));
+    let model = inventory.gpus.first().map_or("", |gpu| &gpu.model);
     // A lost GPU keeps its place in Slurm's list.
-    let lost = inventory.unreadable.iter().map(|index| DetectedGpu {
+    detected.extend(inventory.unreadable.iter().map(|index| DetectedGpu {
         index: *index,
         minor: None,
         uuid: format!("lost GPU {index}"),
-        name: inventory
-            .gpus
-            .first()
-            .map(|gpu| gpu.model.clone())
-            .unwrap_or_default(),
+        name: model.to_owned(),
         slices: Vec::new(),
-    });
-    let mut detected: Vec<DetectedGpu> = inventory
-        .gpus
-        .iter()
-        .map(Gpu::detected)
-        .chain(lost)
-        .collect();
+    }));
     detected.sort_by_key(|gpu| gpu.index);
     gres.map_err(String::clone)?
         .device_order(&detected)
@@ -49,15 +43,12 @@ fn resolve<'a>(
 ) -> Result<(&'a Gpu, Option<String>), String> {
     let found = if let Ok(index) = device.parse::<usize>() {
         let order = order.as_ref().map_err(String::clone)?;
-        order
-            .get(index)
-            .and_then(Option::as_ref)
-            .and_then(|listed| {
-                Some((
-                    gpu_named(inventory, &listed.gpu_uuid)?,
-                    listed.slice_uuid.clone(),
-                ))
-            })
+        match order.get(index) {
+            Some(Some(it)) => {
+                gpu_named(inventory, &it.gpu_uuid).map(|gpu| (gpu, it.slice_uuid.clone()))
+            }
+            _ => None,
+        }
     } else if let Some(rest) = device.strip_prefix("MIG-")
         && let Some((parent, _)) = rest.split_once('/')
     {
@@ -91,52 +82,37 @@ pub fn job_gpus(
 ) -> (Vec<AllocatedGpu>, Vec<String>) {
     let mut notices = Vec::new();
     let mut parts = Vec::new();
-    let mut numbered = Vec::new();
     for (at, device) in devices.iter().enumerate() {
-        let (gpu, slice) = match resolve(device, inventory, order) {
-            Ok(part) => part,
-            Err(why) => {
-                notices.push(format!("a GPU is left untouched: {why}"));
-                continue;
-            }
-        };
         // Slurm lists a job's UUIDs in the order of its indices.
         let index = device.parse().ok().map(SlurmIndex);
-        if let Some(index) = index.or(indices.get(at).copied()) {
-            numbered.push((gpu.index, index));
-        }
-        let part = (gpu, slice);
-        if !parts.contains(&part) {
-            parts.push(part);
+        match resolve(device, inventory, order) {
+            Ok((gpu, slice)) => parts.push((&gpu.uuid, slice, index.or(indices.get(at).copied()))),
+            Err(why) => notices.push(format!("a GPU is left untouched: {why}")),
         }
     }
     notices.dedup();
-    let uses = inventory.gpus.iter().filter_map(|gpu| {
-        let slices: Vec<&Option<String>> = parts
-            .iter()
-            .filter(|(other, _)| other.uuid == gpu.uuid)
-            .map(|(_, slice)| slice)
-            .collect();
-        let is_whole = if gpu.slices.is_empty() {
-            slices.first()?.is_none()
-        } else {
-            slices.first()?.is_some() && slices.len() == gpu.slices.len()
+    let mut allocated = Vec::new();
+    for gpu in &inventory.gpus {
+        let own = Vec::from_iter(parts.iter().filter(|(uuid, ..)| **uuid == gpu.uuid));
+        let Some((_, first_slice, _)) = own.first() else {
+            continue;
         };
-        Some(AllocatedGpu {
+        let slices = BTreeSet::from_iter(own.iter().map(|(_, slice, _)| slice));
+        let is_whole = match first_slice {
+            Some(_) => slices.len() == gpu.slices.len(),
+            None => gpu.slices.is_empty(),
+        };
+        allocated.push(AllocatedGpu {
             uuid: gpu.uuid.clone(),
             index: gpu.index,
             model: gpu.model.clone(),
             module: gpu.module,
             shared: in_shares || !is_whole,
-            slurm_indices: numbered
-                .iter()
-                .filter(|(on, _)| *on == gpu.index)
-                .map(|(_, index)| *index)
-                .collect(),
+            slurm_indices: own.iter().filter_map(|(.., index)| *index).collect(),
             ..AllocatedGpu::default()
-        })
-    });
-    (uses.collect(), notices)
+        });
+    }
+    (allocated, notices)
 }
 
 #[cfg(test)]

@@ -34,13 +34,12 @@ struct LockedNode<'a> {
 }
 
 impl<'a> LockedNode<'a> {
-    fn take(node: &'a NodeContext) -> Result<LockedNode<'a>, String> {
-        let (driver, inventory) = node.gpus().map_err(|why| format!("NVML failed: {why}"))?;
-        let lock = node.lock().map_err(|error| error.to_string())?;
-        let mut record = node
-            .files
-            .read_record()
-            .map_err(|error| error.to_string())?;
+    fn take(node: &'a NodeContext) -> Result<LockedNode<'a>, HookError> {
+        let (driver, inventory) = node
+            .gpus()
+            .map_err(|why| HookError::Incomplete(format!("NVML failed: {why}")))?;
+        let lock = node.lock()?;
+        let mut record = node.files.read_record()?;
         record.note_boot(&host::system::node_time());
         Ok(LockedNode {
             driver,
@@ -190,10 +189,10 @@ impl Partitioner {
 
     fn apply_order(&mut self, node: &NodeContext, order: Layout) {
         let locked = LockedNode::take(node);
-        let outcome = locked
-            .as_ref()
-            .map_err(String::clone)
-            .and_then(|locked| locked.apply_order(order.count));
+        let outcome = match &locked {
+            Ok(locked) => locked.apply_order(order.count),
+            Err(error) => Err(error.to_string()),
+        };
         match &outcome {
             Ok(_) => self.mig_inventory.record.standing = Some(order),
             Err(why) => warn!("cannot partition the GPUs: {why}"),
@@ -243,12 +242,12 @@ impl Partitioner {
         }
         if !lacking.is_empty() {
             match LockedNode::take(node) {
-                Ok(locked) => troubles.extend(
-                    lacking
-                        .iter()
-                        .filter_map(|gpu| locked.restore(gpu, layout.count).err()),
-                ),
-                Err(why) => troubles.push(why),
+                Ok(locked) => {
+                    for gpu in &lacking {
+                        troubles.extend(locked.restore(gpu, layout.count).err());
+                    }
+                }
+                Err(error) => troubles.push(error.to_string()),
             }
         }
         let has_ended_wait = was_pending && troubles.is_empty() && inventory.unreadable.is_empty();

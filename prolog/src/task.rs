@@ -21,7 +21,7 @@ pub struct HookTask {
     pub slurm_conf: Option<PathBuf>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub enum Work {
     Prolog(Box<Prolog>),
     Epilog(Job, JobDevices),

@@ -60,11 +60,9 @@ fn version_for(api_version: c_long) -> u32 {
 }
 
 extern "C" fn adopt_running_release() {
-    // SAFETY: the name is a C string, and in every Slurm release that symbol is `long slurm_api_version(void)`.
-    let api_version = unsafe {
-        let symbol = libc::dlsym(libc::RTLD_DEFAULT, c"slurm_api_version".as_ptr());
-        std::mem::transmute::<*mut libc::c_void, Option<extern "C" fn() -> c_long>>(symbol)
-    };
+    let symbol = crate::functions::address("slurm_api_version\0");
+    // SAFETY: in every Slurm release that symbol is `long slurm_api_version(void)`.
+    let api_version: Option<extern "C" fn() -> c_long> = unsafe { std::mem::transmute(symbol) };
     let version = PINNED.or_else(|| Some(version_for(api_version?())));
     VERSION.store(version.unwrap_or(0), Ordering::Relaxed);
 }

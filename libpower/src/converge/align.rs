@@ -2,7 +2,7 @@
 
 use super::NodeStorage;
 use super::plan::{Aligner, GpuPlan};
-use crate::allocation::{AllocationId, NodeAllocation};
+use crate::allocation::{AllocationId, NodeAllocation, allocations_on};
 use crate::gpu::{Inventory, Reading};
 use crate::node::Record;
 use crate::protocol::sync::GpuState;
@@ -35,13 +35,11 @@ impl<D: NodeStorage> Aligner<'_, D> {
         for mut plan in plans {
             let mut read_back = self.write(&mut plan, record);
             let drifted = note_drift(&plan, &starting, record);
-            if plan.change().is_some() {
-                if self.will_hold(&read_back) {
-                    set_again.extend(drifted);
-                } else {
-                    read_back =
-                        self.after_volatile_write(&plan, read_back, &starting, &drifted, record);
-                }
+            if plan.change().is_some() && self.will_hold(&read_back) {
+                set_again.extend(drifted);
+            } else if plan.change().is_some() {
+                read_back =
+                    self.after_volatile_write(&plan, read_back, &starting, &drifted, record);
             }
             let mut state = self.note_read_back(&plan, read_back, record);
             if self.scope.samples(plan.gpu) {
@@ -158,14 +156,9 @@ impl<D: NodeStorage> Aligner<'_, D> {
         record: &mut Record,
     ) -> ReadBack {
         let uuid = &plan.gpu.uuid;
-        for allocation in &record.allocations {
-            if !allocation.is_open() || allocation.gpu(uuid).is_none() {
-                continue;
-            }
-            let local = record
-                .local_states
-                .entry(allocation.id.clone())
-                .or_default();
+        let on_gpu = allocations_on(record.open_allocations(), uuid);
+        for allocation in &Vec::from_iter(on_gpu.into_iter().cloned()) {
+            let local = record.local_state_mut(&allocation.id);
             if drifted.contains(&allocation.id) {
                 local.forgetful_gpus.insert(uuid.clone());
             } else if !is_checked_now(allocation, uuid, starting)
@@ -213,7 +206,7 @@ impl<D: NodeStorage> Aligner<'_, D> {
                     record.let_go(uuid);
                 }
             }
-            (None, _, Some(fault)) => record.audit_unreadable(uuid, fault),
+            (None, _, Some(fault)) => record.audit_unreadable(fault, |it| it == uuid),
             _ => {}
         }
         let known_fault = record.state(uuid).and_then(|state| state.fault.as_ref());

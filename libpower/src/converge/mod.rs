@@ -8,7 +8,7 @@ mod sync;
 
 use std::collections::BTreeSet;
 
-use crate::allocation::{LocalAllocation, NodeAllocation};
+use crate::allocation::NodeAllocation;
 use crate::gpu::{Gpu, Inventory};
 use crate::meter::Counters;
 use crate::node::{GrantFreshness, Record};
@@ -78,11 +78,7 @@ impl<D: NodeStorage> Writer<'_, D> {
     pub fn converge(&self, step: ConvergeStep) -> Result<NodeReport, D::Error> {
         let mut record = self.disk.load()?;
         let mut saved = record.clone();
-        let published = Vec::from_iter(
-            record
-                .open_allocations()
-                .map(|open| record.with_local_state(open)),
-        );
+        let published = record.clone();
 
         record.note_boot(&self.system.now());
         self.forget_outdated_readings(&mut record);
@@ -104,14 +100,7 @@ impl<D: NodeStorage> Writer<'_, D> {
                 };
                 problem = aligner.align(inventory, &mut saved, &mut record).err();
             }
-            Err(why) => {
-                let held = record
-                    .open_allocations()
-                    .flat_map(|allocation| &allocation.gpus);
-                for uuid in held.map(|gpu| gpu.uuid.clone()).collect::<Vec<_>>() {
-                    record.audit_unreadable(&uuid, why);
-                }
-            }
+            Err(why) => record.audit_unreadable(why, |_| true),
         }
 
         // A node that cannot write its files still reports, so that the server and its admins learn of it.
@@ -204,15 +193,13 @@ impl<D: NodeStorage> Writer<'_, D> {
 
     /// Reads the counters of the GPUs that are sampled, and of allocations that begin or end. Gives the former's energy.
     fn read_meters(&self, record: &mut Record, scope: ReadScope) -> Vec<(String, Option<u64>)> {
-        let held = record
-            .allocations
-            .iter()
-            .flat_map(|allocation| &allocation.gpus);
-        let present = self.gpus.iter().flat_map(|(_, inventory)| &inventory.gpus);
-        let uuids: BTreeSet<String> = held
-            .map(|gpu| gpu.uuid.clone())
-            .chain(present.map(|gpu| gpu.uuid.clone()))
-            .collect();
+        let mut uuids = BTreeSet::new();
+        for allocation in &record.allocations {
+            uuids.extend(allocation.gpus.iter().map(|gpu| gpu.uuid.clone()));
+        }
+        if let Ok((_, inventory)) = self.gpus {
+            uuids.extend(inventory.gpus.iter().map(|gpu| gpu.uuid.clone()));
+        }
         let mut energies = Vec::new();
         for uuid in uuids {
             let visible = self.visible(&uuid);
@@ -234,7 +221,7 @@ impl<D: NodeStorage> Writer<'_, D> {
     /// Ended allocations reach their files before they leave the record, so a crash repeats them and loses none.
     fn write_files(
         &self,
-        published: &[LocalAllocation],
+        published: &Record,
         saved: &Record,
         record: &mut Record,
     ) -> Result<(), D::Error> {
@@ -246,7 +233,9 @@ impl<D: NodeStorage> Writer<'_, D> {
                 self.disk.publish(allocation)?;
             } else if !allocation.awaits_job_policy {
                 let open = record.with_local_state(allocation);
-                if !published.contains(&open) {
+                if !published.allocations.contains(allocation)
+                    || published.local_state(&allocation.id) != open.local
+                {
                     self.disk.publish_open(&open)?;
                 }
             }

@@ -93,32 +93,28 @@ impl Record {
 
     /// Gives an allocation all of its GPUs, now that they are identified.
     pub fn identify(&mut self, id: &AllocationId, gpus: &[AllocatedGpu], now: &NodeTime) {
-        let Some(at) = self
+        let at = self
             .allocations
             .iter()
-            .position(|allocation| allocation.is_open() && allocation.id == *id)
-        else {
+            .position(|it| it.is_open() && it.id == *id);
+        let (Some(at), Some(unidentified)) = (at, self.local_state(id).unidentified) else {
             return;
         };
-        let mut allocation = self.allocations[at].clone();
-        let Some(unidentified) = self.local_state(id).unidentified else {
-            return;
-        };
-        allocation
-            .notices
-            .retain(|notice| !unidentified.notices.contains(notice));
+        let old = &self.allocations[at];
         // A GPU that was known already keeps its meter and its timeline.
-        allocation.gpus = gpus
-            .iter()
-            .map(|gpu| allocation.gpu(&gpu.uuid).unwrap_or(gpu).clone())
-            .collect();
-        allocation.has_unknown_gpus = false;
-        allocation.adopted = true;
-        if !self.is_overtaken(&allocation) {
+        let gpus = gpus.iter().map(|gpu| old.gpu(&gpu.uuid).unwrap_or(gpu));
+        let mut new = NodeAllocation {
+            gpus: gpus.cloned().collect(),
+            has_unknown_gpus: false,
+            adopted: true,
+            ..old.clone()
+        };
+        new.notices.retain(|it| !unidentified.notices.contains(it));
+        if !self.is_overtaken(&new) {
             self.end_allocations(EndedBy::NextProlog, now, |old| {
-                old.id != *id && collide(old, &allocation)
+                old.id != *id && collide(old, &new)
             });
-            self.allocations[at] = allocation;
+            self.allocations[at] = new;
             self.local_state_mut(id).unidentified = None;
         }
     }

@@ -13,7 +13,12 @@ const LONGEST_TIMELINE: usize = 2000;
 
 impl Record {
     /// Whether this read-back ends a period of an open allocation, whose meter must then be brought up to date first.
-    pub fn ends_period(&self, uuid: &str, wanted: &TargetSettings, reading: &Reading) -> bool {
+    pub(crate) fn ends_period(
+        &self,
+        uuid: &str,
+        wanted: &TargetSettings,
+        reading: &Reading,
+    ) -> bool {
         let period = period_of(wanted, reading, Timestamp(0));
         let mut last_periods = self
             .open_allocations()
@@ -61,7 +66,7 @@ impl Record {
     }
 
     /// Notes what a GPU is at as Epilog ends its allocations, before it is restored. Without an agent, nobody has looked since Prolog.
-    pub fn audit_ending(
+    pub(crate) fn audit_ending(
         &mut self,
         uuid: &str,
         reading: &Reading,
@@ -93,12 +98,11 @@ impl Record {
         }
     }
 
-    /// Notes that a GPU could not be read.
-    pub fn audit_unreadable(&mut self, uuid: &str, fault: &str) {
-        for allocation in self.open_allocations_mut() {
-            if let Some(used) = allocation.gpu_mut(uuid) {
-                used.warnings = vec![format!("NVML failed: {fault}")];
-            }
+    /// Notes that the GPUs with the chosen UUIDs could not be read.
+    pub fn audit_unreadable(&mut self, fault: &str, chosen: impl Fn(&str) -> bool) {
+        let held = self.open_allocations_mut().flat_map(|open| &mut open.gpus);
+        for used in held.filter(|used| chosen(&used.uuid)) {
+            used.warnings = vec![format!("NVML failed: {fault}")];
         }
     }
 

@@ -65,7 +65,7 @@ impl Record {
     }
 
     /// The GPU's settings as gpupower left them, if it knows them.
-    pub fn settings_left(&self, uuid: &str) -> Option<GpuSettings> {
+    pub(crate) fn settings_left(&self, uuid: &str) -> Option<GpuSettings> {
         match self.state(uuid).and_then(|state| state.reading) {
             Some(reading) => Some(reading.settings),
             None => self.gpu_record(uuid).last_settings,
@@ -73,19 +73,19 @@ impl Record {
     }
 
     /// Call it before the GPU's state loses its reading.
-    pub fn note_unreadable(&mut self, uuid: &str) {
+    pub(crate) fn note_unreadable(&mut self, uuid: &str) {
         self.gpu_record_mut(uuid).last_settings = self.settings_left(uuid);
     }
 
     /// `limit` is absent if the write's outcome is unknown.
-    pub fn note_write(&mut self, uuid: &str, limit: Option<Milliwatts>) {
+    pub(crate) fn note_write(&mut self, uuid: &str, limit: Option<Milliwatts>) {
         let gpu = self.gpu_record_mut(uuid);
         gpu.last_settings = None;
         gpu.written_limit = limit;
     }
 
     /// Has every GPU read afresh.
-    pub fn drop_readings(&mut self) {
+    pub(crate) fn drop_readings(&mut self) {
         for at in 0..self.gpus.len() {
             self.note_unreadable(&self.gpus[at].uuid.clone());
             self.gpus[at].reading = None;
@@ -93,7 +93,7 @@ impl Record {
     }
 
     /// gpupower has written to the GPU since this record was saved, so whatever it is at counts as gpupower's.
-    pub fn note_unsaved_write(&mut self, uuid: &str) {
+    pub(crate) fn note_unsaved_write(&mut self, uuid: &str) {
         self.note_write(uuid, None);
         self.gpu_record_mut(uuid).is_unread_since_boot = false;
     }
@@ -106,7 +106,7 @@ impl Record {
     }
 
     /// A counter that has started again shows a reset.
-    pub fn note_energy(&mut self, uuid: &str, energy_mj: Option<u64>) {
+    pub(crate) fn note_energy(&mut self, uuid: &str, energy_mj: Option<u64>) {
         let Some(energy_mj) = energy_mj else { return };
         let before = self.gpu_record_mut(uuid).energy_mj.replace(energy_mj);
         if Some(energy_mj) < before {
@@ -115,7 +115,7 @@ impl Record {
     }
 
     /// Only Prolog and the agent work out Slurm's order. Others keep it while the GPUs are the same.
-    pub fn note_inventory(&mut self, seen: &Inventory) {
+    pub(crate) fn note_inventory(&mut self, seen: &Inventory) {
         let earlier = std::mem::replace(&mut self.inventory, seen.clone());
         if earlier.driver != seen.driver {
             for gpu in &earlier.gpus {

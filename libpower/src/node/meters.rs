@@ -65,14 +65,14 @@ impl Record {
     }
 
     /// The counters are not read at every write, and the time before it must not count for the new limit.
-    pub fn note_limit_written(&mut self, uuid: &str, now: &NodeTime) {
+    pub(crate) fn note_limit_written(&mut self, uuid: &str, now: &NodeTime) {
         if let Some(counter) = &mut self.gpu_record_mut(uuid).throttle_counter {
             counter.written_at_ns = now.uptime.uptime_ns;
         }
     }
 
     /// Whether an allocation on the GPU has just begun or ended, and so needs its counters.
-    pub fn awaits_counters(&self, uuid: &str) -> bool {
+    pub(crate) fn awaits_counters(&self, uuid: &str) -> bool {
         self.allocations.iter().any(|allocation| {
             allocation
                 .gpu(uuid)

@@ -82,11 +82,8 @@ impl Record {
             gpu.throttle_counter = None;
         }
         let seen = self.gpus.iter().map(|gpu| &gpu.uuid);
-        for uuid in seen.chain(self.found.keys()) {
-            self.gpu_records
-                .entry(uuid.clone())
-                .or_default()
-                .is_unread_since_boot = true;
+        for uuid in Vec::from_iter(seen.chain(self.found.keys()).cloned()) {
+            self.gpu_record_mut(&uuid).is_unread_since_boot = true;
         }
     }
 
@@ -129,7 +126,7 @@ impl Record {
     }
 
     /// Whether a GPU must be left alone until the server has answered about a new allocation on it.
-    pub fn awaits_job_policy(&self, uuid: &str) -> bool {
+    pub(crate) fn awaits_job_policy(&self, uuid: &str) -> bool {
         self.open_allocations()
             .any(|allocation| allocation.awaits_job_policy && allocation.gpu(uuid).is_some())
     }
@@ -150,7 +147,7 @@ impl Record {
     }
 
     /// Adds the parts that a GPU shows only now, as after a driver upgrade. gpupower cannot have changed them yet.
-    pub fn complete_found(&mut self, uuid: &str, seen: GpuSettings) {
+    pub(crate) fn complete_found(&mut self, uuid: &str, seen: GpuSettings) {
         if let Some(found) = self.found.get_mut(uuid) {
             *found = GpuSettings {
                 limit: found.limit.or(seen.limit),
@@ -165,7 +162,7 @@ impl Record {
     }
 
     /// The GPU as gpupower last saw it, unless that was in an earlier boot or in trouble.
-    pub fn last_reading(&self, uuid: &str) -> Option<Reading> {
+    pub(crate) fn last_reading(&self, uuid: &str) -> Option<Reading> {
         let state = self.state(uuid)?;
         if state.fault.is_some() || self.gpu_record(uuid).is_unread_since_boot {
             return None;
@@ -174,14 +171,12 @@ impl Record {
     }
 
     /// Replaces the states of these GPUs, and drops those of GPUs that are gone.
-    pub fn update_states(&mut self, mut states: Vec<GpuState>) {
+    pub(crate) fn update_states(&mut self, mut states: Vec<GpuState>) {
         states.append(&mut self.gpus);
-        self.gpus = self
-            .inventory
-            .gpus
-            .iter()
-            .filter_map(|gpu| states.iter().find(|state| state.uuid == gpu.uuid).cloned())
-            .collect();
+        for gpu in &self.inventory.gpus {
+            let newest = states.iter().find(|state| state.uuid == gpu.uuid);
+            self.gpus.extend(newest.cloned());
+        }
     }
 
     /// One GPU's entry in a report.

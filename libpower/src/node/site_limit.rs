@@ -30,16 +30,11 @@ impl Record {
         site.outranked_cap.and(Some(site.limit))
     }
 
-    pub(super) fn profile_limit(
-        &self,
-        uuid: &str,
-        profiles: Option<ProfileSet>,
-    ) -> Option<Milliwatts> {
-        let set = self
-            .gpu_record(uuid)
-            .profile_limit
-            .filter(|set| Some(set.profiles) == profiles)?;
-        Some(set.limit)
+    pub(super) fn profile_limit(&self, uuid: &str, with: Option<ProfileSet>) -> Option<Milliwatts> {
+        match self.gpu_record(uuid).profile_limit {
+            Some(set) if Some(set.profiles) == with => Some(set.limit),
+            _ => None,
+        }
     }
 
     pub fn note_profile_limit(&mut self, uuid: &str, profiles: ProfileSet, limit: Milliwatts) {
@@ -47,7 +42,7 @@ impl Record {
     }
 
     /// gpupower holds no setting on the GPU any more.
-    pub fn let_go(&mut self, uuid: &str) {
+    pub(crate) fn let_go(&mut self, uuid: &str) {
         self.found.remove(uuid);
         let gpu = self.gpu_record_mut(uuid);
         gpu.site_limit = None;
@@ -57,7 +52,7 @@ impl Record {
 
     /// Compares a reading with what gpupower left on the GPU. If another writer has changed the limit,
     /// that moves the site limit, and the result is a line for the log.
-    pub fn notice_other_writer(
+    pub(crate) fn notice_other_writer(
         &mut self,
         gpu: &Gpu,
         reading: &Reading,

@@ -25,28 +25,18 @@ const TIME_LIMIT: Duration = Duration::from_secs(2);
 const LONGEST_TITLE: usize = 256;
 
 /// A server that is down stops no job: Prolog creates a missing group.
-fn call<C: Call>(config: &Config, call: &C, time: Option<HookTime>) -> Option<C::Reply> {
+fn call<C: Call>(config: &Config, call: &C, times: &[HookTime]) -> Option<C::Reply> {
     Client::of(config)?
-        .and_then(|client| client.call_timed(call, TIME_LIMIT, time.as_slice()))
+        .and_then(|client| client.call_timed(call, TIME_LIMIT, times))
         .inspect(|_| debug!("the server answered {}", C::PATH))
         .map_err(log_error)
         .ok()
 }
 
-fn time_of(hook: Hook, began: Instant) -> Option<HookTime> {
-    let elapsed = began.elapsed();
-    Some(HookTime { hook, elapsed })
-}
-
 fn gpus_of(slurm: &Slurm, job: JobId) -> Gpus {
     match slurm.allocation(job).map_err(log_error) {
         Ok(nodes) if !nodes.iter().any(AllocatedGres::has_gpus) => Gpus::None,
-        Ok(nodes) => Gpus::At(
-            nodes
-                .into_iter()
-                .map(|node| (node.node, node.gpus))
-                .collect(),
-        ),
+        Ok(nodes) => Gpus::At(nodes.into_iter().map(|it| (it.node, it.gpus)).collect()),
         Err(()) => Gpus::Unknown,
     }
 }
@@ -83,10 +73,13 @@ pub fn prolog(config: &Config, mut job: Job, began: Instant) -> Status {
         },
     };
     let may_have_gpus = start.start.gpus != Gpus::None;
-    let time = time_of(Hook::PrologSlurmctld, began);
+    let times = &[HookTime {
+        hook: Hook::PrologSlurmctld,
+        elapsed: began.elapsed(),
+    }];
     let admission = match &config.dps {
-        Some(dps) if dps.cpu_jobs || may_have_gpus => admit_by_dps(config, dps, start, time),
-        _ => admit(config, &slurm, start, time),
+        Some(dps) if dps.cpu_jobs || may_have_gpus => admit_by_dps(config, dps, start, times),
+        _ => admit(config, &slurm, start, times),
     };
 
     let Some(Admission::Refused { reason, for_good }) = admission else {
@@ -107,14 +100,14 @@ fn admit(
     config: &Config,
     slurm: &Slurm,
     mut start: StartJob,
-    time: Option<HookTime>,
+    times: &[HookTime],
 ) -> Option<Admission> {
-    let admission = call(config, &start, time);
+    let admission = call(config, &start, times);
     if admission != Some(Admission::AskForGpus) {
         return admission;
     }
     start.start.gpus = gpus_of(slurm, start.start.job.id);
-    call(config, &start, None)
+    call(config, &start, &[])
 }
 
 /// The server, if it is there, chooses the settings by the job's pool and records the outcome.
@@ -122,10 +115,10 @@ fn admit_by_dps(
     config: &Config,
     dps: &DpsConfig,
     mut asked: StartJob,
-    time: Option<HookTime>,
+    times: &[HookTime],
 ) -> Option<Admission> {
     asked.start.dps = DpsStage::Planned;
-    let advice = call(config, &asked, time);
+    let advice = call(config, &asked, times);
     let start = &asked.start;
     let policy = &config.policy;
     let settings = match &advice {
@@ -164,7 +157,7 @@ fn admit_by_dps(
         warn!("job {}: {notice}", start.job.id);
     }
     asked.start.dps = DpsStage::Tried(note.outcome);
-    let recorded = advice.and_then(|_| call(config, &asked, None));
+    let recorded = advice.and_then(|_| call(config, &asked, &[]));
     let refused = refusal.map(|reason| Admission::Refused {
         reason,
         for_good: !can_be_met(&note.request),
@@ -176,7 +169,10 @@ pub fn epilog(config: &Config, job: Job, began: Instant) -> Status {
     if config.dps.is_some() {
         crate::dps::start_cleanup(config);
     }
-    let time = time_of(Hook::EpilogSlurmctld, began);
-    call(config, &EndJob { job }, time);
+    let times = &[HookTime {
+        hook: Hook::EpilogSlurmctld,
+        elapsed: began.elapsed(),
+    }];
+    call(config, &EndJob { job }, times);
     Status::Done
 }

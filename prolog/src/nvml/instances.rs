@@ -28,10 +28,10 @@ const fn version_2<T>() -> u32 {
 }
 
 /// An older driver takes a kind of profile that it does not know for a bad argument.
-fn if_offered(status: nvmlReturn_t) -> Result<bool, NvmlError> {
+fn if_offered(status: nvmlReturn_t) -> Result<Option<()>, NvmlError> {
     match nvml_try(status) {
-        Err(NvmlError::InvalidArg | NvmlError::NotFound) => Ok(false),
-        result => Ok(if_supported(result)?.is_some()),
+        Err(NvmlError::InvalidArg | NvmlError::NotFound) => Ok(None),
+        result => if_supported(result),
     }
 }
 
@@ -59,12 +59,9 @@ fn profile(device: &Device, kind: u32) -> Result<Option<MigProfile>, NvmlError> 
         let mut info: nvmlGpuInstanceProfileInfo_v2_t = unsafe { std::mem::zeroed() };
         info.version = version_2::<nvmlGpuInstanceProfileInfo_v2_t>();
         // SAFETY: `device` keeps the library and its handle alive, and `info` is of the version that it names.
-        if if_offered(unsafe { get(device.handle(), kind, &mut info) })? {
-            let name = info
-                .name
-                .iter()
-                .map(|byte| char::from(byte.to_ne_bytes()[0]));
-            let name: String = name.take_while(|letter| *letter != '\0').collect();
+        if if_offered(unsafe { get(device.handle(), kind, &mut info) })?.is_some() {
+            let name = info.name.map(|byte| char::from(byte.to_ne_bytes()[0]));
+            let name = String::from_iter(name.into_iter().take_while(|letter| *letter != '\0'));
             return Ok(Some(MigProfile {
                 id: info.id,
                 name: profile_name(&name).to_owned(),
@@ -80,17 +77,11 @@ fn profile(device: &Device, kind: u32) -> Result<Option<MigProfile>, NvmlError> 
     // SAFETY: the struct holds only integers, for which zero is valid.
     let mut info: nvmlGpuInstanceProfileInfo_t = unsafe { std::mem::zeroed() };
     // SAFETY: `device` keeps the library and its handle alive.
-    let is_offered = if_offered(unsafe { get(device.handle(), kind, &mut info) })?;
-    if !is_offered {
-        return Ok(None);
-    }
-    Ok(Some(MigProfile {
+    let status = unsafe { get(device.handle(), kind, &mut info) };
+    let gigabytes = info.memorySizeMB.div_ceil(1024);
+    Ok(if_offered(status)?.map(|()| MigProfile {
         id: info.id,
-        name: format!(
-            "{}g.{}gb",
-            info.sliceCount,
-            info.memorySizeMB.div_ceil(1024)
-        ),
+        name: format!("{}g.{gigabytes}gb", info.sliceCount),
         compute_slices: info.sliceCount,
         memory_mib: info.memorySizeMB,
         most: info.instanceCount,
@@ -103,12 +94,7 @@ pub fn profiles(device: &Device) -> Result<Vec<MigProfile>, NvmlError> {
         .collect()
 }
 
-struct ComputeProfile {
-    id: u32,
-    slices: u32,
-    multiprocessors: u32,
-    most: u32,
-}
+type ComputeProfile = nvmlComputeInstanceProfileInfo_t;
 
 /// A GPU instance. Only `destroy` ends its handle, and takes the value with it.
 pub struct Instance<'a> {
@@ -151,19 +137,12 @@ impl<'a> Instance<'a> {
     }
 
     fn compute_profile(&self, kind: u32) -> Result<Option<ComputeProfile>, NvmlError> {
+        // SAFETY: the struct holds only integers, for which zero is valid.
+        let mut profile: ComputeProfile = unsafe { std::mem::zeroed() };
         if let Ok(get) = &self.library.nvmlGpuInstanceGetComputeInstanceProfileInfo {
-            // SAFETY: the struct holds only integers, for which zero is valid.
-            let mut info: nvmlComputeInstanceProfileInfo_t = unsafe { std::mem::zeroed() };
             // SAFETY: the handle is alive.
-            if !if_offered(unsafe { get(self.handle, kind, SHARED_ENGINES, &mut info) })? {
-                return Ok(None);
-            }
-            return Ok(Some(ComputeProfile {
-                id: info.id,
-                slices: info.sliceCount,
-                multiprocessors: info.multiprocessorCount,
-                most: info.instanceCount,
-            }));
+            let status = unsafe { get(self.handle, kind, SHARED_ENGINES, &mut profile) };
+            return Ok(if_offered(status)?.map(|()| profile));
         }
         let get = &self.library.nvmlGpuInstanceGetComputeInstanceProfileInfoV;
         let get = nvml_sym(get.as_ref())?;
@@ -171,15 +150,12 @@ impl<'a> Instance<'a> {
         let mut info: nvmlComputeInstanceProfileInfo_v2_t = unsafe { std::mem::zeroed() };
         info.version = version_2::<nvmlComputeInstanceProfileInfo_v2_t>();
         // SAFETY: the handle is alive, and `info` is of the version that it names.
-        if !if_offered(unsafe { get(self.handle, kind, SHARED_ENGINES, &mut info) })? {
-            return Ok(None);
-        }
-        Ok(Some(ComputeProfile {
-            id: info.id,
-            slices: info.sliceCount,
-            multiprocessors: info.multiprocessorCount,
-            most: info.instanceCount,
-        }))
+        let status = unsafe { get(self.handle, kind, SHARED_ENGINES, &mut info) };
+        profile.id = info.id;
+        profile.sliceCount = info.sliceCount;
+        profile.multiprocessorCount = info.multiprocessorCount;
+        profile.instanceCount = info.instanceCount;
+        Ok(if_offered(status)?.map(|()| profile))
     }
 
     fn compute_profiles(&self) -> Result<Vec<ComputeProfile>, NvmlError> {
@@ -195,9 +171,9 @@ impl<'a> Instance<'a> {
         for profile in self.compute_profiles()? {
             // SAFETY: the handle is alive, and the count is the profile's own.
             let handles =
-                if_supported(unsafe { list(get, self.handle, profile.id, profile.most) })?;
+                if_supported(unsafe { list(get, self.handle, profile.id, profile.instanceCount) })?;
             for handle in handles.unwrap_or_default() {
-                found.push((handle, profile.slices));
+                found.push((handle, profile.sliceCount));
             }
         }
         Ok(found)
@@ -217,10 +193,10 @@ impl<'a> Instance<'a> {
             return Ok(());
         }
         let fitting = self.compute_profiles()?.into_iter().rev();
-        let fitting = fitting.filter(|it| it.slices <= self.profile.compute_slices);
+        let fitting = fitting.filter(|it| it.sliceCount <= self.profile.compute_slices);
         // A one-slice instance with double memory offers two, of which the first leaves many SMs unused.
         let whole = fitting
-            .max_by_key(|it| (it.slices, it.multiprocessors))
+            .max_by_key(|it| (it.sliceCount, it.multiprocessorCount))
             .ok_or(NvmlError::NotSupported)?;
         let create = nvml_sym(self.library.nvmlGpuInstanceCreateComputeInstance.as_ref())?;
         // SAFETY: the handle is alive.

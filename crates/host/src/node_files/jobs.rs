@@ -109,13 +109,13 @@ impl NodeFiles {
     }
 
     /// Deletes the files of jobs that ended long ago. It looks once a day.
-    pub fn prune(&self, running: &[JobId]) -> Result<(), FileError> {
+    pub fn prune(&self, running: &[NodeAllocation]) -> Result<(), FileError> {
         let marker = self.folder.join("pruned");
         if marker.exists() && !is_older(&marker, DAY) {
             return Ok(());
         }
         fs::write(&marker, "\n").map_err(at(&marker))?;
-        let running = Vec::from_iter(running.iter().map(|job| self.job_path(*job)));
+        let running = Vec::from_iter(running.iter().map(|it| self.job_path(it.job.id)));
         for folder in ["jobs", "names"] {
             for path in document::list(&self.folder.join(folder))? {
                 if is_older(&path, RETENTION) && !running.contains(&path) {

@@ -55,11 +55,6 @@ impl NodeLock {
     }
 }
 
-#[must_use]
-pub struct JobLock {
-    _file: File,
-}
-
 /// Whoever can open the file can lock it, so only its owner may.
 fn open(path: &Path) -> Result<File, FileError> {
     document::open_private(path, File::options().read(true)).map_err(at(path))
@@ -78,10 +73,7 @@ impl NodeFiles {
                 Err(TryLockError::Error(error)) => return Err(at(&path)(error)),
                 Err(TryLockError::WouldBlock) => {}
             }
-            let modified = file
-                .metadata()
-                .and_then(|metadata| metadata.modified())
-                .ok();
+            let modified = file.metadata().and_then(|it| it.modified()).ok();
             if modified != progress {
                 progress = modified;
                 since = Instant::now();
@@ -94,8 +86,8 @@ impl NodeFiles {
     }
 
     /// Waits for the job's earlier hook, which a slow driver may have kept at work past its deadline.
-    /// Each job has one byte of a file, so nothing has to be cleaned up.
-    pub fn lock_job(&self, job: JobId, is_shared: bool) -> Result<JobLock, FileError> {
+    /// Each job has one byte of a file, so nothing has to be cleaned up. Closing the file unlocks it.
+    pub fn lock_job(&self, job: JobId, is_shared: bool) -> Result<File, FileError> {
         let path = self.folder.join("jobs.lock");
         let file = open(&path)?;
         let kind = if is_shared {
@@ -111,6 +103,6 @@ impl NodeFiles {
             l_pid: 0,
         };
         fcntl(&file, FcntlArg::F_OFD_SETLKW(&byte)).map_err(|errno| at(&path)(errno.into()))?;
-        Ok(JobLock { _file: file })
+        Ok(file)
     }
 }

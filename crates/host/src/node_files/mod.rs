@@ -18,7 +18,6 @@
 pub(crate) mod document;
 mod jobs;
 mod locks;
-mod mig;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -27,6 +26,7 @@ use std::{fs, io};
 use libpower::allocation::{AllocationId, NodeAllocation};
 use libpower::converge::OriginalSettings;
 use libpower::gpu::Inventory;
+use libpower::gpu::mig::MigRecord;
 use libpower::node::Record;
 use libpower::protocol::gpus::GpuView;
 use libpower::text::{is_plain_name, quote};
@@ -34,7 +34,7 @@ use serde::{Deserialize, Serialize};
 
 use document::{Durability, FORMAT_VERSION, Readers};
 
-pub use locks::{JobLock, NodeLock};
+pub use locks::NodeLock;
 
 pub const AGENT_SOCKET: &str = "agent.sock";
 
@@ -191,6 +191,15 @@ impl NodeFiles {
 
     pub fn public_state(&self) -> Result<Option<PublicState>, FileError> {
         document::read(&self.folder.join("gpus.json"))
+    }
+
+    pub fn mig_record(&self) -> Result<MigRecord, FileError> {
+        Ok(document::read(&self.folder.join("mig.json"))?.unwrap_or_default())
+    }
+
+    pub fn save_mig_record(&self, _lock: &NodeLock, record: &MigRecord) -> Result<(), FileError> {
+        let path = self.folder.join("mig.json");
+        document::write(&path, record, Durability::Disk, Readers::Owner)
     }
 
     pub fn launcher(&self) -> Result<Option<Launcher>, FileError> {

@@ -8,8 +8,7 @@ use api::hook_time::{Hook, HookTime};
 use host::node_files::{FileError, NodeFiles};
 use host::system::node_time;
 use libpower::allocation::{EndedBy, NodeAllocation};
-use libpower::converge::AGENT_PATIENCE;
-use libpower::converge::{ConvergeStep, HookSyncState, ReadScope, SyncStage};
+use libpower::converge::{AGENT_PATIENCE, ConvergeStep, HookSyncState, ReadScope, SyncStage};
 use libpower::node::Record;
 use libpower::protocol::sync::{DesiredState, NodeReport};
 use libpower::units::JobId;
@@ -55,7 +54,7 @@ pub fn carry_out(
 
 /// Makes the tasks' changes in one step under the node's lock, before the server is asked.
 fn change_record(node: &mut NodeContext, tasks: &[HookTask]) -> Result<NodeReport, FileError> {
-    let record = node.files.read_record().unwrap_or_default();
+    let record = node.record();
     let mut changed = record.clone();
     let mut changes = Vec::new();
     for task in tasks {

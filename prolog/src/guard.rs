@@ -14,7 +14,7 @@ use nix::unistd::{self, ForkResult, Pid};
 
 use crate::watchdog::{self, TimeLimits};
 
-/// Ends a worker that is stuck outside the driver, where the watchdog does not scope.
+/// Ends a worker that is stuck outside the driver, where the watchdog does not look.
 const LONGEST_WORK: Duration = Duration::from_secs(600);
 const DONE: u8 = b'D';
 const HUNG: u8 = b'H';
@@ -87,12 +87,14 @@ pub fn supervise(limits: TimeLimits, work: impl FnOnce()) -> Result<(), WorkerFa
 
 /// The guard for work that calls no driver: after `limit` the process prints `message` and exits with 0.
 pub fn exit_after(limit: Duration, message: String) {
-    std::thread::spawn(move || {
+    let timer = std::thread::Builder::new().spawn(move || {
         std::thread::sleep(limit);
         // It is not logged, because the work may be stuck in syslog.
         writeln!(io::stderr(), "gpupower-hook: {message}").ok();
         std::process::exit(0);
     });
+    // Without it the work still goes on, and each of its calls has a limit of its own.
+    timer.ok();
 }
 
 /// How many bytes were read, which is zero at the end. `None` if the time is up.

@@ -14,7 +14,7 @@ use libpower::request::Request;
 use libpower::rules::JobPolicy;
 use libpower::text::quote;
 use libpower::units::{JobId, Timestamp};
-use slurm::commands::{AllocatedGres, ShownJob, SlurmError};
+use slurm::commands::{AllocatedGres, SlurmError};
 use slurm::conf::settings::settings;
 use slurm::files::{NodeGres, SlurmFiles};
 use tracing::warn;
@@ -94,11 +94,7 @@ pub fn of_prolog(node: &mut NodeContext, prolog: &Prolog, began: &Uptime) -> Loc
     let Prolog { job, request, .. } = prolog;
     let (gpus, mut unmapped) = gpus_of(node, job.id, &prolog.devices);
     unmapped.iter().for_each(log_error);
-    let is_left_idle = !unmapped.is_empty()
-        && node
-            .files
-            .read_record()
-            .is_ok_and(|record| record.desired.budgeted);
+    let is_left_idle = !unmapped.is_empty() && node.record().desired.budgeted;
     if is_left_idle {
         unmapped.push(LEFT_IDLE.to_owned());
     }
@@ -158,20 +154,16 @@ pub fn of_prolog(node: &mut NodeContext, prolog: &Prolog, began: &Uptime) -> Loc
 pub fn adopted(node: &mut NodeContext, prolog: &Prolog, elapsed: Duration) -> LocalAllocation {
     let mut began = host::system::uptime();
     began.uptime_ns = began.uptime_ns.saturating_sub(elapsed.as_nanos() as u64);
-    let LocalAllocation {
-        mut allocation,
-        mut local,
-    } = of_prolog(node, prolog, &began);
-    allocation.adopted = true;
+    let mut new = of_prolog(node, prolog, &began);
+    new.allocation.adopted = true;
     // The job's first task may bring its options.
-    local.needs_check = prolog.request == Request::NONE;
+    new.local.needs_check = prolog.request == Request::NONE;
     if prolog.devices.names.is_empty() {
-        allocation.has_unknown_gpus = true;
-        allocation.add_notice(
-            "its GPUs are left untouched: Slurm does not show which ones it shares".to_owned(),
-        );
+        let notice = "its GPUs are left untouched: Slurm does not show which ones it shares";
+        new.allocation.has_unknown_gpus = true;
+        new.allocation.add_notice(notice.to_owned());
     }
-    LocalAllocation { allocation, local }
+    new
 }
 
 /// `None` if the job has no GPUs here. Only `request` comes from elsewhere than Slurm's controller.
@@ -184,22 +176,17 @@ pub fn by_slurm(
     if !part.has_gpus() {
         return Ok(None);
     }
-    let ShownJob {
-        mut job,
-        is_running,
-        elapsed,
-        ..
-    } = node.slurm.show_job(id)?;
-    if !is_running {
+    let mut shown = node.slurm.show_job(id)?;
+    if !shown.is_running {
         return Ok(None);
     }
-    job.account = node.slurm.account(id)?;
+    shown.job.account = node.slurm.account(id)?;
     warn!("job {id}: adopted, because its Prolog was lost");
     let prolog = Prolog {
-        job,
+        job: shown.job,
         request,
         devices: devices_of(&part),
         ..Prolog::default()
     };
-    Ok(Some(adopted(node, &prolog, elapsed)))
+    Ok(Some(adopted(node, &prolog, shown.elapsed)))
 }

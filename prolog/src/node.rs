@@ -5,6 +5,7 @@ use std::time::Duration;
 use host::config::Config;
 use host::node_files::{FileError, NodeFiles, NodeLock};
 use libpower::gpu::Inventory;
+use libpower::node::Record;
 use slurm::commands::Slurm;
 use slurm::files::NodeGres;
 
@@ -49,6 +50,11 @@ impl NodeContext {
         self.config.server.url.is_some()
     }
 
+    /// The record as last saved, or an empty one if that cannot be read. Only a step under the lock repairs it.
+    pub fn record(&self) -> Record {
+        self.files.read_record().unwrap_or_default()
+    }
+
     pub fn lock(&self) -> Result<NodeLock, FileError> {
         self.files.lock(self.config.hook.deadline.0)
     }
@@ -81,14 +87,11 @@ impl NodeContext {
     pub fn attach_as_hook(&mut self) {
         let known = self.known_gpus();
         self.attach_knowing(&known);
-        let configured = self.load_gres().ok().and_then(|gres| gres.gpu_count());
+        let gres = self.load_gres().ok();
+        let configured = gres.and_then(|gres| gres.gpu_count()).unwrap_or(0);
         if let Ok(seen) = &mut self.inventory {
-            *seen = hidden::complete(
-                std::mem::take(seen),
-                &known,
-                hidden::denied_gpus(),
-                configured.unwrap_or(0),
-            );
+            let denied = hidden::denied_gpus();
+            *seen = hidden::complete(std::mem::take(seen), &known, denied, configured);
         }
     }
 

@@ -16,7 +16,7 @@ pub fn run(config: Config, name: Option<String>) -> Result<Status, HookError> {
     }
     let mut node = NodeContext::for_command(config, name)?;
     node.attach_as_hook();
-    let mode = node.files.read_record().unwrap_or_default().desired.mode;
+    let mode = node.record().desired.mode;
     let report = node.converge(ConvergeStep {
         link: SyncStage::Down,
         look: ReadScope::Governed,

@@ -10,7 +10,6 @@ use libpower::job::Job;
 use libpower::request::Request;
 use libpower::units::{JobId, SlurmIndex};
 use serde::{Deserialize, Serialize};
-use slurm::environment;
 
 #[derive(Serialize, Deserialize)]
 pub struct HookTask {
@@ -47,15 +46,6 @@ pub struct Prolog {
 }
 
 impl HookTask {
-    pub fn new(job: JobId, work: Work) -> HookTask {
-        HookTask {
-            job,
-            work,
-            began: host::system::uptime(),
-            slurm_conf: environment::variable("SLURM_CONF").map(PathBuf::from),
-        }
-    }
-
     /// `None` for the tasks that the plugin starts.
     pub fn hook(&self) -> Option<Hook> {
         match self.work {

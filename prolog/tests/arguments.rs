@@ -20,6 +20,7 @@ fn bad_arguments_fail_a_command_and_never_a_hook() {
         "--config",
         "probe agent",
         "probe=1",
+        "--config=",
     ] {
         let command = run(None, words);
         assert_eq!(command.status.code(), Some(2), "{words}");

@@ -12,7 +12,7 @@ mod start;
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use api::client::{Client, ClientError};
 use host::config::Config;
@@ -74,12 +74,11 @@ pub fn run(config: Config, name: Option<String>) -> Result<Status, HookError> {
 impl Agent {
     fn take_events(&mut self, inbox: &Receiver<AgentEvent>) {
         let deadlines = self.waiters.iter().map(|waiter| waiter.until);
-        let first = match deadlines.chain(self.next_round).min() {
-            Some(until) => inbox
-                .recv_timeout(until.saturating_duration_since(Instant::now()))
-                .ok(),
-            None => inbox.recv().ok(),
+        let timeout = match deadlines.chain(self.next_round).min() {
+            Some(until) => until.saturating_duration_since(Instant::now()),
+            None => Duration::MAX,
         };
+        let first = inbox.recv_timeout(timeout);
         let mut tasks = Vec::new();
         let mut receipts = Vec::new();
         let mut answer = None;
@@ -131,10 +130,7 @@ impl Agent {
         }
         let until = Instant::now() + exchange::raise_wait(&self.node);
         for (task, receipt) in tasks.iter().zip(receipts) {
-            match answer
-                .as_ref()
-                .and_then(|answer| waiting_allocation(task, answer))
-            {
+            match waiting_allocation(task, answer.as_ref()) {
                 Some(allocation) => self.waiters.push(Waiter {
                     allocation,
                     until,
@@ -212,16 +208,12 @@ impl Agent {
     }
 }
 
-fn waiting_allocation(task: &HookTask, (desired, sent): &AnsweredReport) -> Option<AllocationId> {
+fn waiting_allocation(task: &HookTask, answer: Option<&AnsweredReport>) -> Option<AllocationId> {
+    let (desired, sent) = answer?;
     if !task.starts_something() {
         return None;
     }
-    sent.allocations
-        .iter()
-        .find(|allocation| {
-            allocation.is_open()
-                && allocation.job.id == task.job
-                && desired.is_waiting(&allocation.id)
-        })
-        .map(|allocation| allocation.id.clone())
+    let mut open = sent.allocations.iter().filter(|it| it.is_open());
+    let waiting = open.find(|it| it.job.id == task.job && desired.is_waiting(&it.id))?;
+    Some(waiting.id.clone())
 }

@@ -165,7 +165,7 @@ impl Rounds {
         }
         if node.driver.is_some() && self.identified.elapsed() > SLURM_CHECK_INTERVAL {
             self.identified = Instant::now();
-            let record = node.files.read_record().unwrap_or_default();
+            let record = node.record();
             for allocation in record.open_allocations() {
                 changes.extend(changes::identification(node, &record, allocation));
             }

@@ -12,7 +12,7 @@ use tracing::{error, warn};
 use super::perform::perform;
 use crate::error::log_error;
 use crate::node::NodeContext;
-use crate::task::{HookTask, Prolog, Work};
+use crate::task::{Prolog, Work};
 use crate::{guard, new_allocation};
 
 /// For the bookkeeping that is left when NVML has hung for a whole deadline.
@@ -20,19 +20,16 @@ const TIME_TO_RECORD: Duration = Duration::from_secs(4);
 
 /// Lets Slurm go on at the deadline, whatever `work` is waiting for.
 fn within_deadline(config: &Config, job: &Job, work: impl FnOnce(NodeContext)) {
-    let waited =
-        guard::wait_at_most(
-            config.hook.deadline.0 + TIME_TO_RECORD,
-            || match NodeContext::new(config.clone(), &node_name()) {
-                Ok(node) => work(node),
-                Err(error) => error!("job {}: {error}", job.id),
-            },
-        );
+    let id = job.id;
+    let limit = config.hook.deadline.0 + TIME_TO_RECORD;
+    let waited = guard::wait_at_most(limit, || {
+        match NodeContext::new(config.clone(), &node_name()) {
+            Ok(node) => work(node),
+            Err(error) => error!("job {id}: {error}"),
+        }
+    });
     if let Err(failure) = waited {
-        warn!(
-            "job {}: the hook {failure}, so Slurm goes on without waiting for it",
-            job.id
-        );
+        warn!("job {id}: the hook {failure}, so Slurm goes on without waiting for it");
     }
 }
 
@@ -61,10 +58,7 @@ pub fn prolog(config: &Config, job: Job) {
             dps: crate::dps::outcome_of(config, &job),
             is_wrapped,
         };
-        perform(
-            &mut node,
-            HookTask::new(job.id, Work::Prolog(Box::new(prolog))),
-        );
+        perform(&mut node, job.id, Work::Prolog(Box::new(prolog)));
     });
 }
 
@@ -73,16 +67,13 @@ pub fn epilog(config: &Config, job: Job) {
         let devices = environment::devices();
         // Epilog also runs for jobs without GPUs, which must never load NVML.
         if !devices.names.is_empty() || has_allocation(&node, &job) {
-            perform(
-                &mut node,
-                HookTask::new(job.id, Work::Epilog(job.clone(), devices)),
-            );
+            perform(&mut node, job.id, Work::Epilog(job.clone(), devices));
         }
     });
 }
 
 fn has_allocation(node: &NodeContext, job: &Job) -> bool {
-    let record = node.files.read_record().unwrap_or_default();
+    let record = node.record();
     record
         .allocations
         .iter()

@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use api::client::Client;
 use libpower::units::JobId;
+use slurm::environment;
 use tracing::{error, warn};
 
 use crate::error::log_error;
@@ -15,8 +16,13 @@ use crate::task::{HookTask, Work};
 use crate::watchdog::{DEADLINES_TO_START, TimeLimits};
 
 /// Call it only while the process has one thread.
-pub fn perform(node: &mut NodeContext, task: HookTask) {
-    let job = task.job;
+pub fn perform(node: &mut NodeContext, job: JobId, work: Work) {
+    let task = HookTask {
+        job,
+        work,
+        began: host::system::uptime(),
+        slurm_conf: environment::variable("SLURM_CONF").map(Into::into),
+    };
     let failure = match hand_over(&node.files, &task) {
         AgentReply::Done => return,
         AgentReply::Hung => Some(WorkerFailure::Hung),
@@ -65,7 +71,7 @@ fn carry_out(node: &mut NodeContext, task: &HookTask, wait_until: Instant) {
 }
 
 pub fn needs_check(node: &NodeContext, job: JobId) -> bool {
-    let record = node.files.read_record().unwrap_or_default();
+    let record = node.record();
     // Without an agent, a job whose Prolog was lost is adopted only where it would be left at the idle limit.
     match record.allocation_of(job) {
         Some(allocation) => record.local_state(&allocation.id).needs_check,

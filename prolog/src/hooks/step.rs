@@ -17,7 +17,7 @@ use crate::error::HookError;
 use crate::guard;
 use crate::node::NodeContext;
 use crate::status::Status;
-use crate::task::{HookTask, Work};
+use crate::task::Work;
 
 fn number(variable: &str) -> Result<u32, HookError> {
     environment::number(variable).ok_or(HookError::NotFromPlugin)
@@ -32,10 +32,7 @@ pub fn check(config: Config) -> Result<Status, HookError> {
     let job = JobId(number("SLURM_JOB_ID")?);
     if guard::leave_parent() {
         let mut node = NodeContext::new(config, &node_name())?;
-        perform(
-            &mut node,
-            HookTask::new(job, Work::Check(environment::request().0)),
-        );
+        perform(&mut node, job, Work::Check(environment::request().0));
         let_tasks_start();
     }
     Ok(Status::Done)
@@ -58,15 +55,12 @@ pub fn run(config: Config) -> Result<Status, HookError> {
         keeper_pid,
     };
     let devices = environment::indices("SLURM_STEP_GPUS");
-    perform(
-        &mut node,
-        HookTask::new(job, Work::StartStep(step, devices)),
-    );
+    perform(&mut node, job, Work::StartStep(step, devices));
     if needs_check(&node, job) {
-        perform(&mut node, HookTask::new(job, Work::Check(Request::NONE)));
+        perform(&mut node, job, Work::Check(Request::NONE));
     }
     let_tasks_start();
     std::io::stdin().read_exact(&mut [0]).ok();
-    perform(&mut node, HookTask::new(job, Work::EndStep { keeper_pid }));
+    perform(&mut node, job, Work::EndStep { keeper_pid });
     Ok(Status::Done)
 }

@@ -58,7 +58,7 @@ pub(super) fn draft(reader: &mut Reader, root: &Value, devices: &DeviceSpecs) ->
     let Some(file) = reader.table(Field::file(root), FILE) else {
         return draft;
     };
-    let mut entities = Entities::default();
+    let mut entities = DpsEntities::default();
     for table in reader.tables(file.get("Entities"), ENTITY) {
         entities.add_entity(reader, &table);
     }
@@ -90,12 +90,12 @@ pub(super) fn draft(reader: &mut Reader, root: &Value, devices: &DeviceSpecs) ->
 }
 
 #[derive(Default)]
-struct Entities<'a> {
+struct DpsEntities<'a> {
     all: Vec<DpsEntity<'a>>,
     positions: HashMap<&'a str, usize>,
 }
 
-impl<'a> Entities<'a> {
+impl<'a> DpsEntities<'a> {
     fn add_entity(&mut self, reader: &mut Reader, table: &Table<'a>) {
         let properties = Properties::read(reader, table, Properties::default());
         reader.required(table, "Type");

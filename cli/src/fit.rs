@@ -52,8 +52,8 @@ struct CaseGpu<'a> {
     /// A GPU without one is a group of its own.
     #[serde(borrow)]
     group: Option<GroupName<'a>>,
-    #[serde(default)]
     /// A float, since spreadsheets write 1 as 1.0.
+    #[serde(default)]
     priority: f64,
     floor_w: f64,
     target_w: f64,
@@ -230,7 +230,8 @@ impl CaseGpu<'_> {
                  target"
             ));
         }
-        let (below_floor, target) = (floor_w as u32, target_w as u32);
+        let below_floor = floor_w as u32;
+        let target = target_w as u32;
         let floor = below_floor + u32::from(f64::from(below_floor) < floor_w);
         Ok((Watts(floor.min(target)), Watts(target)))
     }

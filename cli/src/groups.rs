@@ -41,7 +41,7 @@ pub enum GroupCommand {
         #[command(flatten)]
         target: Target,
         #[command(flatten)]
-        entities: Entities,
+        entities: EntityArgs,
         #[command(flatten)]
         terms: TermsArgs,
     },
@@ -50,7 +50,7 @@ pub enum GroupCommand {
         #[command(flatten)]
         target: Target,
         #[command(flatten)]
-        entities: Entities,
+        entities: EntityArgs,
     },
     /// Give a group's GPUs their limits and profiles
     Activate {
@@ -116,13 +116,13 @@ pub struct Target {
 }
 
 #[derive(Args)]
-pub struct Entities {
+pub struct EntityArgs {
     /// Nodes, hostlists, or a node's GPUs by NVML index: node001,n[2-4],n5:0-3
     #[arg(long, required = true, value_name = "LIST")]
     entities: Vec<String>,
 }
 
-impl Entities {
+impl EntityArgs {
     fn parse(&self) -> Result<Vec<Entity>, Failure> {
         Entity::parse_list(&self.entities.join(",")).map_err(Failure::bad_input)
     }

@@ -12,7 +12,7 @@ use crate::table::table;
 
 const POLL_MS: u64 = 10_000;
 
-/// Makes a change, and returns once its nodes have read it back or the server has given up on them.
+/// Makes a change, and returns once its nodes have read it back or the server has given up.
 pub fn perform(source: &Source, call: &impl Call<Reply = Operation>) -> Result<Outcome, Failure> {
     Ok(outcome(&wait_for(source, source.call(call)?)?))
 }

@@ -47,7 +47,8 @@ enum Direction {
     Future,
 }
 
-/// A date and time, a time of day, or a length of time from `now`. The last two lie in `direction`.
+/// A date and time, a time of day, or a length of time from `now`. The last two are taken to lie
+/// in `direction`.
 fn time_from(text: &str, now: &ZonedDateTime, direction: Direction) -> Option<Timestamp> {
     let text = text.trim();
     let is_future = direction == Direction::Future;

@@ -75,7 +75,8 @@ fn resolved(path: &Path) -> PathBuf {
     }
 }
 
-/// The working folder for a relative slurm.conf, else slurm.conf's own; higher if a file lies outside.
+/// Where the patch is applied. That is slurm.conf's folder, or the working folder if its path is
+/// relative, or the nearest folder above that has all the files.
 fn base_folder(slurm_conf: &Path, files: &[PathBuf]) -> PathBuf {
     let start = match slurm_conf.parent() {
         Some(folder) if folder.is_absolute() => resolved(folder),

@@ -29,7 +29,7 @@ pub use model::{
 };
 
 const DAY_S: f64 = 86_400.0;
-/// Without `--window`, a saturated replay lasts as long as the trace fills the cluster, within these.
+/// The shortest and longest window of a saturated replay, unless `--window` is given.
 const WINDOW_S: (f64, f64) = (2.0 * DAY_S, 14.0 * DAY_S);
 /// The plot's budgets, in percent, and the longest window over which each is tried.
 const SWEPT_BUDGETS: [u32; 7] = [40, 50, 60, 70, 80, 90, 100];
@@ -170,7 +170,7 @@ fn cannot_plot(path: &Path, error: std::io::Error) -> Failure {
     Failure::BadInput(format!("cannot write {}: {error}", path.display()))
 }
 
-/// Every policy's work at a range of budgets. The queue is kept full, since otherwise all work gets done.
+/// Every policy's work at a range of budgets. The queue is kept full, or all work would get done.
 fn sweep(
     args: &SimulateArgs,
     site: Option<&Topology>,

@@ -1,7 +1,7 @@
 //! Draws a topology as a tree with its figures.
 //!
-//! Whatever has several parents is drawn once, beneath the last of them. Nodes with the same parents share
-//! a line, and so do domains that differ only in name.
+//! Whatever has several parents is drawn once, beneath the last of them. Nodes with the same
+//! parents share a line, and so do domains that differ only in name.
 
 use std::collections::{BTreeMap, HashMap};
 

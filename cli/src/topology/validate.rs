@@ -18,7 +18,7 @@ struct Validation {
     floors: Option<FloorCheck>,
 }
 
-/// `reported_floors` gives the sum of a node's GPUs' floors by its name, and outranks device specs.
+/// `reported_floors` has the sum of each node's GPUs' floors. It outranks the device specs.
 pub fn run(
     path: &Path,
     devices: Option<&Path>,

@@ -1,8 +1,8 @@
 //! Finds what is wrong with Slurm's GPU configuration, for `gpupower gres check` and the web page.
 //!
 //! [`rules::check`] judges slurm.conf and gres.conf, together with any [`evidence`] about the
-//! nodes. Its findings carry their fixes as edits, which [`patch`] turns into a diff. Only [`live`]
-//! does I/O: it gathers the evidence from a running cluster.
+//! nodes. Its findings carry their fixes as edits, which [`patch`] turns into a diff. Only
+//! [`live`] does I/O: it gathers the evidence from a running cluster.
 
 #![forbid(unsafe_code)]
 

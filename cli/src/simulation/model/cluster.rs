@@ -36,8 +36,8 @@ pub struct SimCluster {
 }
 
 impl SimCluster {
-    /// Spreads the GPUs evenly over the site's nodes. A `budget` in watts bounds the whole load. As a share,
-    /// it is the load with every GPU at that share of its maximum.
+    /// Spreads the GPUs evenly over the site's nodes. A `budget` in watts bounds the whole load.
+    /// As a share, it is the load with every GPU at that share of its maximum.
     pub fn new(
         site: Option<&Topology>,
         gpu_count: usize,

@@ -10,7 +10,7 @@ use super::running::RunningJob;
 use super::workload::Rng;
 use super::{SimCluster, Strategy};
 
-/// Its lists hold the running jobs' GPUs, job by job.
+/// `batches` and `caps` list the running jobs' GPUs, job by job.
 pub(super) struct GpuLimits<'a> {
     strategy: Strategy,
     cluster: &'a SimCluster,
@@ -19,7 +19,7 @@ pub(super) struct GpuLimits<'a> {
     pub idle_cap: Watts,
     /// By node: the base load, and the limits of the GPUs without a job.
     fixed: Vec<f64>,
-    /// Each one's group is its job's place among the running.
+    /// Each one's group is its job's index among the running jobs.
     batches: Vec<Batch>,
     /// In watts.
     pub caps: Vec<f32>,
@@ -93,7 +93,7 @@ impl<'a> GpuLimits<'a> {
     }
 
     /// Shows the controller what telemetry would: a reading of each GPU's draw, and its limit.
-    /// Returns whether any want has moved.
+    /// Returns whether any job's estimated demand has changed.
     pub fn observe(&mut self, jobs: &mut [RunningJob], unlimited_w: &[f32]) -> bool {
         let mut gpus = self.caps.iter().zip(unlimited_w);
         let mut has_moved = false;

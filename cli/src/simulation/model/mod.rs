@@ -1,6 +1,6 @@
 //! Replays a job history under a power budget, through the product's own fit and steering.
 //!
-//! Everything here is a model. Its random numbers are seeded by the job, so every policy meets the same jobs.
+//! Random numbers are seeded by the job, so every policy meets the same jobs.
 
 mod cluster;
 mod limits;

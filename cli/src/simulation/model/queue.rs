@@ -9,7 +9,7 @@ const DEPTH: usize = 100;
 
 /// A job and the GPUs that it is given.
 pub(super) struct Start {
-    /// Its place in the trace.
+    /// Its index in the trace.
     pub job: usize,
     pub gpus: Vec<usize>,
     /// Decides its phases. The same under every policy.
@@ -99,8 +99,9 @@ impl Submitted<'_> {
     }
 }
 
-/// A queue that never empties. The GPUs are dealt out among the job sizes by their GPU-hours, and each lane
-/// runs jobs of its size back to back. So the mix is the trace's, and no policy gains by luck in packing.
+/// A queue that never empties. The GPUs are split into lanes, one job wide, in proportion to each
+/// job size's GPU-hours. A lane runs jobs of its size back to back. So the mix is the trace's, and
+/// no policy gains by luck in packing.
 #[derive(Default)]
 pub(super) struct Lanes {
     /// By size: the jobs, and the number of lanes that take turns at them.

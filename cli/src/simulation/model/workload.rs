@@ -1,7 +1,8 @@
 //! What a job would draw, and how much a limit slows it. docs/simulate.md names the sources.
 
-/// Every second percentile of per-GPU draw in Shanghai AI Lab's Kalos and Seren clusters (AcmeTrace, CC BY 4.0),
-/// pooled, rounded and cut off at the A100's limit of 400 W. The lowest is the first percentile.
+/// Every second percentile of per-GPU draw in Shanghai AI Lab's Kalos and Seren clusters
+/// (AcmeTrace, CC BY 4.0), pooled, rounded and cut off at the A100's limit of 400 W. The lowest is
+/// the first percentile.
 const ACME_W: [f32; 51] = [
     60.0, 61.0, 62.0, 62.0, 63.0, 63.0, 63.0, 64.0, 64.0, 64.0, 65.0, 65.0, 66.0, 67.0, 68.0, 72.0,
     74.0, 77.0, 89.0, 91.0, 92.0, 94.0, 94.0, 96.0, 97.0, 99.0, 101.0, 105.0, 114.0, 120.0, 126.0,

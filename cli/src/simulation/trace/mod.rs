@@ -13,7 +13,7 @@ use serde::de::IgnoredAny;
 
 use crate::simulation::model::TraceJob;
 
-/// No job runs for longer. A larger figure is in the wrong unit, and would keep the replay busy for ever.
+/// A longer job is in the wrong unit, and would keep the replay busy for ever.
 const LONGEST_JOB_S: f64 = 2.0 * 365.0 * 86_400.0;
 
 #[derive(Debug, thiserror::Error)]

@@ -98,7 +98,8 @@ impl Columns {
         let ids = rows.iter().map(|(_, row)| row.get(column).unwrap_or(""));
         let all: HashSet<String> = ids.map(str::to_owned).collect();
         let mut seen = HashSet::new();
-        // A spreadsheet takes ids for numbers, so step 7.0 may have become 7, and job 7 may have become 7.0.
+        // A spreadsheet takes ids for numbers, so step 7.0 may have become 7, and job 7 may have
+        // become 7.0.
         rows.retain(|(_, row)| {
             let id = row.get(column).unwrap_or("");
             match id.split_once(['.', ',']) {

@@ -147,7 +147,7 @@ impl<'a> Cards<'a, '_> {
         if !self.system.is_empty() || files == 0 || files >= self.hardware.gpus.len() {
             return None;
         }
-        // A card of another model is most likely the console's.
+        // A card of another model is most likely there to drive the console.
         let severity = if self.has_one_model() {
             Severity::Warning
         } else {

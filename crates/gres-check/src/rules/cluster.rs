@@ -37,7 +37,7 @@ pub struct Cluster<'a> {
     pub node_lines: Vec<NodeLine<'a>>,
     pub gres_lines: Vec<Rc<GresLine<'a>>>,
     pub settings: Vec<Pair<'a>>,
-    /// The names in each gres.conf hostlist that are no node's.
+    /// The names in each gres.conf hostlist that no node has.
     pub undefined: Vec<(Pair<'a>, Vec<String>)>,
     /// Part of slurm.conf could not be read, so nothing can be said to be missing from it.
     pub slurm_conf_incomplete: bool,

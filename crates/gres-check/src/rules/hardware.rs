@@ -104,7 +104,7 @@ fn without_autodetect<'a>(
     cards.check(check_counts)
 }
 
-/// Names each file as detection would. Without minor numbers, only the number of files is comparable.
+/// Names each file as AutoDetect would. Without minor numbers, only their count can be compared.
 fn as_in_dev(configured: &[Device], hardware: &Hardware) -> Vec<Device> {
     let mut devices = configured.to_vec();
     for device in &mut devices {

@@ -50,8 +50,8 @@ fn allocations_of(run: &Run, ended: Timestamp, period: &Period) -> Vec<NodeAlloc
     };
     let mut meter = Meter::start(counters(run.started), run.started);
     meter.advance(counters(ended), ended);
-    let allocation = |place: u64| {
-        let node = (number * 7 + place) % NODES;
+    let allocation = |position: u64| {
+        let node = (number * 7 + position) % NODES;
         let gpu = |index| AllocatedGpu {
             uuid: format!("GPU-{node:08x}-0000-0000-0000-{index:012x}"),
             index: GpuIndex(index),
@@ -68,7 +68,7 @@ fn allocations_of(run: &Run, ended: Timestamp, period: &Period) -> Vec<NodeAlloc
             id: AllocationId(format!(
                 "{:012x}-{:016x}",
                 run.started.0,
-                number * 4 + place
+                number * 4 + position
             )),
             node: format!("n{node}"),
             job: run.job.clone(),

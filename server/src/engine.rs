@@ -1,46 +1,34 @@
-//! The one thread that owns the ledger. It takes requests in batches: change, fit once, store, and only then answer.
+//! The one thread that owns the ledger.
+//!
+//! It takes requests in batches. It applies a batch's changes, fits the budget once, stores the
+//! result, and only then answers.
 
 use std::collections::HashMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use host::config::Config;
+use host::log::LastError;
 use host::system::now;
-use ledger::{Entry, Ledger, Refusal, Timing};
+use ledger::{Entry, Ledger, Timing};
 use libpower::protocol::sync::{DesiredState, Generation};
 use libpower::units::Timestamp;
 use libpower::usage::IdleMeter;
 use tokio::sync::oneshot;
+use tracing::{error, info};
 
-use crate::log;
+use crate::error::ApiError;
 use crate::store::{Store, StoreError};
 
 const TICK: Duration = Duration::from_millis(200);
 const LARGEST_BATCH: usize = 256;
-/// From this size on, a fit is too dear for every batch, and rests for a multiple of its own time.
+/// From this size on, a fit takes too long to run in every batch.
 const LARGE_SITE_NODES: usize = 500;
+/// The pause after such a fit, as a multiple of the time that it took.
 const REST_PER_FIT: u32 = 4;
 
-/// Why a request has no answer.
-#[derive(Debug, thiserror::Error)]
-pub enum Fault {
-    #[error("{0}")]
-    BadRequest(String),
-    #[error("{0}")]
-    Unauthenticated(String),
-    #[error("{0}")]
-    Forbidden(String),
-    #[error("{0}")]
-    TooOften(String),
-    #[error(transparent)]
-    Refused(#[from] Refusal),
-    #[error(transparent)]
-    Store(#[from] StoreError),
-    #[error("gpupowerd could not store the change, so it was not made; its log says why")]
-    NotStored,
-}
-
-pub struct State {
+pub struct EngineState {
     pub ledger: Ledger,
     pub store: Store,
     pub idle: IdleMeter,
@@ -48,7 +36,7 @@ pub struct State {
     watchers: HashMap<String, Vec<(Generation, oneshot::Sender<DesiredState>)>>,
 }
 
-impl State {
+impl EngineState {
     /// Gives the node's desired state once it is newer than `known`.
     pub fn watch(&mut self, node: String, known: Generation) -> oneshot::Receiver<DesiredState> {
         let (sender, receiver) = oneshot::channel();
@@ -60,17 +48,17 @@ impl State {
 }
 
 /// Runs once its batch is stored. If that fails it is dropped, and its caller learns so from the closed channel.
-type Answer = Box<dyn FnOnce(&mut State) + Send>;
-type Task = Box<dyn FnOnce(&mut State) -> Result<Answer, StoreError> + Send>;
+type AfterCommit = Box<dyn FnOnce(&mut EngineState) + Send>;
+type EngineTask = Box<dyn FnOnce(&mut EngineState) -> Result<AfterCommit, StoreError> + Send>;
 
 pub struct Engine {
-    tasks: mpsc::Sender<Task>,
+    tasks: mpsc::Sender<EngineTask>,
 }
 
 impl Engine {
     pub fn start(config: &Config) -> Result<Engine, StoreError> {
         let store = Store::open(&config.state_dir)?;
-        let state = State {
+        let state = EngineState {
             ledger: load(&store, config)?,
             store,
             idle: IdleMeter::new(now()),
@@ -79,15 +67,14 @@ impl Engine {
         let (tasks, queue) = mpsc::channel();
         let config = config.clone();
         std::thread::spawn(move || {
-            // A ledger that may be half changed must grant nothing. A restart loads the stored one.
-            if !matches!(
-                std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| work(
-                    state, &queue, &config
-                ))),
-                Ok(Ok(()))
-            ) {
-                std::process::exit(1);
+            let result = catch_unwind(AssertUnwindSafe(|| run(state, &queue, &config)));
+            match result {
+                Ok(Ok(())) => return,
+                Ok(Err(error)) => error!("{error}"),
+                Err(_) => error!("the ledger's thread has panicked"),
             }
+            // A ledger that may be half changed must grant nothing. A restart loads the stored one.
+            std::process::exit(1);
         });
         Ok(Engine { tasks })
     }
@@ -95,24 +82,24 @@ impl Engine {
     /// Runs `change` in the next batch, and `then` once that batch is fitted and stored.
     pub async fn change_then<T: Send + 'static, R: Send + 'static>(
         &self,
-        change: impl FnOnce(&mut State, Timestamp) -> Result<T, Fault> + Send + 'static,
-        then: impl FnOnce(&mut State, T) -> R + Send + 'static,
-    ) -> Result<R, Fault> {
+        change: impl FnOnce(&mut EngineState, Timestamp) -> Result<T, ApiError> + Send + 'static,
+        then: impl FnOnce(&mut EngineState, T) -> R + Send + 'static,
+    ) -> Result<R, ApiError> {
         let (sender, receiver) = oneshot::channel();
-        let task: Task = Box::new(move |state| match change(state, now()) {
-            Err(Fault::Store(error)) => Err(error),
-            result => Ok(Box::new(move |state: &mut State| {
+        let task: EngineTask = Box::new(move |state| match change(state, now()) {
+            Err(ApiError::Store(error)) => Err(error),
+            result => Ok(Box::new(move |state: &mut EngineState| {
                 drop(sender.send(result.map(|value| then(state, value))))
             })),
         });
-        self.tasks.send(task).map_err(|_| Fault::NotStored)?;
-        receiver.await.map_err(|_| Fault::NotStored)?
+        self.tasks.send(task).map_err(|_| ApiError::NotStored)?;
+        receiver.await.map_err(|_| ApiError::NotStored)?
     }
 
     pub async fn change<T: Send + 'static>(
         &self,
-        change: impl FnOnce(&mut State, Timestamp) -> Result<T, Fault> + Send + 'static,
-    ) -> Result<T, Fault> {
+        change: impl FnOnce(&mut EngineState, Timestamp) -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<T, ApiError> {
         self.change_then(change, |_, value| value).await
     }
 
@@ -120,7 +107,7 @@ impl Engine {
     pub async fn read_timed<R: Send + 'static>(
         &self,
         read: impl FnOnce(&Ledger, Timestamp) -> R + Send + 'static,
-    ) -> Result<(R, Duration), Fault> {
+    ) -> Result<(R, Duration), ApiError> {
         self.read(|ledger, now| {
             let started = Instant::now();
             (read(ledger, now), started.elapsed())
@@ -131,7 +118,7 @@ impl Engine {
     pub async fn read<R: Send + 'static>(
         &self,
         read: impl FnOnce(&Ledger, Timestamp) -> R + Send + 'static,
-    ) -> Result<R, Fault> {
+    ) -> Result<R, ApiError> {
         self.change_then(|_, _| Ok(()), |state, ()| read(&state.ledger, now()))
             .await
     }
@@ -151,10 +138,14 @@ fn load(store: &Store, config: &Config) -> Result<Ledger, StoreError> {
     ))
 }
 
-fn work(mut state: State, queue: &mpsc::Receiver<Task>, config: &Config) -> Result<(), StoreError> {
+fn run(
+    mut state: EngineState,
+    queue: &mpsc::Receiver<EngineTask>,
+    config: &Config,
+) -> Result<(), StoreError> {
     let mut next_tick = Instant::now();
     let mut next_fit = next_tick;
-    let mut last_error = None;
+    let mut last_error = LastError::default();
     loop {
         let first = match queue.recv_timeout(next_tick.saturating_duration_since(Instant::now())) {
             Err(RecvTimeoutError::Disconnected) => return Ok(()),
@@ -164,34 +155,27 @@ fn work(mut state: State, queue: &mpsc::Receiver<Task>, config: &Config) -> Resu
         if is_tick {
             next_tick = Instant::now() + TICK;
         }
-        let error = run_batch(
-            &mut state,
-            first
-                .into_iter()
-                .chain(queue.try_iter().take(LARGEST_BATCH)),
-            is_tick,
-            &mut next_fit,
-        )
-        .err();
-        let error = error.map(|error| error.to_string());
-        if let Some(error) = &error {
-            if last_error.as_ref() != Some(error) {
-                log(format_args!(
-                    "{error}; nothing changes until it can be stored"
-                ));
-            }
-            state.store.roll_back();
-            // A node that was answered before it next reports would seem ahead of the ledger, as after a restore.
-            state.watchers.clear();
-            state.ledger = load(&state.store, config).inspect_err(|error| log(error))?;
-        }
-        last_error = error;
+        let batch = first
+            .into_iter()
+            .chain(queue.try_iter().take(LARGEST_BATCH));
+        let Err(error) = run_batch(&mut state, batch, is_tick, &mut next_fit) else {
+            last_error.clear();
+            continue;
+        };
+        last_error.warn(format_args!(
+            "{error}; nothing changes until it can be stored"
+        ));
+        state.store.roll_back();
+        // The long polls fail. If one were answered, its node would seem to be ahead of the
+        // reloaded ledger, as if the database had been restored from a backup.
+        state.watchers.clear();
+        state.ledger = load(&state.store, config)?;
     }
 }
 
 fn run_batch(
-    state: &mut State,
-    tasks: impl Iterator<Item = Task>,
+    state: &mut EngineState,
+    tasks: impl Iterator<Item = EngineTask>,
     is_tick: bool,
     next_fit: &mut Instant,
 ) -> Result<(), StoreError> {
@@ -215,12 +199,11 @@ fn run_batch(
 
     let mut woken = Vec::new();
     for node in changes.reissued {
-        if let Some(watchers) = state.watchers.get_mut(&node.name) {
-            woken.extend(
-                watchers
-                    .extract_if(.., |(known, _)| *known < node.generation)
-                    .map(|(_, sender)| (node.name.clone(), sender)),
-            );
+        let Some(watchers) = state.watchers.get_mut(&node.name) else {
+            continue;
+        };
+        for (_, sender) in watchers.extract_if(.., |(known, _)| *known < node.generation) {
+            woken.push((node.name.clone(), sender));
         }
     }
     for (node, sender) in woken {
@@ -230,15 +213,12 @@ fn run_batch(
     Ok(())
 }
 
-fn store_journal(state: &mut State) -> Result<(), StoreError> {
-    state
-        .ledger
-        .take_journal()
-        .into_iter()
-        .try_for_each(|entry| {
-            if let Entry::Event(event) = &entry {
-                log(format_args!("{}: {}", event.who, event.what));
-            }
-            state.store.record(entry)
-        })
+fn store_journal(state: &mut EngineState) -> Result<(), StoreError> {
+    for entry in state.ledger.take_journal() {
+        if let Entry::Event(event) = &entry {
+            info!("{}: {}", event.who, event.what);
+        }
+        state.store.record(entry)?;
+    }
+    Ok(())
 }

@@ -23,7 +23,7 @@ use tokio_rustls::{TlsAcceptor, rustls};
 
 /// Every agent connects at once after a restart.
 const BACKLOG: u32 = 8192;
-/// For a handshake, for a request's head, and between two requests of a connection.
+/// This limits a handshake, a request's head, and the pause between two requests.
 const SILENCE_LIMIT: Duration = Duration::from_secs(120);
 const LARGEST_BUFFER: usize = 64 << 10;
 /// Accepting fails while there are no file descriptors left.
@@ -43,16 +43,6 @@ pub enum ListenError {
     Mismatch(#[from] rustls::Error),
     #[error("TLS needs both server.tls_certificate and server.tls_key; set the other one too")]
     HalfOfTls,
-}
-
-/// Where a request came from. Handlers get it as `ConnectInfo<Peer>`.
-#[derive(Clone, Copy)]
-pub struct Peer(pub SocketAddr);
-
-impl Peer {
-    pub fn is_loopback(self) -> bool {
-        self.0.ip().to_canonical().is_loopback()
-    }
 }
 
 pub struct Listener {
@@ -86,14 +76,14 @@ impl Listener {
                 tokio::time::sleep(ACCEPT_PAUSE).await;
                 continue;
             };
-            let (router, peer) = (router.clone(), Peer(peer));
+            let router = router.clone();
             match self.tls.clone() {
-                None => tokio::spawn(converse(stream, peer, router)),
+                None => tokio::spawn(serve_connection(stream, peer, router)),
                 Some(tls) => tokio::spawn(async move {
                     if let Ok(Ok(stream)) =
                         tokio::time::timeout(SILENCE_LIMIT, tls.accept(stream)).await
                     {
-                        converse(stream, peer, router).await;
+                        serve_connection(stream, peer, router).await;
                     }
                 }),
             };
@@ -101,7 +91,11 @@ impl Listener {
     }
 }
 
-async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, router: Router) {
+async fn serve_connection(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    peer: SocketAddr,
+    router: Router,
+) {
     let router = TowerToHyperService::new(router);
     let service = service_fn(|mut request: hyper::Request<Incoming>| {
         request
@@ -109,7 +103,7 @@ async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, route
             .insert(axum::extract::ConnectInfo(peer));
         router.call(request)
     });
-    // A client that breaks off is its own concern.
+    // An error here means only that the client broke off, or sent something that is not HTTP.
     http1::Builder::new()
         .timer(TokioTimer::new())
         .header_read_timeout(SILENCE_LIMIT)
@@ -135,24 +129,24 @@ async fn bind(address: &str) -> io::Result<TcpListener> {
     socket.listen(BACKLOG)
 }
 
-fn acceptor(certificate: &Path, key: &Path) -> Result<TlsAcceptor, ListenError> {
-    let unusable = |path: &Path, key, why: String| ListenError::Pem {
+fn bad_pem(path: &Path, key: &'static str, why: impl ToString) -> ListenError {
+    ListenError::Pem {
         path: path.to_owned(),
         key,
-        why,
-    };
+        why: why.to_string(),
+    }
+}
+
+fn acceptor(certificate: &Path, key: &Path) -> Result<TlsAcceptor, ListenError> {
     let chain: Vec<_> = CertificateDer::pem_file_iter(certificate)
         .and_then(Iterator::collect)
-        .map_err(|error| unusable(certificate, "tls_certificate", error.to_string()))?;
+        .map_err(|error| bad_pem(certificate, "tls_certificate", error))?;
     if chain.is_empty() {
-        return Err(unusable(
-            certificate,
-            "tls_certificate",
-            "it holds no certificate".to_owned(),
-        ));
+        let why = "it holds no certificate";
+        return Err(bad_pem(certificate, "tls_certificate", why));
     }
-    let secret = PrivateKeyDer::from_pem_file(key)
-        .map_err(|error| unusable(key, "tls_key", error.to_string()))?;
+    let secret =
+        PrivateKeyDer::from_pem_file(key).map_err(|error| bad_pem(key, "tls_key", error))?;
     #[expect(
         deprecated,
         reason = "ring lacks only post-quantum key exchange, and builds with no CMake"

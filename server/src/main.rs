@@ -1,22 +1,19 @@
 //! `gpupowerd`: the ledger of groups and history, behind an HTTP API.
+//!
+//! A request comes in through `listener`, is checked by `auth`, and is handled in `routes` or
+//! `web`. Handlers and the background `tasks` reach the ledger only through `engine`, which saves
+//! each change in `store` before it answers.
 
-mod access;
-mod accounts;
-mod backup;
-mod config_watch;
+#![forbid(unsafe_code)]
+
+mod auth;
+mod blocking;
 mod engine;
-mod handlers;
-mod http;
-mod inventory;
-mod jobs;
+mod error;
 mod listener;
-mod metrics;
-mod openapi;
-mod rates;
-mod reconcile;
+mod routes;
 mod store;
-mod upkeep;
-mod usage;
+mod tasks;
 mod web;
 
 use std::os::unix::net::UnixDatagram;
@@ -29,23 +26,20 @@ use host::config::{Config, ConfigError};
 use host::topology::TopologyError;
 use ledger::Actor;
 use libpower::topology::Topology;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::Semaphore;
+use tracing::{error, info, warn};
 
-use access::{AccessError, Gate};
-use engine::{Engine, Fault};
+use auth::{AuthSetupError, Authenticator};
+use engine::Engine;
+use error::ApiError;
 use listener::{ListenError, Listener};
-use store::{History, StoreError};
-
-/// Enough for munged, which has two threads by default, beside a few slow queries.
-const BLOCKING_THREADS: usize = 8;
-
-const REPORTS_AT_ONCE: usize = 32;
+use store::{HistoryReader, StoreError};
 
 /// gpupower's server. It runs in the foreground and logs to standard error.
 #[derive(Parser)]
 #[command(version)]
-struct Arguments {
+struct ServerArguments {
     /// The config file [default: $GPUPOWER_CONF, else /etc/gpupower/gpupower.toml]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -60,9 +54,9 @@ enum StartError {
     #[error(transparent)]
     Store(#[from] StoreError),
     #[error(transparent)]
-    Access(#[from] AccessError),
+    Auth(#[from] AuthSetupError),
     #[error(transparent)]
-    Ledger(#[from] Fault),
+    Ledger(#[from] ApiError),
     #[error(transparent)]
     Listen(#[from] ListenError),
     #[error(transparent)]
@@ -73,114 +67,89 @@ enum StartError {
 pub struct Server {
     config: Config,
     engine: Engine,
-    history: History,
-    backups: backup::Backups,
-    gate: Gate,
-    rates: rates::Rates,
-    metrics: metrics::Metrics,
-    web: web::Web,
-    accounts: accounts::Accounts,
-    /// Bounds the reports in progress, so that a burst waits on its sockets and not in front of jobs and commands.
-    report_turns: Arc<Semaphore>,
-}
-
-/// A log that cannot be written must not stop the server.
-fn log(message: impl std::fmt::Display) {
-    use std::io::Write;
-    writeln!(std::io::stderr(), "gpupowerd: {message}").ok();
+    history: HistoryReader,
+    auth: Arc<Authenticator>,
+    accounts: routes::accounts::LastAccountQuery,
+    backups: routes::backup::Backups,
+    metrics: routes::metrics::Metrics,
+    gres_check: web::gres::LastGresCheck,
 }
 
 /// The topology that the config names. Naming none means no budget.
 fn read_topology(config: &Config) -> Result<Topology, TopologyError> {
-    config
-        .server
-        .topology
-        .as_deref()
-        .map_or_else(|| Ok(Topology::default()), host::topology::load)
+    match &config.server.topology {
+        Some(path) => host::topology::load(path),
+        None => Ok(Topology::default()),
+    }
 }
 
 /// Each agent keeps a connection open.
 fn allow_many_connections() {
-    let mut limit = libc::rlimit {
-        rlim_cur: 0,
-        rlim_max: 0,
-    };
-    // SAFETY: `limit` is valid for both calls.
-    unsafe {
-        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 {
-            limit.rlim_cur = limit.rlim_max;
-            libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
-        }
+    if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        setrlimit(Resource::RLIMIT_NOFILE, hard, hard).ok();
     }
 }
 
 /// Tells systemd, if it started us, that requests are answered from now on.
 fn notify_ready() {
-    if let Some(socket) = std::env::var_os("NOTIFY_SOCKET") {
-        UnixDatagram::unbound()
-            .and_then(|ours| ours.send_to(b"READY=1", socket))
-            .map_err(|error| log(format_args!("cannot notify systemd: {error}")))
-            .ok();
+    if let Some(socket) = std::env::var_os("NOTIFY_SOCKET")
+        && let Err(error) =
+            UnixDatagram::unbound().and_then(|ours| ours.send_to(b"READY=1", socket))
+    {
+        warn!("cannot notify systemd: {error}");
     }
 }
 
-async fn serve(config: Config) -> Result<(), StartError> {
-    let topology = read_topology(&config);
-    let engine = Engine::start(&config)?;
-    match topology {
+async fn load_topology(engine: &Engine, config: &Config) -> Result<(), StartError> {
+    match read_topology(config) {
         Ok(topology) => {
-            let adopt = |state: &mut engine::State, now| {
-                state.ledger.set_topology(
-                    topology,
-                    Actor {
-                        name: "gpupowerd",
-                        now,
-                    },
-                );
+            let stored = engine.change(|state, now| {
+                let name = "gpupowerd";
+                state.ledger.set_topology(topology, Actor { name, now });
                 Ok(())
-            };
-            engine.change(adopt).await?;
+            });
+            stored.await?;
         }
-        // Running with the last good topology is safer than leaving every node without a server.
-        Err(error)
-            if engine
-                .read(|ledger, _| !ledger.topology().nodes().is_empty())
-                .await? =>
-        {
-            log(format_args!(
+        Err(error) => {
+            let has_none = engine.read(|ledger, _| ledger.topology().nodes().is_empty());
+            if has_none.await? {
+                return Err(error.into());
+            }
+            // Running with the last good topology is safer than leaving the nodes without a server.
+            error!(
                 "{error}\nThe last good topology stays in force. Mend the file, and run `gpupower \
                  topology reload`"
-            ));
+            );
         }
-        Err(error) => return Err(error.into()),
     }
-    config.keep_as_last_good().unwrap_or_else(log);
+    Ok(())
+}
+
+async fn serve(config: Config) -> Result<(), StartError> {
+    let engine = Engine::start(&config)?;
+    load_topology(&engine, &config).await?;
+    if let Err(error) = config.keep_as_last_good() {
+        warn!("{error}");
+    }
     let listener = Listener::open(&config.server).await?;
     let server = Arc::new(Server {
-        history: History::new(&config.state_dir),
-        backups: backup::Backups::default(),
-        gate: Gate::new(&config)?,
-        rates: Default::default(),
-        metrics: Default::default(),
-        web: Default::default(),
+        history: HistoryReader::new(&config.state_dir),
+        auth: Arc::new(Authenticator::new(&config)?),
         accounts: Default::default(),
-        report_turns: Arc::new(Semaphore::new(REPORTS_AT_ONCE)),
+        backups: Default::default(),
+        metrics: Default::default(),
+        gres_check: Default::default(),
         engine,
         config,
     });
-    tokio::spawn(reconcile::run(Arc::clone(&server)));
-    tokio::spawn(config_watch::run(Arc::clone(&server)));
-    upkeep::start(&server);
-    inventory::start(&server);
-    web::start(&server);
-    let (mut terminate, mut interrupt) = (
-        signal(SignalKind::terminate())?,
-        signal(SignalKind::interrupt())?,
-    );
-    log(format_args!("listening on {}", listener.address()?));
+    tasks::start(&server);
+    let router = routes::routes().merge(web::routes()).with_state(server);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    info!("listening on {}", listener.address()?);
     notify_ready();
-    // On a worker, a new connection needs no second thread woken.
-    let serving = tokio::spawn(listener.serve(handlers::router(server)));
+    // Connections are accepted on a worker thread, which can serve them without waking another.
+    let serving = tokio::spawn(listener.serve(router));
     // Whatever was acknowledged is stored already, so there is nothing to finish.
     tokio::select! {
         Err(panic) = serving => Err(std::io::Error::from(panic).into()),
@@ -189,11 +158,12 @@ async fn serve(config: Config) -> Result<(), StartError> {
     }
 }
 
-fn run(arguments: Arguments) -> Result<(), StartError> {
+fn run(arguments: ServerArguments) -> Result<(), StartError> {
     let config = Config::load(arguments.config.as_deref())?;
+    host::log::set_level(config.log.level);
     allow_many_connections();
     let runtime = tokio::runtime::Builder::new_multi_thread()
-        .max_blocking_threads(BLOCKING_THREADS)
+        .max_blocking_threads(blocking::THREADS)
         .enable_all()
         .build()?;
     let result = runtime.block_on(serve(config));
@@ -202,15 +172,13 @@ fn run(arguments: Arguments) -> Result<(), StartError> {
 }
 
 fn main() -> ExitCode {
-    let Err(error) = run(Arguments::parse()) else {
+    host::log::init("gpupowerd");
+    let Err(error) = run(ServerArguments::parse()) else {
         return ExitCode::SUCCESS;
     };
-    log(&error);
-    ExitCode::from(
-        if matches!(error, StartError::Config(_) | StartError::Topology(_)) {
-            2
-        } else {
-            1
-        },
-    )
+    error!("{error}");
+    match error {
+        StartError::Config(_) | StartError::Topology(_) => ExitCode::from(2),
+        _ => ExitCode::FAILURE,
+    }
 }

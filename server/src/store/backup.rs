@@ -8,7 +8,7 @@ use std::sync::{Mutex, PoisonError};
 
 use rusqlite::types::ValueRef;
 
-use super::{DATABASE, History, StoreError};
+use super::{DATABASE, HistoryReader, StoreError, io_error};
 
 const COPY: &str = "-copy";
 /// The byte of SQLite's header that is 2 in a database with a write-ahead log, and 1 in a backup.
@@ -21,14 +21,9 @@ fn beside(database: &Path, suffix: &str) -> PathBuf {
     database.with_file_name(format!("{DATABASE}{suffix}"))
 }
 
-fn failed(path: &Path) -> impl FnOnce(io::Error) -> StoreError {
-    let path = path.to_owned();
-    |source| StoreError::Io { path, source }
-}
-
 fn remove(path: &Path) -> Result<(), StoreError> {
     match std::fs::remove_file(path) {
-        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(failed(path)(error)),
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(io_error(path)(error)),
         _ => Ok(()),
     }
 }
@@ -44,7 +39,7 @@ pub(super) fn clear_leftovers(state_dir: &Path) -> Result<(), StoreError> {
     let mut version = [0];
     File::open(&database)
         .and_then(|file| file.read_at(&mut version, WRITE_VERSION_AT))
-        .map_err(failed(&database))?;
+        .map_err(io_error(&database))?;
     if version == [1] {
         remove(&beside(&database, "-wal"))?;
         remove(&beside(&database, "-shm"))?;
@@ -52,10 +47,10 @@ pub(super) fn clear_leftovers(state_dir: &Path) -> Result<(), StoreError> {
     remove_copy(&database)
 }
 
-impl History {
+impl HistoryReader {
     /// The database at one moment, in a file that has no name and so goes when it is closed.
     pub fn copy(&self) -> Result<File, StoreError> {
-        let _turn = COPYING.lock().unwrap_or_else(PoisonError::into_inner);
+        let _guard = COPYING.lock().unwrap_or_else(PoisonError::into_inner);
         let path = beside(&self.path, COPY);
         remove_copy(&self.path)?;
         let database = self.open()?;
@@ -65,7 +60,7 @@ impl History {
             .create_new(true)
             .mode(0o600)
             .open(&path)
-            .map_err(failed(&path))?;
+            .map_err(io_error(&path))?;
         let name = ValueRef::Text(path.as_os_str().as_encoded_bytes());
         let copied = database.execute("VACUUM INTO ?1", [name]);
         remove_copy(&self.path)?;

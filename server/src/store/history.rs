@@ -8,15 +8,16 @@ use libpower::protocol::operation::Event;
 use libpower::run::{Run, RunFilter};
 use libpower::units::Timestamp;
 use libpower::usage::Label;
-use rusqlite::{Connection, OpenFlags, params};
+use rusqlite::types::Value;
+use rusqlite::{Connection, OpenFlags, Params, params};
 
 use super::{DATABASE, StoreError, millis, select};
 
 const MOST_ROWS: u32 = 100_000;
-/// Jobs without GPUs are stored for reports alone.
+/// Jobs without GPUs are stored only to be counted in reports, and are not listed.
 pub(super) const IS_LISTED: &str = "(has_holds OR refused OR ended_ms IS NULL)";
 
-pub struct History {
+pub struct HistoryReader {
     pub(super) path: PathBuf,
 }
 
@@ -31,8 +32,10 @@ pub(super) fn labels(database: &Connection) -> Result<Vec<(i64, Label)>, StoreEr
 /// Whether the runs of this label pass the filter, times aside.
 fn passes(label: Label, filter: &RunFilter) -> bool {
     let mut run = Run::default();
-    (run.job.user, run.job.account) = (label.user, label.account);
-    (run.pool, run.request.profiles) = (label.pool, label.profiles);
+    run.job.user = label.user;
+    run.job.account = label.account;
+    run.pool = label.pool;
+    run.request.profiles = label.profiles;
     let timeless = RunFilter {
         since_ms: None,
         until_ms: None,
@@ -41,20 +44,24 @@ fn passes(label: Label, filter: &RunFilter) -> bool {
     timeless.accepts(&run)
 }
 
-pub(super) fn allocations_of(
+/// Runs a query for runs, and adds each one's allocations.
+pub(super) fn select_runs(
     database: &Connection,
-    run: &Run,
-) -> Result<Vec<NodeAllocation>, StoreError> {
-    select(
-        database,
-        "SELECT json FROM holds WHERE run_id = ?1",
-        [run.id.0 as i64],
-    )
+    query: &str,
+    parameters: impl Params,
+) -> Result<Vec<(Run, Vec<NodeAllocation>)>, StoreError> {
+    let mut runs = Vec::new();
+    for run in select::<Run>(database, query, parameters)? {
+        let query = "SELECT json FROM holds WHERE run_id = ?1";
+        let allocations = select(database, query, [run.id.0 as i64])?;
+        runs.push((run, allocations));
+    }
+    Ok(runs)
 }
 
-impl History {
-    pub fn new(state_dir: &Path) -> History {
-        History {
+impl HistoryReader {
+    pub fn new(state_dir: &Path) -> HistoryReader {
+        HistoryReader {
             path: state_dir.join(DATABASE),
         }
     }
@@ -77,19 +84,17 @@ impl History {
         job: JobName,
     ) -> Result<Option<(Run, Vec<NodeAllocation>)>, StoreError> {
         let database = self.connect()?;
-        let latest = |condition: &str| {
-            format!(
-                "SELECT json FROM runs WHERE {condition} AND {IS_LISTED} ORDER BY started_ms DESC, id DESC LIMIT 1"
-            )
+        let (column, key) = match job {
+            JobName::Plain(id) => ("job_id", Value::from(id.0)),
+            alias => ("alias", Value::from(alias.to_string())),
         };
-        let mut runs: Vec<Run> = match job {
-            JobName::Plain(id) => select(&database, &latest("job_id = ?1"), [id.0])?,
-            alias => select(&database, &latest("alias = ?1"), [alias.to_string()])?,
-        };
-        let Some(run) = runs.pop() else {
+        let query = format!(
+            "SELECT json FROM runs WHERE {column} = ?1 AND {IS_LISTED}
+            ORDER BY started_ms DESC, id DESC LIMIT 1"
+        );
+        let Some((run, mut allocations)) = select_runs(&database, &query, [key])?.pop() else {
             return Ok(None);
         };
-        let mut allocations = allocations_of(&database, &run)?;
         for allocation in &mut allocations {
             for gpu in &mut allocation.gpus {
                 let query =
@@ -133,10 +138,7 @@ impl History {
             serde_json::to_string(&wanted)?,
             limit.min(MOST_ROWS)
         ];
-        select(&database, &query, parameters)?
-            .into_iter()
-            .map(|run| allocations_of(&database, &run).map(|allocations| (run, allocations)))
-            .collect()
+        select_runs(&database, &query, parameters)
     }
 
     pub fn events(&self, since: Option<Timestamp>, limit: u32) -> Result<Vec<Event>, StoreError> {

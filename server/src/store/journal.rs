@@ -1,4 +1,5 @@
-//! Writes the history. Runs and holds are written inside every job's Prolog and Epilog.
+//! Writes the history. Runs and their allocations (the table `holds`) are
+//! written inside every job's Prolog and Epilog.
 
 use ledger::Entry;
 use libpower::allocation::NodeAllocation;
@@ -37,7 +38,8 @@ impl Store {
     }
 
     fn record_run(&self, run: &Run) -> Result<(), StoreError> {
-        let (id, label) = (run.id.0 as i64, self.label_id(&Label::of(run))?);
+        let id = run.id.0 as i64;
+        let label = self.label_id(&Label::of(run))?;
         self.write(
             "INSERT INTO runs VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, EXISTS (SELECT 1 FROM holds WHERE run_id = ?1), ?8)
             ON CONFLICT (id) DO UPDATE SET label = ?4, ended_ms = ?6, refused = ?7, json = ?8",
@@ -106,9 +108,10 @@ impl Store {
         )
     }
 
-    /// The time since the last stretch, in which the server was down, is stored too, as unmeasured.
+    /// A gap since the last row means that the server was down. It is stored as unmeasured time.
     pub fn record_idle(&self, stretch: &IdleStretch) -> Result<(), StoreError> {
-        let (from, until) = (millis(stretch.time.from), millis(stretch.time.until));
+        let from = millis(stretch.time.from);
+        let until = millis(stretch.time.until);
         self.write(
             "INSERT INTO idle SELECT ?1, until_ms, ?2, 0, 0 FROM idle
             WHERE until_ms = (SELECT max(until_ms) FROM idle) AND until_ms < ?1",

@@ -1,17 +1,21 @@
 //! The SQLite database: the ledger as it stands, and the history of runs and events.
+//!
+//! `Store` writes it, on the engine's thread. `HistoryReader` reads it, on any thread.
 
 mod backup;
+pub mod charts;
 mod history;
 mod journal;
 mod prune;
+mod restore;
 mod schema;
 pub mod search;
 #[cfg(test)]
 mod tests;
 mod usage;
-mod witness;
 
 use std::fs::File;
+use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
@@ -19,23 +23,23 @@ use ledger::{Changes, HistoryLookup, Stored};
 use libpower::allocation::NodeAllocation;
 use libpower::run::GroupId;
 use libpower::units::Timestamp;
-use rusqlite::{Connection, Params, params};
+use rusqlite::{Connection, Params, Row, params};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::to_string;
 
-use witness::{Mark, Witness};
+use restore::RestoreDetector;
 
-pub use history::History;
+pub use history::HistoryReader;
 
 const DATABASE: &str = "gpupowerd.db";
+/// The key of the restore detector's count in the table `ledger`.
+const COMMIT_COUNT: &str = "mark";
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
     #[error("{}: {source}; check state_dir in gpupower.toml", path.display())]
-    Io {
-        path: PathBuf,
-        source: std::io::Error,
-    },
+    Io { path: PathBuf, source: io::Error },
     #[error("another gpupowerd is using {}", .0.display())]
     InUse(PathBuf),
     #[error("the database {DATABASE} failed: {0}")]
@@ -51,6 +55,28 @@ pub enum StoreError {
 /// SQLite's integers are signed.
 fn millis(time: Timestamp) -> i64 {
     i64::try_from(time.0).unwrap_or(i64::MAX)
+}
+
+fn time_at(row: &Row, column: usize) -> rusqlite::Result<Timestamp> {
+    Ok(Timestamp(row.get::<_, i64>(column)? as u64))
+}
+
+fn io_error(path: &Path) -> impl FnOnce(io::Error) -> StoreError {
+    let path = path.to_owned();
+    |source| StoreError::Io { path, source }
+}
+
+/// Opens a file of the server's own, and creates it if it is missing.
+fn open_private(state_dir: &Path, path: &Path) -> io::Result<File> {
+    host::links::refuse_foreign(path)?;
+    std::fs::create_dir_all(state_dir)?;
+    File::options()
+        .create(true)
+        .truncate(false)
+        .read(true)
+        .write(true)
+        .mode(0o600)
+        .open(path)
 }
 
 /// Runs a query whose one column is JSON.
@@ -70,34 +96,18 @@ pub struct Store {
     write_ahead_log: PathBuf,
     last_group_id: GroupId,
     /// It also holds the lock that keeps a second server out.
-    witness: Witness,
+    restore_detector: RestoreDetector,
 }
 
 impl Store {
     pub fn open(state_dir: &Path) -> Result<Store, StoreError> {
-        let (path, lock_path) = (state_dir.join(DATABASE), state_dir.join("gpupowerd.lock"));
-        let create = |path: &Path| {
-            let file = host::links::refuse_foreign(path)
-                .and_then(|()| std::fs::create_dir_all(state_dir))
-                .and_then(|()| {
-                    File::options()
-                        .create(true)
-                        .truncate(false)
-                        .read(true)
-                        .write(true)
-                        .mode(0o600)
-                        .open(path)
-                });
-            file.map_err(|source| StoreError::Io {
-                path: path.to_owned(),
-                source,
-            })
-        };
-        let lock = create(&lock_path)?;
+        let path = state_dir.join(DATABASE);
+        let lock_path = state_dir.join("gpupowerd.lock");
+        let lock = open_private(state_dir, &lock_path).map_err(io_error(&lock_path))?;
         lock.try_lock()
             .map_err(|_| StoreError::InUse(path.clone()))?;
         // SQLite gives its other files the database's permissions.
-        drop(create(&path)?);
+        open_private(state_dir, &path).map_err(io_error(&path))?;
         backup::clear_leftovers(state_dir)?;
         let mut database = Connection::open(&path)?;
         // The log grows while a backup or a report reads, and the limit shrinks it afterwards.
@@ -108,38 +118,29 @@ impl Store {
             database,
             write_ahead_log: state_dir.join(format!("{DATABASE}-wal")),
             last_group_id: GroupId(0),
-            witness: Witness::new(lock).map_err(|source| StoreError::Io {
-                path: lock_path,
-                source,
-            })?,
+            restore_detector: RestoreDetector::new(lock).map_err(io_error(&lock_path))?,
         })
     }
 
     pub fn load(&self) -> Result<Stored, StoreError> {
-        let by_key = "SELECT json FROM ledger WHERE key = ?1";
         Ok(Stored {
-            newest_generation: select(&self.database, by_key, ["newest_generation"])?
-                .pop()
-                .unwrap_or_default(),
-            is_restored: self.witness.is_ahead_of(self.stored_mark()?),
-            site: select(&self.database, by_key, ["site"])?
-                .pop()
-                .unwrap_or_default(),
-            last_group_id: select(&self.database, by_key, ["last_group_id"])?
-                .pop()
-                .unwrap_or_default(),
+            newest_generation: self.get("newest_generation")?.unwrap_or_default(),
+            is_restored: self.restore_detector.is_restored(self.get(COMMIT_COUNT)?),
+            site: self.get("site")?.unwrap_or_default(),
+            last_group_id: self.get("last_group_id")?.unwrap_or_default(),
             nodes: select(&self.database, "SELECT json FROM nodes ORDER BY name", [])?,
             groups: select(&self.database, "SELECT json FROM groups ORDER BY id", [])?,
         })
     }
 
-    fn stored_mark(&self) -> Result<Option<Mark>, StoreError> {
-        Ok(select(
-            &self.database,
-            "SELECT json FROM ledger WHERE key = ?1",
-            ["mark"],
-        )?
-        .pop())
+    fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, StoreError> {
+        let query = "SELECT json FROM ledger WHERE key = ?1";
+        Ok(select(&self.database, query, [key])?.pop())
+    }
+
+    fn put(&self, key: &str, value: &impl Serialize) -> Result<(), StoreError> {
+        let statement = "INSERT OR REPLACE INTO ledger VALUES (?1, ?2)";
+        self.write(statement, [key, &to_string(value)?])
     }
 
     fn write(&self, statement: &str, parameters: impl Params) -> Result<(), StoreError> {
@@ -183,31 +184,43 @@ impl Store {
         )?))
     }
 
-    /// Once this returns, everything survives `kill -9`, and what is vital survives a power cut too.
+    /// Once this returns, the changes survive `kill -9`. With `needs_fsync` they survive a power cut.
     pub fn commit(&mut self, changes: &Changes) -> Result<(), StoreError> {
-        let put = "INSERT OR REPLACE INTO ledger VALUES (?1, ?2)";
-        if let Some(site) = changes.site {
-            self.write(put, ["site", &to_string(site)?])?;
+        self.write_changes(changes)?;
+        let mut count = None;
+        if changes.needs_fsync {
+            count = Some(self.restore_detector.next(self.get(COMMIT_COUNT)?));
+            self.put(COMMIT_COUNT, &count)?;
         }
-        let mark = if changes.needs_fsync {
-            Some(self.witness.next(self.stored_mark()?))
-        } else {
-            None
-        };
-        if let Some(mark) = mark {
-            self.write(put, ["mark", &to_string(&mark)?])?;
+        if self.database.is_autocommit() {
+            return Ok(());
+        }
+        self.database.prepare_cached("COMMIT")?.execute([])?;
+        self.last_group_id = changes.last_group_id;
+        let Some(count) = count else { return Ok(()) };
+        // `synchronous = FULL` would do this, but it cannot be set once a transaction has begun.
+        let flushed = File::open(&self.write_ahead_log).and_then(|log| log.sync_data());
+        flushed
+            .and_then(|()| self.restore_detector.record(count))
+            .map_err(io_error(&self.write_ahead_log))
+    }
+
+    fn write_changes(&self, changes: &Changes) -> Result<(), StoreError> {
+        if let Some(site) = changes.site {
+            self.put("site", site)?;
         }
         if changes.last_group_id != self.last_group_id {
-            self.write(put, ["last_group_id", &to_string(&changes.last_group_id)?])?;
+            self.put("last_group_id", &changes.last_group_id)?;
         }
         if changes.newest_generation != Default::default() {
-            self.write(
-                put,
-                ["newest_generation", &to_string(&changes.newest_generation)?],
-            )?;
+            self.put("newest_generation", &changes.newest_generation)?;
         }
         for node in &changes.nodes {
-            self.write("INSERT INTO nodes VALUES (?1, ?2) ON CONFLICT (name) DO UPDATE SET json = excluded.json", [&node.name, &to_string(node)?])?;
+            self.write(
+                "INSERT INTO nodes VALUES (?1, ?2)
+                ON CONFLICT (name) DO UPDATE SET json = excluded.json",
+                [&node.name, &to_string(node)?],
+            )?;
         }
         for (id, group) in &changes.groups {
             match group {
@@ -218,20 +231,7 @@ impl Store {
                 None => self.write("DELETE FROM groups WHERE id = ?1", [id.0 as i64])?,
             }
         }
-        if self.database.is_autocommit() {
-            return Ok(());
-        }
-        self.database.prepare_cached("COMMIT")?.execute([])?;
-        self.last_group_id = changes.last_group_id;
-        let Some(mark) = mark else { return Ok(()) };
-        // What `synchronous = FULL` would do, but that cannot be chosen once a transaction has begun.
-        let flushed = File::open(&self.write_ahead_log).and_then(|log| log.sync_data());
-        flushed
-            .and_then(|()| self.witness.saw(mark))
-            .map_err(|source| StoreError::Io {
-                path: self.write_ahead_log.clone(),
-                source,
-            })
+        Ok(())
     }
 
     pub fn roll_back(&self) {

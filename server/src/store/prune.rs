@@ -5,7 +5,7 @@ use rusqlite::{OptionalExtension, params};
 
 use super::{Store, StoreError, millis};
 
-/// A run is over only once the ledger has let go of it and all of its holds.
+/// A run is over only once the ledger has let go of it and all of its allocations.
 const OLDEST_RUN: &str = "SELECT id FROM runs INDEXED BY runs_by_start
     WHERE started_ms < ?1 AND ended_ms < ?1
         AND NOT EXISTS (SELECT 1 FROM groups WHERE groups.id = runs.id)

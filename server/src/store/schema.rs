@@ -30,8 +30,9 @@ const MIGRATIONS: [&str; 1] = ["
     CREATE INDEX runs_without_gpus ON runs (ended_ms, started_ms, label, refused, has_holds)
         WHERE ended_ms IS NOT NULL AND refused = 0 AND has_holds = 0;
 
+    -- A row is a NodeAllocation.
     -- Each GPU's timeline in `json` has only its latest period. The earlier ones are in `periods`.
-    -- The columns from `started_ms` to `shares` are an ended hold's Portion.
+    -- The columns from `started_ms` to `shares` are an ended allocation's Portion.
     CREATE TABLE holds (
         id TEXT PRIMARY KEY,
         run_id INTEGER NOT NULL,

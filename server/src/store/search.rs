@@ -7,8 +7,8 @@ use libpower::usage::Label;
 use rusqlite::params_from_iter;
 use rusqlite::types::Value;
 
-use super::history::{IS_LISTED, allocations_of, labels};
-use super::{History, StoreError, select};
+use super::history::{IS_LISTED, labels, select_runs};
+use super::{HistoryReader, StoreError};
 
 /// Names have no index, so a search by words reads only this many of the newest runs.
 pub const SEARCHED_RUNS: i64 = 200_000;
@@ -37,7 +37,23 @@ fn is_about(label: &Label, word: &str) -> bool {
             .any(|name| name.to_lowercase().contains(word))
 }
 
-impl History {
+/// The SQL condition that a run has one of these labels, and that the label holds the word.
+fn has_label_about(labels: &[(i64, Label)], word: &str) -> String {
+    let about = labels.iter().filter(|(_, label)| is_about(label, word));
+    let ids: Vec<String> = about.map(|(id, _)| id.to_string()).collect();
+    // The plus keeps SQLite from building an index for it.
+    format!("+label IN ({})", ids.join(","))
+}
+
+fn has_state(state: RunState) -> &'static str {
+    match state {
+        RunState::Running => "id IN (SELECT id FROM groups) AND ended_ms IS NULL AND NOT refused",
+        RunState::Ended => "ended_ms IS NOT NULL AND NOT refused",
+        RunState::Refused => "refused",
+    }
+}
+
+impl HistoryReader {
     /// The newest runs that match every word. A job's id finds it however old it is.
     pub fn search(
         &self,
@@ -46,24 +62,10 @@ impl History {
         let database = self.connect()?;
         let mut labels = labels(&database)?;
         labels.retain(|(_, label)| search.owner.is_none_or(|owner| owner == label.uid));
-        let labelled = |word: &str| {
-            let about = labels.iter().filter(|(_, label)| is_about(label, word));
-            let ids: Vec<String> = about.map(|(id, _)| id.to_string()).collect();
-            // The plus keeps SQLite from building an index for it.
-            format!("+label IN ({})", ids.join(","))
-        };
-
-        let mut conditions = vec![IS_LISTED.to_owned(), labelled("")];
-        conditions.extend(search.state.map(|state| {
-            match state {
-                RunState::Running => {
-                    "id IN (SELECT id FROM groups) AND ended_ms IS NULL AND NOT refused"
-                }
-                RunState::Ended => "ended_ms IS NOT NULL AND NOT refused",
-                RunState::Refused => "refused",
-            }
-            .to_owned()
-        }));
+        let mut conditions = vec![IS_LISTED.to_owned(), has_label_about(&labels, "")];
+        if let Some(state) = search.state {
+            conditions.push(has_state(state).to_owned());
+        }
         let mut values = Vec::new();
         for word in search.text.split_whitespace().take(MOST_WORDS) {
             values.push(Value::Text(word.to_owned()));
@@ -78,7 +80,7 @@ impl History {
             };
             conditions.push(format!(
                 "({named} id > (SELECT max(id) FROM runs) - {SEARCHED_RUNS} AND ({} OR instr(lower(json ->> 'title'), lower({typed}))))",
-                labelled(&word.to_lowercase())
+                has_label_about(&labels, &word.to_lowercase())
             ));
         }
         // Without words, the index by start has every column that is asked for.
@@ -93,9 +95,6 @@ impl History {
             search.limit,
             search.offset
         );
-        select(&database, &query, params_from_iter(values))?
-            .into_iter()
-            .map(|run| allocations_of(&database, &run).map(|allocations| (run, allocations)))
-            .collect()
+        select_runs(&database, &query, params_from_iter(values))
     }
 }

@@ -9,18 +9,18 @@ use libpower::usage::{Grouping, IdleStretch, Interval, Row, Usage, UsageReport};
 
 use super::*;
 
-struct Site {
+struct TestDatabase {
     folder: tempfile::TempDir,
     store: Store,
-    history: History,
+    history: HistoryReader,
 }
 
-impl Site {
-    fn new() -> Site {
+impl TestDatabase {
+    fn new() -> TestDatabase {
         let folder = tempfile::tempdir().unwrap();
-        Site {
+        TestDatabase {
             store: Store::open(folder.path()).unwrap(),
-            history: History::new(folder.path()),
+            history: HistoryReader::new(folder.path()),
             folder,
         }
     }
@@ -117,46 +117,46 @@ fn figures(row: &Row) -> (u64, f64, Option<f64>) {
 
 #[test]
 fn a_run_counts_once_in_whatever_order_and_however_often_it_is_stored() {
-    let mut site = Site::new();
-    site.record(with_allocation(run(1, 10, None), false, 1));
-    assert_eq!(site.report(Grouping::Pool, 0, 100).rows, []);
-    site.record(with_allocation(run(1, 10, Some(20)), false, 1));
-    site.record(with_allocation(run(1, 10, Some(20)), false, 1));
-    site.record(
+    let mut db = TestDatabase::new();
+    db.record(with_allocation(run(1, 10, None), false, 1));
+    assert_eq!(db.report(Grouping::Pool, 0, 100).rows, []);
+    db.record(with_allocation(run(1, 10, Some(20)), false, 1));
+    db.record(with_allocation(run(1, 10, Some(20)), false, 1));
+    db.record(
         with_allocation(run(2, 20, Some(30)), false, 1)
             .into_iter()
             .rev(),
     );
-    let rows = site.report(Grouping::Pool, 0, 100).rows;
+    let rows = db.report(Grouping::Pool, 0, 100).rows;
     assert_eq!((rows.len(), figures(&rows[0])), (1, (2, 20.0, Some(800.0))));
 
     let moved = Run {
         pool: Some("other".into()),
         ..run(2, 20, Some(30))
     };
-    site.record([Entry::Run(moved)]);
-    let rows = site.report(Grouping::Pool, 0, 100).rows;
+    db.record([Entry::Run(moved)]);
+    let rows = db.report(Grouping::Pool, 0, 100).rows;
     assert_eq!(rows[1].name.as_deref(), Some("other"));
     assert_eq!(figures(&rows[1]), (1, 10.0, Some(500.0)));
 }
 
 #[test]
 fn jobs_without_gpus_are_only_counted_and_refused_ones_only_listed() {
-    let mut site = Site::new();
+    let mut db = TestDatabase::new();
     let refused = Run {
         refusal: Some("no room".into()),
         ..run(2, 10, Some(10))
     };
-    site.record([run(1, 10, Some(20)), run(2, 10, None), refused].map(Entry::Run));
-    let UsageReport { rows, total, .. } = site.report(Grouping::User, 0, 100);
+    db.record([run(1, 10, Some(20)), run(2, 10, None), refused].map(Entry::Run));
+    let UsageReport { rows, total, .. } = db.report(Grouping::User, 0, 100);
     assert_eq!((rows.len(), rows[0].name.as_deref()), (1, Some("alice")));
     assert_eq!(
         (figures(&total), total.mean_power_w),
         ((1, 0.0, Some(0.0)), None)
     );
-    assert_eq!(site.listed(&RunFilter::default(), None), [2]);
+    assert_eq!(db.listed(&RunFilter::default(), None), [2]);
     assert!(
-        site.history
+        db.history
             .latest_run(JobName::Plain(JobId(1)))
             .unwrap()
             .is_none()
@@ -164,33 +164,33 @@ fn jobs_without_gpus_are_only_counted_and_refused_ones_only_listed() {
 
     // A Prolog that comes after the job's end shows that it had GPUs after all.
     let [late, _] = with_allocation(run(1, 10, Some(20)), false, 1);
-    site.record([late]);
+    db.record([late]);
     assert_eq!(
-        figures(&site.report(Grouping::Node, 0, 100).total),
+        figures(&db.report(Grouping::Node, 0, 100).total),
         (1, 10.0, Some(300.0))
     );
-    assert_eq!(site.report(Grouping::Node, 0, 100).rows.len(), 1);
-    assert_eq!(site.listed(&RunFilter::default(), None), [2, 1]);
+    assert_eq!(db.report(Grouping::Node, 0, 100).rows.len(), 1);
+    assert_eq!(db.listed(&RunFilter::default(), None), [2, 1]);
 }
 
 #[test]
 fn shares_outside_the_window_help_to_split_those_across_its_edge() {
-    let mut site = Site::new();
-    site.record(with_allocation(run(1, 0, Some(40)), true, 1));
-    site.record(with_allocation(run(2, 10, Some(19)), true, 1));
-    site.record(with_allocation(run(4, 21, Some(30)), true, 1));
+    let mut db = TestDatabase::new();
+    db.record(with_allocation(run(1, 0, Some(40)), true, 1));
+    db.record(with_allocation(run(2, 10, Some(19)), true, 1));
+    db.record(with_allocation(run(4, 21, Some(30)), true, 1));
     let halves = [(0, 20), (20, 40)]
-        .map(|(from, until)| figures(&site.report(Grouping::User, from, until).total));
+        .map(|(from, until)| figures(&db.report(Grouping::User, from, until).total));
     assert_eq!(halves, [(2, 20.0, Some(401.0)), (2, 20.0, Some(1199.0))]);
 }
 
 #[test]
 fn a_search_in_sql_finds_what_the_filter_accepts() {
-    let mut site = Site::new();
+    let mut db = TestDatabase::new();
     let mut runs = [run(3, 30, None), run(2, 20, Some(30)), run(1, 10, Some(20))];
     runs[1].job.account = Some("Physics".into());
     runs[2].request.profiles = "max-q,llm-training".parse().unwrap();
-    site.record(
+    db.record(
         runs.iter()
             .flat_map(|run| with_allocation(run.clone(), false, 1)),
     );
@@ -206,9 +206,9 @@ fn a_search_in_sql_finds_what_the_filter_accepts() {
         let filter: RunFilter = serde_json::from_str(filter).unwrap();
         let accepted = runs.iter().filter(|run| filter.accepts(run));
         assert_eq!(Vec::from_iter(accepted.map(|run| run.id.0)), expected);
-        assert_eq!(site.listed(&filter, None), expected);
+        assert_eq!(db.listed(&filter, None), expected);
     }
-    assert_eq!(site.listed(&RunFilter::default(), Some(0)), [2]);
+    assert_eq!(db.listed(&RunFilter::default(), Some(0)), [2]);
 }
 
 fn idle(from: u64, until: u64) -> IdleStretch {
@@ -222,42 +222,42 @@ fn idle(from: u64, until: u64) -> IdleStretch {
 
 #[test]
 fn the_idle_time_of_an_outage_is_unmeasured() {
-    let mut site = Site::new();
+    let mut db = TestDatabase::new();
     for stretch in [idle(0, 10), idle(10, 20), idle(50, 60)] {
-        site.store.record_idle(&stretch).unwrap();
+        db.store.record_idle(&stretch).unwrap();
     }
-    site.record([]);
-    let idle = |from, until| figures(&site.report(Grouping::User, from, until).idle.unwrap());
+    db.record([]);
+    let idle = |from, until| figures(&db.report(Grouping::User, from, until).idle.unwrap());
     assert_eq!(idle(5, 55), (0, 100.0, Some(2000.0)));
     assert_eq!(idle(25, 45), (0, 40.0, None));
 }
 
 #[test]
 fn pruning_takes_small_steps_and_spares_what_is_running_or_recent() {
-    let mut site = Site::new();
-    site.record(with_allocation(run(1, 10, Some(20)), false, 25));
-    site.record(with_allocation(run(2, 10, None), false, 3));
-    site.record(with_allocation(run(3, 10, Some(200)), false, 3));
+    let mut db = TestDatabase::new();
+    db.record(with_allocation(run(1, 10, Some(20)), false, 25));
+    db.record(with_allocation(run(2, 10, None), false, 3));
+    db.record(with_allocation(run(3, 10, Some(200)), false, 3));
     // One whose allocation is still open, one that still has a group, and one without GPUs.
-    site.record(with_allocation(run(4, 10, None), false, 1));
-    site.record([4, 5, 6].map(|id| Entry::Run(run(id, 10, Some(20)))));
-    site.store
+    db.record(with_allocation(run(4, 10, None), false, 1));
+    db.record([4, 5, 6].map(|id| Entry::Run(run(id, 10, Some(20)))));
+    db.store
         .write("INSERT INTO groups VALUES (5, '')", [])
         .unwrap();
     for second in [50, 150] {
-        site.store.record_idle(&idle(50 - 10, second)).unwrap();
-        site.record([Entry::Event(Event {
+        db.store.record_idle(&idle(50 - 10, second)).unwrap();
+        db.record([Entry::Event(Event {
             at_ms: at(second),
             who: "root".into(),
             what: "something".into(),
         })]);
     }
-    let counts = || ["runs", "holds", "periods", "events", "idle"].map(|table| site.rows(table));
+    let counts = || ["runs", "holds", "periods", "events", "idle"].map(|table| db.rows(table));
     assert_eq!(counts(), [6, 4, 28, 2, 2]);
     let mut has_more = true;
     while has_more {
         let before: u32 = counts().iter().sum();
-        has_more = site.store.prune(at(100), 4).unwrap();
+        has_more = db.store.prune(at(100), 4).unwrap();
         let deleted = before - counts().iter().sum::<u32>();
         assert!(
             if has_more { deleted == 4 } else { deleted < 4 },
@@ -269,17 +269,17 @@ fn pruning_takes_small_steps_and_spares_what_is_running_or_recent() {
 
 #[test]
 fn a_copy_has_what_was_committed_and_restores_beside_a_stale_log() {
-    let mut site = Site::new();
-    site.record(with_allocation(run(1, 10, Some(20)), false, 1));
-    site.store.record(Entry::Run(run(2, 30, None))).unwrap();
-    let mut copy = site.history.copy().unwrap();
-    site.record((3..50).flat_map(|id| with_allocation(run(id, 30, Some(40)), false, 9)));
-    assert!(!site.folder.path().join("gpupowerd.db-copy").exists());
+    let mut db = TestDatabase::new();
+    db.record(with_allocation(run(1, 10, Some(20)), false, 1));
+    db.store.record(Entry::Run(run(2, 30, None))).unwrap();
+    let mut copy = db.history.copy().unwrap();
+    db.record((3..50).flat_map(|id| with_allocation(run(id, 30, Some(40)), false, 9)));
+    assert!(!db.folder.path().join("gpupowerd.db-copy").exists());
 
     // The state that `kill -9` leaves, with the backup put in place.
     let restored = tempfile::tempdir().unwrap();
     std::fs::copy(
-        &site.store.write_ahead_log,
+        &db.store.write_ahead_log,
         restored.path().join("gpupowerd.db-wal"),
     )
     .unwrap();
@@ -288,10 +288,10 @@ fn a_copy_has_what_was_committed_and_restores_beside_a_stale_log() {
         &mut File::create(restored.path().join(DATABASE)).unwrap(),
     )
     .unwrap();
-    let site = Site {
+    let db = TestDatabase {
         store: Store::open(restored.path()).unwrap(),
-        history: History::new(restored.path()),
+        history: HistoryReader::new(restored.path()),
         folder: restored,
     };
-    assert_eq!(site.listed(&RunFilter::default(), None), [1]);
+    assert_eq!(db.listed(&RunFilter::default(), None), [1]);
 }

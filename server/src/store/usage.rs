@@ -3,40 +3,50 @@
 use std::collections::HashMap;
 
 use libpower::run::GroupId;
-use libpower::units::Timestamp;
 use libpower::usage::{IdleStretch, Interval, Payer, Share, Usage, WholeGpus};
 use rusqlite::{Connection, Row};
 
 use super::history::labels;
-use super::{History, StoreError, millis};
+use super::{HistoryReader, StoreError, millis, time_at};
 
 /// The history at one moment.
-pub struct Snapshot {
+pub struct HistorySnapshot {
     database: Connection,
 }
 
-impl History {
-    pub fn snapshot(&self) -> Result<Snapshot, StoreError> {
+impl HistoryReader {
+    pub fn snapshot(&self) -> Result<HistorySnapshot, StoreError> {
         let database = self.connect()?;
         database.query_row("SELECT count(*) FROM ledger", [], |_| Ok(()))?;
-        Ok(Snapshot { database })
+        Ok(HistorySnapshot { database })
     }
 }
 
 /// A row's first two columns.
 fn interval(row: &Row) -> rusqlite::Result<Interval> {
-    let time = |column| row.get(column).map(|ms: i64| Timestamp(ms as u64));
     Ok(Interval {
-        from: time(0)?,
-        until: time(1)?,
+        from: time_at(row, 0)?,
+        until: time_at(row, 1)?,
     })
+}
+
+/// Who pays for the label in a row's third column.
+fn payer(row: &Row, payers: &HashMap<i64, Payer>) -> rusqlite::Result<Payer> {
+    let label: Option<i64> = row.get(2)?;
+    let payer = label.and_then(|label| payers.get(&label).copied());
+    Ok(payer.unwrap_or(Payer::Hidden))
+}
+
+/// A row's fourth column.
+fn run_id(row: &Row) -> rusqlite::Result<GroupId> {
+    row.get(3).map(|id: i64| GroupId(id as u64))
 }
 
 fn text<'a>(row: &'a Row, column: usize) -> rusqlite::Result<&'a str> {
     Ok(row.get_ref(column)?.as_str()?)
 }
 
-impl Snapshot {
+impl HistorySnapshot {
     fn scan(
         &self,
         query: &str,
@@ -57,12 +67,6 @@ impl Snapshot {
             .iter()
             .map(|(id, label)| (*id, usage.payer(label)))
             .collect();
-        let payer = |row: &Row| {
-            let label: Option<i64> = row.get(2)?;
-            let payer = label.and_then(|label| payers.get(&label).copied());
-            Ok::<_, StoreError>(payer.unwrap_or(Payer::Hidden))
-        };
-        let run = |row: &Row| row.get(3).map(|id: i64| GroupId(id as u64));
         let window = usage.window();
 
         let query = "SELECT started_ms, ended_ms, label, run_id, node, gpus, metered, joules, partial_joules, timed, throttled_s
@@ -76,18 +80,24 @@ impl Snapshot {
                 timed: row.get(9)?,
                 throttled_s: row.get(10)?,
             };
-            usage.add_whole(payer(row)?, run(row)?, text(row, 4)?, interval(row)?, &gpus);
+            usage.add_whole(
+                payer(row, &payers)?,
+                run_id(row)?,
+                text(row, 4)?,
+                interval(row)?,
+                &gpus,
+            );
             Ok(())
         })?;
 
         let query = "SELECT started_ms, ended_ms, label, id FROM runs INDEXED BY runs_without_gpus
             WHERE ended_ms >= ?1 AND started_ms < ?2 AND refused = 0 AND has_holds = 0";
         self.scan(query, window, |row| {
-            usage.add_run_without_gpus(payer(row)?, run(row)?, interval(row)?);
+            usage.add_run_without_gpus(payer(row, &payers)?, run_id(row)?, interval(row)?);
             Ok(())
         })?;
 
-        // Shares outside the window say how much of those across its edges lies inside.
+        // To split a share that crosses the window's edge, the shares that overlap it are needed too.
         let shares = "FROM holds INDEXED BY holds_with_shares WHERE shares IS NOT NULL AND ended_ms >= ?1 AND started_ms < ?2";
         let mut extent = usage.shared_extent();
         let query =
@@ -99,7 +109,7 @@ impl Snapshot {
         let query = format!("SELECT started_ms, ended_ms, label, node, shares {shares}");
         self.scan(&query, extent, |row| {
             let shares: Vec<Share> = serde_json::from_str(text(row, 4)?)?;
-            usage.add_shares(payer(row)?, text(row, 3)?, interval(row)?, &shares);
+            usage.add_shares(payer(row, &payers)?, text(row, 3)?, interval(row)?, &shares);
             Ok(())
         })?;
 

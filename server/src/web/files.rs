@@ -39,7 +39,8 @@ const FILES: &[(&str, &str)] = &files![
     "topology.js",
 ];
 
-/// Nothing comes from elsewhere, nothing inline runs, no string can become markup, and no other page may frame this one.
+/// The page loads nothing from elsewhere, runs no inline script, turns no string into markup, and
+/// cannot be framed.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
                       connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors \
                       'none'; require-trusted-types-for 'script'; trusted-types 'none'";
@@ -75,7 +76,7 @@ pub fn routes() -> Router<Arc<Server>> {
     })
 }
 
-pub async fn confine(mut response: Response) -> Response {
+pub async fn add_security_headers(mut response: Response) -> Response {
     for (name, value) in HEADERS {
         response
             .headers_mut()

@@ -13,29 +13,30 @@ use slurm::files::SlurmFiles;
 use tokio::sync::Mutex;
 
 use crate::Server;
-use crate::engine::Fault;
-use crate::http::{Caller, blocking};
+use crate::auth::Caller;
+use crate::blocking::blocking;
+use crate::error::ApiError;
 
 const USUAL_LIFE: Duration = Duration::from_secs(60);
-/// A check that takes long is kept for longer.
+/// A slow check is kept for this multiple of the time that it took.
 const LIFE_PER_CHECK: u32 = 100;
 /// The ledger is read in parts, with jobs' requests in between.
 const NODES_AT_ONCE: usize = 250;
 
 /// The last result, and until when it serves.
 #[derive(Default)]
-pub struct LastCheck(Mutex<Option<(GresCheck, Instant)>>);
+pub struct LastGresCheck(Mutex<Option<(GresCheck, Instant)>>);
 
 pub async fn check(
     server: Arc<Server>,
     _: Caller,
     CheckGres { again }: CheckGres,
-) -> Result<GresCheck, Fault> {
-    let mut last = server.web.gres.0.lock().await;
+) -> Result<GresCheck, ApiError> {
+    let mut last = server.gres_check.0.lock().await;
     let started = Instant::now();
-    if let Some((check, _)) = last
-        .as_ref()
-        .filter(|(_, until)| !again && started < *until)
+    if let Some((check, until)) = &*last
+        && !again
+        && started < *until
     {
         return Ok(check.clone());
     }

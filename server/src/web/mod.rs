@@ -1,11 +1,9 @@
-//! The web page: its files, its sessions, and the calls that only it needs.
+//! The web page: its files, logging in, and the calls that only it needs.
 
 mod charts;
 mod files;
-mod gres;
+pub mod gres;
 mod login;
-mod samples;
-mod sessions;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -22,31 +20,24 @@ use ledger::Ledger;
 use libpower::profile::ProfileId;
 use tokio::sync::Semaphore;
 
-use crate::engine::Fault;
-use crate::http::{Caller, Routes, blocking};
-use crate::jobs::reports_of;
+use crate::Server;
+use crate::auth::Caller;
+use crate::blocking::{blocking, blocking_limited};
+use crate::error::ApiError;
+use crate::routes::accounts;
+use crate::routes::call::CallRoutes;
+use crate::routes::jobs::reports_of;
 use crate::store::search::{RunSearch, SEARCHED_RUNS};
-use crate::{Server, accounts};
-
-pub use login::session_user;
 
 const MOST_JOBS: u32 = 200;
 
-/// Anyone may search, and the hooks need the other blocking threads.
-static SEARCH_TURN: Semaphore = Semaphore::const_new(1);
-
-#[derive(Default)]
-pub struct Web {
-    links: sessions::Tickets,
-    sessions: sessions::Tickets,
-    gres: gres::LastCheck,
-}
+static SEARCHES: Semaphore = Semaphore::const_new(1);
 
 pub fn routes() -> Router<Arc<Server>> {
     files::routes()
         .route("/web/login", post(login::log_in))
         .route("/web/logout", post(login::log_out))
-        .layer(map_response(files::confine))
+        .layer(map_response(files::add_security_headers))
         .call(login::make_link)
         .call(show_viewer)
         .call(charts::show_power)
@@ -59,11 +50,7 @@ pub fn routes() -> Router<Arc<Server>> {
         .call(list_accounts)
 }
 
-pub fn start(server: &Arc<Server>) {
-    tokio::spawn(charts::record(Arc::clone(server)));
-}
-
-async fn show_viewer(_: Arc<Server>, caller: Caller, _: ShowViewer) -> Result<Viewer, Fault> {
+async fn show_viewer(_: Arc<Server>, caller: Caller, _: ShowViewer) -> Result<Viewer, ApiError> {
     let profiles = ProfileId::named().map(|(id, _)| ProfileName {
         id,
         name: id.to_string(),
@@ -79,21 +66,17 @@ async fn search_jobs(
     server: Arc<Server>,
     caller: Caller,
     call: SearchJobs,
-) -> Result<JobPage, Fault> {
+) -> Result<JobPage, ApiError> {
     let limit = call.limit.min(MOST_JOBS);
     let search = RunSearch {
         text: call.text,
         state: call.state,
-        owner: (!caller.is_admin).then_some(caller.uid),
+        owner: caller.visible_uid(),
         offset: call.offset,
         limit: limit + 1,
     };
-    let (turn, reader) = (SEARCH_TURN.acquire().await, Arc::clone(&server));
-    let mut runs = blocking(move || {
-        let _turn = turn;
-        reader.history.search(&search)
-    })
-    .await?;
+    let reader = Arc::clone(&server);
+    let mut runs = blocking_limited(&SEARCHES, move || reader.history.search(&search)).await?;
     let has_more = runs.len() > limit as usize;
     runs.truncate(limit as usize);
     let rows = reports_of(&server, runs)
@@ -114,12 +97,12 @@ async fn list_accounts(
     server: Arc<Server>,
     _: Caller,
     _: ListAccounts,
-) -> Result<BTreeSet<String>, Fault> {
+) -> Result<BTreeSet<String>, ApiError> {
     accounts::refresh(&server, Duration::ZERO).await?;
-    let known = |ledger: &Ledger, _| {
+    let accounts = server.engine.read(|ledger, _| {
         let pools = ledger.pools();
         let bound = pools.iter().flat_map(|(_, pool)| &pool.accounts);
         pools.account_tree.keys().chain(bound).cloned().collect()
-    };
-    server.engine.read(known).await
+    });
+    accounts.await
 }

@@ -12,9 +12,13 @@ use libpower::units::{JobId, Timestamp};
 use libpower::usage::Interval;
 use rusqlite::{Connection, ErrorCode, OpenFlags, params};
 
-/// The name has the format's version, so that no release meets another's.
+use super::{millis, time_at};
+
+/// The name has the format's version, so that no release opens a format that it does not know.
 const DATABASE: &str = "charts-1.db";
-/// About 100 MB. An older job's chart has the means of its timeline instead.
+/// How long samples are kept, at most.
+pub const KEPT: Duration = Duration::from_secs(7 * 24 * 3600);
+/// This is about 100 MB. An older job's chart has the means of its timeline instead.
 const MOST_JOB_ROWS: i64 = 2_000_000;
 
 /// In `power`, the domain '' stands for all GPUs, and a sample holds until `until_ms`.
@@ -43,16 +47,16 @@ const SCHEMA: &str = "
 ";
 
 #[derive(Debug, thiserror::Error)]
-pub enum SampleError {
+pub enum ChartError {
     #[error("cannot make {DATABASE} in state_dir, so the web page's charts have a gap: {0}")]
     Io(#[from] std::io::Error),
     #[error("{DATABASE} in state_dir failed, so the web page's charts have a gap: {0}")]
     Sql(#[from] rusqlite::Error),
 }
 
-impl SampleError {
+impl ChartError {
     pub fn discard_damaged(&self, state_dir: &Path) {
-        let SampleError::Sql(error) = self else {
+        let ChartError::Sql(error) = self else {
             return;
         };
         if let Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) =
@@ -65,18 +69,10 @@ impl SampleError {
     }
 }
 
-fn millis(time: Timestamp) -> i64 {
-    i64::try_from(time.0).unwrap_or(i64::MAX)
-}
+pub struct ChartStore(Connection);
 
-fn time(row: &rusqlite::Row, column: usize) -> rusqlite::Result<Timestamp> {
-    Ok(Timestamp(row.get::<_, i64>(column)? as u64))
-}
-
-pub struct Samples(Connection);
-
-impl Samples {
-    pub fn create(state_dir: &Path) -> Result<Samples, SampleError> {
+impl ChartStore {
+    pub fn create(state_dir: &Path) -> Result<ChartStore, ChartError> {
         let path = state_dir.join(DATABASE);
         host::links::refuse_foreign(&path)?;
         // Closing a file would drop SQLite's locks on it, so one that exists is not opened here.
@@ -89,14 +85,14 @@ impl Samples {
         }
         let database = Connection::open(path)?;
         database.execute_batch(SCHEMA)?;
-        Ok(Samples(database))
+        Ok(ChartStore(database))
     }
 
     /// Finds nothing before the first sample.
     pub fn read<T: Default>(
         state_dir: &Path,
-        query: impl FnOnce(&Samples) -> rusqlite::Result<T>,
-    ) -> Result<T, SampleError> {
+        query: impl FnOnce(&ChartStore) -> rusqlite::Result<T>,
+    ) -> Result<T, ChartError> {
         let path = state_dir.join(DATABASE);
         if !path.exists() {
             return Ok(T::default());
@@ -105,7 +101,7 @@ impl Samples {
         if !database.table_exists(None, "job_draw")? {
             return Ok(T::default());
         }
-        Ok(query(&Samples(database))?)
+        Ok(query(&ChartStore(database))?)
     }
 
     pub fn add(
@@ -132,10 +128,15 @@ impl Samples {
                 ])?;
         }
         for (job, point) in draws {
-            let (from, until) = (millis(point.from_ms), millis(point.until_ms));
             transaction
                 .prepare_cached("INSERT INTO job_draw VALUES (?1, ?2, ?3, ?4, ?5)")?
-                .execute(params![job.job_id.0, job.uid, from, until, point.draw_w])?;
+                .execute(params![
+                    job.job_id.0,
+                    job.uid,
+                    millis(point.from_ms),
+                    millis(point.until_ms),
+                    point.draw_w
+                ])?;
         }
         transaction.execute(
             "DELETE FROM job_draw WHERE rowid <= (SELECT max(rowid) FROM job_draw) - ?1",
@@ -159,7 +160,8 @@ impl Samples {
         window: Interval,
         points: u32,
     ) -> rusqlite::Result<Vec<PowerPoint>> {
-        let (domain, from) = (domain.unwrap_or_default(), millis(window.from));
+        let domain = domain.unwrap_or_default();
+        let from = millis(window.from);
         let first = "SELECT min(from_ms) FROM power WHERE domain = ?1 AND from_ms >= ?2";
         let first: Option<i64> = self
             .0
@@ -172,11 +174,10 @@ impl Samples {
             "SELECT min(from_ms), max(until_ms), avg(limit_w), avg(charge_w), avg(draw_w), avg(assigned), avg(utilization)
             FROM power WHERE domain = ?1 AND from_ms >= ?2 GROUP BY from_ms / ?3 ORDER BY 1",
         )?;
-
         let points = statement.query_map(params![domain, from, step], |row| {
             Ok(PowerPoint {
-                from_ms: time(row, 0)?,
-                until_ms: time(row, 1)?,
+                from_ms: time_at(row, 0)?,
+                until_ms: time_at(row, 1)?,
                 limit_w: row.get(2)?,
                 charge_w: row.get(3)?,
                 draw_w: row.get(4)?,
@@ -199,8 +200,8 @@ impl Samples {
         )?;
         let points = statement.query_map(params![job.0, millis(since), owner], |row| {
             Ok(DrawPoint {
-                from_ms: time(row, 0)?,
-                until_ms: time(row, 1)?,
+                from_ms: time_at(row, 0)?,
+                until_ms: time_at(row, 1)?,
                 draw_w: row.get(2)?,
             })
         })?;
@@ -234,7 +235,7 @@ mod tests {
             from: Timestamp(0),
             until: Timestamp(41_000),
         };
-        let points = Samples::read(state_dir, |it| it.power(None, window, 4));
+        let points = ChartStore::read(state_dir, |it| it.power(None, window, 4));
         points.unwrap().iter().filter_map(|it| it.draw_w).collect()
     }
 
@@ -242,7 +243,7 @@ mod tests {
     fn samples_are_averaged_by_step_and_pruned() {
         let folder = tempfile::tempdir().unwrap();
         assert!(draws(folder.path()).is_empty());
-        let mut samples = Samples::create(folder.path()).unwrap();
+        let mut samples = ChartStore::create(folder.path()).unwrap();
         for (second, draw_w) in [(1, 100.0), (2, 300.0), (31, 700.0)] {
             samples.add(&sample(second, draw_w), SECOND, &[]).unwrap();
         }
@@ -255,9 +256,9 @@ mod tests {
     fn a_damaged_database_starts_afresh() {
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join(DATABASE), [b'x'; 8192]).unwrap();
-        let error = Samples::create(folder.path()).err().unwrap();
+        let error = ChartStore::create(folder.path()).err().unwrap();
         error.discard_damaged(folder.path());
-        let mut samples = Samples::create(folder.path()).unwrap();
+        let mut samples = ChartStore::create(folder.path()).unwrap();
         samples.add(&sample(1, 5.0), SECOND, &[]).unwrap();
         assert_eq!(draws(folder.path()), [5.0]);
     }

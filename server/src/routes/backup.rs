@@ -12,15 +12,16 @@ use host::system::{now, user_name};
 use ledger::Refusal;
 use tokio::sync::watch;
 
-use crate::engine::Fault;
-use crate::http::{Caller, blocking};
-use crate::{Server, log};
+use crate::Server;
+use crate::auth::Caller;
+use crate::blocking::blocking;
+use crate::error::ApiError;
 
 const PIECE_BYTES: u64 = 1 << 20;
-/// Well within a client's time limit.
+/// This is well within a client's time limit.
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
 /// A copy that nobody has asked for in this time is dropped.
-const PATIENCE: Duration = Duration::from_secs(60);
+const ABANDONED_AFTER: Duration = Duration::from_secs(60);
 
 struct Backup {
     /// Absent while the copy is being made.
@@ -38,23 +39,23 @@ impl Backups {
 
     pub fn drop_abandoned(&self) {
         self.lock()
-            .retain(|_, backup| backup.asked_for.elapsed() < PATIENCE);
+            .retain(|_, backup| backup.asked_for.elapsed() < ABANDONED_AFTER);
     }
 }
 
-pub async fn start(server: Arc<Server>, caller: Caller, _: StartBackup) -> Result<u64, Fault> {
+pub async fn start(server: Arc<Server>, caller: Caller, _: StartBackup) -> Result<u64, ApiError> {
     let (done, copy) = watch::channel(None);
     let id = {
         let mut backups = server.backups.lock();
-        // Ids follow the clock, so that no caller goes on with another's copy after a restart.
+        // Ids follow the clock, so that none from before a restart is given out again.
         let id = backups.keys().fold(now().0, |id, taken| id.max(taken + 1));
         let asked_for = Instant::now();
         backups.insert(id, Backup { copy, asked_for });
         id
     };
-    // Not on the blocking pool, which every job's hooks need.
+    // A copy takes long, and the hooks need the blocking pool's threads.
     std::thread::spawn(move || {
-        log(format_args!("{}: takes a backup", user_name(caller.uid)));
+        tracing::info!("{}: takes a backup", user_name(caller.uid));
         let copy = server.history.copy().map(Arc::new);
         done.send_replace(Some(copy.map_err(|error| error.to_string())));
     });
@@ -65,8 +66,7 @@ pub async fn read(
     server: Arc<Server>,
     _: Caller,
     ReadBackup { id, offset }: ReadBackup,
-) -> Result<Option<BackupPiece>, Fault> {
-    let gone = || Refusal("gpupowerd no longer has this backup; start it again".to_owned());
+) -> Result<Option<BackupPiece>, ApiError> {
     let mut copy = {
         let mut backups = server.backups.lock();
         let backup = backups.get_mut(&id).ok_or_else(gone)?;
@@ -91,6 +91,10 @@ pub async fn read(
         blocking(move || drop((backup, copy))).await;
     }
     Ok(Some(piece))
+}
+
+fn gone() -> Refusal {
+    Refusal("gpupowerd no longer has this backup; start it again".to_owned())
 }
 
 fn piece_of(file: &File, offset: u64) -> std::io::Result<BackupPiece> {

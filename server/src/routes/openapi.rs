@@ -14,7 +14,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde_json::{Map, Value, json};
 
 use crate::Server;
-use crate::http::blocking;
+use crate::blocking::blocking;
 
 const PATH: &str = "/v1/openapi.json";
 
@@ -30,7 +30,7 @@ const MUNGE: &str = "A MUNGE credential whose payload is the SHA-256 of the text
                      and the body.";
 
 /// Each status other than 200, with the name and meaning of its response.
-const FAULTS: [(&str, &str, &str); 6] = [
+const ERRORS: [(&str, &str, &str); 6] = [
     (
         "400",
         "BadRequest",
@@ -79,7 +79,7 @@ fn document() -> Value {
     };
     api::calls::visit_all(&mut calls);
     let error = calls.schemas.subschema_for::<ErrorReply>().to_value();
-    let faults = FAULTS.map(|(_, name, meaning)| (name.to_owned(), response(meaning, &error)));
+    let errors = ERRORS.map(|(_, name, meaning)| (name.to_owned(), response(meaning, &error)));
     calls.paths.extend(plain_paths());
     json!({
         "openapi": "3.1.0",
@@ -98,7 +98,7 @@ fn document() -> Value {
         "paths": calls.paths,
         "components": {
             "schemas": calls.schemas.take_definitions(true),
-            "responses": Map::from_iter(faults),
+            "responses": Map::from_iter(errors),
             "securitySchemes": {
                 "munge": { "type": "apiKey", "in": "header", "name": signature::HEADER, "description": MUNGE },
                 "bearer": { "type": "http", "scheme": "bearer", "description": "One of server.tokens." },
@@ -205,23 +205,14 @@ fn response(meaning: &str, schema: &Value) -> Value {
 
 fn responses(success: Value) -> Value {
     let mut responses = json!({ "200": success });
-    for (status, name, _) in FAULTS {
+    for (status, name, _) in ERRORS {
         responses[status] = json!({ "$ref": format!("#/components/responses/{name}") });
     }
     responses
 }
 
-/// The paths that are no calls.
+/// The paths that are not calls.
 fn plain_paths() -> [(String, Value); 3] {
-    let open = |name: &str, summary: &str, schema: Value| {
-        json!({ "get": {
-            "operationId": name,
-            "summary": summary,
-            "tags": ["monitoring"],
-            "security": [],
-            "responses": { "200": response("Done.", &schema) },
-        } })
-    };
     let health = json!({
         "type": "object",
         "properties": { "ok": { "type": "boolean" }, "version": { "type": "string" } },
@@ -242,13 +233,23 @@ fn plain_paths() -> [(String, Value); 3] {
     [
         (
             "/v1/health",
-            open("Health", "Whether the server is up", health),
+            public_get("Health", "Whether the server is up", health),
         ),
         (
             PATH,
-            open("OpenApi", "This document", json!({ "type": "object" })),
+            public_get("OpenApi", "This document", json!({ "type": "object" })),
         ),
         ("/metrics", metrics),
     ]
     .map(|(path, item)| (path.to_owned(), item))
+}
+
+fn public_get(name: &str, summary: &str, schema: Value) -> Value {
+    json!({ "get": {
+        "operationId": name,
+        "summary": summary,
+        "tags": ["monitoring"],
+        "security": [],
+        "responses": { "200": response("Done.", &schema) },
+    } })
 }

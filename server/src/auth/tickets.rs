@@ -9,7 +9,7 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 
 pub const LINK_LIFE: Duration = Duration::from_secs(5 * 60);
 pub const SESSION_LIFE: Duration = Duration::from_secs(12 * 3600);
-/// Beyond this many links or sessions, a user's oldest goes, and nobody else's.
+/// A user who makes more links or sessions than this loses their own oldest.
 const MOST_PER_USER: usize = 16;
 
 /// 256 random bits, in letters that URLs and cookies take as they are.
@@ -22,6 +22,16 @@ pub fn new_secret() -> Result<String, getrandom::Error> {
 struct Ticket {
     uid: u32,
     expires: Instant,
+}
+
+impl Ticket {
+    fn user(&self, now: Instant) -> Option<u32> {
+        if now < self.expires {
+            Some(self.uid)
+        } else {
+            None
+        }
+    }
 }
 
 /// Secrets that each stand for a user until they expire.
@@ -38,9 +48,9 @@ impl Tickets {
     pub fn add(&self, secret: String, uid: u32, life: Duration, now: Instant) {
         let mut tickets = self.lock();
         tickets.retain(|_, ticket| now < ticket.expires);
-        let own = || tickets.iter().filter(|(_, ticket)| ticket.uid == uid);
-        if own().count() >= MOST_PER_USER
-            && let Some((oldest, _)) = own().min_by_key(|(_, ticket)| ticket.expires)
+        let own = tickets.iter().filter(|(_, ticket)| ticket.uid == uid);
+        if own.clone().count() >= MOST_PER_USER
+            && let Some((oldest, _)) = own.min_by_key(|(_, ticket)| ticket.expires)
         {
             let oldest = oldest.clone();
             tickets.remove(&oldest);
@@ -50,15 +60,12 @@ impl Tickets {
     }
 
     pub fn user(&self, secret: &str, now: Instant) -> Option<u32> {
-        let tickets = self.lock();
-        let ticket = tickets.get(secret)?;
-        (now < ticket.expires).then_some(ticket.uid)
+        self.lock().get(secret)?.user(now)
     }
 
-    /// As `user`, but only once.
+    /// Like `user`, but the secret cannot be used again.
     pub fn take(&self, secret: &str, now: Instant) -> Option<u32> {
-        let ticket = self.lock().remove(secret)?;
-        (now < ticket.expires).then_some(ticket.uid)
+        self.lock().remove(secret)?.user(now)
     }
 }
 

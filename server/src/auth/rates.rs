@@ -1,10 +1,10 @@
-//! Bounds how often each ordinary user may call, so that no script keeps the ledger from the hooks.
+//! Limits how often each ordinary user may call, so that a script cannot hold up the hooks.
 
 use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use crate::engine::Fault;
+use crate::error::ApiError;
 
 const PER_SECOND: u32 = 100;
 const BURST: u32 = 2000;
@@ -12,14 +12,14 @@ const SPACING: Duration = Duration::from_micros(1_000_000 / PER_SECOND as u64);
 
 /// By user: when their calls so far would be paid off at the steady rate.
 #[derive(Default)]
-pub struct Rates(Mutex<HashMap<u32, Instant>>);
+pub struct RateLimiter(Mutex<HashMap<u32, Instant>>);
 
-impl Rates {
-    pub fn spend(&self, uid: u32, now: Instant) -> Result<(), Fault> {
+impl RateLimiter {
+    pub fn spend(&self, uid: u32, now: Instant) -> Result<(), ApiError> {
         let mut users = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let paid_off = users.entry(uid).or_insert(now);
         if paid_off.saturating_duration_since(now) >= SPACING * BURST {
-            return Err(Fault::TooOften(format!(
+            return Err(ApiError::TooOften(format!(
                 "too many requests: a user may make {BURST} at once and {PER_SECOND} a second after that; wait, and ask less often"
             )));
         }
@@ -34,7 +34,7 @@ mod tests {
 
     #[test]
     fn a_burst_is_followed_by_the_steady_rate_for_that_user_alone() {
-        let (rates, start) = (Rates::default(), Instant::now());
+        let (rates, start) = (RateLimiter::default(), Instant::now());
         let allowed = |uid, seconds| {
             let now = start + Duration::from_secs(seconds);
             (0..3000).filter(|_| rates.spend(uid, now).is_ok()).count()

@@ -12,7 +12,7 @@ const BOUNDS_S: [f64; 12] = [
     0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0,
 ];
 
-#[derive(Clone, Default)]
+#[derive(Default)]
 struct Histogram {
     /// By bound: how many took at most that long.
     within: [u64; BOUNDS_S.len()],
@@ -20,7 +20,6 @@ struct Histogram {
     sum_s: f64,
 }
 
-#[derive(Clone)]
 pub struct HookTimes(BTreeMap<&'static str, Histogram>);
 
 /// Every series starts at zero, or `rate()` would miss each hook's first run.
@@ -33,7 +32,8 @@ impl Default for HookTimes {
 
 impl HookTimes {
     pub fn observe(&mut self, hook: &'static str, took: Duration) {
-        let (histogram, seconds) = (self.0.entry(hook).or_default(), took.as_secs_f64());
+        let histogram = self.0.entry(hook).or_default();
+        let seconds = took.as_secs_f64();
         for (within, bound) in histogram.within.iter_mut().zip(BOUNDS_S) {
             *within += u64::from(seconds <= bound);
         }

@@ -1,19 +1,23 @@
 //! The calls about jobs. A user sees and changes only their own.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use api::calls::{EndJob, ListJobs, SetJob, ShowJob, StartJob};
 use axum::Router;
-use ledger::{Actor, Ledger, Refusal};
+use ledger::{Ledger, Refusal};
 use libpower::allocation::NodeAllocation;
 use libpower::protocol::admission::Admission;
 use libpower::protocol::operation::Operation;
 use libpower::run::{Run, RunReport};
 
-use crate::engine::{Fault, State};
-use crate::handlers::govern;
-use crate::http::{Caller, Routes, blocking};
-use crate::{Server, accounts};
+use super::accounts;
+use super::admin::govern;
+use super::call::CallRoutes;
+use crate::Server;
+use crate::auth::Caller;
+use crate::blocking::blocking;
+use crate::error::ApiError;
 
 pub fn routes() -> Router<Arc<Server>> {
     Router::new()
@@ -28,7 +32,7 @@ async fn start_job(
     server: Arc<Server>,
     _: Caller,
     StartJob { start }: StartJob,
-) -> Result<Admission, Fault> {
+) -> Result<Admission, ApiError> {
     accounts::refresh_for(&server, &start).await?;
     server
         .engine
@@ -40,71 +44,72 @@ async fn set_job(
     server: Arc<Server>,
     caller: Caller,
     SetJob { job, change }: SetJob,
-) -> Result<Operation, Fault> {
-    let set = move |ledger: &mut Ledger, actor: Actor| {
+) -> Result<Operation, ApiError> {
+    govern(server, caller, move |ledger, actor| {
         if !caller.is_admin && ledger.running(job)?.job.uid != caller.uid {
             return Err(Refusal(format!(
                 "permission denied: job {job} belongs to another user"
             )));
         }
         ledger.set_job(job, change, actor)
-    };
-    govern(server, caller, set).await
+    })
+    .await
 }
 
-async fn end_job(server: Arc<Server>, _: Caller, EndJob { job }: EndJob) -> Result<(), Fault> {
-    let end = move |state: &mut State, now| {
+async fn end_job(server: Arc<Server>, _: Caller, EndJob { job }: EndJob) -> Result<(), ApiError> {
+    let ended = server.engine.change(move |state, now| {
         state.ledger.end_job(&job, now);
         Ok(())
-    };
-    server.engine.change(end).await
+    });
+    ended.await
 }
 
-/// Adds the running jobs' latest telemetry, which is not stored.
+/// The reports of stored runs, with the latest telemetry of those that are running.
 pub async fn reports_of(
     server: &Server,
     mut runs: Vec<(Run, Vec<NodeAllocation>)>,
-) -> Result<Vec<RunReport>, Fault> {
-    let refresh = move |ledger: &Ledger, now| {
+) -> Result<Vec<RunReport>, ApiError> {
+    let refreshed = server.engine.read(move |ledger, now| {
         for (run, allocations) in &mut runs {
-            let live: std::collections::HashMap<_, _> = ledger
-                .open_allocations_of(run.id)
-                .into_iter()
-                .map(|allocation| (&allocation.id, allocation))
-                .collect();
-            for (allocation, live) in allocations
-                .iter_mut()
-                .filter_map(|allocation| live.get(&allocation.id).map(|live| (allocation, live)))
-            {
-                allocation
-                    .gpus
-                    .iter_mut()
-                    .zip(&live.gpus)
-                    .for_each(|(gpu, live)| gpu.meter = live.meter);
-            }
+            copy_live_meters(ledger, run, allocations);
         }
         (runs, now)
-    };
-    let (runs, now) = server.engine.read(refresh).await?;
+    });
+    let (runs, now) = refreshed.await?;
     Ok(runs
         .into_iter()
         .map(|(run, allocations)| RunReport::new(run, allocations, now))
         .collect())
 }
 
+/// A running job's meters change with every report, so only the ledger has the latest.
+fn copy_live_meters(ledger: &Ledger, run: &Run, allocations: &mut [NodeAllocation]) {
+    let open = ledger.open_allocations_of(run.id).into_iter();
+    let live: HashMap<_, _> = open
+        .map(|allocation| (&allocation.id, allocation))
+        .collect();
+    for allocation in allocations {
+        if let Some(live) = live.get(&allocation.id) {
+            for (gpu, live) in allocation.gpus.iter_mut().zip(&live.gpus) {
+                gpu.meter = live.meter;
+            }
+        }
+    }
+}
+
 async fn show_job(
     server: Arc<Server>,
     caller: Caller,
     ShowJob { job }: ShowJob,
-) -> Result<Option<RunReport>, Fault> {
+) -> Result<Option<RunReport>, ApiError> {
     let reader = Arc::clone(&server);
     let found = blocking(move || reader.history.latest_run(job)).await?;
-    if found
-        .as_ref()
-        .is_some_and(|(run, _)| !caller.is_admin && run.job.uid != caller.uid)
+    if let Some((run, _)) = &found
+        && !caller.is_admin
+        && run.job.uid != caller.uid
     {
-        return Err(Fault::Forbidden(format!(
-            "permission denied: job {job} belongs to another user"
+        return Err(ApiError::denied(format!(
+            "job {job} belongs to another user"
         )));
     }
     Ok(reports_of(&server, Vec::from_iter(found)).await?.pop())
@@ -114,9 +119,8 @@ async fn list_jobs(
     server: Arc<Server>,
     caller: Caller,
     ListJobs { filter, limit }: ListJobs,
-) -> Result<Vec<RunReport>, Fault> {
+) -> Result<Vec<RunReport>, ApiError> {
     let reader = Arc::clone(&server);
-    let owner = (!caller.is_admin).then_some(caller.uid);
-    let runs = blocking(move || reader.history.runs(&filter, owner, limit)).await?;
+    let runs = blocking(move || reader.history.runs(&filter, caller.visible_uid(), limit)).await?;
     reports_of(&server, runs).await
 }

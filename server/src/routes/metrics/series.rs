@@ -45,31 +45,35 @@ pub fn cluster(page: &mut Page, view: &MetricsView) {
 }
 
 fn domains(page: &mut Page, domains: &[DomainView]) {
-    let mut gauge = |name, help, watts: fn(&DomainView) -> Option<f64>| {
-        let series =
-            |domain: &DomainView| Some((Labels::of("domain", &domain.name), watts(domain)?));
-        page.gauges(name, help, domains.iter().filter_map(series));
-    };
-    gauge(
+    page.gauges(
         "gpupower_domain_limit_watts",
         "A domain's limit, with any cut in force.",
-        |domain| domain.limit_w,
+        by_domain(domains, |domain| domain.limit_w),
     );
-    gauge(
+    page.gauges(
         "gpupower_domain_rated_watts",
         "A domain's limit in the topology.",
-        |domain| domain.rated_w,
+        by_domain(domains, |domain| domain.rated_w),
     );
-    gauge(
+    page.gauges(
         "gpupower_domain_charge_watts",
         "A domain's load if every GPU beneath it drew its whole limit.",
-        |domain| Some(domain.charge_w).filter(|watts| watts.is_finite()),
+        by_domain(domains, |domain| Some(domain.charge_w)).filter(|(_, watts)| watts.is_finite()),
     );
-    gauge(
+    page.gauges(
         "gpupower_domain_draw_watts",
         "Base loads plus the GPUs' measured draw. Absent while any node beneath is silent.",
-        |domain| domain.draw_w,
+        by_domain(domains, |domain| domain.draw_w),
     );
+}
+
+fn by_domain(
+    domains: &[DomainView],
+    watts: fn(&DomainView) -> Option<f64>,
+) -> impl Iterator<Item = (Labels, f64)> {
+    domains
+        .iter()
+        .filter_map(move |domain| Some((Labels::of("domain", &domain.name), watts(domain)?)))
 }
 
 fn shortages(page: &mut Page, view: &MetricsView) {
@@ -100,8 +104,10 @@ fn shortages(page: &mut Page, view: &MetricsView) {
 }
 
 fn troubled_nodes(page: &mut Page, state: &str, meaning: &str, troubles: &[NodeTrouble]) {
-    let names = |trouble: &NodeTrouble| expand(&trouble.nodes).unwrap_or_default();
-    let nodes: BTreeSet<String> = troubles.iter().flat_map(names).collect();
+    let mut nodes = BTreeSet::new();
+    for trouble in troubles {
+        nodes.extend(expand(&trouble.nodes).unwrap_or_default());
+    }
     page.gauge(
         &format!("gpupower_{state}_nodes"),
         &format!("Nodes {meaning}."),
@@ -118,11 +124,10 @@ fn troubled_nodes(page: &mut Page, state: &str, meaning: &str, troubles: &[NodeT
 fn job_profiles(page: &mut Page, view: &MetricsView) {
     let mut of_jobs = Vec::new();
     let mut of_users = BTreeMap::<(&str, ProfileId), usize>::new();
-    let labels =
-        |user, profile: ProfileId| Labels::of(PROFILE, &profile.to_string()).and("user", user);
     for (id, job) in &view.profiled_jobs {
         for profile in job.profiles.iter() {
-            of_jobs.push((labels(&job.user, profile).and("job_id", &id.to_string()), 1));
+            let labels = profile_labels(&job.user, profile).and("job_id", &id.to_string());
+            of_jobs.push((labels, 1));
             *of_users.entry((&job.user, profile)).or_default() += 1;
         }
     }
@@ -134,8 +139,14 @@ fn job_profiles(page: &mut Page, view: &MetricsView) {
     page.gauges(
         "job_gpu_workload_power_profile_for_user",
         "A user's running jobs that have this workload profile enforced.",
-        (of_users.into_iter()).map(|((user, profile), jobs)| (labels(user, profile), jobs)),
+        of_users
+            .into_iter()
+            .map(|((user, profile), jobs)| (profile_labels(user, profile), jobs)),
     );
+}
+
+fn profile_labels(user: &str, profile: ProfileId) -> Labels {
+    Labels::of(PROFILE, &profile.to_string()).and("user", user)
 }
 
 pub fn gpus(page: &mut Page, nodes: &[NodeMetrics]) {
@@ -150,12 +161,14 @@ pub fn gpus(page: &mut Page, nodes: &[NodeMetrics]) {
     page.gauges(
         "gpupower_gpu_limit_watts",
         "A GPU's enforced power limit, as last read.",
-        (gpus.iter()).filter_map(|(labels, gpu)| Some((labels, gpu.limit?.0))),
+        gpus.iter()
+            .filter_map(|(labels, gpu)| Some((labels, gpu.limit?.0))),
     );
     page.gauges(
         "gpupower_gpu_draw_watts",
         "A GPU's measured draw. Absent while its node is silent.",
-        (gpus.iter()).filter_map(|(labels, gpu)| Some((labels, f64::from(gpu.draw?.0) / 1000.0))),
+        gpus.iter()
+            .filter_map(|(labels, gpu)| Some((labels, f64::from(gpu.draw?.0) / 1000.0))),
     );
     let names: Vec<String> = (0..=u8::MAX).map(|id| ProfileId(id).to_string()).collect();
     let names = &names;
@@ -163,8 +176,8 @@ pub fn gpus(page: &mut Page, nodes: &[NodeMetrics]) {
         "gpupower_gpu_profile_enforced",
         "1 for each workload profile that a GPU enforces, as last read.",
         gpus.iter().flat_map(|(labels, gpu)| {
-            let series = move |id: ProfileId| (labels.and("profile", &names[usize::from(id.0)]), 1);
-            gpu.profiles.iter().map(series)
+            let profiles = gpu.profiles.iter();
+            profiles.map(move |id| (labels.and("profile", &names[usize::from(id.0)]), 1))
         }),
     );
 }

@@ -1,0 +1,61 @@
+//! Why a request failed, and the HTTP status that says so.
+
+use api::calls::ErrorReply;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use ledger::Refusal;
+
+use crate::store::StoreError;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ApiError {
+    #[error("{0}")]
+    BadRequest(String),
+    #[error("{0}")]
+    Unauthenticated(String),
+    #[error("{0}")]
+    Forbidden(String),
+    #[error("{0}")]
+    TooOften(String),
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error("gpupowerd could not store the change, so it was not made; its log says why")]
+    NotStored,
+}
+
+impl ApiError {
+    pub fn denied(why: impl std::fmt::Display) -> ApiError {
+        ApiError::Forbidden(format!("permission denied: {why}"))
+    }
+
+    pub fn status(&self) -> StatusCode {
+        match self {
+            ApiError::BadRequest(_) => StatusCode::BAD_REQUEST,
+            ApiError::Unauthenticated(_) => StatusCode::UNAUTHORIZED,
+            ApiError::Forbidden(_) => StatusCode::FORBIDDEN,
+            ApiError::Refused(_) => StatusCode::CONFLICT,
+            ApiError::TooOften(_) => StatusCode::TOO_MANY_REQUESTS,
+            ApiError::Store(_) | ApiError::NotStored => StatusCode::SERVICE_UNAVAILABLE,
+        }
+    }
+
+    pub fn body(&self) -> Vec<u8> {
+        serde_json::to_vec(&ErrorReply {
+            error: self.to_string(),
+        })
+        .unwrap_or_default()
+    }
+}
+
+/// For the routes that are not calls. Their replies are not signed.
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        json_response(self.status(), self.body())
+    }
+}
+
+pub fn json_response(status: StatusCode, body: Vec<u8>) -> Response {
+    (status, [(header::CONTENT_TYPE, "application/json")], body).into_response()
+}

@@ -1,0 +1,131 @@
+//! Turns a handler into a route: it checks the caller, reads the JSON, and signs the reply.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use api::calls::{Access, Call};
+use api::hook_time::HookTime;
+use api::signature;
+use axum::Router;
+use axum::body::{Body, Bytes, to_bytes};
+use axum::extract::{Request, State};
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use axum::routing::post;
+
+use crate::Server;
+use crate::auth::{AuthMethod, Authenticator, Caller, munge_credential};
+use crate::blocking::blocking;
+use crate::error::{ApiError, json_response};
+
+/// A node's report after a long outage is the largest request.
+const LARGEST_ADMIN_REQUEST: usize = 32 << 20;
+const LARGEST_USER_REQUEST: usize = 2 << 20;
+/// An agent that dies halfway through a report must not hold up the other agents.
+const BODY_TIME_LIMIT: Duration = Duration::from_secs(10);
+
+pub trait CallRoutes {
+    /// Adds a route. The handler's type of call gives its path and says who may use it.
+    fn call<C: Call, F: Future<Output = Result<C::Reply, ApiError>> + Send + 'static>(
+        self,
+        handler: fn(Arc<Server>, Caller, C) -> F,
+    ) -> Self;
+}
+
+impl CallRoutes for Router<Arc<Server>> {
+    fn call<C: Call, F: Future<Output = Result<C::Reply, ApiError>> + Send + 'static>(
+        self,
+        handler: fn(Arc<Server>, Caller, C) -> F,
+    ) -> Self {
+        self.route(
+            C::PATH,
+            post(move |State(server), request| serve(server, request, handler)),
+        )
+    }
+}
+
+pub async fn serve<C: Call, F: Future<Output = Result<C::Reply, ApiError>>>(
+    server: Arc<Server>,
+    request: Request,
+    handler: impl FnOnce(Arc<Server>, Caller, C) -> F,
+) -> Response {
+    let credential = munge_credential(request.headers());
+    let reply = match read_call::<C>(&server, request).await {
+        Ok((caller, call)) => handler(Arc::clone(&server), caller, call).await,
+        Err(error) => Err(error),
+    };
+    blocking(move || respond(&server.auth, credential, reply)).await
+}
+
+async fn read_call<C: Call>(server: &Server, request: Request) -> Result<(Caller, C), ApiError> {
+    let (head, body) = request.into_parts();
+    // The caller is identified first, so that a stranger's body is never read.
+    let (caller, method) = server.auth.identify(&head.headers).await?;
+    let body = if caller.is_admin {
+        read_body(body, LARGEST_ADMIN_REQUEST).await?
+    } else {
+        server.auth.rates.spend(caller.uid, Instant::now())?;
+        read_body(body, LARGEST_USER_REQUEST).await?
+    };
+    if let AuthMethod::Munge(digest) = method
+        && digest != signature::of_request(C::PATH, &body)
+    {
+        let why = "the credential was made for another message";
+        return Err(ApiError::Unauthenticated(why.to_owned()));
+    }
+    if C::ACCESS != Access::Anyone && !caller.is_admin {
+        let why = "only root, SlurmUser and the users in server.admins may do this";
+        return Err(ApiError::denied(why));
+    }
+    if C::ACCESS == Access::Daemon {
+        if caller.by_session {
+            return Err(ApiError::denied("only hooks and agents make this call"));
+        }
+        let values = head.headers.get_all(HookTime::HEADER).into_iter();
+        for time in values.filter_map(|value| HookTime::parse(value.to_str().ok()?)) {
+            server
+                .metrics
+                .hook_times()
+                .observe(time.hook.name(), time.elapsed);
+        }
+    }
+    let call = serde_json::from_slice(&body)
+        .map_err(|error| ApiError::BadRequest(format!("cannot understand the request: {error}")))?;
+    Ok((caller, call))
+}
+
+async fn read_body(body: Body, largest: usize) -> Result<Bytes, ApiError> {
+    let why = match tokio::time::timeout(BODY_TIME_LIMIT, to_bytes(body, largest)).await {
+        Ok(Ok(bytes)) => return Ok(bytes),
+        Ok(Err(error)) => format!("cannot read a request of at most {largest} bytes: {error}"),
+        Err(_) => "the request's body did not arrive in time".to_owned(),
+    };
+    Err(ApiError::BadRequest(why))
+}
+
+/// Signs the reply to a request that had a valid MUNGE credential. It blocks on munged.
+fn respond(
+    auth: &Authenticator,
+    credential: Option<String>,
+    reply: Result<impl serde::Serialize, ApiError>,
+) -> Response {
+    let (status, body) = match reply.map(|reply| serde_json::to_vec(&reply)) {
+        Ok(Ok(body)) => (StatusCode::OK, body),
+        Ok(Err(_)) => return StatusCode::INTERNAL_SERVER_ERROR.into_response(),
+        Err(error) => (error.status(), error.body()),
+    };
+    let digest = match credential {
+        Some(credential) if status != StatusCode::UNAUTHORIZED => {
+            signature::of_reply(&credential, status.as_u16(), &body)
+        }
+        _ => return json_response(status, body),
+    };
+    let mut response = json_response(status, body);
+    match auth.sign(&digest) {
+        Ok(signed) => {
+            response.headers_mut().insert(signature::HEADER, signed);
+        }
+        Err(error) => tracing::error!("{error}"),
+    }
+    response
+}

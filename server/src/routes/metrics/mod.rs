@@ -1,0 +1,105 @@
+//! `/metrics`. The ledger's thread only copies figures; the text is written elsewhere.
+
+mod hook_times;
+mod series;
+mod text;
+
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use axum::Router;
+use axum::extract::{ConnectInfo, State};
+use axum::http::{HeaderMap, Uri, header};
+use axum::response::IntoResponse;
+use axum::routing::get;
+use libpower::text::quote;
+
+use crate::Server;
+use crate::blocking::blocking;
+use crate::error::ApiError;
+use hook_times::HookTimes;
+use text::Page;
+
+/// The ledger is read in parts, so that it serves jobs and reports in between.
+const NODES_PER_PART: usize = 2048;
+
+pub fn routes() -> Router<Arc<Server>> {
+    Router::new().route("/metrics", get(scrape))
+}
+
+#[derive(Default)]
+pub struct Metrics {
+    hook_times: Mutex<HookTimes>,
+    /// One scrape at a time, so that many cannot take the threads that check credentials.
+    scraping: Arc<tokio::sync::Mutex<()>>,
+}
+
+impl Metrics {
+    pub fn hook_times(&self) -> MutexGuard<'_, HookTimes> {
+        self.hook_times
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+async fn scrape(
+    State(server): State<Arc<Server>>,
+    ConnectInfo(peer): ConnectInfo<SocketAddr>,
+    uri: Uri,
+    headers: HeaderMap,
+) -> Result<impl IntoResponse, ApiError> {
+    server.auth.may_read_metrics(peer, &headers)?;
+    let per_gpu = match uri.query().unwrap_or_default() {
+        "" | "per_gpu=true" => true,
+        "per_gpu=false" => false,
+        other => {
+            return Err(ApiError::BadRequest(format!(
+                "unknown parameter {}; /metrics takes only per_gpu=false",
+                quote(other)
+            )));
+        }
+    };
+    let guard = Arc::clone(&server.metrics.scraping).lock_owned().await;
+    // A task of its own keeps the lock until the work is done, even if the client hangs up.
+    let work = tokio::spawn(async move {
+        let _guard = guard;
+        page(server, per_gpu).await
+    });
+    let page = work
+        .await
+        .unwrap_or_else(|error| std::panic::resume_unwind(Box::new(error)))?;
+    Ok(([(header::CONTENT_TYPE, text::CONTENT_TYPE)], page.0))
+}
+
+async fn page(server: Arc<Server>, per_gpu: bool) -> Result<Page, ApiError> {
+    let cluster = server
+        .engine
+        .read_timed(|ledger, now| (ledger.metrics(now), ledger.node_count()));
+    let ((view, node_count), mut longest_pause) = cluster.await?;
+    let mut nodes = Vec::new();
+    if per_gpu {
+        for first in (0..node_count).step_by(NODES_PER_PART) {
+            let part = server
+                .engine
+                .read_timed(move |ledger, now| ledger.node_metrics(first, NODES_PER_PART, now));
+            let (part, pause) = part.await?;
+            nodes.extend(part);
+            longest_pause = longest_pause.max(pause);
+        }
+    }
+    let page = blocking(move || {
+        let mut page = Page::default();
+        series::cluster(&mut page, &view);
+        server.metrics.hook_times().write(&mut page);
+        page.gauge(
+            "gpupower_scrape_ledger_pause_seconds",
+            "The longest time for which this scrape kept the ledger from other work.",
+            longest_pause.as_secs_f64(),
+        );
+        if per_gpu {
+            series::gpus(&mut page, &nodes);
+        }
+        page
+    });
+    Ok(page.await)
+}

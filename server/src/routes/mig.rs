@@ -1,0 +1,127 @@
+//! The calls that plan, start and show MIG partitioning. `tasks::mig` carries it out.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use api::calls::inventory::{PlanMig, SetMig, ShowMig};
+use axum::Router;
+use ledger::Refusal;
+use libpower::gpu::DetectedGpu;
+use libpower::gpu::mig::ChangeId;
+use libpower::job::SlurmJob;
+use libpower::protocol::mig::{ConfLines, MigChangeView, MigPlan, MigRequest};
+use slurm::commands::Slurm;
+use slurm::conf::new_lines::conf_lines;
+use slurm::files::SlurmFiles;
+
+use super::admin::act;
+use super::call::CallRoutes;
+use super::gpus::wait_for_agents;
+use crate::Server;
+use crate::auth::Caller;
+use crate::blocking::blocking;
+use crate::error::ApiError;
+use crate::tasks::mig::{CHANGE_STARTED, MOST_JOBS_ASKED_ABOUT};
+
+const SLURM_TIME_LIMIT: Duration = Duration::from_secs(4);
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
+const POLL: Duration = Duration::from_millis(50);
+
+pub fn routes() -> Router<Arc<Server>> {
+    Router::new().call(plan).call(set).call(show)
+}
+
+/// The jobs that Slurm has given GPUs of the nodes that would change.
+async fn jobs_in_the_way(server: &Server, request: &MigRequest) -> Result<Vec<SlurmJob>, ApiError> {
+    wait_for_agents(server).await?;
+    let request = request.clone();
+    let plan = server
+        .engine
+        .read(move |ledger, now| ledger.mig_plan(&request, &[], now));
+    let nodes: Vec<String> = plan.await??.nodes_to_change().cloned().collect();
+    if nodes.is_empty() {
+        return Ok(Vec::new());
+    }
+    let slurm = Slurm::new(&server.config.slurm, SLURM_TIME_LIMIT);
+    let jobs = blocking(move || slurm.gpu_jobs(&nodes, MOST_JOBS_ASKED_ABOUT)).await;
+    Ok(jobs.map_err(|error| {
+        Refusal(format!(
+            "partitioning needs Slurm, to keep jobs off the nodes: {error}"
+        ))
+    })?)
+}
+
+async fn plan(
+    server: Arc<Server>,
+    _: Caller,
+    PlanMig { request }: PlanMig,
+) -> Result<MigPlan, ApiError> {
+    let jobs = jobs_in_the_way(&server, &request).await?;
+    let plan = server
+        .engine
+        .read(move |ledger, now| ledger.mig_plan(&request, &jobs, now));
+    Ok(plan.await??)
+}
+
+async fn set(
+    server: Arc<Server>,
+    caller: Caller,
+    SetMig { request }: SetMig,
+) -> Result<ChangeId, ApiError> {
+    let jobs = jobs_in_the_way(&server, &request).await?;
+    // This runs in a task of its own, because a handler is cancelled when its caller hangs up.
+    let start = tokio::spawn(async move {
+        let id = act(server, caller, move |ledger, actor| {
+            ledger.start_partitioning(&request, &jobs, actor)
+        })
+        .await;
+        CHANGE_STARTED.notify_one();
+        id
+    });
+    start.await.map_err(|_| ApiError::NotStored)?
+}
+
+async fn show(
+    server: Arc<Server>,
+    _: Caller,
+    ShowMig { id, wait_ms }: ShowMig,
+) -> Result<MigChangeView, ApiError> {
+    let deadline = Instant::now() + Duration::from_millis(wait_ms).min(LONGEST_WAIT);
+    while Instant::now() < deadline
+        && server
+            .engine
+            .read(|ledger, _| ledger.is_partitioning())
+            .await?
+    {
+        tokio::time::sleep(POLL).await;
+    }
+    let found = server.engine.read(move |ledger, _| {
+        let change = ledger.mig_change(id)?;
+        let nodes = if change.completed {
+            ledger.partitioned_nodes(&change)
+        } else {
+            Vec::new()
+        };
+        Ok::<_, Refusal>((change, nodes))
+    });
+    let (mut change, nodes) = found.await??;
+    if !nodes.is_empty() {
+        change.lines = blocking(move || lines_for(&server, &nodes)).await;
+    }
+    Ok(change)
+}
+
+fn lines_for(server: &Server, nodes: &[(String, Vec<DetectedGpu>)]) -> ConfLines {
+    let path = Slurm::new(&server.config.slurm, SLURM_TIME_LIMIT).conf_path();
+    let (files, unread) = match SlurmFiles::load(&path, None) {
+        Ok(files) => (files, None),
+        Err(error) => (SlurmFiles::default(), Some(error)),
+    };
+    let mut lines = conf_lines(&files.slurm_conf, &files.gres_conf, nodes);
+    if let Some(error) = unread {
+        lines.notes = vec![format!(
+            "gpupowerd {error}, so put each Gres= on the nodes' own lines in slurm.conf"
+        )];
+    }
+    lines
+}

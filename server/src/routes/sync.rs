@@ -1,0 +1,86 @@
+//! Takes a node's report, and answers with its desired state.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use api::calls::{Call, SyncAgent, SyncNode};
+use axum::Router;
+use axum::extract::{Request, State};
+use axum::response::Response;
+use axum::routing::post;
+use libpower::protocol::sync::DesiredState;
+use libpower::text::{is_plain_name, quote};
+use tokio::sync::{Semaphore, SemaphorePermit};
+
+use super::call::serve;
+use crate::Server;
+use crate::error::ApiError;
+
+const LONGEST_WAIT: Duration = Duration::from_secs(120);
+
+/// Limits the agents' reports in progress, so that a burst waits unread and holds up no hook.
+static AGENT_REPORTS: Semaphore = Semaphore::const_new(32);
+
+pub fn routes() -> Router<Arc<Server>> {
+    Router::new()
+        .route(SyncNode::PATH, post(from_hook))
+        .route(SyncAgent::PATH, post(from_agent))
+}
+
+async fn from_hook(State(server): State<Arc<Server>>, request: Request) -> Response {
+    let arrived = Instant::now();
+    serve(server, request, |server, _, call| {
+        sync(server, call, arrived, None)
+    })
+    .await
+}
+
+async fn from_agent(State(server): State<Arc<Server>>, request: Request) -> Response {
+    let arrived = Instant::now();
+    let permit = AGENT_REPORTS.acquire().await.ok();
+    serve(server, request, |server, _, call: SyncAgent| {
+        sync(server, call.sync, arrived, permit)
+    })
+    .await
+}
+
+async fn sync(
+    server: Arc<Server>,
+    SyncNode { report, wait_ms }: SyncNode,
+    arrived: Instant,
+    permit: Option<SemaphorePermit<'static>>,
+) -> Result<DesiredState, ApiError> {
+    if !is_plain_name(&report.node) {
+        let why = format!("{} is not a node's name", quote(&report.node));
+        return Err(ApiError::BadRequest(why));
+    }
+    let wait = Duration::from_millis(wait_ms).min(LONGEST_WAIT);
+    let node = report.node.clone();
+    let known = report.generation;
+    let answer = server.engine.change_then(
+        move |state, now| {
+            state.idle.observe(&report, now);
+            Ok(state
+                .ledger
+                .take_report(report, now, |allocation| state.store.past_of(allocation))?)
+        },
+        move |state, ()| {
+            let desired = state.ledger.desired(&node);
+            if wait.is_zero() || desired.generation > known {
+                return (desired, None);
+            }
+            let newer = state.watch(node, desired.generation);
+            (desired, Some(newer))
+        },
+    );
+    let (desired, newer) = answer.await?;
+    // The report is stored, so another agent may go on while this one waits.
+    drop(permit);
+    if let Some(newer) = newer
+        && let Ok(Ok(newer)) =
+            tokio::time::timeout(wait.saturating_sub(arrived.elapsed()), newer).await
+    {
+        return Ok(newer);
+    }
+    Ok(desired)
+}

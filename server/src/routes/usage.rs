@@ -1,0 +1,56 @@
+//! Answers `gpupower report` from the ledger and the history together.
+
+use std::sync::Arc;
+
+use api::calls::ShowUsage;
+use host::system::now;
+use libpower::usage::{Usage, UsageReport};
+use tokio::sync::Semaphore;
+
+use crate::Server;
+use crate::auth::Caller;
+use crate::blocking::blocking;
+use crate::error::ApiError;
+
+/// Anyone may ask for a report, and the hooks need the other blocking threads.
+static USAGE_QUERIES: Semaphore = Semaphore::const_new(2);
+
+pub async fn report(
+    server: Arc<Server>,
+    caller: Caller,
+    ShowUsage { by, window }: ShowUsage,
+) -> Result<UsageReport, ApiError> {
+    let permit = USAGE_QUERIES.acquire().await;
+    let reader = Arc::clone(&server);
+    // The ledger and the history are read at one moment, so that each job is in exactly one.
+    let begun = server.engine.change_then(
+        |_, _| Ok(()),
+        move |state, ()| {
+            let now = now();
+            let mut usage = Usage::new(by, window, caller.visible_uid());
+            state.ledger.add_running_jobs(&mut usage, now);
+            usage.add_idle(&state.idle.so_far(state.ledger.installed_gpus(), now));
+            reader.history.snapshot().map(|history| (usage, history))
+        },
+    );
+    let (mut usage, history) = begun.await??;
+    let mut report = blocking(move || {
+        let _permit = permit;
+        history.add_to(&mut usage).map(|()| usage.finish())
+    })
+    .await?;
+    let counts_modules = server.engine.read(|ledger, _| ledger.counts_modules());
+    if counts_modules.await? {
+        let notice = "on Grace nodes the energy is the whole module's, with its CPU and memory, counted once";
+        report.notices.push(notice.to_owned());
+    }
+    if let Some(retention) = server.config.history.retention
+        && now().since(window.from) > retention.0
+    {
+        report.notices.push(format!(
+            "what ended more than {retention} ago is left out, because history.retention deletes \
+             it"
+        ));
+    }
+    Ok(report)
+}

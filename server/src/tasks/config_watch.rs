@@ -1,0 +1,35 @@
+//! Notices a config that someone has broken, before a restart does.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use host::log::LastError;
+
+use crate::Server;
+use crate::blocking::blocking;
+
+const INTERVAL: Duration = Duration::from_secs(1);
+
+pub async fn run(server: Arc<Server>) {
+    let mut last_error = LastError::default();
+    let mut in_ledger = None;
+    loop {
+        tokio::time::sleep(INTERVAL).await;
+        let reader = Arc::clone(&server);
+        let error = blocking(move || reader.config.read_again().err()).await;
+        let error = error.map(|error| error.to_string());
+        if let Some(error) = &error {
+            last_error.warn(format_args!("{error}; the last good config stays in force"));
+        } else if last_error.clear() {
+            tracing::info!("the config can be read again");
+        }
+        if error == in_ledger {
+            continue;
+        }
+        let noted = server.engine.change(|state, _| {
+            state.ledger.note_config_error(error.clone());
+            Ok(error)
+        });
+        in_ledger = noted.await.unwrap_or(in_ledger);
+    }
+}

@@ -1,0 +1,121 @@
+//! Asks Slurm about jobs whose hooks may have been lost, and about nodes that have gone silent.
+//!
+//! A full round runs every `server.reconcile_interval`. Between rounds, only the queue is asked
+//! for, and only while a job's ending is unfinished.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use host::log::LastError;
+use slurm::commands::{Slurm, SlurmError, UnknownJobs};
+
+use crate::Server;
+use crate::blocking::blocking;
+use crate::error::ApiError;
+
+const POLL: Duration = Duration::from_secs(1);
+/// How long an ending may stay unfinished, and also the least time between two checks.
+const GRACE: Duration = Duration::from_secs(2);
+const SLURM_TIME_LIMIT: Duration = Duration::from_secs(6);
+
+#[derive(Debug, thiserror::Error)]
+enum ReconcileError {
+    #[error(transparent)]
+    Slurm(#[from] SlurmError),
+    #[error(transparent)]
+    Ledger(#[from] ApiError),
+}
+
+pub async fn run(server: Arc<Server>) {
+    let mut next_round = Instant::now() + GRACE;
+    let mut last_error = LastError::default();
+    let mut unknown_jobs = UnknownJobs::default();
+    loop {
+        tokio::time::sleep(POLL).await;
+        let is_round = Instant::now() >= next_round;
+        if is_round {
+            next_round = Instant::now() + server.config.server.reconcile_interval.0;
+        } else if !has_unfinished_ending(&server).await {
+            continue;
+        }
+        if let Err(error) = check(&server, is_round, &mut unknown_jobs).await {
+            last_error.warn(format_args!(
+                "cannot check against Slurm, so nothing is released: {error}"
+            ));
+        } else {
+            last_error.clear();
+        }
+        tokio::time::sleep(GRACE - POLL).await;
+    }
+}
+
+async fn has_unfinished_ending(server: &Server) -> bool {
+    let answer = server
+        .engine
+        .read(|ledger, now| ledger.has_unfinished_ending(GRACE, now));
+    answer.await.unwrap_or(false)
+}
+
+/// Runs one of Slurm's commands, unless its answer is not needed.
+async fn query_if<T: Send + 'static>(
+    is_needed: bool,
+    slurm: &Slurm,
+    query: fn(&Slurm) -> Result<T, SlurmError>,
+) -> Result<Option<T>, SlurmError> {
+    if !is_needed {
+        return Ok(None);
+    }
+    let slurm = slurm.clone();
+    blocking(move || query(&slurm)).await.map(Some)
+}
+
+/// The ledger gets every answer that Slurm gave, even if another query failed.
+async fn check(
+    server: &Server,
+    is_round: bool,
+    unknown_jobs: &mut UnknownJobs,
+) -> Result<(), ReconcileError> {
+    let before = server
+        .engine
+        .read(|ledger, _| (ledger.suspects(), ledger.installed_gpus() > 0));
+    let (suspects, has_gpus) = before.await?;
+    let needs_states = is_round && has_gpus;
+    let needs_queue = needs_states || suspects.has_jobs();
+    let needs_powered_down = is_round && suspects.has_silent_nodes();
+    let slurm = Slurm::new(&server.config.slurm, SLURM_TIME_LIMIT);
+    let queue = query_if(needs_queue, &slurm, Slurm::queue).await;
+    let powered_down = query_if(needs_powered_down, &slurm, Slurm::powered_down_nodes).await;
+    let states = query_if(needs_states, &slurm, |slurm| slurm.node_states(None)).await;
+
+    let applied = server.engine.change(move |state, now| {
+        let ledger = &mut state.ledger;
+        if let Ok(Some(nodes)) = &powered_down {
+            ledger.note_powered_down(&suspects, nodes, now);
+        }
+        if let Ok(Some(states)) = states {
+            let closed = states.into_iter().filter(|(_, state)| state.is_closed());
+            ledger.note_drained(&closed.map(|(node, _)| node).collect(), now);
+        }
+        let mut jobs = None;
+        if let Ok(Some(queue)) = &queue {
+            ledger.reconcile(&suspects, queue, now);
+            if is_round {
+                jobs = Some(ledger.jobs_without_allocations(queue));
+            }
+        }
+        Ok((jobs, queue.and(powered_down)))
+    });
+    let (jobs, queried) = applied.await?;
+    if let Some(jobs) = jobs {
+        let mut moved = std::mem::take(unknown_jobs);
+        let (by_node, moved) = blocking(move || (moved.sift(&slurm, &jobs), moved)).await;
+        *unknown_jobs = moved;
+        let noted = server.engine.change(|state, now| {
+            state.ledger.note_unknown_jobs(by_node, now);
+            Ok(())
+        });
+        noted.await?;
+    }
+    queried?;
+    Ok(())
+}

@@ -1,0 +1,40 @@
+//! Stores idle energy, and deletes the history that is older than `history.retention`.
+//!
+//! The engine logs any failure, and the next round tries again.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::Server;
+
+/// The cluster's idle energy is stored as one row per interval. A crash loses at most one row.
+const IDLE_INTERVAL: Duration = Duration::from_secs(15);
+const PRUNE_INTERVAL: Duration = Duration::from_secs(60);
+/// One step of pruning holds the ledger for a few milliseconds, and then leaves it to the jobs.
+const PRUNE_ROWS: u32 = 200;
+const PRUNE_PAUSE: Duration = Duration::from_millis(20);
+
+pub async fn store_idle_energy(server: Arc<Server>) {
+    loop {
+        tokio::time::sleep(IDLE_INTERVAL).await;
+        let stored = server.engine.change(|state, now| {
+            let stretch = state.idle.take(state.ledger.installed_gpus(), now);
+            Ok(state.store.record_idle(&stretch)?)
+        });
+        stored.await.ok();
+        server.backups.drop_abandoned();
+    }
+}
+
+pub async fn prune(server: Arc<Server>, retention: Duration) {
+    loop {
+        let has_more = server
+            .engine
+            .change(move |state, now| Ok(state.store.prune(now - retention, PRUNE_ROWS)?));
+        let pause = match has_more.await {
+            Ok(true) => PRUNE_PAUSE,
+            _ => retention.clamp(PRUNE_PAUSE, PRUNE_INTERVAL),
+        };
+        tokio::time::sleep(pause).await;
+    }
+}

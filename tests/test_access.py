@@ -91,6 +91,26 @@ def test_the_main_job_runs_over_tls_with_munge_and_with_tokens_alone(site):
     assert (refused.returncode, "in the clear" in refused.stderr) == (1, True)
 
 
+def test_the_authority_comes_from_the_named_file_or_else_from_the_system(site):
+    def complaint(**env):
+        return site.cluster.run("gpupower", "status", env=env, check=False).stderr
+
+    site.configure(TLS)
+    site.serve()
+    ca = site.folder / "ca.pem"
+    ca.write_bytes(b"\xef\xbb\xbf" + (plain := ca.read_bytes()))
+    assert complaint() == ""
+
+    (site.folder / "system.pem").write_bytes(plain)
+    system = "/etc/gpupower/system.pem"
+    make_certificate(ca)
+    assert "certificate" in complaint(SSL_CERT_FILE=system)
+    site.configure(TLS.replace('tls_ca = "ca.pem"', ""))
+    assert complaint(SSL_CERT_FILE=system) == ""
+    assert "UnknownIssuer" in complaint()
+    assert "no bundle of trusted certificates" in complaint(SSL_CERT_FILE="/dev/null")
+
+
 def test_a_token_does_what_its_user_may_within_the_limits(site):
     cluster = site.cluster
     site.configure(TOKENS)

@@ -4,14 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
-
-/// Where Debian, Red Hat and SUSE keep the certificates that the machine trusts.
-const SYSTEM_BUNDLES: [&str; 3] = [
-    "/etc/ssl/certs/ca-certificates.crt",
-    "/etc/pki/tls/certs/ca-bundle.crt",
-    "/etc/ssl/ca-bundle.pem",
-];
+use ureq::tls::{Certificate, PemItem, RootCerts, TlsConfig, parse_pem};
 
 #[derive(Debug, thiserror::Error)]
 pub enum TlsError {
@@ -25,28 +18,14 @@ pub enum TlsError {
     NoSystemBundle,
 }
 
-/// Trusts the certificates in `ca` alone, else the system's. It reads them, so call it only for an https address.
+/// Trusts only the certificates in `ca`, or without it those of the system.
+///
+/// It reads them, so call it only for an https address.
 pub fn config(ca: Option<&Path>) -> Result<TlsConfig, TlsError> {
-    let of_system = || {
-        let mut bundles = SYSTEM_BUNDLES.into_iter().map(Path::new);
-        bundles.find(|path| path.exists())
+    let roots = match ca {
+        Some(path) => file_roots(path)?,
+        None => system_roots()?,
     };
-    let path = ca.or_else(of_system).ok_or(TlsError::NoSystemBundle)?;
-    let pem = std::fs::read(path).map_err(|source| TlsError::Unreadable {
-        path: path.to_owned(),
-        source,
-    })?;
-    let text = pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&pem);
-    let roots: Vec<_> = parse_pem(text)
-        .map_while(Result::ok)
-        .filter_map(|item| match item {
-            PemItem::Certificate(certificate) => Some(certificate),
-            _ => None,
-        })
-        .collect();
-    if roots.is_empty() {
-        return Err(TlsError::NoCertificate(path.to_owned()));
-    }
     #[expect(
         deprecated,
         reason = "ring lacks only post-quantum key exchange, and builds with no CMake"
@@ -56,4 +35,33 @@ pub fn config(ca: Option<&Path>) -> Result<TlsConfig, TlsError> {
         .root_certs(RootCerts::Specific(Arc::new(roots)))
         .unversioned_rustls_crypto_provider(Arc::new(provider))
         .build())
+}
+
+fn file_roots(path: &Path) -> Result<Vec<Certificate<'static>>, TlsError> {
+    let pem = std::fs::read(path).map_err(|source| TlsError::Unreadable {
+        path: path.to_owned(),
+        source,
+    })?;
+    let mut roots = Vec::new();
+    for item in parse_pem(host::input::decode(&pem).as_bytes()).map_while(Result::ok) {
+        if let PemItem::Certificate(certificate) = item {
+            roots.push(certificate);
+        }
+    }
+    if roots.is_empty() {
+        return Err(TlsError::NoCertificate(path.to_owned()));
+    }
+    Ok(roots)
+}
+
+/// As for OpenSSL, `SSL_CERT_FILE` and `SSL_CERT_DIR` can name other places.
+fn system_roots() -> Result<Vec<Certificate<'static>>, TlsError> {
+    let found = rustls_native_certs::load_native_certs().certs;
+    if found.is_empty() {
+        return Err(TlsError::NoSystemBundle);
+    }
+    Ok(found
+        .iter()
+        .map(|der| Certificate::from_der(der).to_owned())
+        .collect())
 }

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use host::config::Config;
 use host::secret::{self, SecretError};
-use serde::de::DeserializeOwned;
 use slurm::trust::Trusted;
 use ureq::http::HeaderValue;
 
@@ -44,14 +43,14 @@ pub enum ClientError {
 }
 
 enum Identity {
-    /// With whose replies count as gpupowerd's.
+    /// With the accounts whose signature makes a reply gpupowerd's.
     Munge(Munge, Trusted),
     /// The server's certificate vouches for the replies.
     Token(String),
 }
 
 /// A reply from whoever listens at the server's address.
-struct Unchecked {
+struct UnverifiedReply {
     request_credential: String,
     status: u16,
     credential: Option<HeaderValue>,
@@ -106,7 +105,16 @@ impl Client {
         timeout: Duration,
         times: &[HookTime],
     ) -> Result<C::Reply, ClientError> {
-        self.believe(self.send(call, timeout, times)?)
+        let reply = self.send(call, timeout, times)?;
+        self.verify(&reply).map_err(|why| ClientError::Untrusted {
+            url: self.url.clone(),
+            why,
+        })?;
+        if reply.status == 200 {
+            Ok(serde_json::from_slice(&reply.body)?)
+        } else {
+            Err(ClientError::Refused(error_message(&reply.body)?))
+        }
     }
 
     fn send<C: Call>(
@@ -114,7 +122,7 @@ impl Client {
         call: &C,
         timeout: Duration,
         times: &[HookTime],
-    ) -> Result<Unchecked, ClientError> {
+    ) -> Result<UnverifiedReply, ClientError> {
         let body = serde_json::to_vec(call)?;
         let (header, credential) = match &self.identity {
             Identity::Munge(munge, _) => (
@@ -122,10 +130,6 @@ impl Client {
                 munge.encode(&signature::of_request(C::PATH, &body))?,
             ),
             Identity::Token(token) => ("authorization", format!("Bearer {token}")),
-        };
-        let unreachable = |source| ClientError::Unreachable {
-            url: self.url.clone(),
-            source,
         };
         let mut request = self
             .agent
@@ -138,15 +142,17 @@ impl Client {
         for time in times {
             request = request.header(HookTime::HEADER, time.to_string());
         }
-        let mut response = request.send(&body[..]).map_err(unreachable)?;
+        let mut response = request
+            .send(&body[..])
+            .map_err(|error| self.unreachable(error))?;
         let body = response
             .body_mut()
             .with_config()
             .limit(LARGEST_REPLY)
             .read_to_vec()
-            .map_err(unreachable)?;
+            .map_err(|error| self.unreachable(error))?;
 
-        Ok(Unchecked {
+        Ok(UnverifiedReply {
             request_credential: credential,
             status: response.status().as_u16(),
             credential: response.headers_mut().remove(signature::HEADER),
@@ -154,21 +160,14 @@ impl Client {
         })
     }
 
-    fn believe<R: DeserializeOwned>(&self, reply: Unchecked) -> Result<R, ClientError> {
-        self.check(&reply).map_err(|why| ClientError::Untrusted {
-            url: self.url.clone(),
-            why,
-        })?;
-        if reply.status == 200 {
-            Ok(serde_json::from_slice(&reply.body)?)
-        } else {
-            Err(ClientError::Refused(complaint(&reply.body)?))
-        }
+    fn unreachable(&self, source: ureq::Error) -> ClientError {
+        let url = self.url.clone();
+        ClientError::Unreachable { url, source }
     }
 
     /// Says why a reply is not the server's answer to its request.
-    fn check(&self, reply: &Unchecked) -> Result<(), String> {
-        let Unchecked {
+    fn verify(&self, reply: &UnverifiedReply) -> Result<(), String> {
+        let UnverifiedReply {
             request_credential,
             status,
             credential,
@@ -178,7 +177,7 @@ impl Client {
             return Ok(());
         };
         let Some(signed) = credential.as_ref().and_then(|value| value.to_str().ok()) else {
-            let says = complaint(body)
+            let says = error_message(body)
                 .map(|text| format!(", and says {text:?}"))
                 .unwrap_or_default();
             return Err(format!(
@@ -199,6 +198,6 @@ impl Client {
     }
 }
 
-fn complaint(body: &[u8]) -> serde_json::Result<String> {
+fn error_message(body: &[u8]) -> serde_json::Result<String> {
     serde_json::from_slice::<ErrorReply>(body).map(|reply| reply.error)
 }

@@ -23,18 +23,18 @@ pub enum MungeError {
     Refused(String),
 }
 
-type Context = *mut c_void;
+type MungeContext = *mut c_void;
 
 pub struct Munge {
     socket: Option<CString>,
-    create: unsafe extern "C" fn() -> Context,
-    destroy: unsafe extern "C" fn(Context),
-    set: unsafe extern "C" fn(Context, c_int, ...) -> c_int,
-    describe: unsafe extern "C" fn(Context) -> *const c_char,
-    encode: unsafe extern "C" fn(*mut *mut c_char, Context, *const c_void, c_int) -> c_int,
+    create: unsafe extern "C" fn() -> MungeContext,
+    destroy: unsafe extern "C" fn(MungeContext),
+    set: unsafe extern "C" fn(MungeContext, c_int, ...) -> c_int,
+    describe: unsafe extern "C" fn(MungeContext) -> *const c_char,
+    encode: unsafe extern "C" fn(*mut *mut c_char, MungeContext, *const c_void, c_int) -> c_int,
     decode: unsafe extern "C" fn(
         *const c_char,
-        Context,
+        MungeContext,
         *mut *mut c_void,
         *mut c_int,
         *mut libc::uid_t,
@@ -71,7 +71,7 @@ impl Munge {
     }
 
     /// Runs one call in a context of its own, since a context cannot be shared between threads.
-    fn in_context(&self, call: impl FnOnce(Context) -> c_int) -> Result<(), MungeError> {
+    fn in_context(&self, call: impl FnOnce(MungeContext) -> c_int) -> Result<(), MungeError> {
         // SAFETY: munge_ctx_create takes no arguments.
         let context = NonNull::new(unsafe { (self.create)() })
             .ok_or_else(|| MungeError::Unreachable("out of memory".into()))?
@@ -83,11 +83,13 @@ impl Munge {
         let code = if code == SUCCESS { call(context) } else { code };
         // SAFETY: the message is null or a C string that lives as long as the context, which is not used afterwards.
         let message = unsafe {
-            let message = (self.describe)(context);
-            let message = (!message.is_null())
-                .then(|| CStr::from_ptr(message).to_string_lossy().into_owned());
+            let text = (self.describe)(context);
+            let mut message = String::new();
+            if !text.is_null() {
+                message = CStr::from_ptr(text).to_string_lossy().into_owned();
+            }
             (self.destroy)(context);
-            message.unwrap_or_default()
+            message
         };
         match code {
             SUCCESS => Ok(()),

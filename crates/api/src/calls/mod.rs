@@ -24,13 +24,14 @@ pub enum Access {
     Daemon,
 }
 
+/// A request's body, with its path, who may send it, and the type of its reply.
 pub trait Call: Serialize + DeserializeOwned + Send + 'static {
     const PATH: &'static str;
     const ACCESS: Access;
     type Reply: Serialize + DeserializeOwned + Send + 'static;
 }
 
-/// Is shown each call's type in turn.
+/// Goes through the types of all calls, to describe them.
 #[cfg(feature = "schema")]
 pub trait Visitor {
     fn call<C: Call<Reply: schemars::JsonSchema> + schemars::JsonSchema>(&mut self);
@@ -89,10 +90,10 @@ calls! {
     /// A node's report, answered with its desired state.
     Daemon "/v1/sync" SyncNode {
         report: NodeReport,
-        /// How long the server may hold the answer while it has nothing newer than the report's generation.
+        /// How long the server may delay the answer while it has nothing newer than the report's generation.
         wait_ms: u64,
     } -> DesiredState;
-    /// The same from an agent. It has a path of its own so that it can wait its turn behind the hooks, unread.
+    /// The same from an agent. It has its own path, so that the server can queue it unread and serve the hooks first.
     Daemon "/v1/sync/agent" SyncAgent { sync: SyncNode } -> DesiredState;
     Daemon "/v1/jobs/start" StartJob { start: JobStart } -> Admission;
     Daemon "/v1/jobs/end" EndJob { job: Job } -> ();

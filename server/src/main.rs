@@ -21,6 +21,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
+use axum::middleware::from_fn;
 use clap::Parser;
 use host::config::{Config, ConfigError};
 use host::topology::TopologyError;
@@ -143,7 +144,10 @@ async fn serve(config: Config) -> Result<(), StartError> {
         config,
     });
     tasks::start(&server);
-    let router = routes::routes().merge(web::routes()).with_state(server);
+    let router = routes::routes()
+        .merge(web::routes())
+        .layer(from_fn(routes::request_log::log_request))
+        .with_state(server);
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     info!("listening on {}", listener.address()?);

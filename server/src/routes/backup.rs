@@ -12,6 +12,7 @@ use host::system::{now, user_name};
 use ledger::Refusal;
 use tokio::sync::watch;
 
+use super::request_log;
 use crate::Server;
 use crate::auth::Caller;
 use crate::blocking::blocking;
@@ -73,6 +74,7 @@ pub async fn read(
         backup.asked_for = Instant::now();
         backup.copy.clone()
     };
+    request_log::note_wait(LONGEST_WAIT);
     let made = async { copy.wait_for(Option::is_some).await.ok()?.clone() };
     let Ok(made) = tokio::time::timeout(LONGEST_WAIT, made).await else {
         return Ok(None);

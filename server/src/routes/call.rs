@@ -13,6 +13,7 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::routing::post;
 
+use super::request_log;
 use crate::Server;
 use crate::auth::{AuthMethod, Authenticator, Caller, munge_credential};
 use crate::blocking::blocking;
@@ -61,6 +62,7 @@ async fn read_call<C: Call>(server: &Server, request: Request) -> Result<(Caller
     let (head, body) = request.into_parts();
     // The caller is identified first, so that a stranger's body is never read.
     let (caller, method) = server.auth.identify(&head.headers).await?;
+    request_log::note_caller(caller.uid);
     let body = if caller.is_admin {
         read_body(body, LARGEST_ADMIN_REQUEST).await?
     } else {

@@ -17,6 +17,7 @@ use slurm::files::SlurmFiles;
 use super::admin::act;
 use super::call::CallRoutes;
 use super::gpus::wait_for_agents;
+use super::request_log;
 use crate::Server;
 use crate::auth::Caller;
 use crate::blocking::blocking;
@@ -86,7 +87,9 @@ async fn show(
     _: Caller,
     ShowMig { id, wait_ms }: ShowMig,
 ) -> Result<MigChangeView, ApiError> {
-    let deadline = Instant::now() + Duration::from_millis(wait_ms).min(LONGEST_WAIT);
+    let wait = Duration::from_millis(wait_ms).min(LONGEST_WAIT);
+    request_log::note_wait(wait);
+    let deadline = Instant::now() + wait;
     while Instant::now() < deadline
         && server
             .engine

@@ -13,6 +13,7 @@ use libpower::text::{is_plain_name, quote};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::call::serve;
+use super::request_log;
 use crate::Server;
 use crate::error::ApiError;
 
@@ -55,6 +56,7 @@ async fn sync(
         return Err(ApiError::BadRequest(why));
     }
     let wait = Duration::from_millis(wait_ms).min(LONGEST_WAIT);
+    request_log::note_wait(wait);
     let node = report.node.clone();
     let known = report.generation;
     let answer = server.engine.change_then(

@@ -12,6 +12,7 @@ use ledger::Ledger;
 use libpower::protocol::operation::Operation;
 
 use super::call::CallRoutes;
+use super::request_log;
 use crate::Server;
 use crate::auth::Caller;
 use crate::blocking::blocking;
@@ -67,7 +68,9 @@ async fn show_operation(
     _: Caller,
     ShowOperation { id, wait_ms }: ShowOperation,
 ) -> Result<Operation, ApiError> {
-    let deadline = Instant::now() + Duration::from_millis(wait_ms).min(LONGEST_WAIT);
+    let wait = Duration::from_millis(wait_ms).min(LONGEST_WAIT);
+    request_log::note_wait(wait);
+    let deadline = Instant::now() + wait;
     loop {
         let id = id.clone();
         let operation = server.engine.read(move |ledger, _| {

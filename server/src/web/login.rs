@@ -18,6 +18,7 @@ use crate::auth::browser::{refuse_cross_site, session_secret, set_cookie, whole_
 use crate::auth::tickets::{LINK_LIFE, SESSION_LIFE, new_secret};
 use crate::blocking::blocking;
 use crate::error::{ApiError, json_response};
+use crate::routes::request_log;
 
 const LARGEST_LOGIN: usize = 256;
 const LOGIN_TIME_LIMIT: Duration = Duration::from_secs(10);
@@ -66,6 +67,7 @@ pub async fn log_in(
         let why = "this link has been used, has expired or was cut short";
         return Err(ApiError::Unauthenticated(why.to_owned()));
     };
+    request_log::note_caller(uid);
     let cookie = random()?;
     let key = random()?;
     end_session(&server, &headers);

@@ -7,7 +7,7 @@ use std::error::Error;
 use std::time::{Duration, Instant};
 
 use cli::simulation::{Phases, STEP_S, Workload};
-use ledger::{Actor, HistoryLookup, Ledger, Stored, Timing};
+use ledger::{Actor, HistoryLookup, Ledger, Stored, Timing, views};
 use libpower::allocation::{AllocatedGpu, AllocationId, NodeAllocation};
 use libpower::gpu::{Gpu, GpuSettings, Inventory, LimitRange, Reading};
 use libpower::job::Job;
@@ -78,7 +78,7 @@ fn first_report(node: usize, jobs: &[usize], now: Timestamp) -> NodeReport {
 
 /// Has a node take up its grants and report its draw.
 fn report(ledger: &mut Ledger, first: &NodeReport, demands: &[&Phases], now: Timestamp) {
-    let desired = ledger.desired(&first.node);
+    let desired = views::desired_state(ledger, &first.node);
     let state = |(gpu, phases): (&Gpu, &&Phases)| {
         let limit = desired.grant(&gpu.uuid).map_or(RANGE.min, |it| it.limit);
         let demand = Watts((phases.level * RANGE.max.0 as f32) as u32);
@@ -150,18 +150,16 @@ fn main() -> Result<(), Box<dyn Error>> {
             }
             ledger.settle(now);
         }
-        ledger.take_journal();
-        ledger.take_changes();
         now = now + step;
         let started = Instant::now();
         ledger.tick(now);
-        ledger.plan(now);
+        ledger.replan(now);
         let planned = started.elapsed().as_secs_f64();
         ledger.settle(now);
         let granted = started.elapsed().as_secs_f64();
         println!(
             "{planned} {granted} {}",
-            ledger.steering_view().lowered_gpus
+            views::steering(&ledger).lowered_gpus
         );
         for job in &mut phases {
             job.advance(STEP_S);

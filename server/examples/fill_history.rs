@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use clap::Parser;
-use ledger::{Changes, Entry};
+use ledger::{Effects, HistoryEntry};
 use libpower::allocation::{AllocatedGpu, AllocationId, EndedBy, Ending, NodeAllocation, Period};
 use libpower::meter::{Counters, Meter};
 use libpower::run::{GroupId, Run};
@@ -115,14 +115,14 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         run.job.account = Some(format!("account{}", user % 100));
         run.request.profiles = PROFILES[id as usize % PROFILES.len()].parse()?;
         let allocations = allocations_of(&run, ended, &period);
-        store.record(Entry::Run(run))?;
+        store.record(HistoryEntry::Run(run))?;
         for allocation in allocations {
-            store.record(Entry::NodeAllocation(GroupId(number), allocation))?;
+            store.record(HistoryEntry::Allocation(GroupId(number), allocation))?;
         }
         if id.is_multiple_of(JOBS_PER_COMMIT) || id == jobs {
-            store.commit(&Changes {
+            store.commit(&Effects {
                 last_group_id: GroupId(number),
-                ..Changes::default()
+                ..Effects::default()
             })?;
         }
     }
@@ -139,8 +139,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             joules: 6e7,
         })?;
     }
-    Ok(store.commit(&Changes {
+    Ok(store.commit(&Effects {
         last_group_id: GroupId(jobs.into()),
-        ..Changes::default()
+        ..Effects::default()
     })?)
 }

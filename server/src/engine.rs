@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use host::config::Config;
 use host::log::LastError;
 use host::system::now;
-use ledger::{Entry, Ledger, Timing};
+use ledger::{HistoryEntry, Ledger, Observation, Timing, views};
 use libpower::protocol::sync::{DesiredState, Generation};
 use libpower::units::Timestamp;
 use libpower::usage::IdleMeter;
@@ -103,6 +103,14 @@ impl Engine {
         self.change_then(change, |_, value| value).await
     }
 
+    pub async fn observe(&self, observation: Observation<'static>) -> Result<(), ApiError> {
+        let stored = self.change(|state, now| {
+            state.ledger.observe(observation, now);
+            Ok(())
+        });
+        stored.await
+    }
+
     /// Also gives how long the read kept the ledger from other work.
     pub async fn read_timed<R: Send + 'static>(
         &self,
@@ -183,42 +191,40 @@ fn run_batch(
     for task in tasks {
         answers.push(task(state)?);
         // The next task may look in the history for what this one did.
-        store_journal(state)?;
+        store_history(&state.store, state.ledger.take_history())?;
     }
     if is_tick {
         state.ledger.tick(now());
     }
     let started = Instant::now();
-    if state.ledger.node_count() < LARGE_SITE_NODES || started >= *next_fit {
-        state.ledger.settle(now());
+    let mut effects;
+    if views::node_count(&state.ledger) < LARGE_SITE_NODES || started >= *next_fit {
+        effects = state.ledger.settle(now());
         *next_fit = Instant::now() + started.elapsed() * REST_PER_FIT;
+    } else {
+        effects = state.ledger.take_effects();
     }
-    store_journal(state)?;
-    let changes = state.ledger.take_changes();
-    state.store.commit(&changes)?;
+    store_history(&state.store, std::mem::take(&mut effects.history))?;
+    state.store.commit(&effects)?;
 
-    let mut woken = Vec::new();
-    for node in changes.reissued {
-        let Some(watchers) = state.watchers.get_mut(&node.name) else {
+    for (node, generation) in effects.reissued {
+        let Some(watchers) = state.watchers.get_mut(&node) else {
             continue;
         };
-        for (_, sender) in watchers.extract_if(.., |(known, _)| *known < node.generation) {
-            woken.push((node.name.clone(), sender));
+        for (_, sender) in watchers.extract_if(.., |(known, _)| *known < generation) {
+            sender.send(views::desired_state(&state.ledger, &node)).ok();
         }
-    }
-    for (node, sender) in woken {
-        sender.send(state.ledger.desired(&node)).ok();
     }
     answers.into_iter().for_each(|answer| answer(state));
     Ok(())
 }
 
-fn store_journal(state: &mut EngineState) -> Result<(), StoreError> {
-    for entry in state.ledger.take_journal() {
-        if let Entry::Event(event) = &entry {
+fn store_history(store: &Store, history: Vec<HistoryEntry>) -> Result<(), StoreError> {
+    for entry in history {
+        if let HistoryEntry::Event(event) = &entry {
             info!("{}: {}", event.who, event.what);
         }
-        state.store.record(entry)?;
+        store.record(entry)?;
     }
     Ok(())
 }

@@ -16,6 +16,7 @@ mod store;
 mod tasks;
 mod web;
 
+use ledger::views;
 use std::os::unix::net::UnixDatagram;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -112,7 +113,7 @@ async fn load_topology(engine: &Engine, config: &Config) -> Result<(), StartErro
             stored.await?;
         }
         Err(error) => {
-            let has_none = engine.read(|ledger, _| ledger.topology().nodes().is_empty());
+            let has_none = engine.read(|ledger, _| views::topology(ledger).nodes().is_empty());
             if has_none.await? {
                 return Err(error.into());
             }

@@ -11,9 +11,9 @@ REPOSITORY = Path(__file__).resolve().parents[2]
 WORK = REPOSITORY / "target/sabotage"
 CRATES = ["libpower", "crates/ledger"]
 # The gate on raises then takes a GPU for lowered as soon as it has been told to come down.
-FILE = "crates/ledger/src/grants.rs"
-SOUND = "self.node_loads(|_, gpu| gpu.charge)"
-BROKEN = "self.node_loads(|_, gpu| gpu.level())"
+FILE = "crates/ledger/src/gate.rs"
+SOUND = "|slot| self.account(slot).charge"
+BROKEN = "|slot| self.account(slot).level(&cluster.nodes[slot])"
 
 
 def copy_sources(tree: Path) -> None:

@@ -1,69 +1,88 @@
-//! The server's ledger: which groups exist, what each GPU is charged, and what it is granted.
+//! The server's state machine: which groups exist, what each GPU is charged, and what it is granted.
 //!
-//! A caller changes the ledger, calls [`Ledger::settle`], stores [`Ledger::take_changes`], and only then
-//! hands out any [`Ledger::desired`] state. That order is what makes a grant stored before it is sent.
-//! Only `settle` grants, so it may be put off for a while.
+//! The [`Ledger`] takes commands and returns [`Effects`]. It reads no file, clock or socket. Its caller
+//! stores the effects, and only then hands out a desired state, so a grant is stored before it is sent.
+//!
+//! | Part | Owns |
+//! |---|---|
+//! | `site` | The topology, its cuts, the cluster's mode and the pools |
+//! | `nodes` | What each node has reported, and what admins have set for it |
+//! | `jobs` | The runs, their allocations and their reserved GPUs |
+//! | `groups` | The admins' resource groups |
+//! | `plan` | What each GPU demands, and its cap from the fit and from steering |
+//! | `gate` | Every charge, grant and generation |
+//! | `operations`, `partitioning` | Admins' changes that are still in progress |
+//!
+//! Only a part changes its own fields, and it notes each `Change` that it makes. `propagate` is the one
+//! place that says what follows from a change. [`views`] only read.
 
 #![forbid(unsafe_code)]
 
 mod admission;
-mod adoption;
-mod assignments;
-mod claims;
-mod gpu_policy;
-mod grants;
-mod group;
-mod group_changes;
+mod change;
+mod cluster;
+mod commands;
+mod effects;
+mod gate;
+mod gpu_ref;
+mod groups;
+mod history;
 mod jobs;
-mod mig;
-mod node;
+mod loads;
+mod node_index;
+mod nodes;
+mod observations;
 mod occupancy;
 mod operations;
-mod pools;
-mod reconcile;
+mod partitioning;
+mod plan;
+mod propagate;
+mod reason;
 mod reports;
-mod settings;
+mod rows;
 mod site;
-mod site_limits;
-mod solve;
-mod steering;
-mod trial;
+#[cfg(test)]
+mod testing;
 pub mod views;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
-use std::time::Duration;
-
 use libpower::allocation::NodeAllocation;
-use libpower::hostlist::natural_cmp;
+use libpower::gpu::mig::ChangeId;
+use libpower::hostlist::fold;
+use libpower::job::SlurmJob;
 use libpower::policy::Policy;
-use libpower::protocol::operation::Event;
-use libpower::protocol::sync::{DesiredState, Generation};
-use libpower::run::{GroupId, Run};
-use libpower::units::{JobId, Timestamp};
+use libpower::protocol::admission::{Admission, JobStart};
+use libpower::protocol::groups::{Assigned, AssignmentRequest};
+use libpower::protocol::mig::MigRequest;
+use libpower::protocol::operation::{Event, Operation};
+use libpower::protocol::sync::NodeReport;
+use libpower::run::GroupId;
+use libpower::topology::Topology;
+use libpower::units::Timestamp;
 
-pub use group::Group;
-pub use node::NodeEntry;
-pub use reconcile::ReconcileSnapshot;
-pub use reports::HistoryLookup;
-pub use site::Site;
+pub use cluster::Timing;
+pub use commands::Command;
+pub use effects::Effects;
+pub use history::{HistoryEntry, HistoryLookup};
+pub use observations::{Observation, ReconcileSnapshot};
+pub use rows::{GroupRow, NodeRow, SiteRow, Stored};
 
-/// After a start, raises wait this long for the agents, whose reports reveal a database restored from backup.
-const START_UP_GRACE: Duration = Duration::from_secs(3);
+use cluster::Cluster;
+use effects::Unsaved;
+use gate::Gate;
+use operations::Operations;
+use partitioning::Partitioning;
+use plan::Plan;
+use propagate::propagate;
 
-const UNHURRIED_PER_TICK: usize = 32;
-
-#[derive(Clone, Copy, Debug)]
-pub struct Timing {
-    pub lower_deadline: Duration,
-    pub silent_after: Duration,
-    /// Absent where the config turns steering off.
-    pub steering_step: Option<Duration>,
-}
+/// The name under which the ledger logs what it does by itself.
+const SERVER_NAME: &str = "gpupowerd";
 
 /// Why the ledger did nothing.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct Refusal(pub String);
+
+pub type Result<T, E = Refusal> = std::result::Result<T, E>;
 
 /// Who acts, and when.
 #[derive(Clone, Copy, Debug)]
@@ -72,264 +91,158 @@ pub struct Actor<'a> {
     pub now: Timestamp,
 }
 
-/// Something for the history.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Entry {
-    Run(Run),
-    NodeAllocation(GroupId, NodeAllocation),
-    Event(Event),
-}
-
-/// The ledger as it is stored.
-#[derive(Clone, Debug, Default)]
-pub struct Stored {
-    /// It was put back from a copy.
-    pub is_restored: bool,
-    /// Of any node.
-    pub newest_generation: Generation,
-    pub site: Site,
-    pub nodes: Vec<NodeEntry>,
-    pub groups: Vec<Group>,
-    pub last_group_id: GroupId,
-}
-
-/// What has changed since it was last stored.
-#[derive(Debug, Default)]
-pub struct Changes<'a> {
-    pub site: Option<&'a Site>,
-    pub nodes: Vec<&'a NodeEntry>,
-    /// The nodes whose desired state has changed.
-    pub reissued: Vec<&'a NodeEntry>,
-    /// Zero unless a node's has advanced.
-    pub newest_generation: Generation,
-    /// A group that is absent was deleted.
-    pub groups: Vec<(GroupId, Option<&'a Group>)>,
-    pub last_group_id: GroupId,
-    /// Whether losing these changes in a power cut could break a limit or undo an admin's command.
-    pub needs_fsync: bool,
-}
-
-#[derive(Debug, Default)]
-struct Unsaved {
-    site: bool,
-    nodes: BTreeSet<usize>,
-    reissued: BTreeSet<usize>,
-    groups: BTreeSet<GroupId>,
-    needs_fsync: bool,
-}
-
 #[derive(Debug)]
 pub struct Ledger {
-    policy: Policy,
-    timing: Timing,
-    site: Site,
-    nodes: Vec<NodeEntry>,
-    node_places: HashMap<String, usize>,
-    /// The places in `nodes`, in the natural order of the names.
-    node_order: Vec<usize>,
-    started: Timestamp,
-    last_tick: Timestamp,
-    groups: BTreeMap<GroupId, Group>,
-    group_names: HashMap<String, GroupId>,
-    /// Each job's runs that still have a group.
-    job_groups: BTreeSet<(JobId, GroupId)>,
-    last_group_id: GroupId,
-    operations: VecDeque<operations::Tracked>,
-    /// Each domain's limit, with the cuts that are in force.
-    limits: Vec<f64>,
-    raises_wait_until: Option<Timestamp>,
-    /// A node that was forgotten by mistake gets this long to say that it is alive.
-    forgetting_until: Option<Timestamp>,
-    next_lower_deadline: Option<Timestamp>,
-    steering: steering::Steering,
-    needs_fit: bool,
-    needs_grants: bool,
+    cluster: Cluster,
+    plan: Plan,
+    gate: Gate,
+    operations: Operations,
+    partitioning: Partitioning,
     unsaved: Unsaved,
-    /// Nodes whose changes are safe to lose, because their stored charges are no lower than their real ones.
-    unhurried: BTreeSet<usize>,
-    newest_generation: Generation,
-    journal: Vec<Entry>,
+    /// Jobs and admins' groups are numbered together.
+    last_group_id: GroupId,
     /// Why the server's config file cannot be read any more.
     config_error: Option<String>,
 }
 
 impl Ledger {
     pub fn new(stored: Stored, policy: Policy, timing: Timing, now: Timestamp) -> Ledger {
-        let mut node_order = Vec::from_iter(0..stored.nodes.len());
-        node_order.sort_by(|a, b| natural_cmp(&stored.nodes[*a].name, &stored.nodes[*b].name));
-        let mut ledger = Ledger {
-            policy,
-            node_order,
-            started: now,
-            last_tick: now,
-            timing,
-            site: stored.site,
-            node_places: stored
-                .nodes
-                .iter()
-                .zip(0..)
-                .map(|(node, place)| (node.name.clone(), place))
-                .collect(),
-            nodes: stored.nodes,
-            groups: BTreeMap::new(),
-            group_names: HashMap::new(),
-            job_groups: BTreeSet::new(),
-            last_group_id: stored.last_group_id,
-            operations: VecDeque::new(),
-            limits: Vec::new(),
-            raises_wait_until: Some(now + START_UP_GRACE),
-            forgetting_until: None,
-            next_lower_deadline: None,
-            steering: steering::Steering::default(),
-            needs_fit: true,
-            needs_grants: true,
-            unsaved: Unsaved::default(),
-            unhurried: BTreeSet::new(),
-            newest_generation: stored.newest_generation,
-            journal: Vec::new(),
-            config_error: None,
-        };
-        for node in &mut ledger.nodes {
-            node.live.stored_generation = (node.generation > Generation(0))
-                .then_some(node.generation.max(stored.newest_generation));
+        let is_restored = stored.is_restored;
+        let mut ledger = rows::load(stored, policy, timing, now);
+        propagate(&mut ledger, now);
+        if is_restored {
+            reports::distrust_unheard_nodes(&mut ledger, now);
         }
-        for group in stored.groups {
-            ledger.put_group(group.id, Some(group), now);
-        }
-        ledger.place_nodes(now);
-        if stored.is_restored {
-            ledger.distrust_unheard_nodes(now);
-        }
-        ledger.resume_operations(now);
+        operations::resume(&mut ledger, now);
+        propagate(&mut ledger, now);
         ledger
     }
 
-    pub fn policy(&self) -> &Policy {
-        &self.policy
+    /// Takes a node's report. `look_up` is asked about each allocation that the ledger does not have open.
+    pub fn take_report<E>(
+        &mut self,
+        report: NodeReport,
+        now: Timestamp,
+        look_up: impl FnMut(&NodeAllocation) -> Result<HistoryLookup, E>,
+    ) -> Result<(), E> {
+        let result = reports::take(self, report, now, look_up);
+        propagate(self, now);
+        result
     }
 
-    pub fn note_config_error(&mut self, error: Option<String>) {
-        self.config_error = error;
+    /// Decides whether a job may start, for PrologSlurmctld.
+    pub fn admit(&mut self, start: JobStart, now: Timestamp) -> Admission {
+        let admission = admission::admit(self, start, now);
+        propagate(self, now);
+        admission
     }
 
-    pub fn node_count(&self) -> usize {
-        self.nodes.len()
+    /// Takes news that needs no answer.
+    pub fn observe(&mut self, observation: Observation, now: Timestamp) {
+        observations::take(self, observation, now);
+        propagate(self, now);
+    }
+
+    /// Makes an admin's change, or only tries it. A refusal or a dry run changes nothing.
+    pub fn apply(&mut self, command: Command, actor: Actor) -> Result<Operation> {
+        commands::apply(self, command, actor)
+    }
+
+    /// Gives a group one GPU or partition. `down_in_slurm` is Slurm's reason, if it shows the node down.
+    pub fn assign(
+        &mut self,
+        request: &AssignmentRequest,
+        down_in_slurm: Option<String>,
+        actor: Actor,
+    ) -> Result<Assigned> {
+        commands::assignments::assign(self, request, down_in_slurm, actor)
+    }
+
+    pub fn unassign(&mut self, request: &AssignmentRequest, actor: Actor) -> Result<Assigned> {
+        commands::assignments::unassign(self, request, actor)
+    }
+
+    /// Starts a change of MIG partitions. `jobs` are those with GPUs that Slurm shows on its nodes.
+    pub fn start_partitioning(
+        &mut self,
+        request: &MigRequest,
+        jobs: &[SlurmJob],
+        actor: Actor,
+    ) -> Result<ChangeId> {
+        let id = commands::mig::start(self, request, jobs, actor)?;
+        propagate(self, actor.now);
+        Ok(id)
+    }
+
+    pub fn set_topology(&mut self, topology: Topology, actor: Actor) {
+        commands::site::set_topology(self, topology, actor);
+        propagate(self, actor.now);
     }
 
     /// Lets time pass: deadlines, silences and scheduled cuts. Call it a few times a second.
     pub fn tick(&mut self, now: Timestamp) {
-        self.unsaved
-            .nodes
-            .extend(std::iter::from_fn(|| self.unhurried.pop_first()).take(UNHURRIED_PER_TICK));
-        self.last_tick = now;
-        self.apply_cuts(now);
-        self.forget_empty_runs(now);
-        self.watch_appetites(now);
-        self.watch_partitioning(now);
-        for node in self
-            .nodes
-            .iter_mut()
-            .filter(|node| node.live.awake_until.is_some_and(|until| until <= now))
-        {
-            node.live.awake_until = None;
-            self.needs_fit |= node.is_fitted();
+        self.unsaved.take_up_deferred_nodes();
+        for message in self.cluster.site.follow_schedule(now) {
+            self.log(now, message);
         }
-        let all_agents_heard = || {
-            self.nodes
-                .iter()
-                .all(|node| !node.has_agent || node.absent || node.live.uptime.is_some())
-        };
-        if self
-            .raises_wait_until
-            .is_some_and(|until| until <= now || all_agents_heard())
-        {
-            self.raises_wait_until = None;
-            self.needs_grants = true;
+        self.cluster.jobs.forget_empty_runs(now);
+        self.cluster.nodes.notice_silence(now);
+        self.plan.tick(&self.cluster, now);
+        self.partitioning.tick(&self.cluster.nodes, now);
+        let overdue = self.gate.tick(&self.cluster.nodes, now);
+        if !overdue.is_empty() {
+            let nodes = fold(overdue);
+            let message =
+                format!("GPUs on {nodes} missed their deadline to lower, and count as fixed load");
+            self.log(now, message);
         }
-        self.needs_grants |= self
-            .forgetting_until
-            .take_if(|until| *until <= now)
-            .is_some();
-        if self
-            .next_lower_deadline
-            .is_some_and(|deadline| deadline <= now)
-        {
-            self.mark_overdue_gpus(now);
-        }
+        propagate(self, now);
     }
 
-    /// The first half of [`Ledger::settle`]: works out every GPU's cap, and grants nothing.
-    pub fn plan(&mut self, now: Timestamp) {
+    /// Works out every GPU's cap, and grants nothing. This is the first half of [`Ledger::settle`].
+    pub fn replan(&mut self, now: Timestamp) {
         self.refit(now);
-        self.resteer();
+        self.plan.steer(&self.cluster.nodes);
+        propagate(self, now);
     }
 
     /// Fits and grants, if anything that matters to them has changed.
-    pub fn settle(&mut self, now: Timestamp) {
+    pub fn settle(&mut self, now: Timestamp) -> Effects {
         loop {
-            self.plan(now);
-            if std::mem::take(&mut self.needs_grants) {
-                self.issue_grants(now);
-            }
-            self.finish_operations(now);
-            if !self.needs_fit {
-                return;
+            self.replan(now);
+            self.gate.issue_grants(&self.cluster, &self.plan, now);
+            operations::finish(self, now);
+            propagate(self, now);
+            if !self.plan.is_stale() {
+                return self.take_effects();
             }
         }
     }
 
-    /// What a node should do.
-    pub fn desired(&self, node: &str) -> DesiredState {
-        self.node_places
-            .get(node)
-            .map(|place| self.desired_of(&self.nodes[*place]))
-            .unwrap_or_default()
+    /// The effects so far, without a new fit. Only `settle` grants, so a large site may put it off.
+    pub fn take_effects(&mut self) -> Effects {
+        effects::take(self)
     }
 
-    pub fn take_journal(&mut self) -> Vec<Entry> {
-        std::mem::take(&mut self.journal)
+    /// The history's part of the effects, for a caller whose next look-up must find it.
+    pub fn take_history(&mut self) -> Vec<HistoryEntry> {
+        let mut history = self.cluster.jobs.take_history();
+        history.extend(self.unsaved.take_events().map(HistoryEntry::Event));
+        history
     }
 
-    pub fn take_changes(&mut self) -> Changes<'_> {
-        let unsaved = std::mem::take(&mut self.unsaved);
-        Changes {
-            site: unsaved.site.then_some(&self.site),
-            nodes: unsaved
-                .nodes
-                .iter()
-                .map(|place| &self.nodes[*place])
-                .collect(),
-            groups: unsaved
-                .groups
-                .iter()
-                .map(|id| (*id, self.groups.get(id)))
-                .collect(),
-            last_group_id: self.last_group_id,
-            reissued: unsaved
-                .reissued
-                .iter()
-                .map(|place| &self.nodes[*place])
-                .collect(),
-            newest_generation: if unsaved.reissued.is_empty() {
-                Generation(0)
-            } else {
-                self.newest_generation
-            },
-            needs_fsync: unsaved.needs_fsync,
+    fn refit(&mut self, now: Timestamp) {
+        while self.plan.is_stale() {
+            let served = self.plan.refit(&self.cluster, &self.gate);
+            for id in served.have_floors {
+                self.cluster.jobs.mark_admitted(id);
+                self.cluster.groups.mark_admitted(id);
+            }
+            for id in served.stop_yielding {
+                self.cluster.groups.stop_yielding(id, &self.cluster.nodes);
+            }
+            propagate(self, now);
         }
-    }
-
-    fn log(&mut self, actor: Actor, what: String) {
-        self.unsaved.needs_fsync |= actor.name != SELF;
-        self.journal.push(Entry::Event(Event {
-            at_ms: actor.now,
-            who: actor.name.to_owned(),
-            what,
-        }));
-    }
-
-    fn log_own(&mut self, now: Timestamp, what: String) {
-        self.log(Actor { name: SELF, now }, what);
     }
 
     fn new_group_id(&mut self) -> GroupId {
@@ -337,48 +250,22 @@ impl Ledger {
         self.last_group_id
     }
 
-    /// A node's place in `nodes`. It gets one if it has none.
-    fn enrol(&mut self, name: &str) -> usize {
-        self.node_places.get(name).copied().unwrap_or_else(|| {
-            let is_before = |place: &usize| natural_cmp(&self.nodes[*place].name, name).is_lt();
-            let at = self.node_order.partition_point(is_before);
-            self.node_order.insert(at, self.nodes.len());
-            self.nodes.push(NodeEntry {
-                name: name.to_owned(),
-                ..NodeEntry::default()
-            });
-            self.node_places
-                .insert(name.to_owned(), self.nodes.len() - 1);
-            self.nodes.len() - 1
-        })
+    /// Logs what the ledger did by itself.
+    fn log(&mut self, now: Timestamp, what: String) {
+        self.unsaved.add_event(Event {
+            at_ms: now,
+            who: SERVER_NAME.to_owned(),
+            what,
+        });
     }
 
-    fn known_node(&self, name: &str) -> Result<usize, Refusal> {
-        self.node_places.get(name).copied().ok_or_else(|| {
-            Refusal(format!(
-                "node {} is not in the topology and has never reported; check its name, or start \
-                 `gpupower-hook agent` on it",
-                libpower::text::quote(name)
-            ))
-        })
-    }
-
-    fn known_nodes(&self, names: &[String]) -> Result<Vec<usize>, Refusal> {
-        names.iter().map(|name| self.known_node(name)).collect()
-    }
-
-    fn node_named(&self, name: &str) -> Option<&NodeEntry> {
-        self.node_places.get(name).map(|place| &self.nodes[*place])
-    }
-
-    /// Notes that a node's desired state has changed.
-    fn reissue(&mut self, place: usize, now: Timestamp) {
-        self.nodes[place].advance_generation(now);
-        self.newest_generation = self.newest_generation.max(self.nodes[place].generation);
-        self.unsaved.reissued.insert(place);
-        self.unhurried.insert(place);
+    /// Logs an admin's change, and has it flushed to the disk before it is acknowledged.
+    fn commit_for(&mut self, actor: Actor, what: String) {
+        self.unsaved.add_event(Event {
+            at_ms: actor.now,
+            who: actor.name.to_owned(),
+            what,
+        });
+        self.unsaved.require_fsync();
     }
 }
-
-/// The name under which the ledger logs what it does by itself.
-const SELF: &str = "gpupowerd";

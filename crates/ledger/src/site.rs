@@ -1,372 +1,235 @@
-//! What admins set for the whole site: the topology, cuts of its limits, and modes.
+//! What admins set for the whole site: the topology, cuts of its limits, the mode and the pools.
+
+use crate::Result;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeSet;
 
-use libpower::allocation::EndedBy;
-use libpower::hostlist::fold;
-use libpower::pool::Pools;
-use libpower::protocol::operation::Operation;
+use libpower::policy::Policy;
+use libpower::pool::{AccountTree, PoolChange, Pools};
 use libpower::protocol::settings::Cut;
 use libpower::protocol::sync::Mode;
-use libpower::span::Span;
-use libpower::text::{count, nearest, quote};
-use libpower::topology::{DomainId, Topology};
+use libpower::text::{nearest, quote};
+use libpower::topology::{DomainId, NodeId, Topology};
 use libpower::units::Timestamp;
-use serde::{Deserialize, Serialize};
 
-use crate::group::Member;
-use crate::operations::Made;
-use crate::{Actor, Ledger, Refusal};
+use crate::Refusal;
+use crate::change::Change;
 
-const TIME_TO_OBJECT: std::time::Duration = std::time::Duration::from_secs(2);
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Debug)]
 pub struct Site {
-    pub(super) topology: Topology,
-    pub(super) cuts: Vec<Cut>,
-    pub(super) mode: Mode,
-    pub(super) pools: Pools,
-    pub(super) steering_is_off: bool,
-    /// The last change of the partitions.
-    pub(super) mig: Option<crate::mig::MigChange>,
+    topology: Topology,
+    cuts: Vec<Cut>,
+    mode: Mode,
+    pools: Pools,
+    steering_is_off: bool,
+    /// Each domain's limit, with the cuts that are in force.
+    limits: Vec<f64>,
+    changes: Vec<Change>,
 }
 
-impl Ledger {
+impl Site {
+    pub fn new(
+        topology: Topology,
+        cuts: Vec<Cut>,
+        mode: Mode,
+        pools: Pools,
+        steering_is_off: bool,
+        now: Timestamp,
+    ) -> Site {
+        Site {
+            limits: limits_under(&topology, &cuts, now),
+            topology,
+            cuts,
+            mode,
+            pools,
+            steering_is_off,
+            changes: vec![Change::Topology],
+        }
+    }
+
     pub fn topology(&self) -> &Topology {
-        &self.site.topology
+        &self.topology
     }
 
-    pub fn set_topology(&mut self, topology: Topology, actor: Actor) {
-        if topology != self.site.topology {
-            let (domains, nodes) = (
-                count(topology.domains().len(), "domain"),
-                count(topology.nodes().len(), "node"),
-            );
-            self.log(actor, format!("loaded a topology of {domains} and {nodes}"));
-            for cut in self
-                .site
-                .cuts
-                .extract_if(.., |cut| topology.domain_id(&cut.domain).is_none())
-                .collect::<Vec<_>>()
-            {
-                self.log(
-                    actor,
-                    format!(
-                        "dropped the cut of {} to {}, since the topology no longer has that domain",
-                        cut.domain, cut.limit
-                    ),
-                );
-            }
-            self.site.topology = topology;
-            self.unsaved.site = true;
-            self.place_nodes(actor.now);
+    pub fn cuts(&self) -> &[Cut] {
+        &self.cuts
+    }
+
+    pub fn mode(&self) -> Mode {
+        self.mode
+    }
+
+    pub fn pools(&self) -> &Pools {
+        &self.pools
+    }
+
+    pub fn steering_is_off(&self) -> bool {
+        self.steering_is_off
+    }
+
+    pub fn limits(&self) -> &[f64] {
+        &self.limits
+    }
+
+    pub fn domain_name(&self, domain: DomainId) -> &str {
+        &self.topology.domains()[domain.index()].name
+    }
+
+    pub fn known_domain(&self, name: &str) -> Result<DomainId> {
+        if let Some(domain) = self.topology.domain_id(name) {
+            return Ok(domain);
         }
-    }
-
-    /// Ties the nodes to the topology, whose numbering may have changed.
-    pub(super) fn place_nodes(&mut self, now: Timestamp) {
-        for name in self
-            .site
+        let names = self
             .topology
-            .nodes()
+            .domains()
             .iter()
-            .map(|node| node.name.clone())
-            .collect::<Vec<_>>()
-        {
-            self.enrol(&name);
-        }
-        for place in 0..self.nodes.len() {
-            let node = &mut self.nodes[place];
-            node.live.place = self.site.topology.node_id(&node.name);
-            for gpu in &mut node.gpus {
-                (gpu.live.fitted, gpu.live.steered, gpu.live.standing) = Default::default();
-                if node.live.place.is_some() {
-                    gpu.charge = gpu.charge.max(gpu.state.max_pending_limit);
-                }
-            }
-            if node.last_report.is_some() {
-                self.refresh_claims(place, now);
-                self.reissue(place, now);
-            }
-        }
-        self.limits = self.limits_at(now);
-        self.needs_fit = true;
+            .map(|domain| domain.name.as_str());
+        Err(Refusal(match nearest(name, names) {
+            Some(nearest) => format!(
+                "there is no domain {} (nearest: {nearest}); `gpupower topology show` lists them",
+                quote(name)
+            ),
+            None => "there are no domains; set server.topology in gpupower.toml, and run \
+                     `gpupower topology reload`"
+                .to_owned(),
+        }))
     }
 
-    fn limits_at(&self, time: Timestamp) -> Vec<f64> {
-        let rated = self.site.topology.limits();
-        let mut limits = rated.clone();
-        for cut in self
-            .site
-            .cuts
-            .iter()
-            .filter(|cut| cut.from_ms <= time && cut.until_ms.is_none_or(|until| time < until))
-        {
-            if let Some(at) = self
-                .site
+    /// The domains above these nodes that `limits` bounds.
+    pub fn limited_domains_above(&self, nodes: &[NodeId], limits: &[f64]) -> BTreeSet<DomainId> {
+        let above = nodes.iter().flat_map(|node| self.topology.ancestors(*node));
+        above
+            .filter(|domain| limits[domain.index()].is_finite())
+            .collect()
+    }
+
+    pub fn lies_under(&self, node: NodeId, domains: &BTreeSet<DomainId>) -> bool {
+        !domains.is_empty()
+            && self
                 .topology
-                .domain_id(&cut.domain)
-                .map(DomainId::index)
-            {
-                limits[at] = limits[at].min(cut.watts(rated[at]));
-            }
-        }
-        limits
+                .ancestors(node)
+                .iter()
+                .any(|domain| domains.contains(domain))
     }
 
-    /// Starts and ends the cuts whose time has come.
-    pub(super) fn apply_cuts(&mut self, now: Timestamp) {
-        if self.site.cuts.is_empty() {
-            return;
+    /// Returns the cuts that it drops, because their domains are gone.
+    pub fn set_topology(&mut self, topology: Topology, now: Timestamp) -> Vec<Cut> {
+        let dropped = self
+            .cuts
+            .extract_if(.., |cut| topology.domain_id(&cut.domain).is_none());
+        let dropped = dropped.collect();
+        self.limits = limits_under(&topology, &self.cuts, now);
+        self.topology = topology;
+        self.changes.extend([Change::Topology, Change::SiteRow]);
+        dropped
+    }
+
+    pub fn set_cuts(&mut self, cuts: Vec<Cut>, now: Timestamp) {
+        self.limits = limits_under(&self.topology, &cuts, now);
+        self.cuts = cuts;
+        self.changes.extend([Change::Constraints, Change::SiteRow]);
+    }
+
+    /// Starts and ends the cuts whose time has come. Returns a line for the log about each limit that moves.
+    pub fn follow_schedule(&mut self, now: Timestamp) -> Vec<String> {
+        let mut messages = Vec::new();
+        if self.cuts.is_empty() {
+            return messages;
         }
-        let limits = self.limits_at(now);
-        for at in (0..limits.len())
-            .filter(|at| limits[*at] != self.limits[*at])
-            .collect::<Vec<_>>()
+        let limits = limits_under(&self.topology, &self.cuts, now);
+        for ((domain, new), old) in self
+            .topology
+            .domains()
+            .iter()
+            .zip(&limits)
+            .zip(&self.limits)
         {
-            let limit = if limits[at].is_finite() {
-                format!("{} W", limits[at])
-            } else {
-                "lifted".to_owned()
-            };
-            self.log_own(
-                now,
-                format!(
+            if new != old {
+                let limit = if new.is_finite() {
+                    format!("{new} W")
+                } else {
+                    "lifted".to_owned()
+                };
+                messages.push(format!(
                     "the limit of {} is now {limit}, as scheduled",
-                    self.domain_name(DomainId(at as u32))
-                ),
-            );
-            self.needs_fit = true;
+                    domain.name
+                ));
+                self.changes.push(Change::Constraints);
+            }
         }
         self.limits = limits;
-        let expired = self
-            .site
-            .cuts
-            .extract_if(.., |cut| cut.until_ms.is_some_and(|until| until <= now));
-        self.unsaved.site |= expired.count() > 0;
+        if self.cuts.extract_if(.., |cut| has_ended(cut, now)).count() > 0 {
+            self.changes.push(Change::SiteRow);
+        }
+        messages
     }
 
-    fn known_domain(&self, name: &str) -> Result<DomainId, Refusal> {
-        self.site.topology.domain_id(name).ok_or_else(|| {
-            Refusal(
-                match nearest(
-                    name,
-                    self.site
-                        .topology
-                        .domains()
-                        .iter()
-                        .map(|domain| domain.name.as_str()),
-                ) {
-                    Some(nearest) => format!(
-                        "there is no domain {} (nearest: {nearest}); `gpupower topology show` \
-                         lists them",
-                        quote(name)
-                    ),
-                    None => "there are no domains; set server.topology in gpupower.toml, and run \
-                             `gpupower topology reload`"
-                        .to_owned(),
-                },
-            )
-        })
+    pub fn set_mode(&mut self, mode: Mode) {
+        self.mode = mode;
+        self.changes.extend([Change::Constraints, Change::SiteRow]);
     }
 
-    /// A cut that starts now replaces those in force on its domain. Where scheduled cuts overlap, the lowest holds.
-    pub fn cut_domain(
-        &mut self,
-        mut cut: Cut,
-        dry_run: bool,
-        actor: Actor,
-    ) -> Result<Operation, Refusal> {
-        let (name, now) = (cut.domain.clone(), actor.now);
-        let domain = self.known_domain(&name)?;
-        let rated = self.site.topology.limits()[domain.index()];
-        let watts = cut.watts(rated);
-        if watts.is_infinite() {
-            return Err(Refusal(format!(
-                "{name} has no limit to take a share of; give --limit in watts"
-            )));
+    pub fn set_steering(&mut self, on: bool) {
+        self.steering_is_off = !on;
+        self.changes.push(Change::SiteRow);
+        if !on {
+            self.changes.push(Change::SteeringOff);
         }
-        if watts > rated {
-            return Err(Refusal(format!(
-                "{watts} W is above the {rated} W that the topology gives {name}; to raise that, \
-                 edit the topology and reload it"
-            )));
-        }
-        cut.from_ms = cut.from_ms.max(now);
-        if cut.until_ms.is_some_and(|until| until <= cut.from_ms) {
-            return Err(Refusal(
-                "the cut would end before now; check --at and --for".to_owned(),
-            ));
-        }
-        let start = if cut.from_ms > now {
-            format!(" in {}", Span(cut.from_ms.since(now)))
-        } else {
-            String::new()
-        };
-        let length = cut
-            .until_ms
-            .map(|until| format!(" for {}", Span(until.since(cut.from_ms))))
-            .unwrap_or_default();
-        let mut cuts = self.site.cuts.clone();
-        cuts.retain(|old| old.domain != name || old.from_ms.max(now) != cut.from_ms);
-        let from = cut.from_ms;
-        cuts.push(cut);
-        Ok(self.replace_cuts(
-            cuts,
-            domain,
-            from,
-            Made::new(
-                "domain-set",
-                format!("limited {name} to {watts} W{start}{length}"),
-            ),
-            dry_run,
-            actor,
-        ))
     }
 
-    /// Drops a domain's cuts, scheduled ones too.
-    pub fn reset_domain(
-        &mut self,
-        name: &str,
-        dry_run: bool,
-        actor: Actor,
-    ) -> Result<Operation, Refusal> {
-        let domain = self.known_domain(name)?;
-        let cuts = self
-            .site
-            .cuts
-            .iter()
-            .filter(|cut| cut.domain != name)
-            .cloned()
-            .collect();
-        let made = Made::new(
-            "domain-reset",
-            format!("reset {name} to the topology's limit"),
-        );
-        Ok(self.replace_cuts(cuts, domain, actor.now, made, dry_run, actor))
+    pub fn set_account_tree(&mut self, tree: AccountTree) {
+        if tree != self.pools.account_tree {
+            self.pools.account_tree = tree;
+            self.changes.push(Change::SiteRow);
+        }
     }
 
-    fn replace_cuts(
-        &mut self,
-        cuts: Vec<Cut>,
-        domain: DomainId,
-        from: Timestamp,
-        mut made: Made,
-        dry_run: bool,
-        actor: Actor,
-    ) -> Operation {
-        self.refit(actor.now);
-        let old = std::mem::replace(&mut self.site.cuts, cuts);
-        self.limits = self.limits_at(from);
-        let trial = self.trial();
-        let under = BTreeSet::from([domain]);
-        let places: Vec<usize> = (0..self.nodes.len())
-            .filter(|at| {
-                self.nodes[*at]
-                    .live
-                    .place
-                    .is_some_and(|node| self.lies_under(node, &under))
-            })
-            .collect();
-        made.operation.losses = self.losses(&trial, |_, _| false);
-        made.operation.dry_run = dry_run;
-        let warning = self.floor_excess(&trial, &places);
-        if dry_run {
-            self.site.cuts = old;
-        } else {
-            self.unsaved.site = true;
-            self.needs_fit = true;
-            self.log(actor, made.operation.status.diag_msg.clone());
+    /// Returns what was done, in words.
+    pub fn change_pools(&mut self, change: PoolChange, policy: &Policy) -> Result<String> {
+        let new_budget = pool_with_new_budget(&change).map(str::to_owned);
+        let done = self
+            .pools
+            .change(change, policy)
+            .map_err(|error| Refusal(error.to_string()))?;
+        self.changes.push(Change::SiteRow);
+        if let Some(pool) = new_budget {
+            self.changes.push(Change::PoolBudget(pool));
         }
-        self.limits = self.limits_at(actor.now);
-        made.operation
-            .status
-            .diag_msg
-            .extend(warning.map(|warning| format!("; {warning}")));
-        made.nodes = places
-            .into_iter()
-            .filter(|_| from <= actor.now)
-            .map(|place| (place, Member::default()))
-            .collect();
-        self.track(made, actor.now)
+        Ok(done)
     }
 
-    /// Sets the mode of some nodes, or of the cluster and so of every node.
-    pub fn set_mode(
-        &mut self,
-        mode: Mode,
-        nodes: Option<&[String]>,
-        actor: Actor,
-    ) -> Result<Operation, Refusal> {
-        let places: Vec<usize> = match nodes {
-            Some(nodes) => self.known_nodes(nodes)?,
-            None => {
-                self.site.mode = mode;
-                self.unsaved.site = true;
-                (0..self.nodes.len()).collect()
-            }
-        };
-        let message = format!(
-            "set {} to {mode} mode",
-            nodes.map_or("the cluster".to_owned(), fold)
-        );
-        self.log(actor, message.clone());
-        let mut made = Made::new("mode", message);
-        for place in places {
-            self.reissue(place, actor.now);
-            self.unsaved.nodes.insert(place);
-            let node = &mut self.nodes[place];
-            node.mode = nodes.map(|_| mode);
-            // The node is about to write its limits as found, whatever the budget says.
-            for gpu in node.gpus.iter_mut().filter(|_| mode == Mode::Restore) {
-                gpu.charge = gpu.charge.max(gpu.state.found_limit.unwrap_or_default());
-                gpu.granted_in = node.generation;
-            }
-            // Without an agent, a node learns its mode before its next hook writes anything. Only a restore is left undone.
-            let must_confirm = node.has_agent
-                || (mode == Mode::Restore
-                    && node.gpus.iter().any(|gpu| gpu.state.found_limit.is_some()));
-            made.nodes
-                .extend(must_confirm.then(|| (place, Member::default())));
-        }
-        self.needs_fit = true;
-        Ok(self.track(made, actor.now))
+    pub fn take_changes(&mut self) -> Vec<Change> {
+        std::mem::take(&mut self.changes)
     }
+}
 
-    /// Stops charging silent nodes, and ends what they held.
-    pub fn forget_nodes(&mut self, names: &[String], actor: Actor) -> Result<Operation, Refusal> {
-        let places = self.known_nodes(names)?;
-        for place in places {
-            if self.agent_is_alive(&self.nodes[place], actor.now) {
-                self.forgetting_until = Some(actor.now + TIME_TO_OBJECT);
-                self.reissue(place, actor.now);
-            }
-            self.mark_absent(place, actor.now);
-            let node = &mut self.nodes[place];
-            (node.gpus, node.slurm_order, node.driver, node.has_agent) = Default::default();
+pub fn pool_with_new_budget(change: &PoolChange) -> Option<&str> {
+    match change {
+        PoolChange::Update { pool, settings } if settings.budget != Default::default() => {
+            Some(pool)
         }
-        let message = format!(
-            "forgot {}: charged nothing until it reports again",
-            fold(names)
-        );
-        self.log(actor, message.clone());
-        Ok(self.track(Made::new("node-forget", message), actor.now))
+        _ => None,
     }
+}
 
-    pub(super) fn mark_absent(&mut self, place: usize, now: Timestamp) {
-        let node = &mut self.nodes[place];
-        node.absent = true;
-        node.live.awake_until = None;
-        let reserved: BTreeSet<_> = node
-            .gpus
-            .iter_mut()
-            .filter_map(|gpu| gpu.reserved.take())
-            .collect();
-        for group in reserved {
-            self.recount_node(group, place, now);
+fn has_ended(cut: &Cut, time: Timestamp) -> bool {
+    cut.until_ms.is_some_and(|until| until <= time)
+}
+
+/// Each domain's limit at `time`. Where cuts overlap, the lowest holds.
+pub fn limits_under(topology: &Topology, cuts: &[Cut], time: Timestamp) -> Vec<f64> {
+    let rated = topology.limits();
+    let mut limits = rated.clone();
+    for cut in cuts {
+        if let Some(domain) = topology.domain_id(&cut.domain)
+            && cut.from_ms <= time
+            && !has_ended(cut, time)
+        {
+            let at = domain.index();
+            limits[at] = limits[at].min(cut.watts(rated[at]));
         }
-        // Not released: if the node is alive after all, its jobs' holds come back with its next report.
-        self.end_allocations(place, EndedBy::LostRecord, now, |_| true);
-        self.refresh_claims(place, now);
     }
+    limits
 }

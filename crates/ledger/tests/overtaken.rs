@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::time::Duration;
 
-use ledger::{Actor, Entry, HistoryLookup, Ledger, Stored, Timing};
+use ledger::{Actor, Effects, HistoryEntry, HistoryLookup, Ledger, Stored, Timing, views};
 use libpower::allocation::{AllocationId, EndedBy, NodeAllocation};
 use libpower::clock::Uptime;
 use libpower::gpu::{Gpu, GpuSettings, Inventory, LimitRange, Reading};
@@ -39,7 +39,7 @@ fn ledger() -> Ledger {
         },
     );
     for made in [1, 2] {
-        let generation = ledger.desired("n1").generation;
+        let generation = views::desired_state(&ledger, "n1").generation;
         take(
             &mut ledger,
             NodeReport {
@@ -91,13 +91,13 @@ fn report(made: u64, limit: Option<u32>) -> NodeReport {
     }
 }
 
-fn take(ledger: &mut Ledger, report: NodeReport, past: &HistoryLookup) {
+fn take(ledger: &mut Ledger, report: NodeReport, past: &HistoryLookup) -> Effects {
     let Ok(()) = ledger.take_report(report, NOW, |_| Ok::<_, Infallible>(past.clone()));
-    ledger.settle(NOW);
+    ledger.settle(NOW)
 }
 
 fn charge(ledger: &Ledger) -> f64 {
-    ledger.topology_view(NOW).domains[0].charge_w
+    views::topology_view(ledger, NOW).domains[0].charge_w
 }
 
 #[test]
@@ -128,7 +128,7 @@ fn an_allocation_that_no_other_report_shows_is_recorded_as_lost() {
             ..NodeAllocation::default()
         }];
         take(&mut ledger, report(4, Some(200)), &past);
-        take(
+        let effects = take(
             &mut ledger,
             NodeReport {
                 allocations,
@@ -136,13 +136,10 @@ fn an_allocation_that_no_other_report_shows_is_recorded_as_lost() {
             },
             &past,
         );
-        let endings = ledger
-            .take_journal()
-            .into_iter()
-            .filter_map(|entry| match entry {
-                Entry::NodeAllocation(_, allocation) => Some(allocation.ending.unwrap().by),
-                _ => None,
-            });
+        let endings = effects.history.into_iter().filter_map(|entry| match entry {
+            HistoryEntry::Allocation(_, allocation) => Some(allocation.ending.unwrap().by),
+            _ => None,
+        });
         assert_eq!(Vec::from_iter(endings), recorded);
     }
 }

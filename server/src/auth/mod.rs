@@ -45,7 +45,7 @@ pub struct Caller {
 }
 
 impl Caller {
-    /// The only user whose jobs the caller may see. An admin sees everyone's.
+    /// The only user whose jobs the caller may see and change. An admin has no such bound.
     pub fn visible_uid(self) -> Option<u32> {
         if self.is_admin { None } else { Some(self.uid) }
     }

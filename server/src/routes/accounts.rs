@@ -1,5 +1,7 @@
 //! Keeps the ledger's copy of Slurm's account tree up to date.
 
+use ledger::Observation;
+use ledger::views;
 use std::time::{Duration, Instant};
 
 use libpower::protocol::admission::{Gpus, JobStart};
@@ -34,11 +36,7 @@ pub async fn refresh(server: &Server, max_age: Duration) -> Result<(), ApiError>
     let tree = blocking(move || slurm.account_tree()).await;
     *last = Some((asked, tree.is_ok()));
     let Ok(tree) = tree else { return Ok(()) };
-    let stored = server.engine.change(|state, _| {
-        state.ledger.set_account_tree(tree);
-        Ok(())
-    });
-    stored.await
+    server.engine.observe(Observation::AccountTree(tree)).await
 }
 
 /// A sub-account that was made a moment ago must not be refused, or put in the wrong pool.
@@ -50,7 +48,7 @@ pub async fn refresh_for(server: &Server, start: &JobStart) -> Result<(), ApiErr
     let request = start.request;
     let has_gpus = start.gpus != Gpus::None;
     let max_age = server.engine.read(move |ledger, _| {
-        let pools = ledger.pools();
+        let pools = views::pools(ledger);
         if !pools.depend_on_accounts() {
             return None;
         }

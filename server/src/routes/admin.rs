@@ -1,5 +1,7 @@
 //! The calls with which admins change groups, pools, nodes and the site.
 
+use ledger::Command;
+use ledger::views;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,47 +27,59 @@ use crate::{Server, read_topology};
 pub fn routes() -> Router<Arc<Server>> {
     Router::new()
         .call(|server, caller, call: ChangeGroup| {
-            govern(server, caller, move |ledger, actor| {
-                ledger.change_group(&call.group, call.change, call.terms, actor)
-            })
+            let ChangeGroup {
+                group: name,
+                change,
+                terms,
+            } = call;
+            apply(
+                server,
+                caller,
+                Command::ChangeGroup {
+                    name,
+                    change,
+                    terms,
+                },
+            )
         })
         .call(|server, caller, SetGpuPolicy { policies, dry_run }| {
-            govern(server, caller, move |ledger, actor| {
-                ledger.set_gpu_policy(&policies, dry_run, actor)
-            })
+            apply(server, caller, Command::SetGpuPolicy { policies, dry_run })
         })
         .call(reload_topology)
         .call(change_pools)
         .call(|server, caller, SetNodes { nodes, change }| {
-            govern(server, caller, move |ledger, actor| {
-                ledger.set_nodes(&nodes, change, actor)
-            })
+            apply(server, caller, Command::SetNodes { nodes, change })
         })
         .call(|server, caller, CutDomain { cut, dry_run }| {
-            govern(server, caller, move |ledger, actor| {
-                ledger.cut_domain(cut, dry_run, actor)
-            })
+            apply(server, caller, Command::CutDomain { cut, dry_run })
         })
         .call(|server, caller, ResetDomain { domain, dry_run }| {
-            act(server, caller, move |ledger, actor| {
-                ledger.reset_domain(&domain, dry_run, actor)
-            })
+            apply(server, caller, Command::ResetDomain { domain, dry_run })
         })
         .call(|server, caller, SetMode { mode, nodes }| {
-            govern(server, caller, move |ledger, actor| {
-                ledger.set_mode(mode, nodes.as_deref(), actor)
-            })
+            apply(server, caller, Command::SetMode { mode, nodes })
         })
         .call(|server, caller, SetSteering { on }| {
-            act(server, caller, move |ledger, actor| {
-                ledger.set_steering(on, actor)
-            })
+            apply(server, caller, Command::SetSteering { on })
         })
         .call(|server, caller, ForgetNodes { nodes }| {
-            act(server, caller, move |ledger, actor| {
-                ledger.forget_nodes(&nodes, actor)
-            })
+            apply(server, caller, Command::ForgetNodes { nodes })
         })
+}
+
+pub async fn apply(
+    server: Arc<Server>,
+    caller: Caller,
+    command: Command,
+) -> Result<Operation, ApiError> {
+    match command {
+        Command::ResetDomain { .. }
+        | Command::SetSteering { .. }
+        | Command::ForgetNodes { .. }
+        | Command::ChangePools { .. } => {}
+        _ => refuse_under_dps(&server)?,
+    }
+    act(server, caller, |ledger, actor| ledger.apply(command, actor)).await
 }
 
 /// Makes a change, which the events record under the caller's name.
@@ -81,18 +95,14 @@ pub async fn act<T: Send + 'static>(
         .await
 }
 
-/// Like `act`, for a change of limits or profiles. It is refused under DPS, which owns them.
-pub async fn govern<T: Send + 'static>(
-    server: Arc<Server>,
-    caller: Caller,
-    action: impl FnOnce(&mut Ledger, Actor) -> Result<T, Refusal> + Send + 'static,
-) -> Result<T, ApiError> {
+/// For a change of limits or profiles.
+pub fn refuse_under_dps(server: &Server) -> Result<(), Refusal> {
     if server.config.dps.is_some() {
         let why = "DPS owns the limits and profiles on this cluster ([dps] in gpupower.toml); \
                    make this change with dpsctl";
-        return Err(Refusal(why.to_owned()).into());
+        return Err(Refusal(why.to_owned()));
     }
-    act(server, caller, action).await
+    Ok(())
 }
 
 async fn change_pools(
@@ -106,10 +116,7 @@ async fn change_pools(
     ) {
         accounts::refresh(&server, Duration::ZERO).await?;
     }
-    act(server, caller, move |ledger, actor| {
-        ledger.change_pools(change, actor)
-    })
-    .await
+    apply(server, caller, Command::ChangePools { change }).await
 }
 
 async fn reload_topology(
@@ -131,5 +138,5 @@ async fn reload_topology(
         Ok(())
     })
     .await?;
-    server.engine.read(Ledger::topology_view).await
+    server.engine.read(views::topology_view).await
 }

@@ -1,5 +1,6 @@
 //! The calls about single GPUs: the inventory and assignments.
 
+use ledger::views;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,7 +15,7 @@ use libpower::text::is_plain_name;
 use slurm::commands::{NodeState, Slurm, SlurmError};
 use tokio::sync::Semaphore;
 
-use super::admin::{act, govern};
+use super::admin::{act, refuse_under_dps};
 use super::call::CallRoutes;
 use crate::Server;
 use crate::auth::Caller;
@@ -43,7 +44,7 @@ pub fn routes() -> Router<Arc<Server>> {
 pub async fn wait_for_agents(server: &Server) -> Result<(), ApiError> {
     while server
         .engine
-        .read(|ledger, _| ledger.is_warming_up())
+        .read(|ledger, _| views::is_warming_up(ledger))
         .await?
     {
         tokio::time::sleep(WARM_UP_POLL).await;
@@ -80,13 +81,8 @@ async fn down_in_slurm(server: &Server, node: &str) -> Option<String> {
 
 async fn find_gpus(server: Arc<Server>, _: Caller, call: FindGpus) -> Result<GpuPage, ApiError> {
     let page = server.engine.read(move |ledger, now| {
-        ledger.find_gpus(
-            &call.filter,
-            call.offset,
-            call.limit,
-            call.with_node_names,
-            now,
-        )
+        let shown = call.offset..call.offset.saturating_add(call.limit.unwrap_or(usize::MAX));
+        views::find_gpus(ledger, &call.filter, shown, call.with_node_names, now)
     });
     Ok(page.await??)
 }
@@ -99,7 +95,7 @@ async fn show_gpu(
     let viewer = caller.visible_uid();
     let details = server
         .engine
-        .read(move |ledger, now| ledger.gpu_details(&node, index, viewer, now));
+        .read(move |ledger, now| views::gpu_details(ledger, &node, index, viewer, now));
     let mut details = details.await??;
     let node = details.gpu.node.clone();
     if details.gpu.state != GpuStatus::Down
@@ -130,7 +126,8 @@ async fn assign(
 ) -> Result<Assigned, ApiError> {
     wait_for_agents(&server).await?;
     let down = down_in_slurm(&server, share.node.as_deref().unwrap_or_default()).await;
-    govern(server, caller, move |ledger, actor| {
+    refuse_under_dps(&server)?;
+    act(server, caller, move |ledger, actor| {
         ledger.assign(&share, down, actor)
     })
     .await

@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use api::calls::{EndJob, ListJobs, SetJob, ShowJob, StartJob};
 use axum::Router;
-use ledger::{Ledger, Refusal};
+use ledger::{Command, Ledger, Observation, views};
 use libpower::allocation::NodeAllocation;
 use libpower::protocol::admission::Admission;
 use libpower::protocol::operation::Operation;
 use libpower::run::{Run, RunReport};
 
 use super::accounts;
-use super::admin::govern;
+use super::admin::apply;
 use super::call::CallRoutes;
 use crate::Server;
 use crate::auth::Caller;
@@ -45,23 +45,12 @@ async fn set_job(
     caller: Caller,
     SetJob { job, change }: SetJob,
 ) -> Result<Operation, ApiError> {
-    govern(server, caller, move |ledger, actor| {
-        if !caller.is_admin && ledger.running(job)?.job.uid != caller.uid {
-            return Err(Refusal(format!(
-                "permission denied: job {job} belongs to another user"
-            )));
-        }
-        ledger.set_job(job, change, actor)
-    })
-    .await
+    let owner = caller.visible_uid();
+    apply(server, caller, Command::SetJob { job, change, owner }).await
 }
 
 async fn end_job(server: Arc<Server>, _: Caller, EndJob { job }: EndJob) -> Result<(), ApiError> {
-    let ended = server.engine.change(move |state, now| {
-        state.ledger.end_job(&job, now);
-        Ok(())
-    });
-    ended.await
+    server.engine.observe(Observation::JobEnded(job)).await
 }
 
 /// The reports of stored runs, with the latest telemetry of those that are running.
@@ -84,7 +73,7 @@ pub async fn reports_of(
 
 /// A running job's meters change with every report, so only the ledger has the latest.
 fn copy_live_meters(ledger: &Ledger, run: &Run, allocations: &mut [NodeAllocation]) {
-    let open = ledger.open_allocations_of(run.id).into_iter();
+    let open = views::open_allocations(ledger, run.id).into_iter();
     let live: HashMap<_, _> = open
         .map(|allocation| (&allocation.id, allocation))
         .collect();

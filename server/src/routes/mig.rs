@@ -1,5 +1,6 @@
 //! The calls that plan, start and show MIG partitioning. `tasks::mig` carries it out.
 
+use ledger::views;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -38,7 +39,7 @@ async fn jobs_in_the_way(server: &Server, request: &MigRequest) -> Result<Vec<Sl
     let request = request.clone();
     let plan = server
         .engine
-        .read(move |ledger, now| ledger.mig_plan(&request, &[], now));
+        .read(move |ledger, now| views::mig_plan(ledger, &request, &[], now));
     let nodes: Vec<String> = plan.await??.nodes_to_change().cloned().collect();
     if nodes.is_empty() {
         return Ok(Vec::new());
@@ -60,7 +61,7 @@ async fn plan(
     let jobs = jobs_in_the_way(&server, &request).await?;
     let plan = server
         .engine
-        .read(move |ledger, now| ledger.mig_plan(&request, &jobs, now));
+        .read(move |ledger, now| views::mig_plan(ledger, &request, &jobs, now));
     Ok(plan.await??)
 }
 
@@ -93,15 +94,15 @@ async fn show(
     while Instant::now() < deadline
         && server
             .engine
-            .read(|ledger, _| ledger.is_partitioning())
+            .read(|ledger, _| views::is_partitioning(ledger))
             .await?
     {
         tokio::time::sleep(POLL).await;
     }
     let found = server.engine.read(move |ledger, _| {
-        let change = ledger.mig_change(id)?;
+        let change = views::mig_change(ledger, id)?;
         let nodes = if change.completed {
-            ledger.partitioned_nodes(&change)
+            views::partitioned_nodes(ledger, &change)
         } else {
             Vec::new()
         };

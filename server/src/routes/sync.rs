@@ -1,5 +1,6 @@
 //! Takes a node's report, and answers with its desired state.
 
+use ledger::views;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -67,7 +68,7 @@ async fn sync(
                 .take_report(report, now, |allocation| state.store.past_of(allocation))?)
         },
         move |state, ()| {
-            let desired = state.ledger.desired(&node);
+            let desired = views::desired_state(&state.ledger, &node);
             if wait.is_zero() || desired.generation > known {
                 return (desired, None);
             }

@@ -1,5 +1,6 @@
 //! Answers `gpupower report` from the ledger and the history together.
 
+use ledger::views;
 use std::sync::Arc;
 
 use api::calls::ShowUsage;
@@ -28,8 +29,8 @@ pub async fn report(
         move |state, ()| {
             let now = now();
             let mut usage = Usage::new(by, window, caller.visible_uid());
-            state.ledger.add_running_jobs(&mut usage, now);
-            usage.add_idle(&state.idle.so_far(state.ledger.installed_gpus(), now));
+            views::add_running_jobs(&state.ledger, &mut usage, now);
+            usage.add_idle(&state.idle.so_far(views::installed_gpus(&state.ledger), now));
             reader.history.snapshot().map(|history| (usage, history))
         },
     );
@@ -39,7 +40,9 @@ pub async fn report(
         history.add_to(&mut usage).map(|()| usage.finish())
     })
     .await?;
-    let counts_modules = server.engine.read(|ledger, _| ledger.counts_modules());
+    let counts_modules = server
+        .engine
+        .read(|ledger, _| views::counts_modules(ledger));
     if counts_modules.await? {
         let notice = "on Grace nodes the energy is the whole module's, with its CPU and memory, counted once";
         report.notices.push(notice.to_owned());

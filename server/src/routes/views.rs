@@ -8,7 +8,7 @@ use api::calls::{
     ShowTopology,
 };
 use axum::Router;
-use ledger::Ledger;
+use ledger::views;
 use libpower::protocol::operation::Operation;
 
 use super::call::CallRoutes;
@@ -26,37 +26,37 @@ pub fn routes() -> Router<Arc<Server>> {
         .call(|server, _, ListGpus { nodes }| async move {
             let views = server
                 .engine
-                .read(move |ledger, _| ledger.gpu_views(nodes.as_deref()));
+                .read(move |ledger, now| views::gpus(ledger, nodes.as_deref(), now));
             Ok(views.await??)
         })
         .call(|server, _, ListNodes { nodes }| async move {
             let views = server
                 .engine
-                .read(move |ledger, now| ledger.node_views(nodes.as_deref(), now));
+                .read(move |ledger, now| views::nodes(ledger, nodes.as_deref(), now));
             Ok(views.await??)
         })
         .call(|server, _, ListPools { only }| async move {
             let views = server
                 .engine
-                .read(move |ledger, _| ledger.pool_views(only.as_deref()));
+                .read(move |ledger, _| views::pool_views(ledger, only.as_deref()));
             Ok(views.await??)
         })
         .call(|server, _, ListGroups { only_active }| async move {
             let views = server
                 .engine
-                .read(move |ledger, _| ledger.group_views(only_active));
+                .read(move |ledger, _| views::groups(ledger, only_active));
             views.await
         })
         .call(|server, _, call: GroupStatus| async move {
             let operation = server.engine.read(move |ledger, _| {
-                ledger.latest_operation(&call.group, call.operation_type.as_deref())
+                views::latest_operation(ledger, &call.group, call.operation_type.as_deref())
             });
             Ok(operation.await??)
         })
         .call(show_operation)
-        .call(|server, _, ShowStatus {}| async move { server.engine.read(Ledger::status).await })
+        .call(|server, _, ShowStatus {}| async move { server.engine.read(views::status).await })
         .call(|server, _, ShowTopology {}| async move {
-            server.engine.read(Ledger::topology_view).await
+            server.engine.read(views::topology_view).await
         })
         .call(|server, _, ListEvents { since_ms, limit }| {
             blocking(move || Ok(server.history.events(since_ms, limit)?))
@@ -73,14 +73,12 @@ async fn show_operation(
     let deadline = Instant::now() + wait;
     loop {
         let id = id.clone();
-        let operation = server.engine.read(move |ledger, _| {
-            if ledger.is_in_progress(&id) && Instant::now() < deadline {
-                return None;
-            }
-            Some(ledger.operation(&id))
-        });
-        if let Some(operation) = operation.await? {
-            return Ok(operation?);
+        let operation = server
+            .engine
+            .read(move |ledger, _| views::operation(ledger, &id).cloned());
+        let operation = operation.await??;
+        if operation.completed || Instant::now() >= deadline {
+            return Ok(operation);
         }
         tokio::time::sleep(OPERATION_POLL).await;
     }

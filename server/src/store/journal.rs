@@ -1,7 +1,7 @@
 //! Writes the history. Runs and their allocations (the table `holds`) are
 //! written inside every job's Prolog and Epilog.
 
-use ledger::Entry;
+use ledger::HistoryEntry;
 use libpower::allocation::NodeAllocation;
 use libpower::run::{GroupId, Run};
 use libpower::usage::{IdleStretch, Label, Portion};
@@ -12,11 +12,11 @@ use super::{Store, StoreError, millis};
 
 impl Store {
     /// A run and its allocations may come in either order, and any number of times.
-    pub fn record(&self, entry: Entry) -> Result<(), StoreError> {
+    pub fn record(&self, entry: HistoryEntry) -> Result<(), StoreError> {
         match entry {
-            Entry::Run(run) => self.record_run(&run),
-            Entry::NodeAllocation(run, allocation) => self.record_allocation(run, allocation),
-            Entry::Event(event) => self.write(
+            HistoryEntry::Run(run) => self.record_run(&run),
+            HistoryEntry::Allocation(run, allocation) => self.record_allocation(run, allocation),
+            HistoryEntry::Event(event) => self.write(
                 "INSERT INTO events (at_ms, who, what) VALUES (?1, ?2, ?3)",
                 params![millis(event.at_ms), event.who, event.what],
             ),

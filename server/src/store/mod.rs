@@ -19,7 +19,7 @@ use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use ledger::{Changes, HistoryLookup, Stored};
+use ledger::{Effects, HistoryLookup, Stored};
 use libpower::allocation::NodeAllocation;
 use libpower::run::GroupId;
 use libpower::units::Timestamp;
@@ -185,10 +185,10 @@ impl Store {
     }
 
     /// Once this returns, the changes survive `kill -9`. With `needs_fsync` they survive a power cut.
-    pub fn commit(&mut self, changes: &Changes) -> Result<(), StoreError> {
-        self.write_changes(changes)?;
+    pub fn commit(&mut self, effects: &Effects) -> Result<(), StoreError> {
+        self.write_rows(effects)?;
         let mut count = None;
-        if changes.needs_fsync {
+        if effects.needs_fsync {
             count = Some(self.restore_detector.next(self.get(COMMIT_COUNT)?));
             self.put(COMMIT_COUNT, &count)?;
         }
@@ -196,7 +196,7 @@ impl Store {
             return Ok(());
         }
         self.database.prepare_cached("COMMIT")?.execute([])?;
-        self.last_group_id = changes.last_group_id;
+        self.last_group_id = effects.last_group_id;
         let Some(count) = count else { return Ok(()) };
         // `synchronous = FULL` would do this, but it cannot be set once a transaction has begun.
         let flushed = File::open(&self.write_ahead_log).and_then(|log| log.sync_data());
@@ -205,24 +205,24 @@ impl Store {
             .map_err(io_error(&self.write_ahead_log))
     }
 
-    fn write_changes(&self, changes: &Changes) -> Result<(), StoreError> {
-        if let Some(site) = changes.site {
+    fn write_rows(&self, effects: &Effects) -> Result<(), StoreError> {
+        if let Some(site) = &effects.site {
             self.put("site", site)?;
         }
-        if changes.last_group_id != self.last_group_id {
-            self.put("last_group_id", &changes.last_group_id)?;
+        if effects.last_group_id != self.last_group_id {
+            self.put("last_group_id", &effects.last_group_id)?;
         }
-        if changes.newest_generation != Default::default() {
-            self.put("newest_generation", &changes.newest_generation)?;
+        if let Some(generation) = &effects.newest_generation {
+            self.put("newest_generation", generation)?;
         }
-        for node in &changes.nodes {
+        for node in &effects.nodes {
             self.write(
                 "INSERT INTO nodes VALUES (?1, ?2)
                 ON CONFLICT (name) DO UPDATE SET json = excluded.json",
                 [&node.name, &to_string(node)?],
             )?;
         }
-        for (id, group) in &changes.groups {
+        for (id, group) in &effects.groups {
             match group {
                 Some(group) => self.write(
                     "INSERT OR REPLACE INTO groups VALUES (?1, ?2)",

@@ -1,4 +1,4 @@
-use ledger::Entry;
+use ledger::HistoryEntry;
 use libpower::allocation::{AllocatedGpu, AllocationId, EndedBy, Ending};
 use libpower::job::JobName;
 use libpower::meter::{Counters, Meter};
@@ -25,11 +25,11 @@ impl TestDatabase {
         }
     }
 
-    fn record(&mut self, entries: impl IntoIterator<Item = Entry>) {
+    fn record(&mut self, entries: impl IntoIterator<Item = HistoryEntry>) {
         for entry in entries {
             self.store.record(entry).unwrap();
         }
-        self.store.commit(&Changes::default()).unwrap();
+        self.store.commit(&Effects::default()).unwrap();
     }
 
     fn report(&self, by: Grouping, from: u64, until: u64) -> UsageReport {
@@ -78,7 +78,7 @@ fn run(id: u32, from: u64, until: Option<u64>) -> Run {
 }
 
 /// The run, and its allocation of a GPU whose counter reads the square of the second in joules.
-fn with_allocation(run: Run, shared: bool, periods: u64) -> [Entry; 2] {
+fn with_allocation(run: Run, shared: bool, periods: u64) -> [HistoryEntry; 2] {
     let counters = |time: Timestamp| Counters {
         energy_mj: Some(time.0 * time.0 / 1000),
         throttled_ns: None,
@@ -106,7 +106,10 @@ fn with_allocation(run: Run, shared: bool, periods: u64) -> [Entry; 2] {
         }],
         ..NodeAllocation::default()
     };
-    [Entry::NodeAllocation(run.id, allocation), Entry::Run(run)]
+    [
+        HistoryEntry::Allocation(run.id, allocation),
+        HistoryEntry::Run(run),
+    ]
 }
 
 /// Jobs, GPU-seconds and joules.
@@ -134,7 +137,7 @@ fn a_run_counts_once_in_whatever_order_and_however_often_it_is_stored() {
         pool: Some("other".into()),
         ..run(2, 20, Some(30))
     };
-    db.record([Entry::Run(moved)]);
+    db.record([HistoryEntry::Run(moved)]);
     let rows = db.report(Grouping::Pool, 0, 100).rows;
     assert_eq!(rows[1].name.as_deref(), Some("other"));
     assert_eq!(figures(&rows[1]), (1, 10.0, Some(500.0)));
@@ -147,7 +150,7 @@ fn jobs_without_gpus_are_only_counted_and_refused_ones_only_listed() {
         refusal: Some("no room".into()),
         ..run(2, 10, Some(10))
     };
-    db.record([run(1, 10, Some(20)), run(2, 10, None), refused].map(Entry::Run));
+    db.record([run(1, 10, Some(20)), run(2, 10, None), refused].map(HistoryEntry::Run));
     let UsageReport { rows, total, .. } = db.report(Grouping::User, 0, 100);
     assert_eq!((rows.len(), rows[0].name.as_deref()), (1, Some("alice")));
     assert_eq!(
@@ -240,13 +243,13 @@ fn pruning_takes_small_steps_and_spares_what_is_running_or_recent() {
     db.record(with_allocation(run(3, 10, Some(200)), false, 3));
     // One whose allocation is still open, one that still has a group, and one without GPUs.
     db.record(with_allocation(run(4, 10, None), false, 1));
-    db.record([4, 5, 6].map(|id| Entry::Run(run(id, 10, Some(20)))));
+    db.record([4, 5, 6].map(|id| HistoryEntry::Run(run(id, 10, Some(20)))));
     db.store
         .write("INSERT INTO groups VALUES (5, '')", [])
         .unwrap();
     for second in [50, 150] {
         db.store.record_idle(&idle(50 - 10, second)).unwrap();
-        db.record([Entry::Event(Event {
+        db.record([HistoryEntry::Event(Event {
             at_ms: at(second),
             who: "root".into(),
             what: "something".into(),
@@ -271,7 +274,9 @@ fn pruning_takes_small_steps_and_spares_what_is_running_or_recent() {
 fn a_copy_has_what_was_committed_and_restores_beside_a_stale_log() {
     let mut db = TestDatabase::new();
     db.record(with_allocation(run(1, 10, Some(20)), false, 1));
-    db.store.record(Entry::Run(run(2, 30, None))).unwrap();
+    db.store
+        .record(HistoryEntry::Run(run(2, 30, None)))
+        .unwrap();
     let mut copy = db.history.copy().unwrap();
     db.record((3..50).flat_map(|id| with_allocation(run(id, 30, Some(40)), false, 9)));
     assert!(!db.folder.path().join("gpupowerd.db-copy").exists());

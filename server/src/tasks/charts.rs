@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use api::calls::web::DrawPoint;
 use host::log::LastError;
-use ledger::Ledger;
+use ledger::views;
 use ledger::views::web::JobDraw;
 use libpower::run::GroupId;
 use libpower::units::Timestamp;
@@ -85,7 +85,7 @@ pub async fn run(server: Arc<Server>) {
     let mut next_prune = Instant::now();
     loop {
         tokio::time::sleep(pause).await;
-        let sampled = server.engine.read_timed(Ledger::power_sample);
+        let sampled = server.engine.read_timed(views::web::power_sample);
         let Ok((mut sample, cost)) = sampled.await else {
             continue;
         };

@@ -1,5 +1,6 @@
 //! Notices a config that someone has broken, before a restart does.
 
+use ledger::Observation;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,10 +27,9 @@ pub async fn run(server: Arc<Server>) {
         if error == in_ledger {
             continue;
         }
-        let noted = server.engine.change(|state, _| {
-            state.ledger.note_config_error(error.clone());
-            Ok(error)
-        });
-        in_ledger = noted.await.unwrap_or(in_ledger);
+        let observation = Observation::ConfigError(error.clone());
+        if server.engine.observe(observation).await.is_ok() {
+            in_ledger = error;
+        }
     }
 }

@@ -2,6 +2,8 @@
 //!
 //! The ledger stores each change and its phase, so the work goes on after a restart.
 
+use ledger::Observation;
+use ledger::views;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -34,7 +36,11 @@ pub async fn run(server: Arc<Server>) {
 
 /// Takes the next step of the change in progress, if any, and gives the pause before the next.
 async fn advance(server: &Server) -> Result<Option<Duration>, ApiError> {
-    let Some((id, phase, nodes)) = server.engine.read(|ledger, _| ledger.mig_work()).await? else {
+    let Some((id, phase, nodes)) = server
+        .engine
+        .read(|ledger, _| views::mig_work(ledger))
+        .await?
+    else {
         return Ok(None);
     };
     let slurm = Slurm::new(&server.config.slurm, SLURM_TIME_LIMIT);
@@ -48,21 +54,19 @@ async fn advance(server: &Server) -> Result<Option<Duration>, ApiError> {
                 slurm.gpu_jobs(&nodes, MOST_JOBS_ASKED_ABOUT)
             });
             let jobs = jobs.await.map_err(|error| error.to_string());
-            let stored = server.engine.change(|state, now| {
-                state.ledger.begin_partitioning(jobs, now);
-                Ok(())
-            });
-            stored.await?;
+            server
+                .engine
+                .observe(Observation::DrainedForMig(jobs))
+                .await?;
         }
         MigPhase::Resuming => {
             let resumed = blocking(move || slurm.undrain(&nodes, &reason));
             let resumed = resumed.await.map_err(|error| error.to_string());
             let has_failed = resumed.is_err();
-            let stored = server.engine.change(|state, now| {
-                state.ledger.end_partitioning(resumed, now);
-                Ok(())
-            });
-            stored.await?;
+            server
+                .engine
+                .observe(Observation::ResumedAfterMig(resumed))
+                .await?;
             if has_failed {
                 return Ok(Some(RETRY_PAUSE));
             }

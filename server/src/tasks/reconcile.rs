@@ -3,6 +3,9 @@
 //! A full round runs every `server.reconcile_interval`. Between rounds, only the queue is asked
 //! for, and only while a job's ending is unfinished.
 
+use ledger::Observation;
+use ledger::ReconcileSnapshot;
+use ledger::views;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -52,7 +55,7 @@ pub async fn run(server: Arc<Server>) {
 async fn has_unfinished_ending(server: &Server) -> bool {
     let answer = server
         .engine
-        .read(|ledger, now| ledger.has_unfinished_ending(GRACE, now));
+        .read(|ledger, now| views::has_unfinished_ending(ledger, GRACE, now));
     answer.await.unwrap_or(false)
 }
 
@@ -75,13 +78,16 @@ async fn check(
     is_round: bool,
     unknown_jobs: &mut UnknownJobs,
 ) -> Result<(), ReconcileError> {
-    let before = server
-        .engine
-        .read(|ledger, _| (ledger.suspects(), ledger.installed_gpus() > 0));
-    let (suspects, has_gpus) = before.await?;
+    let before = server.engine.read(|ledger, _| {
+        (
+            ReconcileSnapshot::of(ledger),
+            views::installed_gpus(ledger) > 0,
+        )
+    });
+    let (snapshot, has_gpus) = before.await?;
     let needs_states = is_round && has_gpus;
-    let needs_queue = needs_states || suspects.has_jobs();
-    let needs_powered_down = is_round && suspects.has_silent_nodes();
+    let needs_queue = needs_states || snapshot.has_jobs();
+    let needs_powered_down = is_round && snapshot.has_silent_nodes();
     let slurm = Slurm::new(&server.config.slurm, SLURM_TIME_LIMIT);
     let queue = query_if(needs_queue, &slurm, Slurm::queue).await;
     let powered_down = query_if(needs_powered_down, &slurm, Slurm::powered_down_nodes).await;
@@ -90,17 +96,18 @@ async fn check(
     let applied = server.engine.change(move |state, now| {
         let ledger = &mut state.ledger;
         if let Ok(Some(nodes)) = &powered_down {
-            ledger.note_powered_down(&suspects, nodes, now);
+            ledger.observe(Observation::PoweredDown(&snapshot, nodes), now);
         }
         if let Ok(Some(states)) = states {
             let closed = states.into_iter().filter(|(_, state)| state.is_closed());
-            ledger.note_drained(&closed.map(|(node, _)| node).collect(), now);
+            let closed = closed.map(|(node, _)| node).collect();
+            ledger.observe(Observation::Drained(closed), now);
         }
         let mut jobs = None;
         if let Ok(Some(queue)) = &queue {
-            ledger.reconcile(&suspects, queue, now);
+            ledger.observe(Observation::Queue(&snapshot, queue), now);
             if is_round {
-                jobs = Some(ledger.jobs_without_allocations(queue));
+                jobs = Some(views::jobs_without_allocations(ledger, queue));
             }
         }
         Ok((jobs, queue.and(powered_down)))
@@ -110,11 +117,10 @@ async fn check(
         let mut moved = std::mem::take(unknown_jobs);
         let (by_node, moved) = blocking(move || (moved.sift(&slurm, &jobs), moved)).await;
         *unknown_jobs = moved;
-        let noted = server.engine.change(|state, now| {
-            state.ledger.note_unknown_jobs(by_node, now);
-            Ok(())
-        });
-        noted.await?;
+        server
+            .engine
+            .observe(Observation::UnknownJobs(by_node))
+            .await?;
     }
     queried?;
     Ok(())

@@ -2,6 +2,7 @@
 //!
 //! The engine logs any failure, and the next round tries again.
 
+use ledger::views;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,7 +19,7 @@ pub async fn store_idle_energy(server: Arc<Server>) {
     loop {
         tokio::time::sleep(IDLE_INTERVAL).await;
         let stored = server.engine.change(|state, now| {
-            let stretch = state.idle.take(state.ledger.installed_gpus(), now);
+            let stretch = state.idle.take(views::installed_gpus(&state.ledger), now);
             Ok(state.store.record_idle(&stretch)?)
         });
         stored.await.ok();

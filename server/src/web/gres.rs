@@ -1,5 +1,6 @@
 //! `gpupower gres check` for the overview. It asks Slurm, so all viewers share one result.
 
+use ledger::views;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -40,12 +41,15 @@ pub async fn check(
     {
         return Ok(check.clone());
     }
-    let names = server.engine.read(|ledger, _| ledger.node_names()).await?;
+    let names = server
+        .engine
+        .read(|ledger, _| views::node_names(ledger))
+        .await?;
     let mut nodes = Vec::new();
     for part in names.chunks(NODES_AT_ONCE).map(<[String]>::to_vec) {
         let views = server
             .engine
-            .read(move |ledger, now| ledger.node_views(Some(&part), now));
+            .read(move |ledger, now| views::nodes(ledger, Some(&part), now));
         nodes.extend(views.await??);
     }
     let reader = Arc::clone(&server);

@@ -16,7 +16,7 @@ use axum::Router;
 use axum::middleware::map_response;
 use axum::routing::post;
 use host::system::user_name;
-use ledger::Ledger;
+use ledger::views;
 use libpower::profile::ProfileId;
 use tokio::sync::Semaphore;
 
@@ -43,7 +43,7 @@ pub fn routes() -> Router<Arc<Server>> {
         .call(charts::show_power)
         .call(charts::show_job_draw)
         .call(
-            |server, _, ListBranches {}| async move { server.engine.read(Ledger::branches).await },
+            |server, _, ListBranches {}| async move { server.engine.read(views::web::branches).await },
         )
         .call(search_jobs)
         .call(gres::check)
@@ -100,7 +100,7 @@ async fn list_accounts(
 ) -> Result<BTreeSet<String>, ApiError> {
     accounts::refresh(&server, Duration::ZERO).await?;
     let accounts = server.engine.read(|ledger, _| {
-        let pools = ledger.pools();
+        let pools = views::pools(ledger);
         let bound = pools.iter().flat_map(|(_, pool)| &pool.accounts);
         pools.account_tree.keys().chain(bound).cloned().collect()
     });

@@ -3,89 +3,95 @@
 use libpower::protocol::gpu_details::{GpuDetails, Workload};
 use libpower::units::{GpuIndex, Timestamp};
 
-use crate::group::{Group, Owner};
-use crate::{Ledger, Refusal};
+use super::gpus::gpu_view;
+use crate::cluster::Cluster;
+use crate::gpu_ref::{GpuRef, gpus_of};
+use crate::jobs::JobGroup;
+use crate::occupancy::trouble_of;
+use crate::{Ledger, Result};
 
-fn workload_of(group: &Group, has_started: bool, viewer: Option<u32>) -> Workload {
-    let named = Workload {
-        group: Some(group.name.clone()),
-        ..Workload::default()
+/// `viewer` is the uid of a caller who is no admin.
+pub fn gpu_details(
+    ledger: &Ledger,
+    name: &str,
+    index: GpuIndex,
+    viewer: Option<u32>,
+    now: Timestamp,
+) -> Result<GpuDetails> {
+    let node = ledger.cluster.nodes.known(name)?;
+    let trouble = trouble_of(ledger, node, now);
+    let Some(gpu) = gpus_of(ledger, node).find(|gpu| gpu.entry.info.index == index) else {
+        return Err(match trouble {
+            Some(trouble) if node.gpus.is_empty() => node.refusal(trouble),
+            _ => node.no_such_gpu(index),
+        });
     };
-    match &group.owner {
-        Owner::Admin(admin) => Workload {
-            state: admin.phase.name().to_owned(),
-            ..named
-        },
-        Owner::Job(job) => {
-            let visible = Some(&job.run).filter(|run| viewer.is_none_or(|uid| uid == run.job.uid));
-            let state = match (job.ending_since, has_started) {
-                (Some(_), _) => "COMPLETING",
-                (None, true) => "RUNNING",
-                (None, false) => "CONFIGURING",
-            };
-            Workload {
-                job_id: Some(job.run.job.id),
-                user: visible.map(|run| run.job.user.clone()),
-                name: visible.and_then(|run| run.title.clone()),
-                state: state.to_owned(),
-                ..named
-            }
-        }
+    let driver = node.driver.as_deref().unwrap_or_default();
+    let mut details = GpuDetails::new(
+        gpu_view(ledger, gpu, now),
+        &gpu.entry.info,
+        driver,
+        node.mig_info_of(gpu.entry),
+    );
+    details.workloads = workloads_on(&ledger.cluster, gpu, viewer);
+    let preset = node.preset_of(index);
+    if preset.has_settings() {
+        details.node_setting = Some(preset.to_string());
     }
+    details
+        .notices
+        .extend(trouble.map(|trouble| trouble.to_string()));
+    details.notices.extend(node.problem.clone());
+    details.notices.extend(
+        node.mig_inventory
+            .as_ref()
+            .and_then(|mig| mig.trouble.clone()),
+    );
+    Ok(details)
 }
 
-impl Ledger {
-    /// `viewer` is the uid of a caller who is no admin.
-    pub fn gpu_details(
-        &self,
-        name: &str,
-        index: GpuIndex,
-        viewer: Option<u32>,
-        now: Timestamp,
-    ) -> Result<GpuDetails, Refusal> {
-        let node = &self.nodes[self.known_node(name)?];
-        let trouble = self.trouble_of(node, now);
-        let Some(gpu) = node.gpus.iter().find(|gpu| gpu.info.index == index) else {
-            let trouble = trouble.filter(|_| node.gpus.is_empty());
-            return Err(trouble.map_or_else(|| node.lacks(index), |trouble| node.refusal(trouble)));
-        };
-        let (view, driver) = (self.gpu_view(node, gpu, now), node.driver.as_deref());
-        let mut details = GpuDetails::new(
-            view,
-            &gpu.info,
-            driver.unwrap_or_default(),
-            node.mig_info_of(gpu),
-        );
-
-        let held = node
-            .allocations
-            .iter()
-            .filter(|held| held.allocation.gpu(&gpu.info.uuid).is_some());
-        let jobs = held
-            .map(|held| (held.group, true))
-            .chain(gpu.reserved.map(|id| (id, false)));
-        let jobs = jobs.filter_map(|(id, has_started)| Some((self.groups.get(&id)?, has_started)));
-        let tenants = self.tenants(node);
-        let tenants = tenants
-            .filter(|(_, phase, member)| member.owns(index, *phase) || member.has_part_of(index));
-        let groups = jobs.chain(tenants.map(|(group, ..)| (group, true)));
-        details.workloads = groups
-            .map(|(group, has_started)| workload_of(group, has_started, viewer))
-            .collect();
-
-        let preset = node.preset_of(index);
-        details.node_setting = preset.has_settings().then(|| preset.to_string());
-        let of_mig = node
-            .live
-            .mig_inventory
-            .as_ref()
-            .and_then(|it| it.trouble.clone());
-        let of_node = [
-            trouble.map(|it| it.to_string()),
-            node.problem.clone(),
-            of_mig,
-        ];
-        details.notices.extend(of_node.into_iter().flatten());
-        Ok(details)
+fn workloads_on(cluster: &Cluster, gpu: GpuRef, viewer: Option<u32>) -> Vec<Workload> {
+    let info = &gpu.entry.info;
+    let jobs = cluster.jobs.on(gpu.node.index);
+    let running = jobs
+        .on_gpu(&info.uuid)
+        .filter_map(|open| cluster.jobs.get(open.group));
+    let mut workloads = Vec::from_iter(running.map(|job| job_workload(job, "RUNNING", viewer)));
+    if let Some(job) = jobs
+        .reservation(&info.uuid)
+        .and_then(|id| cluster.jobs.get(id))
+    {
+        workloads.push(job_workload(job, "CONFIGURING", viewer));
     }
+    for tenant in cluster.groups.tenants(gpu.node) {
+        if tenant.owns(info.index) || tenant.member.has_part_of(info.index) {
+            workloads.push(Workload {
+                group: Some(tenant.group.name.clone()),
+                state: tenant.group.phase.name().to_owned(),
+                ..Workload::default()
+            });
+        }
+    }
+    workloads
+}
+
+/// `state` is the job's until it ends.
+fn job_workload(job: &JobGroup, state: &str, viewer: Option<u32>) -> Workload {
+    let run = &job.run;
+    let mut workload = Workload {
+        job_id: Some(run.job.id),
+        group: Some(job.name.clone()),
+        state: if job.ending_since.is_some() {
+            "COMPLETING"
+        } else {
+            state
+        }
+        .to_owned(),
+        ..Workload::default()
+    };
+    if viewer.is_none_or(|uid| uid == run.job.uid) {
+        workload.user = Some(run.job.user.clone());
+        workload.name.clone_from(&run.title);
+    }
+    workload
 }

@@ -1,146 +1,118 @@
 //! Nodes and their GPUs.
 
-use libpower::allocation::{NodeAllocation, allocations_on};
+use libpower::allocation::allocations_on;
 use libpower::gpu::Inventory;
-use libpower::hostlist::natural_cmp;
 use libpower::protocol::gpus::{GpuView, NodeView, Surroundings};
-use libpower::run::GroupId;
 use libpower::units::Timestamp;
 
-use crate::node::{GpuEntry, Standing};
-use crate::{Group, Ledger, NodeEntry, Refusal};
+use crate::cluster::Cluster;
+use crate::gpu_ref::{GpuRef, all_gpus, gpus_of};
+use crate::nodes::NodeEntry;
+use crate::occupancy::{occupancy_of, partition_owner, whole_owner};
+use crate::{Ledger, Result};
 
-impl Ledger {
-    /// The named nodes, or all, in natural order.
-    pub(crate) fn chosen_nodes(
-        &self,
-        names: Option<&[String]>,
-    ) -> Result<Vec<&NodeEntry>, Refusal> {
-        let mut nodes: Vec<&NodeEntry> = match names {
-            None => {
-                return Ok(self
-                    .node_order
-                    .iter()
-                    .map(|place| &self.nodes[*place])
-                    .collect());
-            }
-            Some(names) => names
-                .iter()
-                .filter_map(|name| self.node_named(name))
-                .collect(),
-        };
-        if let Some(first) = names
-            .and_then(<[String]>::first)
-            .filter(|_| nodes.is_empty())
-        {
-            self.known_node(first)?;
-        }
-        nodes.sort_by(|a, b| natural_cmp(&a.name, &b.name));
-        nodes.dedup_by(|a, b| a.name == b.name);
-        Ok(nodes)
+/// The GPUs of the named nodes, or of all.
+pub fn gpus(ledger: &Ledger, names: Option<&[String]>, now: Timestamp) -> Result<Vec<GpuView>> {
+    let nodes = ledger.cluster.nodes.select(names)?.into_iter();
+    Ok(nodes
+        .flat_map(|node| gpus_of(ledger, node))
+        .map(|gpu| gpu_view(ledger, gpu, now))
+        .collect())
+}
+
+pub fn nodes(ledger: &Ledger, names: Option<&[String]>, now: Timestamp) -> Result<Vec<NodeView>> {
+    let nodes = ledger.cluster.nodes.select(names)?.into_iter();
+    Ok(nodes
+        .map(|node| node_view(&ledger.cluster, node, now))
+        .collect())
+}
+
+pub fn node_names(ledger: &Ledger) -> Vec<String> {
+    ledger
+        .cluster
+        .nodes
+        .iter()
+        .map(|node| node.name.clone())
+        .collect()
+}
+
+/// How many GPUs the nodes have, without those that are powered down or forgotten.
+pub fn installed_gpus(ledger: &Ledger) -> u32 {
+    let present = ledger.cluster.nodes.iter().filter(|node| !node.absent);
+    present.map(|node| node.gpus.len() as u32).sum()
+}
+
+/// Whether any GPU's energy is a part of its Grace module's.
+pub fn counts_modules(ledger: &Ledger) -> bool {
+    all_gpus(ledger)
+        .filter_map(|gpu| gpu.entry.info.module)
+        .any(|module| module.has_the_counter)
+}
+
+/// The name of the group that a GPU is fitted under, else of any that has it or a part of it.
+pub fn group_on<'a>(cluster: &'a Cluster, gpu: GpuRef) -> Option<&'a str> {
+    let info = &gpu.entry.info;
+    if let Some(demand) = gpu.plan.demand {
+        return cluster.group_name(demand.group);
     }
-
-    /// The group that a GPU is fitted under, else any that has it or a part of it.
-    pub(super) fn group_on<'a>(&'a self, node: &'a NodeEntry, gpu: &GpuEntry) -> Option<&'a Group> {
-        let info = &gpu.info;
-        let holder = || {
-            node.allocations
-                .iter()
-                .find(|held| held.allocation.gpu(&info.uuid).is_some())
-        };
-        let in_force = gpu
-            .live
-            .claim
-            .map(|claim| claim.group)
-            .or_else(|| Some(holder()?.group));
-        (in_force.and_then(|id| self.groups.get(&id)))
-            .or_else(|| self.whole_owner(node, info))
-            .or_else(|| (0..info.slices.len()).find_map(|at| self.partition_owner(node, info, at)))
+    if let Some(open) = cluster.jobs.on(gpu.node.index).on_gpu(&info.uuid).next() {
+        return cluster.group_name(open.group);
     }
+    let owner = whole_owner(cluster, gpu.node, info).or_else(|| {
+        (0..info.slices.len()).find_map(|at| partition_owner(cluster, gpu.node, info, at))
+    });
+    Some(&owner?.name)
+}
 
-    pub(super) fn gpu_view(&self, node: &NodeEntry, gpu: &GpuEntry, now: Timestamp) -> GpuView {
-        let surroundings = Surroundings {
-            node: &node.name,
-            allocations: allocations_on(node.open_allocations(), &gpu.info.uuid),
-            slurm_order: &node.slurm_order,
-            mig_inventory: node.mig_info_of(gpu),
-        };
-        let mut view = surroundings.view(&gpu.info, &gpu.state);
-        for (at, partition) in view.partitions.iter_mut().enumerate() {
-            partition.group = self
-                .partition_owner(node, &gpu.info, at)
-                .map(|group| group.name.clone());
-            partition.assigned |= partition.group.is_some();
-        }
-        let is_observed = matches!(gpu.live.standing, Standing::Observed(_));
-        let usage = self.usage_of(node, gpu, now);
-        GpuView {
-            group: self.group_on(node, gpu).map(|group| group.name.clone()),
-            granted_w: gpu.grant,
-            reason: (gpu.grant.is_some() || is_observed).then(|| self.cause_of(gpu).to_string()),
-            state: usage.state,
-            assignment: usage.assignment,
-            utilization_pct: view
-                .utilization_pct
-                .filter(|_| self.agent_is_alive(node, now)),
-            ..view
-        }
+pub fn gpu_view(ledger: &Ledger, gpu: GpuRef, now: Timestamp) -> GpuView {
+    let cluster = &ledger.cluster;
+    let GpuRef { node, entry, .. } = gpu;
+    let surroundings = Surroundings {
+        node: &node.name,
+        allocations: allocations_on(cluster.jobs.on(node.index).allocations(), &entry.info.uuid),
+        slurm_order: &node.slurm_order,
+        mig_inventory: node.mig_info_of(entry),
+    };
+    let mut view = surroundings.view(&entry.info, &entry.state);
+    for (at, partition) in view.partitions.iter_mut().enumerate() {
+        partition.group =
+            partition_owner(cluster, node, &entry.info, at).map(|group| group.name.clone());
+        partition.assigned |= partition.group.is_some();
     }
-
-    pub fn gpu_views(&self, names: Option<&[String]>) -> Result<Vec<GpuView>, Refusal> {
-        let nodes = self.chosen_nodes(names)?.into_iter();
-        Ok(nodes
-            .flat_map(|node| {
-                node.gpus
-                    .iter()
-                    .map(move |gpu| self.gpu_view(node, gpu, self.last_tick))
-            })
-            .collect())
+    let occupancy = occupancy_of(ledger, node, entry, now);
+    view.state = occupancy.state;
+    view.assignment = occupancy.assignment;
+    view.group = group_on(cluster, gpu).map(str::to_owned);
+    view.granted_w = gpu.account.grant;
+    if gpu.account.grant.is_some() || gpu.is_observed() {
+        view.reason = Some(gpu.cause().to_string());
     }
-
-    pub fn node_views(
-        &self,
-        names: Option<&[String]>,
-        now: Timestamp,
-    ) -> Result<Vec<NodeView>, Refusal> {
-        let view = |node: &NodeEntry| NodeView {
-            node: node.name.clone(),
-            version: node.version.clone(),
-            agent_alive: self.agent_is_alive(node, now),
-            last_report_ms: node.last_report,
-            absent: node.absent,
-            budgeted: node.live.place.is_some(),
-            mode: self.mode_of(node),
-            problem: node.problem.clone().or(node.live.config_error.clone()),
-            inventory: node.driver.clone().map(|driver| Inventory {
-                driver,
-                gpus: node
-                    .gpus
-                    .iter()
-                    .map(|gpu| gpu.info.clone())
-                    .filter(|gpu| !node.unreadable.contains(&gpu.index))
-                    .collect(),
-                unreadable: node.unreadable.clone(),
-                unseen: node.unseen,
-                slurm_order: node.slurm_order.clone(),
-            }),
-        };
-        Ok(self.chosen_nodes(names)?.into_iter().map(view).collect())
+    if !cluster.agent_is_alive(node, now) {
+        view.utilization_pct = None;
     }
+    view
+}
 
-    /// A running job's allocations, with telemetry that is newer than the history's.
-    pub fn open_allocations_of(&self, run: GroupId) -> Vec<&NodeAllocation> {
-        let nodes = self
-            .groups
-            .get(&run)
-            .and_then(|group| group.job())
-            .into_iter()
-            .flat_map(|job| &job.nodes);
-        let held = nodes
-            .filter_map(|name| self.node_named(name))
-            .flat_map(|node| &node.allocations);
-        held.filter(|held| held.group == run)
-            .map(|held| &held.allocation)
-            .collect()
+fn node_view(cluster: &Cluster, node: &NodeEntry, now: Timestamp) -> NodeView {
+    let readable = node
+        .gpus
+        .iter()
+        .filter(|gpu| !node.unreadable.contains(&gpu.info.index));
+    NodeView {
+        node: node.name.clone(),
+        version: node.version.clone(),
+        agent_alive: cluster.agent_is_alive(node, now),
+        last_report_ms: node.last_report,
+        absent: node.absent,
+        budgeted: node.topology_id.is_some(),
+        mode: cluster.mode_of(node),
+        problem: node.problem.clone().or(node.config_error.clone()),
+        inventory: node.driver.clone().map(|driver| Inventory {
+            driver,
+            gpus: readable.map(|gpu| gpu.info.clone()).collect(),
+            unreadable: node.unreadable.clone(),
+            unseen: node.unseen,
+            slurm_order: node.slurm_order.clone(),
+        }),
     }
 }

@@ -1,95 +1,146 @@
-//! Resource groups, with dpsctl's keys.
+//! Resource groups and their operations, with dpsctl's keys.
 
 use std::collections::BTreeMap;
 
 use libpower::hostlist::natural_cmp;
 use libpower::profile::DpsProfileId;
 use libpower::protocol::groups::{GroupSpec, GroupView};
-use libpower::units::{GpuIndex, Watts};
+use libpower::protocol::operation::{Operation, OperationId, OperationStatus};
+use libpower::run::GroupId;
+use libpower::units::Watts;
 
-use crate::Ledger;
-use crate::group::{Group, Owner, Phase};
+use crate::gpu_ref::{GpuRef, gpus_of};
+use crate::groups::Phase;
+use crate::jobs::JobGroup;
+use crate::{Ledger, Result};
 
-impl Ledger {
-    pub fn group_views(&self, only_active: bool) -> Vec<GroupView> {
-        let views = self
-            .groups
-            .values()
-            .filter_map(|group| self.group_view(group));
-        views
-            .filter(|view| !only_active || view.activation_status == Phase::Active.name())
-            .collect()
+/// The groups of admins and of jobs with GPUs, oldest first.
+pub fn groups(ledger: &Ledger, only_active: bool) -> Vec<GroupView> {
+    let mut views = BTreeMap::new();
+    for group in ledger.cluster.groups.iter() {
+        let nodes = group.members.keys().cloned().collect();
+        views.insert(
+            group.id,
+            group_view(ledger, group.id, &group.spec, group.phase, nodes),
+        );
     }
+    for job in ledger.cluster.jobs.iter().filter(|job| job.has_gpus()) {
+        views.insert(job.run.id, job_view(ledger, job));
+    }
+    let views = views.into_values();
+    views
+        .filter(|view| !only_active || view.activation_status == Phase::Active.name())
+        .collect()
+}
 
-    fn group_view(&self, group: &Group) -> Option<GroupView> {
-        let (spec, phase, mut nodes): (GroupSpec, Phase, Vec<String>) = match &group.owner {
-            Owner::Admin(admin) => (
-                admin.spec.clone(),
-                admin.phase,
-                admin.members.keys().cloned().collect(),
-            ),
-            Owner::Job(job) if job.nodes.is_empty() => return None,
-            Owner::Job(job) => {
-                let spec = GroupSpec {
-                    external_id: job.run.job.id.0.into(),
-                    bundle: Some(job.run.bundle.clone()),
-                    priority: job.run.priority,
-                    profiles: job.run.request.profiles,
-                    shared_gpu: true,
-                    prs_enabled: true,
-                    dpm_enable: true,
-                };
-                (
-                    spec,
-                    if job.ending_since.is_some() {
-                        Phase::Deactivating
-                    } else {
-                        Phase::Active
-                    },
-                    job.nodes.iter().cloned().collect(),
-                )
-            }
-        };
-        nodes.sort_by(|a, b| natural_cmp(a, b));
-        let (mut gpus, mut limit_w) = (BTreeMap::<String, Vec<GpuIndex>>::new(), Watts(0));
-        for node in nodes.iter().filter_map(|name| self.node_named(name)) {
-            for gpu in &node.gpus {
-                let is_held = node.allocations.iter().any(|held| {
-                    held.group == group.id && held.allocation.gpu(&gpu.info.uuid).is_some()
-                });
-                let member = group
-                    .admin()
-                    .and_then(|admin| admin.members.get(&node.name));
-                let index = gpu.info.index;
-                let is_assigned =
-                    member.is_some_and(|it| it.assigned.contains(&index) || it.has_part_of(index));
-                if is_held
-                    || is_assigned
-                    || gpu.live.claim.is_some_and(|claim| claim.group == group.id)
-                {
-                    gpus.entry(node.name.clone())
-                        .or_default()
-                        .push(gpu.info.index);
-                    limit_w.0 += gpu.configured().unwrap_or_default().0;
-                }
-            }
+fn job_view(ledger: &Ledger, job: &JobGroup) -> GroupView {
+    let run = &job.run;
+    let spec = GroupSpec {
+        external_id: run.job.id.0.into(),
+        bundle: Some(run.bundle.clone()),
+        priority: run.priority,
+        profiles: run.request.profiles,
+        shared_gpu: true,
+        prs_enabled: true,
+        dpm_enable: true,
+    };
+    let phase = if job.ending_since.is_some() {
+        Phase::Deactivating
+    } else {
+        Phase::Active
+    };
+    let nodes = job
+        .nodes
+        .iter()
+        .map(|node| ledger.cluster.nodes[*node].name.clone());
+    GroupView {
+        job_id: Some(run.job.id),
+        ..group_view(ledger, run.id, &spec, phase, nodes.collect())
+    }
+}
+
+fn group_view(
+    ledger: &Ledger,
+    id: GroupId,
+    spec: &GroupSpec,
+    phase: Phase,
+    mut nodes: Vec<String>,
+) -> GroupView {
+    nodes.sort_by(|a, b| natural_cmp(a, b));
+    let mut gpus = BTreeMap::<String, Vec<_>>::new();
+    let mut limit_w = Watts(0);
+    for node in nodes
+        .iter()
+        .filter_map(|name| ledger.cluster.nodes.named(name))
+    {
+        for gpu in gpus_of(ledger, node).filter(|gpu| belongs_to(ledger, gpu, id)) {
+            gpus.entry(node.name.clone())
+                .or_default()
+                .push(gpu.entry.info.index);
+            limit_w.0 += gpu.entry.configured().unwrap_or_default().0;
         }
-        Some(GroupView {
-            group_name: group.name.clone(),
-            external_id: spec.external_id,
-            activation_status: phase.name().to_owned(),
-            policy_name: String::new(),
-            resource_names: nodes,
-            properties: BTreeMap::from([("prs-enabled".to_owned(), spec.prs_enabled)]),
-            prs_enabled: spec.prs_enabled,
-            dpm_enable: spec.dpm_enable,
-            priority: spec.priority,
-            policy_bundle: spec.bundle.unwrap_or_default(),
-            shared_gpu_enable: spec.shared_gpu,
-            workload_profile_ids: spec.profiles.iter().map(DpsProfileId::from).collect(),
-            job_id: group.job().map(|job| job.run.job.id),
-            gpus,
-            limit_w,
-        })
     }
+    GroupView {
+        group_name: ledger.cluster.group_name(id).unwrap_or_default().to_owned(),
+        external_id: spec.external_id,
+        activation_status: phase.name().to_owned(),
+        policy_name: String::new(),
+        resource_names: nodes,
+        properties: BTreeMap::from([("prs-enabled".to_owned(), spec.prs_enabled)]),
+        prs_enabled: spec.prs_enabled,
+        dpm_enable: spec.dpm_enable,
+        priority: spec.priority,
+        policy_bundle: spec.bundle.clone().unwrap_or_default(),
+        shared_gpu_enable: spec.shared_gpu,
+        workload_profile_ids: spec.profiles.iter().map(DpsProfileId::from).collect(),
+        job_id: None,
+        gpus,
+        limit_w,
+    }
+}
+
+fn belongs_to(ledger: &Ledger, gpu: &GpuRef, id: GroupId) -> bool {
+    let info = &gpu.entry.info;
+    let tenant = ledger
+        .cluster
+        .groups
+        .get(id)
+        .and_then(|group| group.on(gpu.node));
+    gpu.plan.demand.is_some_and(|demand| demand.group == id)
+        || ledger
+            .cluster
+            .jobs
+            .on(gpu.node.index)
+            .on_gpu(&info.uuid)
+            .any(|open| open.group == id)
+        || tenant.is_some_and(|it| {
+            it.member.assigned.contains(&info.index) || it.member.has_part_of(info.index)
+        })
+}
+
+pub fn operation<'a>(ledger: &'a Ledger, id: &OperationId) -> Result<&'a Operation> {
+    ledger.operations.known(id)
+}
+
+/// A group's latest operation, of one type or of any.
+pub fn latest_operation(
+    ledger: &Ledger,
+    group: &str,
+    operation_type: Option<&str>,
+) -> Result<Operation> {
+    let mut operations = ledger.operations.of_group(group);
+    if let Some(latest) =
+        operations.rfind(|it| operation_type.is_none_or(|wanted| it.operation_type == wanted))
+    {
+        return Ok(latest.clone());
+    }
+    let phase = ledger.cluster.admin_group_named(group)?.phase.name();
+    Ok(Operation {
+        operation_type: operation_type.unwrap_or("activate").to_owned(),
+        completed: true,
+        status: OperationStatus::ok(format!(
+            "resource group {group} is {phase}; no such operation is on record"
+        )),
+        ..Operation::default()
+    })
 }

@@ -1,15 +1,20 @@
 //! What Prometheus is shown: a copy that is quick to take, so that it can be written out elsewhere.
 
+use libpower::units::{GpuIndex, JobId};
 use std::collections::BTreeMap;
 
-use libpower::allocation::NodeAllocation;
-use libpower::gpu::Reading;
 use libpower::profile::ProfileSet;
 use libpower::protocol::status::{DomainView, GroupTrouble, NodeTrouble, SteeringView};
 use libpower::protocol::sync::Mode;
-use libpower::units::{GpuIndex, JobId, Milliwatts, Timestamp, Watts};
+use libpower::run::GroupId;
+use libpower::units::{Milliwatts, Timestamp, Watts};
 
-use crate::{Ledger, NodeEntry};
+use super::domains::domain_views;
+use super::gpus::installed_gpus;
+use super::status::{faulty_nodes, short_groups, silent_nodes, steering};
+use crate::Ledger;
+use crate::cluster::Cluster;
+use crate::nodes::NodeEntry;
 
 #[derive(Debug)]
 pub struct MetricsView {
@@ -56,78 +61,78 @@ pub struct GpuMetrics {
     pub profiles: ProfileSet,
 }
 
-fn enforced_profiles(allocation: &NodeAllocation) -> ProfileSet {
-    let periods = allocation.gpus.iter().filter_map(|gpu| gpu.latest());
-    periods.flat_map(|period| period.profiles.iter()).collect()
+pub fn cluster(ledger: &Ledger, now: Timestamp) -> MetricsView {
+    let cluster = &ledger.cluster;
+    let short = short_groups(ledger);
+    MetricsView {
+        mode: cluster.site.mode(),
+        steering: steering(ledger),
+        domains: domain_views(ledger, now),
+        gpus: installed_gpus(ledger),
+        running_jobs: cluster.jobs.iter().filter(|job| job.has_gpus()).count(),
+        starved: shortage(cluster, &short.starved),
+        throttled: shortage(cluster, &short.throttled),
+        silent: silent_nodes(ledger, now),
+        faults: faulty_nodes(ledger),
+        profiled_jobs: profiled_jobs(cluster),
+    }
 }
 
-impl Ledger {
-    pub fn metrics(&self, now: Timestamp) -> MetricsView {
-        let (starved, throttled) = self.short_groups();
-        let jobs = self.groups.values().filter_map(|group| group.job());
-        MetricsView {
-            mode: self.site.mode,
-            steering: self.steering_view(),
-            domains: self.domain_views(&self.draws(now)),
-            gpus: self.installed_gpus(),
-            running_jobs: jobs.filter(|job| !job.nodes.is_empty()).count(),
-            starved: self.shortage(&starved),
-            throttled: self.shortage(&throttled),
-            silent: self.silent_nodes(now),
-            faults: self.faulty_nodes(),
-            profiled_jobs: self.profiled_jobs(),
+/// Up to `count` nodes from the `first` on. A node keeps its position, so a large site can be read in parts.
+pub fn nodes(ledger: &Ledger, first: usize, count: usize, now: Timestamp) -> Vec<NodeMetrics> {
+    let part = ledger.cluster.nodes.iter().skip(first).take(count);
+    let present = part.filter(|node| !node.absent);
+    present
+        .map(|node| node_metrics(node, ledger.cluster.agent_is_alive(node, now)))
+        .collect()
+}
+
+fn node_metrics(node: &NodeEntry, is_fresh: bool) -> NodeMetrics {
+    let gpus = node.gpus.iter().map(|gpu| {
+        let reading = gpu.state.reading.unwrap_or_default();
+        GpuMetrics {
+            index: gpu.info.index,
+            uuid: gpu.info.uuid.clone(),
+            limit: reading.enforced_watts(),
+            draw: if is_fresh { reading.draw } else { None },
+            profiles: reading.enforced_profiles,
+        }
+    });
+    NodeMetrics {
+        name: node.name.clone(),
+        gpus: gpus.collect(),
+    }
+}
+
+fn shortage(cluster: &Cluster, groups: &BTreeMap<GroupId, GroupTrouble>) -> Shortage {
+    let jobs = groups
+        .keys()
+        .filter(|id| cluster.jobs.get(**id).is_some())
+        .count();
+    Shortage {
+        jobs,
+        admin_groups: groups.len() - jobs,
+    }
+}
+
+fn profiled_jobs(cluster: &Cluster) -> BTreeMap<JobId, ProfiledJob> {
+    let mut jobs = BTreeMap::new();
+    for allocation in cluster
+        .nodes
+        .iter()
+        .flat_map(|node| cluster.jobs.on(node.index).allocations())
+    {
+        let periods = allocation.gpus.iter().filter_map(|gpu| gpu.latest());
+        let profiles: ProfileSet = periods.flat_map(|period| period.profiles.iter()).collect();
+        if !profiles.is_empty() {
+            let job = jobs
+                .entry(allocation.job.id)
+                .or_insert_with(|| ProfiledJob {
+                    user: allocation.job.user.clone(),
+                    profiles,
+                });
+            job.profiles = job.profiles.iter().chain(profiles.iter()).collect();
         }
     }
-
-    /// Up to `count` nodes from the `first` on. A node keeps its place, so a large site can be read in parts.
-    pub fn node_metrics(&self, first: usize, count: usize, now: Timestamp) -> Vec<NodeMetrics> {
-        let copy = |node: &NodeEntry| {
-            let is_fresh = self.agent_is_alive(node, now);
-            let gpus = node.gpus.iter().map(|gpu| {
-                let reading: Reading = gpu.state.reading.unwrap_or_default();
-                GpuMetrics {
-                    index: gpu.info.index,
-                    uuid: gpu.info.uuid.clone(),
-                    limit: reading.enforced_watts(),
-                    draw: reading.draw.filter(|_| is_fresh),
-                    profiles: reading.enforced_profiles,
-                }
-            });
-            NodeMetrics {
-                name: node.name.clone(),
-                gpus: gpus.collect(),
-            }
-        };
-        let part = self.nodes.iter().skip(first).take(count);
-        part.filter(|node| !node.absent).map(copy).collect()
-    }
-
-    fn shortage(&self, troubles: &[GroupTrouble]) -> Shortage {
-        let is_job = |trouble: &&GroupTrouble| {
-            let id = self.group_names.get(&trouble.group);
-            id.and_then(|id| self.groups.get(id)?.job()).is_some()
-        };
-        let jobs = troubles.iter().filter(is_job).count();
-        Shortage {
-            jobs,
-            admin_groups: troubles.len() - jobs,
-        }
-    }
-
-    fn profiled_jobs(&self) -> BTreeMap<JobId, ProfiledJob> {
-        let mut jobs = BTreeMap::new();
-        for allocation in self.nodes.iter().flat_map(NodeEntry::open_allocations) {
-            let profiles = enforced_profiles(allocation);
-            if !profiles.is_empty() {
-                let job = jobs
-                    .entry(allocation.job.id)
-                    .or_insert_with(|| ProfiledJob {
-                        user: allocation.job.user.clone(),
-                        profiles,
-                    });
-                job.profiles = job.profiles.iter().chain(profiles.iter()).collect();
-            }
-        }
-        jobs
-    }
+    jobs
 }

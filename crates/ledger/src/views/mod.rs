@@ -1,11 +1,51 @@
-//! What the ledger shows to people and scripts.
+//! What the ledger shows to nodes, people and scripts. Every view is a function of a borrowed [`Ledger`].
 
+mod desired;
 mod details;
+mod domains;
 mod gpus;
 mod groups;
-mod inventory;
+mod jobs;
 pub mod metrics;
+pub(crate) mod mig_plan;
+mod mig_progress;
 mod pools;
+mod search;
 mod status;
-mod usage;
 pub mod web;
+
+use libpower::pool::Pools;
+use libpower::topology::Topology;
+
+pub use desired::desired_state;
+pub use details::gpu_details;
+pub use domains::topology_view;
+pub use gpus::{counts_modules, gpus, installed_gpus, node_names, nodes};
+pub use groups::{groups, latest_operation, operation};
+pub use jobs::{
+    add_running_jobs, has_unfinished_ending, jobs_without_allocations, open_allocations,
+};
+pub use mig_plan::mig_plan;
+pub use mig_progress::{is_partitioning, mig_change, mig_work, partitioned_nodes};
+pub use pools::pool_views;
+pub use search::find_gpus;
+pub use status::{status, steering};
+
+use crate::Ledger;
+
+pub fn topology(ledger: &Ledger) -> &Topology {
+    ledger.cluster.site.topology()
+}
+
+pub fn pools(ledger: &Ledger) -> &Pools {
+    ledger.cluster.site.pools()
+}
+
+pub fn node_count(ledger: &Ledger) -> usize {
+    ledger.cluster.nodes.iter().len()
+}
+
+/// Whether agents that are alive may not yet have reported since the server started.
+pub fn is_warming_up(ledger: &Ledger) -> bool {
+    ledger.gate.is_warming_up()
+}

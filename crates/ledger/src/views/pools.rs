@@ -1,66 +1,81 @@
 //! Pools, with their bindings and their use.
 
+use crate::Result;
+use std::collections::HashMap;
+
 use libpower::hostlist::fold;
-use libpower::pool::{DEFAULT_POOL, Defaults, Pool};
+use libpower::pool::{DEFAULT_POOL, Pool};
 use libpower::profile::ProfileSet;
 use libpower::protocol::settings::PoolView;
+use libpower::units::Watts;
 
+use crate::gpu_ref::gpus_of;
 use crate::{Ledger, Refusal};
 
-impl Ledger {
-    /// One pool, or all.
-    pub fn pool_views(&self, only: Option<&str>) -> Result<Vec<PoolView>, Refusal> {
-        only.map(|name| self.pools().named(name))
-            .transpose()
-            .map_err(|error| Refusal(error.0))?;
-        let chosen = self
-            .pools()
+/// One pool, or all.
+pub fn pool_views(ledger: &Ledger, only: Option<&str>) -> Result<Vec<PoolView>> {
+    let pools = ledger.cluster.site.pools();
+    let Some(name) = only else {
+        return Ok(pools
             .iter()
-            .filter(|(name, _)| only.is_none_or(|only| only == *name));
-        Ok(chosen
-            .map(|(name, pool)| self.pool_view(name, pool))
-            .collect())
-    }
+            .map(|(name, pool)| pool_view(ledger, name, pool))
+            .collect());
+    };
+    let pool = pools
+        .named(name)
+        .map_err(|error| Refusal(error.to_string()))?;
+    Ok(vec![pool_view(ledger, name, pool)])
+}
 
-    fn pool_view(&self, name: &str, pool: &Pool) -> PoolView {
-        let default_of = |kind: fn(&Defaults) -> &Option<String>| {
-            let accounts = self
-                .pools()
-                .defaults()
-                .iter()
-                .filter(|(_, defaults)| kind(defaults).as_deref() == Some(name));
-            accounts.map(|(account, _)| account.clone()).collect()
+fn pool_view(ledger: &Ledger, name: &str, pool: &Pool) -> PoolView {
+    let mut view = PoolView {
+        name: name.to_owned(),
+        is_cluster_default: name == DEFAULT_POOL,
+        budget_w: pool.budget,
+        limit_w: limits_in_pool(ledger, name),
+        running_jobs: ledger.cluster.jobs.in_pool(name).count(),
+        nodes: pool.nodes.as_ref().map(fold),
+        priority: pool.priority,
+        default_bundle: pool.rules.default_bundle.clone(),
+        default_profiles: pool.rules.default_profiles.names(),
+        allowed_profiles: pool.rules.allowed_profiles.map(ProfileSet::names),
+        min_cap: pool.rules.min_cap,
+        max_cap: pool.rules.max_cap,
+        accounts: pool.accounts.iter().cloned().collect(),
+        compute_default_of: Vec::new(),
+        aux_default_of: Vec::new(),
+    };
+    for (account, defaults) in ledger.cluster.site.pools().defaults() {
+        if defaults.compute.as_deref() == Some(name) {
+            view.compute_default_of.push(account.clone());
+        }
+        if defaults.aux.as_deref() == Some(name) {
+            view.aux_default_of.push(account.clone());
+        }
+    }
+    view
+}
+
+/// The sum of the limits of the GPUs that the pool's jobs have. A shared GPU counts once.
+fn limits_in_pool(ledger: &Ledger, name: &str) -> Watts {
+    let cluster = &ledger.cluster;
+    let mut limits = HashMap::new();
+    for allocation in cluster
+        .jobs
+        .in_pool(name)
+        .flat_map(|job| cluster.jobs.allocations_of(job.run.id))
+    {
+        let Some(node) = cluster.nodes.named(&allocation.node) else {
+            continue;
         };
-        let mut limits = std::collections::HashMap::new();
-        for allocation in self
-            .groups_in_pool(name)
-            .flat_map(|job| self.open_allocations_of(job.run.id))
+        for gpu in
+            gpus_of(ledger, node).filter(|gpu| allocation.gpu(&gpu.entry.info.uuid).is_some())
         {
-            let gpus = self
-                .node_named(&allocation.node)
-                .into_iter()
-                .flat_map(|node| &node.gpus);
-            limits.extend(
-                gpus.filter(|gpu| allocation.gpu(&gpu.info.uuid).is_some())
-                    .map(|gpu| (&gpu.info.uuid, gpu.configured().unwrap_or(gpu.charge))),
+            limits.insert(
+                &gpu.entry.info.uuid,
+                gpu.entry.configured().unwrap_or(gpu.account.charge),
             );
         }
-        PoolView {
-            name: name.to_owned(),
-            is_cluster_default: name == DEFAULT_POOL,
-            budget_w: pool.budget,
-            limit_w: limits.into_values().sum(),
-            running_jobs: self.groups_in_pool(name).count(),
-            nodes: pool.nodes.as_ref().map(fold),
-            priority: pool.priority,
-            default_bundle: pool.rules.default_bundle.clone(),
-            default_profiles: pool.rules.default_profiles.names(),
-            allowed_profiles: pool.rules.allowed_profiles.map(ProfileSet::names),
-            min_cap: pool.rules.min_cap,
-            max_cap: pool.rules.max_cap,
-            accounts: pool.accounts.iter().cloned().collect(),
-            compute_default_of: default_of(|defaults| &defaults.compute),
-            aux_default_of: default_of(|defaults| &defaults.aux),
-        }
     }
+    limits.into_values().sum()
 }

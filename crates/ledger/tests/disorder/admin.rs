@@ -1,5 +1,6 @@
 //! Plays the admins. Many of their changes are refused, as they should be.
 
+use ledger::Command;
 use libpower::protocol::entity::Entity;
 use libpower::protocol::groups::{GpuPolicy, GroupChange, GroupSpec, Terms};
 use libpower::protocol::settings::Cut;
@@ -16,7 +17,6 @@ const GROUPS: [&str; 2] = ["red", "blue"];
 pub fn change_group(dice: &mut Dice, world: &mut World) {
     let node = NODES[dice.below(OUTSIDER)];
     trace!(world, "an admin changes a group on {node}");
-    let (ledger, admin) = world.as_admin();
     let entities = Entity::parse_list(node).unwrap();
     let spec = GroupSpec {
         priority: Priority(dice.below(3) as u32),
@@ -32,7 +32,10 @@ pub fn change_group(dice: &mut Dice, world: &mut World) {
                 node: node.to_owned(),
                 limits: (0..GPUS).map(|_| dice.limit()).collect(),
             };
-            return drop(ledger.set_gpu_policy(&[policy], false, admin));
+            return drop(world.apply(Command::SetGpuPolicy {
+                policies: vec![policy],
+                dry_run: false,
+            }));
         }
         _ => vec![
             GroupChange::Create(spec),
@@ -45,25 +48,31 @@ pub fn change_group(dice: &mut Dice, world: &mut World) {
         let mut terms = Terms::default();
         (terms.strict, terms.dry_run) = (dice.one_in(4), dice.one_in(8));
         terms.allow_reprovision = !dice.one_in(4);
-        ledger.change_group(name, change, terms, admin).ok();
+        change_one(world, name, change, terms);
     }
 }
 
+fn change_one(world: &mut World, name: &str, change: GroupChange, terms: Terms) {
+    let name = name.to_owned();
+    world
+        .apply(Command::ChangeGroup {
+            name,
+            change,
+            terms,
+        })
+        .ok();
+}
+
 pub fn delete_groups(world: &mut World) {
-    let (ledger, admin) = world.as_admin();
     for name in GROUPS {
-        ledger
-            .change_group(name, GroupChange::Delete, Terms::default(), admin)
-            .ok();
+        change_one(world, name, GroupChange::Delete, Terms::default());
     }
 }
 
 pub fn set_mode(world: &mut World, node: usize, mode: Mode) {
     trace!(world, "an admin sets n{node} to {mode}");
-    let (ledger, admin) = world.as_admin();
-    ledger
-        .set_mode(mode, Some(&[NODES[node].to_owned()]), admin)
-        .ok();
+    let nodes = Some(vec![NODES[node].to_owned()]);
+    world.apply(Command::SetMode { mode, nodes }).ok();
 }
 
 pub fn cut(dice: &mut Dice, world: &mut World) {
@@ -78,8 +87,12 @@ pub fn cut(dice: &mut Dice, world: &mut World) {
         from_ms: Timestamp(0),
         until_ms: None,
     };
-    let (ledger, admin) = world.as_admin();
-    ledger.cut_domain(cut, false, admin).unwrap();
+    world
+        .apply(Command::CutDomain {
+            cut,
+            dry_run: false,
+        })
+        .unwrap();
     let mut limits = world.judge.limits();
     limits[domain] = RATED_W[domain] * f64::from(percent) / 100.0;
     world.judge.set_limits(limits);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ledger::{Entry, Group, HistoryLookup, Ledger, NodeEntry, Site, Stored};
+use ledger::{Effects, GroupRow, HistoryEntry, HistoryLookup, NodeRow, SiteRow, Stored};
 use libpower::allocation::{AllocationId, EndedBy, NodeAllocation};
 use libpower::protocol::sync::Generation;
 use libpower::run::{GroupId, Run};
@@ -12,11 +12,11 @@ use serde::de::DeserializeOwned;
 use crate::site::{PerDomain, RATED_W};
 
 enum Row {
-    Site(Box<Site>),
-    Node(Box<NodeEntry>),
-    Group(GroupId, Option<Group>),
+    Site(Box<SiteRow>),
+    Node(Box<NodeRow>),
+    Group(GroupId, Option<GroupRow>),
     Run(Box<Run>),
-    NodeAllocation(AllocationId, StoredAllocation),
+    Allocation(AllocationId, StoredAllocation),
     /// The simulation's own note of the limits that admins have set.
     Limits(PerDomain),
     Commit {
@@ -47,8 +47,8 @@ pub struct Database {
     rows: Vec<Row>,
     runs: BTreeMap<GroupId, Run>,
     allocations: BTreeMap<AllocationId, StoredAllocation>,
-    /// The lock file has counted vital commits that the database lacks.
-    lags_witness: bool,
+    /// The lock file has counted flushed commits that the database lacks.
+    lags_lock_file: bool,
 }
 
 /// Drops what is not stored.
@@ -60,7 +60,7 @@ impl Database {
     fn push(&mut self, row: Row) {
         match &row {
             Row::Run(run) => drop(self.runs.insert(run.id, (**run).clone())),
-            Row::NodeAllocation(id, allocation) => {
+            Row::Allocation(id, allocation) => {
                 let stored = self
                     .allocations
                     .entry(id.clone())
@@ -76,13 +76,13 @@ impl Database {
         self.push(Row::Limits(limits));
     }
 
-    pub fn store_journal(&mut self, ledger: &mut Ledger) {
-        for entry in ledger.take_journal() {
-            if let Entry::Run(run) = entry {
+    pub fn store_history(&mut self, history: Vec<HistoryEntry>) {
+        for entry in history {
+            if let HistoryEntry::Run(run) = entry {
                 self.push(Row::Run(Box::new(run)));
-            } else if let Entry::NodeAllocation(run, allocation) = entry {
+            } else if let HistoryEntry::Allocation(run, allocation) = entry {
                 let (ended_by, node) = (allocation.ended_by(), allocation.node);
-                self.push(Row::NodeAllocation(
+                self.push(Row::Allocation(
                     allocation.id,
                     StoredAllocation {
                         run,
@@ -96,31 +96,26 @@ impl Database {
 
     /// Stores only what the ledger says has changed, so that a change that it forgets to name is lost.
     /// Gives the nodes whose desired state has changed, with their generations.
-    pub fn commit(&mut self, ledger: &mut Ledger) -> Vec<(String, Generation)> {
-        self.store_journal(ledger);
-        let changes = ledger.take_changes();
-        let site = changes.site.map(|site| Row::Site(Box::new(site.clone())));
-        let nodes = changes
+    pub fn commit(&mut self, effects: Effects) -> Vec<(String, Generation)> {
+        self.store_history(effects.history);
+        let site = effects.site.map(|site| Row::Site(Box::new(site)));
+        let nodes = effects
             .nodes
-            .iter()
-            .map(|node| Row::Node(Box::new((*node).clone())));
-        let groups = changes
+            .into_iter()
+            .map(|node| Row::Node(Box::new(node)));
+        let groups = effects
             .groups
-            .iter()
-            .map(|(id, group)| Row::Group(*id, group.cloned()));
+            .into_iter()
+            .map(|(id, group)| Row::Group(id, group));
         self.rows
             .extend(site.into_iter().chain(nodes).chain(groups));
         self.push(Row::Commit {
-            last_group_id: changes.last_group_id,
-            newest_generation: changes.newest_generation,
-            needs_fsync: changes.needs_fsync,
+            last_group_id: effects.last_group_id,
+            newest_generation: effects.newest_generation.unwrap_or_default(),
+            needs_fsync: effects.needs_fsync,
         });
-        self.lags_witness &= !changes.needs_fsync;
-        changes
-            .reissued
-            .iter()
-            .map(|node| (node.name.clone(), node.generation))
-            .collect()
+        self.lags_lock_file &= !effects.needs_fsync;
+        effects.reissued
     }
 
     /// Gives what a new server loads, and the limits that it enforces.
@@ -145,7 +140,7 @@ impl Database {
         };
         // The first commit has the topology.
         let kept = last.or(rows.iter().position(is_commit)).unwrap() + 1;
-        self.lags_witness |= rows.split_off(kept).iter().any(needs_fsync);
+        self.lags_lock_file |= rows.split_off(kept).iter().any(needs_fsync);
         (self.runs, self.allocations) = Default::default();
         rows.into_iter().for_each(|row| self.push(row));
         self.load()
@@ -153,7 +148,7 @@ impl Database {
 
     fn load(&self) -> (Stored, PerDomain) {
         let mut stored = Stored {
-            is_restored: self.lags_witness,
+            is_restored: self.lags_lock_file,
             ..Stored::default()
         };
         let (mut site, mut nodes, mut groups, mut limits) =
@@ -172,7 +167,7 @@ impl Database {
                     stored.last_group_id = *last_group_id;
                     stored.newest_generation = stored.newest_generation.max(*newest_generation);
                 }
-                Row::Run(_) | Row::NodeAllocation(..) => {}
+                Row::Run(_) | Row::Allocation(..) => {}
             }
         }
         stored.site = through_json(site.unwrap());

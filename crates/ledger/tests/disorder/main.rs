@@ -42,7 +42,8 @@ fn play(seed: u64, is_traced: bool) -> (Game, usize) {
     for _ in 0..2 {
         for _ in 0..STEPS / 2 {
             game.step();
-            loans += usize::from(game.world.server.ledger.steering_view().lowered_gpus > 0);
+            loans +=
+                usize::from(ledger::views::steering(&game.world.server.ledger).lowered_gpus > 0);
         }
         game.check_at_rest();
     }

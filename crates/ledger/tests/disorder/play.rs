@@ -131,10 +131,8 @@ impl Game {
         if self.dice.one_in(3) {
             self.world.commit();
         }
-        self.world
-            .server
-            .database
-            .store_journal(&mut self.world.server.ledger);
+        let history = self.world.server.ledger.take_history();
+        self.world.server.database.store_history(history);
     }
 
     fn move_a_message(&mut self) {

@@ -1,5 +1,6 @@
 //! What must hold once every fault is mended.
 
+use ledger::{Command, views};
 use libpower::converge::Disk;
 use libpower::profile::ProfileSet;
 
@@ -17,7 +18,7 @@ impl Game {
         self.calm_down();
         let (world, ledger) = (&self.world, &self.world.server.ledger);
         let (loads, limits) = (world.loads(), world.judge.limits());
-        let view = ledger.topology_view(world.now);
+        let view = views::topology_view(ledger, world.now);
         for (at, name) in DOMAINS.iter().enumerate() {
             let domain = view.domains.iter().find(|it| it.name == *name).unwrap();
             assert!(
@@ -29,9 +30,9 @@ impl Game {
                 "{domain:?} has {loads:?}"
             );
         }
-        let status = ledger.status(world.now);
+        let status = views::status(ledger, world.now);
         assert_eq!((&status.faults, &status.silent), (&vec![], &vec![]));
-        let groups = ledger.group_views(true);
+        let groups = views::groups(ledger, true);
         for (node, machine) in world.nodes.iter().map(|node| &node.machine).enumerate() {
             if !groups
                 .iter()
@@ -47,8 +48,7 @@ impl Game {
     }
 
     fn set_steering(&mut self, on: bool) {
-        let (ledger, admin) = self.world.as_admin();
-        ledger.set_steering(on, admin).unwrap();
+        self.world.apply(Command::SetSteering { on }).unwrap();
     }
 
     fn check_gpu_at_rest(&self, node: usize, slot: usize, is_full: bool) {
@@ -126,7 +126,7 @@ impl Game {
         admin::delete_groups(&mut self.world);
         self.check_at_rest();
         assert_eq!(
-            self.world.server.ledger.group_views(false),
+            views::groups(&self.world.server.ledger, false),
             [],
             "groups have leaked"
         );

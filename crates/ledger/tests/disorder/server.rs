@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
+use ledger::views::desired_state;
 use ledger::{Actor, Ledger, Stored, Timing};
 use libpower::allocation::NodeAllocation;
 use libpower::policy::Policy;
@@ -30,6 +31,7 @@ struct Poll {
 }
 
 pub struct Server {
+    pub policy: Policy,
     pub ledger: Ledger,
     pub database: Database,
     /// The reports that the next commit answers.
@@ -40,13 +42,13 @@ pub struct Server {
 impl Server {
     pub fn new(policy: Policy, now: Timestamp) -> Server {
         let (mut ledger, mut database) = (
-            Ledger::new(Stored::default(), policy, TIMING, now),
+            Ledger::new(Stored::default(), policy.clone(), TIMING, now),
             Database::default(),
         );
         ledger.set_topology(site::topology(), Actor { name: "root", now });
-        ledger.settle(now);
-        database.commit(&mut ledger);
+        database.commit(ledger.settle(now));
         Server {
+            policy,
             ledger,
             database,
             batch: Vec::new(),
@@ -76,7 +78,7 @@ impl World {
         let look_up =
             |allocation: &NodeAllocation| Ok::<_, Infallible>(database.past_of(allocation));
         let Ok(()) = ledger.take_report(call.report.clone(), self.now, look_up);
-        database.store_journal(ledger);
+        database.store_history(ledger.take_history());
         batch.push(call);
     }
 
@@ -103,9 +105,9 @@ impl World {
             database,
             batch,
             polls,
+            ..
         } = &mut self.server;
-        ledger.settle(self.now);
-        let reissued = database.commit(ledger);
+        let reissued = database.commit(ledger.settle(self.now));
         for call in batch.iter() {
             // The GPUs that nobody had to read are reported as they were last seen.
             let read = call
@@ -135,7 +137,7 @@ impl World {
             trace!(
                 self,
                 "answer {made} for {name}: {}",
-                summary(&ledger.desired(&name))
+                summary(&desired_state(ledger, &name))
             );
             let has_news = |poll: &mut Poll| {
                 NODES[poll.call.node] == name && poll.desired.generation < generation
@@ -143,13 +145,13 @@ impl World {
             for poll in polls.extract_if(.., has_news) {
                 self.network.push(Message::Answer(
                     poll.call,
-                    Box::new(ledger.desired(&name)),
+                    Box::new(desired_state(ledger, &name)),
                     made,
                 ));
             }
         }
         for call in batch.drain(..) {
-            let desired = ledger.desired(NODES[call.node]);
+            let desired = desired_state(ledger, NODES[call.node]);
             if call.wait.is_zero() || desired.generation > call.report.generation {
                 self.network
                     .push(Message::Answer(call, Box::new(desired), made));
@@ -171,11 +173,12 @@ impl World {
             database,
             batch,
             polls,
+            policy,
         } = &mut self.server;
         let calls = batch.drain(..).chain(polls.drain(..).map(|poll| poll.call));
         self.network.extend(calls.map(Message::Failure));
         let (stored, limits) = database.reopen(loss);
-        *ledger = Ledger::new(stored, ledger.policy().clone(), TIMING, self.now);
+        *ledger = Ledger::new(stored, policy.clone(), TIMING, self.now);
         self.judge.set_limits(limits);
         if !matches!(loss, Loss::Killed) {
             self.judge.note_amnesia();

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use ledger::Observation;
 use ledger::ReconcileSnapshot;
 use libpower::job::{Job, JobLocation, Queue};
 use libpower::profile::ProfileId;
@@ -142,19 +143,19 @@ impl Slurm {
             Hook::PrologSlurmctld => drop(admit(&run, world)),
             Hook::Prolog(node) => world.prolog(node, &run.job, run.request, &run.slots[&node]),
             Hook::Epilog(node) => world.epilog(node, &run.job),
-            Hook::EpilogSlurmctld => world.server.ledger.end_job(&run.job, world.now),
+            Hook::EpilogSlurmctld => world.observe(Observation::JobEnded(run.job)),
         }
         true
     }
 
     /// The server asks squeue, or else gets the answer to its last question.
     pub fn query(&mut self, world: &mut World) {
-        if let Some((suspects, queue)) = self.query.take() {
-            return world.server.ledger.reconcile(&suspects, &queue, world.now);
+        if let Some((snapshot, queue)) = self.query.take() {
+            return world.observe(Observation::Queue(&snapshot, &queue));
         }
         let location = |run: &Allocation| (run.job.id, JobLocation::On(run.nodes()));
         let queue = Queue(self.running.iter().map(location).collect());
-        self.query = Some((world.server.ledger.suspects(), queue));
+        self.query = Some((ReconcileSnapshot::of(&world.server.ledger), queue));
     }
 
     pub fn drop_query(&mut self) {

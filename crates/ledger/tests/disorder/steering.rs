@@ -1,5 +1,6 @@
 //! Steering, from the agents' reports to the limits on the GPUs.
 
+use ledger::Observation;
 use libpower::job::Job;
 use libpower::protocol::admission::Admission;
 use libpower::request::Request;
@@ -60,7 +61,7 @@ fn a_job_with_one_gpu_of_stale_telemetry_gets_its_share_back() {
 #[test]
 fn a_strict_job_is_not_let_in_on_lent_watts() {
     let mut world = after_a_loan();
-    world.server.ledger.end_job(&job(2), world.now);
+    world.observe(Observation::JobEnded(job(2)));
     let strict = Allocation {
         job: job(9),
         request: Request {

@@ -3,13 +3,14 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use ledger::{Actor, Ledger};
+use ledger::{Actor, Command, Observation, Refusal};
 use libpower::allocation::{AllocatedGpu, AllocationId, EndedBy, NodeAllocation};
 use libpower::clock::NodeTime;
 use libpower::converge::{Exchange, Link, Look, Step};
 use libpower::job::Job;
 use libpower::node::Record;
 use libpower::pace::Pace;
+use libpower::protocol::operation::Operation;
 use libpower::protocol::sync::{DesiredState, Mode, NodeReport};
 use libpower::request::Request;
 use libpower::units::{GpuIndex, Timestamp, Watts};
@@ -119,15 +120,17 @@ impl World {
         }
     }
 
-    /// The ledger, and an admin to change it.
-    pub fn as_admin(&mut self) -> (&mut Ledger, Actor<'static>) {
-        (
-            &mut self.server.ledger,
-            Actor {
-                name: "root",
-                now: self.now,
-            },
-        )
+    /// Makes an admin's change.
+    pub fn apply(&mut self, command: Command) -> Result<Operation, Refusal> {
+        let admin = Actor {
+            name: "root",
+            now: self.now,
+        };
+        self.server.ledger.apply(command, admin)
+    }
+
+    pub fn observe(&mut self, observation: Observation) {
+        self.server.ledger.observe(observation, self.now);
     }
 
     pub fn loads(&self) -> PerDomain {
@@ -147,7 +150,7 @@ impl World {
         let Node { machine, owed, .. } = &mut self.nodes[node];
         // Each node's clock is off by its own amount.
         let clock = Timestamp(self.now.0 + 700 * node as u64 - 1400);
-        let report = machine.converge(self.server.ledger.policy(), clock, is_agent, step);
+        let report = machine.converge(&self.server.policy, clock, is_agent, step);
         for write in machine.writes.take() {
             trace!(
                 self,

@@ -4,6 +4,7 @@ mod hook_times;
 mod series;
 mod text;
 
+use ledger::views;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -72,16 +73,19 @@ async fn scrape(
 }
 
 async fn page(server: Arc<Server>, per_gpu: bool) -> Result<Page, ApiError> {
-    let cluster = server
-        .engine
-        .read_timed(|ledger, now| (ledger.metrics(now), ledger.node_count()));
+    let cluster = server.engine.read_timed(|ledger, now| {
+        (
+            views::metrics::cluster(ledger, now),
+            views::node_count(ledger),
+        )
+    });
     let ((view, node_count), mut longest_pause) = cluster.await?;
     let mut nodes = Vec::new();
     if per_gpu {
         for first in (0..node_count).step_by(NODES_PER_PART) {
-            let part = server
-                .engine
-                .read_timed(move |ledger, now| ledger.node_metrics(first, NODES_PER_PART, now));
+            let part = server.engine.read_timed(move |ledger, now| {
+                views::metrics::nodes(ledger, first, NODES_PER_PART, now)
+            });
             let (part, pause) = part.await?;
             nodes.extend(part);
             longest_pause = longest_pause.max(pause);

@@ -1,0 +1,195 @@
+//! All that the ledger has been told. The plan and the gate read it, and change none of it.
+
+use crate::Result;
+use std::time::Duration;
+
+use libpower::effective::EffectiveRequest;
+use libpower::gpu::Bounds;
+use libpower::policy::{Bundle, Policy, PowerRange};
+use libpower::pool::PoolId;
+use libpower::protocol::sync::Mode;
+use libpower::rules::JobPolicy;
+use libpower::run::{GroupId, Run};
+use libpower::text::quote;
+use libpower::units::{Timestamp, Watts};
+
+use crate::Refusal;
+use crate::groups::{AdminGroup, Groups};
+use crate::jobs::Jobs;
+use crate::node_index::NodeIndex;
+use crate::nodes::{GpuEntry, NodeEntry, Nodes};
+use crate::site::Site;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Timing {
+    pub lower_deadline: Duration,
+    pub silent_after: Duration,
+    /// Absent where the config turns steering off.
+    pub steering_step: Option<Duration>,
+}
+
+#[derive(Debug)]
+pub struct Cluster {
+    pub policy: Policy,
+    pub timing: Timing,
+    pub site: Site,
+    pub nodes: Nodes,
+    pub jobs: Jobs,
+    pub groups: Groups,
+}
+
+impl Cluster {
+    pub fn new(policy: Policy, timing: Timing, site: Site) -> Cluster {
+        Cluster {
+            policy,
+            timing,
+            site,
+            nodes: Nodes::default(),
+            jobs: Jobs::default(),
+            groups: Groups::default(),
+        }
+    }
+
+    /// Stops charging a node, and ends what it had.
+    pub fn mark_absent(&mut self, node: NodeIndex, now: Timestamp) {
+        self.nodes.mark_absent(node);
+        self.jobs.abandon_node(node, now);
+    }
+
+    pub fn mode_of(&self, node: &NodeEntry) -> Mode {
+        node.mode.unwrap_or(self.site.mode())
+    }
+
+    pub fn agent_is_alive(&self, node: &NodeEntry, now: Timestamp) -> bool {
+        node.agent_heard
+            .is_some_and(|heard| now.since(heard) < self.timing.silent_after)
+    }
+
+    /// Absent while steering is off.
+    pub fn steering_step(&self) -> Option<Duration> {
+        if self.site.steering_is_off() {
+            None
+        } else {
+            self.timing.steering_step
+        }
+    }
+
+    /// Absent for a GPU whose limit cannot be set.
+    pub fn bounds_of(&self, node: &NodeEntry, gpu: &GpuEntry) -> Option<Bounds> {
+        let preset = node.preset_of(gpu.info.index);
+        let mut bounds = self
+            .policy
+            .bounds(&gpu.info, gpu.state.site_limit(), preset)?;
+        if let Some(lowered) = gpu.state.lowered_to
+            && lowered < bounds.ceiling
+        {
+            bounds.ceiling = bounds.range.clamp(lowered);
+            bounds.by_preset = false;
+        }
+        Some(bounds)
+    }
+
+    pub fn idle_limit(&self, node: &NodeEntry, gpu: &GpuEntry) -> Option<Watts> {
+        Some(self.policy.idle_limit(self.bounds_of(node, gpu)?))
+    }
+
+    /// The name of a job's group or of an admin's.
+    pub fn group_name(&self, id: GroupId) -> Option<&str> {
+        match self.jobs.get(id) {
+            Some(job) => Some(&job.name),
+            None => Some(&self.groups.get(id)?.name),
+        }
+    }
+
+    /// Where floors do not fit, the groups whose floors were met once keep them before newcomers get any.
+    pub fn is_admitted(&self, id: GroupId) -> bool {
+        self.jobs.get(id).is_some_and(|job| job.admitted)
+            || self.groups.get(id).is_some_and(|group| group.admitted)
+    }
+
+    pub fn admin_group_named(&self, name: &str) -> Result<&AdminGroup> {
+        if let Some(group) = self.groups.named(name) {
+            return Ok(group);
+        }
+        Err(Refusal(
+            match self.jobs.iter().find(|job| job.name == name) {
+                Some(job) => format!(
+                    "resource group {name} belongs to Slurm job {}, and ends with it",
+                    job.run.job.id
+                ),
+                None => format!(
+                    "resource group {} not found; `gpupower resource-group list` shows them all",
+                    quote(name)
+                ),
+            },
+        ))
+    }
+
+    /// A bundle that has left the config since the group was made gives way to the default.
+    pub fn bundle_of(&self, group: &AdminGroup) -> &Bundle {
+        let named = group
+            .spec
+            .bundle
+            .as_ref()
+            .and_then(|name| self.policy.bundle(name).ok());
+        named.unwrap_or(self.policy.default_bundle())
+    }
+
+    /// What the group's bundle gives one GPU.
+    pub fn bundle_range(
+        &self,
+        group: &AdminGroup,
+        node: &NodeEntry,
+        gpu: &GpuEntry,
+    ) -> Option<PowerRange> {
+        let bounds = self.bounds_of(node, gpu)?;
+        Some(
+            self.bundle_of(group)
+                .power_range(&gpu.info.model, bounds, None),
+        )
+    }
+
+    /// The run's pool, if that has a budget.
+    pub fn pool_budget_of(&self, run: &Run) -> Option<(PoolId, Watts)> {
+        if self.policy.under_dps {
+            return None;
+        }
+        let pool = self.site.pools().get(run.pool.as_ref()?)?;
+        Some((pool.id, pool.budget?))
+    }
+
+    pub fn pool_budgets(&self) -> Vec<(PoolId, Watts)> {
+        if self.policy.under_dps {
+            return Vec::new();
+        }
+        let pools = self.site.pools().iter();
+        pools
+            .filter_map(|(_, pool)| Some((pool.id, pool.budget?)))
+            .collect()
+    }
+
+    /// Puts a new run in its pool, under the pool's present rules. If it may not run, its policy says why.
+    pub fn assign_pool(&self, run: &mut Run, nodes: &[String], has_gpus: bool) {
+        run.pool = None;
+        run.job_policy = JobPolicy::default();
+        run.without_gpus = !has_gpus;
+        match self
+            .site
+            .pools()
+            .place(&run.job, &run.request, nodes, has_gpus)
+        {
+            Ok((name, pool)) => {
+                run.pool = Some(name.to_owned());
+                run.priority = pool.priority.unwrap_or(run.priority);
+                run.job_policy.rules = pool.rules.clone();
+            }
+            Err(error) => run.job_policy.refusal = Some(error.to_string()),
+        }
+        run.bundle = self.bundle_name_of(run);
+    }
+
+    pub fn bundle_name_of(&self, run: &Run) -> String {
+        let request = EffectiveRequest::of_job(run.request, &run.job_policy);
+        self.policy.bundle_for(request).name.clone()
+    }
+}

@@ -1,0 +1,119 @@
+//! What admins ask of the ledger. Each command is checked in full before it changes anything.
+
+pub mod assignments;
+mod gpu_policy;
+mod group_change;
+mod groups;
+pub mod mig;
+mod settings;
+pub mod site;
+#[cfg(test)]
+mod tests;
+
+use libpower::job::JobName;
+use libpower::pool::PoolChange;
+use libpower::protocol::groups::{GpuPolicy, GroupChange, Terms};
+use libpower::protocol::operation::Operation;
+use libpower::protocol::settings::{Cut, SettingsChange};
+use libpower::protocol::sync::Mode;
+
+use crate::operations::{self, PendingOperation};
+use crate::{Actor, Ledger, Result};
+
+#[derive(Clone, Debug)]
+pub enum Command {
+    ChangeGroup {
+        name: String,
+        change: GroupChange,
+        terms: Terms,
+    },
+    /// Sets the limits of single GPUs, within their group's budget.
+    SetGpuPolicy {
+        policies: Vec<GpuPolicy>,
+        dry_run: bool,
+    },
+    /// A cut that starts now replaces those in force on its domain.
+    CutDomain {
+        cut: Cut,
+        dry_run: bool,
+    },
+    /// Drops a domain's cuts, scheduled ones too.
+    ResetDomain {
+        domain: String,
+        dry_run: bool,
+    },
+    /// Without nodes, it sets the mode of the cluster and so of every node.
+    SetMode {
+        mode: Mode,
+        nodes: Option<Vec<String>>,
+    },
+    SetSteering {
+        on: bool,
+    },
+    /// Stops charging silent nodes, and ends what they had.
+    ForgetNodes {
+        nodes: Vec<String>,
+    },
+    /// Running jobs keep the rules that they started under. Only a new budget reaches them.
+    ChangePools {
+        change: PoolChange,
+    },
+    /// Without a change, the job gets its own options back. With `owner`, it must be that user's job.
+    SetJob {
+        job: JobName,
+        change: Option<SettingsChange>,
+        owner: Option<u32>,
+    },
+    /// `nodes` may name some of a node's GPUs, as in `n2:0-1`. Without a change, the standing setting is dropped.
+    SetNodes {
+        nodes: Vec<String>,
+        change: Option<SettingsChange>,
+    },
+}
+
+pub fn apply(ledger: &mut Ledger, command: Command, actor: Actor) -> Result<Operation> {
+    let now = actor.now;
+    // These are tried against the last fit, which a large site may have put off.
+    if let Command::ChangeGroup { .. }
+    | Command::SetGpuPolicy { .. }
+    | Command::CutDomain { .. }
+    | Command::ResetDomain { .. } = command
+    {
+        ledger.refit(now);
+    }
+    let pending = match command {
+        Command::ChangeGroup {
+            name,
+            change,
+            terms,
+        } => groups::change(ledger, &name, change, terms),
+        Command::SetGpuPolicy { policies, dry_run } => gpu_policy::set(ledger, &policies, dry_run),
+        Command::CutDomain { cut, dry_run } => site::cut_domain(ledger, cut, dry_run, now),
+        Command::ResetDomain { domain, dry_run } => {
+            site::reset_domain(ledger, &domain, dry_run, now)
+        }
+        Command::SetMode { mode, nodes } => site::set_mode(ledger, mode, nodes.as_deref(), now),
+        Command::SetSteering { on } => site::set_steering(ledger, on),
+        Command::ForgetNodes { nodes } => site::forget_nodes(ledger, &nodes, now),
+        Command::ChangePools { change } => settings::change_pools(&mut ledger.cluster, change),
+        Command::SetJob { job, change, owner } => {
+            settings::set_job(&mut ledger.cluster, job, change, owner)
+        }
+        Command::SetNodes { nodes, change } => {
+            settings::set_nodes(&mut ledger.cluster.nodes, &nodes, change)
+        }
+    }?;
+    Ok(record(ledger, pending, actor))
+}
+
+/// Logs a change and starts to follow it. A dry run is complete at once.
+fn record(ledger: &mut Ledger, pending: PendingOperation, actor: Actor) -> Operation {
+    if pending.operation.dry_run {
+        let mut operation = pending.operation;
+        operation.status.ok &= operation.node_statuses.values().all(|status| status.ok);
+        operation.completed = true;
+        return operation;
+    }
+    ledger.commit_for(actor, pending.event.clone());
+    operations::start(ledger, pending, actor.now)
+}

@@ -1,0 +1,109 @@
+//! What the ledger asks its caller to do.
+
+use std::collections::BTreeSet;
+use std::mem;
+
+use libpower::protocol::operation::Event;
+use libpower::protocol::sync::Generation;
+use libpower::run::GroupId;
+
+use crate::Ledger;
+use crate::history::HistoryEntry;
+use crate::node_index::NodeIndex;
+use crate::rows::{self, GroupRow, NodeRow, SiteRow};
+
+const DEFERRED_NODES_PER_TICK: usize = 32;
+
+/// Store all of this in one transaction. Only then answer any caller, or wake the nodes in `reissued`.
+#[derive(Debug, Default)]
+pub struct Effects {
+    pub history: Vec<HistoryEntry>,
+    pub site: Option<SiteRow>,
+    pub nodes: Vec<NodeRow>,
+    /// A group without a row was deleted.
+    pub groups: Vec<(GroupId, Option<GroupRow>)>,
+    pub last_group_id: GroupId,
+    /// The newest generation of any node, if that has advanced.
+    pub newest_generation: Option<Generation>,
+    /// Whether losing these changes in a power cut could break a limit or undo an admin's command.
+    pub needs_fsync: bool,
+    /// The nodes that have a new desired state, with its generation.
+    pub reissued: Vec<(String, Generation)>,
+}
+
+/// What will be in the next effects.
+#[derive(Debug, Default)]
+pub struct Unsaved {
+    events: Vec<Event>,
+    site: bool,
+    nodes: BTreeSet<NodeIndex>,
+    /// These rows are stored a few at a time. Their stored charges are no lower than their real ones.
+    deferred_nodes: BTreeSet<NodeIndex>,
+    groups: BTreeSet<GroupId>,
+    needs_fsync: bool,
+    reissued: BTreeSet<NodeIndex>,
+}
+
+impl Unsaved {
+    pub fn add_event(&mut self, event: Event) {
+        self.events.push(event);
+    }
+
+    pub fn take_events(&mut self) -> impl Iterator<Item = Event> {
+        self.events.drain(..)
+    }
+
+    pub fn add_site(&mut self) {
+        self.site = true;
+    }
+
+    pub fn add_node(&mut self, node: NodeIndex) {
+        self.nodes.insert(node);
+    }
+
+    pub fn defer_node(&mut self, node: NodeIndex) {
+        self.deferred_nodes.insert(node);
+    }
+
+    pub fn take_up_deferred_nodes(&mut self) {
+        let oldest = std::iter::from_fn(|| self.deferred_nodes.pop_first());
+        self.nodes.extend(oldest.take(DEFERRED_NODES_PER_TICK));
+    }
+
+    pub fn add_reissued(&mut self, node: NodeIndex) {
+        self.reissued.insert(node);
+        self.defer_node(node);
+    }
+
+    pub fn add_group(&mut self, id: GroupId) {
+        self.groups.insert(id);
+    }
+
+    pub fn require_fsync(&mut self) {
+        self.needs_fsync = true;
+    }
+}
+
+pub fn take(ledger: &mut Ledger) -> Effects {
+    let mut effects = Effects {
+        history: ledger.take_history(),
+        last_group_id: ledger.last_group_id,
+        needs_fsync: mem::take(&mut ledger.unsaved.needs_fsync),
+        ..Effects::default()
+    };
+    if mem::take(&mut ledger.unsaved.site) {
+        effects.site = Some(rows::site(ledger));
+    }
+    for node in mem::take(&mut ledger.unsaved.nodes) {
+        effects.nodes.push(rows::node(ledger, node));
+    }
+    for id in mem::take(&mut ledger.unsaved.groups) {
+        effects.groups.push((id, rows::group(ledger, id)));
+    }
+    for node in mem::take(&mut ledger.unsaved.reissued) {
+        let name = ledger.cluster.nodes[node].name.clone();
+        effects.reissued.push((name, ledger.gate.generation(node)));
+        effects.newest_generation = Some(ledger.gate.newest_generation());
+    }
+    effects
+}

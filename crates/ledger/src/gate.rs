@@ -1,0 +1,495 @@
+//! The only writer of charges, grants and generations, and so the keeper of the first rule: no raise takes
+//! a domain over its limit.
+//!
+//! A GPU's *grant* is the limit that its node is told to set. Its *charge* is the highest limit that it may
+//! have now: the last one that its node acknowledged, or any that was granted since. The rule holds because:
+//!
+//! 1. A lowering is granted at once, but frees nothing. A charge falls only in [`Gate::take_readings`], once
+//!    the node has acknowledged the grant and read the limit back.
+//! 2. A raise is granted only in [`Gate::issue_grants`], if the charges leave room for it in every domain above
+//!    the GPU and in its pool. It is charged at once, and flushed to the disk before it is sent.
+//! 3. In any doubt the charge rises: for a new GPU, a late report, a restore, and a database from a backup.
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use libpower::pool::PoolId;
+use libpower::protocol::sync::{Generation, GpuState};
+use libpower::topology::{Loads, NodeId};
+use libpower::units::{Timestamp, Watts};
+
+use crate::change::Change;
+use crate::cluster::Cluster;
+use crate::loads::{NodeLoads, node_loads};
+use crate::node_index::{GpuSlot, NodeIndex, PerNode};
+use crate::nodes::{GpuEntry, NodeEntry, Nodes};
+use crate::reason::Reason;
+
+/// After a start, raises wait this long for the agents, whose reports reveal a database from a backup.
+const START_UP_GRACE: Duration = Duration::from_secs(3);
+
+/// One GPU's charge and grant. The gate lends it out for reading only.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Account {
+    pub charge: Watts,
+    /// Absent where the node decides about the GPU by itself.
+    pub grant: Option<Watts>,
+    /// The node's generation when `grant` last changed.
+    pub granted_in: Generation,
+    pub reason: Reason,
+    /// The deadline of a lowering that has not been read back yet.
+    pub lower_by: Option<Timestamp>,
+    /// The GPU has missed that deadline, so the fit counts it as fixed load.
+    pub is_overdue: bool,
+}
+
+impl Account {
+    /// The limit that the GPU has or is about to have.
+    pub fn level(&self, gpu: &GpuEntry) -> Watts {
+        self.grant.or(gpu.configured()).unwrap_or(self.charge)
+    }
+}
+
+/// What the plan would like one GPU to be granted.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Wanted {
+    pub limit: Option<Watts>,
+    pub reason: Reason,
+    /// Raises pass in this order, the smallest first.
+    pub rank: u32,
+    /// The fit counts on this limit, so a lowering to it has a deadline.
+    pub has_deadline: bool,
+}
+
+/// The plan, as the gate sees it. The first rule holds whatever limits it asks for.
+pub trait Planner {
+    /// The pool against whose budget the GPU counts.
+    fn pool(&self, slot: GpuSlot) -> Option<PoolId>;
+    /// `level` is the highest limit that the GPU can have without a raise.
+    fn wanted(&self, cluster: &Cluster, slot: GpuSlot, level: Watts, last: Reason) -> Wanted;
+}
+
+#[derive(Debug, Default)]
+struct NodeAccounts {
+    /// By slot.
+    gpus: Vec<Account>,
+    generation: Generation,
+    acknowledged: Generation,
+    /// Set by the node's first report to this server. Until the node has acknowledged this generation, an
+    /// earlier server's answer may still raise a GPU.
+    first_generation: Option<Generation>,
+    /// The database's newest generation at start, until the node first reports.
+    stored_generation: Option<Generation>,
+    is_beneath_excess: bool,
+}
+
+/// What the charges leave of each limit.
+struct Headroom {
+    domains: Loads,
+    /// Negative where a pool is over its budget.
+    pools: HashMap<PoolId, i64>,
+}
+
+impl Headroom {
+    /// Takes these watts from the pool and from every domain above the node, if all of them have room.
+    fn take(&mut self, node: Option<NodeId>, pool: Option<PoolId>, watts: Watts) -> bool {
+        let mut unlimited = i64::MAX;
+        let in_pool = pool.and_then(|pool| self.pools.get_mut(&pool));
+        let in_pool = in_pool.unwrap_or(&mut unlimited);
+        let fits = *in_pool >= watts.0.into()
+            && node.is_none_or(|node| self.domains.try_add(node, watts.as_f64()).is_ok());
+        if fits {
+            *in_pool -= i64::from(watts.0);
+        }
+        fits
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Gate {
+    nodes: PerNode<NodeAccounts>,
+    newest_generation: Generation,
+    warming_up_until: Option<Timestamp>,
+    raises_paused_until: Option<Timestamp>,
+    next_deadline: Option<Timestamp>,
+    /// Something has changed that may allow or call for other grants.
+    is_stale: bool,
+    changes: Vec<Change>,
+}
+
+impl Gate {
+    pub fn new(newest_generation: Generation, now: Timestamp) -> Gate {
+        Gate {
+            newest_generation,
+            warming_up_until: Some(now + START_UP_GRACE),
+            is_stale: true,
+            ..Gate::default()
+        }
+    }
+
+    pub fn load_node(&mut self, node: NodeIndex, generation: Generation, gpus: Vec<Account>) {
+        self.nodes[node] = NodeAccounts {
+            gpus,
+            generation,
+            ..NodeAccounts::default()
+        };
+        if generation > Generation(0) {
+            self.nodes[node].stored_generation = Some(generation.max(self.newest_generation));
+        }
+    }
+
+    pub fn accounts(&self, node: NodeIndex) -> &[Account] {
+        &self.nodes[node].gpus
+    }
+
+    pub fn account(&self, GpuSlot(node, at): GpuSlot) -> &Account {
+        &self.nodes[node].gpus[at]
+    }
+
+    fn account_mut(&mut self, GpuSlot(node, at): GpuSlot) -> &mut Account {
+        &mut self.nodes[node].gpus[at]
+    }
+
+    pub fn has_grants(&self, node: NodeIndex) -> bool {
+        self.accounts(node)
+            .iter()
+            .any(|account| account.grant.is_some())
+    }
+
+    pub fn generation(&self, node: NodeIndex) -> Generation {
+        self.nodes[node].generation
+    }
+
+    pub fn newest_generation(&self) -> Generation {
+        self.newest_generation
+    }
+
+    pub fn acknowledged(&self, node: NodeIndex) -> Generation {
+        self.nodes[node].acknowledged
+    }
+
+    /// Whether a domain above the node was over its limit at the last grants.
+    pub fn is_beneath_excess(&self, node: NodeIndex) -> bool {
+        self.nodes[node].is_beneath_excess
+    }
+
+    /// Whether agents that are alive may not yet have reported since the server started.
+    pub fn is_warming_up(&self) -> bool {
+        self.warming_up_until.is_some()
+    }
+
+    pub fn node_charges(&self, cluster: &Cluster) -> NodeLoads {
+        node_loads(cluster, |slot| self.account(slot).charge)
+    }
+
+    pub fn domain_charges(&self, cluster: &Cluster) -> Loads {
+        let site = &cluster.site;
+        Loads::new(
+            site.topology(),
+            site.limits(),
+            &self.node_charges(cluster).watts,
+        )
+    }
+
+    /// Grants the plan's lowerings, and those of its raises that fit, the most important first.
+    pub fn issue_grants(&mut self, cluster: &Cluster, plan: &impl Planner, now: Timestamp) {
+        if !std::mem::take(&mut self.is_stale) {
+            return;
+        }
+        let mut room = self.headroom(cluster, plan);
+        let has_excess = !room.domains.excesses().is_empty();
+        let deadline = now + cluster.timing.lower_deadline;
+        self.next_deadline = None;
+        let mut raises = Vec::new();
+        for node in cluster.nodes.iter() {
+            let is_beneath_excess = has_excess && !room.take(node.topology_id, None, Watts(0));
+            self.nodes[node.index].is_beneath_excess = is_beneath_excess;
+            for (slot, gpu) in node.slots() {
+                let mut level = self.account(slot).level(gpu);
+                // Beneath an excess, even a grant that was issued earlier may not be taken up.
+                if is_beneath_excess && let Some(configured) = gpu.configured() {
+                    level = level.min(configured);
+                }
+                let wanted = plan.wanted(cluster, slot, level, self.account(slot).reason);
+                let is_budgeted = node.topology_id.is_some() || plan.pool(slot).is_some();
+                match wanted.limit {
+                    Some(to) if to > level && is_budgeted => raises.push((slot, level, to, wanted)),
+                    limit => self.grant(slot, limit, wanted.reason, now),
+                }
+                self.time_lowering(slot, wanted.has_deadline, deadline);
+            }
+        }
+
+        let may_raise = self.warming_up_until.is_none() && self.raises_paused_until.is_none();
+        let is_room_coming = self.next_deadline.is_some() || !may_raise;
+        raises.sort_by_key(|(.., wanted)| wanted.rank);
+        for (slot, level, to, wanted) in raises {
+            let extra = to.above(self.account(slot).charge);
+            if may_raise && room.take(cluster.nodes[slot.0].topology_id, plan.pool(slot), extra) {
+                self.grant(slot, Some(to), wanted.reason, now);
+            } else if wanted.reason == Reason::Steered {
+                // It does not need the watts that it is waiting for.
+                self.grant(slot, Some(level), Reason::Steered, now);
+            } else if is_room_coming {
+                self.grant(slot, Some(level), Reason::Waiting, now);
+            } else {
+                self.grant(slot, Some(level), Reason::Blocked, now);
+            }
+            self.time_lowering(slot, wanted.has_deadline, deadline);
+        }
+    }
+
+    fn headroom(&self, cluster: &Cluster, plan: &impl Planner) -> Headroom {
+        let mut pools = HashMap::new();
+        for (pool, budget) in cluster.pool_budgets() {
+            pools.insert(pool, i64::from(budget.0));
+        }
+        if !pools.is_empty() {
+            for (slot, _) in cluster.nodes.iter().flat_map(NodeEntry::slots) {
+                if let Some(left) = plan.pool(slot).and_then(|pool| pools.get_mut(&pool)) {
+                    *left -= i64::from(self.account(slot).charge.0);
+                }
+            }
+        }
+        let domains = self.domain_charges(cluster);
+        Headroom { domains, pools }
+    }
+
+    fn grant(&mut self, slot: GpuSlot, grant: Option<Watts>, reason: Reason, now: Timestamp) {
+        let old = *self.account(slot);
+        if old.grant == grant && old.reason == reason {
+            return;
+        }
+        let generation = self.reissue(slot.0, now);
+        let account = self.account_mut(slot);
+        account.reason = reason;
+        if old.grant != grant {
+            account.grant = grant;
+            account.granted_in = generation;
+        }
+        if let Some(raised) = grant
+            && raised > old.charge
+        {
+            account.charge = raised;
+            self.changes.push(Change::NodeRow(slot.0));
+            self.changes.push(Change::NeedsFsync);
+        }
+    }
+
+    /// Starts the clock if the GPU has yet to come down, and stops it otherwise.
+    fn time_lowering(&mut self, slot: GpuSlot, has_deadline: bool, deadline: Timestamp) {
+        let account = self.account_mut(slot);
+        if has_deadline && account.grant.is_some_and(|grant| account.charge > grant) {
+            let own = *account.lower_by.get_or_insert(deadline);
+            self.next_deadline = Some(self.next_deadline.unwrap_or(own).min(own));
+        } else {
+            account.lower_by = None;
+        }
+    }
+
+    /// Takes the generation that a report acknowledges. Returns whether that is newer than any in the
+    /// database, which must then have come from a backup.
+    pub fn acknowledge(&mut self, node: NodeIndex, generation: Generation, now: Timestamp) -> bool {
+        let accounts = &mut self.nodes[node];
+        accounts.acknowledged = generation;
+        let stored = accounts.stored_generation.take();
+        if generation > accounts.generation {
+            accounts.generation = generation;
+            self.reissue(node, now);
+        }
+        stored.is_some_and(|stored| generation > stored)
+    }
+
+    /// Sets a node's charges from the states that it has just reported.
+    pub fn take_readings(&mut self, node: &NodeEntry, is_budgeted: bool, now: Timestamp) {
+        if self.nodes[node.index].first_generation.is_none() {
+            self.take_first_readings(node, is_budgeted, now);
+        }
+        let accounts = &mut self.nodes[node.index];
+        let first_generation = accounts.first_generation.unwrap_or_default();
+        for (account, gpu) in accounts.gpus.iter_mut().zip(&node.gpus) {
+            let is_confirmed = gpu.configured().is_some()
+                && accounts.acknowledged >= account.granted_in.max(first_generation);
+            let on_its_way = if is_confirmed {
+                account.grant.unwrap_or_default()
+            } else {
+                account.charge
+            };
+            let on_the_node = match (node.topology_id, gpu.configured()) {
+                // Only a pool counts this GPU, and what it goes back to after the job is not the pool's.
+                (None, Some(configured)) => configured,
+                _ => gpu.state.max_pending_limit,
+            };
+            let charge = on_the_node.max(on_its_way);
+            if charge > account.charge {
+                self.changes
+                    .extend([Change::Charge(node.index), Change::NodeRow(node.index)]);
+            } else if charge < account.charge {
+                account.lower_by = None;
+                self.changes.push(Change::Charge(node.index));
+            }
+            account.charge = charge;
+            if account.is_overdue && account.grant.is_none_or(|grant| charge <= grant) {
+                account.is_overdue = false;
+                self.changes.push(Change::FixedLoad(node.index));
+            }
+        }
+    }
+
+    /// A stored grant may be older than what the node last had, so any raise in it must pass again.
+    fn take_first_readings(&mut self, node: &NodeEntry, is_budgeted: bool, now: Timestamp) {
+        if !is_budgeted && !self.has_grants(node.index) {
+            self.nodes[node.index].first_generation = Some(Generation(0));
+            return;
+        }
+        self.reissue(node.index, now);
+        self.is_stale = true;
+        let accounts = &mut self.nodes[node.index];
+        accounts.first_generation = Some(accounts.generation);
+        for (account, gpu) in accounts.gpus.iter_mut().zip(&node.gpus) {
+            if gpu.configured().is_some() && gpu.configured() < account.grant {
+                account.grant = gpu.configured();
+                account.granted_in = accounts.generation;
+            }
+        }
+    }
+
+    /// A report that a newer one has overtaken is still the last word on a GPU that could not be read since.
+    pub fn take_overtaken_readings(&mut self, node: &NodeEntry, states: &[GpuState]) {
+        for state in states {
+            if let Some((slot, gpu)) = node.find(&state.uuid)
+                && node.topology_id.is_some()
+                && gpu.state.reading.is_none()
+            {
+                self.charge_at_least(slot, state.max_pending_limit);
+            }
+        }
+    }
+
+    /// A new GPU is charged its maximum until it has been read.
+    pub fn replace_gpus(&mut self, node: &NodeEntry, old_slots: &[Option<GpuSlot>]) {
+        let old = old_slots
+            .iter()
+            .map(|slot| slot.map(|slot| *self.account(slot)));
+        self.nodes[node.index].gpus = old.map(Option::unwrap_or_default).collect();
+        for ((slot, gpu), old_slot) in node.slots().zip(old_slots) {
+            if old_slot.is_none() {
+                self.charge_at_least(slot, maximum_of(gpu));
+            }
+        }
+    }
+
+    /// Inside a topology, a GPU is charged all that its node may give it without asking.
+    pub fn follow_topology(&mut self, nodes: &Nodes) {
+        for node in nodes.iter() {
+            for (slot, gpu) in node.slots() {
+                // The reason may name a domain by its old number.
+                self.account_mut(slot).reason = Reason::Satisfied;
+                if node.topology_id.is_some() {
+                    self.charge_at_least(slot, gpu.state.max_pending_limit);
+                }
+            }
+        }
+    }
+
+    /// The node is about to write its limits as it found them, whatever the budget says.
+    pub fn charge_for_restore(&mut self, node: &NodeEntry, now: Timestamp) {
+        let generation = self.reissue(node.index, now);
+        for (slot, gpu) in node.slots() {
+            self.charge_at_least(slot, gpu.state.found_limit.unwrap_or_default());
+            self.account_mut(slot).granted_in = generation;
+        }
+    }
+
+    /// The database is older than what the nodes were told, so any that has not reported may be above its
+    /// stored charge. Returns those nodes.
+    pub fn charge_unheard_in_full(&mut self, nodes: &Nodes) -> Vec<NodeIndex> {
+        let mut unheard = Vec::new();
+        for node in nodes.iter() {
+            if self.nodes[node.index].stored_generation.take().is_some() {
+                for (slot, gpu) in node.slots() {
+                    self.charge_at_least(slot, maximum_of(gpu));
+                }
+                unheard.push(node.index);
+            }
+        }
+        self.changes
+            .extend([Change::Constraints, Change::NeedsFsync]);
+        unheard
+    }
+
+    fn charge_at_least(&mut self, slot: GpuSlot, watts: Watts) {
+        if watts > self.account(slot).charge {
+            self.account_mut(slot).charge = watts;
+            self.changes.push(Change::FixedLoad(slot.0));
+            self.changes.push(Change::NodeRow(slot.0));
+        }
+    }
+
+    /// Gives the node's desired state a new generation. Generations follow the clock, so that even a new
+    /// database starts above what the nodes have.
+    pub fn reissue(&mut self, node: NodeIndex, now: Timestamp) -> Generation {
+        let generation = &mut self.nodes[node].generation;
+        *generation = Generation(now.0.max(generation.0.saturating_add(1)));
+        self.newest_generation = self.newest_generation.max(*generation);
+        self.changes.push(Change::Generation(node));
+        *generation
+    }
+
+    /// The GPU's demand has changed, so its grant is not the last word until the next fit.
+    pub fn mark_waiting(&mut self, slot: GpuSlot) {
+        let account = self.account_mut(slot);
+        if account.grant.is_some() {
+            account.reason = Reason::Waiting;
+        }
+    }
+
+    /// Makes the next [`Gate::issue_grants`] look at every GPU again.
+    pub fn reconsider(&mut self) {
+        self.is_stale = true;
+    }
+
+    pub fn pause_raises(&mut self, until: Timestamp) {
+        self.raises_paused_until = Some(until);
+    }
+
+    /// Ends the pauses that are over. Returns the nodes whose GPUs have just missed their deadline to lower.
+    pub fn tick<'a>(&mut self, nodes: &'a Nodes, now: Timestamp) -> Vec<&'a str> {
+        if let Some(until) = self.warming_up_until
+            && (until <= now || nodes.have_all_agents_reported())
+        {
+            self.warming_up_until = None;
+            self.is_stale = true;
+        }
+        if self.raises_paused_until.is_some_and(|until| until <= now) {
+            self.raises_paused_until = None;
+            self.is_stale = true;
+        }
+        let mut overdue = Vec::new();
+        if self.next_deadline.is_some_and(|deadline| deadline <= now) {
+            self.is_stale = true;
+            for node in nodes.iter() {
+                for account in &mut self.nodes[node.index].gpus {
+                    if account.lower_by.is_some_and(|deadline| deadline <= now) {
+                        account.is_overdue = true;
+                        account.lower_by = None;
+                        overdue.push(node.name.as_str());
+                        self.changes.push(Change::Constraints);
+                    }
+                }
+            }
+        }
+        overdue
+    }
+
+    pub fn take_changes(&mut self) -> Vec<Change> {
+        std::mem::take(&mut self.changes)
+    }
+}
+
+fn maximum_of(gpu: &GpuEntry) -> Watts {
+    gpu.info.range.map(|range| range.max).unwrap_or_default()
+}

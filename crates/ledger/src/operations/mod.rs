@@ -1,0 +1,148 @@
+//! Admins' changes, each followed until its nodes have read it back.
+
+mod read_back;
+#[cfg(test)]
+mod tests;
+mod tracker;
+
+use std::time::Duration;
+
+use libpower::protocol::operation::{Operation, OperationId, OperationStatus};
+use libpower::run::GroupId;
+use libpower::units::Timestamp;
+
+pub use tracker::{Awaited, Operations};
+
+use crate::Ledger;
+use crate::groups::{AdminGroup, Phase};
+use crate::propagate::propagate;
+use tracker::Tracked;
+
+/// Time for a raise to land, after the lowering that it waited for has met or missed its deadline.
+const READ_BACK_TIME: Duration = Duration::from_secs(5);
+
+/// A change that has just been made, or only tried.
+#[derive(Default)]
+pub struct PendingOperation {
+    pub operation: Operation,
+    /// Its line in the log of events.
+    pub event: String,
+    pub group: Option<GroupId>,
+    pub awaited: Vec<Awaited>,
+    /// The group to go back to if a strict change fails on any node.
+    pub undo: Option<AdminGroup>,
+}
+
+impl PendingOperation {
+    pub fn new(operation_type: &str, message: String) -> PendingOperation {
+        let operation = Operation {
+            operation_type: operation_type.to_owned(),
+            status: OperationStatus::ok(&message),
+            ..Operation::default()
+        };
+        PendingOperation {
+            operation,
+            event: message,
+            ..PendingOperation::default()
+        }
+    }
+}
+
+/// Starts to follow a change that has been made.
+pub fn start(ledger: &mut Ledger, pending: PendingOperation, now: Timestamp) -> Operation {
+    propagate(ledger, now);
+    let mut awaited = Vec::new();
+    for gpus in pending.awaited {
+        awaited.push((ledger.gate.reissue(gpus.node, now), gpus));
+    }
+    propagate(ledger, now);
+    let group = pending.group.and_then(|id| ledger.cluster.groups.get(id));
+    let tracked = Tracked {
+        operation: pending.operation,
+        group: group.map(|group| (group.id, group.name.clone())),
+        awaited,
+        deadline: now + ledger.cluster.timing.lower_deadline + READ_BACK_TIME,
+        undo: pending.undo,
+    };
+    ledger.operations.add(tracked, now)
+}
+
+/// Groups that a restart caught between two phases go on from there.
+pub fn resume(ledger: &mut Ledger, now: Timestamp) {
+    let mut resumed = Vec::new();
+    for group in ledger.cluster.groups.iter() {
+        let operation_type = match group.phase {
+            Phase::Activating => "activate",
+            Phase::Deactivating => "delete",
+            Phase::Inactive | Phase::Active => continue,
+        };
+        resumed.push(PendingOperation {
+            group: Some(group.id),
+            awaited: Awaited::members(&ledger.cluster.nodes, &group.members),
+            ..PendingOperation::new(operation_type, "resumed after a restart".into())
+        });
+    }
+    for pending in resumed {
+        start(ledger, pending, now);
+    }
+}
+
+/// Completes the operations whose nodes all have a result.
+pub fn finish(ledger: &mut Ledger, now: Timestamp) {
+    for id in ledger.operations.in_progress() {
+        if !collect_statuses(ledger, &id, now) {
+            continue;
+        }
+        let Some(tracked) = ledger.operations.get(&id) else {
+            continue;
+        };
+        let group = tracked.group.as_ref().map(|(id, _)| *id);
+        let results = read_back::gpu_results(&ledger.cluster.nodes, &tracked.operation);
+        let undo = ledger.operations.complete(&id, results);
+        if let Some(group) = group {
+            conclude(ledger, group, undo, now);
+            propagate(ledger, now);
+        }
+    }
+}
+
+/// Takes the nodes' results as far as they are known. Returns whether all are.
+fn collect_statuses(ledger: &mut Ledger, id: &OperationId, now: Timestamp) -> bool {
+    let Some(tracked) = ledger.operations.get(id) else {
+        return false;
+    };
+    let mut statuses = Vec::new();
+    for (generation, gpus) in tracked.awaited.iter().rev() {
+        let status = match read_back::status(ledger, gpus, *generation, tracked.undo.is_some(), now)
+        {
+            Some(status) => status,
+            None if tracked.deadline <= now => OperationStatus::failed(
+                "the node did not confirm the change in time; its agent applies it when it is back",
+            ),
+            None => break,
+        };
+        statuses.push((ledger.cluster.nodes[gpus.node].name.clone(), status));
+    }
+    let has_all = statuses.len() == tracked.awaited.len();
+    ledger.operations.take_statuses(id, statuses);
+    has_all
+}
+
+fn conclude(ledger: &mut Ledger, id: GroupId, undo: Option<AdminGroup>, now: Timestamp) {
+    let nodes = &ledger.cluster.nodes;
+    let groups = &mut ledger.cluster.groups;
+    let Some(group) = groups.get(id) else { return };
+    if group.phase == Phase::Deactivating {
+        if !ledger.operations.is_changing(id) {
+            groups.remove(id, nodes);
+        }
+    } else if let Some(undo) = undo {
+        let name = &undo.name;
+        let message =
+            format!("undid a strict change to resource group {name}, which a node did not confirm");
+        groups.put(undo, nodes);
+        ledger.log(now, message);
+    } else if group.phase == Phase::Activating && !ledger.operations.is_changing(id) {
+        groups.amend(id, nodes, |group| group.phase = Phase::Active);
+    }
+}

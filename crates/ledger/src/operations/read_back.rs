@@ -1,0 +1,138 @@
+//! How a change went on one node, judged by what the node has read back.
+
+use libpower::policy::profiles_to_enforce;
+use libpower::protocol::operation::{GpuPolicyResult, Operation, OperationStatus};
+use libpower::protocol::sync::{Generation, Mode};
+use libpower::units::Timestamp;
+
+use super::tracker::Awaited;
+use crate::Ledger;
+use crate::gpu_ref::{GpuRef, gpus_of};
+use crate::nodes::{GpuEntry, Nodes};
+use crate::reason::Reason;
+
+/// Absent while the result is not yet known.
+pub fn status(
+    ledger: &Ledger,
+    awaited: &Awaited,
+    generation: Generation,
+    is_strict: bool,
+    now: Timestamp,
+) -> Option<OperationStatus> {
+    let node = &ledger.cluster.nodes[awaited.node];
+    if node.absent {
+        let diag_msg = "the node is powered down or forgotten; the change applies when it is back";
+        return Some(OperationStatus {
+            ok: !is_strict,
+            diag_msg: diag_msg.into(),
+        });
+    }
+    let agent_is_expected = node.has_agent && ledger.gate.is_warming_up();
+    if !ledger.cluster.agent_is_alive(node, now) && !agent_is_expected {
+        return Some(OperationStatus::failed(
+            "no agent is reporting; start `gpupower-hook agent` there, and the change applies",
+        ));
+    }
+    let gpus =
+        Vec::from_iter(gpus_of(ledger, node).filter(|gpu| awaited.includes(gpu.entry.info.index)));
+    let acknowledged = ledger.gate.acknowledged(node.index);
+    if acknowledged < generation
+        || gpus.iter().any(|gpu| {
+            acknowledged < gpu.account.granted_in || gpu.account.reason == Reason::Waiting
+        })
+    {
+        return None;
+    }
+    if let Some(problem) = node
+        .problem
+        .clone()
+        .or_else(|| gpus.iter().find_map(fault_of))
+    {
+        return Some(OperationStatus::failed(problem));
+    }
+    // Between two steps of a hook, a node can have stored a grant that it has not yet written.
+    if gpus
+        .iter()
+        .any(|gpu| gpu.account.grant.is_some() && gpu.account.grant != gpu.entry.configured())
+    {
+        return None;
+    }
+    let mode = ledger.cluster.mode_of(node);
+    if mode != Mode::Enforce {
+        return Some(OperationStatus::ok(format!("the node is in {mode} mode")));
+    }
+    Some(
+        match gpus.iter().find_map(|gpu| shortcoming_of(ledger, gpu)) {
+            Some(diag_msg) => OperationStatus {
+                ok: !is_strict,
+                diag_msg,
+            },
+            None => OperationStatus::ok("read back"),
+        },
+    )
+}
+
+fn fault_of(gpu: &GpuRef) -> Option<String> {
+    let fault = gpu.entry.state.fault.as_ref()?;
+    Some(format!("GPU {}: {fault}", gpu.entry.info.index))
+}
+
+fn shortcoming_of(ledger: &Ledger, gpu: &GpuRef) -> Option<String> {
+    let info = &gpu.entry.info;
+    let index = info.index;
+    if let Some(demand) = gpu.plan.demand
+        && !matches!(gpu.account.reason, Reason::Satisfied | Reason::Steered)
+    {
+        return Some(format!(
+            "GPU {index} is at {} of {} ({})",
+            gpu.level(),
+            demand.target,
+            gpu.cause()
+        ));
+    }
+    let of_group = gpu.group_profiles();
+    if let Some(allocated) = ledger
+        .cluster
+        .jobs
+        .on(gpu.node.index)
+        .allocated_gpu(&info.uuid)
+    {
+        // A job's own profiles come first, and what it lacks is not the group's failing.
+        if of_group.is_some() {
+            return None;
+        }
+        return allocated
+            .warnings
+            .first()
+            .map(|warning| format!("GPU {index}: {warning}"));
+    }
+    let mut wanted = of_group.unwrap_or_default();
+    if wanted.is_empty() {
+        wanted = gpu.node.preset_of(index).profiles;
+    }
+    let missing =
+        profiles_to_enforce(info, wanted).without(gpu.entry.state.reading?.enforced_profiles);
+    if missing.is_empty() {
+        return None;
+    }
+    Some(format!("GPU {index} does not enforce {missing}"))
+}
+
+/// The results of `gpu-policy`, with what was read back in place of what was planned.
+pub fn gpu_results(nodes: &Nodes, operation: &Operation) -> Vec<GpuPolicyResult> {
+    let mut results = operation.results.clone();
+    for result in &mut results {
+        let gpu = nodes
+            .named(&result.resource_name)
+            .and_then(|node| node.gpu(result.gpu_id));
+        let limit = gpu.and_then(GpuEntry::configured).unwrap_or_default();
+        if let Some(status) = operation.node_statuses.get(&result.resource_name)
+            && limit != result.set_limit
+        {
+            result.ok = status.ok;
+            result.set_limit = limit;
+            result.diag_msg.clone_from(&status.diag_msg);
+        }
+    }
+    results
+}

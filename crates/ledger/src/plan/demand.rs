@@ -1,0 +1,221 @@
+//! Which group each GPU is fitted under, and with what floor and target.
+
+use libpower::effective::EffectiveRequest;
+use libpower::gpu::Bounds;
+use libpower::pool::PoolId;
+use libpower::run::{GroupId, Run};
+use libpower::units::{Priority, Watts};
+
+use crate::cluster::Cluster;
+use crate::groups::Tenant;
+use crate::nodes::{GpuEntry, NodeEntry};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GpuDemand {
+    pub group: GroupId,
+    pub by_admin: bool,
+    pub priority: Priority,
+    pub tier: Tier,
+    pub floor: Watts,
+    pub target: Watts,
+    /// What keeps the target beneath the job's own.
+    pub ceiling: Option<Ceiling>,
+    /// Its job's pool, if that has a budget.
+    pub pool: Option<PoolId>,
+    /// If it is steered: the job, or else the admin's group, whose GPUs it moves with.
+    pub steered_with: Option<GroupId>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ceiling {
+    Preset,
+    Site,
+}
+
+/// A GPU's turn within its group's priority.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Tier {
+    /// Set by `gpu-policy`, and served just before the rest of its priority.
+    Pinned,
+    Normal,
+    /// Takes nothing from any other group.
+    Yielding,
+}
+
+/// Who has a node's GPUs. A trial adds a job or a group of its own.
+pub struct NodeUsers<'a> {
+    pub cluster: &'a Cluster,
+    pub node: &'a NodeEntry,
+    /// By the GPU's UUID. The first entry for a GPU counts.
+    pub reservations: Vec<(&'a str, &'a Run)>,
+    /// The active groups of admins.
+    pub tenants: Vec<Tenant<'a>>,
+}
+
+impl<'a> NodeUsers<'a> {
+    pub fn of(cluster: &'a Cluster, node: &'a NodeEntry) -> NodeUsers<'a> {
+        let reservations = cluster.jobs.on(node.index).reservations.iter();
+        let reservations = reservations
+            .filter_map(|(uuid, id)| Some((uuid.as_str(), &cluster.jobs.get(*id)?.run)));
+        NodeUsers {
+            cluster,
+            node,
+            reservations: reservations.collect(),
+            tenants: cluster
+                .groups
+                .tenants(node)
+                .filter(|tenant| tenant.group.is_active())
+                .collect(),
+        }
+    }
+
+    /// By slot. An idle GPU has none, and neither has one whose limit cannot be set.
+    pub fn demands(&self) -> Vec<Option<GpuDemand>> {
+        self.node
+            .gpus
+            .iter()
+            .map(|gpu| self.demand_of(gpu))
+            .collect()
+    }
+
+    fn demand_of(&self, gpu: &GpuEntry) -> Option<GpuDemand> {
+        let bounds = self.cluster.bounds_of(self.node, gpu)?;
+        let reservation = self
+            .reservations
+            .iter()
+            .find(|(uuid, _)| *uuid == gpu.info.uuid);
+        let job = match reservation {
+            Some((_, run)) => Some((*run, EffectiveRequest::of_job(run.request, &run.job_policy))),
+            None => self.running_job(gpu),
+        };
+        let job = job.map(|(run, request)| self.job_demand(gpu, bounds, run, request));
+        let mut demand = self
+            .admin_demand(gpu, bounds, job)
+            .or(job)
+            .or_else(|| self.partition_demand(gpu, bounds))?;
+        // A job starts on its whole share, because until its Prolog the draw is not yet its own.
+        if reservation.is_some() {
+            demand.steered_with = None;
+        }
+        Some(demand)
+    }
+
+    /// A shared GPU is charged once, to its most important job.
+    fn running_job(&self, gpu: &GpuEntry) -> Option<(&Run, EffectiveRequest<'_>)> {
+        let jobs = &self.cluster.jobs;
+        let uuid = &gpu.info.uuid;
+        let (run, allocation) = jobs
+            .on(self.node.index)
+            .on_gpu(uuid)
+            .filter_map(|open| Some((&jobs.get(open.group)?.run, &open.allocation)))
+            .min_by_key(|(run, _)| (run.priority, run.id))?;
+        Some((
+            run,
+            EffectiveRequest::on_gpu(allocation, &run.job_policy, uuid),
+        ))
+    }
+
+    fn job_demand(
+        &self,
+        gpu: &GpuEntry,
+        bounds: Bounds,
+        run: &Run,
+        request: EffectiveRequest,
+    ) -> GpuDemand {
+        let policy = &self.cluster.policy;
+        let range = policy.power_range(request, &gpu.info.model, bounds);
+        let mut demand = GpuDemand::plain(
+            run.id,
+            run.priority,
+            range.floor,
+            range.target.min(bounds.ceiling),
+        );
+        demand.pool = self.cluster.pool_budget_of(run).map(|(id, _)| id);
+        if demand.target < range.target {
+            demand.ceiling = Some(if bounds.by_preset {
+                Ceiling::Preset
+            } else {
+                Ceiling::Site
+            });
+        }
+        if policy.bundle_for(request).steered {
+            demand.steered_with = Some(run.id);
+        }
+        demand
+    }
+
+    /// A job on an admin's GPU runs within that group's grant.
+    fn admin_demand(
+        &self,
+        gpu: &GpuEntry,
+        bounds: Bounds,
+        job: Option<GpuDemand>,
+    ) -> Option<GpuDemand> {
+        let index = gpu.info.index;
+        let Tenant { group, member } = self
+            .tenants
+            .iter()
+            .find(|tenant| tenant.member.includes(index))?;
+        let range = self.cluster.bundle_range(group, self.node, gpu)?;
+        let (tier, target) = match member.pinned.get(&index) {
+            Some(watts) => (Tier::Pinned, bounds.range.clamp(*watts)),
+            None if member.yielding => (Tier::Yielding, range.target),
+            None => (Tier::Normal, range.target),
+        };
+        let target = target.min(job.map_or(bounds.ceiling, |job| job.target));
+        let spec = &group.spec;
+        let floor = if spec.dpm_enable { range.floor } else { target };
+        let mut demand = GpuDemand {
+            by_admin: true,
+            tier,
+            pool: job.and_then(|job| job.pool),
+            ..GpuDemand::plain(group.id, spec.priority, floor, target)
+        };
+        if self.cluster.bundle_of(group).steered
+            && spec.prs_enabled
+            && spec.dpm_enable
+            && tier != Tier::Pinned
+        {
+            demand.steered_with = Some(job.map_or(group.id, |job| job.group));
+        }
+        Some(demand)
+    }
+
+    /// Inside the topology, a GPU whose partitions active groups have gets the default bundle, not the idle limit.
+    fn partition_demand(&self, gpu: &GpuEntry, bounds: Bounds) -> Option<GpuDemand> {
+        self.node.topology_id?;
+        let tenants = self
+            .tenants
+            .iter()
+            .filter(|tenant| tenant.member.has_part_of(gpu.info.index));
+        let group = tenants
+            .map(|tenant| tenant.group)
+            .min_by_key(|group| (group.spec.priority, group.id))?;
+        let range = self
+            .cluster
+            .policy
+            .default_bundle()
+            .power_range(&gpu.info.model, bounds, None);
+        let target = range.target.min(bounds.ceiling);
+        Some(GpuDemand {
+            by_admin: true,
+            ..GpuDemand::plain(group.id, group.spec.priority, range.floor, target)
+        })
+    }
+}
+
+impl GpuDemand {
+    fn plain(group: GroupId, priority: Priority, floor: Watts, target: Watts) -> GpuDemand {
+        GpuDemand {
+            group,
+            by_admin: false,
+            priority,
+            tier: Tier::Normal,
+            floor: floor.min(target),
+            target,
+            ceiling: None,
+            pool: None,
+            steered_with: None,
+        }
+    }
+}

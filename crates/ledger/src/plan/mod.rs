@@ -1,0 +1,318 @@
+//! The plan: what each GPU demands, and the cap that the fit and steering give it.
+//!
+//! This is where a limit under a budget is decided. A cap is only a proposal until the gate grants it.
+
+mod demand;
+mod solve;
+mod steering;
+#[cfg(test)]
+mod tests;
+mod trial;
+
+use std::collections::BTreeMap;
+
+use libpower::pool::PoolId;
+use libpower::protocol::sync::Mode;
+use libpower::run::GroupId;
+use libpower::units::{Timestamp, Watts};
+
+use crate::change::Change;
+use crate::cluster::Cluster;
+use crate::gate::{Gate, Planner, Wanted};
+use crate::node_index::{GpuSlot, NodeIndex, PerNode};
+use crate::nodes::{NodeEntry, Nodes};
+use crate::reason::Reason;
+use demand::{NodeUsers, Tier};
+use solve::{FittedGpu, Overlay, Solver};
+use steering::Steering;
+
+pub use demand::{Ceiling, GpuDemand};
+pub use trial::{Reservations, Trial, WhatIf};
+
+/// A smaller raise is held back, unless it reaches the GPU's floor or target.
+const SMALLEST_RAISE: Watts = Watts(5);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cap {
+    pub watts: Watts,
+    pub reason: Reason,
+}
+
+/// A GPU's draw, and the limit that it had then.
+#[derive(Clone, Copy, Debug)]
+struct Draw {
+    watts: f32,
+    limit: Watts,
+    at: Timestamp,
+}
+
+/// The plan for one GPU. `Plan` lends it out for reading only.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct GpuPlan {
+    pub demand: Option<GpuDemand>,
+    /// The last fit's answer. Absent where the GPU was fixed load.
+    pub fitted: Option<Cap>,
+    /// What steering gives it instead, if that differs.
+    pub steered: Option<Cap>,
+    last_draw: Option<Draw>,
+}
+
+impl GpuPlan {
+    pub fn pool(&self) -> Option<PoolId> {
+        self.demand?.pool
+    }
+
+    pub fn steered_with(&self) -> Option<GroupId> {
+        self.demand?.steered_with
+    }
+}
+
+/// What a fit means for the groups.
+#[derive(Default)]
+pub struct Served {
+    /// These have their floors for the first time.
+    pub have_floors: Vec<GroupId>,
+    /// The yielding GPUs of these have reached their targets.
+    pub stop_yielding: Vec<GroupId>,
+}
+
+#[derive(Debug, Default)]
+pub struct Plan {
+    /// By node and slot.
+    gpus: PerNode<Vec<GpuPlan>>,
+    steering: Steering,
+    is_stale: bool,
+    changes: Vec<Change>,
+}
+
+impl Plan {
+    pub fn of(&self, slot: GpuSlot) -> &GpuPlan {
+        &self.gpus[slot]
+    }
+
+    pub fn on(&self, node: NodeIndex) -> &[GpuPlan] {
+        &self.gpus[node]
+    }
+
+    /// Whether any of the node's GPUs lies under a domain or in a pool with a budget.
+    pub fn is_budgeted(&self, node: &NodeEntry) -> bool {
+        node.topology_id.is_some() || self.on(node.index).iter().any(|gpu| gpu.pool().is_some())
+    }
+
+    /// Whether the last fit took any of the node's GPUs at its charge.
+    pub fn has_fixed_load(&self, node: NodeIndex) -> bool {
+        self.on(node).iter().any(|gpu| gpu.fitted.is_none())
+    }
+
+    pub fn is_stale(&self) -> bool {
+        self.is_stale
+    }
+
+    pub fn invalidate(&mut self) {
+        self.is_stale = true;
+    }
+
+    pub fn forget_caps(&mut self) {
+        self.is_stale = true;
+        for gpu in self.gpus.iter_mut().flatten() {
+            gpu.fitted = None;
+            gpu.steered = None;
+        }
+    }
+
+    pub fn replace_gpus(&mut self, node: NodeIndex, old_slots: &[Option<GpuSlot>]) {
+        let old = old_slots
+            .iter()
+            .map(|slot| slot.map(|slot| self.gpus[slot]));
+        self.gpus[node] = old.map(Option::unwrap_or_default).collect();
+        // The last fit refers to GPUs by their slots.
+        self.is_stale = true;
+    }
+
+    /// Works out the demands of a node's GPUs again. Returns the slots whose demand has changed.
+    pub fn refresh_demands(&mut self, cluster: &Cluster, node: NodeIndex) -> Vec<GpuSlot> {
+        let demands = NodeUsers::of(cluster, &cluster.nodes[node]).demands();
+        let mut changed = Vec::new();
+        for (at, (gpu, demand)) in self.gpus[node].iter_mut().zip(demands).enumerate() {
+            if gpu.demand != demand {
+                gpu.demand = demand;
+                changed.push(GpuSlot(node, at));
+            }
+        }
+        self.steering.resample(node, &self.gpus[node]);
+        changed
+    }
+
+    fn solver<'a>(&'a self, cluster: &'a Cluster, gate: &'a Gate) -> Solver<'a> {
+        Solver {
+            cluster,
+            gate,
+            plans: &self.gpus,
+            overlay: Overlay::default(),
+        }
+    }
+
+    /// Fits every GPU that can move. Nodes in observe mode get what they would have if they were enforced.
+    pub fn refit(&mut self, cluster: &Cluster, gate: &Gate) -> Served {
+        let solver = self.solver(cluster, gate);
+        let solution = solver.solve(&[Mode::Enforce]);
+        let mut observed = Vec::new();
+        if cluster
+            .nodes
+            .iter()
+            .any(|node| cluster.mode_of(node) == Mode::Observe)
+        {
+            observed = solver.solve(&[Mode::Enforce, Mode::Observe]).gpus;
+            observed.retain(|gpu| cluster.mode_of(&cluster.nodes[gpu.slot.0]) == Mode::Observe);
+        }
+        self.forget_caps();
+        for gpu in solution.gpus.iter().chain(&observed) {
+            self.gpus[gpu.slot].fitted = Some(gpu.cap);
+        }
+        let served = self.served_by(&solution.gpus, cluster);
+        self.steering.start_from(solution);
+        // What observed nodes would get depends on which groups have just been admitted.
+        self.is_stale = !observed.is_empty() && !served.have_floors.is_empty();
+        self.changes.push(Change::Caps);
+        served
+    }
+
+    fn served_by(&self, fitted: &[FittedGpu], cluster: &Cluster) -> Served {
+        let mut has_floors = BTreeMap::new();
+        let mut has_targets = BTreeMap::new();
+        let mut previous = None;
+        for gpu in fitted {
+            let Some(demand) = self.gpus[gpu.slot].demand else {
+                continue;
+            };
+            // Neighbours are mostly alike, which spares the look-up.
+            if previous == Some((demand, gpu.cap.watts)) {
+                continue;
+            }
+            previous = Some((demand, gpu.cap.watts));
+            *has_floors.entry(demand.group).or_insert(true) &= gpu.cap.watts >= demand.floor;
+            if demand.tier == Tier::Yielding {
+                *has_targets.entry(demand.group).or_insert(true) &= gpu.cap.watts >= demand.target;
+            }
+        }
+        has_floors.retain(|group, has_all| *has_all && !cluster.is_admitted(*group));
+        has_targets.retain(|_, has_all| *has_all);
+        Served {
+            have_floors: has_floors.into_keys().collect(),
+            stop_yielding: has_targets.into_keys().collect(),
+        }
+    }
+
+    /// Takes the draw from an agent's report.
+    pub fn take_draws(&mut self, cluster: &Cluster, node: NodeIndex, now: Timestamp) {
+        let Some(step) = cluster.steering_step() else {
+            return;
+        };
+        for (plan, gpu) in self.gpus[node].iter_mut().zip(&cluster.nodes[node].gpus) {
+            if !gpu.state.has_old_draw
+                && let Some(draw) = gpu.state.reading.and_then(|reading| reading.draw)
+                && let Some(limit) = gpu.configured()
+            {
+                plan.last_draw = Some(Draw {
+                    watts: draw.0 as f32 / 1000.0,
+                    limit,
+                    at: now,
+                });
+            }
+        }
+        self.steering.resample(node, &self.gpus[node]);
+        self.steering.notice_waking(node, step, now);
+    }
+
+    pub fn tick(&mut self, cluster: &Cluster, now: Timestamp) {
+        if let Some(step) = cluster.steering_step() {
+            self.steering.tick(step, now);
+        }
+    }
+
+    /// Lays steering's caps over those of the fit, which must not be stale.
+    pub fn steer(&mut self, nodes: &Nodes) {
+        if self.steering.apply(nodes, &mut self.gpus) {
+            self.changes.push(Change::Caps);
+        }
+    }
+
+    pub fn stop_steering(&mut self) {
+        self.steering.stop();
+        self.is_stale = true;
+    }
+
+    pub fn take_changes(&mut self) -> Vec<Change> {
+        std::mem::take(&mut self.changes)
+    }
+}
+
+impl Planner for Plan {
+    fn pool(&self, slot: GpuSlot) -> Option<PoolId> {
+        self.gpus[slot].pool()
+    }
+
+    fn wanted(&self, cluster: &Cluster, slot: GpuSlot, level: Watts, last: Reason) -> Wanted {
+        let plan = &self.gpus[slot];
+        let node = &cluster.nodes[slot.0];
+        let gpu = &cluster.nodes[slot];
+        let mut wanted = Wanted {
+            rank: plan.demand.map_or(u32::MAX, |demand| demand.priority.0),
+            has_deadline: plan.fitted.is_some(),
+            ..Wanted::default()
+        };
+        if node.absent || gpu.info.range.is_none() {
+            return wanted;
+        }
+        let admin_target = plan
+            .demand
+            .filter(|demand| demand.by_admin)
+            .map(|demand| demand.target);
+        match cluster.mode_of(node) {
+            Mode::Enforce if node.topology_id.is_some() || plan.pool().is_some() => {
+                let target = match plan.demand {
+                    Some(demand) => demand.target,
+                    None => cluster.idle_limit(node, gpu).unwrap_or(level),
+                };
+                let cap = budgeted_cap(plan, target, level, last);
+                wanted.limit = Some(cap.watts);
+                wanted.reason = cap.reason;
+            }
+            Mode::Enforce => wanted.limit = admin_target,
+            Mode::Observe => {
+                if let Some(would_be) = plan.fitted.map(|cap| cap.watts).or(admin_target) {
+                    wanted.reason = Reason::Observed(would_be);
+                }
+            }
+            Mode::Pause | Mode::Restore => {}
+        }
+        wanted
+    }
+}
+
+fn budgeted_cap(plan: &GpuPlan, target: Watts, level: Watts, last: Reason) -> Cap {
+    // A GPU that was fixed load in the fit may only go down.
+    let Some(cap) = plan.steered.or(plan.fitted) else {
+        let reason = if level >= target {
+            Reason::Satisfied
+        } else if matches!(last, Reason::Throttled(_) | Reason::Starved(_)) {
+            last
+        } else {
+            Reason::Blocked
+        };
+        return Cap {
+            watts: level.min(target),
+            reason,
+        };
+    };
+    let reaches_floor = plan
+        .demand
+        .is_some_and(|demand| level < demand.floor && demand.floor <= cap.watts);
+    if cap.watts.above(level) < SMALLEST_RAISE && cap.watts < target && !reaches_floor {
+        return Cap {
+            watts: cap.watts.min(level),
+            ..cap
+        };
+    }
+    cap
+}

@@ -1,0 +1,342 @@
+//! Turns the demands into a problem for `libpower::fit`, and solves it. Nothing here changes the ledger.
+
+use std::collections::HashMap;
+
+use libpower::fit::{Demand, Fit, fit, ration_floors};
+use libpower::pool::PoolId;
+use libpower::protocol::sync::Mode;
+use libpower::run::GroupId;
+use libpower::topology::{DomainId, Excess, NodeId, Pooled, Topology};
+use libpower::units::Watts;
+
+use super::demand::{GpuDemand, Tier};
+use super::{Cap, GpuPlan};
+use crate::cluster::Cluster;
+use crate::gate::Gate;
+use crate::loads::node_loads;
+use crate::node_index::{GpuSlot, NodeIndex, PerNode};
+use crate::reason::{Limiter, Reason};
+
+/// Ranks from here on come after every priority.
+const AFTER_ALL_PRIORITIES: u64 = 1 << 34;
+
+/// What a trial takes to be otherwise than it is. The default changes nothing.
+#[derive(Default)]
+pub struct Overlay {
+    /// By node, the plans of its GPUs with other demands.
+    pub gpus: HashMap<NodeIndex, Vec<GpuPlan>>,
+    /// Those nodes count as awake, because a job's Prolog is about to speak for them.
+    pub wakes_nodes: bool,
+    pub limits: Option<Vec<f64>>,
+}
+
+/// One GPU's part of the answer.
+#[derive(Clone, Copy, Debug)]
+pub struct FittedGpu {
+    pub slot: GpuSlot,
+    pub cap: Cap,
+}
+
+#[derive(Debug, Default)]
+pub struct Solution {
+    pub gpus: Vec<FittedGpu>,
+    /// What each of `gpus` asked for.
+    pub demands: Vec<Demand>,
+    pub constraints: Constraints,
+    /// Where the floors do not fit.
+    pub overloaded: Vec<Excess>,
+}
+
+/// The topology and the pools as one set of limits.
+#[derive(Debug, Default)]
+pub struct Constraints {
+    topology: Topology,
+    /// The domains' limits, then the pools'.
+    limits: Vec<f64>,
+    pools: Vec<PoolId>,
+    fixed_loads: Vec<f64>,
+}
+
+impl Constraints {
+    pub fn fit(&self, demands: &[Demand]) -> Fit {
+        fit(&self.topology, &self.limits, &self.fixed_loads, demands)
+    }
+
+    pub fn limiter(&self, domain: DomainId) -> Limiter {
+        match domain
+            .index()
+            .checked_sub(self.limits.len() - self.pools.len())
+        {
+            Some(pool) => Limiter::Pool(self.pools[pool]),
+            None => Limiter::Domain(domain),
+        }
+    }
+}
+
+/// The GPUs that rise together: one tier of one group, or all idle GPUs.
+struct Cohort {
+    key: Option<(GroupId, Tier)>,
+    rank: u64,
+    /// Decides who keeps their floor when not all can.
+    floor_rank: u64,
+}
+
+/// The GPUs that can move, as the fit wants them.
+struct FitInput {
+    cohorts: Vec<Cohort>,
+    cohort_numbers: HashMap<(GroupId, Tier), usize>,
+    /// Until the fit has run, each cap is the most that its GPU may get.
+    gpus: Vec<FittedGpu>,
+    demands: Vec<Demand>,
+    minimums: Vec<Watts>,
+}
+
+pub struct Solver<'a> {
+    pub cluster: &'a Cluster,
+    pub gate: &'a Gate,
+    pub plans: &'a PerNode<Vec<GpuPlan>>,
+    pub overlay: Overlay,
+}
+
+impl Solver<'_> {
+    pub fn plans_on(&self, node: NodeIndex) -> &[GpuPlan] {
+        self.overlay.gpus.get(&node).unwrap_or(&self.plans[node])
+    }
+
+    pub fn plan_of(&self, GpuSlot(node, at): GpuSlot) -> &GpuPlan {
+        &self.plans_on(node)[at]
+    }
+
+    pub fn limits(&self) -> &[f64] {
+        self.overlay
+            .limits
+            .as_deref()
+            .unwrap_or(self.cluster.site.limits())
+    }
+
+    /// Fits the GPUs of the nodes in these modes. All others are fixed load.
+    pub fn solve(&self, modes: &[Mode]) -> Solution {
+        let site = &self.cluster.site;
+        let mut fixed = node_loads(self.cluster, |slot| {
+            self.fixed_load(slot, modes).unwrap_or_default()
+        });
+        let blocked = site.limited_domains_above(&fixed.unknown, self.limits());
+        let (pools, budgets): (Vec<PoolId>, Vec<Watts>) =
+            self.cluster.pool_budgets().into_iter().unzip();
+        let pool_numbers: HashMap<PoolId, usize> = pools.iter().copied().zip(0..).collect();
+        let mut pool_limits: Vec<f64> = budgets.into_iter().map(Watts::as_f64).collect();
+        let mut pooled = Pooled::new(site.topology(), pools.len());
+        let mut input = FitInput::new();
+        for node in self.cluster.nodes.iter() {
+            let is_blocked = node
+                .topology_id
+                .is_some_and(|id| site.lies_under(id, &blocked));
+            for ((slot, _), plan) in node.slots().zip(self.plans_on(node.index)) {
+                let pool = plan
+                    .pool()
+                    .and_then(|pool| pool_numbers.get(&pool).copied());
+                match (self.fixed_load(slot, modes), pool, node.topology_id) {
+                    (Some(charge), Some(pool), _) => pool_limits[pool] -= charge.as_f64(),
+                    (None, Some(pool), id) => {
+                        self.add_gpu(&mut input, slot, pooled.node(id, pool), is_blocked)
+                    }
+                    (None, None, Some(id)) => self.add_gpu(&mut input, slot, id, is_blocked),
+                    (Some(_), None, _) | (None, None, None) => {}
+                }
+            }
+        }
+        let (topology, node_count) = pooled.finish();
+        fixed.watts.resize(node_count, 0.0);
+        input.solve(Constraints {
+            topology,
+            limits: [self.limits(), &pool_limits].concat(),
+            pools,
+            fixed_loads: fixed.watts,
+        })
+    }
+
+    /// The charge of a GPU that the fit cannot move.
+    fn fixed_load(&self, slot: GpuSlot, modes: &[Mode]) -> Option<Watts> {
+        let node = &self.cluster.nodes[slot.0];
+        let gpu = &self.cluster.nodes[slot];
+        let account = self.gate.account(slot);
+        let is_woken = self.overlay.wakes_nodes && self.overlay.gpus.contains_key(&node.index);
+        let can_move = (!node.is_silent() || is_woken)
+            && !node.absent
+            && modes.contains(&self.cluster.mode_of(node))
+            && gpu.info.range.is_some()
+            && gpu.state.reading.is_some()
+            && !account.is_overdue;
+        if can_move { None } else { Some(account.charge) }
+    }
+
+    fn add_gpu(&self, input: &mut FitInput, slot: GpuSlot, fit_node: NodeId, is_blocked: bool) {
+        let node = &self.cluster.nodes[slot.0];
+        let gpu = &self.cluster.nodes[slot];
+        let plan = self.plan_of(slot);
+        let Some(range) = gpu.info.range else { return };
+        let level = self.gate.account(slot).level(gpu);
+        let (cohort, floor, target) = match &plan.demand {
+            Some(demand) => (
+                input.cohort_of(demand, self.cluster),
+                demand.floor,
+                demand.target,
+            ),
+            None => {
+                let idle = self.cluster.idle_limit(node, gpu).unwrap_or(level);
+                (FitInput::IDLE, idle, idle)
+            }
+        };
+        // Nobody should be lowered for a GPU that may not rise.
+        let most = if is_blocked {
+            range.clamp(level).min(target)
+        } else {
+            target
+        };
+        let mut demand = Demand {
+            node: fit_node,
+            group: cohort as u32,
+            rank: input.cohorts[cohort].rank,
+            floor: floor.min(most),
+            target: most,
+        };
+        // A yielding GPU keeps what it has at its own priority, and grows only into what is left at the end.
+        if input.is_yielding(&demand) {
+            demand.target = plan
+                .fitted
+                .map_or(level, |cap| cap.watts)
+                .max(floor)
+                .min(most);
+        }
+        let reason = if most < target {
+            Reason::Blocked
+        } else {
+            Reason::Satisfied
+        };
+        let cap = Cap {
+            watts: most,
+            reason,
+        };
+        input.gpus.push(FittedGpu { slot, cap });
+        input.demands.push(demand);
+        input.minimums.push(range.min);
+    }
+}
+
+impl FitInput {
+    const IDLE: usize = 0;
+
+    fn new() -> FitInput {
+        let last = 2 * AFTER_ALL_PRIORITIES;
+        FitInput {
+            cohorts: vec![Cohort {
+                key: None,
+                rank: last,
+                floor_rank: last,
+            }],
+            cohort_numbers: HashMap::new(),
+            gpus: Vec::new(),
+            demands: Vec::new(),
+            minimums: Vec::new(),
+        }
+    }
+
+    fn cohort_of(&mut self, demand: &GpuDemand, cluster: &Cluster) -> usize {
+        let key = (demand.group, demand.tier);
+        // Neighbours mostly share a group, which spares the look-up.
+        if let Some(previous) = self.demands.last()
+            && self.cohorts[previous.group as usize].key == Some(key)
+        {
+            return previous.group as usize;
+        }
+        *self.cohort_numbers.entry(key).or_insert_with(|| {
+            let priority = u64::from(demand.priority.0);
+            let is_admitted = cluster.is_admitted(demand.group);
+            self.cohorts.push(Cohort {
+                key: Some(key),
+                rank: 2 * priority + u64::from(demand.tier != Tier::Pinned),
+                floor_rank: if is_admitted {
+                    priority
+                } else {
+                    AFTER_ALL_PRIORITIES + priority
+                },
+            });
+            self.cohorts.len() - 1
+        })
+    }
+
+    fn is_yielding(&self, demand: &Demand) -> bool {
+        matches!(
+            self.cohorts[demand.group as usize].key,
+            Some((_, Tier::Yielding))
+        )
+    }
+
+    fn solve(mut self, constraints: Constraints) -> Solution {
+        let mut answer = constraints.fit(&self.demands);
+        let overloaded = std::mem::take(&mut answer.overloaded);
+        if !overloaded.is_empty() {
+            answer = self.fit_with_rationed_floors(&constraints);
+        }
+        if self.demands.iter().any(|demand| self.is_yielding(demand)) {
+            self.grow_yielding(&mut answer, &constraints);
+        }
+        for (at, gpu) in self.gpus.iter_mut().enumerate() {
+            gpu.cap.watts = answer.caps[at];
+            if let (Reason::Satisfied, Some(domain)) = (gpu.cap.reason, answer.limited_by[at]) {
+                gpu.cap.reason = Reason::Throttled(constraints.limiter(domain));
+            }
+            self.demands[at].target = self.demands[at].target.max(gpu.cap.watts);
+        }
+        Solution {
+            gpus: self.gpus,
+            demands: self.demands,
+            constraints,
+            overloaded,
+        }
+    }
+
+    fn fit_with_rationed_floors(&mut self, constraints: &Constraints) -> Fit {
+        let mut demands = self.demands.clone();
+        let starved_by = ration_floors(
+            &mut demands,
+            |at, demand| {
+                (
+                    self.minimums[at],
+                    self.cohorts[demand.group as usize].floor_rank,
+                )
+            },
+            |demands| constraints.fit(demands),
+        );
+        for (gpu, domain) in self.gpus.iter_mut().zip(starved_by) {
+            if let Some(domain) = domain {
+                gpu.cap.reason = Reason::Starved(constraints.limiter(domain));
+            }
+        }
+        constraints.fit(&demands)
+    }
+
+    /// Lets the yielding GPUs grow into what the answer has left.
+    fn grow_yielding(&self, answer: &mut Fit, constraints: &Constraints) {
+        let mut demands = Vec::with_capacity(self.demands.len());
+        for ((demand, gpu), cap) in self.demands.iter().zip(&self.gpus).zip(&answer.caps) {
+            let target = if self.is_yielding(demand) {
+                gpu.cap.watts
+            } else {
+                *cap
+            };
+            demands.push(Demand {
+                floor: *cap,
+                target,
+                ..*demand
+            });
+        }
+        let grown = constraints.fit(&demands);
+        for (at, demand) in demands.iter().enumerate() {
+            if self.is_yielding(demand) {
+                answer.caps[at] = grown.caps[at];
+                answer.limited_by[at] = grown.limited_by[at];
+            }
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! Takes in a node's report, and hands each part its share: the GPUs, their readings and the allocations.
+
+mod allocations;
+mod site_limits;
+
+use libpower::allocation::NodeAllocation;
+use libpower::protocol::sync::NodeReport;
+use libpower::units::Timestamp;
+
+use crate::Ledger;
+use crate::history::HistoryLookup;
+use crate::node_index::NodeIndex;
+use crate::propagate::propagate;
+
+pub fn take<E>(
+    ledger: &mut Ledger,
+    mut report: NodeReport,
+    now: Timestamp,
+    look_up: impl FnMut(&NodeAllocation) -> Result<HistoryLookup, E>,
+) -> Result<(), E> {
+    let index = ledger.cluster.nodes.enrol(&report.node);
+    for allocation in &mut report.allocations {
+        allocation.node.clone_from(&report.node);
+    }
+    let node = &ledger.cluster.nodes[index];
+    if node
+        .uptime
+        .as_ref()
+        .is_some_and(|newest| report.uptime.is_before(newest))
+    {
+        ledger.gate.take_overtaken_readings(node, &report.gpus);
+        return allocations::take_overtaken(ledger, index, report, now, look_up);
+    }
+    take_gpus(ledger, index, &mut report, now);
+    allocations::take_all(ledger, index, report, now, look_up)
+}
+
+fn take_gpus(ledger: &mut Ledger, node: NodeIndex, report: &mut NodeReport, now: Timestamp) {
+    if ledger.gate.acknowledge(node, report.generation, now) {
+        distrust_unheard_nodes(ledger, now);
+    }
+    let awake_until = now + ledger.cluster.timing.silent_after;
+    ledger.cluster.nodes.hear(node, report, now, awake_until);
+    if let Some(inventory) = report.inventory.take() {
+        ledger.cluster.nodes.take_inventory(node, inventory);
+        // The gate and the plan need the new list of GPUs for what follows.
+        propagate(ledger, now);
+    }
+    if report.has_new_record {
+        site_limits::recall(ledger, node, &mut report.gpus);
+    }
+    site_limits::log_changes(ledger, node, &report.gpus, now);
+
+    let Ledger { cluster, plan, .. } = ledger;
+    cluster.nodes.take_states(node, report);
+    let entry = &cluster.nodes[node];
+    ledger
+        .gate
+        .take_readings(entry, plan.is_budgeted(entry), now);
+    if report.from_agent {
+        plan.take_draws(cluster, node, now);
+        if let Some(inventory) = report.mig_inventory.take() {
+            cluster.nodes.take_mig_inventory(node, inventory);
+        }
+        ledger.partitioning.hear_agent(&cluster.nodes[node], now);
+    }
+}
+
+/// The database is older than what the nodes were told, so even one that it shows absent may be running.
+pub fn distrust_unheard_nodes(ledger: &mut Ledger, now: Timestamp) {
+    for node in ledger.gate.charge_unheard_in_full(&ledger.cluster.nodes) {
+        ledger.cluster.nodes.mark_present(node);
+    }
+    let message = "the database comes from a backup, so nodes count as full until they report";
+    ledger.log(now, message.to_owned());
+}

@@ -1,0 +1,316 @@
+//! The ledger as the database keeps it. The keys of these types are a released format.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use libpower::allocation::AllocationId;
+use libpower::gpu::{Gpu, SlurmDevice};
+use libpower::policy::Policy;
+use libpower::pool::Pools;
+use libpower::protocol::groups::GroupSpec;
+use libpower::protocol::settings::Cut;
+use libpower::protocol::sync::{Generation, GpuState, Mode};
+use libpower::request::Request;
+use libpower::run::{GroupId, Run};
+use libpower::topology::Topology;
+use libpower::units::{GpuIndex, Timestamp, Watts};
+use serde::{Deserialize, Serialize};
+
+use crate::Ledger;
+use crate::cluster::{Cluster, Timing};
+use crate::gate::{Account, Gate};
+use crate::groups::{AdminGroup, Member, Phase};
+use crate::jobs::{JobGroup, NodeJobs, OpenAllocation};
+use crate::node_index::NodeIndex;
+use crate::nodes::{GpuEntry, NodeEntry};
+use crate::partitioning::{MigChange, NodeMig, Partitioning};
+use crate::site::Site;
+
+#[derive(Clone, Debug, Default)]
+pub struct Stored {
+    /// The database was put back from a copy.
+    pub is_restored: bool,
+    /// The newest generation of any node.
+    pub newest_generation: Generation,
+    pub site: SiteRow,
+    pub nodes: Vec<NodeRow>,
+    pub groups: Vec<GroupRow>,
+    pub last_group_id: GroupId,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct SiteRow {
+    topology: Topology,
+    cuts: Vec<Cut>,
+    mode: Mode,
+    pools: Pools,
+    steering_is_off: bool,
+    mig: Option<MigChange>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NodeRow {
+    pub name: String,
+    generation: Generation,
+    mode: Option<Mode>,
+    preset: Request,
+    #[serde(default)]
+    gpu_presets: Vec<(GpuIndex, Request)>,
+    absent: bool,
+    has_agent: bool,
+    version: String,
+    driver: Option<String>,
+    unreadable: Vec<GpuIndex>,
+    #[serde(default)]
+    unseen: u32,
+    slurm_order: Vec<Option<SlurmDevice>>,
+    gpus: Vec<GpuRow>,
+    #[serde(rename = "holds")]
+    allocations: Vec<OpenAllocation>,
+    released: Vec<AllocationId>,
+    problem: Option<String>,
+    last_report: Option<Timestamp>,
+    mig: NodeMig,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct GpuRow {
+    info: Gpu,
+    state: GpuState,
+    charge: Watts,
+    grant: Option<Watts>,
+    granted_in: Generation,
+    reserved: Option<GroupId>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GroupRow {
+    id: GroupId,
+    name: String,
+    admitted: bool,
+    owner: Owner,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Owner {
+    Job {
+        run: Box<Run>,
+        nodes: BTreeSet<String>,
+        ending_since: Option<Timestamp>,
+        last_release: Option<Timestamp>,
+    },
+    Admin {
+        spec: GroupSpec,
+        phase: Phase,
+        members: BTreeMap<String, Member>,
+    },
+}
+
+pub fn site(ledger: &Ledger) -> SiteRow {
+    let site = &ledger.cluster.site;
+    SiteRow {
+        topology: site.topology().clone(),
+        cuts: site.cuts().to_vec(),
+        mode: site.mode(),
+        pools: site.pools().clone(),
+        steering_is_off: site.steering_is_off(),
+        mig: ledger.partitioning.last_change().cloned(),
+    }
+}
+
+pub fn node(ledger: &Ledger, index: NodeIndex) -> NodeRow {
+    let node = ledger.cluster.nodes[index].clone();
+    let jobs = ledger.cluster.jobs.on(index);
+    let gpus = node.gpus.into_iter().zip(ledger.gate.accounts(index));
+    let gpus = gpus.map(|(gpu, account)| GpuRow {
+        reserved: jobs.reservation(&gpu.info.uuid),
+        info: gpu.info,
+        state: gpu.state,
+        charge: account.charge,
+        grant: account.grant,
+        granted_in: account.granted_in,
+    });
+    NodeRow {
+        name: node.name,
+        generation: ledger.gate.generation(index),
+        mode: node.mode,
+        preset: node.preset,
+        gpu_presets: node.gpu_presets,
+        absent: node.absent,
+        has_agent: node.has_agent,
+        version: node.version,
+        driver: node.driver,
+        unreadable: node.unreadable,
+        unseen: node.unseen,
+        slurm_order: node.slurm_order,
+        gpus: gpus.collect(),
+        allocations: jobs.open.clone(),
+        released: jobs.released.clone(),
+        problem: node.problem,
+        last_report: node.last_report,
+        mig: ledger.partitioning.on(index).clone(),
+    }
+}
+
+pub fn group(ledger: &Ledger, id: GroupId) -> Option<GroupRow> {
+    let cluster = &ledger.cluster;
+    if let Some(job) = cluster.jobs.get(id).cloned() {
+        let owner = Owner::Job {
+            run: Box::new(job.run),
+            nodes: job
+                .nodes
+                .iter()
+                .map(|node| cluster.nodes[*node].name.clone())
+                .collect(),
+            ending_since: job.ending_since,
+            last_release: job.last_release,
+        };
+        return Some(GroupRow {
+            id,
+            name: job.name,
+            admitted: job.admitted,
+            owner,
+        });
+    }
+    let AdminGroup {
+        id,
+        name,
+        admitted,
+        spec,
+        phase,
+        members,
+    } = cluster.groups.get(id)?.clone();
+    let owner = Owner::Admin {
+        spec,
+        phase,
+        members,
+    };
+    Some(GroupRow {
+        id,
+        name,
+        admitted,
+        owner,
+    })
+}
+
+/// Hands each part its share of the rows.
+pub fn load(stored: Stored, policy: Policy, timing: Timing, now: Timestamp) -> Ledger {
+    let SiteRow {
+        topology,
+        cuts,
+        mode,
+        pools,
+        steering_is_off,
+        mig,
+    } = stored.site;
+    let site = Site::new(topology, cuts, mode, pools, steering_is_off, now);
+    let mut ledger = Ledger {
+        cluster: Cluster::new(policy, timing, site),
+        plan: Default::default(),
+        gate: Gate::new(stored.newest_generation, now),
+        operations: Default::default(),
+        partitioning: Partitioning::new(mig, now),
+        unsaved: Default::default(),
+        last_group_id: stored.last_group_id,
+        config_error: None,
+    };
+    for row in stored.nodes {
+        load_node(&mut ledger, row);
+    }
+    for row in stored.groups {
+        load_group(&mut ledger.cluster, row);
+    }
+    ledger
+}
+
+fn load_node(ledger: &mut Ledger, row: NodeRow) {
+    let mut jobs = NodeJobs {
+        open: row.allocations,
+        released: row.released,
+        ..NodeJobs::default()
+    };
+    let mut accounts = Vec::new();
+    let mut gpus = Vec::new();
+    for gpu in row.gpus {
+        if let Some(group) = gpu.reserved {
+            jobs.reservations.push((gpu.info.uuid.clone(), group));
+        }
+        accounts.push(Account {
+            charge: gpu.charge,
+            grant: gpu.grant,
+            granted_in: gpu.granted_in,
+            ..Account::default()
+        });
+        gpus.push(GpuEntry {
+            info: gpu.info,
+            state: gpu.state,
+            is_found_lost: false,
+        });
+    }
+    let node = ledger.cluster.nodes.add(NodeEntry {
+        name: row.name,
+        mode: row.mode,
+        preset: row.preset,
+        gpu_presets: row.gpu_presets,
+        absent: row.absent,
+        has_agent: row.has_agent,
+        version: row.version,
+        driver: row.driver,
+        unreadable: row.unreadable,
+        unseen: row.unseen,
+        slurm_order: row.slurm_order,
+        gpus,
+        problem: row.problem,
+        last_report: row.last_report,
+        ..NodeEntry::default()
+    });
+    ledger.plan.replace_gpus(node, &vec![None; accounts.len()]);
+    ledger.gate.load_node(node, row.generation, accounts);
+    ledger.cluster.jobs.load_node(node, jobs);
+    ledger.partitioning.load_node(node, row.mig);
+}
+
+fn load_group(cluster: &mut Cluster, row: GroupRow) {
+    let GroupRow {
+        id,
+        name,
+        admitted,
+        owner,
+    } = row;
+    match owner {
+        Owner::Job {
+            run,
+            nodes,
+            ending_since,
+            last_release,
+        } => {
+            let nodes = nodes.iter().map(|name| cluster.nodes.enrol(name)).collect();
+            cluster.jobs.put(JobGroup {
+                name,
+                admitted,
+                run: *run,
+                nodes,
+                ending_since,
+                last_release,
+            });
+        }
+        Owner::Admin {
+            spec,
+            phase,
+            members,
+        } => {
+            for name in members.keys() {
+                cluster.nodes.enrol(name);
+            }
+            let group = AdminGroup {
+                id,
+                name,
+                admitted,
+                spec,
+                phase,
+                members,
+            };
+            cluster.groups.put(group, &cluster.nodes);
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! The charges and the draw on the topology.
+
+use libpower::protocol::status::{DomainView, NodeCharge, TopologyView};
+use libpower::topology::{DomainId, Loads, round_down, round_up};
+use libpower::units::{Timestamp, Watts};
+
+use crate::Ledger;
+use crate::cluster::Cluster;
+use crate::gpu_ref::{GpuRef, gpus_of};
+use crate::nodes::GpuEntry;
+
+/// In the topology's order.
+pub fn domain_views(ledger: &Ledger, now: Timestamp) -> Vec<DomainView> {
+    let site = &ledger.cluster.site;
+    let charged = ledger.gate.domain_charges(&ledger.cluster);
+    let drawn = Loads::new(
+        site.topology(),
+        site.limits(),
+        &node_draws(&ledger.cluster, now),
+    );
+    let domains = site.topology().domains().iter().zip((0..).map(DomainId));
+    let views = domains.map(|(domain, id)| DomainView {
+        name: domain.name.clone(),
+        limit_w: finite(site.limits()[id.index()]),
+        rated_w: domain.limit_w,
+        charge_w: round_up(charged.load(id)),
+        draw_w: finite(drawn.load(id)).map(round_up),
+        headroom_w: finite(charged.headroom(id)).map(round_down),
+    });
+    views.collect()
+}
+
+pub fn topology_view(ledger: &Ledger, now: Timestamp) -> TopologyView {
+    let cluster = &ledger.cluster;
+    let topology = cluster.site.topology();
+    let draws = node_draws(cluster, now);
+    let charges = ledger.gate.node_charges(cluster).watts;
+    let nodes = topology
+        .nodes()
+        .iter()
+        .enumerate()
+        .map(|(at, node)| NodeCharge {
+            name: node.name.clone(),
+            charge_w: round_up(charges[at]),
+            draw_w: finite(draws[at]),
+        });
+    let reported = cluster.nodes.iter().filter(|node| node.driver.is_some());
+    let floors = reported.map(|node| {
+        let floors: Watts = gpus_of(ledger, node)
+            .map(|gpu| default_floor(cluster, gpu))
+            .sum();
+        (node.name.clone(), floors.as_f64())
+    });
+    TopologyView {
+        topology: topology.clone(),
+        domains: domain_views(ledger, now),
+        nodes: nodes.collect(),
+        gpu_floors_w: floors.collect(),
+    }
+}
+
+pub fn draw_of(gpu: &GpuEntry) -> Option<f64> {
+    Some(gpu.state.reading?.draw?.round_down().as_f64())
+}
+
+/// Each node's load by measurement. It is infinite where there is none, which carries up to its domains.
+fn node_draws(cluster: &Cluster, now: Timestamp) -> Vec<f64> {
+    let mut draws = cluster.site.topology().base_loads();
+    for node in cluster.nodes.iter() {
+        let Some(id) = node.topology_id else { continue };
+        let draw = &mut draws[id.index()];
+        if node.absent {
+            *draw = 0.0;
+        } else if cluster.agent_is_alive(node, now) {
+            *draw += node
+                .gpus
+                .iter()
+                .map(draw_of)
+                .sum::<Option<f64>>()
+                .unwrap_or(f64::INFINITY);
+        } else {
+            *draw = f64::INFINITY;
+        }
+    }
+    draws
+}
+
+fn default_floor(cluster: &Cluster, gpu: GpuRef) -> Watts {
+    let GpuEntry { info, state, .. } = gpu.entry;
+    let Some(bounds) = info.bounds(state.site_limit()) else {
+        return gpu.account.charge;
+    };
+    let range = cluster
+        .policy
+        .default_bundle()
+        .power_range(&info.model, bounds, None);
+    range.floor.min(bounds.ceiling)
+}
+
+fn finite(watts: f64) -> Option<f64> {
+    if watts.is_finite() { Some(watts) } else { None }
+}

@@ -1,0 +1,70 @@
+//! The running jobs, for reports and for the check against Slurm.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use libpower::allocation::NodeAllocation;
+use libpower::job::{JobLocation, Queue};
+use libpower::run::{GroupId, Run};
+use libpower::units::{JobId, Timestamp};
+use libpower::usage::Usage;
+
+use crate::Ledger;
+
+/// A running job's allocations, with telemetry that is newer than the history's.
+pub fn open_allocations(ledger: &Ledger, run: GroupId) -> impl Iterator<Item = &NodeAllocation> {
+    ledger.cluster.jobs.allocations_of(run)
+}
+
+/// Adds the part of a report that is not in the history yet.
+pub fn add_running_jobs(ledger: &Ledger, usage: &mut Usage, now: Timestamp) {
+    for job in ledger.cluster.jobs.iter() {
+        let allocations = Vec::from_iter(open_allocations(ledger, job.run.id));
+        if !job.has_gpus() && job.ending_since.is_none() && job.last_release.is_none() {
+            let pool = ledger.cluster.site.pools().name_for(&job.run.job, false);
+            usage.add_run(
+                &Run {
+                    pool: Some(pool.to_owned()),
+                    ..job.run.clone()
+                },
+                [],
+                now,
+            );
+        } else if !allocations.is_empty() {
+            usage.add_run(&job.run, allocations, now);
+        }
+    }
+}
+
+/// Whether a job has ended on the controller and, `patience` later, still has GPUs.
+pub fn has_unfinished_ending(ledger: &Ledger, patience: Duration, now: Timestamp) -> bool {
+    let mut jobs = ledger.cluster.jobs.iter().filter(|job| job.has_gpus());
+    jobs.any(|job| {
+        job.ending_since
+            .is_some_and(|since| now.since(since) >= patience)
+    })
+}
+
+/// The jobs that Slurm shows on GPU nodes where they have no allocation. Most of them simply have no GPUs.
+pub fn jobs_without_allocations(ledger: &Ledger, queue: &Queue) -> BTreeMap<JobId, Vec<String>> {
+    let mut jobs = BTreeMap::<JobId, Vec<String>>::new();
+    for (job, location) in &queue.0 {
+        let JobLocation::On(names) = location else {
+            continue;
+        };
+        for node in names
+            .iter()
+            .filter_map(|name| ledger.cluster.nodes.named(name))
+        {
+            if ledger
+                .cluster
+                .jobs
+                .on(node.index)
+                .may_lack_allocation_of(*job, node)
+            {
+                jobs.entry(*job).or_default().push(node.name.clone());
+            }
+        }
+    }
+    jobs
+}

@@ -53,7 +53,7 @@ functions! {
 
 pub static SLURM: LazyLock<Functions> = LazyLock::new(Functions::look_up);
 
-pub fn address(name_with_nul: &str) -> *mut c_void {
+fn address(name_with_nul: &str) -> *mut c_void {
     let name = CStr::from_bytes_with_nul(name_with_nul.as_bytes()).unwrap_or_default();
     // SAFETY: the name is a C string.
     unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) }

@@ -60,7 +60,8 @@ fn version_for(api_version: c_long) -> u32 {
 }
 
 extern "C" fn adopt_running_release() {
-    let symbol = crate::functions::address("slurm_api_version\0");
+    // SAFETY: the name is a C string.
+    let symbol = unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"slurm_api_version".as_ptr()) };
     // SAFETY: in every Slurm release that symbol is `long slurm_api_version(void)`.
     let api_version: Option<extern "C" fn() -> c_long> = unsafe { std::mem::transmute(symbol) };
     let version = PINNED.or_else(|| Some(version_for(api_version?())));

@@ -88,7 +88,7 @@ uninstall:
 package: deb rpm
 
 cross-release:
-	scripts/cross-build $(TARGET) --locked --workspace --release
+	scripts/cross-build $(TARGET) --locked --release
 
 stage: $(if $(filter file,$(origin BINARIES)),$(RELEASE)) $(THIRD_PARTY)
 	packaging/check-glibc $(OLDEST_GLIBC) $(PROGRAMS)

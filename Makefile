@@ -21,8 +21,8 @@ test: debug $(VENV)
 demo: debug $(VENV)
 	@$(RIG) .venv/bin/python tests/demo.py $(if $(KEEP),--keep)
 
-bench: $(VENV) release $(if $(filter hook_overhead,$(BENCH)),target/0.1.0/built)
-	cargo build --locked --workspace --release --examples
+bench: $(VENV) $(if $(filter hook_overhead,$(BENCH)),target/0.1.0/built)
+	cargo build --locked --workspace --release --lib --bins --examples
 	@for name in $(BENCH); do \
 		$(RIG) GPUPOWER_BINARIES=target/release GPUPOWER_TRACES="$(TRACES)" \
 			.venv/bin/python -P tests/bench/$$name.py || exit; \
@@ -42,6 +42,7 @@ lint: check-bindings lint-web lint-fuzz lint-licences $(VENV)
 	.venv/bin/ruff format --check
 	.venv/bin/ruff check
 	.venv/bin/mypy
+	.venv/bin/python scripts/check_imports.py
 	git grep -lE '^#!.*\b(ba)?sh\b' -- ':!*.md' ':!*.py' ':!*.rs' | xargs shellcheck
 
 bindings: target/bindings/sys.rs
@@ -59,7 +60,7 @@ debug: test-packages
 	cargo build --locked --workspace
 
 release:
-	cargo build --locked --workspace --release
+	cargo build --locked --release
 
 $(VENV): tests/requirements.txt | test-packages
 	python3 -m venv .venv

@@ -207,7 +207,20 @@ def test_the_toml_that_is_shown_is_accepted(start_cluster):
             assert not complaint(block.text), block.place
 
 
-@by_name(PAGES)
+def test_the_architecture_names_only_files_and_types_that_exist():
+    page = (REPOSITORY / "docs/architecture.md").read_text()
+    files = re.findall(r"`([\w/-]+/[\w-]+\.rs)`", page)
+    assert len(files) > 30
+    assert [file for file in files if not (REPOSITORY / file).exists()] == []
+
+    glossary = page.split("## Glossary")[1].split("\n## ")[0]
+    types = {name for row in glossary.splitlines() for name in re.findall(r"`([A-Z]\w+)`", row)}
+    sources = [*REPOSITORY.glob("libpower/src/**/*.rs"), *REPOSITORY.glob("crates/*/src/**/*.rs")]
+    defined = re.findall(r"pub struct (\w+)", "".join(file.read_text() for file in sources))
+    assert types - set(defined) == {"MaxQ"}
+
+
+@by_name([*PAGES, REPOSITORY / "tests/README.md", REPOSITORY / "CHANGELOG.md"])
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page

@@ -1,4 +1,4 @@
-"""A private real Slurm cluster with simulated GPUs. docs/testing.md is the manual."""
+"""A private real Slurm cluster with simulated GPUs. tests/README.md is the manual."""
 
 from rig.cluster import Cluster
 from rig.gpus import Event, Fault, Gpus, GpuState, InUse, Library, Timing

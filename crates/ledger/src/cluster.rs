@@ -102,9 +102,11 @@ impl Cluster {
     }
 
     /// Where floors do not fit, the groups whose floors were met once keep them before newcomers get any.
-    pub fn is_admitted(&self, id: GroupId) -> bool {
-        self.jobs.get(id).is_some_and(|job| job.admitted)
-            || self.groups.get(id).is_some_and(|group| group.admitted)
+    pub fn is_admitted(&self, id: GroupId) -> Option<bool> {
+        match self.jobs.get(id) {
+            Some(job) => Some(job.admitted),
+            None => Some(self.groups.get(id)?.admitted),
+        }
     }
 
     pub fn admin_group_named(&self, name: &str) -> Result<&AdminGroup> {

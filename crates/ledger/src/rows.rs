@@ -299,9 +299,6 @@ fn load_group(cluster: &mut Cluster, row: GroupRow) {
             phase,
             members,
         } => {
-            for name in members.keys() {
-                cluster.nodes.enrol(name);
-            }
             let group = AdminGroup {
                 id,
                 name,
@@ -310,6 +307,11 @@ fn load_group(cluster: &mut Cluster, row: GroupRow) {
                 phase,
                 members,
             };
+            for (name, member) in &group.members {
+                if group.is_active() || member.has_assignments() {
+                    cluster.nodes.enrol(name);
+                }
+            }
             cluster.groups.put(group, &cluster.nodes);
         }
     }

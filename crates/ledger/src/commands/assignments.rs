@@ -134,7 +134,7 @@ pub fn unassign(
             group.name
         )));
     };
-    group.remove(node, &part.as_member());
+    group.remove(&node.name, &node.gpus, &part.as_member());
     let message = format!(
         "took {} back from resource group {}",
         part.describe(),
@@ -271,7 +271,12 @@ fn last_part(node: &NodeEntry, group: &AdminGroup, request: &AssignmentRequest) 
             .map(|part| (part.gpu, Some(part.index))),
     );
     if !request.is_partition() {
-        parts.extend(member.whole_gpus(node).into_iter().map(|gpu| (gpu, None)));
+        parts.extend(
+            member
+                .whole_gpus(&node.gpus)
+                .into_iter()
+                .map(|gpu| (gpu, None)),
+        );
     }
     let (gpu, partition) = parts
         .into_iter()

@@ -118,9 +118,8 @@ fn remove(ledger: &Ledger, mut group: AdminGroup, entities: Vec<Entity>) -> Prop
         _ => Err(Refusal(format!("not in resource group {}", group.name))),
     });
     for (name, removed) in &scope {
-        if let Some(node) = ledger.cluster.nodes.named(name) {
-            group.remove(node, removed);
-        }
+        let node = ledger.cluster.nodes.named(name);
+        group.remove(name, node.map_or(&[], |node| &node.gpus), removed);
     }
     let message = format!(
         "removed {} from resource group {}",

@@ -1,6 +1,5 @@
 //! One admin's group. A command edits a copy, and `Groups` puts that in the group's place.
 
-use crate::Result;
 use std::collections::BTreeMap;
 
 use libpower::protocol::groups::GroupSpec;
@@ -9,8 +8,8 @@ use libpower::units::GpuIndex;
 use serde::{Deserialize, Serialize};
 
 use super::member::Member;
-use crate::Refusal;
-use crate::nodes::NodeEntry;
+use crate::nodes::{GpuEntry, NodeEntry};
+use crate::{Refusal, Result};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct AdminGroup {
@@ -90,11 +89,12 @@ impl AdminGroup {
         }
     }
 
-    pub fn remove(&mut self, node: &NodeEntry, removed: &Member) {
-        let Some(mut member) = self.members.remove(&node.name) else {
+    /// `installed` are the GPUs that the node has reported.
+    pub fn remove(&mut self, node: &str, installed: &[GpuEntry], removed: &Member) {
+        let Some(mut member) = self.members.remove(node) else {
             return;
         };
-        let mut gpus = member.whole_gpus(node);
+        let mut gpus = member.whole_gpus(installed);
         gpus.retain(|index| !removed.includes(*index));
         member.pinned.retain(|index, _| gpus.contains(index));
         member.assigned.retain(|index| gpus.contains(index));
@@ -103,7 +103,7 @@ impl AdminGroup {
             .retain(|part| !removed.includes(part.gpu) && !removed.partitions.contains(part));
         if !gpus.is_empty() || !member.partitions.is_empty() {
             member.gpus = Some(gpus);
-            self.members.insert(node.name.clone(), member);
+            self.members.insert(node.to_owned(), member);
         }
     }
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use libpower::units::{GpuIndex, Watts};
 use serde::{Deserialize, Serialize};
 
-use crate::nodes::NodeEntry;
+use crate::nodes::GpuEntry;
 
 /// What a group has of one node.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -33,10 +33,10 @@ impl Member {
         self.gpus.as_ref().is_none_or(|gpus| gpus.contains(&gpu))
     }
 
-    pub fn whole_gpus(&self, node: &NodeEntry) -> BTreeSet<GpuIndex> {
+    pub fn whole_gpus(&self, installed: &[GpuEntry]) -> BTreeSet<GpuIndex> {
         match &self.gpus {
             Some(gpus) => gpus.clone(),
-            None => node.gpus.iter().map(|gpu| gpu.info.index).collect(),
+            None => installed.iter().map(|gpu| gpu.info.index).collect(),
         }
     }
 

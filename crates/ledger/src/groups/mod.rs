@@ -53,7 +53,11 @@ impl Groups {
                 continue;
             };
             if group.is_active() {
-                self.tenants[node.index].insert(0, group.id);
+                let at = self
+                    .tenants(node)
+                    .take_while(|tenant| tenant.group.is_active())
+                    .count();
+                self.tenants[node.index].insert(at, group.id);
                 self.changes.push(Change::Demands(node.index));
             } else if member.has_assignments() {
                 self.tenants[node.index].push(group.id);

@@ -31,13 +31,14 @@ fn a_node_s_tenants_are_its_active_groups_and_then_those_with_assignments() {
     groups.put(group(1, Phase::Inactive, &[0]), &nodes);
     groups.put(group(2, Phase::Inactive, &[]), &nodes);
     groups.put(group(3, Phase::Active, &[]), &nodes);
+    groups.put(group(4, Phase::Active, &[]), &nodes);
     assert_eq!(
         Vec::from_iter(groups.tenants(&nodes[node]).map(|it| it.group.id.0)),
-        [3, 1]
+        [3, 4, 1]
     );
 
     groups.remove(GroupId(3), &nodes);
-    assert_eq!(groups.tenants(&nodes[node]).count(), 1);
+    assert_eq!(groups.tenants(&nodes[node]).count(), 2);
     assert_eq!(groups.named("g3"), None);
 }
 

@@ -180,16 +180,20 @@ impl Nodes {
         if has_inventory(node, &inventory) {
             return;
         }
-        let mut gpus = Vec::new();
         // A GPU that NVML cannot open may still draw power, so it stays. One that is simply gone was taken out.
-        for (slot, gpu) in node.slots() {
-            let is_listed = inventory.gpus.iter().any(|info| info.uuid == gpu.info.uuid);
-            if inventory.unreadable.contains(&gpu.info.index) && !is_listed {
+        let (lost, mut others): (Vec<_>, Vec<_>) = node
+            .slots()
+            .partition(|(_, gpu)| inventory.unreadable.contains(&gpu.info.index));
+        let mut gpus = Vec::new();
+        for (slot, gpu) in lost {
+            if inventory.gpus.iter().all(|info| info.uuid != gpu.info.uuid) {
                 gpus.push((gpu.clone(), Some(slot)));
             }
         }
         for info in inventory.gpus {
-            let old = node.find(&info.uuid);
+            let old = others
+                .extract_if(.., |(_, gpu)| gpu.info.uuid == info.uuid)
+                .next();
             let entry = old.map(|(_, gpu)| gpu.clone()).unwrap_or_default();
             gpus.push((GpuEntry { info, ..entry }, old.map(|(slot, _)| slot)));
         }

@@ -60,6 +60,16 @@ fn a_gpu_that_cannot_be_opened_stays_and_one_that_was_swapped_goes() {
 }
 
 #[test]
+fn a_uuid_that_is_listed_twice_takes_over_only_one_old_gpu() {
+    let mut nodes = one_node();
+    nodes.take_inventory(N1, inventory(&["n1/0", "n1/0"]));
+    assert_eq!(
+        nodes.take_changes(),
+        [Change::Gpus(N1, vec![Some(GpuSlot(N1, 0)), None])]
+    );
+}
+
+#[test]
 fn a_node_that_falls_silent_becomes_fixed_load_once() {
     let mut nodes = one_node();
     for (seconds, changes) in [

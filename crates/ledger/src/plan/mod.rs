@@ -23,7 +23,7 @@ use crate::node_index::{GpuSlot, NodeIndex, PerNode};
 use crate::nodes::{NodeEntry, Nodes};
 use crate::reason::Reason;
 use demand::{NodeUsers, Tier};
-use solve::{FittedGpu, Overlay, Solver};
+use solve::{FittedGpu, Overlay, Solution, Solver};
 use steering::Steering;
 
 pub use demand::{Ceiling, GpuDemand};
@@ -156,23 +156,25 @@ impl Plan {
     pub fn refit(&mut self, cluster: &Cluster, gate: &Gate) -> Served {
         let solver = self.solver(cluster, gate);
         let solution = solver.solve(&[Mode::Enforce]);
-        let mut observed = Vec::new();
+        let mut observed = Solution::default();
         if cluster
             .nodes
             .iter()
             .any(|node| cluster.mode_of(node) == Mode::Observe)
         {
-            observed = solver.solve(&[Mode::Enforce, Mode::Observe]).gpus;
-            observed.retain(|gpu| cluster.mode_of(&cluster.nodes[gpu.slot.0]) == Mode::Observe);
+            observed = solver.solve(&[Mode::Enforce, Mode::Observe]);
+            observed
+                .gpus
+                .retain(|gpu| cluster.mode_of(&cluster.nodes[gpu.slot.0]) == Mode::Observe);
         }
         self.forget_caps();
-        for gpu in solution.gpus.iter().chain(&observed) {
+        for gpu in solution.gpus.iter().chain(&observed.gpus) {
             self.gpus[gpu.slot].fitted = Some(gpu.cap);
         }
         let served = self.served_by(&solution.gpus, cluster);
         self.steering.start_from(solution);
-        // What observed nodes would get depends on which groups have just been admitted.
-        self.is_stale = !observed.is_empty() && !served.have_floors.is_empty();
+        // Where floors do not fit, what observed nodes would get depends on who has just been admitted.
+        self.is_stale = !observed.overloaded.is_empty() && !served.have_floors.is_empty();
         self.changes.push(Change::Caps);
         served
     }
@@ -195,7 +197,7 @@ impl Plan {
                 *has_targets.entry(demand.group).or_insert(true) &= gpu.cap.watts >= demand.target;
             }
         }
-        has_floors.retain(|group, has_all| *has_all && !cluster.is_admitted(*group));
+        has_floors.retain(|group, has_all| *has_all && cluster.is_admitted(*group) == Some(false));
         has_targets.retain(|_, has_all| *has_all);
         Served {
             have_floors: has_floors.into_keys().collect(),

@@ -251,7 +251,7 @@ impl FitInput {
         }
         *self.cohort_numbers.entry(key).or_insert_with(|| {
             let priority = u64::from(demand.priority.0);
-            let is_admitted = cluster.is_admitted(demand.group);
+            let is_admitted = cluster.is_admitted(demand.group) == Some(true);
             self.cohorts.push(Cohort {
                 key: Some(key),
                 rank: 2 * priority + u64::from(demand.tier != Tier::Pinned),

@@ -16,7 +16,7 @@ ROUNDS = 16
 # Generated clients name their classes after these.
 RELEASED_SCHEMAS = """
 Admission Amount AssignGpu Assigned Assignment Assignments BackupPiece BindingChange Branch Cause
-ChangeGroup ChangePools CheckGres ConfLines Cut CutDomain Description Desired DetectedSlice Devices
+ChangeGroup ChangePools CheckGres ConfLines Cut CutDomain Description Desired DetectedSlice
 DomainDescription DomainView DrawPoint EndJob EndedBy Ending Entity ErrorReply Event FindGpus
 ForgetNodes Gap Gpu GpuDetails GpuFilter GpuPage GpuPolicy GpuPolicyResult GpuReport GpuState
 GpuStatus GpuSurvey GpuUse GpuView Gpus Grant GresCheck GresFinding GroupChange GroupSpec
@@ -30,7 +30,7 @@ Reading ReloadTopology Report Request ResetDomain Row Rules Ruling RunFilter Run
 SearchJobs SetGpuPolicy SetJob SetMig SetMode SetNodes SetSteering Settings SettingsChange Share
 ShowGpu ShowJob ShowJobDraw ShowMig ShowOperation ShowPower ShowStatus ShowTopology ShowUsage
 ShowViewer SlurmDevice Stage Stamp StartBackup StartJob Status StatusView SteeringState SteeringView
-Step Summary Survey SyncAgent SyncNode Tally Terms TopologyView UnassignGpu Unidentified UsageReport
+Step Summary Survey SyncAgent SyncNode Tally Terms TopologyView UnassignGpu UsageReport
 Verdict Viewer Workload dps.Settings inventory.Tally mig.Outcome
 """
 

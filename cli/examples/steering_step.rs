@@ -6,7 +6,7 @@ use std::convert::Infallible;
 use std::error::Error;
 use std::time::{Duration, Instant};
 
-use cli::simulation::{Phases, STEP_S, Workload};
+use cli::simulation::{BusyPattern, Phases, STEP_S};
 use ledger::{Actor, HistoryLookup, Ledger, Stored, Timing, views};
 use libpower::allocation::{AllocatedGpu, AllocationId, NodeAllocation};
 use libpower::gpu::{Gpu, GpuSettings, Inventory, LimitRange, Reading};
@@ -117,7 +117,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let jobs = sizes.flat_map(|(job, size)| std::iter::repeat_n(job, size));
     let job_of_gpu = Vec::from_iter(jobs.take(gpu_count));
     let seeds = 0..=job_of_gpu.last().copied().unwrap_or_default() as u64;
-    let mut phases = Vec::from_iter(seeds.map(|seed| Workload::default().phases(seed)));
+    let mut phases = Vec::from_iter(seeds.map(|seed| BusyPattern::default().phases(seed)));
 
     let (step, mut now) = (Duration::from_secs_f64(STEP_S), Timestamp(1_000_000));
     let timing = Timing {

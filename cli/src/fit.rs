@@ -126,7 +126,7 @@ fn list(faults: &[impl ToString]) -> String {
 fn demands(wiring: &Wiring, gpus: &[CaseGpu]) -> Result<Vec<Demand>, Vec<String>> {
     let mut demands: Vec<Demand> = Vec::with_capacity(gpus.len());
     let mut faults = Vec::new();
-    let mut groups = Groups::default();
+    let mut groups = FitGroups::default();
     let mut previous = None;
     for (index, gpu) in gpus.iter().enumerate() {
         match gpu.demand(wiring, &mut groups, previous) {
@@ -145,12 +145,12 @@ fn demands(wiring: &Wiring, gpus: &[CaseGpu]) -> Result<Vec<Demand>, Vec<String>
 }
 
 #[derive(Default)]
-struct Groups<'a> {
+struct FitGroups<'a> {
     numbers: HashMap<&'a GroupName<'a>, u32>,
     priorities: Vec<f64>,
 }
 
-impl<'a> Groups<'a> {
+impl<'a> FitGroups<'a> {
     fn number(&mut self, gpu: &'a CaseGpu) -> u32 {
         let next = self.priorities.len() as u32;
         let number = match &gpu.group {
@@ -169,7 +169,7 @@ impl CaseGpu<'_> {
     fn demand<'a>(
         &'a self,
         wiring: &Wiring,
-        groups: &mut Groups<'a>,
+        groups: &mut FitGroups<'a>,
         previous: Option<(&CaseGpu, Demand)>,
     ) -> Result<Demand, String> {
         let node = match previous {

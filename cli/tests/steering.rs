@@ -1,6 +1,6 @@
 //! The controller against GPUs that draw the lower of their demand and their limit, and the model around it.
 
-use cli::simulation::{Arrivals, Scenario, SimCluster, Strategy, TraceJob, Workload, replay};
+use cli::simulation::{Arrivals, BusyPattern, Scenario, SimCluster, Strategy, TraceJob, replay};
 use libpower::fit::{Demand, fit, ration_floors};
 use libpower::gpu::LimitRange;
 use libpower::steering::{Batch, DemandEstimate, DrawSample, steer};
@@ -120,7 +120,7 @@ proptest! {
 fn phases_reproduce_the_acme_distribution() {
     let mut draws_w = Vec::new();
     for seed in 0..200 {
-        let mut phases = Workload::default().phases(seed);
+        let mut phases = BusyPattern::default().phases(seed);
         for _ in 0..200 {
             draws_w.push(phases.level * 400.0);
             phases.advance(120.0);
@@ -151,7 +151,7 @@ fn on_a_full_cluster_steering_comes_between_a_fixed_share_and_foresight() {
         let scenario = Scenario {
             jobs: &jobs,
             cluster: &cluster,
-            workload: Workload::default(),
+            workload: BusyPattern::default(),
             arrivals: Arrivals::Saturated { window_s: 14_400.0 },
         };
         let results = Strategy::ALL.map(|strategy| replay(scenario, strategy, |_| {}));

@@ -14,7 +14,7 @@ pub mod hostlist;
 pub mod job;
 pub mod meter;
 pub mod node;
-pub mod pace;
+
 pub mod policy;
 pub mod pool;
 pub mod profile;

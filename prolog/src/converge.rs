@@ -53,8 +53,8 @@ impl NodeContext {
         scope: ReadScope,
     ) -> Result<NodeReport, FileError> {
         self.converge(ConvergeStep {
-            link: stage,
-            look: scope,
+            stage: stage,
+            scope: scope,
             change: &|record| {
                 for change in changes {
                     change.apply(record, self.has_server());
@@ -109,12 +109,8 @@ impl NodeStorage for LockedMachine<'_> {
         self.files.outbox(most)
     }
 
-    fn publish(&self, allocation: &NodeAllocation) -> Result<(), FileError> {
-        self.files.publish(&allocation.clone().into())
-    }
-
-    fn publish_open(&self, open: &LocalAllocation) -> Result<(), FileError> {
-        self.files.publish(open)
+    fn publish(&self, entry: &LocalAllocation) -> Result<(), FileError> {
+        self.files.publish(entry)
     }
 
     fn publish_gpus(&self, record: &Record) -> Result<(), FileError> {

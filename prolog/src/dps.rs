@@ -4,7 +4,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use dps::{Dps, DpsError, GroupNames, JobStatus, LockSubject, Plan, cluster_of_hook};
+use dps::{Dps, DpsError, GroupNames, GroupPlan, JobStatus, LockSubject, cluster_of_hook};
 use host::config::{Config, DpsConfig};
 use libpower::dps::{DpsOutcome, DpsResult, DpsSettings, NO_CAPS, can_be_met};
 use libpower::job::Job;
@@ -40,7 +40,7 @@ pub fn establish(
     start: &JobStart,
     settings: DpsSettings,
 ) -> DpsOutcome {
-    let plan = Plan {
+    let plan = GroupPlan {
         job: start.job.id,
         nodes: start.nodes.clone(),
         settings,

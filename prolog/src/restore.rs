@@ -1,9 +1,7 @@
 //! `gpupower-hook restore`. It works without the server, and lasts until the node's next exchange with it or its next job.
 
 use host::config::Config;
-
 use libpower::converge::{ConvergeStep, ReadScope, SyncStage};
-
 use libpower::protocol::sync::Mode;
 
 use crate::error::HookError;
@@ -18,8 +16,8 @@ pub fn run(config: Config, name: Option<String>) -> Result<Status, HookError> {
     node.attach_as_hook();
     let mode = node.record().desired.mode;
     let report = node.converge(ConvergeStep {
-        link: SyncStage::Down,
-        look: ReadScope::Governed,
+        stage: SyncStage::Down,
+        scope: ReadScope::Governed,
         change: &|record| record.desired.mode = Mode::Restore,
     })?;
     node.converge(ConvergeStep {

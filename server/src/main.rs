@@ -16,7 +16,6 @@ mod store;
 mod tasks;
 mod web;
 
-use ledger::views;
 use std::os::unix::net::UnixDatagram;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -26,7 +25,7 @@ use axum::middleware::from_fn;
 use clap::Parser;
 use host::config::{Config, ConfigError};
 use host::topology::TopologyError;
-use ledger::Actor;
+use ledger::{Actor, views};
 use libpower::topology::Topology;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};

@@ -25,7 +25,7 @@ use plot::BudgetSweep;
 use report::Comparison;
 
 pub use model::{
-    Arrivals, Phases, STEP_S, Scenario, SimCluster, Strategy, TraceJob, Workload, replay,
+    Arrivals, BusyPattern, Phases, STEP_S, Scenario, SimCluster, Strategy, TraceJob, replay,
 };
 
 const DAY_S: f64 = 86_400.0;
@@ -114,9 +114,9 @@ impl SimulateArgs {
         )
     }
 
-    fn workload(&self) -> Workload {
-        let usual = Workload::default();
-        Workload {
+    fn workload(&self) -> BusyPattern {
+        let usual = BusyPattern::default();
+        BusyPattern {
             busy_share: self.busy.unwrap_or(usual.busy_share),
             busy_phase_s: (self.phase).map_or(usual.busy_phase_s, |span| span.0.as_secs_f64()),
         }

@@ -4,7 +4,7 @@ use libpower::text::count;
 use libpower::units::Watts;
 use serde::{Serialize, Serializer};
 
-use super::model::{Arrivals, STEP_S, Scenario, Strategy, Workload};
+use super::model::{Arrivals, BusyPattern, STEP_S, Scenario, Strategy};
 use super::runner::Results;
 use super::trace::Trace;
 use crate::display::{or_dash, seconds};
@@ -142,7 +142,7 @@ impl Comparison {
 fn assumptions(scenario: Scenario, has_site: bool) -> Vec<String> {
     let range = scenario.cluster.range;
     let workload = scenario.workload;
-    let distribution = if workload.busy_share == Workload::default().busy_share {
+    let distribution = if workload.busy_share == BusyPattern::default().busy_share {
         "That reproduces the draw of the Acme clusters, idle GPUs included, so busier jobs gain \
          less (--busy)."
     } else {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use host::topology::{Finding, TopologyError};
+use host::topology::{TopologyError, TopologyFinding};
 use serde::Serialize;
 
 use super::floors::{self, FloorCheck};
@@ -12,8 +12,8 @@ use crate::outcome::{Failure, Outcome};
 #[derive(Default, Serialize)]
 struct Validation {
     valid: bool,
-    faults: Vec<Finding>,
-    warnings: Vec<Finding>,
+    faults: Vec<TopologyFinding>,
+    warnings: Vec<TopologyFinding>,
     #[serde(flatten)]
     floors: Option<FloorCheck>,
 }

@@ -35,7 +35,7 @@ pub use error::DpsError;
 pub use folder::{Lock, LockSubject, StateFolder};
 pub use group::{DpsGroup, GroupNames};
 pub use note::{JobStatus, Note};
-pub use setup::Plan;
+pub use setup::GroupPlan;
 
 const SLURM_TIME_LIMIT: Duration = Duration::from_secs(3);
 

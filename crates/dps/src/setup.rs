@@ -19,7 +19,7 @@ const MOST_RETRIES: usize = 2;
 const NODES_IN_A_CALL: usize = 1000;
 
 /// The group that a job should have.
-pub struct Plan {
+pub struct GroupPlan {
     pub job: JobId,
     pub nodes: Vec<String>,
     pub settings: DpsSettings,
@@ -59,7 +59,7 @@ fn already_exists(error: &DpsError) -> bool {
 /// One job's group, while it is being made.
 struct Setup<'a> {
     dps: &'a mut Dps,
-    plan: &'a Plan,
+    plan: &'a GroupPlan,
     name: String,
     deadline: Instant,
     /// DPS's groups as last listed.
@@ -70,7 +70,7 @@ struct Setup<'a> {
 
 impl Dps {
     /// Leaves the job with an active group, or with none. Also gives whether other jobs' groups were seen.
-    pub fn establish(&mut self, plan: &Plan) -> (DpsOutcome, bool) {
+    pub fn establish(&mut self, plan: &GroupPlan) -> (DpsOutcome, bool) {
         let name = self.controller.names.of(plan.job);
         let outcome = DpsOutcome::new(name.clone(), Some(plan.settings.clone()));
         let deadline = self.deadline();

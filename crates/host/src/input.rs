@@ -1,7 +1,6 @@
 //! Reads a file that someone names, up to a size that docs/limits.md states, and turns its bytes
 //! into text.
 
-use std::borrow::Cow;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
@@ -74,8 +73,10 @@ pub fn line_at(bytes: &[u8], offset: usize) -> usize {
 /// A file's text, without its byte-order mark.
 ///
 /// A file with UTF-16's mark is read as UTF-16. Bytes that are not valid become U+FFFD.
-pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
-    encoding_rs::UTF_8.decode(bytes).0
+pub fn decode(bytes: &[u8]) -> String {
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+    // Some editors add a mark each time that they save.
+    text.trim_start_matches('\u{feff}').to_owned()
 }
 
 /// Like [`decode`], for a format that must be UTF-8. The error names the first line that is not.
@@ -84,7 +85,7 @@ pub fn utf8(bytes: Vec<u8>) -> io::Result<String> {
         let message = format!("line {line} is not UTF-8; save the file as UTF-8");
         return Err(io::Error::new(io::ErrorKind::InvalidData, message));
     }
-    Ok(decode(&bytes).into_owned())
+    Ok(decode(&bytes))
 }
 
 pub(crate) fn line_not_utf8(bytes: &[u8]) -> Option<usize> {
@@ -98,7 +99,7 @@ mod tests {
 
     #[test]
     fn the_mark_is_dropped_and_only_utf8_is_strict() {
-        assert_eq!(utf8("\u{feff}a".into()).unwrap(), "a");
+        assert_eq!(utf8("\u{feff}\u{feff}a".into()).unwrap(), "a");
         for (bytes, text, line) in [
             (&b"\xff\xfea\0"[..], "a", "line 1 "),
             (b"a\n\xe9", "a\n\u{fffd}", "line 2 "),

@@ -1,6 +1,5 @@
 //! All that the ledger has been told. The plan and the gate read it, and change none of it.
 
-use crate::Result;
 use std::time::Duration;
 
 use libpower::effective::EffectiveRequest;
@@ -13,12 +12,12 @@ use libpower::run::{GroupId, Run};
 use libpower::text::quote;
 use libpower::units::{Timestamp, Watts};
 
-use crate::Refusal;
 use crate::groups::{AdminGroup, Groups};
 use crate::jobs::Jobs;
 use crate::node_index::NodeIndex;
 use crate::nodes::{GpuEntry, NodeEntry, Nodes};
 use crate::site::Site;
+use crate::{Refusal, Result};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Timing {

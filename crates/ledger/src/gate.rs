@@ -55,7 +55,7 @@ impl Account {
 
 /// What the plan would like one GPU to be granted.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Wanted {
+pub struct WantedGrant {
     pub limit: Option<Watts>,
     pub reason: Reason,
     /// Raises pass in this order, the smallest first.
@@ -69,7 +69,7 @@ pub trait Planner {
     /// The pool against whose budget the GPU counts.
     fn pool(&self, slot: GpuSlot) -> Option<PoolId>;
     /// `level` is the highest limit that the GPU can have without a raise.
-    fn wanted(&self, cluster: &Cluster, slot: GpuSlot, level: Watts, last: Reason) -> Wanted;
+    fn wanted(&self, cluster: &Cluster, slot: GpuSlot, level: Watts, last: Reason) -> WantedGrant;
 }
 
 #[derive(Debug, Default)]

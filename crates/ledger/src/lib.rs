@@ -59,13 +59,6 @@ use libpower::run::GroupId;
 use libpower::topology::Topology;
 use libpower::units::Timestamp;
 
-pub use cluster::Timing;
-pub use commands::Command;
-pub use effects::Effects;
-pub use history::{HistoryEntry, HistoryLookup};
-pub use observations::{Observation, ReconcileSnapshot};
-pub use rows::{GroupRow, NodeRow, SiteRow, Stored};
-
 use cluster::Cluster;
 use effects::Unsaved;
 use gate::Gate;
@@ -73,6 +66,13 @@ use operations::Operations;
 use partitioning::Partitioning;
 use plan::Plan;
 use propagate::propagate;
+
+pub use cluster::Timing;
+pub use commands::AdminCommand;
+pub use effects::Effects;
+pub use history::{HistoryEntry, HistoryLookup};
+pub use observations::{Observation, ReconcileSnapshot};
+pub use rows::{GroupRow, NodeRow, SiteRow, Stored};
 
 /// The name under which the ledger logs what it does by itself.
 const SERVER_NAME: &str = "gpupowerd";
@@ -144,7 +144,7 @@ impl Ledger {
     }
 
     /// Makes an admin's change, or only tries it. A refusal or a dry run changes nothing.
-    pub fn apply(&mut self, command: Command, actor: Actor) -> Result<Operation> {
+    pub fn apply(&mut self, command: AdminCommand, actor: Actor) -> Result<Operation> {
         commands::apply(self, command, actor)
     }
 

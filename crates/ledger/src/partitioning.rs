@@ -4,10 +4,6 @@
 //! its agent has answered, so that a dead one is given up quickly. When every node has a result, the server
 //! undoes its drain.
 
-use crate::Result;
-#[cfg(test)]
-mod tests;
-
 use std::time::Duration;
 
 use libpower::gpu::mig::{ChangeId, Layout, MigDesired, MigOutcome, TIME_PER_GPU};
@@ -19,7 +15,10 @@ use serde::{Deserialize, Serialize};
 use crate::change::Change;
 use crate::node_index::{NodeIndex, PerNode};
 use crate::nodes::{NodeEntry, Nodes};
-use crate::{Actor, Refusal};
+use crate::{Actor, Refusal, Result};
+
+#[cfg(test)]
+mod tests;
 
 const TIME_TO_ANSWER: Duration = Duration::from_secs(15);
 const UNFINISHED: &str = "the agent did not finish in time, so the GPUs may be half changed; look at \

@@ -1,9 +1,5 @@
 //! What admins set for the whole site: the topology, cuts of its limits, the mode and the pools.
 
-use crate::Result;
-#[cfg(test)]
-mod tests;
-
 use std::collections::BTreeSet;
 
 use libpower::policy::Policy;
@@ -14,8 +10,11 @@ use libpower::text::{nearest, quote};
 use libpower::topology::{DomainId, NodeId, Topology};
 use libpower::units::Timestamp;
 
-use crate::Refusal;
 use crate::change::Change;
+use crate::{Refusal, Result};
+
+#[cfg(test)]
+mod tests;
 
 #[derive(Debug)]
 pub struct Site {

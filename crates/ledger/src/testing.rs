@@ -17,7 +17,7 @@ use libpower::topology::Topology;
 use libpower::units::{GpuIndex, JobId, Milliwatts, SlurmIndex, Timestamp, Watts};
 use serde_json::json;
 
-use crate::{Actor, Command, HistoryLookup, Ledger, Result, Stored, Timing, views};
+use crate::{Actor, AdminCommand, HistoryLookup, Ledger, Result, Stored, Timing, views};
 
 pub const NOW: Timestamp = Timestamp(1_000_000);
 pub const ADMIN: Actor = Actor {
@@ -168,7 +168,7 @@ pub fn obey(ledger: &mut Ledger) {
 
 pub fn change_group(ledger: &mut Ledger, change: GroupChange, terms: Terms) -> Result<Operation> {
     ledger.apply(
-        Command::ChangeGroup {
+        AdminCommand::ChangeGroup {
             name: "lab".to_owned(),
             change,
             terms,

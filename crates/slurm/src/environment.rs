@@ -2,7 +2,7 @@
 
 use host::config::Config;
 use host::node_files::Launcher;
-use libpower::allocation::Devices;
+use libpower::allocation::JobDevices;
 use libpower::job::{Job, JobName};
 use libpower::profile::ProfileSet;
 use libpower::request::{JobOption, POOL_VARIABLE, Request};
@@ -161,8 +161,8 @@ pub fn is_wrapped() -> bool {
     })
 }
 
-pub fn devices() -> Devices {
-    Devices {
+pub fn devices() -> JobDevices {
+    JobDevices {
         names: device_names(),
         indices: indices("SLURM_JOB_GPUS"),
         is_mps_share: variable("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE")

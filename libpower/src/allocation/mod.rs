@@ -19,7 +19,7 @@ use crate::rules::JobPolicy;
 use crate::units::{GpuIndex, SlurmIndex, StepId, Timestamp, Watts};
 
 pub use cause::Cause;
-pub use local::{JobDevices, JobDevices as Devices, LocalAllocation, LocalState, Unidentified};
+pub use local::{JobDevices, LocalAllocation, LocalState, Unidentified};
 
 /// Made by the node at Prolog, because neither a job's id nor its restart count names one run.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

@@ -1,7 +1,7 @@
 //! Stores what the GPUs had, writes their target settings, and notes what was read back.
 
 use super::NodeStorage;
-use super::plan::{Aligner, GpuPlan};
+use super::plan::{Aligner, PlannedWrite};
 use crate::allocation::{AllocationId, NodeAllocation, allocations_on};
 use crate::gpu::{Inventory, Reading};
 use crate::node::Record;
@@ -61,7 +61,7 @@ impl<D: NodeStorage> Aligner<'_, D> {
     /// What a GPU had, and the grant that allows the change, are on disk before the first write.
     fn store_before_writing(
         &self,
-        plans: &[GpuPlan],
+        plans: &[PlannedWrite],
         saved: &mut Record,
         record: &mut Record,
     ) -> Result<(), D::Error> {
@@ -96,7 +96,7 @@ impl<D: NodeStorage> Aligner<'_, D> {
         stored
     }
 
-    fn write(&self, plan: &mut GpuPlan, record: &mut Record) -> ReadBack {
+    fn write(&self, plan: &mut PlannedWrite, record: &mut Record) -> ReadBack {
         let gpu = plan.gpu;
         let Some((&before, target)) = plan.change() else {
             return plan.reading.clone().map(|reading| (reading, None));
@@ -149,7 +149,7 @@ impl<D: NodeStorage> Aligner<'_, D> {
     /// Where that check has found them `drifted`, the write is undone, so that the record shows what the job will run at.
     fn after_volatile_write(
         &self,
-        plan: &GpuPlan,
+        plan: &PlannedWrite,
         read_back: ReadBack,
         starting: &[AllocationId],
         drifted: &[AllocationId],
@@ -176,7 +176,12 @@ impl<D: NodeStorage> Aligner<'_, D> {
         read_back
     }
 
-    fn note_read_back(&self, plan: &GpuPlan, read_back: ReadBack, record: &mut Record) -> GpuState {
+    fn note_read_back(
+        &self,
+        plan: &PlannedWrite,
+        read_back: ReadBack,
+        record: &mut Record,
+    ) -> GpuState {
         let gpu = plan.gpu;
         let uuid = &gpu.uuid;
         let (reading, fault) = match read_back {
@@ -234,7 +239,11 @@ fn is_checked_now(allocation: &NodeAllocation, uuid: &str, starting: &[Allocatio
 }
 
 /// Gives the starting allocations that have lost their settings on this GPU. They are no longer satisfied.
-fn note_drift(plan: &GpuPlan, starting: &[AllocationId], record: &mut Record) -> Vec<AllocationId> {
+fn note_drift(
+    plan: &PlannedWrite,
+    starting: &[AllocationId],
+    record: &mut Record,
+) -> Vec<AllocationId> {
     let mut drifted = Vec::new();
     for allocation in &mut record.allocations {
         if plan.has_drifted

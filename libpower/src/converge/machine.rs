@@ -30,11 +30,7 @@ pub trait NodeStorage {
     /// The oldest allocations in the outbox.
     fn outbox(&self, most: usize) -> Result<Vec<NodeAllocation>, Self::Error>;
     /// Writes an allocation into its job's file.
-    fn publish(&self, allocation: &NodeAllocation) -> Result<(), Self::Error>;
-    /// The same for an open allocation, whose local state the plugin needs too.
-    fn publish_open(&self, open: &LocalAllocation) -> Result<(), Self::Error> {
-        self.publish(&open.allocation)
-    }
+    fn publish(&self, entry: &LocalAllocation) -> Result<(), Self::Error>;
     /// Writes what any user may know of the GPUs.
     fn publish_gpus(&self, record: &Record) -> Result<(), Self::Error>;
     /// Tells other programs which jobs hold which GPUs. A failure is only logged.

@@ -15,17 +15,12 @@ use crate::node::{GrantFreshness, Record};
 use crate::policy::Policy;
 use crate::protocol::sync::{Generation, NodeReport};
 use crate::units::GpuIndex;
+use plan::Aligner;
+use sync::OUTBOX_BATCH;
 
 pub use machine::{GpuDriver, Lag, NodeStorage, System};
 pub use original_settings::OriginalSettings;
-use plan::Aligner;
-use sync::OUTBOX_BATCH;
 pub use sync::{AGENT_PATIENCE, AgentSyncState, HookSyncState, SyncStage};
-// The former names.
-pub use self::{
-    ConvergeStep as Step, GpuDriver as Driver, HookSyncState as Exchange, NodeStorage as Disk,
-    ReadScope as Look, SyncStage as Link,
-};
 
 /// Which GPUs are read, besides those that the step changes.
 #[derive(Clone, Copy)]
@@ -45,16 +40,16 @@ impl ReadScope<'_> {
 
 /// One step under the node's lock.
 pub struct ConvergeStep<'a> {
-    pub link: SyncStage,
-    pub look: ReadScope<'a>,
+    pub stage: SyncStage,
+    pub scope: ReadScope<'a>,
     pub change: &'a dyn Fn(&mut Record),
 }
 
 impl ConvergeStep<'_> {
-    pub fn after(link: SyncStage) -> ConvergeStep<'static> {
+    pub fn after(stage: SyncStage) -> ConvergeStep<'static> {
         ConvergeStep {
-            link,
-            look: ReadScope::Nothing,
+            stage,
+            scope: ReadScope::Nothing,
             change: &|_| {},
         }
     }
@@ -83,10 +78,10 @@ impl<D: NodeStorage> Writer<'_, D> {
         record.note_boot(&self.system.now());
         self.forget_outdated_readings(&mut record);
         let mut newest = self.disk.newest_generation().max(record.desired.generation);
-        let freshness = self.take_answer(&mut record, &mut newest, step.link);
+        let freshness = self.take_answer(&mut record, &mut newest, step.stage);
         record.end_steps(|step| !self.system.is_running(step.keeper_pid));
         (step.change)(&mut record);
-        let energies = self.read_meters(&mut record, step.look);
+        let energies = self.read_meters(&mut record, step.scope);
 
         let mut problem = None;
         match self.gpus {
@@ -96,7 +91,7 @@ impl<D: NodeStorage> Writer<'_, D> {
                     writer: self,
                     driver,
                     freshness,
-                    scope: step.look,
+                    scope: step.scope,
                 };
                 problem = aligner.align(inventory, &mut saved, &mut record).err();
             }
@@ -230,13 +225,13 @@ impl<D: NodeStorage> Writer<'_, D> {
                 if self.has_server {
                     self.disk.post(allocation)?;
                 }
-                self.disk.publish(allocation)?;
+                self.disk.publish(&allocation.clone().into())?;
             } else if !allocation.awaits_job_policy {
                 let open = record.with_local_state(allocation);
                 if !published.allocations.contains(allocation)
                     || published.local_state(&allocation.id) != open.local
                 {
-                    self.disk.publish_open(&open)?;
+                    self.disk.publish(&open)?;
                 }
             }
         }

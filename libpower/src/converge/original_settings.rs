@@ -59,7 +59,7 @@ impl OriginalSettings {
     }
 
     /// Stands in for a record that is damaged or missing. `published` are the entries of the jobs' files.
-    pub fn rebuild(self, boot_id: String, published: Vec<impl Into<LocalAllocation>>) -> Record {
+    pub fn rebuild(self, boot_id: String, published: Vec<LocalAllocation>) -> Record {
         let has_rebooted = self.boot_id.as_ref().is_some_and(|then| *then != boot_id);
         let mut record = Record {
             boot_id,
@@ -76,7 +76,7 @@ impl OriginalSettings {
         for (uuid, site_limit) in self.site_limits {
             record.gpu_record_mut(&uuid).site_limit = Some(site_limit);
         }
-        for LocalAllocation { allocation, local } in published.into_iter().map(Into::into) {
+        for LocalAllocation { allocation, local } in published {
             if allocation.is_open() {
                 record.local_states.insert(allocation.id.clone(), local);
                 record.allocations.push(allocation);

@@ -6,7 +6,7 @@ use crate::gpu::{Gpu, Reading};
 use crate::node::{GrantFreshness, Record, TargetSettings};
 
 /// One GPU before any write. It has no target while it is unreadable or is only to be read.
-pub(super) struct GpuPlan<'a> {
+pub(super) struct PlannedWrite<'a> {
     pub gpu: &'a Gpu,
     pub reading: Result<Reading, String>,
     pub target_settings: Option<TargetSettings>,
@@ -14,7 +14,7 @@ pub(super) struct GpuPlan<'a> {
     pub has_drifted: bool,
 }
 
-impl GpuPlan<'_> {
+impl PlannedWrite<'_> {
     /// The reading and the target, if they differ.
     pub fn change(&self) -> Option<(&Reading, &TargetSettings)> {
         match (&self.reading, &self.target_settings) {
@@ -41,13 +41,13 @@ pub(super) struct Aligner<'a, D> {
 }
 
 impl<D: NodeStorage> Aligner<'_, D> {
-    pub fn plan<'g>(&self, gpu: &'g Gpu, saved: &Record, record: &mut Record) -> GpuPlan<'g> {
+    pub fn plan<'g>(&self, gpu: &'g Gpu, saved: &Record, record: &mut Record) -> PlannedWrite<'g> {
         let uuid = &gpu.uuid;
         let last = record.last_reading(uuid);
         let is_due = self.scope.samples(gpu)
             || matches!(self.scope, ReadScope::Governed) && record.desired.governs();
         let reading = if !is_due && let Some(last) = last {
-            let plan = GpuPlan {
+            let plan = PlannedWrite {
                 gpu,
                 reading: Ok(last),
                 target_settings: self.target_settings(gpu, &last, record),
@@ -67,7 +67,7 @@ impl<D: NodeStorage> Aligner<'_, D> {
         } else {
             self.driver.read(gpu)
         };
-        let mut plan = GpuPlan {
+        let mut plan = PlannedWrite {
             gpu,
             reading,
             target_settings: None,
@@ -128,7 +128,7 @@ impl<D: NodeStorage> Aligner<'_, D> {
 }
 
 /// Whether a user is about to be told of this GPU, or a job's record of it to be closed. Both need a fresh reading.
-fn has_news_for(plan: &GpuPlan, saved: &Record, record: &Record) -> bool {
+fn has_news_for(plan: &PlannedWrite, saved: &Record, record: &Record) -> bool {
     let uuid = &plan.gpu.uuid;
     record.allocations.iter().any(|allocation| {
         let Some(used) = allocation.gpu(uuid) else {

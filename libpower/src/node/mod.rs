@@ -24,7 +24,7 @@ use crate::protocol::sync::{DesiredState, GpuState, Mode};
 use crate::units::{Milliwatts, Timestamp, Watts};
 
 pub use gpu_record::{GpuRecord, SiteLimit};
-pub use target_settings::{GrantFreshness, GrantFreshness as Contact, TargetSettings};
+pub use target_settings::{GrantFreshness, TargetSettings};
 
 /// All that a node remembers between hooks.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

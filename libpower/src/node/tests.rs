@@ -1,6 +1,5 @@
 use super::*;
-use crate::allocation::summary;
-use crate::allocation::{AllocatedGpu, AllocationId, Cause, LocalAllocation};
+use crate::allocation::{AllocatedGpu, AllocationId, Cause, LocalAllocation, summary};
 use crate::clock::Uptime;
 use crate::gpu::{Gpu, LimitRange};
 use crate::job::Job;

@@ -2,7 +2,6 @@
 
 use super::Record;
 use crate::allocation::allocations_on;
-
 use crate::protocol::gpus::{GpuView, Surroundings};
 use crate::protocol::sync::GpuState;
 

@@ -57,4 +57,4 @@ pub struct TopologyFault {
 /// Every fault of a description; never empty.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("{}", .0.iter().map(TopologyFault::to_string).collect::<Vec<_>>().join("\n"))]
-pub struct Faults(pub Vec<TopologyFault>);
+pub struct TopologyFaults(pub Vec<TopologyFault>);

@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use super::feed_loss::Losses;
 use super::flow::Flow;
 use super::lists::Lists;
-use super::{Domain, DomainId, Node, NodeId};
+use super::{Domain, DomainId, NodeId, TopologyNode};
 
 /// Keeps the terms within a few hundred megabytes. A large site has under a million.
 const MOST_TERMS: usize = 30_000_000;
@@ -40,7 +40,7 @@ impl Grid {
     /// Fails with a domain at which the terms became too many.
     pub(super) fn new(
         domains: &[Domain],
-        nodes: &[Node],
+        nodes: &[TopologyNode],
         depths: &[u32],
     ) -> Result<Grid, DomainId> {
         let ids: Vec<DomainId> = (0..domains.len() as u32).map(DomainId).collect();

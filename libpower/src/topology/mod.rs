@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use grid::Grid;
 
 pub use description::{Description, DomainDescription, NodeDescription};
-pub use fault::{Element, Faults, TopologyFault, TopologyProblem};
+pub use fault::{Element, TopologyFault, TopologyFaults, TopologyProblem};
 pub(crate) use loads::tolerance;
 pub use loads::{Excess, Loads, round_down, round_up};
 pub use pooled::Pooled;
@@ -65,7 +65,7 @@ pub struct Domain {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Node {
+pub struct TopologyNode {
     pub name: String,
     pub parents: Vec<DomainId>,
     pub base_w: f64,
@@ -90,7 +90,7 @@ impl Topology {
         &self.wiring.domains
     }
 
-    pub fn nodes(&self) -> &[Node] {
+    pub fn nodes(&self) -> &[TopologyNode] {
         &self.wiring.nodes
     }
 
@@ -138,11 +138,11 @@ impl Topology {
 }
 
 impl TryFrom<Wiring> for Topology {
-    type Error = Faults;
+    type Error = TopologyFaults;
 
-    fn try_from(wiring: Wiring) -> Result<Topology, Faults> {
+    fn try_from(wiring: Wiring) -> Result<Topology, TopologyFaults> {
         let grid = Grid::new(&wiring.domains, &wiring.nodes, &wiring.depths).map_err(|domain| {
-            Faults(vec![TopologyFault {
+            TopologyFaults(vec![TopologyFault {
                 item: Element::Domain(domain.index()),
                 problem: TopologyProblem::TooLarge,
             }])
@@ -153,9 +153,9 @@ impl TryFrom<Wiring> for Topology {
 }
 
 impl TryFrom<Description> for Topology {
-    type Error = Faults;
+    type Error = TopologyFaults;
 
-    fn try_from(description: Description) -> Result<Topology, Faults> {
+    fn try_from(description: Description) -> Result<Topology, TopologyFaults> {
         Wiring::try_from(description)?.try_into()
     }
 }

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
 use super::{
-    Description, Domain, DomainDescription, DomainId, Element, Faults, Node, NodeDescription,
-    NodeId, TopologyFault, TopologyProblem,
+    Description, Domain, DomainDescription, DomainId, Element, NodeDescription, NodeId,
+    TopologyFault, TopologyFaults, TopologyNode, TopologyProblem,
 };
 
 const MOST_WATTS: f64 = 1e12;
@@ -14,7 +14,7 @@ const MOST_WATTS: f64 = 1e12;
 #[derive(Clone, Debug, Default)]
 pub struct Wiring {
     pub(super) domains: Vec<Domain>,
-    pub(super) nodes: Vec<Node>,
+    pub(super) nodes: Vec<TopologyNode>,
     pub(super) domain_ids: HashMap<String, DomainId>,
     node_ids: HashMap<String, NodeId>,
     /// By domain: its longest way up to a root.
@@ -28,9 +28,9 @@ impl Wiring {
 }
 
 impl TryFrom<Description> for Wiring {
-    type Error = Faults;
+    type Error = TopologyFaults;
 
-    fn try_from(description: Description) -> Result<Wiring, Faults> {
+    fn try_from(description: Description) -> Result<Wiring, TopologyFaults> {
         let mut validator = Validator::default();
         let names = description.domains.iter().map(|domain| &domain.name);
         validator.domain_ids = validator.index(names, Element::Domain, DomainId, DomainId::index);
@@ -40,13 +40,13 @@ impl TryFrom<Description> for Wiring {
         let domains: Vec<Domain> = (description.domains.into_iter().enumerate())
             .map(|(index, domain)| validator.domain(Element::Domain(index), domain))
             .collect();
-        let nodes: Vec<Node> = (description.nodes.into_iter().enumerate())
+        let nodes: Vec<TopologyNode> = (description.nodes.into_iter().enumerate())
             .map(|(index, node)| validator.node(Element::Node(index), node))
             .collect();
         let depths = validator.depths(&domains);
         if !validator.faults.is_empty() {
             validator.faults.sort_by_key(|fault| fault.item);
-            return Err(Faults(validator.faults));
+            return Err(TopologyFaults(validator.faults));
         }
         Ok(Wiring {
             domains,
@@ -112,14 +112,14 @@ impl Validator {
         }
     }
 
-    fn node(&mut self, item: Element, node: NodeDescription) -> Node {
+    fn node(&mut self, item: Element, node: NodeDescription) -> TopologyNode {
         let base_w = node.base_w;
         self.power(item, "base load", Some(base_w));
         self.power(item, "maximum load", node.max_w);
         if let Some(max_w) = node.max_w.filter(|max_w| (0.0..base_w).contains(max_w)) {
             self.report(item, TopologyProblem::MaxBelowBase { max_w, base_w });
         }
-        Node {
+        TopologyNode {
             name: node.name,
             parents: self.parents(item, node.parents),
             base_w,

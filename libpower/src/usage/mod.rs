@@ -19,7 +19,7 @@ use crate::units::{GpuIndex, Timestamp};
 use report::Sums;
 
 pub use idle::{IdleMeter, IdleStretch};
-pub use portion::{Portion, Share, WholeGpus};
+pub use portion::{Portion, SharedGpu, WholeGpus};
 pub use report::{Row, UsageReport};
 
 /// What a report has a row for.
@@ -208,7 +208,7 @@ impl Usage {
         self.add_whole(payer, run, "", time, &WholeGpus::NONE);
     }
 
-    pub fn add_shares(&mut self, payer: Payer, node: &str, time: Interval, shares: &[Share]) {
+    pub fn add_shares(&mut self, payer: Payer, node: &str, time: Interval, shares: &[SharedGpu]) {
         if shares.is_empty() {
             return;
         }

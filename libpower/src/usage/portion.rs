@@ -55,13 +55,13 @@ impl WholeGpus {
 
 /// A GPU that other jobs may have used too, with its energy and throttled counters where they were measured.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Share(pub GpuIndex, pub Option<Readings>, pub Option<Readings>);
+pub struct SharedGpu(pub GpuIndex, pub Option<Readings>, pub Option<Readings>);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Portion {
     pub time: Interval,
     pub whole: WholeGpus,
-    pub shares: Vec<Share>,
+    pub shares: Vec<SharedGpu>,
 }
 
 impl Portion {
@@ -94,7 +94,7 @@ impl Portion {
         if now.since(last_read) > FRESH {
             rest.whole.count = measured.whole.count;
             let shares = measured.shares.iter();
-            rest.shares = shares.map(|share| Share(share.0, None, None)).collect();
+            rest.shares = shares.map(|share| SharedGpu(share.0, None, None)).collect();
         }
         vec![measured, rest]
     }
@@ -106,7 +106,7 @@ impl Portion {
             let joules = gpu.meter.joules().ok();
             let throttled = gpu.meter.throttled();
             if gpu.shared {
-                shares.push(Share(
+                shares.push(SharedGpu(
                     gpu.index,
                     joules.and(gpu.meter.energy_readings()),
                     throttled.and(gpu.meter.throttled_readings()),

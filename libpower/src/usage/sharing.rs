@@ -4,7 +4,7 @@
 //! GPU used between any two starts or ends, so the parts add up to exactly what the counters advanced.
 
 use super::report::Sums;
-use super::{Interval, Share};
+use super::{Interval, SharedGpu};
 use crate::meter::Readings;
 use crate::units::Timestamp;
 
@@ -13,17 +13,17 @@ pub(super) struct Holder {
     /// Absent for a job that the report leaves out.
     pub row: Option<usize>,
     pub time: Interval,
-    pub share: Share,
+    pub share: SharedGpu,
 }
 
 /// All holders' readings of one counter, oldest first.
 struct Counter {
-    of: fn(&Share) -> Option<Readings>,
+    of: fn(&SharedGpu) -> Option<Readings>,
     points: Vec<(Timestamp, u64)>,
 }
 
 impl Counter {
-    fn new(holders: &[Holder], of: fn(&Share) -> Option<Readings>) -> Counter {
+    fn new(holders: &[Holder], of: fn(&SharedGpu) -> Option<Readings>) -> Counter {
         let points = holders.iter().filter_map(|holder| {
             let Readings(first, last) = of(&holder.share)?;
             Some([(holder.time.from, first), (holder.time.until, last)])

@@ -3,8 +3,7 @@
 use std::time::{Duration, Instant};
 
 use host::node_files::FileError;
-use libpower::converge::AgentSyncState;
-use libpower::converge::{ConvergeStep, ReadScope, SyncStage};
+use libpower::converge::{AgentSyncState, ConvergeStep, ReadScope, SyncStage};
 use libpower::gpu::Gpu;
 use libpower::gpu::mig::MigDesired;
 use libpower::protocol::sync::{DesiredState, Generation, Mode, NodeReport};

@@ -1,9 +1,8 @@
 //! Keeps the ledger's copy of Slurm's account tree up to date.
 
-use ledger::Observation;
-use ledger::views;
 use std::time::{Duration, Instant};
 
+use ledger::{Observation, views};
 use libpower::protocol::admission::{Gpus, JobStart};
 use slurm::commands::Slurm;
 use tokio::sync::Mutex;

@@ -1,7 +1,5 @@
 //! The calls with which admins change groups, pools, nodes and the site.
 
-use ledger::Command;
-use ledger::views;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,7 +10,7 @@ use api::calls::{
 use axum::Router;
 use host::config::Config;
 use host::system::user_name;
-use ledger::{Actor, Ledger, Refusal};
+use ledger::{Actor, AdminCommand, Ledger, Refusal, views};
 use libpower::pool::PoolChange;
 use libpower::protocol::operation::Operation;
 use libpower::protocol::status::TopologyView;
@@ -35,7 +33,7 @@ pub fn routes() -> Router<Arc<Server>> {
             apply(
                 server,
                 caller,
-                Command::ChangeGroup {
+                AdminCommand::ChangeGroup {
                     name,
                     change,
                     terms,
@@ -43,40 +41,48 @@ pub fn routes() -> Router<Arc<Server>> {
             )
         })
         .call(|server, caller, SetGpuPolicy { policies, dry_run }| {
-            apply(server, caller, Command::SetGpuPolicy { policies, dry_run })
+            apply(
+                server,
+                caller,
+                AdminCommand::SetGpuPolicy { policies, dry_run },
+            )
         })
         .call(reload_topology)
         .call(change_pools)
         .call(|server, caller, SetNodes { nodes, change }| {
-            apply(server, caller, Command::SetNodes { nodes, change })
+            apply(server, caller, AdminCommand::SetNodes { nodes, change })
         })
         .call(|server, caller, CutDomain { cut, dry_run }| {
-            apply(server, caller, Command::CutDomain { cut, dry_run })
+            apply(server, caller, AdminCommand::CutDomain { cut, dry_run })
         })
         .call(|server, caller, ResetDomain { domain, dry_run }| {
-            apply(server, caller, Command::ResetDomain { domain, dry_run })
+            apply(
+                server,
+                caller,
+                AdminCommand::ResetDomain { domain, dry_run },
+            )
         })
         .call(|server, caller, SetMode { mode, nodes }| {
-            apply(server, caller, Command::SetMode { mode, nodes })
+            apply(server, caller, AdminCommand::SetMode { mode, nodes })
         })
         .call(|server, caller, SetSteering { on }| {
-            apply(server, caller, Command::SetSteering { on })
+            apply(server, caller, AdminCommand::SetSteering { on })
         })
         .call(|server, caller, ForgetNodes { nodes }| {
-            apply(server, caller, Command::ForgetNodes { nodes })
+            apply(server, caller, AdminCommand::ForgetNodes { nodes })
         })
 }
 
 pub async fn apply(
     server: Arc<Server>,
     caller: Caller,
-    command: Command,
+    command: AdminCommand,
 ) -> Result<Operation, ApiError> {
     match command {
-        Command::ResetDomain { .. }
-        | Command::SetSteering { .. }
-        | Command::ForgetNodes { .. }
-        | Command::ChangePools { .. } => {}
+        AdminCommand::ResetDomain { .. }
+        | AdminCommand::SetSteering { .. }
+        | AdminCommand::ForgetNodes { .. }
+        | AdminCommand::ChangePools { .. } => {}
         _ => refuse_under_dps(&server)?,
     }
     act(server, caller, |ledger, actor| ledger.apply(command, actor)).await
@@ -116,7 +122,7 @@ async fn change_pools(
     ) {
         accounts::refresh(&server, Duration::ZERO).await?;
     }
-    apply(server, caller, Command::ChangePools { change }).await
+    apply(server, caller, AdminCommand::ChangePools { change }).await
 }
 
 async fn reload_topology(

@@ -1,11 +1,11 @@
 //! The calls about single GPUs: the inventory and assignments.
 
-use ledger::views;
 use std::sync::Arc;
 use std::time::Duration;
 
 use api::calls::inventory::{AssignGpu, FindGpus, ShowGpu, UnassignGpu};
 use axum::Router;
+use ledger::views;
 use libpower::protocol::gpu_details::GpuDetails;
 use libpower::protocol::gpu_filter::GpuStatus;
 use libpower::protocol::gpus::GpuPage;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use api::calls::{EndJob, ListJobs, SetJob, ShowJob, StartJob};
 use axum::Router;
-use ledger::{Command, Ledger, Observation, views};
+use ledger::{AdminCommand, Ledger, Observation, views};
 use libpower::allocation::NodeAllocation;
 use libpower::protocol::admission::Admission;
 use libpower::protocol::operation::Operation;
@@ -46,7 +46,7 @@ async fn set_job(
     SetJob { job, change }: SetJob,
 ) -> Result<Operation, ApiError> {
     let owner = caller.visible_uid();
-    apply(server, caller, Command::SetJob { job, change, owner }).await
+    apply(server, caller, AdminCommand::SetJob { job, change, owner }).await
 }
 
 async fn end_job(server: Arc<Server>, _: Caller, EndJob { job }: EndJob) -> Result<(), ApiError> {

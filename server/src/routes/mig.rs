@@ -1,12 +1,11 @@
 //! The calls that plan, start and show MIG partitioning. `tasks::mig` carries it out.
 
-use ledger::views;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use api::calls::inventory::{PlanMig, SetMig, ShowMig};
 use axum::Router;
-use ledger::Refusal;
+use ledger::{Refusal, views};
 use libpower::gpu::DetectedGpu;
 use libpower::gpu::mig::ChangeId;
 use libpower::job::SlurmJob;

@@ -1,6 +1,5 @@
 //! Takes a node's report, and answers with its desired state.
 
-use ledger::views;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -9,6 +8,7 @@ use axum::Router;
 use axum::extract::{Request, State};
 use axum::response::Response;
 use axum::routing::post;
+use ledger::views;
 use libpower::protocol::sync::DesiredState;
 use libpower::text::{is_plain_name, quote};
 use tokio::sync::{Semaphore, SemaphorePermit};

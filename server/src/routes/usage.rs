@@ -1,10 +1,10 @@
 //! Answers `gpupower report` from the ledger and the history together.
 
-use ledger::views;
 use std::sync::Arc;
 
 use api::calls::ShowUsage;
 use host::system::now;
+use ledger::views;
 use libpower::usage::{Usage, UsageReport};
 use tokio::sync::Semaphore;
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use libpower::run::GroupId;
-use libpower::usage::{IdleStretch, Interval, Payer, Share, Usage, WholeGpus};
+use libpower::usage::{IdleStretch, Interval, Payer, SharedGpu, Usage, WholeGpus};
 use rusqlite::{Connection, Row};
 
 use super::history::labels;
@@ -108,7 +108,7 @@ impl HistorySnapshot {
         })?;
         let query = format!("SELECT started_ms, ended_ms, label, node, shares {shares}");
         self.scan(&query, extent, |row| {
-            let shares: Vec<Share> = serde_json::from_str(text(row, 4)?)?;
+            let shares: Vec<SharedGpu> = serde_json::from_str(text(row, 4)?)?;
             usage.add_shares(payer(row, &payers)?, text(row, 3)?, interval(row)?, &shares);
             Ok(())
         })?;

@@ -1,10 +1,10 @@
 //! Notices a config that someone has broken, before a restart does.
 
-use ledger::Observation;
 use std::sync::Arc;
 use std::time::Duration;
 
 use host::log::LastError;
+use ledger::Observation;
 
 use crate::Server;
 use crate::blocking::blocking;

@@ -2,11 +2,10 @@
 //!
 //! The ledger stores each change and its phase, so the work goes on after a restart.
 
-use ledger::Observation;
-use ledger::views;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ledger::{Observation, views};
 use libpower::protocol::mig::MigPhase;
 use slurm::commands::Slurm;
 use tokio::sync::Notify;

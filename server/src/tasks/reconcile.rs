@@ -3,13 +3,11 @@
 //! A full round runs every `server.reconcile_interval`. Between rounds, only the queue is asked
 //! for, and only while a job's ending is unfinished.
 
-use ledger::Observation;
-use ledger::ReconcileSnapshot;
-use ledger::views;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use host::log::LastError;
+use ledger::{Observation, ReconcileSnapshot, views};
 use slurm::commands::{Slurm, SlurmError, UnknownJobs};
 
 use crate::Server;

@@ -2,9 +2,10 @@
 //!
 //! The engine logs any failure, and the next round tries again.
 
-use ledger::views;
 use std::sync::Arc;
 use std::time::Duration;
+
+use ledger::views;
 
 use crate::Server;
 

@@ -1,6 +1,5 @@
 //! `gpupower gres check` for the overview. It asks Slurm, so all viewers share one result.
 
-use ledger::views;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -9,6 +8,7 @@ use gres_check::live::{self, Subject};
 use gres_check::rules::Finding;
 use host::config::Config;
 use host::system::now;
+use ledger::views;
 use libpower::protocol::gpus::NodeView;
 use slurm::files::SlurmFiles;
 use tokio::sync::Mutex;

@@ -35,7 +35,7 @@ const BLOCK: usize = 10;
 const BUSY: usize = 8;
 const PARTITIONS: [&str; 3] = ["high", "middle", "low"];
 const ADMISSION_TIME: Duration = Duration::from_secs(10);
-const PATIENCE: Duration = Duration::from_secs(60);
+const AGENT_PATIENCE: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(250);
 
 #[derive(Parser)]
@@ -69,7 +69,7 @@ fn job(number: usize) -> Job {
 }
 
 async fn ask<C: Call>(server: &Arc<Server>, call: C) -> Result<C::Reply, Failure> {
-    Link::to(server).call(&call, PATIENCE).await
+    Link::to(server).call(&call, AGENT_PATIENCE).await
 }
 
 /// Runs one phase, and prints its figures with the agents' traffic in that time.
@@ -91,7 +91,7 @@ impl Fleet {
     /// Waits until no GPU has been written for a second, and the server finds nothing wrong.
     async fn settle(&self) -> Result<Value, Failure> {
         let start = Instant::now();
-        while start.elapsed() < PATIENCE {
+        while start.elapsed() < AGENT_PATIENCE {
             let writes = WRITES.load(Relaxed);
             sleep(Duration::from_secs(1)).await;
             if writes == WRITES.load(Relaxed) && ask(&self.server, ShowStatus {}).await?.healthy {
@@ -180,7 +180,7 @@ impl Fleet {
             .filter(|node| !node.ok)
             .count();
         let mut confirmed = late == 0;
-        while !confirmed && start.elapsed() < PATIENCE {
+        while !confirmed && start.elapsed() < AGENT_PATIENCE {
             confirmed = ask(&self.server, ShowStatus {})
                 .await?
                 .over_limit

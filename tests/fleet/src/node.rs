@@ -9,11 +9,11 @@ use api::calls::{SyncAgent, SyncNode};
 use host::system::now;
 use libpower::allocation::{AllocatedGpu, AllocationId, NodeAllocation};
 use libpower::clock::{NodeTime, Uptime};
+use libpower::converge::{AGENT_PATIENCE, AgentSyncState};
 use libpower::gpu::{Gpu, GpuSettings, Inventory, LimitRange, Reading, SlurmDevice};
 use libpower::job::Job;
 use libpower::meter::{Counters, Meter};
-use libpower::node::{Contact, Record};
-use libpower::pace::{PATIENCE, Pace};
+use libpower::node::{GrantFreshness, Record};
 use libpower::policy::Policy;
 use libpower::profile::{OfferedProfile, ProfileSet};
 use libpower::protocol::sync::{DesiredState, NodeReport};
@@ -162,9 +162,9 @@ impl Node {
         } = &mut *self.state();
         let is_fresh = answer.is_some_and(|desired| record.accept(desired, &time()));
         let contact = if is_fresh {
-            Contact::Fresh
+            GrantFreshness::Fresh
         } else {
-            Contact::Pending
+            GrantFreshness::Pending
         };
         for gpu in record
             .allocations
@@ -210,7 +210,7 @@ impl Node {
     }
 
     pub async fn run_agent(&self, mut link: Link, interval: Duration) {
-        let (mut answer, mut pace) = (None, Pace::default());
+        let (mut answer, mut pace) = (None, AgentSyncState::default());
         loop {
             answer = sync(
                 &mut link,
@@ -239,7 +239,7 @@ async fn sync(link: &mut Link, report: NodeReport, wait: Duration) -> Option<Des
         wait_ms: wait.as_millis() as u64,
     };
     let answer = if call.report.from_agent {
-        link.call(&SyncAgent { sync: call }, wait + PATIENCE)
+        link.call(&SyncAgent { sync: call }, wait + AGENT_PATIENCE)
             .await
             .ok()
     } else {

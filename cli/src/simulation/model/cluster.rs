@@ -3,8 +3,8 @@
 use libpower::fit::{Demand, Fit, fit};
 use libpower::gpu::LimitRange;
 use libpower::topology::{
-    Description, DomainDescription, DomainId, Faults, Loads, NodeDescription, NodeId, Topology,
-    round_down, round_up,
+    Description, DomainDescription, DomainId, Loads, NodeDescription, NodeId, Topology,
+    TopologyFaults, round_down, round_up,
 };
 use libpower::units::{Amount, Watts};
 
@@ -20,7 +20,7 @@ pub enum ClusterError {
         minimum: Watts,
     },
     #[error(transparent)]
-    Topology(#[from] Faults),
+    Topology(#[from] TopologyFaults),
 }
 
 #[derive(Clone, Debug)]
@@ -116,7 +116,7 @@ impl SimCluster {
 }
 
 /// The site, or one node, with a last domain above everything.
-fn beneath_a_budget(site: Option<&Topology>) -> Result<Topology, Faults> {
+fn beneath_a_budget(site: Option<&Topology>) -> Result<Topology, TopologyFaults> {
     let mut site = match site {
         Some(site) => Description::from(site.clone()),
         None => Description {

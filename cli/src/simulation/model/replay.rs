@@ -5,7 +5,7 @@ use libpower::steering::DemandEstimate;
 use super::limits::GpuLimits;
 use super::queue::{Scheduler, Start, gpu_seconds};
 use super::running::RunningJob;
-use super::{Arrivals, Replayed, STEP_S, Scenario, Strategy, Workload};
+use super::{Arrivals, BusyPattern, Replayed, STEP_S, Scenario, Strategy};
 
 /// Progress is told once in this many rounds.
 const ROUNDS_PER_REPORT: u64 = 256;
@@ -140,7 +140,7 @@ impl Replay<'_> {
     fn measure(&mut self) {
         let cluster = self.scenario.cluster;
         let idle_cap = self.limits.idle_cap.as_f64();
-        let idle_w = (f64::from(Workload::IDLE) * cluster.range.max.as_f64()).min(idle_cap);
+        let idle_w = (f64::from(BusyPattern::IDLE) * cluster.range.max.as_f64()).min(idle_cap);
         let mut draw_w = cluster.base_w + self.idle_weight * idle_w;
         let mut charge_w = cluster.base_w + self.idle_weight * idle_cap;
         let mut gpus = (self.limits.caps.iter().zip(&self.unlimited_w)).zip(&self.weights);

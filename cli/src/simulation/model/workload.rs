@@ -57,23 +57,23 @@ impl Rng {
 
 /// How jobs alternate between busy and quiet phases.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Workload {
+pub struct BusyPattern {
     /// The share of a job's time that is busy: above 0, and at most 1.
     pub busy_share: f64,
     /// The mean length of a busy phase.
     pub busy_phase_s: f64,
 }
 
-impl Default for Workload {
-    fn default() -> Workload {
-        Workload {
+impl Default for BusyPattern {
+    fn default() -> BusyPattern {
+        BusyPattern {
             busy_share: ACME_BUSY,
             busy_phase_s: 300.0,
         }
     }
 }
 
-impl Workload {
+impl BusyPattern {
     /// The draw of a GPU without a job, as a share of its maximum.
     pub const IDLE: f32 = ACME_W[0] / ACME_MAX_W;
 
@@ -96,7 +96,7 @@ impl Workload {
 /// One job's phases. They move with the job's progress, so a slowed job's phases last longer.
 #[derive(Clone, Debug)]
 pub struct Phases {
-    workload: Workload,
+    workload: BusyPattern,
     curve: &'static Curve,
     rng: Rng,
     is_busy: bool,
@@ -118,7 +118,7 @@ impl Phases {
     }
 
     fn begin_next(&mut self) {
-        let Workload {
+        let BusyPattern {
             busy_share,
             busy_phase_s,
         } = self.workload;

@@ -11,7 +11,7 @@ use libpower::text::count;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use crate::simulation::model::TraceJob;
+use super::model::TraceJob;
 
 /// A longer job is in the wrong unit, and would keep the replay busy for ever.
 const LONGEST_JOB_S: f64 = 2.0 * 365.0 * 86_400.0;

@@ -1,7 +1,8 @@
 //! The output of `slurmd -G`.
 
 use slurm::conf::settings::{MAX_DEVICES, paths};
-use slurm::device_order::merge::{Device, link_position};
+use slurm::detected::Device;
+use slurm::device_order::merge::link_position;
 use slurm::paste;
 
 use super::EvidenceError;

@@ -4,7 +4,7 @@ use slurm::conf::settings::{AutoDetect, GresLine};
 use slurm::conf::syntax::Pair;
 use slurm::version::SlurmVersion;
 
-use super::cluster::{Cluster, NodeGroup};
+use super::cluster::{ClusterConfig, NodeGroup};
 use super::devices::is_slice_type;
 use super::finding::Severity;
 use super::lint::{Lint, Lints};
@@ -23,14 +23,14 @@ fn since(mode: AutoDetect) -> (u8, u8) {
     }
 }
 
-pub fn line_lint<'a>(cluster: &Cluster, line: &GresLine<'a>) -> Option<Lint<'a>> {
+pub fn line_lint<'a>(cluster: &ClusterConfig, line: &GresLine<'a>) -> Option<Lint<'a>> {
     match line.autodetect {
         Some(written) => unknown_value(written, cluster.version),
         None => ignored_inline(cluster, line),
     }
 }
 
-fn ignored_inline<'a>(cluster: &Cluster, line: &GresLine<'a>) -> Option<Lint<'a>> {
+fn ignored_inline<'a>(cluster: &ClusterConfig, line: &GresLine<'a>) -> Option<Lint<'a>> {
     let inline = line.statement.get("AutoDetect")?;
     let setting = format!("AutoDetect={}", inline.value);
     let has_global = cluster
@@ -96,7 +96,7 @@ fn meant_by(value: &str) -> Option<&'static str> {
     nearest(&value, ["nvml", "nvidia", "rsmi", "oneapi", "off"]).or(hinted.map(|(_, meant)| meant))
 }
 
-pub fn check<'a>(cluster: &Cluster<'a>, group: &NodeGroup<'a>, lints: &mut Lints<'a>) {
+pub fn check<'a>(cluster: &ClusterConfig<'a>, group: &NodeGroup<'a>, lints: &mut Lints<'a>) {
     let mut found = vec![two_values(group)];
     if group.detects() && !group.wanted_gpus.is_empty() {
         found.extend([on_cloud_nodes(cluster, group), blind_to_mig(group)]);
@@ -126,7 +126,7 @@ fn two_values<'a>(group: &NodeGroup<'a>) -> Option<Lint<'a>> {
     Some(lint.at(other).related(first))
 }
 
-fn on_cloud_nodes<'a>(cluster: &Cluster, group: &NodeGroup<'a>) -> Option<Lint<'a>> {
+fn on_cloud_nodes<'a>(cluster: &ClusterConfig, group: &NodeGroup<'a>) -> Option<Lint<'a>> {
     let state = group.line.get("State")?;
     if !state.value.eq_ignore_ascii_case("CLOUD") || !cluster.version.at_least(22, 5) {
         return None;

@@ -9,8 +9,7 @@ use libpower::hostlist;
 use libpower::units::MinorNumber;
 use slurm::conf::settings::paths;
 use slurm::conf::syntax::Pair;
-use slurm::device_order::detected::minor_of;
-use slurm::device_order::merge::Device;
+use slurm::detected::{Device, minor_of};
 
 use super::cluster::NodeGroup;
 use super::devices::is_slice_file;

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use libpower::hostlist;
 use slurm::conf::settings::{AutoDetect, GresLine, NodeLine, NodeLines, node_lines, settings};
 use slurm::conf::syntax::{Pair, SourceFile, Statement};
-use slurm::device_order::merge::{Device, merge_files};
+use slurm::detected::Device;
+use slurm::device_order::merge::merge_files;
 use slurm::gres::{GresItem, Wanted, parse_gres, wanted};
 use slurm::version::SlurmVersion;
 
@@ -31,7 +32,7 @@ struct ConfNode {
     gres_lines: Vec<usize>,
 }
 
-pub struct Cluster<'a> {
+pub struct ClusterConfig<'a> {
     pub input: &'a Input<'a>,
     pub version: SlurmVersion,
     pub node_lines: Vec<NodeLine<'a>>,
@@ -112,14 +113,14 @@ impl<'a> NodeGroup<'a> {
     }
 }
 
-impl<'a> Cluster<'a> {
+impl<'a> ClusterConfig<'a> {
     pub fn new(input: &'a Input<'a>, version: SlurmVersion, lints: &mut Lints<'a>) -> Self {
         let absent = Arc::new(SourceFile {
             path: input.gres_conf_path.to_owned(),
             text: String::new(),
         });
         let gres_lines = input.gres_conf.statements.iter().map(GresLine::read);
-        let mut cluster = Cluster {
+        let mut cluster = ClusterConfig {
             input,
             version,
             node_lines: node_lines(input.slurm_conf).collect(),

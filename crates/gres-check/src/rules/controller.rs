@@ -3,20 +3,19 @@
 use slurm::gres::{Wanted, parse_gres, total, wanted, write_gres};
 use slurm::shown_node::ShownNode;
 
-use super::ConfNodeId;
-use super::cluster::{Cluster, NodeGroup};
+use super::cluster::{ClusterConfig, NodeGroup};
 use super::finding::Severity;
-use super::gpus;
 use super::lint::{Lint, Lints};
 use super::messages::{NOT_AVAILABLE, SPLIT_SOCKET, STEP_FAILS};
 use super::slurmd::AFFINITY_FIX;
+use super::{ConfNodeId, gpus};
 
 const RESTART: &str = "Give the node and the controller the same slurm.conf and gres.conf, then \
                        restart slurmctld and the node's slurmd.";
 
 /// Compares the controller's `Gres=` with slurm.conf's.
 pub fn compare<'a>(
-    cluster: &Cluster<'a>,
+    cluster: &ClusterConfig<'a>,
     group: &NodeGroup<'a>,
     node: ConfNodeId,
     lints: &mut Lints<'a>,
@@ -68,7 +67,7 @@ fn label(gpus: &[Wanted]) -> String {
     }
 }
 
-pub fn check<'a>(cluster: &Cluster<'a>, lints: &mut Lints<'a>) {
+pub fn check<'a>(cluster: &ClusterConfig<'a>, lints: &mut Lints<'a>) {
     let evidence = cluster.input.evidence;
     let preemption = cluster
         .setting("PreemptMode")

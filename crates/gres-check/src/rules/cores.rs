@@ -6,7 +6,7 @@ use slurm::conf::settings::NodeLine;
 use slurm::conf::syntax::Pair;
 use slurm::version::SlurmVersion;
 
-use super::cluster::{Cluster, NodeGroup};
+use super::cluster::{ClusterConfig, NodeGroup};
 use super::finding::Severity;
 use super::lint::{Lint, Lints};
 use super::messages::SPLIT_SOCKET;
@@ -137,7 +137,7 @@ pub fn parse(text: &str) -> Option<Vec<(u32, u32)>> {
     Some(ranges)
 }
 
-pub fn check<'a>(cluster: &Cluster<'a>, group: &NodeGroup<'a>, lints: &mut Lints<'a>) {
+pub fn check<'a>(cluster: &ClusterConfig<'a>, group: &NodeGroup<'a>, lints: &mut Lints<'a>) {
     let layout = std::cell::LazyCell::new(|| CpuLayout::of(&group.line));
     for line in &group.lines.lines {
         let Some(cores) = line.cores else { continue };

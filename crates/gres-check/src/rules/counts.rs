@@ -6,7 +6,7 @@ use slurm::conf::settings::{GresLine, paths};
 use slurm::conf::syntax::Pair;
 use slurm::gres::{Wanted, is_shared, parse_gres, wanted, write_gres};
 
-use super::cluster::{Cluster, NodeGroup};
+use super::cluster::{ClusterConfig, NodeGroup};
 use super::devices::{amount, gres_item, has_type, is_slice_type, resized, type_of};
 use super::finding::Severity;
 use super::gres_edits::{declare, recount, respell};
@@ -15,7 +15,7 @@ use super::messages::{COUNT_TOO_LOW, EXTRA_IGNORED, NO_SUCH_FILE, STEP_FAILS};
 use super::{gpus, sharing};
 use crate::edit::TextEdit;
 
-pub fn check<'a>(cluster: &Cluster<'a>, group: &NodeGroup<'a>, lints: &mut Lints<'a>) {
+pub fn check<'a>(cluster: &ClusterConfig<'a>, group: &NodeGroup<'a>, lints: &mut Lints<'a>) {
     let mut names = group.resources();
     if !names.iter().any(|name| name == "gpu") {
         names.push("gpu".to_owned());
@@ -41,7 +41,7 @@ pub fn check<'a>(cluster: &Cluster<'a>, group: &NodeGroup<'a>, lints: &mut Lints
 
 /// One resource of one group of nodes.
 struct Resource<'a, 'g> {
-    cluster: &'g Cluster<'a>,
+    cluster: &'g ClusterConfig<'a>,
     group: &'g NodeGroup<'a>,
     name: &'g str,
     wanted: Vec<Wanted>,

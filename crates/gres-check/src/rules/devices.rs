@@ -3,7 +3,7 @@
 use libpower::gres::GpuModel;
 use libpower::hostlist;
 use slurm::conf::settings::{GresLine, MAX_DEVICES};
-use slurm::device_order::detected::minor_of;
+use slurm::detected::minor_of;
 use slurm::gres::{Wanted, write_gres};
 
 pub fn is_slice_type(kind: &str) -> bool {

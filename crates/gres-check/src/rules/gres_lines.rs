@@ -6,7 +6,7 @@ use slurm::conf::syntax::Pair;
 use slurm::device_order::merge::link_position;
 use slurm::gres::{is_shared, parse_count, total, wanted};
 
-use super::cluster::{Cluster, gres_items};
+use super::cluster::{ClusterConfig, gres_items};
 use super::devices::{resized, type_of};
 use super::lint::{Lint, Lints};
 use super::messages::NO_SUCH_FILE;
@@ -21,7 +21,7 @@ const ENV_FLAGS: [&str; 5] = [
     "no_gpu_env",
 ];
 
-pub fn check<'a>(cluster: &mut Cluster<'a>, lints: &mut Lints<'a>) {
+pub fn check<'a>(cluster: &mut ClusterConfig<'a>, lints: &mut Lints<'a>) {
     let types: Vec<&str> = cluster
         .setting("GresTypes")
         .map_or("gpu", |types| types.value)
@@ -46,7 +46,7 @@ pub fn check<'a>(cluster: &mut Cluster<'a>, lints: &mut Lints<'a>) {
     }
 }
 
-fn name<'a>(cluster: &Cluster, line: &GresLine<'a>, types: &[&str]) -> Option<Lint<'a>> {
+fn name<'a>(cluster: &ClusterConfig, line: &GresLine<'a>, types: &[&str]) -> Option<Lint<'a>> {
     let Some(name) = line.name else {
         let describes = line.any_file().or(line.kind).or(line.count).is_some();
         if !cluster.trusts(line.statement) || !describes && line.autodetect.is_some() {
@@ -164,7 +164,7 @@ fn rewrite_files<'a>(lint: Lint<'a>, file: Pair<'a>) -> Lint<'a> {
     lint.rewrite(file, file.key, &meant)
 }
 
-fn count<'a>(cluster: &Cluster, line: &GresLine<'a>) -> Option<Lint<'a>> {
+fn count<'a>(cluster: &ClusterConfig, line: &GresLine<'a>) -> Option<Lint<'a>> {
     let written = line.count?;
     let name = line.name?.value;
     let invalid = format!("fatal: Invalid GRES record for {name}");

@@ -3,7 +3,7 @@
 use slurm::conf::syntax::Pair;
 use slurm::gres::{GresItem, parse_count, parse_gres};
 
-use super::cluster::Cluster;
+use super::cluster::ClusterConfig;
 use super::devices::type_of;
 use super::lint::{Lint, Lints};
 use super::messages::COUNT_TOO_LOW;
@@ -19,7 +19,7 @@ pub fn is_name(name: &str) -> bool {
             .all(|c| c.is_ascii_alphanumeric() || b"_-.".contains(&c))
 }
 
-pub fn check<'a>(cluster: &mut Cluster<'a>, lints: &mut Lints<'a>) {
+pub fn check<'a>(cluster: &mut ClusterConfig<'a>, lints: &mut Lints<'a>) {
     let mut seen = std::collections::HashSet::new();
     for line in cluster.node_lines.clone() {
         let Some(gres) = line.get("Gres") else {
@@ -55,7 +55,7 @@ fn pasted_note<'a>(gres: Pair, items: &[GresItem]) -> Option<Lint<'a>> {
 }
 
 /// The GPU records of the first node that reads this `Gres=`, as type and count.
-fn described<'a>(cluster: &Cluster<'a>, gres: Pair) -> Vec<(Option<&'a str>, u64)> {
+fn described<'a>(cluster: &ClusterConfig<'a>, gres: Pair) -> Vec<(Option<&'a str>, u64)> {
     let Some(node) = cluster.readers(gres.statement).first() else {
         return Vec::new();
     };
@@ -71,7 +71,7 @@ fn rewrite_item<'a>(lint: Lint<'a>, gres: Pair, item: &GresItem, meant: &str) ->
     lint.fix(format!("Write {meant}.")).edit(edit)
 }
 
-fn malformed<'a>(cluster: &Cluster<'a>, gres: Pair<'a>, item: &GresItem) -> Option<Lint<'a>> {
+fn malformed<'a>(cluster: &ClusterConfig<'a>, gres: Pair<'a>, item: &GresItem) -> Option<Lint<'a>> {
     let written = &gres.value[item.span.clone()];
     let bare = gres.value.replace(['\'', '"', '\u{201c}', '\u{201d}'], "");
     if bare != gres.value {
@@ -91,7 +91,7 @@ fn malformed<'a>(cluster: &Cluster<'a>, gres: Pair<'a>, item: &GresItem) -> Opti
     bad_count(cluster, gres, item).or_else(|| extra_fields(gres, item))
 }
 
-fn bad_count<'a>(cluster: &Cluster<'a>, gres: Pair<'a>, item: &GresItem) -> Option<Lint<'a>> {
+fn bad_count<'a>(cluster: &ClusterConfig<'a>, gres: Pair<'a>, item: &GresItem) -> Option<Lint<'a>> {
     const RULE: &str = "A last field that starts with a digit is the count";
     let written = &gres.value[item.span.clone()];
     let last = item.count_text;
@@ -142,7 +142,11 @@ fn extra_fields<'a>(gres: Pair<'a>, item: &GresItem) -> Option<Lint<'a>> {
     Some(Lint::error("gres-value", cause).fix(fix))
 }
 
-fn mixed_typing<'a>(cluster: &Cluster<'a>, gres: Pair<'a>, items: &[GresItem]) -> Option<Lint<'a>> {
+fn mixed_typing<'a>(
+    cluster: &ClusterConfig<'a>,
+    gres: Pair<'a>,
+    items: &[GresItem],
+) -> Option<Lint<'a>> {
     let untyped = items
         .iter()
         .filter(|item| item.kind.is_none() && item.count != Some(0))

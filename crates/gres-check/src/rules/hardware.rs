@@ -5,24 +5,21 @@ use std::collections::BTreeMap;
 use libpower::gres::GpuModel;
 use libpower::gres::autodetect::short_type;
 use slurm::conf::settings::AutoDetect;
-use slurm::device_order::detected::{Detector, minor_of};
-use slurm::device_order::merge::{
-    Device, Merged, merge_detected, repeated_file, without_detection,
-};
+use slurm::detected::{Detector, Device, minor_of};
+use slurm::device_order::merge::{Merged, merge_detected, repeated_file, without_detection};
 use slurm::gres::{Wanted, total, write_gres};
 
-use super::ConfNodeId;
 use super::cards::Cards;
-use super::cluster::{Cluster, NodeGroup};
+use super::cluster::{ClusterConfig, NodeGroup};
 use super::devices::{gres_item, is_slice_file, is_slice_type};
-use super::gpus;
 use super::gres_edits::{declare, recount, respell};
 use super::lint::{Lint, Lints};
 use super::messages::COUNT_TOO_LOW;
+use super::{ConfNodeId, gpus};
 use crate::evidence::{Hardware, SlurmdListing};
 
 pub fn check<'a>(
-    cluster: &Cluster<'a>,
+    cluster: &ClusterConfig<'a>,
     group: &NodeGroup<'a>,
     node: ConfNodeId,
     lints: &mut Lints<'a>,

@@ -2,11 +2,11 @@
 
 use slurm::conf::document::{IncludeFault, IncludeProblem, include_path};
 
-use super::cluster::Cluster;
+use super::cluster::ClusterConfig;
 use super::lint::{Lint, Lints};
 use crate::edit::TextEdit;
 
-pub fn check<'a>(cluster: &mut Cluster<'a>, lints: &mut Lints<'a>) {
+pub fn check<'a>(cluster: &mut ClusterConfig<'a>, lints: &mut Lints<'a>) {
     for include in &cluster.input.slurm_conf.include_faults {
         cluster.slurm_conf_incomplete |= !was_read(include);
         lints.add_for_all(explain(include));

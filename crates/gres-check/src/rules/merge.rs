@@ -6,14 +6,14 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use libpower::hostlist;
 
 use super::ConfNodeId;
-use super::cluster::Cluster;
+use super::cluster::ClusterConfig;
 use super::finding::{Finding, SourceLine};
 use super::generated::GeneratedSections;
 use super::lint::{Lint, Lints};
 use crate::edit::TextEdit;
 
 /// The findings about the `selected` nodes, the gravest first.
-pub fn findings(mut lints: Lints, cluster: &Cluster, selected: &[bool]) -> Vec<Finding> {
+pub fn findings(mut lints: Lints, cluster: &ClusterConfig, selected: &[bool]) -> Vec<Finding> {
     settle_shared_edits(&mut lints.all, cluster);
     let mut alike: Vec<Vec<&Lint>> = Vec::new();
     let mut positions = HashMap::new();
@@ -47,13 +47,17 @@ pub fn findings(mut lints: Lints, cluster: &Cluster, selected: &[bool]) -> Vec<F
     findings
 }
 
-fn fold(cluster: &Cluster, selected: &[bool], nodes: impl Iterator<Item = ConfNodeId>) -> String {
+fn fold(
+    cluster: &ClusterConfig,
+    selected: &[bool],
+    nodes: impl Iterator<Item = ConfNodeId>,
+) -> String {
     let nodes = nodes.filter(|node| selected[*node]);
     hostlist::fold(nodes.map(|node| cluster.name(node)))
 }
 
 /// Keeps a shared edit only where it cannot harm a node that reads the same line.
-fn settle_shared_edits(lints: &mut [Lint], cluster: &Cluster) {
+fn settle_shared_edits(lints: &mut [Lint], cluster: &ClusterConfig) {
     let mut needed_by: HashMap<TextEdit, HashSet<ConfNodeId>> = HashMap::new();
     for lint in &*lints {
         for (_, edit) in &lint.shared_edits {

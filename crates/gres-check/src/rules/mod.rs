@@ -41,12 +41,12 @@ use slurm::conf::document::Document;
 use slurm::version::SlurmVersion;
 
 use crate::evidence::Evidence;
-use cluster::Cluster;
+use cluster::ClusterConfig;
 use lint::Lints;
 
 pub use finding::{Finding, Severity, SourceLine};
 
-/// A node's position in the [`Cluster`].
+/// A node's position in the [`ClusterConfig`].
 type ConfNodeId = usize;
 
 pub struct Input<'a> {
@@ -89,7 +89,7 @@ pub fn check(input: &Input) -> CheckReport {
         .or(shown.filter_map(|node| node.version).max());
     let version = known_version.unwrap_or(SlurmVersion::NEWEST);
     let mut lints = Lints::default();
-    let mut cluster = Cluster::new(input, version, &mut lints);
+    let mut cluster = ClusterConfig::new(input, version, &mut lints);
     includes::check(&mut cluster, &mut lints);
     statements::check(&mut cluster, &mut lints);
     gres_values::check(&mut cluster, &mut lints);

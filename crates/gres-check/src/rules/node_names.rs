@@ -6,7 +6,7 @@ use libpower::hostlist;
 use slurm::conf::syntax::Pair;
 
 use super::ConfNodeId;
-use super::cluster::Cluster;
+use super::cluster::ClusterConfig;
 use super::finding::Severity;
 use super::hostlists::{self, MAX_NODES};
 use super::lint::{Lint, Lints};
@@ -28,7 +28,7 @@ fn loosely(name: &str) -> String {
 
 type LooseNames = HashMap<String, ConfNodeId>;
 
-pub fn check<'a>(cluster: &mut Cluster<'a>, lints: &mut Lints<'a>) {
+pub fn check<'a>(cluster: &mut ClusterConfig<'a>, lints: &mut Lints<'a>) {
     for line in &cluster.node_lines {
         if line.names.value == "ALL" {
             let lint = Lint::error("hostlist", "ALL is reserved and cannot name a node.");
@@ -88,7 +88,7 @@ fn keyword_as_node(list: Pair) -> Lint {
 
 /// The nodes that a list would hold but for padding, case or a domain.
 fn nodes_meant(
-    cluster: &Cluster,
+    cluster: &ClusterConfig,
     list: Pair,
     undefined: &[String],
     loose: &LooseNames,
@@ -104,7 +104,7 @@ fn nodes_meant(
 }
 
 fn misspelt<'a>(
-    cluster: &Cluster,
+    cluster: &ClusterConfig,
     severity: Severity,
     list: Pair<'a>,
     undefined: &[String],
@@ -132,7 +132,7 @@ fn misspelt<'a>(
     lint.rewrite(list, list.key, &corrected)
 }
 
-fn check_partitions<'a>(cluster: &Cluster<'a>, loose: &LooseNames, lints: &mut Lints<'a>) {
+fn check_partitions<'a>(cluster: &ClusterConfig<'a>, loose: &LooseNames, lints: &mut Lints<'a>) {
     let sets: HashSet<&str> = cluster
         .lines_of_kind(&["NodeSet"])
         .map(|set| set.value)

@@ -6,7 +6,7 @@ use slurm::conf::syntax::Pair;
 use slurm::gres::write_gres;
 
 use super::ConfNodeId;
-use super::cluster::{Cluster, NodeGroup};
+use super::cluster::{ClusterConfig, NodeGroup};
 use super::lint::{Lint, Lints};
 use crate::evidence::Hardware;
 
@@ -62,11 +62,11 @@ fn models(hardware: &Hardware) -> Option<String> {
     parts.reduce(|all, part| format!("{all} and {part}"))
 }
 
-fn gres_of<'a>(cluster: &Cluster<'a>, node: ConfNodeId) -> Option<Pair<'a>> {
+fn gres_of<'a>(cluster: &ClusterConfig<'a>, node: ConfNodeId) -> Option<Pair<'a>> {
     cluster.line_of(node)?.get("Gres")
 }
 
-pub fn check<'a>(cluster: &Cluster<'a>, groups: &[NodeGroup<'a>], lints: &mut Lints<'a>) {
+pub fn check<'a>(cluster: &ClusterConfig<'a>, groups: &[NodeGroup<'a>], lints: &mut Lints<'a>) {
     let mut by_series: BTreeMap<String, NodesByValue> = BTreeMap::new();
     for group in groups {
         if group.wanted_gpus.is_empty() || !group.sound {
@@ -102,7 +102,7 @@ pub fn check<'a>(cluster: &Cluster<'a>, groups: &[NodeGroup<'a>], lints: &mut Li
 
 /// `alike` are the nodes of one series that have the same `Gres=`.
 fn compare_hardware<'a>(
-    cluster: &Cluster<'a>,
+    cluster: &ClusterConfig<'a>,
     alike: &[ConfNodeId],
     aspect: &Aspect,
     lints: &mut Lints<'a>,

@@ -5,11 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use slurm::conf::syntax::Pair;
 use slurm::gres::{GresItem, is_shared, parse_gres};
 
-use super::ConfNodeId;
-use super::cluster::Cluster;
+use super::cluster::ClusterConfig;
 use super::gres_values::is_name;
 use super::lint::{Lint, Lints};
-use super::nearest;
+use super::{ConfNodeId, nearest};
 use crate::edit::TextEdit;
 
 /// One item of a node line's `Gres=`.
@@ -19,7 +18,7 @@ pub struct GresUse<'a, 'c> {
     nodes: &'c [ConfNodeId],
 }
 
-pub fn uses<'a, 'c>(cluster: &'c Cluster<'a>) -> Vec<GresUse<'a, 'c>> {
+pub fn uses<'a, 'c>(cluster: &'c ClusterConfig<'a>) -> Vec<GresUse<'a, 'c>> {
     let mut uses = Vec::new();
     for line in &cluster.node_lines {
         let Some(gres) = line.get("Gres") else {
@@ -38,7 +37,7 @@ pub fn nodes_of(uses: &[GresUse]) -> Vec<ConfNodeId> {
     uses.iter().flat_map(|used| used.nodes).copied().collect()
 }
 
-pub fn check<'a>(cluster: &Cluster<'a>, lints: &mut Lints<'a>) {
+pub fn check<'a>(cluster: &ClusterConfig<'a>, lints: &mut Lints<'a>) {
     if cluster.can_judge("GresTypes") {
         check_gres_types(cluster, lints);
         check_sharing(cluster, lints);
@@ -53,7 +52,7 @@ pub fn listed<'a>(setting: Option<Pair<'a>>) -> Vec<&'a str> {
 }
 
 /// Sets a cluster-wide key, on a new line above the nodes if it is not there yet.
-pub fn set(cluster: &Cluster, key: &str, value: &str) -> Option<TextEdit> {
+pub fn set(cluster: &ClusterConfig, key: &str, value: &str) -> Option<TextEdit> {
     if let Some(setting) = cluster.setting(key) {
         return Some(TextEdit::set_value(setting, value));
     }
@@ -71,7 +70,7 @@ pub fn set(cluster: &Cluster, key: &str, value: &str) -> Option<TextEdit> {
     })
 }
 
-fn check_gres_types<'a>(cluster: &Cluster<'a>, lints: &mut Lints<'a>) {
+fn check_gres_types<'a>(cluster: &ClusterConfig<'a>, lints: &mut Lints<'a>) {
     let setting = cluster.setting("GresTypes");
     let types = listed(setting);
     let mut used_names = BTreeSet::new();
@@ -134,7 +133,7 @@ fn misspelt_resource<'a>(used: &GresUse<'a, '_>, meant: &str) -> Lint<'a> {
 }
 
 fn unlisted_resource<'a>(
-    cluster: &Cluster<'a>,
+    cluster: &ClusterConfig<'a>,
     used: &GresUse<'a, '_>,
     corrected: &str,
 ) -> Lint<'a> {
@@ -164,7 +163,7 @@ fn unlisted_resource<'a>(
         .edit(set(cluster, "GresTypes", corrected))
 }
 
-fn unlisted_record<'a>(cluster: &Cluster<'a>, written: Pair<'a>, types: &[&str]) -> Lint<'a> {
+fn unlisted_record<'a>(cluster: &ClusterConfig<'a>, written: Pair<'a>, types: &[&str]) -> Lint<'a> {
     let name = written.value;
     let value = [types, &[name]].concat().join(",");
     let cause = format!(
@@ -182,7 +181,7 @@ fn unlisted_record<'a>(cluster: &Cluster<'a>, written: Pair<'a>, types: &[&str])
     lint.edit(set(cluster, "GresTypes", &value.to_lowercase()))
 }
 
-fn check_sharing<'a>(cluster: &Cluster<'a>, lints: &mut Lints<'a>) {
+fn check_sharing<'a>(cluster: &ClusterConfig<'a>, lints: &mut Lints<'a>) {
     let setting = cluster.setting("GresTypes");
     let types = listed(setting);
     let Some(shared) = types.iter().find(|name| is_shared(name)) else {

@@ -3,12 +3,11 @@
 use slurm::conf::settings::paths;
 use slurm::gres::total;
 
-use super::ConfNodeId;
-use super::cluster::{Cluster, NodeGroup};
+use super::cluster::{ClusterConfig, NodeGroup};
 use super::cores::{self, CpuLayout};
-use super::gpus;
 use super::lint::{Lint, Lints};
 use super::messages::{COUNT_TOO_LOW, NO_SUCH_FILE, SPLIT_SOCKET, STEP_FAILS};
+use super::{ConfNodeId, gpus};
 use crate::evidence::{SlurmdError, SlurmdListing};
 
 pub const AFFINITY_FIX: &str = "Set SlurmdParameters=l3cache_as_socket or numa_node_as_socket \
@@ -16,7 +15,7 @@ pub const AFFINITY_FIX: &str = "Set SlurmdParameters=l3cache_as_socket or numa_n
                                 and list File= with whole sockets in Cores=.";
 
 pub fn check<'a>(
-    cluster: &Cluster<'a>,
+    cluster: &ClusterConfig<'a>,
     group: &NodeGroup<'a>,
     node: ConfNodeId,
     lints: &mut Lints<'a>,
@@ -41,7 +40,7 @@ pub fn check<'a>(
 }
 
 fn detected_affinity<'a>(
-    cluster: &Cluster,
+    cluster: &ClusterConfig,
     group: &NodeGroup<'a>,
     listing: &SlurmdListing,
 ) -> Option<Lint<'a>> {

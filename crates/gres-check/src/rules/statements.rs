@@ -6,7 +6,7 @@ use slurm::conf::document::include_path;
 use slurm::conf::settings::GRES_CONF_KEYS;
 use slurm::conf::syntax::{Pair, Statement};
 
-use super::cluster::Cluster;
+use super::cluster::ClusterConfig;
 use super::lint::{Lint, Lints};
 use super::nearest;
 use crate::edit::TextEdit;
@@ -51,7 +51,7 @@ const GPU_SETTINGS: &[&str] = &[
 ];
 const NOT_PARSED: &str = "Parse error in file, and the daemon does not start";
 
-pub fn check<'a>(cluster: &mut Cluster<'a>, lints: &mut Lints<'a>) {
+pub fn check<'a>(cluster: &mut ClusterConfig<'a>, lints: &mut Lints<'a>) {
     let mut previous = None;
     for statement in &cluster.input.slurm_conf.statements {
         if let Some(lint) = false_separator(statement) {
@@ -85,7 +85,7 @@ pub fn check<'a>(cluster: &mut Cluster<'a>, lints: &mut Lints<'a>) {
 }
 
 /// Records what later checks cannot rely on after a faulty line of slurm.conf.
-fn note_damage(cluster: &mut Cluster, statement: &Statement, previous: Option<&Statement>) {
+fn note_damage(cluster: &mut ClusterConfig, statement: &Statement, previous: Option<&Statement>) {
     cluster.distrust(statement);
     let first = statement
         .text

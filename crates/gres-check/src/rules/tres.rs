@@ -1,6 +1,6 @@
 //! The trackable resources, and the weights that name them.
 
-use super::cluster::Cluster;
+use super::cluster::ClusterConfig;
 use super::lint::{Lint, Lints};
 use super::settings::{listed, nodes_of, set, uses};
 use crate::edit::TextEdit;
@@ -9,7 +9,7 @@ const KEY: &str = "AccountingStorageTRES";
 const TRES_WITHOUT_NAME: [&str; 7] = ["cpu", "mem", "energy", "node", "billing", "vmem", "pages"];
 const TRES_FAMILIES: [&str; 5] = ["bb/", "gres/", "license/", "fs/", "ic/"];
 
-pub fn check<'a>(cluster: &Cluster<'a>, lints: &mut Lints<'a>) {
+pub fn check<'a>(cluster: &ClusterConfig<'a>, lints: &mut Lints<'a>) {
     if !cluster.can_judge(KEY) || !cluster.can_judge("AccountingStorageType") {
         return;
     }
@@ -43,7 +43,7 @@ fn corrected(name: &str) -> String {
     format!("gres/{}", bare.unwrap_or(name))
 }
 
-fn unknown_tres<'a>(cluster: &Cluster<'a>, tracked: &[&str]) -> Option<Lint<'a>> {
+fn unknown_tres<'a>(cluster: &ClusterConfig<'a>, tracked: &[&str]) -> Option<Lint<'a>> {
     let unknown = tracked.iter().find(|name| !is_tres(name))?;
     let setting = cluster.setting(KEY)?;
     let value = Vec::from_iter(tracked.iter().map(|name| corrected(name))).join(",");
@@ -56,7 +56,7 @@ fn unknown_tres<'a>(cluster: &Cluster<'a>, tracked: &[&str]) -> Option<Lint<'a>>
     Some(lint.rewrite(setting, KEY, &value))
 }
 
-fn needs_slurmdbd<'a>(cluster: &Cluster<'a>, tracked: &[&str]) -> Option<Lint<'a>> {
+fn needs_slurmdbd<'a>(cluster: &ClusterConfig<'a>, tracked: &[&str]) -> Option<Lint<'a>> {
     let setting = cluster.setting(KEY)?;
     let (gres, others): (Vec<&str>, Vec<&str>) = tracked.iter().partition(|tres| is_gres(tres));
     let first = gres.first()?;
@@ -75,7 +75,7 @@ fn needs_slurmdbd<'a>(cluster: &Cluster<'a>, tracked: &[&str]) -> Option<Lint<'a
     Some(lint.slurm_says(said).fix(fix).edit(edit))
 }
 
-fn check_tracked_gpus<'a>(cluster: &Cluster<'a>, tracked: &[&str], lints: &mut Lints<'a>) {
+fn check_tracked_gpus<'a>(cluster: &ClusterConfig<'a>, tracked: &[&str], lints: &mut Lints<'a>) {
     let setting = cluster.setting(KEY);
     let mut gpus = uses(cluster);
     gpus.retain(|used| used.item.name == "gpu");
@@ -101,7 +101,7 @@ fn check_tracked_gpus<'a>(cluster: &Cluster<'a>, tracked: &[&str], lints: &mut L
 }
 
 /// Weights may name only tracked resources.
-fn check_weights<'a>(cluster: &Cluster<'a>, tracked: &[&str], lints: &mut Lints<'a>) {
+fn check_weights<'a>(cluster: &ClusterConfig<'a>, tracked: &[&str], lints: &mut Lints<'a>) {
     let partitions = cluster.lines_of_kind(&["PartitionName"]);
     let billing = partitions.filter_map(|name| name.statement.get("TRESBillingWeights"));
     for weights in billing.chain(cluster.setting("PriorityWeightTRES")) {

@@ -21,13 +21,13 @@ pub use devices::GpuSpec;
 
 /// Something wrong or doubtful at one place in a file.
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Finding {
+pub struct TopologyFinding {
     pub file: String,
     pub line: usize,
     pub message: String,
 }
 
-impl fmt::Display for Finding {
+impl fmt::Display for TopologyFinding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}: {}", self.file, self.line, self.message)
     }
@@ -42,10 +42,10 @@ pub enum TopologyError {
     },
     /// The file is not TOML, JSON or YAML at all.
     #[error("{0}")]
-    Syntax(Finding),
+    Syntax(TopologyFinding),
     /// Every fault that was found; never empty.
-    #[error("{}", .0.iter().map(Finding::to_string).collect::<Vec<_>>().join("\n"))]
-    Faults(Vec<Finding>),
+    #[error("{}", .0.iter().map(TopologyFinding::to_string).collect::<Vec<_>>().join("\n"))]
+    Faults(Vec<TopologyFinding>),
 }
 
 /// All that a topology file tells.
@@ -54,7 +54,7 @@ pub struct TopologyFile {
     pub topology: Topology,
     /// By node: its GPUs, where DPS's device specs describe them.
     pub gpus: Vec<Option<GpuSpec>>,
-    pub warnings: Vec<Finding>,
+    pub warnings: Vec<TopologyFinding>,
 }
 
 pub fn load(path: &Path) -> Result<Topology, TopologyError> {

@@ -7,15 +7,15 @@ use std::path::Path;
 use libpower::text::edit_distance;
 use libpower::units::parse_power;
 
-use super::Finding;
+use super::TopologyFinding;
 use super::tree::{Kind, Value};
 
 const LONGEST_COMPARED: usize = 80;
 
 pub(super) struct Reader {
     file: String,
-    pub faults: Vec<Finding>,
-    pub warnings: Vec<Finding>,
+    pub faults: Vec<TopologyFinding>,
+    pub warnings: Vec<TopologyFinding>,
     warned: HashSet<String>,
 }
 
@@ -98,8 +98,8 @@ impl Reader {
         }
     }
 
-    fn finding(&self, line: usize, message: impl Display) -> Finding {
-        Finding {
+    fn finding(&self, line: usize, message: impl Display) -> TopologyFinding {
+        TopologyFinding {
             file: self.file.clone(),
             line,
             message: message.to_string(),

@@ -8,7 +8,7 @@ use serde_json::value::RawValue;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::{Finding, TopologyError};
+use super::{TopologyError, TopologyFinding};
 use crate::input::{self, Limit};
 
 /// Far deeper than any key that is read.
@@ -57,7 +57,7 @@ pub(super) fn read(path: &Path, other: Syntax) -> Result<(Value, Syntax), Topolo
     let named_json = (path.extension()).is_some_and(|ending| ending.eq_ignore_ascii_case("json"));
     parse(&bytes, if named_json { Syntax::Json } else { other }).map_err(|(line, message)| {
         let file = path.display().to_string();
-        TopologyError::Syntax(Finding {
+        TopologyError::Syntax(TopologyFinding {
             file,
             line,
             message,

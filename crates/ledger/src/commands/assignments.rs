@@ -1,6 +1,5 @@
 //! `gpupower assign` and `unassign`: one GPU or one partition for a resource group.
 
-use crate::Result;
 use std::collections::{BTreeMap, BTreeSet};
 
 use libpower::hostlist::fold;
@@ -14,7 +13,7 @@ use super::record;
 use crate::groups::{AdminGroup, Member, Partition, Phase};
 use crate::nodes::{GpuEntry, NodeEntry};
 use crate::occupancy::{is_partition_taken, obstacle_of, occupancy_of};
-use crate::{Actor, Ledger, Refusal};
+use crate::{Actor, Ledger, Refusal, Result};
 
 /// A GPU, or one partition of it.
 struct GpuPart {

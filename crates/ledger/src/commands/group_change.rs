@@ -1,6 +1,5 @@
 //! Tries a changed copy of an admin's group against the budget, and puts it in the group's place.
 
-use crate::Result;
 use std::collections::BTreeMap;
 
 use libpower::protocol::groups::Terms;
@@ -11,7 +10,7 @@ use crate::groups::{AdminGroup, Member, Phase};
 use crate::node_index::NodeIndex;
 use crate::operations::{Awaited, PendingOperation};
 use crate::plan::{Trial, WhatIf};
-use crate::{Ledger, Refusal};
+use crate::{Ledger, Refusal, Result};
 
 /// A group as a change would leave it.
 pub struct Proposal {

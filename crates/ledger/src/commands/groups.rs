@@ -1,6 +1,5 @@
 //! `gpupower resource-group`: what each change makes of an admin's group.
 
-use crate::Result;
 use std::collections::BTreeMap;
 
 use libpower::hostlist::fold;
@@ -14,7 +13,7 @@ use super::group_change::{Proposal, carry_out};
 use crate::groups::{AdminGroup, Member, Phase, Tenant};
 use crate::jobs::JOB_GROUP_PREFIX;
 use crate::operations::PendingOperation;
-use crate::{Ledger, Refusal};
+use crate::{Ledger, Refusal, Result};
 
 pub fn change(
     ledger: &mut Ledger,

@@ -1,6 +1,5 @@
 //! `gpupower mig set`: the steps of a change that depend on Slurm's answers.
 
-use crate::Result;
 use libpower::gpu::mig::ChangeId;
 use libpower::hostlist::fold;
 use libpower::job::SlurmJob;
@@ -9,7 +8,7 @@ use libpower::units::Timestamp;
 
 use crate::partitioning::MigStage;
 use crate::views::mig_plan::Occupants;
-use crate::{Actor, Ledger, Refusal, views};
+use crate::{Actor, Ledger, Refusal, Result, views};
 
 pub fn start(
     ledger: &mut Ledger,

@@ -21,7 +21,7 @@ use crate::operations::{self, PendingOperation};
 use crate::{Actor, Ledger, Result};
 
 #[derive(Clone, Debug)]
-pub enum Command {
+pub enum AdminCommand {
     ChangeGroup {
         name: String,
         change: GroupChange,
@@ -71,35 +71,39 @@ pub enum Command {
     },
 }
 
-pub fn apply(ledger: &mut Ledger, command: Command, actor: Actor) -> Result<Operation> {
+pub fn apply(ledger: &mut Ledger, command: AdminCommand, actor: Actor) -> Result<Operation> {
     let now = actor.now;
     // These are tried against the last fit, which a large site may have put off.
-    if let Command::ChangeGroup { .. }
-    | Command::SetGpuPolicy { .. }
-    | Command::CutDomain { .. }
-    | Command::ResetDomain { .. } = command
+    if let AdminCommand::ChangeGroup { .. }
+    | AdminCommand::SetGpuPolicy { .. }
+    | AdminCommand::CutDomain { .. }
+    | AdminCommand::ResetDomain { .. } = command
     {
         ledger.refit(now);
     }
     let pending = match command {
-        Command::ChangeGroup {
+        AdminCommand::ChangeGroup {
             name,
             change,
             terms,
         } => groups::change(ledger, &name, change, terms),
-        Command::SetGpuPolicy { policies, dry_run } => gpu_policy::set(ledger, &policies, dry_run),
-        Command::CutDomain { cut, dry_run } => site::cut_domain(ledger, cut, dry_run, now),
-        Command::ResetDomain { domain, dry_run } => {
+        AdminCommand::SetGpuPolicy { policies, dry_run } => {
+            gpu_policy::set(ledger, &policies, dry_run)
+        }
+        AdminCommand::CutDomain { cut, dry_run } => site::cut_domain(ledger, cut, dry_run, now),
+        AdminCommand::ResetDomain { domain, dry_run } => {
             site::reset_domain(ledger, &domain, dry_run, now)
         }
-        Command::SetMode { mode, nodes } => site::set_mode(ledger, mode, nodes.as_deref(), now),
-        Command::SetSteering { on } => site::set_steering(ledger, on),
-        Command::ForgetNodes { nodes } => site::forget_nodes(ledger, &nodes, now),
-        Command::ChangePools { change } => settings::change_pools(&mut ledger.cluster, change),
-        Command::SetJob { job, change, owner } => {
+        AdminCommand::SetMode { mode, nodes } => {
+            site::set_mode(ledger, mode, nodes.as_deref(), now)
+        }
+        AdminCommand::SetSteering { on } => site::set_steering(ledger, on),
+        AdminCommand::ForgetNodes { nodes } => site::forget_nodes(ledger, &nodes, now),
+        AdminCommand::ChangePools { change } => settings::change_pools(&mut ledger.cluster, change),
+        AdminCommand::SetJob { job, change, owner } => {
             settings::set_job(&mut ledger.cluster, job, change, owner)
         }
-        Command::SetNodes { nodes, change } => {
+        AdminCommand::SetNodes { nodes, change } => {
             settings::set_nodes(&mut ledger.cluster.nodes, &nodes, change)
         }
     }?;

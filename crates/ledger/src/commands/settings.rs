@@ -1,6 +1,5 @@
 //! `gpupower set` and `gpupower pool`: new options for a running job, standing settings, and pools.
 
-use crate::Result;
 use std::collections::BTreeSet;
 
 use libpower::hostlist::fold;
@@ -10,11 +9,11 @@ use libpower::protocol::entity::Entity;
 use libpower::protocol::settings::SettingsChange;
 use libpower::request::Request;
 
-use crate::Refusal;
 use crate::cluster::Cluster;
 use crate::nodes::Nodes;
 use crate::operations::{Awaited, PendingOperation};
 use crate::site::pool_with_new_budget;
+use crate::{Refusal, Result};
 
 /// The rules of the job's pool hold whatever it is set to.
 pub fn set_job(

@@ -1,6 +1,5 @@
 //! The commands for the whole site: its topology, cuts, modes and steering, and forgetting nodes.
 
-use crate::Result;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
@@ -15,7 +14,7 @@ use libpower::units::Timestamp;
 use crate::operations::{Awaited, PendingOperation};
 use crate::plan::{Trial, WhatIf};
 use crate::site::limits_under;
-use crate::{Actor, Ledger, Refusal};
+use crate::{Actor, Ledger, Refusal, Result};
 
 /// A node that was forgotten by mistake gets this long to say that it is alive, before its watts go to others.
 const TIME_TO_OBJECT: Duration = Duration::from_secs(2);

@@ -38,7 +38,7 @@ fn a_dry_run_says_who_would_lose_and_changes_nothing() {
     let create = GroupChange::Create(GroupSpec::default());
     for (command, lost) in [
         (
-            Command::ChangeGroup {
+            AdminCommand::ChangeGroup {
                 name: "lab".to_owned(),
                 change: GroupChange::Activate,
                 terms,
@@ -46,16 +46,16 @@ fn a_dry_run_says_who_would_lose_and_changes_nothing() {
             500,
         ),
         (
-            Command::ChangeGroup {
+            AdminCommand::ChangeGroup {
                 name: "new".to_owned(),
                 change: create,
                 terms,
             },
             0,
         ),
-        (Command::CutDomain { cut, dry_run: true }, 400),
+        (AdminCommand::CutDomain { cut, dry_run: true }, 400),
         (
-            Command::ResetDomain {
+            AdminCommand::ResetDomain {
                 domain: "rack".to_owned(),
                 dry_run: true,
             },
@@ -85,7 +85,7 @@ fn a_dry_run_of_gpu_limits_changes_nothing() {
         node: "n1".to_owned(),
         limits: vec![Amount::percent(50); 2],
     }];
-    let command = Command::SetGpuPolicy {
+    let command = AdminCommand::SetGpuPolicy {
         policies,
         dry_run: true,
     };
@@ -102,20 +102,20 @@ fn a_refused_command_changes_nothing() {
     };
     let nodes = vec!["n1".to_owned(), "typo".to_owned()];
     for command in [
-        Command::ChangeGroup {
+        AdminCommand::ChangeGroup {
             name: "lab".to_owned(),
             change: GroupChange::Activate,
             terms,
         },
-        Command::SetMode {
+        AdminCommand::SetMode {
             mode: Mode::Restore,
             nodes: Some(nodes.clone()),
         },
-        Command::SetNodes {
+        AdminCommand::SetNodes {
             nodes: nodes.clone(),
             change: None,
         },
-        Command::ForgetNodes { nodes },
+        AdminCommand::ForgetNodes { nodes },
     ] {
         assert_unchanged(&mut ledger, |ledger| ledger.apply(command, ADMIN)).unwrap_err();
     }
@@ -156,7 +156,7 @@ fn an_admin_s_change_is_flushed_whatever_their_name() {
         now: NOW,
     };
     ledger
-        .apply(Command::SetSteering { on: false }, admin)
+        .apply(AdminCommand::SetSteering { on: false }, admin)
         .unwrap();
     let effects = ledger.take_effects();
     assert!(effects.needs_fsync && effects.site.is_some());

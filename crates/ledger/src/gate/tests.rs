@@ -12,12 +12,12 @@ impl Planner for Greedy {
         None
     }
 
-    fn wanted(&self, _: &Cluster, GpuSlot(node, _): GpuSlot, _: Watts, _: Reason) -> Wanted {
-        Wanted {
+    fn wanted(&self, _: &Cluster, GpuSlot(node, _): GpuSlot, _: Watts, _: Reason) -> WantedGrant {
+        WantedGrant {
             limit: Some(Watts(self.0[node.0])),
             rank: 1 - node.0 as u32,
             has_deadline: true,
-            ..Wanted::default()
+            ..WantedGrant::default()
         }
     }
 }

@@ -9,12 +9,12 @@ use std::collections::{BTreeMap, HashMap};
 
 use libpower::run::GroupId;
 
-pub use group::{AdminGroup, Phase, Tenant};
-pub use member::{Member, Partition};
-
 use crate::change::Change;
 use crate::node_index::PerNode;
 use crate::nodes::{NodeEntry, Nodes};
+
+pub use group::{AdminGroup, Phase, Tenant};
+pub use member::{Member, Partition};
 
 #[derive(Debug, Default)]
 pub struct Groups {

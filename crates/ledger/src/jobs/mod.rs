@@ -4,7 +4,6 @@ mod on_node;
 #[cfg(test)]
 mod tests;
 
-use crate::Result;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
@@ -16,12 +15,12 @@ use libpower::rules::JobPolicy;
 use libpower::run::{GroupId, Run};
 use libpower::units::{JobId, Timestamp};
 
-pub use on_node::{NodeJobs, OpenAllocation};
-
-use crate::Refusal;
 use crate::change::Change;
 use crate::history::HistoryEntry;
 use crate::node_index::{NodeIndex, PerNode};
+use crate::{Refusal, Result};
+
+pub use on_node::{NodeJobs, OpenAllocation};
 
 /// How long an ended run without GPUs is kept, in case a Prolog is still on its way.
 const LINGER: Duration = Duration::from_secs(30);

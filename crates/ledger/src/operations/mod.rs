@@ -11,12 +11,12 @@ use libpower::protocol::operation::{Operation, OperationId, OperationStatus};
 use libpower::run::GroupId;
 use libpower::units::Timestamp;
 
-pub use tracker::{Awaited, Operations};
-
 use crate::Ledger;
 use crate::groups::{AdminGroup, Phase};
 use crate::propagate::propagate;
 use tracker::Tracked;
+
+pub use tracker::{Awaited, Operations};
 
 /// Time for a raise to land, after the lowering that it waited for has met or missed its deadline.
 const READ_BACK_TIME: Duration = Duration::from_secs(5);

@@ -1,6 +1,5 @@
 //! The operations since the server started, and what each still waits for.
 
-use crate::Result;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use libpower::hostlist::fold;
@@ -10,10 +9,10 @@ use libpower::run::GroupId;
 use libpower::text::quote;
 use libpower::units::{GpuIndex, Timestamp};
 
-use crate::Refusal;
 use crate::groups::{AdminGroup, Member};
 use crate::node_index::NodeIndex;
 use crate::nodes::Nodes;
+use crate::{Refusal, Result};
 
 const REMEMBERED: usize = 256;
 

@@ -18,7 +18,7 @@ use libpower::units::{Timestamp, Watts};
 
 use crate::change::Change;
 use crate::cluster::Cluster;
-use crate::gate::{Gate, Planner, Wanted};
+use crate::gate::{Gate, Planner, WantedGrant};
 use crate::node_index::{GpuSlot, NodeIndex, PerNode};
 use crate::nodes::{NodeEntry, Nodes};
 use crate::reason::Reason;
@@ -254,14 +254,14 @@ impl Planner for Plan {
         self.gpus[slot].pool()
     }
 
-    fn wanted(&self, cluster: &Cluster, slot: GpuSlot, level: Watts, last: Reason) -> Wanted {
+    fn wanted(&self, cluster: &Cluster, slot: GpuSlot, level: Watts, last: Reason) -> WantedGrant {
         let plan = &self.gpus[slot];
         let node = &cluster.nodes[slot.0];
         let gpu = &cluster.nodes[slot];
-        let mut wanted = Wanted {
+        let mut wanted = WantedGrant {
             rank: plan.demand.map_or(u32::MAX, |demand| demand.priority.0),
             has_deadline: plan.fitted.is_some(),
-            ..Wanted::default()
+            ..WantedGrant::default()
         };
         if node.absent || gpu.info.range.is_none() {
             return wanted;

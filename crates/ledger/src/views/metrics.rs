@@ -1,13 +1,12 @@
 //! What Prometheus is shown: a copy that is quick to take, so that it can be written out elsewhere.
 
-use libpower::units::{GpuIndex, JobId};
 use std::collections::BTreeMap;
 
 use libpower::profile::ProfileSet;
 use libpower::protocol::status::{DomainView, GroupTrouble, NodeTrouble, SteeringView};
 use libpower::protocol::sync::Mode;
 use libpower::run::GroupId;
-use libpower::units::{Milliwatts, Timestamp, Watts};
+use libpower::units::{GpuIndex, JobId, Milliwatts, Timestamp, Watts};
 
 use super::domains::domain_views;
 use super::gpus::installed_gpus;

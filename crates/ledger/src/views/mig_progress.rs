@@ -1,6 +1,5 @@
 //! How far a change of the partition count has come, and how it went on each node.
 
-use crate::Result;
 use libpower::gpu::DetectedGpu;
 use libpower::gpu::mig::{ChangeId, MigOutcome};
 use libpower::hostlist::fold;
@@ -11,7 +10,7 @@ use libpower::text::count;
 use super::mig_plan::present_layout;
 use crate::nodes::NodeEntry;
 use crate::partitioning::MigStage;
-use crate::{Ledger, Refusal};
+use crate::{Ledger, Refusal, Result};
 
 /// Whether a change is in progress, and not merely waiting for Slurm to come back.
 pub fn is_partitioning(ledger: &Ledger) -> bool {

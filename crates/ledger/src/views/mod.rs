@@ -17,6 +17,8 @@ pub mod web;
 use libpower::pool::Pools;
 use libpower::topology::Topology;
 
+use crate::Ledger;
+
 pub use desired::desired_state;
 pub use details::gpu_details;
 pub use domains::topology_view;
@@ -30,8 +32,6 @@ pub use mig_progress::{is_partitioning, mig_change, mig_work, partitioned_nodes}
 pub use pools::pool_views;
 pub use search::find_gpus;
 pub use status::{status, steering};
-
-use crate::Ledger;
 
 pub fn topology(ledger: &Ledger) -> &Topology {
     ledger.cluster.site.topology()

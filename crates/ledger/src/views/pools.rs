@@ -1,6 +1,5 @@
 //! Pools, with their bindings and their use.
 
-use crate::Result;
 use std::collections::HashMap;
 
 use libpower::hostlist::fold;
@@ -10,7 +9,7 @@ use libpower::protocol::settings::PoolView;
 use libpower::units::Watts;
 
 use crate::gpu_ref::gpus_of;
-use crate::{Ledger, Refusal};
+use crate::{Ledger, Refusal, Result};
 
 /// One pool, or all.
 pub fn pool_views(ledger: &Ledger, only: Option<&str>) -> Result<Vec<PoolView>> {

@@ -1,6 +1,5 @@
 //! What the web page draws: the topology as a tree, and samples for its charts.
 
-use libpower::units::JobId;
 use std::collections::HashSet;
 
 use libpower::hostlist::fold;
@@ -8,7 +7,7 @@ use libpower::protocol::gpu_filter::Assignment;
 use libpower::protocol::status::Branch;
 use libpower::run::GroupId;
 use libpower::topology::Domain;
-use libpower::units::Timestamp;
+use libpower::units::{JobId, Timestamp};
 
 use super::domains::{domain_views, draw_of};
 use crate::Ledger;

@@ -1,6 +1,6 @@
 //! Plays the admins. Many of their changes are refused, as they should be.
 
-use ledger::Command;
+use ledger::AdminCommand;
 use libpower::protocol::entity::Entity;
 use libpower::protocol::groups::{GpuPolicy, GroupChange, GroupSpec, Terms};
 use libpower::protocol::settings::Cut;
@@ -32,7 +32,7 @@ pub fn change_group(dice: &mut Dice, world: &mut World) {
                 node: node.to_owned(),
                 limits: (0..GPUS).map(|_| dice.limit()).collect(),
             };
-            return drop(world.apply(Command::SetGpuPolicy {
+            return drop(world.apply(AdminCommand::SetGpuPolicy {
                 policies: vec![policy],
                 dry_run: false,
             }));
@@ -55,7 +55,7 @@ pub fn change_group(dice: &mut Dice, world: &mut World) {
 fn change_one(world: &mut World, name: &str, change: GroupChange, terms: Terms) {
     let name = name.to_owned();
     world
-        .apply(Command::ChangeGroup {
+        .apply(AdminCommand::ChangeGroup {
             name,
             change,
             terms,
@@ -72,7 +72,7 @@ pub fn delete_groups(world: &mut World) {
 pub fn set_mode(world: &mut World, node: usize, mode: Mode) {
     trace!(world, "an admin sets n{node} to {mode}");
     let nodes = Some(vec![NODES[node].to_owned()]);
-    world.apply(Command::SetMode { mode, nodes }).ok();
+    world.apply(AdminCommand::SetMode { mode, nodes }).ok();
 }
 
 pub fn cut(dice: &mut Dice, world: &mut World) {
@@ -88,7 +88,7 @@ pub fn cut(dice: &mut Dice, world: &mut World) {
         until_ms: None,
     };
     world
-        .apply(Command::CutDomain {
+        .apply(AdminCommand::CutDomain {
             cut,
             dry_run: false,
         })

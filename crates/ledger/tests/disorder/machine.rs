@@ -4,9 +4,11 @@ use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt::Display;
 
-use libpower::allocation::{AllocationId, NodeAllocation};
+use libpower::allocation::{AllocationId, LocalAllocation, NodeAllocation};
 use libpower::clock::{NodeTime, Uptime};
-use libpower::converge::{Disk, Driver, Lag, OriginalSettings, Step, System, Writer};
+use libpower::converge::{
+    ConvergeStep, GpuDriver, Lag, NodeStorage, OriginalSettings, System, Writer,
+};
 use libpower::gpu::{Gpu, GpuSettings, Inventory, Reading, SlurmDevice};
 use libpower::meter::Counters;
 use libpower::node::Record;
@@ -50,7 +52,7 @@ pub struct Files {
     pub flushed: OriginalSettings,
     pub outbox: BTreeMap<AllocationId, NodeAllocation>,
     /// The open allocations in the jobs' files.
-    pub published: BTreeMap<AllocationId, NodeAllocation>,
+    pub published: BTreeMap<AllocationId, LocalAllocation>,
 }
 
 /// A limit that a process wrote.
@@ -150,7 +152,7 @@ impl Machine {
         policy: &Policy,
         now: Timestamp,
         is_agent: bool,
-        step: Step,
+        step: ConvergeStep,
     ) -> Option<NodeReport> {
         self.now = now;
         let writer = Writer {
@@ -233,7 +235,7 @@ impl Machine {
     }
 }
 
-impl Disk for Machine {
+impl NodeStorage for Machine {
     type Error = &'static str;
 
     fn load(&self) -> Result<Record, Self::Error> {
@@ -302,12 +304,11 @@ impl Disk for Machine {
             .collect())
     }
 
-    fn publish(&self, allocation: &NodeAllocation) -> Result<(), Self::Error> {
+    fn publish(&self, entry: &LocalAllocation) -> Result<(), Self::Error> {
+        let allocation = &entry.allocation;
         self.write_file(|files| {
             if allocation.is_open() {
-                files
-                    .published
-                    .insert(allocation.id.clone(), allocation.clone());
+                files.published.insert(allocation.id.clone(), entry.clone());
             } else {
                 files.published.remove(&allocation.id);
             }
@@ -321,7 +322,7 @@ impl Disk for Machine {
     fn publish_holders(&self, _: &Record) {}
 }
 
-impl Driver for Machine {
+impl GpuDriver for Machine {
     fn can_see(&self, _: &Gpu) -> bool {
         true
     }

@@ -1,6 +1,6 @@
 //! One seed's game: each step is one event, chosen by the dice.
 
-use libpower::converge::Link;
+use libpower::converge::SyncStage;
 use libpower::protocol::sync::Mode;
 use libpower::units::Watts;
 
@@ -117,9 +117,9 @@ impl Game {
             52..72 => world.wake_agent(
                 node,
                 if dice.one_in(2) {
-                    Link::Pending
+                    SyncStage::Pending
                 } else {
-                    Link::Down
+                    SyncStage::Down
                 },
             ),
             // Steering lends watts only after some seconds of steady reports.

@@ -1,7 +1,7 @@
 //! What must hold once every fault is mended.
 
-use ledger::{Command, views};
-use libpower::converge::Disk;
+use ledger::{AdminCommand, views};
+use libpower::converge::NodeStorage;
 use libpower::profile::ProfileSet;
 
 use crate::admin;
@@ -48,7 +48,7 @@ impl Game {
     }
 
     fn set_steering(&mut self, on: bool) {
-        self.world.apply(Command::SetSteering { on }).unwrap();
+        self.world.apply(AdminCommand::SetSteering { on }).unwrap();
     }
 
     fn check_gpu_at_rest(&self, node: usize, slot: usize, is_full: bool) {

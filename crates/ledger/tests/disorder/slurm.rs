@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ledger::Observation;
-use ledger::ReconcileSnapshot;
+use ledger::{Observation, ReconcileSnapshot};
 use libpower::job::{Job, JobLocation, Queue};
 use libpower::profile::ProfileId;
 use libpower::protocol::admission::{Admission, Gpus, JobStart};

@@ -3,13 +3,12 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use ledger::{Actor, Command, Observation, Refusal};
+use ledger::{Actor, AdminCommand, Observation, Refusal};
 use libpower::allocation::{AllocatedGpu, AllocationId, EndedBy, NodeAllocation};
 use libpower::clock::NodeTime;
-use libpower::converge::{Exchange, Link, Look, Step};
+use libpower::converge::{AgentSyncState, ConvergeStep, HookSyncState, ReadScope, SyncStage};
 use libpower::job::Job;
 use libpower::node::Record;
-use libpower::pace::Pace;
 use libpower::protocol::operation::Operation;
 use libpower::protocol::sync::{DesiredState, Mode, NodeReport};
 use libpower::request::Request;
@@ -37,7 +36,7 @@ macro_rules! trace {
 pub enum Caller {
     Agent,
     /// A Prolog may wait for a raise until some time.
-    Hook(Exchange, Option<Timestamp>),
+    Hook(HookSyncState, Option<Timestamp>),
     /// It applies an answer that the network has repeated.
     Echo,
     Dead,
@@ -79,7 +78,7 @@ pub struct Node {
     /// Its agent has a call under way.
     is_agent_busy: bool,
     next_sample: usize,
-    pace: Pace,
+    pace: AgentSyncState,
     /// The allocations that have been on its disk, and whose final record is yet to reach the server.
     pub owed: BTreeSet<AllocationId>,
 }
@@ -105,7 +104,7 @@ impl World {
             is_cut_off: false,
             is_agent_busy: false,
             next_sample: 0,
-            pace: Pace::default(),
+            pace: AgentSyncState::default(),
             owed: BTreeSet::new(),
         };
         World {
@@ -121,7 +120,7 @@ impl World {
     }
 
     /// Makes an admin's change.
-    pub fn apply(&mut self, command: Command) -> Result<Operation, Refusal> {
+    pub fn apply(&mut self, command: AdminCommand) -> Result<Operation, Refusal> {
         let admin = Actor {
             name: "root",
             now: self.now,
@@ -141,12 +140,13 @@ impl World {
     fn converge(
         &mut self,
         node: usize,
-        step: Step,
+        step: ConvergeStep,
         warrant: Option<Warrant>,
     ) -> Option<NodeReport> {
         let is_restoring =
-            matches!(&step.link, Link::Answered(desired, _) if desired.mode == Mode::Restore);
-        let is_agent = self.nodes[node].is_agent_busy || matches!(step.look, Look::Telemetry(_));
+            matches!(&step.stage, SyncStage::Answered(desired, _) if desired.mode == Mode::Restore);
+        let is_agent =
+            self.nodes[node].is_agent_busy || matches!(step.scope, ReadScope::Telemetry(_));
         let Node { machine, owed, .. } = &mut self.nodes[node];
         // Each node's clock is off by its own amount.
         let clock = Timestamp(self.now.0 + 700 * node as u64 - 1400);
@@ -247,16 +247,20 @@ impl World {
     fn hook_step<'a>(
         &mut self,
         node: usize,
-        link: Link,
+        stage: SyncStage,
         change: &'a dyn Fn(&mut Record),
-    ) -> Step<'a> {
+    ) -> ConvergeStep<'a> {
         self.nodes[node].pace.forget();
-        let (link, look) = if self.nodes[node].is_agent_busy {
-            (Link::Pending, Look::Nothing)
+        let (stage, scope) = if self.nodes[node].is_agent_busy {
+            (SyncStage::Pending, ReadScope::Nothing)
         } else {
-            (link, Look::Governed)
+            (stage, ReadScope::Governed)
         };
-        Step { link, look, change }
+        ConvergeStep {
+            stage,
+            scope,
+            change,
+        }
     }
 
     pub fn prolog(&mut self, node: usize, job: &Job, request: Request, slots: &[usize]) {
@@ -279,10 +283,10 @@ impl World {
         let open = |record: &mut Record| {
             record.open(allocation.clone(), &at(allocation.started));
         };
-        let step = self.hook_step(node, Link::AboutToAsk, &open);
+        let step = self.hook_step(node, SyncStage::AboutToAsk, &open);
         if let Some(report) = self.converge(node, step, None) {
             let caller = Caller::Hook(
-                Exchange::new(Some(job.id)),
+                HookSyncState::new(Some(job.id)),
                 Some(self.now + PROLOG_PATIENCE),
             );
             self.send(node, caller, report, Duration::ZERO);
@@ -296,11 +300,11 @@ impl World {
                 Record::is_ended_by_epilog(allocation, job)
             })
         };
-        let step = self.hook_step(node, Link::Pending, &end);
+        let step = self.hook_step(node, SyncStage::Pending, &end);
         if let Some(report) = self.converge(node, step, None) {
             self.send(
                 node,
-                Caller::Hook(Exchange::new(None), None),
+                Caller::Hook(HookSyncState::new(None), None),
                 report,
                 Duration::ZERO,
             );
@@ -308,13 +312,13 @@ impl World {
     }
 
     /// Starts a node's agent, unless it has a call under way.
-    pub fn wake_agent(&mut self, node: usize, link: Link) {
+    pub fn wake_agent(&mut self, node: usize, stage: SyncStage) {
         if !self.nodes[node].is_agent_busy {
-            self.agent_round(node, link, None);
+            self.agent_round(node, stage, None);
         }
     }
 
-    fn agent_round(&mut self, node: usize, link: Link, warrant: Option<Warrant>) {
+    fn agent_round(&mut self, node: usize, stage: SyncStage, warrant: Option<Warrant>) {
         // On a slow driver, the GPUs take turns.
         let mut due = Vec::from_iter((0..GPUS as u32).map(GpuIndex));
         let is_slow = self.nodes[node].is_agent_busy && self.judge.moment().is_multiple_of(3);
@@ -325,9 +329,9 @@ impl World {
         }
         let report = self.converge(
             node,
-            Step {
-                look: Look::Telemetry(&due),
-                ..Step::after(link)
+            ConvergeStep {
+                scope: ReadScope::Telemetry(&due),
+                ..ConvergeStep::after(stage)
             },
             warrant,
         );
@@ -339,7 +343,7 @@ impl World {
         *is_agent_busy = report.is_some();
         match report.map(|report| pace.shorten(report)) {
             Some(report) => self.send(node, Caller::Agent, report, AGENT_INTERVAL),
-            None => *pace = Pace::default(),
+            None => *pace = AgentSyncState::default(),
         }
     }
 
@@ -406,7 +410,7 @@ impl World {
                     self.nodes[node].is_agent_busy = false;
                 }
                 Caller::Hook(_, Some(_)) => {
-                    drop(self.converge(node, Step::after(Link::Down), None))
+                    drop(self.converge(node, ConvergeStep::after(SyncStage::Down), None))
                 }
                 _ => {}
             },
@@ -446,28 +450,35 @@ impl World {
         match caller {
             Caller::Agent => {
                 self.nodes[node].pace.answered(&desired);
-                self.agent_round(node, Link::answered(desired, report), warrant);
+                self.agent_round(node, SyncStage::answered(desired, report), warrant);
             }
             Caller::Hook(mut exchange, until) => {
                 let time_left = until.map_or(Duration::ZERO, |until| until.since(self.now));
                 if !exchange.must_apply(&desired, &report, time_left) {
                     return;
                 }
-                let next =
-                    self.converge(node, Step::after(Link::answered(desired, report)), warrant);
+                let next = self.converge(
+                    node,
+                    ConvergeStep::after(SyncStage::answered(desired, report)),
+                    warrant,
+                );
                 if let Some(report) = next.filter(|_| !exchange.is_over()) {
                     let wait = exchange.wait;
                     self.send(node, Caller::Hook(exchange, until), report, wait);
                 }
             }
-            _ => drop(self.converge(node, Step::after(Link::answered(desired, report)), warrant)),
+            _ => drop(self.converge(
+                node,
+                ConvergeStep::after(SyncStage::answered(desired, report)),
+                warrant,
+            )),
         }
     }
 
     /// Lets time pass while every agent runs and every message arrives.
     pub fn run_smoothly(&mut self, milliseconds: u64) {
         for _ in 0..milliseconds / 250 {
-            (0..NODES.len()).for_each(|node| self.wake_agent(node, Link::Pending));
+            (0..NODES.len()).for_each(|node| self.wake_agent(node, SyncStage::Pending));
             for round in 0.. {
                 // A node that cannot store its news sends it again and again.
                 let is_full = |node: &Node| node.machine.trouble == Trouble::FullDisk;

@@ -6,7 +6,7 @@ use libpower::gres::autodetect::autodetect_accepts;
 use libpower::hostlist::natural_cmp;
 
 use crate::conf::settings::{GresLine, MAX_DEVICES};
-pub use crate::detected::Device;
+use crate::detected::Device;
 use crate::gres::Wanted;
 
 /// The position of the one -1 in a valid `Links=` value.

@@ -10,17 +10,15 @@ use libpower::units::MinorNumber;
 
 use crate::conf::document::Document;
 use crate::conf::settings::{AutoDetect, GresLine, NodeLines, names_node, node_lines, setting};
-use crate::detected::Detector;
+use crate::detected::Device;
+use crate::detected::{self, Detector};
 use crate::gres::{is_shared, parse_gres, total, wanted};
 use crate::version::SlurmVersion;
 use device_files::DeviceFiles;
 use merge::{
-    Device, link_position, merge_detected, merge_files, record_devices, repeated_file,
-    without_detection,
+    link_position, merge_detected, merge_files, record_devices, repeated_file, without_detection,
 };
 use physical::least_gpus;
-
-pub use crate::detected;
 
 /// Why Slurm's indices cannot be tied to GPUs for certain.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

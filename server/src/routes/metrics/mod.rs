@@ -4,7 +4,6 @@ mod hook_times;
 mod series;
 mod text;
 
-use ledger::views;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -13,6 +12,7 @@ use axum::extract::{ConnectInfo, State};
 use axum::http::{HeaderMap, Uri, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
+use ledger::views;
 use libpower::text::quote;
 
 use crate::Server;

@@ -12,8 +12,8 @@ WORK = REPOSITORY / "target/sabotage"
 CRATES = ["libpower", "crates/ledger"]
 # The gate on raises then takes a GPU for lowered as soon as it has been told to come down.
 FILE = "crates/ledger/src/gate.rs"
-SOUND = "|slot| self.account(slot).charge"
-BROKEN = "|slot| self.account(slot).level(&cluster.nodes[slot])"
+SOUND = "|slot| self.of(slot).charge"
+BROKEN = "|slot| self.of(slot).level(&cluster.nodes[slot])"
 
 
 def copy_sources(tree: Path) -> None:

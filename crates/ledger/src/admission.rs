@@ -1,7 +1,6 @@
 //! Whether a job may start, and the GPUs that are reserved for it until its Prolog.
 
 use libpower::dps::{DpsStage, can_be_met};
-use libpower::job::Job;
 use libpower::protocol::admission::{Admission, Gpus, JobStart};
 use libpower::run::Run;
 use libpower::units::{SlurmIndex, Timestamp};
@@ -10,13 +9,6 @@ use crate::Ledger;
 use crate::cluster::Cluster;
 use crate::plan::{Reservations, Trial, WhatIf};
 use crate::propagate::propagate;
-
-/// Why a job may not start.
-struct Objection {
-    reason: String,
-    /// Trying again would not help.
-    for_good: bool,
-}
 
 pub fn admit(ledger: &mut Ledger, start: JobStart, now: Timestamp) -> Admission {
     let cluster = &ledger.cluster;
@@ -54,32 +46,24 @@ pub fn admit(ledger: &mut Ledger, start: JobStart, now: Timestamp) -> Admission 
     };
 
     // Slurm runs a job once at a time, so all its earlier runs are over.
-    let any_run = Job {
-        restart_count: u32::MAX,
-        ..run.job.clone()
-    };
-    ledger
-        .cluster
-        .jobs
-        .end_job(&any_run, ledger.cluster.site.pools(), now);
+    ledger.cluster.end_job(run.job.id, u32::MAX, now);
     propagate(ledger, now);
     run.id = ledger.new_group_id();
 
-    if let Some(Objection { reason, for_good }) = objection_to(ledger, &run, &reservations) {
+    if let Some((reason, for_good)) = objection_to(ledger, &run, &reservations) {
         ledger.log(now, format!("refused job {}: {reason}", run.job.id));
-        run.job_policy.refusal = None;
+
         ledger.cluster.jobs.refuse(run, reason.clone(), now);
         return Admission::Refused { reason, for_good };
     }
     let cluster = &mut ledger.cluster;
-    let id = run.id;
-    cluster.jobs.start(run);
+
+    let prolog_due = now + cluster.timing.lower_deadline;
+    let id = cluster.jobs.start(run);
     for (node, uuids) in reservations {
         cluster.jobs.reserve(id, node, uuids, now);
         // Even a node without an agent is about to speak, through its Prolog.
-        cluster
-            .nodes
-            .expect_until(node, now + cluster.timing.lower_deadline);
+        cluster.nodes.expect_until(node, prolog_due);
     }
     Admission::Admitted
 }
@@ -118,28 +102,21 @@ fn reservations_for(
                 && device.slice_uuid.is_none()
                 && node.find(&device.gpu_uuid).is_some()
             {
-                reservations
-                    .entry(node.index)
-                    .or_default()
-                    .push(device.gpu_uuid.clone());
+                let uuids = reservations.entry(node.index).or_default();
+                uuids.push(device.gpu_uuid.clone());
             }
         }
     }
     reservations
 }
 
-fn objection_to(ledger: &Ledger, run: &Run, reservations: &Reservations) -> Option<Objection> {
+/// Why a job may not start, and whether that is for good.
+fn objection_to(ledger: &Ledger, run: &Run, reservations: &Reservations) -> Option<(String, bool)> {
     if let Some(reason) = run.job_policy.refusal.clone() {
-        return Some(Objection {
-            reason,
-            for_good: true,
-        });
+        return Some((reason, true));
     }
     if let Some(reason) = run.dps.as_ref().and_then(|dps| dps.refusal(&run.request)) {
-        return Some(Objection {
-            reason,
-            for_good: !can_be_met(&run.request),
-        });
+        return Some((reason, !can_be_met(&run.request)));
     }
     if !run.request.strict || reservations.is_empty() {
         return None;
@@ -159,5 +136,5 @@ fn objection_to(ledger: &Ledger, run: &Run, reservations: &Reservations) -> Opti
         "the strict job cannot have its target: {shortfall}. {remedy} --gpu-power-cap, or drop \
          --gpu-power-strict"
     );
-    Some(Objection { reason, for_good })
+    Some((reason, for_good))
 }

@@ -10,7 +10,7 @@ use libpower::protocol::sync::Mode;
 use libpower::rules::JobPolicy;
 use libpower::run::{GroupId, Run};
 use libpower::text::quote;
-use libpower::units::{Timestamp, Watts};
+use libpower::units::{JobId, Timestamp, Watts};
 
 use crate::groups::{AdminGroup, Groups};
 use crate::jobs::Jobs;
@@ -38,15 +38,18 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    pub fn new(policy: Policy, timing: Timing, site: Site) -> Cluster {
-        Cluster {
-            policy,
-            timing,
-            site,
-            nodes: Nodes::default(),
-            jobs: Jobs::default(),
-            groups: Groups::default(),
+    /// Ends a job's runs up to this restart count. It releases no GPU that a Prolog has taken, since the
+    /// job may still be computing.
+    pub fn end_job(&mut self, job: JobId, restart_count: u32, now: Timestamp) {
+        let runs = self.jobs.runs_of(job).map(|live| &live.run);
+        let ended = runs.filter(|run| run.job.restart_count <= restart_count);
+        for id in Vec::from_iter(ended.map(|run| run.id)) {
+            self.jobs.end_run(id, self.site.pools(), now);
         }
+    }
+
+    pub fn put_group(&mut self, group: AdminGroup) {
+        self.groups.put(group, &self.nodes);
     }
 
     /// Stops charging a node, and ends what it had.
@@ -56,7 +59,7 @@ impl Cluster {
     }
 
     pub fn mode_of(&self, node: &NodeEntry) -> Mode {
-        node.mode.unwrap_or(self.site.mode())
+        node.mode.unwrap_or(self.site.settings().mode)
     }
 
     pub fn agent_is_alive(&self, node: &NodeEntry, now: Timestamp) -> bool {
@@ -66,7 +69,7 @@ impl Cluster {
 
     /// Absent while steering is off.
     pub fn steering_step(&self) -> Option<Duration> {
-        if self.site.steering_is_off() {
+        if self.site.settings().steering_is_off {
             None
         } else {
             self.timing.steering_step
@@ -76,9 +79,8 @@ impl Cluster {
     /// Absent for a GPU whose limit cannot be set.
     pub fn bounds_of(&self, node: &NodeEntry, gpu: &GpuEntry) -> Option<Bounds> {
         let preset = node.preset_of(gpu.info.index);
-        let mut bounds = self
-            .policy
-            .bounds(&gpu.info, gpu.state.site_limit(), preset)?;
+        let site_limit = gpu.state.site_limit();
+        let mut bounds = self.policy.bounds(&gpu.info, site_limit, preset)?;
         if let Some(lowered) = gpu.state.lowered_to
             && lowered < bounds.ceiling
         {
@@ -128,12 +130,9 @@ impl Cluster {
 
     /// A bundle that has left the config since the group was made gives way to the default.
     pub fn bundle_of(&self, group: &AdminGroup) -> &Bundle {
-        let named = group
-            .spec
-            .bundle
-            .as_ref()
-            .and_then(|name| self.policy.bundle(name).ok());
-        named.unwrap_or(self.policy.default_bundle())
+        let name = group.spec.bundle.as_deref().unwrap_or_default();
+        let default = self.policy.default_bundle();
+        self.policy.bundle(name).unwrap_or(default)
     }
 
     /// What the group's bundle gives one GPU.
@@ -144,10 +143,8 @@ impl Cluster {
         gpu: &GpuEntry,
     ) -> Option<PowerRange> {
         let bounds = self.bounds_of(node, gpu)?;
-        Some(
-            self.bundle_of(group)
-                .power_range(&gpu.info.model, bounds, None),
-        )
+        let bundle = self.bundle_of(group);
+        Some(bundle.power_range(&gpu.info.model, bounds, None))
     }
 
     /// The run's pool, if that has a budget.
@@ -174,11 +171,8 @@ impl Cluster {
         run.pool = None;
         run.job_policy = JobPolicy::default();
         run.without_gpus = !has_gpus;
-        match self
-            .site
-            .pools()
-            .place(&run.job, &run.request, nodes, has_gpus)
-        {
+        let pools = self.site.pools();
+        match pools.place(&run.job, &run.request, nodes, has_gpus) {
             Ok((name, pool)) => {
                 run.pool = Some(name.to_owned());
                 run.priority = pool.priority.unwrap_or(run.priority);

@@ -6,6 +6,7 @@ use std::mem;
 use libpower::protocol::operation::Event;
 use libpower::protocol::sync::Generation;
 use libpower::run::GroupId;
+use libpower::units::Timestamp;
 
 use crate::Ledger;
 use crate::history::HistoryEntry;
@@ -45,12 +46,13 @@ pub struct Unsaved {
 }
 
 impl Unsaved {
-    pub fn add_event(&mut self, event: Event) {
-        self.events.push(event);
+    pub fn add_event(&mut self, at_ms: Timestamp, who: &str, what: String) {
+        let who = who.to_owned();
+        self.events.push(Event { at_ms, who, what });
     }
 
-    pub fn take_events(&mut self) -> impl Iterator<Item = Event> {
-        self.events.drain(..)
+    pub fn take_events(&mut self) -> impl Iterator<Item = HistoryEntry> {
+        self.events.drain(..).map(HistoryEntry::Event)
     }
 
     pub fn add_site(&mut self) {

@@ -9,6 +9,8 @@
 //! 2. A raise is granted only in [`Gate::issue_grants`], if the charges leave room for it in every domain above
 //!    the GPU and in its pool. It is charged at once, and flushed to the disk before it is sent.
 //! 3. In any doubt the charge rises: for a new GPU, a late report, a restore, and a database from a backup.
+//! 4. A node that has never reported counts as full. Only one that is powered down or forgotten counts as
+//!    nothing. `loads` adds the nodes up in that way.
 
 #[cfg(test)]
 mod tests;
@@ -33,7 +35,7 @@ const START_UP_GRACE: Duration = Duration::from_secs(3);
 
 /// One GPU's charge and grant. The gate lends it out for reading only.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Account {
+pub struct GateGpu {
     pub charge: Watts,
     /// Absent where the node decides about the GPU by itself.
     pub grant: Option<Watts>,
@@ -46,7 +48,7 @@ pub struct Account {
     pub is_overdue: bool,
 }
 
-impl Account {
+impl GateGpu {
     /// The limit that the GPU has or is about to have.
     pub fn level(&self, gpu: &GpuEntry) -> Watts {
         self.grant.or(gpu.configured()).unwrap_or(self.charge)
@@ -73,9 +75,9 @@ pub trait Planner {
 }
 
 #[derive(Debug, Default)]
-struct NodeAccounts {
+struct GateNode {
     /// By slot.
-    gpus: Vec<Account>,
+    gpus: Vec<GateGpu>,
     generation: Generation,
     acknowledged: Generation,
     /// Set by the node's first report to this server. Until the node has acknowledged this generation, an
@@ -110,7 +112,7 @@ impl Headroom {
 
 #[derive(Debug, Default)]
 pub struct Gate {
-    nodes: PerNode<NodeAccounts>,
+    nodes: PerNode<GateNode>,
     newest_generation: Generation,
     warming_up_until: Option<Timestamp>,
     raises_paused_until: Option<Timestamp>,
@@ -130,33 +132,31 @@ impl Gate {
         }
     }
 
-    pub fn load_node(&mut self, node: NodeIndex, generation: Generation, gpus: Vec<Account>) {
-        self.nodes[node] = NodeAccounts {
+    pub fn load_node(&mut self, node: NodeIndex, generation: Generation, gpus: Vec<GateGpu>) {
+        self.nodes[node] = GateNode {
             gpus,
             generation,
-            ..NodeAccounts::default()
+            ..GateNode::default()
         };
         if generation > Generation(0) {
             self.nodes[node].stored_generation = Some(generation.max(self.newest_generation));
         }
     }
 
-    pub fn accounts(&self, node: NodeIndex) -> &[Account] {
+    pub fn on(&self, node: NodeIndex) -> &[GateGpu] {
         &self.nodes[node].gpus
     }
 
-    pub fn account(&self, GpuSlot(node, at): GpuSlot) -> &Account {
+    pub fn of(&self, GpuSlot(node, at): GpuSlot) -> &GateGpu {
         &self.nodes[node].gpus[at]
     }
 
-    fn account_mut(&mut self, GpuSlot(node, at): GpuSlot) -> &mut Account {
+    fn of_mut(&mut self, GpuSlot(node, at): GpuSlot) -> &mut GateGpu {
         &mut self.nodes[node].gpus[at]
     }
 
     pub fn has_grants(&self, node: NodeIndex) -> bool {
-        self.accounts(node)
-            .iter()
-            .any(|account| account.grant.is_some())
+        self.on(node).iter().any(|gpu| gpu.grant.is_some())
     }
 
     pub fn generation(&self, node: NodeIndex) -> Generation {
@@ -182,16 +182,11 @@ impl Gate {
     }
 
     pub fn node_charges(&self, cluster: &Cluster) -> NodeLoads {
-        node_loads(cluster, |slot| self.account(slot).charge)
+        node_loads(cluster, |slot| self.of(slot).charge)
     }
 
     pub fn domain_charges(&self, cluster: &Cluster) -> Loads {
-        let site = &cluster.site;
-        Loads::new(
-            site.topology(),
-            site.limits(),
-            &self.node_charges(cluster).watts,
-        )
+        cluster.site.loads(&self.node_charges(cluster).watts)
     }
 
     /// Grants the plan's lowerings, and those of its raises that fit, the most important first.
@@ -208,12 +203,12 @@ impl Gate {
             let is_beneath_excess = has_excess && !room.take(node.topology_id, None, Watts(0));
             self.nodes[node.index].is_beneath_excess = is_beneath_excess;
             for (slot, gpu) in node.slots() {
-                let mut level = self.account(slot).level(gpu);
+                let mut level = self.of(slot).level(gpu);
                 // Beneath an excess, even a grant that was issued earlier may not be taken up.
                 if is_beneath_excess && let Some(configured) = gpu.configured() {
                     level = level.min(configured);
                 }
-                let wanted = plan.wanted(cluster, slot, level, self.account(slot).reason);
+                let wanted = plan.wanted(cluster, slot, level, self.of(slot).reason);
                 let is_budgeted = node.topology_id.is_some() || plan.pool(slot).is_some();
                 match wanted.limit {
                     Some(to) if to > level && is_budgeted => raises.push((slot, level, to, wanted)),
@@ -227,7 +222,7 @@ impl Gate {
         let is_room_coming = self.next_deadline.is_some() || !may_raise;
         raises.sort_by_key(|(.., wanted)| wanted.rank);
         for (slot, level, to, wanted) in raises {
-            let extra = to.above(self.account(slot).charge);
+            let extra = to.above(self.of(slot).charge);
             if may_raise && room.take(cluster.nodes[slot.0].topology_id, plan.pool(slot), extra) {
                 self.grant(slot, Some(to), wanted.reason, now);
             } else if wanted.reason == Reason::Steered {
@@ -250,7 +245,7 @@ impl Gate {
         if !pools.is_empty() {
             for (slot, _) in cluster.nodes.iter().flat_map(NodeEntry::slots) {
                 if let Some(left) = plan.pool(slot).and_then(|pool| pools.get_mut(&pool)) {
-                    *left -= i64::from(self.account(slot).charge.0);
+                    *left -= i64::from(self.of(slot).charge.0);
                 }
             }
         }
@@ -259,21 +254,21 @@ impl Gate {
     }
 
     fn grant(&mut self, slot: GpuSlot, grant: Option<Watts>, reason: Reason, now: Timestamp) {
-        let old = *self.account(slot);
+        let old = *self.of(slot);
         if old.grant == grant && old.reason == reason {
             return;
         }
         let generation = self.reissue(slot.0, now);
-        let account = self.account_mut(slot);
-        account.reason = reason;
+        let entry = self.of_mut(slot);
+        entry.reason = reason;
         if old.grant != grant {
-            account.grant = grant;
-            account.granted_in = generation;
+            entry.grant = grant;
+            entry.granted_in = generation;
         }
         if let Some(raised) = grant
             && raised > old.charge
         {
-            account.charge = raised;
+            entry.charge = raised;
             self.changes.push(Change::NodeRow(slot.0));
             self.changes.push(Change::NeedsFsync);
         }
@@ -281,23 +276,23 @@ impl Gate {
 
     /// Starts the clock if the GPU has yet to come down, and stops it otherwise.
     fn time_lowering(&mut self, slot: GpuSlot, has_deadline: bool, deadline: Timestamp) {
-        let account = self.account_mut(slot);
-        if has_deadline && account.grant.is_some_and(|grant| account.charge > grant) {
-            let own = *account.lower_by.get_or_insert(deadline);
-            self.next_deadline = Some(self.next_deadline.unwrap_or(own).min(own));
+        let entry = self.of_mut(slot);
+        if has_deadline && entry.grant.is_some_and(|grant| entry.charge > grant) {
+            let due = *entry.lower_by.get_or_insert(deadline);
+            self.next_deadline = Some(self.next_deadline.unwrap_or(due).min(due));
         } else {
-            account.lower_by = None;
+            entry.lower_by = None;
         }
     }
 
     /// Takes the generation that a report acknowledges. Returns whether that is newer than any in the
     /// database, which must then have come from a backup.
     pub fn acknowledge(&mut self, node: NodeIndex, generation: Generation, now: Timestamp) -> bool {
-        let accounts = &mut self.nodes[node];
-        accounts.acknowledged = generation;
-        let stored = accounts.stored_generation.take();
-        if generation > accounts.generation {
-            accounts.generation = generation;
+        let own = &mut self.nodes[node];
+        own.acknowledged = generation;
+        let stored = own.stored_generation.take();
+        if generation > own.generation {
+            own.generation = generation;
             self.reissue(node, now);
         }
         stored.is_some_and(|stored| generation > stored)
@@ -308,15 +303,15 @@ impl Gate {
         if self.nodes[node.index].first_generation.is_none() {
             self.take_first_readings(node, is_budgeted, now);
         }
-        let accounts = &mut self.nodes[node.index];
-        let first_generation = accounts.first_generation.unwrap_or_default();
-        for (account, gpu) in accounts.gpus.iter_mut().zip(&node.gpus) {
+        let own = &mut self.nodes[node.index];
+        let first_generation = own.first_generation.unwrap_or_default();
+        for (entry, gpu) in own.gpus.iter_mut().zip(&node.gpus) {
             let is_confirmed = gpu.configured().is_some()
-                && accounts.acknowledged >= account.granted_in.max(first_generation);
+                && own.acknowledged >= entry.granted_in.max(first_generation);
             let on_its_way = if is_confirmed {
-                account.grant.unwrap_or_default()
+                entry.grant.unwrap_or_default()
             } else {
-                account.charge
+                entry.charge
             };
             let on_the_node = match (node.topology_id, gpu.configured()) {
                 // Only a pool counts this GPU, and what it goes back to after the job is not the pool's.
@@ -324,16 +319,16 @@ impl Gate {
                 _ => gpu.state.max_pending_limit,
             };
             let charge = on_the_node.max(on_its_way);
-            if charge > account.charge {
+            if charge > entry.charge {
                 self.changes
                     .extend([Change::Charge(node.index), Change::NodeRow(node.index)]);
-            } else if charge < account.charge {
-                account.lower_by = None;
+            } else if charge < entry.charge {
+                entry.lower_by = None;
                 self.changes.push(Change::Charge(node.index));
             }
-            account.charge = charge;
-            if account.is_overdue && account.grant.is_none_or(|grant| charge <= grant) {
-                account.is_overdue = false;
+            entry.charge = charge;
+            if entry.is_overdue && entry.grant.is_none_or(|grant| charge <= grant) {
+                entry.is_overdue = false;
                 self.changes.push(Change::FixedLoad(node.index));
             }
         }
@@ -347,12 +342,12 @@ impl Gate {
         }
         self.reissue(node.index, now);
         self.is_stale = true;
-        let accounts = &mut self.nodes[node.index];
-        accounts.first_generation = Some(accounts.generation);
-        for (account, gpu) in accounts.gpus.iter_mut().zip(&node.gpus) {
-            if gpu.configured().is_some() && gpu.configured() < account.grant {
-                account.grant = gpu.configured();
-                account.granted_in = accounts.generation;
+        let own = &mut self.nodes[node.index];
+        own.first_generation = Some(own.generation);
+        for (entry, gpu) in own.gpus.iter_mut().zip(&node.gpus) {
+            if gpu.configured().is_some() && gpu.configured() < entry.grant {
+                entry.grant = gpu.configured();
+                entry.granted_in = own.generation;
             }
         }
     }
@@ -371,9 +366,7 @@ impl Gate {
 
     /// A new GPU is charged its maximum until it has been read.
     pub fn replace_gpus(&mut self, node: &NodeEntry, old_slots: &[Option<GpuSlot>]) {
-        let old = old_slots
-            .iter()
-            .map(|slot| slot.map(|slot| *self.account(slot)));
+        let old = old_slots.iter().map(|slot| slot.map(|slot| *self.of(slot)));
         self.nodes[node.index].gpus = old.map(Option::unwrap_or_default).collect();
         for ((slot, gpu), old_slot) in node.slots().zip(old_slots) {
             if old_slot.is_none() {
@@ -387,7 +380,7 @@ impl Gate {
         for node in nodes.iter() {
             for (slot, gpu) in node.slots() {
                 // The reason may name a domain by its old number.
-                self.account_mut(slot).reason = Reason::Satisfied;
+                self.of_mut(slot).reason = Reason::Satisfied;
                 if node.topology_id.is_some() {
                     self.charge_at_least(slot, gpu.state.max_pending_limit);
                 }
@@ -400,7 +393,7 @@ impl Gate {
         let generation = self.reissue(node.index, now);
         for (slot, gpu) in node.slots() {
             self.charge_at_least(slot, gpu.state.found_limit.unwrap_or_default());
-            self.account_mut(slot).granted_in = generation;
+            self.of_mut(slot).granted_in = generation;
         }
     }
 
@@ -422,8 +415,8 @@ impl Gate {
     }
 
     fn charge_at_least(&mut self, slot: GpuSlot, watts: Watts) {
-        if watts > self.account(slot).charge {
-            self.account_mut(slot).charge = watts;
+        if watts > self.of(slot).charge {
+            self.of_mut(slot).charge = watts;
             self.changes.push(Change::FixedLoad(slot.0));
             self.changes.push(Change::NodeRow(slot.0));
         }
@@ -441,9 +434,9 @@ impl Gate {
 
     /// The GPU's demand has changed, so its grant is not the last word until the next fit.
     pub fn mark_waiting(&mut self, slot: GpuSlot) {
-        let account = self.account_mut(slot);
-        if account.grant.is_some() {
-            account.reason = Reason::Waiting;
+        let entry = self.of_mut(slot);
+        if entry.grant.is_some() {
+            entry.reason = Reason::Waiting;
         }
     }
 
@@ -472,10 +465,10 @@ impl Gate {
         if self.next_deadline.is_some_and(|deadline| deadline <= now) {
             self.is_stale = true;
             for node in nodes.iter() {
-                for account in &mut self.nodes[node.index].gpus {
-                    if account.lower_by.is_some_and(|deadline| deadline <= now) {
-                        account.is_overdue = true;
-                        account.lower_by = None;
+                for entry in &mut self.nodes[node.index].gpus {
+                    if entry.lower_by.is_some_and(|deadline| deadline <= now) {
+                        entry.is_overdue = true;
+                        entry.lower_by = None;
                         overdue.push(node.name.as_str());
                         self.changes.push(Change::Constraints);
                     }

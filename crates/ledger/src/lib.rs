@@ -18,6 +18,13 @@
 
 #![forbid(unsafe_code)]
 
+/// Returns a [`Refusal`] with this message from the calling function.
+macro_rules! refuse {
+    ($($message:tt)*) => {
+        return Err($crate::Refusal(format!($($message)*)))
+    };
+}
+
 mod admission;
 mod change;
 mod cluster;
@@ -53,7 +60,7 @@ use libpower::policy::Policy;
 use libpower::protocol::admission::{Admission, JobStart};
 use libpower::protocol::groups::{Assigned, AssignmentRequest};
 use libpower::protocol::mig::MigRequest;
-use libpower::protocol::operation::{Event, Operation};
+use libpower::protocol::operation::Operation;
 use libpower::protocol::sync::NodeReport;
 use libpower::run::GroupId;
 use libpower::topology::Topology;
@@ -81,6 +88,12 @@ const SERVER_NAME: &str = "gpupowerd";
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct Refusal(pub String);
+
+impl Refusal {
+    fn of(error: impl std::error::Error) -> Refusal {
+        Refusal(error.to_string())
+    }
+}
 
 pub type Result<T, E = Refusal> = std::result::Result<T, E>;
 
@@ -227,7 +240,7 @@ impl Ledger {
     /// The history's part of the effects, for a caller whose next look-up must find it.
     pub fn take_history(&mut self) -> Vec<HistoryEntry> {
         let mut history = self.cluster.jobs.take_history();
-        history.extend(self.unsaved.take_events().map(HistoryEntry::Event));
+        history.extend(self.unsaved.take_events());
         history
     }
 
@@ -252,20 +265,12 @@ impl Ledger {
 
     /// Logs what the ledger did by itself.
     fn log(&mut self, now: Timestamp, what: String) {
-        self.unsaved.add_event(Event {
-            at_ms: now,
-            who: SERVER_NAME.to_owned(),
-            what,
-        });
+        self.unsaved.add_event(now, SERVER_NAME, what);
     }
 
     /// Logs an admin's change, and has it flushed to the disk before it is acknowledged.
     fn commit_for(&mut self, actor: Actor, what: String) {
-        self.unsaved.add_event(Event {
-            at_ms: actor.now,
-            who: actor.name.to_owned(),
-            what,
-        });
+        self.unsaved.add_event(actor.now, actor.name, what);
         self.unsaved.require_fsync();
     }
 }

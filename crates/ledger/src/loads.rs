@@ -24,7 +24,7 @@ pub fn node_loads(cluster: &Cluster, watts_of: impl Fn(GpuSlot) -> Watts) -> Nod
         unknown: Vec::new(),
     };
     let mut fullest = None;
-    for node in cluster.nodes.iter().filter(|node| !node.absent) {
+    for node in cluster.nodes.present() {
         let Some(id) = node.topology_id else { continue };
         let described = &described[id.index()];
         loads.watts[id.index()] = if node.driver.is_some() {
@@ -71,10 +71,7 @@ fn maximums(node: &NodeEntry, watts_of: &impl Fn(GpuSlot) -> Watts) -> impl Iter
 
 /// A GPU that NVML has never opened is taken to be like the node's largest.
 fn unseen_load(node: &NodeEntry, watts_of: &impl Fn(GpuSlot) -> Watts) -> f64 {
-    let never_opened = node
-        .unreadable
-        .iter()
-        .filter(|index| node.gpu(**index).is_none());
+    let never_opened = node.unreadable.iter().filter(|it| node.gpu(**it).is_none());
     let count = never_opened.count() + node.unseen as usize;
     if count == 0 {
         return 0.0;

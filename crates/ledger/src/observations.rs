@@ -44,24 +44,16 @@ pub struct ReconcileSnapshot {
 impl ReconcileSnapshot {
     pub fn of(ledger: &Ledger) -> ReconcileSnapshot {
         let cluster = &ledger.cluster;
-        let live = cluster
-            .jobs
-            .iter()
-            .filter(|job| job.has_gpus() || job.ending_since.is_none());
-        let mut snapshot = ReconcileSnapshot {
+        let jobs = cluster.jobs.iter();
+        let live = jobs.filter(|job| job.has_gpus() || job.ending_since.is_none());
+        let allocations = cluster.jobs.all_allocations();
+        let present = cluster.nodes.present();
+        let silent = present.filter(|node| node.is_silent() && node.topology_id.is_some());
+        ReconcileSnapshot {
             groups: live.map(|job| job.run.id).collect(),
-            ..ReconcileSnapshot::default()
-        };
-        for node in cluster.nodes.iter() {
-            let allocations = cluster.jobs.on(node.index).allocations();
-            snapshot
-                .allocations
-                .extend(allocations.map(|allocation| allocation.id.clone()));
-            if node.is_silent() && !node.absent && node.topology_id.is_some() {
-                snapshot.silent_nodes.insert(node.name.clone());
-            }
+            allocations: allocations.map(|it| it.id.clone()).collect(),
+            silent_nodes: silent.map(|node| node.name.clone()).collect(),
         }
-        snapshot
     }
 
     pub fn has_jobs(&self) -> bool {
@@ -76,27 +68,26 @@ impl ReconcileSnapshot {
 pub fn take(ledger: &mut Ledger, observation: Observation, now: Timestamp) {
     let cluster = &mut ledger.cluster;
     match observation {
-        Observation::JobEnded(job) => cluster.jobs.end_job(&job, cluster.site.pools(), now),
+        Observation::JobEnded(job) => cluster.end_job(job.id, job.restart_count, now),
         Observation::Queue(snapshot, queue) => {
             for id in &snapshot.groups {
                 release_if_gone(ledger, *id, snapshot, queue, now);
             }
         }
         Observation::PoweredDown(snapshot, names) => {
-            for name in names {
-                note_powered_down(ledger, name, snapshot, now);
+            for name in names
+                .iter()
+                .filter(|it| snapshot.silent_nodes.contains(*it))
+            {
+                note_powered_down(ledger, name, now);
             }
         }
         Observation::Drained(names) => cluster.nodes.set_drained(&names),
         Observation::UnknownJobs(mut by_node) => {
             for node in cluster.nodes.iter() {
                 let mut jobs = by_node.remove(&node.name).unwrap_or_default();
-                jobs.retain(|job| {
-                    cluster
-                        .jobs
-                        .on(node.index)
-                        .may_lack_allocation_of(*job, node)
-                });
+                let on_node = cluster.jobs.on(node.index);
+                jobs.retain(|job| on_node.may_lack_allocation_of(*job, node));
                 cluster.jobs.set_unknown(node.index, jobs);
             }
         }
@@ -136,28 +127,18 @@ fn release_if_gone(
         }
     }
     if *queue.location(job) == JobLocation::Gone {
-        ledger
-            .cluster
-            .jobs
-            .end_run(id, ledger.cluster.site.pools(), now);
+        let pools = ledger.cluster.site.pools();
+        ledger.cluster.jobs.end_run(id, pools, now);
     }
 }
 
-fn note_powered_down(
-    ledger: &mut Ledger,
-    name: &str,
-    snapshot: &ReconcileSnapshot,
-    now: Timestamp,
-) {
+fn note_powered_down(ledger: &mut Ledger, name: &str, now: Timestamp) {
     if let Some(node) = ledger.cluster.nodes.named(name)
-        && snapshot.silent_nodes.contains(&node.name)
         && node.is_silent()
         && !node.absent
     {
         ledger.cluster.mark_absent(node.index, now);
-        ledger.log(
-            now,
-            format!("{name} is powered down, and is charged nothing until it reports"),
-        );
+        let message = format!("{name} is powered down, and is charged nothing until it reports");
+        ledger.log(now, message);
     }
 }

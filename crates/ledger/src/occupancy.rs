@@ -1,15 +1,12 @@
-//! Who has each GPU and partition, and which nodes cannot give any out.
+//! Whether each GPU is given out, and which nodes cannot give any out.
 
-use libpower::gpu::Gpu;
 use libpower::protocol::gpu_filter::{Assignment, GpuStatus, Occupancy};
-use libpower::protocol::gpus::has_partition;
 use libpower::protocol::obstacle::Obstacle;
 use libpower::units::Timestamp;
 
 use crate::Ledger;
-use crate::cluster::Cluster;
-use crate::groups::{AdminGroup, Partition};
-use crate::nodes::{GpuEntry, NodeEntry};
+use crate::gpu_ref::GpuRef;
+use crate::nodes::NodeEntry;
 
 /// A node that has never had an agent only speaks through its jobs, so its silence says nothing.
 fn is_down(ledger: &Ledger, node: &NodeEntry, now: Timestamp) -> bool {
@@ -45,66 +42,25 @@ pub fn obstacle_of(ledger: &Ledger, node: &NodeEntry, now: Timestamp) -> Option<
     }
 }
 
-/// The admin's group that has all of a GPU.
-pub fn whole_owner<'a>(
-    cluster: &'a Cluster,
-    node: &NodeEntry,
-    gpu: &Gpu,
-) -> Option<&'a AdminGroup> {
-    Some(
-        cluster
-            .groups
-            .tenants(node)
-            .find(|tenant| tenant.owns(gpu.index))?
-            .group,
-    )
-}
-
-pub fn partition_owner<'a>(
-    cluster: &'a Cluster,
-    node: &NodeEntry,
-    gpu: &Gpu,
-    index: usize,
-) -> Option<&'a AdminGroup> {
-    let partition = Partition {
-        gpu: gpu.index,
-        index: index as u32,
-    };
-    let mut tenants = cluster.groups.tenants(node);
-    let owner = tenants
-        .find(|tenant| tenant.owns(gpu.index) || tenant.member.partitions.contains(&partition));
-    Some(owner?.group)
-}
-
-pub fn is_partition_taken(cluster: &Cluster, node: &NodeEntry, gpu: &Gpu, index: usize) -> bool {
-    let uuid = &gpu.slices[index].uuid;
-    let mut allocations = cluster.jobs.on(node.index).allocations();
-    partition_owner(cluster, node, gpu, index).is_some()
-        || allocations.any(|allocation| has_partition(allocation, gpu, uuid, &node.slurm_order))
-}
-
 /// Lists and totals ask this of every GPU, so it allocates no memory.
-pub fn occupancy_of(
-    ledger: &Ledger,
-    node: &NodeEntry,
-    gpu: &GpuEntry,
-    now: Timestamp,
-) -> Occupancy {
-    let cluster = &ledger.cluster;
-    let jobs = cluster.jobs.on(node.index);
-    let info = &gpu.info;
-    let taken = (0..info.slices.len()).filter(|at| is_partition_taken(cluster, node, info, *at));
+pub fn occupancy_of(ledger: &Ledger, gpu: GpuRef, now: Timestamp) -> Occupancy {
+    let GpuRef { node, entry, .. } = gpu;
+    let partitions = entry.info.slices.len() as u32;
+    let taken = (0..partitions).filter(|index| gpu.is_partition_taken(*index));
     let partitions_assigned = taken.count() as u32;
-    let assignment =
-        if jobs.reservation(&info.uuid).is_some() || whole_owner(cluster, node, info).is_some() {
-            Assignment::Whole
-        } else {
-            Assignment::by_jobs(info, partitions_assigned, jobs.allocations())
-        };
+    let assignment = if gpu.reserved_for().is_some() || gpu.whole_owner().is_some() {
+        Assignment::Whole
+    } else {
+        Assignment::by_jobs(&entry.info, partitions_assigned, gpu.allocations())
+    };
     Occupancy {
-        state: GpuStatus::of(is_down(ledger, node, now), node.is_faulty(gpu), assignment),
+        state: GpuStatus::of(
+            is_down(ledger, node, now),
+            node.is_faulty(entry),
+            assignment,
+        ),
         assignment,
-        partitions: info.slices.len() as u32,
+        partitions,
         partitions_assigned,
     }
 }

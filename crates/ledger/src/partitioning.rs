@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::change::Change;
 use crate::node_index::{NodeIndex, PerNode};
 use crate::nodes::{NodeEntry, Nodes};
-use crate::{Actor, Refusal, Result};
+use crate::{Actor, Result};
 
 #[cfg(test)]
 mod tests;
@@ -117,11 +117,8 @@ impl Partitioning {
             MigOutcome::Failed(why) if why == UNFINISHED => true,
             MigOutcome::NeedsReset(_) if change.layout.count == 0 => true,
             _ => {
-                change.refusal.is_none()
-                    && node
-                        .gpus
-                        .iter()
-                        .any(|gpu| gpu.info.slices.is_empty() && node.is_in_mig_mode(gpu))
+                let mut unsplit = node.gpus.iter().filter(|gpu| gpu.info.slices.is_empty());
+                change.refusal.is_none() && unsplit.any(|gpu| node.is_in_mig_mode(gpu))
             }
         }
     }
@@ -130,10 +127,10 @@ impl Partitioning {
         if let Some(MigStage::Queued | MigStage::Called(_) | MigStage::Ordered(_)) =
             self.stage_of(node)
         {
-            return Err(Refusal(format!(
+            refuse!(
                 "{} is being partitioned; try again when `gpupower mig status` shows that finished",
                 node.name
-            )));
+            );
         }
         Ok(())
     }
@@ -160,11 +157,8 @@ impl Partitioning {
         let last_id = self.last_change().map_or(0, |last| last.layout.change.0);
         let id = ChangeId(actor.now.0.max(last_id + 1));
         for (node, obstacle) in nodes {
-            self.set_stage(
-                node,
-                id,
-                obstacle.map_or(MigStage::Queued, MigStage::LeftOut),
-            );
+            let stage = obstacle.map_or(MigStage::Queued, MigStage::LeftOut);
+            self.set_stage(node, id, stage);
         }
         self.last_change = Some(MigChange {
             layout: Layout {
@@ -201,10 +195,7 @@ impl Partitioning {
     /// Moves a node on after a report of its agent.
     pub fn hear_agent(&mut self, node: &NodeEntry, now: Timestamp) {
         let mig = &mut self.nodes[node.index];
-        let record = node
-            .mig_inventory
-            .as_ref()
-            .map(|inventory| &inventory.record);
+        let record = node.mig_inventory.as_ref().map(|it| &it.record);
         if let Some(record) = record
             && record.standing > mig.standing
         {
@@ -249,11 +240,8 @@ impl Partitioning {
             awaits_any = true;
             // The time in which the server was down does not count against a node.
             if now.since(since.max(self.server_started)) > time_allowed {
-                self.set_stage(
-                    node.index,
-                    layout.change,
-                    MigStage::Ended(MigOutcome::Failed(failure)),
-                );
+                let failed = MigStage::Ended(MigOutcome::Failed(failure));
+                self.set_stage(node.index, layout.change, failed);
             }
         }
         if !awaits_any {

@@ -88,11 +88,7 @@ fn follow(
             cluster.nodes.follow_topology(cluster.site.topology());
             plan.forget_caps();
             gate.follow_topology(&cluster.nodes);
-            for node in cluster
-                .nodes
-                .iter()
-                .filter(|node| node.last_report.is_some())
-            {
+            for node in cluster.nodes.iter().filter(|it| it.last_report.is_some()) {
                 stale_demands.insert(node.index);
                 gate.reissue(node.index, now);
             }
@@ -115,10 +111,7 @@ fn refresh_demands(ledger: &mut Ledger, node: NodeIndex, now: Timestamp) {
     unsaved.add_node(node);
     let entry = &cluster.nodes[node];
     let is_governed = plan.is_budgeted(entry)
-        || cluster
-            .groups
-            .tenants(entry)
-            .any(|tenant| tenant.group.is_active())
+        || cluster.groups.active_on(entry).next().is_some()
         || gate.has_grants(node);
     if is_governed {
         plan.invalidate();

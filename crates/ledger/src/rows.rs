@@ -5,25 +5,22 @@ use std::collections::{BTreeMap, BTreeSet};
 use libpower::allocation::AllocationId;
 use libpower::gpu::{Gpu, SlurmDevice};
 use libpower::policy::Policy;
-use libpower::pool::Pools;
 use libpower::protocol::groups::GroupSpec;
-use libpower::protocol::settings::Cut;
 use libpower::protocol::sync::{Generation, GpuState, Mode};
 use libpower::request::Request;
 use libpower::run::{GroupId, Run};
-use libpower::topology::Topology;
 use libpower::units::{GpuIndex, Timestamp, Watts};
 use serde::{Deserialize, Serialize};
 
 use crate::Ledger;
 use crate::cluster::{Cluster, Timing};
-use crate::gate::{Account, Gate};
+use crate::gate::{Gate, GateGpu};
 use crate::groups::{AdminGroup, Member, Phase};
 use crate::jobs::{JobGroup, NodeJobs, OpenAllocation};
 use crate::node_index::NodeIndex;
 use crate::nodes::{GpuEntry, NodeEntry};
 use crate::partitioning::{MigChange, NodeMig, Partitioning};
-use crate::site::Site;
+use crate::site::{Site, SiteSettings};
 
 #[derive(Clone, Debug, Default)]
 pub struct Stored {
@@ -39,11 +36,8 @@ pub struct Stored {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct SiteRow {
-    topology: Topology,
-    cuts: Vec<Cut>,
-    mode: Mode,
-    pools: Pools,
-    steering_is_off: bool,
+    #[serde(flatten)]
+    settings: SiteSettings,
     mig: Option<MigChange>,
 }
 
@@ -107,13 +101,8 @@ enum Owner {
 }
 
 pub fn site(ledger: &Ledger) -> SiteRow {
-    let site = &ledger.cluster.site;
     SiteRow {
-        topology: site.topology().clone(),
-        cuts: site.cuts().to_vec(),
-        mode: site.mode(),
-        pools: site.pools().clone(),
-        steering_is_off: site.steering_is_off(),
+        settings: ledger.cluster.site.settings().clone(),
         mig: ledger.partitioning.last_change().cloned(),
     }
 }
@@ -121,14 +110,14 @@ pub fn site(ledger: &Ledger) -> SiteRow {
 pub fn node(ledger: &Ledger, index: NodeIndex) -> NodeRow {
     let node = ledger.cluster.nodes[index].clone();
     let jobs = ledger.cluster.jobs.on(index);
-    let gpus = node.gpus.into_iter().zip(ledger.gate.accounts(index));
-    let gpus = gpus.map(|(gpu, account)| GpuRow {
+    let gpus = node.gpus.into_iter().zip(ledger.gate.on(index));
+    let gpus = gpus.map(|(gpu, gated)| GpuRow {
         reserved: jobs.reservation(&gpu.info.uuid),
         info: gpu.info,
         state: gpu.state,
-        charge: account.charge,
-        grant: account.grant,
-        granted_in: account.granted_in,
+        charge: gated.charge,
+        grant: gated.grant,
+        granted_in: gated.granted_in,
     });
     NodeRow {
         name: node.name,
@@ -154,62 +143,49 @@ pub fn node(ledger: &Ledger, index: NodeIndex) -> NodeRow {
 
 pub fn group(ledger: &Ledger, id: GroupId) -> Option<GroupRow> {
     let cluster = &ledger.cluster;
-    if let Some(job) = cluster.jobs.get(id).cloned() {
-        let owner = Owner::Job {
-            run: Box::new(job.run),
-            nodes: job
-                .nodes
-                .iter()
-                .map(|node| cluster.nodes[*node].name.clone())
-                .collect(),
-            ending_since: job.ending_since,
-            last_release: job.last_release,
-        };
-        return Some(GroupRow {
-            id,
-            name: job.name,
-            admitted: job.admitted,
-            owner,
-        });
-    }
-    let AdminGroup {
-        id,
-        name,
-        admitted,
-        spec,
-        phase,
-        members,
-    } = cluster.groups.get(id)?.clone();
-    let owner = Owner::Admin {
-        spec,
-        phase,
-        members,
+    let owner = match cluster.jobs.get(id) {
+        Some(job) => {
+            let names = job.nodes.iter().map(|node| &cluster.nodes[*node].name);
+            Owner::Job {
+                run: Box::new(job.run.clone()),
+                nodes: names.cloned().collect(),
+                ending_since: job.ending_since,
+                last_release: job.last_release,
+            }
+        }
+        None => {
+            let group = cluster.groups.get(id)?;
+            Owner::Admin {
+                spec: group.spec.clone(),
+                phase: group.phase,
+                members: group.members.clone(),
+            }
+        }
     };
     Some(GroupRow {
         id,
-        name,
-        admitted,
+        name: cluster.group_name(id)?.to_owned(),
+        admitted: cluster.is_admitted(id)?,
         owner,
     })
 }
 
 /// Hands each part its share of the rows.
 pub fn load(stored: Stored, policy: Policy, timing: Timing, now: Timestamp) -> Ledger {
-    let SiteRow {
-        topology,
-        cuts,
-        mode,
-        pools,
-        steering_is_off,
-        mig,
-    } = stored.site;
-    let site = Site::new(topology, cuts, mode, pools, steering_is_off, now);
+    let cluster = Cluster {
+        policy,
+        timing,
+        site: Site::new(stored.site.settings, now),
+        nodes: Default::default(),
+        jobs: Default::default(),
+        groups: Default::default(),
+    };
     let mut ledger = Ledger {
-        cluster: Cluster::new(policy, timing, site),
+        cluster,
         plan: Default::default(),
         gate: Gate::new(stored.newest_generation, now),
         operations: Default::default(),
-        partitioning: Partitioning::new(mig, now),
+        partitioning: Partitioning::new(stored.site.mig, now),
         unsaved: Default::default(),
         last_group_id: stored.last_group_id,
         config_error: None,
@@ -229,17 +205,17 @@ fn load_node(ledger: &mut Ledger, row: NodeRow) {
         released: row.released,
         ..NodeJobs::default()
     };
-    let mut accounts = Vec::new();
+    let mut gated_gpus = Vec::new();
     let mut gpus = Vec::new();
     for gpu in row.gpus {
         if let Some(group) = gpu.reserved {
             jobs.reservations.push((gpu.info.uuid.clone(), group));
         }
-        accounts.push(Account {
+        gated_gpus.push(GateGpu {
             charge: gpu.charge,
             grant: gpu.grant,
             granted_in: gpu.granted_in,
-            ..Account::default()
+            ..GateGpu::default()
         });
         gpus.push(GpuEntry {
             info: gpu.info,
@@ -264,45 +240,38 @@ fn load_node(ledger: &mut Ledger, row: NodeRow) {
         last_report: row.last_report,
         ..NodeEntry::default()
     });
-    ledger.plan.replace_gpus(node, &vec![None; accounts.len()]);
-    ledger.gate.load_node(node, row.generation, accounts);
+    ledger
+        .plan
+        .replace_gpus(node, &vec![None; gated_gpus.len()]);
+    ledger.gate.load_node(node, row.generation, gated_gpus);
     ledger.cluster.jobs.load_node(node, jobs);
     ledger.partitioning.load_node(node, row.mig);
 }
 
 fn load_group(cluster: &mut Cluster, row: GroupRow) {
-    let GroupRow {
-        id,
-        name,
-        admitted,
-        owner,
-    } = row;
-    match owner {
+    match row.owner {
         Owner::Job {
             run,
             nodes,
             ending_since,
             last_release,
-        } => {
-            let nodes = nodes.iter().map(|name| cluster.nodes.enrol(name)).collect();
-            cluster.jobs.put(JobGroup {
-                name,
-                admitted,
-                run: *run,
-                nodes,
-                ending_since,
-                last_release,
-            });
-        }
+        } => cluster.jobs.put(JobGroup {
+            name: row.name,
+            admitted: row.admitted,
+            run: *run,
+            nodes: nodes.iter().map(|name| cluster.nodes.enrol(name)).collect(),
+            ending_since,
+            last_release,
+        }),
         Owner::Admin {
             spec,
             phase,
             members,
         } => {
             let group = AdminGroup {
-                id,
-                name,
-                admitted,
+                id: row.id,
+                name: row.name,
+                admitted: row.admitted,
                 spec,
                 phase,
                 members,
@@ -312,7 +281,7 @@ fn load_group(cluster: &mut Cluster, row: GroupRow) {
                     cluster.nodes.enrol(name);
                 }
             }
-            cluster.groups.put(group, &cluster.nodes);
+            cluster.put_group(group);
         }
     }
 }

@@ -6,7 +6,7 @@ use libpower::hostlist::fold;
 use libpower::protocol::groups::GpuPolicy;
 use libpower::protocol::operation::GpuPolicyResult;
 use libpower::run::GroupId;
-use libpower::topology::{Loads, round_up};
+use libpower::topology::round_up;
 use libpower::units::{Amount, GpuIndex, Watts};
 
 use crate::cluster::Cluster;
@@ -31,12 +31,10 @@ struct Pin<'a> {
 
 impl Pin<'_> {
     fn result(&self) -> GpuPolicyResult {
+        let asked = self.asked;
         let mut diag_msg = String::new();
-        if self.limit != self.asked {
-            diag_msg = format!(
-                "{} was fitted to the GPU's range and the group's budget",
-                self.asked
-            );
+        if self.limit != asked {
+            diag_msg = format!("{asked} was fitted to the GPU's range and the group's budget");
         }
         GpuPolicyResult {
             resource_name: self.node.name.clone(),
@@ -56,10 +54,7 @@ pub fn set(ledger: &mut Ledger, policies: &[GpuPolicy], dry_run: bool) -> Result
     for policy in policies {
         let node = ledger.cluster.nodes.known(&policy.node)?;
         if !seen.insert(node.index) {
-            return Err(Refusal(format!(
-                "{} is given twice; give each node once",
-                node.name
-            )));
+            refuse!("{} is given twice; give each node once", node.name);
         }
         let own = pins_for(ledger, node, &policy.limits)?;
         pending.awaited.push(Awaited {
@@ -77,7 +72,7 @@ pub fn set(ledger: &mut Ledger, policies: &[GpuPolicy], dry_run: bool) -> Result
     pending.operation.results = pins.iter().map(Pin::result).collect();
     if !dry_run {
         for group in groups_with(&pins) {
-            ledger.cluster.groups.put(group, &ledger.cluster.nodes);
+            ledger.cluster.put_group(group);
         }
     }
     Ok(pending)
@@ -99,17 +94,17 @@ fn pins_for<'a>(
     }
     let name = &node.name;
     if gpus.is_empty() {
-        return Err(Refusal(format!(
+        refuse!(
             "{name} has no GPU in an admin's active resource group; add it to one, and activate that"
-        )));
+        );
     }
     if gpus.len() != limits.len() {
-        return Err(Refusal(format!(
+        refuse!(
             "{name} has {} GPUs in active resource groups, and {} limits were given; list one for \
              each, in index order",
             gpus.len(),
             limits.len()
-        )));
+        );
     }
     let pins = gpus
         .into_iter()
@@ -134,15 +129,10 @@ fn pins_for<'a>(
 fn groups_with(pins: &[Pin]) -> Vec<AdminGroup> {
     let mut groups = BTreeMap::new();
     for pin in pins {
-        let group = groups
-            .entry(pin.group.id)
-            .or_insert_with(|| pin.group.clone());
-        group
-            .members
-            .entry(pin.node.name.clone())
-            .or_default()
-            .pinned
-            .insert(pin.gpu, pin.limit);
+        let old = pin.group;
+        let group = groups.entry(old.id).or_insert_with(|| old.clone());
+        let member = group.members.entry(pin.node.name.clone()).or_default();
+        member.pinned.insert(pin.gpu, pin.limit);
     }
     groups.into_values().collect()
 }
@@ -157,20 +147,14 @@ fn fit_to_group_budgets(cluster: &Cluster, pins: &mut [Pin]) {
         } else {
             Some(pin.node.index)
         };
-        budgets
-            .entry((pin.group.id, only_node))
-            .or_default()
-            .push(pin);
+        let key = (pin.group.id, only_node);
+        budgets.entry(key).or_default().push(pin);
     }
     for ((_, only_node), pins) in budgets {
         let updated = BTreeSet::from_iter(pins.iter().map(|pin| pin.node.index));
         let minimums: Watts = pins.iter().map(|pin| pin.minimum).sum();
         let room = budget_left(cluster, pins[0].group, only_node, &updated).above(minimums);
-        let wanted = pins
-            .iter()
-            .map(|pin| pin.limit)
-            .sum::<Watts>()
-            .above(minimums);
+        let wanted: Watts = pins.iter().map(|pin| pin.limit.above(pin.minimum)).sum();
         if wanted > room {
             for pin in pins {
                 let height = u64::from(pin.limit.above(pin.minimum).0) * u64::from(room.0)
@@ -197,14 +181,9 @@ fn budget_left(
         if only_node.is_some_and(|only| only != node.index) {
             continue;
         }
-        for gpu in node
-            .gpus
-            .iter()
-            .filter(|gpu| member.includes(gpu.info.index))
-        {
-            let target = cluster
-                .bundle_range(group, node, gpu)
-                .map_or(Watts(0), |range| range.target);
+        for gpu in node.gpus.iter().filter(|it| member.includes(it.info.index)) {
+            let range = cluster.bundle_range(group, node, gpu);
+            let target = range.map_or(Watts(0), |range| range.target);
             budget.0 += target.0;
             if !updated.contains(&node.index) {
                 taken.0 += member.pinned.get(&gpu.info.index).unwrap_or(&target).0;
@@ -217,15 +196,12 @@ fn budget_left(
 /// An update takes nothing from any other GPU, so it must fit beside what they have.
 fn check_domains(ledger: &Ledger, pins: &[Pin]) -> Result<()> {
     let site = &ledger.cluster.site;
-    let loads = node_loads(&ledger.cluster, |slot| planned_watts(ledger, slot));
-    let before = Loads::new(site.topology(), site.limits(), &loads.watts);
+    let before = site.loads(&node_loads(&ledger.cluster, |slot| planned_watts(ledger, slot)).watts);
     let mut after = before.clone();
     for pin in pins {
         if let Some(id) = pin.node.topology_id {
-            after.add(
-                id,
-                pin.limit.as_f64() - planned_watts(ledger, pin.slot).as_f64(),
-            );
+            let old = planned_watts(ledger, pin.slot);
+            after.add(id, pin.limit.as_f64() - old.as_f64());
         }
     }
     let mut made_worse = after.excesses();
@@ -248,5 +224,5 @@ fn check_domains(ledger: &Ledger, pins: &[Pin]) -> Result<()> {
 
 fn planned_watts(ledger: &Ledger, slot: GpuSlot) -> Watts {
     let fitted = ledger.plan.of(slot).fitted;
-    fitted.map_or(ledger.gate.account(slot).charge, |cap| cap.watts)
+    fitted.map_or(ledger.gate.of(slot).charge, |cap| cap.watts)
 }

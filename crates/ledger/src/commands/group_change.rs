@@ -7,7 +7,6 @@ use libpower::protocol::operation::{Loss, OperationStatus};
 
 use crate::cluster::Cluster;
 use crate::groups::{AdminGroup, Member, Phase};
-use crate::node_index::NodeIndex;
 use crate::operations::{Awaited, PendingOperation};
 use crate::plan::{Trial, WhatIf};
 use crate::{Ledger, Refusal, Result};
@@ -19,10 +18,27 @@ pub struct Proposal {
     pub message: String,
     /// The GPUs that the change is about.
     pub scope: BTreeMap<String, Member>,
-    /// Whether those GPUs are to get power, not to give it up.
-    pub asks_for_power: bool,
+
     /// The nodes that the change leaves out, and why.
     pub rejected: BTreeMap<String, OperationStatus>,
+}
+
+impl Proposal {
+    /// A change that is about the whole group.
+    pub fn new(group: AdminGroup, operation_type: &'static str, message: String) -> Proposal {
+        Proposal {
+            scope: group.members.clone(),
+            group,
+            operation_type,
+            message,
+            rejected: BTreeMap::new(),
+        }
+    }
+
+    /// Whether the GPUs are to get power, not to give it up.
+    fn asks_for_power(&self) -> bool {
+        !matches!(self.operation_type, "remove" | "unassign" | "delete")
+    }
 }
 
 pub fn carry_out(
@@ -33,10 +49,7 @@ pub fn carry_out(
     drop_pins_beyond_budget(&ledger.cluster, &mut proposal.group);
     let pending = try_out(ledger, &proposal, terms)?;
     if !terms.dry_run {
-        ledger
-            .cluster
-            .groups
-            .put(proposal.group, &ledger.cluster.nodes);
+        ledger.cluster.put_group(proposal.group);
     }
     Ok(pending)
 }
@@ -45,11 +58,11 @@ fn try_out(ledger: &Ledger, proposal: &Proposal, mut terms: Terms) -> Result<Pen
     let cluster = &ledger.cluster;
     let new = &proposal.group;
     let old = cluster.admin_group_named(&new.name)?;
-    terms.strict = proposal.asks_for_power && (terms.strict || !old.spec.dpm_enable);
+    terms.strict = proposal.asks_for_power() && (terms.strict || !old.spec.dpm_enable);
     if terms.strict
         && let Some((node, status)) = proposal.rejected.first_key_value()
     {
-        return Err(Refusal(format!("{node}: {}", status.diag_msg)));
+        refuse!("{node}: {}", status.diag_msg);
     }
 
     let mut pending = PendingOperation::new(proposal.operation_type, proposal.message.clone());
@@ -70,53 +83,45 @@ fn try_out(ledger: &Ledger, proposal: &Proposal, mut terms: Terms) -> Result<Pen
 
     let trial = Trial::new(ledger, WhatIf::GroupBecomes(new));
     pending.operation.losses = trial.losses(Some(new.id));
-    let nodes = Vec::from_iter(pending.awaited.iter().map(|awaited| awaited.node));
-    if proposal.asks_for_power
-        && let Some(objection) =
-            objection_to(proposal, terms, &trial, &nodes, &pending.operation.losses)
-    {
-        return Err(Refusal(format!(
-            "resource group {} is unchanged: {objection}",
-            new.name
-        )));
+    if proposal.asks_for_power() {
+        check_power(proposal, terms, &trial, &pending)
+            .map_err(|why| Refusal(format!("resource group {} is unchanged: {why}", new.name)))?;
     }
     Ok(pending)
 }
 
-fn objection_to(
+fn check_power(
     proposal: &Proposal,
     terms: Terms,
     trial: &Trial,
-    nodes: &[NodeIndex],
-    losses: &[Loss],
-) -> Option<String> {
+    pending: &PendingOperation,
+) -> Result<()> {
     let id = proposal.group.id;
-    if trial.raises_floors_of(id, nodes)
-        && let Some(why) = trial.floor_excess(nodes)
+    let nodes = Vec::from_iter(pending.awaited.iter().map(|awaited| awaited.node));
+    if trial.raises_floors_of(id, &nodes)
+        && let Some(why) = trial.floor_excess(&nodes)
     {
-        return Some(format!(
-            "{why}. Remove GPUs, choose a bundle with a lower floor, or raise the limit"
-        ));
+        refuse!("{why}. Remove GPUs, choose a bundle with a lower floor, or raise the limit");
     }
     if terms.strict
-        && let Some(why) = trial.shortfall(nodes, |node, gpu, demand| {
+        && let Some(why) = trial.shortfall(&nodes, |node, gpu, demand| {
             demand.group == id && proposal.scope[&node.name].includes(gpu.info.index)
         })
     {
-        return Some(format!(
+        refuse!(
             "the strict policy cannot be met: {why}. Drop --strict-policy, choose a lower bundle, or \
              give the group a smaller --priority number"
-        ));
+        );
     }
     if !terms.allow_reprovision
-        && let Some(Loss { group, lost_w, .. }) = losses.first()
+        && let Some(Loss { group, lost_w, .. }) = pending.operation.losses.first()
     {
-        return Some(format!(
+        refuse!(
             "it would take {lost_w} from {group}, and reprovisioning is not allowed. Drop \
              --allow-reprovision=false, or free power first"
-        ));
+        );
     }
-    None
+    Ok(())
 }
 
 /// When a group shrinks or stops sharing, limits that only the old budget allowed go back to the bundle's.

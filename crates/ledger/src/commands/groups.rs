@@ -3,14 +3,13 @@
 use std::collections::BTreeMap;
 
 use libpower::hostlist::fold;
-use libpower::policy::Policy;
 use libpower::protocol::entity::Entity;
 use libpower::protocol::groups::{GroupChange, GroupSpec, GroupUpdate, Terms};
 use libpower::protocol::operation::OperationStatus;
 use libpower::text::{is_plain_name, quote};
 
 use super::group_change::{Proposal, carry_out};
-use crate::groups::{AdminGroup, Member, Phase, Tenant};
+use crate::groups::{AdminGroup, Member, Phase};
 use crate::jobs::JOB_GROUP_PREFIX;
 use crate::operations::PendingOperation;
 use crate::{Ledger, Refusal, Result};
@@ -26,12 +25,7 @@ pub fn change(
         GroupChange::Add(entities) => add(ledger, settled(ledger, name)?, entities, terms),
         GroupChange::Remove(entities) => remove(ledger, settled(ledger, name)?, entities),
         GroupChange::Activate => activate(ledger, settled(ledger, name)?, terms)?,
-        GroupChange::Update(change) => update(
-            &ledger.cluster.policy,
-            settled(ledger, name)?,
-            change,
-            terms,
-        )?,
+        GroupChange::Update(change) => update(ledger, settled(ledger, name)?, change, terms)?,
         GroupChange::Delete => delete(ledger.cluster.admin_group_named(name)?.clone())?,
     };
     carry_out(ledger, proposal, terms)
@@ -51,16 +45,16 @@ fn create(
     terms: Terms,
 ) -> Result<PendingOperation> {
     if !is_plain_name(name) || name.starts_with(JOB_GROUP_PREFIX) {
-        return Err(Refusal(format!(
+        refuse!(
             "{} cannot name a resource group; use up to 128 letters, digits, '-', '_' and '.', and \
              leave the prefix {JOB_GROUP_PREFIX} to jobs",
             quote(name)
-        )));
+        );
     }
     if ledger.cluster.groups.named(name).is_some() {
-        return Err(Refusal(format!("resource group {name} already exists")));
+        refuse!("resource group {name} already exists");
     }
-    let bundle = bundle_name(&ledger.cluster.policy, spec.bundle.as_deref())?;
+    let bundle = bundle_name(ledger, spec.bundle.as_deref())?;
     let message = format!(
         "created resource group {name} with bundle {bundle} and priority {}",
         spec.priority
@@ -78,7 +72,7 @@ fn create(
             members: BTreeMap::new(),
         };
         pending.group = Some(group.id);
-        ledger.cluster.groups.put(group, &ledger.cluster.nodes);
+        ledger.cluster.put_group(group);
     }
     Ok(pending)
 }
@@ -90,14 +84,9 @@ fn add(ledger: &Ledger, mut group: AdminGroup, entities: Vec<Entity>, terms: Ter
         check_addition(ledger, &group, is_active, node, member)
     });
     for (node, added) in &scope {
-        let yielding = is_active && !terms.allow_reprovision;
-        group.add(
-            node,
-            Member {
-                yielding,
-                ..added.clone()
-            },
-        );
+        let mut member = added.clone();
+        member.yielding = is_active && !terms.allow_reprovision;
+        group.add(node, member);
     }
     let message = format!("added {} to resource group {}", listed(&scope), group.name);
     Proposal {
@@ -105,7 +94,7 @@ fn add(ledger: &Ledger, mut group: AdminGroup, entities: Vec<Entity>, terms: Ter
         operation_type: "add",
         message,
         scope,
-        asks_for_power: true,
+
         rejected,
     }
 }
@@ -130,17 +119,13 @@ fn remove(ledger: &Ledger, mut group: AdminGroup, entities: Vec<Entity>) -> Prop
         operation_type: "remove",
         message,
         scope,
-        asks_for_power: false,
         rejected,
     }
 }
 
 fn activate(ledger: &Ledger, mut group: AdminGroup, terms: Terms) -> Result<Proposal> {
     if group.phase == Phase::Active {
-        return Err(Refusal(format!(
-            "resource group {} is already active",
-            group.name
-        )));
+        refuse!("resource group {} is already active", group.name);
     }
     for (node, member) in &group.members {
         check_addition(ledger, &group, true, node, member)
@@ -151,11 +136,11 @@ fn activate(ledger: &Ledger, mut group: AdminGroup, terms: Terms) -> Result<Prop
         member.yielding = !terms.allow_reprovision;
     }
     let message = format!("activated resource group {}", group.name);
-    Ok(for_whole_group(group, "activate", message))
+    Ok(Proposal::new(group, "activate", message))
 }
 
 fn update(
-    policy: &Policy,
+    ledger: &Ledger,
     mut group: AdminGroup,
     update: GroupUpdate,
     terms: Terms,
@@ -163,7 +148,7 @@ fn update(
     let spec = &mut group.spec;
     let has_new_bundle = update.bundle.is_some() || update.use_default_bundle;
     if has_new_bundle {
-        spec.bundle = Some(bundle_name(policy, update.bundle.as_deref())?);
+        spec.bundle = Some(bundle_name(ledger, update.bundle.as_deref())?);
     }
     spec.priority = update.priority.unwrap_or(spec.priority);
     spec.profiles = update.profiles.unwrap_or(spec.profiles);
@@ -183,7 +168,7 @@ fn update(
         spec.priority,
         spec.profiles
     );
-    Ok(for_whole_group(group, "update", message))
+    Ok(Proposal::new(group, "update", message))
 }
 
 /// A deletion may interrupt an activation.
@@ -193,30 +178,14 @@ fn delete(mut group: AdminGroup) -> Result<Proposal> {
     }
     group.phase = Phase::Deactivating;
     let message = format!("deleted resource group {}", group.name);
-    Ok(Proposal {
-        asks_for_power: false,
-        ..for_whole_group(group, "delete", message)
-    })
-}
-
-fn for_whole_group(group: AdminGroup, operation_type: &'static str, message: String) -> Proposal {
-    let scope = group.members.clone();
-    Proposal {
-        group,
-        operation_type,
-        message,
-        scope,
-        asks_for_power: true,
-        rejected: BTreeMap::new(),
-    }
+    Ok(Proposal::new(group, "delete", message))
 }
 
 /// The named bundle as the config spells it, or else the default one.
-fn bundle_name(policy: &Policy, name: Option<&str>) -> Result<String> {
+fn bundle_name(ledger: &Ledger, name: Option<&str>) -> Result<String> {
+    let policy = &ledger.cluster.policy;
     let bundle = match name {
-        Some(name) => policy
-            .bundle(name)
-            .map_err(|error| Refusal(error.to_string()))?,
+        Some(name) => policy.bundle(name).map_err(Refusal::of)?,
         None => policy.default_bundle(),
     };
     Ok(bundle.name.clone())
@@ -261,25 +230,16 @@ fn check_addition(
 ) -> Result<()> {
     let node = ledger.cluster.nodes.known(name)?;
     if node.driver.is_some()
-        && let Some(index) = added
-            .gpus
-            .iter()
-            .flatten()
-            .find(|index| node.gpu(**index).is_none())
+        && let Some(index) = node.first_missing(&added.gpus)
     {
-        return Err(Refusal(format!(
-            "the node has no GPU {index}; `gpupower gpus -n {name}` lists them"
-        )));
+        refuse!("the node has no GPU {index}; `gpupower gpus -n {name}` lists them");
     }
     if !will_be_active {
         return Ok(());
     }
     ledger.partitioning.refuse_while_changing(node)?;
-    for Tenant {
-        group: other,
-        member,
-    } in ledger.cluster.groups.tenants(node)
-    {
+    for tenant in ledger.cluster.groups.tenants(node) {
+        let (other, member) = (tenant.group, tenant.member);
         let taken = if other.is_active() {
             member
         } else {

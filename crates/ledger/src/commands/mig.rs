@@ -64,19 +64,15 @@ pub fn after_resume(ledger: &mut Ledger, result: Result<(), String>, now: Timest
     }
     if let Err(why) = result {
         if change.slurm_trouble.as_ref() != Some(&why) {
-            ledger.log(
-                now,
-                format!("cannot resume the partitioned nodes yet: {why}"),
-            );
+            let message = format!("cannot resume the partitioned nodes yet: {why}");
+            ledger.log(now, message);
             ledger.partitioning.finish(Some(why));
         }
         return;
     }
     ledger.partitioning.finish(None);
     if let Ok(view) = views::mig_change(ledger, None) {
-        ledger.log(
-            now,
-            format!("finished partitioning: {}", view.status.diag_msg),
-        );
+        let result = view.status.diag_msg;
+        ledger.log(now, format!("finished partitioning: {result}"));
     }
 }

@@ -25,47 +25,30 @@ pub fn set_job(
     let job = cluster.jobs.running(name)?;
     let mut run = job.run.clone();
     if owner.is_some_and(|uid| uid != run.job.uid) {
-        return Err(Refusal(format!(
-            "permission denied: job {name} belongs to another user"
-        )));
+        refuse!("permission denied: job {name} belongs to another user");
     }
-    if cluster
-        .jobs
-        .allocations_of(run.id)
-        .flat_map(|allocation| &allocation.gpus)
-        .all(|gpu| gpu.shared)
-    {
-        return Err(Refusal(format!(
-            "job {name} holds no whole GPU, and a shared one takes no job's settings"
-        )));
+    let allocations = cluster.jobs.allocations_of(run.id);
+    if allocations.flat_map(|it| &it.gpus).all(|gpu| gpu.shared) {
+        refuse!("job {name} holds no whole GPU, and a shared one takes no job's settings");
     }
     let policy = &mut run.job_policy;
     policy.replacement =
         change.map(|change| change.apply(policy.replacement.unwrap_or(run.request)));
     let request = policy.replacement.unwrap_or(run.request);
     if let Some(why) = policy.rules.forbids(request.profiles) {
-        return Err(Refusal(format!(
-            "pool {} {why}",
-            run.pool.unwrap_or_default()
-        )));
+        refuse!("pool {} {why}", run.pool.unwrap_or_default());
     }
     run.bundle = cluster.bundle_name_of(&run);
 
     let mut pending = PendingOperation::new("set", format!("set job {name} to {request}"));
     for node in &job.nodes {
-        let own = cluster
+        let gpus = cluster
             .jobs
             .on(*node)
-            .open
-            .iter()
-            .filter(|open| open.group == run.id);
-        let gpus = own
-            .flat_map(|open| &open.allocation.gpus)
-            .map(|gpu| gpu.index);
-        pending.awaited.push(Awaited {
-            node: *node,
-            gpus: Some(gpus.collect()),
-        });
+            .of_run(run.id)
+            .flat_map(|it| &it.gpus);
+        let gpus = Some(gpus.map(|gpu| gpu.index).collect());
+        pending.awaited.push(Awaited { node: *node, gpus });
     }
     cluster.jobs.update_run(run);
     Ok(pending)
@@ -78,16 +61,10 @@ pub fn set_nodes(
 ) -> Result<PendingOperation> {
     let mut chosen = Vec::new();
     for name in names {
-        for Entity { node, gpus } in
-            Entity::parse_list(name).map_err(|error| Refusal(error.to_string()))?
-        {
+        for Entity { node, gpus } in Entity::parse_list(name).map_err(Refusal::of)? {
             let node = nodes.known(&node)?;
-            if let Some(index) = gpus
-                .iter()
-                .flatten()
-                .find(|index| node.gpu(**index).is_none())
-            {
-                return Err(node.no_such_gpu(*index));
+            if let Some(index) = node.first_missing(&gpus) {
+                return Err(node.no_such_gpu(index));
             }
             chosen.push(Awaited {
                 node: node.index,
@@ -118,10 +95,10 @@ pub fn change_pools(cluster: &mut Cluster, change: PoolChange) -> Result<Pending
     if let PoolChange::Delete { pool } = &change
         && let Some(job) = cluster.jobs.in_pool(pool).next()
     {
-        return Err(Refusal(format!(
+        refuse!(
             "job {} is running in pool {pool}; wait for the pool's jobs, or cancel them",
             job.run.job.id
-        )));
+        );
     }
     let mut nodes = BTreeSet::new();
     if let Some(pool) = pool_with_new_budget(&change) {

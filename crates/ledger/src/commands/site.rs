@@ -14,7 +14,7 @@ use libpower::units::Timestamp;
 use crate::operations::{Awaited, PendingOperation};
 use crate::plan::{Trial, WhatIf};
 use crate::site::limits_under;
-use crate::{Actor, Ledger, Refusal, Result};
+use crate::{Actor, Ledger, Result};
 
 /// A node that was forgotten by mistake gets this long to say that it is alive, before its watts go to others.
 const TIME_TO_OBJECT: Duration = Duration::from_secs(2);
@@ -46,21 +46,17 @@ pub fn cut_domain(
     let rated = site.topology().limits()[domain.index()];
     let watts = cut.watts(rated);
     if watts.is_infinite() {
-        return Err(Refusal(format!(
-            "{name} has no limit to take a share of; give --limit in watts"
-        )));
+        refuse!("{name} has no limit to take a share of; give --limit in watts");
     }
     if watts > rated {
-        return Err(Refusal(format!(
+        refuse!(
             "{watts} W is above the {rated} W that the topology gives {name}; to raise that, edit the \
              topology and reload it"
-        )));
+        );
     }
     let from = cut.from_ms.max(now);
     if cut.until_ms.is_some_and(|until| until <= from) {
-        return Err(Refusal(
-            "the cut would end before now; check --at and --for".to_owned(),
-        ));
+        refuse!("the cut would end before now; check --at and --for");
     }
     let mut message = format!("limited {name} to {watts} W");
     if from > now {
@@ -69,7 +65,7 @@ pub fn cut_domain(
     if let Some(until) = cut.until_ms {
         message += &format!(" for {}", Span(until.since(from)));
     }
-    let mut cuts = site.cuts().to_vec();
+    let mut cuts = site.settings().cuts.clone();
     cuts.retain(|old| old.domain != *name || old.from_ms.max(now) != from);
     cut.from_ms = from;
     cuts.push(cut);
@@ -92,7 +88,7 @@ pub fn reset_domain(
     now: Timestamp,
 ) -> Result<PendingOperation> {
     let domain = ledger.cluster.site.known_domain(name)?;
-    let mut cuts = ledger.cluster.site.cuts().to_vec();
+    let mut cuts = ledger.cluster.site.settings().cuts.clone();
     cuts.retain(|cut| cut.domain != name);
     let message = format!("reset {name} to the topology's limit");
     let mut pending = try_cuts(ledger, &cuts, domain, now, "domain-reset", message);
@@ -119,10 +115,7 @@ fn try_cuts(
     let domains = BTreeSet::from([domain]);
     let mut beneath = Vec::new();
     for node in cluster.nodes.iter() {
-        if node
-            .topology_id
-            .is_some_and(|id| cluster.site.lies_under(id, &domains))
-        {
+        if cluster.site.lies_under(node.topology_id, &domains) {
             beneath.push(node.index);
         }
     }
@@ -145,11 +138,8 @@ pub fn set_mode(
         Some(names) => (cluster.nodes.all_known(names)?, Some(mode), fold(names)),
         None => {
             cluster.site.set_mode(mode);
-            (
-                cluster.nodes.iter().map(|node| node.index).collect(),
-                None,
-                "the cluster".to_owned(),
-            )
+            let all = cluster.nodes.iter().map(|node| node.index);
+            (all.collect(), None, "the cluster".to_owned())
         }
     };
     let mut pending = PendingOperation::new("mode", format!("set {subject} to {mode} mode"));
@@ -170,23 +160,16 @@ pub fn set_mode(
 
 pub fn set_steering(ledger: &mut Ledger, on: bool) -> Result<PendingOperation> {
     if on && ledger.cluster.timing.steering_step.is_none() {
-        return Err(Refusal(
-            "steering is off in gpupowerd's config; set enabled = true under [steering] and restart it".to_owned(),
-        ));
+        refuse!(
+            "steering is off in gpupowerd's config; set enabled = true under [steering] and restart it"
+        );
     }
     ledger.cluster.site.set_steering(on);
-    let mut pending = PendingOperation::new(
-        "steering",
-        format!("turned steering {}", if on { "on" } else { "off" }),
-    );
+    let message = format!("turned steering {}", if on { "on" } else { "off" });
+    let mut pending = PendingOperation::new("steering", message);
     for node in ledger.cluster.nodes.iter() {
-        if !on
-            && ledger
-                .plan
-                .on(node.index)
-                .iter()
-                .any(|gpu| gpu.steered.is_some())
-        {
+        let gpus = ledger.plan.on(node.index);
+        if !on && gpus.iter().any(|gpu| gpu.steered.is_some()) {
             pending.awaited.push(Awaited::node(node.index));
         }
     }
@@ -206,9 +189,7 @@ pub fn forget_nodes(
         cluster.mark_absent(node, now);
         cluster.nodes.forget_gpus(node);
     }
-    let message = format!(
-        "forgot {}: charged nothing until it reports again",
-        fold(names)
-    );
+    let names = fold(names);
+    let message = format!("forgot {names}: charged nothing until it reports again");
     Ok(PendingOperation::new("node-forget", message))
 }

@@ -48,7 +48,7 @@ fn no_plan_gets_a_raise_past_the_limit_and_the_most_important_goes_first() {
     assert_eq!(issue(&mut ledger, [700, 700]), [[700, 200], [700, 700]]);
     assert_eq!(charges(&ledger), [900.0, 1400.0]);
     assert_eq!(
-        ledger.gate.account(GpuSlot(NodeIndex(0), 1)).reason,
+        ledger.gate.of(GpuSlot(NodeIndex(0), 1)).reason,
         Reason::Blocked
     );
     assert!(ledger.gate.take_changes().contains(&Change::NeedsFsync));
@@ -61,7 +61,7 @@ fn a_lowering_frees_its_watts_only_once_it_is_acknowledged_and_read_back() {
     let still_waiting = [[200, 200], [200, 200]];
     assert_eq!(issue(&mut ledger, [200, 700]), still_waiting);
     assert_eq!(
-        ledger.gate.account(GpuSlot(NodeIndex(1), 0)).reason,
+        ledger.gate.of(GpuSlot(NodeIndex(1), 0)).reason,
         Reason::Waiting
     );
 
@@ -91,9 +91,9 @@ fn a_gpu_that_misses_its_deadline_is_overdue_until_it_has_come_down() {
     read_back(&mut ledger, "n1", [200, 700]);
     let overdue = ledger
         .gate
-        .accounts(NodeIndex(0))
+        .on(NodeIndex(0))
         .iter()
-        .map(|account| account.is_overdue);
+        .map(|gated| gated.is_overdue);
     assert_eq!(Vec::from_iter(overdue), [false, true]);
 }
 

@@ -59,19 +59,15 @@ impl Member {
     pub fn join(&mut self, other: &Member) {
         self.assigned.extend(&other.assigned);
         self.partitions.extend(&other.partitions);
-        self.gpus = self
-            .gpus
-            .as_ref()
-            .zip(other.gpus.as_ref())
-            .map(|(own, other)| own | other);
+        self.gpus = match (&self.gpus, &other.gpus) {
+            (Some(own), Some(others)) => Some(own | others),
+            _ => None,
+        };
     }
 
     /// Whether it has a whole GPU of which `other` has a partition.
     fn has_gpu_of(&self, other: &Member) -> bool {
-        other
-            .partitions
-            .iter()
-            .any(|partition| self.includes(partition.gpu))
+        other.partitions.iter().any(|it| self.includes(it.gpu))
     }
 
     pub fn overlaps(&self, other: &Member) -> bool {

@@ -45,6 +45,10 @@ impl Groups {
             .filter_map(|id| self.get(*id)?.on(node))
     }
 
+    pub fn active_on(&self, node: &NodeEntry) -> impl Iterator<Item = Tenant<'_>> {
+        self.tenants(node).filter(|it| it.group.is_active())
+    }
+
     /// Adds a group, or replaces the one with its id.
     pub fn put(&mut self, group: AdminGroup, nodes: &Nodes) {
         self.remove(group.id, nodes);
@@ -53,10 +57,7 @@ impl Groups {
                 continue;
             };
             if group.is_active() {
-                let at = self
-                    .tenants(node)
-                    .take_while(|tenant| tenant.group.is_active())
-                    .count();
+                let at = self.active_on(node).count();
                 self.tenants[node.index].insert(at, group.id);
                 self.changes.push(Change::Demands(node.index));
             } else if member.has_assignments() {
@@ -73,7 +74,7 @@ impl Groups {
             return;
         };
         self.by_name.remove(&group.name);
-        for node in group.members.keys().filter_map(|name| nodes.named(name)) {
+        for node in nodes.among(group.members.keys()) {
             self.tenants[node.index].retain(|tenant| *tenant != id);
             if group.is_active() {
                 self.changes.push(Change::Demands(node.index));

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use libpower::allocation::{AllocatedGpu, AllocationId, EndedBy, Ending, NodeAllocation};
-use libpower::job::{Job, JobName};
+use libpower::job::JobName;
 use libpower::meter::Gap;
 use libpower::pool::Pools;
 use libpower::rules::JobPolicy;
@@ -92,11 +92,13 @@ impl Jobs {
             .filter(move |job| job.run.pool.as_deref() == Some(pool) && job.has_gpus())
     }
 
+    pub fn all_allocations(&self) -> impl Iterator<Item = &NodeAllocation> {
+        self.nodes.iter().flat_map(NodeJobs::allocations)
+    }
+
     pub fn allocations_of(&self, id: GroupId) -> impl Iterator<Item = &NodeAllocation> {
         let nodes = self.get(id).into_iter().flat_map(|job| &job.nodes);
-        let open = nodes.flat_map(|node| &self.nodes[*node].open);
-        open.filter(move |open| open.group == id)
-            .map(|open| &open.allocation)
+        nodes.flat_map(move |node| self.nodes[*node].of_run(id))
     }
 
     /// What the server has decided about the node's allocations, where that is anything.
@@ -132,9 +134,10 @@ impl Jobs {
     }
 
     /// Gives a run a group, if it has none. A run that had ended comes back.
-    pub fn start(&mut self, run: Run) {
-        if self.groups.contains_key(&run.id) {
-            return;
+    pub fn start(&mut self, run: Run) -> GroupId {
+        let id = run.id;
+        if self.groups.contains_key(&id) {
+            return id;
         }
         let mut name = format!("{JOB_GROUP_PREFIX}{}", run.job.id);
         if self.runs_of(run.job.id).any(|other| other.name == name) {
@@ -148,14 +151,14 @@ impl Jobs {
             last_release: run.ended,
             run: Run { ended: None, ..run },
         });
+        id
     }
 
-    pub fn refuse(&mut self, run: Run, reason: String, now: Timestamp) {
-        self.history.push(HistoryEntry::Run(Run {
-            ended: Some(now),
-            refusal: Some(reason),
-            ..run
-        }));
+    pub fn refuse(&mut self, mut run: Run, reason: String, now: Timestamp) {
+        run.ended = Some(now);
+        run.refusal = Some(reason);
+        run.job_policy.refusal = None;
+        self.history.push(HistoryEntry::Run(run));
     }
 
     /// Replaces a running job's options or rules.
@@ -176,16 +179,7 @@ impl Jobs {
         }
     }
 
-    /// Ends a job's runs up to this restart count. It releases no GPU that a Prolog has taken, since the
-    /// job may still be computing.
-    pub fn end_job(&mut self, job: &Job, pools: &Pools, now: Timestamp) {
-        let runs = self.runs_of(job.id).map(|live| &live.run);
-        let ended = runs.filter(|run| run.job.restart_count <= job.restart_count);
-        for id in Vec::from_iter(ended.map(|run| run.id)) {
-            self.end_run(id, pools, now);
-        }
-    }
-
+    /// Drops a run's reservations. Its group ends with its last allocation.
     pub fn end_run(&mut self, id: GroupId, pools: &Pools, now: Timestamp) {
         let Some(job) = self.get_mut(id) else { return };
         let nodes = job.nodes.clone();
@@ -225,11 +219,8 @@ impl Jobs {
 
     pub fn unreserve(&mut self, id: GroupId, node: NodeIndex, now: Timestamp) {
         let reservations = &mut self.nodes[node].reservations;
-        if reservations
-            .extract_if(.., |(_, owner)| *owner == id)
-            .count()
-            > 0
-        {
+        let dropped = reservations.extract_if(.., |(_, owner)| *owner == id);
+        if dropped.count() > 0 {
             self.changes.push(Change::Demands(node));
         }
         self.recount(id, node, now);
@@ -265,11 +256,8 @@ impl Jobs {
         let Some(at) = open.iter().position(|open| open.allocation.id == new.id) else {
             return;
         };
-        let OpenAllocation {
-            allocation: old,
-            group,
-        } = &mut open[at];
-        let group = *group;
+        let group = open[at].group;
+        let old = &mut open[at].allocation;
         new.move_to(old.started);
         if !new.is_open() {
             open.remove(at);
@@ -380,17 +368,15 @@ impl Jobs {
         } else {
             job.nodes.remove(&node);
         }
-        if !job.has_gpus() {
-            let run = Run {
-                ended: job.last_release.or(Some(now)),
-                ..job.run.clone()
-            };
-            self.history.push(HistoryEntry::Run(run));
-            self.remove(id);
-        } else if !had_gpus {
-            let run = job.run.clone();
-            self.history.push(HistoryEntry::Run(run));
+        if had_gpus && job.has_gpus() {
+            return;
         }
+        let mut run = job.run.clone();
+        if !job.has_gpus() {
+            run.ended = job.last_release.or(Some(now));
+            self.remove(id);
+        }
+        self.history.push(HistoryEntry::Run(run));
     }
 
     pub fn take_history(&mut self) -> Vec<HistoryEntry> {

@@ -1,6 +1,6 @@
 //! The jobs on one node. `Jobs` lends this out for reading only.
 
-use libpower::allocation::{AllocatedGpu, AllocationId, NodeAllocation};
+use libpower::allocation::{AllocationId, NodeAllocation};
 use libpower::run::GroupId;
 use libpower::units::JobId;
 use serde::{Deserialize, Serialize};
@@ -30,6 +30,11 @@ impl NodeJobs {
         self.open.iter().map(|open| &open.allocation)
     }
 
+    pub fn of_run(&self, id: GroupId) -> impl Iterator<Item = &NodeAllocation> {
+        let own = self.open.iter().filter(move |open| open.group == id);
+        own.map(|open| &open.allocation)
+    }
+
     pub fn has_open(&self, id: &AllocationId) -> bool {
         self.allocations().any(|allocation| allocation.id == *id)
     }
@@ -39,12 +44,6 @@ impl NodeJobs {
         self.open
             .iter()
             .filter(|open| open.allocation.gpu(uuid).is_some())
-    }
-
-    /// The GPU as the first allocation that has it describes it.
-    pub fn allocated_gpu(&self, uuid: &str) -> Option<&AllocatedGpu> {
-        self.allocations()
-            .find_map(|allocation| allocation.gpu(uuid))
     }
 
     pub fn reservation(&self, uuid: &str) -> Option<GroupId> {

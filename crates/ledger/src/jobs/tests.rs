@@ -24,7 +24,7 @@ fn half_started() -> Jobs {
 #[test]
 fn the_controller_s_epilog_drops_reservations_and_the_node_s_ends_the_group() {
     let mut jobs = half_started();
-    jobs.end_job(&job(7), &Pools::default(), later(1));
+    jobs.end_run(RUN, &Pools::default(), later(1));
     assert_eq!(jobs.get(RUN).unwrap().nodes, BTreeSet::from([N1]));
     assert!(jobs.take_changes().contains(&Change::Demands(N2)));
 

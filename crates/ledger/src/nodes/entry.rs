@@ -1,5 +1,7 @@
 //! What is known of one node and its GPUs. `Nodes` lends these out for reading only.
 
+use std::collections::BTreeSet;
+
 use libpower::clock::Uptime;
 use libpower::gpu::mig::{GpuMigInfo, MigInventory};
 use libpower::gpu::{Gpu, SlurmDevice};
@@ -80,6 +82,16 @@ impl NodeEntry {
 
     pub fn find(&self, uuid: &str) -> Option<(GpuSlot, &GpuEntry)> {
         self.slots().find(|(_, gpu)| gpu.info.uuid == uuid)
+    }
+
+    /// The first of these GPUs that the node does not have.
+    pub fn first_missing(&self, gpus: &Option<BTreeSet<GpuIndex>>) -> Option<GpuIndex> {
+        let mut indices = gpus.iter().flatten().copied();
+        indices.find(|index| self.gpu(*index).is_none())
+    }
+
+    pub fn mig_trouble(&self) -> Option<String> {
+        self.mig_inventory.as_ref()?.trouble.clone()
     }
 
     pub fn preset_of(&self, gpu: GpuIndex) -> Request {

@@ -70,11 +70,21 @@ impl Nodes {
         })
     }
 
+    /// The known nodes among these.
+    pub fn among(
+        &self,
+        names: impl IntoIterator<Item: AsRef<str>>,
+    ) -> impl Iterator<Item = &NodeEntry> {
+        let names = names.into_iter();
+        names.filter_map(|name| self.named(name.as_ref()))
+    }
+
+    pub fn present(&self) -> impl Iterator<Item = &NodeEntry> {
+        self.iter().filter(|node| !node.absent)
+    }
+
     pub fn all_known(&self, names: &[String]) -> Result<Vec<NodeIndex>> {
-        names
-            .iter()
-            .map(|name| Ok(self.known(name)?.index))
-            .collect()
+        names.iter().map(|it| Ok(self.known(it)?.index)).collect()
     }
 
     /// The named nodes, or all, in natural order. Unknown names are skipped, unless all of them are unknown.
@@ -82,7 +92,7 @@ impl Nodes {
         let Some(names) = names else {
             return Ok(self.in_natural_order().collect());
         };
-        let mut nodes: Vec<&NodeEntry> = names.iter().filter_map(|name| self.named(name)).collect();
+        let mut nodes = Vec::from_iter(self.among(names));
         if nodes.is_empty() {
             self.all_known(names)?;
         }
@@ -93,7 +103,7 @@ impl Nodes {
 
     /// Since the server started.
     pub fn have_all_agents_reported(&self) -> bool {
-        let mut agents = self.iter().filter(|node| node.has_agent && !node.absent);
+        let mut agents = self.present().filter(|node| node.has_agent);
         agents.all(|node| node.uptime.is_some())
     }
 
@@ -211,11 +221,7 @@ impl Nodes {
     pub fn take_states(&mut self, index: NodeIndex, report: &mut NodeReport) {
         let node = &mut self.entries[index.0];
         for gpu in &mut node.gpus {
-            let mut state = match report
-                .gpus
-                .iter()
-                .position(|state| state.uuid == gpu.info.uuid)
-            {
+            let mut state = match report.gpus.iter().position(|it| it.uuid == gpu.info.uuid) {
                 Some(at) => report.gpus.swap_remove(at),
                 None => GpuState {
                     reading: None,

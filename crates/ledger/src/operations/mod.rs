@@ -7,7 +7,7 @@ mod tracker;
 
 use std::time::Duration;
 
-use libpower::protocol::operation::{Operation, OperationId, OperationStatus};
+use libpower::protocol::operation::{Operation, OperationStatus};
 use libpower::run::GroupId;
 use libpower::units::Timestamp;
 
@@ -56,10 +56,11 @@ pub fn start(ledger: &mut Ledger, pending: PendingOperation, now: Timestamp) -> 
         awaited.push((ledger.gate.reissue(gpus.node, now), gpus));
     }
     propagate(ledger, now);
-    let group = pending.group.and_then(|id| ledger.cluster.groups.get(id));
+    let group_name = pending.group.and_then(|id| ledger.cluster.group_name(id));
     let tracked = Tracked {
         operation: pending.operation,
-        group: group.map(|group| (group.id, group.name.clone())),
+        group: pending.group,
+        group_name: group_name.unwrap_or_default().to_owned(),
         awaited,
         deadline: now + ledger.cluster.timing.lower_deadline + READ_BACK_TIME,
         undo: pending.undo,
@@ -89,32 +90,32 @@ pub fn resume(ledger: &mut Ledger, now: Timestamp) {
 
 /// Completes the operations whose nodes all have a result.
 pub fn finish(ledger: &mut Ledger, now: Timestamp) {
-    for id in ledger.operations.in_progress() {
-        if !collect_statuses(ledger, &id, now) {
+    let in_progress = ledger.operations.in_progress();
+    let news = in_progress.map(|(at, tracked)| (at, known_statuses(ledger, tracked, now)));
+    for (at, statuses) in Vec::from_iter(news) {
+        let tracked = ledger.operations.take_statuses(at, statuses);
+        if !tracked.awaited.is_empty() {
             continue;
         }
-        let Some(tracked) = ledger.operations.get(&id) else {
-            continue;
-        };
-        let group = tracked.group.as_ref().map(|(id, _)| *id);
+        let group = tracked.group;
         let results = read_back::gpu_results(&ledger.cluster.nodes, &tracked.operation);
-        let undo = ledger.operations.complete(&id, results);
+        let undo = ledger.operations.complete(at, results);
         if let Some(group) = group {
             conclude(ledger, group, undo, now);
-            propagate(ledger, now);
         }
     }
 }
 
-/// Takes the nodes' results as far as they are known. Returns whether all are.
-fn collect_statuses(ledger: &mut Ledger, id: &OperationId, now: Timestamp) -> bool {
-    let Some(tracked) = ledger.operations.get(id) else {
-        return false;
-    };
+/// The results of the last of the nodes that an operation awaits, as far as they are known.
+fn known_statuses(
+    ledger: &Ledger,
+    tracked: &Tracked,
+    now: Timestamp,
+) -> Vec<(String, OperationStatus)> {
+    let is_strict = tracked.undo.is_some();
     let mut statuses = Vec::new();
     for (generation, gpus) in tracked.awaited.iter().rev() {
-        let status = match read_back::status(ledger, gpus, *generation, tracked.undo.is_some(), now)
-        {
+        let status = match read_back::status(ledger, gpus, *generation, is_strict, now) {
             Some(status) => status,
             None if tracked.deadline <= now => OperationStatus::failed(
                 "the node did not confirm the change in time; its agent applies it when it is back",
@@ -123,9 +124,7 @@ fn collect_statuses(ledger: &mut Ledger, id: &OperationId, now: Timestamp) -> bo
         };
         statuses.push((ledger.cluster.nodes[gpus.node].name.clone(), status));
     }
-    let has_all = statuses.len() == tracked.awaited.len();
-    ledger.operations.take_statuses(id, statuses);
-    has_all
+    statuses
 }
 
 fn conclude(ledger: &mut Ledger, id: GroupId, undo: Option<AdminGroup>, now: Timestamp) {

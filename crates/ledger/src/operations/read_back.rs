@@ -36,40 +36,31 @@ pub fn status(
     let gpus =
         Vec::from_iter(gpus_of(ledger, node).filter(|gpu| awaited.includes(gpu.entry.info.index)));
     let acknowledged = ledger.gate.acknowledged(node.index);
+    let mut gated_gpus = gpus.iter().map(|gpu| gpu.gate);
     if acknowledged < generation
-        || gpus.iter().any(|gpu| {
-            acknowledged < gpu.account.granted_in || gpu.account.reason == Reason::Waiting
-        })
+        || gated_gpus.any(|it| acknowledged < it.granted_in || it.reason == Reason::Waiting)
     {
         return None;
     }
-    if let Some(problem) = node
-        .problem
-        .clone()
-        .or_else(|| gpus.iter().find_map(fault_of))
-    {
+    if let Some(problem) = node.problem.clone().or(gpus.iter().find_map(fault_of)) {
         return Some(OperationStatus::failed(problem));
     }
     // Between two steps of a hook, a node can have stored a grant that it has not yet written.
-    if gpus
-        .iter()
-        .any(|gpu| gpu.account.grant.is_some() && gpu.account.grant != gpu.entry.configured())
-    {
+    let mut granted = gpus.iter().filter(|gpu| gpu.gate.grant.is_some());
+    if granted.any(|gpu| gpu.gate.grant != gpu.entry.configured()) {
         return None;
     }
     let mode = ledger.cluster.mode_of(node);
     if mode != Mode::Enforce {
         return Some(OperationStatus::ok(format!("the node is in {mode} mode")));
     }
-    Some(
-        match gpus.iter().find_map(|gpu| shortcoming_of(ledger, gpu)) {
-            Some(diag_msg) => OperationStatus {
-                ok: !is_strict,
-                diag_msg,
-            },
-            None => OperationStatus::ok("read back"),
+    Some(match gpus.iter().find_map(shortcoming_of) {
+        Some(diag_msg) => OperationStatus {
+            ok: !is_strict,
+            diag_msg,
         },
-    )
+        None => OperationStatus::ok("read back"),
+    })
 }
 
 fn fault_of(gpu: &GpuRef) -> Option<String> {
@@ -77,34 +68,22 @@ fn fault_of(gpu: &GpuRef) -> Option<String> {
     Some(format!("GPU {}: {fault}", gpu.entry.info.index))
 }
 
-fn shortcoming_of(ledger: &Ledger, gpu: &GpuRef) -> Option<String> {
+fn shortcoming_of(gpu: &GpuRef) -> Option<String> {
     let info = &gpu.entry.info;
     let index = info.index;
     if let Some(demand) = gpu.plan.demand
-        && !matches!(gpu.account.reason, Reason::Satisfied | Reason::Steered)
+        && !matches!(gpu.gate.reason, Reason::Satisfied | Reason::Steered)
     {
-        return Some(format!(
-            "GPU {index} is at {} of {} ({})",
-            gpu.level(),
-            demand.target,
-            gpu.cause()
-        ));
+        let (level, target, cause) = (gpu.level(), demand.target, gpu.cause());
+        return Some(format!("GPU {index} is at {level} of {target} ({cause})"));
     }
     let of_group = gpu.group_profiles();
-    if let Some(allocated) = ledger
-        .cluster
-        .jobs
-        .on(gpu.node.index)
-        .allocated_gpu(&info.uuid)
-    {
+    if let Some(allocated) = gpu.allocations().find_map(|it| it.gpu(&info.uuid)) {
         // A job's own profiles come first, and what it lacks is not the group's failing.
         if of_group.is_some() {
             return None;
         }
-        return allocated
-            .warnings
-            .first()
-            .map(|warning| format!("GPU {index}: {warning}"));
+        return Some(format!("GPU {index}: {}", allocated.warnings.first()?));
     }
     let mut wanted = of_group.unwrap_or_default();
     if wanted.is_empty() {

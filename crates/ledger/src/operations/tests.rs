@@ -1,5 +1,7 @@
 use libpower::protocol::groups::{GroupChange, Terms};
 
+use libpower::protocol::operation::OperationId;
+
 use super::*;
 use crate::testing::*;
 

@@ -9,10 +9,10 @@ use libpower::run::GroupId;
 use libpower::text::quote;
 use libpower::units::{GpuIndex, Timestamp};
 
+use crate::Result;
 use crate::groups::{AdminGroup, Member};
 use crate::node_index::NodeIndex;
 use crate::nodes::Nodes;
-use crate::{Refusal, Result};
 
 const REMEMBERED: usize = 256;
 
@@ -47,8 +47,9 @@ impl Awaited {
 #[derive(Debug)]
 pub struct Tracked {
     pub operation: Operation,
-    /// With its name, which outlives the group.
-    pub group: Option<(GroupId, String)>,
+    pub group: Option<GroupId>,
+    /// The name outlives the group. It is empty for an operation on none.
+    pub group_name: String,
     /// Each with the generation that its node must acknowledge.
     pub awaited: Vec<(Generation, Awaited)>,
     pub deadline: Timestamp,
@@ -63,55 +64,34 @@ pub struct Operations {
 }
 
 impl Operations {
-    pub fn get(&self, id: &OperationId) -> Option<&Tracked> {
-        self.tracked
-            .iter()
-            .rfind(|tracked| tracked.operation.operation_id == *id)
-    }
-
-    fn get_mut(&mut self, id: &OperationId) -> Option<&mut Tracked> {
-        self.tracked
-            .iter_mut()
-            .rfind(|tracked| tracked.operation.operation_id == *id)
+    /// The operations that are not complete, each with its position.
+    pub fn in_progress(&self) -> impl Iterator<Item = (usize, &Tracked)> {
+        let all = self.tracked.iter().enumerate();
+        all.filter(|(_, tracked)| !tracked.operation.completed)
     }
 
     pub fn known(&self, id: &OperationId) -> Result<&Operation> {
-        match self.get(id) {
-            Some(tracked) => Ok(&tracked.operation),
-            None => Err(Refusal(format!(
-                "operation {} is not known; gpupowerd remembers the last {REMEMBERED} since it started",
-                quote(&id.0)
-            ))),
-        }
+        let mut all = self.tracked.iter().map(|tracked| &tracked.operation);
+        let Some(operation) = all.rfind(|operation| operation.operation_id == *id) else {
+            let id = quote(&id.0);
+            refuse!(
+                "operation {id} is not known; gpupowerd remembers the last {REMEMBERED} since it started"
+            );
+        };
+        Ok(operation)
     }
 
     /// The operations on the group with this name, oldest first.
     pub fn of_group(&self, name: &str) -> impl DoubleEndedIterator<Item = &Operation> {
-        let all = self.tracked.iter();
-        let own = all.filter(move |tracked| {
-            tracked
-                .group
-                .as_ref()
-                .is_some_and(|(_, group)| group == name)
-        });
+        let own = self
+            .tracked
+            .iter()
+            .filter(move |it| it.group.is_some() && it.group_name == name);
         own.map(|tracked| &tracked.operation)
     }
 
-    pub fn in_progress(&self) -> Vec<OperationId> {
-        let open = self
-            .tracked
-            .iter()
-            .filter(|tracked| !tracked.operation.completed);
-        open.map(|tracked| tracked.operation.operation_id.clone())
-            .collect()
-    }
-
     pub fn is_changing(&self, group: GroupId) -> bool {
-        let mut open = self
-            .tracked
-            .iter()
-            .filter(|tracked| !tracked.operation.completed);
-        open.any(|tracked| tracked.group.as_ref().is_some_and(|(id, _)| *id == group))
+        self.in_progress().any(|(_, it)| it.group == Some(group))
     }
 
     /// Gives the operation its id. The time in it keeps ids apart across restarts.
@@ -129,25 +109,24 @@ impl Operations {
     }
 
     /// Takes the results of the last of the nodes that an operation awaits, by their names.
-    pub fn take_statuses(&mut self, id: &OperationId, statuses: Vec<(String, OperationStatus)>) {
-        if let Some(tracked) = self.get_mut(id) {
-            tracked
-                .awaited
-                .truncate(tracked.awaited.len() - statuses.len());
-            tracked.operation.node_statuses.extend(statuses);
-        }
+    pub fn take_statuses(
+        &mut self,
+        at: usize,
+        statuses: Vec<(String, OperationStatus)>,
+    ) -> &Tracked {
+        let tracked = &mut self.tracked[at];
+        tracked
+            .awaited
+            .truncate(tracked.awaited.len() - statuses.len());
+        tracked.operation.node_statuses.extend(statuses);
+        tracked
     }
 
     /// Returns the group to go back to, if the change was strict and has failed.
-    pub fn complete(
-        &mut self,
-        id: &OperationId,
-        results: Vec<GpuPolicyResult>,
-    ) -> Option<AdminGroup> {
-        let Tracked {
-            operation, undo, ..
-        } = self.get_mut(id)?;
-        let undo = undo.take();
+    pub fn complete(&mut self, at: usize, results: Vec<GpuPolicyResult>) -> Option<AdminGroup> {
+        let undo = self.tracked[at].undo.take();
+        let operation = &mut self.tracked[at].operation;
+
         operation.results = results;
         operation.completed = true;
         let failures = operation

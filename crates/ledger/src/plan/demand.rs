@@ -13,7 +13,7 @@ use crate::nodes::{GpuEntry, NodeEntry};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct GpuDemand {
     pub group: GroupId,
-    pub by_admin: bool,
+
     pub priority: Priority,
     pub tier: Tier,
     pub floor: Watts,
@@ -61,29 +61,18 @@ impl<'a> NodeUsers<'a> {
             cluster,
             node,
             reservations: reservations.collect(),
-            tenants: cluster
-                .groups
-                .tenants(node)
-                .filter(|tenant| tenant.group.is_active())
-                .collect(),
+            tenants: cluster.groups.active_on(node).collect(),
         }
     }
 
     /// By slot. An idle GPU has none, and neither has one whose limit cannot be set.
     pub fn demands(&self) -> Vec<Option<GpuDemand>> {
-        self.node
-            .gpus
-            .iter()
-            .map(|gpu| self.demand_of(gpu))
-            .collect()
+        self.node.gpus.iter().map(|it| self.demand_of(it)).collect()
     }
 
     fn demand_of(&self, gpu: &GpuEntry) -> Option<GpuDemand> {
         let bounds = self.cluster.bounds_of(self.node, gpu)?;
-        let reservation = self
-            .reservations
-            .iter()
-            .find(|(uuid, _)| *uuid == gpu.info.uuid);
+        let reservation = self.reservations.iter().find(|it| it.0 == gpu.info.uuid);
         let job = match reservation {
             Some((_, run)) => Some((*run, EffectiveRequest::of_job(run.request, &run.job_policy))),
             None => self.running_job(gpu),
@@ -109,10 +98,8 @@ impl<'a> NodeUsers<'a> {
             .on_gpu(uuid)
             .filter_map(|open| Some((&jobs.get(open.group)?.run, &open.allocation)))
             .min_by_key(|(run, _)| (run.priority, run.id))?;
-        Some((
-            run,
-            EffectiveRequest::on_gpu(allocation, &run.job_policy, uuid),
-        ))
+        let request = EffectiveRequest::on_gpu(allocation, &run.job_policy, uuid);
+        Some((run, request))
     }
 
     fn job_demand(
@@ -124,14 +111,10 @@ impl<'a> NodeUsers<'a> {
     ) -> GpuDemand {
         let policy = &self.cluster.policy;
         let range = policy.power_range(request, &gpu.info.model, bounds);
-        let mut demand = GpuDemand::plain(
-            run.id,
-            run.priority,
-            range.floor,
-            range.target.min(bounds.ceiling),
-        );
+        let target = range.target.min(bounds.ceiling);
+        let mut demand = GpuDemand::plain(run.id, run.priority, range.floor, target);
         demand.pool = self.cluster.pool_budget_of(run).map(|(id, _)| id);
-        if demand.target < range.target {
+        if target < range.target {
             demand.ceiling = Some(if bounds.by_preset {
                 Ceiling::Preset
             } else {
@@ -152,11 +135,9 @@ impl<'a> NodeUsers<'a> {
         job: Option<GpuDemand>,
     ) -> Option<GpuDemand> {
         let index = gpu.info.index;
-        let Tenant { group, member } = self
-            .tenants
-            .iter()
-            .find(|tenant| tenant.member.includes(index))?;
-        let range = self.cluster.bundle_range(group, self.node, gpu)?;
+        let Tenant { group, member } = self.tenants.iter().find(|it| it.member.includes(index))?;
+        let bundle = self.cluster.bundle_of(group);
+        let range = bundle.power_range(&gpu.info.model, bounds, None);
         let (tier, target) = match member.pinned.get(&index) {
             Some(watts) => (Tier::Pinned, bounds.range.clamp(*watts)),
             None if member.yielding => (Tier::Yielding, range.target),
@@ -165,17 +146,10 @@ impl<'a> NodeUsers<'a> {
         let target = target.min(job.map_or(bounds.ceiling, |job| job.target));
         let spec = &group.spec;
         let floor = if spec.dpm_enable { range.floor } else { target };
-        let mut demand = GpuDemand {
-            by_admin: true,
-            tier,
-            pool: job.and_then(|job| job.pool),
-            ..GpuDemand::plain(group.id, spec.priority, floor, target)
-        };
-        if self.cluster.bundle_of(group).steered
-            && spec.prs_enabled
-            && spec.dpm_enable
-            && tier != Tier::Pinned
-        {
+        let mut demand = GpuDemand::plain(group.id, spec.priority, floor, target);
+        demand.tier = tier;
+        demand.pool = job.and_then(|job| job.pool);
+        if bundle.steered && spec.prs_enabled && spec.dpm_enable && tier != Tier::Pinned {
             demand.steered_with = Some(job.map_or(group.id, |job| job.group));
         }
         Some(demand)
@@ -184,23 +158,18 @@ impl<'a> NodeUsers<'a> {
     /// Inside the topology, a GPU whose partitions active groups have gets the default bundle, not the idle limit.
     fn partition_demand(&self, gpu: &GpuEntry, bounds: Bounds) -> Option<GpuDemand> {
         self.node.topology_id?;
+        let index = gpu.info.index;
         let tenants = self
             .tenants
             .iter()
-            .filter(|tenant| tenant.member.has_part_of(gpu.info.index));
-        let group = tenants
-            .map(|tenant| tenant.group)
-            .min_by_key(|group| (group.spec.priority, group.id))?;
-        let range = self
-            .cluster
-            .policy
-            .default_bundle()
-            .power_range(&gpu.info.model, bounds, None);
+            .filter(|it| it.member.has_part_of(index));
+        let (priority, group) = tenants
+            .map(|it| (it.group.spec.priority, it.group.id))
+            .min()?;
+        let bundle = self.cluster.policy.default_bundle();
+        let range = bundle.power_range(&gpu.info.model, bounds, None);
         let target = range.target.min(bounds.ceiling);
-        Some(GpuDemand {
-            by_admin: true,
-            ..GpuDemand::plain(group.id, group.spec.priority, range.floor, target)
-        })
+        Some(GpuDemand::plain(group, priority, range.floor, target))
     }
 }
 
@@ -208,7 +177,6 @@ impl GpuDemand {
     fn plain(group: GroupId, priority: Priority, floor: Watts, target: Watts) -> GpuDemand {
         GpuDemand {
             group,
-            by_admin: false,
             priority,
             tier: Tier::Normal,
             floor: floor.min(target),

@@ -157,11 +157,8 @@ impl Plan {
         let solver = self.solver(cluster, gate);
         let solution = solver.solve(&[Mode::Enforce]);
         let mut observed = Solution::default();
-        if cluster
-            .nodes
-            .iter()
-            .any(|node| cluster.mode_of(node) == Mode::Observe)
-        {
+        let mut modes = cluster.nodes.iter().map(|node| cluster.mode_of(node));
+        if modes.any(|mode| mode == Mode::Observe) {
             observed = solver.solve(&[Mode::Enforce, Mode::Observe]);
             observed
                 .gpus
@@ -266,10 +263,11 @@ impl Planner for Plan {
         if node.absent || gpu.info.range.is_none() {
             return wanted;
         }
-        let admin_target = plan
+        // Outside a budget, only an admin's group is granted its target.
+        let of_admin = plan
             .demand
-            .filter(|demand| demand.by_admin)
-            .map(|demand| demand.target);
+            .filter(|it| cluster.groups.get(it.group).is_some());
+        let admin_target = of_admin.map(|demand| demand.target);
         match cluster.mode_of(node) {
             Mode::Enforce if node.topology_id.is_some() || plan.pool().is_some() => {
                 let target = match plan.demand {
@@ -294,7 +292,7 @@ impl Planner for Plan {
 
 fn budgeted_cap(plan: &GpuPlan, target: Watts, level: Watts, last: Reason) -> Cap {
     // A GPU that was fixed load in the fit may only go down.
-    let Some(cap) = plan.steered.or(plan.fitted) else {
+    let Some(mut cap) = plan.steered.or(plan.fitted) else {
         let reason = if level >= target {
             Reason::Satisfied
         } else if matches!(last, Reason::Throttled(_) | Reason::Starved(_)) {
@@ -302,19 +300,14 @@ fn budgeted_cap(plan: &GpuPlan, target: Watts, level: Watts, last: Reason) -> Ca
         } else {
             Reason::Blocked
         };
-        return Cap {
-            watts: level.min(target),
-            reason,
-        };
+        let watts = level.min(target);
+        return Cap { watts, reason };
     };
     let reaches_floor = plan
         .demand
         .is_some_and(|demand| level < demand.floor && demand.floor <= cap.watts);
     if cap.watts.above(level) < SMALLEST_RAISE && cap.watts < target && !reaches_floor {
-        return Cap {
-            watts: cap.watts.min(level),
-            ..cap
-        };
+        cap.watts = cap.watts.min(level);
     }
     cap
 }

@@ -63,10 +63,8 @@ impl Constraints {
     }
 
     pub fn limiter(&self, domain: DomainId) -> Limiter {
-        match domain
-            .index()
-            .checked_sub(self.limits.len() - self.pools.len())
-        {
+        let domain_count = self.limits.len() - self.pools.len();
+        match domain.index().checked_sub(domain_count) {
             Some(pool) => Limiter::Pool(self.pools[pool]),
             None => Limiter::Domain(domain),
         }
@@ -108,10 +106,8 @@ impl Solver<'_> {
     }
 
     pub fn limits(&self) -> &[f64] {
-        self.overlay
-            .limits
-            .as_deref()
-            .unwrap_or(self.cluster.site.limits())
+        let real = self.cluster.site.limits();
+        self.overlay.limits.as_deref().unwrap_or(real)
     }
 
     /// Fits the GPUs of the nodes in these modes. All others are fixed load.
@@ -128,9 +124,7 @@ impl Solver<'_> {
         let mut pooled = Pooled::new(site.topology(), pools.len());
         let mut input = FitInput::new();
         for node in self.cluster.nodes.iter() {
-            let is_blocked = node
-                .topology_id
-                .is_some_and(|id| site.lies_under(id, &blocked));
+            let is_blocked = site.lies_under(node.topology_id, &blocked);
             for ((slot, _), plan) in node.slots().zip(self.plans_on(node.index)) {
                 let pool = plan
                     .pool()
@@ -159,15 +153,15 @@ impl Solver<'_> {
     fn fixed_load(&self, slot: GpuSlot, modes: &[Mode]) -> Option<Watts> {
         let node = &self.cluster.nodes[slot.0];
         let gpu = &self.cluster.nodes[slot];
-        let account = self.gate.account(slot);
+        let gated = self.gate.of(slot);
         let is_woken = self.overlay.wakes_nodes && self.overlay.gpus.contains_key(&node.index);
         let can_move = (!node.is_silent() || is_woken)
             && !node.absent
             && modes.contains(&self.cluster.mode_of(node))
             && gpu.info.range.is_some()
             && gpu.state.reading.is_some()
-            && !account.is_overdue;
-        if can_move { None } else { Some(account.charge) }
+            && !gated.is_overdue;
+        if can_move { None } else { Some(gated.charge) }
     }
 
     fn add_gpu(&self, input: &mut FitInput, slot: GpuSlot, fit_node: NodeId, is_blocked: bool) {
@@ -175,13 +169,9 @@ impl Solver<'_> {
         let gpu = &self.cluster.nodes[slot];
         let plan = self.plan_of(slot);
         let Some(range) = gpu.info.range else { return };
-        let level = self.gate.account(slot).level(gpu);
+        let level = self.gate.of(slot).level(gpu);
         let (cohort, floor, target) = match &plan.demand {
-            Some(demand) => (
-                input.cohort_of(demand, self.cluster),
-                demand.floor,
-                demand.target,
-            ),
+            Some(it) => (input.cohort_of(it, self.cluster), it.floor, it.target),
             None => {
                 let idle = self.cluster.idle_limit(node, gpu).unwrap_or(level);
                 (FitInput::IDLE, idle, idle)
@@ -202,11 +192,8 @@ impl Solver<'_> {
         };
         // A yielding GPU keeps what it has at its own priority, and grows only into what is left at the end.
         if input.is_yielding(&demand) {
-            demand.target = plan
-                .fitted
-                .map_or(level, |cap| cap.watts)
-                .max(floor)
-                .min(most);
+            let has = plan.fitted.map_or(level, |cap| cap.watts);
+            demand.target = has.max(floor).min(most);
         }
         let reason = if most < target {
             Reason::Blocked
@@ -266,10 +253,8 @@ impl FitInput {
     }
 
     fn is_yielding(&self, demand: &Demand) -> bool {
-        matches!(
-            self.cohorts[demand.group as usize].key,
-            Some((_, Tier::Yielding))
-        )
+        let cohort = &self.cohorts[demand.group as usize];
+        matches!(cohort.key, Some((_, Tier::Yielding)))
     }
 
     fn solve(mut self, constraints: Constraints) -> Solution {

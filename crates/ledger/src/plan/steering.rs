@@ -81,9 +81,8 @@ impl Steering {
 
     /// Updates the estimates, if a step is due.
     pub fn tick(&mut self, step: Duration, now: Timestamp) {
-        if self
-            .serve_woken_at
-            .is_some_and(|time| has_come(time, step, now))
+        if let Some(time) = self.serve_woken_at
+            && has_come(time, step, now)
         {
             self.serve_woken_at = None;
             self.is_due = true;
@@ -144,11 +143,7 @@ impl Steering {
                 batch.want = estimate.want(*minimum, batch.demand.target);
             }
         }
-        let before = Vec::from_iter(
-            self.batches
-                .iter()
-                .map(|batch| (batch.cap, batch.limited_by)),
-        );
+        let before = Vec::from_iter(self.batches.iter().map(|it| (it.cap, it.limited_by)));
         steer(&mut self.batches, |demands| {
             self.solution.constraints.fit(demands)
         });
@@ -217,9 +212,6 @@ fn job_sample(gpus: &[GpuPlan]) -> Option<JobSample> {
             draw.add(last.watts, last.limit, demand.target);
         }
     }
-    let oldest = gpus
-        .iter()
-        .map(|gpu| gpu.last_draw.map(|last| last.at))
-        .min()?;
+    let oldest = gpus.iter().map(|gpu| Some(gpu.last_draw?.at)).min()?;
     Some(JobSample { job, draw, oldest })
 }

@@ -54,10 +54,7 @@ impl<'a> Trial<'a> {
                 let versions = cluster.groups.get(group.id).into_iter().chain([group]);
                 let names =
                     BTreeSet::from_iter(versions.flat_map(|version| version.members.keys()));
-                for node in names
-                    .into_iter()
-                    .filter_map(|name| cluster.nodes.named(name))
-                {
+                for node in cluster.nodes.among(names) {
                     let mut users = NodeUsers::of(cluster, node);
                     users.tenants.retain(|tenant| tenant.group.id != group.id);
                     if group.is_active() {
@@ -100,7 +97,7 @@ impl<'a> Trial<'a> {
                 };
                 let is_budgeted = node.topology_id.is_some() || demand.pool.is_some();
                 let cap = caps.get(&slot);
-                let watts = cap.map_or(gate.account(slot).level(gpu), |cap| cap.watts);
+                let watts = cap.map_or(gate.of(slot).level(gpu), |cap| cap.watts);
                 if is_budgeted && watts < demand.target && is_chosen(node, gpu, &demand) {
                     missing.push(demand.target.above(watts));
                     why.get_or_insert_with(|| self.explain(node, cap));
@@ -115,10 +112,7 @@ impl<'a> Trial<'a> {
     fn explain(&self, node: &NodeEntry, cap: Option<&Cap>) -> String {
         match cap.map(|cap| cap.reason) {
             Some(Reason::Throttled(full) | Reason::Starved(full)) => {
-                format!(
-                    "{} is at its power limit",
-                    full.name(&self.solver.cluster.site)
-                )
+                full.name(&self.solver.cluster.site) + " is at its power limit"
             }
             Some(_) => "a node in the same domain has never reported".to_owned(),
             None => format!("{} is not answering", node.name),
@@ -128,19 +122,11 @@ impl<'a> Trial<'a> {
     /// Names the worst domain above these nodes in which the floors would not fit.
     pub fn floor_excess(&self, nodes: &[NodeIndex]) -> Option<String> {
         let cluster = self.solver.cluster;
-        let ids = Vec::from_iter(
-            nodes
-                .iter()
-                .filter_map(|node| cluster.nodes[*node].topology_id),
-        );
-        let above = cluster
-            .site
-            .limited_domains_above(&ids, self.solver.limits());
-        let excesses = self
-            .solution
-            .overloaded
-            .iter()
-            .filter(|excess| above.contains(&excess.domain));
+        let ids = Vec::from_iter(nodes.iter().filter_map(|it| cluster.nodes[*it].topology_id));
+        let limits = self.solver.limits();
+        let above = cluster.site.limited_domains_above(&ids, limits);
+        let overloaded = self.solution.overloaded.iter();
+        let excesses = overloaded.filter(|excess| above.contains(&excess.domain));
         let worst = excesses.max_by(|a, b| a.watts.total_cmp(&b.watts))?;
         Some(format!(
             "the floors do not fit in {}, where {} W are missing",
@@ -165,10 +151,8 @@ impl<'a> Trial<'a> {
                 && gpu.cap.watts < before.watts
                 && Some(demand.group) != except
             {
-                losses
-                    .entry(demand.group)
-                    .or_default()
-                    .push(before.watts.above(gpu.cap.watts));
+                let lost = before.watts.above(gpu.cap.watts);
+                losses.entry(demand.group).or_default().push(lost);
             }
         }
         let named = losses.into_iter().filter_map(|(id, watts)| {
@@ -202,7 +186,7 @@ impl<'a> Trial<'a> {
         let mut loads = node_loads(cluster, |slot| {
             let minimum = cluster.nodes[slot].info.range.map(|range| range.min);
             let watts = targets.get(&slot).copied().or(minimum);
-            watts.unwrap_or(gate.account(slot).charge)
+            watts.unwrap_or(gate.of(slot).charge)
         });
         let topology = cluster.site.topology();
         // A node that has not reported yet may turn out to need far less than it is charged.
@@ -226,8 +210,6 @@ fn lay_over(overlay: &mut Overlay, plan: &Plan, users: &NodeUsers) {
 
 fn floors_of<'a>(group: GroupId, plans: impl Iterator<Item = &'a GpuPlan>) -> Watts {
     let demands = plans.filter_map(|plan| plan.demand);
-    demands
-        .filter(|demand| demand.group == group)
-        .map(|demand| demand.floor)
-        .sum()
+    let own = demands.filter(|demand| demand.group == group);
+    own.map(|demand| demand.floor).sum()
 }

@@ -24,10 +24,7 @@ pub fn take_all<E>(
     now: Timestamp,
     look_up: impl FnMut(&NodeAllocation) -> Result<HistoryLookup, E>,
 ) -> Result<(), E> {
-    let open = report
-        .allocations
-        .iter()
-        .filter(|allocation| allocation.is_open());
+    let open = report.allocations.iter().filter(|it| it.is_open());
     let open = Vec::from_iter(open.map(|allocation| allocation.id.clone()));
     take_each(ledger, node, report, now, look_up)?;
     let jobs = &mut ledger.cluster.jobs;
@@ -55,9 +52,7 @@ pub fn take_overtaken<E>(
             end_without_counters(allocation, EndedBy::LostRecord, now);
         }
     }
-    report
-        .allocations
-        .retain(|allocation| !allocation.is_open());
+    report.allocations.retain(|it| !it.is_open());
     take_each(ledger, node, report, now, look_up)
 }
 
@@ -72,52 +67,53 @@ fn take_each<E>(
     report
         .allocations
         .sort_by_key(|allocation| (!allocation.is_open(), allocation.started));
-    for mut allocation in report.allocations {
+    for allocation in report.allocations {
         if ledger.cluster.jobs.on(node).has_open(&allocation.id) {
             ledger.cluster.jobs.update(node, allocation, now);
             continue;
         }
         ledger.cluster.jobs.mark_known(node, allocation.job.id);
-        match look_up(&allocation)? {
-            HistoryLookup::New(runs) => {
-                allocation.move_to(start_by_own_clock(&allocation, &report.uptime, now));
-                let group = group_for(ledger, &allocation, runs, now);
-                ledger.cluster.jobs.add(group, node, allocation, now);
-            }
-            HistoryLookup::Stored {
-                run,
-                started,
-                ended_by,
-            } => {
-                allocation.move_to(started);
-                take_stored(&mut ledger.cluster, node, allocation, *run, ended_by, now);
-            }
-        }
+        let history = look_up(&allocation)?;
+        take_new(ledger, node, allocation, history, &report.uptime, now);
     }
     Ok(())
 }
 
-/// Takes an allocation that only the history knows, where it has `ended_by`.
-fn take_stored(
-    cluster: &mut Cluster,
+/// Takes an allocation that the ledger does not have open. `sent` is the uptime in its report.
+fn take_new(
+    ledger: &mut Ledger,
     node: NodeIndex,
-    allocation: NodeAllocation,
-    run: Run,
-    ended_by: Option<EndedBy>,
+    mut allocation: NodeAllocation,
+    history: HistoryLookup,
+    sent: &Uptime,
     now: Timestamp,
 ) {
-    let group = run.id;
-    if !allocation.is_open() {
-        if allocation.replaces(ended_by) {
-            cluster.jobs.amend_history(group, allocation);
+    let jobs = &mut ledger.cluster.jobs;
+    let group = match history {
+        HistoryLookup::New(runs) => {
+            allocation.move_to(start_by_own_clock(&allocation, sent, now));
+            group_for(ledger, &allocation, runs, now)
         }
-    } else if matches!(ended_by, None | Some(EndedBy::LostRecord)) {
-        // The ledger had given the allocation up for lost, and here it is.
-        cluster.jobs.start(run);
-        cluster.jobs.add(group, node, allocation, now);
-    } else {
-        cluster.jobs.release(node, allocation.id);
-    }
+        HistoryLookup::Stored {
+            run,
+            started,
+            ended_by,
+        } => {
+            allocation.move_to(started);
+            if !allocation.is_open() {
+                if allocation.replaces(ended_by) {
+                    jobs.amend_history(run.id, allocation);
+                }
+                return;
+            }
+            if !matches!(ended_by, None | Some(EndedBy::LostRecord)) {
+                return jobs.release(node, allocation.id);
+            }
+            // The ledger had given the allocation up for lost, and here it is.
+            jobs.start(*run)
+        }
+    };
+    ledger.cluster.jobs.add(group, node, allocation, now);
 }
 
 /// The group that a new allocation belongs to. It is made, or brought back, if it is missing.
@@ -127,19 +123,13 @@ fn group_for(
     stored: Vec<Run>,
     now: Timestamp,
 ) -> GroupId {
-    let Cluster { jobs, site, .. } = &mut ledger.cluster;
+    let job = &allocation.job;
     // If both controller hooks of a requeue were lost, the earlier run still has its GPUs reserved.
-    if let Some(restart_count) = allocation.job.restart_count.checked_sub(1) {
-        jobs.end_job(
-            &Job {
-                restart_count,
-                ..allocation.job.clone()
-            },
-            site.pools(),
-            now,
-        );
+    if let Some(earlier) = job.restart_count.checked_sub(1) {
+        ledger.cluster.end_job(job.id, earlier, now);
     }
-    for live in jobs.runs_of(allocation.job.id) {
+    let jobs = &ledger.cluster.jobs;
+    for live in jobs.runs_of(job.id) {
         let lacks_this_node = live.last_release.is_none() && !live.has_gpus()
             || stored.iter().any(|run| run.id == live.run.id);
         if lacks_this_node && live.run.could_include(allocation) {
@@ -157,9 +147,7 @@ fn group_for(
     if run.without_gpus || run.pool.is_none() && run.job_policy.refusal.is_none() {
         assign_pool_late(&ledger.cluster, &mut run, allocation);
     }
-    let id = run.id;
-    ledger.cluster.jobs.start(run);
-    id
+    ledger.cluster.jobs.start(run)
 }
 
 /// A job that has started without the server may go on, in the pool that it would have had by default.
@@ -172,10 +160,8 @@ fn assign_pool_late(cluster: &Cluster, run: &mut Run, allocation: &NodeAllocatio
             ..run.job.clone()
         };
         let name = pools.name_for(&job, true);
-        run.job_policy.rules = pools
-            .get(name)
-            .map(|pool| pool.rules.clone())
-            .unwrap_or_default();
+        let rules = pools.get(name).map(|pool| pool.rules.clone());
+        run.job_policy.rules = rules.unwrap_or_default();
         run.job_policy.refusal = None;
         run.pool = Some(name.to_owned());
     }

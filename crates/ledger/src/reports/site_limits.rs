@@ -24,7 +24,7 @@ pub fn recall(ledger: &mut Ledger, index: NodeIndex, states: &mut [GpuState]) {
             .find(|earlier| {
                 earlier.entry.info.uuid == state.uuid
                     && earlier.entry.state.found_limit.is_some()
-                    && [earlier.entry.configured(), earlier.account.grant]
+                    && [earlier.entry.configured(), earlier.gate.grant]
                         .contains(&state.configured())
             });
         if let Some(earlier) = earlier {

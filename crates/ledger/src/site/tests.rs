@@ -10,14 +10,12 @@ fn site_with(cuts: &[(u32, u64, Option<u64>)]) -> Site {
         from_ms: later(*from),
         until_ms: until.map(later),
     });
-    let mut site = Site::new(
-        rack(1000),
-        cuts.collect(),
-        Mode::Enforce,
-        Pools::default(),
-        false,
-        NOW,
-    );
+    let settings = SiteSettings {
+        topology: rack(1000),
+        cuts: cuts.collect(),
+        ..SiteSettings::default()
+    };
+    let mut site = Site::new(settings, NOW);
     site.take_changes();
     site
 }
@@ -36,7 +34,10 @@ fn the_lowest_cut_in_force_holds_and_an_ended_one_is_dropped() {
 
     site.follow_schedule(later(20));
     assert_eq!(site.take_changes(), [Change::Constraints, Change::SiteRow]);
-    assert_eq!((site.cuts().len(), site.limits()), (1, &[800.0][..]));
+    assert_eq!(
+        (site.settings().cuts.len(), site.limits()),
+        (1, &[800.0][..])
+    );
 }
 
 #[test]

@@ -45,7 +45,7 @@ pub fn desired_state(ledger: &Ledger, name: &str) -> DesiredState {
 }
 
 fn grant_for(cluster: &Cluster, gpu: GpuRef) -> Option<Grant> {
-    if gpu.account.grant.is_none() && !gpu.is_observed() {
+    if gpu.gate.grant.is_none() && !gpu.is_observed() {
         return None;
     }
     let limit = gpu.level();
@@ -56,11 +56,10 @@ fn grant_for(cluster: &Cluster, gpu: GpuRef) -> Option<Grant> {
     } else {
         None
     };
-    let uuid = &gpu.entry.info.uuid;
-    let allocations = cluster.jobs.on(gpu.node.index).on_gpu(uuid);
+
     Some(Grant {
-        uuid: uuid.clone(),
-        allocations: allocations.map(|open| open.allocation.id.clone()).collect(),
+        uuid: gpu.entry.info.uuid.clone(),
+        allocations: gpu.allocations().map(|it| it.id.clone()).collect(),
         limit,
         idle_limit,
         profiles: gpu.group_profiles().unwrap_or_default(),
@@ -70,10 +69,8 @@ fn grant_for(cluster: &Cluster, gpu: GpuRef) -> Option<Grant> {
 
 /// A job's options, if PrologSlurmctld has told them.
 fn request_of(cluster: &Cluster, job: JobId) -> Request {
-    let live = cluster
-        .jobs
-        .runs_of(job)
-        .find(|live| live.ending_since.is_none());
+    let mut runs = cluster.jobs.runs_of(job);
+    let live = runs.find(|run| run.ending_since.is_none());
     live.map_or(Request::NONE, |live| live.run.request)
 }
 

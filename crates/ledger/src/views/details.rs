@@ -27,43 +27,28 @@ pub fn gpu_details(
         });
     };
     let driver = node.driver.as_deref().unwrap_or_default();
-    let mut details = GpuDetails::new(
-        gpu_view(ledger, gpu, now),
-        &gpu.entry.info,
-        driver,
-        node.mig_info_of(gpu.entry),
-    );
+    let view = gpu_view(ledger, gpu, now);
+    let mut details = GpuDetails::new(view, &gpu.entry.info, driver, node.mig_info_of(gpu.entry));
     details.workloads = workloads_on(&ledger.cluster, gpu, viewer);
     let preset = node.preset_of(index);
     if preset.has_settings() {
         details.node_setting = Some(preset.to_string());
     }
-    details
-        .notices
-        .extend(trouble.map(|trouble| trouble.to_string()));
+    details.notices.extend(trouble.map(|it| it.to_string()));
     details.notices.extend(node.problem.clone());
-    details.notices.extend(
-        node.mig_inventory
-            .as_ref()
-            .and_then(|mig| mig.trouble.clone()),
-    );
+    details.notices.extend(node.mig_trouble());
     Ok(details)
 }
 
 fn workloads_on(cluster: &Cluster, gpu: GpuRef, viewer: Option<u32>) -> Vec<Workload> {
     let info = &gpu.entry.info;
-    let jobs = cluster.jobs.on(gpu.node.index);
-    let running = jobs
-        .on_gpu(&info.uuid)
-        .filter_map(|open| cluster.jobs.get(open.group));
+    let open = gpu.open_allocations();
+    let running = open.filter_map(|open| cluster.jobs.get(open.group));
     let mut workloads = Vec::from_iter(running.map(|job| job_workload(job, "RUNNING", viewer)));
-    if let Some(job) = jobs
-        .reservation(&info.uuid)
-        .and_then(|id| cluster.jobs.get(id))
-    {
+    if let Some(job) = gpu.reserved_for() {
         workloads.push(job_workload(job, "CONFIGURING", viewer));
     }
-    for tenant in cluster.groups.tenants(gpu.node) {
+    for tenant in gpu.tenants() {
         if tenant.owns(info.index) || tenant.member.has_part_of(info.index) {
             workloads.push(Workload {
                 group: Some(tenant.group.name.clone()),

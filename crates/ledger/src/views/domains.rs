@@ -1,7 +1,7 @@
 //! The charges and the draw on the topology.
 
 use libpower::protocol::status::{DomainView, NodeCharge, TopologyView};
-use libpower::topology::{DomainId, Loads, round_down, round_up};
+use libpower::topology::{DomainId, round_down, round_up};
 use libpower::units::{Timestamp, Watts};
 
 use crate::Ledger;
@@ -13,11 +13,7 @@ use crate::nodes::GpuEntry;
 pub fn domain_views(ledger: &Ledger, now: Timestamp) -> Vec<DomainView> {
     let site = &ledger.cluster.site;
     let charged = ledger.gate.domain_charges(&ledger.cluster);
-    let drawn = Loads::new(
-        site.topology(),
-        site.limits(),
-        &node_draws(&ledger.cluster, now),
-    );
+    let drawn = site.loads(&node_draws(&ledger.cluster, now));
     let domains = site.topology().domains().iter().zip((0..).map(DomainId));
     let views = domains.map(|(domain, id)| DomainView {
         name: domain.name.clone(),
@@ -72,12 +68,8 @@ fn node_draws(cluster: &Cluster, now: Timestamp) -> Vec<f64> {
         if node.absent {
             *draw = 0.0;
         } else if cluster.agent_is_alive(node, now) {
-            *draw += node
-                .gpus
-                .iter()
-                .map(draw_of)
-                .sum::<Option<f64>>()
-                .unwrap_or(f64::INFINITY);
+            let measured: Option<f64> = node.gpus.iter().map(draw_of).sum();
+            *draw += measured.unwrap_or(f64::INFINITY);
         } else {
             *draw = f64::INFINITY;
         }
@@ -88,12 +80,10 @@ fn node_draws(cluster: &Cluster, now: Timestamp) -> Vec<f64> {
 fn default_floor(cluster: &Cluster, gpu: GpuRef) -> Watts {
     let GpuEntry { info, state, .. } = gpu.entry;
     let Some(bounds) = info.bounds(state.site_limit()) else {
-        return gpu.account.charge;
+        return gpu.gate.charge;
     };
-    let range = cluster
-        .policy
-        .default_bundle()
-        .power_range(&info.model, bounds, None);
+    let bundle = cluster.policy.default_bundle();
+    let range = bundle.power_range(&info.model, bounds, None);
     range.floor.min(bounds.ceiling)
 }
 

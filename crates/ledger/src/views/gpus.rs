@@ -1,6 +1,5 @@
 //! Nodes and their GPUs.
 
-use libpower::allocation::allocations_on;
 use libpower::gpu::Inventory;
 use libpower::protocol::gpus::{GpuView, NodeView, Surroundings};
 use libpower::units::Timestamp;
@@ -8,16 +7,14 @@ use libpower::units::Timestamp;
 use crate::cluster::Cluster;
 use crate::gpu_ref::{GpuRef, all_gpus, gpus_of};
 use crate::nodes::NodeEntry;
-use crate::occupancy::{occupancy_of, partition_owner, whole_owner};
+use crate::occupancy::occupancy_of;
 use crate::{Ledger, Result};
 
 /// The GPUs of the named nodes, or of all.
 pub fn gpus(ledger: &Ledger, names: Option<&[String]>, now: Timestamp) -> Result<Vec<GpuView>> {
     let nodes = ledger.cluster.nodes.select(names)?.into_iter();
-    Ok(nodes
-        .flat_map(|node| gpus_of(ledger, node))
-        .map(|gpu| gpu_view(ledger, gpu, now))
-        .collect())
+    let gpus = nodes.flat_map(|node| gpus_of(ledger, node));
+    Ok(gpus.map(|gpu| gpu_view(ledger, gpu, now)).collect())
 }
 
 pub fn nodes(ledger: &Ledger, names: Option<&[String]>, now: Timestamp) -> Result<Vec<NodeView>> {
@@ -28,17 +25,13 @@ pub fn nodes(ledger: &Ledger, names: Option<&[String]>, now: Timestamp) -> Resul
 }
 
 pub fn node_names(ledger: &Ledger) -> Vec<String> {
-    ledger
-        .cluster
-        .nodes
-        .iter()
-        .map(|node| node.name.clone())
-        .collect()
+    let nodes = ledger.cluster.nodes.iter();
+    nodes.map(|node| node.name.clone()).collect()
 }
 
 /// How many GPUs the nodes have, without those that are powered down or forgotten.
 pub fn installed_gpus(ledger: &Ledger) -> u32 {
-    let present = ledger.cluster.nodes.iter().filter(|node| !node.absent);
+    let present = ledger.cluster.nodes.present();
     present.map(|node| node.gpus.len() as u32).sum()
 }
 
@@ -49,42 +42,27 @@ pub fn counts_modules(ledger: &Ledger) -> bool {
         .any(|module| module.has_the_counter)
 }
 
-/// The name of the group that a GPU is fitted under, else of any that has it or a part of it.
-pub fn group_on<'a>(cluster: &'a Cluster, gpu: GpuRef) -> Option<&'a str> {
-    let info = &gpu.entry.info;
-    if let Some(demand) = gpu.plan.demand {
-        return cluster.group_name(demand.group);
-    }
-    if let Some(open) = cluster.jobs.on(gpu.node.index).on_gpu(&info.uuid).next() {
-        return cluster.group_name(open.group);
-    }
-    let owner = whole_owner(cluster, gpu.node, info).or_else(|| {
-        (0..info.slices.len()).find_map(|at| partition_owner(cluster, gpu.node, info, at))
-    });
-    Some(&owner?.name)
-}
-
 pub fn gpu_view(ledger: &Ledger, gpu: GpuRef, now: Timestamp) -> GpuView {
     let cluster = &ledger.cluster;
     let GpuRef { node, entry, .. } = gpu;
     let surroundings = Surroundings {
         node: &node.name,
-        allocations: allocations_on(cluster.jobs.on(node.index).allocations(), &entry.info.uuid),
+        allocations: gpu.allocations().collect(),
         slurm_order: &node.slurm_order,
         mig_inventory: node.mig_info_of(entry),
     };
     let mut view = surroundings.view(&entry.info, &entry.state);
-    for (at, partition) in view.partitions.iter_mut().enumerate() {
-        partition.group =
-            partition_owner(cluster, node, &entry.info, at).map(|group| group.name.clone());
+    for partition in &mut view.partitions {
+        let owner = gpu.partition_owner(partition.index);
+        partition.group = owner.map(|group| group.name.clone());
         partition.assigned |= partition.group.is_some();
     }
-    let occupancy = occupancy_of(ledger, node, entry, now);
+    let occupancy = occupancy_of(ledger, gpu, now);
     view.state = occupancy.state;
     view.assignment = occupancy.assignment;
-    view.group = group_on(cluster, gpu).map(str::to_owned);
-    view.granted_w = gpu.account.grant;
-    if gpu.account.grant.is_some() || gpu.is_observed() {
+    view.group = gpu.group_name().map(str::to_owned);
+    view.granted_w = gpu.gate.grant;
+    if gpu.gate.grant.is_some() || gpu.is_observed() {
         view.reason = Some(gpu.cause().to_string());
     }
     if !cluster.agent_is_alive(node, now) {

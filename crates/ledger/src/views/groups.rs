@@ -19,10 +19,8 @@ pub fn groups(ledger: &Ledger, only_active: bool) -> Vec<GroupView> {
     let mut views = BTreeMap::new();
     for group in ledger.cluster.groups.iter() {
         let nodes = group.members.keys().cloned().collect();
-        views.insert(
-            group.id,
-            group_view(ledger, group.id, &group.spec, group.phase, nodes),
-        );
+        let view = group_view(ledger, group.id, &group.spec, group.phase, nodes);
+        views.insert(group.id, view);
     }
     for job in ledger.cluster.jobs.iter().filter(|job| job.has_gpus()) {
         views.insert(job.run.id, job_view(ledger, job));
@@ -49,14 +47,9 @@ fn job_view(ledger: &Ledger, job: &JobGroup) -> GroupView {
     } else {
         Phase::Active
     };
-    let nodes = job
-        .nodes
-        .iter()
-        .map(|node| ledger.cluster.nodes[*node].name.clone());
-    GroupView {
-        job_id: Some(run.job.id),
-        ..group_view(ledger, run.id, &spec, phase, nodes.collect())
-    }
+    let nodes = &ledger.cluster.nodes;
+    let nodes = job.nodes.iter().map(|node| nodes[*node].name.clone());
+    group_view(ledger, run.id, &spec, phase, nodes.collect())
 }
 
 fn group_view(
@@ -69,11 +62,8 @@ fn group_view(
     nodes.sort_by(|a, b| natural_cmp(a, b));
     let mut gpus = BTreeMap::<String, Vec<_>>::new();
     let mut limit_w = Watts(0);
-    for node in nodes
-        .iter()
-        .filter_map(|name| ledger.cluster.nodes.named(name))
-    {
-        for gpu in gpus_of(ledger, node).filter(|gpu| belongs_to(ledger, gpu, id)) {
+    for node in ledger.cluster.nodes.among(&nodes) {
+        for gpu in gpus_of(ledger, node).filter(|gpu| belongs_to(gpu, id)) {
             gpus.entry(node.name.clone())
                 .or_default()
                 .push(gpu.entry.info.index);
@@ -93,29 +83,18 @@ fn group_view(
         policy_bundle: spec.bundle.clone().unwrap_or_default(),
         shared_gpu_enable: spec.shared_gpu,
         workload_profile_ids: spec.profiles.iter().map(DpsProfileId::from).collect(),
-        job_id: None,
+        job_id: ledger.cluster.jobs.get(id).map(|job| job.run.job.id),
         gpus,
         limit_w,
     }
 }
 
-fn belongs_to(ledger: &Ledger, gpu: &GpuRef, id: GroupId) -> bool {
-    let info = &gpu.entry.info;
-    let tenant = ledger
-        .cluster
-        .groups
-        .get(id)
-        .and_then(|group| group.on(gpu.node));
+fn belongs_to(gpu: &GpuRef, id: GroupId) -> bool {
+    let index = gpu.entry.info.index;
+    let mut own = gpu.tenants().filter(|tenant| tenant.group.id == id);
     gpu.plan.demand.is_some_and(|demand| demand.group == id)
-        || ledger
-            .cluster
-            .jobs
-            .on(gpu.node.index)
-            .on_gpu(&info.uuid)
-            .any(|open| open.group == id)
-        || tenant.is_some_and(|it| {
-            it.member.assigned.contains(&info.index) || it.member.has_part_of(info.index)
-        })
+        || gpu.open_allocations().any(|open| open.group == id)
+        || own.any(|it| it.member.assigned.contains(&index) || it.member.has_part_of(index))
 }
 
 pub fn operation<'a>(ledger: &'a Ledger, id: &OperationId) -> Result<&'a Operation> {

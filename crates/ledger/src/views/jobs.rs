@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use libpower::allocation::NodeAllocation;
 use libpower::job::{JobLocation, Queue};
-use libpower::run::{GroupId, Run};
+use libpower::run::GroupId;
 use libpower::units::{JobId, Timestamp};
 use libpower::usage::Usage;
 
@@ -21,15 +21,10 @@ pub fn add_running_jobs(ledger: &Ledger, usage: &mut Usage, now: Timestamp) {
     for job in ledger.cluster.jobs.iter() {
         let allocations = Vec::from_iter(open_allocations(ledger, job.run.id));
         if !job.has_gpus() && job.ending_since.is_none() && job.last_release.is_none() {
-            let pool = ledger.cluster.site.pools().name_for(&job.run.job, false);
-            usage.add_run(
-                &Run {
-                    pool: Some(pool.to_owned()),
-                    ..job.run.clone()
-                },
-                [],
-                now,
-            );
+            let mut run = job.run.clone();
+            let pools = ledger.cluster.site.pools();
+            run.pool = Some(pools.name_for(&run.job, false).to_owned());
+            usage.add_run(&run, [], now);
         } else if !allocations.is_empty() {
             usage.add_run(&job.run, allocations, now);
         }
@@ -52,16 +47,9 @@ pub fn jobs_without_allocations(ledger: &Ledger, queue: &Queue) -> BTreeMap<JobI
         let JobLocation::On(names) = location else {
             continue;
         };
-        for node in names
-            .iter()
-            .filter_map(|name| ledger.cluster.nodes.named(name))
-        {
-            if ledger
-                .cluster
-                .jobs
-                .on(node.index)
-                .may_lack_allocation_of(*job, node)
-            {
+        for node in ledger.cluster.nodes.among(names) {
+            let on_node = ledger.cluster.jobs.on(node.index);
+            if on_node.may_lack_allocation_of(*job, node) {
                 jobs.entry(*job).or_default().push(node.name.clone());
             }
         }

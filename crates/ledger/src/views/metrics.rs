@@ -37,7 +37,7 @@ pub struct Shortage {
     pub admin_groups: usize,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct ProfiledJob {
     pub user: String,
     pub profiles: ProfileSet,
@@ -64,7 +64,7 @@ pub fn cluster(ledger: &Ledger, now: Timestamp) -> MetricsView {
     let cluster = &ledger.cluster;
     let short = short_groups(ledger);
     MetricsView {
-        mode: cluster.site.mode(),
+        mode: cluster.site.settings().mode,
         steering: steering(ledger),
         domains: domain_views(ledger, now),
         gpus: installed_gpus(ledger),
@@ -116,20 +116,12 @@ fn shortage(cluster: &Cluster, groups: &BTreeMap<GroupId, GroupTrouble>) -> Shor
 
 fn profiled_jobs(cluster: &Cluster) -> BTreeMap<JobId, ProfiledJob> {
     let mut jobs = BTreeMap::new();
-    for allocation in cluster
-        .nodes
-        .iter()
-        .flat_map(|node| cluster.jobs.on(node.index).allocations())
-    {
+    for allocation in cluster.jobs.all_allocations() {
         let periods = allocation.gpus.iter().filter_map(|gpu| gpu.latest());
         let profiles: ProfileSet = periods.flat_map(|period| period.profiles.iter()).collect();
         if !profiles.is_empty() {
-            let job = jobs
-                .entry(allocation.job.id)
-                .or_insert_with(|| ProfiledJob {
-                    user: allocation.job.user.clone(),
-                    profiles,
-                });
+            let job: &mut ProfiledJob = jobs.entry(allocation.job.id).or_default();
+            job.user.clone_from(&allocation.job.user);
             job.profiles = job.profiles.iter().chain(profiles.iter()).collect();
         }
     }

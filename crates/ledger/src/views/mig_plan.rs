@@ -141,19 +141,12 @@ impl<'a> Occupants<'a> {
                 .reservations
                 .iter()
                 .filter_map(|(_, id)| Some(&cluster.jobs.get(*id)?.run.job));
-            for job in jobs
-                .allocations()
-                .map(|allocation| &allocation.job)
-                .chain(reserved)
-            {
+            for job in jobs.allocations().map(|it| &it.job).chain(reserved) {
                 found.add_job(job.id, &job.user, &node.name);
             }
             for tenant in cluster.groups.tenants(node) {
-                found
-                    .groups
-                    .entry(&tenant.group.name)
-                    .or_default()
-                    .insert(&node.name);
+                let nodes = found.groups.entry(&tenant.group.name).or_default();
+                nodes.insert(&node.name);
             }
         }
         found
@@ -230,10 +223,8 @@ fn nothing_to_do(plans: &[NodePlan]) -> String {
     let lines = by_obstacle
         .iter()
         .map(|(why, nodes)| format!("{}: {why}", fold(nodes)));
-    format!(
-        "no node can be changed:\n  {}",
-        shortened(lines.collect(), "\n  ")
-    )
+    let lines = shortened(lines.collect(), "\n  ");
+    format!("no node can be changed:\n  {lines}")
 }
 
 fn planned_layout(node: &NodeEntry, partitions: u32) -> String {

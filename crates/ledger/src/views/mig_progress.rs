@@ -10,14 +10,12 @@ use libpower::text::count;
 use super::mig_plan::present_layout;
 use crate::nodes::NodeEntry;
 use crate::partitioning::MigStage;
-use crate::{Ledger, Refusal, Result};
+use crate::{Ledger, Result};
 
 /// Whether a change is in progress, and not merely waiting for Slurm to come back.
 pub fn is_partitioning(ledger: &Ledger) -> bool {
-    ledger
-        .partitioning
-        .open_change()
-        .is_some_and(|change| change.slurm_trouble.is_none())
+    let change = ledger.partitioning.open_change();
+    change.is_some_and(|change| change.slurm_trouble.is_none())
 }
 
 /// The change in progress, with the nodes that are to be drained or, once it is over, resumed.
@@ -44,14 +42,10 @@ pub fn mig_work(ledger: &Ledger) -> Option<(ChangeId, MigPhase, Vec<String>)> {
 /// The last change, without its `lines`. With an id, it must be that one.
 pub fn mig_change(ledger: &Ledger, id: Option<ChangeId>) -> Result<MigChangeView> {
     let Some(change) = ledger.partitioning.last_change() else {
-        return Err(Refusal(
-            "no partitions have been set yet; `gpupower mig set` does that".to_owned(),
-        ));
+        refuse!("no partitions have been set yet; `gpupower mig set` does that");
     };
     if id.is_some_and(|id| id != change.layout.change) {
-        return Err(Refusal(
-            "a later change has taken this one's place; `gpupower events` has its result".into(),
-        ));
+        refuse!("a later change has taken this one's place; `gpupower events` has its result");
     }
     let mut nodes = Vec::new();
     for node in ledger.cluster.nodes.in_natural_order() {
@@ -94,19 +88,16 @@ pub fn partitioned_nodes(
     ledger: &Ledger,
     change: &MigChangeView,
 ) -> Vec<(String, Vec<DetectedGpu>)> {
-    let done = change
-        .nodes
-        .iter()
-        .filter(|node| node.result == NodeVerdict::Done);
-    let nodes = done.filter_map(|node| ledger.cluster.nodes.named(&node.node));
-    nodes
-        .map(|node| {
-            (
-                node.name.clone(),
-                node.gpus.iter().map(|gpu| gpu.info.detected()).collect(),
-            )
-        })
-        .collect()
+    let mut partitioned = Vec::new();
+    for result in &change.nodes {
+        if result.result == NodeVerdict::Done
+            && let Some(node) = ledger.cluster.nodes.named(&result.node)
+        {
+            let gpus = node.gpus.iter().map(|gpu| gpu.info.detected());
+            partitioned.push((node.name.clone(), gpus.collect()));
+        }
+    }
+    partitioned
 }
 
 fn result_of(node: &NodeEntry, stage: &MigStage, partitions: u32) -> NodeResult {
@@ -118,10 +109,8 @@ fn result_of(node: &NodeEntry, stage: &MigStage, partitions: u32) -> NodeResult 
         MigStage::Ended(MigOutcome::Failed(why)) => (NodeVerdict::Failed, why.clone()),
         MigStage::Ended(MigOutcome::Done) => {
             let gpus = count(node.gpus.len(), "GPU");
-            (
-                NodeVerdict::Done,
-                format!("{gpus}, each {}", present_layout(node)),
-            )
+            let layout = present_layout(node);
+            (NodeVerdict::Done, format!("{gpus}, each {layout}"))
         }
         MigStage::Ended(MigOutcome::NeedsReset(gpus)) => {
             let gpus = Vec::from_iter(gpus.iter().map(ToString::to_string)).join(",");
@@ -154,12 +143,8 @@ fn status_of(nodes: &[NodeResult]) -> OperationStatus {
     ];
     let mut parts = Vec::new();
     for (verdict, words) in verdicts {
-        let names = fold(
-            nodes
-                .iter()
-                .filter(|node| node.result == verdict)
-                .map(|node| &node.node),
-        );
+        let with_verdict = nodes.iter().filter(|node| node.result == verdict);
+        let names = fold(with_verdict.map(|node| &node.node));
         if !names.is_empty() {
             parts.push(format!("{words} {names}"));
         }

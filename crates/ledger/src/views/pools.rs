@@ -14,16 +14,14 @@ use crate::{Ledger, Refusal, Result};
 /// One pool, or all.
 pub fn pool_views(ledger: &Ledger, only: Option<&str>) -> Result<Vec<PoolView>> {
     let pools = ledger.cluster.site.pools();
-    let Some(name) = only else {
-        return Ok(pools
-            .iter()
-            .map(|(name, pool)| pool_view(ledger, name, pool))
-            .collect());
-    };
-    let pool = pools
-        .named(name)
-        .map_err(|error| Refusal(error.to_string()))?;
-    Ok(vec![pool_view(ledger, name, pool)])
+    if let Some(name) = only {
+        pools.named(name).map_err(Refusal::of)?;
+    }
+    let chosen = pools
+        .iter()
+        .filter(|(name, _)| only.is_none_or(|only| only == *name));
+    let views = chosen.map(|(name, pool)| pool_view(ledger, name, pool));
+    Ok(views.collect())
 }
 
 fn pool_view(ledger: &Ledger, name: &str, pool: &Pool) -> PoolView {
@@ -59,21 +57,13 @@ fn pool_view(ledger: &Ledger, name: &str, pool: &Pool) -> PoolView {
 fn limits_in_pool(ledger: &Ledger, name: &str) -> Watts {
     let cluster = &ledger.cluster;
     let mut limits = HashMap::new();
-    for allocation in cluster
-        .jobs
-        .in_pool(name)
-        .flat_map(|job| cluster.jobs.allocations_of(job.run.id))
-    {
-        let Some(node) = cluster.nodes.named(&allocation.node) else {
-            continue;
-        };
-        for gpu in
-            gpus_of(ledger, node).filter(|gpu| allocation.gpu(&gpu.entry.info.uuid).is_some())
-        {
-            limits.insert(
-                &gpu.entry.info.uuid,
-                gpu.entry.configured().unwrap_or(gpu.account.charge),
-            );
+    for job in cluster.jobs.in_pool(name) {
+        let nodes = job.nodes.iter().map(|node| &cluster.nodes[*node]);
+        for gpu in nodes.flat_map(|node| gpus_of(ledger, node)) {
+            if gpu.open_allocations().any(|open| open.group == job.run.id) {
+                let limit = gpu.entry.configured().unwrap_or(gpu.gate.charge);
+                limits.insert(gpu.slot, limit);
+            }
         }
     }
     limits.into_values().sum()

@@ -8,8 +8,7 @@ use libpower::protocol::gpus::GpuPage;
 use libpower::protocol::obstacle::Obstacle;
 use libpower::units::Timestamp;
 
-use super::gpus::{gpu_view, group_on};
-use crate::cluster::Cluster;
+use super::gpus::gpu_view;
 use crate::gpu_ref::{GpuRef, gpus_of};
 use crate::nodes::NodeEntry;
 use crate::occupancy::{occupancy_of, trouble_of};
@@ -46,11 +45,9 @@ pub fn find_gpus(
         let found_before = page.summary.gpus.total;
         for gpu in gpus_of(ledger, node) {
             let model = &gpu.entry.info.model;
-            let occupancy = occupancy_of(ledger, node, gpu.entry, now);
+            let occupancy = occupancy_of(ledger, gpu, now);
             if filter.accepts(model, occupancy)
-                && words
-                    .iter()
-                    .all(|word| matches_word(&ledger.cluster, gpu, occupancy, word))
+                && words.iter().all(|word| matches_word(gpu, occupancy, word))
             {
                 if shown.contains(&(page.summary.gpus.total as usize)) {
                     page.gpus.push(gpu_view(ledger, gpu, now));
@@ -87,7 +84,7 @@ fn notices_about(ledger: &Ledger, nodes: &[&NodeEntry], now: Timestamp) -> Vec<S
 }
 
 /// `word` is in lower case.
-fn matches_word(cluster: &Cluster, gpu: GpuRef, occupancy: Occupancy, word: &str) -> bool {
+fn matches_word(gpu: GpuRef, occupancy: Occupancy, word: &str) -> bool {
     let GpuRef { node, entry, .. } = gpu;
     let info = &entry.info;
     if let Some((name, index)) = word.split_once(':') {
@@ -95,7 +92,7 @@ fn matches_word(cluster: &Cluster, gpu: GpuRef, occupancy: Occupancy, word: &str
             && (index.is_empty() || index.parse() == Ok(info.index.0));
     }
     let mut uuids = std::iter::once(&info.uuid).chain(info.slices.iter().map(|slice| &slice.uuid));
-    let mut jobs = cluster.jobs.on(node.index).on_gpu(&info.uuid);
+
     let profiles = entry.state.reading.unwrap_or_default().enforced_profiles;
     contains(&node.name, word)
         || contains(&info.model, word)
@@ -103,8 +100,8 @@ fn matches_word(cluster: &Cluster, gpu: GpuRef, occupancy: Occupancy, word: &str
         || word.len() >= SHORTEST_PART_OF_UUID && uuids.any(|uuid| contains(uuid, word))
         || word
             .parse()
-            .is_ok_and(|id: u32| jobs.any(|open| open.allocation.job.id.0 == id))
-        || group_on(cluster, gpu).is_some_and(|group| contains(group, word))
+            .is_ok_and(|id: u32| gpu.allocations().any(|it| it.job.id.0 == id))
+        || gpu.group_name().is_some_and(|group| contains(group, word))
         || !profiles.is_empty() && contains(&profiles.to_string(), &word.replace('-', "_"))
 }
 

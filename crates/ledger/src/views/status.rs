@@ -40,10 +40,10 @@ pub fn status(ledger: &Ledger, now: Timestamp) -> StatusView {
             && starved.is_empty()
             && silent.is_empty()
             && faults.is_empty(),
-        mode: cluster.site.mode(),
+        mode: cluster.site.settings().mode,
         steering: steering(ledger),
         node_modes: node_modes(cluster),
-        nodes: cluster.nodes.iter().filter(|node| !node.absent).count(),
+        nodes: cluster.nodes.present().count(),
         gpus: installed_gpus(ledger) as usize,
         gpus_in_use: all_gpus(ledger)
             .filter(|gpu| !gpu.node.absent && gpu.plan.demand.is_some())
@@ -52,7 +52,7 @@ pub fn status(ledger: &Ledger, now: Timestamp) -> StatusView {
             + cluster.jobs.iter().filter(|job| job.has_gpus()).count(),
         domains,
         over_limit,
-        cuts: cluster.site.cuts().to_vec(),
+        cuts: cluster.site.settings().cuts.clone(),
         throttled: throttled.into_values().collect(),
         starved: starved.into_values().collect(),
         silent,
@@ -69,7 +69,7 @@ fn node_modes(cluster: &Cluster) -> BTreeMap<String, String> {
     let mut nodes = BTreeMap::<String, Vec<&str>>::new();
     for node in cluster.nodes.iter() {
         let mode = cluster.mode_of(node);
-        if mode != cluster.site.mode() {
+        if mode != cluster.site.settings().mode {
             nodes.entry(mode.to_string()).or_default().push(&node.name);
         }
     }
@@ -82,7 +82,7 @@ fn node_modes(cluster: &Cluster) -> BTreeMap<String, String> {
 pub fn steering(ledger: &Ledger) -> SteeringView {
     let state = if ledger.cluster.timing.steering_step.is_none() {
         SteeringState::OffInConfig
-    } else if ledger.cluster.site.steering_is_off() {
+    } else if ledger.cluster.site.settings().steering_is_off {
         SteeringState::Off
     } else {
         SteeringState::On
@@ -112,10 +112,10 @@ pub fn short_groups(ledger: &Ledger) -> ShortGroups {
     let mut troubles = BTreeMap::new();
     let mut starved = BTreeSet::new();
     for gpu in all_gpus(ledger) {
-        let (Some(demand), Some(grant)) = (gpu.plan.demand, gpu.account.grant) else {
+        let (Some(demand), Some(grant)) = (gpu.plan.demand, gpu.gate.grant) else {
             continue;
         };
-        if grant >= demand.target || gpu.account.reason == Reason::Steered {
+        if grant >= demand.target || gpu.gate.reason == Reason::Steered {
             continue;
         }
         let trouble = troubles
@@ -134,7 +134,7 @@ pub fn short_groups(ledger: &Ledger) -> ShortGroups {
         trouble.gpus += 1;
         trouble.granted_w.0 += grant.0;
         trouble.target_w.0 += demand.target.0;
-        if grant < demand.floor && gpu.account.reason != Reason::Waiting {
+        if grant < demand.floor && gpu.gate.reason != Reason::Waiting {
             starved.insert(demand.group);
         }
     }
@@ -148,8 +148,8 @@ pub fn silent_nodes(ledger: &Ledger, now: Timestamp) -> Vec<NodeTrouble> {
     let cluster = &ledger.cluster;
     let unknown = BTreeSet::from_iter(ledger.gate.node_charges(cluster).unknown);
     let mut troubles = Vec::new();
-    for node in cluster.nodes.iter() {
-        if node.absent || cluster.agent_is_alive(node, now) {
+    for node in cluster.nodes.present() {
+        if cluster.agent_is_alive(node, now) {
             continue;
         }
         let message = match node.topology_id {
@@ -177,23 +177,17 @@ pub fn faulty_nodes(ledger: &Ledger) -> Vec<NodeTrouble> {
     if let Some(error) = &ledger.config_error {
         faults.push((SERVER_NAME, broken_config(error)));
     }
-    for node in ledger.cluster.nodes.iter().filter(|node| !node.absent) {
-        faults.extend(
-            faults_of(ledger, node)
-                .into_iter()
-                .map(|fault| (node.name.as_str(), fault)),
-        );
+    for node in ledger.cluster.nodes.present() {
+        for fault in faults_of(ledger, node) {
+            faults.push((node.name.as_str(), fault));
+        }
     }
     by_message(faults)
 }
 
 fn faults_of(ledger: &Ledger, node: &NodeEntry) -> Vec<String> {
     let mut faults = Vec::from_iter(node.problem.clone());
-    faults.extend(
-        node.mig_inventory
-            .as_ref()
-            .and_then(|mig| mig.trouble.clone()),
-    );
+    faults.extend(node.mig_trouble());
     faults.extend(node.config_error.as_deref().map(broken_config));
     let jobs = ledger.cluster.jobs.on(node.index);
     for job in &jobs.unknown {
@@ -202,10 +196,7 @@ fn faults_of(ledger: &Ledger, node: &NodeEntry) -> Vec<String> {
              agent adopts it"
         ));
     }
-    for allocation in jobs
-        .allocations()
-        .filter(|allocation| allocation.has_unknown_gpus)
-    {
+    for allocation in jobs.allocations().filter(|it| it.has_unknown_gpus) {
         let job = allocation.job.id;
         faults.push(format!(
             "job {job} has GPUs here that could not be identified; `gpupower job {job}` says why"
@@ -218,15 +209,12 @@ fn faults_of(ledger: &Ledger, node: &NodeEntry) -> Vec<String> {
     }
     for gpu in gpus_of(ledger, node) {
         let mut troubles = Vec::from_iter(gpu.entry.state.fault.as_deref());
-        if gpu.account.is_overdue {
+        if gpu.gate.is_overdue {
             troubles.push("missed its deadline to lower, and counts as fixed load");
         }
         if !troubles.is_empty() {
-            faults.push(format!(
-                "GPU {}: {}",
-                gpu.entry.info.index,
-                troubles.join("; ")
-            ));
+            let index = gpu.entry.info.index;
+            faults.push(format!("GPU {index}: {}", troubles.join("; ")));
         }
     }
     faults

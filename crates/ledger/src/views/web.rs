@@ -12,6 +12,7 @@ use libpower::units::{JobId, Timestamp};
 use super::domains::{domain_views, draw_of};
 use crate::Ledger;
 use crate::cluster::Cluster;
+use crate::gpu_ref::all_gpus;
 use crate::jobs::JobGroup;
 use crate::occupancy::occupancy_of;
 
@@ -121,21 +122,14 @@ pub fn power_sample(ledger: &Ledger, now: Timestamp) -> PowerSample {
     let mut all = PowerSeries::default();
     let mut assigned = Mean::default();
     let mut utilization = Mean::default();
-    for node in ledger.cluster.nodes.iter() {
-        for gpu in &node.gpus {
-            assigned
-                .add((occupancy_of(ledger, node, gpu, now).assignment != Assignment::None).into());
-            if !ledger.cluster.agent_is_alive(node, now) {
-                continue;
-            }
+    for gpu in all_gpus(ledger) {
+        assigned.add((occupancy_of(ledger, gpu, now).assignment != Assignment::None).into());
+        if ledger.cluster.agent_is_alive(gpu.node, now) {
+            let gpu = gpu.entry;
             if let Some(percent) = gpu.state.utilization_pct {
                 utilization.add(f64::from(percent) / 100.0);
             }
-            if let Some(limit) = gpu
-                .state
-                .reading
-                .and_then(|reading| reading.enforced_watts())
-            {
+            if let Some(limit) = gpu.state.reading.and_then(|it| it.enforced_watts()) {
                 *all.limit_w.get_or_insert(0.0) += limit.as_f64();
             }
             if let Some(draw) = draw_of(gpu) {
@@ -153,11 +147,8 @@ pub fn power_sample(ledger: &Ledger, now: Timestamp) -> PowerSample {
             draw_w: domains[at].draw_w,
         });
     }
-    let jobs = ledger
-        .cluster
-        .jobs
-        .iter()
-        .filter_map(|job| job_draw(&ledger.cluster, job, now));
+    let jobs = ledger.cluster.jobs.iter();
+    let jobs = jobs.filter_map(|job| job_draw(&ledger.cluster, job, now));
     PowerSample {
         at: now,
         series,

@@ -57,7 +57,7 @@ impl<'a> EffectiveRequest<'a> {
             job_policy.refusal.is_none()
                 && job_policy.rules.forbids(step.request.profiles).is_none()
         });
-        match steps.find(|step| step.gpus.iter().any(|gpu| gpu == uuid)) {
+        match steps.find(|step| step.counts_on(uuid)) {
             Some(step) => EffectiveRequest {
                 request: step.request.over(job.request),
                 step: Some(step.id),

@@ -3,25 +3,19 @@
 /// Quotes untrusted text on one line, cut to a readable length.
 pub fn quote(text: &str) -> String {
     const LONGEST: usize = 60;
-    let shown: String = text
-        .chars()
-        .take(LONGEST)
-        .flat_map(char::escape_debug)
-        .collect();
-    let cut = if text.chars().count() > LONGEST {
-        "..."
-    } else {
-        ""
-    };
-    format!("'{shown}{cut}'")
+    let start = text.chars().take(LONGEST);
+    let mut shown: String = start.flat_map(char::escape_debug).collect();
+    if text.chars().count() > LONGEST {
+        shown += "...";
+    }
+    format!("'{shown}'")
 }
 
 /// The candidate that takes the fewest single-character edits to reach from `text`.
 pub fn nearest<'a>(text: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let typed: String = text.chars().take(64).collect();
-    candidates
-        .into_iter()
-        .min_by_key(|candidate| edit_distance(&typed, candidate))
+    let candidates = candidates.into_iter();
+    candidates.min_by_key(|candidate| edit_distance(&typed, candidate))
 }
 
 /// Letter case does not count, and swapping two neighbours is one edit.
@@ -34,13 +28,15 @@ pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
+pub(crate) fn join(items: impl IntoIterator<Item = impl ToString>, separator: &str) -> String {
+    Vec::from_iter(items.into_iter().map(|item| item.to_string())).join(separator)
+}
+
 /// Whether a node's name is safe as a folder name and in messages.
 pub fn is_plain_name(name: &str) -> bool {
     (1..=128).contains(&name.len())
         && !name.starts_with('.')
-        && name
-            .bytes()
-            .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+        && !name.contains(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c))
 }
 
 #[cfg(test)]

@@ -1,76 +1,61 @@
 //! Why a GPU has its limit, and how users are told so.
 
-use std::fmt;
-
 use serde::{Deserialize, Serialize};
 
 use crate::units::Watts;
 
 /// Why a GPU has its limit.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case", tag = "kind")]
 pub enum Cause {
     /// gpupower left the GPU as it found it.
+    #[error("the site's own setting")]
     Untouched,
+    #[error("idle")]
     Idle,
+    #[error("at its target")]
     Target,
-    Throttled {
-        domain: String,
-    },
-    Starved {
-        domain: String,
-    },
+    #[error("throttled: {domain} is at its power limit")]
+    Throttled { domain: String },
+    #[error("starved: the floors do not fit in {domain}")]
+    Starved { domain: String },
     /// Steering has fitted the limit to the draw.
+    #[error("steered: it draws less, and the limit follows its draw")]
     Steered,
     /// A raise waits for other GPUs to be lowered.
+    #[error("waiting for other GPUs to be lowered")]
     Waiting,
     /// A raise is held back by a load that is unknown or over its limit.
+    #[error("raises are blocked; `gpupower status` says why")]
     Blocked,
-    AdminGroup {
-        group: String,
-    },
+    #[error("the grant of resource group {group}")]
+    AdminGroup { group: String },
     /// An admin's standing setting for the node.
+    #[error("an admin's setting for the node")]
     Preset,
     /// A firmware profile has lowered the limit.
+    #[error("the limit that its firmware profile sets")]
     Profile,
+    #[error("gpupowerd is unreachable, so limits only go down")]
     Offline,
-    Observed {
-        would_be: Option<Watts>,
-    },
+    #[error("observe mode: {}", observed(*.would_be))]
+    Observed { would_be: Option<Watts> },
+    #[error("an admin has paused gpupower on this node")]
     Paused,
     /// DPS owns the settings.
+    #[error("DPS owns the settings")]
     Dps,
+    #[error("NVML did not take the setting")]
     WriteFailed,
     /// Found only at the job's end.
+    #[error("something else changed the GPU, at some time before the job ended")]
     ChangedOutside,
 }
 
-impl fmt::Display for Cause {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Cause::Untouched => f.write_str("the site's own setting"),
-            Cause::Idle => f.write_str("idle"),
-            Cause::Target => f.write_str("at its target"),
-            Cause::Throttled { domain } => write!(f, "throttled: {domain} is at its power limit"),
-            Cause::Starved { domain } => write!(f, "starved: the floors do not fit in {domain}"),
-            Cause::Steered => f.write_str("steered: it draws less, and the limit follows its draw"),
-            Cause::Waiting => f.write_str("waiting for other GPUs to be lowered"),
-            Cause::Blocked => f.write_str("raises are blocked; `gpupower status` says why"),
-            Cause::AdminGroup { group } => write!(f, "the grant of resource group {group}"),
-            Cause::Preset => f.write_str("an admin's setting for the node"),
-            Cause::Profile => f.write_str("the limit that its firmware profile sets"),
-            Cause::Offline => f.write_str("gpupowerd is unreachable, so limits only go down"),
-            Cause::Observed {
-                would_be: Some(limit),
-            } => write!(f, "observe mode: would be {limit}"),
-            Cause::Observed { would_be: None } => f.write_str("observe mode: nothing is written"),
-            Cause::Paused => f.write_str("an admin has paused gpupower on this node"),
-            Cause::Dps => f.write_str("DPS owns the settings"),
-            Cause::ChangedOutside => {
-                f.write_str("something else changed the GPU, at some time before the job ended")
-            }
-            Cause::WriteFailed => f.write_str("NVML did not take the setting"),
-        }
+fn observed(would_be: Option<Watts>) -> String {
+    match would_be {
+        Some(limit) => format!("would be {limit}"),
+        None => "nothing is written".to_owned(),
     }
 }

@@ -39,8 +39,7 @@ pub struct NodeAllocation {
     pub has_asked: bool,
     pub started: Timestamp,
     /// The node's uptime at `started`. All later times count on from it, whatever the wall clock does.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    #[serde(rename = "start_stamp")]
+    #[serde(rename = "start_stamp", skip_serializing_if = "Option::is_none")]
     pub start_uptime: Option<Uptime>,
     /// The allocation got its GPUs when the job was already running, because its Prolog was lost or could not identify them.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -79,6 +78,12 @@ pub struct JobStep {
     pub notices: Vec<String>,
     /// The process that ends the step. If that dies, any other does.
     pub keeper_pid: u32,
+}
+
+impl JobStep {
+    pub(crate) fn counts_on(&self, uuid: &str) -> bool {
+        self.gpus.iter().any(|gpu| gpu == uuid)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -230,6 +235,10 @@ impl NodeAllocation {
         self.gpus.iter().find(|gpu| gpu.uuid == uuid)
     }
 
+    pub(crate) fn has_gpu(&self, uuid: &str) -> bool {
+        self.gpu(uuid).is_some()
+    }
+
     pub(crate) fn gpu_mut(&mut self, uuid: &str) -> Option<&mut AllocatedGpu> {
         self.gpus.iter_mut().find(|gpu| gpu.uuid == uuid)
     }
@@ -274,8 +283,5 @@ pub fn allocations_on<'a>(
     allocations: impl IntoIterator<Item = &'a NodeAllocation>,
     uuid: &str,
 ) -> Vec<&'a NodeAllocation> {
-    allocations
-        .into_iter()
-        .filter(|allocation| allocation.gpu(uuid).is_some())
-        .collect()
+    Vec::from_iter(allocations.into_iter().filter(|it| it.has_gpu(uuid)))
 }

@@ -1,13 +1,12 @@
 //! The lines that tell a user what their job got on one node.
 
-use super::{AllocatedGpu, NodeAllocation};
-use crate::text::count;
+use super::NodeAllocation;
+use crate::text::{count, join};
+use crate::units::GpuIndex;
 
 /// Groups equal descriptions, in the order of their first appearance.
-fn grouped<'a>(
-    described: impl Iterator<Item = (String, &'a AllocatedGpu)>,
-) -> Vec<(String, Vec<&'a AllocatedGpu>)> {
-    let mut groups: Vec<(String, Vec<&AllocatedGpu>)> = Vec::new();
+fn grouped(described: impl Iterator<Item = (String, GpuIndex)>) -> Vec<(String, Vec<GpuIndex>)> {
+    let mut groups: Vec<(String, Vec<GpuIndex>)> = Vec::new();
     for (text, gpu) in described {
         match groups.iter_mut().find(|(known, _)| *known == text) {
             Some((_, gpus)) => gpus.push(gpu),
@@ -27,17 +26,13 @@ pub fn enforced(allocation: &NodeAllocation) -> Option<String> {
         if !period.profiles.is_empty() {
             text += &format!(" with {}", period.profiles);
         }
-        Some((text, gpu))
+        Some((text, gpu.index))
     });
-    let parts: Vec<String> = grouped(described)
-        .iter()
-        .map(|(text, gpus)| format!("{} {text}", count(gpus.len(), "GPU")))
-        .collect();
-    if parts.is_empty() {
-        return None;
-    }
-    let line = parts.join("; ");
+    let parts = grouped(described).into_iter();
+    let parts = parts.map(|(text, gpus)| format!("{} {text}", count(gpus.len(), "GPU")));
+    let line = join(parts, "; ");
     match &allocation.dps {
+        _ if line.is_empty() => None,
         Some(dps) if dps.is_active() => Some(format!("{line}, in DPS group {}", dps.group)),
         _ => Some(line),
     }
@@ -45,14 +40,11 @@ pub fn enforced(allocation: &NodeAllocation) -> Option<String> {
 
 /// Each difference from the request once, with the GPUs that it concerns.
 pub fn warnings(allocation: &NodeAllocation) -> Vec<String> {
-    let described = allocation.gpus.iter().flat_map(|gpu| {
-        gpu.warnings
-            .iter()
-            .map(move |warning| (warning.clone(), gpu))
-    });
-    let per_gpu = grouped(described).into_iter().map(|(warning, gpus)| {
-        let indices: Vec<String> = gpus.iter().map(|gpu| gpu.index.to_string()).collect();
-        format!("GPU {}: {warning}", indices.join(","))
-    });
-    allocation.notices.iter().cloned().chain(per_gpu).collect()
+    let gpus = allocation.gpus.iter();
+    let described = gpus.flat_map(|gpu| gpu.warnings.iter().map(|text| (text.clone(), gpu.index)));
+    let mut lines = allocation.notices.clone();
+    for (warning, indices) in grouped(described) {
+        lines.push(format!("GPU {}: {warning}", join(indices, ",")));
+    }
+    lines
 }

@@ -1,9 +1,9 @@
 //! Stores what the GPUs had, writes their target settings, and notes what was read back.
 
-use super::NodeStorage;
+use super::machine::{NodeStorage, ReadBack};
 use super::plan::{Aligner, PlannedWrite};
-use crate::allocation::{AllocationId, NodeAllocation, allocations_on};
-use crate::gpu::{Inventory, Reading};
+use crate::allocation::{AllocationId, NodeAllocation};
+use crate::gpu::Inventory;
 use crate::node::Record;
 use crate::protocol::sync::GpuState;
 
@@ -12,9 +12,6 @@ const WILL_NOT_HOLD: &str = "the driver forgets this GPU's settings when the hoo
                              nvidia-persistenced or gpupower's agent";
 const SET_AGAIN: &str = "something changed the GPUs after gpupower's Prolog, most likely a later \
                          prolog script, so they were set again";
-
-/// The read-back, and why it is not the target.
-type ReadBack = Result<(Reading, Option<String>), String>;
 
 impl<D: NodeStorage> Aligner<'_, D> {
     /// Reads every GPU before it writes any, and lowers before it raises.
@@ -41,7 +38,7 @@ impl<D: NodeStorage> Aligner<'_, D> {
                 read_back =
                     self.after_volatile_write(&plan, read_back, &starting, &drifted, record);
             }
-            let mut state = self.note_read_back(&plan, read_back, record);
+            let mut state = self.note_result(&plan, read_back, record);
             if self.scope.samples(plan.gpu) {
                 state.utilization_pct = self.driver.utilization(plan.gpu);
             }
@@ -105,13 +102,7 @@ impl<D: NodeStorage> Aligner<'_, D> {
             let fault = "its present settings cannot be saved, so it is left alone";
             return Ok((before, Some(fault.to_owned())));
         };
-        let is_forgetful = record.open_allocations().any(|open| {
-            record
-                .local_state(&open.id)
-                .forgetful_gpus
-                .contains(&gpu.uuid)
-        });
-        if is_forgetful && !self.writer.is_agent {
+        if record.is_forgetful(&gpu.uuid) && !self.writer.is_agent {
             return Ok((before, Some(WILL_NOT_HOLD.to_owned())));
         }
         let wanted = target.settings;
@@ -126,9 +117,9 @@ impl<D: NodeStorage> Aligner<'_, D> {
             && got.limit != before.settings.limit
         {
             record.note_profile_limit(&gpu.uuid, profiles, limit);
+            let limit = limit.round_up();
             let line = format!(
-                "{profiles} has set its limit to {}, which is its ceiling with those profiles",
-                limit.round_up()
+                "{profiles} has set its limit to {limit}, which is its ceiling with those profiles"
             );
             self.log(gpu, &line);
             plan.target_settings = self.target_settings(gpu, &before, record);
@@ -156,8 +147,7 @@ impl<D: NodeStorage> Aligner<'_, D> {
         record: &mut Record,
     ) -> ReadBack {
         let uuid = &plan.gpu.uuid;
-        let on_gpu = allocations_on(record.open_allocations(), uuid);
-        for allocation in &Vec::from_iter(on_gpu.into_iter().cloned()) {
+        for allocation in &Vec::from_iter(record.open_on(uuid).cloned()) {
             let local = record.local_state_mut(&allocation.id);
             if drifted.contains(&allocation.id) {
                 local.forgetful_gpus.insert(uuid.clone());
@@ -176,15 +166,10 @@ impl<D: NodeStorage> Aligner<'_, D> {
         read_back
     }
 
-    fn note_read_back(
-        &self,
-        plan: &PlannedWrite,
-        read_back: ReadBack,
-        record: &mut Record,
-    ) -> GpuState {
+    fn note_result(&self, plan: &PlannedWrite, result: ReadBack, record: &mut Record) -> GpuState {
         let gpu = plan.gpu;
         let uuid = &gpu.uuid;
-        let (reading, fault) = match read_back {
+        let (reading, fault) = match result {
             Ok((reading, fault)) => (Some(reading), fault),
             Err(error) => (None, Some(error)),
         };
@@ -215,9 +200,7 @@ impl<D: NodeStorage> Aligner<'_, D> {
             _ => {}
         }
         let known_fault = record.state(uuid).and_then(|state| state.fault.as_ref());
-        if let Some(fault) = &fault
-            && Some(fault) != known_fault
-        {
+        if let Some(fault) = fault.as_ref().filter(|fault| Some(*fault) != known_fault) {
             self.log(gpu, fault);
         }
         record.gpu_state(uuid, reading, fault)
@@ -232,10 +215,7 @@ fn starting_allocations(saved: &Record) -> Vec<AllocationId> {
 
 /// Whether the GPU was set for this allocation earlier, and is now read again before its task.
 fn is_checked_now(allocation: &NodeAllocation, uuid: &str, starting: &[AllocationId]) -> bool {
-    starting.contains(&allocation.id)
-        && allocation
-            .gpu(uuid)
-            .is_some_and(|gpu| gpu.latest().is_some())
+    starting.contains(&allocation.id) && allocation.gpu(uuid).and_then(|it| it.latest()).is_some()
 }
 
 /// Gives the starting allocations that have lost their settings on this GPU. They are no longer satisfied.
@@ -245,9 +225,8 @@ fn note_drift(
     record: &mut Record,
 ) -> Vec<AllocationId> {
     let mut drifted = Vec::new();
-    for allocation in &mut record.allocations {
+    for allocation in record.open_allocations_mut() {
         if plan.has_drifted
-            && allocation.is_open()
             && allocation.dps.is_none()
             && is_checked_now(allocation, &plan.gpu.uuid, starting)
         {

@@ -37,6 +37,9 @@ pub trait NodeStorage {
     fn publish_holders(&self, record: &Record);
 }
 
+/// What a GPU shows after a write, and why that is not what was wanted.
+pub type ReadBack = Result<(Reading, Option<String>), String>;
+
 /// NVML. Its failures are text, because they are only shown.
 pub trait GpuDriver {
     /// False for a GPU that a device cgroup hides from this process, or that it has let go of.
@@ -44,19 +47,8 @@ pub trait GpuDriver {
     fn read(&self, gpu: &Gpu) -> Result<Reading, String>;
     /// The same in fewer calls: if the limit, the profiles and, where that is asked for, persistence mode are
     /// those of `last`, so is the rest.
-    fn read_again(
-        &self,
-        gpu: &Gpu,
-        last: &Reading,
-        with_persistence: bool,
-    ) -> Result<Reading, String>;
-    /// Gives the read-back, and why it is not what was wanted.
-    fn write(
-        &self,
-        gpu: &Gpu,
-        from: &Reading,
-        wanted: GpuSettings,
-    ) -> Result<(Reading, Option<String>), String>;
+    fn read_again(&self, gpu: &Gpu, last: &Reading, persistence: bool) -> Result<Reading, String>;
+    fn write(&self, gpu: &Gpu, from: &Reading, wanted: GpuSettings) -> ReadBack;
     fn counters(&self, gpu: &Gpu) -> Counters;
     fn utilization(&self, gpu: &Gpu) -> Option<u8>;
 }

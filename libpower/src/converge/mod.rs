@@ -170,11 +170,8 @@ impl<D: NodeStorage> Writer<'_, D> {
     /// The driver and the GPU of this UUID, if this process can read it.
     fn visible(&self, uuid: &str) -> Option<(&dyn GpuDriver, &Gpu)> {
         let (driver, inventory) = self.gpus.ok()?;
-        let gpu = inventory
-            .gpus
-            .iter()
-            .find(|gpu| gpu.uuid == uuid && driver.can_see(gpu))?;
-        Some((driver, gpu))
+        let mut named = inventory.gpus.iter().filter(|gpu| gpu.uuid == uuid);
+        Some((driver, named.find(|gpu| driver.can_see(gpu))?))
     }
 
     /// A module's energy says nothing of one GPU's draw, so there only the agent's samples can judge throttled time.
@@ -237,11 +234,10 @@ impl<D: NodeStorage> Writer<'_, D> {
         }
         record.drop_ended_allocations();
         self.disk.save(saved, record)?;
-        if self.has_server {
-            Ok(())
-        } else {
-            self.disk.publish_gpus(record)
+        if !self.has_server {
+            self.disk.publish_gpus(record)?;
         }
+        Ok(())
     }
 
     fn report(
@@ -252,10 +248,7 @@ impl<D: NodeStorage> Writer<'_, D> {
     ) -> NodeReport {
         let mut allocations = self.disk.outbox(OUTBOX_BATCH).unwrap_or_default();
         for allocation in ended {
-            match allocations
-                .iter_mut()
-                .find(|posted| posted.id == allocation.id)
-            {
+            match allocations.iter_mut().find(|it| it.id == allocation.id) {
                 Some(posted) if allocation.replaces(posted.ended_by()) => *posted = allocation,
                 Some(_) => {}
                 None => allocations.push(allocation),

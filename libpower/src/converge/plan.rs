@@ -1,7 +1,6 @@
 //! Reads a GPU where that is needed, and works out what to write. A call to the driver can take 100 ms.
 
 use super::{GpuDriver, NodeStorage, ReadScope, Writer};
-use crate::allocation::NodeAllocation;
 use crate::gpu::{Gpu, Reading};
 use crate::node::{GrantFreshness, Record, TargetSettings};
 
@@ -18,9 +17,7 @@ impl PlannedWrite<'_> {
     /// The reading and the target, if they differ.
     pub fn change(&self) -> Option<(&Reading, &TargetSettings)> {
         match (&self.reading, &self.target_settings) {
-            (Ok(reading), Some(target)) if reading.settings != target.settings => {
-                Some((reading, target))
-            }
+            (Ok(now), Some(target)) if now.settings != target.settings => Some((now, target)),
             _ => None,
         }
     }
@@ -121,9 +118,8 @@ impl<D: NodeStorage> Aligner<'_, D> {
     }
 
     pub fn log(&self, gpu: &Gpu, line: &str) {
-        self.writer
-            .system
-            .log(&format_args!("GPU {}: {line}", gpu.index));
+        let system = self.writer.system;
+        system.log(&format_args!("GPU {}: {line}", gpu.index));
     }
 }
 
@@ -143,12 +139,7 @@ fn has_news_for(plan: &PlannedWrite, saved: &Record, record: &Record) -> bool {
         };
         let is_being_checked =
             saved.local_state(id).needs_check && !record.local_state(id).needs_check;
-        is_being_checked || has_new_step(before, allocation, uuid)
-    })
-}
-
-fn has_new_step(before: &NodeAllocation, allocation: &NodeAllocation, uuid: &str) -> bool {
-    allocation.steps.iter().any(|step| {
-        step.gpus.iter().any(|gpu| gpu == uuid) && before.steps.iter().all(|old| old.id != step.id)
+        let mut steps = allocation.steps.iter().filter(|step| step.counts_on(uuid));
+        is_being_checked || steps.any(|step| before.steps.iter().all(|old| old.id != step.id))
     })
 }

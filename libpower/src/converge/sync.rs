@@ -82,12 +82,8 @@ impl HookSyncState {
 
 /// Whether a report may have left more in the outbox.
 fn is_full(report: &NodeReport) -> bool {
-    report
-        .allocations
-        .iter()
-        .filter(|allocation| !allocation.is_open())
-        .count()
-        >= OUTBOX_BATCH
+    let ended = report.allocations.iter().filter(|it| !it.is_open());
+    ended.count() >= OUTBOX_BATCH
 }
 
 /// How long an agent waits beyond its long poll. Giving up sooner would only lengthen the server's queue.

@@ -11,13 +11,11 @@ use crate::units::JobId;
 
 impl Record {
     pub fn allocation_of(&self, job: JobId) -> Option<&NodeAllocation> {
-        self.open_allocations()
-            .find(|allocation| allocation.job.id == job)
+        self.open_allocations().find(|open| open.job.id == job)
     }
 
     pub(super) fn allocation_of_mut(&mut self, job: JobId) -> Option<&mut NodeAllocation> {
-        self.open_allocations_mut()
-            .find(|allocation| allocation.job.id == job)
+        self.open_allocations_mut().find(|open| open.job.id == job)
     }
 
     pub fn local_state(&self, id: &AllocationId) -> LocalState {
@@ -33,6 +31,12 @@ impl Record {
             allocation: allocation.clone(),
             local: self.local_state(&allocation.id),
         }
+    }
+
+    /// Whether the driver has dropped what a hook set on this GPU for an open allocation.
+    pub(crate) fn is_forgetful(&self, uuid: &str) -> bool {
+        let mut states = self.open_allocations().map(|it| self.local_state(&it.id));
+        states.any(|local| local.forgetful_gpus.contains(uuid))
     }
 
     pub(crate) fn drop_ended_allocations(&mut self) {
@@ -93,10 +97,8 @@ impl Record {
 
     /// Gives an allocation all of its GPUs, now that they are identified.
     pub fn identify(&mut self, id: &AllocationId, gpus: &[AllocatedGpu], now: &NodeTime) {
-        let at = self
-            .allocations
-            .iter()
-            .position(|it| it.is_open() && it.id == *id);
+        let mut allocations = self.allocations.iter();
+        let at = allocations.position(|it| it.is_open() && it.id == *id);
         let (Some(at), Some(unidentified)) = (at, self.local_state(id).unidentified) else {
             return;
         };
@@ -157,15 +159,10 @@ fn is_repeat(old: &NodeAllocation, new: &NodeAllocation) -> bool {
 }
 
 fn collide(a: &NodeAllocation, b: &NodeAllocation) -> bool {
-    a.gpus.iter().any(|gpu| {
-        b.gpu(&gpu.uuid)
-            .is_some_and(|other| !(other.shared && gpu.shared))
-    })
+    let mut in_both = (a.gpus.iter()).filter_map(|gpu| Some((gpu, b.gpu(&gpu.uuid)?)));
+    in_both.any(|(of_a, of_b)| !(of_a.shared && of_b.shared))
 }
 
 fn started_before(a: &NodeAllocation, b: &NodeAllocation) -> bool {
-    match (&a.start_uptime, &b.start_uptime) {
-        (Some(a), Some(b)) => a.is_before(b),
-        _ => false,
-    }
+    matches!((&a.start_uptime, &b.start_uptime), (Some(a), Some(b)) if a.is_before(b))
 }

@@ -4,12 +4,13 @@ use super::{Record, TargetSettings};
 use crate::allocation::{AllocatedGpu, Cause, EndedBy, NodeAllocation, Period};
 use crate::clock::NodeTime;
 use crate::gpu::{Gpu, Reading};
-use crate::policy::{PowerRange, profiles_to_enforce};
+use crate::policy::profiles_to_enforce;
 use crate::profile::ProfileId;
 use crate::units::{Milliwatts, Timestamp, Watts};
 
 /// A node without a server keeps a job's whole timeline, up to this length.
 const LONGEST_TIMELINE: usize = 2000;
+const NOT_WHOLE: &str = "the job's options are declined, because it does not hold the whole GPU";
 
 impl Record {
     /// Whether this read-back ends a period of an open allocation, whose meter must then be brought up to date first.
@@ -20,9 +21,7 @@ impl Record {
         reading: &Reading,
     ) -> bool {
         let period = period_of(wanted, reading, Timestamp(0));
-        let mut last_periods = self
-            .open_allocations()
-            .filter_map(|allocation| allocation.gpu(uuid)?.latest());
+        let mut last_periods = self.open_on(uuid).filter_map(|it| it.gpu(uuid)?.latest());
         last_periods.any(|last| !continues(last, &period))
     }
 
@@ -41,25 +40,21 @@ impl Record {
             let Some(used) = allocation.gpu_mut(&gpu.uuid) else {
                 continue;
             };
-            let cause = &period.cause;
             used.module_limit = reading.module_limit.map(Milliwatts::round_up);
             used.target = wanted.power_range.map(|range| range.target);
             let short_of_power = matches!(
-                cause,
+                period.cause,
                 Cause::Starved { .. } | Cause::Blocked | Cause::Offline
             );
             used.starved |= short_of_power
                 && reading.configured_watts() < wanted.power_range.map(|range| range.floor);
 
-            used.warnings = limit_warnings(gpu, wanted, reading, cause);
+            used.warnings = limit_warnings(gpu, wanted, reading);
             used.warnings.extend(profile_warnings(gpu, wanted, reading));
             used.warnings
                 .extend(fault.map(|fault| format!("NVML failed: {fault}")));
             if used.shared && request.has_settings() && !wanted.request.has_settings() {
-                used.warnings.push(
-                    "the job's options are declined, because it does not hold the whole GPU"
-                        .to_owned(),
-                );
+                used.warnings.push(NOT_WHOLE.to_owned());
             }
             extend_timeline(used, period);
         }
@@ -118,16 +113,20 @@ impl Record {
     }
 }
 
+fn cause_of<'a>(wanted: &'a TargetSettings, reading: &Reading) -> &'a Cause {
+    if reading.settings.limit == wanted.settings.limit {
+        &wanted.cause
+    } else {
+        &Cause::WriteFailed
+    }
+}
+
 fn period_of(wanted: &TargetSettings, reading: &Reading, from: Timestamp) -> Period {
     Period {
         from,
         limit: reading.enforced_watts(),
         profiles: reading.enforced_profiles,
-        cause: if reading.settings.limit == wanted.settings.limit {
-            wanted.cause.clone()
-        } else {
-            Cause::WriteFailed
-        },
+        cause: cause_of(wanted, reading).clone(),
         step: wanted.step,
         joules_before: Some(0.0),
     }
@@ -153,12 +152,7 @@ fn extend_timeline(used: &mut AllocatedGpu, mut period: Period) {
     used.timeline.push(period);
 }
 
-fn limit_warnings(
-    gpu: &Gpu,
-    wanted: &TargetSettings,
-    reading: &Reading,
-    cause: &Cause,
-) -> Vec<String> {
+fn limit_warnings(gpu: &Gpu, wanted: &TargetSettings, reading: &Reading) -> Vec<String> {
     let (Some(power_range), Some(range), Some(configured)) =
         (wanted.power_range, gpu.range, reading.configured_watts())
     else {
@@ -167,26 +161,31 @@ fn limit_warnings(
         }
         return Vec::new();
     };
+    let (asked, allowed, target) = (power_range.asked, power_range.allowed, power_range.target);
     let mut warnings = Vec::new();
-    if wanted.request.cap.is_some() && power_range.asked != power_range.allowed {
+    if wanted.request.cap.is_some() && asked != allowed {
         warnings.push(format!(
-            "{} is outside the pool's range, and was clamped to {}",
-            power_range.asked, power_range.allowed
+            "{asked} is outside the pool's range, and was clamped to {allowed}"
         ));
     }
-    if wanted.request.cap.is_some() && power_range.allowed != power_range.target {
+    if wanted.request.cap.is_some() && allowed != target {
         warnings.push(format!(
-            "{} is outside this GPU's range of {} to {}, and was clamped to {}",
-            power_range.allowed, range.min, range.max, power_range.target
+            "{allowed} is outside this GPU's range of {} to {}, and was clamped to {target}",
+            range.min, range.max
         ));
     }
-    if configured != power_range.target {
-        warnings.extend(off_target_warning(
-            configured,
-            power_range,
-            cause,
-            wanted.chose_watts,
-        ));
+    let cause = cause_of(wanted, reading);
+    let shortfall = format_args!("the limit is {configured} instead of {target} ({cause})");
+    match cause {
+        _ if configured == target => {}
+        Cause::Untouched | Cause::Preset if wanted.chose_watts => warnings.push(format!(
+            "{target} was clamped to {configured}, the limit that the site has set on this GPU"
+        )),
+        Cause::Untouched | Cause::Preset | Cause::Profile | Cause::Steered => {}
+        Cause::Offline | Cause::Blocked if configured < power_range.floor => {
+            warnings.push(format!("starved: {shortfall}"))
+        }
+        _ => warnings.push(shortfall.to_string()),
     }
     if !wanted.chose_watts {
         return warnings;
@@ -211,27 +210,6 @@ fn limit_warnings(
     warnings
 }
 
-fn off_target_warning(
-    configured: Watts,
-    power_range: PowerRange,
-    cause: &Cause,
-    chose_watts: bool,
-) -> Option<String> {
-    let target = power_range.target;
-    match cause {
-        Cause::Untouched | Cause::Preset if chose_watts => Some(format!(
-            "{target} was clamped to {configured}, the limit that the site has set on this GPU"
-        )),
-        Cause::Untouched | Cause::Preset | Cause::Profile | Cause::Steered => None,
-        Cause::Offline | Cause::Blocked if configured < power_range.floor => Some(format!(
-            "starved: the limit is {configured} instead of {target} ({cause})"
-        )),
-        _ => Some(format!(
-            "the limit is {configured} instead of {target} ({cause})"
-        )),
-    }
-}
-
 fn profile_warnings(gpu: &Gpu, wanted: &TargetSettings, reading: &Reading) -> Vec<String> {
     let missing =
         profiles_to_enforce(gpu, wanted.request.profiles).without(reading.enforced_profiles);
@@ -250,10 +228,8 @@ fn profile_warnings(gpu: &Gpu, wanted: &TargetSettings, reading: &Reading) -> Ve
             gpu.model
         )];
     }
-    missing
-        .iter()
-        .map(|id| why_not_enforced(id, gpu, reading, &wanted.cause))
-        .collect()
+    let ids = missing.iter();
+    Vec::from_iter(ids.map(|id| why_not_enforced(id, gpu, reading, &wanted.cause)))
 }
 
 fn why_not_enforced(id: ProfileId, gpu: &Gpu, reading: &Reading, cause: &Cause) -> String {

@@ -50,17 +50,13 @@ impl Record {
     }
 
     pub(crate) fn site_limits(&self) -> BTreeMap<String, SiteLimit> {
-        self.gpu_records
-            .iter()
-            .filter_map(|(uuid, gpu)| Some((uuid.clone(), gpu.site_limit?)))
-            .collect()
+        let gpus = self.gpu_records.iter();
+        BTreeMap::from_iter(gpus.filter_map(|(uuid, gpu)| Some((uuid.clone(), gpu.site_limit?))))
     }
 
     pub(crate) fn unread_since_boot(&self) -> BTreeSet<String> {
-        let unread = self
-            .gpu_records
-            .iter()
-            .filter(|(_, gpu)| gpu.is_unread_since_boot);
+        let gpus = self.gpu_records.iter();
+        let unread = gpus.filter(|(_, gpu)| gpu.is_unread_since_boot);
         unread.map(|(uuid, _)| uuid.clone()).collect()
     }
 

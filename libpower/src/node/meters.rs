@@ -2,7 +2,7 @@
 
 use super::Record;
 use super::throttle_counter::ThrottleCounter;
-use crate::allocation::{EndedBy, allocations_on};
+use crate::allocation::EndedBy;
 use crate::clock::NodeTime;
 use crate::meter::{Counters, Gap, Meter};
 use crate::units::Milliwatts;
@@ -12,10 +12,8 @@ impl Record {
     fn own_limit(&self, uuid: &str) -> Option<Milliwatts> {
         let reading = self.state(uuid)?.reading?;
         let limit = reading.settings.limit?;
-        let is_ours = Some(limit) < self.settings_to_restore(uuid)?.limit
-            && reading
-                .enforced_limit
-                .is_none_or(|enforced| enforced >= limit);
+        let enforced = reading.enforced_limit.unwrap_or(limit);
+        let is_ours = Some(limit) < self.settings_to_restore(uuid)?.limit && enforced >= limit;
         if is_ours { Some(limit) } else { None }
     }
 
@@ -28,21 +26,12 @@ impl Record {
         self.state(uuid)?.reading?.draw
     }
 
-    /// Turns a GPU's counters into those that meters take. Call it before the GPU's new state is noted.
-    fn own_counters(&mut self, uuid: &str, of_driver: Counters, now: &NodeTime) -> Counters {
-        let (Some(capped_ns), Some(energy_mj)) = (of_driver.throttled_ns, of_driver.energy_mj)
-        else {
-            return Counters {
-                throttled_ns: None,
-                ..of_driver
-            };
-        };
+    /// The throttled time that meters take in place of the driver's. Call it before the GPU's new state is noted.
+    fn own_throttled_ns(&mut self, uuid: &str, of_driver: Counters, now: &NodeTime) -> Option<u64> {
+        let (capped_ns, energy_mj) = (of_driver.throttled_ns?, of_driver.energy_mj?);
         let now_ns = now.uptime.uptime_ns;
-        let meters = Vec::from_iter(
-            self.allocations
-                .iter()
-                .filter_map(|allocation| Some(allocation.gpu(uuid)?.meter)),
-        );
+        let held = self.allocations.iter().filter_map(|it| it.gpu(uuid));
+        let meters = Vec::from_iter(held.map(|gpu| gpu.meter));
         let mut counter = match self.gpu_record(uuid).throttle_counter {
             Some(known) if meters.iter().any(Meter::has_started) => known,
             // The time between two jobs counts for neither.
@@ -58,10 +47,7 @@ impl Record {
         let draw = self.draw_in_module(uuid);
         let throttled_ns = counter.advance(capped_ns, energy_mj, now_ns, limit, draw);
         self.gpu_record_mut(uuid).throttle_counter = Some(counter);
-        Counters {
-            throttled_ns,
-            ..of_driver
-        }
+        throttled_ns
     }
 
     /// The counters are not read at every write, and the time before it must not count for the new limit.
@@ -74,18 +60,17 @@ impl Record {
     /// Whether an allocation on the GPU has just begun or ended, and so needs its counters.
     pub(crate) fn awaits_counters(&self, uuid: &str) -> bool {
         self.allocations.iter().any(|allocation| {
-            allocation
-                .gpu(uuid)
-                .is_some_and(|gpu| !allocation.is_open() || !gpu.meter.has_started())
+            let gpu = allocation.gpu(uuid);
+            gpu.is_some_and(|gpu| !allocation.is_open() || !gpu.meter.has_started())
         })
     }
 
     /// Gives a GPU's counters to every allocation on it.
-    pub fn advance_meters(&mut self, uuid: &str, of_driver: Counters, now: &NodeTime) {
-        if allocations_on(&self.allocations, uuid).is_empty() {
+    pub fn advance_meters(&mut self, uuid: &str, mut counters: Counters, now: &NodeTime) {
+        if !self.allocations.iter().any(|it| it.has_gpu(uuid)) {
             return;
         }
-        let counters = self.own_counters(uuid, of_driver, now);
+        counters.throttled_ns = self.own_throttled_ns(uuid, counters, now);
         for allocation in &mut self.allocations {
             let time = allocation.time_at(now);
             let ended_by = allocation.ended_by();

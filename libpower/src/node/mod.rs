@@ -10,7 +10,6 @@ mod target_settings;
 #[cfg(test)]
 mod tests;
 mod throttle_counter;
-mod views;
 
 use std::collections::BTreeMap;
 
@@ -20,6 +19,7 @@ use crate::allocation::{AllocationId, EndedBy, LocalState, NodeAllocation};
 use crate::clock::NodeTime;
 use crate::gpu::mig::MigInventory;
 use crate::gpu::{GpuSettings, Inventory, Reading};
+use crate::protocol::gpus::{GpuView, Surroundings};
 use crate::protocol::sync::{DesiredState, GpuState, Mode};
 use crate::units::{Milliwatts, Timestamp, Watts};
 
@@ -58,15 +58,16 @@ pub struct Record {
 
 impl Record {
     pub fn open_allocations(&self) -> impl Iterator<Item = &NodeAllocation> {
-        self.allocations
-            .iter()
-            .filter(|allocation| allocation.is_open())
+        self.allocations.iter().filter(|it| it.is_open())
     }
 
-    fn open_allocations_mut(&mut self) -> impl Iterator<Item = &mut NodeAllocation> {
-        self.allocations
-            .iter_mut()
-            .filter(|allocation| allocation.is_open())
+    /// The open allocations on one GPU.
+    pub(crate) fn open_on(&self, uuid: &str) -> impl Iterator<Item = &NodeAllocation> {
+        self.open_allocations().filter(|open| open.has_gpu(uuid))
+    }
+
+    pub(crate) fn open_allocations_mut(&mut self) -> impl Iterator<Item = &mut NodeAllocation> {
+        self.allocations.iter_mut().filter(|it| it.is_open())
     }
 
     /// No job outlives a reboot, and no setting does.
@@ -92,9 +93,7 @@ impl Record {
         if desired.generation < self.desired.generation {
             return false;
         }
-        self.end_allocations(EndedBy::Slurm, now, |allocation| {
-            desired.released.contains(&allocation.id)
-        });
+        self.end_allocations(EndedBy::Slurm, now, |it| desired.released.contains(&it.id));
         for allocation in &mut self.allocations {
             let mut policies = desired.job_policies.iter();
             if let Some((_, job_policy)) = policies.find(|(id, _)| *id == allocation.id) {
@@ -116,10 +115,9 @@ impl Record {
     pub(crate) fn go_on_without_job_policy(&mut self) {
         for allocation in &mut self.allocations {
             if allocation.awaits_job_policy && allocation.job.pool.is_some() {
-                allocation.add_notice(
-                    "gpupowerd is unreachable, so the pool's settings apply only once it is back"
-                        .to_owned(),
-                );
+                let notice =
+                    "gpupowerd is unreachable, so the pool's settings apply only once it is back";
+                allocation.add_notice(notice.to_owned());
             }
             allocation.awaits_job_policy = false;
         }
@@ -127,8 +125,7 @@ impl Record {
 
     /// Whether a GPU must be left alone until the server has answered about a new allocation on it.
     pub(crate) fn awaits_job_policy(&self, uuid: &str) -> bool {
-        self.open_allocations()
-            .any(|allocation| allocation.awaits_job_policy && allocation.gpu(uuid).is_some())
+        self.open_on(uuid).any(|open| open.awaits_job_policy)
     }
 
     /// The server has stored `sent` and answered about it. Of the periods in it, only each GPU's current one is kept.
@@ -149,11 +146,9 @@ impl Record {
     /// Adds the parts that a GPU shows only now, as after a driver upgrade. gpupower cannot have changed them yet.
     pub(crate) fn complete_found(&mut self, uuid: &str, seen: GpuSettings) {
         if let Some(found) = self.found.get_mut(uuid) {
-            *found = GpuSettings {
-                limit: found.limit.or(seen.limit),
-                profiles: found.profiles.or(seen.profiles),
-                persistence: found.persistence.or(seen.persistence),
-            };
+            found.limit = found.limit.or(seen.limit);
+            found.profiles = found.profiles.or(seen.profiles);
+            found.persistence = found.persistence.or(seen.persistence);
         }
     }
 
@@ -189,7 +184,8 @@ impl Record {
         let found = self.settings_to_restore(uuid).unwrap_or_default();
         let found_limit = found.limit.map(Milliwatts::round_up);
         let profiles = reading.and_then(|reading| reading.settings.profiles);
-        let lowered_to = [self.hand_limit(uuid), self.profile_limit(uuid, profiles)];
+        let lowerings = [self.hand_limit(uuid), self.profile_limit(uuid, profiles)];
+        let lowered_to = lowerings.into_iter().flatten().min();
         let granted = self.desired.grant(uuid).map(|grant| grant.limit);
         let next_write = match self.desired.mode {
             Mode::Enforce if self.desired.budgeted => granted,
@@ -197,25 +193,35 @@ impl Record {
             Mode::Restore => found_limit,
             Mode::Observe | Mode::Pause => None,
         };
-        let max_pending_limit = reading
-            .and_then(|reading| reading.configured_watts())
-            .max(next_write)
-            .unwrap_or(Watts(0));
+        let configured = reading.and_then(|reading| reading.configured_watts());
         GpuState {
             uuid: uuid.to_owned(),
             reading,
             found_limit,
             found_profiles: found.profiles.filter(|profiles| !profiles.is_empty()),
-            lowered_to: lowered_to
-                .into_iter()
-                .flatten()
-                .min()
-                .map(Milliwatts::round_up),
+            lowered_to: lowered_to.map(Milliwatts::round_up),
             has_old_draw: false,
-            max_pending_limit,
+            max_pending_limit: configured.max(next_write).unwrap_or(Watts(0)),
             energy_mj: None,
             utilization_pct: self.state(uuid).and_then(|state| state.utilization_pct),
             fault,
         }
+    }
+
+    /// The node's GPUs by its own record, for a site without a server.
+    pub fn gpu_views(&self, node: &str) -> Vec<GpuView> {
+        let mig_inventory = self.mig_inventory.as_ref();
+        let mut views = Vec::new();
+        for gpu in &self.inventory.gpus {
+            let surroundings = Surroundings {
+                node,
+                allocations: self.open_on(&gpu.uuid).collect(),
+                slurm_order: &self.inventory.slurm_order,
+                mig_inventory: mig_inventory.and_then(|mig| mig.of(&gpu.uuid)),
+            };
+            let state = self.state(&gpu.uuid);
+            views.push(surroundings.view(gpu, state.unwrap_or(&GpuState::default())));
+        }
+        views
     }
 }

@@ -118,9 +118,7 @@ impl Record {
     fn is_idle(&self, uuid: &str) -> bool {
         let grant = self.desired.grant(uuid);
         self.desired.budgeted
-            && self
-                .open_allocations()
-                .all(|allocation| allocation.gpu(uuid).is_none())
+            && self.open_on(uuid).next().is_none()
             && grant.is_none_or(|grant| grant.cause == Cause::Idle)
     }
 
@@ -148,9 +146,6 @@ impl Record {
 }
 
 fn site_limit_line(set: Milliwatts, site_limit: Milliwatts) -> String {
-    format!(
-        "something else has set its limit to {}, so its site limit is {}",
-        set.round_up(),
-        site_limit.round_up()
-    )
+    let (set, site_limit) = (set.round_up(), site_limit.round_up());
+    format!("something else has set its limit to {set}, so its site limit is {site_limit}")
 }

@@ -1,7 +1,7 @@
 //! Steps that have options of their own.
 
 use super::Record;
-use crate::allocation::{JobStep, NodeAllocation};
+use crate::allocation::JobStep;
 use crate::units::{JobId, SlurmIndex};
 
 impl Record {
@@ -21,9 +21,10 @@ impl Record {
                 if !gpu.slurm_indices.iter().any(|it| devices.contains(it)) {
                     continue;
                 }
+                let mut on_gpu = allocation.steps.iter().filter(|it| it.counts_on(&gpu.uuid));
                 if gpu.shared {
                     step.notices.push(format!("GPU {}: its options are declined, because the job does not hold the whole GPU", gpu.index));
-                } else if let Some(earlier) = conflicting_step(allocation, &step, &gpu.uuid) {
+                } else if let Some(earlier) = on_gpu.find(|other| disagree(other, &step)) {
                     step.notices.push(format!(
                         "GPU {}: step {} was first, and keeps its settings ({})",
                         gpu.index, earlier.id, earlier.request
@@ -47,14 +48,6 @@ impl Record {
     }
 }
 
-fn conflicting_step<'a>(
-    allocation: &'a NodeAllocation,
-    step: &JobStep,
-    uuid: &str,
-) -> Option<&'a JobStep> {
-    allocation.steps.iter().find(|other| {
-        other.gpus.iter().any(|gpu| gpu == uuid)
-            && (other.request.profiles != step.request.profiles
-                || other.request.cap != step.request.cap)
-    })
+fn disagree(a: &JobStep, b: &JobStep) -> bool {
+    (a.request.profiles, a.request.cap) != (b.request.profiles, b.request.cap)
 }

@@ -1,7 +1,7 @@
 //! What one GPU should be set to.
 
 use super::Record;
-use crate::allocation::{Cause, allocations_on};
+use crate::allocation::Cause;
 use crate::effective::EffectiveRequest;
 use crate::gpu::{Bounds, Gpu, GpuSettings, Reading};
 use crate::policy::{Policy, PowerRange};
@@ -45,18 +45,17 @@ impl Record {
         policy: &Policy,
         freshness: GrantFreshness,
     ) -> TargetSettings {
-        let found = self
-            .settings_to_restore(&gpu.uuid)
-            .unwrap_or(reading.settings);
-        let allocations_on = allocations_on(self.open_allocations(), &gpu.uuid);
-        let effective = match allocations_on[..] {
+        let seen = reading.settings;
+        let found = self.settings_to_restore(&gpu.uuid).unwrap_or(seen);
+        let on_gpu = Vec::from_iter(self.open_on(&gpu.uuid));
+        let effective = match on_gpu[..] {
             [only] => EffectiveRequest::on_gpu(only, &only.job_policy, &gpu.uuid),
             _ => EffectiveRequest::NONE,
         };
         let request = effective.request;
         if policy.under_dps {
             return TargetSettings {
-                settings: reading.settings,
+                settings: seen,
                 restores: false,
                 cause: Cause::Dps,
                 request,
@@ -66,15 +65,11 @@ impl Record {
             };
         }
         let any_grant = self.desired.grant(&gpu.uuid);
-        let current_grant = any_grant.filter(|grant| {
-            grant
-                .allocations
-                .iter()
-                .eq(allocations_on.iter().map(|allocation| &allocation.id))
-        });
+        let ids = on_gpu.iter().map(|allocation| &allocation.id);
+        let current_grant = any_grant.filter(|grant| grant.allocations.iter().eq(ids));
         let grant = current_grant.or(any_grant.filter(|grant| grant.idle_limit.is_some()));
         let governed = grant.is_some() || self.desired.budgeted;
-        let wants_limit = !allocations_on.is_empty() && (governed || effective.has_settings());
+        let wants_limit = !on_gpu.is_empty() && (governed || effective.has_settings());
         let preset = self.desired.preset_of(gpu.index);
         let bounds = policy.bounds(gpu, found.limit.map(Milliwatts::round_up), preset);
         let power_range = match bounds {
@@ -84,28 +79,22 @@ impl Record {
         let target = power_range.map(|range| range.target);
 
         let granted_profiles = grant.map(|grant| grant.profiles).unwrap_or_default();
-        let profiles = choose_profiles(
-            gpu,
-            found,
-            [request.profiles, granted_profiles, preset.profiles],
-        );
+        let sources = [request.profiles, granted_profiles, preset.profiles];
+        let profiles = choose_profiles(gpu, found, sources);
 
         let (ceiling, ceiling_cause) = self.ceiling(&gpu.uuid, bounds, found, profiles);
         let is_fresh = freshness == GrantFreshness::Fresh;
         let limit = if is_fresh && let Some(grant) = current_grant {
             lowered(ceiling, clamp(gpu, grant.limit))
         } else if governed {
-            let wanted = if allocations_on.is_empty() {
+            let wanted = if on_gpu.is_empty() {
                 grant.and_then(|grant| grant.idle_limit)
             } else {
                 target
             };
             let most = [wanted, grant.map(|grant| grant.limit)];
             let most = most.into_iter().flatten().min();
-            lowered(
-                reading.settings.limit.min(ceiling),
-                most.and_then(|most| clamp(gpu, most)),
-            )
+            lowered(seen.limit.min(ceiling), most.and_then(|it| clamp(gpu, it)))
         } else {
             lowered(ceiling, target)
         };
@@ -130,15 +119,13 @@ impl Record {
         let is_unchanged = limit == found.limit && profiles == found.profiles;
         let as_found = is_unchanged && !governed;
         let untouched = is_unchanged && !self.found.contains_key(&gpu.uuid);
-        let persistence = found
-            .persistence
-            .map(|found| found || !(as_found || untouched));
+        let persistence = found.persistence.map(|on| on || !(as_found || untouched));
 
         let (settings, restores, cause) = match self.desired.mode {
             Mode::Enforce => {
                 // A limit that was set by hand may yet be undone while the job runs.
                 let may_let_go = self.gpu_record(&gpu.uuid).site_limit.is_none()
-                    || allocations_on.is_empty() && preset.cap.is_none();
+                    || on_gpu.is_empty() && preset.cap.is_none();
                 let settings = GpuSettings {
                     limit,
                     profiles,
@@ -152,13 +139,12 @@ impl Record {
                     Some(cause @ Cause::Observed { .. }) => cause.clone(),
                     _ => Cause::Observed { would_be },
                 };
-                (reading.settings, false, cause)
+                (seen, false, cause)
             }
-            Mode::Pause => (reading.settings, false, Cause::Paused),
+            Mode::Pause => (seen, false, Cause::Paused),
             Mode::Restore => (found, true, Cause::Paused),
         };
         // A part that cannot be read now cannot be written either, and a restore waits until it can.
-        let seen = reading.settings;
         let writable = GpuSettings {
             limit: seen.limit.and(settings.limit),
             profiles: seen.profiles.and(settings.profiles),
@@ -203,9 +189,9 @@ impl Record {
 fn choose_profiles(gpu: &Gpu, found: GpuSettings, sources: [ProfileSet; 3]) -> Option<ProfileSet> {
     let found = found.profiles?;
     let asked = sources.into_iter().find(|set| !set.is_empty());
-    let usable = asked
-        .unwrap_or_default()
-        .shared_with(gpu.offered_profiles());
+    let usable = gpu
+        .offered_profiles()
+        .shared_with(asked.unwrap_or_default());
     Some(if usable.is_empty() { found } else { usable })
 }
 

@@ -161,11 +161,9 @@ impl<'a> Filling<'a> {
                 self.rising_rows.push(index);
             }
         });
-        self.fill_levels.extend(
-            self.rising_rows
-                .iter()
-                .filter_map(|&row| Some(Reverse((self.rows[row].fills_at()?.to_bits(), row)))),
-        );
+        let rising = self.rising_rows.iter();
+        let filling = rising.filter_map(|&row| Some((self.rows[row].fills_at()?.to_bits(), row)));
+        self.fill_levels.extend(filling.map(Reverse));
     }
 
     fn rise(&mut self, progress: &mut Progress) {
@@ -183,10 +181,8 @@ impl<'a> Filling<'a> {
 
     fn stop_beneath(&mut self, row: usize, level: f64, progress: &mut Progress) {
         self.block_beneath(row, |gaps_by_tap, tap| {
-            for riser in progress.risers_on_tap[tap]
-                .iter()
-                .map(|riser| *riser as usize)
-            {
+            for &riser in &progress.risers_on_tap[tap] {
+                let riser = riser as usize;
                 if progress.turn.contains(&riser) && progress.levels[riser] == 1.0 {
                     progress.levels[riser] = level;
                     gaps_by_tap.add(&progress.risers.cells[riser]);

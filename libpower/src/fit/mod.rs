@@ -10,7 +10,6 @@
 
 mod cells;
 mod filling;
-mod floors;
 mod rounding;
 
 use crate::topology::grid::Grid;
@@ -18,8 +17,6 @@ use crate::topology::{DomainId, Excess, Loads, NodeId, Topology};
 use crate::units::Watts;
 use cells::{Cell, Risers};
 use filling::Filling;
-
-pub use floors::ration_floors;
 
 /// What one GPU needs and wants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -115,4 +112,31 @@ fn raise_single_gpus(
         *level = 1.0 - (1.0 - *level) * (1.0 - single_levels[single as usize]);
     }
     levels
+}
+
+/// For when the floors themselves do not fit. Shares them out, upward from the hardware minimum, and holds each GPU
+/// that misses its floor at what it got. `least` gives a GPU's minimum and its rank for this.
+/// Returns the domain that starved each GPU.
+pub fn ration_floors(
+    gpus: &mut [Demand],
+    least: impl Fn(usize, &Demand) -> (Watts, u64),
+    fit: impl Fn(&[Demand]) -> Fit,
+) -> Vec<Option<DomainId>> {
+    let toward_floors = gpus.iter().enumerate().map(|(at, gpu)| {
+        let (minimum, rank) = least(at, gpu);
+        Demand {
+            rank,
+            floor: minimum,
+            target: gpu.floor,
+            ..*gpu
+        }
+    });
+    let floors = fit(&Vec::from_iter(toward_floors));
+    for (at, gpu) in gpus.iter_mut().enumerate() {
+        if floors.limited_by[at].is_some() {
+            gpu.floor = floors.caps[at];
+            gpu.target = floors.caps[at];
+        }
+    }
+    floors.limited_by
 }

@@ -52,9 +52,7 @@ pub struct NodeDescription {
 }
 
 fn names(domains: &[Domain], ids: &[DomainId]) -> Vec<String> {
-    ids.iter()
-        .map(|id| domains[id.index()].name.clone())
-        .collect()
+    Vec::from_iter(ids.iter().map(|id| domains[id.index()].name.clone()))
 }
 
 impl From<Topology> for Description {

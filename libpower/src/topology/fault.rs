@@ -1,21 +1,12 @@
 //! What can be wrong with a description.
 
-use std::fmt;
-
 /// A position in a description.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
 pub enum Element {
+    #[error("domains[{0}]")]
     Domain(usize),
+    #[error("nodes[{0}]")]
     Node(usize),
-}
-
-impl fmt::Display for Element {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Element::Domain(index) => write!(f, "domains[{index}]"),
-            Element::Node(index) => write!(f, "nodes[{index}]"),
-        }
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -56,5 +47,5 @@ pub struct TopologyFault {
 
 /// Every fault of a description; never empty.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
-#[error("{}", .0.iter().map(TopologyFault::to_string).collect::<Vec<_>>().join("\n"))]
+#[error("{}", crate::text::join(.0, "\n"))]
 pub struct TopologyFaults(pub Vec<TopologyFault>);

@@ -22,10 +22,8 @@ impl Shift {
     }
 
     fn covers(&self, other: &Shift) -> bool {
-        other
-            .0
-            .iter()
-            .all(|&(tap, weight)| self.weight(tap).is_some_and(|own| !exceeds(weight, own)))
+        let mut shifted = other.0.iter();
+        shifted.all(|&(tap, weight)| self.weight(tap).is_some_and(|own| !exceeds(weight, own)))
     }
 
     fn total(&self) -> f64 {

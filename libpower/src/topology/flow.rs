@@ -58,11 +58,8 @@ impl<'a> Flow<'a> {
 
     /// Whether the load has more than one way up.
     pub fn forks(&self) -> bool {
-        self.parents.len() > 1
-            || self
-                .above
-                .iter()
-                .any(|id| self.domains[id.index()].parents.len() > 1)
+        let mut above = self.above.iter().map(|id| &self.domains[id.index()]);
+        self.parents.len() > 1 || above.any(|domain| domain.parents.len() > 1)
     }
 
     /// What each domain of [`Flow::above`] carries of one watt, while some domains are lost.

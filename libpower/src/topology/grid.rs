@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use super::feed_loss::Losses;
 use super::flow::Flow;
 use super::lists::Lists;
-use super::{Domain, DomainId, NodeId, TopologyNode};
+use super::{DomainId, NodeId, Wiring};
 
 /// Keeps the terms within a few hundred megabytes. A large site has under a million.
 const MOST_TERMS: usize = 30_000_000;
@@ -38,11 +38,8 @@ pub(crate) struct Grid {
 
 impl Grid {
     /// Fails with a domain at which the terms became too many.
-    pub(super) fn new(
-        domains: &[Domain],
-        nodes: &[TopologyNode],
-        depths: &[u32],
-    ) -> Result<Grid, DomainId> {
+    pub(super) fn new(wiring: &Wiring) -> Result<Grid, DomainId> {
+        let (domains, nodes) = (&wiring.domains, &wiring.nodes);
         let ids: Vec<DomainId> = (0..domains.len() as u32).map(DomainId).collect();
         let mut taps = Taps::default();
         let node_taps = nodes.iter().map(|node| taps.of(&node.parents)).collect();
@@ -53,7 +50,7 @@ impl Grid {
             }
         }
 
-        let mut flow = Flow::new(domains, depths);
+        let mut flow = Flow::new(domains, &wiring.depths);
         let mut losses = Losses::default();
         let mut terms = Lists::default();
         let mut weights = Vec::new();
@@ -144,9 +141,7 @@ impl Grid {
         for _ in 0..pools {
             loss_rows.push([]);
         }
-        let normal = terms
-            .entries()
-            .filter(|(_, term)| term.row < domains + pools);
+        let normal = terms.entries().filter(|(_, it)| it.row < domains + pools);
         let beneath = normal.map(|(tap, term)| (term.row, tap as u32));
         let new_taps = self.tap_count() as u32..terms.len() as u32;
         let no_loads = stand_ins.iter().map(|_| 0.0);

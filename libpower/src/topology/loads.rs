@@ -83,14 +83,14 @@ impl Loads {
 
     /// The domains that are over their limits.
     pub fn excesses(&self) -> Vec<Excess> {
-        let domains = (0..self.limits.len() as u32).map(DomainId);
-        domains
-            .map(|domain| Excess {
-                domain,
-                watts: -self.headroom(domain),
-            })
-            .filter(|excess| excess.watts > 0.0)
-            .collect()
+        let mut excesses = Vec::new();
+        for domain in (0..self.limits.len() as u32).map(DomainId) {
+            let watts = -self.headroom(domain);
+            if watts > 0.0 {
+                excesses.push(Excess { domain, watts });
+            }
+        }
+        excesses
     }
 
     /// Adds load only if every limit above the node holds afterwards. Otherwise names the largest excess.

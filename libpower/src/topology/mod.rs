@@ -95,7 +95,7 @@ impl Topology {
     }
 
     pub fn domain_id(&self, name: &str) -> Option<DomainId> {
-        self.wiring.domain_ids.get(name).copied()
+        self.wiring.domain_ids.get(name).copied().map(DomainId)
     }
 
     pub fn node_id(&self, name: &str) -> Option<NodeId> {
@@ -104,10 +104,8 @@ impl Topology {
 
     /// Each domain's limit; infinity where it has none.
     pub fn limits(&self) -> Vec<f64> {
-        self.domains()
-            .iter()
-            .map(|domain| domain.limit_w.unwrap_or(f64::INFINITY))
-            .collect()
+        let limits = self.domains().iter().map(|domain| domain.limit_w);
+        limits.map(|limit| limit.unwrap_or(f64::INFINITY)).collect()
     }
 
     /// Each node's base load.
@@ -141,7 +139,7 @@ impl TryFrom<Wiring> for Topology {
     type Error = TopologyFaults;
 
     fn try_from(wiring: Wiring) -> Result<Topology, TopologyFaults> {
-        let grid = Grid::new(&wiring.domains, &wiring.nodes, &wiring.depths).map_err(|domain| {
+        let grid = Grid::new(&wiring).map_err(|domain| {
             TopologyFaults(vec![TopologyFault {
                 item: Element::Domain(domain.index()),
                 problem: TopologyProblem::TooLarge,

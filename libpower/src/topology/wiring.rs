@@ -1,7 +1,6 @@
 //! Checks a description and turns its names into ids.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 
 use super::{
     Description, Domain, DomainDescription, DomainId, Element, NodeDescription, NodeId,
@@ -15,15 +14,15 @@ const MOST_WATTS: f64 = 1e12;
 pub struct Wiring {
     pub(super) domains: Vec<Domain>,
     pub(super) nodes: Vec<TopologyNode>,
-    pub(super) domain_ids: HashMap<String, DomainId>,
-    node_ids: HashMap<String, NodeId>,
+    pub(super) domain_ids: HashMap<String, u32>,
+    node_ids: HashMap<String, u32>,
     /// By domain: its longest way up to a root.
     pub(super) depths: Vec<u32>,
 }
 
 impl Wiring {
     pub fn node_id(&self, name: &str) -> Option<NodeId> {
-        self.node_ids.get(name).copied()
+        self.node_ids.get(name).copied().map(NodeId)
     }
 }
 
@@ -33,9 +32,9 @@ impl TryFrom<Description> for Wiring {
     fn try_from(description: Description) -> Result<Wiring, TopologyFaults> {
         let mut validator = Validator::default();
         let names = description.domains.iter().map(|domain| &domain.name);
-        validator.domain_ids = validator.index(names, Element::Domain, DomainId, DomainId::index);
+        validator.domain_ids = validator.index(names, Element::Domain);
         let names = description.nodes.iter().map(|node| &node.name);
-        let node_ids = validator.index(names, Element::Node, NodeId, NodeId::index);
+        let node_ids = validator.index(names, Element::Node);
 
         let domains: Vec<Domain> = (description.domains.into_iter().enumerate())
             .map(|(index, domain)| validator.domain(Element::Domain(index), domain))
@@ -60,7 +59,7 @@ impl TryFrom<Description> for Wiring {
 
 #[derive(Default)]
 struct Validator {
-    domain_ids: HashMap<String, DomainId>,
+    domain_ids: HashMap<String, u32>,
     faults: Vec<TopologyFault>,
 }
 
@@ -69,27 +68,22 @@ impl Validator {
         self.faults.push(TopologyFault { item, problem });
     }
 
-    fn index<'a, Id: Copy>(
+    /// Each name's position. Reports those that are empty or repeated.
+    fn index<'a>(
         &mut self,
         names: impl ExactSizeIterator<Item = &'a String>,
         item: fn(usize) -> Element,
-        id: fn(u32) -> Id,
-        position: fn(Id) -> usize,
-    ) -> HashMap<String, Id> {
+    ) -> HashMap<String, u32> {
         let mut ids = HashMap::with_capacity(names.len());
         for (index, name) in names.enumerate() {
             if name.trim().is_empty() {
                 self.report(item(index), TopologyProblem::NoName);
                 continue;
             }
-            match ids.entry(name.clone()) {
-                Entry::Vacant(free) => {
-                    free.insert(id(index as u32));
-                }
-                Entry::Occupied(taken) => {
-                    let (name, first) = (name.clone(), item(position(*taken.get())));
-                    self.report(item(index), TopologyProblem::Duplicate { name, first });
-                }
+            let first = *ids.entry(name.clone()).or_insert(index as u32) as usize;
+            if first != index {
+                let (name, first) = (name.clone(), item(first));
+                self.report(item(index), TopologyProblem::Duplicate { name, first });
             }
         }
         ids
@@ -138,7 +132,7 @@ impl Validator {
     fn parents(&mut self, item: Element, names: Vec<String>) -> Vec<DomainId> {
         let mut ids = Vec::with_capacity(names.len());
         for name in &names {
-            let Some(&id) = self.domain_ids.get(name) else {
+            let Some(id) = self.domain_ids.get(name).copied().map(DomainId) else {
                 self.report(item, TopologyProblem::UnknownParent(name.clone()));
                 continue;
             };

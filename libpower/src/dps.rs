@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::profile::{DpsProfileId, ProfileSet};
 use crate::request::Request;
+use crate::text::join;
 use crate::units::Priority;
 
 /// DPS's priority is an int32.
@@ -35,8 +36,7 @@ impl DpsSettings {
 
     /// `4,10`
     pub fn profile_list(&self) -> String {
-        let ids = self.workload_profile_ids.iter();
-        Vec::from_iter(ids.map(DpsProfileId::to_string)).join(",")
+        join(&self.workload_profile_ids, ",")
     }
 }
 
@@ -81,17 +81,12 @@ impl DpsOutcome {
     }
 
     /// The reason has DPS's words in it, so it is cut to one printable line.
-    pub fn short_of(self, result: DpsResult, reason: impl fmt::Display) -> DpsOutcome {
-        let reason = reason.to_string();
-        let words: Vec<&str> = reason
-            .split(|letter: char| letter.is_control() || letter.is_whitespace())
-            .filter(|word| !word.is_empty())
-            .collect();
-        DpsOutcome {
-            result,
-            reason: Some(words.join(" ").chars().take(LONGEST_REASON).collect()),
-            ..self
-        }
+    pub fn short_of(mut self, result: DpsResult, reason: impl fmt::Display) -> DpsOutcome {
+        let reason = reason.to_string().replace(char::is_control, " ");
+        let line = join(reason.split_whitespace(), " ");
+        self.reason = Some(line.chars().take(LONGEST_REASON).collect());
+        self.result = result;
+        self
     }
 
     pub fn is_active(&self) -> bool {
@@ -154,11 +149,8 @@ impl fmt::Display for DpsOutcome {
         let Some(settings) = &self.settings else {
             return Ok(());
         };
-        write!(
-            f,
-            " (bundle {}, priority {}",
-            settings.bundle, settings.priority
-        )?;
+        let (bundle, priority) = (&settings.bundle, settings.priority);
+        write!(f, " (bundle {bundle}, priority {priority}")?;
         if !settings.workload_profile_ids.is_empty() {
             write!(f, ", profile ids {}", settings.profile_list())?;
         }

@@ -62,20 +62,15 @@ pub struct Hostlist<'a> {
 impl<'a> Hostlist<'a> {
     /// Parses as current Slurm does.
     pub fn parse(text: &'a str) -> Result<Self, HostlistError> {
-        let items = items(text)
-            .map(HostPattern::parse)
-            .collect::<Result<_, _>>()?;
+        let items = Result::from_iter(items(text).map(HostPattern::parse))?;
         Ok(Hostlist { text, items })
     }
 
     /// Parses as Slurm did before 23.11, which allows nothing after the last bracket.
     pub fn parse_without_suffix(text: &'a str) -> Result<Self, HostlistError> {
         let list = Hostlist::parse(text)?;
-        if list
-            .items
-            .iter()
-            .any(|item| !item.brackets.is_empty() && !item.suffix.is_empty())
-        {
+        let mut bracketed = list.items.iter().filter(|item| !item.brackets.is_empty());
+        if bracketed.any(|item| !item.suffix.is_empty()) {
             return Err(HostlistError::Suffix(excerpt(text)));
         }
         Ok(list)
@@ -83,9 +78,8 @@ impl<'a> Hostlist<'a> {
 
     /// How many names the list holds, repeats included.
     pub fn count(&self) -> u64 {
-        self.items
-            .iter()
-            .fold(0, |sum, item| sum.saturating_add(item.count()))
+        let counts = self.items.iter().map(HostPattern::count);
+        counts.fold(0, u64::saturating_add)
     }
 
     pub fn contains(&self, name: &str) -> bool {
@@ -138,15 +132,13 @@ impl<'a> HostPattern<'a> {
                 .split_once(']')
                 .filter(|(inner, _)| !inner.contains('['))
                 .ok_or_else(|| HostlistError::Unclosed(excerpt(item)))?;
-            let ranges = inner
-                .split(',')
-                .map(|range| {
-                    Range::parse(range).ok_or_else(|| HostlistError::BadRange {
-                        item: excerpt(item),
-                        range: excerpt(range),
-                    })
-                })
-                .collect::<Result<Vec<_>, _>>()?;
+            let mut ranges = Vec::new();
+            for range in inner.split(',') {
+                ranges.push(Range::parse(range).ok_or_else(|| HostlistError::BadRange {
+                    item: excerpt(item),
+                    range: excerpt(range),
+                })?);
+            }
             let bracket = Bracket { prefix, ranges };
             if bracket.ranges.iter().any(|r| r.high - r.low >= MAX_RANGE)
                 || (after.contains('[') && bracket.count() > MAX_RANGE)
@@ -159,16 +151,13 @@ impl<'a> HostPattern<'a> {
             brackets.push(bracket);
             rest = after;
         }
-        Ok(HostPattern {
-            brackets,
-            suffix: rest,
-        })
+        let suffix = rest;
+        Ok(HostPattern { brackets, suffix })
     }
 
     fn count(&self) -> u64 {
-        self.brackets.iter().fold(1, |product, bracket| {
-            product.saturating_mul(bracket.count())
-        })
+        let counts = self.brackets.iter().map(Bracket::count);
+        counts.fold(1, u64::saturating_mul)
     }
 
     fn longest_name(&self) -> u64 {
@@ -188,13 +177,11 @@ impl<'a> HostPattern<'a> {
                 .flat_map(|piece| heads.iter().map(move |head| format!("{head}{piece}")))
                 .collect();
         }
-        heads
-            .iter()
-            .flat_map(|head| {
-                last.pieces()
-                    .map(move |piece| [head, &piece, self.suffix].concat())
-            })
-            .collect()
+        let mut names = Vec::new();
+        for head in &heads {
+            names.extend(last.pieces().map(|it| [head, &it, self.suffix].concat()));
+        }
+        names
     }
 }
 
@@ -239,9 +226,7 @@ impl Bracket<'_> {
 fn brackets_match(brackets: &[Bracket], name: &str) -> bool {
     let mut rests = vec![name];
     for bracket in brackets {
-        rests = (rests.iter())
-            .flat_map(|rest| bracket.rests_of(rest))
-            .collect();
+        rests = Vec::from_iter(rests.iter().flat_map(|rest| bracket.rests_of(rest)));
         rests.sort_unstable_by_key(|rest| rest.len());
         rests.dedup();
     }
@@ -253,11 +238,8 @@ impl Range {
     fn parse(text: &str) -> Option<Range> {
         let (first, last) = text.split_once('-').unwrap_or((text, ""));
         let low = first.trim_start().parse().ok()?;
-        let high = if last.is_empty() {
-            low
-        } else {
-            last.trim_start().parse().ok()?
-        };
+        let last = if last.is_empty() { first } else { last };
+        let high = last.trim_start().parse().ok()?;
         if low > high {
             return None;
         }
@@ -298,15 +280,12 @@ pub fn compress(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     for name in names {
         let name = name.as_ref();
         let prefix = name.trim_end_matches(|c: char| c.is_ascii_digit());
-        let Ok(number) = name[prefix.len()..].parse() else {
+        let Ok(low) = name[prefix.len()..].parse() else {
             groups.push((name.to_owned(), Vec::new()));
             continue;
         };
-        let range = Range {
-            low: number,
-            high: number,
-            width: name.len() - prefix.len(),
-        };
+        let (high, width) = (low, name.len() - prefix.len());
+        let range = Range { low, high, width };
         match groups.last_mut() {
             Some((last, ranges)) if last == prefix && !ranges.is_empty() => {
                 if !ranges.last_mut().is_some_and(|last| last.absorb(range)) {

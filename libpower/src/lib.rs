@@ -14,7 +14,6 @@ pub mod hostlist;
 pub mod job;
 pub mod meter;
 pub mod node;
-
 pub mod policy;
 pub mod pool;
 pub mod profile;

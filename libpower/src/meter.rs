@@ -42,16 +42,9 @@ struct CounterSum {
 }
 
 impl CounterSum {
-    fn start(value: Option<u64>) -> CounterSum {
-        CounterSum {
-            last: value,
-            sum: 0,
-            gap: Some(if value.is_some() {
-                Gap::Pending
-            } else {
-                Gap::Missing
-            }),
-        }
+    fn start(last: Option<u64>) -> CounterSum {
+        let gap = Some(last.map_or(Gap::Missing, |_| Gap::Pending));
+        CounterSum { last, sum: 0, gap }
     }
 
     fn advance(&mut self, value: Option<u64>) {
@@ -65,9 +58,8 @@ impl CounterSum {
             };
         }
         if let Some(value) = value {
-            self.sum = self
-                .sum
-                .saturating_add(value.checked_sub(last).unwrap_or(value));
+            let counted = value.checked_sub(last).unwrap_or(value);
+            self.sum = self.sum.saturating_add(counted);
             self.last = Some(value);
         }
     }

@@ -10,7 +10,7 @@ use crate::gres::GpuModel;
 use crate::job::Job;
 use crate::profile::{ProfileId, ProfileSet};
 use crate::request::Request;
-use crate::text::quote;
+use crate::text::{join, quote};
 use crate::units::{Amount, Priority, Watts};
 
 const MAX_P: &str = "MaxP";
@@ -72,11 +72,8 @@ impl Bundle {
         self.target = spec.target.unwrap_or(self.target);
         self.floor = spec.floor.unwrap_or(self.floor);
         self.steered = spec.steered.unwrap_or(self.steered);
-        self.models = spec
-            .models
-            .iter()
-            .map(|(name, levels)| (GpuModel::from_spelling(name), *levels))
-            .collect();
+        let models = spec.models.into_iter();
+        self.models = Vec::from_iter(models.map(|(name, it)| (GpuModel::from_spelling(&name), it)));
         self.models
             .sort_by_key(|(model, _)| std::cmp::Reverse(model.specificity()));
     }
@@ -125,10 +122,8 @@ pub struct Priorities {
 /// Slurm lower-cases accounts and QOS names, but tells partitions apart by case.
 fn any_case(table: &BTreeMap<String, Priority>, name: Option<&str>) -> Option<Priority> {
     let name = name?;
-    let (_, priority) = table
-        .iter()
-        .find(|(key, _)| key.eq_ignore_ascii_case(name))?;
-    Some(*priority)
+    let key = table.keys().find(|key| key.eq_ignore_ascii_case(name))?;
+    Some(table[key])
 }
 
 impl Priorities {
@@ -201,13 +196,12 @@ impl Policy {
     }
 
     fn index_of(&self, name: &str) -> Result<usize, UnknownBundle> {
-        self.bundles
-            .iter()
-            .position(|bundle| bundle.name.eq_ignore_ascii_case(name))
-            .ok_or_else(|| UnknownBundle {
-                quoted: quote(name),
-                known: Vec::from_iter(self.bundles.iter().map(|bundle| &*bundle.name)).join(", "),
-            })
+        let names = self.bundles.iter().map(|bundle| &bundle.name);
+        let index = names.clone().position(|it| it.eq_ignore_ascii_case(name));
+        index.ok_or_else(|| UnknownBundle {
+            quoted: quote(name),
+            known: join(names, ", "),
+        })
     }
 
     pub fn bundle(&self, name: &str) -> Result<&Bundle, UnknownBundle> {
@@ -263,9 +257,8 @@ impl Policy {
         if preset.cap.is_none() && self.chosen_bundle(&preset).is_none() {
             return Some(of_site);
         }
-        let ceiling = self
-            .power_range(EffectiveRequest::plain(preset), &gpu.model, of_site)
-            .target;
+        let effective = EffectiveRequest::plain(preset);
+        let ceiling = self.power_range(effective, &gpu.model, of_site).target;
         if preset.cap.is_none() && ceiling > of_site.ceiling {
             return Some(of_site);
         }
@@ -282,9 +275,8 @@ impl Policy {
         let Some(amount) = self.idle_limit else {
             return bounds.range.min;
         };
-        bounds
-            .range
-            .clamp(amount.of(bounds.full).min(bounds.ceiling))
+        let wanted = amount.of(bounds.full);
+        bounds.range.clamp(wanted.min(bounds.ceiling))
     }
 }
 

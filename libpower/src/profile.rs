@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::text::{nearest, quote};
+use crate::text::{join, nearest, quote};
 
 /// The names that users type, by NVML id.
 const NAMES: [&str; 25] = [
@@ -38,23 +38,13 @@ const NAMES: [&str; 25] = [
 
 /// Mission Control's four choices, each of which is two profiles.
 pub const PAIRS: [(&str, [ProfileId; 2]); 4] = [
-    (
-        "max-q-training",
-        [ProfileId::MAX_Q, ProfileId::LLM_TRAINING],
-    ),
-    (
-        "max-q-inference",
-        [ProfileId::MAX_Q, ProfileId::LLM_INFERENCE],
-    ),
-    (
-        "max-p-training",
-        [ProfileId::MAX_P, ProfileId::LLM_TRAINING],
-    ),
-    (
-        "max-p-inference",
-        [ProfileId::MAX_P, ProfileId::LLM_INFERENCE],
-    ),
+    ("max-q-training", [MAX_Q, ProfileId::LLM_TRAINING]),
+    ("max-q-inference", [MAX_Q, ProfileId::LLM_INFERENCE]),
+    ("max-p-training", [MAX_P, ProfileId::LLM_TRAINING]),
+    ("max-p-inference", [MAX_P, ProfileId::LLM_INFERENCE]),
 ];
+const MAX_P: ProfileId = ProfileId::MAX_P;
+const MAX_Q: ProfileId = ProfileId::MAX_Q;
 
 /// A profile in NVML's numbering.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -106,21 +96,16 @@ impl fmt::Display for DpsProfileId {
 
 /// Reads a profile id in DPS's numbering.
 pub fn parse_dps_id(text: &str) -> Result<ProfileId, ProfileError> {
-    let nvml = text
-        .trim()
-        .parse::<u16>()
-        .ok()
-        .and_then(|id| id.checked_sub(DPS_OFFSET));
-    nvml.and_then(|id| u8::try_from(id).ok())
-        .filter(|id| *id < u8::MAX)
-        .map(ProfileId)
-        .ok_or_else(|| ProfileError::NotDpsId(quote(text)))
+    match text.trim().parse() {
+        Ok(id @ DPS_OFFSET..=257) => Ok(ProfileId((id - DPS_OFFSET) as u8)),
+        _ => Err(ProfileError::NotDpsId(quote(text))),
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ProfileError {
     #[error("unknown profile {quoted} (nearest: {nearest}); choose from {}, or an id from 0 to {}",
-        choices().collect::<Vec<_>>().join(", "), NAMES.len() - 1)]
+        join(choices(), ", "), NAMES.len() - 1)]
     Unknown {
         quoted: String,
         nearest: &'static str,
@@ -204,9 +189,8 @@ impl fmt::Display for ProfileSet {
 fn parse_one(typed: &str) -> Result<Vec<ProfileId>, ProfileError> {
     let lower = typed.trim().to_ascii_lowercase().replace('_', "-");
     let name = lower.strip_prefix("nvml-power-profile-").unwrap_or(&lower);
-    if let Some((id, _)) =
-        ProfileId::named().find(|(id, known)| *known == name || id.0.to_string() == name)
-    {
+    let mut named = ProfileId::named();
+    if let Some((id, _)) = named.find(|(id, known)| *known == name || id.0.to_string() == name) {
         return Ok(vec![id]);
     }
     let pair = PAIRS.iter().find(|(known, _)| *known == name);
@@ -222,10 +206,7 @@ impl FromStr for ProfileSet {
     type Err = ProfileError;
 
     fn from_str(text: &str) -> Result<ProfileSet, ProfileError> {
-        let lists = text
-            .split(',')
-            .map(parse_one)
-            .collect::<Result<Vec<_>, _>>()?;
+        let lists: Vec<_> = Result::from_iter(text.split(',').map(parse_one))?;
         Ok(lists.into_iter().flatten().collect())
     }
 }

@@ -72,16 +72,12 @@ impl Request {
     }
 
     /// This request, with what it leaves open taken from `base`.
-    pub fn over(self, base: Request) -> Request {
-        Request {
-            profiles: if self.profiles.is_empty() {
-                base.profiles
-            } else {
-                self.profiles
-            },
-            cap: self.cap.or(base.cap),
-            ..self
+    pub fn over(mut self, base: Request) -> Request {
+        if self.profiles.is_empty() {
+            self.profiles = base.profiles;
         }
+        self.cap = self.cap.or(base.cap);
+        self
     }
 
     /// Takes in one option's text.

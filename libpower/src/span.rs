@@ -36,15 +36,10 @@ fn milliseconds(text: &str) -> Option<u64> {
     let mut total: u64 = 0;
     while !rest.is_empty() {
         let (number, tail) = rest.split_at(rest.find(|c: char| !c.is_ascii_digit())?);
-        let (unit, tail) = tail.split_at(
-            tail.find(|c: char| c.is_ascii_digit())
-                .unwrap_or(tail.len()),
-        );
-        let (_, size) = UNITS
-            .iter()
-            .find(|(name, _)| name.eq_ignore_ascii_case(unit.trim()))?;
+        rest = tail.trim_start_matches(|c: char| !c.is_ascii_digit());
+        let unit = tail[..tail.len() - rest.len()].trim().to_ascii_lowercase();
+        let (_, size) = UNITS.iter().find(|(name, _)| *name == unit)?;
         total = total.checked_add(u64::from(number.parse::<u32>().ok()?) * size)?;
-        rest = tail;
     }
     Some(total)
 }
@@ -62,9 +57,8 @@ impl FromStr for Span {
 
 impl<'de> Deserialize<'de> for Span {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Span, D::Error> {
-        String::deserialize(deserializer)?
-            .parse()
-            .map_err(de::Error::custom)
+        let text = String::deserialize(deserializer)?;
+        text.parse().map_err(de::Error::custom)
     }
 }
 

@@ -151,9 +151,7 @@ impl Reading {
     }
 
     pub fn enforced_watts(&self) -> Option<Watts> {
-        self.enforced_limit
-            .or(self.settings.limit)
-            .map(Milliwatts::round_up)
+        Some(self.enforced_limit.or(self.settings.limit)?.round_up())
     }
 }
 

@@ -18,9 +18,8 @@ pub fn detected_slice_type(parent_name: &str, slice_name: &str) -> String {
 
 /// AutoDetect's loose rule: the configured type is part of the detected one, in any case.
 pub fn autodetect_accepts(configured: &str, detected: &str) -> bool {
-    detected
-        .to_ascii_lowercase()
-        .contains(&configured.to_ascii_lowercase())
+    let configured = configured.to_ascii_lowercase();
+    detected.to_ascii_lowercase().contains(&configured)
 }
 
 /// A short type that AutoDetect accepts for a device: `h100` or `1g.10gb`.

@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::{DEFAULT_POOL, Defaults, Pool, PoolError, Pools, listed, refuse};
+use super::{DEFAULT_POOL, Defaults, Pool, PoolError, Pools, refuse};
 use crate::policy::Policy;
 use crate::profile::ProfileSet;
 use crate::rules::Rules;
-use crate::text::{is_plain_name, nearest, quote};
+use crate::text::{is_plain_name, join, nearest, quote};
 use crate::units::{Amount, Priority, Watts};
 
 /// What to do with one optional setting.
@@ -84,6 +84,9 @@ pub enum PoolChange {
     },
 }
 
+/// What a change has done, in words, or why it was refused.
+type Done = Result<String, PoolError>;
+
 /// Slurm lower-cases accounts.
 fn account_name(typed: &str) -> Result<String, PoolError> {
     let is_valid =
@@ -101,11 +104,8 @@ impl Pools {
         let mut changed = self.clone();
         let done = changed.apply(change, policy)?;
         // Only what this change orphans counts: a moved account must not block every later one.
-        if let Some((account, pool)) = changed
-            .orphaned_defaults()
-            .difference(&self.orphaned_defaults())
-            .next()
-        {
+        let orphaned = &changed.orphaned_defaults() - &self.orphaned_defaults();
+        if let Some((account, pool)) = orphaned.first() {
             return refuse(format!(
                 "account {account} could not use its default pool {pool}; bind it to that pool, \
                  or first change its default with `gpupower pool default {account}`"
@@ -138,7 +138,7 @@ impl Pools {
         })
     }
 
-    fn apply(&mut self, change: PoolChange, policy: &Policy) -> Result<String, PoolError> {
+    fn apply(&mut self, change: PoolChange, policy: &Policy) -> Done {
         match change {
             PoolChange::Create { pool, settings } => self.create(&pool, settings, policy),
             PoolChange::Update { pool, settings } => {
@@ -164,11 +164,8 @@ impl Pools {
                 accounts,
                 confirmed,
             } => {
-                let accounts = accounts
-                    .iter()
-                    .map(|account| account_name(account))
-                    .collect::<Result<_, _>>()?;
-                self.bind(&pool, change, accounts, confirmed)
+                let accounts = accounts.iter().map(|account| account_name(account));
+                self.bind(&pool, change, Result::from_iter(accounts)?, confirmed)
             }
             PoolChange::SetDefaults {
                 account,
@@ -178,12 +175,7 @@ impl Pools {
         }
     }
 
-    fn create(
-        &mut self,
-        name: &str,
-        settings: PoolUpdate,
-        policy: &Policy,
-    ) -> Result<String, PoolError> {
+    fn create(&mut self, name: &str, settings: PoolUpdate, policy: &Policy) -> Done {
         if self.pools.contains_key(name) {
             return refuse(format!(
                 "pool {name} already exists; `gpupower pool update` changes it"
@@ -203,12 +195,7 @@ impl Pools {
         Ok(format!("created pool {name}"))
     }
 
-    fn set_defaults(
-        &mut self,
-        account: String,
-        compute: Edit<String>,
-        aux: Edit<String>,
-    ) -> Result<String, PoolError> {
+    fn set_defaults(&mut self, account: String, compute: Edit<String>, aux: Edit<String>) -> Done {
         let old = self.defaults.remove(&account).unwrap_or_default();
         let new = Defaults {
             compute: compute.apply(old.compute),
@@ -234,7 +221,7 @@ impl Pools {
         change: BindingChange,
         given: BTreeSet<String>,
         confirmed: bool,
-    ) -> Result<String, PoolError> {
+    ) -> Done {
         let old = self.named(name)?.clone();
         let accounts = match change {
             BindingChange::Add => &old.accounts | &given,
@@ -244,7 +231,7 @@ impl Pools {
                 return refuse(format!(
                     "pool {name} is not bound to {}; `gpupower pool bindings list {name}` shows \
                      its accounts",
-                    listed(given.difference(&old.accounts))
+                    join(given.difference(&old.accounts), ", ")
                 ));
             }
         };
@@ -258,7 +245,7 @@ impl Pools {
             format!("opened pool {name} to everyone")
         } else {
             let remark = self.unknown_among(&accounts);
-            format!("bound pool {name} to {}{remark}", listed(&accounts))
+            format!("bound pool {name} to {}{remark}", join(&accounts, ", "))
         };
         self.pools.insert(name.to_owned(), Pool { accounts, ..old });
         Ok(done)
@@ -267,8 +254,8 @@ impl Pools {
     /// A remark on likely typos. They are not refused, since an account may be made later.
     fn unknown_among<'a>(&self, accounts: impl IntoIterator<Item = &'a String>) -> String {
         let tree = &self.account_tree;
-        let accounts = accounts.into_iter();
-        let unknown = listed(accounts.filter(|name| *name != "root" && !tree.contains_key(*name)));
+        let accounts = accounts.into_iter().filter(|name| *name != "root");
+        let unknown = join(accounts.filter(|name| !tree.contains_key(*name)), ", ");
         if tree.is_empty() || unknown.is_empty() {
             String::new()
         } else {

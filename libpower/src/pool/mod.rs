@@ -12,7 +12,7 @@ use crate::hostlist::fold;
 use crate::job::Job;
 use crate::request::Request;
 use crate::rules::Rules;
-use crate::text::quote;
+use crate::text::{join, quote};
 use crate::units::{Priority, Watts};
 
 pub use changes::{BindingChange, Edit, PoolChange, PoolUpdate};
@@ -103,10 +103,7 @@ impl Pools {
     }
 
     pub fn is_open_to(&self, pool: &Pool, account: Option<&str>) -> bool {
-        pool.accounts.is_empty()
-            || self
-                .lineage(account)
-                .any(|account| pool.accounts.contains(&account))
+        pool.accounts.is_empty() || self.lineage(account).any(|it| pool.accounts.contains(&it))
     }
 
     /// The pool that a job names, else its account's default or the nearest one above, else the cluster's.
@@ -130,10 +127,8 @@ impl Pools {
 
     /// Lists the pools that are open to an account, for a refusal.
     fn choices(&self, account: Option<&str>) -> String {
-        let open = self
-            .iter()
-            .filter(|(_, pool)| self.is_open_to(pool, account));
-        let names = listed(open.map(|(name, _)| name));
+        let open = self.iter().filter(|(_, it)| self.is_open_to(it, account));
+        let names = join(open.map(|(name, _)| name), ", ");
         match account {
             Some(account) => format!("account {} may use: {names}", quote(account)),
             None => format!("a job without an account may use: {names}"),
@@ -179,8 +174,4 @@ impl Pools {
 
 fn refuse<T>(message: String) -> Result<T, PoolError> {
     Err(PoolError(message))
-}
-
-fn listed<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
-    Vec::from_iter(names.into_iter().map(String::as_str)).join(", ")
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use crate::hostlist::{MAX_HOSTS, expand};
-use crate::text::quote;
+use crate::text::{join, quote};
 use crate::units::GpuIndex;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -25,60 +25,57 @@ impl std::fmt::Display for Entity {
         let Some(gpus) = &self.gpus else {
             return f.write_str(&self.node);
         };
-        let indices = Vec::from_iter(gpus.iter().map(ToString::to_string));
-        write!(f, "{}:{}", self.node, indices.join(","))
+        write!(f, "{}:{}", self.node, join(gpus, ","))
     }
 }
 
 impl Entity {
     /// Reads `node001,n[1-4],n5:0-3,n6:[0,2],n7:0,2`.
     pub fn parse_list(text: &str) -> Result<Vec<Entity>, EntityError> {
-        const MOST_GPUS: usize = 256;
-        let bad = |item: &str, why: String| {
-            EntityError(format!(
-                "bad entity {}: {why}; write node001, n[1-4] or n1:0-3",
-                quote(item)
-            ))
-        };
         let mut entities = Vec::new();
         for item in split_items(text) {
-            let (nodes, gpus) = item
-                .split_once(':')
-                .map_or((&*item, None), |(nodes, gpus)| (nodes, Some(gpus)));
-            let indices = |list: &str| {
-                let names = expand(&format!("[{}]", list.trim_matches(['[', ']'])))
-                    .ok()
-                    .filter(|names| names.len() <= MOST_GPUS)?;
-                names
-                    .iter()
-                    .map(|name| name.parse().ok().map(GpuIndex))
-                    .collect::<Option<BTreeSet<_>>>()
+            let (nodes, gpus) = match item.split_once(':') {
+                Some((nodes, list)) => match parse_indices(list) {
+                    None => return Err(bad_entity(&item, "its GPU indices cannot be read")),
+                    gpus => (nodes, gpus),
+                },
+                None => (&*item, None),
             };
-            let gpus = gpus
-                .map(|list| {
-                    indices(list).ok_or_else(|| bad(&item, "its GPU indices cannot be read".into()))
-                })
-                .transpose()?;
-            let nodes = expand(nodes).map_err(|error| bad(&item, error.to_string()))?;
+            let nodes = expand(nodes).map_err(|error| bad_entity(&item, &error.to_string()))?;
             if nodes.is_empty() {
-                return Err(bad(&item, "it names no node".into()));
+                return Err(bad_entity(&item, "it names no node"));
             }
             if (entities.len() + nodes.len()) as u64 > MAX_HOSTS {
                 return Err(EntityError(format!(
                     "the entities name more than {MAX_HOSTS} nodes; narrow them"
                 )));
             }
-            entities.extend(nodes.into_iter().map(|node| Entity {
-                node,
-                gpus: gpus.clone(),
-            }));
+            for node in nodes {
+                let gpus = gpus.clone();
+                entities.push(Entity { node, gpus });
+            }
         }
         if entities.is_empty() {
-            Err(bad(text, "it names no node".into()))
-        } else {
-            Ok(entities)
+            return Err(bad_entity(text, "it names no node"));
         }
+        Ok(entities)
     }
+}
+
+fn bad_entity(item: &str, why: &str) -> EntityError {
+    let item = quote(item);
+    EntityError(format!(
+        "bad entity {item}: {why}; write node001, n[1-4] or n1:0-3"
+    ))
+}
+
+fn parse_indices(list: &str) -> Option<BTreeSet<GpuIndex>> {
+    const MOST_GPUS: usize = 256;
+    let names = expand(&format!("[{}]", list.trim_matches(['[', ']']))).ok()?;
+    if names.len() > MOST_GPUS {
+        return None;
+    }
+    Option::from_iter(names.iter().map(|name| name.parse().ok().map(GpuIndex)))
 }
 
 /// Splits at commas outside brackets. Bare numbers after `node:` continue its list of GPUs.
@@ -90,15 +87,9 @@ fn split_items(text: &str) -> Vec<String> {
     });
     let mut items: Vec<String> = Vec::new();
     for part in parts.filter(|part| !part.is_empty()) {
+        let is_numbers = part.chars().all(|c| c.is_ascii_digit() || c == '-');
         match items.last_mut() {
-            Some(last)
-                if last.contains(':')
-                    && part
-                        .bytes()
-                        .all(|byte| byte.is_ascii_digit() || byte == b'-') =>
-            {
-                last.extend([",", part]);
-            }
+            Some(last) if is_numbers && last.contains(':') => last.extend([",", part]),
             _ => items.push(part.to_owned()),
         }
     }

@@ -41,41 +41,38 @@ pub struct Workload {
 }
 
 impl GpuDetails {
-    pub fn new(
-        view: GpuView,
-        gpu: &Gpu,
-        driver: &str,
-        mig_inventory: Option<&GpuMigInfo>,
-    ) -> GpuDetails {
-        let mode = |mig_inventory: &GpuMigInfo| match mig_inventory
-            .mode
-            .map(|it| (it.is_on, it.will_be_on))
-        {
-            None => "unsupported",
-            Some((true, true)) => "on",
-            Some((false, false)) => "off",
-            Some((false, true)) => "on after a reset",
-            Some((true, false)) => "off after a reset",
-        };
-        let running = |job: &JobId| Workload {
+    pub fn new(view: GpuView, gpu: &Gpu, driver: &str, mig: Option<&GpuMigInfo>) -> GpuDetails {
+        let workloads = view.jobs.iter().map(|job| Workload {
             job_id: Some(*job),
             state: "RUNNING".to_owned(),
             ..Workload::default()
-        };
-        let no_limit = || Obstacle::NoLimit(gpu.model.clone()).to_string();
+        });
         GpuDetails {
             // NVML knows no other maker's GPUs.
             manufacturer: "NVIDIA".to_owned(),
             pci_bus_id: gpu.pci_bus_id.clone(),
             minor: gpu.minor,
             driver: driver.to_owned(),
-            memory_mib: mig_inventory.and_then(|mig_inventory| mig_inventory.memory_mib),
-            mig_mode: mig_inventory.map(|mig_inventory| mode(mig_inventory).to_owned()),
-            most_partitions: mig_inventory.map(GpuMigInfo::most_partitions),
+            memory_mib: mig.and_then(|mig| mig.memory_mib),
+            mig_mode: mig.map(|mig| mode_name(mig).to_owned()),
+            most_partitions: mig.map(GpuMigInfo::most_partitions),
             node_setting: None,
-            workloads: view.jobs.iter().map(running).collect(),
-            notices: Vec::from_iter(gpu.range.is_none().then(no_limit)),
+            workloads: workloads.collect(),
+            notices: match gpu.range {
+                Some(_) => Vec::new(),
+                None => vec![Obstacle::NoLimit(gpu.model.clone()).to_string()],
+            },
             gpu: view,
         }
+    }
+}
+
+fn mode_name(mig: &GpuMigInfo) -> &'static str {
+    match mig.mode.map(|mode| (mode.is_on, mode.will_be_on)) {
+        None => "unsupported",
+        Some((true, true)) => "on",
+        Some((false, false)) => "off",
+        Some((false, true)) => "on after a reset",
+        Some((true, false)) => "off after a reset",
     }
 }

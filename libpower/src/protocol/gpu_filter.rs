@@ -95,9 +95,8 @@ impl FromStr for GpuStatus {
     fn from_str(text: &str) -> Result<GpuStatus, GpuStatusError> {
         let mut names = GpuStatus::NAMES.iter();
         let named = names.find(|(name, _)| name.eq_ignore_ascii_case(text.trim()));
-        named
-            .map(|(_, state)| *state)
-            .ok_or_else(|| GpuStatusError(quote(text)))
+        let (_, state) = named.ok_or_else(|| GpuStatusError(quote(text)))?;
+        Ok(*state)
     }
 }
 
@@ -145,13 +144,12 @@ impl GpuFilter {
 
 /// By whole words, so that `b200` is not a GB200 nor `a10` an A100.
 fn names_model(named: &str, model: &str) -> bool {
-    let is_gap = |c: char| !c.is_alphanumeric();
-    let mut words = named.split(is_gap).filter(|word| !word.is_empty());
-    words.all(|word| {
-        model
-            .split(is_gap)
-            .any(|part| part.eq_ignore_ascii_case(word))
-    })
+    words(named).all(|word| words(model).any(|part| part.eq_ignore_ascii_case(word)))
+}
+
+fn words(text: &str) -> impl Iterator<Item = &str> {
+    let parts = text.split(|c: char| !c.is_alphanumeric());
+    parts.filter(|word| !word.is_empty())
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

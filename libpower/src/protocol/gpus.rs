@@ -71,27 +71,21 @@ pub struct Surroundings<'a> {
 
 impl Surroundings<'_> {
     fn partition(&self, gpu: &Gpu, slice: &DetectedSlice, index: u32) -> PartitionView {
-        let mut sizes = self
-            .mig_inventory
-            .iter()
-            .flat_map(|mig_inventory| &mig_inventory.sizes);
-        let size = sizes
-            .find(|(uuid, _)| *uuid == slice.uuid)
-            .map(|(_, size)| size);
-        let allocations_on = self
-            .allocations
-            .iter()
-            .filter(|allocation| has_partition(allocation, gpu, &slice.uuid, self.slurm_order));
-        let jobs: Vec<JobId> = allocations_on.map(|allocation| allocation.job.id).collect();
+        let sizes = self.mig_inventory.map_or(&[][..], |mig| &mig.sizes);
+        let size = sizes.iter().find(|(uuid, _)| *uuid == slice.uuid);
+        let allocations = self.allocations.iter();
+        let tenants =
+            allocations.filter(|it| has_partition(it, gpu, &slice.uuid, self.slurm_order));
+        let jobs: Vec<JobId> = tenants.map(|allocation| allocation.job.id).collect();
         PartitionView {
             index,
             uuid: slice.uuid.clone(),
             profile: profile_name(&slice.name).to_owned(),
             gpu_instance: slice.gpu_instance,
             compute_instance: slice.compute_instance,
-            memory_mib: size.map(|size| size.memory_mib),
-            encoders: size.map(|size| size.encoders),
-            decoders: size.map(|size| size.decoders),
+            memory_mib: size.map(|(_, size)| size.memory_mib),
+            encoders: size.map(|(_, size)| size.encoders),
+            decoders: size.map(|(_, size)| size.decoders),
             assigned: !jobs.is_empty(),
             group: None,
             jobs,
@@ -100,43 +94,26 @@ impl Surroundings<'_> {
 
     /// The GPU as its node knows it, without groups and grants.
     pub fn view(&self, gpu: &Gpu, state: &GpuState) -> GpuView {
-        let partitions = gpu
-            .slices
-            .iter()
-            .zip(0..)
-            .map(|(slice, index)| self.partition(gpu, slice, index));
-        let partitions: Vec<PartitionView> = partitions.collect();
-        let assignment = Assignment::by_jobs(
-            gpu,
-            assigned_among(&partitions),
-            self.allocations.iter().copied(),
-        );
-        let reading = state.reading;
+        let slices = gpu.slices.iter().zip(0..);
+        let partitions = Vec::from_iter(slices.map(|(slice, at)| self.partition(gpu, slice, at)));
+        let allocations = self.allocations.iter().copied();
+        let assignment = Assignment::by_jobs(gpu, assigned_among(&partitions), allocations);
+        let reading = state.reading.unwrap_or_default();
         GpuView {
             node: self.node.to_owned(),
             index: gpu.index,
             uuid: gpu.uuid.clone(),
             model: gpu.model.clone(),
-            limit_w: reading.and_then(|reading| reading.enforced_watts()),
+            limit_w: reading.enforced_watts(),
             min_w: gpu.range.map(|range| range.min),
             max_w: gpu.range.map(|range| range.max),
             default_w: gpu.default_limit,
             site_limit_w: state.site_limit(),
-            module_limit_w: reading
-                .and_then(|reading| reading.module_limit)
-                .map(Milliwatts::round_up),
-            draw_w: reading
-                .and_then(|reading| reading.draw)
-                .map(Milliwatts::round_down),
-            enforced_profiles: reading
-                .map(|reading| reading.enforced_profiles.names())
-                .unwrap_or_default(),
+            module_limit_w: reading.module_limit.map(Milliwatts::round_up),
+            draw_w: reading.draw.map(Milliwatts::round_down),
+            enforced_profiles: reading.enforced_profiles.names(),
             group: None,
-            jobs: self
-                .allocations
-                .iter()
-                .map(|allocation| allocation.job.id)
-                .collect(),
+            jobs: self.allocations.iter().map(|it| it.job.id).collect(),
             granted_w: None,
             reason: None,
             fault: state.fault.clone(),
@@ -202,15 +179,10 @@ pub fn has_partition(
     slurm_order: &[Option<SlurmDevice>],
 ) -> bool {
     allocation.gpu(&gpu.uuid).is_some_and(|used| {
-        let devices = used.slurm_indices.iter();
+        let indices = used.slurm_indices.iter();
+        let devices = indices.filter_map(|index| slurm_order.get(index.0 as usize)?.as_ref());
         let mut held = devices
-            .filter_map(|index| {
-                slurm_order
-                    .get(index.0 as usize)?
-                    .as_ref()?
-                    .slice_uuid
-                    .as_deref()
-            })
+            .filter_map(|device| device.slice_uuid.as_deref())
             .filter(|uuid| gpu.slices.iter().any(|slice| slice.uuid == *uuid))
             .peekable();
         // A job whose partition cannot be told may be on any of them.

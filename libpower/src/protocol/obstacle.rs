@@ -1,6 +1,5 @@
 //! Why a node's GPUs cannot be assigned or partitioned.
 
-/// Why a node's GPUs cannot be assigned or partitioned.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Obstacle {
     #[error(

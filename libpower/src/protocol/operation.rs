@@ -21,10 +21,8 @@ pub struct OperationStatus {
 
 impl OperationStatus {
     pub fn ok(diag_msg: impl Into<String>) -> OperationStatus {
-        OperationStatus {
-            ok: true,
-            diag_msg: diag_msg.into(),
-        }
+        let diag_msg = diag_msg.into();
+        OperationStatus { ok: true, diag_msg }
     }
 
     pub fn failed(diag_msg: impl Into<String>) -> OperationStatus {

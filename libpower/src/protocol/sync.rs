@@ -194,8 +194,7 @@ impl DesiredState {
 
     /// Whether one of this allocation's raises waits for other GPUs to be lowered.
     pub fn is_waiting(&self, allocation: &AllocationId) -> bool {
-        self.grants
-            .iter()
-            .any(|grant| grant.cause == Cause::Waiting && grant.allocations.contains(allocation))
+        let mut waiting = self.grants.iter().filter(|it| it.cause == Cause::Waiting);
+        waiting.any(|grant| grant.allocations.contains(allocation))
     }
 }

@@ -68,24 +68,20 @@ impl Run {
 
     /// The job's own profiles, its pool's default, or what `gpupower set` last gave it.
     pub fn profiles(&self) -> ProfileSet {
-        EffectiveRequest::of_job(self.request, &self.job_policy)
-            .request
-            .profiles
+        let effective = EffectiveRequest::of_job(self.request, &self.job_policy);
+        effective.request.profiles
     }
 
     /// Whether another node's allocation can be part of this run. Job ids come round again, so time counts too.
     pub fn could_include(&self, allocation: &NodeAllocation) -> bool {
         // Covers clock skew, and a Prolog that is still running when the job is cancelled.
         const SLACK: std::time::Duration = std::time::Duration::from_secs(600);
-        let job = &allocation.job;
+        let (job, started) = (&allocation.job, allocation.started);
         (self.job.id, self.job.restart_count, self.job.uid) == (job.id, job.restart_count, job.uid)
             && (self.request == allocation.request || allocation.adopted)
             && self.refusal.is_none()
-            && (self.started.since(allocation.started) < SLACK
-                || allocation.adopted && self.ended.is_none())
-            && self
-                .ended
-                .is_none_or(|ended| allocation.started.since(ended) < SLACK)
+            && (self.started.since(started) < SLACK || allocation.adopted && self.ended.is_none())
+            && self.ended.is_none_or(|ended| started.since(ended) < SLACK)
     }
 }
 
@@ -102,10 +98,8 @@ pub fn runs_of(
                 if run.could_include(&allocation)
                     && others.iter().all(|other| other.node != allocation.node) =>
             {
-                run.ended = run
-                    .ended
-                    .zip(allocation.ending)
-                    .map(|(ended, ending)| ended.max(ending.at));
+                let both = run.ended.zip(allocation.ending);
+                run.ended = both.map(|(ended, ending)| ended.max(ending.at));
                 others.push(allocation);
             }
             _ => runs.push((Run::of_allocation(&allocation, policy), vec![allocation])),
@@ -137,9 +131,7 @@ impl RunFilter {
                 account.is_some_and(|account| account.eq_ignore_ascii_case(wanted))
             })
             && self.profiles.without(run.profiles()).is_empty()
-            && self
-                .since_ms
-                .is_none_or(|since| run.ended.is_none_or(|ended| ended >= since))
+            && run.ended.is_none_or(|ended| Some(ended) >= self.since_ms)
             && self.until_ms.is_none_or(|until| run.started < until)
     }
 }

@@ -111,17 +111,13 @@ impl RunReport {
                 energy_at_least_j += gpu.meter.counted_joules();
             }
         }
-        let refusal = run.refusal.or(run.job_policy.refusal).or_else(|| {
-            allocations
-                .iter()
-                .find_map(|allocation| allocation.job_policy.refusal.clone())
-        });
+        let mut of_nodes = allocations
+            .iter()
+            .filter_map(|it| it.job_policy.refusal.clone());
+        let refusal = run.refusal.or(run.job_policy.refusal).or(of_nodes.next());
         let unheard = run.node_count.saturating_sub(allocations.len());
-        let every_gpu_known = !gpus.is_empty()
-            && unheard == 0
-            && allocations
-                .iter()
-                .all(|allocation| !allocation.has_unknown_gpus);
+        let every_gpu_known =
+            !gpus.is_empty() && unheard == 0 && allocations.iter().all(|it| !it.has_unknown_gpus);
         // An adopted job's options may have come only with its first task.
         let request = match allocations.iter().find(|allocation| allocation.adopted) {
             Some(allocation) if run.request == Request::NONE => allocation.request,
@@ -132,17 +128,11 @@ impl RunReport {
             let nodes = count(unheard, "node");
             notices.push(format!("{nodes} of the job did not report"));
         }
-        let heard = allocations
-            .iter()
-            .filter_map(|allocation| allocation.dps.as_ref());
-        let dps = run.dps.or_else(|| {
-            heard
-                .min_by_key(|dps| dps.result == DpsResult::Unknown)
-                .cloned()
-        });
+        let heard = allocations.iter().filter_map(|it| it.dps.as_ref());
+        let heard = heard.min_by_key(|dps| dps.result == DpsResult::Unknown);
         RunReport {
             job_id: run.job.id,
-            dps,
+            dps: run.dps.or(heard.cloned()),
             alias: run.alias,
             name: run.title,
             restart_count: run.job.restart_count,
@@ -161,10 +151,7 @@ impl RunReport {
             requested_profiles: request.profiles.names(),
             requested_cap: request.cap,
             strict: request.strict,
-            changed_to: run
-                .job_policy
-                .replacement
-                .map(|request| request.to_string()),
+            changed_to: run.job_policy.replacement.map(|it| it.to_string()),
             pool: run.pool,
             bundle: run.bundle,
             priority: run.priority,
@@ -192,46 +179,37 @@ fn notices(allocations: &[NodeAllocation]) -> Vec<String> {
             nodes.push(&allocation.node);
         }
     }
-    nodes_by_notice
-        .into_iter()
-        .map(|(notice, nodes)| format!("{}: {notice}", fold(nodes)))
-        .collect()
+    let notices = nodes_by_notice.into_iter();
+    Vec::from_iter(notices.map(|(notice, nodes)| format!("{}: {notice}", fold(nodes))))
 }
 
 impl GpuReport {
     fn new(allocation: &NodeAllocation, gpu: &AllocatedGpu, now: Timestamp) -> GpuReport {
         let end = allocation.ending.map_or(now, |ending| ending.at);
-        let ends = gpu
-            .timeline
-            .iter()
-            .skip(1)
-            .map(|period| (period.from, period.joules_before))
-            .chain([(end, gpu.meter.joules().ok())]);
-        let timeline = gpu
-            .timeline
-            .iter()
-            .zip(ends)
-            .map(|(period, (until, joules_after))| PeriodReport {
+        let mut timeline = Vec::with_capacity(gpu.timeline.len());
+        for (at, period) in gpu.timeline.iter().enumerate() {
+            let (until, joules_after) = match gpu.timeline.get(at + 1) {
+                Some(next) => (next.from, next.joules_before),
+                None => (end, gpu.meter.joules().ok()),
+            };
+            let joules = period.joules_before.zip(joules_after);
+            timeline.push(PeriodReport {
                 from_ms: period.from,
                 duration_s: until.since(period.from).as_secs_f64(),
                 limit_w: period.limit,
                 enforced_profiles: period.profiles.names(),
                 reason: period.cause.to_string(),
                 step: period.step,
-                energy_j: joules_after
-                    .zip(period.joules_before)
-                    .map(|(after, before)| after - before),
+                energy_j: joules.map(|(before, after)| after - before),
             });
+        }
         GpuReport {
             node: allocation.node.clone(),
             index: gpu.index,
             uuid: gpu.uuid.clone(),
             model: gpu.model.clone(),
             requested_profiles: allocation.request.profiles.names(),
-            enforced_profiles: gpu
-                .latest()
-                .map(|period| period.profiles.names())
-                .unwrap_or_default(),
+            enforced_profiles: gpu.latest().map_or(Vec::new(), |it| it.profiles.names()),
             target_w: gpu.target,
             limit_w: gpu.latest().and_then(|period| period.limit),
             energy_j: gpu.meter.joules().ok(),
@@ -242,7 +220,7 @@ impl GpuReport {
             mean_power_w: gpu.meter.mean_watts(),
             throttled_s: gpu.meter.throttled().map(|time| time.as_secs_f64()),
             starved: gpu.starved,
-            timeline: timeline.collect(),
+            timeline,
         }
     }
 }

@@ -96,11 +96,8 @@ impl EnergyMark {
 
 /// An allocation whose GPUs are unknown may hold any of them.
 fn is_idle(report: &NodeReport, uuid: &str) -> bool {
-    let mut open = report
-        .allocations
-        .iter()
-        .filter(|allocation| allocation.is_open());
-    !open.any(|allocation| allocation.gpus.is_empty() || allocation.gpu(uuid).is_some())
+    let mut open = report.allocations.iter().filter(|it| it.is_open());
+    !open.any(|allocation| allocation.gpus.is_empty() || allocation.has_gpu(uuid))
 }
 
 #[derive(Debug, Default)]
@@ -110,7 +107,7 @@ struct NodeMarks {
 }
 
 /// Adds up all nodes' idle energy in memory, so that a report costs no write.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct IdleMeter {
     nodes: HashMap<String, NodeMarks>,
     stretch: IdleStretch,
@@ -118,11 +115,8 @@ pub struct IdleMeter {
 
 impl IdleMeter {
     pub fn new(now: Timestamp) -> IdleMeter {
-        let mut meter = IdleMeter {
-            nodes: HashMap::new(),
-            stretch: IdleStretch::default(),
-        };
-        meter.take(0, now);
+        let mut meter = IdleMeter::default();
+        meter.stretch.time.from = now;
         meter
     }
 
@@ -165,15 +159,9 @@ impl IdleMeter {
 
     /// What has gathered since the last `take`, in a cluster of `gpus`.
     pub fn so_far(&self, gpus: u32, now: Timestamp) -> IdleStretch {
-        let from = self.stretch.time.from;
-        IdleStretch {
-            time: Interval {
-                from,
-                until: now.max(from),
-            },
-            gpus,
-            ..self.stretch
-        }
+        let mut stretch = self.stretch;
+        stretch.time.until = now.max(stretch.time.from);
+        IdleStretch { gpus, ..stretch }
     }
 
     pub fn take(&mut self, gpus: u32, now: Timestamp) -> IdleStretch {

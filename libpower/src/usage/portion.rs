@@ -125,11 +125,9 @@ impl Portion {
             0 => None,
             all => Some((all - shares.len()) as u32),
         };
+        let (from, until) = (allocation.started, until.max(allocation.started));
         Portion {
-            time: Interval {
-                from: allocation.started,
-                until: until.max(allocation.started),
-            },
+            time: Interval { from, until },
             whole,
             shares,
         }

@@ -55,10 +55,7 @@ pub(super) fn divide(
     let mut arrivals: Vec<&Holder> = holders.iter().collect();
     arrivals.sort_by_key(|holder| holder.time.from);
     let mut arrivals = arrivals.into_iter().peekable();
-    let mut edges: Vec<Timestamp> = holders
-        .iter()
-        .flat_map(|holder| [holder.time.from, holder.time.until])
-        .collect();
+    let mut edges = Vec::from_iter(holders.iter().flat_map(|it| [it.time.from, it.time.until]));
     edges.sort_unstable();
     edges.dedup();
 

@@ -51,6 +51,8 @@ def assert_never_over_budget(cluster: Cluster) -> None:
 
 def test_a_hungry_job_gains_the_watts_of_a_quiet_one_and_gives_them_back(start_cluster):
     cluster = start(start_cluster, STEERED)
+    # A mean that is caught halfway up would make n2 rise in two steps.
+    cluster.gpus.set("n2", 0, instant_draw=True)
     hungry = cluster.start_job("--gpus=1", "-w", "n1")
     quiet = cluster.start_job("--gpus=1", "-w", "n2")
     wait_limits(cluster, SHARE_W, SHARE_W)

@@ -258,14 +258,18 @@ class Gpus:
         cap_fill: float | None = None,
         false_throttle: float | None = None,
         profile_limit_w: float | None = None,
+        instant_draw: bool | None = None,
     ) -> None:
         """Acts as another writer, or changes how the GPU behaves.
 
         `demand_w` is the draw without a limit, at first the maximum. `cap_fill` is the share of
         its cap that a capped GPU draws. `false_throttle` is the share of uncapped time that the
         driver counts as throttled. `profile_limit_w` is where firmware profiles move the limit.
+        With `instant_draw`, the draw that is read is not the mean of the last second.
         """
         changes: list[object] = []
+        if instant_draw is not None:
+            changes.append({"instant_draw": instant_draw})
         if cap_fill is not None:
             changes.append({"cap_fill": round(cap_fill * 1000)})
         if false_throttle is not None:

@@ -48,6 +48,7 @@ enum Change {
     /// In thousandths, like the next.
     CapFill(u32),
     FalseThrottle(u32),
+    InstantDraw(bool),
 }
 
 /// Takes `[address, command]`, and answers `{"answer": ...}` or `{"error": "...", "in_use": ...}`, all as JSON.
@@ -142,6 +143,7 @@ fn apply(change: Change, gpu: &mut Gpu) -> io::Result<()> {
         },
         Change::ProfileLimitMw(limit) => gpu.profile_limit_mw = Some(limit),
         Change::CapFill(share) => gpu.cap_fill = share,
+        Change::InstantDraw(is_on) => gpu.instant_draw = is_on,
         Change::FalseThrottle(share) => gpu.false_throttle = share,
     }
     Ok(())

@@ -37,6 +37,8 @@ pub struct Gpu {
     pub demand_mw: u32,
     /// The share of its cap that it draws while it is capped.
     pub cap_fill: u32,
+    /// Its draw is read at an instant, even on a model that gives the mean of the last second.
+    pub instant_draw: bool,
     /// The share of the time without a cap that the driver counts as throttled.
     pub false_throttle: u32,
     /// Where a firmware profile moves the limit.
@@ -74,6 +76,7 @@ impl Gpu {
             persistence: false,
             demand_mw: board.max_mw,
             cap_fill: 970,
+            instant_draw: false,
             false_throttle: 600,
             profile_limit_mw: None,
             meter: Meter::new(),

@@ -55,7 +55,8 @@ export! {
     fn nvmlDeviceGetPowerUsage(device: Handle, out: Out<u32>) = |call|
         on_device(call, device, |gpu| {
             require_power_management(gpu)?;
-            put(out, if gpu.board().reads_mean_draw() { gpu.meter.mean_mw() } else { gpu.meter.draw_mw() })
+            let is_mean = gpu.board().reads_mean_draw() && !gpu.instant_draw;
+            put(out, if is_mean { gpu.meter.mean_mw() } else { gpu.meter.draw_mw() })
         });
 
     fn nvmlDeviceGetTotalEnergyConsumption(device: Handle, out: Out<u64>) = |call|

@@ -214,7 +214,7 @@ def test_the_architecture_names_only_files_and_types_that_exist():
     assert [file for file in files if not (REPOSITORY / file).exists()] == []
 
     glossary = page.split("## Glossary")[1].split("\n## ")[0]
-    types = {name for row in glossary.splitlines() for name in re.findall(r"`([A-Z]\w+)`", row)}
+    types = {name for row in glossary.splitlines() for name in re.findall(r"`([A-Z]\w+)[`:]", row)}
     sources = [*REPOSITORY.glob("libpower/src/**/*.rs"), *REPOSITORY.glob("crates/*/src/**/*.rs")]
     defined = re.findall(r"pub struct (\w+)", "".join(file.read_text() for file in sources))
     assert types - set(defined) == {"MaxQ"}

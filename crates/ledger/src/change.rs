@@ -34,6 +34,6 @@ pub enum Change {
     /// The budget of the pool with this name.
     PoolBudget(String),
     SteeringOff,
-    /// The plan has new caps.
-    Caps,
+    /// The fit or steering has given new limits.
+    PlannedLimits,
 }

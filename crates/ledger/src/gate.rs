@@ -1,5 +1,5 @@
-//! The only writer of charges, grants and generations, and so the keeper of the first rule: no raise takes
-//! a domain over its limit.
+//! The only writer of charges, grants and generations, and so the keeper of the budget's main rule: no raise
+//! takes a domain over its limit.
 //!
 //! A GPU's *grant* is the limit that its node is told to set. Its *charge* is the highest limit that it may
 //! have now: the last one that its node acknowledged, or any that was granted since. The rule holds because:
@@ -8,9 +8,10 @@
 //!    the node has acknowledged the grant and read the limit back.
 //! 2. A raise is granted only in [`Gate::issue_grants`], if the charges leave room for it in every domain above
 //!    the GPU and in its pool. It is charged at once, and flushed to the disk before it is sent.
-//! 3. In any doubt the charge rises: for a new GPU, a late report, a restore, and a database from a backup.
-//! 4. A node that has never reported counts as full. Only one that is powered down or forgotten counts as
-//!    nothing. `loads` adds the nodes up in that way.
+//! 3. In any doubt the charge rises: for a new GPU, a late report, a node that goes back to its original
+//!    limits, and a database from a backup.
+//! 4. A node that has never reported is charged its maximum. Only one that is powered down or forgotten is
+//!    charged nothing. `loads` adds the nodes up in that way.
 
 #[cfg(test)]
 mod tests;
@@ -66,7 +67,7 @@ pub struct WantedGrant {
     pub has_deadline: bool,
 }
 
-/// The plan, as the gate sees it. The first rule holds whatever limits it asks for.
+/// The plan, as the gate sees it. The rule holds whatever limits it asks for.
 pub trait Planner {
     /// The pool against whose budget the GPU counts.
     fn pool(&self, slot: GpuSlot) -> Option<PoolId>;
@@ -96,6 +97,10 @@ struct Headroom {
 }
 
 impl Headroom {
+    fn is_exceeded_above(&mut self, node: Option<NodeId>) -> bool {
+        !self.take(node, None, Watts(0))
+    }
+
     /// Takes these watts from the pool and from every domain above the node, if all of them have room.
     fn take(&mut self, node: Option<NodeId>, pool: Option<PoolId>, watts: Watts) -> bool {
         let mut unlimited = i64::MAX;
@@ -200,11 +205,11 @@ impl Gate {
         self.next_deadline = None;
         let mut raises = Vec::new();
         for node in cluster.nodes.iter() {
-            let is_beneath_excess = has_excess && !room.take(node.topology_id, None, Watts(0));
+            let is_beneath_excess = has_excess && room.is_exceeded_above(node.topology_id);
             self.nodes[node.index].is_beneath_excess = is_beneath_excess;
             for (slot, gpu) in node.slots() {
                 let mut level = self.of(slot).level(gpu);
-                // Beneath an excess, even a grant that was issued earlier may not be taken up.
+                // While a domain above is over its limit, a raise that the node has not applied is taken back.
                 if is_beneath_excess && let Some(configured) = gpu.configured() {
                     level = level.min(configured);
                 }
@@ -226,7 +231,7 @@ impl Gate {
             if may_raise && room.take(cluster.nodes[slot.0].topology_id, plan.pool(slot), extra) {
                 self.grant(slot, Some(to), wanted.reason, now);
             } else if wanted.reason == Reason::Steered {
-                // It does not need the watts that it is waiting for.
+                // A steered GPU draws less than it has, so it is not shown as waiting.
                 self.grant(slot, Some(level), Reason::Steered, now);
             } else if is_room_coming {
                 self.grant(slot, Some(level), Reason::Waiting, now);
@@ -314,7 +319,7 @@ impl Gate {
                 entry.charge
             };
             let on_the_node = match (node.topology_id, gpu.configured()) {
-                // Only a pool counts this GPU, and what it goes back to after the job is not the pool's.
+                // Only a pool counts this GPU. The limit that it gets back after the job is outside the pool.
                 (None, Some(configured)) => configured,
                 _ => gpu.state.max_pending_limit,
             };
@@ -352,7 +357,7 @@ impl Gate {
         }
     }
 
-    /// A report that a newer one has overtaken is still the last word on a GPU that could not be read since.
+    /// A report that arrives after a newer one still counts for a GPU that could not be read since.
     pub fn take_overtaken_readings(&mut self, node: &NodeEntry, states: &[GpuState]) {
         for state in states {
             if let Some((slot, gpu)) = node.find(&state.uuid)
@@ -432,7 +437,7 @@ impl Gate {
         *generation
     }
 
-    /// The GPU's demand has changed, so its grant is not the last word until the next fit.
+    /// The GPU's demand has changed, so its grant may change with the next fit.
     pub fn mark_waiting(&mut self, slot: GpuSlot) {
         let entry = self.of_mut(slot);
         if entry.grant.is_some() {

@@ -1,7 +1,7 @@
 //! The server's state machine: which groups exist, what each GPU is charged, and what it is granted.
 //!
 //! The [`Ledger`] takes commands and returns [`Effects`]. It reads no file, clock or socket. Its caller
-//! stores the effects, and only then hands out a desired state, so a grant is stored before it is sent.
+//! stores the effects, and only then hands out a desired state, so a raise is stored before it is sent.
 //!
 //! | Part | Owns |
 //! |---|---|
@@ -9,12 +9,12 @@
 //! | `nodes` | What each node has reported, and what admins have set for it |
 //! | `jobs` | The runs, their allocations and their reserved GPUs |
 //! | `groups` | The admins' resource groups |
-//! | `plan` | What each GPU demands, and its cap from the fit and from steering |
+//! | `plan` | What each GPU demands, and its planned limit from the fit and from steering |
 //! | `gate` | Every charge, grant and generation |
 //! | `operations`, `partitioning` | Admins' changes that are still in progress |
 //!
-//! Only a part changes its own fields, and it notes each `Change` that it makes. `propagate` is the one
-//! place that says what follows from a change. [`views`] only read.
+//! The first four together are the `Cluster`. Only a part changes its own fields, and it notes each `Change`
+//! that it makes. `propagate` says what a change means for the other parts. [`views`] only read.
 
 #![forbid(unsafe_code)]
 
@@ -150,7 +150,7 @@ impl Ledger {
         admission
     }
 
-    /// Takes news that needs no answer.
+    /// Takes a fact from Slurm or from the server, which needs no answer.
     pub fn observe(&mut self, observation: Observation, now: Timestamp) {
         observations::take(self, observation, now);
         propagate(self, now);
@@ -212,7 +212,7 @@ impl Ledger {
         propagate(self, now);
     }
 
-    /// Works out every GPU's cap, and grants nothing. This is the first half of [`Ledger::settle`].
+    /// Works out every GPU's planned limit, and grants nothing. This is the first half of [`Ledger::settle`].
     pub fn replan(&mut self, now: Timestamp) {
         self.refit(now);
         self.plan.steer(&self.cluster.nodes);
@@ -232,7 +232,8 @@ impl Ledger {
         }
     }
 
-    /// The effects so far, without a new fit. Only `settle` grants, so a large site may put it off.
+    /// The effects so far, without a new fit. Nothing new is granted, so a large site may call this in
+    /// place of `settle` for a while.
     pub fn take_effects(&mut self) -> Effects {
         effects::take(self)
     }
@@ -269,7 +270,7 @@ impl Ledger {
     }
 
     /// Logs an admin's change, and has it flushed to the disk before it is acknowledged.
-    fn commit_for(&mut self, actor: Actor, what: String) {
+    fn log_admin_change(&mut self, actor: Actor, what: String) {
         self.unsaved.add_event(actor.now, actor.name, what);
         self.unsaved.require_fsync();
     }

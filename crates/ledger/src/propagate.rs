@@ -86,7 +86,7 @@ fn follow(
         Change::NeedsFsync => unsaved.require_fsync(),
         Change::Topology => {
             cluster.nodes.follow_topology(cluster.site.topology());
-            plan.forget_caps();
+            plan.forget_limits();
             gate.follow_topology(&cluster.nodes);
             for node in cluster.nodes.iter().filter(|it| it.last_report.is_some()) {
                 stale_demands.insert(node.index);
@@ -98,7 +98,7 @@ fn follow(
             stale_demands.extend(cluster.jobs.in_pool(&pool).flat_map(|job| &job.nodes));
         }
         Change::SteeringOff => plan.stop_steering(),
-        Change::Caps => gate.reconsider(),
+        Change::PlannedLimits => gate.reconsider(),
     }
 }
 

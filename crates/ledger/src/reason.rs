@@ -1,4 +1,4 @@
-//! Why a GPU has its cap or its grant.
+//! Why a GPU has its planned limit or its grant.
 
 use libpower::pool::PoolId;
 use libpower::topology::DomainId;

@@ -224,5 +224,5 @@ fn check_domains(ledger: &Ledger, pins: &[Pin]) -> Result<()> {
 
 fn planned_watts(ledger: &Ledger, slot: GpuSlot) -> Watts {
     let fitted = ledger.plan.of(slot).fitted;
-    fitted.map_or(ledger.gate.of(slot).charge, |cap| cap.watts)
+    fitted.map_or(ledger.gate.of(slot).charge, |planned| planned.watts)
 }

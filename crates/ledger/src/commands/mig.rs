@@ -25,7 +25,7 @@ pub fn start(
         0 => format!("began to turn MIG off on {names}"),
         count => format!("began to split each GPU of {names} into {count}"),
     };
-    ledger.commit_for(actor, what);
+    ledger.log_admin_change(actor, what);
     let nodes = plan
         .nodes
         .into_iter()

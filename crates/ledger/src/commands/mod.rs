@@ -118,6 +118,6 @@ fn record(ledger: &mut Ledger, pending: PendingOperation, actor: Actor) -> Opera
         operation.completed = true;
         return operation;
     }
-    ledger.commit_for(actor, pending.event.clone());
+    ledger.log_admin_change(actor, pending.event.clone());
     operations::start(ledger, pending, actor.now)
 }

@@ -25,12 +25,12 @@ pub fn set_topology(ledger: &mut Ledger, topology: Topology, actor: Actor) {
     }
     let domains = count(topology.domains().len(), "domain");
     let nodes = count(topology.nodes().len(), "node");
-    ledger.commit_for(actor, format!("loaded a topology of {domains} and {nodes}"));
+    ledger.log_admin_change(actor, format!("loaded a topology of {domains} and {nodes}"));
     for Cut { domain, limit, .. } in ledger.cluster.site.set_topology(topology, actor.now) {
         let message = format!(
             "dropped the cut of {domain} to {limit}, since the topology no longer has that domain"
         );
-        ledger.commit_for(actor, message);
+        ledger.log_admin_change(actor, message);
     }
 }
 

@@ -1,6 +1,6 @@
-//! The plan: what each GPU demands, and the cap that the fit and steering give it.
+//! The plan: what each GPU demands, and the planned limit that the fit and steering give it.
 //!
-//! This is where a limit under a budget is decided. A cap is only a proposal until the gate grants it.
+//! This is where a limit under a budget is decided. A planned limit is only a proposal until the gate grants it.
 
 mod demand;
 mod solve;
@@ -33,7 +33,7 @@ pub use trial::{Reservations, Trial, WhatIf};
 const SMALLEST_RAISE: Watts = Watts(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Cap {
+pub struct PlannedLimit {
     pub watts: Watts,
     pub reason: Reason,
 }
@@ -51,9 +51,9 @@ struct Draw {
 pub struct GpuPlan {
     pub demand: Option<GpuDemand>,
     /// The last fit's answer. Absent where the GPU was fixed load.
-    pub fitted: Option<Cap>,
+    pub fitted: Option<PlannedLimit>,
     /// What steering gives it instead, if that differs.
-    pub steered: Option<Cap>,
+    pub steered: Option<PlannedLimit>,
     last_draw: Option<Draw>,
 }
 
@@ -72,7 +72,7 @@ impl GpuPlan {
 pub struct Served {
     /// These have their floors for the first time.
     pub have_floors: Vec<GroupId>,
-    /// The yielding GPUs of these have reached their targets.
+    /// These were added without taking watts from others, and have now reached their targets.
     pub stop_yielding: Vec<GroupId>,
 }
 
@@ -112,7 +112,7 @@ impl Plan {
         self.is_stale = true;
     }
 
-    pub fn forget_caps(&mut self) {
+    pub fn forget_limits(&mut self) {
         self.is_stale = true;
         for gpu in self.gpus.iter_mut().flatten() {
             gpu.fitted = None;
@@ -164,15 +164,15 @@ impl Plan {
                 .gpus
                 .retain(|gpu| cluster.mode_of(&cluster.nodes[gpu.slot.0]) == Mode::Observe);
         }
-        self.forget_caps();
+        self.forget_limits();
         for gpu in solution.gpus.iter().chain(&observed.gpus) {
-            self.gpus[gpu.slot].fitted = Some(gpu.cap);
+            self.gpus[gpu.slot].fitted = Some(gpu.planned);
         }
         let served = self.served_by(&solution.gpus, cluster);
         self.steering.start_from(solution);
         // Where floors do not fit, what observed nodes would get depends on who has just been admitted.
         self.is_stale = !observed.overloaded.is_empty() && !served.have_floors.is_empty();
-        self.changes.push(Change::Caps);
+        self.changes.push(Change::PlannedLimits);
         served
     }
 
@@ -185,13 +185,14 @@ impl Plan {
                 continue;
             };
             // Neighbours are mostly alike, which spares the look-up.
-            if previous == Some((demand, gpu.cap.watts)) {
+            if previous == Some((demand, gpu.planned.watts)) {
                 continue;
             }
-            previous = Some((demand, gpu.cap.watts));
-            *has_floors.entry(demand.group).or_insert(true) &= gpu.cap.watts >= demand.floor;
+            previous = Some((demand, gpu.planned.watts));
+            *has_floors.entry(demand.group).or_insert(true) &= gpu.planned.watts >= demand.floor;
             if demand.tier == Tier::Yielding {
-                *has_targets.entry(demand.group).or_insert(true) &= gpu.cap.watts >= demand.target;
+                *has_targets.entry(demand.group).or_insert(true) &=
+                    gpu.planned.watts >= demand.target;
             }
         }
         has_floors.retain(|group, has_all| *has_all && cluster.is_admitted(*group) == Some(false));
@@ -229,10 +230,10 @@ impl Plan {
         }
     }
 
-    /// Lays steering's caps over those of the fit, which must not be stale.
+    /// Lays steering's planned limits over those of the fit, which must not be stale.
     pub fn steer(&mut self, nodes: &Nodes) {
         if self.steering.apply(nodes, &mut self.gpus) {
-            self.changes.push(Change::Caps);
+            self.changes.push(Change::PlannedLimits);
         }
     }
 
@@ -274,13 +275,13 @@ impl Planner for Plan {
                     Some(demand) => demand.target,
                     None => cluster.idle_limit(node, gpu).unwrap_or(level),
                 };
-                let cap = budgeted_cap(plan, target, level, last);
-                wanted.limit = Some(cap.watts);
-                wanted.reason = cap.reason;
+                let planned = budgeted_limit(plan, target, level, last);
+                wanted.limit = Some(planned.watts);
+                wanted.reason = planned.reason;
             }
             Mode::Enforce => wanted.limit = admin_target,
             Mode::Observe => {
-                if let Some(would_be) = plan.fitted.map(|cap| cap.watts).or(admin_target) {
+                if let Some(would_be) = plan.fitted.map(|planned| planned.watts).or(admin_target) {
                     wanted.reason = Reason::Observed(would_be);
                 }
             }
@@ -290,9 +291,9 @@ impl Planner for Plan {
     }
 }
 
-fn budgeted_cap(plan: &GpuPlan, target: Watts, level: Watts, last: Reason) -> Cap {
+fn budgeted_limit(plan: &GpuPlan, target: Watts, level: Watts, last: Reason) -> PlannedLimit {
     // A GPU that was fixed load in the fit may only go down.
-    let Some(mut cap) = plan.steered.or(plan.fitted) else {
+    let Some(mut planned) = plan.steered.or(plan.fitted) else {
         let reason = if level >= target {
             Reason::Satisfied
         } else if matches!(last, Reason::Throttled(_) | Reason::Starved(_)) {
@@ -301,13 +302,13 @@ fn budgeted_cap(plan: &GpuPlan, target: Watts, level: Watts, last: Reason) -> Ca
             Reason::Blocked
         };
         let watts = level.min(target);
-        return Cap { watts, reason };
+        return PlannedLimit { watts, reason };
     };
     let reaches_floor = plan
         .demand
-        .is_some_and(|demand| level < demand.floor && demand.floor <= cap.watts);
-    if cap.watts.above(level) < SMALLEST_RAISE && cap.watts < target && !reaches_floor {
-        cap.watts = cap.watts.min(level);
+        .is_some_and(|demand| level < demand.floor && demand.floor <= planned.watts);
+    if planned.watts.above(level) < SMALLEST_RAISE && planned.watts < target && !reaches_floor {
+        planned.watts = planned.watts.min(level);
     }
-    cap
+    planned
 }

@@ -10,7 +10,7 @@ use libpower::topology::{DomainId, Excess, NodeId, Pooled, Topology};
 use libpower::units::Watts;
 
 use super::demand::{GpuDemand, Tier};
-use super::{Cap, GpuPlan};
+use super::{GpuPlan, PlannedLimit};
 use crate::cluster::Cluster;
 use crate::gate::Gate;
 use crate::loads::node_loads;
@@ -34,7 +34,7 @@ pub struct Overlay {
 #[derive(Clone, Copy, Debug)]
 pub struct FittedGpu {
     pub slot: GpuSlot,
-    pub cap: Cap,
+    pub planned: PlannedLimit,
 }
 
 #[derive(Debug, Default)]
@@ -83,7 +83,7 @@ struct Cohort {
 struct FitInput {
     cohorts: Vec<Cohort>,
     cohort_numbers: HashMap<(GroupId, Tier), usize>,
-    /// Until the fit has run, each cap is the most that its GPU may get.
+    /// Until the fit has run, each planned limit is the most that its GPU may get.
     gpus: Vec<FittedGpu>,
     demands: Vec<Demand>,
     minimums: Vec<Watts>,
@@ -192,7 +192,7 @@ impl Solver<'_> {
         };
         // A yielding GPU keeps what it has at its own priority, and grows only into what is left at the end.
         if input.is_yielding(&demand) {
-            let has = plan.fitted.map_or(level, |cap| cap.watts);
+            let has = plan.fitted.map_or(level, |planned| planned.watts);
             demand.target = has.max(floor).min(most);
         }
         let reason = if most < target {
@@ -200,11 +200,11 @@ impl Solver<'_> {
         } else {
             Reason::Satisfied
         };
-        let cap = Cap {
+        let planned = PlannedLimit {
             watts: most,
             reason,
         };
-        input.gpus.push(FittedGpu { slot, cap });
+        input.gpus.push(FittedGpu { slot, planned });
         input.demands.push(demand);
         input.minimums.push(range.min);
     }
@@ -267,11 +267,11 @@ impl FitInput {
             self.grow_yielding(&mut answer, &constraints);
         }
         for (at, gpu) in self.gpus.iter_mut().enumerate() {
-            gpu.cap.watts = answer.caps[at];
-            if let (Reason::Satisfied, Some(domain)) = (gpu.cap.reason, answer.limited_by[at]) {
-                gpu.cap.reason = Reason::Throttled(constraints.limiter(domain));
+            gpu.planned.watts = answer.caps[at];
+            if let (Reason::Satisfied, Some(domain)) = (gpu.planned.reason, answer.limited_by[at]) {
+                gpu.planned.reason = Reason::Throttled(constraints.limiter(domain));
             }
-            self.demands[at].target = self.demands[at].target.max(gpu.cap.watts);
+            self.demands[at].target = self.demands[at].target.max(gpu.planned.watts);
         }
         Solution {
             gpus: self.gpus,
@@ -295,7 +295,7 @@ impl FitInput {
         );
         for (gpu, domain) in self.gpus.iter_mut().zip(starved_by) {
             if let Some(domain) = domain {
-                gpu.cap.reason = Reason::Starved(constraints.limiter(domain));
+                gpu.planned.reason = Reason::Starved(constraints.limiter(domain));
             }
         }
         constraints.fit(&demands)
@@ -304,14 +304,14 @@ impl FitInput {
     /// Lets the yielding GPUs grow into what the answer has left.
     fn grow_yielding(&self, answer: &mut Fit, constraints: &Constraints) {
         let mut demands = Vec::with_capacity(self.demands.len());
-        for ((demand, gpu), cap) in self.demands.iter().zip(&self.gpus).zip(&answer.caps) {
+        for ((demand, gpu), planned) in self.demands.iter().zip(&self.gpus).zip(&answer.caps) {
             let target = if self.is_yielding(demand) {
-                gpu.cap.watts
+                gpu.planned.watts
             } else {
-                *cap
+                *planned
             };
             demands.push(Demand {
-                floor: *cap,
+                floor: *planned,
                 target,
                 ..*demand
             });

@@ -10,7 +10,7 @@ use libpower::steering::{Batch, DemandEstimate, DrawSample, steer};
 use libpower::units::{Timestamp, Watts};
 
 use super::solve::Solution;
-use super::{Cap, GpuPlan};
+use super::{GpuPlan, PlannedLimit};
 use crate::node_index::{NodeIndex, PerNode};
 use crate::nodes::Nodes;
 use crate::reason::Reason;
@@ -127,7 +127,7 @@ impl Steering {
         draws
     }
 
-    /// Sets `steered` on every GPU whose cap steering moves. Returns whether any has changed.
+    /// Sets `steered` on every GPU whose planned limit steering moves. Returns whether any has changed.
     pub fn apply(&mut self, nodes: &Nodes, plans: &mut PerNode<Vec<GpuPlan>>) -> bool {
         if !std::mem::take(&mut self.is_due) {
             return false;
@@ -157,7 +157,7 @@ impl Steering {
                 continue;
             }
             for gpu in gpus {
-                let steered = self.steered_cap(batch, gpu.cap.reason);
+                let steered = self.steered_limit(batch, gpu.planned.reason);
                 let plan = &mut plans[gpu.slot];
                 has_changed |= plan.steered != steered;
                 plan.steered = steered;
@@ -171,13 +171,13 @@ impl Steering {
             let minimum = nodes[gpu.slot].info.range.map(|range| range.min);
             let owner = plans[gpu.slot].steered_with().zip(minimum);
             let may_join = self.owners.last() == Some(&owner);
-            Batch::add(&mut self.batches, *demand, gpu.cap.watts, may_join);
+            Batch::add(&mut self.batches, *demand, gpu.planned.watts, may_join);
             self.owners.resize(self.batches.len(), owner);
         }
     }
 
-    /// Absent where steering leaves the fitted cap as it is.
-    fn steered_cap(&self, batch: &Batch, fitted_reason: Reason) -> Option<Cap> {
+    /// Absent where steering leaves the fitted limit as it is.
+    fn steered_limit(&self, batch: &Batch, fitted_reason: Reason) -> Option<PlannedLimit> {
         if batch.cap == batch.fitted {
             return None;
         }
@@ -191,7 +191,7 @@ impl Steering {
             None if fitted_reason == Reason::Blocked => Reason::Blocked,
             None => Reason::Satisfied,
         };
-        Some(Cap {
+        Some(PlannedLimit {
             watts: batch.cap,
             reason,
         })

@@ -7,13 +7,13 @@ use crate::testing::*;
 
 const FULL_RACK: Limiter = Limiter::Domain(DomainId(0));
 
-/// The cap of each node's first GPU.
+/// The planned limit of each node's first GPU.
 fn caps(ledger: &mut Ledger) -> [Option<(u32, Reason)>; 2] {
     ledger.replan(NOW);
     [0, 1].map(|node| {
         ledger.plan.on(NodeIndex(node))[0]
             .fitted
-            .map(|cap| (cap.watts.0, cap.reason))
+            .map(|planned| (planned.watts.0, planned.reason))
     })
 }
 
@@ -62,14 +62,14 @@ fn a_silent_node_is_fixed_load_at_its_charge() {
 
 #[test]
 fn a_small_raise_is_held_back_unless_it_reaches_the_target() {
-    for (level, cap, wanted) in [
+    for (level, planned, wanted) in [
         (600, 604, 600),
         (600, 605, 605),
         (698, 700, 700),
         (600, 599, 599),
     ] {
-        let fitted = Some(Cap {
-            watts: Watts(cap),
+        let fitted = Some(PlannedLimit {
+            watts: Watts(planned),
             reason: Reason::Satisfied,
         });
         let plan = GpuPlan {
@@ -77,7 +77,7 @@ fn a_small_raise_is_held_back_unless_it_reaches_the_target() {
             ..GpuPlan::default()
         };
         assert_eq!(
-            budgeted_cap(&plan, Watts(700), Watts(level), Reason::Satisfied).watts,
+            budgeted_limit(&plan, Watts(700), Watts(level), Reason::Satisfied).watts,
             Watts(wanted)
         );
     }

@@ -11,7 +11,7 @@ use libpower::units::Watts;
 
 use super::demand::{GpuDemand, NodeUsers};
 use super::solve::{Overlay, Solution, Solver};
-use super::{Cap, GpuPlan, Plan};
+use super::{GpuPlan, Plan, PlannedLimit};
 use crate::Ledger;
 use crate::groups::AdminGroup;
 use crate::loads::node_loads;
@@ -82,7 +82,7 @@ impl<'a> Trial<'a> {
         let mut caps = HashMap::new();
         for gpu in &self.solution.gpus {
             if nodes.contains(&gpu.slot.0) {
-                caps.insert(gpu.slot, gpu.cap);
+                caps.insert(gpu.slot, gpu.planned);
             }
         }
         let mut missing = Vec::new();
@@ -96,11 +96,11 @@ impl<'a> Trial<'a> {
                     continue;
                 };
                 let is_budgeted = node.topology_id.is_some() || demand.pool.is_some();
-                let cap = caps.get(&slot);
-                let watts = cap.map_or(gate.of(slot).level(gpu), |cap| cap.watts);
+                let planned = caps.get(&slot);
+                let watts = planned.map_or(gate.of(slot).level(gpu), |planned| planned.watts);
                 if is_budgeted && watts < demand.target && is_chosen(node, gpu, &demand) {
                     missing.push(demand.target.above(watts));
-                    why.get_or_insert_with(|| self.explain(node, cap));
+                    why.get_or_insert_with(|| self.explain(node, planned));
                 }
             }
         }
@@ -109,8 +109,8 @@ impl<'a> Trial<'a> {
         why.map(|why| format!("{watts} are missing on {gpus}, because {why}"))
     }
 
-    fn explain(&self, node: &NodeEntry, cap: Option<&Cap>) -> String {
-        match cap.map(|cap| cap.reason) {
+    fn explain(&self, node: &NodeEntry, planned: Option<&PlannedLimit>) -> String {
+        match planned.map(|planned| planned.reason) {
             Some(Reason::Throttled(full) | Reason::Starved(full)) => {
                 full.name(&self.solver.cluster.site) + " is at its power limit"
             }
@@ -148,10 +148,10 @@ impl<'a> Trial<'a> {
         for gpu in &self.solution.gpus {
             let plan = self.solver.plan_of(gpu.slot);
             if let (Some(demand), Some(before)) = (plan.demand, plan.fitted)
-                && gpu.cap.watts < before.watts
+                && gpu.planned.watts < before.watts
                 && Some(demand.group) != except
             {
-                let lost = before.watts.above(gpu.cap.watts);
+                let lost = before.watts.above(gpu.planned.watts);
                 losses.entry(demand.group).or_default().push(lost);
             }
         }

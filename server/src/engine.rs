@@ -22,6 +22,7 @@ use crate::error::ApiError;
 use crate::store::{Store, StoreError};
 
 const TICK: Duration = Duration::from_millis(200);
+const WAIT_POLL: Duration = Duration::from_millis(50);
 const LARGEST_BATCH: usize = 256;
 /// From this size on, a fit takes too long to run in every batch.
 const LARGE_SITE_NODES: usize = 500;
@@ -116,11 +117,25 @@ impl Engine {
         &self,
         read: impl FnOnce(&Ledger, Timestamp) -> R + Send + 'static,
     ) -> Result<(R, Duration), ApiError> {
-        self.read(|ledger, now| {
+        let timed = self.read(|ledger, now| {
             let started = Instant::now();
             (read(ledger, now), started.elapsed())
-        })
-        .await
+        });
+        timed.await
+    }
+
+    /// Waits for as long as the ledger is busy, but not past a deadline.
+    pub async fn wait_while(
+        &self,
+        is_busy: fn(&Ledger) -> bool,
+        deadline: Option<Instant>,
+    ) -> Result<(), ApiError> {
+        while deadline.is_none_or(|deadline| Instant::now() < deadline)
+            && self.read(move |ledger, _| is_busy(ledger)).await?
+        {
+            tokio::time::sleep(WAIT_POLL).await;
+        }
+        Ok(())
     }
 
     pub async fn read<R: Send + 'static>(
@@ -138,12 +153,8 @@ fn load(store: &Store, config: &Config) -> Result<Ledger, StoreError> {
         silent_after: config.server.silent_after.0,
         steering_step: config.steering.enabled.then_some(config.agent.interval.0),
     };
-    Ok(Ledger::new(
-        store.load()?,
-        config.policy.clone(),
-        timing,
-        now(),
-    ))
+    let stored = store.load()?;
+    Ok(Ledger::new(stored, config.policy.clone(), timing, now()))
 }
 
 fn run(
@@ -163,9 +174,8 @@ fn run(
         if is_tick {
             next_tick = Instant::now() + TICK;
         }
-        let batch = first
-            .into_iter()
-            .chain(queue.try_iter().take(LARGEST_BATCH));
+        let waiting = queue.try_iter().take(LARGEST_BATCH);
+        let batch = first.into_iter().chain(waiting);
         let Err(error) = run_batch(&mut state, batch, is_tick, &mut next_fit) else {
             last_error.clear();
             continue;

@@ -42,10 +42,8 @@ impl ApiError {
     }
 
     pub fn body(&self) -> Vec<u8> {
-        serde_json::to_vec(&ErrorReply {
-            error: self.to_string(),
-        })
-        .unwrap_or_default()
+        let error = self.to_string();
+        serde_json::to_vec(&ErrorReply { error }).unwrap_or_default()
     }
 }
 

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
+use axum::extract::ConnectInfo;
 use host::config::ServerConfig;
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
@@ -57,12 +58,9 @@ impl Listener {
             (None, None) => None,
             _ => return Err(ListenError::HalfOfTls),
         };
-        let socket = bind(&config.listen)
-            .await
-            .map_err(|source| ListenError::Socket {
-                address: config.listen.clone(),
-                source,
-            })?;
+        let address = config.listen.clone();
+        let socket = bind(&address).await;
+        let socket = socket.map_err(|source| ListenError::Socket { address, source })?;
         Ok(Listener { socket, tls })
     }
 
@@ -98,9 +96,7 @@ async fn serve_connection(
 ) {
     let router = TowerToHyperService::new(router);
     let service = service_fn(|mut request: hyper::Request<Incoming>| {
-        request
-            .extensions_mut()
-            .insert(axum::extract::ConnectInfo(peer));
+        request.extensions_mut().insert(ConnectInfo(peer));
         router.call(request)
     });
     // An error here means only that the client broke off, or sent something that is not HTTP.
@@ -114,15 +110,12 @@ async fn serve_connection(
 }
 
 async fn bind(address: &str) -> io::Result<TcpListener> {
-    let address = tokio::net::lookup_host(address)
-        .await?
-        .next()
-        .ok_or(io::ErrorKind::AddrNotAvailable)?;
-    let socket = if address.is_ipv4() {
-        TcpSocket::new_v4()
-    } else {
-        TcpSocket::new_v6()
-    }?;
+    let mut found = tokio::net::lookup_host(address).await?;
+    let address = found.next().ok_or(io::ErrorKind::AddrNotAvailable)?;
+    let socket = match address {
+        SocketAddr::V4(_) => TcpSocket::new_v4()?,
+        SocketAddr::V6(_) => TcpSocket::new_v6()?,
+    };
     socket.set_reuseaddr(true)?;
     socket.set_nodelay(true)?;
     socket.bind(address)?;
@@ -130,11 +123,8 @@ async fn bind(address: &str) -> io::Result<TcpListener> {
 }
 
 fn bad_pem(path: &Path, key: &'static str, why: impl ToString) -> ListenError {
-    ListenError::Pem {
-        path: path.to_owned(),
-        key,
-        why: why.to_string(),
-    }
+    let (path, why) = (path.to_owned(), why.to_string());
+    ListenError::Pem { path, key, why }
 }
 
 fn acceptor(certificate: &Path, key: &Path) -> Result<TlsAcceptor, ListenError> {

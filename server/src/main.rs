@@ -19,7 +19,7 @@ mod web;
 use std::os::unix::net::UnixDatagram;
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::sync::Arc;
+use std::sync::Mutex;
 
 use axum::middleware::from_fn;
 use clap::Parser;
@@ -64,15 +64,15 @@ enum StartError {
     Io(#[from] std::io::Error),
 }
 
-/// What every request shares.
+/// What every request and task shares. It lasts as long as the process.
 pub struct Server {
     config: Config,
     engine: Engine,
     history: HistoryReader,
-    auth: Arc<Authenticator>,
+    auth: Authenticator,
     accounts: routes::accounts::LastAccountQuery,
     backups: routes::backup::Backups,
-    metrics: routes::metrics::Metrics,
+    hook_times: Mutex<routes::metrics::HookTimes>,
     gres_check: web::gres::LastGresCheck,
 }
 
@@ -133,17 +133,17 @@ async fn serve(config: Config) -> Result<(), StartError> {
         warn!("{error}");
     }
     let listener = Listener::open(&config.server).await?;
-    let server = Arc::new(Server {
+    let server: &Server = Box::leak(Box::new(Server {
         history: HistoryReader::new(&config.state_dir),
-        auth: Arc::new(Authenticator::new(&config)?),
+        auth: Authenticator::new(&config)?,
         accounts: Default::default(),
         backups: Default::default(),
-        metrics: Default::default(),
+        hook_times: Default::default(),
         gres_check: Default::default(),
         engine,
         config,
-    });
-    tasks::start(&server);
+    }));
+    tasks::start(server);
     let router = routes::routes()
         .merge(web::routes())
         .layer(from_fn(routes::request_log::log_request))

@@ -19,16 +19,13 @@ fn text(headers: &HeaderMap, name: impl header::AsHeaderName) -> Option<&str> {
 
 /// Browsers send `Sec-Fetch-Site` only to HTTPS and loopback, but `Origin` with every POST.
 fn is_cross_site(headers: &HeaderMap) -> bool {
-    match (
-        text(headers, "sec-fetch-site"),
-        text(headers, header::ORIGIN),
-    ) {
-        (Some(site), _) => site != "same-origin",
-        (None, Some(origin)) => origin
-            .split_once("://")
-            .is_none_or(|(_, host)| Some(host) != text(headers, header::HOST)),
-        (None, None) => false,
+    if let Some(site) = text(headers, "sec-fetch-site") {
+        return site != "same-origin";
     }
+    text(headers, header::ORIGIN).is_some_and(|origin| {
+        let host = origin.split_once("://").map(|(_, host)| host);
+        host.is_none() || host != text(headers, header::HOST)
+    })
 }
 
 pub fn refuse_cross_site(headers: &HeaderMap) -> Result<(), ApiError> {
@@ -63,12 +60,9 @@ fn cookie(headers: &HeaderMap) -> Option<&str> {
 pub fn set_cookie(headers: &HeaderMap, value: &str, life: Duration, has_tls: bool) -> String {
     let is_https =
         has_tls || text(headers, header::ORIGIN).is_some_and(|origin| origin.starts_with("https:"));
-    format!(
-        "{}={value}; Path=/; Max-Age={}; HttpOnly; SameSite=Strict{}",
-        cookie_name(headers),
-        life.as_secs(),
-        if is_https { "; Secure" } else { "" }
-    )
+    let secure = if is_https { "; Secure" } else { "" };
+    let (name, seconds) = (cookie_name(headers), life.as_secs());
+    format!("{name}={value}; Path=/; Max-Age={seconds}; HttpOnly; SameSite=Strict{secure}")
 }
 
 pub fn whole_secret(cookie: &str, key: &str) -> String {

@@ -6,7 +6,6 @@ pub mod tickets;
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::time::Instant;
 
 use api::munge::{Munge, MungeError};
@@ -109,13 +108,12 @@ impl Authenticator {
     }
 
     pub async fn identify(
-        self: &Arc<Self>,
+        &'static self,
         headers: &HeaderMap,
     ) -> Result<(Caller, AuthMethod), ApiError> {
         let (uid, method) = if let Some(credential) = munge_credential(headers) {
-            let auth = Arc::clone(self);
             let decoded = blocking(move || {
-                let munge = auth.munge.as_ref()?;
+                let munge = self.munge.as_ref()?;
                 munge.decode(&credential).map_err(|error| error.to_string())
             });
             let decoded = decoded.await.map_err(ApiError::Unauthenticated)?;

@@ -1,9 +1,10 @@
 //! Limits how often each ordinary user may call, so that a script cannot hold up the hooks.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use crate::blocking::lock;
 use crate::error::ApiError;
 
 const PER_SECOND: u32 = 100;
@@ -16,7 +17,7 @@ pub struct RateLimiter(Mutex<HashMap<u32, Instant>>);
 
 impl RateLimiter {
     pub fn spend(&self, uid: u32, now: Instant) -> Result<(), ApiError> {
-        let mut users = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut users = lock(&self.0);
         let paid_off = users.entry(uid).or_insert(now);
         if paid_off.saturating_duration_since(now) >= SPACING * BURST {
             return Err(ApiError::TooOften(format!(

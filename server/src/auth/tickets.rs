@@ -1,11 +1,13 @@
 //! Login links and the sessions that they open. Both live in memory, so a restart ends them.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+
+use crate::blocking::lock;
 
 pub const LINK_LIFE: Duration = Duration::from_secs(5 * 60);
 pub const SESSION_LIFE: Duration = Duration::from_secs(12 * 3600);
@@ -41,12 +43,8 @@ impl Ticket {
 pub struct Tickets(Mutex<HashMap<String, Ticket>>);
 
 impl Tickets {
-    fn lock(&self) -> MutexGuard<'_, HashMap<String, Ticket>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub fn add(&self, secret: String, uid: u32, life: Duration, now: Instant) {
-        let mut tickets = self.lock();
+        let mut tickets = lock(&self.0);
         tickets.retain(|_, ticket| now < ticket.expires);
         let own = tickets.iter().filter(|(_, ticket)| ticket.uid == uid);
         if own.clone().count() >= MOST_PER_USER
@@ -60,12 +58,12 @@ impl Tickets {
     }
 
     pub fn user(&self, secret: &str, now: Instant) -> Option<u32> {
-        self.lock().get(secret)?.user(now)
+        lock(&self.0).get(secret)?.user(now)
     }
 
     /// Like `user`, but the secret cannot be used again.
     pub fn take(&self, secret: &str, now: Instant) -> Option<u32> {
-        self.lock().remove(secret)?.user(now)
+        lock(&self.0).remove(secret)?.user(now)
     }
 }
 
@@ -93,7 +91,7 @@ mod tests {
             let later = now + Duration::from_secs(number);
             tickets.add(number.to_string(), 7, LINK_LIFE, later);
         }
-        assert_eq!(tickets.lock().len(), MOST_PER_USER + 1);
+        assert_eq!(lock(&tickets.0).len(), MOST_PER_USER + 1);
         let users = ["root's", "0", "99"].map(|secret| tickets.user(secret, now));
         assert_eq!(users, [Some(0), None, Some(7)]);
     }

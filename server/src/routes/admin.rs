@@ -1,80 +1,64 @@
 //! The calls with which admins change groups, pools, nodes and the site.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use api::calls::{
-    ChangeGroup, ChangePools, CutDomain, ForgetNodes, ReloadTopology, ResetDomain, SetGpuPolicy,
-    SetMode, SetNodes, SetSteering,
+    Call, ChangeGroup, ChangePools, CutDomain, ForgetNodes, ReloadTopology, ResetDomain,
+    SetGpuPolicy, SetMode, SetNodes, SetSteering,
 };
-use axum::Router;
 use host::config::Config;
 use host::system::user_name;
 use ledger::{Actor, AdminCommand, Ledger, Refusal, views};
 use libpower::pool::PoolChange;
 use libpower::protocol::operation::Operation;
-use libpower::protocol::status::TopologyView;
 
 use super::accounts;
-use super::call::CallRoutes;
+use super::call::{CallRoutes, Reply, Routes};
 use crate::auth::Caller;
 use crate::blocking::blocking;
 use crate::error::ApiError;
 use crate::{Server, read_topology};
 
-pub fn routes() -> Router<Arc<Server>> {
-    Router::new()
-        .call(|server, caller, call: ChangeGroup| {
-            let ChangeGroup {
-                group: name,
-                change,
-                terms,
-            } = call;
-            apply(
-                server,
-                caller,
-                AdminCommand::ChangeGroup {
-                    name,
-                    change,
-                    terms,
-                },
-            )
-        })
-        .call(|server, caller, SetGpuPolicy { policies, dry_run }| {
-            apply(
-                server,
-                caller,
-                AdminCommand::SetGpuPolicy { policies, dry_run },
-            )
-        })
+pub fn routes() -> Routes {
+    Routes::new()
         .call(reload_topology)
         .call(change_pools)
-        .call(|server, caller, SetNodes { nodes, change }| {
-            apply(server, caller, AdminCommand::SetNodes { nodes, change })
-        })
-        .call(|server, caller, CutDomain { cut, dry_run }| {
-            apply(server, caller, AdminCommand::CutDomain { cut, dry_run })
-        })
-        .call(|server, caller, ResetDomain { domain, dry_run }| {
-            apply(
-                server,
-                caller,
-                AdminCommand::ResetDomain { domain, dry_run },
-            )
-        })
-        .call(|server, caller, SetMode { mode, nodes }| {
-            apply(server, caller, AdminCommand::SetMode { mode, nodes })
-        })
-        .call(|server, caller, SetSteering { on }| {
-            apply(server, caller, AdminCommand::SetSteering { on })
-        })
-        .call(|server, caller, ForgetNodes { nodes }| {
-            apply(server, caller, AdminCommand::ForgetNodes { nodes })
-        })
+        .merge(command(|call: ChangeGroup| AdminCommand::ChangeGroup {
+            name: call.group,
+            change: call.change,
+            terms: call.terms,
+        }))
+        .merge(command(|SetGpuPolicy { policies, dry_run }| {
+            AdminCommand::SetGpuPolicy { policies, dry_run }
+        }))
+        .merge(command(|SetNodes { nodes, change }| {
+            AdminCommand::SetNodes { nodes, change }
+        }))
+        .merge(command(|CutDomain { cut, dry_run }| {
+            AdminCommand::CutDomain { cut, dry_run }
+        }))
+        .merge(command(|ResetDomain { domain, dry_run }| {
+            AdminCommand::ResetDomain { domain, dry_run }
+        }))
+        .merge(command(|SetMode { mode, nodes }| AdminCommand::SetMode {
+            mode,
+            nodes,
+        }))
+        .merge(command(|SetSteering { on }| AdminCommand::SetSteering {
+            on,
+        }))
+        .merge(command(|ForgetNodes { nodes }| AdminCommand::ForgetNodes {
+            nodes,
+        }))
+}
+
+/// The route of a call that is no more than a command for the ledger.
+fn command<C: Call<Reply = Operation>>(of_call: fn(C) -> AdminCommand) -> Routes {
+    Routes::new().call(move |server, caller, call| apply(server, caller, of_call(call)))
 }
 
 pub async fn apply(
-    server: Arc<Server>,
+    server: &Server,
     caller: Caller,
     command: AdminCommand,
 ) -> Result<Operation, ApiError> {
@@ -83,14 +67,14 @@ pub async fn apply(
         | AdminCommand::SetSteering { .. }
         | AdminCommand::ForgetNodes { .. }
         | AdminCommand::ChangePools { .. } => {}
-        _ => refuse_under_dps(&server)?,
+        _ => refuse_under_dps(server)?,
     }
     act(server, caller, |ledger, actor| ledger.apply(command, actor)).await
 }
 
 /// Makes a change, which the events record under the caller's name.
 pub async fn act<T: Send + 'static>(
-    server: Arc<Server>,
+    server: &Server,
     caller: Caller,
     action: impl FnOnce(&mut Ledger, Actor) -> Result<T, Refusal> + Send + 'static,
 ) -> Result<T, ApiError> {
@@ -111,25 +95,19 @@ pub fn refuse_under_dps(server: &Server) -> Result<(), Refusal> {
     Ok(())
 }
 
-async fn change_pools(
-    server: Arc<Server>,
-    caller: Caller,
-    ChangePools { change }: ChangePools,
-) -> Result<Operation, ApiError> {
-    if matches!(
-        change,
-        PoolChange::Bind { .. } | PoolChange::SetDefaults { .. }
-    ) {
-        accounts::refresh(&server, Duration::ZERO).await?;
+async fn change_pools(server: &Server, caller: Caller, call: ChangePools) -> Reply<ChangePools> {
+    let change = call.change;
+    if let PoolChange::Bind { .. } | PoolChange::SetDefaults { .. } = change {
+        accounts::refresh(server, Duration::ZERO).await?;
     }
     apply(server, caller, AdminCommand::ChangePools { change }).await
 }
 
 async fn reload_topology(
-    server: Arc<Server>,
+    server: &Server,
     caller: Caller,
     _: ReloadTopology,
-) -> Result<TopologyView, ApiError> {
+) -> Reply<ReloadTopology> {
     // The config is read again for the topology's path, so that a first budget needs no restart.
     let path = server.config.path.clone();
     let topology = blocking(move || {
@@ -139,7 +117,7 @@ async fn reload_topology(
     })
     .await
     .map_err(|why| Refusal(format!("{why}\nThe old topology stays in force")))?;
-    act(Arc::clone(&server), caller, |ledger, actor| {
+    act(server, caller, |ledger, actor| {
         ledger.set_topology(topology, actor);
         Ok(())
     })

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use api::calls::{BackupPiece, ReadBackup, StartBackup};
@@ -12,11 +12,11 @@ use host::system::{now, user_name};
 use ledger::Refusal;
 use tokio::sync::watch;
 
+use super::call::Reply;
 use super::request_log;
 use crate::Server;
 use crate::auth::Caller;
-use crate::blocking::blocking;
-use crate::error::ApiError;
+use crate::blocking::{blocking, lock};
 
 const PIECE_BYTES: u64 = 1 << 20;
 /// This is well within a client's time limit.
@@ -34,26 +34,18 @@ struct Backup {
 pub struct Backups(Mutex<HashMap<u64, Backup>>);
 
 impl Backups {
-    fn lock(&self) -> MutexGuard<'_, HashMap<u64, Backup>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub fn drop_abandoned(&self) {
-        self.lock()
-            .retain(|_, backup| backup.asked_for.elapsed() < ABANDONED_AFTER);
+        lock(&self.0).retain(|_, backup| backup.asked_for.elapsed() < ABANDONED_AFTER);
     }
 }
 
-pub async fn start(server: Arc<Server>, caller: Caller, _: StartBackup) -> Result<u64, ApiError> {
+pub async fn start(server: &'static Server, caller: Caller, _: StartBackup) -> Reply<StartBackup> {
     let (done, copy) = watch::channel(None);
-    let id = {
-        let mut backups = server.backups.lock();
-        // Ids follow the clock, so that none from before a restart is given out again.
-        let id = backups.keys().fold(now().0, |id, taken| id.max(taken + 1));
-        let asked_for = Instant::now();
-        backups.insert(id, Backup { copy, asked_for });
-        id
-    };
+    let mut backups = lock(&server.backups.0);
+    // Ids follow the clock, so that none from before a restart is given out again.
+    let id = backups.keys().fold(now().0, |id, taken| id.max(taken + 1));
+    let asked_for = Instant::now();
+    backups.insert(id, Backup { copy, asked_for });
     // A copy takes long, and the hooks need the blocking pool's threads.
     std::thread::spawn(move || {
         tracing::info!("{}: takes a backup", user_name(caller.uid));
@@ -63,13 +55,10 @@ pub async fn start(server: Arc<Server>, caller: Caller, _: StartBackup) -> Resul
     Ok(id)
 }
 
-pub async fn read(
-    server: Arc<Server>,
-    _: Caller,
-    ReadBackup { id, offset }: ReadBackup,
-) -> Result<Option<BackupPiece>, ApiError> {
+pub async fn read(server: &Server, _: Caller, call: ReadBackup) -> Reply<ReadBackup> {
+    let ReadBackup { id, offset } = call;
     let mut copy = {
-        let mut backups = server.backups.lock();
+        let mut backups = lock(&server.backups.0);
         let backup = backups.get_mut(&id).ok_or_else(gone)?;
         backup.asked_for = Instant::now();
         backup.copy.clone()
@@ -88,7 +77,7 @@ pub async fn read(
         .await
         .map_err(|error| Refusal(format!("gpupowerd cannot read its copy: {error}")))?;
     if piece.is_last {
-        let backup = server.backups.lock().remove(&id);
+        let backup = lock(&server.backups.0).remove(&id);
         // Freeing a large file takes a while.
         blocking(move || drop((backup, copy))).await;
     }

@@ -1,6 +1,5 @@
 //! Turns a handler into a route: it checks the caller, reads the JSON, and signs the reply.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use api::calls::{Access, Call};
@@ -16,7 +15,7 @@ use axum::routing::post;
 use super::request_log;
 use crate::Server;
 use crate::auth::{AuthMethod, Authenticator, Caller, munge_credential};
-use crate::blocking::blocking;
+use crate::blocking::{blocking, lock};
 use crate::error::{ApiError, json_response};
 
 /// A node's report after a long outage is the largest request.
@@ -25,40 +24,41 @@ const LARGEST_USER_REQUEST: usize = 2 << 20;
 /// An agent that dies halfway through a report must not hold up the other agents.
 const BODY_TIME_LIMIT: Duration = Duration::from_secs(10);
 
-pub trait CallRoutes {
-    /// Adds a route. The handler's type of call gives its path and says who may use it.
-    fn call<C: Call, F: Future<Output = Result<C::Reply, ApiError>> + Send + 'static>(
-        self,
-        handler: fn(Arc<Server>, Caller, C) -> F,
-    ) -> Self;
-}
+pub type Routes = Router<&'static Server>;
 
-impl CallRoutes for Router<Arc<Server>> {
-    fn call<C: Call, F: Future<Output = Result<C::Reply, ApiError>> + Send + 'static>(
+/// What the handler of a call gives.
+pub type Reply<C> = Result<<C as Call>::Reply, ApiError>;
+
+pub trait CallRoutes: Into<Routes> {
+    /// Adds a route. The handler's type of call gives its path and says who may use it.
+    fn call<C: Call, F: Future<Output = Reply<C>> + Send + 'static>(
         self,
-        handler: fn(Arc<Server>, Caller, C) -> F,
-    ) -> Self {
-        self.route(
-            C::PATH,
-            post(move |State(server), request| serve(server, request, handler)),
-        )
+        handler: impl Fn(&'static Server, Caller, C) -> F + Copy + Send + Sync + 'static,
+    ) -> Routes {
+        let route = post(move |State(server), request| serve(server, request, handler));
+        self.into().route(C::PATH, route)
     }
 }
 
-pub async fn serve<C: Call, F: Future<Output = Result<C::Reply, ApiError>>>(
-    server: Arc<Server>,
+impl CallRoutes for Routes {}
+
+pub async fn serve<C: Call, F: Future<Output = Reply<C>>>(
+    server: &'static Server,
     request: Request,
-    handler: impl FnOnce(Arc<Server>, Caller, C) -> F,
+    handler: impl FnOnce(&'static Server, Caller, C) -> F,
 ) -> Response {
     let credential = munge_credential(request.headers());
-    let reply = match read_call::<C>(&server, request).await {
-        Ok((caller, call)) => handler(Arc::clone(&server), caller, call).await,
+    let reply = match read_call::<C>(server, request).await {
+        Ok((caller, call)) => handler(server, caller, call).await,
         Err(error) => Err(error),
     };
     blocking(move || respond(&server.auth, credential, reply)).await
 }
 
-async fn read_call<C: Call>(server: &Server, request: Request) -> Result<(Caller, C), ApiError> {
+async fn read_call<C: Call>(
+    server: &'static Server,
+    request: Request,
+) -> Result<(Caller, C), ApiError> {
     let (head, body) = request.into_parts();
     // The caller is identified first, so that a stranger's body is never read.
     let (caller, method) = server.auth.identify(&head.headers).await?;
@@ -85,10 +85,7 @@ async fn read_call<C: Call>(server: &Server, request: Request) -> Result<(Caller
         }
         let values = head.headers.get_all(HookTime::HEADER).into_iter();
         for time in values.filter_map(|value| HookTime::parse(value.to_str().ok()?)) {
-            server
-                .metrics
-                .hook_times()
-                .observe(time.hook.name(), time.elapsed);
+            lock(&server.hook_times).observe(time.hook.name(), time.elapsed);
         }
     }
     let call = serde_json::from_slice(&body)
@@ -122,12 +119,11 @@ fn respond(
         }
         _ => return json_response(status, body),
     };
-    let mut response = json_response(status, body);
     match auth.sign(&digest) {
-        Ok(signed) => {
-            response.headers_mut().insert(signature::HEADER, signed);
+        Ok(signed) => ([(signature::HEADER, signed)], json_response(status, body)).into_response(),
+        Err(error) => {
+            tracing::error!("{error}");
+            json_response(status, body)
         }
-        Err(error) => tracing::error!("{error}"),
     }
-    response
 }

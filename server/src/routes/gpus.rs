@@ -1,35 +1,29 @@
 //! The calls about single GPUs: the inventory and assignments.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use api::calls::inventory::{AssignGpu, FindGpus, ShowGpu, UnassignGpu};
-use axum::Router;
 use ledger::views;
-use libpower::protocol::gpu_details::GpuDetails;
 use libpower::protocol::gpu_filter::GpuStatus;
-use libpower::protocol::gpus::GpuPage;
-use libpower::protocol::groups::Assigned;
 use libpower::protocol::obstacle::Obstacle;
 use libpower::text::is_plain_name;
 use slurm::commands::{NodeState, Slurm, SlurmError};
 use tokio::sync::Semaphore;
 
 use super::admin::{act, refuse_under_dps};
-use super::call::CallRoutes;
+use super::call::{CallRoutes, Reply, Routes};
 use crate::Server;
 use crate::auth::Caller;
 use crate::blocking::blocking;
 use crate::error::ApiError;
 
 const SLURM_TIME_LIMIT: Duration = Duration::from_secs(2);
-const WARM_UP_POLL: Duration = Duration::from_millis(50);
 
 /// Any user can cause a query, and a slow slurmctld must not tie up the threads that MUNGE needs.
 static SLURM_QUERIES: Semaphore = Semaphore::const_new(2);
 
-pub fn routes() -> Router<Arc<Server>> {
-    Router::new()
+pub fn routes() -> Routes {
+    Routes::new()
         .call(find_gpus)
         .call(show_gpu)
         .call(assign)
@@ -42,14 +36,7 @@ pub fn routes() -> Router<Arc<Server>> {
 
 /// Just after a start, a node that is up cannot be told from one that is down.
 pub async fn wait_for_agents(server: &Server) -> Result<(), ApiError> {
-    while server
-        .engine
-        .read(|ledger, _| views::is_warming_up(ledger))
-        .await?
-    {
-        tokio::time::sleep(WARM_UP_POLL).await;
-    }
-    Ok(())
+    server.engine.wait_while(views::is_warming_up, None).await
 }
 
 /// Asks Slurm about one node. It gives nothing if Slurm fails or is slow.
@@ -79,7 +66,7 @@ async fn down_in_slurm(server: &Server, node: &str) -> Option<String> {
     Some(state.reason)
 }
 
-async fn find_gpus(server: Arc<Server>, _: Caller, call: FindGpus) -> Result<GpuPage, ApiError> {
+async fn find_gpus(server: &Server, _: Caller, call: FindGpus) -> Reply<FindGpus> {
     let page = server.engine.read(move |ledger, now| {
         let shown = call.offset..call.offset.saturating_add(call.limit.unwrap_or(usize::MAX));
         views::find_gpus(ledger, &call.filter, shown, call.with_node_names, now)
@@ -87,27 +74,22 @@ async fn find_gpus(server: Arc<Server>, _: Caller, call: FindGpus) -> Result<Gpu
     Ok(page.await??)
 }
 
-async fn show_gpu(
-    server: Arc<Server>,
-    caller: Caller,
-    ShowGpu { node, index }: ShowGpu,
-) -> Result<GpuDetails, ApiError> {
+async fn show_gpu(server: &Server, caller: Caller, call: ShowGpu) -> Reply<ShowGpu> {
     let viewer = caller.visible_uid();
     let details = server
         .engine
-        .read(move |ledger, now| views::gpu_details(ledger, &node, index, viewer, now));
+        .read(move |ledger, now| views::gpu_details(ledger, &call.node, call.index, viewer, now));
     let mut details = details.await??;
     let node = details.gpu.node.clone();
     if details.gpu.state != GpuStatus::Down
-        && let Some(reason) = down_in_slurm(&server, &node).await
+        && let Some(reason) = down_in_slurm(server, &node).await
     {
-        details
-            .notices
-            .push(Obstacle::DownInSlurm(reason).to_string());
+        let notice = Obstacle::DownInSlurm(reason).to_string();
+        details.notices.push(notice);
     }
     // No hook runs when a job is suspended, so only Slurm knows its state.
     if details.workloads.iter().any(|it| it.job_id.is_some())
-        && let Some(jobs) = query_slurm(&server, &node, Slurm::placed_jobs).await
+        && let Some(jobs) = query_slurm(server, &node, Slurm::placed_jobs).await
     {
         for job in jobs {
             let workloads = details.workloads.iter_mut();
@@ -119,14 +101,11 @@ async fn show_gpu(
     Ok(details)
 }
 
-async fn assign(
-    server: Arc<Server>,
-    caller: Caller,
-    AssignGpu { share }: AssignGpu,
-) -> Result<Assigned, ApiError> {
-    wait_for_agents(&server).await?;
-    let down = down_in_slurm(&server, share.node.as_deref().unwrap_or_default()).await;
-    refuse_under_dps(&server)?;
+async fn assign(server: &Server, caller: Caller, call: AssignGpu) -> Reply<AssignGpu> {
+    let share = call.share;
+    wait_for_agents(server).await?;
+    let down = down_in_slurm(server, share.node.as_deref().unwrap_or_default()).await;
+    refuse_under_dps(server)?;
     act(server, caller, move |ledger, actor| {
         ledger.assign(&share, down, actor)
     })

@@ -1,79 +1,64 @@
 //! The calls that plan, start and show MIG partitioning. `tasks::mig` carries it out.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use api::calls::inventory::{PlanMig, SetMig, ShowMig};
-use axum::Router;
 use ledger::{Refusal, views};
 use libpower::gpu::DetectedGpu;
-use libpower::gpu::mig::ChangeId;
 use libpower::job::SlurmJob;
-use libpower::protocol::mig::{ConfLines, MigChangeView, MigPlan, MigRequest};
+use libpower::protocol::mig::{ConfLines, MigRequest};
 use slurm::commands::Slurm;
 use slurm::conf::new_lines::conf_lines;
 use slurm::files::SlurmFiles;
 
 use super::admin::act;
-use super::call::CallRoutes;
+use super::call::{CallRoutes, Reply, Routes};
 use super::gpus::wait_for_agents;
 use super::request_log;
 use crate::Server;
 use crate::auth::Caller;
 use crate::blocking::blocking;
+use crate::engine::Engine;
 use crate::error::ApiError;
 use crate::tasks::mig::{CHANGE_STARTED, MOST_JOBS_ASKED_ABOUT};
 
 const SLURM_TIME_LIMIT: Duration = Duration::from_secs(4);
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
-const POLL: Duration = Duration::from_millis(50);
 
-pub fn routes() -> Router<Arc<Server>> {
-    Router::new().call(plan).call(set).call(show)
+pub fn routes() -> Routes {
+    Routes::new().call(plan).call(set).call(show)
+}
+
+async fn plan_around(engine: &Engine, request: MigRequest, jobs: Vec<SlurmJob>) -> Reply<PlanMig> {
+    let plan = engine.read(move |ledger, now| views::mig_plan(ledger, &request, &jobs, now));
+    Ok(plan.await??)
 }
 
 /// The jobs that Slurm has given GPUs of the nodes that would change.
 async fn jobs_in_the_way(server: &Server, request: &MigRequest) -> Result<Vec<SlurmJob>, ApiError> {
     wait_for_agents(server).await?;
-    let request = request.clone();
-    let plan = server
-        .engine
-        .read(move |ledger, now| views::mig_plan(ledger, &request, &[], now));
-    let nodes: Vec<String> = plan.await??.nodes_to_change().cloned().collect();
+    let plan = plan_around(&server.engine, request.clone(), Vec::new()).await?;
+    let nodes: Vec<String> = plan.nodes_to_change().cloned().collect();
     if nodes.is_empty() {
         return Ok(Vec::new());
     }
     let slurm = Slurm::new(&server.config.slurm, SLURM_TIME_LIMIT);
     let jobs = blocking(move || slurm.gpu_jobs(&nodes, MOST_JOBS_ASKED_ABOUT)).await;
-    Ok(jobs.map_err(|error| {
-        Refusal(format!(
-            "partitioning needs Slurm, to keep jobs off the nodes: {error}"
-        ))
-    })?)
+    let why = "partitioning needs Slurm, to keep jobs off the nodes";
+    Ok(jobs.map_err(|error| Refusal(format!("{why}: {error}")))?)
 }
 
-async fn plan(
-    server: Arc<Server>,
-    _: Caller,
-    PlanMig { request }: PlanMig,
-) -> Result<MigPlan, ApiError> {
-    let jobs = jobs_in_the_way(&server, &request).await?;
-    let plan = server
-        .engine
-        .read(move |ledger, now| views::mig_plan(ledger, &request, &jobs, now));
-    Ok(plan.await??)
+async fn plan(server: &Server, _: Caller, call: PlanMig) -> Reply<PlanMig> {
+    let jobs = jobs_in_the_way(server, &call.request).await?;
+    plan_around(&server.engine, call.request, jobs).await
 }
 
-async fn set(
-    server: Arc<Server>,
-    caller: Caller,
-    SetMig { request }: SetMig,
-) -> Result<ChangeId, ApiError> {
-    let jobs = jobs_in_the_way(&server, &request).await?;
+async fn set(server: &'static Server, caller: Caller, call: SetMig) -> Reply<SetMig> {
+    let jobs = jobs_in_the_way(server, &call.request).await?;
     // This runs in a task of its own, because a handler is cancelled when its caller hangs up.
     let start = tokio::spawn(async move {
         let id = act(server, caller, move |ledger, actor| {
-            ledger.start_partitioning(&request, &jobs, actor)
+            ledger.start_partitioning(&call.request, &jobs, actor)
         })
         .await;
         CHANGE_STARTED.notify_one();
@@ -82,24 +67,14 @@ async fn set(
     start.await.map_err(|_| ApiError::NotStored)?
 }
 
-async fn show(
-    server: Arc<Server>,
-    _: Caller,
-    ShowMig { id, wait_ms }: ShowMig,
-) -> Result<MigChangeView, ApiError> {
-    let wait = Duration::from_millis(wait_ms).min(LONGEST_WAIT);
+async fn show(server: &'static Server, _: Caller, call: ShowMig) -> Reply<ShowMig> {
+    let wait = Duration::from_millis(call.wait_ms).min(LONGEST_WAIT);
     request_log::note_wait(wait);
-    let deadline = Instant::now() + wait;
-    while Instant::now() < deadline
-        && server
-            .engine
-            .read(|ledger, _| views::is_partitioning(ledger))
-            .await?
-    {
-        tokio::time::sleep(POLL).await;
-    }
-    let found = server.engine.read(move |ledger, _| {
-        let change = views::mig_change(ledger, id)?;
+    let deadline = Some(Instant::now() + wait);
+    let engine = &server.engine;
+    engine.wait_while(views::is_partitioning, deadline).await?;
+    let found = engine.read(move |ledger, _| {
+        let change = views::mig_change(ledger, call.id)?;
         let nodes = if change.completed {
             views::partitioned_nodes(ledger, &change)
         } else {
@@ -109,7 +84,7 @@ async fn show(
     });
     let (mut change, nodes) = found.await??;
     if !nodes.is_empty() {
-        change.lines = blocking(move || lines_for(&server, &nodes)).await;
+        change.lines = blocking(move || lines_for(server, &nodes)).await;
     }
     Ok(change)
 }

@@ -14,14 +14,10 @@ mod sync;
 mod usage;
 mod views;
 
-use std::sync::Arc;
-
-use axum::Router;
 use axum::http::header::CONTENT_TYPE;
 use axum::routing::get;
 
-use crate::Server;
-use call::CallRoutes;
+use call::{CallRoutes, Routes};
 
 const HEALTH: &str = concat!(
     r#"{"ok":true,"version":""#,
@@ -29,12 +25,10 @@ const HEALTH: &str = concat!(
     r#""}"#
 );
 
-pub fn routes() -> Router<Arc<Server>> {
-    Router::new()
-        .route(
-            "/v1/health",
-            get(async || ([(CONTENT_TYPE, "application/json")], HEALTH)),
-        )
+pub fn routes() -> Routes {
+    let health = get(async || ([(CONTENT_TYPE, "application/json")], HEALTH));
+    Routes::new()
+        .route("/v1/health", health)
         .merge(admin::routes())
         .merge(gpus::routes())
         .merge(jobs::routes())

@@ -1,10 +1,9 @@
 //! The API's OpenAPI document, made from the list of calls and their types.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 
 use api::calls::{Access, Call, ErrorReply, Visitor};
 use api::signature;
-use axum::Router;
 use axum::http::header;
 use axum::response::IntoResponse;
 use axum::routing::get;
@@ -13,7 +12,7 @@ use schemars::transform::RecursiveTransform;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde_json::{Map, Value, json};
 
-use crate::Server;
+use super::call::Routes;
 use crate::blocking::blocking;
 
 const PATH: &str = "/v1/openapi.json";
@@ -59,8 +58,8 @@ const ERRORS: [(&str, &str, &str); 6] = [
     ),
 ];
 
-pub fn routes() -> Router<Arc<Server>> {
-    Router::new().route(PATH, get(serve))
+pub fn routes() -> Routes {
+    Routes::new().route(PATH, get(serve))
 }
 
 async fn serve() -> impl IntoResponse {
@@ -74,13 +73,13 @@ fn document() -> Value {
         SchemaSettings::draft2020_12().with_transform(RecursiveTransform(plain_enum));
     settings.definitions_path = "/components/schemas".into();
     let mut calls = Calls {
-        paths: Map::new(),
+        paths: plain_paths(),
         schemas: settings.into_generator(),
     };
     api::calls::visit_all(&mut calls);
     let error = calls.schemas.subschema_for::<ErrorReply>().to_value();
     let errors = ERRORS.map(|(_, name, meaning)| (name.to_owned(), response(meaning, &error)));
-    calls.paths.extend(plain_paths());
+
     json!({
         "openapi": "3.1.0",
         "info": {
@@ -126,12 +125,8 @@ fn plain_enum(schema: &mut Schema) {
         return;
     };
     let mut words = Vec::new();
-    let mut description = Vec::from_iter(
-        schema
-            .get("description")
-            .and_then(Value::as_str)
-            .map(str::to_owned),
-    );
+    let of_enum = schema.get("description").and_then(Value::as_str);
+    let mut description = Vec::from_iter(of_enum.map(str::to_owned));
     for variant in variants {
         match (&variant["const"], &variant["enum"]) {
             (word @ Value::String(_), _) => words.push(word.clone()),
@@ -148,7 +143,7 @@ fn plain_enum(schema: &mut Schema) {
 }
 
 struct Calls {
-    paths: Map<String, Value>,
+    paths: Value,
     schemas: SchemaGenerator,
 }
 
@@ -161,8 +156,7 @@ impl Visitor for Calls {
         if let Some(about) = self.schemas.definitions()[&*name].get("description") {
             post["description"] = about.clone();
         }
-        self.paths
-            .insert(C::PATH.to_owned(), json!({ "post": post }));
+        self.paths[C::PATH] = json!({ "post": post });
     }
 }
 
@@ -212,7 +206,7 @@ fn responses(success: Value) -> Value {
 }
 
 /// The paths that are not calls.
-fn plain_paths() -> [(String, Value); 3] {
+fn plain_paths() -> Value {
     let health = json!({
         "type": "object",
         "properties": { "ok": { "type": "boolean" }, "version": { "type": "string" } },
@@ -230,18 +224,11 @@ fn plain_paths() -> [(String, Value); 3] {
             "content": { "text/plain": { "schema": { "type": "string" } } },
         })),
     } });
-    [
-        (
-            "/v1/health",
-            public_get("Health", "Whether the server is up", health),
-        ),
-        (
-            PATH,
-            public_get("OpenApi", "This document", json!({ "type": "object" })),
-        ),
-        ("/metrics", metrics),
-    ]
-    .map(|(path, item)| (path.to_owned(), item))
+    json!({
+        "/v1/health": public_get("Health", "Whether the server is up", health),
+        PATH: public_get("OpenApi", "This document", json!({ "type": "object" })),
+        "/metrics": metrics,
+    })
 }
 
 fn public_get(name: &str, summary: &str, schema: Value) -> Value {

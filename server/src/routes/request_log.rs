@@ -59,19 +59,15 @@ pub fn note_caller(uid: u32) {
 
 /// Says that the request may wait this long on purpose. One that may wait is never logged as slow.
 pub fn note_wait(wait: Duration) {
-    CURRENT
-        .try_with(|record| record.is_long_poll.set(!wait.is_zero()))
-        .ok();
+    let noted = CURRENT.try_with(|record| record.is_long_poll.set(!wait.is_zero()));
+    noted.ok();
 }
 
 impl Drop for RequestRecord {
     fn drop(&mut self) {
         let duration = self.arrived.elapsed();
-        if self
-            .status
-            .get()
-            .is_some_and(|status| status.is_server_error())
-        {
+        let status = self.status.get();
+        if status.is_some_and(|status| status.is_server_error()) {
             tracing::warn!("failed request {}", self.describe(duration));
         } else if duration >= SLOW && !self.is_long_poll.get() {
             tracing::warn!("slow request {}", self.describe(duration));
@@ -83,18 +79,14 @@ impl Drop for RequestRecord {
 
 impl RequestRecord {
     fn describe(&self, duration: Duration) -> String {
+        let (uid, status) = (self.uid.get(), self.status.get());
         format!(
             "method={} path={} peer={} uid={} status={} duration_ms={:.1}",
             self.method,
             self.route.as_ref().map_or("unknown", MatchedPath::as_str),
             self.peer.ip().to_canonical(),
-            self.uid
-                .get()
-                .map_or("none".to_owned(), |uid| uid.to_string()),
-            self.status
-                .get()
-                .as_ref()
-                .map_or("none", StatusCode::as_str),
+            uid.map_or("none".to_owned(), |uid| uid.to_string()),
+            status.as_ref().map_or("none", StatusCode::as_str),
             duration.as_secs_f64() * 1000.0,
         )
     }

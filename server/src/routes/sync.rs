@@ -1,10 +1,8 @@
 //! Takes a node's report, and answers with its desired state.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use api::calls::{Call, SyncAgent, SyncNode};
-use axum::Router;
 use axum::extract::{Request, State};
 use axum::response::Response;
 use axum::routing::post;
@@ -13,7 +11,7 @@ use libpower::protocol::sync::DesiredState;
 use libpower::text::{is_plain_name, quote};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use super::call::serve;
+use super::call::{Routes, serve};
 use super::request_log;
 use crate::Server;
 use crate::error::ApiError;
@@ -23,13 +21,13 @@ const LONGEST_WAIT: Duration = Duration::from_secs(120);
 /// Limits the agents' reports in progress, so that a burst waits unread and holds up no hook.
 static AGENT_REPORTS: Semaphore = Semaphore::const_new(32);
 
-pub fn routes() -> Router<Arc<Server>> {
-    Router::new()
+pub fn routes() -> Routes {
+    Routes::new()
         .route(SyncNode::PATH, post(from_hook))
         .route(SyncAgent::PATH, post(from_agent))
 }
 
-async fn from_hook(State(server): State<Arc<Server>>, request: Request) -> Response {
+async fn from_hook(State(server): State<&'static Server>, request: Request) -> Response {
     let arrived = Instant::now();
     serve(server, request, |server, _, call| {
         sync(server, call, arrived, None)
@@ -37,7 +35,7 @@ async fn from_hook(State(server): State<Arc<Server>>, request: Request) -> Respo
     .await
 }
 
-async fn from_agent(State(server): State<Arc<Server>>, request: Request) -> Response {
+async fn from_agent(State(server): State<&'static Server>, request: Request) -> Response {
     let arrived = Instant::now();
     let permit = AGENT_REPORTS.acquire().await.ok();
     serve(server, request, |server, _, call: SyncAgent| {
@@ -47,7 +45,7 @@ async fn from_agent(State(server): State<Arc<Server>>, request: Request) -> Resp
 }
 
 async fn sync(
-    server: Arc<Server>,
+    server: &Server,
     SyncNode { report, wait_ms }: SyncNode,
     arrived: Instant,
     permit: Option<SemaphorePermit<'static>>,
@@ -63,9 +61,8 @@ async fn sync(
     let answer = server.engine.change_then(
         move |state, now| {
             state.idle.observe(&report, now);
-            Ok(state
-                .ledger
-                .take_report(report, now, |allocation| state.store.past_of(allocation))?)
+            let (ledger, store) = (&mut state.ledger, &state.store);
+            Ok(ledger.take_report(report, now, |allocation| store.past_of(allocation))?)
         },
         move |state, ()| {
             let desired = views::desired_state(&state.ledger, &node);
@@ -79,9 +76,9 @@ async fn sync(
     let (desired, newer) = answer.await?;
     // The report is stored, so another agent may go on while this one waits.
     drop(permit);
+    let time_left = wait.saturating_sub(arrived.elapsed());
     if let Some(newer) = newer
-        && let Ok(Ok(newer)) =
-            tokio::time::timeout(wait.saturating_sub(arrived.elapsed()), newer).await
+        && let Ok(Ok(newer)) = tokio::time::timeout(time_left, newer).await
     {
         return Ok(newer);
     }

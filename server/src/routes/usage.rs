@@ -1,37 +1,31 @@
 //! Answers `gpupower report` from the ledger and the history together.
 
-use std::sync::Arc;
-
 use api::calls::ShowUsage;
 use host::system::now;
 use ledger::views;
-use libpower::usage::{Usage, UsageReport};
+use libpower::usage::Usage;
 use tokio::sync::Semaphore;
 
+use super::call::Reply;
 use crate::Server;
 use crate::auth::Caller;
 use crate::blocking::blocking;
-use crate::error::ApiError;
 
 /// Anyone may ask for a report, and the hooks need the other blocking threads.
 static USAGE_QUERIES: Semaphore = Semaphore::const_new(2);
 
-pub async fn report(
-    server: Arc<Server>,
-    caller: Caller,
-    ShowUsage { by, window }: ShowUsage,
-) -> Result<UsageReport, ApiError> {
+pub async fn report(server: &'static Server, caller: Caller, call: ShowUsage) -> Reply<ShowUsage> {
     let permit = USAGE_QUERIES.acquire().await;
-    let reader = Arc::clone(&server);
+    let engine = &server.engine;
     // The ledger and the history are read at one moment, so that each job is in exactly one.
-    let begun = server.engine.change_then(
+    let begun = engine.change_then(
         |_, _| Ok(()),
         move |state, ()| {
             let now = now();
-            let mut usage = Usage::new(by, window, caller.visible_uid());
+            let mut usage = Usage::new(call.by, call.window, caller.visible_uid());
             views::add_running_jobs(&state.ledger, &mut usage, now);
             usage.add_idle(&state.idle.so_far(views::installed_gpus(&state.ledger), now));
-            reader.history.snapshot().map(|history| (usage, history))
+            server.history.snapshot().map(|history| (usage, history))
         },
     );
     let (mut usage, history) = begun.await??;
@@ -40,15 +34,13 @@ pub async fn report(
         history.add_to(&mut usage).map(|()| usage.finish())
     })
     .await?;
-    let counts_modules = server
-        .engine
-        .read(|ledger, _| views::counts_modules(ledger));
+    let counts_modules = engine.read(|ledger, _| views::counts_modules(ledger));
     if counts_modules.await? {
         let notice = "on Grace nodes the energy is the whole module's, with its CPU and memory, counted once";
         report.notices.push(notice.to_owned());
     }
     if let Some(retention) = server.config.history.retention
-        && now().since(window.from) > retention.0
+        && now().since(call.window.from) > retention.0
     {
         report.notices.push(format!(
             "what ended more than {retention} ago is left out, because history.retention deletes \

@@ -56,11 +56,9 @@ pub enum ChartError {
 
 impl ChartError {
     pub fn discard_damaged(&self, state_dir: &Path) {
-        let ChartError::Sql(error) = self else {
-            return;
-        };
-        if let Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) =
-            error.sqlite_error_code()
+        if let ChartError::Sql(error) = self
+            && let Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) =
+                error.sqlite_error_code()
         {
             for suffix in ["", "-wal", "-shm"] {
                 std::fs::remove_file(state_dir.join(format!("{DATABASE}{suffix}"))).ok();
@@ -112,31 +110,27 @@ impl ChartStore {
     ) -> rusqlite::Result<()> {
         let transaction = self.0.transaction()?;
         for series in &sample.series {
-            transaction
-                .prepare_cached(
-                    "INSERT OR REPLACE INTO power VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8)",
-                )?
-                .execute(params![
-                    series.domain.as_deref().unwrap_or_default(),
-                    millis(sample.at),
-                    millis(sample.at + lasting),
-                    series.limit_w,
-                    series.charge_w,
-                    series.draw_w,
-                    sample.assigned,
-                    sample.utilization
-                ])?;
+            let query = "INSERT OR REPLACE INTO power VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8)";
+            transaction.prepare_cached(query)?.execute(params![
+                series.domain.as_deref().unwrap_or_default(),
+                millis(sample.at),
+                millis(sample.at + lasting),
+                series.limit_w,
+                series.charge_w,
+                series.draw_w,
+                sample.assigned,
+                sample.utilization
+            ])?;
         }
         for (job, point) in draws {
-            transaction
-                .prepare_cached("INSERT INTO job_draw VALUES (?1, ?2, ?3, ?4, ?5)")?
-                .execute(params![
-                    job.job_id.0,
-                    job.uid,
-                    millis(point.from_ms),
-                    millis(point.until_ms),
-                    point.draw_w
-                ])?;
+            let query = "INSERT INTO job_draw VALUES (?1, ?2, ?3, ?4, ?5)";
+            transaction.prepare_cached(query)?.execute(params![
+                job.job_id.0,
+                job.uid,
+                millis(point.from_ms),
+                millis(point.until_ms),
+                point.draw_w
+            ])?;
         }
         transaction.execute(
             "DELETE FROM job_draw WHERE rowid <= (SELECT max(rowid) FROM job_draw) - ?1",
@@ -163,13 +157,10 @@ impl ChartStore {
         let domain = domain.unwrap_or_default();
         let from = millis(window.from);
         let first = "SELECT min(from_ms) FROM power WHERE domain = ?1 AND from_ms >= ?2";
-        let first: Option<i64> = self
-            .0
-            .query_row(first, params![domain, from], |row| row.get(0))?;
+        let first: Option<i64> = self.0.query_row(first, (domain, from), |row| row.get(0))?;
+        let span = millis(window.until) - first.unwrap_or(from);
         // Whole seconds, so that the steps stay put from one refresh to the next.
-        let step = ((millis(window.until) - first.unwrap_or(from)) / i64::from(points) / 1000)
-            .max(1)
-            * 1000;
+        let step = (span / i64::from(points) / 1000).max(1) * 1000;
         let mut statement = self.0.prepare(
             "SELECT min(from_ms), max(until_ms), avg(limit_w), avg(charge_w), avg(draw_w), avg(assigned), avg(utilization)
             FROM power WHERE domain = ?1 AND from_ms >= ?2 GROUP BY from_ms / ?3 ORDER BY 1",

@@ -17,16 +17,16 @@ const MOST_ROWS: u32 = 100_000;
 /// Jobs without GPUs are stored only to be counted in reports, and are not listed.
 pub(super) const IS_LISTED: &str = "(has_holds OR refused OR ended_ms IS NULL)";
 
+/// A run with its allocations.
+pub type StoredRun = (Run, Vec<NodeAllocation>);
+
 pub struct HistoryReader {
     pub(super) path: PathBuf,
 }
 
 pub(super) fn labels(database: &Connection) -> Result<Vec<(i64, Label)>, StoreError> {
-    select(
-        database,
-        "SELECT '[' || id || ',' || json || ']' FROM labels",
-        [],
-    )
+    let query = "SELECT '[' || id || ',' || json || ']' FROM labels";
+    select(database, query, [])
 }
 
 /// Whether the runs of this label pass the filter, times aside.
@@ -49,7 +49,7 @@ pub(super) fn select_runs(
     database: &Connection,
     query: &str,
     parameters: impl Params,
-) -> Result<Vec<(Run, Vec<NodeAllocation>)>, StoreError> {
+) -> Result<Vec<StoredRun>, StoreError> {
     let mut runs = Vec::new();
     for run in select::<Run>(database, query, parameters)? {
         let query = "SELECT json FROM holds WHERE run_id = ?1";
@@ -61,9 +61,8 @@ pub(super) fn select_runs(
 
 impl HistoryReader {
     pub fn new(state_dir: &Path) -> HistoryReader {
-        HistoryReader {
-            path: state_dir.join(DATABASE),
-        }
+        let path = state_dir.join(DATABASE);
+        HistoryReader { path }
     }
 
     pub(super) fn open(&self) -> Result<Connection, StoreError> {
@@ -79,10 +78,7 @@ impl HistoryReader {
     }
 
     /// A job's latest run, with its whole timeline.
-    pub fn latest_run(
-        &self,
-        job: JobName,
-    ) -> Result<Option<(Run, Vec<NodeAllocation>)>, StoreError> {
+    pub fn latest_run(&self, job: JobName) -> Result<Option<StoredRun>, StoreError> {
         let database = self.connect()?;
         let (column, key) = match job {
             JobName::Plain(id) => ("job_id", Value::from(id.0)),
@@ -115,7 +111,7 @@ impl HistoryReader {
         filter: &RunFilter,
         owner: Option<u32>,
         limit: u32,
-    ) -> Result<Vec<(Run, Vec<NodeAllocation>)>, StoreError> {
+    ) -> Result<Vec<StoredRun>, StoreError> {
         let database = self.connect()?;
         let mut wanted = Vec::new();
         for (id, label) in labels(&database)? {
@@ -143,11 +139,8 @@ impl HistoryReader {
 
     pub fn events(&self, since: Option<Timestamp>, limit: u32) -> Result<Vec<Event>, StoreError> {
         let query = "SELECT json_object('at_ms', at_ms, 'who', who, 'what', what) FROM events WHERE at_ms >= ?1 ORDER BY id DESC LIMIT ?2";
-        let mut events = select(
-            &self.connect()?,
-            query,
-            params![since.map_or(0, millis), limit.min(MOST_ROWS)],
-        )?;
+        let parameters = params![since.map_or(0, millis), limit.min(MOST_ROWS)];
+        let mut events = select(&self.connect()?, query, parameters)?;
         events.reverse();
         Ok(events)
     }

@@ -5,10 +5,10 @@ use ledger::HistoryEntry;
 use libpower::allocation::NodeAllocation;
 use libpower::run::{GroupId, Run};
 use libpower::usage::{IdleStretch, Label, Portion};
-use rusqlite::{OptionalExtension, params};
+use rusqlite::params;
 use serde_json::to_string;
 
-use super::{Store, StoreError, millis};
+use super::{Store, StoreError, millis, select_id};
 
 impl Store {
     /// A run and its allocations may come in either order, and any number of times.
@@ -25,12 +25,11 @@ impl Store {
 
     fn label_id(&self, label: &Label) -> Result<i64, StoreError> {
         let json = to_string(label)?;
-        let known = self
-            .database
-            .prepare_cached("SELECT id FROM labels WHERE json = ?1")?
-            .query_row([&json], |row| row.get(0))
-            .optional()?;
-        if let Some(id) = known {
+        if let Some(id) = select_id(
+            &self.database,
+            "SELECT id FROM labels WHERE json = ?1",
+            &json,
+        )? {
             return Ok(id);
         }
         self.write("INSERT INTO labels (json) VALUES (?1)", [json])?;

@@ -23,14 +23,14 @@ use ledger::{Effects, HistoryLookup, Stored};
 use libpower::allocation::NodeAllocation;
 use libpower::run::GroupId;
 use libpower::units::Timestamp;
-use rusqlite::{Connection, Params, Row, params};
+use rusqlite::{Connection, OptionalExtension, Params, Row, ToSql, params};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::to_string;
 
 use restore::RestoreDetector;
 
-pub use history::HistoryReader;
+pub use history::{HistoryReader, StoredRun};
 
 const DATABASE: &str = "gpupowerd.db";
 /// The key of the restore detector's count in the table `ledger`.
@@ -55,6 +55,12 @@ pub enum StoreError {
 /// SQLite's integers are signed.
 fn millis(time: Timestamp) -> i64 {
     i64::try_from(time.0).unwrap_or(i64::MAX)
+}
+
+/// Runs a query for one row's id, if there is such a row.
+fn select_id(database: &Connection, query: &str, key: impl ToSql) -> rusqlite::Result<Option<i64>> {
+    let mut statement = database.prepare_cached(query)?;
+    statement.query_row([key], |row| row.get(0)).optional()
 }
 
 fn time_at(row: &Row, column: usize) -> rusqlite::Result<Timestamp> {
@@ -153,15 +159,11 @@ impl Store {
         statement: &str,
         parameters: impl Params,
     ) -> Result<usize, StoreError> {
-        if self.database.is_autocommit() {
-            self.database
-                .prepare_cached("BEGIN IMMEDIATE")?
-                .execute([])?;
+        let database = &self.database;
+        if database.is_autocommit() {
+            database.prepare_cached("BEGIN IMMEDIATE")?.execute([])?;
         }
-        Ok(self
-            .database
-            .prepare_cached(statement)?
-            .execute(parameters)?)
+        Ok(database.prepare_cached(statement)?.execute(parameters)?)
     }
 
     pub fn past_of(&self, allocation: &NodeAllocation) -> Result<HistoryLookup, StoreError> {
@@ -177,11 +179,8 @@ impl Store {
         }
         let without_node = "SELECT json FROM runs WHERE job_id = ?1 AND NOT EXISTS (SELECT 1 FROM holds WHERE run_id = runs.id AND node = ?2)
             ORDER BY started_ms DESC LIMIT 16";
-        Ok(HistoryLookup::New(select(
-            &self.database,
-            without_node,
-            params![allocation.job.id.0, allocation.node],
-        )?))
+        let parameters = params![allocation.job.id.0, allocation.node];
+        select(&self.database, without_node, parameters).map(HistoryLookup::New)
     }
 
     /// Once this returns, the changes survive `kill -9`. With `needs_fsync` they survive a power cut.

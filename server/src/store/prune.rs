@@ -1,9 +1,9 @@
 //! Deletes old history, a few rows at a time.
 
 use libpower::units::Timestamp;
-use rusqlite::{OptionalExtension, params};
+use rusqlite::params;
 
-use super::{Store, StoreError, millis};
+use super::{Store, StoreError, millis, select_id};
 
 /// A run is over only once the ledger has let go of it and all of its allocations.
 const OLDEST_RUN: &str = "SELECT id FROM runs INDEXED BY runs_by_start
@@ -29,12 +29,7 @@ impl Store {
     pub fn prune(&self, cutoff: Timestamp, most: u32) -> Result<bool, StoreError> {
         let mut left = self.delete(&OLD_ROWS, millis(cutoff), most)?;
         while left > 0 {
-            let oldest = self
-                .database
-                .prepare_cached(OLDEST_RUN)?
-                .query_row([millis(cutoff)], |row| row.get(0))
-                .optional()?;
-            let Some(run) = oldest else {
+            let Some(run) = select_id(&self.database, OLDEST_RUN, millis(cutoff))? else {
                 return Ok(false);
             };
             left = self.delete(&ROWS_OF_RUN, run, left)?;

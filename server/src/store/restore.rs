@@ -26,23 +26,19 @@ pub struct RestoreDetector {
 impl RestoreDetector {
     pub fn new(lock: File) -> io::Result<RestoreDetector> {
         let metadata = lock.metadata()?;
-        let created = metadata
-            .created()
-            .ok()
-            .and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+        let created = metadata.created().ok();
+        let created = created.and_then(|time| time.duration_since(UNIX_EPOCH).ok());
         let mut bytes = [0; 8];
         // A new lock file is empty, and has counted no commit.
         let commits = lock
             .read_exact_at(&mut bytes, 0)
             .map_or(0, |()| u64::from_be_bytes(bytes));
-        Ok(RestoreDetector {
-            count: CommitCount {
-                inode: metadata.ino(),
-                created_s: created.map(|time| time.as_secs()),
-                commits,
-            },
-            lock,
-        })
+        let count = CommitCount {
+            inode: metadata.ino(),
+            created_s: created.map(|time| time.as_secs()),
+            commits,
+        };
+        Ok(RestoreDetector { lock, count })
     }
 
     /// Whether a database that holds this count is a copy.

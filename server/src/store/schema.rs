@@ -83,10 +83,8 @@ fn apply(database: &mut Connection, migrations: &[&str]) -> Result<(), StoreErro
     let transaction = database.transaction()?;
     let found: u32 = transaction.pragma_query_value(None, "user_version", |row| row.get(0))?;
     let known = migrations.len() as u32;
-    for migration in migrations
-        .get(found as usize..)
-        .ok_or(StoreError::TooNew { found, known })?
-    {
+    let pending = migrations.get(found as usize..);
+    for migration in pending.ok_or(StoreError::TooNew { found, known })? {
         transaction.execute_batch(migration)?;
     }
     if found < known {

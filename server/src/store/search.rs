@@ -1,40 +1,25 @@
 //! Finds runs by the words that a person types.
 
-use libpower::allocation::NodeAllocation;
+use api::calls::web::SearchJobs;
 use libpower::job::JobName;
-use libpower::run::{Run, RunState};
+use libpower::run::RunState;
 use libpower::usage::Label;
 use rusqlite::params_from_iter;
 use rusqlite::types::Value;
 
-use super::history::{IS_LISTED, labels, select_runs};
+use super::history::{IS_LISTED, StoredRun, labels, select_runs};
 use super::{HistoryReader, StoreError};
 
 /// Names have no index, so a search by words reads only this many of the newest runs.
 pub const SEARCHED_RUNS: i64 = 200_000;
 const MOST_WORDS: usize = 8;
 
-pub struct RunSearch {
-    pub text: String,
-    pub state: Option<RunState>,
-    pub owner: Option<u32>,
-    pub offset: u32,
-    pub limit: u32,
-}
-
 /// Whether the user, account, pool or a profile holds this lower-case word.
 fn is_about(label: &Label, word: &str) -> bool {
-    let names = [
-        Some(&label.user),
-        label.account.as_ref(),
-        label.pool.as_ref(),
-    ];
+    let mut names = label.account.iter().chain(&label.pool).chain([&label.user]);
     let profiles = label.profiles.to_string().to_lowercase();
     profiles.contains(&word.replace('-', "_"))
-        || names
-            .into_iter()
-            .flatten()
-            .any(|name| name.to_lowercase().contains(word))
+        || names.any(|name| name.to_lowercase().contains(word))
 }
 
 /// The SQL condition that a run has one of these labels, and that the label holds the word.
@@ -57,11 +42,12 @@ impl HistoryReader {
     /// The newest runs that match every word. A job's id finds it however old it is.
     pub fn search(
         &self,
-        search: &RunSearch,
-    ) -> Result<Vec<(Run, Vec<NodeAllocation>)>, StoreError> {
+        search: &SearchJobs,
+        owner: Option<u32>,
+    ) -> Result<Vec<StoredRun>, StoreError> {
         let database = self.connect()?;
         let mut labels = labels(&database)?;
-        labels.retain(|(_, label)| search.owner.is_none_or(|owner| owner == label.uid));
+        labels.retain(|(_, label)| owner.is_none_or(|owner| owner == label.uid));
         let mut conditions = vec![IS_LISTED.to_owned(), has_label_about(&labels, "")];
         if let Some(state) = search.state {
             conditions.push(has_state(state).to_owned());

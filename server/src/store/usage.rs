@@ -80,13 +80,8 @@ impl HistorySnapshot {
                 timed: row.get(9)?,
                 throttled_s: row.get(10)?,
             };
-            usage.add_whole(
-                payer(row, &payers)?,
-                run_id(row)?,
-                text(row, 4)?,
-                interval(row)?,
-                &gpus,
-            );
+            let payer = payer(row, &payers)?;
+            usage.add_whole(payer, run_id(row)?, text(row, 4)?, interval(row)?, &gpus);
             Ok(())
         })?;
 

@@ -1,7 +1,6 @@
 //! Samples power and utilization for the web page's charts.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use api::calls::web::DrawPoint;
@@ -75,9 +74,10 @@ impl DrawAverager {
     }
 }
 
-pub async fn run(server: Arc<Server>) {
+pub async fn run(server: &'static Server) {
     let retention = server.config.history.retention;
     let kept = retention.map_or(KEPT, |retention| retention.0.min(KEPT));
+    let state_dir = &server.config.state_dir;
     let mut averager = DrawAverager::default();
     let mut pause = server.config.agent.interval.0;
     let mut open_store = None;
@@ -96,9 +96,9 @@ pub async fn run(server: Arc<Server>) {
             next_prune = Instant::now() + PRUNE_INTERVAL.min(kept);
         }
         let store = open_store.take();
-        let state_dir = server.config.state_dir.clone();
+
         let stored = blocking(move || {
-            let mut store = store.map_or_else(|| ChartStore::create(&state_dir), Ok)?;
+            let mut store = store.map_or_else(|| ChartStore::create(state_dir), Ok)?;
             store.add(&sample, pause, &draws)?;
             if should_prune {
                 store.prune(sample.at - kept)?;
@@ -111,7 +111,7 @@ pub async fn run(server: Arc<Server>) {
                 last_error.clear();
             }
             Err(error) => {
-                error.discard_damaged(&server.config.state_dir);
+                error.discard_damaged(state_dir);
                 last_error.warn(error);
             }
         }

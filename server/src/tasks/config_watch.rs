@@ -1,6 +1,5 @@
 //! Notices a config that someone has broken, before a restart does.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use host::log::LastError;
@@ -11,13 +10,13 @@ use crate::blocking::blocking;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
-pub async fn run(server: Arc<Server>) {
+pub async fn run(server: &'static Server) {
     let mut last_error = LastError::default();
     let mut in_ledger = None;
     loop {
         tokio::time::sleep(INTERVAL).await;
-        let reader = Arc::clone(&server);
-        let error = blocking(move || reader.config.read_again().err()).await;
+
+        let error = blocking(move || server.config.read_again().err()).await;
         let error = error.map(|error| error.to_string());
         if let Some(error) = &error {
             last_error.warn(format_args!("{error}; the last good config stays in force"));

@@ -2,7 +2,6 @@
 //!
 //! The ledger stores each change and its phase, so the work goes on after a restart.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use ledger::{Observation, views};
@@ -22,9 +21,9 @@ pub const MOST_JOBS_ASKED_ABOUT: usize = 20;
 
 pub static CHANGE_STARTED: Notify = Notify::const_new();
 
-pub async fn run(server: Arc<Server>) {
+pub async fn run(server: &'static Server) {
     loop {
-        match advance(&server).await {
+        match advance(server).await {
             Ok(Some(pause)) => tokio::time::sleep(pause).await,
             Ok(None) => CHANGE_STARTED.notified().await,
             // The engine has logged why it could not store the step.
@@ -35,11 +34,8 @@ pub async fn run(server: Arc<Server>) {
 
 /// Takes the next step of the change in progress, if any, and gives the pause before the next.
 async fn advance(server: &Server) -> Result<Option<Duration>, ApiError> {
-    let Some((id, phase, nodes)) = server
-        .engine
-        .read(|ledger, _| views::mig_work(ledger))
-        .await?
-    else {
+    let engine = &server.engine;
+    let Some((id, phase, nodes)) = engine.read(|ledger, _| views::mig_work(ledger)).await? else {
         return Ok(None);
     };
     let slurm = Slurm::new(&server.config.slurm, SLURM_TIME_LIMIT);
@@ -53,17 +49,13 @@ async fn advance(server: &Server) -> Result<Option<Duration>, ApiError> {
                 slurm.gpu_jobs(&nodes, MOST_JOBS_ASKED_ABOUT)
             });
             let jobs = jobs.await.map_err(|error| error.to_string());
-            server
-                .engine
-                .observe(Observation::DrainedForMig(jobs))
-                .await?;
+            engine.observe(Observation::DrainedForMig(jobs)).await?;
         }
         MigPhase::Resuming => {
             let resumed = blocking(move || slurm.undrain(&nodes, &reason));
             let resumed = resumed.await.map_err(|error| error.to_string());
             let has_failed = resumed.is_err();
-            server
-                .engine
+            engine
                 .observe(Observation::ResumedAfterMig(resumed))
                 .await?;
             if has_failed {

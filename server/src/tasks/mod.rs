@@ -7,21 +7,18 @@ pub mod mig;
 mod reconcile;
 mod upkeep;
 
-use std::sync::Arc;
-
 use crate::Server;
 
-pub fn start(server: &Arc<Server>) {
-    tokio::spawn(reconcile::run(Arc::clone(server)));
-    tokio::spawn(config_watch::run(Arc::clone(server)));
-    tokio::spawn(mig::run(Arc::clone(server)));
-    tokio::spawn(charts::run(Arc::clone(server)));
-    tokio::spawn(upkeep::store_idle_energy(Arc::clone(server)));
+pub fn start(server: &'static Server) {
+    tokio::spawn(reconcile::run(server));
+    tokio::spawn(config_watch::run(server));
+    tokio::spawn(mig::run(server));
+    tokio::spawn(charts::run(server));
+    tokio::spawn(upkeep::store_idle_energy(server));
     if let Some(retention) = server.config.history.retention {
-        tokio::spawn(upkeep::prune(Arc::clone(server), retention.0));
+        tokio::spawn(upkeep::prune(&server.engine, retention.0));
     }
-    if let Some(section) = server.config.dps.clone() {
-        let server = Arc::clone(server);
-        std::thread::spawn(move || dps_sweep::run(&server.config, &section));
+    if let Some(section) = &server.config.dps {
+        std::thread::spawn(move || dps_sweep::run(&server.config, section));
     }
 }

@@ -3,7 +3,6 @@
 //! A full round runs every `server.reconcile_interval`. Between rounds, only the queue is asked
 //! for, and only while a job's ending is unfinished.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use host::log::LastError;
@@ -12,6 +11,7 @@ use slurm::commands::{Slurm, SlurmError, UnknownJobs};
 
 use crate::Server;
 use crate::blocking::blocking;
+use crate::engine::Engine;
 use crate::error::ApiError;
 
 const POLL: Duration = Duration::from_secs(1);
@@ -27,7 +27,7 @@ enum ReconcileError {
     Ledger(#[from] ApiError),
 }
 
-pub async fn run(server: Arc<Server>) {
+pub async fn run(server: &'static Server) {
     let mut next_round = Instant::now() + GRACE;
     let mut last_error = LastError::default();
     let mut unknown_jobs = UnknownJobs::default();
@@ -36,10 +36,10 @@ pub async fn run(server: Arc<Server>) {
         let is_round = Instant::now() >= next_round;
         if is_round {
             next_round = Instant::now() + server.config.server.reconcile_interval.0;
-        } else if !has_unfinished_ending(&server).await {
+        } else if !has_unfinished_ending(&server.engine).await {
             continue;
         }
-        if let Err(error) = check(&server, is_round, &mut unknown_jobs).await {
+        if let Err(error) = check(server, is_round, &mut unknown_jobs).await {
             last_error.warn(format_args!(
                 "cannot check against Slurm, so nothing is released: {error}"
             ));
@@ -50,10 +50,8 @@ pub async fn run(server: Arc<Server>) {
     }
 }
 
-async fn has_unfinished_ending(server: &Server) -> bool {
-    let answer = server
-        .engine
-        .read(|ledger, now| views::has_unfinished_ending(ledger, GRACE, now));
+async fn has_unfinished_ending(engine: &Engine) -> bool {
+    let answer = engine.read(|ledger, now| views::has_unfinished_ending(ledger, GRACE, now));
     answer.await.unwrap_or(false)
 }
 
@@ -77,10 +75,8 @@ async fn check(
     unknown_jobs: &mut UnknownJobs,
 ) -> Result<(), ReconcileError> {
     let before = server.engine.read(|ledger, _| {
-        (
-            ReconcileSnapshot::of(ledger),
-            views::installed_gpus(ledger) > 0,
-        )
+        let has_gpus = views::installed_gpus(ledger) > 0;
+        (ReconcileSnapshot::of(ledger), has_gpus)
     });
     let (snapshot, has_gpus) = before.await?;
     let needs_states = is_round && has_gpus;
@@ -115,10 +111,8 @@ async fn check(
         let mut moved = std::mem::take(unknown_jobs);
         let (by_node, moved) = blocking(move || (moved.sift(&slurm, &jobs), moved)).await;
         *unknown_jobs = moved;
-        server
-            .engine
-            .observe(Observation::UnknownJobs(by_node))
-            .await?;
+        let observation = Observation::UnknownJobs(by_node);
+        server.engine.observe(observation).await?;
     }
     queried?;
     Ok(())

@@ -2,12 +2,12 @@
 //!
 //! The engine logs any failure, and the next round tries again.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use ledger::views;
 
 use crate::Server;
+use crate::engine::Engine;
 
 /// The cluster's idle energy is stored as one row per interval. A crash loses at most one row.
 const IDLE_INTERVAL: Duration = Duration::from_secs(15);
@@ -16,7 +16,7 @@ const PRUNE_INTERVAL: Duration = Duration::from_secs(60);
 const PRUNE_ROWS: u32 = 200;
 const PRUNE_PAUSE: Duration = Duration::from_millis(20);
 
-pub async fn store_idle_energy(server: Arc<Server>) {
+pub async fn store_idle_energy(server: &'static Server) {
     loop {
         tokio::time::sleep(IDLE_INTERVAL).await;
         let stored = server.engine.change(|state, now| {
@@ -28,11 +28,10 @@ pub async fn store_idle_energy(server: Arc<Server>) {
     }
 }
 
-pub async fn prune(server: Arc<Server>, retention: Duration) {
+pub async fn prune(engine: &Engine, retention: Duration) {
     loop {
-        let has_more = server
-            .engine
-            .change(move |state, now| Ok(state.store.prune(now - retention, PRUNE_ROWS)?));
+        let has_more =
+            engine.change(move |state, now| Ok(state.store.prune(now - retention, PRUNE_ROWS)?));
         let pause = match has_more.await {
             Ok(true) => PRUNE_PAUSE,
             _ => retention.clamp(PRUNE_PAUSE, PRUNE_INTERVAL),

@@ -1,9 +1,8 @@
 //! The calls behind the charts. `tasks::charts` takes the samples.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use api::calls::web::{DrawPoint, PowerHistory, ShowJobDraw, ShowPower};
+use api::calls::web::{PowerHistory, ShowJobDraw, ShowPower};
 use host::system::now;
 use ledger::Refusal;
 use libpower::usage::Interval;
@@ -13,6 +12,7 @@ use crate::Server;
 use crate::auth::Caller;
 use crate::blocking::blocking_limited;
 use crate::error::ApiError;
+use crate::routes::call::Reply;
 use crate::store::charts::{ChartStore, KEPT};
 
 const POINTS: u32 = 240;
@@ -29,16 +29,12 @@ async fn read<T: Default + Send + 'static>(
     Ok(answer.await.map_err(|error| Refusal(error.to_string()))?)
 }
 
-pub async fn show_power(
-    server: Arc<Server>,
-    _: Caller,
-    ShowPower { domain, span_s }: ShowPower,
-) -> Result<PowerHistory, ApiError> {
-    let span = Duration::from_secs(span_s).clamp(SHORTEST_SPAN, KEPT);
+pub async fn show_power(server: &Server, _: Caller, call: ShowPower) -> Reply<ShowPower> {
+    let span = Duration::from_secs(call.span_s).clamp(SHORTEST_SPAN, KEPT);
     let until = now();
     let from = until - span;
-    let points = read(&server, move |store| {
-        store.power(domain.as_deref(), Interval { from, until }, POINTS)
+    let points = read(server, move |store| {
+        store.power(call.domain.as_deref(), Interval { from, until }, POINTS)
     });
     Ok(PowerHistory {
         from_ms: from,
@@ -48,13 +44,13 @@ pub async fn show_power(
 }
 
 pub async fn show_job_draw(
-    server: Arc<Server>,
+    server: &Server,
     caller: Caller,
-    ShowJobDraw { job_id, since_ms }: ShowJobDraw,
-) -> Result<Vec<DrawPoint>, ApiError> {
+    call: ShowJobDraw,
+) -> Reply<ShowJobDraw> {
     let owner = caller.visible_uid();
-    read(&server, move |store| {
-        store.job_draw(job_id, since_ms, owner)
+    read(server, move |store| {
+        store.job_draw(call.job_id, call.since_ms, owner)
     })
     .await
 }

@@ -1,13 +1,10 @@
 //! The page's files, which are part of the binary, and what a browser may do with them.
 
-use std::sync::Arc;
-
-use axum::Router;
 use axum::http::HeaderValue;
 use axum::response::Response;
 use axum::routing::get;
 
-use crate::Server;
+use crate::routes::call::Routes;
 
 macro_rules! files {
     ($($name:literal),* $(,)?) => { [$(($name, include_str!(concat!("page/", $name)))),*] };
@@ -63,24 +60,21 @@ fn content_type(name: &str) -> &'static str {
     }
 }
 
-pub fn routes() -> Router<Arc<Server>> {
-    FILES.iter().fold(Router::new(), |router, &(name, text)| {
+pub fn routes() -> Routes {
+    FILES.iter().fold(Routes::new(), |router, &(name, text)| {
         let path = match name {
             "index.html" => "/".to_owned(),
             name => format!("/web/{name}"),
         };
-        router.route(
-            &path,
-            get(async move || ([("content-type", content_type(name))], text)),
-        )
+        let file = get(async move || ([("content-type", content_type(name))], text));
+        router.route(&path, file)
     })
 }
 
 pub async fn add_security_headers(mut response: Response) -> Response {
+    let headers = response.headers_mut();
     for (name, value) in HEADERS {
-        response
-            .headers_mut()
-            .insert(name, HeaderValue::from_static(value));
+        headers.insert(name, HeaderValue::from_static(value));
     }
     response
 }

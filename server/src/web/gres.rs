@@ -1,6 +1,5 @@
 //! `gpupower gres check` for the overview. It asks Slurm, so all viewers share one result.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use api::calls::web::{CheckGres, GresCheck, GresFinding};
@@ -16,7 +15,7 @@ use tokio::sync::Mutex;
 use crate::Server;
 use crate::auth::Caller;
 use crate::blocking::blocking;
-use crate::error::ApiError;
+use crate::routes::call::Reply;
 
 const USUAL_LIFE: Duration = Duration::from_secs(60);
 /// A slow check is kept for this multiple of the time that it took.
@@ -28,32 +27,24 @@ const NODES_AT_ONCE: usize = 250;
 #[derive(Default)]
 pub struct LastGresCheck(Mutex<Option<(GresCheck, Instant)>>);
 
-pub async fn check(
-    server: Arc<Server>,
-    _: Caller,
-    CheckGres { again }: CheckGres,
-) -> Result<GresCheck, ApiError> {
+pub async fn check(server: &'static Server, _: Caller, call: CheckGres) -> Reply<CheckGres> {
     let mut last = server.gres_check.0.lock().await;
     let started = Instant::now();
     if let Some((check, until)) = &*last
-        && !again
+        && !call.again
         && started < *until
     {
         return Ok(check.clone());
     }
-    let names = server
-        .engine
-        .read(|ledger, _| views::node_names(ledger))
-        .await?;
+    let engine = &server.engine;
+    let names = engine.read(|ledger, _| views::node_names(ledger)).await?;
     let mut nodes = Vec::new();
     for part in names.chunks(NODES_AT_ONCE).map(<[String]>::to_vec) {
-        let views = server
-            .engine
-            .read(move |ledger, now| views::nodes(ledger, Some(&part), now));
+        let views = engine.read(move |ledger, now| views::nodes(ledger, Some(&part), now));
         nodes.extend(views.await??);
     }
-    let reader = Arc::clone(&server);
-    let check = blocking(move || run(&reader.config, nodes)).await;
+
+    let check = blocking(move || run(&server.config, nodes)).await;
     let life = USUAL_LIFE.max(started.elapsed() * LIFE_PER_CHECK);
     *last = Some((check.clone(), Instant::now() + life));
     Ok(check)

@@ -1,6 +1,5 @@
 //! Login links, and logging in to and out of the web page.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use api::calls::web::{LoginLink, MakeLink};
@@ -18,6 +17,7 @@ use crate::auth::browser::{refuse_cross_site, session_secret, set_cookie, whole_
 use crate::auth::tickets::{LINK_LIFE, SESSION_LIFE, new_secret};
 use crate::blocking::blocking;
 use crate::error::{ApiError, json_response};
+use crate::routes::call::Reply;
 use crate::routes::request_log;
 
 const LARGEST_LOGIN: usize = 256;
@@ -27,11 +27,7 @@ fn random() -> Result<String, Refusal> {
     new_secret().map_err(|error| Refusal(format!("gpupowerd gets no random numbers: {error}")))
 }
 
-pub async fn make_link(
-    server: Arc<Server>,
-    caller: Caller,
-    _: MakeLink,
-) -> Result<LoginLink, ApiError> {
+pub async fn make_link(server: &Server, caller: Caller, _: MakeLink) -> Reply<MakeLink> {
     if caller.by_session {
         let why = "a session cannot renew itself; run `gpupower web`";
         return Err(ApiError::denied(why));
@@ -55,7 +51,7 @@ fn reply(cookie: String, body: Value) -> Response {
 
 /// The body is a link's secret, and the reply the session's key, each as a JSON string.
 pub async fn log_in(
-    State(server): State<Arc<Server>>,
+    State(server): State<&'static Server>,
     headers: HeaderMap,
     body: Body,
 ) -> Result<Response, ApiError> {
@@ -70,12 +66,10 @@ pub async fn log_in(
     request_log::note_caller(uid);
     let cookie = random()?;
     let key = random()?;
-    end_session(&server, &headers);
+    end_session(server, &headers);
     let secret = whole_secret(&cookie, &key);
-    server
-        .auth
-        .sessions
-        .add(secret, uid, SESSION_LIFE, Instant::now());
+    let sessions = &server.auth.sessions;
+    sessions.add(secret, uid, SESSION_LIFE, Instant::now());
     let user = blocking(move || user_name(uid)).await;
     tracing::info!("{user}: logged in to the web page");
     let has_tls = server.config.server.tls_certificate.is_some();
@@ -90,11 +84,11 @@ fn end_session(server: &Server, headers: &HeaderMap) {
 }
 
 pub async fn log_out(
-    State(server): State<Arc<Server>>,
+    State(server): State<&'static Server>,
     headers: HeaderMap,
 ) -> Result<Response, ApiError> {
     refuse_cross_site(&headers)?;
-    end_session(&server, &headers);
+    end_session(server, &headers);
     let has_tls = server.config.server.tls_certificate.is_some();
     let cookie = set_cookie(&headers, "", Duration::ZERO, has_tls);
     Ok(reply(cookie, Value::Null))

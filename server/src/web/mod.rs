@@ -5,14 +5,11 @@ mod files;
 pub mod gres;
 mod login;
 
-use std::collections::BTreeSet;
-use std::sync::Arc;
 use std::time::Duration;
 
 use api::calls::web::{
     JobPage, JobRow, ListAccounts, ListBranches, ProfileName, SearchJobs, ShowViewer, Viewer,
 };
-use axum::Router;
 use axum::middleware::map_response;
 use axum::routing::post;
 use host::system::user_name;
@@ -23,17 +20,16 @@ use tokio::sync::Semaphore;
 use crate::Server;
 use crate::auth::Caller;
 use crate::blocking::{blocking, blocking_limited};
-use crate::error::ApiError;
 use crate::routes::accounts;
-use crate::routes::call::CallRoutes;
+use crate::routes::call::{CallRoutes, Reply, Routes};
 use crate::routes::jobs::reports_of;
-use crate::store::search::{RunSearch, SEARCHED_RUNS};
+use crate::store::search::SEARCHED_RUNS;
 
 const MOST_JOBS: u32 = 200;
 
 static SEARCHES: Semaphore = Semaphore::const_new(1);
 
-pub fn routes() -> Router<Arc<Server>> {
+pub fn routes() -> Routes {
     files::routes()
         .route("/web/login", post(login::log_in))
         .route("/web/logout", post(login::log_out))
@@ -42,15 +38,13 @@ pub fn routes() -> Router<Arc<Server>> {
         .call(show_viewer)
         .call(charts::show_power)
         .call(charts::show_job_draw)
-        .call(
-            |server, _, ListBranches {}| async move { server.engine.read(views::web::branches).await },
-        )
+        .call(|server, _, ListBranches {}| server.engine.read(views::web::branches))
         .call(search_jobs)
         .call(gres::check)
         .call(list_accounts)
 }
 
-async fn show_viewer(_: Arc<Server>, caller: Caller, _: ShowViewer) -> Result<Viewer, ApiError> {
+async fn show_viewer(_: &Server, caller: Caller, _: ShowViewer) -> Reply<ShowViewer> {
     let profiles = ProfileId::named().map(|(id, _)| ProfileName {
         id,
         name: id.to_string(),
@@ -63,29 +57,25 @@ async fn show_viewer(_: Arc<Server>, caller: Caller, _: ShowViewer) -> Result<Vi
 }
 
 async fn search_jobs(
-    server: Arc<Server>,
+    server: &'static Server,
     caller: Caller,
     call: SearchJobs,
-) -> Result<JobPage, ApiError> {
+) -> Reply<SearchJobs> {
     let limit = call.limit.min(MOST_JOBS);
-    let search = RunSearch {
-        text: call.text,
-        state: call.state,
-        owner: caller.visible_uid(),
-        offset: call.offset,
+    let search = SearchJobs {
         limit: limit + 1,
+        ..call
     };
-    let reader = Arc::clone(&server);
-    let mut runs = blocking_limited(&SEARCHES, move || reader.history.search(&search)).await?;
+    let owner = caller.visible_uid();
+    let mut runs =
+        blocking_limited(&SEARCHES, move || server.history.search(&search, owner)).await?;
     let has_more = runs.len() > limit as usize;
     runs.truncate(limit as usize);
-    let rows = reports_of(&server, runs)
-        .await?
-        .into_iter()
-        .map(|mut job| JobRow {
-            gpus: std::mem::take(&mut job.gpus).len(),
-            job,
-        });
+    let reports = reports_of(server, runs).await?;
+    let rows = reports.into_iter().map(|mut job| JobRow {
+        gpus: std::mem::take(&mut job.gpus).len(),
+        job,
+    });
     Ok(JobPage {
         jobs: rows.collect(),
         has_more,
@@ -93,12 +83,8 @@ async fn search_jobs(
     })
 }
 
-async fn list_accounts(
-    server: Arc<Server>,
-    _: Caller,
-    _: ListAccounts,
-) -> Result<BTreeSet<String>, ApiError> {
-    accounts::refresh(&server, Duration::ZERO).await?;
+async fn list_accounts(server: &Server, _: Caller, _: ListAccounts) -> Reply<ListAccounts> {
+    accounts::refresh(server, Duration::ZERO).await?;
     let accounts = server.engine.read(|ledger, _| {
         let pools = views::pools(ledger);
         let bound = pools.iter().flat_map(|(_, pool)| &pool.accounts);

@@ -5,46 +5,35 @@ mod series;
 mod text;
 
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use axum::Router;
 use axum::extract::{ConnectInfo, State};
 use axum::http::{HeaderMap, Uri, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
 use ledger::views;
 use libpower::text::quote;
+use tokio::sync::Mutex;
 
+use super::call::Routes;
 use crate::Server;
-use crate::blocking::blocking;
+use crate::blocking::{blocking, lock};
 use crate::error::ApiError;
-use hook_times::HookTimes;
 use text::Page;
+
+pub use hook_times::HookTimes;
 
 /// The ledger is read in parts, so that it serves jobs and reports in between.
 const NODES_PER_PART: usize = 2048;
 
-pub fn routes() -> Router<Arc<Server>> {
-    Router::new().route("/metrics", get(scrape))
-}
+/// One scrape at a time, so that many cannot take the threads that check credentials.
+static SCRAPING: Mutex<()> = Mutex::const_new(());
 
-#[derive(Default)]
-pub struct Metrics {
-    hook_times: Mutex<HookTimes>,
-    /// One scrape at a time, so that many cannot take the threads that check credentials.
-    scraping: Arc<tokio::sync::Mutex<()>>,
-}
-
-impl Metrics {
-    pub fn hook_times(&self) -> MutexGuard<'_, HookTimes> {
-        self.hook_times
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-    }
+pub fn routes() -> Routes {
+    Routes::new().route("/metrics", get(scrape))
 }
 
 async fn scrape(
-    State(server): State<Arc<Server>>,
+    State(server): State<&'static Server>,
     ConnectInfo(peer): ConnectInfo<SocketAddr>,
     uri: Uri,
     headers: HeaderMap,
@@ -54,13 +43,12 @@ async fn scrape(
         "" | "per_gpu=true" => true,
         "per_gpu=false" => false,
         other => {
-            return Err(ApiError::BadRequest(format!(
-                "unknown parameter {}; /metrics takes only per_gpu=false",
-                quote(other)
-            )));
+            let other = quote(other);
+            let why = format!("unknown parameter {other}; /metrics takes only per_gpu=false");
+            return Err(ApiError::BadRequest(why));
         }
     };
-    let guard = Arc::clone(&server.metrics.scraping).lock_owned().await;
+    let guard = SCRAPING.lock().await;
     // A task of its own keeps the lock until the work is done, even if the client hangs up.
     let work = tokio::spawn(async move {
         let _guard = guard;
@@ -72,12 +60,10 @@ async fn scrape(
     Ok(([(header::CONTENT_TYPE, text::CONTENT_TYPE)], page.0))
 }
 
-async fn page(server: Arc<Server>, per_gpu: bool) -> Result<Page, ApiError> {
+async fn page(server: &'static Server, per_gpu: bool) -> Result<Page, ApiError> {
     let cluster = server.engine.read_timed(|ledger, now| {
-        (
-            views::metrics::cluster(ledger, now),
-            views::node_count(ledger),
-        )
+        let view = views::metrics::cluster(ledger, now);
+        (view, views::node_count(ledger))
     });
     let ((view, node_count), mut longest_pause) = cluster.await?;
     let mut nodes = Vec::new();
@@ -94,7 +80,7 @@ async fn page(server: Arc<Server>, per_gpu: bool) -> Result<Page, ApiError> {
     let page = blocking(move || {
         let mut page = Page::default();
         series::cluster(&mut page, &view);
-        server.metrics.hook_times().write(&mut page);
+        lock(&server.hook_times).write(&mut page);
         page.gauge(
             "gpupower_scrape_ledger_pause_seconds",
             "The longest time for which this scrape kept the ledger from other work.",

@@ -14,29 +14,21 @@ use super::text::{Labels, Page};
 const PROFILE: &str = "gpu_workload_power_profile";
 
 pub fn cluster(page: &mut Page, view: &MetricsView) {
-    page.gauges(
-        "gpupower_build_info",
-        "Always 1, with the server's release.",
-        [(Labels::of("version", env!("CARGO_PKG_VERSION")), 1)],
-    );
-    page.gauges(
-        "gpupower_mode",
-        "1 for the cluster's mode, and 0 for the others.",
-        [Mode::Enforce, Mode::Observe, Mode::Pause, Mode::Restore].map(|mode| {
-            let labels = Labels::of("mode", &mode.to_string());
-            (labels, u8::from(mode == view.mode))
-        }),
-    );
-    page.gauge(
-        "gpupower_gpus",
-        "GPUs on nodes that are neither powered down nor forgotten.",
-        view.gpus,
-    );
-    page.gauge(
-        "gpupower_steering_lent_watts",
-        "What steering has taken from GPUs that draw less than their share.",
-        view.steering.lent_w.0,
-    );
+    let help = "Always 1, with the server's release.";
+    let version = Labels::of("version", env!("CARGO_PKG_VERSION"));
+    page.gauges("gpupower_build_info", help, [(version, 1)]);
+
+    let help = "1 for the cluster's mode, and 0 for the others.";
+    let modes = [Mode::Enforce, Mode::Observe, Mode::Pause, Mode::Restore].map(|mode| {
+        let labels = Labels::of("mode", &mode.to_string());
+        (labels, u8::from(mode == view.mode))
+    });
+    page.gauges("gpupower_mode", help, modes);
+
+    let help = "GPUs on nodes that are neither powered down nor forgotten.";
+    page.gauge("gpupower_gpus", help, view.gpus);
+    let help = "What steering has taken from GPUs that draw less than their share.";
+    page.gauge("gpupower_steering_lent_watts", help, view.steering.lent_w.0);
     domains(page, &view.domains);
     shortages(page, view);
     troubled_nodes(page, "silent", "whose agent is missing", &view.silent);
@@ -77,24 +69,16 @@ fn by_domain(
 }
 
 fn shortages(page: &mut Page, view: &MetricsView) {
-    page.gauge(
-        "gpupower_running_jobs",
-        "Jobs that hold GPUs.",
-        view.running_jobs,
-    );
+    let help = "Jobs that hold GPUs.";
+    page.gauge("gpupower_running_jobs", help, view.running_jobs);
+    let starved = "a GPU beneath its floor";
+    let throttled = "a GPU beneath its target, and none beneath its floor";
     for (state, shortage, meaning) in [
-        ("starved", &view.starved, "a GPU beneath its floor"),
-        (
-            "throttled",
-            &view.throttled,
-            "a GPU beneath its target, and none beneath its floor",
-        ),
+        ("starved", &view.starved, starved),
+        ("throttled", &view.throttled, throttled),
     ] {
-        page.gauge(
-            &format!("gpupower_{state}_jobs"),
-            &format!("Jobs with {meaning}."),
-            shortage.jobs,
-        );
+        let help = format!("Jobs with {meaning}.");
+        page.gauge(&format!("gpupower_{state}_jobs"), &help, shortage.jobs);
         page.gauge(
             &format!("gpupower_{state}_groups"),
             &format!("Admins' resource groups with {meaning}."),
@@ -108,16 +92,11 @@ fn troubled_nodes(page: &mut Page, state: &str, meaning: &str, troubles: &[NodeT
     for trouble in troubles {
         nodes.extend(expand(&trouble.nodes).unwrap_or_default());
     }
-    page.gauge(
-        &format!("gpupower_{state}_nodes"),
-        &format!("Nodes {meaning}."),
-        nodes.len(),
-    );
-    page.gauges(
-        &format!("gpupower_node_{state}"),
-        &format!("1 for each node {meaning}."),
-        nodes.iter().map(|node| (Labels::of("node", node), 1)),
-    );
+    let help = format!("Nodes {meaning}.");
+    page.gauge(&format!("gpupower_{state}_nodes"), &help, nodes.len());
+    let help = format!("1 for each node {meaning}.");
+    let series = nodes.iter().map(|node| (Labels::of("node", node), 1));
+    page.gauges(&format!("gpupower_node_{state}"), &help, series);
 }
 
 /// These two keep the names that Base Command Manager's users query.

@@ -12,9 +12,9 @@ use libpower::request::Request;
 use libpower::units::JobId;
 use tracing::warn;
 
-use crate::error::log_error;
 use crate::new_allocation;
 use crate::node::NodeContext;
+use crate::outcome::log_error;
 use crate::task::{HookTask, Prolog, Work};
 
 /// Without a server, a node asks Slurm about its allocations at most this often.
@@ -61,8 +61,8 @@ impl RecordChange {
 
 /// `record` is as last saved, with the changes of the tasks before this one.
 pub fn of_task(node: &mut NodeContext, record: &Record, task: &HookTask) -> Vec<RecordChange> {
-    node.slurm
-        .learn_conf(&node.config.slurm, task.slurm_conf.as_deref());
+    let slurm_conf = task.slurm_conf.as_deref();
+    node.slurm.learn_conf(&node.config.slurm, slurm_conf);
     let mut changes = Vec::new();
     match &task.work {
         Work::Prolog(prolog) => {
@@ -125,12 +125,9 @@ fn missed_job(node: &mut NodeContext, job: &Job, devices: &JobDevices) -> Option
 /// The allocations that are old enough to be in any answer of Slurm's from now on.
 fn releasable(record: &Record) -> Vec<&NodeAllocation> {
     let now = node_time();
-    let allocations = record.open_allocations();
-    allocations
-        .filter(|allocation| {
-            allocation.time_at(&now).since(allocation.started) > MIN_AGE_TO_RELEASE
-        })
-        .collect()
+    let mut open = Vec::from_iter(record.open_allocations());
+    open.retain(|it| it.time_at(&now).since(it.started) > MIN_AGE_TO_RELEASE);
+    open
 }
 
 /// Asks Slurm for its queue, and ends the allocations of the jobs that are gone. A failed query ends nothing.
@@ -160,9 +157,7 @@ fn release_for_prolog(node: &NodeContext, record: &Record, job: JobId) -> Option
     if node.has_server()
         || node.is_agent
         || Duration::from_millis(since_ms) < SLURM_CHECK_INTERVAL
-        || releasable(record)
-            .iter()
-            .all(|allocation| allocation.job.id == job)
+        || releasable(record).iter().all(|it| it.job.id == job)
     {
         return None;
     }

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::path::Path;
 
-use host::node_files::{FileError, NodeFiles, NodeLock};
+use host::node_files::{FileError, NodeLock};
 use libpower::allocation::{LocalAllocation, NodeAllocation};
 use libpower::clock::NodeTime;
 use libpower::converge::{
@@ -16,18 +16,15 @@ use libpower::protocol::sync::{Generation, NodeReport};
 use tracing::warn;
 
 use crate::changes::RecordChange;
-use crate::error::log_error;
 use crate::node::NodeContext;
 use crate::nvml::{Driver, DriverError};
+use crate::outcome::log_error;
 
 impl NodeContext {
     /// Takes the node's lock for one step.
     pub fn converge(&self, step: ConvergeStep) -> Result<NodeReport, FileError> {
-        let locked = LockedMachine {
-            node: self,
-            files: &self.files,
-            lock: self.lock()?,
-        };
+        let lock = self.lock()?;
+        let locked = LockedMachine { node: self, lock };
         let writer = Writer {
             node: &self.files.node,
             policy: &self.config.policy,
@@ -53,8 +50,8 @@ impl NodeContext {
         scope: ReadScope,
     ) -> Result<NodeReport, FileError> {
         self.converge(ConvergeStep {
-            stage: stage,
-            scope: scope,
+            stage,
+            scope,
             change: &|record| {
                 for change in changes {
                     change.apply(record, self.has_server());
@@ -66,7 +63,7 @@ impl NodeContext {
 
 struct LockedMachine<'a> {
     node: &'a NodeContext,
-    files: &'a NodeFiles,
+
     lock: NodeLock,
 }
 
@@ -74,7 +71,7 @@ impl NodeStorage for LockedMachine<'_> {
     type Error = FileError;
 
     fn load(&self) -> Result<Record, FileError> {
-        let (record, damage) = self.files.load(&self.lock)?;
+        let (record, damage) = self.node.files.load(&self.lock)?;
         if let Some(damage) = damage {
             warn!("{damage}; it was set aside and rebuilt");
         }
@@ -82,7 +79,7 @@ impl NodeStorage for LockedMachine<'_> {
     }
 
     fn save(&self, before: &Record, record: &Record) -> Result<(), FileError> {
-        self.files.save(&self.lock, before, record)
+        self.node.files.save(&self.lock, before, record)
     }
 
     fn newest_generation(&self) -> Generation {
@@ -102,19 +99,19 @@ impl NodeStorage for LockedMachine<'_> {
     }
 
     fn post(&self, allocation: &NodeAllocation) -> Result<(), FileError> {
-        self.files.post(allocation)
+        self.node.files.post(allocation)
     }
 
     fn outbox(&self, most: usize) -> Result<Vec<NodeAllocation>, FileError> {
-        self.files.outbox(most)
+        self.node.files.outbox(most)
     }
 
     fn publish(&self, entry: &LocalAllocation) -> Result<(), FileError> {
-        self.files.publish(entry)
+        self.node.files.publish(entry)
     }
 
     fn publish_gpus(&self, record: &Record) -> Result<(), FileError> {
-        self.files.publish_gpus(record)
+        self.node.files.publish_gpus(record)
     }
 
     fn publish_holders(&self, record: &Record) {

@@ -15,8 +15,7 @@ use slurm::commands::Slurm;
 use slurm::environment;
 use tracing::{info, warn};
 
-use crate::error::HookError;
-use crate::status::{Status, print};
+use crate::outcome::{HookError, Status, print};
 
 /// The pauses before a failed deletion is tried again.
 const RETRIES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(4)];
@@ -104,10 +103,7 @@ pub fn cleanup(config: &Config) -> Result<Status, HookError> {
         .ok_or_else(|| HookError::Incomplete(format!("{} has no [dps]", config.path.display())))?;
     let mut dps = Dps::open(config, section)?;
     let context = environment::variable("SLURM_SCRIPT_CONTEXT");
-    let job = context
-        .as_ref()
-        .and_then(|_| environment::job())
-        .map(|job| job.id);
+    let job = context.as_ref().and_then(|_| Some(environment::job()?.id));
     if let (Some("epilog_slurmctld"), Some(job)) = (context.as_deref(), job) {
         release(&mut dps, job);
     }
@@ -128,13 +124,11 @@ pub fn cleanup(config: &Config) -> Result<Status, HookError> {
     if job.is_some() {
         std::thread::sleep(SWEEP_PAUSE);
     }
-    match sweep.error {
-        Some(error) => Err(error.into()),
-        None => Ok(print(&format!(
-            "{} deleted",
-            count(sweep.deleted.len(), "group")
-        ))),
+    if let Some(error) = sweep.error {
+        return Err(error.into());
     }
+    let groups = count(sweep.deleted.len(), "group");
+    Ok(print(&format!("{groups} deleted")))
 }
 
 /// Prolog's part: PrologSlurmctld's outcome, for the plugin and the reports.

@@ -15,8 +15,8 @@ use libpower::units::JobId;
 use tracing::debug;
 
 use crate::changes::{self, RecordChange};
-use crate::error::{HookError, log_error};
 use crate::node::NodeContext;
+use crate::outcome::{HookError, log_error};
 use crate::task::{HookTask, Work};
 
 const SERVER_TIME_LIMIT: Duration = Duration::from_secs(2);
@@ -37,9 +37,8 @@ pub fn carry_out(
     wait_until: Instant,
 ) -> Result<Option<AnsweredReport>, HookError> {
     let report = change_record(node, tasks)?;
-    node.files
-        .prune(&report.allocations)
-        .unwrap_or_else(log_error);
+    let pruned = node.files.prune(&report.allocations);
+    pruned.unwrap_or_else(log_error);
 
     let answer = match client {
         Ok(None) => return Ok(None),
@@ -109,10 +108,8 @@ fn exchange(
     let mut times = hook_times(tasks, Hook::Epilog);
     let mut has_timed_prologs = false;
     loop {
-        let call = SyncNode {
-            wait_ms: wait_for_news(&report, sync.wait).as_millis() as u64,
-            report,
-        };
+        let wait_ms = wait_for_news(&report, sync.wait).as_millis() as u64;
+        let call = SyncNode { report, wait_ms };
         let limit = sync.wait + SERVER_TIME_LIMIT;
         let desired = client.call_timed(&call, limit, &std::mem::take(&mut times))?;
         let sent = call.report;
@@ -144,12 +141,9 @@ pub fn poll(
     wait: Duration,
 ) -> Result<AnsweredReport, ClientError> {
     let wait = wait_for_news(&report, wait);
-    let call = SyncAgent {
-        sync: SyncNode {
-            report,
-            wait_ms: wait.as_millis() as u64,
-        },
-    };
+    let wait_ms = wait.as_millis() as u64;
+    let sync = SyncNode { report, wait_ms };
+    let call = SyncAgent { sync };
     let desired = client.call(&call, wait + AGENT_PATIENCE)?;
     note_answer(files, &call.sync.report, &desired);
     Ok((desired, call.sync.report))
@@ -179,25 +173,21 @@ fn note_answer(files: &NodeFiles, sent: &NodeReport, desired: &DesiredState) {
         desired.generation.0,
         desired.grants.len()
     );
-    for allocation in &sent.allocations {
-        if !allocation.is_open() {
-            files
-                .remove_from_outbox(&allocation.id)
-                .unwrap_or_else(log_error);
-        }
+    for ended in sent.allocations.iter().filter(|it| !it.is_open()) {
+        files
+            .remove_from_outbox(&ended.id)
+            .unwrap_or_else(log_error);
     }
 }
 
 fn hook_times(tasks: &[HookTask], hook: Hook) -> Vec<HookTime> {
     let now_ns = host::system::uptime().uptime_ns;
-    tasks
-        .iter()
-        .filter(|task| task.hook() == Some(hook))
-        .map(|task| HookTime {
-            hook,
-            elapsed: Duration::from_nanos(now_ns.saturating_sub(task.began.uptime_ns)),
-        })
-        .collect()
+    let of_hook = tasks.iter().filter(|task| task.hook() == Some(hook));
+    let times = of_hook.map(|task| HookTime {
+        hook,
+        elapsed: Duration::from_nanos(now_ns.saturating_sub(task.began.uptime_ns)),
+    });
+    times.collect()
 }
 
 /// Tells the user and the server of a job that could not be written into the record.
@@ -211,9 +201,8 @@ fn record_failure(node: &NodeContext, allocation: &NodeAllocation, error: &FileE
         ..allocation.clone()
     };
     allocation.add_notice(format!("the GPUs are left untouched: {error}"));
-    node.files
-        .publish(&allocation.clone().into())
-        .unwrap_or_else(log_error);
+    let entry = allocation.clone().into();
+    node.files.publish(&entry).unwrap_or_else(log_error);
     if node.has_server() {
         allocation.end(EndedBy::LostRecord, &node_time());
         node.files.post(&allocation).unwrap_or_else(log_error);

@@ -103,11 +103,8 @@ fn read_until(output: &mut PipeReader, buffer: &mut [u8], deadline: Instant) -> 
         let left = deadline.checked_duration_since(Instant::now())?;
         // The timeout is in whole milliseconds, and must not be rounded down to zero.
         let timeout = PollTimeout::try_from(left.as_millis() + 1).unwrap_or(PollTimeout::MAX);
-        if poll(
-            &mut [PollFd::new(output.as_fd(), PollFlags::POLLIN)],
-            timeout,
-        ) != Ok(1)
-        {
+        let readable = PollFd::new(output.as_fd(), PollFlags::POLLIN);
+        if poll(&mut [readable], timeout) != Ok(1) {
             continue;
         }
         match output.read(buffer) {

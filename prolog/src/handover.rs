@@ -55,25 +55,23 @@ fn send_task(mut stream: UnixStream, task: &HookTask) -> io::Result<AgentReply> 
     let mut line = serde_json::to_vec(task)?;
     line.push(b'\n');
     stream.write_all(&line)?;
-    let mut byte = [PULSE];
-    while byte == [PULSE] {
+    let mut byte = [0];
+    loop {
         stream.read_exact(&mut byte)?;
+        match byte {
+            [PULSE] => {}
+            [DONE] => return Ok(AgentReply::Done),
+            _ => return Ok(AgentReply::Hung),
+        }
     }
-    Ok(if byte == [DONE] {
-        AgentReply::Done
-    } else {
-        AgentReply::Hung
-    })
 }
 
 /// Call it before any thread is started, because it changes the umask for a moment.
 pub fn listen(files: &NodeFiles) -> io::Result<UnixListener> {
     at_socket(files, |path| {
         if UnixStream::connect(path).is_ok() {
-            return Err(io::Error::new(
-                ErrorKind::AddrInUse,
-                "another agent is running for this node",
-            ));
+            let why = "another agent is running for this node";
+            return Err(io::Error::new(ErrorKind::AddrInUse, why));
         }
         // An agent that was killed has left its socket behind.
         fs::remove_file(path).ok();

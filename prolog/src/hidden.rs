@@ -8,15 +8,14 @@ use nix::unistd::{AccessFlags, access};
 /// How many of the GPUs' device files this process is denied.
 pub fn denied_gpus() -> usize {
     let entries = std::fs::read_dir("/dev").into_iter().flatten().flatten();
-    entries
-        .filter(|entry| {
-            let name = entry.file_name();
-            let minor = name.to_str().and_then(|name| name.strip_prefix("nvidia"));
-            // Unlike opening the file, `access` starts no cold GPU.
-            minor.is_some_and(|minor| minor.parse::<u32>().is_ok())
-                && access(&entry.path(), AccessFlags::R_OK) == Err(Errno::EPERM)
-        })
-        .count()
+    let denied = entries.filter(|entry| {
+        let name = entry.file_name();
+        let minor = name.to_str().and_then(|name| name.strip_prefix("nvidia"));
+        // Unlike opening the file, `access` starts no cold GPU.
+        minor.is_some_and(|minor| minor.parse::<u32>().is_ok())
+            && access(&entry.path(), AccessFlags::R_OK) == Err(Errno::EPERM)
+    });
+    denied.count()
 }
 
 /// Adds to what a hook has `seen` the GPUs that it cannot see. `known` is from earlier in this boot,
@@ -33,17 +32,12 @@ pub fn complete(
             .truncate(seen.unreadable.len().saturating_sub(denied));
     }
     let counted = seen.gpus.len() + seen.unreadable.len();
+    let mut uuids = seen.gpus.iter().map(|gpu| &gpu.uuid);
     let has_shrunk = counted < known.gpus.len()
-        && seen
-            .gpus
-            .iter()
-            .all(|gpu| known.gpus.iter().any(|known| known.uuid == gpu.uuid));
+        && uuids.all(|uuid| known.gpus.iter().any(|known| known.uuid == *uuid));
     // Slurm's count may be of MIG slices.
-    let more_slices: usize = seen
-        .gpus
-        .iter()
-        .map(|gpu| gpu.slices.len().saturating_sub(1))
-        .sum();
+    let slices = seen.gpus.iter().map(|gpu| gpu.slices.len());
+    let more_slices: usize = slices.map(|count| count.saturating_sub(1)).sum();
     if denied == 0 && !has_shrunk && counted + more_slices >= configured {
         return seen;
     }

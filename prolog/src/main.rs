@@ -4,7 +4,6 @@ mod agent;
 mod changes;
 mod converge;
 mod dps;
-mod error;
 mod exchange;
 mod guard;
 mod handover;
@@ -15,9 +14,9 @@ mod mig;
 mod new_allocation;
 mod node;
 mod nvml;
+mod outcome;
 mod probe;
 mod restore;
-mod status;
 mod task;
 mod watchdog;
 
@@ -29,7 +28,7 @@ use clap::{CommandFactory, Parser, ValueEnum};
 use host::config::Config;
 use tracing::error;
 
-use status::Status;
+use outcome::Status;
 
 /// With no command it is the Slurm hook that SLURM_SCRIPT_CONTEXT names.
 #[derive(Default, Parser)]
@@ -82,7 +81,7 @@ fn run() -> Status {
     };
     let arguments = match parsed {
         Ok(arguments) => arguments,
-        Err(help) if !help.use_stderr() => return status::print(help.to_string().trim_end()),
+        Err(help) if !help.use_stderr() => return outcome::print(help.to_string().trim_end()),
         Err(error) => {
             let text = error.to_string();
             error!("{}", text.trim_start_matches("error: ").trim_end());
@@ -111,7 +110,7 @@ fn run_command(command: HookCommand, arguments: HookArguments) -> Status {
         return Status::BadInput;
     };
     host::log::set_level(config.log.level);
-    error::log_broken_config(&config);
+    outcome::log_broken_config(&config);
     let result = match command {
         HookCommand::Agent => agent::run(config, arguments.node),
         HookCommand::Probe => probe::run(config, arguments.node, arguments.json),

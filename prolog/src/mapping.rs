@@ -29,10 +29,8 @@ pub fn slurm_order(gres: Result<&NodeGres, &String>, inventory: &Inventory) -> S
 }
 
 fn gpu_named<'a>(inventory: &'a Inventory, uuid: &str) -> Option<&'a Gpu> {
-    inventory
-        .gpus
-        .iter()
-        .find(|gpu| gpu.uuid.eq_ignore_ascii_case(uuid))
+    let mut gpus = inventory.gpus.iter();
+    gpus.find(|gpu| gpu.uuid.eq_ignore_ascii_case(uuid))
 }
 
 /// The GPU behind a device, and the MIG slice of it if the device is one.
@@ -43,12 +41,8 @@ fn resolve<'a>(
 ) -> Result<(&'a Gpu, Option<String>), String> {
     let found = if let Ok(index) = device.parse::<usize>() {
         let order = order.as_ref().map_err(String::clone)?;
-        match order.get(index) {
-            Some(Some(it)) => {
-                gpu_named(inventory, &it.gpu_uuid).map(|gpu| (gpu, it.slice_uuid.clone()))
-            }
-            _ => None,
-        }
+        let listed = order.get(index).and_then(Option::as_ref);
+        listed.and_then(|it| Some((gpu_named(inventory, &it.gpu_uuid)?, it.slice_uuid.clone())))
     } else if let Some(rest) = device.strip_prefix("MIG-")
         && let Some((parent, _)) = rest.split_once('/')
     {
@@ -57,9 +51,8 @@ fn resolve<'a>(
         Some((gpu, None))
     } else {
         let parent = inventory.gpus.iter().find(|gpu| {
-            gpu.slices
-                .iter()
-                .any(|slice| slice.uuid.eq_ignore_ascii_case(device))
+            let mut slices = gpu.slices.iter();
+            slices.any(|slice| slice.uuid.eq_ignore_ascii_case(device))
         });
         parent.map(|gpu| (gpu, Some(device.to_owned())))
     };

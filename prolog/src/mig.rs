@@ -16,10 +16,9 @@ use libpower::text::count;
 use libpower::units::GpuIndex;
 use tracing::warn;
 
-use crate::error::{HookError, log_error};
 use crate::node::NodeContext;
 use crate::nvml::{Driver, MigSnapshot, Others, Reached};
-use crate::status::Status;
+use crate::outcome::{HookError, Status, log_error};
 use crate::watchdog::{DriverCall, watch};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
@@ -35,9 +34,8 @@ struct LockedNode<'a> {
 
 impl<'a> LockedNode<'a> {
     fn take(node: &'a NodeContext) -> Result<LockedNode<'a>, HookError> {
-        let (driver, inventory) = node
-            .gpus()
-            .map_err(|why| HookError::Incomplete(format!("NVML failed: {why}")))?;
+        let gpus = node.gpus().map_err(|why| format!("NVML failed: {why}"));
+        let (driver, inventory) = gpus.map_err(HookError::Incomplete)?;
         let lock = node.lock()?;
         let mut record = node.files.read_record()?;
         record.note_boot(&host::system::node_time());
@@ -60,10 +58,8 @@ impl<'a> LockedNode<'a> {
         let index = gpu.index;
         for allocation in &self.allocations {
             if allocation.has_unknown_gpus || allocation.gpu(&gpu.uuid).is_some() {
-                return Err(format!(
-                    "GPU {index} is assigned to job {}",
-                    allocation.job.id
-                ));
+                let job = allocation.job.id;
+                return Err(format!("GPU {index} is assigned to job {job}"));
             }
         }
         match self.driver.processes(gpu) {
@@ -78,9 +74,8 @@ impl<'a> LockedNode<'a> {
     /// All of the node's GPUs or none: after a failure, each gets back what it had.
     fn apply_order(&self, partitions: u32) -> Result<MigOutcome, String> {
         if let Some(index) = self.inventory.unreadable.first() {
-            return Err(format!(
-                "NVML cannot open GPU {index}, so nothing was changed"
-            ));
+            let why = format!("NVML cannot open GPU {index}, so nothing was changed");
+            return Err(why);
         }
         let mut capable = Vec::new();
         for gpu in &self.inventory.gpus {
@@ -93,9 +88,8 @@ impl<'a> LockedNode<'a> {
         }
         if capable.is_empty() && partitions > 0 {
             let model = self.inventory.gpus.first().map(|gpu| gpu.model.clone());
-            return Err(model
-                .map_or(Obstacle::NoGpus(None), Obstacle::NoMig)
-                .to_string());
+            let obstacle = model.map_or(Obstacle::NoGpus(None), Obstacle::NoMig);
+            return Err(obstacle.to_string());
         }
         let mut pending = Vec::new();
         for (at, (gpu, _)) in capable.iter().enumerate() {
@@ -148,8 +142,8 @@ fn awaits_reset(gpu: &Gpu) -> String {
 
 /// What the agent keeps between rounds.
 pub struct Partitioner {
-    pub mig_inventory: MigInventory,
-    /// The GPUs that `mig_inventory` covers, as they were when each was read.
+    pub mig: MigInventory,
+    /// The GPUs that `mig` covers, as they were when each was read.
     covered: Vec<Gpu>,
     next_try: Instant,
 }
@@ -159,7 +153,7 @@ impl Partitioner {
         // The server has a copy of the layout.
         let record = node.files.mig_record().map_err(log_error);
         Partitioner {
-            mig_inventory: MigInventory {
+            mig: MigInventory {
                 record: record.unwrap_or_default(),
                 ..MigInventory::default()
             },
@@ -170,14 +164,14 @@ impl Partitioner {
 
     /// Carries out a new order, or else restores the standing layout. Returns whether GPUs may have changed.
     pub fn maintain(&mut self, node: &NodeContext, desired: MigDesired) -> bool {
-        let record = &self.mig_inventory.record;
+        let record = &self.mig.record;
         let last_change = record.last_order.as_ref().map(|(change, _)| *change);
         if let Some(order) = desired.order
             && Some(order.change) != last_change
         {
             self.apply_order(node, order);
         } else if desired.standing > record.standing {
-            self.mig_inventory.record.standing = desired.standing;
+            self.mig.record.standing = desired.standing;
             self.save(node, None);
             self.restore(node);
         } else if Instant::now() < self.next_try || !self.restore(node) {
@@ -194,35 +188,29 @@ impl Partitioner {
             Err(error) => Err(error.to_string()),
         };
         match &outcome {
-            Ok(_) => self.mig_inventory.record.standing = Some(order),
+            Ok(_) => self.mig.record.standing = Some(order),
             Err(why) => warn!("cannot partition the GPUs: {why}"),
         }
-        self.mig_inventory.record.last_order =
+        self.mig.record.last_order =
             Some((order.change, outcome.unwrap_or_else(MigOutcome::Failed)));
-        self.mig_inventory.trouble = None;
+        self.mig.trouble = None;
         self.save(node, locked.ok().map(|locked| locked.lock));
     }
 
     fn save(&self, node: &NodeContext, lock: Option<NodeLock>) {
         let lock = lock.map_or_else(|| node.lock(), Ok);
-        lock.and_then(|lock| {
-            node.files
-                .save_mig_record(&lock, &self.mig_inventory.record)
-        })
-        .unwrap_or_else(log_error);
+        let saved = lock.and_then(|lock| node.files.save_mig_record(&lock, &self.mig.record));
+        saved.unwrap_or_else(log_error);
     }
 
     /// Returns whether it has tried to change a GPU.
     fn restore(&mut self, node: &NodeContext) -> bool {
-        let (Some(layout), Ok((driver, inventory))) =
-            (self.mig_inventory.record.standing, node.gpus())
+        let (Some(layout), Ok((driver, inventory))) = (self.mig.record.standing, node.gpus())
         else {
             return false;
         };
-        let was_pending = matches!(
-            self.mig_inventory.record.last_order,
-            Some((_, MigOutcome::NeedsReset(_)))
-        );
+        let last_order = &self.mig.record.last_order;
+        let was_pending = matches!(last_order, Some((_, MigOutcome::NeedsReset(_))));
         let mut troubles = Vec::new();
         let mut lacking = Vec::new();
         for gpu in &inventory.gpus {
@@ -253,14 +241,14 @@ impl Partitioner {
         let has_ended_wait = was_pending && troubles.is_empty() && inventory.unreadable.is_empty();
         self.note_troubles(layout, troubles);
         if has_ended_wait {
-            self.mig_inventory.record.last_order = Some((layout.change, MigOutcome::Done));
+            self.mig.record.last_order = Some((layout.change, MigOutcome::Done));
             self.save(node, None);
         }
         has_ended_wait || !lacking.is_empty()
     }
 
     fn note_troubles(&mut self, layout: Layout, mut troubles: Vec<String>) {
-        let last = self.mig_inventory.trouble.take();
+        let last = self.mig.trouble.take();
         if troubles.is_empty() {
             return;
         }
@@ -273,7 +261,7 @@ impl Partitioner {
         if last.as_ref() != Some(&trouble) {
             warn!("{trouble}");
         }
-        self.mig_inventory.trouble = Some(trouble);
+        self.mig.trouble = Some(trouble);
         self.next_try = Instant::now() + RETRY_INTERVAL;
     }
 
@@ -288,9 +276,8 @@ impl Partitioner {
             return true;
         };
         self.covered.retain(|gpu| inventory.gpus.contains(gpu));
-        self.mig_inventory
-            .gpus
-            .retain(|info| self.covered.iter().any(|gpu| gpu.uuid == info.uuid));
+        let infos = &mut self.mig.gpus;
+        infos.retain(|info| self.covered.iter().any(|gpu| gpu.uuid == info.uuid));
         for gpu in &inventory.gpus {
             if !self.covered.contains(gpu) {
                 if until.is_some_and(|until| until < Instant::now()) {
@@ -300,17 +287,17 @@ impl Partitioner {
             } else if !due.contains(&gpu.index) {
                 continue;
             }
-            let info = driver.mig_inventory(gpu, self.mig_inventory.of(&gpu.uuid));
-            self.mig_inventory.gpus.retain(|old| old.uuid != gpu.uuid);
-            self.mig_inventory.gpus.extend(info.ok());
+            let info = driver.mig_inventory(gpu, self.mig.of(&gpu.uuid));
+            self.mig.gpus.retain(|old| old.uuid != gpu.uuid);
+            self.mig.gpus.extend(info.ok());
         }
-        self.mig_inventory.gpus.sort_by(|a, b| a.uuid.cmp(&b.uuid));
+        self.mig.gpus.sort_by(|a, b| a.uuid.cmp(&b.uuid));
         true
     }
 
     /// Whether a GPU's MIG mode waits for a reset.
     pub fn awaits_reset(&self) -> bool {
-        let mut modes = self.mig_inventory.gpus.iter().filter_map(|gpu| gpu.mode);
+        let mut modes = self.mig.gpus.iter().filter_map(|gpu| gpu.mode);
         modes.any(MigMode::needs_reset)
     }
 }
@@ -327,7 +314,5 @@ pub fn restore_once(config: Config, name: Option<String>) -> Result<Status, Hook
         .map_err(|why| HookError::Incomplete(why.to_owned()))?;
     let mut partitioner = Partitioner::new(&node);
     partitioner.restore(&node);
-    Ok(Status::faulted_if(
-        partitioner.mig_inventory.trouble.is_some(),
-    ))
+    Ok(Status::faulted_if(partitioner.mig.trouble.is_some()))
 }

@@ -11,7 +11,6 @@ use libpower::allocation::{
 use libpower::clock::Uptime;
 use libpower::pool::DEFAULT_POOL;
 use libpower::request::Request;
-use libpower::rules::JobPolicy;
 use libpower::text::quote;
 use libpower::units::{JobId, Timestamp};
 use slurm::commands::{AllocatedGres, SlurmError};
@@ -19,8 +18,8 @@ use slurm::conf::settings::settings;
 use slurm::files::{NodeGres, SlurmFiles};
 use tracing::warn;
 
-use crate::error::log_error;
 use crate::node::NodeContext;
+use crate::outcome::log_error;
 use crate::task::Prolog;
 use crate::{hidden, mapping};
 
@@ -30,9 +29,8 @@ const LEFT_IDLE: &str = "this node is inside a power budget, so such a GPU stays
 /// The job's part of this node, by Slurm's controller.
 pub fn allocated_gres(node: &NodeContext, job: JobId) -> Result<AllocatedGres, SlurmError> {
     let mut parts = node.slurm.allocation(job)?.into_iter();
-    Ok(parts
-        .find(|part| part.node == node.files.node)
-        .unwrap_or_default())
+    let here = parts.find(|part| part.node == node.files.node);
+    Ok(here.unwrap_or_default())
 }
 
 pub fn devices_of(allocation: &AllocatedGres) -> JobDevices {
@@ -56,9 +54,8 @@ pub fn gpus_of(
     let mut names = devices.names.clone();
     let mut in_shares = devices.is_mps_share;
     if has_several_types || shares_gpus {
-        let part = allocated_gres(node, job)
-            .map_err(log_error)
-            .unwrap_or_default();
+        let part = allocated_gres(node, job).map_err(log_error);
+        let part = part.unwrap_or_default();
         // From 24.11, Prolog is told only the last type of a job that has GPUs of several.
         if has_several_types && part.gpus.len() > names.len() {
             names = devices_of(&part).names;
@@ -98,22 +95,12 @@ pub fn of_prolog(node: &mut NodeContext, prolog: &Prolog, began: &Uptime) -> Loc
     if is_left_idle {
         unmapped.push(LEFT_IDLE.to_owned());
     }
-    let refusal = match &job.pool {
-        Some(pool) if !node.has_server() && pool != DEFAULT_POOL => Some(format!(
-            "there is no pool {}, because this cluster runs no gpupowerd",
-            quote(pool)
-        )),
-        _ => None,
-    };
     let now = node_time();
     let age_ms = now.uptime.uptime_ns.saturating_sub(began.uptime_ns) / 1_000_000;
     let started = Timestamp(now.wall.0.saturating_sub(age_ms));
+    let random = RandomState::new().hash_one(job.id);
     let mut allocation = NodeAllocation {
-        id: AllocationId(format!(
-            "{:012x}-{:016x}",
-            now.wall.0,
-            RandomState::new().hash_one(job.id)
-        )),
+        id: AllocationId(format!("{:012x}-{random:016x}", now.wall.0)),
         node: node.files.node.clone(),
         job: job.clone(),
         request: *request,
@@ -127,12 +114,17 @@ pub fn of_prolog(node: &mut NodeContext, prolog: &Prolog, began: &Uptime) -> Loc
         has_unknown_gpus: !unmapped.is_empty(),
         notices: [&prolog.notices[..], &unmapped].concat(),
         awaits_job_policy: node.has_server(),
-        job_policy: JobPolicy {
-            refusal,
-            ..JobPolicy::default()
-        },
+
         ..NodeAllocation::default()
     };
+    if let Some(pool) = &job.pool
+        && !node.has_server()
+        && pool != DEFAULT_POOL
+    {
+        let pool = quote(pool);
+        let why = format!("there is no pool {pool}, because this cluster runs no gpupowerd");
+        allocation.job_policy.refusal = Some(why);
+    }
     if let Some(outcome) = &prolog.dps {
         let gpus_here = node.inventory.as_ref().map_or(0, |seen| seen.gpus.len());
         allocation.note_dps(outcome.clone(), gpus_here);

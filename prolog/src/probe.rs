@@ -7,11 +7,10 @@ use libpower::text::count;
 use libpower::units::Milliwatts;
 use serde_json::{Value, json};
 
-use crate::error::HookError;
 use crate::mapping::SlurmOrder;
 use crate::node::NodeContext;
 use crate::nvml::Driver;
-use crate::status::{Status, print};
+use crate::outcome::{HookError, Status, print};
 
 fn watts(power: Option<Milliwatts>) -> Option<f64> {
     power.map(|power| f64::from(power.0) / 1000.0)
@@ -24,11 +23,7 @@ fn describe(driver: &Driver, gpu: &Gpu, order: &SlurmOrder) -> Value {
     let mig_inventory = driver.mig_inventory(gpu, None).unwrap_or_default();
 
     let listed = order.iter().flatten().enumerate();
-    let slurm_indices = listed.filter(|(_, device)| {
-        device
-            .as_ref()
-            .is_some_and(|device| device.gpu_uuid == gpu.uuid)
-    });
+    let slurm_indices = listed.filter(|(_, it)| matches!(it, Some(it) if it.gpu_uuid == gpu.uuid));
     let offered = gpu.profiles.iter().map(|profile| {
         json!({"id": profile.id, "name": profile.id.to_string(), "priority": profile.priority, "conflicts": profile.conflicts.names()})
     });
@@ -67,27 +62,24 @@ fn plain(value: &Value) -> String {
         Value::Null => "-".to_owned(),
         Value::String(text) => text.clone(),
         Value::Array(items) if items.is_empty() => "none".to_owned(),
-        Value::Array(items) if items[0].is_object() => items
-            .iter()
-            .map(|item| format!("\n    {}", plain(item)))
-            .collect(),
+        Value::Array(items) if items[0].is_object() => {
+            let lines = items.iter().map(|item| format!("\n    {}", plain(item)));
+            lines.collect()
+        }
         Value::Array(items) => items.iter().map(plain).collect::<Vec<_>>().join(","),
-        Value::Object(fields) => fields
-            .iter()
-            .rev()
-            .map(|(key, value)| format!("{key}={}", plain(value)))
-            .collect::<Vec<_>>()
-            .join(" "),
+        Value::Object(fields) => {
+            let pairs = fields
+                .iter()
+                .map(|(key, it)| format!("{key}={}", plain(it)));
+            pairs.rev().collect::<Vec<_>>().join(" ")
+        }
         other => other.to_string(),
     }
 }
 
 fn as_text(node: &str, inventory: &Inventory, gpus: &[Value], order: &SlurmOrder) -> String {
-    let mut text = format!(
-        "{node}: driver {}, {}",
-        inventory.driver,
-        count(gpus.len(), "GPU")
-    );
+    let number = count(gpus.len(), "GPU");
+    let mut text = format!("{node}: driver {}, {number}", inventory.driver);
     for gpu in gpus {
         text += &format!("\n\nGPU {}: {}", gpu["index"], plain(&gpu["model"]));
         for (key, value) in gpu.as_object().into_iter().flatten() {
@@ -112,12 +104,8 @@ pub fn run(config: Config, name: Option<String>, as_json: bool) -> Result<Status
     let (driver, inventory) = node
         .gpus()
         .map_err(|why| HookError::Incomplete(why.to_owned()))?;
-    let gpus = Vec::from_iter(
-        inventory
-            .gpus
-            .iter()
-            .map(|gpu| describe(driver, gpu, &order)),
-    );
+    let gpus = inventory.gpus.iter();
+    let gpus = Vec::from_iter(gpus.map(|gpu| describe(driver, gpu, &order)));
     let has_faults =
         !inventory.unreadable.is_empty() || gpus.iter().any(|gpu| !gpu["error"].is_null());
     if as_json {

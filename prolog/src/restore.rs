@@ -4,9 +4,8 @@ use host::config::Config;
 use libpower::converge::{ConvergeStep, ReadScope, SyncStage};
 use libpower::protocol::sync::Mode;
 
-use crate::error::HookError;
 use crate::node::NodeContext;
-use crate::status::{Status, print};
+use crate::outcome::{HookError, Status, print};
 
 pub fn run(config: Config, name: Option<String>) -> Result<Status, HookError> {
     if config.dps.is_some() {
@@ -30,19 +29,16 @@ pub fn run(config: Config, name: Option<String>) -> Result<Status, HookError> {
         },
         ..ConvergeStep::after(SyncStage::AboutToAsk)
     })?;
-    let of_gpu = report
-        .gpus
-        .iter()
-        .find(|gpu| gpu.found_limit.is_some() || gpu.fault.is_some())
-        .map(|gpu| {
-            let fault = gpu.fault.as_deref().unwrap_or("not restored");
-            format!("{}: {fault}", gpu.uuid)
-        });
+    let mut gpus = report.gpus.iter();
+    let unrestored = gpus.find(|gpu| gpu.found_limit.is_some() || gpu.fault.is_some());
+    let of_gpu = unrestored.map(|gpu| {
+        let fault = gpu.fault.as_deref().unwrap_or("not restored");
+        format!("{}: {fault}", gpu.uuid)
+    });
     let name = &node.files.node;
     if let Some(problem) = report.problem.or(of_gpu) {
-        return Err(HookError::Incomplete(format!(
-            "{name} is not wholly restored: {problem}"
-        )));
+        let why = format!("{name} is not wholly restored: {problem}");
+        return Err(HookError::Incomplete(why));
     }
     Ok(print(&format!("{name}: every GPU is as it was found")))
 }

@@ -76,10 +76,8 @@ impl Attachment {
             return;
         };
         let mut due_gpus = inventory.gpus.iter().filter(|gpu| due.contains(&gpu.index));
-        let includes_first = inventory
-            .gpus
-            .first()
-            .is_none_or(|gpu| due.contains(&gpu.index));
+        let first = inventory.gpus.first();
+        let includes_first = first.is_none_or(|gpu| due.contains(&gpu.index));
         let has_changed = due_gpus.any(|gpu| !driver.is_as_listed(gpu))
             || includes_first
                 && (Attachment::has_trouble(node) || driver.count() != Some(inventory.gpus.len()));

@@ -21,11 +21,10 @@ use libpower::allocation::AllocationId;
 use libpower::converge::SyncStage;
 use tracing::info;
 
-use crate::error::{HookError, log_broken_config};
 use crate::exchange::{self, AnsweredReport};
 use crate::handover::Receipt;
 use crate::node::NodeContext;
-use crate::status::Status;
+use crate::outcome::{HookError, Status, log_broken_config};
 use crate::task::HookTask;
 use round::Rounds;
 

@@ -128,7 +128,7 @@ impl Rounds {
         if !self.partitioner.refresh_inventory(node, &due, until) {
             return Ok((self.sync.shorten(report), Duration::ZERO));
         }
-        let mig_inventory = &self.partitioner.mig_inventory;
+        let mig_inventory = &self.partitioner.mig;
         if node.has_server() {
             report.mig_inventory = Some(mig_inventory.clone());
         } else if node.files.read_record()?.mig_inventory.as_ref() != Some(mig_inventory) {
@@ -140,10 +140,9 @@ impl Rounds {
 
         self.attachment
             .let_go_for(self.reason_to_let_go(), node, &report);
-        let interval = node.config.agent.interval.0;
-        let wait = self
-            .sampler
-            .wait(gpus_of(node), interval, TIME_TO_SAMPLE, Instant::now());
+        let (gpus, interval) = (gpus_of(node), node.config.agent.interval.0);
+        let now = Instant::now();
+        let wait = self.sampler.wait(gpus, interval, TIME_TO_SAMPLE, now);
         Ok((self.sync.shorten(report), wait))
     }
 
@@ -180,13 +179,11 @@ impl Rounds {
         stage: SyncStage,
         time_to_sample: Duration,
     ) -> Result<(NodeReport, Vec<GpuIndex>), FileError> {
-        let interval = node.config.agent.interval.0;
+        let (gpus, interval) = (gpus_of(node), node.config.agent.interval.0);
         let from = Instant::now();
-        let mut due = self
-            .sampler
-            .due(gpus_of(node), interval, time_to_sample, from);
+        let mut due = self.sampler.due(gpus, interval, time_to_sample, from);
         if std::mem::take(&mut self.is_unread) {
-            due = gpus_of(node).iter().map(|gpu| gpu.index).collect();
+            due = gpus.iter().map(|gpu| gpu.index).collect();
         } else {
             self.attachment.follow_hardware(node, &due);
         }

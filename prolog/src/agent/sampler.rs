@@ -14,9 +14,8 @@ pub struct Sampler {
 
 impl Sampler {
     fn age(&self, gpu: &Gpu, now: Instant) -> Duration {
-        self.sampled
-            .get(&gpu.index)
-            .map_or(Duration::MAX, |at| now - *at)
+        let sampled = self.sampled.get(&gpu.index);
+        sampled.map_or(Duration::MAX, |at| now - *at)
     }
 
     /// The longest unread first, as many as fit into `time`. One that is a whole interval late is read regardless.
@@ -53,9 +52,7 @@ impl Sampler {
         } else {
             interval
         };
-        period
-            .saturating_sub(oldest.unwrap_or_default())
-            .min(interval)
+        interval.min(period.saturating_sub(oldest.unwrap_or_default()))
     }
 }
 

@@ -20,10 +20,7 @@ pub struct SlurmWatch {
 impl SlurmWatch {
     /// Releases the jobs that are gone, and adopts those that have no allocation.
     pub fn poll(&mut self, node: &mut NodeContext) -> Vec<RecordChange> {
-        if self
-            .asked
-            .is_some_and(|asked| asked.elapsed() < SLURM_CHECK_INTERVAL)
-        {
+        if matches!(self.asked, Some(asked) if asked.elapsed() < SLURM_CHECK_INTERVAL) {
             return Vec::new();
         }
         let Ok(record) = node.files.read_record() else {

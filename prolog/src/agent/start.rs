@@ -11,9 +11,9 @@ use slurm::environment;
 use tracing::{error, warn};
 
 use super::AgentEvent;
-use crate::error::{HookError, log_error};
 use crate::handover;
 use crate::node::NodeContext;
+use crate::outcome::{HookError, log_error};
 use crate::watchdog::{self, DEADLINES_TO_START, TimeLimits};
 
 /// A cold driver has been seen to take 30 s, and starting afresh would only begin that again.
@@ -43,13 +43,10 @@ pub fn take_over_node(
 
     let plain = node.config.hook.deadline.0;
     let start = plain * DEADLINES_TO_START;
-    handover::serve(
-        listener,
-        TimeLimits { plain, start },
-        move |task, receipt| {
-            events.send(AgentEvent::Task(Box::new(task), receipt)).ok();
-        },
-    );
+    let limits = TimeLimits { plain, start };
+    handover::serve(listener, limits, move |task, receipt| {
+        events.send(AgentEvent::Task(Box::new(task), receipt)).ok();
+    });
     let start = start.max(TIME_TO_START);
     watchdog::start(TimeLimits { plain, start }, start_afresh);
     Ok(node)
@@ -79,10 +76,8 @@ fn wait_for_name(config: &Config) -> String {
 
 /// This frees the node's lock, and lets go of NVML.
 fn start_afresh(limit: Duration) {
-    error!(
-        "NVML has not answered for {} s; starting afresh",
-        limit.as_secs()
-    );
+    let seconds = limit.as_secs();
+    error!("NVML has not answered for {seconds} s; starting afresh");
     // The hooks that are waiting are told first.
     std::thread::sleep(handover::PULSE_INTERVAL * 2);
     let mut words = std::env::args_os();

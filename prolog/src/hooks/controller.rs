@@ -18,8 +18,7 @@ use slurm::commands::{AllocatedGres, Slurm, SlurmError};
 use slurm::environment;
 use tracing::{debug, warn};
 
-use crate::error::log_error;
-use crate::status::Status;
+use crate::outcome::{Status, log_error};
 
 const TIME_LIMIT: Duration = Duration::from_secs(2);
 const LONGEST_TITLE: usize = 256;
@@ -53,33 +52,31 @@ pub fn prolog(config: &Config, mut job: Job, began: Instant) -> Status {
     if job.qos.is_none() && !config.policy.priorities.qos.is_empty() {
         job.qos = slurm.qos(id).map_err(log_error).ok().flatten();
     }
-    let start = StartJob {
-        start: JobStart {
-            job,
-            title: environment::variable("SLURM_JOB_NAME")
-                .map(|title| title.chars().take(LONGEST_TITLE).collect()),
-            alias,
-            request: environment::request().0,
-            nodes: environment::variable("SLURM_JOB_NODELIST")
-                .and_then(|nodes| expand(&nodes).ok())
-                .unwrap_or_default(),
-            // Under a topology the server would ask anyway.
-            gpus: if config.server.topology.is_some() || config.dps.is_some() {
-                gpus_of(&slurm, id)
-            } else {
-                Gpus::NotAsked
-            },
-            dps: DpsStage::Unused,
+    let title = environment::variable("SLURM_JOB_NAME");
+    let nodes = environment::variable("SLURM_JOB_NODELIST").and_then(|nodes| expand(&nodes).ok());
+    let start = JobStart {
+        job,
+        title: title.map(|title| title.chars().take(LONGEST_TITLE).collect()),
+        alias,
+        request: environment::request().0,
+        nodes: nodes.unwrap_or_default(),
+        // Under a topology the server would ask anyway.
+        gpus: if config.server.topology.is_some() || config.dps.is_some() {
+            gpus_of(&slurm, id)
+        } else {
+            Gpus::NotAsked
         },
+        dps: DpsStage::Unused,
     };
-    let may_have_gpus = start.start.gpus != Gpus::None;
+    let may_have_gpus = start.gpus != Gpus::None;
+    let asked = StartJob { start };
     let times = &[HookTime {
         hook: Hook::PrologSlurmctld,
         elapsed: began.elapsed(),
     }];
     let admission = match &config.dps {
-        Some(dps) if dps.cpu_jobs || may_have_gpus => admit_by_dps(config, dps, start, times),
-        _ => admit(config, &slurm, start, times),
+        Some(dps) if dps.cpu_jobs || may_have_gpus => admit_by_dps(config, dps, asked, times),
+        _ => admit(config, &slurm, asked, times),
     };
 
     let Some(Admission::Refused { reason, for_good }) = admission else {
@@ -89,9 +86,8 @@ pub fn prolog(config: &Config, mut job: Job, began: Instant) -> Status {
     // Only srun and salloc have a terminal. A batch job's owner reads the reason in `gpupower job`.
     slurm.notify(id, &format!("gpupower: {reason}")).ok();
     if for_good {
-        slurm
-            .forbid_requeue(alias.unwrap_or(JobName::Plain(id)))
-            .unwrap_or_else(log_error);
+        let name = alias.unwrap_or(JobName::Plain(id));
+        slurm.forbid_requeue(name).unwrap_or_else(log_error);
     }
     Status::Faulted
 }
@@ -99,15 +95,15 @@ pub fn prolog(config: &Config, mut job: Job, began: Instant) -> Status {
 fn admit(
     config: &Config,
     slurm: &Slurm,
-    mut start: StartJob,
+    mut asked: StartJob,
     times: &[HookTime],
 ) -> Option<Admission> {
-    let admission = call(config, &start, times);
+    let admission = call(config, &asked, times);
     if admission != Some(Admission::AskForGpus) {
         return admission;
     }
-    start.start.gpus = gpus_of(slurm, start.start.job.id);
-    call(config, &start, &[])
+    asked.start.gpus = gpus_of(slurm, asked.start.job.id);
+    call(config, &asked, &[])
 }
 
 /// The server, if it is there, chooses the settings by the job's pool and records the outcome.
@@ -128,13 +124,11 @@ fn admit_by_dps(
             priority,
             profiles,
         }) => DpsSettings::new(bundle, *priority, *profiles),
-        _ => DpsSettings::new(
-            &policy
-                .bundle_for(EffectiveRequest::plain(start.request))
-                .name,
-            policy.priorities.of(&start.job),
-            start.request.profiles,
-        ),
+        _ => {
+            let bundle = policy.bundle_for(EffectiveRequest::plain(start.request));
+            let priority = policy.priorities.of(&start.job);
+            DpsSettings::new(&bundle.name, priority, start.request.profiles)
+        }
     };
     let mut note = Note {
         outcome: crate::dps::establish(config, dps, start, settings),

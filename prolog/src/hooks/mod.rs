@@ -14,9 +14,8 @@ use libpower::units::JobId;
 use slurm::environment;
 use tracing::{error, warn};
 
-use crate::error::log_broken_config;
 use crate::guard;
-use crate::status::Status;
+use crate::outcome::{Status, log_broken_config};
 
 pub use step::{check, run as step};
 

@@ -10,8 +10,8 @@ use slurm::environment;
 use tracing::{error, warn};
 
 use super::perform::perform;
-use crate::error::log_error;
 use crate::node::NodeContext;
+use crate::outcome::log_error;
 use crate::task::{Prolog, Work};
 use crate::{guard, new_allocation};
 
@@ -73,9 +73,8 @@ pub fn epilog(config: &Config, job: Job) {
 }
 
 fn has_allocation(node: &NodeContext, job: &Job) -> bool {
-    let record = node.record();
-    record
-        .allocations
+    let allocations = node.record().allocations;
+    allocations
         .iter()
-        .any(|allocation| Record::is_ended_by_epilog(allocation, job))
+        .any(|it| Record::is_ended_by_epilog(it, job))
 }

@@ -7,11 +7,11 @@ use libpower::units::JobId;
 use slurm::environment;
 use tracing::{error, warn};
 
-use crate::error::log_error;
 use crate::exchange;
 use crate::guard::{self, WorkerFailure};
 use crate::handover::{AgentReply, hand_over};
 use crate::node::NodeContext;
+use crate::outcome::log_error;
 use crate::task::{HookTask, Work};
 use crate::watchdog::{DEADLINES_TO_START, TimeLimits};
 

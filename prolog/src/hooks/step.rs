@@ -13,10 +13,9 @@ use libpower::units::{JobId, StepId};
 use slurm::environment;
 
 use super::perform::{needs_check, perform};
-use crate::error::HookError;
 use crate::guard;
 use crate::node::NodeContext;
-use crate::status::Status;
+use crate::outcome::{HookError, Status};
 use crate::task::Work;
 
 fn number(variable: &str) -> Result<u32, HookError> {

@@ -12,6 +12,7 @@ use nvml_wrapper_sys::bindings::{
 };
 
 use super::if_supported;
+use super::raw::version;
 
 /// `NVML_GPU_INSTANCE_PROFILE_COUNT` and `NVML_COMPUTE_INSTANCE_PROFILE_COUNT` of driver 620.
 const GPU_PROFILE_KINDS: u32 = 18;
@@ -23,10 +24,6 @@ const LEAST_ROOM: u32 = 64;
 type List<Parent, Child> =
     unsafe extern "C" fn(Parent, u32, *mut *mut Child, *mut u32) -> nvmlReturn_t;
 
-const fn version_2<T>() -> u32 {
-    size_of::<T>() as u32 | 2 << 24
-}
-
 /// An older driver takes a kind of profile that it does not know for a bad argument.
 fn if_offered(status: nvmlReturn_t) -> Result<Option<()>, NvmlError> {
     match nvml_try(status) {
@@ -35,6 +32,8 @@ fn if_offered(status: nvmlReturn_t) -> Result<Option<()>, NvmlError> {
     }
 }
 
+/// The list is empty where the driver does not support the profile.
+///
 /// # Safety
 ///
 /// `parent` must be a live handle, and `most` the count of the profile `id`.
@@ -47,8 +46,9 @@ unsafe fn list<Parent, Child>(
     let mut count = most.max(LEAST_ROOM);
     let mut handles = vec![null_mut(); count as usize];
     // SAFETY: `handles` has room for all of the profile's instances, and the caller vouches for the rest.
-    nvml_try(unsafe { function(parent, id, handles.as_mut_ptr(), &mut count) })?;
-    handles.truncate(count as usize);
+    let status = unsafe { function(parent, id, handles.as_mut_ptr(), &mut count) };
+    let listed = if_supported(nvml_try(status))?;
+    handles.truncate(listed.map_or(0, |()| count as usize));
     Ok(handles)
 }
 
@@ -57,7 +57,7 @@ fn profile(device: &Device, kind: u32) -> Result<Option<MigProfile>, NvmlError> 
     if let Ok(get) = &library.nvmlDeviceGetGpuInstanceProfileInfoV {
         // SAFETY: the struct holds only integers, for which zero is valid.
         let mut info: nvmlGpuInstanceProfileInfo_v2_t = unsafe { std::mem::zeroed() };
-        info.version = version_2::<nvmlGpuInstanceProfileInfo_v2_t>();
+        info.version = version::<nvmlGpuInstanceProfileInfo_v2_t>(2);
         // SAFETY: `device` keeps the library and its handle alive, and `info` is of the version that it names.
         if if_offered(unsafe { get(device.handle(), kind, &mut info) })?.is_some() {
             let name = info.name.map(|byte| char::from(byte.to_ne_bytes()[0]));
@@ -110,9 +110,7 @@ impl<'a> Instance<'a> {
         let mut instances = Vec::new();
         for profile in profiles(device)? {
             // SAFETY: `device` keeps its handle alive, and the count is the profile's own.
-            let handles =
-                if_supported(unsafe { list(get, device.handle(), profile.id, profile.most) })?;
-            for handle in handles.unwrap_or_default() {
+            for handle in unsafe { list(get, device.handle(), profile.id, profile.most) }? {
                 instances.push(Instance {
                     library,
                     handle,
@@ -148,7 +146,7 @@ impl<'a> Instance<'a> {
         let get = nvml_sym(get.as_ref())?;
         // SAFETY: the struct holds only integers, for which zero is valid.
         let mut info: nvmlComputeInstanceProfileInfo_v2_t = unsafe { std::mem::zeroed() };
-        info.version = version_2::<nvmlComputeInstanceProfileInfo_v2_t>();
+        info.version = version::<nvmlComputeInstanceProfileInfo_v2_t>(2);
         // SAFETY: the handle is alive, and `info` is of the version that it names.
         let status = unsafe { get(self.handle, kind, SHARED_ENGINES, &mut info) };
         profile.id = info.id;
@@ -170,9 +168,7 @@ impl<'a> Instance<'a> {
         let mut found = Vec::new();
         for profile in self.compute_profiles()? {
             // SAFETY: the handle is alive, and the count is the profile's own.
-            let handles =
-                if_supported(unsafe { list(get, self.handle, profile.id, profile.instanceCount) })?;
-            for handle in handles.unwrap_or_default() {
+            for handle in unsafe { list(get, self.handle, profile.id, profile.instanceCount) }? {
                 found.push((handle, profile.sliceCount));
             }
         }
@@ -182,9 +178,8 @@ impl<'a> Instance<'a> {
     /// Whether it has a compute instance that is smaller than itself.
     pub fn is_subdivided(&self) -> Result<bool, NvmlError> {
         let parts = self.compute_instances()?;
-        Ok(parts
-            .iter()
-            .any(|(_, slices)| *slices < self.profile.compute_slices))
+        let whole = self.profile.compute_slices;
+        Ok(parts.iter().any(|(_, slices)| *slices < whole))
     }
 
     /// Gives it one compute instance of its whole size, unless it has any. Only that makes it a device.

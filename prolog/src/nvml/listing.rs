@@ -48,10 +48,8 @@ impl Driver {
         let device = ask(|| self.nvml.device_by_index(index.0))?;
         let uuid = ask(|| device.uuid())?;
         self.keep_handle(&uuid, &device);
-        let mut gpu = match known
-            .iter()
-            .find(|gpu| gpu.uuid == uuid && has_all_facts(gpu))
-        {
+        let mut complete = known.iter().filter(|gpu| has_all_facts(gpu));
+        let mut gpu = match complete.find(|gpu| gpu.uuid == uuid) {
             Some(gpu) => gpu.clone(),
             None => fixed_facts(&device, uuid),
         };
@@ -91,9 +89,8 @@ fn fixed_facts(device: &Device, uuid: String) -> Gpu {
         })
         .filter(|range| range.min <= range.max && range.max.0 > 0);
     let default_limit = optional.ask(|| device.power_management_limit_default());
-    let mut profiles = optional
-        .ask(|| raw::offered_profiles(device))
-        .unwrap_or_default();
+    let offered = optional.ask(|| raw::offered_profiles(device));
+    let mut profiles = offered.unwrap_or_default();
     // Profiles that can never be read back cannot be used.
     if !profiles.is_empty()
         && let Ok(None) = if_supported(ask(|| raw::current_profiles(device)))
@@ -106,9 +103,7 @@ fn fixed_facts(device: &Device, uuid: String) -> Gpu {
         minor: optional.ask(|| device.minor_number()).map(MinorNumber),
         pci_bus_id: ask(|| device.pci_info()).ok().map(|pci| pci.bus_id),
         range,
-        default_limit: range
-            .and(default_limit)
-            .map(|limit| Milliwatts(limit).round_down()),
+        default_limit: range.and(default_limit.map(|limit| Milliwatts(limit).round_down())),
         profiles,
         module: range.and_then(|range| module::describe(device, &model, range)),
         model,

@@ -71,24 +71,18 @@ fn instances_of<'a>(device: &Device<'a>) -> Result<Vec<Instance<'a>>, DriverErro
 
 fn destroy(instances: Vec<Instance>) -> Result<(), DriverError> {
     debug!("destroying {} partitions", instances.len());
-    instances
-        .into_iter()
-        .try_for_each(Instance::destroy)
-        .map_err(to("destroy a partition"))
+    let destroyed = instances.into_iter().try_for_each(Instance::destroy);
+    destroyed.map_err(to("destroy a partition"))
 }
 
 fn fill(instances: &[Instance]) -> Result<(), DriverError> {
-    instances
-        .iter()
-        .try_for_each(Instance::fill)
-        .map_err(to("create a partition"))
+    let filled = instances.iter().try_for_each(Instance::fill);
+    filled.map_err(to("create a partition"))
 }
 
 fn create(device: &Device, profile: &MigProfile) -> Result<(), DriverError> {
     debug!("creating a {} partition", profile.name);
-    Instance::create(device, profile)
-        .and_then(|new| new.fill())
-        .map_err(to("create a partition"))
+    fill(&[Instance::create(device, profile).map_err(to("create a partition"))?])
 }
 
 impl Driver {
@@ -124,10 +118,10 @@ impl Driver {
 
     /// Zero where the driver does not tell. It then refuses by itself to destroy what is in use.
     pub fn processes(&self, gpu: &Gpu) -> u32 {
-        let device = self.device(gpu).ok();
-        device
-            .and_then(|device| ask(|| device.running_compute_processes_count()).ok())
-            .unwrap_or(0)
+        let Ok(device) = self.device(gpu) else {
+            return 0;
+        };
+        ask(|| device.running_compute_processes_count()).unwrap_or(0)
     }
 
     /// `None` for a GPU without MIG.
@@ -163,16 +157,14 @@ impl Driver {
         let after = self
             .mig_mode(gpu)?
             .ok_or_else(|| failed(NvmlError::NotSupported))?;
-        match (after, activation) {
-            (MigMode { is_on, will_be_on }, _) if (is_on, will_be_on) == (on, on) => {
-                Ok(Reached::Layout)
-            }
+        match activation {
+            _ if (after.is_on, after.will_be_on) == (on, on) => Ok(Reached::Layout),
             // A reset would fail for the same reason.
-            (_, Err(NvmlError::InUse)) => Err(DriverError::InUse),
-            (MigMode { will_be_on, .. }, _) if will_be_on == on => Ok(Reached::PendingMode),
-            (_, Err(NvmlError::ResetRequired)) => Ok(Reached::PendingMode),
-            (_, Err(error)) => Err(failed(error)),
-            (_, Ok(())) => Err(DriverError::NotKept("MIG mode")),
+            Err(NvmlError::InUse) => Err(DriverError::InUse),
+            _ if after.will_be_on == on => Ok(Reached::PendingMode),
+            Err(NvmlError::ResetRequired) => Ok(Reached::PendingMode),
+            Err(error) => Err(failed(error)),
+            Ok(()) => Err(DriverError::NotKept("MIG mode")),
         }
     }
 
@@ -189,12 +181,11 @@ impl Driver {
             count,
         })?;
         let mut present = instances_of(&device)?;
+        let unlisted = to("list the partitions");
         let mut belong = present.len() <= count as usize;
         for instance in &present {
-            belong &= instance.profile == *profile
-                && !instance
-                    .is_subdivided()
-                    .map_err(to("list the partitions"))?;
+            belong &=
+                instance.profile == *profile && !instance.is_subdivided().map_err(&unlisted)?;
         }
         if !belong {
             if others == Others::Keep {
@@ -206,7 +197,7 @@ impl Driver {
         for _ in present.len()..count as usize {
             create(&device, profile)?;
         }
-        let made = slices_of(&device, &[]).map_err(to("list the partitions"))?;
+        let made = slices_of(&device, &[]).map_err(unlisted)?;
         if made.len() != count as usize {
             return Err(DriverError::NotKept("partitions").into());
         }
@@ -215,25 +206,22 @@ impl Driver {
 
     /// Gives a GPU its old mode and GPU instances, each with one compute instance.
     pub fn put_back(&self, gpu: &Gpu, old: &MigSnapshot) -> Result<(), DriverError> {
-        if self.mig_snapshot(gpu)?.as_ref() != Some(old) {
-            if self.switch_mode(gpu, old.mode.is_on)? == Reached::PendingMode {
-                return Err(to("set the MIG mode")(NvmlError::ResetRequired));
-            }
+        if self.mig_snapshot(gpu)?.as_ref() == Some(old) {
             if old.mode.is_on {
-                let device = self.device(gpu)?;
-                destroy(instances_of(&device)?)?;
-                // Small ones that came first could take the only place of a large one.
-                let mut wanted = Vec::from_iter(&old.instances);
-                wanted.sort_by_key(|profile| {
-                    std::cmp::Reverse((profile.memory_mib, profile.compute_slices))
-                });
-                for profile in wanted {
-                    create(&device, profile)?;
-                }
+                // A failure may have come between destroying a compute instance and its GPU instance.
+                fill(&instances_of(&self.device(gpu)?)?)?;
             }
+        } else if self.switch_mode(gpu, old.mode.is_on)? == Reached::PendingMode {
+            return Err(to("set the MIG mode")(NvmlError::ResetRequired));
         } else if old.mode.is_on {
-            // A failure may have come between destroying a compute instance and its GPU instance.
-            fill(&instances_of(&self.device(gpu)?)?)?;
+            let device = self.device(gpu)?;
+            destroy(instances_of(&device)?)?;
+            // Small ones that came first could take the only place of a large one.
+            let mut wanted = Vec::from_iter(&old.instances);
+            wanted.sort_by_key(|it| std::cmp::Reverse((it.memory_mib, it.compute_slices)));
+            for profile in wanted {
+                create(&device, profile)?;
+            }
         }
         Ok(())
     }

@@ -101,9 +101,8 @@ impl Driver {
     fn keep_handle(&self, uuid: &str, device: &Device) {
         // SAFETY: the handle is only used with `self.nvml`, which made it and outlives it.
         let handle = unsafe { device.handle() };
-        self.handles
-            .borrow_mut()
-            .insert(uuid.to_owned(), Some(handle));
+        let mut handles = self.handles.borrow_mut();
+        handles.insert(uuid.to_owned(), Some(handle));
     }
 
     /// A failure, a new MIG mode or the end of persistence mode can void a handle.

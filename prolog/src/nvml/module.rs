@@ -16,10 +16,8 @@ const ENFORCED_LIMIT: u32 = 190;
 const WATCHING_TIME: Duration = Duration::from_millis(300);
 
 fn field(device: &Device, id: u32) -> Option<Milliwatts> {
-    ask(|| raw::module_field(device, id))
-        .ok()
-        .filter(|milliwatts| *milliwatts > 0)
-        .map(Milliwatts)
+    let value = ask(|| raw::module_field(device, id)).ok();
+    value.filter(|milliwatts| *milliwatts > 0).map(Milliwatts)
 }
 
 pub fn limit(device: &Device) -> Option<Milliwatts> {

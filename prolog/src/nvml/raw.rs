@@ -23,8 +23,9 @@ struct UpdateProfiles {
 
 type DeviceFunction<T> = unsafe extern "C" fn(nvmlDevice_t, *mut T) -> nvmlReturn_t;
 
-const fn version_1<T>() -> u32 {
-    size_of::<T>() as u32 | 1 << 24
+/// The value of a struct's `version` field, as nvml.h makes it.
+pub const fn version<T>(number: u32) -> u32 {
+    size_of::<T>() as u32 | number << 24
 }
 
 fn call<T>(
@@ -44,39 +45,32 @@ pub struct CurrentProfiles {
 
 pub fn offered_profiles(device: &Device) -> Result<Vec<OfferedProfile>, NvmlError> {
     let library = device.nvml().lib();
-    let get = nvml_sym(
-        library
-            .nvmlDeviceWorkloadPowerProfileGetProfilesInfo
-            .as_ref(),
-    )?;
+    let get = &library.nvmlDeviceWorkloadPowerProfileGetProfilesInfo;
+    let get = nvml_sym(get.as_ref())?;
     // SAFETY: the struct holds only integers, for which zero is valid.
     let mut info: nvmlWorkloadPowerProfileProfilesInfo_t = unsafe { std::mem::zeroed() };
-    info.version = version_1::<nvmlWorkloadPowerProfileProfilesInfo_t>();
+    info.version = version::<nvmlWorkloadPowerProfileProfilesInfo_t>(1);
     call(get, device, &mut info)?;
     // The table is indexed by profile id, not packed.
-    let offered = ProfileSet(info.perfProfilesMask.mask)
-        .iter()
-        .filter_map(|id| {
-            let entry = info.perfProfile.get(usize::from(id.0))?;
-            Some(OfferedProfile {
-                id,
-                priority: entry.priority,
-                conflicts: ProfileSet(entry.conflictingMask.mask),
-            })
-        });
+    let ids = ProfileSet(info.perfProfilesMask.mask);
+    let offered = ids.iter().filter_map(|id| {
+        let entry = info.perfProfile.get(usize::from(id.0))?;
+        Some(OfferedProfile {
+            id,
+            priority: entry.priority,
+            conflicts: ProfileSet(entry.conflictingMask.mask),
+        })
+    });
     Ok(offered.collect())
 }
 
 pub fn current_profiles(device: &Device) -> Result<CurrentProfiles, NvmlError> {
     let library = device.nvml().lib();
-    let get = nvml_sym(
-        library
-            .nvmlDeviceWorkloadPowerProfileGetCurrentProfiles
-            .as_ref(),
-    )?;
+    let get = &library.nvmlDeviceWorkloadPowerProfileGetCurrentProfiles;
+    let get = nvml_sym(get.as_ref())?;
     let empty = nvmlMask255_t { mask: [0; 8] };
     let mut current = nvmlWorkloadPowerProfileCurrentProfiles_t {
-        version: version_1::<nvmlWorkloadPowerProfileCurrentProfiles_t>(),
+        version: version::<nvmlWorkloadPowerProfileCurrentProfiles_t>(1),
         perfProfilesMask: empty,
         requestedProfilesMask: empty,
         enforcedProfilesMask: empty,
@@ -115,19 +109,13 @@ pub fn replace_profiles(
         }
     }
     // Only bits that were read back are cleared: a driver may refuse any that it does not offer.
-    let steps = [
-        (
-            &library.nvmlDeviceWorkloadPowerProfileClearRequestedProfiles,
-            current.without(wanted),
-        ),
-        (
-            &library.nvmlDeviceWorkloadPowerProfileSetRequestedProfiles,
-            wanted.without(current),
-        ),
-    ];
+    let clear = &library.nvmlDeviceWorkloadPowerProfileClearRequestedProfiles;
+    let add = &library.nvmlDeviceWorkloadPowerProfileSetRequestedProfiles;
+    let (old, new) = (current.without(wanted), wanted.without(current));
+    let steps = [(clear, old), (add, new)];
     for (function, set) in steps.into_iter().filter(|(_, set)| !set.is_empty()) {
         let mut request = nvmlWorkloadPowerProfileRequestedProfiles_t {
-            version: version_1::<nvmlWorkloadPowerProfileRequestedProfiles_t>(),
+            version: version::<nvmlWorkloadPowerProfileRequestedProfiles_t>(1),
             requestedProfilesMask: nvmlMask255_t { mask: set.0 },
         };
         call(nvml_sym(function.as_ref())?, device, &mut request)?;

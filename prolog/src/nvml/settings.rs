@@ -101,11 +101,8 @@ impl Driver {
                 && let Some(limit) = wanted.limit
             {
                 let result = ask(|| device.set_power_management_limit(limit.0));
-                debug!(
-                    "GPU {}: set the limit to {}: {result:?}",
-                    gpu.index,
-                    limit.round_up()
-                );
+                let watts = limit.round_up();
+                debug!("GPU {}: set the limit to {watts}: {result:?}", gpu.index);
                 failures.extend(result.map_err(to("set the limit")).err());
             }
             if let (Some(old), Some(new)) = (from.settings.profiles, wanted.profiles)
@@ -167,9 +164,7 @@ fn read_profiles(device: &Device, gpu: &Gpu, reading: &mut Reading) {
     }
     let current = ask(|| raw::current_profiles(device)).ok();
     reading.settings.profiles = current.map(|profiles| profiles.requested);
-    reading.enforced_profiles = current
-        .map(|profiles| profiles.enforced)
-        .unwrap_or_default();
+    reading.enforced_profiles = current.map(|it| it.enforced).unwrap_or_default();
 }
 
 fn persistence(device: &Device) -> Option<bool> {

@@ -1,9 +1,34 @@
-//! The errors that end a command, and the logging of those that do not.
+//! How a command ends: its answer, its exit status or its error. Errors that end nothing are logged.
 
 use std::fmt::Display;
+use std::io::Write;
 
 use host::config::Config;
 use tracing::warn;
+
+#[derive(Clone, Copy)]
+pub enum Status {
+    Done = 0,
+    /// Also a strict job's refusal.
+    Faulted = 1,
+    BadInput = 2,
+}
+
+impl Status {
+    pub fn faulted_if(has_faults: bool) -> Status {
+        if has_faults {
+            Status::Faulted
+        } else {
+            Status::Done
+        }
+    }
+}
+
+/// A reader that has gone away is no failure.
+pub fn print(answer: &str) -> Status {
+    writeln!(std::io::stdout(), "{answer}").ok();
+    Status::Done
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum HookError {

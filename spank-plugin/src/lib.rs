@@ -30,12 +30,12 @@ fn guarded(hook: impl FnOnce() -> Result<(), Refused>) -> c_int {
     }
 }
 
-/// Defines a SPANK entry point. A disabled plugin does nothing there, unless a second hook is given.
+/// Defines a SPANK entry point. A disabled plugin does nothing there, unless it is told to.
 macro_rules! entry_point {
     ($name:ident, $hook:expr) => {
-        entry_point!($name, $hook, |_| Ok(()));
+        entry_point!($name, $hook, even_if_disabled: false);
     };
-    ($name:ident, $hook:expr, $while_disabled:expr) => {
+    ($name:ident, $hook:expr, even_if_disabled: $always:literal) => {
         /// # Safety
         /// Slurm calls this, with a live handle and `count` C strings.
         #[unsafe(no_mangle)]
@@ -47,38 +47,29 @@ macro_rules! entry_point {
             guarded(|| {
                 // SAFETY: the caller's contract is that of `Spank::new`.
                 let spank = unsafe { Spank::new(handle, count, arguments) };
-                if disabled::is_disabled(&spank) {
-                    $while_disabled(&spank)
-                } else {
-                    $hook(&spank)
+                if !$always && disabled::is_disabled(&spank) {
+                    return Ok(());
                 }
+                $hook(&spank)
             })
         }
     };
 }
 
-entry_point!(
-    slurm_spank_init,
-    |spank: &Spank| {
-        match spank::context() {
-            SpankContext::Local | SpankContext::Allocator => submit::forget_inherited_options(),
-            SpankContext::Remote => {}
-            SpankContext::Other => return Ok(()),
-        }
-        options::register(spank);
-        Ok(())
-    },
-    |spank: &Spank| {
-        if matches!(
-            spank::context(),
-            SpankContext::Local | SpankContext::Allocator
-        ) {
-            submit::forget_inherited_options();
-        }
-        disabled::register(spank);
-        Ok(())
+entry_point!(slurm_spank_init, init, even_if_disabled: true);
+
+fn init(spank: &Spank) -> Result<(), Refused> {
+    let context = spank::context();
+    if let SpankContext::Local | SpankContext::Allocator = context {
+        submit::forget_inherited_options();
     }
-);
+    if disabled::is_disabled(spank) {
+        disabled::register(spank);
+    } else if context != SpankContext::Other {
+        options::register(spank);
+    }
+    Ok(())
+}
 
 entry_point!(slurm_spank_init_post_opt, |spank: &Spank| {
     match spank::context() {

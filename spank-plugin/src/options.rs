@@ -32,9 +32,8 @@ impl GivenOptions {
     /// Each option's variable, and its value if it was given.
     pub fn variables(&self) -> impl Iterator<Item = (&'static str, Option<String>)> {
         let of_request = JobOption::ALL.map(|option| (option.variable(), self.request.get(option)));
-        of_request
-            .into_iter()
-            .chain([(POOL_VARIABLE, self.pool.clone())])
+        let of_pool = (POOL_VARIABLE, self.pool.clone());
+        of_request.into_iter().chain([of_pool])
     }
 
     /// The reverse of `variables`. A value that cannot be read is left out.
@@ -69,9 +68,7 @@ pub fn given() -> MutexGuard<'static, GivenOptions> {
 
 /// Each option's name, and that of its value if it takes one.
 pub fn forms() -> impl Iterator<Item = (&'static CStr, Option<&'static CStr>)> {
-    OPTIONS
-        .iter()
-        .map(|(_, name, value_name, _)| (*name, *value_name))
+    OPTIONS.iter().map(|(_, name, value, _)| (*name, *value))
 }
 
 pub fn register(spank: &Spank) {
@@ -89,10 +86,8 @@ pub fn register(spank: &Spank) {
 /// `value` must be null or a C string.
 unsafe extern "C" fn read_option(number: c_int, value: *const c_char, remote: c_int) -> c_int {
     guarded(|| {
-        let (option, name, ..) = usize::try_from(number)
-            .ok()
-            .and_then(|number| OPTIONS.get(number))
-            .ok_or(Refused)?;
+        let number = usize::try_from(number).map_err(|_| Refused)?;
+        let (option, name, ..) = OPTIONS.get(number).ok_or(Refused)?;
         if scrontab::is_running() {
             return scrontab::refuse(name);
         }

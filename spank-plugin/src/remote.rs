@@ -159,9 +159,7 @@ fn check_step(
         allocation.notices.clone_from(&step.notices);
     } else {
         let failure = step::state().failure.clone();
-        let why = failure
-            .as_deref()
-            .unwrap_or("gpupower-hook could not record them");
+        let why = failure.unwrap_or("gpupower-hook could not record them".to_owned());
         allocation.gpus.clear();
         allocation.notices = vec![format!("its options were not applied: {why}")];
     }

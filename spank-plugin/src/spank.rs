@@ -84,10 +84,8 @@ impl Spank {
     }
 
     pub fn argument(&self, key: &str) -> Option<&str> {
-        self.arguments
-            .iter()
-            .rev()
-            .find_map(|argument| argument.strip_prefix(key)?.strip_prefix('='))
+        let mut last_first = self.arguments.iter().rev();
+        last_first.find_map(|argument| argument.strip_prefix(key)?.strip_prefix('='))
     }
 
     /// Whether plugstack.conf gives this argument, which has no value.
@@ -165,15 +163,10 @@ impl Spank {
     pub fn job_variable(&self, name: &str) -> Option<String> {
         let getenv = SLURM.spank_getenv?;
         let mut buffer = [0u8; 4096];
+        let (name, length) = (c_string(name), buffer.len() as c_int);
+        let start = buffer.as_mut_ptr().cast();
         // SAFETY: the handle is live, and the length is the buffer's own.
-        let code = unsafe {
-            getenv(
-                self.handle,
-                c_string(name).as_ptr(),
-                buffer.as_mut_ptr().cast(),
-                buffer.len() as c_int,
-            )
-        };
+        let code = unsafe { getenv(self.handle, name.as_ptr(), start, length) };
         if code != sys::ESPANK_SUCCESS {
             return None;
         }

@@ -50,15 +50,9 @@ fn job_request(spank: &Spank, step: u32) -> Request {
     if (1..FIRST_SPECIAL_STEP).contains(&step) {
         return of_job.request;
     }
-    let candidates = [
-        of_job.request,
-        options(spank).request,
-        options::given().request,
-    ];
-    candidates
-        .into_iter()
-        .find(|request| *request != Request::NONE)
-        .unwrap_or_default()
+    let candidates = [of_job, options(spank), options::given().clone()];
+    let mut requests = candidates.iter().map(|given| given.request);
+    requests.find(|it| *it != Request::NONE).unwrap_or_default()
 }
 
 /// Whether the job's Prolog may be lost, still at work, or undone by a later script.
@@ -94,10 +88,8 @@ pub fn start(spank: &Spank) {
 /// Starts the step's keeper, if the step's options differ from its job's.
 fn apply_own_options(spank: &Spank, job: &JobFiles, step: u32, allocation: &NodeAllocation) {
     let request = options(spank).request;
-    let of_job = allocation
-        .job_policy
-        .replacement
-        .unwrap_or(allocation.request);
+    let replacement = allocation.job_policy.replacement;
+    let of_job = replacement.unwrap_or(allocation.request);
     let merged = Request {
         strict: of_job.strict,
         ..request.over(of_job)
@@ -127,10 +119,8 @@ fn run_hook(
     request: Request,
     variables: &[(&str, String)],
 ) -> Result<Child, Box<dyn std::error::Error>> {
-    let launcher = job
-        .files
-        .launcher()?
-        .ok_or("Prolog has not said where gpupower-hook is")?;
+    let launcher = job.files.launcher()?;
+    let launcher = launcher.ok_or("Prolog has not said where gpupower-hook is")?;
     let mut command = Command::new(&launcher.program);
     command.arg(name);
     if let Some(config) = &launcher.config {

@@ -32,19 +32,16 @@ fn set_variable(name: &str, value: Option<&str>) {
 }
 
 fn is_step() -> bool {
-    spank::context() == SpankContext::Local
-        && ["SLURM_JOB_ID", "SLURM_JOBID"]
-            .iter()
-            .any(|name| std::env::var_os(name).is_some())
+    let job = std::env::var_os("SLURM_JOB_ID").or_else(|| std::env::var_os("SLURM_JOBID"));
+    spank::context() == SpankContext::Local && job.is_some()
 }
 
 /// Afterwards, every option that the plugin sees was typed: a new job inherits none, and a step runs as its job does.
 pub fn forget_inherited_options() {
     let is_new_job = !is_step();
     for name in std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
-        let is_for_step = name
-            .strip_prefix(FOR_STEP)
-            .is_some_and(|rest| rest.starts_with("GPUPOWER_"));
+        let of_step = name.strip_prefix(FOR_STEP);
+        let is_for_step = of_step.is_some_and(|rest| rest.starts_with("GPUPOWER_"));
         if is_for_step
             || INHERITED.iter().any(|prefix| name.starts_with(prefix))
             || (is_new_job && name.starts_with(FOR_HOOKS))

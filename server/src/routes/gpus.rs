@@ -11,7 +11,7 @@ use slurm::commands::{NodeState, Slurm, SlurmError};
 use tokio::sync::Semaphore;
 
 use super::admin::{act, refuse_under_dps};
-use super::call::{CallRoutes, Reply, Routes};
+use super::call::Reply;
 use crate::Server;
 use crate::auth::Caller;
 use crate::blocking::blocking;
@@ -21,18 +21,6 @@ const SLURM_TIME_LIMIT: Duration = Duration::from_secs(2);
 
 /// Any user can cause a query, and a slow slurmctld must not tie up the threads that MUNGE needs.
 static SLURM_QUERIES: Semaphore = Semaphore::const_new(2);
-
-pub fn routes() -> Routes {
-    Routes::new()
-        .call(find_gpus)
-        .call(show_gpu)
-        .call(assign)
-        .call(|server, caller, UnassignGpu { share }| {
-            act(server, caller, move |ledger, actor| {
-                ledger.unassign(&share, actor)
-            })
-        })
-}
 
 /// Just after a start, a node that is up cannot be told from one that is down.
 pub async fn wait_for_agents(server: &Server) -> Result<(), ApiError> {
@@ -66,7 +54,7 @@ async fn down_in_slurm(server: &Server, node: &str) -> Option<String> {
     Some(state.reason)
 }
 
-async fn find_gpus(server: &Server, _: Caller, call: FindGpus) -> Reply<FindGpus> {
+pub async fn find(server: &Server, _: Caller, call: FindGpus) -> Reply<FindGpus> {
     let page = server.engine.read(move |ledger, now| {
         let shown = call.offset..call.offset.saturating_add(call.limit.unwrap_or(usize::MAX));
         views::find_gpus(ledger, &call.filter, shown, call.with_node_names, now)
@@ -74,7 +62,7 @@ async fn find_gpus(server: &Server, _: Caller, call: FindGpus) -> Reply<FindGpus
     Ok(page.await??)
 }
 
-async fn show_gpu(server: &Server, caller: Caller, call: ShowGpu) -> Reply<ShowGpu> {
+pub async fn show(server: &Server, caller: Caller, call: ShowGpu) -> Reply<ShowGpu> {
     let viewer = caller.visible_uid();
     let details = server
         .engine
@@ -101,7 +89,7 @@ async fn show_gpu(server: &Server, caller: Caller, call: ShowGpu) -> Reply<ShowG
     Ok(details)
 }
 
-async fn assign(server: &Server, caller: Caller, call: AssignGpu) -> Reply<AssignGpu> {
+pub async fn assign(server: &Server, caller: Caller, call: AssignGpu) -> Reply<AssignGpu> {
     let share = call.share;
     wait_for_agents(server).await?;
     let down = down_in_slurm(server, share.node.as_deref().unwrap_or_default()).await;
@@ -110,4 +98,11 @@ async fn assign(server: &Server, caller: Caller, call: AssignGpu) -> Reply<Assig
         ledger.assign(&share, down, actor)
     })
     .await
+}
+
+pub async fn unassign(server: &Server, caller: Caller, call: UnassignGpu) -> Reply<UnassignGpu> {
+    let done = act(server, caller, move |ledger, actor| {
+        ledger.unassign(&call.share, actor)
+    });
+    done.await
 }

@@ -9,36 +9,27 @@ use libpower::run::{Run, RunReport};
 
 use super::accounts;
 use super::admin::apply;
-use super::call::{CallRoutes, Reply, Routes};
+use super::call::Reply;
 use crate::Server;
 use crate::auth::Caller;
 use crate::blocking::blocking;
 use crate::error::ApiError;
 use crate::store::StoredRun;
 
-pub fn routes() -> Routes {
-    Routes::new()
-        .call(start_job)
-        .call(end_job)
-        .call(show_job)
-        .call(list_jobs)
-        .call(set_job)
-}
-
-async fn start_job(server: &Server, _: Caller, call: StartJob) -> Reply<StartJob> {
+pub async fn start(server: &Server, _: Caller, call: StartJob) -> Reply<StartJob> {
     accounts::refresh_for(server, &call.start).await?;
     let engine = &server.engine;
     let admission = engine.change(|state, now| Ok(state.ledger.admit(call.start, now)));
     admission.await
 }
 
-async fn set_job(server: &Server, caller: Caller, call: SetJob) -> Reply<SetJob> {
+pub async fn set(server: &Server, caller: Caller, call: SetJob) -> Reply<SetJob> {
     let SetJob { job, change } = call;
     let owner = caller.visible_uid();
     apply(server, caller, AdminCommand::SetJob { job, change, owner }).await
 }
 
-async fn end_job(server: &Server, _: Caller, call: EndJob) -> Reply<EndJob> {
+pub async fn end(server: &Server, _: Caller, call: EndJob) -> Reply<EndJob> {
     server.engine.observe(Observation::JobEnded(call.job)).await
 }
 
@@ -61,7 +52,7 @@ pub async fn reports_of(
 
 /// A running job's meters change with every report, so only the ledger has the latest.
 fn copy_live_meters(ledger: &Ledger, run: &Run, allocations: &mut [NodeAllocation]) {
-    let open = views::open_allocations(ledger, run.id).into_iter();
+    let open = views::open_allocations(ledger, run.id);
     let live: HashMap<_, _> = open.map(|live| (&live.id, live)).collect();
     for allocation in allocations {
         if let Some(live) = live.get(&allocation.id) {
@@ -72,7 +63,7 @@ fn copy_live_meters(ledger: &Ledger, run: &Run, allocations: &mut [NodeAllocatio
     }
 }
 
-async fn show_job(server: &'static Server, caller: Caller, call: ShowJob) -> Reply<ShowJob> {
+pub async fn show(server: &'static Server, caller: Caller, call: ShowJob) -> Reply<ShowJob> {
     let found = blocking(move || server.history.latest_run(call.job)).await?;
     if let Some((run, _)) = &found
         && !caller.is_admin
@@ -84,7 +75,7 @@ async fn show_job(server: &'static Server, caller: Caller, call: ShowJob) -> Rep
     Ok(reports_of(server, Vec::from_iter(found)).await?.pop())
 }
 
-async fn list_jobs(server: &'static Server, caller: Caller, call: ListJobs) -> Reply<ListJobs> {
+pub async fn list(server: &'static Server, caller: Caller, call: ListJobs) -> Reply<ListJobs> {
     let owner = caller.visible_uid();
     let runs = blocking(move || server.history.runs(&call.filter, owner, call.limit)).await?;
     reports_of(server, runs).await

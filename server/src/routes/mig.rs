@@ -12,7 +12,7 @@ use slurm::conf::new_lines::conf_lines;
 use slurm::files::SlurmFiles;
 
 use super::admin::act;
-use super::call::{CallRoutes, Reply, Routes};
+use super::call::Reply;
 use super::gpus::wait_for_agents;
 use super::request_log;
 use crate::Server;
@@ -24,10 +24,6 @@ use crate::tasks::mig::{CHANGE_STARTED, MOST_JOBS_ASKED_ABOUT};
 
 const SLURM_TIME_LIMIT: Duration = Duration::from_secs(4);
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
-
-pub fn routes() -> Routes {
-    Routes::new().call(plan).call(set).call(show)
-}
 
 async fn plan_around(engine: &Engine, request: MigRequest, jobs: Vec<SlurmJob>) -> Reply<PlanMig> {
     let plan = engine.read(move |ledger, now| views::mig_plan(ledger, &request, &jobs, now));
@@ -48,12 +44,12 @@ async fn jobs_in_the_way(server: &Server, request: &MigRequest) -> Result<Vec<Sl
     Ok(jobs.map_err(|error| Refusal(format!("{why}: {error}")))?)
 }
 
-async fn plan(server: &Server, _: Caller, call: PlanMig) -> Reply<PlanMig> {
+pub async fn plan(server: &Server, _: Caller, call: PlanMig) -> Reply<PlanMig> {
     let jobs = jobs_in_the_way(server, &call.request).await?;
     plan_around(&server.engine, call.request, jobs).await
 }
 
-async fn set(server: &'static Server, caller: Caller, call: SetMig) -> Reply<SetMig> {
+pub async fn set(server: &'static Server, caller: Caller, call: SetMig) -> Reply<SetMig> {
     let jobs = jobs_in_the_way(server, &call.request).await?;
     // This runs in a task of its own, because a handler is cancelled when its caller hangs up.
     let start = tokio::spawn(async move {
@@ -67,7 +63,7 @@ async fn set(server: &'static Server, caller: Caller, call: SetMig) -> Reply<Set
     start.await.map_err(|_| ApiError::NotStored)?
 }
 
-async fn show(server: &'static Server, _: Caller, call: ShowMig) -> Reply<ShowMig> {
+pub async fn show(server: &'static Server, _: Caller, call: ShowMig) -> Reply<ShowMig> {
     let wait = Duration::from_millis(call.wait_ms).min(LONGEST_WAIT);
     request_log::note_wait(wait);
     let deadline = Some(Instant::now() + wait);

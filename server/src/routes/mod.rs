@@ -14,8 +14,9 @@ mod sync;
 mod usage;
 mod views;
 
+use api::calls::{Call, SyncAgent, SyncNode};
 use axum::http::header::CONTENT_TYPE;
-use axum::routing::get;
+use axum::routing::{get, post};
 
 use call::{CallRoutes, Routes};
 
@@ -29,14 +30,24 @@ pub fn routes() -> Routes {
     let health = get(async || ([(CONTENT_TYPE, "application/json")], HEALTH));
     Routes::new()
         .route("/v1/health", health)
+        .route("/metrics", get(metrics::scrape))
+        .route(openapi::PATH, get(openapi::serve))
+        .route(SyncNode::PATH, post(sync::from_hook))
+        .route(SyncAgent::PATH, post(sync::from_agent))
         .merge(admin::routes())
-        .merge(gpus::routes())
-        .merge(jobs::routes())
-        .merge(metrics::routes())
-        .merge(mig::routes())
-        .merge(openapi::routes())
-        .merge(sync::routes())
         .merge(views::routes())
+        .call(gpus::find)
+        .call(gpus::show)
+        .call(gpus::assign)
+        .call(gpus::unassign)
+        .call(jobs::start)
+        .call(jobs::end)
+        .call(jobs::show)
+        .call(jobs::list)
+        .call(jobs::set)
+        .call(mig::plan)
+        .call(mig::set)
+        .call(mig::show)
         .call(usage::report)
         .call(backup::start)
         .call(backup::read)

@@ -6,16 +6,14 @@ use api::calls::{Access, Call, ErrorReply, Visitor};
 use api::signature;
 use axum::http::header;
 use axum::response::IntoResponse;
-use axum::routing::get;
 use schemars::generate::SchemaSettings;
 use schemars::transform::RecursiveTransform;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde_json::{Map, Value, json};
 
-use super::call::Routes;
 use crate::blocking::blocking;
 
-const PATH: &str = "/v1/openapi.json";
+pub const PATH: &str = "/v1/openapi.json";
 
 const ABOUT: &str = "Every call is a POST of one JSON object. Within /v1, calls and keys may be \
                      added, and those that exist keep their meaning. Keys that end in _w are \
@@ -58,11 +56,7 @@ const ERRORS: [(&str, &str, &str); 6] = [
     ),
 ];
 
-pub fn routes() -> Routes {
-    Routes::new().route(PATH, get(serve))
-}
-
-async fn serve() -> impl IntoResponse {
+pub async fn serve() -> impl IntoResponse {
     static TEXT: LazyLock<String> = LazyLock::new(|| format!("{:#}\n", document()));
     let text = blocking(|| TEXT.as_str()).await;
     ([(header::CONTENT_TYPE, "application/json")], text)

@@ -2,16 +2,15 @@
 
 use std::time::{Duration, Instant};
 
-use api::calls::{Call, SyncAgent, SyncNode};
+use api::calls::{SyncAgent, SyncNode};
 use axum::extract::{Request, State};
 use axum::response::Response;
-use axum::routing::post;
 use ledger::views;
 use libpower::protocol::sync::DesiredState;
 use libpower::text::{is_plain_name, quote};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use super::call::{Routes, serve};
+use super::call::serve;
 use super::request_log;
 use crate::Server;
 use crate::error::ApiError;
@@ -21,13 +20,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(120);
 /// Limits the agents' reports in progress, so that a burst waits unread and holds up no hook.
 static AGENT_REPORTS: Semaphore = Semaphore::const_new(32);
 
-pub fn routes() -> Routes {
-    Routes::new()
-        .route(SyncNode::PATH, post(from_hook))
-        .route(SyncAgent::PATH, post(from_agent))
-}
-
-async fn from_hook(State(server): State<&'static Server>, request: Request) -> Response {
+pub async fn from_hook(State(server): State<&'static Server>, request: Request) -> Response {
     let arrived = Instant::now();
     serve(server, request, |server, _, call| {
         sync(server, call, arrived, None)
@@ -35,7 +28,7 @@ async fn from_hook(State(server): State<&'static Server>, request: Request) -> R
     .await
 }
 
-async fn from_agent(State(server): State<&'static Server>, request: Request) -> Response {
+pub async fn from_agent(State(server): State<&'static Server>, request: Request) -> Response {
     let arrived = Instant::now();
     let permit = AGENT_REPORTS.acquire().await.ok();
     serve(server, request, |server, _, call: SyncAgent| {

@@ -2,13 +2,13 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
 use rusqlite::types::ValueRef;
 
-use super::{DATABASE, HistoryReader, StoreError, io_error};
+use super::{DATABASE, HistoryReader, StoreError, io_error, private_file};
 
 const COPY: &str = "-copy";
 /// The byte of SQLite's header that is 2 in a database with a write-ahead log, and 1 in a backup.
@@ -54,13 +54,8 @@ impl HistoryReader {
         let path = beside(&self.path, COPY);
         remove_copy(&self.path)?;
         let database = self.open()?;
-        let file = File::options()
-            .read(true)
-            .write(true)
-            .create_new(true)
-            .mode(0o600)
-            .open(&path)
-            .map_err(io_error(&path))?;
+        let file = private_file().create_new(true).open(&path);
+        let file = file.map_err(io_error(&path))?;
         let name = ValueRef::Text(path.as_os_str().as_encoded_bytes());
         let copied = database.execute("VACUUM INTO ?1", [name]);
         remove_copy(&self.path)?;

@@ -1,8 +1,6 @@
 //! The charts' samples. They are telemetry, so they have a database of their own, which holds up
 //! no job, is in no backup, and starts afresh if it is damaged.
 
-use std::fs::File;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -12,7 +10,7 @@ use libpower::units::{JobId, Timestamp};
 use libpower::usage::Interval;
 use rusqlite::{Connection, ErrorCode, OpenFlags, params};
 
-use super::{millis, time_at};
+use super::{millis, private_file, time_at};
 
 /// The name has the format's version, so that no release opens a format that it does not know.
 const DATABASE: &str = "charts-1.db";
@@ -75,11 +73,7 @@ impl ChartStore {
         host::links::refuse_foreign(&path)?;
         // Closing a file would drop SQLite's locks on it, so one that exists is not opened here.
         if !path.exists() {
-            File::options()
-                .create_new(true)
-                .write(true)
-                .mode(0o600)
-                .open(&path)?;
+            private_file().create_new(true).open(&path)?;
         }
         let database = Connection::open(path)?;
         database.execute_batch(SCHEMA)?;
@@ -132,10 +126,8 @@ impl ChartStore {
                 point.draw_w
             ])?;
         }
-        transaction.execute(
-            "DELETE FROM job_draw WHERE rowid <= (SELECT max(rowid) FROM job_draw) - ?1",
-            [MOST_JOB_ROWS],
-        )?;
+        let query = "DELETE FROM job_draw WHERE rowid <= (SELECT max(rowid) FROM job_draw) - ?1";
+        transaction.execute(query, [MOST_JOB_ROWS])?;
         transaction.commit()
     }
 

@@ -25,11 +25,8 @@ impl Store {
 
     fn label_id(&self, label: &Label) -> Result<i64, StoreError> {
         let json = to_string(label)?;
-        if let Some(id) = select_id(
-            &self.database,
-            "SELECT id FROM labels WHERE json = ?1",
-            &json,
-        )? {
+        let query = "SELECT id FROM labels WHERE json = ?1";
+        if let Some(id) = select_id(&self.database, query, &json)? {
             return Ok(id);
         }
         self.write("INSERT INTO labels (json) VALUES (?1)", [json])?;
@@ -53,10 +50,8 @@ impl Store {
                 to_string(run)?
             ],
         )?;
-        self.write(
-            "UPDATE holds SET label = ?2 WHERE run_id = ?1 AND label IS NOT ?2",
-            [id, label],
-        )
+        let statement = "UPDATE holds SET label = ?2 WHERE run_id = ?1 AND label IS NOT ?2";
+        self.write(statement, [id, label])
     }
 
     fn record_allocation(
@@ -66,15 +61,9 @@ impl Store {
     ) -> Result<(), StoreError> {
         for gpu in &mut allocation.gpus {
             for period in gpu.timeline.drain(..gpu.timeline.len().saturating_sub(1)) {
-                self.write(
-                    "INSERT OR IGNORE INTO periods VALUES (?1, ?2, ?3, ?4)",
-                    params![
-                        allocation.id.0,
-                        gpu.uuid,
-                        millis(period.from),
-                        to_string(&period)?
-                    ],
-                )?;
+                let (from, json) = (millis(period.from), to_string(&period)?);
+                let statement = "INSERT OR IGNORE INTO periods VALUES (?1, ?2, ?3, ?4)";
+                self.write(statement, params![allocation.id.0, gpu.uuid, from, json])?;
             }
         }
         let portion = Portion::of_ended(&allocation);
@@ -101,10 +90,8 @@ impl Store {
                 to_string(&allocation)?
             ],
         )?;
-        self.write(
-            "UPDATE runs SET has_holds = 1 WHERE id = ?1 AND has_holds = 0",
-            [run.0 as i64],
-        )
+        let statement = "UPDATE runs SET has_holds = 1 WHERE id = ?1 AND has_holds = 0";
+        self.write(statement, [run.0 as i64])
     }
 
     /// A gap since the last row means that the server was down. It is stored as unmeasured time.

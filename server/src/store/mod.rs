@@ -14,7 +14,7 @@ pub mod search;
 mod tests;
 mod usage;
 
-use std::fs::File;
+use std::fs::{File, OpenOptions};
 use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
@@ -72,17 +72,16 @@ fn io_error(path: &Path) -> impl FnOnce(io::Error) -> StoreError {
     |source| StoreError::Io { path, source }
 }
 
+/// Options to read and write a file that, if it is made, only its owner can open.
+fn private_file() -> OpenOptions {
+    File::options().read(true).write(true).mode(0o600).clone()
+}
+
 /// Opens a file of the server's own, and creates it if it is missing.
 fn open_private(state_dir: &Path, path: &Path) -> io::Result<File> {
     host::links::refuse_foreign(path)?;
     std::fs::create_dir_all(state_dir)?;
-    File::options()
-        .create(true)
-        .truncate(false)
-        .read(true)
-        .write(true)
-        .mode(0o600)
-        .open(path)
+    private_file().create(true).truncate(false).open(path)
 }
 
 /// Runs a query whose one column is JSON.
@@ -222,11 +221,9 @@ impl Store {
             )?;
         }
         for (id, group) in &effects.groups {
+            let put = "INSERT OR REPLACE INTO groups VALUES (?1, ?2)";
             match group {
-                Some(group) => self.write(
-                    "INSERT OR REPLACE INTO groups VALUES (?1, ?2)",
-                    params![id.0 as i64, to_string(group)?],
-                )?,
+                Some(group) => self.write(put, (id.0 as i64, to_string(group)?))?,
                 None => self.write("DELETE FROM groups WHERE id = ?1", [id.0 as i64])?,
             }
         }

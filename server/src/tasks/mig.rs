@@ -55,9 +55,8 @@ async fn advance(server: &Server) -> Result<Option<Duration>, ApiError> {
             let resumed = blocking(move || slurm.undrain(&nodes, &reason));
             let resumed = resumed.await.map_err(|error| error.to_string());
             let has_failed = resumed.is_err();
-            engine
-                .observe(Observation::ResumedAfterMig(resumed))
-                .await?;
+            let observation = Observation::ResumedAfterMig(resumed);
+            engine.observe(observation).await?;
             if has_failed {
                 return Ok(Some(RETRY_PAUSE));
             }

@@ -9,12 +9,10 @@ use std::net::SocketAddr;
 use axum::extract::{ConnectInfo, State};
 use axum::http::{HeaderMap, Uri, header};
 use axum::response::IntoResponse;
-use axum::routing::get;
 use ledger::views;
 use libpower::text::quote;
 use tokio::sync::Mutex;
 
-use super::call::Routes;
 use crate::Server;
 use crate::blocking::{blocking, lock};
 use crate::error::ApiError;
@@ -28,11 +26,7 @@ const NODES_PER_PART: usize = 2048;
 /// One scrape at a time, so that many cannot take the threads that check credentials.
 static SCRAPING: Mutex<()> = Mutex::const_new(());
 
-pub fn routes() -> Routes {
-    Routes::new().route("/metrics", get(scrape))
-}
-
-async fn scrape(
+pub async fn scrape(
     State(server): State<&'static Server>,
     ConnectInfo(peer): ConnectInfo<SocketAddr>,
     uri: Uri,
@@ -81,11 +75,9 @@ async fn page(server: &'static Server, per_gpu: bool) -> Result<Page, ApiError> 
         let mut page = Page::default();
         series::cluster(&mut page, &view);
         lock(&server.hook_times).write(&mut page);
-        page.gauge(
-            "gpupower_scrape_ledger_pause_seconds",
-            "The longest time for which this scrape kept the ledger from other work.",
-            longest_pause.as_secs_f64(),
-        );
+        let help = "The longest time for which this scrape kept the ledger from other work.";
+        let seconds = longest_pause.as_secs_f64();
+        page.gauge("gpupower_scrape_ledger_pause_seconds", help, seconds);
         if per_gpu {
             series::gpus(&mut page, &nodes);
         }

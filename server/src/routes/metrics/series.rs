@@ -37,35 +37,30 @@ pub fn cluster(page: &mut Page, view: &MetricsView) {
 }
 
 fn domains(page: &mut Page, domains: &[DomainView]) {
-    page.gauges(
-        "gpupower_domain_limit_watts",
-        "A domain's limit, with any cut in force.",
-        by_domain(domains, |domain| domain.limit_w),
-    );
-    page.gauges(
-        "gpupower_domain_rated_watts",
-        "A domain's limit in the topology.",
-        by_domain(domains, |domain| domain.rated_w),
-    );
-    page.gauges(
-        "gpupower_domain_charge_watts",
-        "A domain's load if every GPU beneath it drew its whole limit.",
-        by_domain(domains, |domain| Some(domain.charge_w)).filter(|(_, watts)| watts.is_finite()),
-    );
-    page.gauges(
-        "gpupower_domain_draw_watts",
-        "Base loads plus the GPUs' measured draw. Absent while any node beneath is silent.",
-        by_domain(domains, |domain| domain.draw_w),
-    );
+    let help = "A domain's limit, with any cut in force.";
+    let limits = by_domain(domains, |domain| domain.limit_w);
+    page.gauges("gpupower_domain_limit_watts", help, limits);
+
+    let help = "A domain's limit in the topology.";
+    let ratings = by_domain(domains, |domain| domain.rated_w);
+    page.gauges("gpupower_domain_rated_watts", help, ratings);
+
+    let help = "A domain's load if every GPU beneath it drew its whole limit.";
+    let charges = by_domain(domains, |domain| Some(domain.charge_w));
+    let charges = charges.filter(|(_, watts)| watts.is_finite());
+    page.gauges("gpupower_domain_charge_watts", help, charges);
+
+    let help = "Base loads plus the GPUs' measured draw. Absent while any node beneath is silent.";
+    let draws = by_domain(domains, |domain| domain.draw_w);
+    page.gauges("gpupower_domain_draw_watts", help, draws);
 }
 
 fn by_domain(
     domains: &[DomainView],
     watts: fn(&DomainView) -> Option<f64>,
 ) -> impl Iterator<Item = (Labels, f64)> {
-    domains
-        .iter()
-        .filter_map(move |domain| Some((Labels::of("domain", &domain.name), watts(domain)?)))
+    let domains = domains.iter();
+    domains.filter_map(move |domain| Some((Labels::of("domain", &domain.name), watts(domain)?)))
 }
 
 fn shortages(page: &mut Page, view: &MetricsView) {
@@ -79,11 +74,9 @@ fn shortages(page: &mut Page, view: &MetricsView) {
     ] {
         let help = format!("Jobs with {meaning}.");
         page.gauge(&format!("gpupower_{state}_jobs"), &help, shortage.jobs);
-        page.gauge(
-            &format!("gpupower_{state}_groups"),
-            &format!("Admins' resource groups with {meaning}."),
-            shortage.admin_groups,
-        );
+        let help = format!("Admins' resource groups with {meaning}.");
+        let groups = shortage.admin_groups;
+        page.gauge(&format!("gpupower_{state}_groups"), &help, groups);
     }
 }
 
@@ -110,18 +103,12 @@ fn job_profiles(page: &mut Page, view: &MetricsView) {
             *of_users.entry((&job.user, profile)).or_default() += 1;
         }
     }
-    page.gauges(
-        "job_gpu_workload_power_profile_for_job_id",
-        "1 for each running job and each workload profile enforced on its GPUs.",
-        of_jobs,
-    );
-    page.gauges(
-        "job_gpu_workload_power_profile_for_user",
-        "A user's running jobs that have this workload profile enforced.",
-        of_users
-            .into_iter()
-            .map(|((user, profile), jobs)| (profile_labels(user, profile), jobs)),
-    );
+    let help = "1 for each running job and each workload profile enforced on its GPUs.";
+    page.gauges("job_gpu_workload_power_profile_for_job_id", help, of_jobs);
+    let help = "A user's running jobs that have this workload profile enforced.";
+    let counts = of_users.into_iter();
+    let counts = counts.map(|((user, profile), jobs)| (profile_labels(user, profile), jobs));
+    page.gauges("job_gpu_workload_power_profile_for_user", help, counts);
 }
 
 fn profile_labels(user: &str, profile: ProfileId) -> Labels {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File, Permissions};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
@@ -11,7 +11,7 @@ use libpower::gpu::Inventory;
 use libpower::node::Record;
 use libpower::units::JobId;
 
-use crate::node_files::document::in_new_folder_if_needed;
+use crate::node_files::document::{in_new_folder_if_needed, unless_missing};
 
 /// Makes the folder show the record's running jobs. Call it under the node's lock.
 pub fn publish(folder: &Path, record: &Record) -> io::Result<()> {
@@ -68,10 +68,7 @@ fn already_holds(path: &Path, text: &str) -> bool {
 /// The exporter skips the draft for its name, and never sees half a file.
 fn replace(folder: &Path, name: &str, text: &str) -> io::Result<()> {
     let draft = folder.join(format!(".{name}.new"));
-    match fs::remove_file(&draft) {
-        Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
-        _ => {}
-    }
+    unless_missing(fs::remove_file(&draft))?;
     let mut file = in_new_folder_if_needed(&draft, || File::create_new(&draft))?;
     file.write_all(text.as_bytes())?;
     file.set_permissions(Permissions::from_mode(0o644))?;

@@ -30,10 +30,8 @@ impl Limit {
         if bytes <= mebibytes * MIB {
             return Ok(());
         }
-        Err(io::Error::new(
-            io::ErrorKind::FileTooLarge,
-            format!("it is larger than {mebibytes} MiB, the limit for {kind}"),
-        ))
+        let message = format!("it is larger than {mebibytes} MiB, the limit for {kind}");
+        Err(io::Error::new(io::ErrorKind::FileTooLarge, message))
     }
 
     /// A pipe or a device tells no size beforehand, and `expected` is then 0.
@@ -49,10 +47,6 @@ impl Limit {
 pub fn read(path: &Path, limit: Limit) -> io::Result<Vec<u8>> {
     let file = File::open(path)?;
     limit.read(&file, file.metadata()?.len())
-}
-
-pub fn read_text(path: &Path, limit: Limit) -> io::Result<String> {
-    utf8(read(path, limit)?)
 }
 
 /// For a command's argument, where `-` is standard input. It also gives the name to use in messages.

@@ -15,10 +15,8 @@ fn is_foreign(metadata: &Metadata) -> bool {
 }
 
 fn refusal(path: &Path, fault: &str, fix: &str) -> io::Error {
-    let message = format!(
-        "{} {fault}, so nothing is written there; {fix}",
-        path.display()
-    );
+    let path = path.display();
+    let message = format!("{path} {fault}, so nothing is written there; {fix}");
     io::Error::new(io::ErrorKind::PermissionDenied, message)
 }
 
@@ -38,10 +36,7 @@ fn follow(path: &Path, links_left: &mut u32) -> io::Result<()> {
             let fault = format!("is a symbolic link of {}", user_name(link.uid()));
             return Err(refusal(part, &fault, "remove it, or name another path"));
         }
-        let Some(left) = links_left.checked_sub(1) else {
-            return Err(nix::Error::ELOOP.into());
-        };
-        *links_left = left;
+        *links_left = links_left.checked_sub(1).ok_or(nix::Error::ELOOP)?;
         follow(&part.with_file_name("").join(part.read_link()?), links_left)?;
     }
     Ok(())
@@ -55,11 +50,10 @@ pub fn refuse_foreign_folder(folder: &Path) -> io::Result<()> {
             let fault = format!("belongs to {}", user_name(metadata.uid()));
             Err(refusal(folder, &fault, "remove it"))
         }
-        Ok(metadata) if metadata.mode() & 0o002 != 0 => Err(refusal(
-            folder,
-            "is writable by every user",
-            "check what it holds, and give it mode 0755",
-        )),
+        Ok(metadata) if metadata.mode() & libc::S_IWOTH != 0 => {
+            let fix = "check what it holds, and give it mode 0755";
+            Err(refusal(folder, "is writable by every user", fix))
+        }
         _ => Ok(()),
     }
 }

@@ -67,9 +67,8 @@ struct Output {
 impl<S: Subscriber> Layer<S> for Output {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
         let mut message = format!("{}: ", self.program);
-        DefaultFields::new()
-            .format_fields(Writer::new(&mut message), event)
-            .ok();
+        let writer = Writer::new(&mut message);
+        DefaultFields::new().format_fields(writer, event).ok();
         let severity = match *event.metadata().level() {
             Level::ERROR => Severity::LOG_ERR,
             Level::WARN => Severity::LOG_WARNING,

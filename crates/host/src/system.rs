@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::OnceLock;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, UNIX_EPOCH};
 
 use libpower::clock::{NodeTime, Uptime};
 use libpower::units::Timestamp;
@@ -10,10 +10,7 @@ use nix::time::ClockId;
 use nix::unistd::{self, User};
 
 pub fn now() -> Timestamp {
-    let since_epoch = SystemTime::now()
-        .duration_since(UNIX_EPOCH)
-        .unwrap_or_default();
-    Timestamp(0) + since_epoch
+    Timestamp(0) + UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
 pub fn node_time() -> NodeTime {
@@ -26,14 +23,11 @@ pub fn node_time() -> NodeTime {
 /// This boot's id, and the time since it.
 pub fn uptime() -> Uptime {
     static BOOT_ID: OnceLock<String> = OnceLock::new();
-    let uptime = ClockId::CLOCK_BOOTTIME
-        .now()
-        .map_or(Duration::ZERO, Duration::from);
+    let boot_id = BOOT_ID.get_or_init(|| kernel_value("random/boot_id"));
+    let since_boot = ClockId::CLOCK_BOOTTIME.now().map(Duration::from);
     Uptime {
-        boot_id: BOOT_ID
-            .get_or_init(|| kernel_value("random/boot_id"))
-            .clone(),
-        uptime_ns: uptime.as_nanos() as u64,
+        boot_id: boot_id.clone(),
+        uptime_ns: since_boot.unwrap_or_default().as_nanos() as u64,
     }
 }
 

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use libpower::span::Span;
-use serde::Deserialize;
 use serde::de::Error;
+use serde::{Deserialize, Deserializer};
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields, default)]
@@ -38,9 +38,7 @@ impl Default for DpsConfig {
 }
 
 /// The errors do not quote the address, which may have a password in it.
-fn gateway_url<'de, D: serde::Deserializer<'de>>(
-    deserializer: D,
-) -> Result<Option<String>, D::Error> {
+fn gateway_url<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
     let url = String::deserialize(deserializer)?;
     let url = url.trim().trim_end_matches('/');
     if url.contains(['@', '?', '#']) {

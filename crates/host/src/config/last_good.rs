@@ -35,19 +35,15 @@ impl Config {
             return Ok(());
         };
         let path = self.state_dir.join(FILE);
-        let copy = SavedConfig {
-            of,
-            text: self.text.0.clone(),
-        };
+        let text = self.text.0.clone();
+        let copy = SavedConfig { of, text };
         if document::read(&path).is_ok_and(|old: Option<SavedConfig>| old.as_ref() == Some(&copy)) {
             return Ok(());
         }
         crate::links::refuse_foreign(&path).map_err(FileError::Foreign)?;
-        let is_public = metadata.mode() & 0o004 != 0;
-        let readers = if is_public {
-            Readers::All
-        } else {
-            Readers::Owner
+        let readers = match metadata.mode() & libc::S_IROTH {
+            0 => Readers::Owner,
+            _ => Readers::All,
         };
         document::write(&path, &copy, Durability::Disk, readers)
     }

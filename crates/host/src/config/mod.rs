@@ -199,12 +199,8 @@ impl ConfigFile {
             &mut self.munge.socket,
         ];
         let of_dps = self.dps.iter_mut().flat_map(|dps| dps.get_mut().paths());
-        for path in optional
-            .into_iter()
-            .flatten()
-            .chain(self.server.paths())
-            .chain(of_dps)
-        {
+        let of_sections = self.server.paths().chain(of_dps);
+        for path in optional.into_iter().flatten().chain(of_sections) {
             *path = folder.join(&*path);
         }
         // A bare library name is for the dynamic loader to find.
@@ -215,20 +211,16 @@ impl ConfigFile {
 }
 
 fn named_by(variable: &str) -> Option<PathBuf> {
-    let path = std::env::var_os(variable)?;
-    if path.is_empty() {
-        return None;
-    }
-    Some(path.into())
+    let path = std::env::var_os(variable).filter(|path| !path.is_empty());
+    path.map(PathBuf::from)
 }
 
 impl Config {
     /// Reads `path`, else `GPUPOWER_CONF`, else the default file, which alone may be missing.
     pub fn load(path: Option<&Path>) -> Result<Config, ConfigError> {
-        let path = path
-            .map(Path::to_owned)
-            .or_else(|| named_by("GPUPOWER_CONF"));
-        Config::load_ignoring_environment(path.as_deref()).map(Config::with_own_token)
+        let of_environment = named_by("GPUPOWER_CONF");
+        let path = path.or(of_environment.as_deref());
+        Config::load_ignoring_environment(path).map(Config::with_own_token)
     }
 
     fn with_own_token(mut self) -> Config {
@@ -247,20 +239,14 @@ impl Config {
 
     /// For code whose environment may be a user's.
     pub fn load_ignoring_environment(named: Option<&Path>) -> Result<Config, ConfigError> {
-        let path = named.unwrap_or(Path::new(DEFAULT_PATH));
-        match input::read_text(path, Limit::CONFIG) {
-            Ok(text) => Config::parse(&text, path),
-            Err(error) if named.is_none() && error.kind() == io::ErrorKind::NotFound => {
-                Config::parse("", path)
+        let path = named.unwrap_or(Path::new(DEFAULT_PATH)).to_owned();
+        match input::read(&path, Limit::CONFIG).and_then(input::utf8) {
+            Ok(text) => Config::parse(&text, &path),
+            Err(source) if source.kind() != io::ErrorKind::NotFound => {
+                Err(ConfigError::Unreadable { path, source })
             }
-            Err(source) if source.kind() == io::ErrorKind::NotFound => Err(ConfigError::Missing {
-                path: path.to_owned(),
-                source,
-            }),
-            Err(source) => Err(ConfigError::Unreadable {
-                path: path.to_owned(),
-                source,
-            }),
+            Err(source) if named.is_some() => Err(ConfigError::Missing { path, source }),
+            Err(_) => Config::parse("", &path),
         }
     }
 
@@ -280,19 +266,10 @@ impl Config {
         file.resolve_paths(path.parent().unwrap_or(Path::new("")));
 
         let default_bundle = file.policy.default_bundle.as_ref();
-        let mut policy = Policy::new(
-            file.bundles,
-            default_bundle.map(|name| name.get_ref().as_str()),
-            file.policy.idle_limit,
-            file.priority,
-        )
-        .map_err(|error| {
-            invalid(
-                default_bundle.map_or(0, |name| name.span().start),
-                error.to_string(),
-            )
-        })?;
-
+        let offset = default_bundle.map_or(0, |name| name.span().start);
+        let name = default_bundle.map(|name| name.get_ref().as_str());
+        let mut policy = Policy::new(file.bundles, name, file.policy.idle_limit, file.priority)
+            .map_err(|error| invalid(offset, error.to_string()))?;
         policy.under_dps = file.dps.is_some();
 
         if let Some(dps) = &file.dps

@@ -48,10 +48,8 @@ impl ServerConfig {
             &mut self.tls_ca,
             &mut self.token_file,
         ];
-        optional
-            .into_iter()
-            .flatten()
-            .chain(self.tokens.iter_mut().map(|token| &mut token.file))
+        let of_tokens = self.tokens.iter_mut().map(|token| &mut token.file);
+        optional.into_iter().flatten().chain(of_tokens)
     }
 }
 

@@ -34,8 +34,15 @@ pub enum Readers {
 }
 
 pub fn is_document(path: &Path) -> bool {
-    path.extension()
-        .is_some_and(|extension| extension == "json")
+    path.extension().is_some_and(|ending| ending == "json")
+}
+
+/// Turns the error for a file that does not exist into `None`.
+pub fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
+    }
 }
 
 /// A missing file is `None`.
@@ -44,9 +51,8 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, FileError> {
     struct Header {
         version: u32,
     }
-    let bytes = match fs::read(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-        bytes => bytes.map_err(at(path))?,
+    let Some(bytes) = unless_missing(fs::read(path)).map_err(at(path))? else {
+        return Ok(None);
     };
     let path = path.to_owned();
     match serde_json::from_slice::<Versioned<T>>(&bytes) {
@@ -67,20 +73,16 @@ pub fn write<T: Serialize>(
     durability: Durability,
     readers: Readers,
 ) -> Result<(), FileError> {
-    replace(path, content, durability, readers).map_err(at(path))
+    let version = FORMAT_VERSION;
+    let bytes = serde_json::to_vec(&Versioned { version, content }).map_err(io::Error::from);
+    let written = bytes.and_then(|bytes| replace(path, &bytes, durability, readers));
+    written.map_err(at(path))
 }
 
-fn replace<T: Serialize>(
-    path: &Path,
-    content: &T,
-    durability: Durability,
-    readers: Readers,
-) -> io::Result<()> {
-    let version = FORMAT_VERSION;
-    let bytes = serde_json::to_vec(&Versioned { version, content })?;
+fn replace(path: &Path, bytes: &[u8], durability: Durability, readers: Readers) -> io::Result<()> {
     let draft = path.with_extension("new");
     let mut file = open_private(&draft, File::options().truncate(true))?;
-    file.write_all(&bytes)?;
+    file.write_all(bytes)?;
     match readers {
         Readers::Owner => {}
         Readers::Also(uid) => let_read(&file, uid),
@@ -116,16 +118,9 @@ fn let_read(file: &File, uid: u32) {
         list.extend(permissions.to_le_bytes());
         list.extend(id.to_le_bytes());
     }
+    let (descriptor, name) = (file.as_raw_fd(), c"system.posix_acl_access".as_ptr());
     // SAFETY: the descriptor is open, the name is a C string, and the length is the list's own.
-    unsafe {
-        libc::fsetxattr(
-            file.as_raw_fd(),
-            c"system.posix_acl_access".as_ptr(),
-            list.as_ptr().cast(),
-            list.len(),
-            0,
-        )
-    };
+    unsafe { libc::fsetxattr(descriptor, name, list.as_ptr().cast(), list.len(), 0) };
 }
 
 pub fn in_new_folder_if_needed<T>(
@@ -134,10 +129,7 @@ pub fn in_new_folder_if_needed<T>(
 ) -> io::Result<T> {
     match (create(), path.parent()) {
         (Err(error), Some(folder)) if error.kind() == ErrorKind::NotFound => {
-            let missing: Vec<&Path> = folder
-                .ancestors()
-                .take_while(|folder| !folder.exists())
-                .collect();
+            let missing = Vec::from_iter(folder.ancestors().take_while(|above| !above.exists()));
             fs::create_dir_all(folder)?;
             // Whatever the daemon's umask, users must reach their own jobs' files.
             for folder in missing.into_iter().filter(|folder| folder.exists()) {
@@ -150,17 +142,12 @@ pub fn in_new_folder_if_needed<T>(
 }
 
 pub fn list(folder: &Path) -> Result<Vec<PathBuf>, FileError> {
-    match fs::read_dir(folder) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
-        entries => entries
-            .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect())
-            .map_err(at(folder)),
-    }
+    let entries = unless_missing(fs::read_dir(folder)).map_err(at(folder))?;
+    let paths = entries.into_iter().flatten().map(|entry| Ok(entry?.path()));
+    paths.collect::<io::Result<_>>().map_err(at(folder))
 }
 
 pub fn remove(path: &Path) -> Result<(), FileError> {
-    match fs::remove_file(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        result => result.map_err(at(path)),
-    }
+    unless_missing(fs::remove_file(path)).map_err(at(path))?;
+    Ok(())
 }

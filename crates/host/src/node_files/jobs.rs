@@ -77,12 +77,8 @@ impl NodeFiles {
         entries.sort_by_key(|entry| (entry.allocation.is_open(), entry.allocation.started));
         entries.drain(..entries.len().saturating_sub(MOST_RUNS));
         let readers = Readers::Also(new.job.uid);
-        document::write(
-            &self.job_path(new.job.id),
-            &entries,
-            Durability::Cache,
-            readers,
-        )?;
+        let path = self.job_path(new.job.id);
+        document::write(&path, &entries, Durability::Cache, readers)?;
         if !new.is_open() {
             document::remove(&self.told_path(&new.id))?;
         }

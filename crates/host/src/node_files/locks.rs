@@ -55,6 +55,22 @@ impl NodeLock {
     }
 }
 
+/// Describes to `fcntl` a lock on the byte at `offset` of a file.
+pub fn one_byte(offset: libc::off_t, is_shared: bool) -> libc::flock {
+    let kind = if is_shared {
+        libc::F_RDLCK
+    } else {
+        libc::F_WRLCK
+    };
+    libc::flock {
+        l_type: kind as libc::c_short,
+        l_whence: libc::SEEK_SET as libc::c_short,
+        l_start: offset,
+        l_len: 1,
+        l_pid: 0,
+    }
+}
+
 /// Whoever can open the file can lock it, so only its owner may.
 fn open(path: &Path) -> Result<File, FileError> {
     document::open_private(path, File::options().read(true)).map_err(at(path))
@@ -90,18 +106,7 @@ impl NodeFiles {
     pub fn lock_job(&self, job: JobId, is_shared: bool) -> Result<File, FileError> {
         let path = self.folder.join("jobs.lock");
         let file = open(&path)?;
-        let kind = if is_shared {
-            libc::F_RDLCK
-        } else {
-            libc::F_WRLCK
-        };
-        let byte = libc::flock {
-            l_type: kind as libc::c_short,
-            l_whence: libc::SEEK_SET as libc::c_short,
-            l_start: job.0.into(),
-            l_len: 1,
-            l_pid: 0,
-        };
+        let byte = one_byte(job.0.into(), is_shared);
         fcntl(&file, FcntlArg::F_OFD_SETLKW(&byte)).map_err(|errno| at(&path)(errno.into()))?;
         Ok(file)
     }

@@ -34,7 +34,7 @@ use serde::{Deserialize, Serialize};
 
 use document::{Durability, FORMAT_VERSION, Readers};
 
-pub use locks::NodeLock;
+pub use locks::{NodeLock, one_byte};
 
 pub const AGENT_SOCKET: &str = "agent.sock";
 
@@ -62,6 +62,10 @@ fn at(path: &Path) -> impl FnOnce(io::Error) -> FileError {
         path: path.to_owned(),
         source,
     }
+}
+
+fn set_aside(damaged: &Path) -> Result<(), FileError> {
+    fs::rename(damaged, damaged.with_extension("damaged")).map_err(at(damaged))
 }
 
 #[derive(Serialize, Deserialize)]
@@ -100,11 +104,10 @@ impl NodeFiles {
 
     /// Every node that keeps its files on this machine: one, unless it runs several slurmds.
     pub fn all(state_dir: &Path) -> Result<Vec<NodeFiles>, FileError> {
-        let names = document::list(state_dir)?
-            .into_iter()
-            .filter(|path| path.join("lock").exists());
-        let files =
-            names.filter_map(|path| NodeFiles::new(state_dir, path.file_name()?.to_str()?).ok());
+        let mut folders = document::list(state_dir)?;
+        folders.retain(|folder| folder.join("lock").exists());
+        let names = folders.iter().filter_map(|it| it.file_name()?.to_str());
+        let files = names.filter_map(|name| NodeFiles::new(state_dir, name).ok());
         Ok(files.collect())
     }
 
@@ -128,14 +131,13 @@ impl NodeFiles {
             }
             Ok(None) => None,
             Err(damage @ FileError::Damaged { .. }) => {
-                fs::rename(&path, path.with_extension("damaged")).map_err(at(&path))?;
+                set_aside(&path)?;
                 Some(damage)
             }
             Err(error) => return Err(error),
         };
-        let record = self
-            .spare()
-            .rebuild(crate::system::uptime().boot_id, self.all_job_files()?);
+        let boot_id = crate::system::uptime().boot_id;
+        let record = self.spare().rebuild(boot_id, self.all_job_files()?);
         Ok((record, damage))
     }
 
@@ -145,7 +147,7 @@ impl NodeFiles {
         spare.ok().flatten().unwrap_or_default()
     }
 
-    /// Gives how durably it wrote.
+    /// Brings the second copy up to date, and says how durably it was written.
     fn update_spare(
         &self,
         old: &OriginalSettings,
@@ -207,10 +209,8 @@ impl NodeFiles {
     }
 
     pub fn set_launcher(&self, launcher: &Launcher) -> Result<(), FileError> {
-        if self
-            .launcher()
-            .is_ok_and(|old| old.as_ref() == Some(launcher))
-        {
+        let old = self.launcher().ok().flatten();
+        if old.as_ref() == Some(launcher) {
             return Ok(());
         }
         let path = self.folder.join("launcher.json");
@@ -240,9 +240,7 @@ impl NodeFiles {
         let mut allocations = Vec::new();
         for path in paths.into_iter().take(most) {
             match document::read(&path) {
-                Err(FileError::Damaged { .. }) => {
-                    fs::rename(&path, path.with_extension("damaged")).map_err(at(&path))?
-                }
+                Err(FileError::Damaged { .. }) => set_aside(&path)?,
                 allocation => allocations.extend(allocation?),
             }
         }

@@ -80,10 +80,8 @@ impl DeviceSpecs {
             }
         }
         if devices.0.is_empty() && reader.faults.is_empty() {
-            reader.fault(
-                1,
-                "the file has no device specs; add them or remove the file",
-            );
+            let message = "the file has no device specs; add them or remove the file";
+            reader.fault(1, message);
         }
         topology.faults.append(&mut reader.faults);
         topology.warnings.append(&mut reader.warnings);
@@ -115,11 +113,7 @@ impl DeviceSpecs {
             min_w += count * gpu.min_w.unwrap_or(0.0);
             max_w += count * gpu.max_w?;
         }
-        if max_w > 0.0 {
-            Some(GpuSpec { min_w, max_w })
-        } else {
-            None
-        }
+        Some(GpuSpec { min_w, max_w }).filter(|gpus| gpus.max_w > 0.0)
     }
 }
 
@@ -154,9 +148,8 @@ impl Spec {
         let model = model.to_ascii_lowercase();
         let (family, rating) = model.split_once('_').unwrap_or((&model, ""));
         let kind = family.trim_end_matches(|c: char| c.is_ascii_digit());
-        let is_generic = ["pdu", "psu", "supply", "shelf"]
-            .iter()
-            .any(|word| kind.ends_with(word));
+        let endings = ["pdu", "psu", "supply", "shelf"];
+        let is_generic = endings.iter().any(|word| kind.ends_with(word));
         let percent = family[kind.len()..].parse::<u8>().ok();
         let percent = percent.filter(|percent| is_generic && (70..=100).contains(percent));
         let rating = rating.rsplit('_').next().filter(|last| last.ends_with('w'));

@@ -28,6 +28,7 @@ const ENTITY: Keys = Keys::Dps(&[
     "TelemetryId",
 ]);
 const POWER: Keys = Keys::Dps(&["PowerValue", "PowerFactor", "Value", "Type"]);
+const POWER_RULE: &str = "a power below 4000 MW, in W, kW, MW, VA, kVA or MVA";
 
 const NODE_TYPE: &str = "ComputerSystem";
 const DOMAIN_TYPES: [&str; 3] = ["PowerDomain", "PowerDistribution", "PowerSupply"];
@@ -100,10 +101,8 @@ impl<'a> DpsEntities<'a> {
         let properties = Properties::read(reader, table, Properties::default());
         reader.required(table, "Type");
         if let Some(children) = table.get("Children") {
-            reader.fault(
-                children.value.line,
-                "Children belongs in Topology.Entities; move it",
-            );
+            let message = "Children belongs in Topology.Entities; move it";
+            reader.fault(children.value.line, message);
         }
         let Some((name, line)) = reader.required_text(table, "Name") else {
             return;
@@ -142,10 +141,8 @@ impl<'a> DpsEntities<'a> {
                 reader.fault(line, message);
             }
             entity.properties = Properties::read(reader, table, entity.properties);
-            Some((
-                entity.name,
-                entity.is(&[NODE_TYPE]) || entity.is(&PART_TYPES),
-            ))
+            let is_load = entity.is(&[NODE_TYPE]) || entity.is(&PART_TYPES);
+            Some((entity.name, is_load))
         });
         for (name, line) in reader.texts(table.get("Children")) {
             let (Some(child), Some((parent, is_load))) = (self.find(reader, name, line), parent)
@@ -156,10 +153,8 @@ impl<'a> DpsEntities<'a> {
                 let message = format!("{parent} supplies no power, so {name} cannot be its child");
                 reader.fault(line, message);
             } else if child.parents.iter().any(|(other, _)| *other == parent) {
-                reader.fault(
-                    line,
-                    format!("duplicate child {name} of {parent}; list it once"),
-                );
+                let message = format!("duplicate child {name} of {parent}; list it once");
+                reader.fault(line, message);
             } else {
                 child.parents.push((parent, line));
             }
@@ -204,16 +199,10 @@ fn power(reader: &mut Reader, field: Option<Field>) -> Option<(f64, f64)> {
     let value = reader.required(&table, "Value");
     let value = reader.number(value)?;
     let unit = reader.text(table.get("Type")).unwrap_or("W");
-    let unit = unit
-        .to_ascii_lowercase()
-        .replace("va", "w")
-        .replace("watts", "w");
-    match parse_power(&format!("{value} {unit}")) {
+    let unit = unit.to_ascii_lowercase().replace("va", "w");
+    match parse_power(&format!("{value} {}", unit.replace("watts", "w"))) {
         Ok(watts) => Some((watts, factor)),
-        Err(_) => reader.expected(
-            field?,
-            "a power below 4000 MW, in W, kW, MW, VA, kVA or MVA",
-        ),
+        Err(_) => reader.expected(field?, POWER_RULE),
     }
 }
 
@@ -228,15 +217,11 @@ impl DpsEntity<'_> {
         let model = self.properties.model.unwrap_or_default();
         let spec = devices.of_domain(kind, model);
         if near_miss(kind, [NODE_TYPE]).is_some() {
-            reader.fault(
-                self.line,
-                format!("unknown Type {kind:?}; write {NODE_TYPE}"),
-            );
+            let message = format!("unknown Type {kind:?}; write {NODE_TYPE}");
+            reader.fault(self.line, message);
         } else if !self.is(&DOMAIN_TYPES) {
-            reader.warn(
-                self.line,
-                format!("Type {kind:?} is read as a power domain"),
-            );
+            let message = format!("Type {kind:?} is read as a power domain");
+            reader.warn(self.line, message);
         }
         let limit_w = lowest([self.properties.limit_w, spec.max_w]);
         if !model.is_empty() && limit_w.is_none() {
@@ -278,10 +263,8 @@ impl DpsEntity<'_> {
         }
         if self.parents.is_empty() {
             let fix = "add it to a domain's Children";
-            reader.warn(
-                self.line,
-                format!("{} is beneath no domain; {fix}", self.name),
-            );
+            let message = format!("{} is beneath no domain; {fix}", self.name);
+            reader.warn(self.line, message);
         }
         let mut lines = SourceLines::new(self.line, &self.parents);
         if self.properties.limit_w.is_some() {

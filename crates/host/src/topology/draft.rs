@@ -23,10 +23,8 @@ pub(super) struct SourceLines {
 
 impl SourceLines {
     pub fn new(line: usize, parents: &[(&str, usize)]) -> SourceLines {
-        let parents = parents
-            .iter()
-            .map(|&(name, line)| (name.to_owned(), line))
-            .collect();
+        let owned = parents.iter().map(|&(name, line)| (name.to_owned(), line));
+        let parents = owned.collect();
         SourceLines { line, parents }
     }
 
@@ -71,10 +69,9 @@ impl Draft {
     pub fn finish(self, mut reader: Reader) -> Result<TopologyFile, TopologyError> {
         // An empty or cut-off file must not lift every limit at a reload.
         if self.description.nodes.is_empty() && reader.faults.is_empty() {
-            reader.fault(
-                1,
-                "the topology has no nodes; add [[nodes]], or in DPS's JSON a ComputerSystem",
-            );
+            let message =
+                "the topology has no nodes; add [[nodes]], or in DPS's JSON a ComputerSystem";
+            reader.fault(1, message);
         }
         match Topology::try_from(self.description.clone()) {
             Ok(topology) if reader.faults.is_empty() => {
@@ -100,11 +97,8 @@ impl Draft {
         for TopologyFault { item, problem } in faults {
             let line = self.lines[&item].line_of(&problem);
             if let TopologyProblem::Duplicate { name, first } = problem {
-                let key = (
-                    line,
-                    self.lines[&first].line,
-                    matches!(item, Element::Node(_)),
-                );
+                let is_node = matches!(item, Element::Node(_));
+                let key = (line, self.lines[&first].line, is_node);
                 duplicates.entry(key).or_default().push(name);
             } else if told.insert((line, problem.to_string())) {
                 let message = if told.len() <= MOST_HINTS {
@@ -122,10 +116,8 @@ impl Draft {
                 format!("domain {}", names.join(", "))
             };
             let fix = "define it once, with all of its parents";
-            reader.fault(
-                line,
-                format!("duplicate {what}, first on line {first}; {fix}"),
-            );
+            let message = format!("duplicate {what}, first on line {first}; {fix}");
+            reader.fault(line, message);
         }
     }
 

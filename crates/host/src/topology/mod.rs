@@ -7,7 +7,8 @@ mod native;
 mod reader;
 mod tree;
 
-use std::fmt;
+use std::fmt::Display;
+use std::io;
 use std::path::{Path, PathBuf};
 
 use libpower::topology::Topology;
@@ -20,26 +21,28 @@ use tree::Syntax;
 pub use devices::GpuSpec;
 
 /// Something wrong or doubtful at one place in a file.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, thiserror::Error)]
+#[error("{file}:{line}: {message}")]
 pub struct TopologyFinding {
     pub file: String,
     pub line: usize,
     pub message: String,
 }
 
-impl fmt::Display for TopologyFinding {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}: {}", self.file, self.line, self.message)
+impl TopologyFinding {
+    fn new(file: &Path, line: usize, message: impl Display) -> TopologyFinding {
+        TopologyFinding {
+            file: file.display().to_string(),
+            line,
+            message: message.to_string(),
+        }
     }
 }
 
 #[derive(Debug, thiserror::Error)]
 pub enum TopologyError {
     #[error("cannot read {}: {source}", path.display())]
-    Unreadable {
-        path: PathBuf,
-        source: std::io::Error,
-    },
+    Unreadable { path: PathBuf, source: io::Error },
     /// The file is not TOML, JSON or YAML at all.
     #[error("{0}")]
     Syntax(TopologyFinding),
@@ -68,11 +71,9 @@ pub fn read(path: &Path, devices: Option<&Path>) -> Result<TopologyFile, Topolog
     let draft = if syntax == Syntax::Toml {
         native::draft(&mut reader, &root)
     } else {
-        let devices = match devices
-            .map(Path::to_owned)
-            .or_else(|| DeviceSpecs::beside(path))
-        {
-            Some(file) => DeviceSpecs::read(&file, &mut reader)?,
+        let beside = DeviceSpecs::beside(path);
+        let devices = match devices.or(beside.as_deref()) {
+            Some(file) => DeviceSpecs::read(file, &mut reader)?,
             None => DeviceSpecs::default(),
         };
         dps::draft(&mut reader, &root, &devices)

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::fmt::Display;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use libpower::text::edit_distance;
 use libpower::units::parse_power;
@@ -12,8 +12,9 @@ use super::tree::{Kind, Value};
 
 const LONGEST_COMPARED: usize = 80;
 
+#[derive(Default)]
 pub(super) struct Reader {
-    file: String,
+    file: PathBuf,
     pub faults: Vec<TopologyFinding>,
     pub warnings: Vec<TopologyFinding>,
     warned: HashSet<String>,
@@ -75,44 +76,33 @@ pub(super) fn near_miss<'a>(
     candidates: impl IntoIterator<Item = &'a str>,
 ) -> Option<&'a str> {
     let word = fold_case(word);
-    let (distance, nearest) = candidates
+    let most_edits = if word.chars().count() > 6 { 2 } else { 1 };
+    let (_, nearest) = candidates
         .into_iter()
         // The distance takes the product of the lengths to work out.
         .filter(|candidate| word.len().max(candidate.len()) <= LONGEST_COMPARED)
         .map(|candidate| (edit_distance(&word, &fold_case(candidate)), candidate))
+        .filter(|(distance, _)| *distance <= most_edits)
         .min()?;
-    let most_edits = if word.chars().count() > 6 { 2 } else { 1 };
-    if distance > most_edits {
-        return None;
-    }
     Some(nearest)
 }
 
 impl Reader {
     pub fn new(path: &Path) -> Reader {
         Reader {
-            file: path.display().to_string(),
-            faults: Vec::new(),
-            warnings: Vec::new(),
-            warned: HashSet::new(),
-        }
-    }
-
-    fn finding(&self, line: usize, message: impl Display) -> TopologyFinding {
-        TopologyFinding {
-            file: self.file.clone(),
-            line,
-            message: message.to_string(),
+            file: path.to_owned(),
+            ..Reader::default()
         }
     }
 
     pub fn fault(&mut self, line: usize, message: impl Display) {
-        self.faults.push(self.finding(line, message));
+        let fault = TopologyFinding::new(&self.file, line, message);
+        self.faults.push(fault);
     }
 
     /// Each warning is given once, at its first place.
     pub fn warn(&mut self, line: usize, message: impl Display) {
-        let warning = self.finding(line, message);
+        let warning = TopologyFinding::new(&self.file, line, message);
         if self.warned.insert(warning.message.clone()) {
             self.warnings.push(warning);
         }
@@ -126,10 +116,8 @@ impl Reader {
     pub fn table<'a>(&mut self, field: Field<'a>, keys: Keys) -> Option<Table<'a>> {
         let (Keys::Ours(known) | Keys::Dps(known)) = keys;
         let Kind::Table(pairs) = &field.value.kind else {
-            return self.expected(
-                field,
-                &format!("a table with the keys {}", known.join(", ")),
-            );
+            let what = format!("a table with the keys {}", known.join(", "));
+            return self.expected(field, &what);
         };
         let mut table = Table {
             line: field.value.line,
@@ -163,7 +151,7 @@ impl Reader {
 
     /// The tables of a list that may be absent.
     pub fn tables<'a>(&mut self, list: Option<Field<'a>>, keys: Keys) -> Vec<Table<'a>> {
-        let Some(Field { key, value }) = list else {
+        let Some(list @ Field { key, value }) = list else {
             return Vec::new();
         };
         let Kind::List(items) = &value.kind else {
@@ -171,9 +159,7 @@ impl Reader {
                 Keys::Ours(_) => format!("a list of tables; start each with [[{key}]]"),
                 Keys::Dps(_) => "a list".to_owned(),
             };
-            return self
-                .expected(Field { key, value }, &what)
-                .unwrap_or_default();
+            return self.expected(list, &what).unwrap_or_default();
         };
         let fields = items.iter().map(|value| Field { key, value });
         fields.filter_map(|field| self.table(field, keys)).collect()
@@ -213,10 +199,9 @@ impl Reader {
             Kind::List(items) => items.as_slice(),
             _ => std::slice::from_ref(value),
         };
-        values
-            .iter()
-            .filter_map(|value| Some((self.text(Some(Field { key, value }))?, value.line)))
-            .collect()
+        let fields = values.iter().map(|value| Field { key, value });
+        let texts = fields.filter_map(|field| Some((self.text(Some(field))?, field.value.line)));
+        texts.collect()
     }
 
     pub fn flag(&mut self, field: Option<Field>) -> Option<bool> {

@@ -20,13 +20,6 @@ pub(super) struct Value {
     pub kind: Kind,
 }
 
-impl Value {
-    fn other(line: usize) -> Value {
-        let kind = Kind::Other;
-        Value { line, kind }
-    }
-}
-
 #[derive(Debug)]
 pub(super) enum Kind {
     Null,
@@ -55,14 +48,9 @@ pub(super) fn read(path: &Path, other: Syntax) -> Result<(Value, Syntax), Topolo
         source,
     })?;
     let named_json = (path.extension()).is_some_and(|ending| ending.eq_ignore_ascii_case("json"));
-    parse(&bytes, if named_json { Syntax::Json } else { other }).map_err(|(line, message)| {
-        let file = path.display().to_string();
-        TopologyError::Syntax(TopologyFinding {
-            file,
-            line,
-            message,
-        })
-    })
+    let syntax = if named_json { Syntax::Json } else { other };
+    parse(&bytes, syntax)
+        .map_err(|(line, message)| TopologyError::Syntax(TopologyFinding::new(path, line, message)))
 }
 
 fn parse(bytes: &[u8], mut syntax: Syntax) -> Parsed<(Value, Syntax)> {
@@ -99,10 +87,8 @@ impl<'a> TreeParser<'a> {
                     let line = self.line(error.span().map_or(0, |span| span.start));
                     let text = self.text.lines().nth(line - 1).unwrap_or_default();
                     let text = text.trim().replace(char::is_control, " ");
-                    (
-                        line,
-                        format!("not TOML: {} in `{text:.80}`", error.message()),
-                    )
+                    let message = format!("not TOML: {} in `{text:.80}`", error.message());
+                    (line, message)
                 })?;
                 let kind = self.toml_table(table.get_ref());
                 Ok(Value { line: 1, kind })
@@ -141,10 +127,8 @@ impl<'a> TreeParser<'a> {
         let text = raw.get();
         let line = self.line(text.as_ptr().addr() - self.text.as_ptr().addr());
         let bad = |error: serde_json::Error| (line, format!("not JSON: {error} of this value"));
-        if depth > DEEPEST {
-            return Ok(Value::other(line));
-        }
         let kind = match text.as_bytes().first() {
+            _ if depth > DEEPEST => Kind::Other,
             Some(b'{') => {
                 let mut parser = serde_json::Deserializer::from_str(text);
                 let pairs = parser.deserialize_map(Pairs).map_err(bad)?.into_iter();
@@ -187,10 +171,8 @@ fn yaml(text: &str) -> Parsed<Value> {
 
     fn convert(node: &MarkedYaml, depth: usize) -> Value {
         let line = node.span.start.line();
-        if depth > DEEPEST {
-            return Value::other(line);
-        }
         let kind = match &node.data {
+            _ if depth > DEEPEST => Kind::Other,
             YamlData::Value(Scalar::Null) => Kind::Null,
             YamlData::Value(Scalar::Boolean(flag)) => Kind::Flag(*flag),
             YamlData::Value(Scalar::Integer(number)) => Kind::Number(*number as f64),

@@ -9,10 +9,8 @@ impl Slurm {
     /// Each account's parent in the cluster that slurm.conf names. It needs slurmdbd.
     pub fn account_tree(&self) -> Result<AccountTree, SlurmError> {
         let files = SlurmFiles::load(&self.conf_path(), None).unwrap_or_default();
-        let cluster = files
-            .slurm_conf
-            .cluster_name
-            .map(|name| format!("cluster={name}"));
+        let cluster = files.slurm_conf.cluster_name;
+        let cluster = cluster.map(|name| format!("cluster={name}"));
         let format = "format=Account,ParentName,User";
         let mut query = vec!["--noheader", "--parsable2", "show", "associations", format];
         query.extend(cluster.as_deref());

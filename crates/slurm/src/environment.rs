@@ -23,9 +23,8 @@ pub fn number(name: &str) -> Option<u32> {
 }
 
 pub fn job() -> Option<Job> {
-    let uid = number("SLURM_JOB_UID")
-        .or_else(|| number("SLURM_UID"))
-        .unwrap_or_default();
+    let uid = number("SLURM_JOB_UID").or_else(|| number("SLURM_UID"));
+    let uid = uid.unwrap_or_default();
     Some(Job {
         id: JobId(number("SLURM_JOB_ID").or_else(|| number("SLURM_JOBID"))?),
         restart_count: number("SLURM_JOB_RESTART_COUNT").unwrap_or_default(),
@@ -82,9 +81,8 @@ pub fn request() -> (Request, Vec<String>) {
 fn comment_profiles(comment: &str) -> Option<Result<ProfileSet, String>> {
     let comment: Value = serde_json::from_str(comment).ok()?;
     let Some(profiles) = comment.get("wpps")?.get("profiles") else {
-        return Some(Err(
-            r#"write it as {"wpps":{"profiles":["max_q"]}}"#.to_owned()
-        ));
+        let hint = r#"write it as {"wpps":{"profiles":["max_q"]}}"#;
+        return Some(Err(hint.to_owned()));
     };
     let items = profiles
         .as_array()
@@ -98,10 +96,8 @@ fn comment_profile(item: &Value) -> Result<ProfileSet, String> {
         Value::String(name) => name.clone(),
         Value::Number(id) => id.to_string(),
         other => {
-            return Err(format!(
-                "{} is neither a name nor a number",
-                quote(&other.to_string())
-            ));
+            let other = quote(&other.to_string());
+            return Err(format!("{other} is neither a name nor a number"));
         }
     };
     text.parse::<ProfileSet>()
@@ -110,18 +106,16 @@ fn comment_profile(item: &Value) -> Result<ProfileSet, String> {
 
 /// The items of a variable that lists devices.
 fn device_list(name: &str) -> Vec<String> {
-    let text = variable(name)
-        .filter(|text| text != "NoDevFiles")
-        .unwrap_or_default();
+    let text = variable(name).filter(|text| text != "NoDevFiles");
+    let text = text.unwrap_or_default();
     let items = text.split(',').filter(|item| !item.is_empty());
     items.map(str::to_owned).collect()
 }
 
 pub fn indices(name: &str) -> Vec<SlurmIndex> {
     let items = device_list(name).into_iter();
-    items
-        .filter_map(|index| index.parse().ok().map(SlurmIndex))
-        .collect()
+    let numbers = items.filter_map(|index| index.parse().ok());
+    numbers.map(SlurmIndex).collect()
 }
 
 /// How to run this program again as Slurm ran it, without the variables of the job.
@@ -141,14 +135,13 @@ pub fn launcher(config: &Config) -> Option<Launcher> {
     ];
     let variables = std::env::vars_os()
         .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
+    let kept = variables.filter(|(name, _)| {
+        name == "SLURM_CONF" || !OF_THE_JOB.iter().any(|prefix| name.starts_with(prefix))
+    });
     Some(Launcher {
         program: std::env::current_exe().ok()?,
         config: config.path.canonicalize().ok(),
-        environment: variables
-            .filter(|(name, _)| {
-                name == "SLURM_CONF" || !OF_THE_JOB.iter().any(|prefix| name.starts_with(prefix))
-            })
-            .collect(),
+        environment: kept.collect(),
     })
 }
 
@@ -156,9 +149,8 @@ pub fn launcher(config: &Config) -> Option<Launcher> {
 pub fn is_wrapped() -> bool {
     let parent_id = std::os::unix::process::parent_id();
     let parent = std::fs::read_to_string(format!("/proc/{parent_id}/comm"));
-    !parent.is_ok_and(|name| {
-        ["slurmd", "slurmd-wlm", "slurmstepd", "slurmstepd-wlm"].contains(&name.trim())
-    })
+    let daemons = ["slurmd", "slurmd-wlm", "slurmstepd", "slurmstepd-wlm"];
+    !parent.is_ok_and(|name| daemons.contains(&name.trim()))
 }
 
 pub fn devices() -> JobDevices {

@@ -121,9 +121,8 @@ pub fn write_gres(name: &str, wanted: &[Wanted]) -> String {
 }
 
 pub fn total(wanted: &[Wanted]) -> u64 {
-    wanted
-        .iter()
-        .fold(0, |sum, each| sum.saturating_add(each.count))
+    let counts = wanted.iter().map(|each| each.count);
+    counts.fold(0, u64::saturating_add)
 }
 
 /// The hash by which slurmctld and job requests compare types. Letter case changes it.

@@ -4,7 +4,6 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use host::config::Config;
-use libpower::hostlist;
 
 use crate::commands::Slurm;
 use crate::conf::document::Document;
@@ -29,9 +28,12 @@ pub fn candidates(config: &Config) -> Vec<String> {
     }
     let slurm = Slurm::new(&config.slurm, TIME_LIMIT);
     let files = SlurmFiles::load(&slurm.conf_path(), None).unwrap_or_default();
-    Machine::this().nodes(&files.slurm_conf, running_slurmds, || {
-        aliases(&slurm, &files.slurm_conf)
-    })
+    let machine = Machine {
+        host_name: host::system::host_name(),
+        addresses: interface_addresses(),
+    };
+    let conf = &files.slurm_conf;
+    machine.nodes(conf, running_slurmds, || aliases(&slurm, conf))
 }
 
 fn running_slurmds() -> Vec<SlurmdArguments> {
@@ -44,9 +46,8 @@ fn aliases(slurm: &Slurm, slurm_conf: &Document) -> String {
     if !slurm_conf.include_faults.is_empty() {
         return String::new();
     }
-    slurm
-        .run("scontrol", &["show", "aliases"])
-        .unwrap_or_default()
+    let shown = slurm.run("scontrol", &["show", "aliases"]);
+    shown.unwrap_or_default()
 }
 
 struct Machine {
@@ -55,13 +56,6 @@ struct Machine {
 }
 
 impl Machine {
-    fn this() -> Machine {
-        Machine {
-            host_name: host::system::host_name(),
-            addresses: interface_addresses(),
-        }
-    }
-
     fn nodes(
         &self,
         slurm_conf: &Document,
@@ -120,15 +114,10 @@ impl Machine {
 fn nodes_on(slurm_conf: &Document, is_host: impl Fn(&str) -> bool) -> Vec<String> {
     let mut hosted = Vec::new();
     for line in node_lines(slurm_conf) {
-        let names = hostlist::expand(line.names.value).unwrap_or_default();
-        let lists = [
-            line.get("NodeHostname").or(Some(line.names)),
-            line.get("NodeAddr"),
-        ]
-        .map(|hosts| match hosts {
-            Some(hosts) => hostlist::expand(hosts.value).unwrap_or_default(),
-            None => Vec::new(),
-        });
+        let names = line.names.hosts();
+        let host_names = line.get("NodeHostname").unwrap_or(line.names).hosts();
+        let addresses = line.get("NodeAddr").map(|pair| pair.hosts());
+        let lists = [host_names, addresses.unwrap_or_default()];
         for (at, name) in names.into_iter().enumerate() {
             // One host can stand for all of a line's nodes.
             let mut hosts = lists.iter().filter_map(|list| list.get(at).or(list.last()));

@@ -8,24 +8,15 @@ const MIN_WRAP_WIDTH: usize = 40;
 /// A terminal breaks lines in the middle of words, all at one width. Such a line is joined with
 /// the next unless that one `starts_anew`. Breaks between words are left for the reader to skip.
 pub fn lines(text: &str, starts_anew: impl Fn(&str) -> bool) -> Vec<String> {
-    let text = without_colours(text)
-        .replace('\u{a0}', " ")
-        .replace('\u{feff}', "");
+    let text = without_colours(text).replace('\u{a0}', " ");
+    let text = text.replace('\u{feff}', "");
     let lines: Vec<&str> = (text.lines().flat_map(|line| line.split('\r')))
         .map(unquoted)
         .map(|line| if is_prompt(line) { "" } else { line })
         .collect();
     // The mail around the output may be wider than the terminal was.
-    let width = lines
-        .iter()
-        .filter(|line| {
-            ["=", "UUID", "slurmd:"]
-                .iter()
-                .any(|mark| line.contains(mark))
-        })
-        .map(|line| line.len())
-        .max()
-        .unwrap_or(0);
+    let of_output = lines.iter().filter(|line| is_slurm_output(line));
+    let width = of_output.map(|line| line.len()).max().unwrap_or(0);
     let mut joined: Vec<String> = Vec::new();
     let mut was_full = false;
     for line in lines {
@@ -36,6 +27,10 @@ pub fn lines(text: &str, starts_anew: impl Fn(&str) -> bool) -> Vec<String> {
         was_full = line.len() == width && width >= MIN_WRAP_WIDTH;
     }
     joined
+}
+
+fn is_slurm_output(line: &str) -> bool {
+    line.contains('=') || line.contains("UUID") || line.contains("slurmd:")
 }
 
 fn unquoted(mut line: &str) -> &str {
@@ -61,9 +56,8 @@ fn without_colours(text: &str) -> String {
     let mut parts = text.split("\u{1b}[");
     let mut plain = parts.next().unwrap_or_default().to_owned();
     for part in parts {
-        plain += part
-            .split_once(|c: char| c.is_ascii_alphabetic())
-            .map_or("", |(_, rest)| rest);
+        let sequence = part.split_once(|c: char| c.is_ascii_alphabetic());
+        plain += sequence.map_or("", |(_, rest)| rest);
     }
     plain
 }

@@ -91,10 +91,8 @@ impl ShownNode {
 
     /// How many GPUs the controller counts as allocated.
     pub fn gpus_in_use(&self) -> u64 {
-        let tracked = self
-            .alloc_tres
-            .split(',')
-            .find_map(|tres| tres.strip_prefix("gres/gpu=")?.parse().ok());
+        let mut all_tres = self.alloc_tres.split(',');
+        let tracked = all_tres.find_map(|tres| tres.strip_prefix("gres/gpu=")?.parse().ok());
         total(&wanted(&parse_gres(&self.gres_used), "gpu")).max(tracked.unwrap_or(0))
     }
 
@@ -103,9 +101,8 @@ impl ShownNode {
         if self.is("COMPLETING") {
             return 0;
         }
-        let idle = self
-            .cpus_allocated
-            .map_or(self.is("IDLE"), |cpus| cpus == 0);
+        let cpus = self.cpus_allocated;
+        let idle = cpus.map_or(self.is("IDLE"), |cpus| cpus == 0);
         match self.gpus_held_by_jobs {
             Some(held) => self.gpus_in_use().saturating_sub(held),
             None if idle => self.gpus_in_use(),
@@ -116,10 +113,8 @@ impl ShownNode {
     /// Notes what the jobs in the output of `scontrol -d show job` hold on each node.
     pub fn count_jobs(nodes: &mut [ShownNode], jobs: &str) {
         let mut held: HashMap<String, u64> = HashMap::new();
-        for row in jobs
-            .lines()
-            .filter(|line| line.trim_start().starts_with("Nodes="))
-        {
+        let lines = jobs.lines().map(str::trim_start);
+        for row in lines.filter(|line| line.starts_with("Nodes=")) {
             let gres = parse_gres(field(row, "GRES=").unwrap_or_default());
             let gpus = total(&wanted(&gres, "gpu"));
             let nodes = field(row, "Nodes=").unwrap_or_default();

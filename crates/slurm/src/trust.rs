@@ -39,22 +39,20 @@ impl Trusted {
     }
 
     pub fn includes(&self, uid: u32) -> bool {
-        uid == 0 || self.uids.get_or_init(|| self.look_up()).contains(&uid)
+        uid == 0 || self.uids().contains(&uid)
     }
 
     /// Reads slurm.conf and the accounts now, so that `includes` never blocks.
     pub fn look_up_now(&self) {
-        self.uids.get_or_init(|| self.look_up());
+        self.uids();
     }
 
-    fn look_up(&self) -> Vec<u32> {
-        let files = SlurmFiles::load(&self.slurm.conf_path(), None).unwrap_or_default();
-        let slurm_user = setting(&files.slurm_conf, "SlurmUser").map(|pair| pair.value);
-        self.names
-            .iter()
-            .map(String::as_str)
-            .chain(slurm_user)
-            .filter_map(uid_of)
-            .collect()
+    fn uids(&self) -> &[u32] {
+        self.uids.get_or_init(|| {
+            let files = SlurmFiles::load(&self.slurm.conf_path(), None).unwrap_or_default();
+            let slurm_user = setting(&files.slurm_conf, "SlurmUser").map(|pair| pair.value);
+            let names = self.names.iter().map(String::as_str).chain(slurm_user);
+            names.filter_map(uid_of).collect()
+        })
     }
 }

@@ -51,15 +51,12 @@ impl FromStr for SlurmVersion {
     /// Also reads what `slurmd -V` prints and package versions: `slurm-wlm 22.05.8`, `24.11.5-1`.
     fn from_str(text: &str) -> Result<Self, VersionError> {
         let numbers = text.trim_start_matches(|c: char| !c.is_ascii_digit());
-        let mut parts = numbers
-            .split(|c: char| !c.is_ascii_digit())
-            .map(|part| part.parse::<u8>().ok());
-        match (parts.next().flatten(), parts.next().flatten()) {
-            (Some(year @ 14..), Some(month @ 1..=12)) => Ok(SlurmVersion {
-                year,
-                month,
-                patch: parts.next().flatten().unwrap_or(0),
-            }),
+        let parts = numbers.split(|c: char| !c.is_ascii_digit());
+        let mut parts = parts.map(|part| part.parse::<u8>().ok());
+        match std::array::from_fn(|_| parts.next().flatten()) {
+            [Some(year @ 14..), Some(month @ 1..=12), patch] => {
+                Ok(SlurmVersion::new(year, month, patch.unwrap_or(0)))
+            }
             _ => Err(VersionError(text.to_owned())),
         }
     }

@@ -287,9 +287,9 @@ fn an_uncertain_order_is_refused() {
 
 #[test]
 fn shards_and_mps_share_gpus() {
-    assert!(node("gpu:1,shard:4", "").shares_gpus());
-    assert!(node("gpu:1,mps:100", "").shares_gpus());
-    assert!(!node("gpu:1,shard:0", "").shares_gpus());
+    assert!(node("gpu:1,shard:4", "").shares_gpus);
+    assert!(node("gpu:1,mps:100", "").shares_gpus);
+    assert!(!node("gpu:1,shard:0", "").shares_gpus);
 }
 
 #[test]

@@ -30,24 +30,16 @@ pub fn record_count(answer: &str) -> usize {
 
 pub fn parse(answer: &str, job: JobId) -> Result<Vec<AllocatedGres>, SlurmError> {
     let heading = format!("JobId={job} ");
-    let record = answer
-        .lines()
-        .skip_while(|line| !line.starts_with(&heading))
-        .skip(1);
-    let lines: Vec<&str> = record
-        .take_while(|line| !starts_record(line))
-        .map(str::trim)
-        .collect();
+    let from_heading = answer.lines().skip_while(|row| !row.starts_with(&heading));
+    let record = from_heading.skip(1).take_while(|line| !starts_record(line));
+    let lines: Vec<&str> = record.map(str::trim).collect();
     // Names and comments can hold line breaks. The real table follows this line, which Slurm prints once.
-    let anchors: Vec<usize> = (0..lines.len())
-        .filter(|at| lines[*at].starts_with("Socks/Node="))
-        .collect();
-    let [anchor] = anchors[..] else {
-        return Err(SlurmError::Unexpected(format!(
-            "scontrol shows no single resource table for job {job}"
-        )));
+    let parts = Vec::from_iter(lines.split(|line| line.starts_with("Socks/Node=")));
+    let [_, table] = parts[..] else {
+        let why = format!("scontrol shows no single resource table for job {job}");
+        return Err(SlurmError::Unexpected(why));
     };
-    let table = lines[anchor..]
+    let table = table
         .iter()
         .take_while(|line| !line.starts_with("MinCPUsNode="));
     let mut nodes = Vec::new();
@@ -66,21 +58,13 @@ pub(crate) fn field<'a>(row: &'a str, key: &str) -> Option<&'a str> {
 /// `Nodes=n[1-3] CPU_IDs=0 Mem=0 GRES=gpu:h100:2(IDX:0,3),nic:1(IDX:0)`
 fn parse_row(line: &str) -> Option<Vec<AllocatedGres>> {
     let mut each = AllocatedGres::default();
-    for entry in field(line, "GRES=")
-        .unwrap_or_default()
-        .split_inclusive(')')
-    {
+    let gres = field(line, "GRES=").unwrap_or_default();
+    for entry in gres.split_inclusive(')') {
         let (counts, details) = entry.split_once('(').unwrap_or((entry, ""));
-        let names: Vec<&str> = counts
-            .split(',')
-            .filter_map(|count| count.split(':').next())
-            .collect();
+        let names = Vec::from_iter(counts.split(',').filter_map(|it| it.split(':').next()));
         each.shares |= names.iter().any(|name| ["shard", "mps"].contains(name));
-        let indices = details
-            .strip_prefix("IDX:")
-            .map(|list| list.trim_end_matches(')'));
         if names.last() == Some(&"gpu")
-            && let Some(list) = indices
+            && let Some(list) = details.trim_end_matches(')').strip_prefix("IDX:")
             && !["", "N/A"].contains(&list)
         {
             for index in expand(&format!("[{list}]")).ok()? {

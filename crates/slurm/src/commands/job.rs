@@ -84,9 +84,8 @@ impl Slurm {
     pub fn account(&self, id: JobId) -> Result<Option<String>, SlurmError> {
         let answer = self.job_rows(id, "--format=%A|%a")?;
         let row = format!("{id}|");
-        Ok(answer
-            .lines()
-            .find_map(|line| named(line.trim().strip_prefix(&row)?)))
+        let mut lines = answer.lines().map(str::trim);
+        Ok(lines.find_map(|line| named(line.strip_prefix(&row)?)))
     }
 }
 

@@ -112,20 +112,18 @@ impl Slurm {
         }
         let output = output_within(command, self.time_limit)
             .map_err(|source| SlurmError::Spawn { program, source })?;
-        let output = output.ok_or_else(|| SlurmError::Timeout {
-            command: name.to_owned(),
-            limit: self.time_limit,
-        })?;
+        let (command, limit) = (name.to_owned(), self.time_limit);
+        let Some(output) = output else {
+            return Err(SlurmError::Timeout { command, limit });
+        };
         if !output.status.success() {
             let complaint = if output.stderr.is_empty() {
                 &output.stdout
             } else {
                 &output.stderr
             };
-            return Err(SlurmError::Failed {
-                command: name.to_owned(),
-                message: String::from_utf8_lossy(complaint).trim().to_owned(),
-            });
+            let message = String::from_utf8_lossy(complaint).trim().to_owned();
+            return Err(SlurmError::Failed { command, message });
         }
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
     }
@@ -168,19 +166,15 @@ impl Slurm {
         if allocation::record_count(&answer) > 1
             && allocation::record_count(&self.job_rows(job, "--format=%j")?) > 0
         {
-            return Err(SlurmError::Unexpected(format!(
-                "the name of job {job} imitates scontrol's output"
-            )));
+            let why = format!("the name of job {job} imitates scontrol's output");
+            return Err(SlurmError::Unexpected(why));
         }
         allocation::parse(&answer, job)
     }
 
     pub fn powered_down_nodes(&self) -> Result<Vec<String>, SlurmError> {
-        let answer = self.run(
-            "sinfo",
-            &["--all", "--noheader", "--Node", "--format=%N|%T"],
-        )?;
-        Ok(parse_powered_down(&answer))
+        let query = ["--all", "--noheader", "--Node", "--format=%N|%T"];
+        Ok(parse_powered_down(&self.run("sinfo", &query)?))
     }
 
     /// Prints a message on the terminal of a waiting srun or salloc.
@@ -191,11 +185,13 @@ impl Slurm {
 
     /// Makes Slurm cancel a batch job whose PrologSlurmctld fails, instead of trying it again for ever.
     pub fn forbid_requeue(&self, job: JobName) -> Result<(), SlurmError> {
-        self.run(
-            "scontrol",
-            &["update", &format!("JobId={job}"), "Requeue=0"],
-        )
-        .map(drop)
+        self.update_job(job, "Requeue=0")
+    }
+
+    /// Changes one `Key=value` of a job.
+    pub fn update_job(&self, job: JobName, setting: &str) -> Result<(), SlurmError> {
+        let which = format!("JobId={job}");
+        self.run("scontrol", &["update", &which, setting]).map(drop)
     }
 }
 
@@ -225,10 +221,8 @@ pub fn parse_account_tree(answer: &str) -> AccountTree {
 }
 
 pub fn parse_powered_down(answer: &str) -> Vec<String> {
-    two_columns(answer)
-        .filter(|(_, state)| state.ends_with('~'))
-        .map(|(node, _)| node.to_owned())
-        .collect()
+    let rows = two_columns(answer).filter(|(_, state)| state.ends_with('~'));
+    rows.map(|(node, _)| node.to_owned()).collect()
 }
 
 pub fn parse_queue(answer: &str) -> Result<Queue, SlurmError> {

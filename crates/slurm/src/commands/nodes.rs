@@ -154,10 +154,9 @@ impl Slurm {
         is_due: impl Fn(&NodeState) -> bool,
     ) -> Result<(), SlurmError> {
         let states = self.node_states(None)?;
-        let due = nodes
-            .iter()
-            .filter(|node| states.get(*node).is_some_and(&is_due));
-        for some in Vec::from_iter(due).chunks(NODES_PER_COMMAND) {
+        let mut due = Vec::from_iter(nodes);
+        due.retain(|node| states.get(*node).is_some_and(&is_due));
+        for some in due.chunks(NODES_PER_COMMAND) {
             let names = format!("NodeName={}", fold(some));
             self.run("scontrol", &[&["update", &names], settings].concat())?;
         }

@@ -31,33 +31,28 @@ impl UnknownJobs {
                 continue;
             }
             // A job that has ended meanwhile gives an error.
-            for node in self.gpu_nodes(slurm, *job, nodes).unwrap_or_default() {
-                by_node.entry(node).or_default().push(*job);
+            let Ok(Some(with_gpus)) = nodes_with_gpus(slurm, *job) else {
+                continue;
+            };
+            let found = Vec::from_iter(nodes.iter().filter(|node| with_gpus.contains(*node)));
+            if found.is_empty() {
+                self.without_gpus.insert(*job);
+            }
+            for node in found {
+                by_node.entry(node.clone()).or_default().push(*job);
             }
         }
         by_node
     }
+}
 
-    fn gpu_nodes(
-        &mut self,
-        slurm: &Slurm,
-        job: JobId,
-        nodes: &[String],
-    ) -> Result<Vec<String>, SlurmError> {
-        let shown = slurm.show_job(job)?;
-        if !shown.is_running || shown.is_in_prolog {
-            return Ok(Vec::new());
-        }
-        let parts = slurm.allocation(job)?.into_iter();
-        let with_gpus: BTreeSet<String> = parts
-            .filter(|part| part.has_gpus())
-            .map(|part| part.node)
-            .collect();
-        let mut found = nodes.to_vec();
-        found.retain(|node| with_gpus.contains(node));
-        if found.is_empty() {
-            self.without_gpus.insert(job);
-        }
-        Ok(found)
+/// `None` unless the job is running and past its Prologs.
+fn nodes_with_gpus(slurm: &Slurm, job: JobId) -> Result<Option<BTreeSet<String>>, SlurmError> {
+    let shown = slurm.show_job(job)?;
+    if !shown.is_running || shown.is_in_prolog {
+        return Ok(None);
     }
+    let mut parts = slurm.allocation(job)?;
+    parts.retain(|part| part.has_gpus());
+    Ok(Some(parts.into_iter().map(|part| part.node).collect()))
 }

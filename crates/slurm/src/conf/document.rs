@@ -143,15 +143,15 @@ impl Loader<'_> {
         }
         // The files that were meant are read anyway, or their nodes would be reported as undefined.
         let mut matches = glob(self.files, self.folder, &written);
-        matches.retain(|path| {
-            !self
-                .open
-                .contains(&self.files.identity(&self.folder.join(path)))
-        });
+        matches.retain(|path| !self.is_open(&self.folder.join(path)));
         for path in &matches {
             let _ = self.include_file(path);
         }
         Err(IncludeProblem::Glob { matches })
+    }
+
+    fn is_open(&self, path: &Path) -> bool {
+        self.open.contains(&self.files.identity(path))
     }
 
     fn include_file(&mut self, written: &str) -> Result<(), IncludeProblem> {
@@ -162,7 +162,7 @@ impl Loader<'_> {
         let path = self.folder.join(written);
         let file =
             (self.files.read(&path)).map_err(|why| IncludeProblem::Unreadable { path, why })?;
-        if self.open.contains(&self.files.identity(&file.path)) {
+        if self.is_open(&file.path) {
             return Err(IncludeProblem::Loop(file.path));
         }
         self.add(file);
@@ -178,10 +178,8 @@ pub(crate) fn glob(files: &dyn Files, folder: &Path, written: &str) -> Vec<Strin
     };
     let mut names = files.list(&folder.join(parent));
     names.retain(|name| {
-        !name.starts_with('.')
-            && name
-                .strip_prefix(head)
-                .is_some_and(|rest| rest.ends_with(tail))
+        let rest = name.strip_prefix(head);
+        !name.starts_with('.') && rest.is_some_and(|rest| rest.ends_with(tail))
     });
     names.sort();
     names.iter().map(|name| format!("{parent}{name}")).collect()

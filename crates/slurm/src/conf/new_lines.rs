@@ -29,18 +29,13 @@ struct SiteLines<'a> {
     global_autodetect: Vec<Rc<GresLine<'a>>>,
 }
 
-fn names_in(hostlist: Pair) -> Vec<String> {
-    expand(hostlist.value).unwrap_or_default()
-}
-
 impl<'a> SiteLines<'a> {
     fn read(slurm_conf: &'a Document, gres_conf: &'a Document, changed: &[&str]) -> SiteLines<'a> {
-        let node_lines = node_lines(slurm_conf).map(|line| (line.clone(), names_in(line.names)));
+        let node_lines = node_lines(slurm_conf).map(|line| (line.clone(), line.names.hosts()));
         let node_lines: Vec<_> = node_lines.collect();
-        let defined = node_lines
-            .iter()
-            .flat_map(|(_, names)| names.iter().map(String::as_str));
-        let everyone: HashSet<&str> = defined.chain(changed.iter().copied()).collect();
+        let defined = node_lines.iter().flat_map(|(_, names)| names);
+        let mut everyone: HashSet<&str> = defined.map(String::as_str).collect();
+        everyone.extend(changed);
         let lines = gres_conf.statements.iter().map(GresLine::read).map(Rc::new);
         let (global_autodetect, lines): (Vec<_>, Vec<_>) =
             lines.partition(|line| line.nodes.is_none() && line.name.is_none());
@@ -51,7 +46,7 @@ impl<'a> SiteLines<'a> {
         });
         let gres_lines = about_gpus.map(|line| {
             let names = match line.nodes {
-                Some(names) => names_in(names),
+                Some(names) => names.hosts(),
                 None => everyone.iter().map(|name| (*name).to_owned()).collect(),
             };
             (line, names)
@@ -67,12 +62,8 @@ impl<'a> SiteLines<'a> {
     fn keep_touched(&mut self, changed: &[&str]) {
         let mut touched: HashSet<&str> = changed.iter().copied().collect();
         let of_gres = self.gres_lines.iter().map(|(_, names)| names);
-        let lists: Vec<_> = self
-            .node_lines
-            .iter()
-            .map(|(_, names)| names)
-            .chain(of_gres)
-            .collect();
+        let of_nodes = self.node_lines.iter().map(|(_, names)| names);
+        let lists: Vec<_> = of_nodes.chain(of_gres).collect();
         let mut is_kept = vec![false; lists.len()];
         let mut has_grown = true;
         while has_grown {
@@ -120,13 +111,13 @@ fn declare(gpus: &[DetectedGpu], old: &NodeLines) -> Declared {
         if has_files && record.is_none() && gpu.slices.is_empty() {
             continue; // The site keeps this one from Slurm.
         }
-        let kept = record
+        let mut kept = String::new();
+        for pair in record
             .iter()
-            .flat_map(|line| [line.cores, line.flags])
-            .flatten();
-        let kept: String = kept
-            .map(|pair| format!(" {}", written(pair.key, pair.value)))
-            .collect();
+            .flat_map(|it| it.cores.iter().chain(&it.flags))
+        {
+            kept += &format!(" {}", written(pair.key, pair.value));
+        }
         for device in Detector::Nvml.list(std::slice::from_ref(gpu)) {
             let kind = device.kind.as_deref().map(short_type);
             let start = format!("Name=gpu Type={}", kind.as_deref().unwrap_or_default());
@@ -160,10 +151,7 @@ fn declare(gpus: &[DetectedGpu], old: &NodeLines) -> Declared {
 }
 
 fn names_gpu(line: &GresLine, minor: MinorNumber) -> bool {
-    let mut paths = line
-        .device_files()
-        .iter()
-        .flat_map(|files| files.split(','));
+    let mut paths = line.device_files().iter().flat_map(|it| it.split(','));
     paths.any(|path| minor_of(path) == Some(minor))
 }
 
@@ -177,12 +165,11 @@ fn written(key: &str, value: &str) -> String {
 
 /// The node's `Gres=` with these GPUs, and whatever else it had.
 fn new_gres(old: &str, gpus: &[Wanted]) -> String {
-    let others = parse_gres(old)
-        .into_iter()
-        .filter(|item| item.name != "gpu");
-    let items = std::iter::once(write_gres("gpu", gpus))
-        .chain(others.map(|item| old[item.span].to_owned()));
-    Vec::from_iter(items.filter(|item| !item.is_empty())).join(",")
+    let mut items = vec![write_gres("gpu", gpus)];
+    let others = parse_gres(old).into_iter().filter(|it| it.name != "gpu");
+    items.extend(others.map(|item| old[item.span].to_owned()));
+    items.retain(|item| !item.is_empty());
+    items.join(",")
 }
 
 /// The values of a key that may have one for each node.
@@ -259,9 +246,8 @@ pub fn conf_lines(
     let of_nodes = site.node_lines.iter().map(|(line, _)| line.names.statement);
     let of_gres = site.gres_lines.iter().map(|(line, _)| line.statement);
     for Statement { file, line, .. } in of_nodes.chain(of_gres) {
-        lines
-            .replaces
-            .push(format!("{}:{line}", file.path.display()));
+        let place = format!("{}:{line}", file.path.display());
+        lines.replaces.push(place);
     }
     lines
 }
@@ -290,9 +276,8 @@ fn add_node_lines(
     let dynamic = changed.iter().filter(|name| undefined.contains(*name));
     for (gres, names) in grouped(dynamic.map(|name| (new_gres("", &declared[name].counts), name))) {
         let names = fold(names);
-        lines
-            .slurm_conf
-            .push(format!("NodeName={names} Gres={gres}"));
+        let line = format!("NodeName={names} Gres={gres}");
+        lines.slurm_conf.push(line);
         lines.notes.push(format!(
             "slurm.conf has no line for {names}; put this Gres= where they are defined, such as \
              in slurmd's --conf"

@@ -41,9 +41,8 @@ pub fn settings(document: &Document) -> impl Iterator<Item = Pair<'_>> {
         "FrontendName",
     ];
     document.statements.iter().flat_map(|statement| {
-        statement
-            .pairs()
-            .take_while(|pair| !RECORDS.iter().any(|key| pair.is(key)))
+        let pairs = statement.pairs();
+        pairs.take_while(|pair| !RECORDS.iter().any(|key| pair.is(key)))
     })
 }
 
@@ -64,10 +63,8 @@ impl<'a> NodeLine<'a> {
 pub fn node_lines(document: &Document) -> impl Iterator<Item = NodeLine<'_>> {
     let mut defaults: Rc<Vec<Pair>> = Rc::default();
     document.statements.iter().filter_map(move |statement| {
-        let names = statement
-            .pairs()
-            .next()
-            .filter(|pair| pair.is("NodeName"))?;
+        let first = statement.pairs().next();
+        let names = first.filter(|pair| pair.is("NodeName"))?;
         if !names.value.eq_ignore_ascii_case("DEFAULT") {
             let defaults = Rc::clone(&defaults);
             return Some(NodeLine { names, defaults });
@@ -230,11 +227,8 @@ impl<'a> NodeLines<'a> {
     }
 
     pub fn records(&self, resource: &str) -> Vec<&GresLine<'a>> {
-        self.lines
-            .iter()
-            .map(Rc::as_ref)
-            .filter(|line| line.is_for(resource))
-            .collect()
+        let lines = self.lines.iter().map(Rc::as_ref);
+        lines.filter(|line| line.is_for(resource)).collect()
     }
 
     /// The node's own valid AutoDetect, else the last global one.

@@ -72,10 +72,8 @@ impl Statement {
             if offset > self.source.start {
                 self.pieces.push((self.text.len(), offset));
             }
-            let special = line
-                .bytes()
-                .skip(escaped)
-                .position(|c| c == b'#' || c == b'\\');
+            let mut unescaped = line.bytes().skip(escaped);
+            let special = unescaped.position(|c| c == b'#' || c == b'\\');
             let (plain, rest) = line.split_at(special.map_or(line.len(), |at| at + escaped));
             let Some(rest) = rest.strip_prefix('\\') else {
                 self.text += plain.trim_ascii_end();
@@ -164,10 +162,8 @@ impl Statement {
     /// The number and text of the physical line that holds a byte of `text`.
     pub fn physical_line(&self, offset: usize) -> (usize, &str) {
         let offset = self.source_offset(offset);
-        let number = self.line
-            + self.file.text[self.source.start..offset]
-                .matches('\n')
-                .count();
+        let before = &self.file.text[self.source.start..offset];
+        let number = self.line + before.matches('\n').count();
         let mut lines = self.file.text[self.source.clone()].lines();
         (number, lines.nth(number - self.line).unwrap_or_default())
     }
@@ -176,6 +172,11 @@ impl Statement {
 impl Pair<'_> {
     pub fn is(&self, key: &str) -> bool {
         self.key.eq_ignore_ascii_case(key)
+    }
+
+    /// The names in the value; none if it is no hostlist.
+    pub fn hosts(&self) -> Vec<String> {
+        libpower::hostlist::expand(self.value).unwrap_or_default()
     }
 
     /// Where the whole pair lies in the statement's text.

@@ -25,21 +25,18 @@ pub fn link_position(links: &str) -> Option<usize> {
 pub(super) fn record_devices(record: &GresLine, index: usize) -> Vec<Device> {
     let device = Device {
         kind: record.kind.map(|kind| kind.value.to_owned()),
-        file: None,
         link_position: record.links.and_then(|links| link_position(links.value)),
         record: Some(index),
-        detected: None,
+        ..Device::default()
     };
-    match record.device_files() {
-        [] => vec![device; bounded(record.amount())],
-        files => files
-            .iter()
-            .map(|file| Device {
-                file: Some(file.clone()),
-                ..device.clone()
-            })
-            .collect(),
+    if record.device_files().is_empty() {
+        return vec![device; bounded(record.amount())];
     }
+    let each = record.device_files().iter().map(|file| Device {
+        file: Some(file.clone()),
+        ..device.clone()
+    });
+    each.collect()
 }
 
 fn bounded(count: u64) -> usize {
@@ -48,11 +45,8 @@ fn bounded(count: u64) -> usize {
 
 /// Any record fits a count that has no type.
 fn has_type(record: &GresLine, kind: Option<&str>) -> bool {
-    kind.is_none_or(|kind| {
-        record
-            .kind
-            .is_some_and(|own| own.value.eq_ignore_ascii_case(kind))
-    })
+    let own = record.kind.map(|own| own.value);
+    kind.is_none_or(|kind| own.is_some_and(|own| own.eq_ignore_ascii_case(kind)))
 }
 
 /// Merges the two files. slurm.conf sets the order of types and the ceiling; gres.conf's spelling
@@ -61,11 +55,10 @@ pub fn merge_files(wanted: &[Wanted], records: &[&GresLine]) -> Vec<Device> {
     let mut unused: Vec<_> = records.iter().enumerate().collect();
     let mut devices = Vec::new();
     for Wanted { kind, count } in wanted {
+        let kind = kind.as_deref();
         let end = devices.len() + bounded(*count);
         while devices.len() < end
-            && let Some(at) = unused
-                .iter()
-                .position(|(_, record)| has_type(record, kind.as_deref()))
+            && let Some(at) = unused.iter().position(|(_, it)| has_type(it, kind))
         {
             let (index, record) = unused.remove(at);
             for mut device in record_devices(record, index) {
@@ -76,7 +69,7 @@ pub fn merge_files(wanted: &[Wanted], records: &[&GresLine]) -> Vec<Device> {
             }
         }
         let placeholder = Device {
-            kind: kind.clone(),
+            kind: kind.map(str::to_owned),
             ..Device::default()
         };
         devices.resize(end, placeholder);
@@ -152,10 +145,9 @@ pub fn merge_detected(configured: &[Device], detected: &[Device]) -> Merged {
         }
     }
     merged.ignored = system;
-    merged.devices.sort_by(by_file);
-    merged
-        .devices
-        .sort_by_key(|device| device.link_position.unwrap_or(usize::MAX));
+    let devices = &mut merged.devices;
+    devices.sort_by(by_file);
+    devices.sort_by_key(|device| device.link_position.unwrap_or(usize::MAX));
     merged
 }
 
@@ -163,10 +155,7 @@ pub fn merge_detected(configured: &[Device], detected: &[Device]) -> Merged {
 pub fn repeated_file(devices: &[Device]) -> Option<&Device> {
     let mut seen = std::collections::HashSet::new();
     devices.iter().find(|device| {
-        let single = device
-            .file
-            .as_ref()
-            .filter(|file| !file.contains([',', '[']));
-        single.is_some_and(|file| !seen.insert(file))
+        let file = device.file.as_ref();
+        file.is_some_and(|file| !file.contains([',', '[']) && !seen.insert(file))
     })
 }

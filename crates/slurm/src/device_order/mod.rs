@@ -2,7 +2,6 @@
 
 mod device_files;
 pub mod merge;
-mod physical;
 
 use libpower::gpu::{DetectedGpu, SlurmDevice};
 use libpower::gres::autodetect::detected_type;
@@ -18,7 +17,6 @@ use device_files::DeviceFiles;
 use merge::{
     link_position, merge_detected, merge_files, record_devices, repeated_file, without_detection,
 };
-use physical::least_gpus;
 
 /// Why Slurm's indices cannot be tied to GPUs for certain.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -75,6 +73,7 @@ pub trait Slurmd {
 }
 
 type DeviceOrder = Vec<Option<SlurmDevice>>;
+type OrderResult = Result<DeviceOrder, OrderError>;
 
 /// One node's GPU configuration.
 #[derive(Clone, Debug)]
@@ -84,8 +83,9 @@ pub struct NodeGpuConfig {
     /// The GPUs in the node's `Gres=`. A dynamic node's may be unknown.
     count: Option<u64>,
     autodetect: AutoDetect,
-    shares_gpus: bool,
-    has_several_types: bool,
+    /// Whether the node has shards or MPS.
+    pub shares_gpus: bool,
+    pub has_several_types: bool,
     /// The devices of `fake_gpus.conf`, if there is one.
     fake_gpus: Option<Vec<Device>>,
     files: DeviceFiles,
@@ -108,9 +108,7 @@ impl NodeGpuConfig {
         let lines = NodeLines::of(gres_conf, node);
         let records = lines.records("gpu");
         let shares_gpus = match &items {
-            Some(items) => items
-                .iter()
-                .any(|item| item.is_shared() && item.count != Some(0)),
+            Some(items) => items.iter().any(|it| it.is_shared() && it.count != Some(0)),
             None => setting(slurm_conf, "GresTypes")
                 .is_some_and(|types| types.value.split(',').any(is_shared)),
         };
@@ -130,22 +128,18 @@ impl NodeGpuConfig {
 
     /// slurmd takes a `fake_gpus.conf` beside slurm.conf in place of any detection. Its lines are
     /// `type|cpu count|cores|links|file`.
-    pub fn with_fake_gpus(self, text: &str) -> NodeGpuConfig {
+    pub fn with_fake_gpus(mut self, text: &str) -> NodeGpuConfig {
         let lines = text.lines().filter(|line| !line.starts_with('#'));
-        NodeGpuConfig {
-            fake_gpus: Some(lines.filter_map(parse_fake_gpu).collect()),
-            ..self
-        }
+        self.fake_gpus = Some(lines.filter_map(parse_fake_gpu).collect());
+        self
     }
 
     /// `driver_name` gives the `nvidiaN` or `nvidia-capM` that a path leads to on this node. slurmd
     /// matches and sorts the paths as written, so this changes only what each place stands for.
-    pub fn with_device_files(self, driver_name: impl Fn(&str) -> Option<String>) -> NodeGpuConfig {
+    pub fn with_device_files(mut self, driver_name: impl Fn(&str) -> Option<String>) -> Self {
         let devices = self.devices.iter().chain(self.fake_gpus.iter().flatten());
-        NodeGpuConfig {
-            files: DeviceFiles::look_up(devices, driver_name),
-            ..self
-        }
+        self.files = DeviceFiles::look_up(devices, driver_name);
+        self
     }
 
     /// The least number of physical NVIDIA GPUs that the configuration asks for. A MIG slice that
@@ -157,50 +151,27 @@ impl NodeGpuConfig {
         let detects_others = matches!(self.autodetect, AutoDetect::OtherVendor(_));
         let devices = self.devices.iter();
         let ours = devices.filter(|device| device.file.is_some() || !detects_others);
-        Some(least_gpus(ours, &self.files))
-    }
-
-    /// Whether the node has shards or MPS.
-    pub fn shares_gpus(&self) -> bool {
-        self.shares_gpus
-    }
-
-    pub fn has_several_types(&self) -> bool {
-        self.has_several_types
+        Some(self.files.least_gpus(ours))
     }
 
     /// Element i is what Slurm's index i means; `None` is a device that is none of these GPUs.
-    pub fn device_order(
-        &self,
-        gpus: &[DetectedGpu],
-        slurmd: &dyn Slurmd,
-    ) -> Result<DeviceOrder, OrderError> {
+    pub fn device_order(&self, gpus: &[DetectedGpu], slurmd: &dyn Slurmd) -> OrderResult {
         if let Some(gpu) = gpus.iter().find(|gpu| gpu.minor.is_none()) {
-            return self
-                .order_without_minors(gpus)
-                .ok_or_else(|| OrderError::NoMinor(gpu.uuid.clone()));
+            let order = self.order_without_minors(gpus);
+            return order.ok_or_else(|| OrderError::NoMinor(gpu.uuid.clone()));
         }
         if let Some(system) = &self.fake_gpus {
             return self.order(Some(system), gpus);
         }
-        let (plugin, meant, otherwise) = match self.autodetect {
+        let (plugin, meant) = match self.autodetect {
             AutoDetect::Off => return self.order(None, gpus),
             AutoDetect::OtherVendor(name) => return self.other_vendors_order(name),
-            AutoDetect::Nvml => (
-                "gpu_nvml",
-                self.nvml_order(gpus, slurmd),
-                self.files_alone(gpus),
-            ),
-            AutoDetect::Nvidia => (
-                "gpu_nvidia",
-                self.detected_order(Detector::Proc, gpus),
-                self.files_alone(gpus),
-            ),
-            AutoDetect::Full => (
-                "gpu_nvml",
-                self.nvml_order(gpus, slurmd),
-                self.detected_order(Detector::Proc, gpus).ok(),
-            ),
+            AutoDetect::Nvml | AutoDetect::Full => ("gpu_nvml", self.nvml_order(gpus, slurmd)),
+            AutoDetect::Nvidia => ("gpu_nvidia", self.detected_order(Detector::Proc, gpus)),
+        };
+        let otherwise = match self.autodetect {
+            AutoDetect::Full => self.detected_order(Detector::Proc, gpus).ok(),
+            _ => self.files_alone(gpus),
         };
         // A slurmd that lacks the plugin goes on without it, and orders the GPUs differently.
         let Some(otherwise) = otherwise.filter(|order| meant.as_ref() != Ok(order)) else {
@@ -213,41 +184,33 @@ impl NodeGpuConfig {
         }
     }
 
-    fn nvml_order(
-        &self,
-        gpus: &[DetectedGpu],
-        slurmd: &dyn Slurmd,
-    ) -> Result<DeviceOrder, OrderError> {
+    fn nvml_order(&self, gpus: &[DetectedGpu], slurmd: &dyn Slurmd) -> OrderResult {
         let new = self.detected_order(Detector::Nvml, gpus);
         let old = self.detected_order(Detector::OldNvml, gpus);
-        if new == old
-            || slurmd.version().ok_or(OrderError::UnknownRelease)? >= SlurmVersion::new(23, 2, 7)
-        {
-            new
-        } else {
-            old
+        if new == old {
+            return new;
         }
+        let version = slurmd.version().ok_or(OrderError::UnknownRelease)?;
+        let is_new = version >= SlurmVersion::new(23, 2, 7);
+        if is_new { new } else { old }
     }
 
     /// A GPU that has fallen off the bus keeps its place in slurmd's list, but has no minor number.
     /// That is harmless where each place is fixed by a file's name, or by NVML's index.
     fn order_without_minors(&self, gpus: &[DetectedGpu]) -> Option<DeviceOrder> {
         let devices = &self.devices;
-        if self.count.is_none()
-            || self.fake_gpus.is_some()
-            || gpus.iter().all(|gpu| gpu.minor.is_none())
-        {
+        let has_minors = gpus.iter().any(|gpu| gpu.minor.is_some());
+        if self.count.is_none() || self.fake_gpus.is_some() || !has_minors {
             return None;
         }
         if self.autodetect == AutoDetect::Off {
             return self.order(None, gpus).ok();
         }
+        let mut places = (0..).zip(gpus);
         let all_by_nvml = self.autodetect == AutoDetect::Nvml
             && devices.len() == gpus.len()
             && devices.iter().all(|device| device.file.is_none())
-            && (0..)
-                .zip(gpus)
-                .all(|(at, gpu)| gpu.index.0 == at && gpu.slices.is_empty())
+            && places.all(|(at, gpu)| gpu.index.0 == at && gpu.slices.is_empty())
             && merge_detected(devices, &Detector::Nvml.list(gpus))
                 .missing
                 .is_empty();
@@ -271,34 +234,25 @@ impl NodeGpuConfig {
         self.order(None, gpus).ok()
     }
 
-    fn detected_order(
-        &self,
-        detector: Detector,
-        gpus: &[DetectedGpu],
-    ) -> Result<DeviceOrder, OrderError> {
+    fn detected_order(&self, detector: Detector, gpus: &[DetectedGpu]) -> OrderResult {
         let order = self.order(Some(&detector.list(gpus)), gpus)?;
         let index_gap = gpus.iter().any(|gpu| gpu.index.0 as usize >= gpus.len());
-        let lacks_listed = self
-            .listed_minors()
-            .any(|minor| gpus.iter().all(|gpu| gpu.minor != Some(minor)));
+        let mut listed = self.listed_minors();
+        let lacks_listed = listed.any(|minor| gpus.iter().all(|gpu| gpu.minor != Some(minor)));
         if index_gap || lacks_listed {
             return Err(OrderError::GpuGone);
         }
         Ok(order)
     }
 
-    fn other_vendors_order(&self, autodetect: &'static str) -> Result<DeviceOrder, OrderError> {
+    fn other_vendors_order(&self, autodetect: &'static str) -> OrderResult {
         match self.listed_minors().next() {
             Some(_) => Err(OrderError::MixedVendors(autodetect)),
             None => Ok(vec![None; self.devices.len()]),
         }
     }
 
-    fn order(
-        &self,
-        system: Option<&[Device]>,
-        gpus: &[DetectedGpu],
-    ) -> Result<DeviceOrder, OrderError> {
+    fn order(&self, system: Option<&[Device]>, gpus: &[DetectedGpu]) -> OrderResult {
         let list = match (self.count, system) {
             (Some(_), None) => without_detection(&self.devices),
             (Some(configured), Some(system)) => {

@@ -59,18 +59,13 @@ impl LocalFiles<'_> {
     /// A copy of the configuration (a repository, or configless Slurm's cache) keeps the absolute
     /// paths of the original, so a path that does not exist is also sought beside slurm.conf.
     fn locate(&self, path: &Path) -> PathBuf {
-        if path.exists()
-            || path.is_relative()
-            || self.folder.is_absolute() && path.starts_with(self.folder)
-        {
+        let is_inside = self.folder.is_absolute() && path.starts_with(self.folder);
+        if path.exists() || path.is_relative() || is_inside {
             return path.to_owned();
         }
         let parts: Vec<_> = path.components().collect();
         (1..parts.len())
-            .map(|skipped| {
-                self.folder
-                    .join(parts[skipped..].iter().collect::<PathBuf>())
-            })
+            .map(|skipped| self.folder.join(PathBuf::from_iter(&parts[skipped..])))
             .find(|copy| copy.exists())
             .unwrap_or_else(|| path.to_owned())
     }

@@ -64,11 +64,11 @@ impl NodeGres {
 
     /// Whether the node has shards or MPS.
     pub fn shares_gpus(&self) -> bool {
-        self.config.shares_gpus()
+        self.config.shares_gpus
     }
 
     pub fn has_several_types(&self) -> bool {
-        self.config.has_several_types()
+        self.config.has_several_types
     }
 
     /// Element i is what Slurm's index i means; `None` is a device that is none of these GPUs.

@@ -65,9 +65,8 @@ impl SlurmdArguments {
 }
 
 fn gres_in(node_line: &str) -> Option<String> {
-    let mut pairs = node_line
-        .split_whitespace()
-        .filter_map(|word| word.split_once('='));
+    let words = node_line.split_whitespace();
+    let mut pairs = words.filter_map(|word| word.split_once('='));
     let (_, value) = pairs.rfind(|(key, _)| key.eq_ignore_ascii_case("Gres"))?;
     Some(value.trim_matches('"').to_owned())
 }

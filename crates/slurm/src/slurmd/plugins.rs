@@ -8,9 +8,7 @@ const GENERIC: &str = "gpu_generic.so";
 const WITHOUT_NVML: &str = "autodetect nvml functionality, but we weren't able to find that lib";
 
 fn mapped_files(maps: &str) -> impl Iterator<Item = &Path> {
-    let paths = maps
-        .lines()
-        .filter_map(|line| line.find('/').map(|at| &line[at..]));
+    let paths = maps.lines().filter_map(|row| Some(&row[row.find('/')?..]));
     paths.map(|path| Path::new(path.trim_end_matches(" (deleted)")))
 }
 

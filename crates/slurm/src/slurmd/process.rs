@@ -34,9 +34,7 @@ impl SlurmdProcess {
 
     fn all_in(proc: &Path) -> Vec<SlurmdProcess> {
         let entries = fs::read_dir(proc).into_iter().flatten().flatten();
-        let mut all: Vec<SlurmdProcess> = entries
-            .filter_map(|entry| SlurmdProcess::read(&entry.path()))
-            .collect();
+        let mut all = Vec::from_iter(entries.filter_map(|it| SlurmdProcess::read(&it.path())));
         // slurmd's forks look like it until they exec, but they are younger.
         all.sort_by_key(|process| (process.arguments.node.clone(), process.started));
         all.dedup_by(|younger, older| younger.arguments.node == older.arguments.node);
@@ -71,10 +69,8 @@ fn read_text(folder: &Path, name: &str) -> Option<String> {
 }
 
 fn choose(all: Vec<SlurmdProcess>, node: &str) -> Option<SlurmdProcess> {
-    let found = [Some(node), None].into_iter().find_map(|name| {
-        all.iter()
-            .find(|process| process.arguments.node.as_deref() == name)
-    });
+    let mut names = [Some(node), None].into_iter();
+    let found = names.find_map(|name| all.iter().find(|it| it.arguments.node.as_deref() == name));
     found.cloned()
 }
 

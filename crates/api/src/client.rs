@@ -5,13 +5,13 @@ use std::time::Duration;
 use host::config::Config;
 use host::secret::{self, SecretError};
 use slurm::trust::Trusted;
-use ureq::http::HeaderValue;
+use ureq::http::Response;
 
 use crate::calls::{Call, ErrorReply};
 use crate::hook_time::HookTime;
+use crate::http::{self, TlsError};
 use crate::munge::{Munge, MungeError};
 use crate::signature;
-use crate::tls::{self, TlsError};
 
 const LARGEST_REPLY: u64 = 512 << 20;
 
@@ -49,14 +49,6 @@ enum Identity {
     Token(String),
 }
 
-/// A reply from whoever listens at the server's address.
-struct UnverifiedReply {
-    request_credential: String,
-    status: u16,
-    credential: Option<HeaderValue>,
-    body: Vec<u8>,
-}
-
 pub struct Client {
     url: String,
     agent: ureq::Agent,
@@ -70,17 +62,10 @@ impl Client {
     }
 
     fn new(config: &Config, url: String) -> Result<Client, ClientError> {
-        let mut options = ureq::Agent::config_builder()
-            .http_status_as_error(false)
-            .proxy(None)
-            .max_redirects(0);
-        let has_tls = url.starts_with("https:");
-        if has_tls {
-            options = options.tls_config(tls::config(config.server.tls_ca.as_deref())?);
-        }
+        let agent = http::agent(&url, config.server.tls_ca.as_deref())?;
         let identity = match &config.server.token_file {
             // On loopback too, where any user could listen while the server is down.
-            Some(_) if !has_tls => return Err(ClientError::TokenInClear(url)),
+            Some(_) if !url.starts_with("https:") => return Err(ClientError::TokenInClear(url)),
             Some(file) => Identity::Token(secret::read_token(file)?),
             None => Identity::Munge(
                 Munge::load(config.munge.socket.as_deref())?,
@@ -89,7 +74,7 @@ impl Client {
         };
         Ok(Client {
             url,
-            agent: options.build().into(),
+            agent,
             identity,
         })
     }
@@ -105,24 +90,6 @@ impl Client {
         timeout: Duration,
         times: &[HookTime],
     ) -> Result<C::Reply, ClientError> {
-        let reply = self.send(call, timeout, times)?;
-        self.verify(&reply).map_err(|why| ClientError::Untrusted {
-            url: self.url.clone(),
-            why,
-        })?;
-        if reply.status == 200 {
-            Ok(serde_json::from_slice(&reply.body)?)
-        } else {
-            Err(ClientError::Refused(error_message(&reply.body)?))
-        }
-    }
-
-    fn send<C: Call>(
-        &self,
-        call: &C,
-        timeout: Duration,
-        times: &[HookTime],
-    ) -> Result<UnverifiedReply, ClientError> {
         let body = serde_json::to_vec(call)?;
         let (header, credential) = match &self.identity {
             Identity::Munge(munge, _) => (
@@ -131,61 +98,42 @@ impl Client {
             ),
             Identity::Token(token) => ("authorization", format!("Bearer {token}")),
         };
-        let mut request = self
-            .agent
-            .post(format!("{}{}", self.url, C::PATH))
-            .config()
-            .timeout_global(Some(timeout))
-            .build()
-            .header(header, &credential)
-            .content_type("application/json");
+        let url = format!("{}{}", self.url, C::PATH);
+        let mut request = http::post_json(&self.agent, &url, timeout).header(header, &credential);
         for time in times {
             request = request.header(HookTime::HEADER, time.to_string());
         }
-        let mut response = request
-            .send(&body[..])
-            .map_err(|error| self.unreachable(error))?;
-        let body = response
-            .body_mut()
-            .with_config()
-            .limit(LARGEST_REPLY)
-            .read_to_vec()
-            .map_err(|error| self.unreachable(error))?;
-
-        Ok(UnverifiedReply {
-            request_credential: credential,
-            status: response.status().as_u16(),
-            credential: response.headers_mut().remove(signature::HEADER),
-            body,
-        })
+        let reply = http::send(request, &body, LARGEST_REPLY).map_err(|source| {
+            let url = self.url.clone();
+            ClientError::Unreachable { url, source }
+        })?;
+        if let Err(why) = self.verify(&credential, &reply) {
+            let url = self.url.clone();
+            return Err(ClientError::Untrusted { url, why });
+        }
+        match reply.status().as_u16() {
+            200 => Ok(serde_json::from_slice(reply.body())?),
+            _ => Err(ClientError::Refused(error_message(reply.body())?)),
+        }
     }
 
-    fn unreachable(&self, source: ureq::Error) -> ClientError {
-        let url = self.url.clone();
-        ClientError::Unreachable { url, source }
-    }
-
-    /// Says why a reply is not the server's answer to its request.
-    fn verify(&self, reply: &UnverifiedReply) -> Result<(), String> {
-        let UnverifiedReply {
-            request_credential,
-            status,
-            credential,
-            body,
-        } = reply;
+    /// Anyone may listen at the server's address. This says why a reply is not the server's
+    /// answer to the request that had this credential.
+    fn verify(&self, request_credential: &str, reply: &Response<Vec<u8>>) -> Result<(), String> {
         let Identity::Munge(munge, servers) = &self.identity else {
             return Ok(());
         };
-        let Some(signed) = credential.as_ref().and_then(|value| value.to_str().ok()) else {
-            let says = error_message(body)
-                .map(|text| format!(", and says {text:?}"))
-                .unwrap_or_default();
+        let (status, body) = (reply.status().as_u16(), reply.body());
+        let credential = reply.headers().get(signature::HEADER);
+        let Some(signed) = credential.and_then(|value| value.to_str().ok()) else {
+            let says =
+                error_message(body).map_or(String::new(), |text| format!(", and says {text:?}"));
             return Err(format!(
                 "it has status {status} and no MUNGE credential{says}"
             ));
         };
         let signed = munge.decode(signed).map_err(|error| error.to_string())?;
-        if signed.payload != signature::of_reply(request_credential, *status, body) {
+        if signed.payload != signature::of_reply(request_credential, status, body) {
             return Err("its credential was made for another message".into());
         }
         if !servers.includes(signed.uid) {

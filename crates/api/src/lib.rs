@@ -3,6 +3,6 @@
 pub mod calls;
 pub mod client;
 pub mod hook_time;
+pub mod http;
 pub mod munge;
 pub mod signature;
-pub mod tls;

@@ -100,14 +100,10 @@ impl Munge {
 
     pub fn encode(&self, payload: &[u8; 32]) -> Result<String, MungeError> {
         let mut credential = null_mut();
+        let (bytes, length) = (payload.as_ptr().cast(), payload.len() as c_int);
         // SAFETY: the context is live, and the length is the payload's own.
         self.in_context(|context| unsafe {
-            (self.encode)(
-                &mut credential,
-                context,
-                payload.as_ptr().cast(),
-                payload.len() as c_int,
-            )
+            (self.encode)(&mut credential, context, bytes, length)
         })?;
         // SAFETY: on success `credential` is a C string from malloc, which is ours to free.
         unsafe {
@@ -122,25 +118,17 @@ impl Munge {
         let credential =
             CString::new(credential).map_err(|error| MungeError::Refused(error.to_string()))?;
         let (mut buffer, mut length, mut uid, mut gid) = (null_mut(), 0, u32::MAX, u32::MAX);
+        let text = credential.as_ptr();
         // SAFETY: the context is live, and every pointer is valid for the call.
         let result = self.in_context(|context| unsafe {
-            (self.decode)(
-                credential.as_ptr(),
-                context,
-                &mut buffer,
-                &mut length,
-                &mut uid,
-                &mut gid,
-            )
+            (self.decode)(text, context, &mut buffer, &mut length, &mut uid, &mut gid)
         });
         let mut payload = Vec::new();
         if !buffer.is_null() {
+            let length = usize::try_from(length).unwrap_or(0);
             // SAFETY: a buffer that is not null has `length` bytes from malloc, also after some errors, and is ours to free.
             unsafe {
-                payload.extend_from_slice(std::slice::from_raw_parts(
-                    buffer.cast(),
-                    usize::try_from(length).unwrap_or(0),
-                ));
+                payload.extend_from_slice(std::slice::from_raw_parts(buffer.cast(), length));
                 libc::free(buffer);
             }
         }

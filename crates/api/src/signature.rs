@@ -20,10 +20,6 @@ pub fn of_request(path: &str, body: &[u8]) -> [u8; 32] {
 
 /// The request's credential is unique, so no reply can be passed off as the answer to another request.
 pub fn of_reply(request_credential: &str, status: u16, body: &[u8]) -> [u8; 32] {
-    digest(&[
-        b"gpupower reply",
-        request_credential.as_bytes(),
-        &status.to_be_bytes(),
-        body,
-    ])
+    let (request, status) = (request_credential.as_bytes(), status.to_be_bytes());
+    digest(&[b"gpupower reply", request, &status, body])
 }

@@ -64,13 +64,11 @@ impl Dps {
     /// Deletes the groups whose EpilogSlurmctld was lost, or could not reach DPS.
     pub fn sweep(&mut self, except: Option<JobId>) -> SweepResult {
         let mut sweep = SweepResult::default();
-        let orphans = match self.groups().and_then(|groups| self.orphans(&groups)) {
-            Ok(orphans) => orphans,
-            Err(error) => {
-                sweep.error = Some(error);
-                return sweep;
-            }
-        };
+        let orphans = self.groups().and_then(|groups| self.orphans(&groups));
+        let orphans = orphans.unwrap_or_else(|error| {
+            sweep.error = Some(error);
+            Vec::new()
+        });
         for job in orphans.into_iter().filter(|job| Some(*job) != except) {
             match self.release_if_ended(job, self.deadline()) {
                 Ok(true) => sweep.deleted.push(self.controller.names.of(job)),

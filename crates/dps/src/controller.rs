@@ -1,17 +1,11 @@
 //! The cluster's name, SlurmUser and the state folder, from slurm.conf.
 
-use std::path::PathBuf;
-
 use host::system::{effective_uid, uid_of};
 use slurm::commands::Slurm;
 use slurm::conf::settings::setting;
 use slurm::files::SlurmFiles;
 
-use crate::{GroupNames, StateFolder};
-
-#[derive(Debug, thiserror::Error)]
-#[error("cannot find ClusterName in {}; set slurm.conf in gpupower.toml", .0.display())]
-pub struct NamelessCluster(PathBuf);
+use crate::{DpsError, GroupNames, StateFolder};
 
 /// What slurm.conf says of the controller hooks.
 pub struct Controller {
@@ -28,7 +22,7 @@ pub fn cluster_of_hook() -> Option<String> {
 }
 
 impl Controller {
-    pub fn read(slurm: &Slurm) -> Result<Controller, NamelessCluster> {
+    pub fn read(slurm: &Slurm) -> Result<Controller, DpsError> {
         let path = slurm.conf_path();
         let files = SlurmFiles::load(&path, None);
         let is_readable = files.is_ok();
@@ -36,7 +30,7 @@ impl Controller {
         let [cluster, user, state] = ["ClusterName", "SlurmUser", "StateSaveLocation"]
             .map(|key| setting(&conf, key).map(|pair| pair.value));
         let cluster = cluster_of_hook().or(cluster.map(str::to_owned));
-        let cluster = cluster.ok_or(NamelessCluster(path))?;
+        let cluster = cluster.ok_or(DpsError::NamelessCluster(path))?;
         let uid = if is_readable {
             user.and_then(uid_of).unwrap_or(0)
         } else {

@@ -90,18 +90,13 @@ impl StateFolder {
         let Ok(file) = self.open(LOCKS) else {
             return Some(Lock { _file: None });
         };
-        let byte = libc::flock {
-            l_type: libc::F_WRLCK as _,
-            l_whence: libc::SEEK_SET as _,
-            l_start: match subject {
-                LockSubject::Sweep => 0,
-                LockSubject::NextSweep => 1,
-                LockSubject::Login => 2,
-                LockSubject::GroupOf(job) => 3 + libc::off_t::from(job.0),
-            },
-            l_len: 1,
-            l_pid: 0,
+        let offset = match subject {
+            LockSubject::Sweep => 0,
+            LockSubject::NextSweep => 1,
+            LockSubject::Login => 2,
+            LockSubject::GroupOf(job) => 3 + libc::off_t::from(job.0),
         };
+        let byte = host::node_files::one_byte(offset, false);
         // Any other error means that the file system has no locks.
         while let Err(Errno::EAGAIN | Errno::EACCES) = fcntl(&file, FcntlArg::F_OFD_SETLK(&byte)) {
             if Instant::now() >= deadline {

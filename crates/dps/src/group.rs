@@ -12,9 +12,8 @@ pub struct GroupNames {
 impl GroupNames {
     pub fn new(cluster: &str) -> GroupNames {
         // Slurm lower-cases the name that slurm.conf gives.
-        GroupNames {
-            prefix: format!("gpupower-{}-", cluster.to_lowercase()),
-        }
+        let prefix = format!("gpupower-{}-", cluster.to_lowercase());
+        GroupNames { prefix }
     }
 
     pub fn of(&self, job: JobId) -> String {
@@ -23,11 +22,8 @@ impl GroupNames {
 
     /// The job of a group that this cluster's hooks made. Its name and its external id must both say so.
     pub fn job_of(&self, group: &DpsGroup) -> Option<JobId> {
-        let job = JobId(u32::try_from(group.external_id?).ok()?);
-        if group.name != self.of(job) {
-            return None;
-        }
-        Some(job)
+        let job = u32::try_from(group.external_id?).ok().map(JobId);
+        job.filter(|job| group.name == self.of(*job))
     }
 }
 

@@ -26,10 +26,10 @@ use slurm::commands::Slurm;
 
 use transport::dpsctl::Dpsctl;
 use transport::gateway::Gateway;
-use transport::{DpsCall, Transport};
+use transport::{DpsCall, GroupStep, Transport};
 
 pub use cleanup::SweepResult;
-pub use controller::{Controller, NamelessCluster, cluster_of_hook};
+pub use controller::{Controller, cluster_of_hook};
 pub use credentials::{Credentials, CredentialsError};
 pub use error::DpsError;
 pub use folder::{Lock, LockSubject, StateFolder};
@@ -53,13 +53,9 @@ impl Dps {
         let controller = Controller::read(&slurm)?;
         let credentials = dps.credentials.as_deref().map(Credentials::read);
         let credentials = credentials.transpose()?;
+        let (ca, folder) = (dps.ca.as_deref(), controller.folder.clone());
         let transport: Box<dyn Transport> = match &dps.url {
-            Some(url) => Box::new(Gateway::new(
-                url,
-                dps.ca.as_deref(),
-                credentials,
-                controller.folder.clone(),
-            )?),
+            Some(url) => Box::new(Gateway::new(url, ca, credentials, folder)?),
             None => Box::new(Dpsctl {
                 config: dps.clone(),
                 credentials,
@@ -100,7 +96,7 @@ impl Dps {
     }
 
     fn delete(&mut self, group: &str, deadline: Instant) -> Result<(), DpsError> {
-        match self.call(&DpsCall::Delete { group }, deadline) {
+        match self.call(&DpsCall::OnGroup(group, GroupStep::Delete), deadline) {
             Err(DpsError::Refused(_, refusal)) if refusal.is_not_found() => Ok(()),
             result => result.map(drop),
         }

@@ -71,8 +71,9 @@ impl JobStatus {
         let Some(row) = lines.next() else {
             return Ok(None);
         };
+        let unexpected = SlurmError::Unexpected(row.to_owned());
         let [_, state, uid, nodes, comment] = row.splitn(5, '|').collect::<Vec<_>>()[..] else {
-            return Err(SlurmError::Unexpected(row.to_owned()));
+            return Err(unexpected);
         };
         let rest = lines.take_while(|line| id_of(line).is_none());
         let comment = Vec::from_iter([comment].into_iter().chain(rest)).join("\n");
@@ -83,9 +84,7 @@ impl JobStatus {
         let after = note.as_ref().map_or("", |_| &marked[notes.byte_offset()..]);
         Ok(Some(JobStatus {
             is_running: !NOT_RUNNING.contains(&state),
-            uid: uid
-                .parse()
-                .map_err(|_| SlurmError::Unexpected(row.to_owned()))?,
+            uid: uid.parse().map_err(|_| unexpected)?,
             nodes: expand(nodes).unwrap_or_default(),
             note,
             site_comment: match before.trim_end() {
@@ -110,11 +109,8 @@ impl Note {
             .map_err(|error| SlurmError::Unexpected(error.to_string()))?;
         let gap = if of_site.is_empty() { "" } else { " " };
         // An array's or a heterogeneous job's plain id would change all of its parts.
-        let which = format!("JobId={}", alias.unwrap_or(JobName::Plain(job)));
-        let comment = format!("AdminComment={of_site}{gap}{MARK}{note}");
-        slurm
-            .run("scontrol", &["update", &which, &comment])
-            .map(drop)
+        let name = alias.unwrap_or(JobName::Plain(job));
+        slurm.update_job(name, &format!("AdminComment={of_site}{gap}{MARK}{note}"))
     }
 }
 

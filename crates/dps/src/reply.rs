@@ -88,14 +88,11 @@ fn code_of(status: &Value) -> Option<String> {
 /// The first JSON object that begins a line, out of the wrappers that DPS is known to use.
 pub fn parse(output: &str) -> Option<Value> {
     let later = output.match_indices("\n{").map(|(at, _)| at + 1);
-    let mut objects = [0]
-        .into_iter()
-        .chain(later)
-        .take(MOST_LOG_LINES)
-        .filter_map(|start| {
-            let mut reader = serde_json::Deserializer::from_str(&output[start..]);
-            Value::deserialize(&mut reader).ok()
-        });
+    let starts = [0].into_iter().chain(later).take(MOST_LOG_LINES);
+    let mut objects = starts.filter_map(|start| {
+        let mut reader = serde_json::Deserializer::from_str(&output[start..]);
+        Value::deserialize(&mut reader).ok()
+    });
     // A log line may be JSON too.
     let reply = objects.find(|value| value.is_object() && value.get("level").is_none())?;
     let inner = ["/Status/Activate", "/result"]
@@ -196,11 +193,8 @@ impl DpsRefusal {
 
     /// By the code, since the words may be about DPS's own login to a BMC.
     pub fn needs_login(&self) -> bool {
-        self.has_code(&LOGIN_CODES)
-            || mentions(
-                &self.message,
-                &["tokenexpired", "tokenisexpired", "invalidtoken"],
-            )
+        let bad_token = ["tokenexpired", "tokenisexpired", "invalidtoken"];
+        self.has_code(&LOGIN_CODES) || mentions(&self.message, &bad_token)
     }
 
     /// dpsctl may fail before it has called DPS, and then has no code to give.
@@ -244,12 +238,11 @@ pub fn check(reply: &Value) -> Result<(), DpsRefusal> {
 pub type TokenPair = (String, Option<String>);
 
 pub fn tokens(reply: &Value) -> Option<TokenPair> {
-    [reply, field(reply, "token")]
-        .into_iter()
-        .find_map(|place| {
-            let access = text(place, "accessToken")?.to_owned();
-            Some((access, text(place, "refreshToken").map(str::to_owned)))
-        })
+    let places = [reply, field(reply, "token")];
+    places.into_iter().find_map(|place| {
+        let access = text(place, "accessToken")?.to_owned();
+        Some((access, text(place, "refreshToken").map(str::to_owned)))
+    })
 }
 
 pub fn groups(reply: &Value) -> Vec<DpsGroup> {
@@ -260,9 +253,8 @@ pub fn groups(reply: &Value) -> Vec<DpsGroup> {
 fn group(item: &Value) -> Option<DpsGroup> {
     let profiles = field(item, "workloadProfileIds");
     let profiles = items(profiles).chain(items(field(profiles, "ids")));
-    let mut workload_profile_ids: Vec<_> = profiles
-        .filter_map(|id| Deserialize::deserialize(id).ok())
-        .collect();
+    let ids = profiles.filter_map(|id| Deserialize::deserialize(id).ok());
+    let mut workload_profile_ids: Vec<_> = ids.collect();
     workload_profile_ids.sort();
     let bundle = text(item, "policyBundle").or_else(|| text(item, "policyName"));
     let priority = integer(field(item, "priority")).and_then(|number| number.try_into().ok());

@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 use libpower::dps::{DpsOutcome, DpsResult, DpsSettings};
 use libpower::hostlist::fold;
 use libpower::units::JobId;
+use serde_json::Value;
 
 use crate::reply::{self, DpsRefusal};
-use crate::transport::DpsCall;
+use crate::transport::{DpsCall, GroupStep};
 use crate::{Dps, DpsError, DpsGroup, JobStatus, LockSubject};
 
 /// Beyond `dps.timeout`. What a rollback leaves, EpilogSlurmctld deletes.
@@ -29,17 +30,15 @@ pub struct GroupPlan {
 /// The job's nodes that another group holds.
 struct Overlap {
     group: String,
+    /// The job of that group, if this cluster's hooks made it.
+    job: Option<JobId>,
     nodes: Vec<String>,
 }
 
-fn overlap(group: &DpsGroup, nodes: &[String]) -> Option<Overlap> {
+/// Those of `nodes` that the group has.
+fn nodes_in(group: &DpsGroup, nodes: &[String]) -> Vec<String> {
     let held: HashSet<&String> = group.nodes.iter().collect();
-    let nodes = Vec::from_iter(nodes.iter().filter(|node| held.contains(node)).cloned());
-    if nodes.is_empty() {
-        return None;
-    }
-    let group = group.name.clone();
-    Some(Overlap { group, nodes })
+    Vec::from_iter(nodes.iter().filter(|node| held.contains(node)).cloned())
 }
 
 fn describe(shared: &[Overlap]) -> Option<String> {
@@ -76,10 +75,8 @@ impl Dps {
         let deadline = self.deadline();
         let subject = LockSubject::GroupOf(plan.job);
         let Some(_lock) = self.controller.folder.lock(subject, deadline) else {
-            return (
-                outcome.short_of(DpsResult::Failed, DpsError::Busy(name)),
-                false,
-            );
+            let outcome = outcome.short_of(DpsResult::Failed, DpsError::Busy(name));
+            return (outcome, false);
         };
         let mut setup = Setup {
             dps: self,
@@ -89,9 +86,8 @@ impl Dps {
             groups: Vec::new(),
             may_exist: false,
         };
-        let shortfall = setup
-            .run()
-            .unwrap_or_else(|error| Some((DpsResult::Failed, error.to_string())));
+        let shortfall = setup.run();
+        let shortfall = shortfall.unwrap_or_else(|why| Some((DpsResult::Failed, why.to_string())));
         let outcome = match shortfall {
             None => outcome,
             Some((DpsResult::Partial, reason)) => outcome.short_of(DpsResult::Partial, reason),
@@ -118,10 +114,8 @@ impl Setup<'_> {
                 && (free.is_empty() || self.plan.strict)
             {
                 let said = refusals.last().map(|error| format!(" ({error})"));
-                return Ok(Some((
-                    DpsResult::Shared,
-                    format!("{reason}{}", said.unwrap_or_default()),
-                )));
+                let reason = format!("{reason}{}", said.unwrap_or_default());
+                return Ok(Some((DpsResult::Shared, reason)));
             }
             match self.build(&free) {
                 Ok(Some(reason)) if self.plan.strict => return Err(DpsError::Nodes(reason)),
@@ -134,7 +128,7 @@ impl Setup<'_> {
                 }
                 Err(error) => {
                     let is_contested =
-                        error.refusal().is_some() && self.overlapping(&free).next().is_some();
+                        error.refusal().is_some() && !self.overlaps(&free).is_empty();
                     if !is_contested || refusals.len() == MOST_RETRIES {
                         return Err(error);
                     }
@@ -161,34 +155,34 @@ impl Setup<'_> {
         self.groups.iter().find(|group| group.name == self.name)
     }
 
-    fn overlapping<'a>(
-        &'a self,
-        nodes: &'a [String],
-    ) -> impl Iterator<Item = (&'a DpsGroup, Overlap)> {
+    fn overlaps(&self, nodes: &[String]) -> Vec<Overlap> {
         let others = self.groups.iter().filter(|group| group.name != self.name);
-        others.filter_map(|group| Some((group, overlap(group, nodes)?)))
+        let held = others.map(|group| (group, nodes_in(group, nodes)));
+        let held = held.filter(|(_, nodes)| !nodes.is_empty());
+        Vec::from_iter(held.map(|(group, nodes)| Overlap {
+            group: group.name.clone(),
+            job: self.dps.controller.names.job_of(group),
+            nodes,
+        }))
+    }
+
+    /// Takes a step on this job's group.
+    fn take_step(&mut self, step: GroupStep) -> Result<Value, DpsError> {
+        let call = DpsCall::OnGroup(&self.name, step);
+        self.dps.call(&call, self.deadline)
     }
 
     /// Frees the nodes that earlier jobs' groups still hold, and gives those that are really shared.
     /// Whether a group that is not ours is in the way is for DPS to say, so it counts only `after_refusal`.
     fn free_nodes(&mut self, after_refusal: bool) -> Vec<Overlap> {
-        let overlapping: Vec<_> = self
-            .overlapping(&self.plan.nodes)
-            .map(|(group, overlap)| (self.dps.controller.names.job_of(group), overlap))
-            .collect();
-        let mut shared = Vec::new();
-        for (job, mut overlap) in overlapping {
-            let is_in_the_way = match job {
-                Some(job) => match self.take_from(job, &mut overlap) {
-                    Ok(()) => !overlap.nodes.is_empty(),
-                    Err(_) => after_refusal,
-                },
-                None => after_refusal,
-            };
-            if is_in_the_way {
-                shared.push(overlap);
+        let mut shared = self.overlaps(&self.plan.nodes);
+        shared.retain_mut(|overlap| {
+            let taken = overlap.job.map(|job| self.take_from(job, overlap));
+            match taken {
+                Some(Ok(())) => !overlap.nodes.is_empty(),
+                Some(Err(_)) | None => after_refusal,
             }
-        }
+        });
         shared
     }
 
@@ -205,9 +199,8 @@ impl Setup<'_> {
         let nodes = overlap.nodes.iter().cloned();
         let (kept, left): (Vec<_>, Vec<_>) = nodes.partition(|node| status.nodes.contains(node));
         for nodes in left.chunks(NODES_IN_A_CALL) {
-            let group = &overlap.group;
-            self.dps
-                .call(&DpsCall::Remove { group, nodes }, self.deadline)?;
+            let remove = DpsCall::OnGroup(&overlap.group, GroupStep::Remove { nodes });
+            self.dps.call(&remove, self.deadline)?;
         }
         overlap.nodes = kept;
         Ok(())
@@ -215,25 +208,16 @@ impl Setup<'_> {
 
     /// Gives why the group lacks its profiles, if it does. After a refusal, `groups` is fresh.
     fn build(&mut self, nodes: &[String]) -> Result<Option<String>, DpsError> {
-        let group = &self.name.clone();
         let strict = self.plan.strict;
         let present: HashSet<String> = self.create(nodes)?.into_iter().collect();
         let mut missing = nodes.to_vec();
         missing.retain(|node| !present.contains(node));
         for nodes in missing.chunks(NODES_IN_A_CALL) {
-            let add = DpsCall::Add {
-                group,
-                nodes,
-                strict,
-            };
-            if let Err(error) = self.dps.call(&add, self.deadline) {
+            if let Err(error) = self.take_step(GroupStep::Add { nodes, strict }) {
                 self.tolerate_repeat(error, nodes, |refusal, _| refusal.is_already_done())?;
             }
         }
-        let reply = match self
-            .dps
-            .call(&DpsCall::Activate { group, strict }, self.deadline)
-        {
+        let reply = match self.take_step(GroupStep::Activate { strict }) {
             Ok(reply) => reply,
             Err(error) => {
                 // DPS gives FailedPrecondition for other causes too.
@@ -263,7 +247,7 @@ impl Setup<'_> {
         self.refresh_groups()?;
         let own = self.own();
         let is_active = own.is_some_and(|own| own.is_active);
-        let is_uncontested = is_active || self.overlapping(nodes).next().is_none();
+        let is_uncontested = is_active || self.overlaps(nodes).is_empty();
         if is_repeat(refusal, is_active) && is_uncontested {
             Ok(())
         } else {
@@ -275,20 +259,16 @@ impl Setup<'_> {
     fn create(&mut self, nodes: &[String]) -> Result<Vec<String>, DpsError> {
         if let Some(own) = self.own()
             && own.settings == self.plan.settings
-            && overlap(own, nodes).map_or(0, |both| both.nodes.len()) == own.nodes.len()
+            && nodes_in(own, nodes).len() == own.nodes.len()
         {
             return Ok(own.nodes.clone());
         }
-        let create = DpsCall::Create {
-            group: &self.name,
-            job: self.plan.job,
-            settings: &self.plan.settings,
-        };
+        let create = GroupStep::Create(self.plan.job, &self.plan.settings);
         self.may_exist = true;
-        let mut result = self.dps.call(&create, self.deadline);
+        let mut result = self.take_step(create);
         if result.as_ref().is_err_and(already_exists) {
             self.dps.delete(&self.name, self.deadline)?;
-            result = self.dps.call(&create, self.deadline);
+            result = self.take_step(create);
         }
         match result {
             Err(error) if !already_exists(&error) => Err(error),

@@ -6,10 +6,12 @@ use std::time::Instant;
 
 use host::config::DpsConfig;
 use host::system::{effective_uid, group_and_home};
+use libpower::dps::DpsSettings;
+use libpower::units::JobId;
 use serde_json::{Value, json};
 use slurm::commands::output_within;
 
-use super::{DpsCall, Transport, time_left};
+use super::{DpsCall, GroupStep, Transport, time_left};
 use crate::reply::{self, DpsRefusal};
 use crate::{Credentials, DpsError};
 
@@ -25,44 +27,37 @@ pub struct Dpsctl {
 
 /// The booleans that the gateway is sent as true are true by default here.
 fn arguments(call: &DpsCall) -> Vec<String> {
-    let mut words = match call {
-        DpsCall::Create {
-            group,
-            job,
-            settings,
-        } => {
-            let (job, priority) = (job.to_string(), settings.priority.to_string());
-            let profiles = settings.profile_list();
-            let mut flags = vec!["--external-id", &job];
-            flags.extend(["--policy-bundle", &settings.bundle, "--priority", &priority]);
-            if !profiles.is_empty() {
-                flags.extend(["--workload-profile-ids", &profiles]);
-            }
-            on_group("create", group, &flags)
-        }
-        DpsCall::Add { group, nodes, .. } => {
-            on_group("add", group, &["--entities", &nodes.join(",")])
-        }
-        DpsCall::Remove { group, nodes } => {
-            on_group("remove", group, &["--entities", &nodes.join(",")])
-        }
-        DpsCall::Activate { group, .. } => on_group("activate", group, &["--sync"]),
-        DpsCall::Delete { group } => on_group("delete", group, &[]),
-        DpsCall::List { .. } => vec!["resource-group".to_owned(), "list".to_owned()],
+    let (group, step) = match *call {
+        DpsCall::List { only_active: false } => return words(&["list"]),
+        DpsCall::List { only_active: true } => return words(&["list", "--active"]),
+        DpsCall::OnGroup(group, step) => (group, step),
     };
-    match call {
-        DpsCall::Add { strict: true, .. } | DpsCall::Activate { strict: true, .. } => {
-            words.push("--strict-policy".to_owned())
-        }
-        DpsCall::List { only_active: true } => words.push("--active".to_owned()),
-        _ => {}
+    let (verb, mut flags) = match step {
+        GroupStep::Create(job, settings) => ("create", create_flags(job, settings)),
+        GroupStep::Add { nodes, .. } => ("add", words(&["--entities", &nodes.join(",")])),
+        GroupStep::Remove { nodes } => ("remove", words(&["--entities", &nodes.join(",")])),
+        GroupStep::Activate { .. } => ("activate", words(&["--sync"])),
+        GroupStep::Delete => ("delete", Vec::new()),
+    };
+    if let GroupStep::Add { strict: true, .. } | GroupStep::Activate { strict: true } = step {
+        flags.push("--strict-policy".to_owned());
     }
-    words
+    [words(&[verb, "--resource-group", group]), flags].concat()
 }
 
-fn on_group(verb: &str, group: &str, flags: &[&str]) -> Vec<String> {
-    let first = ["resource-group", verb, "--resource-group", group];
-    Vec::from_iter(first.iter().chain(flags).map(|word| (*word).to_owned()))
+fn create_flags(job: JobId, settings: &DpsSettings) -> Vec<String> {
+    let (job, priority) = (job.to_string(), settings.priority.to_string());
+    let profiles = settings.profile_list();
+    let mut flags = vec!["--external-id", &job];
+    flags.extend(["--policy-bundle", &settings.bundle, "--priority", &priority]);
+    if !profiles.is_empty() {
+        flags.extend(["--workload-profile-ids", &profiles]);
+    }
+    words(&flags)
+}
+
+fn words(words: &[&str]) -> Vec<String> {
+    words.iter().map(|word| (*word).to_owned()).collect()
 }
 
 impl Dpsctl {
@@ -111,17 +106,16 @@ impl Dpsctl {
 
     fn attempt(&self, call: &DpsCall, deadline: Instant) -> Result<String, DpsError> {
         let mut command = self.command();
-        command.args(arguments(call));
+        command.arg("resource-group").args(arguments(call));
         self.run(command, call.purpose(), deadline)
     }
 
     /// Other users can read a process's arguments, but not its environment.
     fn log_in(&self, account: &Credentials, deadline: Instant) -> Result<(), DpsError> {
         let mut command = self.command();
-        command
-            .arg("login")
-            .env("DPSCTL_USERNAME", &account.username)
-            .env("DPSCTL_PASSWORD", &account.password);
+        command.arg("login");
+        command.env("DPSCTL_USERNAME", &account.username);
+        command.env("DPSCTL_PASSWORD", &account.password);
         match self.run(command, "log in", deadline) {
             Err(DpsError::Refused(_, refusal)) => Err(DpsError::Login(refusal)),
             result => result.map(drop),

@@ -3,11 +3,11 @@
 use std::path::Path;
 use std::time::Instant;
 
-use api::tls;
+use api::http;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{DpsCall, Transport, time_left};
+use super::{DpsCall, GroupStep, Transport, time_left};
 use crate::reply::{self, DpsRefusal, TokenPair};
 use crate::{Credentials, DpsError, LockSubject, StateFolder};
 
@@ -35,12 +35,14 @@ pub struct Gateway {
 
 /// An omitted boolean is false on the wire but true in dpsctl, so each is always sent.
 fn request(call: &DpsCall) -> (&'static str, Value) {
-    match call {
-        DpsCall::Create {
-            group,
-            job,
-            settings,
-        } => (
+    let (group, step) = match *call {
+        DpsCall::List { only_active } => {
+            return ("ResourceGroupList", json!({"listActiveOnly": only_active}));
+        }
+        DpsCall::OnGroup(group, step) => (group, step),
+    };
+    match step {
+        GroupStep::Create(job, settings) => (
             "ResourceGroupCreate",
             json!({
                 "groupName": group,
@@ -53,27 +55,20 @@ fn request(call: &DpsCall) -> (&'static str, Value) {
                 "sharedGpuEnable": true,
             }),
         ),
-        DpsCall::Add {
-            group,
-            nodes,
-            strict,
-        } => (
+        GroupStep::Add { nodes, strict } => (
             "ResourceGroupAddResources",
             json!({"groupName": group, "resourceNames": nodes, "strict": strict, "allowReprovision": true}),
         ),
-        DpsCall::Remove { group, nodes } => (
+        GroupStep::Remove { nodes } => (
             "ResourceGroupRemoveResources",
             json!({"groupName": group, "resourceNames": nodes}),
         ),
         // Without `async`, the call is synchronous.
-        DpsCall::Activate { group, strict } => (
+        GroupStep::Activate { strict } => (
             "ActivateResourceGroup",
             json!({"groupName": group, "strict": strict, "allowReprovision": true}),
         ),
-        DpsCall::Delete { group } => ("ResourceGroupDelete", json!({"groupName": group})),
-        DpsCall::List { only_active } => {
-            ("ResourceGroupList", json!({"listActiveOnly": only_active}))
-        }
+        GroupStep::Delete => ("ResourceGroupDelete", json!({"groupName": group})),
     }
 }
 
@@ -84,17 +79,9 @@ impl Gateway {
         credentials: Option<Credentials>,
         folder: StateFolder,
     ) -> Result<Gateway, DpsError> {
-        // A redirect or a proxy would take the password elsewhere.
-        let mut options = ureq::Agent::config_builder()
-            .http_status_as_error(false)
-            .proxy(None)
-            .max_redirects(0);
-        if url.starts_with("https:") {
-            options = options.tls_config(tls::config(ca)?);
-        }
         Ok(Gateway {
             url: url.to_owned(),
-            agent: options.build().new_agent(),
+            agent: http::agent(url, ca)?,
             credentials,
             folder,
             tokens: None,
@@ -110,28 +97,21 @@ impl Gateway {
         purpose: &'static str,
         deadline: Instant,
     ) -> Result<Value, DpsError> {
-        let mut request = self
-            .agent
-            .post(format!("{}/nvidia.dcpower.v1.{method}", self.url))
-            .config()
-            .timeout_global(Some(time_left(deadline, purpose)?))
-            .build()
-            .content_type("application/json");
+        let url = format!("{}/nvidia.dcpower.v1.{method}", self.url);
+        let mut request = http::post_json(&self.agent, &url, time_left(deadline, purpose)?);
         if let Some(token) = token {
             request = request.header("authorization", format!("Bearer {token}"));
         }
-        let answer = request.send(body.to_string()).and_then(|mut response| {
-            let reader = response.body_mut().with_config().limit(LARGEST_REPLY);
-            Ok((reader.read_to_vec()?, response.status().as_u16()))
-        });
-        let (bytes, status) = answer.map_err(|source| match source {
+        let answer = http::send(request, body.to_string().as_bytes(), LARGEST_REPLY);
+        let answer = answer.map_err(|source| match source {
             ureq::Error::Timeout(_) => DpsError::Timeout(purpose),
             source => DpsError::Unreachable {
                 url: self.url.clone(),
                 source,
             },
         })?;
-        let text = String::from_utf8_lossy(&bytes);
+        let status = answer.status().as_u16();
+        let text = String::from_utf8_lossy(answer.body());
         let refusal = match (status, reply::parse(&text)) {
             // A login's reply has no status.
             (200..300, Some(reply)) if reply::tokens(&reply).is_some() => return Ok(reply),
@@ -190,9 +170,8 @@ impl Gateway {
     fn log_in(&self, account: &Credentials, deadline: Instant) -> Result<TokenPair, DpsError> {
         if let Some(token) = self.tokens.as_ref().and_then(|old| old.refresh.clone()) {
             let body = json!({"refreshToken": token});
-            if let Ok((access, refresh)) =
-                self.ask_for_tokens("AuthService/RefreshToken", body, deadline)
-            {
+            let renewed = self.ask_for_tokens("AuthService/RefreshToken", body, deadline);
+            if let Ok((access, refresh)) = renewed {
                 return Ok((access, refresh.or(Some(token))));
             }
         }

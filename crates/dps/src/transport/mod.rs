@@ -13,42 +13,29 @@ use crate::DpsError;
 
 /// All that gpupower asks of DPS.
 pub enum DpsCall<'a> {
-    Create {
-        group: &'a str,
-        job: JobId,
-        settings: &'a DpsSettings,
-    },
-    Add {
-        group: &'a str,
-        nodes: &'a [String],
-        strict: bool,
-    },
-    Remove {
-        group: &'a str,
-        nodes: &'a [String],
-    },
-    /// Answered once the nodes have their settings.
-    Activate {
-        group: &'a str,
-        strict: bool,
-    },
-    Delete {
-        group: &'a str,
-    },
-    List {
-        only_active: bool,
-    },
+    List { only_active: bool },
+    OnGroup(&'a str, GroupStep<'a>),
+}
+
+/// DPS answers `Activate` once the nodes have their settings.
+#[derive(Clone, Copy)]
+pub enum GroupStep<'a> {
+    Create(JobId, &'a DpsSettings),
+    Add { nodes: &'a [String], strict: bool },
+    Remove { nodes: &'a [String] },
+    Activate { strict: bool },
+    Delete,
 }
 
 impl DpsCall<'_> {
     pub fn purpose(&self) -> &'static str {
         match self {
-            DpsCall::Create { .. } => "create the group",
-            DpsCall::Add { .. } => "add the nodes",
-            DpsCall::Remove { .. } => "remove nodes",
-            DpsCall::Activate { .. } => "activate the group",
-            DpsCall::Delete { .. } => "delete the group",
             DpsCall::List { .. } => "list its groups",
+            DpsCall::OnGroup(_, GroupStep::Create(..)) => "create the group",
+            DpsCall::OnGroup(_, GroupStep::Add { .. }) => "add the nodes",
+            DpsCall::OnGroup(_, GroupStep::Remove { .. }) => "remove nodes",
+            DpsCall::OnGroup(_, GroupStep::Activate { .. }) => "activate the group",
+            DpsCall::OnGroup(_, GroupStep::Delete) => "delete the group",
         }
     }
 }

@@ -1,10 +1,14 @@
-//! TLS for the blocking clients.
+//! The HTTP and TLS settings that the blocking clients share.
 
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
+use ureq::http::Response;
 use ureq::tls::{Certificate, PemItem, RootCerts, TlsConfig, parse_pem};
+use ureq::typestate::WithBody;
+use ureq::{Agent, RequestBuilder};
 
 #[derive(Debug, thiserror::Error)]
 pub enum TlsError {
@@ -18,10 +22,39 @@ pub enum TlsError {
     NoSystemBundle,
 }
 
-/// Trusts only the certificates in `ca`, or without it those of the system.
-///
-/// It reads them, so call it only for an https address.
-pub fn config(ca: Option<&Path>) -> Result<TlsConfig, TlsError> {
+/// An agent for one address. For https it trusts only the certificates in `ca`, or without it
+/// those of the system.
+pub fn agent(url: &str, ca: Option<&Path>) -> Result<Agent, TlsError> {
+    // A redirect or a proxy would take a password or a token elsewhere.
+    let mut options = Agent::config_builder()
+        .http_status_as_error(false)
+        .proxy(None)
+        .max_redirects(0);
+    if url.starts_with("https:") {
+        options = options.tls_config(config(ca)?);
+    }
+    Ok(options.build().into())
+}
+
+/// Starts a POST of JSON, which may take up to `timeout` with its reply.
+pub fn post_json(agent: &Agent, url: &str, timeout: Duration) -> RequestBuilder<WithBody> {
+    let options = agent.post(url).config().timeout_global(Some(timeout));
+    options.build().content_type("application/json")
+}
+
+/// Gives the reply with its whole body, which may have up to `largest` bytes.
+pub fn send(
+    request: RequestBuilder<WithBody>,
+    body: &[u8],
+    largest: u64,
+) -> Result<Response<Vec<u8>>, ureq::Error> {
+    let mut reply = request.send(body)?;
+    let reader = reply.body_mut().with_config().limit(largest);
+    let body = reader.read_to_vec()?;
+    Ok(reply.map(|_| body))
+}
+
+fn config(ca: Option<&Path>) -> Result<TlsConfig, TlsError> {
     let roots = match ca {
         Some(path) => file_roots(path)?,
         None => system_roots()?,
@@ -60,8 +93,6 @@ fn system_roots() -> Result<Vec<Certificate<'static>>, TlsError> {
     if found.is_empty() {
         return Err(TlsError::NoSystemBundle);
     }
-    Ok(found
-        .iter()
-        .map(|der| Certificate::from_der(der).to_owned())
-        .collect())
+    let roots = found.iter().map(|der| Certificate::from_der(der));
+    Ok(roots.map(|root| root.to_owned()).collect())
 }

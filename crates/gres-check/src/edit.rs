@@ -17,27 +17,19 @@ pub struct TextEdit {
 
 impl TextEdit {
     pub(crate) fn key(&self) -> (&Path, usize, usize, &str) {
-        (
-            &self.file.path,
-            self.range.start,
-            self.range.end,
-            &self.text,
-        )
+        let Range { start, end } = self.range;
+        (&self.file.path, start, end, &self.text)
     }
 
     /// `\n` in the text becomes the file's own line break.
     fn new(file: &Arc<SourceFile>, range: Range<usize>, text: &str) -> TextEdit {
         let first_line = file.text.split_inclusive('\n').next().unwrap_or_default();
-        let line_break = if first_line.ends_with("\r\n") {
-            "\r\n"
-        } else {
-            "\n"
-        };
-        TextEdit {
-            file: Arc::clone(file),
-            range,
-            text: text.replace('\n', line_break),
+        let mut text = text.to_owned();
+        if first_line.ends_with("\r\n") {
+            text = text.replace('\n', "\r\n");
         }
+        let file = Arc::clone(file);
+        TextEdit { file, range, text }
     }
 
     /// Replaces a part of a statement's text.
@@ -63,17 +55,15 @@ impl TextEdit {
     /// Removes a pair with the blanks before it.
     pub(crate) fn remove(pair: Pair) -> TextEdit {
         let mut edit = TextEdit::replace(pair.statement, pair.span(), "");
-        edit.range.start = edit.file.text[..edit.range.start]
-            .trim_end_matches([' ', '\t'])
-            .len();
+        let before = &edit.file.text[..edit.range.start];
+        edit.range.start = before.trim_end_matches([' ', '\t']).len();
         edit
     }
 
     /// Adds ` text` after a statement's last word.
     pub(crate) fn extend(statement: &Statement, text: &str) -> TextEdit {
-        let end = statement
-            .source_range(0..statement.text.trim_end().len())
-            .end;
+        let words = 0..statement.text.trim_end().len();
+        let end = statement.source_range(words).end;
         TextEdit::new(&statement.file, end..end, &format!(" {text}"))
     }
 

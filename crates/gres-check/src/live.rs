@@ -46,9 +46,8 @@ impl Subject {
         let mut notes = Vec::new();
         // scontrol reads the same files, and waits a minute for an Include that is missing.
         if !ask_slurm || !files.slurm_conf.include_faults.is_empty() {
-            notes.push(
-                "The controller's view was not checked, because scontrol cannot get it.".to_owned(),
-            );
+            let note = "The controller's view was not checked, because scontrol cannot get it.";
+            notes.push(note.to_owned());
         } else {
             let slurm = Slurm::new(&config.slurm, TIME_LIMIT);
             match shown_nodes(&slurm, sees_every_job(&files)) {
@@ -70,10 +69,9 @@ impl Subject {
                     }
                 }
                 if evidence.hardware.is_empty() {
-                    notes.push(
-                        "No node has reported its GPUs yet, so the hardware was not checked."
-                            .to_owned(),
-                    );
+                    let note =
+                        "No node has reported its GPUs yet, so the hardware was not checked.";
+                    notes.push(note.to_owned());
                 }
             }
             Err(error) => notes.push(format!("The nodes' hardware was not checked: {error}")),
@@ -103,14 +101,12 @@ impl Subject {
 }
 
 fn hardware(inventory: &Inventory) -> Hardware {
+    let unreadable = inventory.unreadable.first();
     Hardware {
         gpus: inventory.gpus.iter().map(Gpu::detected).collect(),
         driver: Some(inventory.driver.clone()).filter(|driver| !driver.is_empty()),
         slices_unknown: false,
-        failure: inventory
-            .unreadable
-            .first()
-            .map(|index| format!("NVML cannot open GPU {index}.")),
+        failure: unreadable.map(|index| format!("NVML cannot open GPU {index}.")),
     }
 }
 
@@ -128,9 +124,8 @@ pub fn slurm_conf(config: &Config) -> PathBuf {
     let cached = shown_settings(&shown, "SlurmdSpoolDir").map(|spool| {
         Path::new(&spool.replace("%n", &host::system::node_name())).join("conf-cache/slurm.conf")
     });
-    let mut places = shown_settings(&shown, "SLURM_CONF")
-        .map(PathBuf::from)
-        .chain(cached);
+    let own = shown_settings(&shown, "SLURM_CONF").map(PathBuf::from);
+    let mut places = own.chain(cached);
     places.find(|path| path.exists()).unwrap_or(usual)
 }
 

@@ -21,10 +21,8 @@ pub fn by_file(findings: &[Finding]) -> Vec<FilePatch<'_>> {
     let mut edits: Vec<&TextEdit> = findings.iter().flat_map(|finding| &finding.edits).collect();
     edits.sort_by_key(|edit| edit.key());
     edits.dedup();
-    edits
-        .chunk_by(|a, b| a.file.path == b.file.path)
-        .map(FilePatch::new)
-        .collect()
+    let files = edits.chunk_by(|a, b| a.file.path == b.file.path);
+    files.map(FilePatch::new).collect()
 }
 
 impl<'a> FilePatch<'a> {

@@ -121,9 +121,8 @@ fn from_query(lines: &[String]) -> Hardware {
         let last_is_named = hardware.gpus.last().is_none_or(|gpu| !gpu.name.is_empty());
         if is_heading || key == "Product Name" && last_is_named {
             let index = hardware.gpus.len() as u32;
-            hardware
-                .gpus
-                .push(new_gpu(index, String::new(), String::new()));
+            let unnamed = new_gpu(index, String::new(), String::new());
+            hardware.gpus.push(unnamed);
         }
         let mut words = wrapped_words(value, &lines[at + 1..]);
         match (key, hardware.gpus.last_mut()) {
@@ -131,10 +130,7 @@ fn from_query(lines: &[String]) -> Hardware {
             ("Product Name", Some(gpu)) => gpu.name = Vec::from_iter(words).join(" "),
             ("GPU UUID", Some(gpu)) => gpu.uuid = words.collect(),
             ("Minor Number", Some(gpu)) => {
-                gpu.minor = words
-                    .next()
-                    .and_then(|minor| minor.parse().ok())
-                    .map(MinorNumber);
+                gpu.minor = words.next().unwrap_or("").parse().ok().map(MinorNumber);
             }
             ("Current", _) if previous == "MIG Mode" => {
                 hardware.slices_unknown |= words.eq(["Enabled"])
@@ -156,7 +152,6 @@ fn wrapped_words<'t>(value: &'t str, following: &'t [String]) -> impl Iterator<I
     let wrapped = following
         .iter()
         .take_while(|next| !next.is_empty() && !next.contains(':') && !next.starts_with(' '));
-    value
-        .split_whitespace()
-        .chain(wrapped.flat_map(|next| next.split_whitespace()))
+    let wrapped = wrapped.flat_map(|next| next.split_whitespace());
+    value.split_whitespace().chain(wrapped)
 }

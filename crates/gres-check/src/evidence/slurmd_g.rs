@@ -6,6 +6,7 @@ use slurm::device_order::merge::link_position;
 use slurm::paste;
 
 use super::EvidenceError;
+use SlurmdError::{BuiltWithoutLibrary, CoresOrLinksDiffer, LibraryUnusable, MigWithoutSlices};
 
 const KEYS: &str = "slurmd Name Type Count Index ID File Cores CoreCnt Links Flags UniqueId rc";
 
@@ -23,25 +24,13 @@ pub(crate) enum SlurmdError {
 }
 
 const PHRASES: [(&str, SlurmdError); 7] = [
-    (
-        "weren't able to find that lib",
-        SlurmdError::BuiltWithoutLibrary,
-    ),
-    (
-        "isn't enabled during the build",
-        SlurmdError::BuiltWithoutLibrary,
-    ),
-    (
-        "cannot find gpu plugin for gpu/",
-        SlurmdError::BuiltWithoutLibrary,
-    ),
-    ("lib wasn't found", SlurmdError::LibraryUnusable),
-    ("Failed to initialize NVML", SlurmdError::LibraryUnusable),
-    (
-        "mismatching Cores or Links",
-        SlurmdError::CoresOrLinksDiffer,
-    ),
-    ("no MIG devices were found", SlurmdError::MigWithoutSlices),
+    ("weren't able to find that lib", BuiltWithoutLibrary),
+    ("isn't enabled during the build", BuiltWithoutLibrary),
+    ("cannot find gpu plugin for gpu/", BuiltWithoutLibrary),
+    ("lib wasn't found", LibraryUnusable),
+    ("Failed to initialize NVML", LibraryUnusable),
+    ("mismatching Cores or Links", CoresOrLinksDiffer),
+    ("no MIG devices were found", MigWithoutSlices),
 ];
 
 /// What slurmd makes of a node's GPUs.
@@ -73,14 +62,11 @@ impl SlurmdListing {
         if listing.errors.is_empty()
             && let Some((_, why)) = lines.iter().find_map(|line| line.split_once("fatal: "))
         {
-            listing
-                .errors
-                .push(SlurmdError::Fatal(why.trim().to_owned()));
+            listing.errors = vec![SlurmdError::Fatal(why.trim().to_owned())];
         }
         let lower = squeezed.to_lowercase();
-        let familiar = ["slurmd", "gres", "warning:", "error:", "rc="]
-            .iter()
-            .any(|word| lower.contains(word));
+        let words = ["slurmd", "gres", "warning:", "error:", "rc="];
+        let familiar = words.iter().any(|word| lower.contains(word));
         if familiar || lower.is_empty() || !listing.errors.is_empty() {
             Ok(listing)
         } else {
@@ -89,8 +75,7 @@ impl SlurmdListing {
     }
 
     pub(crate) fn detection_fails(&self) -> bool {
-        self.errors.contains(&SlurmdError::BuiltWithoutLibrary)
-            || self.errors.contains(&SlurmdError::LibraryUnusable)
+        self.errors.contains(&BuiltWithoutLibrary) || self.errors.contains(&LibraryUnusable)
     }
 
     fn read_devices(&mut self, text: &str) {

@@ -33,18 +33,15 @@ pub fn line_lint<'a>(cluster: &ClusterConfig, line: &GresLine<'a>) -> Option<Lin
 fn ignored_inline<'a>(cluster: &ClusterConfig, line: &GresLine<'a>) -> Option<Lint<'a>> {
     let inline = line.statement.get("AutoDetect")?;
     let setting = format!("AutoDetect={}", inline.value);
-    let has_global = cluster
-        .gres_lines
-        .iter()
-        .any(|line| line.nodes.is_none() && line.autodetect.is_some());
+    let mut lines = cluster.gres_lines.iter();
+    let has_global = lines.any(|line| line.nodes.is_none() && line.autodetect.is_some());
     let severity = Severity::error_if(!has_global && line.any_file().is_none());
     let cause = "AutoDetect= on a line that starts with Name= is ignored.";
+    let fix = format!("Put {setting} on a line of its own, or start this one with NodeName=.");
     let mut lint = Lint::new(severity, "autodetect", cause)
         .at(inline)
         .slurm_says("gres.conf: In-line AutoDetect requires NodeName to take effect")
-        .fix(format!(
-            "Put {setting} on a line of its own, or start this one with NodeName=."
-        ));
+        .fix(fix);
     if !has_global {
         lint = lint.edit(TextEdit::insert_before(line.statement, &setting));
     }
@@ -68,15 +65,12 @@ fn unknown_value(written: Pair, version: SlurmVersion) -> Option<Lint> {
         Some(_) => None,
     };
     let said = format!("unknown autodetect flag '{value}', then {COUNT_TOO_LOW}");
-    let lint = Lint::error("autodetect", cause)
-        .at(written)
-        .slurm_says(said);
-    Some(match meant {
-        Some(meant) => lint.rewrite(written, "AutoDetect", meant),
-        None => {
-            lint.fix("Write nvml (NVIDIA), rsmi (AMD), oneapi (Intel) or off, or list each File=.")
-        }
-    })
+    let lint = Lint::error("autodetect", cause).slurm_says(said);
+    let Some(meant) = meant else {
+        let fix = "Write nvml (NVIDIA), rsmi (AMD), oneapi (Intel) or off, or list each File=.";
+        return Some(lint.at(written).fix(fix));
+    };
+    Some(lint.at(written).rewrite(written, "AutoDetect", meant))
 }
 
 fn meant_by(value: &str) -> Option<&'static str> {
@@ -96,13 +90,11 @@ fn meant_by(value: &str) -> Option<&'static str> {
     nearest(&value, ["nvml", "nvidia", "rsmi", "oneapi", "off"]).or(hinted.map(|(_, meant)| meant))
 }
 
-pub fn check<'a>(cluster: &ClusterConfig<'a>, group: &NodeGroup<'a>, lints: &mut Lints<'a>) {
-    let mut found = vec![two_values(group)];
+pub fn check<'a>(group: &NodeGroup<'a>, lints: &mut Lints<'a>) {
+    lints.extend(&group.nodes, two_values(group));
     if group.detects() && !group.wanted_gpus.is_empty() {
-        found.extend([on_cloud_nodes(cluster, group), blind_to_mig(group)]);
-    }
-    for lint in found.into_iter().flatten() {
-        lints.add(&group.nodes, lint);
+        lints.extend(&group.nodes, on_cloud_nodes(group));
+        lints.extend(&group.nodes, blind_to_mig(group));
     }
 }
 
@@ -113,22 +105,20 @@ fn two_values<'a>(group: &NodeGroup<'a>) -> Option<Lint<'a>> {
         .filter_map(|pair| Some((AutoDetect::parse(pair.value)?, pair)));
     let (mode, first) = values.next()?;
     let (_, other) = values.find(|(other, _)| *other != mode)?;
+    let (one, another) = (first.value, other.value);
     let cause = format!(
-        "Two lines give these nodes AutoDetect={} and AutoDetect={}, which stops slurmd.",
-        first.value, other.value
+        "Two lines give these nodes AutoDetect={one} and AutoDetect={another}, which stops slurmd."
     );
-    let lint = Lint::error("autodetect", cause)
-        .slurm_says(
-            "fatal: gres.conf: duplicate node-local AutoDetect specification does not match the \
-             first",
-        )
-        .fix("Give each node one AutoDetect value.");
-    Some(lint.at(other).related(first))
+    let said = "fatal: gres.conf: duplicate node-local AutoDetect specification does not match \
+                the first";
+    let fix = "Give each node one AutoDetect value.";
+    let lint = Lint::error("autodetect", cause).at(other).related(first);
+    Some(lint.slurm_says(said).fix(fix))
 }
 
-fn on_cloud_nodes<'a>(cluster: &ClusterConfig, group: &NodeGroup<'a>) -> Option<Lint<'a>> {
+fn on_cloud_nodes<'a>(group: &NodeGroup<'a>) -> Option<Lint<'a>> {
     let state = group.line.get("State")?;
-    if !state.value.eq_ignore_ascii_case("CLOUD") || !cluster.version.at_least(22, 5) {
+    if !state.value.eq_ignore_ascii_case("CLOUD") || !group.cluster.version.at_least(22, 5) {
         return None;
     }
     let cause = "These are cloud nodes, whose gres.conf the controller reads before they exist, \

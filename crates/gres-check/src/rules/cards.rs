@@ -61,12 +61,7 @@ impl<'a> Cards<'a, '_> {
                 && let Some(real) = self.real_type(device)
                 && compared.insert((kind, real.clone()))
             {
-                found.extend(wrong_model(
-                    self.group,
-                    kind,
-                    &real,
-                    device.detected.is_some(),
-                ));
+                found.extend(wrong_model(device, kind, &real).map(|it| it.at(self.group.gres)));
             }
         }
         found.extend(self.other_order());
@@ -164,9 +159,8 @@ impl<'a> Cards<'a, '_> {
             return false;
         }
         if self.hardware.knows_minors() {
-            return self
-                .like_card(device)
-                .is_some_and(|card| !card.slices.is_empty());
+            let card = self.like_card(device);
+            return card.is_some_and(|card| !card.slices.is_empty());
         }
         let cards = &self.hardware.gpus;
         let whole = cards.iter().filter(|card| card.slices.is_empty()).count();
@@ -215,12 +209,7 @@ impl<'a> Cards<'a, '_> {
 }
 
 /// A type that Slurm accepts for a GPU that is something else.
-fn wrong_model<'a>(
-    group: &NodeGroup<'a>,
-    kind: &str,
-    real: &str,
-    by_substring: bool,
-) -> Option<Lint<'a>> {
+fn wrong_model<'a>(device: &Device, kind: &str, real: &str) -> Option<Lint<'a>> {
     let named = GpuModel::from_spelling(kind);
     let model = GpuModel::from_spelling(real);
     let slice_as_whole =
@@ -228,20 +217,16 @@ fn wrong_model<'a>(
     if !named.contradicts(&model) && !slice_as_whole {
         return None;
     }
-    let how = if by_substring {
+    let how = if device.detected.is_some() {
         "AutoDetect accepts any substring of the name"
     } else {
         "Slurm takes a type with File= on trust"
     };
-    let lint = Lint::warning(
-        "wrong-model",
-        format!(
-            "The type is {kind}, but the device is {real}. {how}, so jobs that ask for {kind} get \
-             something else."
-        ),
+    let cause = format!(
+        "The type is {kind}, but the device is {real}. {how}, so jobs that ask for {kind} get \
+         something else."
     );
-    Some(lint.at(group.gres).fix(format!(
-        "Write the type as {} in slurm.conf and gres.conf.",
-        short_type(real)
-    )))
+    let meant = short_type(real);
+    let fix = format!("Write the type as {meant} in slurm.conf and gres.conf.");
+    Some(Lint::warning("wrong-model", cause).fix(fix))
 }

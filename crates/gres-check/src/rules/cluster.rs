@@ -66,6 +66,7 @@ pub fn gres_items<'a>(line: &NodeLine<'a>) -> Vec<GresItem<'a>> {
 
 /// Nodes that read the same lines, so that one verdict serves them all.
 pub struct NodeGroup<'a> {
+    pub cluster: &'a ClusterConfig<'a>,
     pub nodes: Vec<ConfNodeId>,
     pub line: NodeLine<'a>,
     pub gres: Option<Pair<'a>>,
@@ -99,9 +100,7 @@ impl<'a> NodeGroup<'a> {
 
     /// The GPU types in its `Gres=`.
     pub fn gpu_types(&self) -> impl Iterator<Item = &str> {
-        self.wanted_gpus
-            .iter()
-            .filter_map(|each| each.kind.as_deref())
+        self.wanted_gpus.iter().filter_map(|it| it.kind.as_deref())
     }
 
     pub fn detects(&self) -> bool {
@@ -201,10 +200,9 @@ impl<'a> ClusterConfig<'a> {
     fn assign_gres_lines(&mut self, lints: &mut Lints<'a>) {
         let mut mentions = MAX_MENTIONS;
         for index in 0..self.gres_lines.len() {
-            let GresLine {
-                statement, nodes, ..
-            } = *self.gres_lines[index];
-            let Some(list) = nodes else {
+            let line = &self.gres_lines[index];
+            let statement = line.statement;
+            let Some(list) = line.nodes else {
                 self.for_everyone.insert(statement);
                 self.common_lines.push(index);
                 continue;
@@ -264,19 +262,14 @@ impl<'a> ClusterConfig<'a> {
 
     /// The hostlist of the nodes whose `Gres=` has a resource.
     pub fn owners_of(&self, resource: &str) -> String {
-        if let Some(owners) = self.owners_cache.borrow().get(resource) {
-            return owners.clone();
-        }
-        let nodes = self
-            .node_lines
-            .iter()
-            .filter(|line| gres_items(line).iter().any(|item| item.name == resource))
-            .flat_map(|line| self.readers(line.names.statement));
-        let owners = hostlist::fold(nodes.map(|node| self.name(*node)));
-        self.owners_cache
-            .borrow_mut()
-            .insert(resource.to_owned(), owners.clone());
-        owners
+        let mut cache = self.owners_cache.borrow_mut();
+        let owners = cache.entry(resource.to_owned()).or_insert_with(|| {
+            let lines = self.node_lines.iter();
+            let owning = lines.filter(|line| gres_items(line).iter().any(|it| it.name == resource));
+            let nodes = owning.flat_map(|line| self.readers(line.names.statement));
+            hostlist::fold(nodes.map(|node| self.name(*node)))
+        });
+        owners.clone()
     }
 
     /// Whether some node that reads a gres.conf line spells the type in `Gres=` as the line does.
@@ -309,6 +302,11 @@ impl<'a> ClusterConfig<'a> {
         self.settings.iter().rfind(|pair| pair.is(key)).copied()
     }
 
+    /// A setting's value, which is empty if it is not set.
+    pub fn value(&self, key: &str) -> &'a str {
+        self.setting(key).map_or("", |pair| pair.value)
+    }
+
     /// The first pair of each slurm.conf line that starts with one of the keys.
     pub fn lines_of_kind(&self, keys: &[&str]) -> impl Iterator<Item = Pair<'a>> {
         let statements = self.input.slurm_conf.statements.iter();
@@ -323,7 +321,7 @@ impl<'a> ClusterConfig<'a> {
             && (self.setting(key).is_some() || !self.slurm_conf_incomplete)
     }
 
-    /// Notes that the statement does not say what was meant, so its readers' counts are not checked.
+    /// Notes that the statement does not say what was meant, so its readers' counts go unchecked.
     pub fn distrust(&mut self, statement: &Statement) {
         self.unsound_statements.insert(statement);
     }
@@ -337,15 +335,14 @@ impl<'a> ClusterConfig<'a> {
         self.unsound_nodes.extend(nodes);
     }
 
-    pub fn groups(&self) -> Vec<NodeGroup<'a>> {
+    pub fn groups(&'a self) -> Vec<NodeGroup<'a>> {
         let mut groups: Vec<NodeGroup> = Vec::new();
         let mut positions = HashMap::new();
         for (id, node) in self.nodes.iter().enumerate() {
             let Some(line) = node.line else { continue };
             let trusted = !self.unsound_nodes.contains(&id);
-            let position = *positions
-                .entry((line, &node.gres_lines, trusted))
-                .or_insert(groups.len());
+            let key = (line, &node.gres_lines, trusted);
+            let position = *positions.entry(key).or_insert(groups.len());
             if position == groups.len() {
                 let lines = NodeLines::new(self.gres_lines_of(id).cloned().collect());
                 groups.push(self.group(&self.node_lines[line], lines, trusted));
@@ -355,7 +352,7 @@ impl<'a> ClusterConfig<'a> {
         groups
     }
 
-    fn group(&self, line: &NodeLine<'a>, lines: NodeLines<'a>, trusted: bool) -> NodeGroup<'a> {
+    fn group(&'a self, line: &NodeLine<'a>, lines: NodeLines<'a>, trusted: bool) -> NodeGroup<'a> {
         let gres = line.get("Gres");
         let items = gres_items(line);
         let wanted_gpus = wanted(&items, "gpu");
@@ -366,6 +363,7 @@ impl<'a> ClusterConfig<'a> {
             && !self.gres_conf_incomplete
             && statements.all(|statement| self.trusts(statement));
         NodeGroup {
+            cluster: self,
             nodes: Vec::new(),
             line: line.clone(),
             gres,

@@ -14,12 +14,8 @@ const RESTART: &str = "Give the node and the controller the same slurm.conf and 
                        restart slurmctld and the node's slurmd.";
 
 /// Compares the controller's `Gres=` with slurm.conf's.
-pub fn compare<'a>(
-    cluster: &ClusterConfig<'a>,
-    group: &NodeGroup<'a>,
-    node: ConfNodeId,
-    lints: &mut Lints<'a>,
-) {
+pub fn compare<'a>(group: &NodeGroup<'a>, node: ConfNodeId, lints: &mut Lints<'a>) {
+    let cluster = group.cluster;
     let Some(shown) = cluster.input.evidence.shown.get(cluster.name(node)) else {
         return;
     };
@@ -69,10 +65,7 @@ fn label(gpus: &[Wanted]) -> String {
 
 pub fn check<'a>(cluster: &ClusterConfig<'a>, lints: &mut Lints<'a>) {
     let evidence = cluster.input.evidence;
-    let preemption = cluster
-        .setting("PreemptMode")
-        .map_or("", |mode| mode.value)
-        .to_uppercase();
+    let preemption = cluster.value("PreemptMode").to_uppercase();
     let suspends = preemption.contains("SUSPEND") || preemption.contains("GANG");
     for node in 0..cluster.node_count() {
         let line = cluster.line_of(node);
@@ -89,14 +82,10 @@ pub fn check<'a>(cluster: &ClusterConfig<'a>, lints: &mut Lints<'a>) {
             lints.add(&[node], Lint::warning("unknown-node", cause).fix(fix));
         }
         let Some(shown) = shown else { continue };
-        if !lints.explains(node)
-            && let Some(lint) = refusal(shown)
-        {
-            lints.add(&[node], lint.at(place));
+        if !lints.explains(node) {
+            lints.extend(&[node], refusal(shown).map(|lint| lint.at(place)));
         }
-        if let Some(lint) = leak(shown, suspends) {
-            lints.add(&[node], lint.at(place));
-        }
+        lints.extend(&[node], leak(shown, suspends).map(|lint| lint.at(place)));
     }
 }
 
@@ -121,13 +110,11 @@ fn refusal<'a>(shown: &ShownNode) -> Option<Lint<'a>> {
         .reason
         .replace(&format!(" on node {}", shown.name), "")
         .replace(&format!(" for node {}", shown.name), "");
-    let lint = Lint::error(
-        "node-refused",
-        format!("The controller has taken these nodes out of service over their GRES: {reason}"),
-    );
-    Some(lint.slurm_says(reason).fix(format!(
-        "{fix} Then run `scontrol update NodeName=NODES State=RESUME`."
-    )))
+    let cause =
+        format!("The controller has taken these nodes out of service over their GRES: {reason}");
+    let fix = format!("{fix} Then run `scontrol update NodeName=NODES State=RESUME`.");
+    let lint = Lint::error("node-refused", cause);
+    Some(lint.slurm_says(reason).fix(fix))
 }
 
 fn leak<'a>(shown: &ShownNode, suspends: bool) -> Option<Lint<'a>> {

@@ -6,7 +6,7 @@ use slurm::conf::settings::NodeLine;
 use slurm::conf::syntax::Pair;
 use slurm::version::SlurmVersion;
 
-use super::cluster::{ClusterConfig, NodeGroup};
+use super::cluster::NodeGroup;
 use super::finding::Severity;
 use super::lint::{Lint, Lints};
 use super::messages::SPLIT_SOCKET;
@@ -57,16 +57,12 @@ impl CpuLayout {
     }
 
     pub fn judge(self, ranges: &[(u32, u32)], version: SlurmVersion) -> Option<CoresMismatch> {
-        let CpuLayout {
-            sockets,
-            cores_per_socket: size,
-            threads,
-        } = self;
+        let (sockets, size) = (self.sockets, self.cores_per_socket);
         let total = sockets.saturating_mul(size);
         let highest = ranges.iter().map(|range| range.1).max()?;
         let strict = version.at_least(24, 11);
         if highest >= total {
-            let thread_ids = if highest < total.saturating_mul(threads) {
+            let thread_ids = if highest < total.saturating_mul(self.threads) {
                 "; it takes core numbers, not thread ids"
             } else {
                 ""
@@ -137,7 +133,7 @@ pub fn parse(text: &str) -> Option<Vec<(u32, u32)>> {
     Some(ranges)
 }
 
-pub fn check<'a>(cluster: &ClusterConfig<'a>, group: &NodeGroup<'a>, lints: &mut Lints<'a>) {
+pub fn check<'a>(group: &NodeGroup<'a>, lints: &mut Lints<'a>) {
     let layout = std::cell::LazyCell::new(|| CpuLayout::of(&group.line));
     for line in &group.lines.lines {
         let Some(cores) = line.cores else { continue };
@@ -154,7 +150,7 @@ pub fn check<'a>(cluster: &ClusterConfig<'a>, group: &NodeGroup<'a>, lints: &mut
             lints.add(&group.nodes, lint);
             continue;
         };
-        let Some(mismatch) = layout.and_then(|layout| layout.judge(&ranges, cluster.version))
+        let Some(mismatch) = layout.and_then(|layout| layout.judge(&ranges, group.cluster.version))
         else {
             continue;
         };
@@ -173,12 +169,11 @@ pub fn check<'a>(cluster: &ClusterConfig<'a>, group: &NodeGroup<'a>, lints: &mut
             Some(socket) if !group.detects() => lint
                 .fix(format!("Write Cores={socket}, or remove Cores=."))
                 .set(cores, &socket),
-            _ => lint
-                .fix(
-                    "Remove Cores=, or name the cores of the GPU's one socket and give the node \
-                     line its true Sockets= and CoresPerSocket=.",
-                )
-                .shared_edit(cores, TextEdit::remove(cores)),
+            _ => {
+                let fix = "Remove Cores=, or name the cores of the GPU's one socket and give the \
+                           node line its true Sockets= and CoresPerSocket=.";
+                lint.fix(fix).shared_edit(cores, TextEdit::remove(cores))
+            }
         };
         lints.add(&group.nodes, lint);
     }

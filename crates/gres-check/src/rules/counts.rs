@@ -6,7 +6,7 @@ use slurm::conf::settings::{GresLine, paths};
 use slurm::conf::syntax::Pair;
 use slurm::gres::{Wanted, is_shared, parse_gres, wanted, write_gres};
 
-use super::cluster::{ClusterConfig, NodeGroup};
+use super::cluster::NodeGroup;
 use super::devices::{amount, gres_item, has_type, is_slice_type, resized, type_of};
 use super::finding::Severity;
 use super::gres_edits::{declare, recount, respell};
@@ -15,33 +15,26 @@ use super::messages::{COUNT_TOO_LOW, EXTRA_IGNORED, NO_SUCH_FILE, STEP_FAILS};
 use super::{gpus, sharing};
 use crate::edit::TextEdit;
 
-pub fn check<'a>(cluster: &ClusterConfig<'a>, group: &NodeGroup<'a>, lints: &mut Lints<'a>) {
+pub fn check<'a>(group: &NodeGroup<'a>, lints: &mut Lints<'a>) {
     let mut names = group.resources();
     if !names.iter().any(|name| name == "gpu") {
         names.push("gpu".to_owned());
     }
     for name in &names {
+        let mut items = group.items.iter();
+        let item = items.find(|item| item.name.eq_ignore_ascii_case(name));
         let resource = Resource {
-            cluster,
             group,
             name,
-            wanted: group
-                .items
-                .iter()
-                .find(|item| item.name.eq_ignore_ascii_case(name))
-                .map(|item| wanted(&group.items, item.name))
-                .unwrap_or_default(),
+            wanted: item.map_or(Vec::new(), |item| wanted(&group.items, item.name)),
             records: group.lines.records(name),
         };
-        for lint in resource.lints() {
-            lints.add(&group.nodes, lint);
-        }
+        lints.extend(&group.nodes, resource.lints());
     }
 }
 
 /// One resource of one group of nodes.
 struct Resource<'a, 'g> {
-    cluster: &'g ClusterConfig<'a>,
     group: &'g NodeGroup<'a>,
     name: &'g str,
     wanted: Vec<Wanted>,
@@ -64,12 +57,8 @@ impl<'a> Resource<'a, '_> {
             return Vec::from_iter(self.undeclared());
         }
         if is_shared(self.name) {
-            return Vec::from_iter(sharing::check(
-                self.group,
-                self.name,
-                &self.wanted,
-                &self.records,
-            ));
+            let lint = sharing::check(self.group, self.name, &self.wanted, &self.records);
+            return Vec::from_iter(lint);
         }
         if let Some(lint) = self.case_twins() {
             return vec![lint];
@@ -116,19 +105,13 @@ impl<'a> Resource<'a, '_> {
         let first = self.records.first()?;
         let name = self.name;
         if first.nodes.is_none() {
-            let owners = self.cluster.owners_of(name);
+            let owners = self.group.cluster.owners_of(name);
             if !owners.is_empty() {
                 return self.meant_for_others(first.any_file()?, &owners);
             }
         }
-        if name != "gpu"
-            && !self
-                .cluster
-                .setting("GresTypes")?
-                .value
-                .split(',')
-                .any(|it| it == name)
-        {
+        let types = self.group.cluster.setting("GresTypes");
+        if name != "gpu" && !types?.value.split(',').any(|it| it == name) {
             return None;
         }
         let records = self.records.iter();
@@ -144,7 +127,7 @@ impl<'a> Resource<'a, '_> {
 
     /// A line for all nodes names the device files of some.
     fn meant_for_others(&self, file: Pair<'a>, owners: &str) -> Option<Lint<'a>> {
-        let Resource { cluster, name, .. } = *self;
+        let (cluster, name) = (self.group.cluster, self.name);
         let all_run = self.group.nodes.iter().all(|node| {
             let shown = cluster.input.evidence.shown.get(cluster.name(*node));
             shown.is_some_and(|shown| shown.version.is_some() && !shown.is("NOT_RESPONDING"))
@@ -200,7 +183,7 @@ impl<'a> Resource<'a, '_> {
             return None;
         }
         let kind = self.types().find(|kind| kind.eq_ignore_ascii_case(own))?;
-        let said = if self.cluster.version.at_least(23, 11) {
+        let said = if self.group.cluster.version.at_least(23, 11) {
             format!(
                 "gres/{name} type ({own}) reported but not configured; before 23.11, {STEP_FAILS}"
             )
@@ -214,7 +197,7 @@ impl<'a> Resource<'a, '_> {
         );
         let lint = Lint::error("type-case", cause).slurm_says(said);
         // A line that is right for other nodes stays as it is.
-        if self.cluster.type_suits_a_reader(record) {
+        if self.group.cluster.type_suits_a_reader(record) {
             let fix = format!("Write {name}:{own} in slurm.conf, {RESTART}");
             let lint = lint.at(self.group.gres).related(written).fix(fix);
             return Some(respell(self.group, lint, kind, own));
@@ -243,21 +226,17 @@ impl<'a> Resource<'a, '_> {
             ),
         };
         let lint = if self.needs_files() {
-            Lint::error(
-                "type-mismatch",
-                cause + " slurmd drops the line and reports none of these GPUs.",
-            )
-            .slurm_says(format!("{COUNT_TOO_LOW} (0 < {})", each.count))
+            let cause = cause + " slurmd drops the line and reports none of these GPUs.";
+            Lint::error("type-mismatch", cause)
+                .slurm_says(format!("{COUNT_TOO_LOW} (0 < {})", each.count))
         } else {
             Lint::warning("type-mismatch", cause + " slurmd ignores the line.")
                 .slurm_says(EXTRA_IGNORED)
         };
-        let mut lint = lint
-            .at(first.kind.or(first.name))
-            .related(self.group.gres)
-            .fix(format!(
-                "Write Type={kind} in gres.conf, or change slurm.conf if it names the wrong GPU."
-            ));
+        let lint = lint.at(first.kind.or(first.name)).related(self.group.gres);
+        let mut lint = lint.fix(format!(
+            "Write Type={kind} in gres.conf, or change slurm.conf if it names the wrong GPU."
+        ));
         for record in stand_ins {
             if let Some(own) = record.kind {
                 lint = lint.set(own, kind);
@@ -273,7 +252,7 @@ impl<'a> Resource<'a, '_> {
             return self.no_line(each);
         };
         match last.any_file() {
-            Some(file) => self.too_few_files(each, amount(own), last, file),
+            Some(_) => self.too_few_files(each, amount(own), last),
             None => self.no_file(each, last, own.len() == 1),
         }
     }
@@ -298,7 +277,8 @@ impl<'a> Resource<'a, '_> {
         if self.records.is_empty()
             && let Some(files) = self.usual_files(each)
         {
-            let names = self.group.nodes.iter().map(|node| self.cluster.name(*node));
+            let cluster = self.group.cluster;
+            let names = self.group.nodes.iter().map(|node| cluster.name(*node));
             let record = match &each.kind {
                 Some(kind) => format!("Name=gpu Type={kind} File={files}"),
                 None => format!("Name=gpu File={files}"),
@@ -306,14 +286,12 @@ impl<'a> Resource<'a, '_> {
             let line = format!("NodeName={} {record}", hostlist::fold(names));
             let fix =
                 format!("Add a gres.conf line for these nodes with {record}, or AutoDetect=nvml.");
-            return lint
-                .fix(fix)
-                .edit(TextEdit::append(&self.cluster.gres_conf_file, &line));
+            let edit = TextEdit::append(&cluster.gres_conf_file, &line);
+            return lint.fix(fix).edit(edit);
         }
         let key = file_key(each);
-        lint.fix(format!(
-            "Add a gres.conf line with their {key}, or AutoDetect=nvml."
-        ))
+        let fix = format!("Add a gres.conf line with their {key}, or AutoDetect=nvml.");
+        lint.fix(fix)
     }
 
     fn no_file(&self, each: &Wanted, line: &GresLine<'a>, is_only_line: bool) -> Lint<'a> {
@@ -338,13 +316,7 @@ impl<'a> Resource<'a, '_> {
         lint.fix(format!("Add the GPUs' {key}, or set AutoDetect=nvml."))
     }
 
-    fn too_few_files(
-        &self,
-        each: &Wanted,
-        listed: u64,
-        last: &GresLine<'a>,
-        file: Pair<'a>,
-    ) -> Lint<'a> {
+    fn too_few_files(&self, each: &Wanted, listed: u64, last: &GresLine<'a>) -> Lint<'a> {
         let count = each.count;
         let cause = format!(
             "slurm.conf has {}, but gres.conf lists only {listed} of the {count}, so the node is \
@@ -353,13 +325,14 @@ impl<'a> Resource<'a, '_> {
         );
         let lower = format!("write {} in slurm.conf.", self.label(each, listed));
         let mut lint = Lint::error("count", cause)
-            .at(file)
+            .at(last.any_file())
             .related(self.group.gres)
             .slurm_says(format!("{COUNT_TOO_LOW} ({listed} < {count})"))
             .fix(format!("List the missing devices, or {lower}"));
         let all_files = device_files(&self.records);
         let needed = (all_files.len() as u64).saturating_add(count - listed);
         if last.file.is_some()
+            && let Some(file) = last.any_file()
             && let Some(files) = resized(&all_files, needed)
         {
             let added = paths(&files).split_off(all_files.len());

@@ -47,6 +47,10 @@ pub struct SourceLine {
 }
 
 impl SourceLine {
+    pub(super) fn of(pair: Pair) -> SourceLine {
+        SourceLine::new(pair.statement, pair.span().start)
+    }
+
     pub(super) fn new(statement: &Statement, offset: usize) -> SourceLine {
         let (line, text) = statement.physical_line(offset);
         SourceLine {
@@ -118,7 +122,7 @@ impl Finding {
     /// Points at a setting's line, if there is one.
     pub fn at<'a>(self, setting: impl Into<Option<Pair<'a>>>) -> Finding {
         match setting.into() {
-            Some(pair) => self.on(SourceLine::new(pair.statement, pair.span().start)),
+            Some(pair) => self.on(SourceLine::of(pair)),
             None => self,
         }
     }

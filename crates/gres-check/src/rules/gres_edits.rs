@@ -32,10 +32,8 @@ pub fn recount<'a>(
     each: &Wanted,
     count: u64,
 ) -> Lint<'a> {
-    let mut items = group
-        .items
-        .iter()
-        .filter(|item| item.name == name && item.kind == each.kind.as_deref());
+    let items = group.items.iter();
+    let mut items = items.filter(|it| it.name == name && it.kind == each.kind.as_deref());
     let (Some(gres), Some(item), None) = (group.gres, items.next(), items.next()) else {
         return lint;
     };
@@ -51,9 +49,7 @@ pub fn recount<'a>(
 
 /// Changes a type wherever the group's `Gres=` has it.
 pub fn respell<'a>(group: &NodeGroup<'a>, mut lint: Lint<'a>, from: &str, to: &str) -> Lint<'a> {
-    let Some(gres) = group.gres else {
-        return lint;
-    };
+    let Some(gres) = group.gres else { return lint };
     for item in group.items.iter().filter(|item| item.kind == Some(from)) {
         let fields = item.span.start + item.name.len();
         let start = fields + gres.value[fields..].find(from).unwrap_or(0);

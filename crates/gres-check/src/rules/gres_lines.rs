@@ -22,11 +22,8 @@ const ENV_FLAGS: [&str; 5] = [
 ];
 
 pub fn check<'a>(cluster: &mut ClusterConfig<'a>, lints: &mut Lints<'a>) {
-    let types: Vec<&str> = cluster
-        .setting("GresTypes")
-        .map_or("gpu", |types| types.value)
-        .split(',')
-        .collect();
+    let types = cluster.setting("GresTypes").map_or("gpu", |it| it.value);
+    let types: Vec<&str> = types.split(',').collect();
     for index in 0..cluster.gres_lines.len() {
         let line = &cluster.gres_lines[index];
         let statement = line.statement;
@@ -67,17 +64,14 @@ fn name<'a>(cluster: &ClusterConfig, line: &GresLine<'a>, types: &[&str]) -> Opt
         return None;
     }
     let meant = nearest(name.value, types.iter().copied())?;
-    let cause = if meant.eq_ignore_ascii_case(name.value) {
+    let written = name.value;
+    let cause = if meant.eq_ignore_ascii_case(written) {
         format!(
-            "Name={} differs in letter case from {meant} in GresTypes. slurmd accepts the line \
-             but later compares the name exactly, so jobs are given no device files.",
-            name.value
+            "Name={written} differs in letter case from {meant} in GresTypes. slurmd accepts the \
+             line but later compares the name exactly, so jobs are given no device files."
         )
     } else {
-        format!(
-            "Name={} is not in GresTypes, so slurmd ignores the line.",
-            name.value
-        )
+        format!("Name={written} is not in GresTypes, so slurmd ignores the line.")
     };
     let lint = Lint::error("resource-name", cause).at(name);
     Some(lint.rewrite(name, "Name", meant))
@@ -152,10 +146,8 @@ fn is_control_file(path: &str) -> bool {
 }
 
 fn rewrite_files<'a>(lint: Lint<'a>, file: Pair<'a>) -> Lint<'a> {
-    let bare = file
-        .value
-        .replace(['[', ']', '{', '}', '\''], "")
-        .replace("..", "-");
+    let bare = file.value.replace(['[', ']', '{', '}', '\''], "");
+    let bare = bare.replace("..", "-");
     let stem = bare.trim_end_matches(|c: char| c.is_ascii_digit() || c == '-' || c == ',');
     let meant = format!("{stem}[{}]", &bare[stem.len()..]);
     if stem.contains(['*', '?', ',']) || paths(&meant).is_empty() {
@@ -193,10 +185,10 @@ fn count<'a>(cluster: &ClusterConfig, line: &GresLine<'a>) -> Option<Lint<'a>> {
     let reader = cluster.readers(line.statement).first();
     let node_line = reader.and_then(|node| cluster.line_of(*node));
     let declared = wanted(&node_line.map(gres_items).unwrap_or_default(), name);
-    let count_is_meant = total(&declared) == count
-        || declared
-            .iter()
-            .any(|each| each.count == count && each.kind.as_deref() == type_of(line));
+    let mut of_type = declared
+        .iter()
+        .filter(|it| it.kind.as_deref() == type_of(line));
+    let count_is_meant = total(&declared) == count || of_type.any(|each| each.count == count);
     if count_is_meant
         && line.file.is_some()
         && let Some(meant) = resized(files, count)
@@ -225,10 +217,7 @@ fn flags<'a>(line: &GresLine<'a>) -> Option<Lint<'a>> {
 /// The flags of a line that choose a job's environment variables.
 pub fn env_flags(line: &GresLine) -> Vec<&'static str> {
     let flags = line.flags.map_or("", |flags| flags.value).to_lowercase();
-    ENV_FLAGS
-        .into_iter()
-        .filter(|flag| flags.contains(flag))
-        .collect()
+    Vec::from_iter(ENV_FLAGS.into_iter().filter(|flag| flags.contains(flag)))
 }
 
 fn links<'a>(line: &GresLine<'a>) -> Option<Lint<'a>> {

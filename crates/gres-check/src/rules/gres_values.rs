@@ -13,10 +13,8 @@ use crate::edit::TextEdit;
 const IMPLAUSIBLE_COUNT: u64 = 256;
 
 pub fn is_name(name: &str) -> bool {
-    !name.is_empty()
-        && name
-            .bytes()
-            .all(|c| c.is_ascii_alphanumeric() || b"_-.".contains(&c))
+    let mut bytes = name.bytes();
+    !name.is_empty() && bytes.all(|c| c.is_ascii_alphanumeric() || b"_-.".contains(&c))
 }
 
 pub fn check<'a>(cluster: &mut ClusterConfig<'a>, lints: &mut Lints<'a>) {
@@ -160,9 +158,8 @@ fn mixed_typing<'a>(
     let cause = format!("Gres={value} mixes typed and untyped {name} entries, which stops slurmd.");
     let said = format!("fatal: Some {name} GRES in slurm.conf have a type while others do not");
     let lint = Lint::error("typed-and-untyped", cause).slurm_says(said);
-    let mut kinds = described(cluster, gres)
-        .into_iter()
-        .filter_map(|(kind, _)| kind);
+    let records = described(cluster, gres);
+    let mut kinds = records.iter().filter_map(|(kind, _)| *kind);
     if name == "gpu"
         && let Some(kind) = kinds.find(|kind| items.iter().all(|item| item.kind != Some(kind)))
     {
@@ -179,10 +176,8 @@ fn nothing_to_share<'a>(gres: Pair, items: &[GresItem]) -> Option<Lint<'a>> {
     if items.iter().any(|it| it.name.eq_ignore_ascii_case("gpu")) {
         return None;
     }
-    let shared = items
-        .iter()
-        .find(|item| item.is_shared() && item.count != Some(0))?
-        .name;
+    let mut present = items.iter().filter(|item| item.count != Some(0));
+    let shared = present.find(|item| item.is_shared())?.name;
     let value = gres.value;
     let cause = format!("Gres={value} has {shared} but no gpu to share, which stops slurmd.");
     let lint = Lint::error("sharing", cause)

@@ -10,7 +10,7 @@ use slurm::device_order::merge::{Merged, merge_detected, repeated_file, without_
 use slurm::gres::{Wanted, total, write_gres};
 
 use super::cards::Cards;
-use super::cluster::{ClusterConfig, NodeGroup};
+use super::cluster::NodeGroup;
 use super::devices::{gres_item, is_slice_file, is_slice_type};
 use super::gres_edits::{declare, recount, respell};
 use super::lint::{Lint, Lints};
@@ -18,15 +18,10 @@ use super::messages::COUNT_TOO_LOW;
 use super::{ConfNodeId, gpus};
 use crate::evidence::{Hardware, SlurmdListing};
 
-pub fn check<'a>(
-    cluster: &ClusterConfig<'a>,
-    group: &NodeGroup<'a>,
-    node: ConfNodeId,
-    lints: &mut Lints<'a>,
-) {
-    let evidence = cluster.input.evidence;
-    let hardware = evidence.hardware.get(cluster.name(node));
-    let listing = evidence.slurmd.get(cluster.name(node));
+pub fn check<'a>(group: &NodeGroup<'a>, node: ConfNodeId, lints: &mut Lints<'a>) {
+    let evidence = group.cluster.input.evidence;
+    let hardware = evidence.hardware.get(group.cluster.name(node));
+    let listing = evidence.slurmd.get(group.cluster.name(node));
     if let Some(failure) = hardware.and_then(|hardware| hardware.failure.as_ref())
         && !group.wanted_gpus.is_empty()
     {
@@ -57,9 +52,7 @@ pub fn check<'a>(
         }
         _ => Vec::new(),
     };
-    for lint in found {
-        lints.add(&[node], lint);
-    }
+    lints.extend(&[node], found);
 }
 
 fn with_autodetect<'a>(
@@ -142,10 +135,7 @@ fn undeclared<'a>(group: &NodeGroup<'a>, system: &[Device]) -> Option<Lint<'a>> 
     if system.is_empty() {
         return None;
     }
-    let short: Vec<Option<String>> = system
-        .iter()
-        .map(|device| device.kind.as_deref().map(short_type))
-        .collect();
+    let short = Vec::from_iter(system.iter().map(|it| it.kind.as_deref().map(short_type)));
     let value = write_gres("gpu", &count_types(short.iter().map(Option::as_deref)));
     let ignored = format!(
         "{}, but the node's line in slurm.conf has no Gres=gpu, so they are ignored and none can \
@@ -180,11 +170,9 @@ fn detection<'a>(group: &NodeGroup<'a>, merged: &Merged, system: &[Device]) -> V
             (Some(kind), 0) if !spare.is_empty() => unmatched_type(group, kind, &mut spare),
             _ => too_few(group, each, present, &spare),
         };
-        let count = total(&group.wanted_gpus);
-        found.push(lint.at(group.gres).slurm_says(format!(
-            "{COUNT_TOO_LOW} ({} < {count})",
-            merged.devices.len()
-        )));
+        let (reported, count) = (merged.devices.len(), total(&group.wanted_gpus));
+        let said = format!("{COUNT_TOO_LOW} ({reported} < {count})");
+        found.push(lint.at(group.gres).slurm_says(said));
     }
     if let Some(file) = repeated_file(&merged.devices).and_then(|device| device.file.as_ref()) {
         let cause = format!(
@@ -197,23 +185,19 @@ fn detection<'a>(group: &NodeGroup<'a>, merged: &Merged, system: &[Device]) -> V
         found.push(lint.at(group.gres));
     }
     if found.is_empty() {
-        found.extend(left_over(group, merged, system, &spare));
+        found.extend(left_over(group, merged, system));
     }
     found
 }
 
-fn left_over<'a>(
-    group: &NodeGroup<'a>,
-    merged: &Merged,
-    system: &[Device],
-    spare: &[Wanted],
-) -> Option<Lint<'a>> {
+fn left_over<'a>(group: &NodeGroup<'a>, merged: &Merged, system: &[Device]) -> Option<Lint<'a>> {
     // A configured GPU that Slurm keeps without detecting it stands for one of those left over.
     let undetected = merged.devices.iter().filter(|it| it.detected.is_none());
     let extra = merged.ignored.len().saturating_sub(undetected.count());
     if extra == 0 {
         return None;
     }
+    let spare = &real_types(&merged.ignored, system)[..];
     let cause = format!(
         "AutoDetect finds {} beyond Gres={}, so Slurm ignores {}.",
         gpus(extra),

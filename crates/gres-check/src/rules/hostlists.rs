@@ -37,9 +37,8 @@ pub fn read<'a>(
             .map(|names| names.join(",")),
         _ => repair(written),
     };
-    let names = Hostlist::parse(meant.as_deref().unwrap_or(written))
-        .ok()
-        .and_then(|names| expand_within(&names, room));
+    let names = Hostlist::parse(meant.as_deref().unwrap_or(written)).ok();
+    let names = names.and_then(|names| expand_within(&names, room));
     let lint = match meant {
         Some(meant) => slip.rewrite(list, list.key, &meant),
         None => slip.fix("Write the list in the form gpu[01-08,12]."),
@@ -70,10 +69,8 @@ fn oddity<'a>(written: &str) -> Option<Lint<'a>> {
             "{written} has a ] with no opening bracket, so Slurm takes it as a literal node name \
              and the nodes that were meant are not defined by it."
         );
-        return Some(
-            Lint::error("hostlist", message)
-                .slurm_says("Unable to determine this slurmd's NodeName"),
-        );
+        let said = "Unable to determine this slurmd's NodeName";
+        return Some(Lint::error("hostlist", message).slurm_says(said));
     }
     let mut outside_brackets = written
         .split('[')
@@ -134,11 +131,8 @@ fn repair(written: &str) -> Option<String> {
     } else if closing > opening {
         let end = text.rfind(']')?;
         let head = text[..end].trim_end_matches(in_range);
-        let hyphens = text[head.len()..]
-            .bytes()
-            .take_while(|c| *c == b'-')
-            .count();
-        text.insert(head.len() + hyphens, '[');
+        let numbers = text[head.len()..].trim_start_matches('-');
+        text.insert(text.len() - numbers.len(), '[');
     }
     if text == written || Hostlist::parse(&text).is_err() || oddity(&text).is_some() {
         return None;

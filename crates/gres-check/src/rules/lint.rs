@@ -1,55 +1,47 @@
 //! What the rules report, before equal reports are merged into findings.
 
 use std::collections::HashSet;
+use std::fmt::Display;
 
 use slurm::conf::syntax::{Pair, Statement};
 
 use super::ConfNodeId;
-use super::finding::Severity;
+use super::finding::{Finding, Severity};
 use crate::edit::TextEdit;
 
 /// One rule's report of one fault.
 pub struct Lint<'a> {
-    pub severity: Severity,
-    pub kind: &'static str,
-    pub message: String,
-    pub slurm_error: Option<String>,
-    pub fix: String,
+    /// What it says. Its nodes and lines are filled in when it is merged.
+    pub finding: Finding,
     /// `None` stands for the whole cluster.
     pub nodes: Option<Vec<ConfNodeId>>,
     /// A statement, and an offset in its text.
     pub at: Option<(&'a Statement, usize)>,
     pub related: Option<Pair<'a>>,
-    pub edits: Vec<TextEdit>,
     /// Edits that are right only if every node that reads the statement needs them.
     pub shared_edits: Vec<(&'a Statement, TextEdit)>,
 }
 
 impl<'a> Lint<'a> {
-    pub fn new(severity: Severity, kind: &'static str, message: impl Into<String>) -> Self {
+    pub fn new(severity: Severity, kind: &'static str, message: impl Display) -> Self {
         Lint {
-            severity,
-            kind,
-            message: message.into(),
-            slurm_error: None,
-            fix: String::new(),
+            finding: Finding::new(severity, kind, message, ""),
             nodes: None,
             at: None,
             related: None,
-            edits: Vec::new(),
             shared_edits: Vec::new(),
         }
     }
 
-    pub fn error(kind: &'static str, message: impl Into<String>) -> Self {
+    pub fn error(kind: &'static str, message: impl Display) -> Self {
         Lint::new(Severity::Error, kind, message)
     }
 
-    pub fn warning(kind: &'static str, message: impl Into<String>) -> Self {
+    pub fn warning(kind: &'static str, message: impl Display) -> Self {
         Lint::new(Severity::Warning, kind, message)
     }
 
-    pub fn advice(kind: &'static str, message: impl Into<String>) -> Self {
+    pub fn advice(kind: &'static str, message: impl Display) -> Self {
         Lint::new(Severity::Advice, kind, message)
     }
 
@@ -71,17 +63,17 @@ impl<'a> Lint<'a> {
     }
 
     pub fn slurm_says(mut self, error: impl Into<String>) -> Self {
-        self.slurm_error = Some(error.into());
+        self.finding.slurm_error = Some(error.into());
         self
     }
 
     pub fn fix(mut self, fix: impl Into<String>) -> Self {
-        self.fix = fix.into();
+        self.finding.fix = fix.into();
         self
     }
 
     pub fn edit(mut self, edit: impl Into<Option<TextEdit>>) -> Self {
-        self.edits.extend(edit.into());
+        self.finding.edits.extend(edit.into());
         self
     }
 
@@ -115,8 +107,15 @@ pub struct Lints<'a> {
 }
 
 impl<'a> Lints<'a> {
+    /// Adds the lints, if there are any, for these nodes.
+    pub fn extend(&mut self, nodes: &[ConfNodeId], lints: impl IntoIterator<Item = Lint<'a>>) {
+        for lint in lints {
+            self.add(nodes, lint);
+        }
+    }
+
     pub fn add(&mut self, nodes: &[ConfNodeId], mut lint: Lint<'a>) {
-        if lint.severity == Severity::Error {
+        if lint.finding.severity == Severity::Error {
             self.failing.extend(nodes);
         }
         lint.nodes = Some(nodes.to_vec());

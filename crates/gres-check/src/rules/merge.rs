@@ -24,7 +24,8 @@ pub fn findings(mut lints: Lints, cluster: &ClusterConfig, selected: &[bool]) ->
             continue;
         }
         let file = lint.at.map(|(statement, _)| &statement.file.path);
-        let key = (lint.severity, &lint.message, &lint.fix, file);
+        let said = &lint.finding;
+        let key = (said.severity, &said.message, &said.fix, file);
         let position = *positions.entry(key).or_insert(alike.len());
         if position == alike.len() {
             alike.push(Vec::new());
@@ -66,29 +67,27 @@ fn settle_shared_edits(lints: &mut [Lint], cluster: &ClusterConfig) {
         }
     }
     for lint in lints {
-        let shared = std::mem::take(&mut lint.shared_edits);
+        let (finding, shared) = (&mut lint.finding, std::mem::take(&mut lint.shared_edits));
         if shared
             .iter()
             .all(|(line, edit)| needed_by[edit].len() >= cluster.readers(line).len())
         {
-            lint.edits.extend(shared.into_iter().map(|(_, edit)| edit));
+            finding.edits.extend(shared.into_iter().map(|it| it.1));
         } else {
-            lint.fix += " Other nodes read the same line, so first give these a line of their own.";
+            finding.fix +=
+                " Other nodes read the same line, so first give these a line of their own.";
         }
     }
 }
 
 fn merge(lints: &[&Lint], nodes: String, generated: &mut GeneratedSections) -> Finding {
     let first = lints[0];
-    let mut finding = Finding {
-        nodes,
-        related: first
-            .related
-            .map(|pair| SourceLine::new(pair.statement, pair.span().start)),
-        slurm_error: first.slurm_error.clone(),
-        edits: lints.iter().flat_map(|lint| lint.edits.clone()).collect(),
-        ..Finding::new(first.severity, first.kind, &first.message, &first.fix)
-    };
+    let mut finding = first.finding.clone();
+    finding.nodes = nodes;
+    finding.related = first.related.map(SourceLine::of);
+    for lint in &lints[1..] {
+        finding.edits.extend_from_slice(&lint.finding.edits);
+    }
     if let Some((statement, offset)) = first.at {
         finding = finding.on(SourceLine::new(statement, offset));
     }

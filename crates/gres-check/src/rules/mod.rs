@@ -75,18 +75,14 @@ pub struct CheckReport {
 
 impl CheckReport {
     pub fn count(&self, severity: Severity) -> usize {
-        self.findings
-            .iter()
-            .filter(|it| it.severity == severity)
-            .count()
+        let findings = self.findings.iter();
+        findings.filter(|it| it.severity == severity).count()
     }
 }
 
 pub fn check(input: &Input) -> CheckReport {
     let shown = input.evidence.shown.values();
-    let known_version = input
-        .version
-        .or(shown.filter_map(|node| node.version).max());
+    let known_version = input.version.or(shown.flat_map(|it| it.version).max());
     let version = known_version.unwrap_or(SlurmVersion::NEWEST);
     let mut lints = Lints::default();
     let mut cluster = ClusterConfig::new(input, version, &mut lints);
@@ -100,16 +96,16 @@ pub fn check(input: &Input) -> CheckReport {
 
     let groups = cluster.groups();
     for group in &groups {
-        autodetect::check(&cluster, group, &mut lints);
+        autodetect::check(group, &mut lints);
         let records_agree = records::check(group, &mut lints);
         if group.sound && records_agree {
-            counts::check(&cluster, group, &mut lints);
+            counts::check(group, &mut lints);
         }
-        cores::check(&cluster, group, &mut lints);
+        cores::check(group, &mut lints);
         for node in &group.nodes {
-            slurmd::check(&cluster, group, *node, &mut lints);
-            hardware::check(&cluster, group, *node, &mut lints);
-            controller::compare(&cluster, group, *node, &mut lints);
+            slurmd::check(group, *node, &mut lints);
+            hardware::check(group, *node, &mut lints);
+            controller::compare(group, *node, &mut lints);
         }
     }
     controller::check(&cluster, &mut lints);

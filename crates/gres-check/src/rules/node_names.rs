@@ -37,11 +37,8 @@ pub fn check<'a>(cluster: &mut ClusterConfig<'a>, lints: &mut Lints<'a>) {
             ));
         }
     }
-    let loose: LooseNames = cluster
-        .defined()
-        .iter()
-        .map(|node| (loosely(cluster.name(*node)), *node))
-        .collect();
+    let defined = cluster.defined().iter();
+    let loose = LooseNames::from_iter(defined.map(|node| (loosely(cluster.name(*node)), *node)));
     check_partitions(cluster, &loose, lints);
     for (list, undefined) in std::mem::take(&mut cluster.undefined) {
         if !cluster.trusts(list.statement) && list.value.contains(char::is_whitespace) {
@@ -55,9 +52,7 @@ pub fn check<'a>(cluster: &mut ClusterConfig<'a>, lints: &mut Lints<'a>) {
         let meant = nodes_meant(cluster, list, &undefined, &loose);
         if !meant.is_empty() {
             // With lines of their own, the nodes may work regardless.
-            let deprived = meant
-                .iter()
-                .any(|node| !cluster.is_named_in_gres_conf(*node));
+            let deprived = !meant.iter().all(|it| cluster.is_named_in_gres_conf(*it));
             let severity = Severity::error_if(deprived);
             let lint = misspelt(cluster, severity, list, &undefined, &loose);
             lints.add(&meant, lint.slurm_says(COUNT_TOO_LOW));
@@ -94,13 +89,8 @@ fn nodes_meant(
     loose: &LooseNames,
 ) -> Vec<ConfNodeId> {
     let named: HashSet<&ConfNodeId> = cluster.readers(list.statement).iter().collect();
-    let similar = undefined
-        .iter()
-        .filter_map(|name| loose.get(&loosely(name)));
-    similar
-        .filter(|node| !named.contains(node))
-        .copied()
-        .collect()
+    let similar = undefined.iter().filter_map(|it| loose.get(&loosely(it)));
+    similar.filter(|it| !named.contains(it)).copied().collect()
 }
 
 fn misspelt<'a>(
@@ -133,10 +123,8 @@ fn misspelt<'a>(
 }
 
 fn check_partitions<'a>(cluster: &ClusterConfig<'a>, loose: &LooseNames, lints: &mut Lints<'a>) {
-    let sets: HashSet<&str> = cluster
-        .lines_of_kind(&["NodeSet"])
-        .map(|set| set.value)
-        .collect();
+    let sets = cluster.lines_of_kind(&["NodeSet"]);
+    let sets: HashSet<&str> = sets.map(|set| set.value).collect();
     for line in cluster.lines_of_kind(&["PartitionName", "NodeSet"]) {
         let Some(list) = line.statement.get("Nodes") else {
             continue;

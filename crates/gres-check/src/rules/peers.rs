@@ -56,9 +56,7 @@ fn models(hardware: &Hardware) -> Option<String> {
     for gpu in &hardware.gpus {
         *counts.entry(&gpu.name).or_default() += 1;
     }
-    let parts = counts
-        .iter()
-        .map(|(name, count)| format!("{count} x {name}"));
+    let parts = counts.iter().map(|(name, n)| format!("{n} x {name}"));
     parts.reduce(|all, part| format!("{all} and {part}"))
 }
 

@@ -20,41 +20,32 @@ pub fn check<'a>(group: &NodeGroup<'a>, lints: &mut Lints<'a>) -> bool {
             .or_else(|| duplicates(group, &name, &records))
             .or_else(|| repeated(group, &name, &records));
         agree &= lint.is_none();
-        for lint in lint.into_iter().chain(mixed_env_flags(&records)) {
-            lints.add(&group.nodes, lint);
-        }
+        lints.extend(&group.nodes, lint);
+        lints.extend(&group.nodes, mixed_env_flags(&records));
     }
     agree
+}
+
+/// Only some of a resource's lines have a key, which slurmd's message calls `quoted`.
+fn mixed<'a>(name: &str, key: &str, quoted: &str) -> Lint<'a> {
+    let cause = format!(
+        "Some {name} lines of these nodes have {key} and this one has none, which stops slurmd."
+    );
+    Lint::error("mixed-records", cause).slurm_says(format!(
+"fatal: gres.conf for {name}, some records have {quoted:?} specification while others do not"))
 }
 
 fn partly_filed<'a>(name: &str, records: &[&GresLine<'a>]) -> Option<Lint<'a>> {
     let with = records.iter().find_map(|record| record.any_file())?;
     let without = records.iter().find(|record| record.any_file().is_none())?;
-    let cause = format!(
-        "Some {name} lines of these nodes have File= and this one has none, which stops slurmd."
-    );
-    let said = format!(
-        "fatal: gres.conf for {name}, some records have \"File\" specification while others do not"
-    );
-    let lint = Lint::error("mixed-records", cause)
-        .slurm_says(said)
-        .fix("Give every line a File=, or remove the line without one.");
-    Some(lint.at(without.name).related(with))
+    let lint = mixed(name, "File=", "File").at(without.name).related(with);
+    Some(lint.fix("Give every line a File=, or remove the line without one."))
 }
 
 fn partly_typed<'a>(group: &NodeGroup, name: &str, records: &[&GresLine<'a>]) -> Option<Lint<'a>> {
     let with = records.iter().find_map(|record| record.kind)?;
     let without = records.iter().find(|record| record.kind.is_none())?;
-    let cause = format!(
-        "Some {name} lines of these nodes have Type= and this one has none, which stops slurmd."
-    );
-    let said = format!(
-        "fatal: gres.conf for {name}, some records have \"Type=\" specification while others do not"
-    );
-    let lint = Lint::error("mixed-records", cause)
-        .at(without.name)
-        .related(with)
-        .slurm_says(said);
+    let lint = mixed(name, "Type=", "Type=").at(without.name).related(with);
     let mut short_types = Vec::new();
     for Wanted { kind, count } in wanted(&group.items, name) {
         if let Some(kind) = kind
@@ -77,16 +68,14 @@ fn duplicates<'a>(group: &NodeGroup, name: &str, records: &[&GresLine<'a>]) -> O
     if first.any_file().is_some() || first.kind.is_some() && !is_shared(name) {
         return None;
     }
-    let lint = Lint::error(
-        "duplicate-records",
-        format!(
-            "Several Name={name} lines have no File= to tell them apart, and slurmd stops on them \
-             as duplicate records."
-        ),
-    )
-    .at(second.name)
-    .related(first.name)
-    .slurm_says(format!("fatal: gres.conf duplicate records for {name}"));
+    let cause = format!(
+        "Several Name={name} lines have no File= to tell them apart, and slurmd stops on them as \
+         duplicate records."
+    );
+    let lint = Lint::error("duplicate-records", cause)
+        .at(second.name)
+        .related(first.name)
+        .slurm_says(format!("fatal: gres.conf duplicate records for {name}"));
     if name != "gpu" || !group.detects() || records.iter().any(|record| record.autodetect.is_some())
     {
         return Some(lint.fix("Merge them into one line with Count=, or give each a File=."));
@@ -126,10 +115,8 @@ fn repeated<'a>(group: &NodeGroup, name: &str, records: &[&GresLine<'a>]) -> Opt
 /// A line without flags inherits those before it, but a first GPU line without any sets them all.
 fn mixed_env_flags<'a>(records: &[&GresLine<'a>]) -> Option<Lint<'a>> {
     // Statements lie in memory in the order of the file, which `records` does not keep.
-    let first = records
-        .iter()
-        .filter(|record| record.is_for("gpu"))
-        .min_by_key(|record| std::ptr::from_ref(record.statement))?;
+    let gpu_lines = records.iter().filter(|record| record.is_for("gpu"));
+    let first = gpu_lines.min_by_key(|record| std::ptr::from_ref(record.statement))?;
     let expected = env_flags(first);
     let other = records.iter().find(|record| {
         let flags = env_flags(record);

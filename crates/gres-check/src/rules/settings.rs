@@ -12,23 +12,22 @@ use super::{ConfNodeId, nearest};
 use crate::edit::TextEdit;
 
 /// One item of a node line's `Gres=`.
-pub struct GresUse<'a, 'c> {
+pub struct GresUse<'a> {
     gres: Pair<'a>,
     pub item: GresItem<'a>,
-    nodes: &'c [ConfNodeId],
+    nodes: &'a [ConfNodeId],
 }
 
-pub fn uses<'a, 'c>(cluster: &'c ClusterConfig<'a>) -> Vec<GresUse<'a, 'c>> {
+pub fn uses<'a>(cluster: &'a ClusterConfig<'a>) -> Vec<GresUse<'a>> {
     let mut uses = Vec::new();
     for line in &cluster.node_lines {
         let Some(gres) = line.get("Gres") else {
             continue;
         };
         let nodes = cluster.readers(line.names.statement);
-        let items = parse_gres(gres.value)
-            .into_iter()
-            .filter(|item| is_name(item.name));
-        uses.extend(items.map(|item| GresUse { gres, item, nodes }));
+        let mut items = parse_gres(gres.value);
+        items.retain(|item| is_name(item.name));
+        uses.extend(items.into_iter().map(|item| GresUse { gres, item, nodes }));
     }
     uses
 }
@@ -37,17 +36,15 @@ pub fn nodes_of(uses: &[GresUse]) -> Vec<ConfNodeId> {
     uses.iter().flat_map(|used| used.nodes).copied().collect()
 }
 
-pub fn check<'a>(cluster: &ClusterConfig<'a>, lints: &mut Lints<'a>) {
+pub fn check<'a>(cluster: &'a ClusterConfig<'a>, lints: &mut Lints<'a>) {
     if cluster.can_judge("GresTypes") {
         check_gres_types(cluster, lints);
         check_sharing(cluster, lints);
     }
 }
 
-pub fn listed<'a>(setting: Option<Pair<'a>>) -> Vec<&'a str> {
-    let names = setting
-        .into_iter()
-        .flat_map(|setting| setting.value.split(','));
+pub fn listed<'a>(cluster: &ClusterConfig<'a>, key: &str) -> Vec<&'a str> {
+    let names = cluster.value(key).split(',');
     names.filter(|name| !name.is_empty()).collect()
 }
 
@@ -70,9 +67,9 @@ pub fn set(cluster: &ClusterConfig, key: &str, value: &str) -> Option<TextEdit> 
     })
 }
 
-fn check_gres_types<'a>(cluster: &ClusterConfig<'a>, lints: &mut Lints<'a>) {
+fn check_gres_types<'a>(cluster: &'a ClusterConfig<'a>, lints: &mut Lints<'a>) {
     let setting = cluster.setting("GresTypes");
-    let types = listed(setting);
+    let types = listed(cluster, "GresTypes");
     let mut used_names = BTreeSet::new();
     let mut missing: BTreeMap<&str, Vec<GresUse>> = BTreeMap::new();
     for used in uses(cluster) {
@@ -97,10 +94,8 @@ fn check_gres_types<'a>(cluster: &ClusterConfig<'a>, lints: &mut Lints<'a>) {
         let lint = unlisted_resource(cluster, &uses[0], &corrected.join(","));
         lints.add(&nodes_of(uses), lint);
     }
-    if let Some(name) = types
-        .iter()
-        .find(|it| it.eq_ignore_ascii_case("gpu") && **it != "gpu" && used_names.contains(*it))
-    {
+    let mut in_use = types.iter().filter(|it| used_names.contains(*it));
+    if let Some(name) = in_use.find(|it| it.eq_ignore_ascii_case("gpu") && **it != "gpu") {
         let cause = format!(
             "The resource is spelt {name}, so Slurm does not load its GPU plugin and --gpus finds \
              none."
@@ -117,7 +112,7 @@ fn check_gres_types<'a>(cluster: &ClusterConfig<'a>, lints: &mut Lints<'a>) {
     }
 }
 
-fn misspelt_resource<'a>(used: &GresUse<'a, '_>, meant: &str) -> Lint<'a> {
+fn misspelt_resource<'a>(used: &GresUse<'a>, meant: &str) -> Lint<'a> {
     let name = used.item.name;
     let start = used.item.span.start;
     let cause = format!(
@@ -132,11 +127,7 @@ fn misspelt_resource<'a>(used: &GresUse<'a, '_>, meant: &str) -> Lint<'a> {
         .edit(edit)
 }
 
-fn unlisted_resource<'a>(
-    cluster: &ClusterConfig<'a>,
-    used: &GresUse<'a, '_>,
-    corrected: &str,
-) -> Lint<'a> {
+fn unlisted_resource<'a>(cluster: &ClusterConfig<'a>, used: &GresUse<'a>, meant: &str) -> Lint<'a> {
     let name = used.item.name;
     let setting = cluster.setting("GresTypes");
     let lines = cluster.settings.iter().filter(|pair| pair.is("GresTypes"));
@@ -154,13 +145,13 @@ fn unlisted_resource<'a>(
              drops the resource."
         ),
     };
-    let fix = format!("Write GresTypes={corrected} and restart slurmctld and slurmd.");
+    let fix = format!("Write GresTypes={meant} and restart slurmctld and slurmd.");
     Lint::error("gres-types", cause)
         .at(setting.unwrap_or(used.gres))
         .related(setting.and(Some(used.gres)))
         .slurm_says("Invalid generic resource (gres) specification")
         .fix(fix)
-        .edit(set(cluster, "GresTypes", corrected))
+        .edit(set(cluster, "GresTypes", meant))
 }
 
 fn unlisted_record<'a>(cluster: &ClusterConfig<'a>, written: Pair<'a>, types: &[&str]) -> Lint<'a> {
@@ -181,9 +172,9 @@ fn unlisted_record<'a>(cluster: &ClusterConfig<'a>, written: Pair<'a>, types: &[
     lint.edit(set(cluster, "GresTypes", &value.to_lowercase()))
 }
 
-fn check_sharing<'a>(cluster: &ClusterConfig<'a>, lints: &mut Lints<'a>) {
+fn check_sharing<'a>(cluster: &'a ClusterConfig<'a>, lints: &mut Lints<'a>) {
     let setting = cluster.setting("GresTypes");
-    let types = listed(setting);
+    let types = listed(cluster, "GresTypes");
     let Some(shared) = types.iter().find(|name| is_shared(name)) else {
         return;
     };
@@ -210,17 +201,15 @@ fn check_sharing<'a>(cluster: &ClusterConfig<'a>, lints: &mut Lints<'a>) {
     let plugin = select.map_or(default, |select| select.value);
     if cluster.can_judge("SelectType") && !plugin.contains("cons_tres") && !plugin.contains("cray")
     {
-        let lint = Lint::error(
-            "sharing",
-            format!(
-                "GresTypes has {shared}, which needs select/cons_tres, but the cluster uses \
-                 {plugin}, so slurmctld stops."
-            ),
-        )
-        .at(select.or(setting))
-        .related(select.and(setting))
-        .slurm_says("fatal: Use of shared gres requires the use of select/cons_tres")
-        .fix("Write SelectType=select/cons_tres.");
+        let cause = format!(
+            "GresTypes has {shared}, which needs select/cons_tres, but the cluster uses {plugin}, \
+             so slurmctld stops."
+        );
+        let lint = Lint::error("sharing", cause)
+            .at(select.or(setting))
+            .related(select.and(setting))
+            .slurm_says("fatal: Use of shared gres requires the use of select/cons_tres")
+            .fix("Write SelectType=select/cons_tres.");
         lints.add_for_all(lint.edit(set(cluster, "SelectType", "select/cons_tres")));
     }
 }

@@ -3,7 +3,7 @@
 use slurm::conf::settings::paths;
 use slurm::gres::total;
 
-use super::cluster::{ClusterConfig, NodeGroup};
+use super::cluster::NodeGroup;
 use super::cores::{self, CpuLayout};
 use super::lint::{Lint, Lints};
 use super::messages::{COUNT_TOO_LOW, NO_SUCH_FILE, SPLIT_SOCKET, STEP_FAILS};
@@ -14,12 +14,8 @@ pub const AFFINITY_FIX: &str = "Set SlurmdParameters=l3cache_as_socket or numa_n
                                 with a node line to match, or set AutoDetect=off for these nodes \
                                 and list File= with whole sockets in Cores=.";
 
-pub fn check<'a>(
-    cluster: &ClusterConfig<'a>,
-    group: &NodeGroup<'a>,
-    node: ConfNodeId,
-    lints: &mut Lints<'a>,
-) {
+pub fn check<'a>(group: &NodeGroup<'a>, node: ConfNodeId, lints: &mut Lints<'a>) {
+    let cluster = group.cluster;
     let Some(listing) = cluster.input.evidence.slurmd.get(cluster.name(node)) else {
         return;
     };
@@ -28,34 +24,25 @@ pub fn check<'a>(
             lints.add(&[node], explain(group, error));
         }
     }
-    if let Some(lint) = detected_affinity(cluster, group, listing) {
-        lints.add(&[node], lint);
-    }
-    if !lints.explains(node)
-        && group.sound
-        && let Some(lint) = other_files(group, listing)
-    {
-        lints.add(&[node], lint);
+    lints.extend(&[node], detected_affinity(group, listing));
+    if !lints.explains(node) && group.sound {
+        lints.extend(&[node], other_files(group, listing));
     }
 }
 
-fn detected_affinity<'a>(
-    cluster: &ClusterConfig,
-    group: &NodeGroup<'a>,
-    listing: &SlurmdListing,
-) -> Option<Lint<'a>> {
+fn detected_affinity<'a>(group: &NodeGroup<'a>, listing: &SlurmdListing) -> Option<Lint<'a>> {
     if !group.detects() || group.lines.lines.iter().any(|line| line.cores.is_some()) {
         return None;
     }
     let layout = CpuLayout::of(&group.line)?;
-    let (set, mismatch) = listing
-        .cores
-        .iter()
-        .find_map(|set| Some((set, layout.judge(&cores::parse(set)?, cluster.version)?)))?;
-    let cause = format!(
-        "The GPU affinity that AutoDetect finds, cores {set}, {}.",
-        mismatch.cause
-    );
+    let (set, mismatch) = listing.cores.iter().find_map(|set| {
+        Some((
+            set,
+            layout.judge(&cores::parse(set)?, group.cluster.version)?,
+        ))
+    })?;
+    let fault = mismatch.cause;
+    let cause = format!("The GPU affinity that AutoDetect finds, cores {set}, {fault}.");
     let said = format!("gres/gpu GRES autodetected core affinity {set} {SPLIT_SOCKET}");
     let lint = Lint::new(mismatch.severity, "cores", cause)
         .at(group.autodetect_pair())
@@ -96,55 +83,41 @@ fn explain<'a>(group: &NodeGroup<'a>, error: &SlurmdError) -> Lint<'a> {
         SlurmdError::MissingFile(path) => {
             let mut files = group.lines.lines.iter().filter_map(|line| line.any_file());
             let file = files.find(|file| paths(file.value).contains(path));
-            Lint::error(
-                "device-file",
-                format!(
-                    "{path} does not exist when slurmd starts, so slurmd waits about 20 seconds \
-                     and exits."
-                ),
-            )
-            .at(file.unwrap_or(group.place()))
-            .slurm_says(format!("{NO_SUCH_FILE} {path}"))
-            .fix(
-                "Load the driver and create the device files before slurmd starts \
-                 (nvidia-persistenced or nvidia-modprobe does), or remove the GPU from gres.conf \
-                 and Gres=.",
-            )
+            let cause = format!(
+                "{path} does not exist when slurmd starts, so slurmd waits about 20 seconds and \
+                 exits."
+            );
+            let fix = "Load the driver and create the device files before slurmd starts \
+                       (nvidia-persistenced or nvidia-modprobe does), or remove the GPU from \
+                       gres.conf and Gres=.";
+            let lint = Lint::error("device-file", cause).at(file.unwrap_or(group.place()));
+            lint.slurm_says(format!("{NO_SUCH_FILE} {path}")).fix(fix)
         }
-        SlurmdError::CoresOrLinksDiffer => Lint::error(
-            "cores",
-            "Cores= or Links= in gres.conf differs from what AutoDetect finds for the same file, \
-             so slurmd drops the GPU.",
-        )
-        .at(records
-            .iter()
-            .find_map(|record| record.cores.or(record.links))
-            .unwrap_or(group.place()))
-        .slurm_says(
-            "This GPU specified in [slurm|gres].conf has mismatching Cores or Links from the \
-             device found on the system",
-        )
-        .fix(
-            "Remove Cores= and Links=, which AutoDetect supplies, or set AutoDetect=off for these \
-             nodes.",
-        ),
-        SlurmdError::MigWithoutSlices => Lint::error(
-            "mig",
-            "A GPU is in MIG mode but has no slices, so it can run nothing.",
-        )
-        .at(group.place())
-        .slurm_says("MIG mode is enabled, but no MIG devices were found")
-        .fix(
-            "Create the slices before slurmd starts (nvidia-smi mig -cgi PROFILES -C; they do not \
-             survive a reboot), or turn MIG off.",
-        ),
-        SlurmdError::Fatal(why) => Lint::error(
-            "slurmd-fatal",
-            format!("slurmd stops on this node, for a reason that these files do not show: {why}"),
-        )
-        .at(group.place())
-        .slurm_says(format!("fatal: {why}"))
-        .fix("Check that the node has the same slurm.conf and gres.conf as these."),
+        SlurmdError::CoresOrLinksDiffer => {
+            let written = records.iter().find_map(|it| it.cores.or(it.links));
+            let cause = "Cores= or Links= in gres.conf differs from what AutoDetect finds for the \
+                         same file, so slurmd drops the GPU.";
+            let said = "This GPU specified in [slurm|gres].conf has mismatching Cores or Links \
+                        from the device found on the system";
+            let fix = "Remove Cores= and Links=, which AutoDetect supplies, or set AutoDetect=off \
+                       for these nodes.";
+            let lint = Lint::error("cores", cause).at(written.unwrap_or(group.place()));
+            lint.slurm_says(said).fix(fix)
+        }
+        SlurmdError::MigWithoutSlices => {
+            let cause = "A GPU is in MIG mode but has no slices, so it can run nothing.";
+            let said = "MIG mode is enabled, but no MIG devices were found";
+            let fix = "Create the slices before slurmd starts (nvidia-smi mig -cgi PROFILES -C; \
+                       they do not survive a reboot), or turn MIG off.";
+            let lint = Lint::error("mig", cause).at(group.place());
+            lint.slurm_says(said).fix(fix)
+        }
+        SlurmdError::Fatal(why) => {
+            let cause = "slurmd stops on this node, for a reason that these files do not show";
+            let fix = "Check that the node has the same slurm.conf and gres.conf as these.";
+            let lint = Lint::error("slurmd-fatal", format!("{cause}: {why}")).at(group.place());
+            lint.slurm_says(format!("fatal: {why}")).fix(fix)
+        }
     }
 }
 
@@ -152,10 +125,7 @@ fn explain<'a>(group: &NodeGroup<'a>, error: &SlurmdError) -> Lint<'a> {
 fn other_files<'a>(group: &NodeGroup<'a>, listing: &SlurmdListing) -> Option<Lint<'a>> {
     let fix = "Give the node the same slurm.conf and gres.conf as the controller, then restart \
                its slurmd and slurmctld.";
-    let mut reported = listing
-        .gpus
-        .iter()
-        .filter_map(|device| device.kind.as_deref());
+    let mut reported = listing.gpus.iter().filter_map(|gpu| gpu.kind.as_deref());
     if let Some(first) = group.gpu_types().next()
         && let Some(kind) = reported.find(|kind| group.gpu_types().all(|own| own != *kind))
     {

@@ -87,16 +87,10 @@ pub fn check<'a>(cluster: &mut ClusterConfig<'a>, lints: &mut Lints<'a>) {
 /// Records what later checks cannot rely on after a faulty line of slurm.conf.
 fn note_damage(cluster: &mut ClusterConfig, statement: &Statement, previous: Option<&Statement>) {
     cluster.distrust(statement);
-    let first = statement
-        .text
-        .split(|c: char| !c.is_ascii_alphanumeric())
-        .find(|word| !word.is_empty())
-        .unwrap_or_default();
-    let meant = nearest(
-        first,
-        GPU_SETTINGS.iter().copied().chain(["Include", "NodeName"]),
-    );
-    match meant {
+    let mut words = statement.text.split(|c: char| !c.is_ascii_alphanumeric());
+    let first = words.find(|word| !word.is_empty()).unwrap_or_default();
+    let known = GPU_SETTINGS.iter().copied().chain(["Include", "NodeName"]);
+    match nearest(first, known) {
         Some("NodeName") if !cluster.readers(statement).is_empty() => {}
         Some("Include" | "NodeName") => cluster.slurm_conf_incomplete = true,
         Some(setting) => cluster.garbled_settings.extend([setting.to_lowercase()]),
@@ -147,10 +141,8 @@ fn unparsed(statement: &Statement) -> Option<Lint<'_>> {
 fn explain_leftover(statement: &Statement, at: usize) -> Lint<'_> {
     let (before, rest) = statement.text.split_at(at);
     let word = rest.split_ascii_whitespace().next().unwrap_or(rest);
-    let key = rest
-        .split(|c: char| !c.is_ascii_alphanumeric())
-        .next()
-        .unwrap_or_default();
+    let mut words = rest.split(|c: char| !c.is_ascii_alphanumeric());
+    let key = words.next().unwrap_or_default();
     let after_key = rest[key.len()..].trim_ascii_start();
     let blanks = before.trim_ascii_end().len()..at;
     let starts_line = blanks.start == 0;
@@ -228,15 +220,13 @@ fn unknown_key<'a>(pair: Pair<'a>, place: &str, keys: &[&str]) -> Lint<'a> {
 
 /// A second setting on a line that may hold one.
 fn crowded<'a>(first: Pair, second: Pair<'a>) -> Lint<'a> {
-    let cause = format!(
-        "{}= must stand alone on its line, but {}= follows it.",
-        first.key, second.key
-    );
+    let (key, next) = (first.key, second.key);
+    let cause = format!("{key}= must stand alone on its line, but {next}= follows it.");
     let gap = first.span().end..second.span().start;
     Lint::error("syntax", cause)
         .at(second)
         .slurm_says(NOT_PARSED)
-        .fix(format!("Start a new line before {}=.", second.key))
+        .fix(format!("Start a new line before {next}=."))
         .edit(TextEdit::replace(second.statement, gap, "\n"))
 }
 
@@ -256,10 +246,8 @@ fn node_key<'a>(names: Pair, pair: Pair<'a>) -> Option<Lint<'a>> {
 /// A key that a `NodeSet` or `PartitionName` line does not take.
 fn key_of_nodes<'a>(first: Pair, pair: Pair<'a>) -> Lint<'a> {
     let Pair { key, value, .. } = pair;
-    let cause = format!(
-        "A {} line does not take {key}=, so slurm.conf does not parse.",
-        first.key
-    );
+    let kind = first.key;
+    let cause = format!("A {kind} line does not take {key}=, so slurm.conf does not parse.");
     let fix = format!("Move {key}={value} to the NodeName line of these nodes.");
     bad_key(pair, cause).fix(fix).edit(TextEdit::remove(pair))
 }

@@ -9,16 +9,16 @@ const KEY: &str = "AccountingStorageTRES";
 const TRES_WITHOUT_NAME: [&str; 7] = ["cpu", "mem", "energy", "node", "billing", "vmem", "pages"];
 const TRES_FAMILIES: [&str; 5] = ["bb/", "gres/", "license/", "fs/", "ic/"];
 
-pub fn check<'a>(cluster: &ClusterConfig<'a>, lints: &mut Lints<'a>) {
+pub fn check<'a>(cluster: &'a ClusterConfig<'a>, lints: &mut Lints<'a>) {
     if !cluster.can_judge(KEY) || !cluster.can_judge("AccountingStorageType") {
         return;
     }
-    let storage = cluster.setting("AccountingStorageType");
-    let tracked = listed(cluster.setting(KEY));
+
+    let tracked = listed(cluster, KEY);
     if let Some(lint) = unknown_tres(cluster, &tracked) {
         lints.add_for_all(lint);
-    } else if storage.is_some_and(|storage| storage.value.contains("slurmdbd")) {
-        check_tracked_gpus(cluster, &tracked, lints);
+    } else if cluster.value("AccountingStorageType").contains("slurmdbd") {
+        check_tracked(cluster, &tracked, lints);
     } else if let Some(lint) = needs_slurmdbd(cluster, &tracked) {
         lints.add_for_all(lint);
     }
@@ -75,7 +75,7 @@ fn needs_slurmdbd<'a>(cluster: &ClusterConfig<'a>, tracked: &[&str]) -> Option<L
     Some(lint.slurm_says(said).fix(fix).edit(edit))
 }
 
-fn check_tracked_gpus<'a>(cluster: &ClusterConfig<'a>, tracked: &[&str], lints: &mut Lints<'a>) {
+fn check_tracked<'a>(cluster: &'a ClusterConfig<'a>, tracked: &[&str], lints: &mut Lints<'a>) {
     let setting = cluster.setting(KEY);
     let mut gpus = uses(cluster);
     gpus.retain(|used| used.item.name == "gpu");

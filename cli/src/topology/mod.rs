@@ -65,11 +65,11 @@ pub fn run(command: TopologyCommand, config: Option<&Path>) -> Result<Outcome, F
             if args.file.is_none() {
                 let source = Source::open(config)?;
                 if source.has_server() {
-                    return Ok(show::live(&source.call(&ShowTopology {})?));
+                    return Ok(show::view(&source.call(&ShowTopology {})?));
                 }
             }
             show::file(&args.path(config)?, args.devices.as_deref())
         }
-        TopologyCommand::Reload => Ok(show::live(&Source::open(config)?.call(&ReloadTopology {})?)),
+        TopologyCommand::Reload => Ok(show::view(&Source::open(config)?.call(&ReloadTopology {})?)),
     }
 }

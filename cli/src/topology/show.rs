@@ -1,14 +1,15 @@
 //! `gpupower topology show`.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use host::topology::TopologyError;
-use libpower::protocol::status::TopologyView;
+use libpower::protocol::status::{DomainView, NodeCharge, TopologyView};
 use libpower::topology::{DomainId, Loads, Topology, round_down, round_up};
 use serde_json::{Value, json};
 
 use super::floors;
-use super::tree::{self, DomainFigures, NodeFigures};
+use super::tree;
 use crate::outcome::{Failure, Outcome};
 
 /// Shows a file with every node charged its base load and the floors that the file tells.
@@ -17,37 +18,31 @@ pub fn file(path: &Path, devices: Option<&Path>) -> Result<Outcome, Failure> {
         TopologyError::Faults(_) => Failure::Refused(error.to_string()),
         _ => Failure::bad_input(error),
     })?;
-    let topology = &file.topology;
-    let charges = floors::least_loads(topology, &floors::from_specs(&file));
+    let charges = floors::least_loads(&file.topology, &floors::from_specs(&file));
+    let topology = file.topology;
     let limits = topology.limits();
-    let loads = Loads::new(topology, &limits, &charges);
-    let domains: Vec<DomainFigures> = ((0..).map(DomainId).zip(limits))
-        .map(|(id, limit)| DomainFigures {
-            limit,
-            charge: loads.load(id),
-            draw: None,
-            headroom: loads.headroom(id),
-        })
-        .collect();
-    let nodes = charges
-        .into_iter()
-        .map(|charge| NodeFigures { charge, draw: None });
-    Ok(outcome(topology, &domains, &Vec::from_iter(nodes)))
-}
-
-/// Shows the server's topology, with what it charges and measures.
-pub fn live(view: &TopologyView) -> Outcome {
-    let domains = Vec::from_iter(view.domains.iter().map(|domain| DomainFigures {
-        limit: domain.limit_w.unwrap_or(f64::INFINITY),
-        charge: domain.charge_w,
-        draw: domain.draw_w,
-        headroom: domain.headroom_w.unwrap_or(f64::INFINITY),
-    }));
-    let nodes = Vec::from_iter(view.nodes.iter().map(|node| NodeFigures {
-        charge: node.charge_w,
-        draw: node.draw_w,
-    }));
-    outcome(&view.topology, &domains, &nodes)
+    let loads = Loads::new(&topology, &limits, &charges);
+    let domains = topology.domains().iter().zip((0..).map(DomainId));
+    let domains = domains.map(|(domain, id)| DomainView {
+        name: domain.name.clone(),
+        limit_w: Some(limits[id.index()]),
+        rated_w: domain.limit_w,
+        charge_w: loads.load(id),
+        draw_w: None,
+        headroom_w: Some(loads.headroom(id)),
+    });
+    let nodes = topology.nodes().iter().zip(charges);
+    let nodes = nodes.map(|(node, charge_w)| NodeCharge {
+        name: node.name.clone(),
+        charge_w,
+        draw_w: None,
+    });
+    Ok(view(&TopologyView {
+        domains: domains.collect(),
+        nodes: nodes.collect(),
+        topology,
+        gpu_floors_w: BTreeMap::new(),
+    }))
 }
 
 fn whole(watts: f64) -> Option<i64> {
@@ -62,8 +57,9 @@ fn names(topology: &Topology, ids: &[DomainId]) -> Value {
     domains.map(|domain| domain.name.as_str()).collect()
 }
 
-/// The figures are indexed as the topology's domains and nodes are.
-fn outcome(topology: &Topology, domains: &[DomainFigures], nodes: &[NodeFigures]) -> Outcome {
+/// Shows a topology with what is charged and measured in it.
+pub fn view(view: &TopologyView) -> Outcome {
+    let (topology, domains, nodes) = (&view.topology, &view.domains, &view.nodes);
     let json = json!({
         "domains": Value::from_iter(topology.domains().iter().zip(domains).map(|(domain, figures)| json!({
             "name": domain.name,
@@ -71,16 +67,16 @@ fn outcome(topology: &Topology, domains: &[DomainFigures], nodes: &[NodeFigures]
             "efficiency": domain.efficiency,
             "redundant": domain.redundant,
             "feed": domain.feed,
-            "limit_w": whole(round_down(figures.limit)),
-            "charge_w": whole(round_up(figures.charge)),
-            "draw_w": figures.draw.map(round_up).and_then(whole),
-            "headroom_w": whole(round_down(figures.headroom)),
+            "limit_w": figures.limit_w.map(round_down).and_then(whole),
+            "charge_w": whole(round_up(figures.charge_w)),
+            "draw_w": figures.draw_w.map(round_up).and_then(whole),
+            "headroom_w": figures.headroom_w.map(round_down).and_then(whole),
         }))),
         "nodes": Value::from_iter(topology.nodes().iter().zip(nodes).map(|(node, figures)| json!({
             "name": node.name,
             "parents": names(topology, &node.parents),
-            "charge_w": whole(round_up(figures.charge)),
-            "draw_w": figures.draw.map(round_up).and_then(whole),
+            "charge_w": whole(round_up(figures.charge_w)),
+            "draw_w": figures.draw_w.map(round_up).and_then(whole),
         }))),
     });
     if topology.nodes().is_empty() && topology.domains().is_empty() {
@@ -88,5 +84,5 @@ fn outcome(topology: &Topology, domains: &[DomainFigures], nodes: &[NodeFigures]
             "There is no topology, so there is no budget. Set server.topology in gpupower.toml.";
         return Outcome::new(&json, text.into());
     }
-    Outcome::new(&json, tree::draw(topology, domains, nodes))
+    Outcome::new(&json, tree::draw(view))
 }

@@ -6,27 +6,13 @@
 use std::collections::{BTreeMap, HashMap};
 
 use libpower::hostlist;
+use libpower::protocol::status::TopologyView;
 use libpower::topology::{DomainId, Topology, round_down, round_up};
 
 use crate::table::table;
 
 /// Deeper levels are not indented further.
 const DEEPEST_INDENT: usize = 24;
-
-/// Watts. An infinite limit or headroom is none, and an infinite charge is unknown.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct DomainFigures {
-    pub limit: f64,
-    pub charge: f64,
-    pub draw: Option<f64>,
-    pub headroom: f64,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct NodeFigures {
-    pub charge: f64,
-    pub draw: Option<f64>,
-}
 
 /// Everything that has one set of parents.
 #[derive(Default)]
@@ -45,22 +31,21 @@ enum TreeLine {
 
 struct Tree<'a> {
     topology: &'a Topology,
-    domains: &'a [DomainFigures],
-    nodes: &'a [NodeFigures],
+    view: &'a TopologyView,
     /// The first are those with no parents.
     siblings: Vec<Siblings<'a>>,
     /// By domain: the siblings that it supplies.
     children: Vec<Vec<usize>>,
 }
 
-/// The figures are indexed as the topology's domains and nodes are.
-pub fn draw(topology: &Topology, domains: &[DomainFigures], nodes: &[NodeFigures]) -> String {
-    let rows = Tree::new(topology, domains, nodes).rows();
+pub fn draw(view: &TopologyView) -> String {
+    let rows = Tree::new(view).rows();
     table(["", "LIMIT", "CHARGE", "DRAW", "HEADROOM", ""], rows)
 }
 
 impl<'a> Tree<'a> {
-    fn new(topology: &'a Topology, domains: &'a [DomainFigures], nodes: &'a [NodeFigures]) -> Self {
+    fn new(view: &'a TopologyView) -> Self {
+        let topology = &view.topology;
         let mut by_parents = BTreeMap::from([(&[][..], Siblings::default())]);
         for (index, domain) in topology.domains().iter().enumerate() {
             let siblings = by_parents.entry(&domain.parents).or_default();
@@ -80,8 +65,7 @@ impl<'a> Tree<'a> {
         }
         Tree {
             topology,
-            domains,
-            nodes,
+            view,
             siblings,
             children,
         }
@@ -104,7 +88,10 @@ impl<'a> Tree<'a> {
                 (_, 0) => ("└─ ", "   "),
                 _ => ("├─ ", "│  "),
             };
-            let mut row = self.row(&branch);
+            let mut row = match &branch {
+                TreeLine::Domains(alike) => self.domain_row(alike),
+                TreeLine::Nodes(siblings) => self.node_row(&self.siblings[*siblings]),
+            };
             row[0].insert_str(0, &format!("{indent}{joint}"));
             rows.push(row);
             if let TreeLine::Domains(domains) = branch {
@@ -115,10 +102,8 @@ impl<'a> Tree<'a> {
                         ready.push(siblings);
                     }
                 }
-                let indent = format!(
-                    "{indent}{}",
-                    if depth < DEEPEST_INDENT { trunk } else { "" }
-                );
+                let trunk = if depth < DEEPEST_INDENT { trunk } else { "" };
+                let indent = format!("{indent}{trunk}");
                 levels.push((indent, self.branches(&ready).into_iter()));
             }
         }
@@ -146,18 +131,11 @@ impl<'a> Tree<'a> {
         branches
     }
 
-    fn row(&self, branch: &TreeLine) -> [String; 6] {
-        match branch {
-            TreeLine::Domains(alike) => self.domain_row(alike),
-            TreeLine::Nodes(siblings) => self.node_row(&self.siblings[*siblings]),
-        }
-    }
-
     fn domain_row(&self, alike: &[usize]) -> [String; 6] {
         let domain = &self.topology.domains()[alike[0]];
-        let figures = self.domains[alike[0]];
+        let figures = &self.view.domains[alike[0]];
         let mut notes = Vec::new();
-        if figures.headroom < 0.0 {
+        if figures.headroom_w.is_some_and(|watts| watts < 0.0) {
             notes.push("OVER ITS LIMIT".to_owned());
         }
         if alike.len() > 1 {
@@ -173,17 +151,17 @@ impl<'a> Tree<'a> {
         notes.extend(self.parents_note(&domain.parents));
         [
             self.domain_names(alike.iter().copied()),
-            watts(Some(round_down(figures.limit))),
-            watts(Some(round_up(figures.charge))),
-            watts(figures.draw.map(round_up)),
-            watts(Some(round_down(figures.headroom))),
+            watts(figures.limit_w.map(round_down)),
+            watts(Some(round_up(figures.charge_w))),
+            watts(figures.draw_w.map(round_up)),
+            watts(figures.headroom_w.map(round_down)),
             notes.join("; "),
         ]
     }
 
     fn node_row(&self, Siblings { parents, nodes, .. }: &Siblings) -> [String; 6] {
-        let figures = nodes.iter().map(|node| self.nodes[*node]);
-        let draws: Vec<f64> = figures.clone().filter_map(|node| node.draw).collect();
+        let figures = nodes.iter().map(|node| &self.view.nodes[*node]);
+        let draws: Vec<f64> = figures.clone().filter_map(|node| node.draw_w).collect();
         let mut notes = Vec::new();
         if nodes.len() > 1 {
             notes.push(format!("{} nodes", nodes.len()));
@@ -198,7 +176,7 @@ impl<'a> Tree<'a> {
         [
             hostlist::fold(nodes.iter().map(|node| &self.topology.nodes()[*node].name)),
             String::new(),
-            watts(Some(round_up(figures.map(|node| node.charge).sum()))),
+            watts(Some(round_up(figures.map(|node| node.charge_w).sum()))),
             watts(draws.into_iter().reduce(|a, b| a + b).map(round_up)),
             String::new(),
             notes.join("; "),
@@ -218,6 +196,7 @@ impl<'a> Tree<'a> {
     }
 }
 
+/// An infinite limit or headroom is none, and an infinite charge is unknown.
 fn watts(watts: Option<f64>) -> String {
     (watts.filter(|watts| watts.is_finite())).map_or_else(|| "-".to_owned(), |w| format!("{w} W"))
 }

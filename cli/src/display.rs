@@ -48,13 +48,8 @@ pub fn seconds(seconds: f64) -> String {
 }
 
 pub fn local_time(time: Timestamp) -> String {
-    let instant = i64::try_from(time.0)
-        .ok()
-        .and_then(|time| jiff::Timestamp::from_millisecond(time).ok());
-    or_dash(instant.map(|instant| {
-        instant
-            .to_zoned_datetime(TimeZone::system())
-            .strftime("%Y-%m-%dT%H:%M:%S")
-            .to_string()
-    }))
+    let milliseconds = i64::try_from(time.0).unwrap_or(i64::MAX);
+    let instant = jiff::Timestamp::from_millisecond(milliseconds).ok();
+    let local = instant.map(|instant| instant.to_zoned_datetime(TimeZone::system()));
+    or_dash(local.map(|local| local.strftime("%Y-%m-%dT%H:%M:%S").to_string()))
 }

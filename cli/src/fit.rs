@@ -83,13 +83,10 @@ fn solve(bytes: io::Result<Vec<u8>>, json: bool) -> Result<Outcome, String> {
     let text = bytes
         .and_then(input::utf8)
         .map_err(|error| format!("cannot read it: {error}"))?;
-    let Case {
-        domains,
-        nodes,
-        gpus,
-    } = serde_json::from_str(&text)
+    let case: Case = serde_json::from_str(&text)
         .map_err(|error| format!("{error}; `gpupower fit --help` shows the format"))?;
 
+    let (domains, nodes, gpus) = (case.domains, case.nodes, case.gpus);
     let wiring =
         Wiring::try_from(Description { domains, nodes }).map_err(|faults| list(&faults.0))?;
     let demands = demands(&wiring, &gpus).map_err(|faults| list(&faults))?;
@@ -97,12 +94,8 @@ fn solve(bytes: io::Result<Vec<u8>>, json: bool) -> Result<Outcome, String> {
     // Parsing has only checked the input and turned its names into numbers. All arithmetic is timed.
     let started = Instant::now();
     let topology = Topology::try_from(wiring).map_err(|faults| faults.to_string())?;
-    let fit = fit(
-        &topology,
-        &topology.limits(),
-        &topology.base_loads(),
-        &demands,
-    );
+    let (limits, base_loads) = (topology.limits(), topology.base_loads());
+    let fit = fit(&topology, &limits, &base_loads, &demands);
     let solve_us = started.elapsed().as_nanos().div_ceil(1000);
 
     let answer = FitOutput::new(&topology, &fit, solve_us);
@@ -175,29 +168,26 @@ impl CaseGpu<'_> {
         let node = match previous {
             Some((gpu, demand)) if gpu.node == self.node => demand.node,
             _ => wiring.node_id(&self.node).ok_or_else(|| {
-                format!(
-                    "unknown node {:?}; add it to nodes or correct the name",
-                    self.node
-                )
+                let name = &self.node;
+                format!("unknown node {name:?}; add it to nodes or correct the name")
             })?,
         };
         let group = match previous {
             Some((gpu, demand)) if self.group.is_some() && gpu.group == self.group => demand.group,
             _ => groups.number(self),
         };
-        let rank = self.priority as u64;
+        let priority = self.priority;
+        let rank = priority as u64;
         let earlier = groups.priorities[group as usize];
-        if rank as f64 != self.priority {
+        if rank as f64 != priority {
             return Err(format!(
-                "priority {} is out of range; write a whole number from 0",
-                self.priority
+                "priority {priority} is out of range; write a whole number from 0"
             ));
         }
-        if earlier != self.priority {
+        if earlier != priority {
             return Err(format!(
-                "priority {} differs from the {earlier} of earlier GPUs in group {}; a group has \
-                 one priority",
-                self.priority,
+                "priority {priority} differs from the {earlier} of earlier GPUs in group {}; a \
+                 group has one priority",
                 self.group_name()
             ));
         }
@@ -213,15 +203,11 @@ impl CaseGpu<'_> {
 
     /// The whole watts within the floor and the target.
     fn range(&self) -> Result<(Watts, Watts), String> {
-        let CaseGpu {
-            floor_w, target_w, ..
-        } = *self;
+        let (floor_w, target_w) = (self.floor_w, self.target_w);
         for (key, watts) in [("floor_w", floor_w), ("target_w", target_w)] {
             if !(0.0..=f64::from(u32::MAX)).contains(&watts) {
-                return Err(format!(
-                    "{key} {watts} is out of range; write 0 to {}",
-                    u32::MAX
-                ));
+                let most = u32::MAX;
+                return Err(format!("{key} {watts} is out of range; write 0 to {most}"));
             }
         }
         if floor_w > target_w {

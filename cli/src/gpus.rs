@@ -2,14 +2,14 @@
 
 use clap::Args;
 use libpower::protocol::gpu_filter::{GpuFilter, GpuStatus, Summary};
-use libpower::protocol::gpus::{GpuPage, GpuView};
+use libpower::protocol::gpus::GpuView;
 use serde::Serialize;
 use serde_json::json;
 
 use crate::display::{list, or_dash};
 use crate::outcome::{Failure, Outcome};
 use crate::source::Source;
-use crate::table::table;
+use crate::table::{Column, table, table_of};
 use crate::values::{Hosts, hosts};
 
 #[derive(Args)]
@@ -43,19 +43,12 @@ pub fn run(source: &Source, args: GpusArgs) -> Result<Outcome, Failure> {
         states: args.state,
         search: String::new(),
     };
-    let GpuPage {
-        summary,
-        gpus,
-        notices,
-        ..
-    } = source.find_gpus(filter, if args.summary { Some(0) } else { None })?;
+    let page = source.find_gpus(filter, if args.summary { Some(0) } else { None })?;
+    let (summary, notices) = (page.summary, page.notices);
     let mut text = if args.summary {
         totals(&summary)
     } else if summary.gpus.total > 0 {
-        let header = [
-            "NODE", "GPU", "MODEL", "PROFILES", "LIMIT", "JOB", "GROUP", "STATE", "",
-        ];
-        table(header, gpus.iter().map(row))
+        listing(&page.gpus)
     } else if is_filtered {
         "No GPU passes these filters.\n".to_owned()
     } else if notices.is_empty() {
@@ -72,30 +65,36 @@ pub fn run(source: &Source, args: GpusArgs) -> Result<Outcome, Failure> {
     if args.summary {
         return Ok(Outcome::new(&Totals { summary, notices }, text));
     }
-    let answer = json!({"gpus": gpus, "notices": notices});
+    let answer = json!({"gpus": page.gpus, "notices": notices});
     Ok(Outcome::new(&answer, text))
 }
 
-fn row(gpu: &GpuView) -> [String; 9] {
+fn listing(gpus: &[GpuView]) -> String {
+    let columns: [Column<GpuView>; 9] = [
+        ("NODE", |gpu| gpu.node.clone()),
+        ("GPU", |gpu| gpu.index.to_string()),
+        ("MODEL", |gpu| gpu.model.clone()),
+        ("PROFILES", |gpu| list(&gpu.enforced_profiles)),
+        ("LIMIT", |gpu| or_dash(gpu.limit_w)),
+        ("JOB", |gpu| list(&gpu.jobs)),
+        ("GROUP", |gpu| or_dash(gpu.group.as_ref())),
+        ("STATE", state),
+        ("", remark),
+    ];
+    table_of(gpus, columns)
+}
+
+fn state(gpu: &GpuView) -> String {
     let usage = gpu.usage();
-    let state = match usage.partitions {
+    let assigned = usage.partitions_assigned;
+    match usage.partitions {
         0 => gpu.state.to_string(),
-        all => format!(
-            "{} ({}/{all} partitions)",
-            gpu.state, usage.partitions_assigned
-        ),
-    };
-    [
-        gpu.node.clone(),
-        gpu.index.to_string(),
-        gpu.model.clone(),
-        list(&gpu.enforced_profiles),
-        or_dash(gpu.limit_w),
-        list(&gpu.jobs),
-        or_dash(gpu.group.as_ref()),
-        state,
-        gpu.fault.clone().or(gpu.reason.clone()).unwrap_or_default(),
-    ]
+        all => format!("{} ({assigned}/{all} partitions)", gpu.state),
+    }
+}
+
+fn remark(gpu: &GpuView) -> String {
+    gpu.fault.clone().or(gpu.reason.clone()).unwrap_or_default()
 }
 
 fn totals(summary: &Summary) -> String {
@@ -125,10 +124,8 @@ fn totals(summary: &Summary) -> String {
         }
     }
     if !summary.models.is_empty() {
-        let rows = summary
-            .models
-            .iter()
-            .map(|(model, count)| [model.clone(), count.to_string()]);
+        let models = summary.models.iter();
+        let rows = models.map(|(model, count)| [model.clone(), count.to_string()]);
         text += &format!("\n{}", table(["MODEL", "GPUS"], rows));
     }
     text

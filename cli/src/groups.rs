@@ -5,7 +5,9 @@ use clap::{ArgAction, Args, Subcommand, value_parser};
 use libpower::hostlist::fold;
 use libpower::profile::{ProfileId, ProfileSet, parse_dps_id};
 use libpower::protocol::entity::Entity;
-use libpower::protocol::groups::{GpuPolicy, GroupChange, GroupSpec, GroupUpdate, Terms};
+use libpower::protocol::groups::{
+    GpuPolicy, GroupChange, GroupSpec, GroupUpdate, GroupView, Terms,
+};
 use libpower::protocol::operation::OperationId;
 use libpower::units::{Amount, Priority};
 use serde_json::json;
@@ -13,7 +15,7 @@ use serde_json::json;
 use crate::operation;
 use crate::outcome::{Failure, Outcome};
 use crate::source::Source;
-use crate::table::table;
+use crate::table::{Column, table_of};
 use crate::values::hosts;
 
 #[derive(Subcommand)]
@@ -86,17 +88,20 @@ pub enum GroupCommand {
         active: bool,
     },
     /// Show how a group's latest operation went
-    Status {
-        /// The group's name
-        #[arg(long, value_name = "NAME", required_unless_present = "operation_id")]
-        resource_group: Option<String>,
-        /// Its latest operation of this type
-        #[arg(long, value_parser = ["create", "add", "remove", "activate", "update", "delete"], value_name = "TYPE")]
-        operation_type: Option<String>,
-        /// One operation, by the id that it printed
-        #[arg(long, conflicts_with = "resource_group", value_name = "ID")]
-        operation_id: Option<String>,
-    },
+    Status(StatusArgs),
+}
+
+#[derive(Args)]
+pub struct StatusArgs {
+    /// The group's name
+    #[arg(long, value_name = "NAME", required_unless_present = "operation_id")]
+    resource_group: Option<String>,
+    /// Its latest operation of this type
+    #[arg(long, value_parser = ["create", "add", "remove", "activate", "update", "delete"], value_name = "TYPE")]
+    operation_type: Option<String>,
+    /// One operation, by the id that it printed
+    #[arg(long, conflicts_with = "resource_group", value_name = "ID")]
+    operation_id: Option<String>,
 }
 
 #[derive(Args)]
@@ -160,11 +165,7 @@ pub struct TermsArgs {
 pub fn run(source: &Source, command: GroupCommand) -> Result<Outcome, Failure> {
     let (target, change, terms) = match command {
         GroupCommand::List { active } => return list(source, active),
-        GroupCommand::Status {
-            resource_group,
-            operation_type,
-            operation_id,
-        } => return status(source, resource_group, operation_type, operation_id),
+        GroupCommand::Status(args) => return status(source, args),
         GroupCommand::Create {
             target,
             external_id,
@@ -235,55 +236,32 @@ pub fn run(source: &Source, command: GroupCommand) -> Result<Outcome, Failure> {
 
 fn list(source: &Source, only_active: bool) -> Result<Outcome, Failure> {
     let groups = source.call(&ListGroups { only_active })?;
-    let rows = groups.iter().map(|group| {
-        [
-            group.group_name.clone(),
-            group.external_id.to_string(),
-            group.activation_status.clone(),
-            group.policy_bundle.clone(),
-            group.priority.to_string(),
-            group.gpus.values().map(Vec::len).sum::<usize>().to_string(),
-            group.limit_w.to_string(),
-            fold(&group.resource_names),
-        ]
-    });
-    let text = table(
-        [
-            "GROUP",
-            "EXTERNAL ID",
-            "STATUS",
-            "BUNDLE",
-            "PRIORITY",
-            "GPUS",
-            "LIMIT",
-            "NODES",
-        ],
-        rows,
-    );
+    let columns: [Column<GroupView>; 8] = [
+        ("GROUP", |it| it.group_name.clone()),
+        ("EXTERNAL ID", |it| it.external_id.to_string()),
+        ("STATUS", |it| it.activation_status.clone()),
+        ("BUNDLE", |it| it.policy_bundle.clone()),
+        ("PRIORITY", |it| it.priority.to_string()),
+        ("GPUS", |it| it.gpus.values().flatten().count().to_string()),
+        ("LIMIT", |it| it.limit_w.to_string()),
+        ("NODES", |it| fold(&it.resource_names)),
+    ];
+    let text = table_of(&groups, columns);
     Ok(Outcome::new(&json!({"resource_groups": groups}), text))
 }
 
-fn status(
-    source: &Source,
-    group: Option<String>,
-    operation_type: Option<String>,
-    id: Option<String>,
-) -> Result<Outcome, Failure> {
-    let operation = match id {
-        Some(id) => source.call(&ShowOperation {
-            id: OperationId(id),
-            wait_ms: 0,
-        })?,
+fn status(source: &Source, args: StatusArgs) -> Result<Outcome, Failure> {
+    let operation = match args.operation_id.map(OperationId) {
+        Some(id) => source.call(&ShowOperation { id, wait_ms: 0 })?,
         None => source.call(&GroupStatus {
-            group: group.unwrap_or_default(),
-            operation_type,
+            group: args.resource_group.unwrap_or_default(),
+            operation_type: args.operation_type,
         })?,
     };
     // dpsctl knows two kinds of operation, and nests the result under the kind.
-    let kind = if operation.operation_type == "activate" {
-        "Activate"
-    } else {
-        "Update"
+    let kind = match operation.operation_type.as_str() {
+        "activate" => "Activate",
+        _ => "Update",
     };
     let json = json!({
         "Status": {kind: {"status": operation.status, "node_statuses": operation.node_statuses}},
@@ -311,11 +289,8 @@ fn node_policies(text: &str) -> Result<NodePolicies, String> {
     let (nodes, limits) = text
         .split_once('=')
         .ok_or("write the node, '=' and a limit for each GPU, such as node001=500,550")?;
-    let limits: Vec<Amount> = limits
-        .split(',')
-        .map(str::parse)
-        .collect::<Result<_, _>>()
-        .map_err(|error| format!("{error}"))?;
+    let limits: Result<Vec<Amount>, _> = limits.split(',').map(str::parse).collect();
+    let limits = limits.map_err(|error| error.to_string())?;
     let policies = hosts(nodes)?.0.into_iter().map(|node| GpuPolicy {
         node,
         limits: limits.clone(),

@@ -15,7 +15,7 @@ use serde_json::json;
 use crate::display::{energy, list, local_time, or_dash, printable, seconds, watts};
 use crate::outcome::{Failure, Outcome};
 use crate::source::Source;
-use crate::table::table;
+use crate::table::{Column, table, table_of};
 use crate::values::past_time;
 
 #[derive(Args)]
@@ -50,16 +50,13 @@ pub struct JobsArgs {
 }
 
 pub fn show(source: &Source, args: JobArgs) -> Result<Outcome, Failure> {
-    let place = if source.has_server() {
-        ""
-    } else {
-        " on this machine (there is no server, so ask on one of its nodes)"
-    };
     let Some(report) = latest_run(source, args.id)? else {
-        return Err(Failure::Refused(format!(
-            "no record of job {}{place}: it has not started, or it had no GPUs",
-            args.id
-        )));
+        let mut job = format!("job {}", args.id);
+        if !source.has_server() {
+            job += " on this machine (there is no server, so ask on one of its nodes)";
+        }
+        let message = format!("no record of {job}: it has not started, or it had no GPUs");
+        return Err(Failure::Refused(message));
     };
     let mut text = heading(&report);
     if !report.gpus.is_empty() {
@@ -128,12 +125,9 @@ fn noted_run(source: &Source, job: JobName) -> Option<RunReport> {
     let mut report = RunReport::new(run, Vec::new(), now());
     if report.refusal.is_none() {
         report.nodes = fold(&status.nodes);
-        report
-            .notices
-            .extend(report.dps.iter().filter_map(|dps| dps.notice()));
-        report
-            .notices
-            .push("this is from Slurm alone; the job's nodes have its GPUs' figures".to_owned());
+        let notices = &mut report.notices;
+        notices.extend(report.dps.iter().filter_map(|dps| dps.notice()));
+        notices.push("this is from Slurm alone; the job's nodes have its GPUs' figures".to_owned());
         if !status.is_running {
             report.state = RunState::Ended;
         }
@@ -142,10 +136,8 @@ fn noted_run(source: &Source, job: JobName) -> Option<RunReport> {
 }
 
 fn shown_id(report: &RunReport) -> String {
-    report
-        .alias
-        .unwrap_or(JobName::Plain(report.job_id))
-        .to_string()
+    let plain = JobName::Plain(report.job_id);
+    report.alias.unwrap_or(plain).to_string()
 }
 
 fn state(report: &RunReport) -> String {
@@ -226,31 +218,18 @@ fn gpu_energy(gpu: &GpuReport) -> String {
 }
 
 fn gpu_table(gpus: &[GpuReport]) -> String {
-    let header = [
-        "NODE",
-        "GPU",
-        "MODEL",
-        "ENFORCED",
-        "TARGET",
-        "LIMIT",
-        "ENERGY",
-        "MEAN",
-        "THROTTLED",
+    let columns: [Column<GpuReport>; 9] = [
+        ("NODE", |gpu| gpu.node.clone()),
+        ("GPU", |gpu| gpu.index.to_string()),
+        ("MODEL", |gpu| gpu.model.clone()),
+        ("ENFORCED", |gpu| list(&gpu.enforced_profiles)),
+        ("TARGET", |gpu| or_dash(gpu.target_w)),
+        ("LIMIT", |gpu| or_dash(gpu.limit_w)),
+        ("ENERGY", gpu_energy),
+        ("MEAN", |gpu| watts(gpu.mean_power_w)),
+        ("THROTTLED", |gpu| or_dash(gpu.throttled_s.map(seconds))),
     ];
-    let rows = gpus.iter().map(|gpu| {
-        [
-            gpu.node.clone(),
-            gpu.index.to_string(),
-            gpu.model.clone(),
-            list(&gpu.enforced_profiles),
-            or_dash(gpu.target_w),
-            or_dash(gpu.limit_w),
-            gpu_energy(gpu),
-            watts(gpu.mean_power_w),
-            or_dash(gpu.throttled_s.map(seconds)),
-        ]
-    });
-    table(header, rows)
+    table_of(gpus, columns)
 }
 
 fn settings_over_time(gpu: &GpuReport) -> impl Iterator<Item = impl PartialEq> {
@@ -301,38 +280,21 @@ pub fn search(source: &Source, args: JobsArgs) -> Result<Outcome, Failure> {
     for gpu in jobs.iter_mut().flat_map(|job| &mut job.gpus) {
         gpu.timeline.clear();
     }
-    let rows = jobs.iter().map(|job| {
-        [
-            shown_id(job),
-            printable(&job.user),
-            or_dash(job.account.as_deref().map(printable)),
-            local_time(job.started_ms),
-            state(job),
-            job.nodes.clone(),
-            job.gpus.len().to_string(),
-            requested(job),
-            total_energy(job),
-        ]
-    });
-    let mut text = table(
-        [
-            "JOB",
-            "USER",
-            "ACCOUNT",
-            "STARTED",
-            "STATE",
-            "NODES",
-            "GPUS",
-            "REQUESTED",
-            "ENERGY",
-        ],
-        rows,
-    );
+    let columns: [Column<RunReport>; 9] = [
+        ("JOB", shown_id),
+        ("USER", |job| printable(&job.user)),
+        ("ACCOUNT", |job| printable(&or_dash(job.account.as_ref()))),
+        ("STARTED", |job| local_time(job.started_ms)),
+        ("STATE", state),
+        ("NODES", |job| job.nodes.clone()),
+        ("GPUS", |job| job.gpus.len().to_string()),
+        ("REQUESTED", requested),
+        ("ENERGY", total_energy),
+    ];
+    let mut text = table_of(&jobs, columns);
     if has_more {
         text += "There are older runs too: raise --limit, or narrow the search.\n";
     }
-    Ok(Outcome::new(
-        &json!({"jobs": jobs, "has_more": has_more}),
-        text,
-    ))
+    let answer = json!({"jobs": jobs, "has_more": has_more});
+    Ok(Outcome::new(&answer, text))
 }

@@ -36,6 +36,7 @@ use std::process::ExitCode;
 
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 
+use inventory::{assign, gpu, mig};
 use outcome::{Failure, Outcome};
 use source::Source;
 
@@ -81,8 +82,15 @@ enum Command {
     Backup(backup::BackupArgs),
     /// List GPUs with their profiles, limits and jobs
     Gpus(gpus::GpusArgs),
-    #[command(flatten)]
-    Inventory(inventory::InventoryCommand),
+    /// Show one GPU, with its partitions and who has them
+    Gpu(gpu::GpuArgs),
+    /// Give a resource group one free GPU or partition of a node
+    Assign(assign::AssignArgs),
+    /// Take one GPU or partition back from a resource group
+    Unassign(assign::UnassignArgs),
+    /// Split GPUs into MIG partitions
+    #[command(subcommand)]
+    Mig(mig::MigCommand),
     /// List the profiles, and what each does on this cluster's GPUs
     Profiles,
     /// Show what is healthy, throttled, starved, silent or over its limit
@@ -138,7 +146,10 @@ fn run(command: Command, config: Option<&Path>, json: bool) -> Result<Outcome, F
         Command::Jobs(args) => jobs::search(&Source::open(config)?, args),
         Command::Report(args) => report::run(&Source::open(config)?, args, json),
         Command::Backup(args) => backup::run(&Source::open(config)?, args),
-        Command::Inventory(command) => inventory::run(&Source::open(config)?, command, json),
+        Command::Gpu(args) => gpu::run(&Source::open(config)?, args),
+        Command::Assign(args) => assign::give(&Source::open(config)?, args),
+        Command::Unassign(args) => assign::take_back(&Source::open(config)?, args),
+        Command::Mig(command) => mig::run(&Source::open(config)?, command, json),
         Command::Web(args) => web::run(&Source::open(config)?, args),
         Command::Profiles => profiles::run(&Source::open(config)?),
         Command::ResourceGroup(command) => groups::run(&Source::open(config)?, command),

@@ -79,19 +79,17 @@ fn describe_subcommands(parent: &Command, page: &mut String) {
 
 /// A table of the chosen arguments, or nothing if there are none.
 fn options(command: &Command, is_chosen: impl Fn(&Arg) -> bool) -> String {
-    let rows: String = command
-        .get_arguments()
-        .filter(|arg| is_chosen(arg) && !arg.is_hide_set() && arg.get_id() != "help")
-        .map(|arg| {
-            let short = match (arg.get_short(), arg.get_long()) {
-                (Some(short), Some(_)) => format!("-{short}, "),
-                _ => String::new(),
+    let mut rows = String::new();
+    for arg in command.get_arguments() {
+        if is_chosen(arg) && !arg.is_hide_set() && arg.get_id() != "help" {
+            let name = match (arg.get_short(), arg.get_long()) {
+                (Some(short), Some(_)) => format!("-{short}, {arg}"),
+                _ => arg.to_string(),
             };
-            let [name, meaning] =
-                [format!("{short}{arg}"), meaning(arg)].map(|cell| cell.replace('|', "\\|"));
-            format!("| `{name}` | {meaning} |\n")
-        })
-        .collect();
+            let [name, meaning] = [name, meaning(arg)].map(|cell| cell.replace('|', "\\|"));
+            rows += &format!("| `{name}` | {meaning} |\n");
+        }
+    }
     if rows.is_empty() {
         return rows;
     }

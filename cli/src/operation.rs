@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use api::calls::{Call, ShowOperation};
 use libpower::hostlist::fold;
-use libpower::protocol::operation::Operation;
+use libpower::protocol::operation::{GpuPolicyResult, Loss, Operation};
 
 use crate::outcome::{Failure, Outcome};
 use crate::source::Source;
-use crate::table::table;
+use crate::table::{Column, table_of};
 
 const POLL_MS: u64 = 10_000;
 
@@ -44,40 +44,34 @@ pub fn describe(operation: &Operation) -> String {
     let mut text = format!("{prefix}: {}\n", operation.status.diag_msg);
     let mut nodes: BTreeMap<(bool, &str), Vec<&str>> = BTreeMap::new();
     for (node, status) in &operation.node_statuses {
-        nodes
-            .entry((status.ok, &status.diag_msg))
-            .or_default()
-            .push(node);
+        let result = (status.ok, status.diag_msg.as_str());
+        nodes.entry(result).or_default().push(node);
     }
     for ((ok, message), nodes) in nodes {
         let verdict = if ok { "" } else { "FAILED: " };
         text += &format!("  {}: {verdict}{message}\n", fold(nodes));
     }
     if !operation.results.is_empty() {
-        let rows = operation.results.iter().map(|gpu| {
-            [
-                gpu.resource_name.clone(),
-                gpu.gpu_id.to_string(),
-                gpu.set_limit.to_string(),
-                gpu.diag_msg.clone(),
-            ]
-        });
-        text += &format!("\n{}", table(["NODE", "GPU", "LIMIT", ""], rows));
+        let columns: [Column<GpuPolicyResult>; 4] = [
+            ("NODE", |gpu| gpu.resource_name.clone()),
+            ("GPU", |gpu| gpu.gpu_id.to_string()),
+            ("LIMIT", |gpu| gpu.set_limit.to_string()),
+            ("", |gpu| gpu.diag_msg.clone()),
+        ];
+        text += &format!("\n{}", table_of(&operation.results, columns));
     }
     if !operation.losses.is_empty() {
-        let rows = operation.losses.iter().map(|loss| {
-            [
-                loss.group.clone(),
-                loss.gpus.to_string(),
-                loss.lost_w.to_string(),
-            ]
-        });
         let loses = if operation.dry_run {
             "WOULD LOSE"
         } else {
             "LOSES"
         };
-        text += &format!("\n{}", table(["GROUP", "GPUS", loses], rows));
+        let columns: [Column<Loss>; 3] = [
+            ("GROUP", |loss| loss.group.clone()),
+            ("GPUS", |loss| loss.gpus.to_string()),
+            (loses, |loss| loss.lost_w.to_string()),
+        ];
+        text += &format!("\n{}", table_of(&operation.losses, columns));
     } else if operation.dry_run {
         text += "No other group would lose power.\n";
     }

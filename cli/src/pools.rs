@@ -14,7 +14,7 @@ use crate::display::{list, or_dash, printable};
 use crate::operation::perform;
 use crate::outcome::{Failure, Outcome};
 use crate::source::Source;
-use crate::table::table;
+use crate::table::{Column, table, table_of};
 use crate::values::{edit, edit_with, hosts};
 
 #[derive(Subcommand)]
@@ -159,15 +159,18 @@ pub fn run(source: &Source, command: PoolCommand) -> Result<Outcome, Failure> {
     let change = match command {
         PoolCommand::List => return Ok(overview(&source.call(&ListPools { only: None })?)),
         PoolCommand::Show { name } => {
-            return source
-                .call(&ListPools { only: Some(name) })?
-                .first()
-                .map(details)
-                .ok_or_else(|| Failure::Refused("no such pool".into()));
+            let pools = source.call(&ListPools { only: Some(name) })?;
+            let unknown = Failure::Refused("no such pool".into());
+            return pools.first().map(details).ok_or(unknown);
         }
-        PoolCommand::Bindings(BindingsCommand::List { pool }) => {
-            return Ok(bindings(&source.call(&ListPools { only: pool })?));
-        }
+        PoolCommand::Bindings(command) => match command {
+            BindingsCommand::List { pool } => {
+                return Ok(bindings(&source.call(&ListPools { only: pool })?));
+            }
+            BindingsCommand::Add(binding) => binding.change(BindingChange::Add),
+            BindingsCommand::Remove(binding) => binding.change(BindingChange::Remove),
+            BindingsCommand::Replace(binding) => binding.change(BindingChange::Replace),
+        },
         PoolCommand::Default {
             account,
             compute: None,
@@ -185,13 +188,6 @@ pub fn run(source: &Source, command: PoolCommand) -> Result<Outcome, Failure> {
             settings: settings.into(),
         },
         PoolCommand::Delete { name } => PoolChange::Delete { pool: name },
-        PoolCommand::Bindings(BindingsCommand::Add(binding)) => binding.change(BindingChange::Add),
-        PoolCommand::Bindings(BindingsCommand::Remove(binding)) => {
-            binding.change(BindingChange::Remove)
-        }
-        PoolCommand::Bindings(BindingsCommand::Replace(binding)) => {
-            binding.change(BindingChange::Replace)
-        }
         PoolCommand::Default {
             account,
             compute,
@@ -214,22 +210,17 @@ fn accounts(pool: &PoolView) -> String {
 }
 
 fn overview(pools: &[PoolView]) -> Outcome {
-    let header = [
-        "POOL", "BUDGET", "IN USE", "JOBS", "PRIORITY", "NODES", "DEFAULT", "ACCOUNTS",
+    let columns: [Column<PoolView>; 8] = [
+        ("POOL", |pool| pool.name.clone()),
+        ("BUDGET", |pool| or_dash(pool.budget_w)),
+        ("IN USE", |pool| pool.limit_w.to_string()),
+        ("JOBS", |pool| pool.running_jobs.to_string()),
+        ("PRIORITY", |pool| or_dash(pool.priority)),
+        ("NODES", |pool| pool.nodes.clone().unwrap_or("all".into())),
+        ("DEFAULT", |pool| list(&pool.default_profiles)),
+        ("ACCOUNTS", accounts),
     ];
-    let rows = pools.iter().map(|pool| {
-        [
-            pool.name.clone(),
-            or_dash(pool.budget_w),
-            pool.limit_w.to_string(),
-            pool.running_jobs.to_string(),
-            or_dash(pool.priority),
-            pool.nodes.clone().unwrap_or("all".into()),
-            list(&pool.default_profiles),
-            accounts(pool),
-        ]
-    });
-    Outcome::new(&json!({"pools": pools}), table(header, rows))
+    Outcome::new(&json!({"pools": pools}), table_of(pools, columns))
 }
 
 fn details(pool: &PoolView) -> Outcome {
@@ -262,16 +253,17 @@ fn details(pool: &PoolView) -> Outcome {
 }
 
 fn bindings(pools: &[PoolView]) -> Outcome {
-    let pairs = pools.iter().flat_map(|pool| {
-        pool.accounts
-            .iter()
-            .map(|account| json!({"pool": pool.name, "account": account}))
-    });
+    let mut pairs = Vec::new();
+    for PoolView { name, accounts, .. } in pools {
+        pairs.extend(
+            accounts
+                .iter()
+                .map(|account| json!({"pool": name, "account": account})),
+        );
+    }
     let rows = pools.iter().map(|pool| [pool.name.clone(), accounts(pool)]);
-    Outcome::new(
-        &json!({"bindings": pairs.collect::<Vec<_>>()}),
-        table(["POOL", "ACCOUNTS"], rows),
-    )
+    let text = table(["POOL", "ACCOUNTS"], rows);
+    Outcome::new(&json!({"bindings": pairs}), text)
 }
 
 fn defaults(account: &String, pools: &[PoolView]) -> Outcome {
@@ -280,14 +272,8 @@ fn defaults(account: &String, pools: &[PoolView]) -> Outcome {
         .find(|pool| pool.compute_default_of.contains(account));
     let aux = pools.iter().find(|it| it.aux_default_of.contains(account));
     let [compute, aux] = [compute, aux].map(|pool| Some(pool?.name.as_str()));
+    let answer = json!({"account": account, "compute": compute, "aux": aux});
     let inherited = "its parent account's, else the cluster's";
-    let text = format!(
-        "Compute: {}\nAux:     {}",
-        compute.unwrap_or(inherited),
-        aux.unwrap_or(inherited)
-    );
-    Outcome::new(
-        &json!({"account": account, "compute": compute, "aux": aux}),
-        text,
-    )
+    let (compute, aux) = (compute.unwrap_or(inherited), aux.unwrap_or(inherited));
+    Outcome::new(&answer, format!("Compute: {compute}\nAux:     {aux}"))
 }

@@ -13,7 +13,7 @@ use serde_json::json;
 use crate::display::{list, or_dash};
 use crate::outcome::{Failure, Outcome};
 use crate::source::Source;
-use crate::table::table;
+use crate::table::{Column, table_of};
 
 #[derive(Serialize)]
 struct Profile {
@@ -83,30 +83,23 @@ fn distinct_models(source: &Source) -> Result<Vec<Gpu>, Failure> {
 }
 
 fn effects_table(profiles: &[Profile]) -> String {
-    let mut rows = Vec::new();
+    let mut effects = Vec::new();
     for profile in profiles {
-        for effect in profile.models.iter().filter(|it| it.does_something()) {
-            rows.push([
-                profile.option.to_owned(),
-                profile.id.0.to_string(),
-                effect.model.clone(),
-                or_dash(effect.limit_w),
-                if effect.offered { "yes" } else { "no" }.to_owned(),
-                or_dash(effect.priority),
-                list(&effect.conflicts),
-            ]);
-        }
+        let models = profile.models.iter().filter(|it| it.does_something());
+        effects.extend(models.map(|effect| (profile, effect)));
     }
-    let header = [
-        "PROFILE",
-        "ID",
-        "MODEL",
-        "LIMIT",
-        "IN FIRMWARE",
-        "PRIORITY",
-        "CONFLICTS WITH",
+    let columns: [Column<(&Profile, &Effect)>; 7] = [
+        ("PROFILE", |(profile, _)| profile.option.to_owned()),
+        ("ID", |(profile, _)| profile.id.0.to_string()),
+        ("MODEL", |(_, effect)| effect.model.clone()),
+        ("LIMIT", |(_, effect)| or_dash(effect.limit_w)),
+        ("IN FIRMWARE", |(_, effect)| {
+            if effect.offered { "yes" } else { "no" }.to_owned()
+        }),
+        ("PRIORITY", |(_, effect)| or_dash(effect.priority)),
+        ("CONFLICTS WITH", |(_, effect)| list(&effect.conflicts)),
     ];
-    table(header, rows)
+    table_of(&effects, columns)
         + "\nOf two conflicting profiles, the one with the smaller priority number is enforced.\n"
 }
 

@@ -2,7 +2,7 @@
 
 use api::calls::{CutDomain, ForgetNodes, ListEvents, ResetDomain, SetMode};
 use clap::{Args, Subcommand, ValueEnum};
-use libpower::protocol::operation::{Operation, OperationStatus};
+use libpower::protocol::operation::{Event, Operation, OperationStatus};
 use libpower::protocol::settings::Cut;
 use libpower::protocol::sync::Mode;
 use libpower::span::Span;
@@ -14,7 +14,7 @@ use crate::hook;
 use crate::operation::{self, perform};
 use crate::outcome::{Failure, Outcome};
 use crate::source::Source;
-use crate::table::table;
+use crate::table::{Column, table_of};
 use crate::values::{Hosts, future_time, hosts, past_time};
 
 #[derive(Subcommand)]
@@ -124,9 +124,8 @@ pub fn restore(source: &Source, args: RestoreArgs) -> Result<Outcome, Failure> {
         ..Operation::default()
     };
     for files in source.local_nodes(nodes.as_deref())? {
-        operation
-            .node_statuses
-            .insert(files.node.clone(), restore_here(source, &files.node));
+        let status = restore_here(source, &files.node);
+        operation.node_statuses.insert(files.node, status);
     }
     let ok = operation.node_statuses.values().all(|status| status.ok);
     operation.status = OperationStatus {
@@ -153,10 +152,8 @@ pub enum NodeCommand {
     },
 }
 
-pub fn node(
-    source: &Source,
-    NodeCommand::Forget { nodes }: NodeCommand,
-) -> Result<Outcome, Failure> {
+pub fn node(source: &Source, command: NodeCommand) -> Result<Outcome, Failure> {
+    let NodeCommand::Forget { nodes } = command;
     perform(source, &ForgetNodes { nodes: nodes.0 })
 }
 
@@ -175,13 +172,11 @@ pub fn events(source: &Source, args: EventsArgs) -> Result<Outcome, Failure> {
         since_ms: args.since,
         limit: args.limit,
     })?;
-    let rows = events.iter().map(|it| {
-        [
-            local_time(it.at_ms),
-            printable(&it.who),
-            printable(&it.what),
-        ]
-    });
-    let text = table(["WHEN", "WHO", "WHAT"], rows);
+    let columns: [Column<Event>; 3] = [
+        ("WHEN", |event| local_time(event.at_ms)),
+        ("WHO", |event| printable(&event.who)),
+        ("WHAT", |event| printable(&event.what)),
+    ];
+    let text = table_of(&events, columns);
     Ok(Outcome::new(&json!({"events": events}), text))
 }

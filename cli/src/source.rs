@@ -128,12 +128,9 @@ impl Source {
         Ok(nodes)
     }
 
-    fn local_states(
-        &self,
-        names: Option<&[String]>,
-    ) -> Result<Vec<(String, PublicState)>, Failure> {
+    fn local_states(&self, only: Option<&[String]>) -> Result<Vec<(String, PublicState)>, Failure> {
         let mut states = Vec::new();
-        for files in self.local_nodes(names)? {
+        for files in self.local_nodes(only)? {
             states.extend(files.public_state()?.map(|state| (files.node, state)));
         }
         Ok(states)
@@ -184,10 +181,8 @@ impl Source {
         }
         let state = self.local_states(Some(std::slice::from_ref(&node)))?.pop();
         let Some((_, state)) = state.filter(|(_, state)| !state.gpus.is_empty()) else {
-            return Err(Failure::Refused(format!(
-                "{node}: {}",
-                Obstacle::NoGpus(None)
-            )));
+            let why = Obstacle::NoGpus(None);
+            return Err(Failure::Refused(format!("{node}: {why}")));
         };
         let mut gpus = state.gpus.into_iter().zip(&state.inventory.gpus);
         let (view, gpu) = gpus.find(|(view, _)| view.index == index).ok_or_else(|| {

@@ -8,7 +8,7 @@ use libpower::text::count;
 use crate::display::{local_time, printable, watts};
 use crate::outcome::{Failure, Outcome};
 use crate::source::Source;
-use crate::table::table;
+use crate::table::{Column, table_of};
 
 /// The most lines of one kind. The JSON has them all.
 const MOST_LINES: usize = 5;
@@ -17,11 +17,8 @@ fn section<T>(title: &str, items: &[T], line: impl Fn(&T) -> String) -> String {
     if items.is_empty() {
         return String::new();
     }
-    let lines: String = items
-        .iter()
-        .take(MOST_LINES)
-        .map(|item| format!("  {}\n", printable(&line(item))))
-        .collect();
+    let shown = items.iter().take(MOST_LINES);
+    let lines = String::from_iter(shown.map(|item| format!("  {}\n", printable(&line(item)))));
     format!("\n{title}:\n{lines}{}", more(items.len()))
 }
 
@@ -62,9 +59,7 @@ pub fn run(source: &Source) -> Result<Outcome, Failure> {
     if status.domains.is_empty() {
         text += "No domain has a limit, so there is no budget.\n";
     } else {
-        let rows = status.domains.iter().take(MOST_LINES).map(domain_row);
-        text += &table(["DOMAIN", "LIMIT", "CHARGE", "DRAW", "HEADROOM"], rows);
-        text += &more(status.domains.len());
+        text += &domain_table(&status.domains);
     }
     if status.steering.gpus > 0 || status.steering.state == SteeringState::Off {
         text += &format!("\n{}\n", crate::steering::summary(&status.steering));
@@ -80,14 +75,15 @@ pub fn run(source: &Source) -> Result<Outcome, Failure> {
     Ok(Outcome::new(&status, text).with_faults(!status.healthy))
 }
 
-fn domain_row(domain: &DomainView) -> [String; 5] {
-    [
-        domain.name.clone(),
-        watts(domain.limit_w),
-        watts(Some(domain.charge_w)),
-        watts(domain.draw_w),
-        watts(domain.headroom_w),
-    ]
+fn domain_table(domains: &[DomainView]) -> String {
+    let columns: [Column<DomainView>; 5] = [
+        ("DOMAIN", |domain| domain.name.clone()),
+        ("LIMIT", |domain| watts(domain.limit_w)),
+        ("CHARGE", |domain| watts(Some(domain.charge_w))),
+        ("DRAW", |domain| watts(domain.draw_w)),
+        ("HEADROOM", |domain| watts(domain.headroom_w)),
+    ];
+    table_of(&domains[..domains.len().min(MOST_LINES)], columns) + &more(domains.len())
 }
 
 fn excess_line(domain: &DomainView) -> String {

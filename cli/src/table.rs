@@ -29,6 +29,15 @@ pub fn table<const N: usize>(
     text
 }
 
+/// A heading, and what stands beneath it for one item.
+pub type Column<'a, T> = (&'a str, fn(&T) -> String);
+
+/// A [`table`] with a row for each item.
+pub fn table_of<T, const N: usize>(items: &[T], columns: [Column<T>; N]) -> String {
+    let rows = items.iter().map(|item| columns.map(|(_, cell)| cell(item)));
+    table(columns.map(|(heading, _)| heading), rows)
+}
+
 fn is_figure(cell: &str) -> bool {
     let mut number = cell.trim_end_matches(" W").chars();
     number.all(|c| c.is_ascii_digit() || "-.".contains(c))

@@ -29,12 +29,9 @@ pub fn edit_with<T, E: Display>(
     parse: impl Fn(&str) -> Result<T, E>,
 ) -> Result<Edit<T>, String> {
     if text.eq_ignore_ascii_case("none") {
-        Ok(Edit::Clear)
-    } else {
-        parse(text)
-            .map(Edit::Set)
-            .map_err(|error| error.to_string())
+        return Ok(Edit::Clear);
     }
+    Ok(Edit::Set(parse(text).map_err(|error| error.to_string())?))
 }
 
 pub fn edit<T: FromStr<Err: Display>>(text: &str) -> Result<Edit<T>, String> {

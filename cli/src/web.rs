@@ -16,22 +16,18 @@ pub struct WebArgs {
 }
 
 fn browser_url(text: &str) -> Result<String, String> {
-    match text.trim().split_once("://") {
-        Some((scheme, rest))
-            if ["http", "https"].contains(&&*scheme.to_lowercase())
-                && !rest.is_empty()
-                && !rest.starts_with('/')
-                && !rest.contains(|c: char| {
-                    c.is_whitespace() || c.is_control() || "#?".contains(c)
-                }) =>
-        {
-            Ok(text.trim().to_owned())
-        }
-        _ => Err(format!(
-            "{} is not a server's address; write one such as http://localhost:6840",
-            quote(text)
-        )),
+    if let Some((scheme, rest)) = text.trim().split_once("://")
+        && ["http", "https"].contains(&&*scheme.to_lowercase())
+        && !rest.is_empty()
+        && !rest.starts_with('/')
+        && !rest.contains(|c: char| c.is_whitespace() || c.is_control() || "#?".contains(c))
+    {
+        return Ok(text.trim().to_owned());
     }
+    Err(format!(
+        "{} is not a server's address; write one such as http://localhost:6840",
+        quote(text)
+    ))
 }
 
 pub fn run(source: &Source, args: WebArgs) -> Result<Outcome, Failure> {

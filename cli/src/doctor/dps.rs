@@ -41,22 +41,16 @@ pub fn check(site: &Installation, config: &DpsConfig) -> CheckResult {
         (Some(url), _) => format!("at {url}"),
         (_, program) => format!("through {}", program.clone().unwrap_or_default().display()),
     };
-    let detail = format!(
-        "DPS answers {way}, and has {}, {} of them this cluster's",
-        count(groups.len(), "group"),
-        own.count()
-    );
+    let (all, own) = (count(groups.len(), "group"), own.count());
+    let detail = format!("DPS answers {way}, and has {all}, {own} of them this cluster's");
     let mut findings = Vec::from_iter(wrong_owner(config, dps.controller.uid));
     findings.extend(in_the_clear(config));
     if site.running.is_ok()
         && let Ok(orphans) = dps.orphans(&groups)
         && let Some(job) = orphans.first()
     {
-        let message = format!(
-            "DPS has {} whose job is gone, such as {}.",
-            count(orphans.len(), "group"),
-            names.of(*job)
-        );
+        let (all, first) = (count(orphans.len(), "group"), names.of(*job));
+        let message = format!("DPS has {all} whose job is gone, such as {first}.");
         let fix = "Run `gpupower-hook dps-cleanup` on the controller, and check that \
                    EpilogSlurmctld runs.";
         findings.push(Finding::warning(NAME, message, fix));

@@ -1,6 +1,6 @@
 //! The four hooks and PrologFlags.
 
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use gres_check::rules::{Finding, Severity};
@@ -36,11 +36,8 @@ const FLAGS: [(&str, &str); 2] = [
 ];
 
 pub fn check(site: &Installation) -> CheckResult {
-    let mut findings: Vec<Finding> = HOOKS
-        .iter()
-        .filter_map(|(key, loss)| hook_fault(site, key, loss))
-        .collect();
-    findings.extend(flags_fault(site));
+    let faults = HOOKS.map(|(key, loss)| hook_fault(site, key, loss));
+    let findings = faults.into_iter().flatten().chain(flags_fault(site));
     CheckResult::new(NAME, "all four hooks and PrologFlags are set", findings)
 }
 
@@ -51,13 +48,9 @@ fn programs(hook: Pair) -> Vec<PathBuf> {
 
 /// The hook program on this machine, if slurm.conf names it directly.
 pub fn installed_program(site: &Installation) -> Option<PathBuf> {
-    let named = HOOKS
-        .iter()
-        .flat_map(|(key, _)| site.all_settings(key))
-        .flat_map(programs);
-    named
-        .filter_map(|path| path.canonicalize().ok())
-        .find(|path| path.ends_with(PROGRAM))
+    let lines = HOOKS.iter().flat_map(|(key, _)| site.all_settings(key));
+    let mut paths = lines.flat_map(programs).flat_map(std::fs::canonicalize);
+    paths.find(|path| path.ends_with(PROGRAM))
 }
 
 /// The program itself under any name, or a script that calls it.
@@ -82,10 +75,7 @@ fn hook_fault(site: &Installation, key: &str, loss: &str) -> Option<Finding> {
         let Some(path) = programs(line).into_iter().find(|path| runs_gpupower(path)) else {
             continue;
         };
-        if path
-            .metadata()
-            .is_ok_and(|file| file.permissions().mode() & 0o111 == 0)
-        {
+        if path.metadata().is_ok_and(|file| file.mode() & 0o111 == 0) {
             let message = format!("{key} is {}, which is not executable.", path.display());
             let fix = format!("Run `chmod 755 {}`.", path.display());
             return Some(Finding::error(NAME, message, fix).at(line));
@@ -194,11 +184,8 @@ fn flags_fault(site: &Installation) -> Option<Finding> {
     let mut flags = Vec::from_iter(written.split(',').filter(|flag| !flag.is_empty()));
     flags.extend(missing.iter().filter(|flag| !has_flag(written, flag)));
     let flags = flags.join(",");
-    let message = format!(
-        "PrologFlags lacks {}, so {}.",
-        missing.join(" and "),
-        losses.join(", and ")
-    );
+    let (missing, losses) = (missing.join(" and "), losses.join(", and "));
+    let message = format!("PrologFlags lacks {missing}, so {losses}.");
     let fix = format!("Write PrologFlags={flags} in slurm.conf, {RECONFIGURE}");
     Some(Finding::error(NAME, message, fix).at(line))
 }

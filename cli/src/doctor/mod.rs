@@ -88,29 +88,21 @@ pub fn run(config: Option<&Path>) -> Result<Outcome, Failure> {
         Err(unreadable @ (ConfigError::Missing { .. } | ConfigError::Unreadable { .. })) => {
             return Err(Failure::bad_input(unreadable));
         }
-        Err(invalid) => vec![CheckResult::failed(Finding::error(
-            "config",
-            invalid,
-            "Correct that line; nothing else can be checked until then.",
-        ))],
+        Err(invalid) => {
+            let fix = "Correct that line; nothing else can be checked until then.";
+            vec![CheckResult::failed(Finding::error("config", invalid, fix))]
+        }
     };
     let findings: Vec<&Finding> = checks.iter().flat_map(|check| &check.findings).collect();
     let mut text = String::new();
-    for CheckResult {
-        name,
-        status,
-        detail,
-        ..
-    } in &checks
-    {
-        let _ = writeln!(text, "{status:<8} {name:<7} {}", printable(detail));
+    for check in &checks {
+        let detail = printable(&check.detail);
+        let _ = writeln!(text, "{:<8} {:<7} {detail}", check.status, check.name);
     }
     for finding in &findings {
         let _ = write!(text, "\n{}", gres::text::finding(finding));
     }
-    let has_errors = findings
-        .iter()
-        .any(|finding| finding.severity == Severity::Error);
+    let has_errors = findings.iter().any(|it| it.severity == Severity::Error);
     let answer = serde_json::json!({"checks": checks, "findings": findings});
     Ok(Outcome::new(&answer, text).with_faults(has_errors))
 }
@@ -131,11 +123,9 @@ fn examine(config: Config) -> Vec<CheckResult> {
             return checks;
         }
     };
-    checks.extend([
-        site.controller_check(),
-        plugin::check(&site),
-        hooks::check(&site),
-    ]);
+    checks.push(site.controller_check());
+    checks.push(plugin::check(&site));
+    checks.push(hooks::check(&site));
     let source = Source::of(site.config.clone());
     checks.extend(services::check(&site, source.as_ref()));
     checks.push(pools::check(&site, source.as_ref().ok()));

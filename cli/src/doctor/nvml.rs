@@ -33,16 +33,7 @@ struct ProbedGpu {
 }
 
 pub fn check(site: &Installation) -> CheckResult {
-    let slurmd_user = site
-        .setting("SlurmdUser")
-        .filter(|user| !["root", "0"].contains(&user.value))
-        .map(|user| {
-            let message = format!(
-                "slurmd runs its hooks as {}, and NVML lets only root change a GPU.",
-                user.value
-            );
-            Finding::error(NAME, message, "Write SlurmdUser=root.").at(user)
-        });
+    let slurmd_user = unprivileged_slurmd(site);
     let Some(node) = &site.local_node else {
         return slurmd_user.map_or_else(
             || CheckResult::skipped(NAME, "this machine is not a GPU node; run this on one too"),
@@ -76,6 +67,16 @@ pub fn check(site: &Installation) -> CheckResult {
     CheckResult::new(NAME, detail, findings.chain(slurmd_user))
 }
 
+fn unprivileged_slurmd(site: &Installation) -> Option<Finding> {
+    let setting = site.setting("SlurmdUser")?;
+    let user = setting.value;
+    if ["root", "0"].contains(&user) {
+        return None;
+    }
+    let message = format!("slurmd runs its hooks as {user}, and NVML lets only root change a GPU.");
+    Some(Finding::error(NAME, message, "Write SlurmdUser=root.").at(setting))
+}
+
 fn probe(site: &Installation, node: &str) -> Result<ProbeOutput, String> {
     let program = installed_program(site).unwrap_or_else(hook::program);
     let command = hook::command(&program, &["probe", "--json"], &site.config, node);
@@ -98,11 +99,11 @@ fn judge(probe: &ProbeOutput) -> Vec<Finding> {
         let message = "No GPUs found: NVML loads, but shows none on this node.";
         return vec![Finding::error(NAME, message, CHECK_DRIVER)];
     }
-    let mut findings: Vec<Finding> = probe
-        .unreadable
-        .iter()
-        .map(|index| Finding::error(NAME, format!("NVML cannot open GPU {index}."), LOST))
-        .collect();
+    let mut findings = Vec::new();
+    for index in &probe.unreadable {
+        let message = format!("NVML cannot open GPU {index}.");
+        findings.push(Finding::error(NAME, message, LOST));
+    }
     for gpu in &probe.gpus {
         if let Some(why) = &gpu.error {
             let message = format!("NVML cannot read GPU {}: {why}", gpu.index);
@@ -134,12 +135,10 @@ fn cold_driver(site: &Installation, node: &str, probe: &ProbeOutput) -> Option<F
     if has_agent || probe.gpus.iter().all(|gpu| gpu.persistence != Some(false)) {
         return None;
     }
-    Some(Finding::warning(
-        NAME,
-        "Persistence mode is off and no agent has run here, so each job waits for the driver to \
-         start, which takes seconds for each GPU.",
-        "Run nvidia-persistenced, or `gpupower-hook agent`.",
-    ))
+    let message = "Persistence mode is off and no agent has run here, so each job waits for the \
+                   driver to start, which takes seconds for each GPU.";
+    let fix = "Run nvidia-persistenced, or `gpupower-hook agent`.";
+    Some(Finding::warning(NAME, message, fix))
 }
 
 /// Only root's own rights say something about those of the hooks.

@@ -50,22 +50,20 @@ fn is_our_library(path: &str) -> bool {
 }
 
 pub fn check(site: &Installation) -> CheckResult {
-    let plugstack = site.slurm_conf.with_file_name("").join(
-        site.setting("PlugStackConfig")
-            .map_or("plugstack.conf", |path| path.value),
-    );
+    let setting = site.setting("PlugStackConfig");
+    let name = setting.map_or("plugstack.conf", |path| path.value);
+    let plugstack = site.slurm_conf.with_file_name("").join(name);
     let entries = entries(&plugstack, 0);
     let Some(entry) = entries.first() else {
         let message = format!(
             "{} does not list the plugin, so srun and sbatch do not know --gpu-power-profile.",
             plugstack.display()
         );
+        let library = super::prefix().join("lib/slurm/libspank_gpupower.so");
         let fix = format!(
             "Add this line to it, wherever srun, sbatch, salloc or slurmd runs: required {} \
              config=/etc/gpupower/gpupower.toml",
-            super::prefix()
-                .join("lib/slurm/libspank_gpupower.so")
-                .display()
+            library.display()
         );
         return CheckResult::failed(Finding {
             file: Some(plugstack),
@@ -76,11 +74,10 @@ pub fn check(site: &Installation) -> CheckResult {
     if let Some(path) = words(&entry.text).find_map(|word| word.strip_prefix("config="))
         && let Err(why) = Config::load(Some(Path::new(path)))
     {
-        findings.push(Finding::error(
-            NAME,
-            format!("The plugin cannot use its config: {why}"),
-            "Point config= at the gpupower.toml that the hooks read, and let every user read it.",
-        ));
+        let message = format!("The plugin cannot use its config: {why}");
+        let fix =
+            "Point config= at the gpupower.toml that the hooks read, and let every user read it.";
+        findings.push(Finding::error(NAME, message, fix));
     }
     if words(&entry.text).next() == Some("optional") {
         let message = "The plugin is optional, so if it stops loading after an upgrade, jobs go \
@@ -92,14 +89,10 @@ pub fn check(site: &Installation) -> CheckResult {
         let message = "The plugin is listed twice, so its options collide.";
         Finding::error(NAME, message, "Remove this line.").on(again.clone())
     });
-    let findings = findings
-        .into_iter()
-        .map(|finding| finding.on(entry.clone()));
-    CheckResult::new(
-        NAME,
-        "sbatch loads it and offers --gpu-power-profile",
-        findings.chain(repeated).chain(newer_release(site)),
-    )
+    let findings = findings.into_iter().map(|it| it.on(entry.clone()));
+    let findings = findings.chain(repeated).chain(newer_release(site));
+    let detail = "sbatch loads it and offers --gpu-power-profile";
+    CheckResult::new(NAME, detail, findings)
 }
 
 fn newer_release(site: &Installation) -> Option<Finding> {
@@ -110,15 +103,13 @@ fn newer_release(site: &Installation) -> Option<Finding> {
             && version.is_newer_than_known()
         {
             let SlurmVersion { year, month, .. } = SlurmVersion::NEWEST;
-            return Some(Finding::warning(
-                NAME,
-                format!(
-                    "{program} is from Slurm {version}, and the newest release that this gpupower \
-                     knows is {year}.{month:02}."
-                ),
-                "Upgrade gpupower. Until then, check a test job with `gpupower job`; if the plugin \
-                 disturbs jobs, add the word disabled to its line in plugstack.conf.",
-            ));
+            let message = format!(
+                "{program} is from Slurm {version}, and the newest release that this gpupower \
+                 knows is {year}.{month:02}."
+            );
+            let fix = "Upgrade gpupower. Until then, check a test job with `gpupower job`; if the \
+                       plugin disturbs jobs, add the word disabled to its line in plugstack.conf.";
+            return Some(Finding::warning(NAME, message, fix));
         }
     }
     None
@@ -126,18 +117,13 @@ fn newer_release(site: &Installation) -> Option<Finding> {
 
 fn disabled(entry: &SourceLine) -> Finding {
     if words(&entry.text).skip(2).any(|word| word == "disabled") {
-        return Finding::warning(
-            NAME,
-            "The plugin is disabled, so the GPU power options have no effect.",
-            "Remove the word disabled from this line.",
-        );
+        let message = "The plugin is disabled, so the GPU power options have no effect.";
+        return Finding::warning(NAME, message, "Remove the word disabled from this line.");
     }
-    Finding::error(
-        NAME,
-        "The plugin has disabled itself, because this Slurm lacks a function that it needs. The \
-         GPU power options have no effect.",
-        "Upgrade gpupower. `srun --test-only --gpu-power-strict true` names the function.",
-    )
+    let message = "The plugin has disabled itself, because this Slurm lacks a function that it \
+                   needs. The GPU power options have no effect.";
+    let fix = "Upgrade gpupower. `srun --test-only --gpu-power-strict true` names the function.";
+    Finding::error(NAME, message, fix)
 }
 
 /// Slurm's own client is the judge: it lists a plugin's options only once it has loaded it.

@@ -40,11 +40,8 @@ pub fn check(site: &Installation, source: Option<&Source>) -> CheckResult {
                       not check --account";
         return CheckResult::passed("pools", detail);
     }
-    let warning = Finding::warning(
-        "pools",
-        "Slurm checks --account only when it enforces associations, and this cluster does not, so \
-         any user can reach any pool by naming its account.",
-        "Run slurmdbd, and set AccountingStorageEnforce=associations in slurm.conf.",
-    );
-    CheckResult::failed(warning.at(configured))
+    let message = "Slurm checks --account only when it enforces associations, and this cluster \
+                   does not, so any user can reach any pool by naming its account.";
+    let fix = "Run slurmdbd, and set AccountingStorageEnforce=associations in slurm.conf.";
+    CheckResult::failed(Finding::warning("pools", message, fix).at(configured))
 }

@@ -78,10 +78,8 @@ fn munge_round_trip(config: &Config) -> Result<(), MungeError> {
 /// As in semantic versioning: before 1.0, the minor number must agree too.
 fn is_compatible(theirs: &str, ours: &str) -> bool {
     let parts = if ours.starts_with("0.") { 2 } else { 1 };
-    theirs
-        .split('.')
-        .take(parts)
-        .eq(ours.split('.').take(parts))
+    let [theirs, ours] = [theirs, ours].map(|version| version.split('.').take(parts));
+    theirs.eq(ours)
 }
 
 /// Merges equal findings about single nodes.

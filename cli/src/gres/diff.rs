@@ -13,12 +13,8 @@ pub fn patch(checked: &Checked) -> String {
     let findings = &checked.report.findings;
     let mut comments = Vec::new();
     for finding in findings {
-        comments.push(format!(
-            "{}: {}: {}",
-            finding.severity.name(),
-            finding.nodes,
-            finding.message
-        ));
+        let (severity, nodes) = (finding.severity.name(), &finding.nodes);
+        comments.push(format!("{severity}: {nodes}: {}", finding.message));
         let done = if finding.edits.is_empty() {
             "Not in this patch"
         } else {
@@ -34,21 +30,13 @@ pub fn patch(checked: &Checked) -> String {
         }
     }
     let patches = by_file(findings);
-    let paths: Vec<PathBuf> = patches
-        .iter()
-        .map(|patch| resolved(&patch.file.path))
-        .collect();
-    let base = base_folder(
-        checked.slurm_conf.as_deref().unwrap_or(Path::new("")),
-        &paths,
-    );
+    let paths = Vec::from_iter(patches.iter().map(|patch| resolved(&patch.file.path)));
+    let slurm_conf = checked.slurm_conf.as_deref().unwrap_or(Path::new(""));
+    let base = base_folder(slurm_conf, &paths);
     if !patches.is_empty() {
         comments.push(format!("Apply in {} with: patch -p1", base.display()));
     }
-    let mut text: String = comments
-        .iter()
-        .map(|comment| format!("# {}\n", printable(comment)))
-        .collect();
+    let mut text = String::from_iter(comments.iter().map(|it| format!("# {}\n", printable(it))));
     for (patch, path) in patches.iter().zip(&paths) {
         let name = path.strip_prefix(&base).unwrap_or(path).to_string_lossy();
         // A tab marks the end of a name that has blanks.
@@ -82,9 +70,7 @@ fn base_folder(slurm_conf: &Path, files: &[PathBuf]) -> PathBuf {
         Some(folder) if folder.is_absolute() => resolved(folder),
         _ => resolved(Path::new(".")),
     };
-    start
-        .ancestors()
-        .find(|folder| files.iter().all(|file| file.starts_with(folder)))
-        .unwrap_or(&start)
-        .to_owned()
+    let mut folders = start.ancestors();
+    let common = folders.find(|folder| files.iter().all(|file| file.starts_with(folder)));
+    common.unwrap_or(&start).to_owned()
 }

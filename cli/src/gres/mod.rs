@@ -74,16 +74,10 @@ struct CheckOutput<'a> {
     patch: Option<String>,
 }
 
-pub fn run(
-    GresCommand::Check(args): GresCommand,
-    config: Option<&Path>,
-) -> Result<Outcome, Failure> {
-    let nodes = args
-        .nodes
-        .as_deref()
-        .map(hostlist::expand)
-        .transpose()
-        .map_err(|error| Failure::BadInput(format!("--nodes: {error}")))?;
+pub fn run(command: GresCommand, config: Option<&Path>) -> Result<Outcome, Failure> {
+    let GresCommand::Check(args) = command;
+    let nodes = args.nodes.as_deref().map(hostlist::expand).transpose();
+    let nodes = nodes.map_err(|error| Failure::BadInput(format!("--nodes: {error}")))?;
     if nodes.as_ref().is_some_and(Vec::is_empty) {
         return Err(Failure::bad_input(
             "--nodes names no node; write a hostlist such as gpu[01-08]",

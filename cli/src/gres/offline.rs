@@ -42,9 +42,8 @@ struct NodeFile {
 
 impl NodeFile {
     fn parse(argument: &str) -> Result<NodeFile, String> {
-        let parts = argument
-            .split_once('=')
-            .filter(|(nodes, path)| !nodes.is_empty() && !path.is_empty());
+        let parts = argument.split_once('=');
+        let parts = parts.filter(|(nodes, path)| !nodes.is_empty() && !path.is_empty());
         let (nodes, path) =
             parts.ok_or("name the node that the output came from, as in gpu01=output.txt")?;
         Ok(NodeFile {

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use gres_check::rules::{Finding, Severity};
 use libpower::hostlist;
+use slurm::version::SlurmVersion;
 
 use super::Checked;
 use crate::display;
@@ -15,11 +16,7 @@ const MAX_SHOWN_CHARS: usize = 400;
 
 pub fn report(checked: &Checked) -> String {
     let report = &checked.report;
-    let mut text: String = report
-        .findings
-        .iter()
-        .map(|found| finding(found) + "\n")
-        .collect();
+    let mut text = String::from_iter(report.findings.iter().map(|found| finding(found) + "\n"));
     for note in &checked.notes {
         let _ = writeln!(text, "Note: {}", printable(note));
     }
@@ -46,17 +43,10 @@ pub fn report(checked: &Checked) -> String {
         ""
     };
     let nodes = libpower::text::count(report.nodes_checked, "node");
-    let version = report.version;
-    let _ = writeln!(
-        text,
-        "Checked {nodes} by the rules of Slurm {}.{:02}{assumed}: {verdict}.",
-        version.year, version.month
-    );
-    if report
-        .findings
-        .iter()
-        .any(|finding| !finding.edits.is_empty())
-    {
+    let SlurmVersion { year, month, .. } = report.version;
+    text +=
+        &format!("Checked {nodes} by the rules of Slurm {year}.{month:02}{assumed}: {verdict}.\n");
+    if report.findings.iter().any(|it| !it.edits.is_empty()) {
         text += "--diff prints the fixes as a patch.\n";
     }
     text
@@ -73,10 +63,8 @@ pub fn finding(finding: &Finding) -> String {
     }
     if !finding.other_lines.is_empty() {
         let others = hostlist::compress(finding.other_lines.iter().map(usize::to_string));
-        lines.push(format!(
-            "  also at line {}",
-            shortened(others.trim_matches(['[', ']']))
-        ));
+        let others = shortened(others.trim_matches(['[', ']']));
+        lines.push(format!("  also at line {others}"));
     }
     if let Some(place) = &finding.related {
         lines.push(source_line(&place.file, place.line, &place.text));

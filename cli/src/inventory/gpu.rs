@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use crate::display::{list, or_dash, printable};
 use crate::outcome::{Failure, Outcome};
 use crate::source::Source;
-use crate::table::table;
+use crate::table::{Column, table_of};
 
 #[derive(Args)]
 pub struct GpuArgs {
@@ -51,15 +51,13 @@ fn memory(mebibytes: Option<u64>) -> String {
 
 fn assignment(gpu: &GpuView) -> String {
     let usage = gpu.usage();
+    let (assigned, all) = (usage.partitions_assigned, usage.partitions);
     match (gpu.assignment, &gpu.group) {
         (Assignment::None, _) => "unassigned".to_owned(),
         (Assignment::Whole, Some(group)) => format!("whole GPU, to {group}"),
         (Assignment::Whole, None) => "whole GPU".to_owned(),
         (Assignment::Shared, _) => "shared, by shards or MPS".to_owned(),
-        (Assignment::Partitions, _) => format!(
-            "{} of {} partitions",
-            usage.partitions_assigned, usage.partitions
-        ),
+        (Assignment::Partitions, _) => format!("{assigned} of {all} partitions"),
     }
 }
 
@@ -77,26 +75,15 @@ fn workload(workload: &Workload) -> String {
     format!("{}, {}", printable(&what), workload.state)
 }
 
-fn partition(partition: &PartitionView) -> [String; 7] {
-    let group = partition
-        .group
-        .iter()
-        .map(|name| format!("resource group {name}"));
-    let jobs = partition.jobs.iter().map(|id| format!("job {id}"));
-    let users = Vec::from_iter(group.chain(jobs));
-    [
-        partition.index.to_string(),
-        partition.profile.clone(),
-        memory(partition.memory_mib),
-        or_dash(partition.encoders),
-        or_dash(partition.decoders),
-        partition.uuid.clone(),
-        if users.is_empty() {
-            "unassigned".to_owned()
-        } else {
-            users.join(", ")
-        },
-    ]
+fn users(partition: &PartitionView) -> String {
+    let mut users = Vec::from_iter(partition.jobs.iter().map(|id| format!("job {id}")));
+    if let Some(name) = &partition.group {
+        users.insert(0, format!("resource group {name}"));
+    }
+    if users.is_empty() {
+        return "unassigned".to_owned();
+    }
+    users.join(", ")
 }
 
 fn describe(details: &GpuDetails) -> String {
@@ -105,15 +92,14 @@ fn describe(details: &GpuDetails) -> String {
     if let (Some(min), Some(max)) = (gpu.min_w, gpu.max_w) {
         limit += &format!(" (from {min} to {max})");
     }
+    let device_file = details.minor.map(|minor| format!("/dev/nvidia{minor}"));
+    let utilization = gpu.utilization_pct.map(|share| format!("{share}%"));
     let mut facts = vec![
         ("Name", gpu.model.clone()),
         ("UUID", gpu.uuid.clone()),
         ("Manufacturer", details.manufacturer.clone()),
         ("PCI location", or_dash(details.pci_bus_id.as_ref())),
-        (
-            "Device file",
-            or_dash(details.minor.map(|minor| format!("/dev/nvidia{minor}"))),
-        ),
+        ("Device file", or_dash(device_file)),
         ("Driver", details.driver.clone()),
         ("Memory", memory(details.memory_mib)),
         ("MIG", or_dash(details.mig_mode.as_ref())),
@@ -121,10 +107,7 @@ fn describe(details: &GpuDetails) -> String {
         ("Default limit", or_dash(gpu.default_w)),
         ("Site limit", or_dash(gpu.site_limit_w)),
         ("Draw", or_dash(gpu.draw_w)),
-        (
-            "Utilization",
-            or_dash(gpu.utilization_pct.map(|share| format!("{share}%"))),
-        ),
+        ("Utilization", or_dash(utilization)),
         ("Profiles", list(&gpu.enforced_profiles)),
         ("State", gpu.state.to_string()),
         ("Assignment", assignment(gpu)),
@@ -132,12 +115,9 @@ fn describe(details: &GpuDetails) -> String {
     if let Some(limit) = gpu.module_limit_w {
         facts.push(("Grace module", format!("{limit}, with its CPU and memory")));
     }
-    facts.extend(
-        details
-            .workloads
-            .iter()
-            .map(|it| ("Workload", workload(it))),
-    );
+    for each in &details.workloads {
+        facts.push(("Workload", workload(each)));
+    }
     if details.workloads.is_empty() {
         facts.push(("Workload", "none".to_owned()));
     }
@@ -150,16 +130,16 @@ fn describe(details: &GpuDetails) -> String {
         text += &format!("  {name:<14}{value}\n");
     }
     if !gpu.partitions.is_empty() {
-        let header = [
-            "PARTITION",
-            "PROFILE",
-            "MEMORY",
-            "ENCODERS",
-            "DECODERS",
-            "UUID",
-            "ASSIGNMENT",
+        let columns: [Column<PartitionView>; 7] = [
+            ("PARTITION", |it| it.index.to_string()),
+            ("PROFILE", |it| it.profile.clone()),
+            ("MEMORY", |it| memory(it.memory_mib)),
+            ("ENCODERS", |it| or_dash(it.encoders)),
+            ("DECODERS", |it| or_dash(it.decoders)),
+            ("UUID", |it| it.uuid.clone()),
+            ("ASSIGNMENT", users),
         ];
-        text += &format!("\n{}", table(header, gpu.partitions.iter().map(partition)));
+        text += &format!("\n{}", table_of(&gpu.partitions, columns));
     }
     for notice in &details.notices {
         text += &format!("\n{}: {}\n", gpu.node, printable(notice));

@@ -64,10 +64,7 @@ pub fn run(source: &Source, command: MigCommand, json: bool) -> Result<Outcome, 
             })?;
             if args.dry_run {
                 let verdict = plan.refusal.as_deref().unwrap_or("it would be carried out");
-                let text = format!(
-                    "{}\nDry run, nothing changed: {verdict}",
-                    describe_plan(&plan)
-                );
+                let text = describe_plan(&plan) + &format!("\nDry run, nothing changed: {verdict}");
                 return Ok(Outcome::new(&plan, text).with_faults(plan.refusal.is_some()));
             }
             if let Some(refusal) = plan.refusal {
@@ -145,12 +142,7 @@ fn describe_plan(plan: &MigPlan) -> String {
     };
     if !alike.is_empty() {
         let rows = alike.into_iter().map(|((from, to), (names, gpus))| {
-            [
-                fold(names),
-                gpus.to_string(),
-                from.to_owned(),
-                to.to_owned(),
-            ]
+            [fold(names), gpus.to_string(), from.into(), to.into()]
         });
         text += &table(["NODES", "GPUS", "EACH IS", "BECOMES"], rows);
     }
@@ -182,11 +174,8 @@ fn describe_change(change: &MigChangeView) -> String {
             "\nThe nodes may still be drained, and gpupowerd keeps trying to resume them: {trouble}\n"
         );
     }
-    if change
-        .nodes
-        .iter()
-        .any(|node| node.result == NodeVerdict::NeedsReset)
-    {
+    let mut results = change.nodes.iter().map(|node| &node.result);
+    if results.any(|result| *result == NodeVerdict::NeedsReset) {
         text += "\nAfter the reset, `gpupower mig status` prints those nodes' lines for Slurm.\n";
     }
     if !change.lines.slurm_conf.is_empty() {
@@ -196,10 +185,8 @@ fn describe_change(change: &MigChangeView) -> String {
 }
 
 fn describe_lines(lines: &ConfLines, keep_drained: bool) -> String {
-    let mut text = format!(
-        "\n# slurm.conf\n{}\n\n# gres.conf\n",
-        lines.slurm_conf.join("\n")
-    );
+    let slurm_conf = lines.slurm_conf.join("\n");
+    let mut text = format!("\n# slurm.conf\n{slurm_conf}\n\n# gres.conf\n");
     text.extend(lines.gres_conf.iter().map(|line| format!("{line}\n")));
     text.push('\n');
     if !lines.replaces.is_empty() {

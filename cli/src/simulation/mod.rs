@@ -79,10 +79,10 @@ pub struct SimulateArgs {
 }
 
 fn gpu_limit(text: &str) -> Result<Watts, &'static str> {
-    let watts = parse_power(text)
-        .ok()
-        .filter(|w| (10.0..=10_000.0).contains(w));
-    (watts.map(|watts| Watts(watts as u32))).ok_or("write watts from 10W to 10kW, such as 700W")
+    match parse_power(text) {
+        Ok(watts @ 10.0..=10_000.0) => Ok(Watts(watts as u32)),
+        _ => Err("write watts from 10W to 10kW, such as 700W"),
+    }
 }
 
 fn share(text: &str) -> Result<f64, &'static str> {
@@ -101,17 +101,13 @@ impl SimulateArgs {
                 "--gpu-min {min} is above --gpu-max {max}"
             )));
         }
-        SimCluster::new(site, self.gpus as usize, LimitRange { min, max }, budget).map_err(
-            |error| {
-                let hint = match budget {
-                    Amount::Watts(Watts(number @ ..=100)) => {
-                        format!(" (for a share, write {number}%)")
-                    }
-                    _ => String::new(),
-                };
-                Failure::BadInput(format!("{error}{hint}"))
-            },
-        )
+        let range = LimitRange { min, max };
+        SimCluster::new(site, self.gpus as usize, range, budget).map_err(|error| {
+            Failure::BadInput(match budget {
+                Amount::Watts(Watts(n @ ..=100)) => format!("{error} (for a share, write {n}%)"),
+                _ => error.to_string(),
+            })
+        })
     }
 
     fn workload(&self) -> BusyPattern {

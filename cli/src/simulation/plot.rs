@@ -37,6 +37,10 @@ struct Axis {
 }
 
 impl Axis {
+    fn new(title: &'static str, from: f64, to: f64) -> Axis {
+        Axis { title, from, to }
+    }
+
     fn share(&self, value: f64) -> f64 {
         (value - self.from) / (self.to - self.from)
     }
@@ -45,10 +49,9 @@ impl Axis {
     fn ticks(&self) -> impl Iterator<Item = (f64, String)> {
         let rough = (self.to - self.from) / 7.0;
         let exponent = rough.log10().floor();
-        let mut steps = [1.0, 2.0, 5.0]
-            .map(|n| n * 10f64.powf(exponent))
-            .into_iter();
-        let step = (steps.find(|step| *step >= rough)).unwrap_or(10f64.powf(exponent + 1.0));
+        let steps = [1.0, 2.0, 5.0].map(|n| n * 10f64.powf(exponent));
+        let step = steps.into_iter().find(|step| *step >= rough);
+        let step = step.unwrap_or(10f64.powf(exponent + 1.0));
         let digits = (-step.log10().floor()).max(0.0) as usize;
         let numbers = (self.from / step).ceil() as i64..=(self.to / step) as i64;
         numbers.map(move |n| (n as f64 * step, format!("{:.digits$}", n as f64 * step)))
@@ -129,16 +132,8 @@ fn draw_over_time(cluster: &SimCluster, results: &Results) -> Chart {
         ..259_200.0 => ("hours", 3600.0),
         _ => ("days", 86_400.0),
     };
-    let x = Axis {
-        title,
-        from: 0.0,
-        to: length_s / unit_s,
-    };
-    let y = Axis {
-        title: "highest draw (kW)",
-        from: 0.0,
-        to: highest_w * 1.08 / 1e3,
-    };
+    let x = Axis::new(title, 0.0, length_s / unit_s);
+    let y = Axis::new("highest draw (kW)", 0.0, highest_w * 1.08 / 1e3);
     let mut chart = Chart::new(70.0, "Draw against the limit (a model)", x, y);
     for (strategy, result) in shown.iter().zip(all) {
         let points = result.draw.peaks_w.iter().enumerate().map(|(at, watts)| {
@@ -154,20 +149,12 @@ fn draw_over_time(cluster: &SimCluster, results: &Results) -> Chart {
 
 fn work_against_budget(cluster: &SimCluster, sweep: &BudgetSweep) -> Chart {
     let budgets_kw = sweep.points.iter().map(|(watts, _)| watts / 1e3);
-    let x = Axis {
-        title: "budget (kW)",
-        from: budgets_kw.clone().fold(f64::INFINITY, f64::min) * 0.97,
-        to: budgets_kw.clone().fold(0.0, f64::max) * 1.01,
-    };
-    let y = Axis {
-        title: "work (% of uncapped)",
-        from: 0.0,
-        to: 105.0,
-    };
-    let title = format!(
-        "Work against budget (a model, with the queue kept full for {})",
-        seconds(sweep.window_s)
-    );
+    let lowest_kw = budgets_kw.clone().fold(f64::INFINITY, f64::min);
+    let highest_kw = budgets_kw.clone().fold(0.0, f64::max);
+    let x = Axis::new("budget (kW)", lowest_kw * 0.97, highest_kw * 1.01);
+    let y = Axis::new("work (% of uncapped)", 0.0, 105.0);
+    let window = seconds(sweep.window_s);
+    let title = format!("Work against budget (a model, with the queue kept full for {window})");
     let mut chart = Chart::new(450.0, &title, x, y);
     for strategy in Strategy::ALL {
         let shares = sweep.points.iter().map(|(_, all)| all[strategy as usize]);

@@ -98,31 +98,27 @@ impl Comparison {
             self.budget_w / 1e3
         );
         let whole = self.policies[Strategy::Uncapped as usize].work_done;
-        let rows = Strategy::ALL
-            .iter()
-            .zip(&self.policies)
-            .map(|(strategy, row)| {
-                [
-                    strategy.to_string(),
-                    row.gpus.to_string(),
-                    format!("{:.1}", row.work_done),
-                    format!("{:.1}", row.work_done / whole * 100.0),
-                    format!("{:.1}", row.energy_kwh),
-                    or_dash(row.mean_slowdown.map(|mean| format!("{mean:.3}"))),
-                    or_dash(row.p99_slowdown.map(|p99| format!("{p99:.3}"))),
-                    format!("{:.1}", row.peak_w / 1e3),
-                ]
-            });
+        let rows = Strategy::ALL.map(|strategy| {
+            let row = &self.policies[strategy as usize];
+            [
+                strategy.to_string(),
+                row.gpus.to_string(),
+                format!("{:.1}", row.work_done),
+                format!("{:.1}", row.work_done / whole * 100.0),
+                format!("{:.1}", row.energy_kwh),
+                or_dash(row.mean_slowdown.map(|mean| format!("{mean:.3}"))),
+                or_dash(row.p99_slowdown.map(|p99| format!("{p99:.3}"))),
+                format!("{:.1}", row.peak_w / 1e3),
+            ]
+        });
         #[rustfmt::skip]
         let header = ["POLICY", "GPUS", "WORK GPU-h", "WORK %", "ENERGY kWh", "SLOWDOWN", "P99", "PEAK kW"];
         text += &table(header, rows);
         text += &match (self.window_s, self.steered_gain_over_fewer_gpus) {
             (_, None) => "\nNot even one GPU fits at full power.\n".to_owned(),
             (Some(_), Some(gain)) => {
-                format!(
-                    "\nWork of steered against fewer-gpus: {:+.1}%\n",
-                    gain * 100.0
-                )
+                let percent = gain * 100.0;
+                format!("\nWork of steered against fewer-gpus: {percent:+.1}%\n")
             }
             (None, _) => "\nEvery job runs to its end, so the cost shows as slowdown. --saturate \
                           compares work.\n"

@@ -22,11 +22,7 @@ impl Results {
 pub fn replay_all(title: &str, scenarios: &[Scenario]) -> Vec<Results> {
     let is_terminal = std::io::stderr().is_terminal();
     let pause = Duration::from_secs(if is_terminal { 1 } else { 3 });
-    let percents = Vec::from_iter(
-        scenarios
-            .iter()
-            .map(|_| Strategy::ALL.map(|_| AtomicU32::new(0))),
-    );
+    let percents = Vec::from_iter(scenarios.iter().map(|_| <[AtomicU32; 6]>::default()));
     // Nothing is sent: the channel closes with the last replay.
     let (running, all_done) = mpsc::channel::<()>();
     std::thread::scope(|scope| {
@@ -45,10 +41,7 @@ pub fn replay_all(title: &str, scenarios: &[Scenario]) -> Vec<Results> {
         drop(running);
         let mut has_shown = false;
         while all_done.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
-            let each = percents
-                .iter()
-                .flatten()
-                .map(|percent| percent.load(Relaxed));
+            let each = percents.iter().flatten().map(|it| it.load(Relaxed));
             let end = if is_terminal { '\r' } else { '\n' };
             eprint!("{title}: {}%{end}", each.min().unwrap_or_default());
             has_shown = true;

@@ -30,13 +30,11 @@ impl<'a> GpuLimits<'a> {
     pub fn new(strategy: Strategy, cluster: &'a SimCluster) -> GpuLimits<'a> {
         let policy = Policy::default();
         let range = cluster.range;
+        let bundle = policy.default_bundle();
         GpuLimits {
             strategy,
             cluster,
-            floor: policy
-                .default_bundle()
-                .power_range("", range.into(), None)
-                .floor,
+            floor: bundle.power_range("", range.into(), None).floor,
             idle_cap: match strategy {
                 Strategy::Uncapped | Strategy::FewerGpus => range.max,
                 Strategy::EqualCap => cluster.equal_cap(),

@@ -32,6 +32,8 @@ struct Columns {
     resources: Option<usize>,
     /// sacct does not quote, so a bar in this column splits it.
     free_text: Option<usize>,
+    /// How the cells are written, which is known once all rows have been seen.
+    notation: Notation,
 }
 
 /// The column with the first of these names that the header has, in any case and punctuation.
@@ -70,19 +72,16 @@ impl Columns {
                 &["jobname", "comment", "submitline", "constraints"],
             ),
             header,
+            notation: Notation::default(),
         }
     }
 
     fn missing(&self) -> Vec<&'static str> {
+        let time = self.submitted.or(self.start);
+        let length = self.length.or(self.start.and(self.end));
         let needs = [
-            (
-                self.submitted.or(self.start),
-                "submission_time, Submit or Start",
-            ),
-            (
-                self.length.or(self.start.and(self.end)),
-                "duration, Elapsed, or Start and End",
-            ),
+            (time, "submission_time, Submit or Start"),
+            (length, "duration, Elapsed, or Start and End"),
             (self.gpus.or(self.resources), "num_gpu or AllocTRES"),
         ];
         let unmet = needs.into_iter().filter(|(column, _)| column.is_none());
@@ -121,13 +120,8 @@ impl Columns {
         parse(text).map_err(|why| format!("{} {} {why}", &self.header[column], quote(text)))
     }
 
-    fn time(
-        &self,
-        row: &StringRecord,
-        column: Option<usize>,
-        notation: Notation,
-    ) -> Result<f64, String> {
-        let time = self.read(row, column, |text| notation.time(text))?;
+    fn time(&self, row: &StringRecord, column: Option<usize>) -> Result<f64, String> {
+        let time = self.read(row, column, |text| self.notation.time(text))?;
         // sacct's times count from 1970, so a small one is a spreadsheet's count of days.
         if self.resources.is_some() && (30_000.0..100_000.0).contains(&time) {
             return Ok((time * 86_400.0).round());
@@ -135,11 +129,11 @@ impl Columns {
         Ok(time)
     }
 
-    fn duration_s(&self, row: &StringRecord, notation: Notation) -> Result<f64, String> {
+    fn duration_s(&self, row: &StringRecord) -> Result<f64, String> {
         if self.length.is_some() {
-            return self.read(row, self.length, |text| notation.length(text));
+            return self.read(row, self.length, |text| self.notation.length(text));
         }
-        let length = self.time(row, self.end, notation)? - self.time(row, self.start, notation)?;
+        let length = self.time(row, self.end)? - self.time(row, self.start)?;
         // sacct prints local times, and clocks go back an hour in autumn.
         if (-3600.0..0.0).contains(&length) {
             return Ok(length + 3600.0);
@@ -147,20 +141,20 @@ impl Columns {
         Ok(length)
     }
 
-    fn entry(&self, row: &StringRecord, notation: Notation) -> Result<JobOrLeftOut, String> {
+    fn entry(&self, row: &StringRecord) -> Result<JobOrLeftOut, String> {
         if is_unset(row, self.start) {
             return Ok(Err(LeftOut::NeverRan));
         }
         if is_unset(row, self.end) {
             return Ok(Err(LeftOut::Unfinished));
         }
-        let duration_s = self.duration_s(row, notation)?;
+        let duration_s = self.duration_s(row)?;
         let gpus = match self.gpus {
-            Some(_) => self.read(row, self.gpus, |text| notation.count(text))?,
+            Some(_) => self.read(row, self.gpus, |text| self.notation.count(text))?,
             None => self.read(row, self.resources, cells::gpus_among)?,
         };
         Ok(Ok(TraceJob {
-            submitted_s: self.time(row, self.submitted.or(self.start), notation)?,
+            submitted_s: self.time(row, self.submitted.or(self.start))?,
             duration_s: checked_length(duration_s)?,
             gpus: gpus as usize,
         }))
@@ -222,14 +216,11 @@ fn find_header(text: &str) -> Result<(usize, u8, Columns), LineError> {
 
 pub fn entries(text: &str, notes: &mut Vec<String>) -> Result<Vec<JobOrLeftOut>, LineError> {
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
-    let (header_line, delimiter, columns) = find_header(&text)?;
+    let (header_line, delimiter, mut columns) = find_header(&text)?;
     if columns.resources.is_some() && columns.id.is_none() {
         notes.push("without a JobID column, steps count as jobs unless sacct had -X".to_owned());
     }
-    let table = text
-        .splitn(header_line + 1, '\n')
-        .last()
-        .unwrap_or_default();
+    let table = text.splitn(header_line + 1, '\n').last().unwrap_or("");
     let mut rows = Vec::new();
     for row in reader(table, delimiter).into_records() {
         let row = row.map_err(|error| (None, error.to_string()))?;
@@ -254,8 +245,8 @@ pub fn entries(text: &str, notes: &mut Vec<String>) -> Result<Vec<JobOrLeftOut>,
         columns.gpus,
     ];
     let all_cells = (rows.iter()).flat_map(|(_, row)| used.iter().filter_map(|at| row.get((*at)?)));
-    let notation = Notation::of(all_cells, delimiter);
+    columns.notation = Notation::of(all_cells, delimiter);
     rows.iter()
-        .map(|(line, row)| columns.entry(row, notation).map_err(|why| (*line, why)))
+        .map(|(line, row)| columns.entry(row).map_err(|why| (*line, why)))
         .collect()
 }

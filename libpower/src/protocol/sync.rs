@@ -130,7 +130,7 @@ pub struct DesiredState {
     pub has_inventory: bool,
     /// One for each GPU that a budget or an admin's group governs. The node decides about the others.
     pub grants: Vec<Grant>,
-    /// Holds whose jobs are gone.
+    /// The allocations whose jobs are gone.
     pub released: Vec<AllocationId>,
     /// For the allocations that are under any rules.
     #[serde(rename = "rulings")]

@@ -106,6 +106,16 @@ def test_a_job_s_group_and_each_failure(start_site, transport, server):
     assert "no WPPS" in srun(cluster, "-wn1", WHOLE, MAX_Q, STRICT).stderr
     site.wait_groups()
 
+    # A group is read back, since DPS says nothing of fields that it drops.
+    dps.dropped_fields = {"policyBundle", "priority"}
+    ran = srun(cluster, "-wn1", WHOLE, MAX_Q)
+    assert "the bundle MaxP instead of MaxQ, and priority 0 instead of 7" in ran.stderr
+    shown = report(cluster, ran.job)["dps"]
+    assert (shown["result"], shown["settings"]["bundle"]) == ("partial", "MaxP")
+    assert cluster.wait_job(cluster.sbatch("-wn2", WHOLE, STRICT)) == "CANCELLED"
+    dps.dropped_fields = set()
+    site.wait_groups()
+
     # The same three answers come as words in a status, too.
     for method, words in [("create", "exists"), ("add", "exists"), ("activate", "active")]:
         answer = {"status": {"diagMsg": f"resource group is already {words}"}}

@@ -37,7 +37,7 @@ pub use group::{DpsGroup, GroupNames};
 pub use note::{JobStatus, Note};
 pub use setup::GroupPlan;
 
-const SLURM_TIME_LIMIT: Duration = Duration::from_secs(3);
+const SLURM_TIME_LIMIT: Duration = Duration::from_secs(5);
 
 /// One cluster's groups in DPS.
 pub struct Dps {
@@ -93,6 +93,17 @@ impl Dps {
             by_name.extend(listed.into_iter().map(|group| (group.name.clone(), group)));
         }
         Ok(by_name.into_values().collect())
+    }
+
+    /// Looks among the active groups first, which usually spares the second call.
+    fn find(&mut self, name: &str, deadline: Instant) -> Result<Option<DpsGroup>, DpsError> {
+        for only_active in [true, false] {
+            let listed = reply::groups(&self.call(&DpsCall::List { only_active }, deadline)?);
+            if let Some(group) = listed.into_iter().find(|group| group.name == name) {
+                return Ok(Some(group));
+            }
+        }
+        Ok(None)
     }
 
     fn delete(&mut self, group: &str, deadline: Instant) -> Result<(), DpsError> {

@@ -197,11 +197,13 @@ impl DpsRefusal {
         self.has_code(&LOGIN_CODES) || mentions(&self.message, &bad_token)
     }
 
-    /// dpsctl may fail before it has called DPS, and then has no code to give.
+    /// dpsctl may fail before it has called DPS, and then gives `CLIENT_ERROR` or no code at all.
     pub fn may_need_login(&self) -> bool {
         let is_about_login =
             self.says(&LOGIN_CODES) || self.says(&["login", "loggedin", "credentials"]);
-        self.needs_login() || (self.code.is_none() && is_about_login)
+        self.needs_login()
+            || self.has_code(&["clienterror"])
+            || (self.code.is_none() && is_about_login)
     }
 }
 
@@ -384,6 +386,8 @@ mod tests {
         assert!(!of_bmc.may_need_login());
         assert!(DpsRefusal::of_output(r#"{"code": 16}"#).needs_login());
         assert!(DpsRefusal::of_output("Error: no credentials; run dpsctl login").may_need_login());
+        let local = r#"{"status": {"error": {"code": "CLIENT_ERROR", "error": "no token"}}}"#;
+        assert!(DpsRefusal::of_output(local).may_need_login());
     }
 
     #[test]

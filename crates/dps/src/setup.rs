@@ -1,4 +1,4 @@
-//! Makes a job's group: create, add, activate, and roll back.
+//! Makes a job's group: create, add, activate, read back, and roll back.
 
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
@@ -65,13 +65,15 @@ struct Setup<'a> {
     groups: Vec<DpsGroup>,
     /// Whether DPS may have a group of this name.
     may_exist: bool,
+    /// The plan's, until DPS lists others.
+    settings: DpsSettings,
 }
 
 impl Dps {
     /// Leaves the job with an active group, or with none. Also gives whether other jobs' groups were seen.
     pub fn establish(&mut self, plan: &GroupPlan) -> (DpsOutcome, bool) {
         let name = self.controller.names.of(plan.job);
-        let outcome = DpsOutcome::new(name.clone(), Some(plan.settings.clone()));
+        let mut outcome = DpsOutcome::new(name.clone(), Some(plan.settings.clone()));
         let deadline = self.deadline();
         let subject = LockSubject::GroupOf(plan.job);
         let Some(_lock) = self.controller.folder.lock(subject, deadline) else {
@@ -85,9 +87,11 @@ impl Dps {
             deadline,
             groups: Vec::new(),
             may_exist: false,
+            settings: plan.settings.clone(),
         };
         let shortfall = setup.run();
         let shortfall = shortfall.unwrap_or_else(|why| Some((DpsResult::Failed, why.to_string())));
+        outcome.settings = Some(setup.settings.clone());
         let outcome = match shortfall {
             None => outcome,
             Some((DpsResult::Partial, reason)) => outcome.short_of(DpsResult::Partial, reason),
@@ -118,11 +122,14 @@ impl Setup<'_> {
                 return Ok(Some((DpsResult::Shared, reason)));
             }
             match self.build(&free) {
-                Ok(Some(reason)) if self.plan.strict => return Err(DpsError::Nodes(reason)),
                 Ok(profiles) => {
-                    let reasons = Vec::from_iter(sharing.into_iter().chain(profiles));
+                    let reasons = [sharing, profiles, self.read_back()];
+                    let reasons = Vec::from_iter(reasons.into_iter().flatten());
                     if reasons.is_empty() {
                         return Ok(None);
+                    }
+                    if self.plan.strict {
+                        return Err(DpsError::Nodes(reasons.join("; ")));
                     }
                     return Ok(Some((DpsResult::Partial, reasons.join("; "))));
                 }
@@ -232,6 +239,37 @@ impl Setup<'_> {
             Some(reason) => Err(DpsError::Nodes(reason)),
             None => Ok(shortfall.profiles),
         }
+    }
+
+    /// Gives how the group differs from its plan. A gateway may drop fields that it does not know, and
+    /// the group would then have the default bundle and the top priority.
+    fn read_back(&mut self) -> Option<String> {
+        const UNCONFIRMED: &str = "its bundle and priority could not be read back";
+        let listed = match self.dps.find(&self.name, self.deadline) {
+            Ok(Some(group)) => group.settings,
+            Ok(None) => return Some(format!("{UNCONFIRMED}: DPS does not list the group")),
+            Err(error) => return Some(format!("{UNCONFIRMED}: {error}")),
+        };
+        let mut differences = Vec::new();
+        let asked = &self.plan.settings;
+        if !listed.bundle.eq_ignore_ascii_case(&asked.bundle) {
+            differences.push(match &*listed.bundle {
+                "" => format!("no bundle instead of {}", asked.bundle),
+                bundle => format!("the bundle {bundle} instead of {}", asked.bundle),
+            });
+            self.settings.bundle = listed.bundle;
+        }
+        if listed.priority != asked.priority {
+            differences.push(format!(
+                "priority {} instead of {}",
+                listed.priority, asked.priority
+            ));
+            self.settings.priority = listed.priority;
+        }
+        if differences.is_empty() {
+            return None;
+        }
+        Some(format!("DPS gave it {}", differences.join(", and ")))
     }
 
     /// Ignores a refusal that only says that this group has done the step before.

@@ -71,7 +71,9 @@ def handler(
             accounts.log_in({"passwordCredential": {"username": username, "password": password}})
             return "Logged in"
         if accounts.password and not accounts.access:
-            raise RpcError("Unauthenticated", "the login has expired")
+            if accounts.logins:
+                raise RpcError("Unauthenticated", "the login has expired")
+            raise RpcError("CLIENT_ERROR", "no access token available")
         verb, request = _parse(model, words)
         reply = model.call(verb, request)
         if isinstance(reply, str):

@@ -18,6 +18,8 @@ CODES = {
     "Internal": (13, 500),
     "Unavailable": (14, 503),
     "Unauthenticated": (16, 401),
+    # dpsctl's own, which no gateway sends.
+    "CLIENT_ERROR": (2, 500),
 }
 
 
@@ -47,6 +49,8 @@ class Model:
         self.calls: list[tuple[str, Json]] = []
         # What a client sent that the documentation does not allow.
         self.violations: list[str] = []
+        # The fields of a create request that are dropped without a word, as unknown ones would be.
+        self.dropped_fields: set[str] = set()
         self._gpus = gpus
         self._faults: dict[str, list[tuple[Answer, bool]]] = {}
         self._lock = threading.Lock()
@@ -93,6 +97,7 @@ class Model:
     def _create(self, request: Json) -> Json:
         if request["groupName"] in self.groups:
             raise RpcError("AlreadyExists", "that name is taken")
+        request = {key: value for key, value in request.items() if key not in self.dropped_fields}
         profiles = request.get("workloadProfileIds", [])
         if not all(3 <= number <= 258 for number in profiles):
             raise self.violation(f"profile ids {profiles}")

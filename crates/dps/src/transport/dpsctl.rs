@@ -117,7 +117,9 @@ impl Dpsctl {
         command.env("DPSCTL_USERNAME", &account.username);
         command.env("DPSCTL_PASSWORD", &account.password);
         match self.run(command, "log in", deadline) {
-            Err(DpsError::Refused(_, refusal)) => Err(DpsError::Login(refusal)),
+            Err(DpsError::Refused(_, refusal)) if !refusal.is_outage() => {
+                Err(DpsError::Login(refusal))
+            }
             result => result.map(drop),
         }
     }

@@ -26,6 +26,7 @@ const ENTITY: Keys = Keys::Dps(&[
     "Policy",
     "Redfish",
     "TelemetryId",
+    "UpdatedAt",
 ]);
 const POWER: Keys = Keys::Dps(&["PowerValue", "PowerFactor", "Value", "Type"]);
 const POWER_RULE: &str = "a power below 4000 MW, in W, kW, MW, VA, kVA or MVA";

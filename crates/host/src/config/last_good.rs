@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Config, ConfigError, DEFAULT_STATE_DIR};
+use super::{Config, ConfigError, DEFAULT_PATH, DEFAULT_STATE_DIR};
 use crate::input::{self, Limit};
 use crate::node_files::FileError;
 use crate::node_files::document::{self, Durability, Readers};
@@ -25,6 +25,9 @@ impl std::fmt::Debug for ConfigText {
 #[derive(PartialEq, Serialize, Deserialize)]
 struct SavedConfig {
     of: PathBuf,
+    /// The path as it was given, which may be a link. Once the file is deleted, only this can be compared.
+    #[serde(default)]
+    named: PathBuf,
     text: String,
 }
 
@@ -34,23 +37,27 @@ impl Config {
         let (Ok(of), Ok(metadata)) = (self.path.canonicalize(), self.path.metadata()) else {
             return Ok(());
         };
-        let path = self.state_dir.join(FILE);
-        let text = self.text.0.clone();
-        let copy = SavedConfig { of, text };
-        if document::read(&path).is_ok_and(|old: Option<SavedConfig>| old.as_ref() == Some(&copy)) {
-            return Ok(());
-        }
-        crate::links::refuse_foreign(&path).map_err(FileError::Foreign)?;
+        let copy = SavedConfig {
+            of,
+            named: std::path::absolute(&self.path).unwrap_or_default(),
+            text: self.text.0.clone(),
+        };
         let readers = match metadata.mode() & libc::S_IROTH {
             0 => Readers::Owner,
             _ => Readers::All,
         };
-        document::write(&path, &copy, Durability::Disk, readers)
+        // A deleted file names no `state_dir`, and the defaults would take its place without a word.
+        if self.path == Path::new(DEFAULT_PATH) && self.state_dir != Path::new(DEFAULT_STATE_DIR) {
+            write_copy(Path::new(DEFAULT_STATE_DIR), &copy, readers).ok();
+        }
+        write_copy(&self.state_dir, &copy, readers)
     }
 
     /// The copy of a config that has this error. Without one, the error stands.
     pub fn last_good(error: ConfigError) -> Result<Config, ConfigError> {
-        let (ConfigError::Invalid { path, .. } | ConfigError::Unreadable { path, .. }) = &error
+        let (ConfigError::Invalid { path, .. }
+        | ConfigError::Unreadable { path, .. }
+        | ConfigError::Deleted { path }) = &error
         else {
             return Err(error);
         };
@@ -64,6 +71,20 @@ impl Config {
             ..config.with_own_token()
         })
     }
+}
+
+fn write_copy(folder: &Path, copy: &SavedConfig, readers: Readers) -> Result<(), FileError> {
+    let path = folder.join(FILE);
+    if document::read(&path).is_ok_and(|old: Option<SavedConfig>| old.as_ref() == Some(copy)) {
+        return Ok(());
+    }
+    crate::links::refuse_foreign(&path).map_err(FileError::Foreign)?;
+    document::write(&path, copy, Durability::Disk, readers)
+}
+
+/// Whether a file that is missing now has been read before.
+pub(super) fn has_copy(of: &Path) -> bool {
+    read_copy(Path::new(DEFAULT_STATE_DIR), of).is_some()
 }
 
 /// The typo may be in `state_dir`'s own line, so any value above the first table is tried.
@@ -87,7 +108,11 @@ fn read_copy(folder: &Path, of: &Path) -> Option<Config> {
         return None;
     }
     let copy: SavedConfig = document::read(&path).ok()??;
-    if copy.of != of.canonicalize().ok()? {
+    let is_its_copy = match of.canonicalize() {
+        Ok(real) => copy.of == real,
+        Err(_) => [copy.of, copy.named].contains(&std::path::absolute(of).ok()?),
+    };
+    if !is_its_copy {
         return None;
     }
     Config::parse(&copy.text, of).ok()

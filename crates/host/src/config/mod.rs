@@ -27,6 +27,8 @@ const DEFAULT_STATE_DIR: &str = "/var/lib/gpupower";
 pub enum ConfigError {
     #[error("cannot read {}: {source}; name the config with --config or GPUPOWER_CONF", path.display())]
     Missing { path: PathBuf, source: io::Error },
+    #[error("{} has been deleted; put it back, or to go back to the defaults on purpose, make it an empty file", path.display())]
+    Deleted { path: PathBuf },
     #[error("cannot read {}: {source}", path.display())]
     Unreadable { path: PathBuf, source: io::Error },
     #[error("{}, line {line}: {message}", path.display())]
@@ -216,7 +218,7 @@ fn named_by(variable: &str) -> Option<PathBuf> {
 }
 
 impl Config {
-    /// Reads `path`, else `GPUPOWER_CONF`, else the default file, which alone may be missing.
+    /// Reads `path`, else `GPUPOWER_CONF`, else the default file, which may be missing if it has never been read.
     pub fn load(path: Option<&Path>) -> Result<Config, ConfigError> {
         let of_environment = named_by("GPUPOWER_CONF");
         let path = path.or(of_environment.as_deref());
@@ -231,10 +233,12 @@ impl Config {
     /// The file as it is now, for a service that has been running on this config.
     pub fn read_again(&self) -> Result<Config, ConfigError> {
         // The default file may still be missing.
-        if self.path == Path::new(DEFAULT_PATH) && self.text.0.is_empty() {
-            return Config::load_ignoring_environment(None);
+        let is_optional = self.path == Path::new(DEFAULT_PATH) && self.text.0.is_empty();
+        let named = (!is_optional).then_some(&*self.path);
+        match Config::load_ignoring_environment(named) {
+            Err(ConfigError::Missing { path, .. }) => Err(ConfigError::Deleted { path }),
+            result => result.map(Config::with_own_token),
         }
-        Config::load_ignoring_environment(Some(&self.path))
     }
 
     /// For code whose environment may be a user's.
@@ -245,6 +249,7 @@ impl Config {
             Err(source) if source.kind() != io::ErrorKind::NotFound => {
                 Err(ConfigError::Unreadable { path, source })
             }
+            Err(_) if last_good::has_copy(&path) => Err(ConfigError::Deleted { path }),
             Err(source) if named.is_some() => Err(ConfigError::Missing { path, source }),
             Err(_) => Config::parse("", &path),
         }

@@ -64,6 +64,8 @@ enum HookCommand {
     Step,
     #[value(hide = true)]
     Check,
+    #[value(hide = true)]
+    Requeue,
 }
 
 fn main() -> ExitCode {
@@ -119,6 +121,7 @@ fn run_command(command: HookCommand, arguments: HookArguments) -> Status {
         HookCommand::DpsCleanup => dps::cleanup(&config),
         HookCommand::Step => hooks::step(config),
         HookCommand::Check => hooks::check(config),
+        HookCommand::Requeue => hooks::requeue(&config),
     };
     result.unwrap_or_else(|error| {
         error!("{error}");

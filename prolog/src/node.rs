@@ -13,7 +13,8 @@ use crate::hidden;
 use crate::mapping::{self, SlurmOrder};
 use crate::nvml::Driver;
 
-const SLURM_TIME_LIMIT: Duration = Duration::from_secs(3);
+/// After a failover, each command first waits for the silent primary: `TCPTimeout`, which is 2 s by default.
+pub const SLURM_TIME_LIMIT: Duration = Duration::from_secs(5);
 
 pub struct NodeContext {
     pub config: Config,

@@ -71,7 +71,7 @@ pub fn before_task(spank: &Spank) -> Result<(), Refused> {
         // Without it, `gpupower job` asks Slurm.
         job.files.set_alias(alias, allocation.job.id).ok();
     }
-    check_job(&output, &job, &allocation)?;
+    check_job(&output, &job, &allocation, step)?;
     check_step(&output, StepId(step), &step::options(spank), allocation)
 }
 
@@ -112,6 +112,7 @@ fn check_job(
     output: &TaskOutput,
     job: &JobFiles,
     allocation: &NodeAllocation,
+    step: u32,
 ) -> Result<(), Refused> {
     if let Some(refusal) = &allocation.job_policy.refusal {
         return output.refuse("job", refusal);
@@ -130,10 +131,25 @@ fn check_job(
             output.warn(&format!("the site's last good config was used: {error}"));
         }
     }
-    if fails {
-        return output.refuse("job", STRICT);
+    if !fails {
+        return Ok(());
     }
-    Ok(())
+    let refused = output.refuse("job", STRICT);
+    if output.is_first_task && allocation.must_wait_for_power() {
+        wait_in_queue(job, step == step::BATCH_STEP);
+    }
+    refused
+}
+
+/// Any step may be a batch job's first on its node, and only Slurm knows whether it is.
+fn wait_in_queue(job: &JobFiles, is_batch_script: bool) {
+    // A requeue kills this process, so the user is told first.
+    if is_batch_script {
+        spank::tell("the job goes back to the queue, and runs once its power is there");
+    }
+    if !step::requeue(job) && is_batch_script {
+        spank::error("Slurm did not requeue the job; submit it with --requeue to let it wait");
+    }
 }
 
 fn check_step(

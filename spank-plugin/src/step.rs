@@ -14,6 +14,7 @@ use crate::submit::FOR_STEP;
 
 /// Slurm numbers the batch, extern and interactive steps from here up.
 const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;
+pub const BATCH_STEP: u32 = 0xffff_fffb;
 
 pub struct StepState {
     /// The step has options that differ from its job's.
@@ -112,7 +113,12 @@ fn apply_own_options(spank: &Spank, job: &JobFiles, step: u32, allocation: &Node
     };
 }
 
-/// Runs one of the hook's commands as Prolog was run, and waits until it lets the tasks start.
+/// Returns whether Slurm has taken the job back into its queue.
+pub fn requeue(job: &JobFiles) -> bool {
+    run_hook(job, "requeue", Request::NONE, &[]).is_ok()
+}
+
+/// Runs one of the hook's commands as Prolog was run, and waits until it lets the plugin go on.
 fn run_hook(
     job: &JobFiles,
     name: &str,

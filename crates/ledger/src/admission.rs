@@ -1,5 +1,8 @@
 //! Whether a job may start, and the GPUs that are reserved for it until its Prolog.
 
+#[cfg(test)]
+mod tests;
+
 use libpower::dps::{DpsStage, can_be_met};
 use libpower::protocol::admission::{Admission, Gpus, JobStart};
 use libpower::run::Run;
@@ -37,7 +40,7 @@ pub fn admit(ledger: &mut Ledger, start: JobStart, now: Timestamp) -> Admission 
     if let DpsStage::Tried(outcome) = start.dps {
         run.dps = Some(outcome);
     }
-    let reservations = match start.gpus {
+    let mut reservations = match start.gpus {
         Gpus::NotAsked if is_refused_by_pool || has_budget(cluster, &run, &start.nodes) => {
             return Admission::AskForGpus;
         }
@@ -50,7 +53,11 @@ pub fn admit(ledger: &mut Ledger, start: JobStart, now: Timestamp) -> Admission 
     propagate(ledger, now);
     run.id = ledger.new_group_id();
 
-    if let Some((reason, for_good)) = objection_to(ledger, &run, &reservations) {
+    let never_fits = objection_once_powered_up(ledger, &run, &reservations);
+    reservations.retain(|node, _| !ledger.cluster.nodes[*node].absent);
+    if let Some((reason, for_good)) =
+        never_fits.or_else(|| objection_to(ledger, &run, &reservations))
+    {
         ledger.log(now, format!("refused job {}: {reason}", run.job.id));
 
         ledger.cluster.jobs.refuse(run, reason.clone(), now);
@@ -94,7 +101,7 @@ fn reservations_for(
         let Some(node) = cluster.nodes.named(name) else {
             continue;
         };
-        if node.absent || node.topology_id.is_none() && !has_pool_budget {
+        if node.topology_id.is_none() && !has_pool_budget {
             continue;
         }
         for index in indices {
@@ -108,6 +115,25 @@ fn reservations_for(
         }
     }
     reservations
+}
+
+/// Nothing is reserved on a powered-down node, which requeues a strict job itself if the power is not there.
+/// That would go on for ever with a job that can never fit.
+fn objection_once_powered_up(
+    ledger: &Ledger,
+    run: &Run,
+    gpus: &Reservations,
+) -> Option<(String, bool)> {
+    let has_absent_nodes = gpus.keys().any(|node| ledger.cluster.nodes[*node].absent);
+    if !run.request.strict
+        || !has_absent_nodes
+        || Trial::new(ledger, WhatIf::JobStarts(run, gpus)).could_ever_fit(run, gpus)
+    {
+        return None;
+    }
+    let reason = "the strict job cannot have its target, which would not fit even on an idle \
+                  cluster: lower --gpu-power-cap, or drop --gpu-power-strict";
+    Some((reason.to_owned(), true))
 }
 
 /// Why a job may not start, and whether that is for good.

@@ -4,6 +4,7 @@
 
 mod cause;
 mod local;
+mod strict;
 pub mod summary;
 
 use serde::{Deserialize, Serialize};
@@ -20,6 +21,7 @@ use crate::units::{GpuIndex, SlurmIndex, StepId, Timestamp, Watts};
 
 pub use cause::Cause;
 pub use local::{JobDevices, LocalAllocation, LocalState, Unidentified};
+pub use strict::POOL_IS_OFFLINE;
 
 /// Made by the node at Prolog, because neither a job's id nor its restart count names one run.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

@@ -115,6 +115,7 @@ impl RunReport {
             .iter()
             .filter_map(|it| it.job_policy.refusal.clone());
         let refusal = run.refusal.or(run.job_policy.refusal).or(of_nodes.next());
+        let refusal = refusal.or_else(|| allocations.iter().find_map(lack_of_power));
         let unheard = run.node_count.saturating_sub(allocations.len());
         let every_gpu_known =
             !gpus.is_empty() && unheard == 0 && allocations.iter().all(|it| !it.has_unknown_gpus);
@@ -167,6 +168,18 @@ impl RunReport {
             gpus,
         }
     }
+}
+
+/// Why a node has stopped a strict job that PrologSlurmctld let through.
+fn lack_of_power(allocation: &NodeAllocation) -> Option<String> {
+    if allocation.is_open() || !allocation.must_wait_for_power() {
+        return None;
+    }
+    let why = summary::warnings(allocation).into_iter().next()?;
+    Some(format!(
+        "the strict job could not have its power on {} at this try: {why}",
+        allocation.node
+    ))
 }
 
 /// Each notice once, behind the nodes that it concerns.

@@ -18,15 +18,18 @@ use slurm::commands::{AllocatedGres, Slurm, SlurmError};
 use slurm::environment;
 use tracing::{debug, warn};
 
+use crate::node::SLURM_TIME_LIMIT;
 use crate::outcome::{Status, log_error};
 
-const TIME_LIMIT: Duration = Duration::from_secs(2);
+const SERVER_TIME_LIMIT: Duration = Duration::from_secs(2);
+/// The look-ups of the QOS and of the GPUs, and a refusal's notice and its ban on requeues.
+const MOST_SLURM_COMMANDS: u32 = 4;
 const LONGEST_TITLE: usize = 256;
 
 /// A server that is down stops no job: Prolog creates a missing group.
 fn call<C: Call>(config: &Config, call: &C, times: &[HookTime]) -> Option<C::Reply> {
     Client::of(config)?
-        .and_then(|client| client.call_timed(call, TIME_LIMIT, times))
+        .and_then(|client| client.call_timed(call, SERVER_TIME_LIMIT, times))
         .inspect(|_| debug!("the server answered {}", C::PATH))
         .map_err(log_error)
         .ok()
@@ -42,11 +45,11 @@ fn gpus_of(slurm: &Slurm, job: JobId) -> Gpus {
 
 pub fn prolog_limit(config: &Config) -> Duration {
     let of_dps = config.dps.as_ref().map(|dps| dps.timeout.0);
-    config.hook.deadline.0 + of_dps.unwrap_or_default()
+    config.hook.deadline.0 + of_dps.unwrap_or_default() + SLURM_TIME_LIMIT * MOST_SLURM_COMMANDS
 }
 
 pub fn prolog(config: &Config, mut job: Job, began: Instant) -> Status {
-    let slurm = Slurm::new(&config.slurm, TIME_LIMIT);
+    let slurm = Slurm::new(&config.slurm, SLURM_TIME_LIMIT);
     let id = job.id;
     let alias = environment::alias();
     if job.qos.is_none() && !config.policy.priorities.qos.is_empty() {
@@ -131,7 +134,7 @@ fn admit_by_dps(
         }
     };
     let mut note = Note {
-        outcome: crate::dps::establish(config, dps, start, settings),
+        outcome: crate::dps::establish(config, dps, start, settings.clone()),
         request: start.request,
         restart_count: start.job.restart_count,
         at_ms: now(),
@@ -150,11 +153,13 @@ fn admit_by_dps(
     {
         warn!("job {}: {notice}", start.job.id);
     }
+    // A DPS that has dropped a setting would drop it at every try.
+    let has_dropped_settings = note.outcome.settings != Some(settings);
     asked.start.dps = DpsStage::Tried(note.outcome);
     let recorded = advice.and_then(|_| call(config, &asked, &[]));
     let refused = refusal.map(|reason| Admission::Refused {
         reason,
-        for_good: !can_be_met(&note.request),
+        for_good: has_dropped_settings || !can_be_met(&note.request),
     });
     refused.or(recorded)
 }

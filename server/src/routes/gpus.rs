@@ -17,7 +17,7 @@ use crate::auth::Caller;
 use crate::blocking::blocking;
 use crate::error::ApiError;
 
-const SLURM_TIME_LIMIT: Duration = Duration::from_secs(2);
+const SLURM_TIME_LIMIT: Duration = Duration::from_secs(5);
 
 /// Any user can cause a query, and a slow slurmctld must not tie up the threads that MUNGE needs.
 static SLURM_QUERIES: Semaphore = Semaphore::const_new(2);

@@ -16,6 +16,14 @@ use super::{DATABASE, StoreError, millis, select};
 const MOST_ROWS: u32 = 100_000;
 /// Jobs without GPUs are stored only to be counted in reports, and are not listed.
 pub(super) const IS_LISTED: &str = "(has_holds OR refused OR ended_ms IS NULL)";
+/// Of a job's tries that were refused, by the server or by a node, lists show only one that is the job's last run.
+pub(super) const IS_NO_EARLIER_TRY: &str = "NOT EXISTS (
+    SELECT 1 FROM runs AS later
+    WHERE later.job_id = runs.job_id AND later.id > runs.id AND (later.has_holds OR later.refused)
+        AND later.json ->> '$.job.restart_count' > runs.json ->> '$.job.restart_count'
+        AND (runs.refused OR EXISTS (
+            SELECT 1 FROM holds WHERE run_id = runs.id
+                AND holds.json ->> '$.request.strict' AND NOT holds.json ->> '$.satisfied')))";
 
 /// A run with its allocations.
 pub type StoredRun = (Run, Vec<NodeAllocation>);
@@ -125,7 +133,7 @@ impl HistoryReader {
         let query = format!(
             "SELECT json FROM runs INDEXED BY runs_by_start
             WHERE started_ms < ?1 AND (ended_ms >= ?2 OR ended_ms IS NULL) AND {IS_LISTED}
-                AND label IN (SELECT value FROM json_each(?3))
+                AND label IN (SELECT value FROM json_each(?3)) AND {IS_NO_EARLIER_TRY}
             ORDER BY started_ms DESC, id DESC LIMIT ?4"
         );
         let parameters = params![

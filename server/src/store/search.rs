@@ -7,7 +7,7 @@ use libpower::usage::Label;
 use rusqlite::params_from_iter;
 use rusqlite::types::Value;
 
-use super::history::{IS_LISTED, StoredRun, labels, select_runs};
+use super::history::{IS_LISTED, IS_NO_EARLIER_TRY, StoredRun, labels, select_runs};
 use super::{HistoryReader, StoreError};
 
 /// Names have no index, so a search by words reads only this many of the newest runs.
@@ -69,6 +69,7 @@ impl HistoryReader {
                 has_label_about(&labels, &word.to_lowercase())
             ));
         }
+        conditions.push(IS_NO_EARLIER_TRY.to_owned());
         // Without words, the index by start has every column that is asked for.
         let order = if values.is_empty() {
             "started_ms DESC, id DESC"

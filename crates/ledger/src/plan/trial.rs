@@ -183,12 +183,23 @@ impl<'a> Trial<'a> {
         {
             return false;
         }
-        let mut loads = node_loads(cluster, |slot| {
-            let minimum = cluster.nodes[slot].info.range.map(|range| range.min);
+        let mut least = HashMap::new();
+        for (slot, gpu) in cluster.nodes.iter().flat_map(NodeEntry::slots) {
+            let minimum = gpu.info.range.map(|range| range.min);
             let watts = targets.get(&slot).copied().or(minimum);
-            watts.unwrap_or(gate.of(slot).charge)
-        });
+            least.insert(slot, watts.unwrap_or(gate.of(slot).charge));
+        }
+        let mut loads = node_loads(cluster, |slot| least[&slot]);
         let topology = cluster.site.topology();
+        // The job would wake its powered-down nodes.
+        for node in reservations.keys().map(|node| &cluster.nodes[*node]) {
+            if node.absent
+                && let Some(id) = node.topology_id
+            {
+                let of_gpus: Watts = node.slots().map(|(slot, _)| least[&slot]).sum();
+                loads.watts[id.index()] = topology.nodes()[id.index()].base_w + of_gpus.as_f64();
+            }
+        }
         // A node that has not reported yet may turn out to need far less than it is charged.
         let unheard = cluster.nodes.iter().filter(|node| node.driver.is_none());
         for id in unheard.filter_map(|node| node.topology_id) {

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use libpower::job::Job;
+use libpower::job::{Job, JobName};
 use libpower::units::JobId;
 
-use super::{Slurm, SlurmError};
+use super::{Slurm, SlurmError, two_columns};
 
 /// None of these is a user's own text, which could pose as another row.
 const FORMAT: &str = "--Format=JobID:|,State:|,Reason:|,RestartCnt:|,UserID:|,UserName:|,Partition:|,QOS:|,TimeUsed:";
@@ -74,7 +74,38 @@ pub fn parse(answer: &str, id: JobId) -> Option<ShownJob> {
     })
 }
 
+impl SlurmError {
+    /// No controller has answered, so the same command may yet succeed.
+    pub fn is_outage(&self) -> bool {
+        const WORDS: [&str; 4] = [
+            "Unable to contact",
+            "standby mode",
+            "timed out",
+            "Zero Bytes",
+        ];
+        match self {
+            SlurmError::Timeout { .. } => true,
+            SlurmError::Failed { message, .. } => WORDS.iter().any(|word| message.contains(word)),
+            _ => false,
+        }
+    }
+}
+
 impl Slurm {
+    /// Slurm refuses this for srun and salloc, and for a batch job that may not be requeued.
+    pub fn requeue(&self, id: JobId) -> Result<(), SlurmError> {
+        let answer = self.job_rows(id, "--format=%A|%i")?;
+        let shown = two_columns(&answer).find(|(raw, _)| raw.parse() == Ok(id.0));
+        // One task of an array has the whole array's id, and a heterogeneous job is requeued only whole.
+        let name = match shown.map(|(_, name)| name.parse()) {
+            Some(Ok(JobName::HetPart(leader, _))) => JobName::Plain(leader),
+            Some(Ok(name)) => name,
+            _ => return Err(SlurmError::Unexpected(answer)),
+        };
+        self.run("scontrol", &["requeue", &name.to_string()])
+            .map(drop)
+    }
+
     /// The job's account is left out; see [`Slurm::account`].
     pub fn show_job(&self, id: JobId) -> Result<ShownJob, SlurmError> {
         let answer = self.job_rows(id, FORMAT)?;

@@ -139,8 +139,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             joules: 6e7,
         })?;
     }
-    Ok(store.commit(&Effects {
+    store.commit(&Effects {
         last_group_id: GroupId(jobs.into()),
         ..Effects::default()
-    })?)
+    })?;
+    Ok(())
 }

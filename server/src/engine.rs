@@ -4,19 +4,19 @@
 //! result, and only then answers.
 
 use std::collections::HashMap;
+use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use host::config::Config;
-use host::log::LastError;
 use host::system::now;
 use ledger::{HistoryEntry, Ledger, Observation, Timing, views};
 use libpower::protocol::sync::{DesiredState, Generation};
 use libpower::units::Timestamp;
 use libpower::usage::IdleMeter;
 use tokio::sync::oneshot;
-use tracing::{error, info};
+use tracing::{error, info, warn};
 
 use crate::error::ApiError;
 use crate::store::{Store, StoreError};
@@ -28,6 +28,8 @@ const LARGEST_BATCH: usize = 256;
 const LARGE_SITE_NODES: usize = 500;
 /// The pause after such a fit, as a multiple of the time that it took.
 const REST_PER_FIT: u32 = 4;
+/// A store that keeps failing is logged this often.
+const WARNING_PAUSE: Duration = Duration::from_secs(60);
 
 pub struct EngineState {
     pub ledger: Ledger,
@@ -35,6 +37,8 @@ pub struct EngineState {
     pub idle: IdleMeter,
     /// By node: the long polls, each with the generation that it already has.
     watchers: HashMap<String, Vec<(Generation, oneshot::Sender<DesiredState>)>>,
+    /// Present once the server is to stop. It gets the result of closing the store.
+    stopping: Option<oneshot::Sender<Result<(), StoreError>>>,
 }
 
 impl EngineState {
@@ -48,9 +52,11 @@ impl EngineState {
     }
 }
 
-/// Runs once its batch is stored. If that fails it is dropped, and its caller learns so from the closed channel.
-type AfterCommit = Box<dyn FnOnce(&mut EngineState) + Send>;
-type EngineTask = Box<dyn FnOnce(&mut EngineState) -> Result<AfterCommit, StoreError> + Send>;
+/// Runs after its batch, and is told whether that was stored. If not, the ledger is back at the last commit.
+type AfterCommit = Box<dyn FnOnce(&mut EngineState, bool) + Send>;
+/// It adds its answer to those of the batch, also if it fails.
+type EngineTask =
+    Box<dyn FnOnce(&mut EngineState, &mut Vec<AfterCommit>) -> Result<(), StoreError> + Send>;
 
 pub struct Engine {
     tasks: mpsc::Sender<EngineTask>,
@@ -64,18 +70,14 @@ impl Engine {
             store,
             idle: IdleMeter::new(now()),
             watchers: HashMap::new(),
+            stopping: None,
         };
         let (tasks, queue) = mpsc::channel();
         let config = config.clone();
         std::thread::spawn(move || {
-            let result = catch_unwind(AssertUnwindSafe(|| run(state, &queue, &config)));
-            match result {
-                Ok(Ok(())) => return,
-                Ok(Err(error)) => error!("{error}"),
-                Err(_) => error!("the ledger's thread has panicked"),
+            if catch_unwind(AssertUnwindSafe(|| run(state, &queue, &config))).is_err() {
+                exit("the ledger's thread has panicked");
             }
-            // A ledger that may be half changed must grant nothing. A restart loads the stored one.
-            std::process::exit(1);
         });
         Ok(Engine { tasks })
     }
@@ -87,14 +89,23 @@ impl Engine {
         then: impl FnOnce(&mut EngineState, T) -> R + Send + 'static,
     ) -> Result<R, ApiError> {
         let (sender, receiver) = oneshot::channel();
-        let task: EngineTask = Box::new(move |state| match change(state, now()) {
-            Err(ApiError::Store(error)) => Err(error),
-            result => Ok(Box::new(move |state: &mut EngineState| {
-                drop(sender.send(result.map(|value| then(state, value))))
-            })),
+        let task: EngineTask = Box::new(move |state, answers| {
+            let (result, written) = match change(state, now()) {
+                Err(ApiError::Store(error)) => (Err(ApiError::NotStored), Err(error)),
+                result => (result, Ok(())),
+            };
+            answers.push(Box::new(move |state, is_stored| {
+                let result = if is_stored {
+                    result.map(|value| then(state, value))
+                } else {
+                    Err(ApiError::NotStored)
+                };
+                sender.send(result).ok();
+            }));
+            written
         });
         self.tasks.send(task).map_err(|_| ApiError::NotStored)?;
-        receiver.await.map_err(|_| ApiError::NotStored)?
+        receiver.await.map_err(|_| ApiError::Unconfirmed)?
     }
 
     pub async fn change<T: Send + 'static>(
@@ -138,13 +149,38 @@ impl Engine {
         Ok(())
     }
 
+    /// It sees only what is stored, and works even while the store fails.
     pub async fn read<R: Send + 'static>(
         &self,
         read: impl FnOnce(&Ledger, Timestamp) -> R + Send + 'static,
     ) -> Result<R, ApiError> {
-        self.change_then(|_, _| Ok(()), |state, ()| read(&state.ledger, now()))
-            .await
+        let (sender, receiver) = oneshot::channel();
+        let task: EngineTask = Box::new(move |_, answers| {
+            answers.push(Box::new(move |state, _| {
+                sender.send(read(&state.ledger, now())).ok();
+            }));
+            Ok(())
+        });
+        self.tasks.send(task).map_err(|_| ApiError::Unconfirmed)?;
+        receiver.await.map_err(|_| ApiError::Unconfirmed)
     }
+
+    /// Finishes the requests that have come so far, and closes the store.
+    pub async fn stop(&self) -> Result<(), StoreError> {
+        let (sender, receiver) = oneshot::channel();
+        let task: EngineTask = Box::new(move |state, _| {
+            state.stopping = Some(sender);
+            Ok(())
+        });
+        self.tasks.send(task).ok();
+        receiver.await.unwrap_or(Ok(()))
+    }
+}
+
+/// A ledger that may differ from the stored one must grant and answer nothing. A restart loads the stored one.
+fn exit(why: impl Display) -> ! {
+    error!("{why}");
+    std::process::exit(1);
 }
 
 fn load(store: &Store, config: &Config) -> Result<Ledger, StoreError> {
@@ -157,17 +193,13 @@ fn load(store: &Store, config: &Config) -> Result<Ledger, StoreError> {
     Ok(Ledger::new(stored, config.policy.clone(), timing, now()))
 }
 
-fn run(
-    mut state: EngineState,
-    queue: &mpsc::Receiver<EngineTask>,
-    config: &Config,
-) -> Result<(), StoreError> {
+fn run(mut state: EngineState, queue: &mpsc::Receiver<EngineTask>, config: &Config) {
     let mut next_tick = Instant::now();
     let mut next_fit = next_tick;
-    let mut last_error = LastError::default();
+    let mut next_warning = next_tick;
     loop {
         let first = match queue.recv_timeout(next_tick.saturating_duration_since(Instant::now())) {
-            Err(RecvTimeoutError::Disconnected) => return Ok(()),
+            Err(RecvTimeoutError::Disconnected) => return,
             first => first.ok(),
         };
         let is_tick = Instant::now() >= next_tick;
@@ -176,34 +208,51 @@ fn run(
         }
         let waiting = queue.try_iter().take(LARGEST_BATCH);
         let batch = first.into_iter().chain(waiting);
-        let Err(error) = run_batch(&mut state, batch, is_tick, &mut next_fit) else {
-            last_error.clear();
-            continue;
-        };
-        last_error.warn(format_args!(
-            "{error}; nothing changes until it can be stored"
-        ));
-        state.store.roll_back();
-        // The long polls fail. If one were answered, its node would seem to be ahead of the
-        // reloaded ledger, as if the database had been restored from a backup.
-        state.watchers.clear();
-        state.ledger = load(&state.store, config)?;
+        let mut answers = Vec::new();
+        let stored = run_batch(&mut state, batch, &mut answers, is_tick, &mut next_fit);
+        if let Err(error) = &stored {
+            go_back(&mut state, error, config);
+            if Instant::now() >= next_warning {
+                next_warning = Instant::now() + WARNING_PAUSE;
+                warn!("{error}; nothing changes until it can be stored");
+            }
+        }
+        for answer in answers {
+            answer(&mut state, stored.is_ok());
+        }
+        if let Some(stopping) = state.stopping.take() {
+            stopping.send(state.store.close()).ok();
+            return;
+        }
     }
+}
+
+/// Goes back to the last commit, after a batch that could not be stored.
+fn go_back(state: &mut EngineState, error: &StoreError, config: &Config) {
+    if error.is_fatal() {
+        exit(error);
+    }
+    state.store.roll_back();
+    // The long polls fail. If one were answered, its node would seem to be ahead of the
+    // reloaded ledger, as if the database had been restored from a backup.
+    state.watchers.clear();
+    state.ledger = load(&state.store, config).unwrap_or_else(|error| exit(error));
 }
 
 fn run_batch(
     state: &mut EngineState,
     tasks: impl Iterator<Item = EngineTask>,
+    answers: &mut Vec<AfterCommit>,
     is_tick: bool,
     next_fit: &mut Instant,
 ) -> Result<(), StoreError> {
-    let mut answers = Vec::new();
     for task in tasks {
-        answers.push(task(state)?);
+        task(state, answers)?;
         // The next task may look in the history for what this one did.
         store_history(&state.store, state.ledger.take_history())?;
     }
     if is_tick {
+        state.store.check_files()?;
         state.ledger.tick(now());
     }
     let started = Instant::now();
@@ -225,7 +274,6 @@ fn run_batch(
             sender.send(views::desired_state(&state.ledger, &node)).ok();
         }
     }
-    answers.into_iter().for_each(|answer| answer(state));
     Ok(())
 }
 

@@ -23,6 +23,11 @@ pub enum ApiError {
     Store(#[from] StoreError),
     #[error("gpupowerd could not store the change, so it was not made; its log says why")]
     NotStored,
+    #[error(
+        "gpupowerd is stopping, and cannot say whether a change was made; `gpupower events` shows \
+         that once it is back"
+    )]
+    Unconfirmed,
 }
 
 impl ApiError {
@@ -38,6 +43,7 @@ impl ApiError {
             ApiError::Refused(_) => StatusCode::CONFLICT,
             ApiError::TooOften(_) => StatusCode::TOO_MANY_REQUESTS,
             ApiError::Store(_) | ApiError::NotStored => StatusCode::SERVICE_UNAVAILABLE,
+            ApiError::Unconfirmed => StatusCode::INTERNAL_SERVER_ERROR,
         }
     }
 

@@ -15,8 +15,10 @@ use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use nix::sys::resource::{Resource, getrlimit};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket};
+use tokio::sync::Semaphore;
 use tokio_rustls::rustls::crypto::ring;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -29,6 +31,8 @@ const SILENCE_LIMIT: Duration = Duration::from_secs(120);
 const LARGEST_BUFFER: usize = 64 << 10;
 /// Accepting fails while there are no file descriptors left.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// Connections leave this many file descriptors to the database, munged and Slurm's commands.
+const SPARE_DESCRIPTORS: u64 = 256;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ListenError {
@@ -69,24 +73,34 @@ impl Listener {
     }
 
     pub async fn serve(self, router: Router) -> Infallible {
+        let connections = Arc::new(Semaphore::new(most_connections()));
         loop {
+            // Further clients wait in the backlog.
+            let permit = connections.clone().acquire_owned().await;
             let Ok((stream, peer)) = self.socket.accept().await else {
                 tokio::time::sleep(ACCEPT_PAUSE).await;
                 continue;
             };
-            let router = router.clone();
-            match self.tls.clone() {
-                None => tokio::spawn(serve_connection(stream, peer, router)),
-                Some(tls) => tokio::spawn(async move {
-                    if let Ok(Ok(stream)) =
-                        tokio::time::timeout(SILENCE_LIMIT, tls.accept(stream)).await
-                    {
-                        serve_connection(stream, peer, router).await;
-                    }
-                }),
-            };
+            let (router, tls) = (router.clone(), self.tls.clone());
+            tokio::spawn(async move {
+                let _permit = permit;
+                let Some(tls) = tls else {
+                    return serve_connection(stream, peer, router).await;
+                };
+                if let Ok(Ok(stream)) =
+                    tokio::time::timeout(SILENCE_LIMIT, tls.accept(stream)).await
+                {
+                    serve_connection(stream, peer, router).await;
+                }
+            });
         }
     }
+}
+
+fn most_connections() -> usize {
+    let descriptors = getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft);
+    let most = descriptors - SPARE_DESCRIPTORS.min(descriptors / 2);
+    most.min(Semaphore::MAX_PERMITS as u64) as usize
 }
 
 async fn serve_connection(

@@ -35,7 +35,7 @@ use auth::{AuthSetupError, Authenticator};
 use engine::Engine;
 use error::ApiError;
 use listener::{ListenError, Listener};
-use store::{HistoryReader, StoreError};
+use store::{HistoryReader, Store, StoreError};
 
 /// gpupower's server. It runs in the foreground and logs to standard error.
 #[derive(Parser)]
@@ -44,6 +44,9 @@ struct ServerArguments {
     /// The config file [default: $GPUPOWER_CONF, else /etc/gpupower/gpupower.toml]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// Put an empty database in the place of a lost one, and exit. Cuts, pools, groups and history are gone
+    #[arg(long)]
+    start_afresh: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -154,17 +157,24 @@ async fn serve(config: Config) -> Result<(), StartError> {
     notify_ready();
     // Connections are accepted on a worker thread, which can serve them without waking another.
     let serving = tokio::spawn(listener.serve(router));
-    // Whatever was acknowledged is stored already, so there is nothing to finish.
     tokio::select! {
-        Err(panic) = serving => Err(std::io::Error::from(panic).into()),
-        _ = terminate.recv() => Ok(()),
-        _ = interrupt.recv() => Ok(()),
+        Err(panic) = serving => return Err(std::io::Error::from(panic).into()),
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
     }
+    let stopped = server.engine.stop().await;
+    tasks::charts::close(&server.config.state_dir);
+    Ok(stopped?)
 }
 
 fn run(arguments: ServerArguments) -> Result<(), StartError> {
     let config = Config::load(arguments.config.as_deref())?;
     host::log::set_level(config.log.level);
+    if arguments.start_afresh {
+        Store::start_afresh(&config.state_dir)?;
+        info!("made an empty database; start gpupowerd, and set any cuts, pools and modes again");
+        return Ok(());
+    }
     allow_many_connections();
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .max_blocking_threads(blocking::THREADS)

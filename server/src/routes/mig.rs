@@ -60,7 +60,7 @@ pub async fn set(server: &'static Server, caller: Caller, call: SetMig) -> Reply
         CHANGE_STARTED.notify_one();
         id
     });
-    start.await.map_err(|_| ApiError::NotStored)?
+    start.await.map_err(|_| ApiError::Unconfirmed)?
 }
 
 pub async fn show(server: &'static Server, _: Caller, call: ShowMig) -> Reply<ShowMig> {

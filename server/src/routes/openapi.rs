@@ -27,7 +27,7 @@ const MUNGE: &str = "A MUNGE credential whose payload is the SHA-256 of the text
                      and the body.";
 
 /// Each status other than 200, with the name and meaning of its response.
-const ERRORS: [(&str, &str, &str); 6] = [
+const ERRORS: [(&str, &str, &str); 7] = [
     (
         "400",
         "BadRequest",
@@ -48,6 +48,11 @@ const ERRORS: [(&str, &str, &str); 6] = [
         "429",
         "TooOften",
         "The caller has made too many requests. Try again shortly.",
+    ),
+    (
+        "500",
+        "Unconfirmed",
+        "The server is stopping or has failed. A change may have been made.",
     ),
     (
         "503",

@@ -5,6 +5,7 @@
 
 use std::cell::Cell;
 use std::net::SocketAddr;
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use axum::extract::{ConnectInfo, MatchedPath, Request};
@@ -12,8 +13,15 @@ use axum::http::{Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::Response;
 
+use crate::blocking::lock;
+
 /// A hook gives up on the server after two seconds.
 const SLOW: Duration = Duration::from_secs(1);
+
+/// While the store fails, so does every node's report.
+const FAILURE_PAUSE: Duration = Duration::from_secs(60);
+
+static LAST_WARNED_FAILURE: Mutex<Option<Instant>> = Mutex::new(None);
 
 tokio::task_local! {
     static CURRENT: RequestRecord;
@@ -67,14 +75,24 @@ impl Drop for RequestRecord {
     fn drop(&mut self) {
         let duration = self.arrived.elapsed();
         let status = self.status.get();
-        if status.is_some_and(|status| status.is_server_error()) {
+        let has_failed = status.is_some_and(|status| status.is_server_error());
+        if has_failed && is_first_failure_for_a_while() {
             tracing::warn!("failed request {}", self.describe(duration));
-        } else if duration >= SLOW && !self.is_long_poll.get() {
+        } else if !has_failed && duration >= SLOW && !self.is_long_poll.get() {
             tracing::warn!("slow request {}", self.describe(duration));
         } else {
             tracing::debug!("request {}", self.describe(duration));
         }
     }
+}
+
+fn is_first_failure_for_a_while() -> bool {
+    let mut last = lock(&LAST_WARNED_FAILURE);
+    if last.is_some_and(|last| last.elapsed() < FAILURE_PAUSE) {
+        return false;
+    }
+    *last = Some(Instant::now());
+    true
 }
 
 impl RequestRecord {

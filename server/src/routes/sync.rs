@@ -53,6 +53,7 @@ async fn sync(
     let known = report.generation;
     let answer = server.engine.change_then(
         move |state, now| {
+            state.store.check_report(&report)?;
             state.idle.observe(&report, now);
             let (ledger, store) = (&mut state.ledger, &state.store);
             Ok(ledger.take_report(report, now, |allocation| store.past_of(allocation))?)

@@ -1,18 +1,16 @@
 //! Copies the database while it is in use, and makes a copy safe to put back.
 
 use std::fs::File;
-use std::io;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
+use rusqlite::Connection;
 use rusqlite::types::ValueRef;
 
-use super::{DATABASE, HistoryReader, StoreError, io_error, private_file};
+use super::files::{Header, remove};
+use super::{DATABASE, HistoryReader, LOG, SHARED_MEMORY, StoreError, io_error, private_file};
 
 const COPY: &str = "-copy";
-/// The byte of SQLite's header that is 2 in a database with a write-ahead log, and 1 in a backup.
-const WRITE_VERSION_AT: u64 = 18;
 
 /// Copies are made under one name, so that a crash leaves at most one behind.
 static COPYING: Mutex<()> = Mutex::new(());
@@ -21,30 +19,24 @@ fn beside(database: &Path, suffix: &str) -> PathBuf {
     database.with_file_name(format!("{DATABASE}{suffix}"))
 }
 
-fn remove(path: &Path) -> Result<(), StoreError> {
-    match std::fs::remove_file(path) {
-        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(io_error(path)(error)),
-        _ => Ok(()),
-    }
-}
-
 fn remove_copy(database: &Path) -> Result<(), StoreError> {
     remove(&beside(database, &format!("{COPY}-journal")))?;
     remove(&beside(database, COPY))
 }
 
 /// Call before the database is opened. SQLite would play the old database's log into a restored backup, and ruin it.
-pub(super) fn clear_leftovers(state_dir: &Path) -> Result<(), StoreError> {
-    let database = state_dir.join(DATABASE);
-    let mut version = [0];
-    File::open(&database)
-        .and_then(|file| file.read_at(&mut version, WRITE_VERSION_AT))
-        .map_err(io_error(&database))?;
-    if version == [1] {
-        remove(&beside(&database, "-wal"))?;
-        remove(&beside(&database, "-shm"))?;
+pub(super) fn clear_leftovers(state_dir: &Path, header: &Header) -> Result<(), StoreError> {
+    if header.is_of_backup() {
+        remove(&state_dir.join(LOG))?;
+        remove(&state_dir.join(SHARED_MEMORY))?;
     }
-    remove_copy(&database)
+    remove_copy(&state_dir.join(DATABASE))
+}
+
+/// The file must be empty.
+pub(super) fn copy_into(database: &Connection, file: &Path) -> rusqlite::Result<()> {
+    let name = ValueRef::Text(file.as_os_str().as_encoded_bytes());
+    database.execute("VACUUM INTO ?1", [name]).map(drop)
 }
 
 impl HistoryReader {
@@ -56,8 +48,7 @@ impl HistoryReader {
         let database = self.open()?;
         let file = private_file().create_new(true).open(&path);
         let file = file.map_err(io_error(&path))?;
-        let name = ValueRef::Text(path.as_os_str().as_encoded_bytes());
-        let copied = database.execute("VACUUM INTO ?1", [name]);
+        let copied = copy_into(&database, &path);
         remove_copy(&self.path)?;
         copied?;
         Ok(file)

@@ -80,6 +80,16 @@ impl ChartStore {
         Ok(ChartStore(database))
     }
 
+    /// Leaves the samples as one whole file, also where an earlier server left a log.
+    pub fn close(state_dir: &Path, open: Option<ChartStore>) -> Result<(), ChartError> {
+        let store = match open {
+            Some(store) => store,
+            None if state_dir.join(DATABASE).exists() => ChartStore::create(state_dir)?,
+            None => return Ok(()),
+        };
+        Ok(store.0.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?)
+    }
+
     /// Finds nothing before the first sample.
     pub fn read<T: Default>(
         state_dir: &Path,

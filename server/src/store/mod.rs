@@ -4,8 +4,11 @@
 
 mod backup;
 pub mod charts;
+mod files;
 mod history;
 mod journal;
+mod loss;
+mod open;
 mod prune;
 mod restore;
 mod schema;
@@ -18,21 +21,31 @@ use std::fs::{File, OpenOptions};
 use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use ledger::{Effects, HistoryLookup, Stored};
 use libpower::allocation::NodeAllocation;
 use libpower::run::GroupId;
 use libpower::units::Timestamp;
-use rusqlite::{Connection, OptionalExtension, Params, Row, ToSql, params};
+use rusqlite::{Connection, ErrorCode, OptionalExtension, Params, Row, ToSql, params};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::to_string;
 
+use files::{Mishap, OpenFiles};
+use loss::FirstReports;
 use restore::RestoreDetector;
 
 pub use history::{HistoryReader, StoredRun};
 
 const DATABASE: &str = "gpupowerd.db";
+const LOG: &str = "gpupowerd.db-wal";
+const SHARED_MEMORY: &str = "gpupowerd.db-shm";
+const LOCK: &str = "gpupowerd.lock";
+/// How long a stop waits for reports and backups, which keep the log from being emptied.
+const TIME_FOR_READERS: Duration = Duration::from_secs(30);
+/// The key of the database's `Origin` in the table `ledger`.
+const ORIGIN: &str = "origin";
 /// The key of the restore detector's count in the table `ledger`.
 const COMMIT_COUNT: &str = "mark";
 
@@ -43,13 +56,54 @@ pub enum StoreError {
     #[error("another gpupowerd is using {}", .0.display())]
     InUse(PathBuf),
     #[error("the database {DATABASE} failed: {0}")]
-    Sql(#[from] rusqlite::Error),
+    Sql(rusqlite::Error),
+    #[error("{DATABASE} is damaged: {0}; restore the database from a backup")]
+    Corrupt(rusqlite::Error),
+    #[error(
+        "the database {path} {why}. gpupowerd stops, because going on without it would lift every \
+         cut and forget the pools, the groups and the history. To restore a backup, run `install -m \
+         600 BACKUP {path}`. To start with an empty database on purpose, run `gpupowerd \
+         --start-afresh` once. Do either as the user that gpupowerd runs as, and then start it again",
+        path = path.display()
+    )]
+    Lost { path: PathBuf, why: String },
+    #[error("{0} while in use, so gpupowerd stops; start it again")]
+    Disturbed(Mishap),
+    #[error("the database {} is not lost, so it stays as it is; to give it up, move it away first", .0.display())]
+    NotLost(PathBuf),
+    #[error("cannot make sure that a change is on the disk, so gpupowerd stops: {0}")]
+    Unflushed(io::Error),
+    #[error(
+        "a reader still uses {DATABASE}, so its latest changes stay in {LOG}; keep the two together"
+    )]
+    LogInUse,
     #[error("a row of {DATABASE} is damaged: {0}; restore the database from a backup")]
     Damaged(#[from] serde_json::Error),
     #[error(
         "{DATABASE} has schema version {found}, and this gpupowerd knows up to {known}; run the newer release"
     )]
     TooNew { found: u32, known: u32 },
+}
+
+impl From<rusqlite::Error> for StoreError {
+    fn from(error: rusqlite::Error) -> StoreError {
+        match error.sqlite_error_code() {
+            Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) => {
+                StoreError::Corrupt(error)
+            }
+            _ => StoreError::Sql(error),
+        }
+    }
+}
+
+impl StoreError {
+    /// After any other error nothing was stored, and the server can go on from the last commit.
+    pub fn is_fatal(&self) -> bool {
+        matches!(
+            self,
+            StoreError::Lost { .. } | StoreError::Disturbed(_) | StoreError::Unflushed(_)
+        )
+    }
 }
 
 /// SQLite's integers are signed.
@@ -98,44 +152,29 @@ fn select<T: DeserializeOwned>(
 /// The writer. Its changes gather in one transaction until `commit`.
 pub struct Store {
     database: Connection,
-    write_ahead_log: PathBuf,
+    files: OpenFiles,
+    state_dir: PathBuf,
     last_group_id: GroupId,
     /// It also holds the lock that keeps a second server out.
     restore_detector: RestoreDetector,
+    /// Present while nodes may yet show that this is not the first database.
+    first_reports: Option<FirstReports>,
 }
 
 impl Store {
-    pub fn open(state_dir: &Path) -> Result<Store, StoreError> {
-        let path = state_dir.join(DATABASE);
-        let lock_path = state_dir.join("gpupowerd.lock");
-        let lock = open_private(state_dir, &lock_path).map_err(io_error(&lock_path))?;
-        lock.try_lock()
-            .map_err(|_| StoreError::InUse(path.clone()))?;
-        // SQLite gives its other files the database's permissions.
-        open_private(state_dir, &path).map_err(io_error(&path))?;
-        backup::clear_leftovers(state_dir)?;
-        let mut database = Connection::open(&path)?;
-        // The log grows while a backup or a report reads, and the limit shrinks it afterwards.
-        database.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 67108864;")?;
-        database.set_prepared_statement_cache_capacity(64);
-        schema::migrate(&mut database)?;
-        Ok(Store {
-            database,
-            write_ahead_log: state_dir.join(format!("{DATABASE}-wal")),
-            last_group_id: GroupId(0),
-            restore_detector: RestoreDetector::new(lock).map_err(io_error(&lock_path))?,
-        })
-    }
-
     pub fn load(&self) -> Result<Stored, StoreError> {
         Ok(Stored {
             newest_generation: self.get("newest_generation")?.unwrap_or_default(),
-            is_restored: self.restore_detector.is_restored(self.get(COMMIT_COUNT)?),
+            is_restored: self.is_restored()?,
             site: self.get("site")?.unwrap_or_default(),
             last_group_id: self.get("last_group_id")?.unwrap_or_default(),
             nodes: select(&self.database, "SELECT json FROM nodes ORDER BY name", [])?,
             groups: select(&self.database, "SELECT json FROM groups ORDER BY id", [])?,
         })
+    }
+
+    fn is_restored(&self) -> Result<bool, StoreError> {
+        Ok(self.restore_detector.is_restored(self.get(COMMIT_COUNT)?))
     }
 
     fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, StoreError> {
@@ -183,24 +222,59 @@ impl Store {
     }
 
     /// Once this returns, the changes survive `kill -9`. With `needs_fsync` they survive a power cut.
-    pub fn commit(&mut self, effects: &Effects) -> Result<(), StoreError> {
+    /// Returns whether there were any.
+    pub fn commit(&mut self, effects: &Effects) -> Result<bool, StoreError> {
         self.write_rows(effects)?;
-        let mut count = None;
         if effects.needs_fsync {
-            count = Some(self.restore_detector.next(self.get(COMMIT_COUNT)?));
-            self.put(COMMIT_COUNT, &count)?;
+            self.commit_and_flush()?;
+        } else if self.database.is_autocommit() {
+            return Ok(false);
+        } else {
+            self.commit_transaction()?;
         }
-        if self.database.is_autocommit() {
-            return Ok(());
-        }
-        self.database.prepare_cached("COMMIT")?.execute([])?;
         self.last_group_id = effects.last_group_id;
-        let Some(count) = count else { return Ok(()) };
+        // The cuts and the pools then outlast the loss of the log.
+        if effects.site.is_some() {
+            self.checkpoint();
+        }
+        Ok(true)
+    }
+
+    fn commit_transaction(&mut self) -> Result<(), StoreError> {
+        self.check_files()?;
+        self.database.prepare_cached("COMMIT")?.execute([])?;
+        Ok(())
+    }
+
+    fn commit_and_flush(&mut self) -> Result<(), StoreError> {
+        let count = self.restore_detector.next(self.get(COMMIT_COUNT)?);
+        self.put(COMMIT_COUNT, &count)?;
+        self.commit_transaction()?;
         // `synchronous = FULL` would do this, but it cannot be set once a transaction has begun.
-        let flushed = File::open(&self.write_ahead_log).and_then(|log| log.sync_data());
-        flushed
-            .and_then(|()| self.restore_detector.record(count))
-            .map_err(io_error(&self.write_ahead_log))
+        self.files.flush_log().map_err(StoreError::Unflushed)?;
+        let recorded = self.restore_detector.record(count);
+        recorded.map_err(StoreError::Unflushed)
+    }
+
+    /// Copies the log into the database as far as readers allow. The log is enough, so a failure is harmless.
+    fn checkpoint(&self) {
+        self.database.execute_batch("PRAGMA wal_checkpoint").ok();
+    }
+
+    fn empty_log(&self) -> Result<(), StoreError> {
+        let query = "PRAGMA wal_checkpoint(TRUNCATE)";
+        let is_busy = self.database.query_row(query, [], |row| row.get(0))?;
+        if is_busy {
+            return Err(StoreError::LogInUse);
+        }
+        Ok(())
+    }
+
+    /// Leaves the database as one whole file.
+    pub fn close(mut self) -> Result<(), StoreError> {
+        self.check_files()?;
+        self.database.busy_timeout(TIME_FOR_READERS)?;
+        self.empty_log()
     }
 
     fn write_rows(&self, effects: &Effects) -> Result<(), StoreError> {

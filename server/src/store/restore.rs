@@ -41,10 +41,15 @@ impl RestoreDetector {
         Ok(RestoreDetector { lock, count })
     }
 
+    /// Whether there has been a database beside this lock file.
+    pub fn has_counted(&self) -> bool {
+        self.count.commits > 0
+    }
+
     /// Whether a database that holds this count is a copy.
     pub fn is_restored(&self, stored: Option<CommitCount>) -> bool {
         let Some(stored) = stored else {
-            return self.count.commits > 0;
+            return self.has_counted();
         };
         stored.commits < self.count.commits
             || stored.inode != self.count.inode

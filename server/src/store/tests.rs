@@ -1,3 +1,5 @@
+mod loss;
+
 use ledger::HistoryEntry;
 use libpower::allocation::{AllocatedGpu, AllocationId, EndedBy, Ending};
 use libpower::job::JobName;
@@ -284,7 +286,7 @@ fn a_copy_has_what_was_committed_and_restores_beside_a_stale_log() {
     // The state that `kill -9` leaves, with the backup put in place.
     let restored = tempfile::tempdir().unwrap();
     std::fs::copy(
-        &db.store.write_ahead_log,
+        db.folder.path().join(LOG),
         restored.path().join("gpupowerd.db-wal"),
     )
     .unwrap();

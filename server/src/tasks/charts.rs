@@ -1,6 +1,8 @@
 //! Samples power and utilization for the web page's charts.
 
 use std::collections::HashMap;
+use std::path::Path;
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use api::calls::web::DrawPoint;
@@ -11,7 +13,7 @@ use libpower::run::GroupId;
 use libpower::units::Timestamp;
 
 use crate::Server;
-use crate::blocking::blocking;
+use crate::blocking::{blocking, lock};
 use crate::store::charts::{ChartError, ChartStore, KEPT};
 
 const PRUNE_INTERVAL: Duration = Duration::from_secs(3600);
@@ -19,6 +21,9 @@ const PRUNE_INTERVAL: Duration = Duration::from_secs(3600);
 const REST_PER_SAMPLE: u32 = 200;
 /// A point spans this fraction of its job's age, so that a day makes a few hundred points.
 const POINTS_PER_AGE: u32 = 50;
+
+/// Absent before the first sample, and after a failure.
+static OPEN_STORE: Mutex<Option<ChartStore>> = Mutex::new(None);
 
 /// The samples of a job that have not been stored yet.
 struct OpenPoint {
@@ -80,7 +85,6 @@ pub async fn run(server: &'static Server) {
     let state_dir = &server.config.state_dir;
     let mut averager = DrawAverager::default();
     let mut pause = server.config.agent.interval.0;
-    let mut open_store = None;
     let mut last_error = LastError::default();
     let mut next_prune = Instant::now();
     loop {
@@ -95,19 +99,20 @@ pub async fn run(server: &'static Server) {
         if should_prune {
             next_prune = Instant::now() + PRUNE_INTERVAL.min(kept);
         }
-        let store = open_store.take();
-
         let stored = blocking(move || {
-            let mut store = store.map_or_else(|| ChartStore::create(state_dir), Ok)?;
+            let mut open = lock(&OPEN_STORE);
+            let mut store = open
+                .take()
+                .map_or_else(|| ChartStore::create(state_dir), Ok)?;
             store.add(&sample, pause, &draws)?;
             if should_prune {
                 store.prune(sample.at - kept)?;
             }
-            Ok::<_, ChartError>(store)
+            *open = Some(store);
+            Ok::<_, ChartError>(())
         });
         match stored.await {
-            Ok(store) => {
-                open_store = Some(store);
+            Ok(()) => {
                 last_error.clear();
             }
             Err(error) => {
@@ -115,6 +120,13 @@ pub async fn run(server: &'static Server) {
                 last_error.warn(error);
             }
         }
+    }
+}
+
+/// Call once the engine has stopped, so that no sample follows.
+pub fn close(state_dir: &Path) {
+    if let Err(error) = ChartStore::close(state_dir, lock(&OPEN_STORE).take()) {
+        tracing::warn!("{error}");
     }
 }
 

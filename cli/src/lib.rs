@@ -7,6 +7,7 @@
 mod backup;
 mod display;
 mod doctor;
+mod domain;
 pub mod fit;
 mod gpus;
 mod gres;
@@ -109,9 +110,9 @@ enum Command {
     Set(set::SetArgs),
     /// Give a job its own options back, or drop nodes' standing setting
     Unset(set::JobOrNodes),
-    /// Cut a domain's limit, or end the cut
+    /// Cut a domain's limit, list the cuts, or drop them
     #[command(subcommand)]
-    Domain(site::DomainCommand),
+    Domain(domain::DomainCommand),
     /// Choose whether gpupower enforces, only observes, or pauses
     Mode(site::ModeArgs),
     /// Turn the steering of watts to busy GPUs on or off, or show it
@@ -161,7 +162,7 @@ fn run(command: Command, config: Option<&Path>, json: bool) -> Result<Outcome, F
         Command::Events(args) => site::events(&Source::open_anyway(config)?, args),
         Command::Set(args) => set::set(&Source::open_anyway(config)?, args),
         Command::Unset(subject) => set::apply(&Source::open_anyway(config)?, subject, None),
-        Command::Domain(command) => site::domain(&Source::open_anyway(config)?, command),
+        Command::Domain(command) => domain::run(&Source::open_anyway(config)?, command),
         Command::Mode(args) => site::mode(&Source::open_anyway(config)?, args),
         Command::Steering(args) => steering::run(&Source::open_anyway(config)?, args),
         Command::Restore(args) => site::restore(&Source::open_anyway(config)?, args),

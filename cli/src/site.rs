@@ -1,12 +1,10 @@
-//! Commands for running a site: `domain`, `mode`, `restore`, `node` and `events`.
+//! Commands for running a site: `mode`, `restore`, `node` and `events`.
 
-use api::calls::{CutDomain, ForgetNodes, ListEvents, ResetDomain, SetMode};
+use api::calls::{ForgetNodes, ListEvents, SetMode};
 use clap::{Args, Subcommand, ValueEnum};
 use libpower::protocol::operation::{Event, Operation, OperationStatus};
-use libpower::protocol::settings::Cut;
 use libpower::protocol::sync::Mode;
-use libpower::span::Span;
-use libpower::units::{Amount, Timestamp};
+use libpower::units::Timestamp;
 use serde_json::json;
 
 use crate::display::{local_time, printable};
@@ -15,59 +13,7 @@ use crate::operation::{self, perform};
 use crate::outcome::{Failure, Outcome};
 use crate::source::Source;
 use crate::table::{Column, table_of};
-use crate::values::{Hosts, future_time, hosts, past_time};
-
-#[derive(Subcommand)]
-pub enum DomainCommand {
-    /// Lower a domain's limit, now or later, for a while or until it is reset
-    Set {
-        name: String,
-        /// Watts (5kW), or a share of the topology's limit (75%)
-        #[arg(long)]
-        limit: Amount,
-        /// When the cut starts: 2026-11-30T14:00, 14:00 or +30m [default: now]
-        #[arg(long, value_name = "TIME", value_parser = future_time)]
-        at: Option<Timestamp>,
-        /// How long it lasts, such as 2h [default: until reset]
-        #[arg(long = "for", value_name = "LENGTH")]
-        length: Option<Span>,
-        /// Change nothing, and show who would lose how much
-        #[arg(long)]
-        dry_run: bool,
-    },
-    /// Go back to the topology's limit, and drop scheduled cuts
-    Reset {
-        name: String,
-        /// Change nothing
-        #[arg(long)]
-        dry_run: bool,
-    },
-}
-
-pub fn domain(source: &Source, command: DomainCommand) -> Result<Outcome, Failure> {
-    match command {
-        DomainCommand::Set {
-            name,
-            limit,
-            at,
-            length,
-            dry_run,
-        } => {
-            let until_ms = length.map(|length| at.unwrap_or_else(host::system::now) + length.0);
-            let cut = Cut {
-                domain: name,
-                limit,
-                from_ms: at.unwrap_or_default(),
-                until_ms,
-            };
-            perform(source, &CutDomain { cut, dry_run })
-        }
-        DomainCommand::Reset { name, dry_run } => {
-            let domain = name;
-            perform(source, &ResetDomain { domain, dry_run })
-        }
-    }
-}
+use crate::values::{Hosts, hosts, past_time};
 
 #[derive(Clone, Copy, ValueEnum)]
 enum ModeName {

@@ -1,11 +1,11 @@
 //! `gpupower status`: one screen.
 
 use api::calls::ShowStatus;
-use libpower::protocol::settings::Cut;
 use libpower::protocol::status::{DomainView, GroupTrouble, NodeTrouble, SteeringState};
 use libpower::text::count;
 
-use crate::display::{local_time, printable, watts};
+use crate::display::{printable, watts};
+use crate::domain::cut_line;
 use crate::outcome::{Failure, Outcome};
 use crate::source::Source;
 use crate::table::{Column, table_of};
@@ -102,10 +102,4 @@ fn group_line(group: &GroupTrouble) -> String {
 
 fn nodes_line(trouble: &NodeTrouble) -> String {
     format!("{}: {}", trouble.nodes, trouble.message)
-}
-
-fn cut_line(cut: &Cut) -> String {
-    let from = local_time(cut.from_ms);
-    let until = cut.until_ms.map_or("reset".to_owned(), local_time);
-    format!("{} to {} from {from} until {until}", cut.domain, cut.limit)
 }

@@ -53,6 +53,7 @@ mod testing;
 pub mod views;
 
 use libpower::allocation::NodeAllocation;
+use libpower::clock::NodeTime;
 use libpower::gpu::mig::ChangeId;
 use libpower::hostlist::fold;
 use libpower::job::SlurmJob;
@@ -63,6 +64,7 @@ use libpower::protocol::mig::MigRequest;
 use libpower::protocol::operation::Operation;
 use libpower::protocol::sync::NodeReport;
 use libpower::run::GroupId;
+use libpower::span::Span;
 use libpower::topology::Topology;
 use libpower::units::Timestamp;
 
@@ -190,6 +192,20 @@ impl Ledger {
     pub fn set_topology(&mut self, topology: Topology, actor: Actor) {
         commands::site::set_topology(self, topology, actor);
         propagate(self, actor.now);
+    }
+
+    /// Takes a reading of the server's clocks, so that a step of the wall clock ends nothing early or late.
+    /// Call it after [`Ledger::new`], and before any `now` that may lie beyond a step.
+    pub fn follow_clock(&mut self, time: &NodeTime) {
+        if let Some(step) = self.cluster.site.follow_clock(time) {
+            let way = if step.0 < 0 { "back" } else { "forward" };
+            let message = format!(
+                "the server's clock was set {way} by {}",
+                Span(step.length())
+            );
+            self.log(time.wall, message);
+        }
+        propagate(self, time.wall);
     }
 
     /// Lets time pass: deadlines, silences and scheduled cuts. Call it a few times a second.

@@ -1,27 +1,32 @@
 //! What admins set for the whole site: the topology, cuts of its limits, the mode and the pools.
 
+mod cuts;
+#[cfg(test)]
+mod tests;
+
 use std::collections::BTreeSet;
 
+use libpower::clock::{ClockStep, NodeTime};
 use libpower::policy::Policy;
 use libpower::pool::{AccountTree, PoolChange, Pools};
-use libpower::protocol::settings::Cut;
+use libpower::protocol::settings::CutView;
 use libpower::protocol::sync::Mode;
 use libpower::text::{nearest, quote};
-use libpower::topology::{DomainId, Loads, NodeId, Topology};
+use libpower::topology::{DomainId, Loads, NodeId, Topology, round_down};
 use libpower::units::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::change::Change;
 use crate::{Refusal, Result};
 
-#[cfg(test)]
-mod tests;
+pub use cuts::Cuts;
 
 /// What is stored of the site. The keys are a released format.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct SiteSettings {
     pub topology: Topology,
-    pub cuts: Vec<Cut>,
+    #[serde(flatten)]
+    pub cuts: Cuts,
     pub mode: Mode,
     pub pools: Pools,
     pub steering_is_off: bool,
@@ -32,13 +37,17 @@ pub struct Site {
     settings: SiteSettings,
     /// Each domain's limit, with the cuts that are in force.
     limits: Vec<f64>,
+    /// Since the server started.
+    has_read_clock: bool,
     changes: Vec<Change>,
 }
 
 impl Site {
-    pub fn new(settings: SiteSettings, now: Timestamp) -> Site {
+    pub fn new(mut settings: SiteSettings, now: Timestamp) -> Site {
+        settings.cuts.number();
         Site {
-            limits: limits_under(&settings.topology, &settings.cuts, now),
+            limits: settings.cuts.limits(&settings.topology, now),
+            has_read_clock: false,
             settings,
             changes: vec![Change::Topology],
         }
@@ -63,6 +72,17 @@ impl Site {
     /// The load on every domain, from each node's.
     pub fn loads(&self, node_loads: &[f64]) -> Loads {
         Loads::new(self.topology(), &self.limits, node_loads)
+    }
+
+    /// By how many watts these loads of the nodes would exceed a domain, if it had this limit.
+    pub fn excess_at(&self, domain: DomainId, limit: f64, node_loads: &[f64]) -> f64 {
+        let mut limits = self.limits.clone();
+        limits[domain.index()] = limit;
+        -round_down(Loads::new(self.topology(), &limits, node_loads).headroom(domain))
+    }
+
+    pub fn cut_views(&self, now: Timestamp) -> Vec<CutView> {
+        self.settings.cuts.views(self.topology(), now)
     }
 
     pub fn domain_name(&self, domain: DomainId) -> &str {
@@ -100,21 +120,50 @@ impl Site {
         !domains.is_empty() && above.any(|domain| domains.contains(&domain))
     }
 
-    /// Returns the cuts that it drops, because their domains are gone.
-    pub fn set_topology(&mut self, topology: Topology, now: Timestamp) -> Vec<Cut> {
-        let cuts = &mut self.settings.cuts;
-        let dropped = cuts.extract_if(.., |cut| topology.domain_id(&cut.domain).is_none());
-        let dropped = dropped.collect();
-        self.limits = limits_under(&topology, &self.settings.cuts, now);
+    /// The cuts that would mean nothing under this topology: their domain is gone, or the limit that they
+    /// are a share of.
+    pub fn cuts_void_under(&self, topology: &Topology, now: Timestamp) -> Vec<CutView> {
+        let rated = topology.limits();
+        let mut cuts = self.cut_views(now);
+        cuts.retain(
+            |CutView { cut, .. }| match topology.domain_id(&cut.domain) {
+                Some(domain) => cut.watts(rated[domain.index()]).is_infinite(),
+                None => true,
+            },
+        );
+        cuts
+    }
+
+    /// Returns the cuts that it drops.
+    pub fn set_topology(&mut self, topology: Topology, now: Timestamp) -> Vec<CutView> {
+        let dropped = self.cuts_void_under(&topology, now);
+        self.settings.cuts.remove(&dropped);
+        self.limits = self.settings.cuts.limits(&topology, now);
         self.settings.topology = topology;
         self.changes.extend([Change::Topology, Change::SiteRow]);
         dropped
     }
 
-    pub fn set_cuts(&mut self, cuts: Vec<Cut>, now: Timestamp) {
-        self.limits = limits_under(&self.settings.topology, &cuts, now);
+    pub fn set_cuts(&mut self, cuts: Cuts, now: Timestamp) {
+        self.limits = cuts.limits(&self.settings.topology, now);
         self.settings.cuts = cuts;
         self.changes.extend([Change::Constraints, Change::SiteRow]);
+    }
+
+    /// Returns the step of the wall clock since the last reading, unless that was before the server started.
+    pub fn follow_clock(&mut self, time: &NodeTime) -> Option<ClockStep> {
+        let SiteSettings { topology, cuts, .. } = &mut self.settings;
+        let step = cuts.follow_clock(time);
+        let is_first = !std::mem::replace(&mut self.has_read_clock, true);
+        if (is_first || step.is_some()) && !cuts.is_empty() {
+            self.changes.push(Change::SiteRow);
+        }
+        if is_first {
+            self.limits = cuts.limits(topology, time.wall);
+            self.changes.push(Change::Constraints);
+            return None;
+        }
+        step
     }
 
     /// Starts and ends the cuts whose time has come. Returns a line for the log about each limit that moves.
@@ -124,7 +173,7 @@ impl Site {
             return messages;
         }
         let SiteSettings { topology, cuts, .. } = &mut self.settings;
-        let limits = limits_under(topology, cuts, now);
+        let limits = cuts.limits(topology, now);
         for ((domain, new), old) in topology.domains().iter().zip(&limits).zip(&self.limits) {
             if new != old {
                 let limit = if new.is_finite() {
@@ -138,7 +187,8 @@ impl Site {
             }
         }
         self.limits = limits;
-        if cuts.extract_if(.., |cut| has_ended(cut, now)).count() > 0 {
+        // The row also keeps the clock's reading, by which a later boot knows which cuts had begun.
+        if cuts.pass_time(now) || !messages.is_empty() {
             self.changes.push(Change::SiteRow);
         }
         messages
@@ -188,24 +238,4 @@ pub fn pool_with_new_budget(change: &PoolChange) -> Option<&str> {
         }
         _ => None,
     }
-}
-
-fn has_ended(cut: &Cut, time: Timestamp) -> bool {
-    cut.until_ms.is_some_and(|until| until <= time)
-}
-
-/// Each domain's limit at `time`. Where cuts overlap, the lowest holds.
-pub fn limits_under(topology: &Topology, cuts: &[Cut], time: Timestamp) -> Vec<f64> {
-    let rated = topology.limits();
-    let mut limits = rated.clone();
-    for cut in cuts {
-        if let Some(domain) = topology.domain_id(&cut.domain)
-            && cut.from_ms <= time
-            && !has_ended(cut, time)
-        {
-            let at = domain.index();
-            limits[at] = limits[at].min(cut.watts(rated[at]));
-        }
-    }
-    limits
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::settings::{CutId, CutView};
 use crate::units::{GpuIndex, Timestamp, Watts};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,6 +57,15 @@ pub struct Operation {
     /// From `gpu-policy`: the limit that each GPU really got.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub results: Vec<GpuPolicyResult>,
+    /// From `domain set`: the new cut.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cut_id: Option<CutId>,
+    /// By how much a new limit is exceeded even with the GPUs as low as they can go.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub missing_w: Option<u64>,
+    /// The cuts that the change drops.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub cuts: Vec<CutView>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

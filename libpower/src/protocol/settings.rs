@@ -1,5 +1,7 @@
 //! What admins set for domains, nodes, jobs and pools.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
 use crate::pool::Edit;
@@ -16,15 +18,54 @@ pub struct Cut {
     pub limit: Amount,
     pub from_ms: Timestamp,
     pub until_ms: Option<Timestamp>,
+    /// In place of `until_ms` for a cut that starts now: how long it lasts, whatever any clock says.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub length_ms: Option<u64>,
 }
 
 impl Cut {
+    /// From now until it is reset.
+    pub fn new(domain: &str, limit: Amount) -> Cut {
+        Cut {
+            domain: domain.to_owned(),
+            limit,
+            from_ms: Timestamp(0),
+            until_ms: None,
+            length_ms: None,
+        }
+    }
+
     pub fn watts(&self, rated: f64) -> f64 {
         match self.limit {
             Amount::Share(_) if rated.is_infinite() => rated,
             amount => amount.of(Watts(rated as u32)).as_f64(),
         }
     }
+}
+
+/// Names a cut for as long as it lasts, and is never used again.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(inline))]
+#[serde(transparent)]
+pub struct CutId(pub u64);
+
+impl fmt::Display for CutId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// A cut, with the times at which it is in force now or will be next.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+pub struct CutView {
+    pub id: CutId,
+    #[serde(flatten)]
+    pub cut: Cut,
+    pub limit_w: f64,
+    pub in_force: bool,
+    /// It is in force, and nothing gives its domain a lower limit.
+    pub is_lowest: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::settings::Cut;
+use super::settings::CutView;
 use super::sync::Mode;
 use crate::topology::Topology;
 use crate::units::Watts;
@@ -97,7 +97,8 @@ pub struct StatusView {
     /// The domains with a limit, the fullest first.
     pub domains: Vec<DomainView>,
     pub over_limit: Vec<DomainView>,
-    pub cuts: Vec<Cut>,
+    /// Those in force come first.
+    pub cuts: Vec<CutView>,
     pub throttled: Vec<GroupTrouble>,
     pub starved: Vec<GroupTrouble>,
     pub silent: Vec<NodeTrouble>,

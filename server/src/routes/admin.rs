@@ -37,9 +37,19 @@ pub fn routes() -> Routes {
         .merge(command(|CutDomain { cut, dry_run }| {
             AdminCommand::CutDomain { cut, dry_run }
         }))
-        .merge(command(|ResetDomain { domain, dry_run }| {
-            AdminCommand::ResetDomain { domain, dry_run }
-        }))
+        .merge(command(
+            |ResetDomain {
+                 domain,
+                 cut,
+                 dry_run,
+             }| {
+                AdminCommand::ResetDomain {
+                    domain,
+                    cut,
+                    dry_run,
+                }
+            },
+        ))
         .merge(command(|SetMode { mode, nodes }| AdminCommand::SetMode {
             mode,
             nodes,

@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use api::calls::{
-    Call, GroupStatus, ListEvents, ListGpus, ListGroups, ListNodes, ListPools, ShowOperation,
-    ShowStatus, ShowTopology,
+    Call, GroupStatus, ListCuts, ListEvents, ListGpus, ListGroups, ListNodes, ListPools,
+    ShowOperation, ShowStatus, ShowTopology,
 };
 use ledger::{Ledger, Refusal, views};
 use libpower::units::Timestamp;
@@ -25,6 +25,9 @@ pub fn routes() -> Routes {
         }))
         .merge(view(|ledger, ListNodes { nodes }, now| {
             views::nodes(ledger, nodes.as_deref(), now)
+        }))
+        .merge(view(|ledger, ListCuts { domain }, now| {
+            views::cuts(ledger, domain.as_deref(), now)
         }))
         .merge(view(|ledger, ListPools { only }, _| {
             views::pool_views(ledger, only.as_deref())

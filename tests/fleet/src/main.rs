@@ -20,7 +20,7 @@ use host::config::Config;
 use libpower::job::Job;
 use libpower::protocol::admission::{Admission, Gpus, JobStart};
 use libpower::protocol::settings::Cut;
-use libpower::units::{Amount, JobId, SlurmIndex, Timestamp};
+use libpower::units::{Amount, JobId, SlurmIndex};
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
@@ -156,12 +156,7 @@ impl Fleet {
     /// Lasts until the server has read back limits that fit. If it gives up on slow nodes first, they are awaited.
     async fn cut(&self, domain: String) -> Result<Value, Failure> {
         let (start, before_w) = (Instant::now(), self.gpu_watts());
-        let cut = Cut {
-            domain,
-            limit: Amount::percent(75),
-            from_ms: Timestamp(0),
-            until_ms: None,
-        };
+        let cut = Cut::new(&domain, Amount::percent(75));
         let mut operation = ask(
             &self.server,
             CutDomain {

@@ -6,7 +6,7 @@ use libpower::protocol::admission::{Admission, JobStart};
 use libpower::protocol::gpus::{GpuView, NodeView};
 use libpower::protocol::groups::{GpuPolicy, GroupChange, GroupView, Terms};
 use libpower::protocol::operation::{Event, Operation, OperationId};
-use libpower::protocol::settings::{Cut, PoolView, SettingsChange};
+use libpower::protocol::settings::{Cut, CutId, CutView, PoolView, SettingsChange};
 use libpower::protocol::status::{StatusView, TopologyView};
 use libpower::protocol::sync::{DesiredState, Mode, NodeReport};
 use libpower::run::{RunFilter, RunReport};
@@ -119,6 +119,8 @@ calls! {
     Anyone "/v1/jobs/set" SetJob { job: JobName, change: Option<SettingsChange> } -> Operation;
     Anyone "/v1/status" ShowStatus {} -> StatusView;
     Anyone "/v1/topology/show" ShowTopology {} -> TopologyView;
+    /// The cuts of one domain or of all, those in force first.
+    Anyone "/v1/domains/list" ListCuts { domain: Option<String> } -> Vec<CutView>;
     /// The last `limit` events, oldest first.
     Anyone "/v1/events" ListEvents { since_ms: Option<Timestamp>, limit: u32 } -> Vec<Event>;
 
@@ -127,7 +129,8 @@ calls! {
     /// Reads the server's own `server.topology` again.
     Admin "/v1/topology/reload" ReloadTopology {} -> TopologyView;
     Admin "/v1/domains/set" CutDomain { cut: Cut, dry_run: bool } -> Operation;
-    Admin "/v1/domains/reset" ResetDomain { domain: String, dry_run: bool } -> Operation;
+    /// Without `cut`, it drops all of the domain's cuts.
+    Admin "/v1/domains/reset" ResetDomain { domain: String, cut: Option<CutId>, dry_run: bool } -> Operation;
     /// Without nodes, for the whole cluster.
     Admin "/v1/mode" SetMode { mode: Mode, nodes: Option<Vec<String>> } -> Operation;
     Admin "/v1/steering" SetSteering { on: bool } -> Operation;

@@ -1,6 +1,7 @@
 //! What admins ask of the ledger. Each command is checked in full before it changes anything.
 
 pub mod assignments;
+mod cuts;
 mod gpu_policy;
 mod group_change;
 mod groups;
@@ -14,7 +15,7 @@ use libpower::job::JobName;
 use libpower::pool::PoolChange;
 use libpower::protocol::groups::{GpuPolicy, GroupChange, Terms};
 use libpower::protocol::operation::Operation;
-use libpower::protocol::settings::{Cut, SettingsChange};
+use libpower::protocol::settings::{Cut, CutId, SettingsChange};
 use libpower::protocol::sync::Mode;
 
 use crate::operations::{self, PendingOperation};
@@ -32,14 +33,15 @@ pub enum AdminCommand {
         policies: Vec<GpuPolicy>,
         dry_run: bool,
     },
-    /// A cut that starts now replaces those in force on its domain.
+    /// Cuts stack, and the lowest holds.
     CutDomain {
         cut: Cut,
         dry_run: bool,
     },
-    /// Drops a domain's cuts, scheduled ones too.
+    /// Drops a domain's cuts, scheduled ones too, or only one of them.
     ResetDomain {
         domain: String,
+        cut: Option<CutId>,
         dry_run: bool,
     },
     /// Without nodes, it sets the mode of the cluster and so of every node.
@@ -90,10 +92,12 @@ pub fn apply(ledger: &mut Ledger, command: AdminCommand, actor: Actor) -> Result
         AdminCommand::SetGpuPolicy { policies, dry_run } => {
             gpu_policy::set(ledger, &policies, dry_run)
         }
-        AdminCommand::CutDomain { cut, dry_run } => site::cut_domain(ledger, cut, dry_run, now),
-        AdminCommand::ResetDomain { domain, dry_run } => {
-            site::reset_domain(ledger, &domain, dry_run, now)
-        }
+        AdminCommand::CutDomain { cut, dry_run } => cuts::cut_domain(ledger, cut, dry_run, now),
+        AdminCommand::ResetDomain {
+            domain,
+            cut,
+            dry_run,
+        } => cuts::reset_domain(ledger, &domain, cut, dry_run, now),
         AdminCommand::SetMode { mode, nodes } => {
             site::set_mode(ledger, mode, nodes.as_deref(), now)
         }

@@ -29,12 +29,7 @@ fn a_dry_run_says_who_would_lose_and_changes_nothing() {
         dry_run: true,
         ..Terms::default()
     };
-    let cut = Cut {
-        domain: "rack".to_owned(),
-        limit: Amount::Watts(Watts(1400)),
-        from_ms: NOW,
-        until_ms: None,
-    };
+    let cut = Cut::new("rack", Amount::Watts(Watts(1400)));
     let create = GroupChange::Create(GroupSpec::default());
     for (command, lost) in [
         (
@@ -57,6 +52,7 @@ fn a_dry_run_says_who_would_lose_and_changes_nothing() {
         (
             AdminCommand::ResetDomain {
                 domain: "rack".to_owned(),
+                cut: None,
                 dry_run: true,
             },
             0,

@@ -1,20 +1,21 @@
+use libpower::protocol::settings::Cut;
 use libpower::units::Amount;
 
 use super::*;
 use crate::testing::*;
 
 fn site_with(cuts: &[(u32, u64, Option<u64>)]) -> Site {
-    let cuts = cuts.iter().map(|(percent, from, until)| Cut {
-        domain: "rack".to_owned(),
-        limit: Amount::percent(*percent),
-        from_ms: later(*from),
-        until_ms: until.map(later),
-    });
-    let settings = SiteSettings {
+    let mut settings = SiteSettings {
         topology: rack(1000),
-        cuts: cuts.collect(),
         ..SiteSettings::default()
     };
+    for (percent, from, until) in cuts {
+        settings.cuts.add(Cut {
+            from_ms: later(*from),
+            until_ms: until.map(later),
+            ..Cut::new("rack", Amount::percent(*percent))
+        });
+    }
     let mut site = Site::new(settings, NOW);
     site.take_changes();
     site
@@ -30,12 +31,12 @@ fn the_lowest_cut_in_force_holds_and_an_ended_one_is_dropped() {
         site.follow_schedule(later(10)),
         ["the limit of rack is now 500 W, as scheduled"]
     );
-    assert_eq!(site.take_changes(), [Change::Constraints]);
+    assert_eq!(site.take_changes(), [Change::Constraints, Change::SiteRow]);
 
     site.follow_schedule(later(20));
     assert_eq!(site.take_changes(), [Change::Constraints, Change::SiteRow]);
     assert_eq!(
-        (site.settings().cuts.len(), site.limits()),
+        (site.cut_views(NOW).len(), site.limits()),
         (1, &[800.0][..])
     );
 }

@@ -15,9 +15,11 @@ mod status;
 pub mod web;
 
 use libpower::pool::Pools;
+use libpower::protocol::settings::CutView;
 use libpower::topology::Topology;
+use libpower::units::Timestamp;
 
-use crate::Ledger;
+use crate::{Ledger, Result};
 
 pub use desired::desired_state;
 pub use details::gpu_details;
@@ -35,6 +37,17 @@ pub use status::{status, steering};
 
 pub fn topology(ledger: &Ledger) -> &Topology {
     ledger.cluster.site.topology()
+}
+
+/// The cuts of one domain or of all, those in force first.
+pub fn cuts(ledger: &Ledger, domain: Option<&str>, now: Timestamp) -> Result<Vec<CutView>> {
+    let site = &ledger.cluster.site;
+    let mut cuts = site.cut_views(now);
+    if let Some(name) = domain {
+        site.known_domain(name)?;
+        cuts.retain(|view| view.cut.domain == name);
+    }
+    Ok(cuts)
 }
 
 pub fn pools(ledger: &Ledger) -> &Pools {

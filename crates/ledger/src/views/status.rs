@@ -52,7 +52,7 @@ pub fn status(ledger: &Ledger, now: Timestamp) -> StatusView {
             + cluster.jobs.iter().filter(|job| job.has_gpus()).count(),
         domains,
         over_limit,
-        cuts: cluster.site.settings().cuts.clone(),
+        cuts: cluster.site.cut_views(now),
         throttled: throttled.into_values().collect(),
         starved: starved.into_values().collect(),
         silent,

@@ -5,7 +5,7 @@ use libpower::protocol::entity::Entity;
 use libpower::protocol::groups::{GpuPolicy, GroupChange, GroupSpec, Terms};
 use libpower::protocol::settings::Cut;
 use libpower::protocol::sync::Mode;
-use libpower::units::{Amount, Priority, Timestamp};
+use libpower::units::{Amount, Priority};
 
 use crate::dice::Dice;
 use crate::site::{DOMAINS, GPUS, NODES, OUTSIDER, RATED_W};
@@ -81,12 +81,13 @@ pub fn cut(dice: &mut Dice, world: &mut World) {
         dice.pick(&[100, 100, 85, 70, 55]),
     );
     trace!(world, "an admin cuts {} to {percent}%", DOMAINS[domain]);
-    let cut = Cut {
+    let reset = AdminCommand::ResetDomain {
         domain: DOMAINS[domain].to_owned(),
-        limit: Amount::percent(percent),
-        from_ms: Timestamp(0),
-        until_ms: None,
+        cut: None,
+        dry_run: false,
     };
+    world.apply(reset).unwrap();
+    let cut = Cut::new(DOMAINS[domain], Amount::percent(percent));
     world
         .apply(AdminCommand::CutDomain {
             cut,

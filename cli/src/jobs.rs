@@ -197,7 +197,7 @@ fn heading(report: &RunReport) -> String {
         text += &format!("DPS:        {}\n", printable(&dps.to_string()));
     }
     match &report.refusal {
-        Some(reason) => text + &format!("Refused:    {reason}\n"),
+        Some(reason) => text + &format!("Refused:    {}\n", printable(reason)),
         None => text + &format!("Energy:     {}\n", total_energy(report)),
     }
 }
@@ -282,8 +282,8 @@ pub fn search(source: &Source, args: JobsArgs) -> Result<Outcome, Failure> {
     }
     let columns: [Column<RunReport>; 9] = [
         ("JOB", shown_id),
-        ("USER", |job| printable(&job.user)),
-        ("ACCOUNT", |job| printable(&or_dash(job.account.as_ref()))),
+        ("USER", |job| job.user.clone()),
+        ("ACCOUNT", |job| or_dash(job.account.as_ref())),
         ("STARTED", |job| local_time(job.started_ms)),
         ("STATE", state),
         ("NODES", |job| job.nodes.clone()),

@@ -19,9 +19,16 @@ pub fn perform(source: &Source, call: &impl Call<Reply = Operation>) -> Result<O
 
 pub fn wait_for(source: &Source, mut operation: Operation) -> Result<Operation, Failure> {
     while !operation.completed {
-        operation = source.call(&ShowOperation {
+        let id = operation.operation_id.0.clone();
+        let shown = source.call_across_restart(&ShowOperation {
             id: operation.operation_id,
             wait_ms: POLL_MS,
+        });
+        operation = shown.map_err(|why| {
+            Failure::Refused(format!(
+                "the change is stored, but its result is not known: {why}. `gpupower rg status \
+                 --operation-id {id}` shows it later"
+            ))
         })?;
     }
     Ok(operation)

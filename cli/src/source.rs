@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use api::calls::inventory::{FindGpus, ShowGpu};
-use api::calls::{Call, ListJobs, ListNodes, ShowJob};
+use api::calls::{Access, Call, ListJobs, ListNodes, SetJob, ShowJob};
 use api::client::{Client, ClientError};
 use host::config::Config;
 use host::node_files::{FileError, NodeFiles, PublicState};
@@ -91,7 +91,14 @@ impl Source {
                 self.config.path.display()
             )));
         };
-        Ok(client.call(call, SERVER_TIME_LIMIT)?)
+        let may_change = C::ACCESS != Access::Anyone || C::PATH == SetJob::PATH;
+        match client.call(call, SERVER_TIME_LIMIT) {
+            Err(error) if may_change && error.leaves_doubt() => Err(Failure::Refused(format!(
+                "{error}. The request may have arrived, so a change may have been made; `gpupower \
+                 events` lists every change"
+            ))),
+            answer => Ok(answer?),
+        }
     }
 
     /// Tries again while the server restarts, so the call must only read.

@@ -1,5 +1,7 @@
 //! Text in aligned columns.
 
+use crate::display::printable;
+
 /// A longer cell pushes its own line's later cells aside rather than everyone's.
 const WIDEST: usize = 60;
 
@@ -8,6 +10,7 @@ pub fn table<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {
+    let rows = rows.into_iter().map(|row| row.map(|cell| printable(&cell)));
     let rows = Vec::from_iter(std::iter::once(header.map(str::to_owned)).chain(rows));
     let columns: [(usize, bool); N] = std::array::from_fn(|column| {
         let widths = rows.iter().map(|row| row[column].chars().count());
@@ -41,4 +44,18 @@ pub fn table_of<T, const N: usize>(items: &[T], columns: [Column<T>; N]) -> Stri
 fn is_figure(cell: &str) -> bool {
     let mut number = cell.trim_end_matches(" W").chars();
     number.all(|c| c.is_ascii_digit() || "-.".contains(c))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_cell_can_reorder_or_break_its_line() {
+        let text = table(
+            ["NAME"],
+            [["a\u{202e}b\u{2066}\u{2028}\n\u{e9}".to_owned()]],
+        );
+        assert_eq!(text, "NAME\na\\u{202e}b\\u{2066}\\u{2028}\\n\u{e9}\n");
+    }
 }

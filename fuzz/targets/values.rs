@@ -30,7 +30,10 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     survives_printing::<SlurmVersion>(text);
     let capitals = text.to_ascii_uppercase();
     assert_eq!(sound(parse_power(text)), parse_power(&capitals).ok());
-    assert_eq!(sound(text.parse::<Span>()), capitals.parse().ok());
+    // A lone `M` is refused, since it could mean months.
+    if !capitals.trim().ends_with('M') {
+        assert_eq!(sound(text.parse::<Span>()), capitals.parse().ok());
+    }
     sound(text.parse::<Span>()).map(|span| span.to_string());
     sound(parse_dps_id(text));
     sound(parse_pool(text));

@@ -19,11 +19,15 @@ const UNITS: [(&str, u64); 5] = [
 pub struct Span(pub Duration);
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[error(
-    "{0:?} is not a length of time; write whole numbers with units, such as 500ms, 30s, 1h30m or \
-     7d"
-)]
-pub struct SpanError(String);
+pub enum SpanError {
+    #[error(
+        "{0:?} is not a length of time; write whole numbers with units, such as 500ms, 30s, 1h30m \
+         or 7d"
+    )]
+    Unreadable(String),
+    #[error("{0:?} could mean months or minutes; write a month as 30d, and a minute as 1m")]
+    MonthsOrMinutes(String),
+}
 
 impl Span {
     pub const fn seconds(seconds: u64) -> Span {
@@ -48,9 +52,15 @@ impl FromStr for Span {
     type Err = SpanError;
 
     fn from_str(text: &str) -> Result<Span, SpanError> {
+        // To systemd, M is a month.
+        if let Some(number) = text.trim().strip_suffix('M')
+            && number.trim().parse::<u32>().is_ok()
+        {
+            return Err(SpanError::MonthsOrMinutes(text.to_owned()));
+        }
         match milliseconds(text) {
             Some(total @ 1..) => Ok(Span(Duration::from_millis(total))),
-            _ => Err(SpanError(text.to_owned())),
+            _ => Err(SpanError::Unreadable(text.to_owned())),
         }
     }
 }
@@ -89,7 +99,18 @@ mod tests {
 
     #[test]
     fn a_number_needs_a_unit() {
-        for text in ["", "5", "0s", "-5s", "1.5h", "h", "5x", "99999999999d"] {
+        for text in [
+            "",
+            "5",
+            "0s",
+            "-5s",
+            "1.5h",
+            "h",
+            "5x",
+            "1M",
+            "6 M",
+            "99999999999d",
+        ] {
             assert!(text.parse::<Span>().is_err(), "{text}");
         }
     }

@@ -1,5 +1,6 @@
 //! The blocking client of the hooks, the agent and the CLI.
 
+use std::io::ErrorKind;
 use std::time::Duration;
 
 use host::config::Config;
@@ -40,6 +41,28 @@ pub enum ClientError {
     /// The server's own words.
     #[error("{0}")]
     Refused(String),
+}
+
+impl ClientError {
+    /// Whether the server may have carried out the request all the same.
+    pub fn leaves_doubt(&self) -> bool {
+        match self {
+            ClientError::Unreachable { source, .. } => match source {
+                ureq::Error::Io(error) => matches!(
+                    error.kind(),
+                    ErrorKind::UnexpectedEof
+                        | ErrorKind::ConnectionReset
+                        | ErrorKind::ConnectionAborted
+                        | ErrorKind::BrokenPipe
+                        | ErrorKind::TimedOut
+                ),
+                ureq::Error::Timeout(_) | ureq::Error::Protocol(_) => true,
+                _ => false,
+            },
+            ClientError::Untrusted { .. } | ClientError::Garbled(_) => true,
+            _ => false,
+        }
+    }
 }
 
 enum Identity {

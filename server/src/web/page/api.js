@@ -4,6 +4,7 @@
 
 const KEY = "gpupower-session";
 const OPERATION_POLL_MS = 10_000;
+const IN_DOUBT = "The request may have arrived, so the change may have been made";
 
 export class CallError extends Error {
   /**
@@ -52,10 +53,15 @@ export async function call(path, request) {
  * @param {Promise<Operation>} started
  */
 export async function completion(started) {
-  let operation = await started;
+  let operation = await started.catch((error) => {
+    throw error.status === 0 ? new CallError(`${error.message}. ${IN_DOUBT}`, 0) : error;
+  });
   while (!operation.completed) {
     const request = { id: operation.operation_id, wait_ms: OPERATION_POLL_MS };
-    operation = await call("operations/show", request);
+    operation = await call("operations/show", request).catch((error) => {
+      const why = `the change is stored, but its result is not known: ${error.message}`;
+      throw new CallError(why, error.status);
+    });
   }
   return operation;
 }

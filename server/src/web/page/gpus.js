@@ -24,6 +24,7 @@ import { setNodeProfiles } from "./profiles.js";
 /** @import { Context, GpuView, Page } from "./types.js" */
 
 const PAGE_SIZE = 50;
+const MOST_NOTICES = 5;
 /** @type {[string, string][]} */
 const STATES = [
   ["", "Any state"],
@@ -260,7 +261,7 @@ export function gpusPage(context) {
         "div.notices",
         null,
         Boolean(selectionError) && notice("bad", prose(selectionError)),
-        found.value?.notices.slice(0, 5).map((text) => notice("warn", codeSpans(text))),
+        shortened(found.value?.notices ?? []).map((text) => notice("warn", codeSpans(text))),
       ),
       h(
         "div",
@@ -271,4 +272,11 @@ export function gpusPage(context) {
     ];
   }
   return { view, escape: () => opened && open("") };
+}
+
+/** @param {string[]} notices */
+function shortened(notices) {
+  const more = notices.length - MOST_NOTICES;
+  if (more <= 0) return notices;
+  return [...notices.slice(0, MOST_NOTICES), `And ${more} more, which \`gpupower gpus\` lists.`];
 }

@@ -71,8 +71,8 @@ export function jobsPage({ viewer, query, watch, remember, redraw }) {
   function results() {
     if (!found.value) return empty("Loading…");
     const { jobs, offset, has_more, searched_runs } = found.value;
+    const reach = `Words are looked for in the newest ${count(searched_runs, "job")}, and an id in all.`;
     if (!jobs.length && !offset) {
-      const reach = `Words are looked for in the newest ${count(searched_runs, "job")}, and an id in all.`;
       const isFiltered = asked.search || asked.state;
       return empty(isFiltered ? `No job matches. ${reach}` : "No job has used a GPU yet.");
     }
@@ -80,6 +80,7 @@ export function jobsPage({ viewer, query, watch, remember, redraw }) {
     return [
       table("Jobs", COLUMNS, jobs, ({ job }) => ({ key: `${job.job_id} ${job.started_ms}` })),
       pager(page, (offset) => ask({ offset })),
+      Boolean(asked.search) && !has_more && empty(reach),
     ];
   }
 

@@ -34,7 +34,7 @@ pub async fn prune(engine: &Engine, retention: Duration) {
             engine.change(move |state, now| Ok(state.store.prune(now - retention, PRUNE_ROWS)?));
         let pause = match has_more.await {
             Ok(true) => PRUNE_PAUSE,
-            _ => retention.clamp(PRUNE_PAUSE, PRUNE_INTERVAL),
+            _ => PRUNE_INTERVAL,
         };
         tokio::time::sleep(pause).await;
     }

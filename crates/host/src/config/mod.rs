@@ -124,7 +124,21 @@ impl Default for AgentConfig {
 #[serde(deny_unknown_fields, default)]
 pub struct HistoryConfig {
     /// How long the server keeps what has ended. Absent means for ever.
+    #[serde(deserialize_with = "a_day_or_more")]
     pub retention: Option<Span>,
+}
+
+fn a_day_or_more<'de, D: serde::Deserializer<'de>>(text: D) -> Result<Option<Span>, D::Error> {
+    let rule = "history.retention must be at least a day, since all that is older is deleted";
+    let retention: Span = String::deserialize(text)?
+        .parse()
+        .map_err(|error| serde::de::Error::custom(format!("{rule}: {error}")))?;
+    if retention.0.as_secs() < 86_400 {
+        return Err(serde::de::Error::custom(format!(
+            "{rule}, and this is {retention}; the unit m is minutes, so write a month as 30d"
+        )));
+    }
+    Ok(Some(retention))
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -347,6 +361,14 @@ mod tests {
             (
                 "[hook]\ndeadline = \"10\"",
                 "line 2: \"10\" is not a length of time",
+            ),
+            (
+                "[history]\nretention = \"1M\"",
+                "line 2: history.retention must be at least a day",
+            ),
+            (
+                "[history]\nretention = \"23h59m\"",
+                "line 2: history.retention must be at least a day",
             ),
             (
                 "[log]\nlevel = \"loud\"",

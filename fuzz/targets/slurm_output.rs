@@ -18,7 +18,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     sound(commands::parse_allocation(text, JobId(7)));
     commands::parse_shown_job(text, JobId(7));
     commands::parse_account_tree(text);
-    commands::parse_powered_down(text);
+    commands::parse_node_power(text);
     commands::parse_node_states(text);
     sound(commands::parse_placed_jobs(text));
     sound(dps::JobStatus::parse(text, JobId(7)));

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use crate::text::quote;
-use crate::units::JobId;
+use crate::units::{JobId, Timestamp};
 
 /// What every hook is told of its job.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -90,10 +90,22 @@ impl From<JobName> for String {
 pub enum JobLocation {
     /// Allocated these nodes.
     On(Vec<String>),
+    /// Allocated these nodes, with its tasks stopped.
+    Suspended(Vec<String>),
     /// Being cleaned up. Its tasks may still be computing.
     Completing,
     /// Finished, or back in the queue.
     Gone,
+}
+
+impl JobLocation {
+    /// The nodes on which the job runs or is suspended.
+    pub fn nodes(&self) -> &[String] {
+        match self {
+            JobLocation::On(nodes) | JobLocation::Suspended(nodes) => nodes,
+            JobLocation::Completing | JobLocation::Gone => &[],
+        }
+    }
 }
 
 /// One complete answer of squeue. A job that it lacks is gone.
@@ -107,9 +119,8 @@ impl Queue {
 
     pub fn is_gone_from(&self, job: JobId, node: &str) -> bool {
         match self.location(job) {
-            JobLocation::On(nodes) => !nodes.iter().any(|name| name == node),
             JobLocation::Completing => false,
-            JobLocation::Gone => true,
+            location => !location.nodes().iter().any(|name| name == node),
         }
     }
 }
@@ -120,6 +131,16 @@ pub struct SlurmJob {
     pub id: JobId,
     pub user: String,
     pub node: String,
+}
+
+/// Whether a node has power, according to Slurm.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NodePower {
+    Down,
+    /// By slurmctld's clock.
+    BootedAt(Timestamp),
+    /// Its slurmd has not registered.
+    Unknown,
 }
 
 #[cfg(test)]

@@ -6,6 +6,7 @@ use api::munge::{Munge, MungeError};
 use gres_check::rules::{Finding, Severity};
 use host::config::Config;
 use libpower::hostlist::fold;
+use libpower::job::NodePower;
 use libpower::protocol::gpu_filter::GpuFilter;
 use libpower::protocol::gpus::{GpuView, NodeView};
 use libpower::text::count;
@@ -100,15 +101,17 @@ fn folded(findings: Vec<(&String, Finding)>) -> Vec<Finding> {
 fn agents(site: &Installation, views: &[NodeView]) -> CheckResult {
     const START: &str =
         "Run `gpupower-hook agent` as a service on each of them, with the same server.url.";
-    let mut powered_down: HashSet<String> = HashSet::new();
+    let mut power = HashMap::new();
     if site.running.is_ok() {
-        powered_down.extend(site.slurm.powered_down_nodes().unwrap_or_default());
+        power = site.slurm.node_power().unwrap_or_default();
     }
     let by_name: HashMap<_, _> = views.iter().map(|view| (&view.node, view)).collect();
     let mut findings = Vec::new();
     for node in &site.gpu_nodes {
         let view = by_name.get(node);
-        if powered_down.contains(node) || view.is_some_and(|it| it.agent_alive || it.absent) {
+        if power.get(node) == Some(&NodePower::Down)
+            || view.is_some_and(|it| it.agent_alive || it.absent)
+        {
             continue;
         }
         if view.is_some_and(|view| view.budgeted) {

@@ -402,6 +402,14 @@ impl Gate {
         }
     }
 
+    /// The node has rebooted and has not reported since. Its GPUs have their default limits, or the site's.
+    pub fn charge_for_reboot(&mut self, node: &NodeEntry) {
+        for (slot, gpu) in node.slots() {
+            let default = gpu.info.default_limit.unwrap_or_else(|| maximum_of(gpu));
+            self.charge_at_least(slot, default.max(gpu.state.found_limit.unwrap_or_default()));
+        }
+    }
+
     /// The database is older than what the nodes were told, so any that has not reported may be above its
     /// stored charge. Returns those nodes.
     pub fn charge_unheard_in_full(&mut self, nodes: &Nodes) -> Vec<NodeIndex> {

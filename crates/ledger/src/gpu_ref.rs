@@ -151,15 +151,14 @@ impl<'a> GpuRef<'a> {
         let Some(demand) = self.plan.demand else {
             return Cause::Idle;
         };
-        if let Some(group) = self.admin_group() {
-            return Cause::AdminGroup {
+        match (demand.ceiling, self.admin_group()) {
+            (Some(Ceiling::Suspended), _) => Cause::Suspended,
+            (_, Some(group)) => Cause::AdminGroup {
                 group: group.name.clone(),
-            };
-        }
-        match demand.ceiling {
-            Some(Ceiling::Preset) => Cause::Preset,
-            Some(Ceiling::Site) => Cause::Untouched,
-            None => Cause::Target,
+            },
+            (Some(Ceiling::Preset), None) => Cause::Preset,
+            (Some(Ceiling::Site), None) => Cause::Untouched,
+            (None, None) => Cause::Target,
         }
     }
 }

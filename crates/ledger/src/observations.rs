@@ -1,24 +1,31 @@
 //! News from Slurm and from the server, such as the check for lost hooks and powered-down nodes.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod node_power;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use libpower::allocation::{AllocationId, EndedBy};
-use libpower::job::{Job, JobLocation, Queue, SlurmJob};
+use libpower::job::{Job, JobLocation, NodePower, Queue, SlurmJob};
 use libpower::pool::AccountTree;
-use libpower::run::GroupId;
+use libpower::run::{GroupId, Run};
 use libpower::units::{JobId, Timestamp};
 
 use crate::Ledger;
 use crate::commands::mig;
+use crate::plan::Ceiling;
 
 #[derive(Debug)]
 pub enum Observation<'a> {
     /// EpilogSlurmctld has run.
     JobEnded(Job),
-    /// One complete answer of squeue. What it shows gone is released.
+    /// One complete answer of squeue. What it shows gone is released, and what it shows suspended is lowered.
     Queue(&'a ReconcileSnapshot, &'a Queue),
-    /// The nodes that Slurm shows powered down. The silent ones among them are no longer charged.
-    PoweredDown(&'a ReconcileSnapshot, &'a [String]),
+    /// squeue has given no such answer. A job that was suspended may be running again.
+    NoQueue,
+    /// A silent node is charged nothing if it is powered down, and its default limits if it has rebooted.
+    NodePower(&'a ReconcileSnapshot, &'a HashMap<String, NodePower>),
     /// All nodes on which Slurm starts no job.
     Drained(BTreeSet<String>),
     /// By node, all jobs that Slurm runs on its GPUs without an allocation. Its agent adopts them.
@@ -39,6 +46,7 @@ pub struct ReconcileSnapshot {
     allocations: BTreeSet<AllocationId>,
     /// The silent nodes inside the topology, which may have been powered down.
     silent_nodes: BTreeSet<String>,
+    needs_node_power: bool,
 }
 
 impl ReconcileSnapshot {
@@ -50,6 +58,7 @@ impl ReconcileSnapshot {
         let present = cluster.nodes.present();
         let silent = present.filter(|node| node.is_silent() && node.topology_id.is_some());
         ReconcileSnapshot {
+            needs_node_power: cluster.nodes.iter().any(node_power::is_needed),
             groups: live.map(|job| job.run.id).collect(),
             allocations: allocations.map(|it| it.id.clone()).collect(),
             silent_nodes: silent.map(|node| node.name.clone()).collect(),
@@ -60,8 +69,21 @@ impl ReconcileSnapshot {
         !self.groups.is_empty()
     }
 
-    pub fn has_silent_nodes(&self) -> bool {
-        !self.silent_nodes.is_empty()
+    pub fn needs_node_power(&self) -> bool {
+        self.needs_node_power
+    }
+
+    /// Whether a budget holds a suspended job at its floor. No hook tells when Slurm resumes it.
+    pub fn awaits_resume(ledger: &Ledger) -> bool {
+        let jobs = ledger.cluster.jobs.iter();
+        let suspended = jobs.filter(|job| job.run.is_suspended);
+        let mut gpus = suspended
+            .flat_map(|job| &job.nodes)
+            .flat_map(|node| ledger.plan.on(*node));
+        gpus.any(|gpu| {
+            gpu.demand
+                .is_some_and(|it| it.ceiling == Some(Ceiling::Suspended))
+        })
     }
 }
 
@@ -73,15 +95,10 @@ pub fn take(ledger: &mut Ledger, observation: Observation, now: Timestamp) {
             for id in &snapshot.groups {
                 release_if_gone(ledger, *id, snapshot, queue, now);
             }
+            follow_suspensions(ledger, queue);
         }
-        Observation::PoweredDown(snapshot, names) => {
-            for name in names
-                .iter()
-                .filter(|it| snapshot.silent_nodes.contains(*it))
-            {
-                note_powered_down(ledger, name, now);
-            }
-        }
+        Observation::NoQueue => follow_suspensions(ledger, &Queue::default()),
+        Observation::NodePower(snapshot, nodes) => node_power::take(ledger, snapshot, nodes, now),
         Observation::Drained(names) => cluster.nodes.set_drained(&names),
         Observation::UnknownJobs(mut by_node) => {
             for node in cluster.nodes.iter() {
@@ -132,13 +149,18 @@ fn release_if_gone(
     }
 }
 
-fn note_powered_down(ledger: &mut Ledger, name: &str, now: Timestamp) {
-    if let Some(node) = ledger.cluster.nodes.named(name)
-        && node.is_silent()
-        && !node.absent
-    {
-        ledger.cluster.mark_absent(node.index, now);
-        let message = format!("{name} is powered down, and is charged nothing until it reports");
-        ledger.log(now, message);
+fn follow_suspensions(ledger: &mut Ledger, queue: &Queue) {
+    let mut changed = Vec::new();
+    for job in ledger.cluster.jobs.iter().filter(|job| job.has_gpus()) {
+        let is_suspended = matches!(queue.location(job.run.job.id), JobLocation::Suspended(_));
+        if is_suspended != job.run.is_suspended {
+            changed.push(Run {
+                is_suspended,
+                ..job.run.clone()
+            });
+        }
+    }
+    for run in changed {
+        ledger.cluster.jobs.update_run(run);
     }
 }

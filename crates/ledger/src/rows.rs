@@ -50,6 +50,9 @@ pub struct NodeRow {
     #[serde(default)]
     gpu_presets: Vec<(GpuIndex, Request)>,
     absent: bool,
+    slurm_boot: Option<Timestamp>,
+    #[serde(default)]
+    has_rebooted: bool,
     has_agent: bool,
     version: String,
     driver: Option<String>,
@@ -126,6 +129,8 @@ pub fn node(ledger: &Ledger, index: NodeIndex) -> NodeRow {
         preset: node.preset,
         gpu_presets: node.gpu_presets,
         absent: node.absent,
+        slurm_boot: node.slurm_boot,
+        has_rebooted: node.has_rebooted,
         has_agent: node.has_agent,
         version: node.version,
         driver: node.driver,
@@ -229,6 +234,8 @@ fn load_node(ledger: &mut Ledger, row: NodeRow) {
         preset: row.preset,
         gpu_presets: row.gpu_presets,
         absent: row.absent,
+        slurm_boot: row.slurm_boot,
+        has_rebooted: row.has_rebooted,
         has_agent: row.has_agent,
         version: row.version,
         driver: row.driver,

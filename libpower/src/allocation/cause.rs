@@ -23,6 +23,8 @@ pub enum Cause {
     /// Steering has fitted the limit to the draw.
     #[error("steered: it draws less, and the limit follows its draw")]
     Steered,
+    #[error("suspended: the job keeps only its floor until Slurm resumes it")]
+    Suspended,
     /// A raise waits for other GPUs to be lowered.
     #[error("waiting for other GPUs to be lowered")]
     Waiting,

@@ -181,7 +181,7 @@ fn limit_warnings(gpu: &Gpu, wanted: &TargetSettings, reading: &Reading) -> Vec<
         Cause::Untouched | Cause::Preset if wanted.chose_watts => warnings.push(format!(
             "{target} was clamped to {configured}, the limit that the site has set on this GPU"
         )),
-        Cause::Untouched | Cause::Preset | Cause::Profile | Cause::Steered => {}
+        Cause::Untouched | Cause::Preset | Cause::Profile | Cause::Steered | Cause::Suspended => {}
         Cause::Offline | Cause::Blocked if configured < power_range.floor => {
             warnings.push(format!("starved: {shortfall}"))
         }

@@ -46,6 +46,9 @@ pub struct Run {
     pub ended: Option<Timestamp>,
     /// Why PrologSlurmctld did not let the job in.
     pub refusal: Option<String>,
+    /// Slurm showed the job suspended when it was last asked.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_suspended: bool,
     /// What PrologSlurmctld told of the run's group in DPS.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dps: Option<DpsOutcome>,

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use libpower::job::JobLocation;
 use libpower::request::Request;
 use slurm::commands::UnknownJobs;
 
@@ -35,9 +34,7 @@ impl SlurmWatch {
         let name = node.files.node.clone();
         let mut without_allocations = BTreeMap::new();
         for (job, location) in queue.0 {
-            if matches!(&location, JobLocation::On(nodes) if nodes.contains(&name))
-                && record.allocation_of(job).is_none()
-            {
+            if location.nodes().contains(&name) && record.allocation_of(job).is_none() {
                 without_allocations.insert(job, vec![name.clone()]);
             }
         }

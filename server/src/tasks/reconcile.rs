@@ -1,7 +1,7 @@
 //! Asks Slurm about jobs whose hooks may have been lost, and about nodes that have gone silent.
 //!
 //! A full round runs every `server.reconcile_interval`. Between rounds, only the queue is asked
-//! for, and only while a job's ending is unfinished.
+//! for, and only while a job's ending is unfinished or a suspended job has given up its watts.
 
 use std::time::{Duration, Instant};
 
@@ -17,6 +17,8 @@ use crate::error::ApiError;
 const POLL: Duration = Duration::from_secs(1);
 /// How long an ending may stay unfinished, and also the least time between two checks.
 const GRACE: Duration = Duration::from_secs(2);
+/// The pause after a check, as a multiple of the time that it took. It spares a slurmctld with a long queue.
+const REST_PER_CHECK: u32 = 5;
 const SLURM_TIME_LIMIT: Duration = Duration::from_secs(6);
 
 #[derive(Debug, thiserror::Error)]
@@ -36,9 +38,10 @@ pub async fn run(server: &'static Server) {
         let is_round = Instant::now() >= next_round;
         if is_round {
             next_round = Instant::now() + server.config.server.reconcile_interval.0;
-        } else if !has_unfinished_ending(&server.engine).await {
+        } else if !is_waiting_for_slurm(&server.engine).await {
             continue;
         }
+        let started = Instant::now();
         if let Err(error) = check(server, is_round, &mut unknown_jobs).await {
             last_error.warn(format_args!(
                 "cannot check against Slurm, so nothing is released: {error}"
@@ -46,12 +49,15 @@ pub async fn run(server: &'static Server) {
         } else {
             last_error.clear();
         }
-        tokio::time::sleep(GRACE - POLL).await;
+        let rest = (started.elapsed() * REST_PER_CHECK).min(next_round - Instant::now());
+        tokio::time::sleep(rest.max(GRACE - POLL)).await;
     }
 }
 
-async fn has_unfinished_ending(engine: &Engine) -> bool {
-    let answer = engine.read(|ledger, now| views::has_unfinished_ending(ledger, GRACE, now));
+async fn is_waiting_for_slurm(engine: &Engine) -> bool {
+    let answer = engine.read(|ledger, now| {
+        views::has_unfinished_ending(ledger, GRACE, now) || ReconcileSnapshot::awaits_resume(ledger)
+    });
     answer.await.unwrap_or(false)
 }
 
@@ -81,16 +87,16 @@ async fn check(
     let (snapshot, has_gpus) = before.await?;
     let needs_states = is_round && has_gpus;
     let needs_queue = needs_states || snapshot.has_jobs();
-    let needs_powered_down = is_round && snapshot.has_silent_nodes();
+    let needs_power = is_round && snapshot.needs_node_power();
     let slurm = Slurm::new(&server.config.slurm, SLURM_TIME_LIMIT);
     let queue = query_if(needs_queue, &slurm, Slurm::queue).await;
-    let powered_down = query_if(needs_powered_down, &slurm, Slurm::powered_down_nodes).await;
+    let power = query_if(needs_power, &slurm, Slurm::node_power).await;
     let states = query_if(needs_states, &slurm, |slurm| slurm.node_states(None)).await;
 
     let applied = server.engine.change(move |state, now| {
         let ledger = &mut state.ledger;
-        if let Ok(Some(nodes)) = &powered_down {
-            ledger.observe(Observation::PoweredDown(&snapshot, nodes), now);
+        if let Ok(Some(nodes)) = &power {
+            ledger.observe(Observation::NodePower(&snapshot, nodes), now);
         }
         if let Ok(Some(states)) = states {
             let closed = states.into_iter().filter(|(_, state)| state.is_closed());
@@ -103,8 +109,10 @@ async fn check(
             if is_round {
                 jobs = Some(views::jobs_without_allocations(ledger, queue));
             }
+        } else if queue.is_err() {
+            ledger.observe(Observation::NoQueue, now);
         }
-        Ok((jobs, queue.and(powered_down)))
+        Ok((jobs, queue.and(power)))
     });
     let (jobs, queried) = applied.await?;
     if let Some(jobs) = jobs {

@@ -30,6 +30,10 @@ pub struct NodeEntry {
     /// The node is powered down or forgotten, and so is charged nothing until it reports again.
     pub absent: bool,
     pub is_drained: bool,
+    /// When the node last booted, by slurmctld's clock.
+    pub slurm_boot: Option<Timestamp>,
+    /// The node's last report may be from before that boot.
+    pub has_rebooted: bool,
     pub has_agent: bool,
     pub last_report: Option<Timestamp>,
     /// The node's uptime in its newest report since the server started.

@@ -157,6 +157,9 @@ impl Nodes {
         node.problem.clone_from(&report.problem);
         node.version.clone_from(&report.version);
         node.last_report = Some(now);
+        if std::mem::take(&mut node.has_rebooted) {
+            self.changes.push(Change::DeferredNodeRow(index));
+        }
         // A clock that was set back must not keep the node awake for longer.
         node.awake_until = Some(until);
         node.uptime = Some(report.uptime.clone());
@@ -274,6 +277,13 @@ impl Nodes {
         }
     }
 
+    pub fn set_slurm_boot(&mut self, index: NodeIndex, at: Timestamp, is_after_last_report: bool) {
+        let node = &mut self.entries[index.0];
+        node.slurm_boot = Some(at);
+        node.has_rebooted |= is_after_last_report;
+        self.changes.push(Change::NodeRow(index));
+    }
+
     pub fn mark_present(&mut self, index: NodeIndex) {
         if std::mem::take(&mut self.entries[index.0].absent) {
             self.changes.push(Change::Demands(index));
@@ -283,6 +293,7 @@ impl Nodes {
     pub fn mark_absent(&mut self, index: NodeIndex) {
         let node = &mut self.entries[index.0];
         node.absent = true;
+        node.has_rebooted = false;
         node.awake_until = None;
         self.changes.push(Change::Demands(index));
     }

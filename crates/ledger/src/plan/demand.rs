@@ -30,6 +30,8 @@ pub struct GpuDemand {
 pub enum Ceiling {
     Preset,
     Site,
+    /// Slurm has suspended the job, so it wants only its floor.
+    Suspended,
 }
 
 /// A GPU's turn within its group's priority.
@@ -89,7 +91,7 @@ impl<'a> NodeUsers<'a> {
         Some(demand)
     }
 
-    /// A shared GPU is charged once, to its most important job.
+    /// A shared GPU is charged once, to its most important job that is not suspended.
     fn running_job(&self, gpu: &GpuEntry) -> Option<(&Run, EffectiveRequest<'_>)> {
         let jobs = &self.cluster.jobs;
         let uuid = &gpu.info.uuid;
@@ -97,7 +99,7 @@ impl<'a> NodeUsers<'a> {
             .on(self.node.index)
             .on_gpu(uuid)
             .filter_map(|open| Some((&jobs.get(open.group)?.run, &open.allocation)))
-            .min_by_key(|(run, _)| (run.priority, run.id))?;
+            .min_by_key(|(run, _)| (run.is_suspended, run.priority, run.id))?;
         let request = EffectiveRequest::on_gpu(allocation, &run.job_policy, uuid);
         Some((run, request))
     }
@@ -121,7 +123,11 @@ impl<'a> NodeUsers<'a> {
                 Ceiling::Site
             });
         }
-        if policy.bundle_for(request).steered {
+        // Outside a budget, nobody else could use the watts.
+        if run.is_suspended && (self.node.topology_id.is_some() || demand.pool.is_some()) {
+            demand.target = demand.floor;
+            demand.ceiling = Some(Ceiling::Suspended);
+        } else if policy.bundle_for(request).steered {
             demand.steered_with = Some(run.id);
         }
         demand
@@ -148,6 +154,9 @@ impl<'a> NodeUsers<'a> {
         let floor = if spec.dpm_enable { range.floor } else { target };
         let mut demand = GpuDemand::plain(group.id, spec.priority, floor, target);
         demand.tier = tier;
+        if job.is_some_and(|job| job.ceiling == Some(Ceiling::Suspended)) {
+            demand.ceiling = Some(Ceiling::Suspended);
+        }
         demand.pool = job.and_then(|job| job.pool);
         if bundle.steered && spec.prs_enabled && spec.dpm_enable && tier != Tier::Pinned {
             demand.steered_with = Some(job.map_or(group.id, |job| job.group));

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use libpower::allocation::NodeAllocation;
-use libpower::job::{JobLocation, Queue};
+use libpower::job::Queue;
 use libpower::run::GroupId;
 use libpower::units::{JobId, Timestamp};
 use libpower::usage::Usage;
@@ -44,10 +44,7 @@ pub fn has_unfinished_ending(ledger: &Ledger, patience: Duration, now: Timestamp
 pub fn jobs_without_allocations(ledger: &Ledger, queue: &Queue) -> BTreeMap<JobId, Vec<String>> {
     let mut jobs = BTreeMap::<JobId, Vec<String>>::new();
     for (job, location) in &queue.0 {
-        let JobLocation::On(names) = location else {
-            continue;
-        };
-        for node in ledger.cluster.nodes.among(names) {
+        for node in ledger.cluster.nodes.among(location.nodes()) {
             let on_node = ledger.cluster.jobs.on(node.index);
             if on_node.may_lack_allocation_of(*job, node) {
                 jobs.entry(*job).or_default().push(node.name.clone());

@@ -2,6 +2,7 @@
 
 mod allocation;
 mod job;
+mod node_power;
 mod nodes;
 mod time_limit;
 mod unknown_jobs;
@@ -20,6 +21,7 @@ use libpower::units::JobId;
 pub(crate) use allocation::field;
 pub use allocation::{AllocatedGres, parse as parse_allocation};
 pub use job::{ShownJob, parse as parse_shown_job};
+pub use node_power::parse as parse_node_power;
 pub use nodes::{NodeState, PlacedJob, parse_node_states, parse_placed_jobs};
 pub use time_limit::output_within;
 pub use unknown_jobs::UnknownJobs;
@@ -107,6 +109,8 @@ impl Slurm {
                 command.env_remove(variable);
             }
         }
+        // Times are shown in seconds since 1970.
+        command.env("SLURM_TIME_FORMAT", "%s");
         if let Some(conf) = &self.conf {
             command.env("SLURM_CONF", conf);
         }
@@ -172,11 +176,6 @@ impl Slurm {
         allocation::parse(&answer, job)
     }
 
-    pub fn powered_down_nodes(&self) -> Result<Vec<String>, SlurmError> {
-        let query = ["--all", "--noheader", "--Node", "--format=%N|%T"];
-        Ok(parse_powered_down(&self.run("sinfo", &query)?))
-    }
-
     /// Prints a message on the terminal of a waiting srun or salloc.
     pub fn notify(&self, job: JobId, message: &str) -> Result<(), SlurmError> {
         self.run("scontrol", &["notify", &job.to_string(), message])
@@ -220,11 +219,6 @@ pub fn parse_account_tree(answer: &str) -> AccountTree {
         .collect()
 }
 
-pub fn parse_powered_down(answer: &str) -> Vec<String> {
-    let rows = two_columns(answer).filter(|(_, state)| state.ends_with('~'));
-    rows.map(|(node, _)| node.to_owned()).collect()
-}
-
 pub fn parse_queue(answer: &str) -> Result<Queue, SlurmError> {
     parse_rows(answer, parse_queue_row).map(Queue)
 }
@@ -234,9 +228,8 @@ fn parse_queue_row(line: &str) -> Option<(JobId, JobLocation)> {
     let (state, nodes) = rest.split_once('|')?;
     let location = match state {
         "PENDING" | "REQUEUE_HOLD" | "SPECIAL_EXIT" => JobLocation::Gone,
-        "RUNNING" | "CONFIGURING" | "SUSPENDED" if !nodes.is_empty() => {
-            JobLocation::On(expand(nodes).ok()?)
-        }
+        "RUNNING" | "CONFIGURING" if !nodes.is_empty() => JobLocation::On(expand(nodes).ok()?),
+        "SUSPENDED" if !nodes.is_empty() => JobLocation::Suspended(expand(nodes).ok()?),
         // Any state that is not understood ends nothing.
         _ => JobLocation::Completing,
     };

@@ -11,6 +11,7 @@ use libpower::units::Timestamp;
 use crate::Ledger;
 use crate::history::HistoryEntry;
 use crate::node_index::NodeIndex;
+use crate::operations::OperationRow;
 use crate::rows::{self, GroupRow, NodeRow, SiteRow};
 
 const DEFERRED_NODES_PER_TICK: usize = 32;
@@ -23,6 +24,8 @@ pub struct Effects {
     pub nodes: Vec<NodeRow>,
     /// A group without a row was deleted.
     pub groups: Vec<(GroupId, Option<GroupRow>)>,
+    /// By number. An operation without a row was forgotten.
+    pub operations: Vec<(u64, Option<OperationRow>)>,
     pub last_group_id: GroupId,
     /// The newest generation of any node, if that has advanced.
     pub newest_generation: Option<Generation>,
@@ -89,6 +92,7 @@ impl Unsaved {
 pub fn take(ledger: &mut Ledger) -> Effects {
     let mut effects = Effects {
         history: ledger.take_history(),
+        operations: ledger.operations.take_rows(&ledger.cluster.nodes),
         last_group_id: ledger.last_group_id,
         needs_fsync: mem::take(&mut ledger.unsaved.needs_fsync),
         ..Effects::default()

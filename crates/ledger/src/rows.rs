@@ -19,6 +19,7 @@ use crate::groups::{AdminGroup, Member, Phase};
 use crate::jobs::{JobGroup, NodeJobs, OpenAllocation};
 use crate::node_index::NodeIndex;
 use crate::nodes::{GpuEntry, NodeEntry};
+use crate::operations::{OperationRow, Operations};
 use crate::partitioning::{MigChange, NodeMig, Partitioning};
 use crate::site::{Site, SiteSettings};
 
@@ -31,6 +32,8 @@ pub struct Stored {
     pub site: SiteRow,
     pub nodes: Vec<NodeRow>,
     pub groups: Vec<GroupRow>,
+    /// In the order of their numbers.
+    pub operations: Vec<OperationRow>,
     pub last_group_id: GroupId,
 }
 
@@ -201,6 +204,7 @@ pub fn load(stored: Stored, policy: Policy, timing: Timing, now: Timestamp) -> L
     for row in stored.groups {
         load_group(&mut ledger.cluster, row);
     }
+    ledger.operations = Operations::load(stored.operations, &mut ledger.cluster.nodes);
     ledger
 }
 

@@ -170,6 +170,11 @@ impl Store {
             last_group_id: self.get("last_group_id")?.unwrap_or_default(),
             nodes: select(&self.database, "SELECT json FROM nodes ORDER BY name", [])?,
             groups: select(&self.database, "SELECT json FROM groups ORDER BY id", [])?,
+            operations: select(
+                &self.database,
+                "SELECT json FROM ledger WHERE key GLOB 'operation *' ORDER BY key",
+                [],
+            )?,
         })
     }
 
@@ -293,6 +298,13 @@ impl Store {
                 ON CONFLICT (name) DO UPDATE SET json = excluded.json",
                 [&node.name, &to_string(node)?],
             )?;
+        }
+        for (number, operation) in &effects.operations {
+            let key = format!("operation {number:020}");
+            match operation {
+                Some(operation) => self.put(&key, operation)?,
+                None => self.write("DELETE FROM ledger WHERE key = ?1", [key])?,
+            }
         }
         for (id, group) in &effects.groups {
             let put = "INSERT OR REPLACE INTO groups VALUES (?1, ?2)";

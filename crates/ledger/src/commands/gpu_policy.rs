@@ -89,6 +89,7 @@ fn pins_for<'a>(
             && group.phase == Phase::Active
             && let Some(bounds) = ledger.cluster.bounds_of(node, gpu.entry)
         {
+            ledger.operations.refuse_while_undoable(group)?;
             gpus.push((gpu, group, bounds));
         }
     }

@@ -58,6 +58,10 @@ fn try_out(ledger: &Ledger, proposal: &Proposal, mut terms: Terms) -> Result<Pen
     let cluster = &ledger.cluster;
     let new = &proposal.group;
     let old = cluster.admin_group_named(&new.name)?;
+    // A deletion overrules an undo.
+    if new.phase != Phase::Deactivating {
+        ledger.operations.refuse_while_undoable(old)?;
+    }
     terms.strict = proposal.asks_for_power() && (terms.strict || !old.spec.dpm_enable);
     if terms.strict
         && let Some((node, status)) = proposal.rejected.first_key_value()
@@ -77,7 +81,7 @@ fn try_out(ledger: &Ledger, proposal: &Proposal, mut terms: Terms) -> Result<Pen
             pending.operation.node_statuses.insert(node.clone(), status);
         }
     }
-    if terms.strict {
+    if terms.strict && !pending.awaited.is_empty() {
         pending.undo = Some(old.clone());
     }
 

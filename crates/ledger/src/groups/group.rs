@@ -11,7 +11,8 @@ use super::member::Member;
 use crate::nodes::{GpuEntry, NodeEntry};
 use crate::{Refusal, Result};
 
-#[derive(Clone, Debug, PartialEq)]
+/// A strict change stores the group to go back to under these keys.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct AdminGroup {
     pub id: GroupId,
     pub name: String,

@@ -1,6 +1,7 @@
 //! Admins' changes, each followed until its nodes have read it back.
 
 mod read_back;
+mod row;
 #[cfg(test)]
 mod tests;
 mod tracker;
@@ -16,6 +17,7 @@ use crate::groups::{AdminGroup, Phase};
 use crate::propagate::propagate;
 use tracker::Tracked;
 
+pub use row::OperationRow;
 pub use tracker::{Awaited, Operations};
 
 /// Time for a raise to land, after the lowering that it waited for has met or missed its deadline.
@@ -58,20 +60,33 @@ pub fn start(ledger: &mut Ledger, pending: PendingOperation, now: Timestamp) -> 
     propagate(ledger, now);
     let group_name = pending.group.and_then(|id| ledger.cluster.group_name(id));
     let tracked = Tracked {
+        number: ledger.operations.next_number(),
         operation: pending.operation,
         group: pending.group,
         group_name: group_name.unwrap_or_default().to_owned(),
         awaited,
-        deadline: now + ledger.cluster.timing.lower_deadline + READ_BACK_TIME,
+        deadline: deadline(ledger, now),
         undo: pending.undo,
     };
     ledger.operations.add(tracked, now)
 }
 
-/// Groups that a restart caught between two phases go on from there.
+fn deadline(ledger: &Ledger, now: Timestamp) -> Timestamp {
+    now + ledger.cluster.timing.lower_deadline + READ_BACK_TIME
+}
+
+/// What a restart has caught in progress goes on, and its nodes get their whole time again.
 pub fn resume(ledger: &mut Ledger, now: Timestamp) {
+    let deadline = deadline(ledger, now);
+    let gate = &mut ledger.gate;
+    let operations = &mut ledger.operations;
+    operations.await_again(deadline, |node| gate.reissue(node, now));
+    // Release 0.1.0 stored a group's phase, and no operation.
     let mut resumed = Vec::new();
     for group in ledger.cluster.groups.iter() {
+        if ledger.operations.is_changing(group.id) {
+            continue;
+        }
         let operation_type = match group.phase {
             Phase::Activating => "activate",
             Phase::Deactivating => "delete",
@@ -97,6 +112,10 @@ pub fn finish(ledger: &mut Ledger, now: Timestamp) {
         if !tracked.awaited.is_empty() {
             continue;
         }
+        // Neither a strict change's success nor its undo may be taken back by a power cut.
+        if tracked.undo.is_some() {
+            ledger.unsaved.require_fsync();
+        }
         let group = tracked.group;
         let results = read_back::gpu_results(&ledger.cluster.nodes, &tracked.operation);
         let undo = ledger.operations.complete(at, results);
@@ -117,9 +136,13 @@ fn known_statuses(
     for (generation, gpus) in tracked.awaited.iter().rev() {
         let status = match read_back::status(ledger, gpus, *generation, is_strict, now) {
             Some(status) => status,
-            None if tracked.deadline <= now => OperationStatus::failed(
-                "the node did not confirm the change in time; its agent applies it when it is back",
-            ),
+            None if tracked.deadline <= now => {
+                let mut why = "the node did not confirm the change in time".to_owned();
+                if !is_strict {
+                    why += "; its agent applies it when it is back";
+                }
+                OperationStatus::failed(why)
+            }
             None => break,
         };
         statuses.push((ledger.cluster.nodes[gpus.node].name.clone(), status));

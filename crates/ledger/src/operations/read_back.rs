@@ -21,17 +21,23 @@ pub fn status(
 ) -> Option<OperationStatus> {
     let node = &ledger.cluster.nodes[awaited.node];
     if node.absent {
-        let diag_msg = "the node is powered down or forgotten; the change applies when it is back";
-        return Some(OperationStatus {
-            ok: !is_strict,
-            diag_msg: diag_msg.into(),
+        let why = "the node is powered down or forgotten";
+        return Some(if is_strict {
+            OperationStatus::failed(why)
+        } else {
+            OperationStatus::ok(format!("{why}; the change applies when it is back"))
         });
     }
     let agent_is_expected = node.has_agent && ledger.gate.is_warming_up();
     if !ledger.cluster.agent_is_alive(node, now) && !agent_is_expected {
-        return Some(OperationStatus::failed(
-            "no agent is reporting; start `gpupower-hook agent` there, and the change applies",
-        ));
+        let then = if is_strict {
+            "try again"
+        } else {
+            "the change applies"
+        };
+        return Some(OperationStatus::failed(format!(
+            "no agent is reporting; start `gpupower-hook agent` there, and {then}"
+        )));
     }
     let gpus =
         Vec::from_iter(gpus_of(ledger, node).filter(|gpu| awaited.includes(gpu.entry.info.index)));

@@ -1,4 +1,4 @@
-//! The operations since the server started, and what each still waits for.
+//! The latest operations, and what each still waits for.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -9,6 +9,7 @@ use libpower::run::GroupId;
 use libpower::text::quote;
 use libpower::units::{GpuIndex, Timestamp};
 
+use super::row::OperationRow;
 use crate::Result;
 use crate::groups::{AdminGroup, Member};
 use crate::node_index::NodeIndex;
@@ -46,6 +47,8 @@ impl Awaited {
 
 #[derive(Debug)]
 pub struct Tracked {
+    /// It orders the operations, and is the key of their rows.
+    pub number: u64,
     pub operation: Operation,
     pub group: Option<GroupId>,
     /// The name outlives the group. It is empty for an operation on none.
@@ -60,10 +63,62 @@ pub struct Tracked {
 pub struct Operations {
     /// Oldest first.
     tracked: VecDeque<Tracked>,
-    count: u64,
+    /// The numbers of those that have started, completed or been forgotten since the last effects.
+    unsaved: BTreeSet<u64>,
 }
 
 impl Operations {
+    /// The rows come oldest first.
+    pub fn load(rows: Vec<OperationRow>, nodes: &mut Nodes) -> Operations {
+        Operations {
+            tracked: rows.into_iter().map(|it| it.into_tracked(nodes)).collect(),
+            unsaved: BTreeSet::new(),
+        }
+    }
+
+    /// An operation without a row was forgotten.
+    pub fn take_rows(&mut self, nodes: &Nodes) -> Vec<(u64, Option<OperationRow>)> {
+        let mut rows = Vec::new();
+        for number in std::mem::take(&mut self.unsaved) {
+            let tracked = self.tracked.iter().rfind(|it| it.number == number);
+            rows.push((number, tracked.map(|it| OperationRow::of(it, nodes))));
+        }
+        rows
+    }
+
+    /// Has the operations in progress wait for the generations that `reissue` gives their nodes.
+    pub fn await_again(
+        &mut self,
+        deadline: Timestamp,
+        mut reissue: impl FnMut(NodeIndex) -> Generation,
+    ) {
+        for tracked in &mut self.tracked {
+            tracked.deadline = deadline;
+            for (generation, awaited) in &mut tracked.awaited {
+                *generation = reissue(awaited.node);
+            }
+        }
+    }
+
+    /// An undo puts the whole group back, so it would take any later change with it.
+    pub fn refuse_while_undoable(&self, group: &AdminGroup) -> Result<()> {
+        for (_, tracked) in self.in_progress() {
+            if tracked.group == Some(group.id) && tracked.undo.is_some() {
+                refuse!(
+                    "resource group {} is unchanged: a strict {} waits for its nodes, and may yet be \
+                     undone; try again when that has finished",
+                    group.name,
+                    tracked.operation.operation_type
+                );
+            }
+        }
+        Ok(())
+    }
+
+    pub fn next_number(&self) -> u64 {
+        self.tracked.back().map_or(1, |newest| newest.number + 1)
+    }
+
     /// The operations that are not complete, each with its position.
     pub fn in_progress(&self) -> impl Iterator<Item = (usize, &Tracked)> {
         let all = self.tracked.iter().enumerate();
@@ -74,9 +129,7 @@ impl Operations {
         let mut all = self.tracked.iter().map(|tracked| &tracked.operation);
         let Some(operation) = all.rfind(|operation| operation.operation_id == *id) else {
             let id = quote(&id.0);
-            refuse!(
-                "operation {id} is not known; gpupowerd remembers the last {REMEMBERED} since it started"
-            );
+            refuse!("operation {id} is not known; gpupowerd remembers the last {REMEMBERED}");
         };
         Ok(operation)
     }
@@ -94,13 +147,14 @@ impl Operations {
         self.in_progress().any(|(_, it)| it.group == Some(group))
     }
 
-    /// Gives the operation its id. The time in it keeps ids apart across restarts.
+    /// Gives the operation its id. The time in it keeps ids apart after a restore.
     pub fn add(&mut self, mut tracked: Tracked, now: Timestamp) -> Operation {
-        self.count += 1;
-        tracked.operation.operation_id = OperationId(format!("{:x}-{:x}", now.0, self.count));
+        self.unsaved.insert(tracked.number);
+        tracked.operation.operation_id = OperationId(format!("{:x}-{:x}", now.0, tracked.number));
         if self.tracked.len() >= REMEMBERED
             && let Some(oldest) = self.tracked.iter().position(|old| old.operation.completed)
         {
+            self.unsaved.insert(self.tracked[oldest].number);
             self.tracked.remove(oldest);
         }
         let operation = tracked.operation.clone();
@@ -124,6 +178,7 @@ impl Operations {
 
     /// Returns the group to go back to, if the change was strict and has failed.
     pub fn complete(&mut self, at: usize, results: Vec<GpuPolicyResult>) -> Option<AdminGroup> {
+        self.unsaved.insert(self.tracked[at].number);
         let undo = self.tracked[at].undo.take();
         let operation = &mut self.tracked[at].operation;
 

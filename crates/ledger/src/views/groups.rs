@@ -42,14 +42,17 @@ fn job_view(ledger: &Ledger, job: &JobGroup) -> GroupView {
         prs_enabled: true,
         dpm_enable: true,
     };
-    let phase = if job.ending_since.is_some() {
+    let nodes = &ledger.cluster.nodes;
+    let nodes = job.nodes.iter().map(|node| nodes[*node].name.clone());
+    group_view(ledger, run.id, &spec, phase_of(job), nodes.collect())
+}
+
+fn phase_of(job: &JobGroup) -> Phase {
+    if job.ending_since.is_some() {
         Phase::Deactivating
     } else {
         Phase::Active
-    };
-    let nodes = &ledger.cluster.nodes;
-    let nodes = job.nodes.iter().map(|node| nodes[*node].name.clone());
-    group_view(ledger, run.id, &spec, phase, nodes.collect())
+    }
 }
 
 fn group_view(
@@ -113,7 +116,10 @@ pub fn latest_operation(
     {
         return Ok(latest.clone());
     }
-    let phase = ledger.cluster.admin_group_named(group)?.phase.name();
+    let phase = match ledger.cluster.jobs.iter().find(|job| job.name == group) {
+        Some(job) => phase_of(job).name(),
+        None => ledger.cluster.admin_group_named(group)?.phase.name(),
+    };
     Ok(Operation {
         operation_type: operation_type.unwrap_or("activate").to_owned(),
         completed: true,

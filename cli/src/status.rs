@@ -70,6 +70,7 @@ pub fn run(source: &Source) -> Result<Outcome, Failure> {
     text += &section("Starved", &status.starved, group_line);
     text += &section("Silent", &status.silent, nodes_line);
     text += &section("Faults", &status.faults, nodes_line);
+    text += &section("Warnings", &status.warnings, nodes_line);
     text += &section("Throttled", &status.throttled, group_line);
     text += &section("Cuts", &status.cuts, cut_line);
     Ok(Outcome::new(&status, text).with_faults(!status.healthy))

@@ -30,6 +30,8 @@ pub enum HostlistError {
         "{0:?} is too large: it expands to too many names (the limit is {MAX_HOSTS}); narrow it"
     )]
     TooLarge(String),
+    #[error("{0:?} has more than {MAX_BRACKETS} pairs of brackets; write it with fewer")]
+    TooManyBrackets(String),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -146,7 +148,7 @@ impl<'a> HostPattern<'a> {
                 return Err(HostlistError::RangeTooLong(excerpt(item)));
             }
             if brackets.len() == MAX_BRACKETS {
-                return Err(HostlistError::TooLarge(excerpt(item)));
+                return Err(HostlistError::TooManyBrackets(excerpt(item)));
             }
             brackets.push(bracket);
             rest = after;

@@ -32,9 +32,12 @@ pub fn join(items: impl IntoIterator<Item = impl ToString>, separator: &str) -> 
     Vec::from_iter(items.into_iter().map(|item| item.to_string())).join(separator)
 }
 
+/// In bytes.
+pub const LONGEST_PLAIN_NAME: usize = 128;
+
 /// Whether a node's name is safe as a folder name and in messages.
 pub fn is_plain_name(name: &str) -> bool {
-    (1..=128).contains(&name.len())
+    (1..=LONGEST_PLAIN_NAME).contains(&name.len())
         && !name.starts_with('.')
         && !name.contains(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c))
 }

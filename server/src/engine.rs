@@ -10,7 +10,6 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use host::config::Config;
-use host::system::now;
 use ledger::{HistoryEntry, Ledger, Observation, Timing, views};
 use libpower::protocol::sync::{DesiredState, Generation};
 use libpower::units::Timestamp;
@@ -18,6 +17,7 @@ use libpower::usage::IdleMeter;
 use tokio::sync::oneshot;
 use tracing::{error, info, warn};
 
+use crate::clock::Clock;
 use crate::error::ApiError;
 use crate::store::{Store, StoreError};
 
@@ -35,6 +35,8 @@ pub struct EngineState {
     pub ledger: Ledger,
     pub store: Store,
     pub idle: IdleMeter,
+    /// It is read once for each batch.
+    clock: Clock,
     /// By node: the long polls, each with the generation that it already has.
     watchers: HashMap<String, Vec<(Generation, oneshot::Sender<DesiredState>)>>,
     /// Present once the server is to stop. It gets the result of closing the store.
@@ -65,10 +67,12 @@ pub struct Engine {
 impl Engine {
     pub fn start(config: &Config) -> Result<Engine, StoreError> {
         let store = Store::open(&config.state_dir)?;
+        let clock = Clock::read();
         let state = EngineState {
-            ledger: load(&store, config)?,
+            ledger: load(&store, config, &clock)?,
             store,
-            idle: IdleMeter::new(now()),
+            idle: IdleMeter::new(clock.now()),
+            clock,
             watchers: HashMap::new(),
             stopping: None,
         };
@@ -90,7 +94,8 @@ impl Engine {
     ) -> Result<R, ApiError> {
         let (sender, receiver) = oneshot::channel();
         let task: EngineTask = Box::new(move |state, answers| {
-            let (result, written) = match change(state, now()) {
+            let now = state.clock.now();
+            let (result, written) = match change(state, now) {
                 Err(ApiError::Store(error)) => (Err(ApiError::NotStored), Err(error)),
                 result => (result, Ok(())),
             };
@@ -157,7 +162,7 @@ impl Engine {
         let (sender, receiver) = oneshot::channel();
         let task: EngineTask = Box::new(move |_, answers| {
             answers.push(Box::new(move |state, _| {
-                sender.send(read(&state.ledger, now())).ok();
+                sender.send(read(&state.ledger, state.clock.now())).ok();
             }));
             Ok(())
         });
@@ -183,14 +188,16 @@ fn exit(why: impl Display) -> ! {
     std::process::exit(1);
 }
 
-fn load(store: &Store, config: &Config) -> Result<Ledger, StoreError> {
+fn load(store: &Store, config: &Config, clock: &Clock) -> Result<Ledger, StoreError> {
     let timing = Timing {
         lower_deadline: config.server.lower_deadline.0,
         silent_after: config.server.silent_after.0,
         steering_step: config.steering.enabled.then_some(config.agent.interval.0),
     };
     let stored = store.load()?;
-    Ok(Ledger::new(stored, config.policy.clone(), timing, now()))
+    let mut ledger = Ledger::new(stored, config.policy.clone(), timing, clock.now());
+    ledger.follow_clock(&clock.reading);
+    Ok(ledger)
 }
 
 fn run(mut state: EngineState, queue: &mpsc::Receiver<EngineTask>, config: &Config) {
@@ -236,7 +243,7 @@ fn go_back(state: &mut EngineState, error: &StoreError, config: &Config) {
     // The long polls fail. If one were answered, its node would seem to be ahead of the
     // reloaded ledger, as if the database had been restored from a backup.
     state.watchers.clear();
-    state.ledger = load(&state.store, config).unwrap_or_else(|error| exit(error));
+    state.ledger = load(&state.store, config, &state.clock).unwrap_or_else(|error| exit(error));
 }
 
 fn run_batch(
@@ -246,6 +253,8 @@ fn run_batch(
     is_tick: bool,
     next_fit: &mut Instant,
 ) -> Result<(), StoreError> {
+    state.clock = Clock::read();
+    state.ledger.follow_clock(&state.clock.reading);
     for task in tasks {
         task(state, answers)?;
         // The next task may look in the history for what this one did.
@@ -253,12 +262,12 @@ fn run_batch(
     }
     if is_tick {
         state.store.check_files()?;
-        state.ledger.tick(now());
+        state.ledger.tick(state.clock.now());
     }
     let started = Instant::now();
     let mut effects;
     if views::node_count(&state.ledger) < LARGE_SITE_NODES || started >= *next_fit {
-        effects = state.ledger.settle(now());
+        effects = state.ledger.settle(state.clock.now());
         *next_fit = Instant::now() + started.elapsed() * REST_PER_FIT;
     } else {
         effects = state.ledger.take_effects();

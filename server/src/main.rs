@@ -8,12 +8,14 @@
 
 mod auth;
 mod blocking;
+mod clock;
 mod engine;
 mod error;
 mod listener;
 mod routes;
 mod store;
 mod tasks;
+mod topology;
 mod web;
 
 use std::os::unix::net::UnixDatagram;
@@ -25,8 +27,6 @@ use axum::middleware::from_fn;
 use clap::Parser;
 use host::config::{Config, ConfigError};
 use host::topology::TopologyError;
-use ledger::{Actor, views};
-use libpower::topology::Topology;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{error, info, warn};
@@ -79,14 +79,6 @@ pub struct Server {
     gres_check: web::gres::LastGresCheck,
 }
 
-/// The topology that the config names. Naming none means no budget.
-fn read_topology(config: &Config) -> Result<Topology, TopologyError> {
-    match &config.server.topology {
-        Some(path) => host::topology::load(path),
-        None => Ok(Topology::default()),
-    }
-}
-
 /// Each agent keeps a connection open.
 fn allow_many_connections() {
     if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
@@ -104,34 +96,9 @@ fn notify_ready() {
     }
 }
 
-async fn load_topology(engine: &Engine, config: &Config) -> Result<(), StartError> {
-    match read_topology(config) {
-        Ok(topology) => {
-            let stored = engine.change(|state, now| {
-                let name = "gpupowerd";
-                state.ledger.set_topology(topology, Actor { name, now });
-                Ok(())
-            });
-            stored.await?;
-        }
-        Err(error) => {
-            let has_none = engine.read(|ledger, _| views::topology(ledger).nodes().is_empty());
-            if has_none.await? {
-                return Err(error.into());
-            }
-            // Running with the last good topology is safer than leaving the nodes without a server.
-            error!(
-                "{error}\nThe last good topology stays in force. Mend the file, and run `gpupower \
-                 topology reload`"
-            );
-        }
-    }
-    Ok(())
-}
-
 async fn serve(config: Config) -> Result<(), StartError> {
     let engine = Engine::start(&config)?;
-    load_topology(&engine, &config).await?;
+    topology::load_at_start(&engine, &config).await?;
     if let Err(error) = config.keep_as_last_good() {
         warn!("{error}");
     }

@@ -7,6 +7,7 @@ mod plugin;
 mod pools;
 mod services;
 mod site;
+mod topology;
 
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
@@ -97,7 +98,7 @@ pub fn run(config: Option<&Path>) -> Result<Outcome, Failure> {
     let mut text = String::new();
     for check in &checks {
         let detail = printable(&check.detail);
-        let _ = writeln!(text, "{:<8} {:<7} {detail}", check.status, check.name);
+        let _ = writeln!(text, "{:<8} {:<8} {detail}", check.status, check.name);
     }
     for finding in &findings {
         let _ = write!(text, "\n{}", gres::text::finding(finding));
@@ -128,6 +129,7 @@ fn examine(config: Config) -> Vec<CheckResult> {
     checks.push(hooks::check(&site));
     let source = Source::of(site.config.clone());
     checks.extend(services::check(&site, source.as_ref()));
+    checks.push(topology::check(source.as_ref().ok()));
     checks.push(pools::check(&site, source.as_ref().ok()));
     checks.extend(site.config.dps.iter().map(|dps| dps::check(&site, dps)));
     checks.push(nvml::check(&site));

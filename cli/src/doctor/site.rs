@@ -5,12 +5,11 @@ use std::time::Duration;
 
 use gres_check::rules::Finding;
 use host::config::Config;
-use libpower::hostlist;
 use slurm::commands::{Slurm, shown_settings};
-use slurm::conf::settings::{node_lines, setting, settings};
+use slurm::conf::settings::{setting, settings};
 use slurm::conf::syntax::Pair;
 use slurm::files::SlurmFiles;
-use slurm::gres::{parse_gres, total, wanted};
+use slurm::known_nodes::configured_nodes;
 
 use super::CheckResult;
 use crate::gres;
@@ -44,13 +43,7 @@ impl Installation {
                 .run("scontrol", &["show", "config"])
                 .map_err(|error| error.to_string()),
         };
-        let mut gpu_nodes = Vec::new();
-        for line in node_lines(&files.slurm_conf) {
-            let gres = parse_gres(line.get("Gres").map_or("", |gres| gres.value));
-            if total(&wanted(&gres, "gpu")) > 0 {
-                gpu_nodes.extend(hostlist::expand(line.names.value).unwrap_or_default());
-            }
-        }
+        let gpu_nodes = Vec::from_iter(configured_nodes(&files.slurm_conf).with_gpus);
         let mut here = slurm::node_name::candidates(&config).into_iter();
         let local_node = here.find(|node| gpu_nodes.contains(node));
         Ok(Installation {

@@ -7,15 +7,23 @@ mod validate;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use api::calls::{ReloadTopology, ShowTopology};
+use api::calls::{ReloadTopology, RemoveTopology, ShowTopology};
 use clap::{Args, Subcommand};
 use host::config::Config;
+use libpower::topology::{Concern, SlurmNodes};
+use slurm::commands::Slurm;
+use slurm::known_nodes::known_nodes;
 
+use crate::display::printable;
+use crate::operation::perform;
 use crate::outcome::{Failure, Outcome};
 use crate::source::Source;
 
 pub use floors::Overload;
+
+const SLURM_TIME_LIMIT: Duration = Duration::from_secs(3);
 
 #[derive(Subcommand)]
 pub enum TopologyCommand {
@@ -24,7 +32,13 @@ pub enum TopologyCommand {
     /// Draw the domains and nodes with limit, charge, draw and headroom
     Show(FileArgs),
     /// Have the server read its topology again; a bad one leaves the old in force
-    Reload,
+    Reload {
+        /// Take it even if it drops a node that has reported, or the domain of a cut
+        #[arg(long)]
+        force: bool,
+    },
+    /// End the topology's budget and its cuts, once server.topology is out of the config
+    Remove,
 }
 
 #[derive(Args)]
@@ -55,11 +69,29 @@ fn reported_floors(config: Option<&Path>) -> HashMap<String, f64> {
     nodes.collect()
 }
 
+fn slurm_nodes(config: Option<&Path>) -> Result<SlurmNodes, Failure> {
+    let config = Config::load(config).map_err(Failure::bad_input)?;
+    known_nodes(&Slurm::new(&config.slurm, SLURM_TIME_LIMIT)).map_err(Failure::bad_input)
+}
+
+fn concern_lines(concerns: &[Concern]) -> String {
+    let mut text = String::new();
+    for concern in concerns {
+        text += "warning: ";
+        if !concern.nodes.is_empty() {
+            text += &format!("{}: ", printable(&concern.nodes));
+        }
+        text += &format!("{}\n", printable(&concern.whole_message()));
+    }
+    text
+}
+
 pub fn run(command: TopologyCommand, config: Option<&Path>) -> Result<Outcome, Failure> {
     match command {
         TopologyCommand::Validate(args) => {
             let floors = reported_floors(config);
-            validate::run(&args.path(config)?, args.devices.as_deref(), &floors)
+            let (path, slurm) = (args.path(config)?, slurm_nodes(config).ok());
+            validate::run(&path, args.devices.as_deref(), &floors, slurm.as_ref())
         }
         TopologyCommand::Show(args) => {
             if args.file.is_none() {
@@ -70,6 +102,10 @@ pub fn run(command: TopologyCommand, config: Option<&Path>) -> Result<Outcome, F
             }
             show::file(&args.path(config)?, args.devices.as_deref())
         }
-        TopologyCommand::Reload => Ok(show::view(&Source::open(config)?.call(&ReloadTopology {})?)),
+        TopologyCommand::Reload { force } => {
+            let view = Source::open(config)?.call(&ReloadTopology { force })?;
+            Ok(show::view(&view))
+        }
+        TopologyCommand::Remove => perform(&Source::open(config)?, &RemoveTopology {}),
     }
 }

@@ -8,8 +8,7 @@ use libpower::protocol::status::{DomainView, NodeCharge, TopologyView};
 use libpower::topology::{DomainId, Loads, Topology, round_down, round_up};
 use serde_json::{Value, json};
 
-use super::floors;
-use super::tree;
+use super::{concern_lines, floors, tree};
 use crate::outcome::{Failure, Outcome};
 
 /// Shows a file with every node charged its base load and the floors that the file tells.
@@ -42,6 +41,7 @@ pub fn file(path: &Path, devices: Option<&Path>) -> Result<Outcome, Failure> {
         nodes: nodes.collect(),
         topology,
         gpu_floors_w: BTreeMap::new(),
+        concerns: Vec::new(),
     }))
 }
 
@@ -78,11 +78,12 @@ pub fn view(view: &TopologyView) -> Outcome {
             "charge_w": whole(round_up(figures.charge_w)),
             "draw_w": figures.draw_w.map(round_up).and_then(whole),
         }))),
+        "concerns": view.concerns,
     });
     if topology.nodes().is_empty() && topology.domains().is_empty() {
         let text =
             "There is no topology, so there is no budget. Set server.topology in gpupower.toml.";
         return Outcome::new(&json, text.into());
     }
-    Outcome::new(&json, tree::draw(view))
+    Outcome::new(&json, tree::draw(view) + &concern_lines(&view.concerns))
 }

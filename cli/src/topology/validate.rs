@@ -4,8 +4,11 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use host::topology::{TopologyError, TopologyFinding};
+use libpower::hostlist::fold;
+use libpower::topology::{Concern, SlurmNodes, concerns};
 use serde::Serialize;
 
+use super::concern_lines;
 use super::floors::{self, FloorCheck};
 use crate::outcome::{Failure, Outcome};
 
@@ -14,6 +17,7 @@ struct Validation {
     valid: bool,
     faults: Vec<TopologyFinding>,
     warnings: Vec<TopologyFinding>,
+    concerns: Vec<Concern>,
     #[serde(flatten)]
     floors: Option<FloorCheck>,
 }
@@ -23,6 +27,7 @@ pub fn run(
     path: &Path,
     devices: Option<&Path>,
     reported_floors: &HashMap<String, f64>,
+    slurm: Option<&SlurmNodes>,
 ) -> Result<Outcome, Failure> {
     let file = match host::topology::read(path, devices) {
         Ok(file) => file,
@@ -41,9 +46,13 @@ pub fn run(
         .map(|(node, specified)| reported_floors.get(&node.name).copied().or(specified))
         .collect();
     let check = FloorCheck::new(topology, &floors);
+    let with_gpus = reported_floors.iter().filter(|(_, floors)| **floors > 0.0);
+    let reporting = with_gpus.map(|(node, _)| node);
+    let concerns = concerns(topology, slurm, reporting, &fold(&file.without_base_load));
 
     let warnings = file.warnings.iter();
     let mut text: String = warnings.map(|w| format!("warning: {w}\n")).collect();
+    text += &concern_lines(&concerns);
     text += &format!(
         "{} is valid (domains: {}, nodes: {}).\n{check}",
         path.display(),
@@ -55,6 +64,7 @@ pub fn run(
         valid: true,
         faults: Vec::new(),
         warnings: file.warnings,
+        concerns,
         floors: Some(check),
     };
     Ok(Outcome::new(&report, text).with_faults(overloaded))

@@ -65,7 +65,7 @@ use libpower::protocol::operation::Operation;
 use libpower::protocol::sync::NodeReport;
 use libpower::run::GroupId;
 use libpower::span::Span;
-use libpower::topology::Topology;
+use libpower::topology::{SlurmNodes, Topology};
 use libpower::units::Timestamp;
 
 use cluster::Cluster;
@@ -78,6 +78,7 @@ use propagate::propagate;
 
 pub use cluster::Timing;
 pub use commands::AdminCommand;
+pub use commands::topology::{ConfiguredTopology, Reload};
 pub use effects::Effects;
 pub use history::{HistoryEntry, HistoryLookup};
 pub use observations::{Observation, ReconcileSnapshot};
@@ -189,9 +190,27 @@ impl Ledger {
         Ok(id)
     }
 
-    pub fn set_topology(&mut self, topology: Topology, actor: Actor) {
-        commands::site::set_topology(self, topology, actor);
+    /// Takes the topology that the config names, unless that would lift a limit by accident.
+    pub fn load_topology(
+        &mut self,
+        configured: ConfiguredTopology,
+        reload: Reload,
+        actor: Actor,
+    ) -> Result<()> {
+        let result = commands::topology::load(self, configured, reload, actor);
         propagate(self, actor.now);
+        result
+    }
+
+    /// Takes a topology without those checks.
+    pub fn set_topology(&mut self, topology: Topology, actor: Actor) {
+        commands::topology::set(self, topology, actor);
+        propagate(self, actor.now);
+    }
+
+    pub fn set_slurm_nodes(&mut self, nodes: SlurmNodes, now: Timestamp) {
+        self.cluster.site.set_slurm_nodes(nodes);
+        propagate(self, now);
     }
 
     /// Takes a reading of the server's clocks, so that a step of the wall clock ends nothing early or late.

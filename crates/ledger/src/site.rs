@@ -12,7 +12,7 @@ use libpower::pool::{AccountTree, PoolChange, Pools};
 use libpower::protocol::settings::CutView;
 use libpower::protocol::sync::Mode;
 use libpower::text::{nearest, quote};
-use libpower::topology::{DomainId, Loads, NodeId, Topology, round_down};
+use libpower::topology::{DomainId, Loads, NodeId, SlurmNodes, Topology, round_down};
 use libpower::units::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -30,6 +30,17 @@ pub struct SiteSettings {
     pub mode: Mode,
     pub pools: Pools,
     pub steering_is_off: bool,
+    #[serde(default)]
+    pub file_notes: FileNotes,
+}
+
+/// What is known of the topology's file, beyond the topology itself.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct FileNotes {
+    /// Why a start or a signal did not load it.
+    pub refusal: Option<String>,
+    /// A hostlist.
+    pub without_base_load: String,
 }
 
 #[derive(Debug)]
@@ -39,6 +50,7 @@ pub struct Site {
     limits: Vec<f64>,
     /// Since the server started.
     has_read_clock: bool,
+    slurm_nodes: Option<SlurmNodes>,
     changes: Vec<Change>,
 }
 
@@ -48,6 +60,7 @@ impl Site {
         Site {
             limits: settings.cuts.limits(&settings.topology, now),
             has_read_clock: false,
+            slurm_nodes: None,
             settings,
             changes: vec![Change::Topology],
         }
@@ -59,6 +72,15 @@ impl Site {
 
     pub fn topology(&self) -> &Topology {
         &self.settings.topology
+    }
+
+    pub fn has_topology(&self) -> bool {
+        !self.topology().nodes().is_empty() || !self.topology().domains().is_empty()
+    }
+
+    /// Absent until Slurm has told.
+    pub fn slurm_nodes(&self) -> Option<&SlurmNodes> {
+        self.slurm_nodes.as_ref()
     }
 
     pub fn pools(&self) -> &Pools {
@@ -142,6 +164,22 @@ impl Site {
         self.settings.topology = topology;
         self.changes.extend([Change::Topology, Change::SiteRow]);
         dropped
+    }
+
+    pub fn set_file_notes(&mut self, notes: FileNotes) {
+        if notes != self.settings.file_notes {
+            self.settings.file_notes = notes;
+            self.changes.push(Change::SiteRow);
+        }
+    }
+
+    pub fn note_refusal(&mut self, why: &str) {
+        self.settings.file_notes.refusal = Some(why.to_owned());
+        self.changes.push(Change::SiteRow);
+    }
+
+    pub fn set_slurm_nodes(&mut self, nodes: SlurmNodes) {
+        self.slurm_nodes = Some(nodes);
     }
 
     pub fn set_cuts(&mut self, cuts: Cuts, now: Timestamp) {

@@ -5,6 +5,7 @@
 //! | Ask the controller, or change a job or a node | [`commands`] |
 //! | Read what Slurm tells a hook | [`environment`] |
 //! | Load slurm.conf and gres.conf | [`files`], which parses them with [`conf`] |
+//! | Learn which nodes there are | [`known_nodes`] |
 //! | Tie Slurm's indices to GPUs | [`files::NodeGres`], which follows slurmd with [`device_order`] |
 //! | Learn this machine's node name, or who may speak for the cluster | [`node_name`], [`trust`] |
 //! | Parse values and pasted output | [`gres`], [`version`], [`shown_node`], [`paste`] |
@@ -19,6 +20,7 @@ pub mod device_order;
 pub mod environment;
 pub mod files;
 pub mod gres;
+pub mod known_nodes;
 pub mod node_name;
 pub mod paste;
 pub mod shown_node;

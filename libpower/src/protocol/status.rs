@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::settings::CutView;
 use super::sync::Mode;
-use crate::topology::Topology;
+use crate::topology::{Concern, Topology};
 use crate::units::Watts;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,6 +61,7 @@ pub struct TopologyView {
     pub nodes: Vec<NodeCharge>,
     /// For every node that has reported, in the topology or not: its GPUs' floors in the default bundle.
     pub gpu_floors_w: BTreeMap<String, f64>,
+    pub concerns: Vec<Concern>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -103,6 +104,8 @@ pub struct StatusView {
     pub starved: Vec<GroupTrouble>,
     pub silent: Vec<NodeTrouble>,
     pub faults: Vec<NodeTrouble>,
+    /// What may be wrong with the topology. These do not make the cluster unhealthy.
+    pub warnings: Vec<NodeTrouble>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,5 +1,6 @@
 //! The power supply of a cluster: a DAG of domains over nodes, and the loads on it.
 
+mod coverage;
 mod description;
 mod fault;
 mod feed_loss;
@@ -17,6 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use grid::Grid;
 
+pub use coverage::{Concern, SlurmNodes, concerns};
 pub use description::{Description, DomainDescription, NodeDescription};
 pub use fault::{Element, TopologyFault, TopologyFaults, TopologyProblem};
 pub(crate) use loads::tolerance;

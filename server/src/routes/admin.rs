@@ -3,12 +3,11 @@
 use std::time::Duration;
 
 use api::calls::{
-    Call, ChangeGroup, ChangePools, CutDomain, ForgetNodes, ReloadTopology, ResetDomain,
-    SetGpuPolicy, SetMode, SetNodes, SetSteering,
+    Call, ChangeGroup, ChangePools, CutDomain, ForgetNodes, ReloadTopology, RemoveTopology,
+    ResetDomain, SetGpuPolicy, SetMode, SetNodes, SetSteering,
 };
-use host::config::Config;
 use host::system::user_name;
-use ledger::{Actor, AdminCommand, Ledger, Refusal, views};
+use ledger::{Actor, AdminCommand, ConfiguredTopology, Ledger, Refusal, Reload, views};
 use libpower::pool::PoolChange;
 use libpower::protocol::operation::Operation;
 
@@ -17,11 +16,12 @@ use super::call::{CallRoutes, Reply, Routes};
 use crate::auth::Caller;
 use crate::blocking::blocking;
 use crate::error::ApiError;
-use crate::{Server, read_topology};
+use crate::{Server, topology};
 
 pub fn routes() -> Routes {
     Routes::new()
         .call(reload_topology)
+        .call(remove_topology)
         .call(change_pools)
         .merge(command(|call: ChangeGroup| AdminCommand::ChangeGroup {
             name: call.group,
@@ -116,21 +116,31 @@ async fn change_pools(server: &Server, caller: Caller, call: ChangePools) -> Rep
 async fn reload_topology(
     server: &Server,
     caller: Caller,
-    _: ReloadTopology,
+    call: ReloadTopology,
 ) -> Reply<ReloadTopology> {
-    // The config is read again for the topology's path, so that a first budget needs no restart.
-    let path = server.config.path.clone();
-    let topology = blocking(move || {
-        let config =
-            Config::load_ignoring_environment(Some(&path)).map_err(|error| error.to_string())?;
-        read_topology(&config).map_err(|error| error.to_string())
-    })
-    .await
-    .map_err(|why| Refusal(format!("{why}\nThe old topology stays in force")))?;
-    act(server, caller, |ledger, actor| {
-        ledger.set_topology(topology, actor);
-        Ok(())
+    let reload = if call.force {
+        Reload::Forced
+    } else {
+        Reload::Asked
+    };
+    let configured = topology::read_again(&server.config).await;
+    act(server, caller, move |ledger, actor| {
+        ledger.load_topology(configured, reload, actor)
     })
     .await?;
+    topology::learn_slurm_nodes(&server.engine, &server.config).await?;
     server.engine.read(views::topology_view).await
+}
+
+async fn remove_topology(
+    server: &Server,
+    caller: Caller,
+    _: RemoveTopology,
+) -> Reply<RemoveTopology> {
+    let ConfiguredTopology::NotSet = topology::read_again(&server.config).await else {
+        let why = "the next start would load the topology again; first take server.topology out \
+                   of the server's gpupower.toml, and see that the file is valid";
+        return Err(Refusal(why.to_owned()).into());
+    };
+    apply(server, caller, AdminCommand::RemoveTopology).await
 }

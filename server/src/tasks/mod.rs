@@ -5,6 +5,7 @@ mod config_watch;
 mod dps_sweep;
 pub mod mig;
 mod reconcile;
+mod slurm_nodes;
 mod upkeep;
 
 use crate::Server;
@@ -12,6 +13,7 @@ use crate::Server;
 pub fn start(server: &'static Server) {
     tokio::spawn(reconcile::run(server));
     tokio::spawn(config_watch::run(server));
+    tokio::spawn(slurm_nodes::run(server));
     tokio::spawn(mig::run(server));
     tokio::spawn(charts::run(server));
     tokio::spawn(upkeep::store_idle_energy(server));

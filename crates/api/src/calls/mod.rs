@@ -127,7 +127,13 @@ calls! {
     Admin "/v1/groups/change" ChangeGroup { group: String, change: GroupChange, terms: Terms } -> Operation;
     Admin "/v1/gpu-policy" SetGpuPolicy { policies: Vec<GpuPolicy>, dry_run: bool } -> Operation;
     /// Reads the server's own `server.topology` again.
-    Admin "/v1/topology/reload" ReloadTopology {} -> TopologyView;
+    Admin "/v1/topology/reload" ReloadTopology {
+        /// Take a topology that drops a node which has reported, or the domain of a cut.
+        #[serde(default)]
+        force: bool,
+    } -> TopologyView;
+    /// Ends the topology's budget and its cuts. `server.topology` must be unset first.
+    Admin "/v1/topology/remove" RemoveTopology {} -> Operation;
     Admin "/v1/domains/set" CutDomain { cut: Cut, dry_run: bool } -> Operation;
     /// Without `cut`, it drops all of the domain's cuts.
     Admin "/v1/domains/reset" ResetDomain { domain: String, cut: Option<CutId>, dry_run: bool } -> Operation;

@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 
+use libpower::text::LONGEST_PLAIN_NAME;
 use libpower::topology::{DomainDescription, NodeDescription};
 use libpower::units::parse_power;
 
 use super::devices::DeviceSpecs;
-use super::draft::{Draft, SourceLines};
+use super::draft::{Draft, SourceLines, check_length};
 use super::reader::{Field, Keys, Reader, Table, near_miss};
 use super::tree::{Kind, Value};
 
@@ -249,6 +250,9 @@ impl DpsEntity<'_> {
         entry: u32,
         draft: &mut Draft,
     ) {
+        if let Err(why) = check_length(self.name, LONGEST_PLAIN_NAME) {
+            reader.fault(self.line, why);
+        }
         let model = self.properties.model.unwrap_or_default();
         let spec = devices.get(NODE_TYPE, model);
         let max_w = spec.and_then(|spec| spec.max_w);

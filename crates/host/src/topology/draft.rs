@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use libpower::hostlist;
+use libpower::text::quote;
 use libpower::topology::{
-    Description, DomainDescription, DomainId, Element, NodeDescription, Topology, TopologyFault,
-    TopologyProblem,
+    Description, DomainDescription, DomainId, Element, NodeDescription, NodeId, Topology,
+    TopologyFault, TopologyProblem,
 };
 
 use super::reader::{Reader, near_miss};
@@ -45,11 +46,21 @@ impl SourceLines {
     }
 }
 
+pub(super) fn check_length(name: &str, longest: usize) -> Result<(), String> {
+    if name.len() > longest {
+        let name = quote(name);
+        return Err(format!("{name} is longer than {longest} bytes; shorten it"));
+    }
+    Ok(())
+}
+
 #[derive(Default)]
 pub(super) struct Draft {
     description: Description,
     lines: BTreeMap<Element, SourceLines>,
     gpus: Vec<Option<GpuSpec>>,
+    /// The entries that spell their base load out, which may then be 0 W.
+    with_base_load: BTreeSet<u32>,
 }
 
 impl Draft {
@@ -66,6 +77,10 @@ impl Draft {
         self.gpus.push(gpus);
     }
 
+    pub fn note_base_load(&mut self, entry: u32) {
+        self.with_base_load.insert(entry);
+    }
+
     pub fn finish(self, mut reader: Reader) -> Result<TopologyFile, TopologyError> {
         // An empty or cut-off file must not lift every limit at a reload.
         if self.description.nodes.is_empty() && reader.faults.is_empty() {
@@ -77,6 +92,7 @@ impl Draft {
             Ok(topology) if reader.faults.is_empty() => {
                 self.warn_of_needless_redundancy(&topology, &mut reader);
                 return Ok(TopologyFile {
+                    without_base_load: self.without_base_load(&topology),
                     topology,
                     gpus: self.gpus,
                     warnings: reader.warnings,
@@ -88,6 +104,21 @@ impl Draft {
         let mut faults = reader.faults;
         faults.sort_by(|a, b| (&a.file, a.line).cmp(&(&b.file, b.line)));
         Err(TopologyError::Faults(faults))
+    }
+
+    fn without_base_load(&self, topology: &Topology) -> Vec<String> {
+        let mut names = Vec::new();
+        for (id, node) in (0..).map(NodeId).zip(topology.nodes()) {
+            if node.base_w > 0.0 || self.with_base_load.contains(&node.entry) {
+                continue;
+            }
+            let above = topology.ancestors(id);
+            let mut loads = above.iter().map(|it| topology.domains()[it.index()].base_w);
+            if !above.is_empty() && loads.all(|watts| watts == 0.0) {
+                names.push(node.name.clone());
+            }
+        }
+        names
     }
 
     /// The nodes of one hostlist share their faults, and each of those is told once.

@@ -57,6 +57,8 @@ pub struct TopologyFile {
     pub topology: Topology,
     /// By node: its GPUs, where DPS's device specs describe them.
     pub gpus: Vec<Option<GpuSpec>>,
+    /// The nodes that are given no base load, by themselves or by a domain above them.
+    pub without_base_load: Vec<String>,
     pub warnings: Vec<TopologyFinding>,
 }
 

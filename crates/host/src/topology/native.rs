@@ -1,10 +1,10 @@
 //! gpupower's own TOML form.
 
 use libpower::hostlist::Hostlist;
-use libpower::text::quote;
+use libpower::text::LONGEST_PLAIN_NAME;
 use libpower::topology::{DomainDescription, NodeDescription};
 
-use super::draft::{Draft, SourceLines};
+use super::draft::{Draft, SourceLines, check_length};
 use super::reader::{Field, Keys, Reader, Table};
 use super::tree::Value;
 
@@ -23,7 +23,7 @@ const NODES: Keys = Keys::Ours(&["names", "parents", "base_load", "max_load"]);
 /// A few bytes of hostlist can stand for any number of nodes, each with its own copy of the parents.
 const MOST_NODES: u64 = 250_000;
 const MOST_LINKS: u64 = 2_000_000;
-const LONGEST_NAME: usize = 256;
+const LONGEST_PARENT_NAME: usize = 256;
 
 /// What the `[[nodes]]` entries so far add up to.
 #[derive(Default)]
@@ -52,15 +52,13 @@ impl Size {
             ));
         }
         let names = list.names().map_err(|error| error.to_string())?;
-        let mut all =
-            (names.iter().map(String::as_str)).chain(parents.iter().map(|(name, _)| *name));
-        match all.find(|name| name.len() > LONGEST_NAME) {
-            Some(name) => Err(format!(
-                "{} is longer than {LONGEST_NAME} bytes; shorten it",
-                quote(name)
-            )),
-            None => Ok(names),
+        for name in &names {
+            check_length(name, LONGEST_PLAIN_NAME)?;
         }
+        for (name, _) in parents {
+            check_length(name, LONGEST_PARENT_NAME)?;
+        }
+        Ok(names)
     }
 }
 
@@ -102,6 +100,9 @@ fn add_nodes(reader: &mut Reader, table: &Table, entry: u32, size: &mut Size, dr
     let parents = reader.required(table, "parents");
     let parents = reader.texts(parents);
     let base_w = reader.power(table.get("base_load")).unwrap_or(0.0);
+    if table.get("base_load").is_some() {
+        draft.note_base_load(entry);
+    }
     let max_w = reader.power(table.get("max_load"));
     let lists = reader.required(table, "names");
     for (list, line) in reader.texts(lists) {

@@ -13,6 +13,8 @@ use crate::input::{self, Limit};
 
 /// Far deeper than any key that is read.
 const DEEPEST: usize = 16;
+/// The TOML parser's own limit, which its errors do not name.
+const DEEPEST_TOML: usize = 80;
 
 #[derive(Debug)]
 pub(super) struct Value {
@@ -65,6 +67,10 @@ fn parse(bytes: &[u8], mut syntax: Syntax) -> Parsed<(Value, Syntax)> {
     Ok((TreeParser::new(&text).parse(syntax)?, syntax))
 }
 
+fn too_deep(levels: usize) -> String {
+    format!("this is nested more than {levels} levels deep; flatten it")
+}
+
 struct TreeParser<'a> {
     text: &'a str,
     newlines: Vec<usize>,
@@ -85,6 +91,9 @@ impl<'a> TreeParser<'a> {
             Syntax::Toml => {
                 let table = DeTable::parse(self.text).map_err(|error| {
                     let line = self.line(error.span().map_or(0, |span| span.start));
+                    if error.message().contains("recursion") {
+                        return (line, too_deep(DEEPEST_TOML));
+                    }
                     let text = self.text.lines().nth(line - 1).unwrap_or_default();
                     let text = text.trim().replace(char::is_control, " ");
                     let message = format!("not TOML: {} in `{text:.80}`", error.message());
@@ -221,9 +230,7 @@ fn check_yaml_depth(text: &str) -> Parsed<()> {
             _ => {}
         }
         if depth > DEEPEST_YAML {
-            let message =
-                format!("this is nested more than {DEEPEST_YAML} levels deep; flatten it");
-            return Err((span.start.line(), message));
+            return Err((span.start.line(), too_deep(DEEPEST_YAML)));
         }
     }
     Ok(())

@@ -7,9 +7,10 @@ mod group_change;
 mod groups;
 pub mod mig;
 mod settings;
-pub mod site;
+mod site;
 #[cfg(test)]
 mod tests;
+pub mod topology;
 
 use libpower::job::JobName;
 use libpower::pool::PoolChange;
@@ -44,6 +45,8 @@ pub enum AdminCommand {
         cut: Option<CutId>,
         dry_run: bool,
     },
+    /// Ends the topology's budget, and its cuts.
+    RemoveTopology,
     /// Without nodes, it sets the mode of the cluster and so of every node.
     SetMode {
         mode: Mode,
@@ -98,6 +101,7 @@ pub fn apply(ledger: &mut Ledger, command: AdminCommand, actor: Actor) -> Result
             cut,
             dry_run,
         } => cuts::reset_domain(ledger, &domain, cut, dry_run, now),
+        AdminCommand::RemoveTopology => topology::remove(ledger, now),
         AdminCommand::SetMode { mode, nodes } => {
             site::set_mode(ledger, mode, nodes.as_deref(), now)
         }

@@ -1,32 +1,16 @@
-//! The commands for the whole site: its topology, modes and steering, and forgetting nodes.
+//! The commands for the whole site: its modes and steering, and forgetting nodes.
 
 use std::time::Duration;
 
 use libpower::hostlist::fold;
 use libpower::protocol::sync::Mode;
-use libpower::text::count;
-use libpower::topology::Topology;
 use libpower::units::Timestamp;
 
-use super::cuts;
 use crate::operations::{Awaited, PendingOperation};
-use crate::{Actor, Ledger, Result};
+use crate::{Ledger, Result};
 
 /// A node that was forgotten by mistake gets this long to say that it is alive, before its watts go to others.
 const TIME_TO_OBJECT: Duration = Duration::from_secs(2);
-
-pub fn set_topology(ledger: &mut Ledger, topology: Topology, actor: Actor) {
-    if topology == *ledger.cluster.site.topology() {
-        return;
-    }
-    let domains = count(topology.domains().len(), "domain");
-    let nodes = count(topology.nodes().len(), "node");
-    ledger.log_admin_change(actor, format!("loaded a topology of {domains} and {nodes}"));
-    for view in ledger.cluster.site.set_topology(topology, actor.now) {
-        let (cut, domain) = (cuts::describe(&view, actor.now), &view.cut.domain);
-        ledger.log_admin_change(actor, format!("dropped {cut} with the limit of {domain}"));
-    }
-}
 
 pub fn set_mode(
     ledger: &mut Ledger,

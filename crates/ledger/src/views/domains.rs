@@ -1,7 +1,7 @@
 //! The charges and the draw on the topology.
 
 use libpower::protocol::status::{DomainView, NodeCharge, TopologyView};
-use libpower::topology::{DomainId, round_down, round_up};
+use libpower::topology::{Concern, DomainId, concerns, round_down, round_up};
 use libpower::units::{Timestamp, Watts};
 
 use crate::Ledger;
@@ -52,7 +52,27 @@ pub fn topology_view(ledger: &Ledger, now: Timestamp) -> TopologyView {
         domains: domain_views(ledger, now),
         nodes: nodes.collect(),
         gpu_floors_w: floors.collect(),
+        concerns: topology_concerns(cluster),
     }
+}
+
+pub fn topology_concerns(cluster: &Cluster) -> Vec<Concern> {
+    let site = &cluster.site;
+    let notes = &site.settings().file_notes;
+    let refused = notes.refusal.iter().map(|why| Concern {
+        nodes: String::new(),
+        message: "The topology was not loaded, so the old one stays in force until `gpupower \
+                  topology reload` succeeds."
+            .to_owned(),
+        fix: format!("The cause: {why}"),
+        is_fault: true,
+    });
+    let with_gpus = cluster.nodes.iter().filter(|node| !node.gpus.is_empty());
+    let reporting = with_gpus.map(|node| &node.name);
+    let (slurm, bare) = (site.slurm_nodes(), &notes.without_base_load);
+    refused
+        .chain(concerns(site.topology(), slurm, reporting, bare))
+        .collect()
 }
 
 pub fn draw_of(gpu: &GpuEntry) -> Option<f64> {

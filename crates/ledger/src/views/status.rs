@@ -9,7 +9,7 @@ use libpower::protocol::status::{
 use libpower::run::GroupId;
 use libpower::units::{Timestamp, Watts};
 
-use super::domains::domain_views;
+use super::domains::{domain_views, topology_concerns};
 use super::gpus::installed_gpus;
 use crate::cluster::Cluster;
 use crate::gpu_ref::{all_gpus, gpus_of};
@@ -43,7 +43,7 @@ pub fn status(ledger: &Ledger, now: Timestamp) -> StatusView {
         mode: cluster.site.settings().mode,
         steering: steering(ledger),
         node_modes: node_modes(cluster),
-        nodes: cluster.nodes.present().count(),
+        nodes: cluster.nodes.present().filter(|it| is_real(it)).count(),
         gpus: installed_gpus(ledger) as usize,
         gpus_in_use: all_gpus(ledger)
             .filter(|gpu| !gpu.node.absent && gpu.plan.demand.is_some())
@@ -57,7 +57,28 @@ pub fn status(ledger: &Ledger, now: Timestamp) -> StatusView {
         starved: starved.into_values().collect(),
         silent,
         faults,
+        warnings: topology_troubles(cluster, false),
     }
+}
+
+/// A name that only an earlier topology had is no node.
+fn is_real(node: &NodeEntry) -> bool {
+    node.topology_id.is_some() || node.last_report.is_some()
+}
+
+fn topology_troubles(cluster: &Cluster, faults: bool) -> Vec<NodeTrouble> {
+    let concerns = topology_concerns(cluster).into_iter();
+    let troubles = concerns
+        .filter(|it| it.is_fault == faults)
+        .map(|it| NodeTrouble {
+            message: it.whole_message(),
+            nodes: if it.nodes.is_empty() {
+                SERVER_NAME.to_owned()
+            } else {
+                it.nodes
+            },
+        });
+    troubles.collect()
 }
 
 fn spare_share(domain: &DomainView) -> f64 {
@@ -182,7 +203,7 @@ pub fn faulty_nodes(ledger: &Ledger) -> Vec<NodeTrouble> {
             faults.push((node.name.as_str(), fault));
         }
     }
-    by_message(faults)
+    [topology_troubles(&ledger.cluster, true), by_message(faults)].concat()
 }
 
 fn faults_of(ledger: &Ledger, node: &NodeEntry) -> Vec<String> {

@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod backup;
+mod config;
 mod display;
 mod doctor;
 mod domain;
@@ -132,6 +133,9 @@ enum Command {
     /// Check Slurm's GPU configuration
     #[command(subcommand)]
     Gres(gres::GresCommand),
+    /// Apply an edited gpupower.toml without a restart
+    #[command(subcommand)]
+    Config(config::ConfigCommand),
     /// Check this installation, and say how to fix what is wrong
     Doctor,
     /// Print a one-time link that logs you in to the web page
@@ -152,12 +156,13 @@ fn run(command: Command, config: Option<&Path>, json: bool) -> Result<Outcome, F
         Command::Unassign(args) => assign::take_back(&Source::open(config)?, args),
         Command::Mig(command) => mig::run(&Source::open(config)?, command, json),
         Command::Web(args) => web::run(&Source::open(config)?, args),
-        Command::Profiles => profiles::run(&Source::open(config)?),
         Command::ResourceGroup(command) => groups::run(&Source::open(config)?, command),
         Command::GpuPolicy(args) => groups::gpu_policy(&Source::open(config)?, args),
         Command::Pool(command) => pools::run(&Source::open(config)?, command),
 
         Command::Gpus(args) => gpus::run(&Source::open_anyway(config)?, args),
+        Command::Profiles => profiles::run(&Source::open_anyway(config)?),
+        Command::Config(command) => config::run(&Source::open_anyway(config)?, command),
         Command::Status => status::run(&Source::open_anyway(config)?),
         Command::Events(args) => site::events(&Source::open_anyway(config)?, args),
         Command::Set(args) => set::set(&Source::open_anyway(config)?, args),

@@ -10,7 +10,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use host::config::Config;
-use ledger::{HistoryEntry, Ledger, Observation, Timing, views};
+use ledger::{HistoryEntry, Ledger, Observation, views};
 use libpower::protocol::sync::{DesiredState, Generation};
 use libpower::units::Timestamp;
 use libpower::usage::IdleMeter;
@@ -19,6 +19,7 @@ use tracing::{error, info, warn};
 
 use crate::clock::Clock;
 use crate::error::ApiError;
+use crate::live_config::{LiveConfig, timing_of};
 use crate::store::{Store, StoreError};
 
 const TICK: Duration = Duration::from_millis(200);
@@ -65,7 +66,7 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub fn start(config: &Config) -> Result<Engine, StoreError> {
+    pub fn start(config: &'static LiveConfig) -> Result<Engine, StoreError> {
         let store = Store::open(&config.state_dir)?;
         let clock = Clock::read();
         let state = EngineState {
@@ -77,9 +78,8 @@ impl Engine {
             stopping: None,
         };
         let (tasks, queue) = mpsc::channel();
-        let config = config.clone();
         std::thread::spawn(move || {
-            if catch_unwind(AssertUnwindSafe(|| run(state, &queue, &config))).is_err() {
+            if catch_unwind(AssertUnwindSafe(|| run(state, &queue, config))).is_err() {
                 exit("the ledger's thread has panicked");
             }
         });
@@ -189,18 +189,14 @@ fn exit(why: impl Display) -> ! {
 }
 
 fn load(store: &Store, config: &Config, clock: &Clock) -> Result<Ledger, StoreError> {
-    let timing = Timing {
-        lower_deadline: config.server.lower_deadline.0,
-        silent_after: config.server.silent_after.0,
-        steering_step: config.steering.enabled.then_some(config.agent.interval.0),
-    };
+    let timing = timing_of(config);
     let stored = store.load()?;
     let mut ledger = Ledger::new(stored, config.policy.clone(), timing, clock.now());
     ledger.follow_clock(&clock.reading);
     Ok(ledger)
 }
 
-fn run(mut state: EngineState, queue: &mpsc::Receiver<EngineTask>, config: &Config) {
+fn run(mut state: EngineState, queue: &mpsc::Receiver<EngineTask>, config: &LiveConfig) {
     let mut next_tick = Instant::now();
     let mut next_fit = next_tick;
     let mut next_warning = next_tick;

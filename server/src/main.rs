@@ -12,6 +12,7 @@ mod clock;
 mod engine;
 mod error;
 mod listener;
+mod live_config;
 mod routes;
 mod store;
 mod tasks;
@@ -35,6 +36,7 @@ use auth::{AuthSetupError, Authenticator};
 use engine::Engine;
 use error::ApiError;
 use listener::{ListenError, Listener};
+use live_config::LiveConfig;
 use store::{HistoryReader, Store, StoreError};
 
 /// gpupower's server. It runs in the foreground and logs to standard error.
@@ -69,7 +71,7 @@ enum StartError {
 
 /// What every request and task shares. It lasts as long as the process.
 pub struct Server {
-    config: Config,
+    config: &'static LiveConfig,
     engine: Engine,
     history: HistoryReader,
     auth: Authenticator,
@@ -97,15 +99,18 @@ fn notify_ready() {
 }
 
 async fn serve(config: Config) -> Result<(), StartError> {
-    let engine = Engine::start(&config)?;
-    topology::load_at_start(&engine, &config).await?;
+    // Until it is caught, the signal would end the process.
+    let hangup = signal(SignalKind::hangup())?;
+    let config = LiveConfig::new(config);
+    let engine = Engine::start(config)?;
+    topology::load_at_start(&engine, config).await?;
     if let Err(error) = config.keep_as_last_good() {
         warn!("{error}");
     }
     let listener = Listener::open(&config.server).await?;
     let server: &Server = Box::leak(Box::new(Server {
         history: HistoryReader::new(&config.state_dir),
-        auth: Authenticator::new(&config)?,
+        auth: Authenticator::new(config)?,
         accounts: Default::default(),
         backups: Default::default(),
         hook_times: Default::default(),
@@ -114,6 +119,7 @@ async fn serve(config: Config) -> Result<(), StartError> {
         config,
     }));
     tasks::start(server);
+    tokio::spawn(tasks::config_watch::reload_on_hangup(server, hangup));
     let router = routes::routes()
         .merge(web::routes())
         .layer(from_fn(routes::request_log::log_request))

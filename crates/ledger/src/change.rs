@@ -29,6 +29,8 @@ pub enum Change {
     /// Losing the changes so far in a power cut could break a limit.
     NeedsFsync,
     Topology,
+    /// The config's bundles or priorities.
+    Policy,
     /// A domain's limit or a mode, on which the whole fit depends.
     Constraints,
     /// The budget of the pool with this name.

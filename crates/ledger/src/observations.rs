@@ -31,7 +31,7 @@ pub enum Observation<'a> {
     /// By node, all jobs that Slurm runs on its GPUs without an allocation. Its agent adopts them.
     UnknownJobs(BTreeMap<String, Vec<JobId>>),
     AccountTree(AccountTree),
-    /// Why the server's config cannot be read, or that it can be again.
+    /// How the server's config file is broken or differs from what is in force, if it does.
     ConfigError(Option<String>),
     /// The jobs that Slurm showed once the nodes of a MIG change were drained, or why that failed.
     DrainedForMig(Result<Vec<SlurmJob>, String>),

@@ -93,6 +93,12 @@ fn follow(
                 gate.reissue(node.index, now);
             }
         }
+        Change::Policy => {
+            for node in cluster.nodes.iter().filter(|it| it.last_report.is_some()) {
+                stale_demands.insert(node.index);
+                gate.reissue(node.index, now);
+            }
+        }
         Change::Constraints => plan.invalidate(),
         Change::PoolBudget(pool) => {
             stale_demands.extend(cluster.jobs.in_pool(&pool).flat_map(|job| &job.nodes));

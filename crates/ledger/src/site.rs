@@ -245,6 +245,11 @@ impl Site {
         }
     }
 
+    /// The config's policy has been replaced.
+    pub fn note_new_policy(&mut self) {
+        self.changes.push(Change::Policy);
+    }
+
     pub fn set_account_tree(&mut self, tree: AccountTree) {
         if tree != self.settings.pools.account_tree {
             self.settings.pools.account_tree = tree;

@@ -1,6 +1,7 @@
 //! The types that the programs send each other. `api::calls` says which call carries which.
 
 pub mod admission;
+pub mod config;
 pub mod entity;
 pub mod gpu_details;
 pub mod gpu_filter;

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use api::calls::{
-    Call, ChangeGroup, ChangePools, CutDomain, ForgetNodes, ReloadTopology, RemoveTopology,
-    ResetDomain, SetGpuPolicy, SetMode, SetNodes, SetSteering,
+    Call, ChangeGroup, ChangePools, CutDomain, ForgetNodes, ReloadConfig, ReloadTopology,
+    RemoveTopology, ResetDomain, SetGpuPolicy, SetMode, SetNodes, SetSteering,
 };
 use host::system::user_name;
 use ledger::{Actor, AdminCommand, ConfiguredTopology, Ledger, Refusal, Reload, views};
@@ -16,12 +16,14 @@ use super::call::{CallRoutes, Reply, Routes};
 use crate::auth::Caller;
 use crate::blocking::blocking;
 use crate::error::ApiError;
+use crate::tasks::config_watch;
 use crate::{Server, topology};
 
 pub fn routes() -> Routes {
     Routes::new()
         .call(reload_topology)
         .call(remove_topology)
+        .call(reload_config)
         .call(change_pools)
         .merge(command(|call: ChangeGroup| AdminCommand::ChangeGroup {
             name: call.group,
@@ -103,6 +105,15 @@ pub fn refuse_under_dps(server: &Server) -> Result<(), Refusal> {
         return Err(Refusal(why.to_owned()));
     }
     Ok(())
+}
+
+async fn reload_config(
+    server: &'static Server,
+    caller: Caller,
+    _: ReloadConfig,
+) -> Reply<ReloadConfig> {
+    let name = blocking(move || user_name(caller.uid)).await;
+    config_watch::reload(server, name).await
 }
 
 async fn change_pools(server: &Server, caller: Caller, call: ChangePools) -> Reply<ChangePools> {

@@ -80,8 +80,6 @@ impl DrawAverager {
 }
 
 pub async fn run(server: &'static Server) {
-    let retention = server.config.history.retention;
-    let kept = retention.map_or(KEPT, |retention| retention.0.min(KEPT));
     let state_dir = &server.config.state_dir;
     let mut averager = DrawAverager::default();
     let mut pause = server.config.agent.interval.0;
@@ -95,6 +93,8 @@ pub async fn run(server: &'static Server) {
         };
         pause = server.config.agent.interval.0.max(cost * REST_PER_SAMPLE);
         let draws = averager.add(std::mem::take(&mut sample.jobs), sample.at);
+        let retention = server.config.history.retention;
+        let kept = retention.map_or(KEPT, |retention| retention.0.min(KEPT));
         let should_prune = Instant::now() >= next_prune;
         if should_prune {
             next_prune = Instant::now() + PRUNE_INTERVAL.min(kept);

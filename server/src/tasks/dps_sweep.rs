@@ -5,14 +5,16 @@
 use std::time::Duration;
 
 use dps::{Dps, DpsError};
-use host::config::{Config, DpsConfig};
+use host::config::DpsConfig;
 use host::log::LastError;
+
+use crate::live_config::LiveConfig;
 
 const FIRST_PAUSE: Duration = Duration::from_secs(2);
 /// A bad password that is tried every few seconds would lock the account.
 const PAUSE_AFTER_BAD_LOGIN: Duration = Duration::from_secs(900);
 
-pub fn run(config: &Config, section: &DpsConfig) {
+pub fn run(config: &LiveConfig, section: &DpsConfig) {
     let mut last_error = LastError::default();
     std::thread::sleep(FIRST_PAUSE);
     loop {
@@ -28,7 +30,11 @@ pub fn run(config: &Config, section: &DpsConfig) {
 }
 
 /// Each call reads the credentials again, in case they were the cause of the last error.
-fn sweep_until_error(config: &Config, section: &DpsConfig, last_error: &mut LastError) -> DpsError {
+fn sweep_until_error(
+    config: &LiveConfig,
+    section: &DpsConfig,
+    last_error: &mut LastError,
+) -> DpsError {
     let mut dps = match Dps::open(config, section) {
         Ok(dps) => dps,
         Err(error) => return error,

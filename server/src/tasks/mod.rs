@@ -1,7 +1,7 @@
 //! The work that the server does by itself, in the background.
 
 pub mod charts;
-mod config_watch;
+pub mod config_watch;
 mod dps_sweep;
 pub mod mig;
 mod reconcile;
@@ -17,10 +17,8 @@ pub fn start(server: &'static Server) {
     tokio::spawn(mig::run(server));
     tokio::spawn(charts::run(server));
     tokio::spawn(upkeep::store_idle_energy(server));
-    if let Some(retention) = server.config.history.retention {
-        tokio::spawn(upkeep::prune(&server.engine, retention.0));
-    }
+    tokio::spawn(upkeep::prune(server));
     if let Some(section) = &server.config.dps {
-        std::thread::spawn(move || dps_sweep::run(&server.config, section));
+        std::thread::spawn(move || dps_sweep::run(server.config, section));
     }
 }

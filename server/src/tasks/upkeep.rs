@@ -5,9 +5,9 @@
 use std::time::Duration;
 
 use ledger::views;
+use libpower::span::Span;
 
 use crate::Server;
-use crate::engine::Engine;
 
 /// The cluster's idle energy is stored as one row per interval. A crash loses at most one row.
 const IDLE_INTERVAL: Duration = Duration::from_secs(15);
@@ -28,8 +28,13 @@ pub async fn store_idle_energy(server: &'static Server) {
     }
 }
 
-pub async fn prune(engine: &Engine, retention: Duration) {
+pub async fn prune(server: &'static Server) {
+    let engine = &server.engine;
     loop {
+        let Some(Span(retention)) = server.config.history.retention else {
+            tokio::time::sleep(PRUNE_INTERVAL).await;
+            continue;
+        };
         let has_more =
             engine.change(move |state, now| Ok(state.store.prune(now - retention, PRUNE_ROWS)?));
         let pause = match has_more.await {

@@ -3,6 +3,7 @@
 use libpower::job::{Job, JobName};
 use libpower::pool::PoolChange;
 use libpower::protocol::admission::{Admission, JobStart};
+use libpower::protocol::config::ConfigReload;
 use libpower::protocol::gpus::{GpuView, NodeView};
 use libpower::protocol::groups::{GpuPolicy, GroupChange, GroupView, Terms};
 use libpower::protocol::operation::{Event, Operation, OperationId};
@@ -139,6 +140,8 @@ calls! {
     Admin "/v1/domains/reset" ResetDomain { domain: String, cut: Option<CutId>, dry_run: bool } -> Operation;
     /// Without nodes, for the whole cluster.
     Admin "/v1/mode" SetMode { mode: Mode, nodes: Option<Vec<String>> } -> Operation;
+    /// Reads the server's own gpupower.toml again.
+    Admin "/v1/config/reload" ReloadConfig {} -> ConfigReload;
     Admin "/v1/steering" SetSteering { on: bool } -> Operation;
     Admin "/v1/pools/change" ChangePools { change: PoolChange } -> Operation;
     /// A node may be followed by some of its GPUs, as in `n2:0-1`. Without a change, the standing setting is dropped.

@@ -1,5 +1,6 @@
 //! gpupower.toml. Every key is optional, and an unknown key is an error.
 
+mod changes;
 mod dps;
 mod last_good;
 mod server;
@@ -17,6 +18,7 @@ use toml::Spanned;
 use crate::input::{self, Limit};
 use last_good::ConfigText;
 
+pub use changes::ConfigChanges;
 pub use dps::DpsConfig;
 pub use server::{ServerConfig, Token};
 

@@ -1,6 +1,7 @@
 //! What admins ask of the ledger. Each command is checked in full before it changes anything.
 
 pub mod assignments;
+mod config;
 mod cuts;
 mod gpu_policy;
 mod group_change;
@@ -12,15 +13,19 @@ mod site;
 mod tests;
 pub mod topology;
 
+use std::collections::BTreeMap;
+
 use libpower::job::JobName;
+use libpower::policy::Policy;
 use libpower::pool::PoolChange;
 use libpower::protocol::groups::{GpuPolicy, GroupChange, Terms};
 use libpower::protocol::operation::Operation;
 use libpower::protocol::settings::{Cut, CutId, SettingsChange};
 use libpower::protocol::sync::Mode;
+use libpower::units::JobId;
 
 use crate::operations::{self, PendingOperation};
-use crate::{Actor, Ledger, Result};
+use crate::{Actor, Ledger, Result, Timing};
 
 #[derive(Clone, Debug)]
 pub enum AdminCommand {
@@ -54,6 +59,14 @@ pub enum AdminCommand {
     },
     SetSteering {
         on: bool,
+    },
+    ReloadConfig {
+        policy: Box<Policy>,
+        timing: Timing,
+        /// By running job. A hook looks the QOS up only while some priority depends on it.
+        qos: BTreeMap<JobId, String>,
+        /// What the events say of it.
+        message: String,
     },
     /// Stops charging silent nodes, and ends what they had.
     ForgetNodes {
@@ -105,6 +118,12 @@ pub fn apply(ledger: &mut Ledger, command: AdminCommand, actor: Actor) -> Result
         AdminCommand::SetMode { mode, nodes } => {
             site::set_mode(ledger, mode, nodes.as_deref(), now)
         }
+        AdminCommand::ReloadConfig {
+            policy,
+            timing,
+            qos,
+            message,
+        } => config::reload(ledger, *policy, timing, &qos, message, now),
         AdminCommand::SetSteering { on } => site::set_steering(ledger, on),
         AdminCommand::ForgetNodes { nodes } => site::forget_nodes(ledger, &nodes, now),
         AdminCommand::ChangePools { change } => settings::change_pools(&mut ledger.cluster, change),

@@ -33,7 +33,7 @@ pub use mig_plan::mig_plan;
 pub use mig_progress::{is_partitioning, mig_change, mig_work, partitioned_nodes};
 pub use pools::pool_views;
 pub use search::find_gpus;
-pub use status::{status, steering};
+pub use status::{broken_config, status, steering};
 
 pub fn topology(ledger: &Ledger) -> &Topology {
     ledger.cluster.site.topology()

@@ -196,7 +196,7 @@ pub fn silent_nodes(ledger: &Ledger, now: Timestamp) -> Vec<NodeTrouble> {
 pub fn faulty_nodes(ledger: &Ledger) -> Vec<NodeTrouble> {
     let mut faults = Vec::new();
     if let Some(error) = &ledger.config_error {
-        faults.push((SERVER_NAME, broken_config(error)));
+        faults.push((SERVER_NAME, error.clone()));
     }
     for node in ledger.cluster.nodes.present() {
         for fault in faults_of(ledger, node) {
@@ -241,7 +241,7 @@ fn faults_of(ledger: &Ledger, node: &NodeEntry) -> Vec<String> {
     faults
 }
 
-fn broken_config(error: &str) -> String {
+pub fn broken_config(error: &str) -> String {
     format!("the last good config stays in force until the file is mended: {error}")
 }
 

@@ -1,5 +1,6 @@
 //! What Slurm shows of one job, in place of what its lost Prolog would have been told.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use libpower::job::{Job, JobName};
@@ -110,6 +111,14 @@ impl Slurm {
     pub fn show_job(&self, id: JobId) -> Result<ShownJob, SlurmError> {
         let answer = self.job_rows(id, FORMAT)?;
         parse(&answer, id).ok_or(SlurmError::Unexpected(answer))
+    }
+
+    pub fn qos_of_running_jobs(&self) -> Result<BTreeMap<JobId, String>, SlurmError> {
+        let answer = self.squeue(&["--states=running,suspended,configuring", "--format=%A|%q"])?;
+        let rows = two_columns(&answer);
+        Ok(rows
+            .filter_map(|(id, qos)| Some((JobId(id.parse().ok()?), named(qos)?)))
+            .collect())
     }
 
     pub fn account(&self, id: JobId) -> Result<Option<String>, SlurmError> {

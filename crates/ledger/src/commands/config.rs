@@ -1,0 +1,100 @@
+//! Takes the policy and the timings of a config that has been read again.
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+
+use libpower::policy::Policy;
+use libpower::units::{JobId, Timestamp};
+
+use crate::cluster::{Cluster, Timing};
+use crate::operations::{Awaited, PendingOperation};
+use crate::{Ledger, Result};
+
+pub fn reload(
+    ledger: &mut Ledger,
+    policy: Policy,
+    timing: Timing,
+    qos: &BTreeMap<JobId, String>,
+    message: String,
+    now: Timestamp,
+) -> Result<PendingOperation> {
+    let cluster = &mut ledger.cluster;
+    refuse_lost_bundles(cluster, &policy)?;
+    let mut pending = PendingOperation::new("config-reload", message);
+    let old_timing = std::mem::replace(&mut cluster.timing, timing);
+    if policy == cluster.policy && timing.steering_step == old_timing.steering_step {
+        return Ok(pending);
+    }
+    let old_policy = std::mem::replace(&mut cluster.policy, policy);
+    rank_jobs_again(cluster, &old_policy, qos);
+    cluster.site.note_new_policy();
+    if cluster.steering_step().is_none() {
+        ledger.plan.stop_steering();
+    }
+    for node in cluster.nodes.present() {
+        if cluster.agent_is_alive(node, now) {
+            pending.awaited.push(Awaited::node(node.index));
+        }
+    }
+    Ok(pending)
+}
+
+/// Whatever uses a bundle that is gone would get the default one, whose limits may be higher.
+fn refuse_lost_bundles(cluster: &Cluster, policy: &Policy) -> Result<()> {
+    let mut users = Vec::new();
+    for (name, pool) in cluster.site.pools().iter() {
+        users.push((&pool.rules.default_bundle, format!("pool {name}")));
+    }
+    for group in cluster.groups.iter() {
+        users.push((&group.spec.bundle, format!("resource group {}", group.name)));
+    }
+    for job in cluster.jobs.iter().filter(|job| job.has_gpus()) {
+        let bundle = &job.run.job_policy.rules.default_bundle;
+        users.push((bundle, format!("running job {}", job.run.job.id)));
+    }
+    for (bundle, user) in users {
+        if let Some(bundle) = bundle
+            && cluster.policy.bundle(bundle).is_ok()
+            && policy.bundle(bundle).is_err()
+        {
+            refuse!(
+                "gpupower.toml no longer has the bundle {bundle}, which {user} uses; keep it in the \
+                 file until nothing uses it"
+            );
+        }
+    }
+    Ok(())
+}
+
+fn rank_jobs_again(cluster: &mut Cluster, old: &Policy, qos: &BTreeMap<JobId, String>) {
+    let mut changed = Vec::new();
+    // A group in DPS keeps what it was made with.
+    for job in cluster
+        .jobs
+        .iter()
+        .filter(|job| job.has_gpus() && job.run.dps.is_none())
+    {
+        let mut run = job.run.clone();
+        let pool = cluster
+            .site
+            .pools()
+            .get(run.pool.as_deref().unwrap_or_default());
+        let is_ranked_by_pool = pool.is_some_and(|pool| pool.priority == Some(run.priority))
+            || run.priority != old.priorities.of(&run.job);
+        if run.job.qos.is_none() {
+            run.job.qos = qos.get(&run.job.id).cloned();
+        }
+        if !is_ranked_by_pool {
+            run.priority = cluster.policy.priorities.of(&run.job);
+        }
+        run.bundle = cluster.bundle_name_of(&run);
+        if run != job.run {
+            changed.push(run);
+        }
+    }
+    for run in changed {
+        cluster.jobs.update_run(run);
+    }
+}

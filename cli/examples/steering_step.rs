@@ -93,6 +93,7 @@ fn report(ledger: &mut Ledger, first: &NodeReport, demands: &[&Phases], now: Tim
                 draw: Some(demand.min(limit).into()),
                 ..Reading::default()
             }),
+            found_limit: Some(RANGE.max),
             max_pending_limit: limit,
             ..GpuState::default()
         }

@@ -270,10 +270,10 @@ impl Policy {
         })
     }
 
-    /// The limit of a GPU that is inside a budget and that nobody holds.
+    /// The most that a GPU gets while it is inside a budget and nobody holds it.
     pub fn idle_limit(&self, bounds: Bounds) -> Watts {
         let Some(amount) = self.idle_limit else {
-            return bounds.range.min;
+            return bounds.range.clamp(bounds.ceiling);
         };
         let wanted = amount.of(bounds.full);
         bounds.range.clamp(wanted.min(bounds.ceiling))

@@ -43,28 +43,35 @@ base_load = "100W"
 TIGHT_RACK = one_rack(3400)
 
 
-def budget_setup(topology: str = TIGHT_RACK, server: str = "", **more: object) -> dict[str, Any]:
-    """The fields of a `Setup`. `server` holds more keys of that table."""
+def budget_setup(
+    topology: str = TIGHT_RACK, server: str = "", idle_w: int | None = IDLE_W, **more: object
+) -> dict[str, Any]:
+    """The fields of a `Setup`. `server` holds more keys of that table.
+
+    With a fixed `idle_w`, no test has to wait for idle GPUs to be evened out. `None` is the
+    product's default, which gives them the spare watts.
+    """
+    policy = "" if idle_w is None else f"[policy]\nidle_limit = {idle_w}\n"
     return {
         "nodes": uniform_nodes(2, gpus=2),
         "topology": topology,
         "agents": True,
         "slurm_conf": "PartitionName=urgent Nodes=ALL MaxTime=INFINITE State=UP",
-        "gpupower_toml": f'[server]\n{server}\n[agent]\ninterval = "1s"\n{PRIORITIES}',
+        "gpupower_toml": f'{policy}[server]\n{server}\n[agent]\ninterval = "1s"\n{PRIORITIES}',
         **more,
     }
 
 
 class Budget:
-    """Where agents run, it begins once every GPU has come down to the idle limit."""
+    """Where agents run, it begins once every GPU has come to rest at `idle_w`."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, idle_w: int = IDLE_W) -> None:
         assert isinstance(cluster.setup.topology, str)
         self.cluster = cluster
         self.topology = cluster.setup.topology
         self._judged = 0
         if cluster.setup.agents:
-            self.settles(**dict.fromkeys(cluster.nodes, IDLE_W))
+            self.settles(**dict.fromkeys(cluster.nodes, idle_w))
             self.wait_status(lambda status: status["healthy"], "a healthy cluster")
 
     def start_job(self, node: str, *options: str) -> int:

@@ -12,6 +12,8 @@
 //!    limits, and a database from a backup.
 //! 4. A node that has never reported is charged its maximum. Only one that is powered down or forgotten is
 //!    charged nothing. `loads` adds the nodes up in that way.
+//! 5. A node's charges never add up to less than the grants that it last acknowledged. So while the server is
+//!    away, the node may move those watts among its own GPUs.
 
 #[cfg(test)]
 mod tests;
@@ -335,6 +337,22 @@ impl Gate {
             if entry.is_overdue && entry.grant.is_none_or(|grant| charge <= grant) {
                 entry.is_overdue = false;
                 self.changes.push(Change::FixedLoad(node.index));
+            }
+        }
+        self.take_up_offline_moves(node, now);
+    }
+
+    /// The node has moved watts among its GPUs. Its grants follow, or its job would be lowered only to rise again.
+    /// This raises no GPU, since none is granted more than it was read back at.
+    fn take_up_offline_moves(&mut self, node: &NodeEntry, now: Timestamp) {
+        for (slot, gpu) in node.slots() {
+            let entry = *self.of(slot);
+            let moved_to = gpu.state.offline_limit.min(gpu.configured());
+            let is_current = self.acknowledged(node.index) >= entry.granted_in;
+            if moved_to.is_some() && entry.grant.is_some() && is_current && moved_to != entry.grant
+            {
+                self.grant(slot, moved_to, entry.reason, now);
+                self.is_stale = true;
             }
         }
     }

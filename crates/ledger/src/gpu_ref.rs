@@ -131,6 +131,7 @@ impl<'a> GpuRef<'a> {
     pub fn cause(&self) -> Cause {
         let site = &self.cluster.site;
         match self.gate.reason {
+            Reason::Waiting | Reason::Blocked if self.plan.demand.is_none() => Cause::Idle,
             Reason::Satisfied => self.cause_when_satisfied(),
             Reason::Throttled(full) => Cause::Throttled {
                 domain: full.name(site),

@@ -250,7 +250,7 @@ impl Ledger {
     /// Works out every GPU's planned limit, and grants nothing. This is the first half of [`Ledger::settle`].
     pub fn replan(&mut self, now: Timestamp) {
         self.refit(now);
-        self.plan.steer(&self.cluster.nodes);
+        self.plan.share_unused_watts(&self.cluster, &self.gate, now);
         propagate(self, now);
     }
 

@@ -14,7 +14,7 @@ use libpower::protocol::groups::{GroupChange, GroupSpec, Terms};
 use libpower::protocol::operation::Operation;
 use libpower::protocol::sync::{GpuState, NodeReport};
 use libpower::topology::Topology;
-use libpower::units::{GpuIndex, JobId, Milliwatts, SlurmIndex, Timestamp, Watts};
+use libpower::units::{Amount, GpuIndex, JobId, Milliwatts, SlurmIndex, Timestamp, Watts};
 use serde_json::json;
 
 use crate::{Actor, AdminCommand, HistoryLookup, Ledger, Result, Stored, Timing, views};
@@ -35,8 +35,10 @@ pub fn later(seconds: u64) -> Timestamp {
     NOW + Duration::from_secs(seconds)
 }
 
+/// Idle GPUs stay at their minimum, so that every watt that moves is a job's.
 pub fn policy() -> Policy {
-    Policy::new(BTreeMap::new(), None, None, Priorities::default()).unwrap()
+    let idle_limit = Some(Amount::Watts(Watts(200)));
+    Policy::new(BTreeMap::new(), None, idle_limit, Priorities::default()).unwrap()
 }
 
 pub fn rack(limit_w: u32) -> Topology {

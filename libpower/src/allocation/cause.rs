@@ -39,8 +39,12 @@ pub enum Cause {
     /// A firmware profile has lowered the limit.
     #[error("the limit that its firmware profile sets")]
     Profile,
-    #[error("gpupowerd is unreachable, so limits only go down")]
+    #[error("gpupowerd is unreachable, so this node has only the watts that it had before")]
     Offline,
+    #[error(
+        "this node has not reached gpupowerd since it booted, so its GPUs stay at their minimum"
+    )]
+    BootedOffline,
     #[error("observe mode: {}", observed(*.would_be))]
     Observed { would_be: Option<Watts> },
     #[error("an admin has paused gpupower on this node")]

@@ -1,10 +1,11 @@
 //! Stores what the GPUs had, writes their target settings, and notes what was read back.
 
+use super::ReadScope;
 use super::machine::{NodeStorage, ReadBack};
 use super::plan::{Aligner, PlannedWrite};
-use crate::allocation::{AllocationId, NodeAllocation};
+use crate::allocation::{AllocationId, Cause, NodeAllocation};
 use crate::gpu::Inventory;
-use crate::node::Record;
+use crate::node::{GrantFreshness, Record};
 use crate::protocol::sync::GpuState;
 
 const WILL_NOT_HOLD: &str = "the driver forgets this GPU's settings when the hook exits, because \
@@ -53,6 +54,39 @@ impl<D: NodeStorage> Aligner<'_, D> {
             }
         }
         stored
+    }
+
+    /// Without the server, new jobs get watts from the node's other GPUs, once those have been read back lower.
+    pub fn align_offline(
+        mut self,
+        inventory: &Inventory,
+        saved: &mut Record,
+        record: &mut Record,
+    ) -> Result<(), D::Error> {
+        let gpus = Vec::from_iter(inventory.gpus.iter().filter(|gpu| self.driver.can_see(gpu)));
+        let policy = self.writer.policy;
+        let mut freshness = GrantFreshness::Lost;
+        // If a GPU cannot be lowered, the second try goes without it.
+        for _ in 0..2 {
+            if !record.lend_watts(&gpus, policy) {
+                break;
+            }
+            self.freshness = Some(GrantFreshness::Pending);
+            self.align(inventory, saved, record)?;
+            self.scope = ReadScope::Nothing;
+
+            let mut moved = record.clone();
+            let may_rise = moved.borrow_watts(&gpus, policy);
+            self.writer.disk.save(saved, &moved)?;
+            saved.clone_from(&moved);
+            *record = moved;
+            if may_rise {
+                freshness = GrantFreshness::Kept;
+                break;
+            }
+        }
+        self.freshness = Some(freshness);
+        self.align(inventory, saved, record)
     }
 
     /// What a GPU had, and the grant that allows the change, are on disk before the first write.
@@ -190,6 +224,9 @@ impl<D: NodeStorage> Aligner<'_, D> {
                 let now = self.writer.system.now();
                 record.audit(gpu, target, reading, fault.as_deref(), &now);
                 if plan.change().is_some() {
+                    if target.cause == Cause::BootedOffline {
+                        self.log(gpu, &target.cause.to_string());
+                    }
                     record.note_limit_written(uuid, &now);
                 }
                 if target.restores && fault.is_none() {

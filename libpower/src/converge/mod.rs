@@ -60,6 +60,8 @@ pub struct Writer<'a, D> {
     pub node: &'a str,
     pub policy: &'a Policy,
     pub has_server: bool,
+    /// The config names a topology, so a node that the server has never answered may lie inside a budget.
+    pub expects_budget: bool,
     /// The agent stays a client of the driver, so its settings hold even without persistence mode.
     pub is_agent: bool,
     pub disk: &'a D,
@@ -93,7 +95,15 @@ impl<D: NodeStorage> Writer<'_, D> {
                     freshness,
                     scope: step.scope,
                 };
-                problem = aligner.align(inventory, &mut saved, &mut record).err();
+                // An older record than the newest answer has grants that the server may have taken back.
+                let keeps_watts =
+                    freshness == Some(GrantFreshness::Lost) && record.desired.generation == newest;
+                let aligned = if keeps_watts {
+                    aligner.align_offline(inventory, &mut saved, &mut record)
+                } else {
+                    aligner.align(inventory, &mut saved, &mut record)
+                };
+                problem = aligned.err();
             }
             Err(why) => record.audit_unreadable(why, |_| true),
         }
@@ -151,10 +161,12 @@ impl<D: NodeStorage> Writer<'_, D> {
             SyncStage::Pending => Some(GrantFreshness::Pending),
             SyncStage::Down => {
                 record.go_on_without_job_policy();
+                record.desired.budgeted |=
+                    self.expects_budget && record.is_new && record.is_unanswered_since_boot;
                 Some(GrantFreshness::Lost)
             }
             SyncStage::Answered(desired, sent) => {
-                record.note_answered(&sent);
+                record.note_answered(&sent.allocations);
                 let generation = desired.generation;
                 if generation < *newest || !record.accept(*desired, &self.system.now()) {
                     return Some(GrantFreshness::Pending);
@@ -162,6 +174,11 @@ impl<D: NodeStorage> Writer<'_, D> {
                 if generation > *newest && self.disk.note_generation(generation) {
                     *newest = generation;
                 }
+                // An answer from before a move counts on limits that the GPUs no longer have.
+                if !record.has_told_of_moves(&sent.gpus) {
+                    return Some(GrantFreshness::Pending);
+                }
+                record.drop_offline_limits();
                 Some(GrantFreshness::Fresh)
             }
         }

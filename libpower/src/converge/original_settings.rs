@@ -62,6 +62,7 @@ impl OriginalSettings {
     pub fn rebuild(self, boot_id: String, published: Vec<LocalAllocation>) -> Record {
         let has_rebooted = self.boot_id.as_ref().is_some_and(|then| *then != boot_id);
         let mut record = Record {
+            is_unanswered_since_boot: self.boot_id.as_ref() != Some(&boot_id),
             boot_id,
             is_new: self == OriginalSettings::default(),
             ..Record::default()

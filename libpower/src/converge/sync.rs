@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use crate::allocation::NodeAllocation;
 use crate::gpu::Inventory;
 use crate::gpu::mig::MigInventory;
 use crate::protocol::sync::{DesiredState, NodeReport};
@@ -20,14 +19,14 @@ pub enum SyncStage {
     AboutToAsk,
     /// Write what is safe without an answer, which is yet to be asked for.
     Pending,
-    /// The server's answer to a report with these allocations.
-    Answered(Box<DesiredState>, Vec<NodeAllocation>),
+    /// The server's answer to this report.
+    Answered(Box<DesiredState>, Box<NodeReport>),
     Down,
 }
 
 impl SyncStage {
     pub fn answered(desired: DesiredState, sent: NodeReport) -> SyncStage {
-        SyncStage::Answered(Box::new(desired), sent.allocations)
+        SyncStage::Answered(Box::new(desired), Box::new(sent))
     }
 }
 

@@ -5,11 +5,14 @@
 //!    target, or when any domain above any of its GPUs is full.
 //! 3. Rank by rank again, single GPUs rise together by the same fraction of their remaining gaps.
 //!
+//! What is left then goes to idle GPUs, in [`idle`].
+//!
 //! The GPUs that a group has on one tap (a set of parent domains) form a *cell*. They always move
 //! alike, so only cells are fitted.
 
 mod cells;
 mod filling;
+pub mod idle;
 mod rounding;
 
 use crate::topology::grid::Grid;

@@ -44,7 +44,7 @@ impl Record {
             used.target = wanted.power_range.map(|range| range.target);
             let short_of_power = matches!(
                 period.cause,
-                Cause::Starved { .. } | Cause::Blocked | Cause::Offline
+                Cause::Starved { .. } | Cause::Blocked | Cause::Offline | Cause::BootedOffline
             );
             used.starved |= short_of_power
                 && reading.configured_watts() < wanted.power_range.map(|range| range.floor);
@@ -182,7 +182,9 @@ fn limit_warnings(gpu: &Gpu, wanted: &TargetSettings, reading: &Reading) -> Vec<
             "{target} was clamped to {configured}, the limit that the site has set on this GPU"
         )),
         Cause::Untouched | Cause::Preset | Cause::Profile | Cause::Steered | Cause::Suspended => {}
-        Cause::Offline | Cause::Blocked if configured < power_range.floor => {
+        Cause::Offline | Cause::BootedOffline | Cause::Blocked
+            if configured < power_range.floor =>
+        {
             warnings.push(format!("starved: {shortfall}"))
         }
         _ => warnings.push(shortfall.to_string()),

@@ -8,7 +8,7 @@ use super::Record;
 use super::throttle_counter::ThrottleCounter;
 use crate::gpu::{GpuSettings, Inventory};
 use crate::profile::ProfileSet;
-use crate::units::{Amount, Milliwatts};
+use crate::units::{Amount, Milliwatts, Watts};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct GpuRecord {
@@ -21,6 +21,8 @@ pub struct GpuRecord {
     pub(super) last_settings: Option<GpuSettings>,
     /// The limit that gpupower last wrote.
     pub(super) written_limit: Option<Milliwatts>,
+    /// Stands in for the GPU's grant, until the server has heard that the node moved watts.
+    pub(super) offline_limit: Option<Watts>,
     pub(super) energy_mj: Option<u64>,
     pub(super) throttle_counter: Option<ThrottleCounter>,
 }

@@ -4,6 +4,7 @@ mod allocations;
 mod audit;
 mod gpu_record;
 mod meters;
+mod offline;
 mod site_limit;
 mod steps;
 mod target_settings;
@@ -38,6 +39,9 @@ pub struct Record {
     /// No record came before this one, and the server has yet to answer a report of the GPUs.
     #[serde(default)]
     pub is_new: bool,
+    /// The server has not answered since the node booted. It gives away the watts of a node that is powered down.
+    #[serde(default)]
+    pub is_unanswered_since_boot: bool,
 
     pub desired: DesiredState,
     /// The open allocations, and ended ones on their way to the outbox.
@@ -77,6 +81,8 @@ impl Record {
         }
         self.end_allocations(EndedBy::Reboot, now, |_| true);
         self.boot_id.clone_from(&now.uptime.boot_id);
+        self.is_unanswered_since_boot = true;
+        self.drop_offline_limits();
         for gpu in self.gpu_records.values_mut() {
             gpu.is_unread_since_boot = false;
             gpu.energy_mj = None;
@@ -107,6 +113,7 @@ impl Record {
             self.is_new = self.gpus.iter().all(|gpu| gpu.reading.is_none());
         }
         self.desired = desired;
+        self.is_unanswered_since_boot = false;
         self.follow_presets();
         true
     }
@@ -187,6 +194,7 @@ impl Record {
         let lowerings = [self.hand_limit(uuid), self.profile_limit(uuid, profiles)];
         let lowered_to = lowerings.into_iter().flatten().min();
         let granted = self.desired.grant(uuid).map(|grant| grant.limit);
+        let offline_limit = self.gpu_record(uuid).offline_limit;
         let next_write = match self.desired.mode {
             Mode::Enforce if self.desired.budgeted => granted,
             Mode::Enforce => found_limit.max(granted),
@@ -201,7 +209,11 @@ impl Record {
             found_profiles: found.profiles.filter(|profiles| !profiles.is_empty()),
             lowered_to: lowered_to.map(Milliwatts::round_up),
             has_old_draw: false,
-            max_pending_limit: configured.max(next_write).unwrap_or(Watts(0)),
+            max_pending_limit: configured
+                .max(next_write)
+                .max(offline_limit)
+                .unwrap_or(Watts(0)),
+            offline_limit,
             energy_mj: None,
             utilization_pct: self.state(uuid).and_then(|state| state.utilization_pct),
             fault,

@@ -10,8 +10,8 @@ use crate::protocol::sync::Mode;
 use crate::request::Request;
 use crate::units::{Milliwatts, StepId, Watts};
 
-/// Whether the node's grants come from an answer that has just arrived. A governed GPU rises only on such a one:
-/// since an older one, the server may have given its watts away.
+/// Whether the node's grants come from an answer that has just arrived. A governed GPU rises on such a one, or
+/// within the watts that its node keeps through an outage.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum GrantFreshness {
     Fresh,
@@ -19,6 +19,8 @@ pub enum GrantFreshness {
     Pending,
     /// The server is unreachable, or there is none.
     Lost,
+    /// The server is unreachable, and the node has checked that its GPUs' limits fit into the sum of its grants.
+    Kept,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -35,6 +37,8 @@ pub struct TargetSettings {
     pub(super) power_range: Option<PowerRange>,
     /// Whether the job chose its watts, by a cap or a bundle.
     pub(super) chose_watts: bool,
+    /// What a job would get if no budget held it back.
+    pub(super) wanted_limit: Option<Watts>,
 }
 
 impl Record {
@@ -62,6 +66,7 @@ impl Record {
                 step: None,
                 power_range: None,
                 chose_watts: false,
+                wanted_limit: None,
             };
         }
         let any_grant = self.desired.grant(&gpu.uuid);
@@ -84,17 +89,28 @@ impl Record {
 
         let (ceiling, ceiling_cause) = self.ceiling(&gpu.uuid, bounds, found, profiles);
         let is_fresh = freshness == GrantFreshness::Fresh;
+        let is_lost = matches!(freshness, GrantFreshness::Lost | GrantFreshness::Kept);
+        let has_no_watts = is_lost && self.desired.budgeted && self.is_unanswered_since_boot;
         let limit = if is_fresh && let Some(grant) = current_grant {
             lowered(ceiling, clamp(gpu, grant.limit))
+        } else if has_no_watts {
+            lowered(seen.limit, gpu.range.map(|range| range.min))
         } else if governed {
             let wanted = if on_gpu.is_empty() {
                 grant.and_then(|grant| grant.idle_limit)
             } else {
                 target
             };
-            let most = [wanted, grant.map(|grant| grant.limit)];
-            let most = most.into_iter().flatten().min();
-            lowered(seen.limit.min(ceiling), most.and_then(|it| clamp(gpu, it)))
+            let kept = grant.and(self.kept_limit(&gpu.uuid));
+            let most = [wanted, kept].into_iter().flatten().min();
+            let may_rise =
+                freshness == GrantFreshness::Kept && kept.is_some() && !on_gpu.is_empty();
+            let highest = if may_rise {
+                ceiling
+            } else {
+                seen.limit.min(ceiling)
+            };
+            lowered(highest, most.and_then(|it| clamp(gpu, it)))
         } else {
             lowered(ceiling, target)
         };
@@ -109,7 +125,9 @@ impl Record {
             Cause::Target
         } else if !governed {
             ceiling_cause
-        } else if freshness == GrantFreshness::Lost {
+        } else if has_no_watts {
+            Cause::BootedOffline
+        } else if is_lost {
             Cause::Offline
         } else {
             Cause::Waiting
@@ -158,6 +176,7 @@ impl Record {
             step: effective.step,
             power_range,
             chose_watts: request.cap.is_some() || policy.chosen_bundle(&request).is_some(),
+            wanted_limit: target.min(ceiling.map(Milliwatts::round_up)),
         }
     }
 

@@ -75,6 +75,7 @@ fn granted(generation: u64, allocations: &[&str], watts: u32) -> DesiredState {
             .collect(),
         limit: Watts(watts),
         idle_limit: Some(Watts(200)),
+        is_for_admin_group: false,
         profiles: Default::default(),
         cause: Cause::Target,
     };

@@ -97,6 +97,9 @@ pub struct GpuState {
     /// The highest limit that the GPU has, or may be given on what the node already knows.
     #[serde(rename = "reach")]
     pub max_pending_limit: Watts,
+    /// What stands in for the GPU's grant, since the node moved watts among its GPUs during an outage.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub offline_limit: Option<Watts>,
     /// The energy counter. Only the agent reads it.
     pub energy_mj: Option<u64>,
     /// The share of time in which a kernel ran. Only the agent reads it, and NVML has none under MIG.
@@ -168,8 +171,11 @@ pub struct Grant {
     #[serde(rename = "holds")]
     pub allocations: Vec<AllocationId>,
     pub limit: Watts,
-    /// The limit to drop to once nobody holds the GPU. Absent where the grant is for these allocations' pool alone.
+    /// The most that the GPU may keep once nobody holds the GPU. Absent where the grant is for these allocations' pool alone.
     pub idle_limit: Option<Watts>,
+    /// The watts belong to an admin's group, so the node may not move them to another GPU.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_for_admin_group: bool,
     /// An admin's profiles, for when no job asks for any.
     pub profiles: ProfileSet,
     pub cause: Cause,

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::grid::Grid;
 use super::sum::Sum;
 use super::{DomainId, NodeId, Topology};
+use crate::units::Watts;
 
 /// How far a domain is, or would be, over its limit.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -108,6 +109,14 @@ impl Loads {
         }
         self.add(node, watts);
         Ok(())
+    }
+
+    /// The most that a node could add.
+    pub fn room_for(&self, node: NodeId) -> Watts {
+        let terms = self.grid.terms(self.grid.tap_of(node)).iter();
+        let rooms = terms.map(|term| self.room(term.row, 0.0) / term.weight);
+        // The cast turns what is negative into 0, and what is infinite into the largest number.
+        Watts(round_down(rooms.fold(f64::INFINITY, f64::min)) as u32)
     }
 
     /// Adds load, or takes it away, with no check.

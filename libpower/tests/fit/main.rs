@@ -3,5 +3,6 @@
 mod case;
 mod exact;
 mod examples;
+mod idle;
 mod properties;
 mod topology;

@@ -38,7 +38,7 @@ impl<'a> GpuLimits<'a> {
             idle_cap: match strategy {
                 Strategy::Uncapped | Strategy::FewerGpus => range.max,
                 Strategy::EqualCap => cluster.equal_cap(),
-                _ => policy.idle_limit(range.into()),
+                _ => range.min,
             },
             fixed: Vec::new(),
             batches: Vec::new(),

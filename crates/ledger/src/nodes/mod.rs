@@ -272,6 +272,7 @@ impl Nodes {
             let is_drained = node.has_agent && drained.contains(&node.name);
             if node.is_drained != is_drained {
                 node.is_drained = is_drained;
+                self.changes.push(Change::FixedLoad(node.index));
                 self.changes.push(Change::DesiredState(node.index));
             }
         }

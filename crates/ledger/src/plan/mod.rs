@@ -3,6 +3,7 @@
 //! This is where a limit under a budget is decided. A planned limit is only a proposal until the gate grants it.
 
 mod demand;
+mod idle;
 mod solve;
 mod steering;
 #[cfg(test)]
@@ -11,6 +12,7 @@ mod trial;
 
 use std::collections::BTreeMap;
 
+use libpower::fit::idle::SMALLEST_RAISE;
 use libpower::pool::PoolId;
 use libpower::protocol::sync::Mode;
 use libpower::run::GroupId;
@@ -20,17 +22,15 @@ use crate::change::Change;
 use crate::cluster::Cluster;
 use crate::gate::{Gate, Planner, WantedGrant};
 use crate::node_index::{GpuSlot, NodeIndex, PerNode};
-use crate::nodes::{NodeEntry, Nodes};
+use crate::nodes::NodeEntry;
 use crate::reason::Reason;
 use demand::{NodeUsers, Tier};
+use idle::IdleSchedule;
 use solve::{FittedGpu, Overlay, Solution, Solver};
 use steering::Steering;
 
 pub use demand::{Ceiling, GpuDemand};
 pub use trial::{Reservations, Trial, WhatIf};
-
-/// A smaller raise is held back, unless it reaches the GPU's floor or target.
-const SMALLEST_RAISE: Watts = Watts(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PlannedLimit {
@@ -54,6 +54,8 @@ pub struct GpuPlan {
     pub fitted: Option<PlannedLimit>,
     /// What steering gives it instead, if that differs.
     pub steered: Option<PlannedLimit>,
+    /// Where it rests while it is idle, on watts that no job wants.
+    pub resting: Option<Watts>,
     last_draw: Option<Draw>,
 }
 
@@ -81,6 +83,7 @@ pub struct Plan {
     /// By node and slot.
     gpus: PerNode<Vec<GpuPlan>>,
     steering: Steering,
+    idle: IdleSchedule,
     is_stale: bool,
     changes: Vec<Change>,
 }
@@ -117,6 +120,7 @@ impl Plan {
         for gpu in self.gpus.iter_mut().flatten() {
             gpu.fitted = None;
             gpu.steered = None;
+            gpu.resting = None;
         }
     }
 
@@ -140,6 +144,9 @@ impl Plan {
             }
         }
         self.steering.resample(node, &self.gpus[node]);
+        if !changed.is_empty() {
+            self.idle.note_new_demands();
+        }
         changed
     }
 
@@ -170,6 +177,7 @@ impl Plan {
         }
         let served = self.served_by(&solution.gpus, cluster);
         self.steering.start_from(solution);
+        self.idle.note_new_limits();
         // Where floors do not fit, what observed nodes would get depends on who has just been admitted.
         self.is_stale = !observed.overloaded.is_empty() && !served.have_floors.is_empty();
         self.changes.push(Change::PlannedLimits);
@@ -225,14 +233,18 @@ impl Plan {
     }
 
     pub fn tick(&mut self, cluster: &Cluster, now: Timestamp) {
+        self.idle.tick(now);
         if let Some(step) = cluster.steering_step() {
             self.steering.tick(step, now);
         }
     }
 
-    /// Lays steering's planned limits over those of the fit, which must not be stale.
-    pub fn steer(&mut self, nodes: &Nodes) {
-        if self.steering.apply(nodes, &mut self.gpus) {
+    /// Lays steering's planned limits over those of the fit, which must not be stale. Idle GPUs get what is left.
+    pub fn share_unused_watts(&mut self, cluster: &Cluster, gate: &Gate, now: Timestamp) {
+        if self.steering.apply(&cluster.nodes, &mut self.gpus) {
+            self.idle.note_new_limits();
+        }
+        if self.idle.apply(cluster, gate, &mut self.gpus, now) {
             self.changes.push(Change::PlannedLimits);
         }
     }
@@ -271,17 +283,22 @@ impl Planner for Plan {
         let admin_target = of_admin.map(|demand| demand.target);
         match cluster.mode_of(node) {
             Mode::Enforce if node.topology_id.is_some() || plan.pool().is_some() => {
-                let target = match plan.demand {
-                    Some(demand) => demand.target,
-                    None => cluster.idle_limit(node, gpu).unwrap_or(level),
-                };
-                let planned = budgeted_limit(plan, target, level, last);
-                wanted.limit = Some(planned.watts);
-                wanted.reason = planned.reason;
+                if let Some(demand) = plan.demand {
+                    let planned = budgeted_limit(plan, demand.target, level, last);
+                    wanted.limit = Some(planned.watts);
+                    wanted.reason = planned.reason;
+                } else if plan.resting.is_some() {
+                    wanted.limit = plan.resting;
+                } else {
+                    wanted.limit = cluster.idle_limit(node, gpu).min(Some(level));
+                }
             }
             Mode::Enforce => wanted.limit = admin_target,
             Mode::Observe => {
-                if let Some(would_be) = plan.fitted.map(|planned| planned.watts).or(admin_target) {
+                if plan.demand.is_some()
+                    && let Some(would_be) =
+                        plan.fitted.map(|planned| planned.watts).or(admin_target)
+                {
                     wanted.reason = Reason::Observed(would_be);
                 }
             }
@@ -291,6 +308,7 @@ impl Planner for Plan {
     }
 }
 
+/// A small raise is held back, unless it reaches the GPU's floor or target.
 fn budgeted_limit(plan: &GpuPlan, target: Watts, level: Watts, last: Reason) -> PlannedLimit {
     // A GPU that was fixed load in the fit may only go down.
     let Some(mut planned) = plan.steered.or(plan.fitted) else {

@@ -17,9 +17,6 @@ use crate::loads::node_loads;
 use crate::node_index::{GpuSlot, NodeIndex, PerNode};
 use crate::reason::{Limiter, Reason};
 
-/// Ranks from here on come after every priority.
-const AFTER_ALL_PRIORITIES: u64 = 1 << 34;
-
 /// What a trial takes to be otherwise than it is. The default changes nothing.
 #[derive(Default)]
 pub struct Overlay {
@@ -75,7 +72,7 @@ impl Constraints {
 struct Cohort {
     key: Option<(GroupId, Tier)>,
     rank: u64,
-    /// Decides who keeps their floor when not all can.
+    /// Decides who has their floor when not all can: the more important, and among equals those that have had it.
     floor_rank: u64,
 }
 
@@ -165,17 +162,14 @@ impl Solver<'_> {
     }
 
     fn add_gpu(&self, input: &mut FitInput, slot: GpuSlot, fit_node: NodeId, is_blocked: bool) {
-        let node = &self.cluster.nodes[slot.0];
         let gpu = &self.cluster.nodes[slot];
         let plan = self.plan_of(slot);
         let Some(range) = gpu.info.range else { return };
         let level = self.gate.of(slot).level(gpu);
         let (cohort, floor, target) = match &plan.demand {
             Some(it) => (input.cohort_of(it, self.cluster), it.floor, it.target),
-            None => {
-                let idle = self.cluster.idle_limit(node, gpu).unwrap_or(level);
-                (FitInput::IDLE, idle, idle)
-            }
+            // What idle GPUs get beyond their minimum is settled after the fit.
+            None => (FitInput::IDLE, range.min, range.min),
         };
         // Nobody should be lowered for a GPU that may not rise.
         let most = if is_blocked {
@@ -214,12 +208,11 @@ impl FitInput {
     const IDLE: usize = 0;
 
     fn new() -> FitInput {
-        let last = 2 * AFTER_ALL_PRIORITIES;
         FitInput {
             cohorts: vec![Cohort {
                 key: None,
-                rank: last,
-                floor_rank: last,
+                rank: u64::MAX,
+                floor_rank: u64::MAX,
             }],
             cohort_numbers: HashMap::new(),
             gpus: Vec::new(),
@@ -242,11 +235,7 @@ impl FitInput {
             self.cohorts.push(Cohort {
                 key: Some(key),
                 rank: 2 * priority + u64::from(demand.tier != Tier::Pinned),
-                floor_rank: if is_admitted {
-                    priority
-                } else {
-                    AFTER_ALL_PRIORITIES + priority
-                },
+                floor_rank: 2 * priority + u64::from(!is_admitted),
             });
             self.cohorts.len() - 1
         })

@@ -1,4 +1,5 @@
 use libpower::topology::DomainId;
+use libpower::units::Priority;
 
 use super::*;
 use crate::Ledger;
@@ -36,7 +37,7 @@ fn jobs_of_one_priority_share_what_the_idle_gpus_leave() {
 }
 
 #[test]
-fn a_job_that_has_had_its_floors_keeps_them_before_a_newcomer() {
+fn a_job_that_has_had_its_floors_keeps_them_before_an_equal_newcomer() {
     let mut ledger = idle_site(1200);
     ledger.admit(job_start(1, "n1"), NOW);
     ledger.replan(NOW);
@@ -44,6 +45,27 @@ fn a_job_that_has_had_its_floors_keeps_them_before_a_newcomer() {
     let expected = [
         Some((350, Reason::Throttled(FULL_RACK))),
         Some((250, Reason::Starved(FULL_RACK))),
+    ];
+    assert_eq!(caps(&mut ledger), expected);
+}
+
+#[test]
+fn a_more_important_newcomer_has_its_floors_first() {
+    let mut ledger = idle_site(1200);
+    ledger
+        .cluster
+        .policy
+        .priorities
+        .partition
+        .insert("low".to_owned(), Priority(9));
+    let mut low = job_start(1, "n1");
+    low.job.partition = Some("low".to_owned());
+    ledger.admit(low, NOW);
+    ledger.replan(NOW);
+    ledger.admit(job_start(2, "n2"), NOW);
+    let expected = [
+        Some((250, Reason::Starved(FULL_RACK))),
+        Some((350, Reason::Throttled(FULL_RACK))),
     ];
     assert_eq!(caps(&mut ledger), expected);
 }

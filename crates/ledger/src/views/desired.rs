@@ -62,6 +62,7 @@ fn grant_for(cluster: &Cluster, gpu: GpuRef) -> Option<Grant> {
         allocations: gpu.allocations().map(|it| it.id.clone()).collect(),
         limit,
         idle_limit,
+        is_for_admin_group: gpu.admin_group().is_some(),
         profiles: gpu.group_profiles().unwrap_or_default(),
         cause: gpu.cause(),
     })

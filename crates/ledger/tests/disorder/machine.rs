@@ -159,6 +159,7 @@ impl Machine {
             node: self.name,
             policy,
             has_server: true,
+            expects_budget: false,
             is_agent,
             disk: &*self,
             gpus: match self.trouble {

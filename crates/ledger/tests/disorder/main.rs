@@ -9,6 +9,7 @@ mod admin;
 mod database;
 mod dice;
 mod machine;
+mod outages;
 mod play;
 mod rest;
 mod rules;
@@ -31,6 +32,7 @@ const STEPS: usize = 2000;
 struct Tally {
     steps: usize,
     raises: usize,
+    offline_raises: usize,
     kills_between_writes: usize,
     steps_with_steering_loans: usize,
 }
@@ -73,6 +75,7 @@ fn in_any_disorder_the_rules_hold_and_all_watts_come_back() {
         };
         tally.steps += STEPS;
         tally.raises += game.world.judge.raises;
+        tally.offline_raises += game.world.offline_raises;
         tally.kills_between_writes += game.world.kills;
         tally.steps_with_steering_loans += loans;
     }
@@ -81,6 +84,7 @@ fn in_any_disorder_the_rules_hold_and_all_watts_come_back() {
     if games >= QUICK_BATCH.count() {
         assert!(
             tally.raises > 20 * games
+                && tally.offline_raises > games
                 && tally.kills_between_writes > games
                 && tally.steps_with_steering_loans > 10 * games,
             "too little has happened"

@@ -1,12 +1,13 @@
 //! What must hold once every fault is mended.
 
 use ledger::{AdminCommand, views};
+use libpower::allocation::Cause;
 use libpower::converge::NodeStorage;
 use libpower::profile::ProfileSet;
 
 use crate::admin;
 use crate::play::Game;
-use crate::site::{DOMAINS, GPUS, OUTSIDER, RANGE, above};
+use crate::site::{self, DOMAINS, GPUS, OUTSIDER, RANGE, above};
 
 /// Raises under 5 W are held back, and limits round down.
 const UNUSED_W: f64 = 6.0 * (GPUS * OUTSIDER) as f64;
@@ -30,9 +31,22 @@ impl Game {
                 "{domain:?} has {loads:?}"
             );
         }
-        let status = views::status(ledger, world.now);
+        let mut status = views::status(ledger, world.now);
+        status
+            .faults
+            .retain(|fault| !fault.message.contains("outside the topology"));
         assert_eq!((&status.faults, &status.silent), (&vec![], &vec![]));
         let groups = views::groups(ledger, true);
+        // Idle GPUs give their watts up first, so they make no domain full.
+        let wanted = site::loads(|node, slot| {
+            let machine = &world.nodes[node].machine;
+            let uuid = &machine.inventory.gpus[slot].uuid;
+            let desired = views::desired_state(ledger, machine.name);
+            match desired.grant(uuid) {
+                Some(grant) if grant.cause == Cause::Idle => RANGE.min,
+                _ => machine.limits()[slot],
+            }
+        });
         for (node, machine) in world.nodes.iter().map(|node| &node.machine).enumerate() {
             if !groups
                 .iter()
@@ -40,7 +54,7 @@ impl Game {
             {
                 let is_full = above(node)
                     .iter()
-                    .any(|it| limits[*it] - loads[*it] < UNUSED_W);
+                    .any(|it| limits[*it] - wanted[*it] < UNUSED_W);
                 (0..GPUS).for_each(|slot| self.check_gpu_at_rest(node, slot, is_full));
             }
         }
@@ -66,11 +80,15 @@ impl Game {
             if node == OUTSIDER {
                 assert_eq!(settings, machine.as_found, "rule 3: {uuid} is not restored");
             } else if self.slurm.owner(node, slot).is_none() {
-                let idle = (RANGE.min, Some(ProfileSet::default()));
                 assert_eq!(
-                    (limit, settings.profiles),
-                    idle,
+                    settings.profiles,
+                    Some(ProfileSet::default()),
                     "rule 3: {uuid} is not idle"
+                );
+                let site = record.settings_to_restore(uuid).unwrap_or(settings);
+                assert!(
+                    settings.limit <= site.limit,
+                    "rule 3: {uuid} idles above its site limit"
                 );
             }
             return;

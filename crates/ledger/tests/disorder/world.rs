@@ -1,16 +1,18 @@
 //! The nodes' processes, and the network that joins them to the server.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use ledger::{Actor, AdminCommand, Observation, Refusal};
 use libpower::allocation::{AllocatedGpu, AllocationId, EndedBy, NodeAllocation};
 use libpower::clock::NodeTime;
-use libpower::converge::{AgentSyncState, ConvergeStep, HookSyncState, ReadScope, SyncStage};
+use libpower::converge::{
+    AgentSyncState, ConvergeStep, HookSyncState, NodeStorage, ReadScope, SyncStage,
+};
 use libpower::job::Job;
 use libpower::node::Record;
 use libpower::protocol::operation::Operation;
-use libpower::protocol::sync::{DesiredState, Mode, NodeReport};
+use libpower::protocol::sync::{DesiredState, Generation, Mode, NodeReport};
 use libpower::request::Request;
 use libpower::units::{GpuIndex, Timestamp, Watts};
 
@@ -81,6 +83,8 @@ pub struct Node {
     pace: AgentSyncState,
     /// The allocations that have been on its disk, and whose final record is yet to reach the server.
     pub owed: BTreeSet<AllocationId>,
+    /// When the server first sent each generation that has reached the node.
+    answers: BTreeMap<Generation, Moment>,
 }
 
 pub struct World {
@@ -94,6 +98,8 @@ pub struct World {
     pub is_traced: bool,
     /// How many processes died between two writes.
     pub kills: usize,
+    /// How many GPUs rose on watts that their node had kept.
+    pub offline_raises: usize,
 }
 
 impl World {
@@ -106,6 +112,7 @@ impl World {
             next_sample: 0,
             pace: AgentSyncState::default(),
             owed: BTreeSet::new(),
+            answers: BTreeMap::new(),
         };
         World {
             server: Server::new(site::policy(default_bundle), now),
@@ -116,6 +123,7 @@ impl World {
             computing: Vec::new(),
             is_traced: false,
             kills: 0,
+            offline_raises: 0,
         }
     }
 
@@ -147,7 +155,13 @@ impl World {
             matches!(&step.stage, SyncStage::Answered(desired, _) if desired.mode == Mode::Restore);
         let is_agent =
             self.nodes[node].is_agent_busy || matches!(step.scope, ReadScope::Telemetry(_));
-        let Node { machine, owed, .. } = &mut self.nodes[node];
+        let is_offline = matches!(step.stage, SyncStage::Down);
+        let Node {
+            machine,
+            owed,
+            answers,
+            ..
+        } = &mut self.nodes[node];
         // Each node's clock is off by its own amount.
         let clock = Timestamp(self.now.0 + 700 * node as u64 - 1400);
         let report = machine.converge(&self.server.policy, clock, is_agent, step);
@@ -174,6 +188,15 @@ impl World {
             {
                 // A node that has never stored an answer knows of no budget, and restores what it found.
                 self.judge.note_surprise(node, write.slot, write.limit);
+            } else if is_offline {
+                // Its warrant is the answer that it has on its disk.
+                let generation = machine.load().unwrap().desired.generation;
+                let kept = answers
+                    .get(&generation)
+                    .map(|&sent| Warrant { generation, sent });
+                let raises = self.judge.raises;
+                self.judge.check_write(node, write.slot, write.limit, kept);
+                self.offline_raises += self.judge.raises - raises;
             } else {
                 self.judge
                     .check_write(node, write.slot, write.limit, warrant);
@@ -443,6 +466,11 @@ impl World {
                 .outbox
                 .remove(&allocation.id);
         }
+        let first_sent = self.nodes[node]
+            .answers
+            .entry(desired.generation)
+            .or_insert(sent);
+        *first_sent = sent.min(*first_sent);
         let warrant = Some(Warrant {
             generation: desired.generation,
             sent,

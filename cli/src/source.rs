@@ -8,10 +8,11 @@ use api::calls::{Access, Call, ListJobs, ListNodes, SetJob, ShowJob};
 use api::client::{Client, ClientError};
 use host::config::Config;
 use host::node_files::{FileError, NodeFiles, PublicState};
-use host::system::now;
+use host::system::{effective_uid, now};
 use libpower::allocation::NodeAllocation;
 use libpower::hostlist::natural_cmp;
 use libpower::job::JobName;
+use libpower::privacy::Privacy;
 use libpower::protocol::gpu_details::GpuDetails;
 use libpower::protocol::gpu_filter::GpuFilter;
 use libpower::protocol::gpus::{GpuPage, NodeView};
@@ -33,18 +34,17 @@ impl From<ClientError> for Failure {
     }
 }
 
+fn is_denied(error: &FileError) -> bool {
+    matches!(error, FileError::Io { source, .. } if source.kind() == std::io::ErrorKind::PermissionDenied)
+}
+
 impl From<FileError> for Failure {
     fn from(error: FileError) -> Failure {
-        match &error {
-            FileError::Io { source, .. }
-                if source.kind() == std::io::ErrorKind::PermissionDenied =>
-            {
-                Failure::Refused(format!(
-                    "{error}; without a server, only root reads other users' jobs"
-                ))
-            }
-            _ => Failure::bad_input(error),
+        if is_denied(&error) {
+            let why = format!("{error}; without a server, only root reads other users' jobs");
+            return Failure::Refused(why);
         }
+        Failure::bad_input(error)
     }
 }
 
@@ -136,11 +136,31 @@ impl Source {
     }
 
     fn local_states(&self, only: Option<&[String]>) -> Result<Vec<(String, PublicState)>, Failure> {
+        let hides_jobs = self.hides_jobs();
         let mut states = Vec::new();
         for files in self.local_nodes(only)? {
-            states.extend(files.public_state()?.map(|state| (files.node, state)));
+            let Some(mut state) = files.public_state()? else {
+                continue;
+            };
+            if hides_jobs {
+                let own = files.all_allocations()?.into_iter().map(|it| it.job.id);
+                let privacy = Privacy::SeesOnly(own.collect());
+                for gpu in &mut state.gpus {
+                    privacy.redact_gpu(gpu);
+                }
+            }
+            states.push((files.node, state));
         }
         Ok(states)
+    }
+
+    /// Whether Slurm hides other users' jobs from this user, or may do so.
+    fn hides_jobs(&self) -> bool {
+        effective_uid() != 0
+            && self
+                .slurm()
+                .configured_settings()
+                .is_none_or(|it| it.has_private_jobs)
     }
 
     /// The runs in the allocations that `read` finds on this machine's nodes, newest first.
@@ -150,7 +170,10 @@ impl Source {
     ) -> Result<Vec<(Run, Vec<NodeAllocation>)>, Failure> {
         let mut allocations = Vec::new();
         for files in self.local_nodes(None)? {
-            allocations.extend(read(&files)?);
+            match read(&files) {
+                Err(error) if is_denied(&error) && self.hides_jobs() => {}
+                found => allocations.extend(found?),
+            }
         }
         Ok(runs_of(allocations, &self.config.policy))
     }

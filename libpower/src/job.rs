@@ -15,6 +15,9 @@ use crate::units::{JobId, Timestamp};
 pub struct Job {
     pub id: JobId,
     pub restart_count: u32,
+    /// Absent for an adopted job, and for one from 0.1.0.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<String>,
     pub uid: u32,
     pub user: String,
     pub account: Option<String>,
@@ -22,6 +25,14 @@ pub struct Job {
     pub qos: Option<String>,
     /// The pool that the job names.
     pub pool: Option<String>,
+}
+
+impl Job {
+    /// The job's cluster, if that is known to be another than `own`. Its id then means nothing there.
+    pub fn other_cluster(&self, own: Option<&str>) -> Option<&str> {
+        let (cluster, own) = (self.cluster.as_deref()?, own?);
+        if cluster == own { None } else { Some(cluster) }
+    }
 }
 
 /// A job as users name it: `123`, the array task `123_4`, or the heterogeneous part `123+1`.

@@ -16,6 +16,7 @@ pub mod meter;
 pub mod node;
 pub mod policy;
 pub mod pool;
+pub mod privacy;
 pub mod profile;
 pub mod protocol;
 pub mod request;

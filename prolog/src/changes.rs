@@ -138,11 +138,13 @@ pub fn release(
 ) -> (RecordChange, Option<Queue>) {
     let candidates = releasable(record);
     let queue = node.slurm.queue().map_err(log_error).ok();
+    let cluster = node.slurm.cluster_name();
     let mut gone = Vec::new();
     for allocation in candidates {
         let job = allocation.job.id;
         if let Some(queue) = &queue
             && Some(job) != except
+            && allocation.job.other_cluster(cluster.as_deref()).is_none()
             && queue.is_gone_from(job, &node.files.node)
         {
             gone.push(allocation.id.clone());

@@ -45,10 +45,34 @@ pub fn carry_out(
         Ok(Some(client)) => exchange(node, client, report, tasks, wait_until),
         Err(error) => Err(error.into()),
     };
+    if let Err(HookError::Server(ClientError::OtherCluster(why))) = &answer {
+        tell_starting_jobs(node, tasks, why)?;
+    }
     if matches!(answer, Err(HookError::Server(_))) && tasks.iter().any(HookTask::starts_something) {
         node.converge(ConvergeStep::after(SyncStage::Down))?;
     }
     answer.map(Some)
+}
+
+/// The jobs run as in an outage, but this one does not pass by itself.
+fn tell_starting_jobs(
+    node: &NodeContext,
+    tasks: &[HookTask],
+    why: &str,
+) -> Result<NodeReport, FileError> {
+    let starting = tasks.iter().filter(|task| task.starts_something());
+    let jobs = Vec::from_iter(starting.map(|task| task.job));
+    node.converge(ConvergeStep {
+        change: &|record| {
+            for allocation in &mut record.allocations {
+                if allocation.is_open() && jobs.contains(&allocation.job.id) {
+                    allocation.has_asked = true;
+                    allocation.add_notice(format!("the job gets no grant and no record: {why}"));
+                }
+            }
+        },
+        ..ConvergeStep::after(SyncStage::Down)
+    })
 }
 
 /// Makes the tasks' changes in one step under the node's lock, before the server is asked.

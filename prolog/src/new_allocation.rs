@@ -117,6 +117,17 @@ pub fn of_prolog(node: &mut NodeContext, prolog: &Prolog, began: &Uptime) -> Loc
 
         ..NodeAllocation::default()
     };
+    if node.has_server()
+        && job.cluster.is_some()
+        && let Some(other) = job.other_cluster(node.slurm.cluster_name().as_deref())
+    {
+        allocation.has_asked = true;
+        allocation.add_notice(format!(
+            "this job belongs to the Slurm cluster {}, and this node to another, so gpupowerd \
+             grants it no power and keeps no record of it",
+            quote(other)
+        ));
+    }
     if let Some(pool) = &job.pool
         && !node.has_server()
         && pool != DEFAULT_POOL

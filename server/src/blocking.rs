@@ -4,8 +4,10 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use tokio::sync::Semaphore;
 
-/// Enough for munged, which has two threads by default, beside a few slow queries.
-pub const THREADS: usize = 8;
+use crate::auth::turns;
+
+/// Threads start on demand. munged and each user have only a few, so the hooks always find one.
+pub const THREADS: usize = 256;
 
 /// A panic in one request must not fail all later ones, so a poisoned lock is taken all the same.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -13,12 +15,17 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    tokio::task::spawn_blocking(work)
-        .await
+    // A user who hangs up gets the turn back only once the work is done.
+    let turn = turns::current();
+    let done = tokio::task::spawn_blocking(move || {
+        let _turn = turn;
+        work()
+    });
+    done.await
         .unwrap_or_else(|error| std::panic::resume_unwind(Box::new(error)))
 }
 
-/// For slow work that any user can ask for, which must leave threads for the hooks.
+/// For slow work of which only so much should run at once.
 ///
 /// The permit is kept until the work is done, even if the client hangs up.
 pub async fn blocking_limited<T: Send + 'static>(

@@ -17,6 +17,8 @@ pub enum ApiError {
     Forbidden(String),
     #[error("{0}")]
     TooOften(String),
+    #[error("{0}")]
+    OtherCluster(String),
     #[error(transparent)]
     Refused(#[from] Refusal),
     #[error(transparent)]
@@ -41,6 +43,7 @@ impl ApiError {
             ApiError::Unauthenticated(_) => StatusCode::UNAUTHORIZED,
             ApiError::Forbidden(_) => StatusCode::FORBIDDEN,
             ApiError::Refused(_) => StatusCode::CONFLICT,
+            ApiError::OtherCluster(_) => StatusCode::MISDIRECTED_REQUEST,
             ApiError::TooOften(_) => StatusCode::TOO_MANY_REQUESTS,
             ApiError::Store(_) | ApiError::NotStored => StatusCode::SERVICE_UNAVAILABLE,
             ApiError::Unconfirmed => StatusCode::INTERNAL_SERVER_ERROR,

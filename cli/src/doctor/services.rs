@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use api::calls::ShowStatus;
 use api::munge::{Munge, MungeError};
 use gres_check::rules::{Finding, Severity};
 use host::config::Config;
@@ -12,7 +13,7 @@ use libpower::protocol::gpus::{GpuView, NodeView};
 use libpower::text::count;
 
 use super::CheckResult;
-use super::site::Installation;
+use super::site::{Installation, TIME_LIMIT};
 use crate::outcome::Failure;
 use crate::source::Source;
 
@@ -38,7 +39,8 @@ pub fn check(site: &Installation, source: Result<&Source, &Failure>) -> Vec<Chec
     let munge = CheckResult::passed("munge", "munged makes and reads a credential");
     match ask_for_reports(site, source) {
         Ok((gpus, nodes)) => {
-            let server = CheckResult::passed("server", format!("gpupowerd answers at {url}"));
+            let detail = format!("gpupowerd answers at {url}");
+            let server = CheckResult::new("server", detail, server_faults(source));
             vec![munge, server, agents(site, &nodes), gpus]
         }
         Err(why) => {
@@ -48,6 +50,29 @@ pub fn check(site: &Installation, source: Result<&Source, &Failure>) -> Vec<Chec
             without_reports(site, munge, server, "needs the server")
         }
     }
+}
+
+/// What only the server can tell of itself, such as that its squeue is blind or that an admin is unknown.
+fn server_faults(source: Result<&Source, &Failure>) -> Vec<Finding> {
+    let fix =
+        "Mend that on the server's machine. `gpupower status` shows when gpupowerd has noticed.";
+    let status = source
+        .map_err(Failure::clone)
+        .and_then(|source| source.call(&ShowStatus {}));
+    let messages = match status {
+        Ok(status) => {
+            let own = status
+                .faults
+                .into_iter()
+                .filter(|fault| fault.nodes == "gpupowerd");
+            own.map(|fault| fault.message).collect()
+        }
+        Err(why) => vec![why.to_string()],
+    };
+    let findings = messages
+        .into_iter()
+        .map(|message| Finding::error("server", message, fix));
+    findings.collect()
 }
 
 fn ask_for_reports(
@@ -73,7 +98,9 @@ fn without_reports(
 
 fn munge_round_trip(config: &Config) -> Result<(), MungeError> {
     let munge = Munge::load(config.munge.socket.as_deref())?;
-    munge.decode(&munge.encode(&[0; 32])?).map(drop)
+    munge.within(TIME_LIMIT, |munge| {
+        munge.decode(&munge.encode(&[0; 32])?).map(drop)
+    })
 }
 
 /// As in semantic versioning: before 1.0, the minor number must agree too.

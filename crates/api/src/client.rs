@@ -1,20 +1,29 @@
 //! The blocking client of the hooks, the agent and the CLI.
 
 use std::io::ErrorKind;
-use std::time::Duration;
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
 
 use host::config::Config;
 use host::secret::{self, SecretError};
+use slurm::commands::Slurm;
+use slurm::environment;
 use slurm::trust::Trusted;
 use ureq::http::Response;
 
-use crate::calls::{Call, ErrorReply};
+use crate::calls::{Access, Call, ErrorReply};
 use crate::hook_time::HookTime;
 use crate::http::{self, TlsError};
 use crate::munge::{Munge, MungeError};
 use crate::signature;
 
 const LARGEST_REPLY: u64 = 512 << 20;
+/// The longest wait for munged, however long the call may take.
+const MUNGE_TIME_LIMIT: Duration = Duration::from_secs(5);
+/// Hooks and agents name their Slurm cluster in this header.
+pub const CLUSTER_HEADER: &str = "gpupower-cluster";
+/// The status with which the server refuses another cluster's.
+const MISDIRECTED: u16 = 421;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
@@ -41,6 +50,9 @@ pub enum ClientError {
     /// The server's own words.
     #[error("{0}")]
     Refused(String),
+    /// The server's own words. It serves another cluster, so trying again does not help.
+    #[error("{0}")]
+    OtherCluster(String),
 }
 
 impl ClientError {
@@ -76,6 +88,8 @@ pub struct Client {
     url: String,
     agent: ureq::Agent,
     identity: Identity,
+    slurm: Slurm,
+    cluster: OnceLock<String>,
 }
 
 impl Client {
@@ -99,7 +113,18 @@ impl Client {
             url,
             agent,
             identity,
+            slurm: Slurm::new(&config.slurm, Duration::ZERO),
+            cluster: OnceLock::new(),
         })
+    }
+
+    /// Slurm tells a hook. An agent reads slurm.conf, which may come later than it does.
+    fn cluster(&self) -> Option<&str> {
+        if let Some(name) = self.cluster.get() {
+            return Some(name);
+        }
+        let name = environment::cluster().or_else(|| self.slurm.cluster_name())?;
+        Some(self.cluster.get_or_init(|| name))
     }
 
     pub fn call<C: Call>(&self, call: &C, timeout: Duration) -> Result<C::Reply, ClientError> {
@@ -113,16 +138,25 @@ impl Client {
         timeout: Duration,
         times: &[HookTime],
     ) -> Result<C::Reply, ClientError> {
+        let began = Instant::now();
+        let munge_limit = timeout.min(MUNGE_TIME_LIMIT);
         let body = serde_json::to_vec(call)?;
         let (header, credential) = match &self.identity {
-            Identity::Munge(munge, _) => (
-                signature::HEADER,
-                munge.encode(&signature::of_request(C::PATH, &body))?,
-            ),
+            Identity::Munge(munge, _) => {
+                let digest = signature::of_request(C::PATH, &body);
+                let credential = munge.within(munge_limit, move |munge| munge.encode(&digest))?;
+                (signature::HEADER, credential)
+            }
             Identity::Token(token) => ("authorization", format!("Bearer {token}")),
         };
         let url = format!("{}{}", self.url, C::PATH);
-        let mut request = http::post_json(&self.agent, &url, timeout).header(header, &credential);
+        let time_left = timeout.saturating_sub(began.elapsed());
+        let mut request = http::post_json(&self.agent, &url, time_left).header(header, &credential);
+        if C::ACCESS == Access::Daemon
+            && let Some(cluster) = self.cluster()
+        {
+            request = request.header(CLUSTER_HEADER, cluster);
+        }
         for time in times {
             request = request.header(HookTime::HEADER, time.to_string());
         }
@@ -130,19 +164,25 @@ impl Client {
             let url = self.url.clone();
             ClientError::Unreachable { url, source }
         })?;
-        if let Err(why) = self.verify(&credential, &reply) {
+        if let Err(why) = self.verify(&credential, &reply, munge_limit) {
             let url = self.url.clone();
             return Err(ClientError::Untrusted { url, why });
         }
         match reply.status().as_u16() {
             200 => Ok(serde_json::from_slice(reply.body())?),
+            MISDIRECTED => Err(ClientError::OtherCluster(error_message(reply.body())?)),
             _ => Err(ClientError::Refused(error_message(reply.body())?)),
         }
     }
 
     /// Anyone may listen at the server's address. This says why a reply is not the server's
     /// answer to the request that had this credential.
-    fn verify(&self, request_credential: &str, reply: &Response<Vec<u8>>) -> Result<(), String> {
+    fn verify(
+        &self,
+        request_credential: &str,
+        reply: &Response<Vec<u8>>,
+        munge_limit: Duration,
+    ) -> Result<(), String> {
         let Identity::Munge(munge, servers) = &self.identity else {
             return Ok(());
         };
@@ -155,14 +195,19 @@ impl Client {
                 "it has status {status} and no MUNGE credential{says}"
             ));
         };
-        let signed = munge.decode(signed).map_err(|error| error.to_string())?;
+        let signed = signed.to_owned();
+        let signed = munge.within(munge_limit, move |munge| munge.decode(&signed));
+        let signed = signed.map_err(|error| error.to_string())?;
         if signed.payload != signature::of_reply(request_credential, status, body) {
             return Err("its credential was made for another message".into());
         }
-        if !servers.includes(signed.uid) {
+        let uid = signed.sender.uid;
+        if !servers.includes(uid) {
+            servers.look_up();
+        }
+        if !servers.includes(uid) {
             return Err(format!(
-                "uid {} signed it; if gpupowerd runs as that user, set server.user in gpupower.toml",
-                signed.uid
+                "uid {uid} signed it; if gpupowerd runs as that user, set server.user in gpupower.toml"
             ));
         }
         Ok(())

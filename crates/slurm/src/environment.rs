@@ -22,12 +22,18 @@ pub fn number(name: &str) -> Option<u32> {
     variable(name)?.parse().ok()
 }
 
+/// In lower case, as Slurm keeps it.
+pub fn cluster() -> Option<String> {
+    variable("SLURM_CLUSTER_NAME").map(|name| name.to_lowercase())
+}
+
 pub fn job() -> Option<Job> {
     let uid = number("SLURM_JOB_UID").or_else(|| number("SLURM_UID"));
     let uid = uid.unwrap_or_default();
     Some(Job {
         id: JobId(number("SLURM_JOB_ID").or_else(|| number("SLURM_JOBID"))?),
         restart_count: number("SLURM_JOB_RESTART_COUNT").unwrap_or_default(),
+        cluster: cluster(),
         uid,
         user: variable("SLURM_JOB_USER").unwrap_or_else(|| host::system::user_name(uid)),
         account: variable("SLURM_JOB_ACCOUNT"),

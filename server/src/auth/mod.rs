@@ -1,27 +1,38 @@
 //! Who is calling: by a MUNGE credential, a bearer token or a web session.
 
 pub mod browser;
+mod cluster;
 mod rates;
 pub mod tickets;
+pub mod turns;
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use api::munge::{Munge, MungeError};
+use api::munge::{Decoded, Munge, MungeError, Sender};
 use api::signature;
 use axum::http::{HeaderMap, HeaderValue, header};
 use host::config::Config;
 use host::secret::{self, SecretError};
 use host::system::uid_of;
+use libpower::protocol::status::NodeTrouble;
 use libpower::text::quote;
 use sha2::{Digest, Sha256};
 use slurm::trust::Trusted;
+use tokio::sync::Semaphore;
 
-use crate::blocking::blocking;
+use crate::blocking::blocking_limited;
 use crate::error::ApiError;
+use cluster::Cluster;
 use rates::RateLimiter;
 use tickets::Tickets;
+use turns::Turns;
+
+/// munged has two threads by default. If it hangs, no more than these of the server's wait for it.
+static MUNGE_CALLS: Semaphore = Semaphore::const_new(6);
+/// Long enough for the replies to every agent of a large site at once.
+const MUNGE_TIME_LIMIT: Duration = Duration::from_secs(8);
 
 #[derive(Debug, thiserror::Error)]
 pub enum AuthSetupError {
@@ -52,8 +63,8 @@ impl Caller {
 
 /// How a caller was recognized.
 pub enum AuthMethod {
-    /// With the digest of the message that the credential was made for.
-    Munge(Vec<u8>),
+    /// With the credential, whose payload is the digest of the message that it was made for.
+    Munge(String, Decoded),
     Token,
     Session,
 }
@@ -61,12 +72,14 @@ pub enum AuthMethod {
 pub struct Authenticator {
     /// A site with tokens need not have MUNGE.
     munge: Result<Munge, String>,
-    admins: Trusted,
+    pub admins: Trusted,
+    pub cluster: Cluster,
     /// The user of each token. The key is its digest, so that a look-up's time reveals no token.
     tokens: HashMap<[u8; 32], Option<u32>>,
     pub login_links: Tickets,
     pub sessions: Tickets,
     pub rates: RateLimiter,
+    pub turns: Turns,
 }
 
 impl Authenticator {
@@ -89,22 +102,58 @@ impl Authenticator {
             munge => munge.map_err(|error| error.to_string()),
         };
         let admins = Trusted::admins(config);
-        admins.look_up_now();
+        admins.look_up();
         Ok(Authenticator {
             munge,
             admins,
+            cluster: Cluster::default(),
             tokens,
             login_links: Tickets::default(),
             sessions: Tickets::default(),
             rates: RateLimiter::default(),
+            turns: Turns::default(),
         })
     }
 
-    /// Makes a reply's MUNGE credential. It blocks on munged.
-    pub fn sign(&self, digest: &[u8; 32]) -> Result<HeaderValue, String> {
+    /// The caller's uid, if Slurm hides other users' jobs from them.
+    pub fn confined_uid(&self, caller: Caller) -> Option<u32> {
+        if self.cluster.has_private_jobs() {
+            caller.visible_uid()
+        } else {
+            None
+        }
+    }
+
+    /// The server's own faults that the ledger does not know of.
+    pub fn faults(&self) -> Vec<NodeTrouble> {
+        let messages = self
+            .cluster
+            .blindness()
+            .into_iter()
+            .chain(self.admins.troubles());
+        let faults = messages.map(|message| NodeTrouble {
+            nodes: "gpupowerd".to_owned(),
+            message,
+        });
+        faults.collect()
+    }
+
+    async fn ask_munged<T: Send + 'static>(
+        &'static self,
+        call: impl FnOnce(&Munge) -> Result<T, MungeError> + Send + 'static,
+    ) -> Result<T, String> {
         let munge = self.munge.as_ref()?;
-        let credential = munge.encode(digest).map_err(|error| error.to_string())?;
-        HeaderValue::try_from(credential).map_err(|error| error.to_string())
+        let answer = blocking_limited(&MUNGE_CALLS, move || call(munge));
+        match tokio::time::timeout(MUNGE_TIME_LIMIT, answer).await {
+            Ok(answer) => answer.map_err(|error| error.to_string()),
+            Err(_) => Err(MungeError::hung(MUNGE_TIME_LIMIT).to_string()),
+        }
+    }
+
+    /// Makes the MUNGE credential of a reply to this sender.
+    pub async fn sign(&'static self, digest: [u8; 32], to: Sender) -> Result<HeaderValue, String> {
+        let credential = self.ask_munged(move |munge| munge.encode_reply(&digest, to));
+        HeaderValue::try_from(credential.await?).map_err(|error| error.to_string())
     }
 
     pub async fn identify(
@@ -112,12 +161,10 @@ impl Authenticator {
         headers: &HeaderMap,
     ) -> Result<(Caller, AuthMethod), ApiError> {
         let (uid, method) = if let Some(credential) = munge_credential(headers) {
-            let decoded = blocking(move || {
-                let munge = self.munge.as_ref()?;
-                munge.decode(&credential).map_err(|error| error.to_string())
-            });
+            let text = credential.clone();
+            let decoded = self.ask_munged(move |munge| munge.decode(&text));
             let decoded = decoded.await.map_err(ApiError::Unauthenticated)?;
-            (decoded.uid, AuthMethod::Munge(decoded.payload))
+            (decoded.sender.uid, AuthMethod::Munge(credential, decoded))
         } else if let Some(token) = bearer_token(headers) {
             let Some(uid) = self.token_user(token)? else {
                 let why = "this token has no user in server.tokens, so it reads only /metrics";
@@ -141,11 +188,16 @@ impl Authenticator {
         Ok((caller, method))
     }
 
-    /// Metrics name every user's jobs, so an ordinary user's token does not read them.
+    /// Anyone on the server's machine reads the metrics, and anyone who passes [`Self::may_read_all_metrics`].
     pub fn may_read_metrics(&self, peer: SocketAddr, headers: &HeaderMap) -> Result<(), ApiError> {
         if peer.ip().to_canonical().is_loopback() {
             return Ok(());
         }
+        self.may_read_all_metrics(headers)
+    }
+
+    /// Metrics name every user's jobs, so an ordinary user's token does not read them.
+    pub fn may_read_all_metrics(&self, headers: &HeaderMap) -> Result<(), ApiError> {
         let Some(token) = bearer_token(headers) else {
             let why =
                 "from another machine, /metrics needs one of the bearer tokens in server.tokens";

@@ -1,64 +1,110 @@
 //! Keeps the ledger's copy of Slurm's account tree up to date.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use host::log::LastError;
 use ledger::{Observation, views};
 use libpower::protocol::admission::{Gpus, JobStart};
 use slurm::commands::Slurm;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use crate::Server;
 use crate::blocking::blocking;
 use crate::error::ApiError;
 
+/// sacctmgr lists every user's association, which takes long on a large site.
+const SLURM_TIME_LIMIT: Duration = Duration::from_secs(120);
 /// PrologSlurmctld waits two seconds for its answer.
-const SLURM_TIME_LIMIT: Duration = Duration::from_millis(1200);
+const JOB_PATIENCE: Duration = Duration::from_millis(1200);
+/// The CLI waits fifteen.
+const ADMIN_PATIENCE: Duration = Duration::from_secs(10);
 const USUAL_AGE: Duration = Duration::from_secs(30);
 
-/// When sacctmgr was last asked, and whether it answered.
+/// It is locked while sacctmgr runs.
 #[derive(Default)]
-pub struct LastAccountQuery(Mutex<Option<(Instant, bool)>>);
+pub struct LastAccountQuery(Arc<Mutex<Query>>);
 
-/// Asks sacctmgr, unless its last answer is younger than `max_age`.
-///
-/// After a failure, such as on a cluster without slurmdbd, the stored tree serves for a while.
-pub async fn refresh(server: &Server, max_age: Duration) -> Result<(), ApiError> {
-    let called = Instant::now();
-    let mut last = server.accounts.0.lock().await;
-    if let Some((asked, answered)) = *last
-        && called <= asked + if answered { max_age } else { USUAL_AGE }
-    {
-        return Ok(());
+#[derive(Default)]
+struct Query {
+    /// When sacctmgr was last asked, and when it was done.
+    times: Option<(Instant, Instant)>,
+    has_failed: bool,
+    last_error: LastError,
+}
+
+impl Query {
+    /// After a failure, such as on a cluster without slurmdbd, the stored tree serves for a while.
+    fn serves(&self, called: Instant, needs_newest: bool) -> bool {
+        match self.times {
+            Some((asked, _)) if needs_newest && !self.has_failed => called <= asked,
+            Some((_, done)) => called <= done + USUAL_AGE,
+            None => false,
+        }
     }
+}
+
+/// Asks sacctmgr afresh, for an admin.
+pub async fn refresh(server: &'static Server) {
+    refresh_within(server, true, ADMIN_PATIENCE).await;
+}
+
+/// A query that outlasts the caller's patience goes on, and its answer serves those who come later.
+async fn refresh_within(server: &'static Server, needs_newest: bool, patience: Duration) {
+    let called = Instant::now();
+    let refreshed = tokio::time::timeout(patience, async {
+        let last = server.accounts.0.clone().lock_owned().await;
+        if !last.serves(called, needs_newest) {
+            tokio::spawn(query(server, last)).await.ok();
+        }
+    });
+    if refreshed.await.is_err() {
+        tracing::warn!(
+            "sacctmgr has not answered within {} s, so the accounts that it gave last serve meanwhile",
+            patience.as_secs_f32()
+        );
+    }
+}
+
+async fn query(server: &'static Server, mut last: OwnedMutexGuard<Query>) {
     let asked = Instant::now();
     let slurm = Slurm::new(&server.config.slurm, SLURM_TIME_LIMIT);
-    let tree = blocking(move || slurm.account_tree()).await;
-    *last = Some((asked, tree.is_ok()));
-    let Ok(tree) = tree else { return Ok(()) };
-    server.engine.observe(Observation::AccountTree(tree)).await
+    let stored = match blocking(move || slurm.account_tree()).await {
+        Ok(tree) => {
+            let stored = server.engine.observe(Observation::AccountTree(tree)).await;
+            stored.map_err(|error| error.to_string())
+        }
+        Err(error) => Err(error.to_string()),
+    };
+    last.times = Some((asked, Instant::now()));
+    last.has_failed = stored.is_err();
+    if let Err(error) = stored {
+        last.last_error.warn(format_args!(
+            "cannot learn Slurm's accounts, so a new sub-account does not get its parent's pools: {error}"
+        ));
+    } else {
+        last.last_error.clear();
+    }
 }
 
 /// A sub-account that was made a moment ago must not be refused, or put in the wrong pool.
-pub async fn refresh_for(server: &Server, start: &JobStart) -> Result<(), ApiError> {
+pub async fn refresh_for(server: &'static Server, start: &JobStart) -> Result<(), ApiError> {
     let Some(account) = start.job.account.clone() else {
         return Ok(());
     };
     let job = start.job.clone();
     let request = start.request;
     let has_gpus = start.gpus != Gpus::None;
-    let max_age = server.engine.read(move |ledger, _| {
+    let needs_newest = server.engine.read(move |ledger, _| {
         let pools = views::pools(ledger);
         if !pools.depend_on_accounts() {
             return None;
         }
         let is_unknown = account != "root" && !pools.account_tree.contains_key(&account);
-        if is_unknown || pools.place(&job, &request, &[], has_gpus).is_err() {
-            return Some(Duration::ZERO);
-        }
-        Some(USUAL_AGE)
+        Some(is_unknown || pools.place(&job, &request, &[], has_gpus).is_err())
     });
-    match max_age.await? {
-        Some(max_age) => refresh(server, max_age).await,
-        None => Ok(()),
+    if let Some(needs_newest) = needs_newest.await? {
+        refresh_within(server, needs_newest, JOB_PATIENCE).await;
     }
+    Ok(())
 }

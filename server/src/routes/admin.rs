@@ -1,7 +1,5 @@
 //! The calls with which admins change groups, pools, nodes and the site.
 
-use std::time::Duration;
-
 use api::calls::{
     Call, ChangeGroup, ChangePools, CutDomain, ForgetNodes, ReloadConfig, ReloadTopology,
     RemoveTopology, ResetDomain, SetGpuPolicy, SetMode, SetNodes, SetSteering,
@@ -116,10 +114,14 @@ async fn reload_config(
     config_watch::reload(server, name).await
 }
 
-async fn change_pools(server: &Server, caller: Caller, call: ChangePools) -> Reply<ChangePools> {
+async fn change_pools(
+    server: &'static Server,
+    caller: Caller,
+    call: ChangePools,
+) -> Reply<ChangePools> {
     let change = call.change;
     if let PoolChange::Bind { .. } | PoolChange::SetDefaults { .. } = change {
-        accounts::refresh(server, Duration::ZERO).await?;
+        accounts::refresh(server).await;
     }
     apply(server, caller, AdminCommand::ChangePools { change }).await
 }

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use api::calls::{Access, Call};
+use api::client::CLUSTER_HEADER;
 use api::hook_time::HookTime;
 use api::signature;
 use axum::Router;
@@ -14,7 +15,7 @@ use axum::routing::post;
 
 use super::request_log;
 use crate::Server;
-use crate::auth::{AuthMethod, Authenticator, Caller, munge_credential};
+use crate::auth::{AuthMethod, Authenticator, Caller};
 use crate::blocking::{blocking, lock};
 use crate::error::{ApiError, json_response};
 
@@ -47,30 +48,45 @@ pub async fn serve<C: Call, F: Future<Output = Reply<C>>>(
     request: Request,
     handler: impl FnOnce(&'static Server, Caller, C) -> F,
 ) -> Response {
-    let credential = munge_credential(request.headers());
-    let reply = match read_call::<C>(server, request).await {
-        Ok((caller, call)) => handler(server, caller, call).await,
-        Err(error) => Err(error),
+    // The caller is identified first, so that a stranger's body is never read.
+    let (caller, method) = match server.auth.identify(request.headers()).await {
+        Ok(identified) => identified,
+        Err(error) => return error.into_response(),
     };
-    blocking(move || respond(&server.auth, credential, reply)).await
+    request_log::note_caller(caller.uid);
+    if !caller.is_admin
+        && let Err(error) = server.auth.rates.spend(caller.uid, Instant::now())
+    {
+        return respond::<C>(&server.auth, &method, Err(error)).await;
+    }
+    let answer = async {
+        let reply = match read_call::<C>(server, caller, &method, request).await {
+            Ok(call) => handler(server, caller, call).await,
+            Err(error) => Err(error),
+        };
+        respond::<C>(&server.auth, &method, reply).await
+    };
+    if caller.is_admin {
+        answer.await
+    } else {
+        server.auth.turns.take(caller.uid, answer).await
+    }
 }
 
 async fn read_call<C: Call>(
     server: &'static Server,
+    caller: Caller,
+    method: &AuthMethod,
     request: Request,
-) -> Result<(Caller, C), ApiError> {
+) -> Result<C, ApiError> {
     let (head, body) = request.into_parts();
-    // The caller is identified first, so that a stranger's body is never read.
-    let (caller, method) = server.auth.identify(&head.headers).await?;
-    request_log::note_caller(caller.uid);
     let body = if caller.is_admin {
         read_body(body, LARGEST_ADMIN_REQUEST).await?
     } else {
-        server.auth.rates.spend(caller.uid, Instant::now())?;
         read_body(body, LARGEST_USER_REQUEST).await?
     };
-    if let AuthMethod::Munge(digest) = method
-        && digest != signature::of_request(C::PATH, &body)
+    if let AuthMethod::Munge(_, decoded) = method
+        && decoded.payload != signature::of_request(C::PATH, &body)
     {
         let why = "the credential was made for another message";
         return Err(ApiError::Unauthenticated(why.to_owned()));
@@ -83,14 +99,16 @@ async fn read_call<C: Call>(
         if caller.by_session {
             return Err(ApiError::denied("only hooks and agents make this call"));
         }
+        let cluster = head.headers.get(CLUSTER_HEADER);
+        let cluster = cluster.and_then(|name| name.to_str().ok());
+        server.auth.cluster.refuse_another(cluster)?;
         let values = head.headers.get_all(HookTime::HEADER).into_iter();
         for time in values.filter_map(|value| HookTime::parse(value.to_str().ok()?)) {
             lock(&server.hook_times).observe(time.hook.name(), time.elapsed);
         }
     }
-    let call = serde_json::from_slice(&body)
-        .map_err(|error| ApiError::BadRequest(format!("cannot understand the request: {error}")))?;
-    Ok((caller, call))
+    serde_json::from_slice(&body)
+        .map_err(|error| ApiError::BadRequest(format!("cannot understand the request: {error}")))
 }
 
 async fn read_body(body: Body, largest: usize) -> Result<Bytes, ApiError> {
@@ -102,28 +120,49 @@ async fn read_body(body: Body, largest: usize) -> Result<Bytes, ApiError> {
     Err(ApiError::BadRequest(why))
 }
 
-/// Signs the reply to a request that had a valid MUNGE credential. It blocks on munged.
-fn respond(
-    auth: &Authenticator,
+/// Signs the reply to a request that had a valid MUNGE credential.
+async fn respond<C: Call>(
+    auth: &'static Authenticator,
+    method: &AuthMethod,
+    reply: Reply<C>,
+) -> Response {
+    let credential = match method {
+        AuthMethod::Munge(credential, _) => Some(credential.clone()),
+        AuthMethod::Token | AuthMethod::Session => None,
+    };
+    // The replies to hooks and agents are small and many. Any other may be very large.
+    let (response, digest) = if C::ACCESS == Access::Daemon {
+        write_reply(credential, reply)
+    } else {
+        blocking(move || write_reply(credential, reply)).await
+    };
+    let (AuthMethod::Munge(_, decoded), Some(digest)) = (method, digest) else {
+        return response;
+    };
+    match auth.sign(digest, decoded.sender).await {
+        Ok(signed) => ([(signature::HEADER, signed)], response).into_response(),
+        Err(error) => {
+            tracing::error!("{error}");
+            response
+        }
+    }
+}
+
+/// Also gives the digest to sign, if the reply is to be signed.
+fn write_reply(
     credential: Option<String>,
     reply: Result<impl serde::Serialize, ApiError>,
-) -> Response {
+) -> (Response, Option<[u8; 32]>) {
     let (status, body) = match reply.map(|reply| serde_json::to_vec(&reply)) {
         Ok(Ok(body)) => (StatusCode::OK, body),
-        Ok(Err(_)) => return StatusCode::INTERNAL_SERVER_ERROR.into_response(),
+        Ok(Err(_)) => return (StatusCode::INTERNAL_SERVER_ERROR.into_response(), None),
         Err(error) => (error.status(), error.body()),
     };
     let digest = match credential {
         Some(credential) if status != StatusCode::UNAUTHORIZED => {
-            signature::of_reply(&credential, status.as_u16(), &body)
+            Some(signature::of_reply(&credential, status.as_u16(), &body))
         }
-        _ => return json_response(status, body),
+        _ => None,
     };
-    match auth.sign(&digest) {
-        Ok(signed) => ([(signature::HEADER, signed)], json_response(status, body)).into_response(),
-        Err(error) => {
-            tracing::error!("{error}");
-            json_response(status, body)
-        }
-    }
+    (json_response(status, body), digest)
 }

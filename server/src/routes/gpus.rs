@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use api::calls::inventory::{AssignGpu, FindGpus, ShowGpu, UnassignGpu};
-use ledger::views;
+use ledger::views::{self, GpuSearch};
 use libpower::protocol::gpu_filter::GpuStatus;
+use libpower::protocol::gpus::GpuPage;
 use libpower::protocol::obstacle::Obstacle;
 use libpower::text::is_plain_name;
 use slurm::commands::{NodeState, Slurm, SlurmError};
@@ -12,15 +13,19 @@ use tokio::sync::Semaphore;
 
 use super::admin::{act, refuse_under_dps};
 use super::call::Reply;
+use super::reading;
 use crate::Server;
-use crate::auth::Caller;
+use crate::auth::{Caller, turns};
 use crate::blocking::blocking;
 use crate::error::ApiError;
 
 const SLURM_TIME_LIMIT: Duration = Duration::from_secs(5);
 
-/// Any user can cause a query, and a slow slurmctld must not tie up the threads that MUNGE needs.
-static SLURM_QUERIES: Semaphore = Semaphore::const_new(2);
+/// Each word of a filter is tried on every GPU, on the ledger's thread.
+const LONGEST_FILTER: usize = 1024;
+
+/// Any user can cause a query, and slurmctld must not be flooded.
+static SLURM_QUERIES: Semaphore = Semaphore::const_new(4);
 
 /// Just after a start, a node that is up cannot be told from one that is down.
 pub async fn wait_for_agents(server: &Server) -> Result<(), ApiError> {
@@ -54,20 +59,49 @@ async fn down_in_slurm(server: &Server, node: &str) -> Option<String> {
     Some(state.reason)
 }
 
-pub async fn find(server: &Server, _: Caller, call: FindGpus) -> Reply<FindGpus> {
-    let page = server.engine.read(move |ledger, now| {
-        let shown = call.offset..call.offset.saturating_add(call.limit.unwrap_or(usize::MAX));
-        views::find_gpus(ledger, &call.filter, shown, call.with_node_names, now)
+pub async fn find(server: &Server, caller: Caller, call: FindGpus) -> Reply<FindGpus> {
+    let mut filter = call.filter;
+    let models: usize = filter.models.iter().map(|model| model.len() + 1).sum();
+    if filter.search.len() + models + filter.states.len() > LONGEST_FILTER {
+        return Err(ApiError::BadRequest(format!(
+            "a filter's search, models and states may have {LONGEST_FILTER} characters together; \
+             shorten it, and give long lists of nodes in `nodes`"
+        )));
+    }
+    let (nodes, privacy) = reading::select_nodes(server, caller, filter.nodes.take()).await?;
+    let search = GpuSearch {
+        filter,
+        shown: call.offset..call.offset.saturating_add(call.limit.unwrap_or(usize::MAX)),
+        with_node_names: call.with_node_names,
+        privacy,
+    };
+    let page = reading::in_parts(
+        server,
+        &nodes,
+        GpuPage::default(),
+        move |ledger, part, page, now| {
+            views::find_gpus(ledger, &search, part, page, now);
+            Ok(())
+        },
+    );
+    let page = page.await?;
+    let notices = turns::read(&server.engine, move |ledger, now| {
+        views::gpu_notices(ledger, &nodes, now)
     });
-    Ok(page.await??)
+    Ok(GpuPage {
+        notices: notices.await?,
+        ..page
+    })
 }
 
 pub async fn show(server: &Server, caller: Caller, call: ShowGpu) -> Reply<ShowGpu> {
     let viewer = caller.visible_uid();
-    let details = server
-        .engine
-        .read(move |ledger, now| views::gpu_details(ledger, &call.node, call.index, viewer, now));
-    let mut details = details.await??;
+    let details = reading::read(server, caller, move |ledger, privacy, now| {
+        let mut details = views::gpu_details(ledger, &call.node, call.index, viewer, now)?;
+        privacy.redact_details(&mut details);
+        Ok(details)
+    });
+    let mut details = details.await?;
     let node = details.gpu.node.clone();
     if details.gpu.state != GpuStatus::Down
         && let Some(reason) = down_in_slurm(server, &node).await

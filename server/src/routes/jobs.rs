@@ -3,20 +3,22 @@
 use std::collections::HashMap;
 
 use api::calls::{EndJob, ListJobs, SetJob, ShowJob, StartJob};
-use ledger::{AdminCommand, Ledger, Observation, views};
+use ledger::{AdminCommand, Ledger, Observation, Refusal, views};
 use libpower::allocation::NodeAllocation;
 use libpower::run::{Run, RunReport};
 
-use super::accounts;
 use super::admin::apply;
 use super::call::Reply;
+use super::{accounts, reading};
 use crate::Server;
-use crate::auth::Caller;
+use crate::auth::{Caller, turns};
 use crate::blocking::blocking;
 use crate::error::ApiError;
 use crate::store::StoredRun;
 
-pub async fn start(server: &Server, _: Caller, call: StartJob) -> Reply<StartJob> {
+pub async fn start(server: &'static Server, _: Caller, call: StartJob) -> Reply<StartJob> {
+    let cluster = call.start.job.cluster.as_deref();
+    server.auth.cluster.refuse_another(cluster)?;
     accounts::refresh_for(server, &call.start).await?;
     let engine = &server.engine;
     let admission = engine.change(|state, now| Ok(state.ledger.admit(call.start, now)));
@@ -26,10 +28,22 @@ pub async fn start(server: &Server, _: Caller, call: StartJob) -> Reply<StartJob
 pub async fn set(server: &Server, caller: Caller, call: SetJob) -> Reply<SetJob> {
     let SetJob { job, change } = call;
     let owner = caller.visible_uid();
-    apply(server, caller, AdminCommand::SetJob { job, change, owner }).await
+    let privacy = reading::read(server, caller, |_, privacy, _| Ok(privacy)).await?;
+    // Another user's job gets the same answer as one that does not exist.
+    if privacy.hides_text(&format!("job {job}")) {
+        return Err(Refusal(format!("you have no job {job} that is running on a GPU")).into());
+    }
+    let command = AdminCommand::SetJob { job, change, owner };
+    let mut operation = apply(server, caller, command).await?;
+    privacy.redact_operation(&mut operation);
+    Ok(operation)
 }
 
 pub async fn end(server: &Server, _: Caller, call: EndJob) -> Reply<EndJob> {
+    server
+        .auth
+        .cluster
+        .refuse_another(call.job.cluster.as_deref())?;
     server.engine.observe(Observation::JobEnded(call.job)).await
 }
 
@@ -38,7 +52,7 @@ pub async fn reports_of(
     server: &Server,
     mut runs: Vec<StoredRun>,
 ) -> Result<Vec<RunReport>, ApiError> {
-    let refreshed = server.engine.read(move |ledger, now| {
+    let refreshed = turns::read(&server.engine, move |ledger, now| {
         for (run, allocations) in &mut runs {
             copy_live_meters(ledger, run, allocations);
         }
@@ -46,8 +60,8 @@ pub async fn reports_of(
     });
     let (runs, now) = refreshed.await?;
     let runs = runs.into_iter();
-    let reports = runs.map(|(run, allocations)| RunReport::new(run, allocations, now));
-    Ok(reports.collect())
+    let reports = runs.map(move |(run, allocations)| RunReport::new(run, allocations, now));
+    Ok(blocking(|| reports.collect()).await)
 }
 
 /// A running job's meters change with every report, so only the ledger has the latest.
@@ -69,6 +83,9 @@ pub async fn show(server: &'static Server, caller: Caller, call: ShowJob) -> Rep
         && !caller.is_admin
         && run.job.uid != caller.uid
     {
+        if server.auth.cluster.has_private_jobs() {
+            return Ok(None);
+        }
         let why = format!("job {} belongs to another user", call.job);
         return Err(ApiError::denied(why));
     }

@@ -9,6 +9,7 @@ pub mod jobs;
 pub mod metrics;
 mod mig;
 mod openapi;
+mod reading;
 pub mod request_log;
 mod sync;
 mod usage;

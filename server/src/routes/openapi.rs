@@ -27,7 +27,7 @@ const MUNGE: &str = "A MUNGE credential whose payload is the SHA-256 of the text
                      and the body.";
 
 /// Each status other than 200, with the name and meaning of its response.
-const ERRORS: [(&str, &str, &str); 7] = [
+const ERRORS: [(&str, &str, &str); 8] = [
     (
         "400",
         "BadRequest",
@@ -43,6 +43,11 @@ const ERRORS: [(&str, &str, &str); 7] = [
         "409",
         "Refused",
         "The request is understood and refused. Nothing was changed.",
+    ),
+    (
+        "421",
+        "OtherCluster",
+        "The hook or agent belongs to another Slurm cluster than the server.",
     ),
     (
         "429",

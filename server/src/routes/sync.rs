@@ -13,12 +13,15 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use super::call::serve;
 use super::request_log;
 use crate::Server;
+use crate::auth::munge_credential;
 use crate::error::ApiError;
 
 const LONGEST_WAIT: Duration = Duration::from_secs(120);
 
 /// Limits the agents' reports in progress, so that a burst waits unread and holds up no hook.
 static AGENT_REPORTS: Semaphore = Semaphore::const_new(32);
+/// Agents with tokens have their own, so that they go on while munged hangs.
+static TOKEN_AGENT_REPORTS: Semaphore = Semaphore::const_new(32);
 
 pub async fn from_hook(State(server): State<&'static Server>, request: Request) -> Response {
     let arrived = Instant::now();
@@ -30,7 +33,11 @@ pub async fn from_hook(State(server): State<&'static Server>, request: Request) 
 
 pub async fn from_agent(State(server): State<&'static Server>, request: Request) -> Response {
     let arrived = Instant::now();
-    let permit = AGENT_REPORTS.acquire().await.ok();
+    let reports = match munge_credential(request.headers()) {
+        Some(_) => &AGENT_REPORTS,
+        None => &TOKEN_AGENT_REPORTS,
+    };
+    let permit = reports.acquire().await.ok();
     serve(server, request, |server, _, call: SyncAgent| {
         sync(server, call.sync, arrived, permit)
     })
@@ -39,7 +46,10 @@ pub async fn from_agent(State(server): State<&'static Server>, request: Request)
 
 async fn sync(
     server: &Server,
-    SyncNode { report, wait_ms }: SyncNode,
+    SyncNode {
+        mut report,
+        wait_ms,
+    }: SyncNode,
     arrived: Instant,
     permit: Option<SemaphorePermit<'static>>,
 ) -> Result<DesiredState, ApiError> {
@@ -47,6 +57,7 @@ async fn sync(
         let why = format!("{} is not a node's name", quote(&report.node));
         return Err(ApiError::BadRequest(why));
     }
+    server.auth.cluster.drop_foreign_jobs(&mut report);
     let wait = Duration::from_millis(wait_ms).min(LONGEST_WAIT);
     request_log::note_wait(wait);
     let node = report.node.clone();

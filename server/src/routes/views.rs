@@ -7,12 +7,15 @@ use api::calls::{
     ShowOperation, ShowStatus, ShowTopology,
 };
 use ledger::{Ledger, Refusal, views};
+use libpower::privacy::{Privacy, jobs_named_in};
+use libpower::protocol::operation::Operation;
+use libpower::text::quote;
 use libpower::units::Timestamp;
 
 use super::call::{CallRoutes, Reply, Routes};
-use super::request_log;
+use super::{reading, request_log};
 use crate::Server;
-use crate::auth::Caller;
+use crate::auth::{Caller, turns};
 use crate::blocking::blocking;
 
 const LONGEST_WAIT: Duration = Duration::from_secs(120);
@@ -20,50 +23,128 @@ const OPERATION_POLL: Duration = Duration::from_millis(20);
 
 pub fn routes() -> Routes {
     Routes::new()
-        .merge(view(|ledger, ListGpus { nodes }, now| {
-            views::gpus(ledger, nodes.as_deref(), now)
-        }))
-        .merge(view(|ledger, ListNodes { nodes }, now| {
-            views::nodes(ledger, nodes.as_deref(), now)
-        }))
-        .merge(view(|ledger, ListCuts { domain }, now| {
+        .call(list_gpus)
+        .call(list_nodes)
+        .merge(view(|ledger, ListCuts { domain }, _, now| {
             views::cuts(ledger, domain.as_deref(), now)
         }))
-        .merge(view(|ledger, ListPools { only }, _| {
-            views::pool_views(ledger, only.as_deref())
+        .merge(view(|ledger, ListPools { only }, privacy, _| {
+            views::pool_views(ledger, only.as_deref(), &privacy)
         }))
-        .merge(view(|ledger, ListGroups { only_active }, _| {
-            Ok(views::groups(ledger, only_active))
+        .merge(view(|ledger, ListGroups { only_active }, privacy, _| {
+            let mut groups = views::groups(ledger, only_active);
+            groups.retain(|group| !group.job_id.is_some_and(|job| privacy.hides(job)));
+            Ok(groups)
         }))
-        .merge(view(|ledger, call: GroupStatus, _| {
-            views::latest_operation(ledger, &call.group, call.operation_type.as_deref())
-        }))
-        .call(|server, _, ShowStatus {}| server.engine.read(views::status))
-        .call(|server, _, ShowTopology {}| server.engine.read(views::topology_view))
+        .merge(view(group_status))
+        .call(show_status)
+        .call(|server, _, ShowTopology {}| turns::read(&server.engine, views::topology_view))
         .call(show_operation)
-        .call(|server, _, ListEvents { since_ms, limit }| {
-            blocking(move || Ok(server.history.events(since_ms, limit)?))
-        })
+        .call(list_events)
 }
 
 /// The route of a call that one look at the ledger answers.
-fn view<C: Call>(view: fn(&Ledger, C, Timestamp) -> Result<C::Reply, Refusal>) -> Routes {
-    Routes::new().call(move |server, _, call| async move {
-        let engine = &server.engine;
-        let reply = engine.read(move |ledger, now| view(ledger, call, now));
-        Ok(reply.await??)
+fn view<C: Call>(view: fn(&Ledger, C, Privacy, Timestamp) -> Result<C::Reply, Refusal>) -> Routes {
+    Routes::new().call(move |server, caller, call| {
+        reading::read(server, caller, move |ledger, privacy, now| {
+            view(ledger, call, privacy, now)
+        })
     })
 }
 
-async fn show_operation(server: &Server, _: Caller, call: ShowOperation) -> Reply<ShowOperation> {
+async fn list_gpus(server: &Server, caller: Caller, call: ListGpus) -> Reply<ListGpus> {
+    let (nodes, privacy) = reading::select_nodes(server, caller, call.nodes).await?;
+    let gpus = reading::in_parts(server, &nodes, Vec::new(), move |ledger, part, all, now| {
+        for mut gpu in views::gpus(ledger, Some(part), now)? {
+            privacy.redact_gpu(&mut gpu);
+            all.push(gpu);
+        }
+        Ok(())
+    });
+    gpus.await
+}
+
+async fn list_nodes(server: &Server, caller: Caller, call: ListNodes) -> Reply<ListNodes> {
+    let (nodes, privacy) = reading::select_nodes(server, caller, call.nodes).await?;
+    let nodes = reading::in_parts(server, &nodes, Vec::new(), move |ledger, part, all, now| {
+        for mut node in views::nodes(ledger, Some(part), now)? {
+            if let Some(problem) = &mut node.problem {
+                privacy.redact_text(problem);
+            }
+            all.push(node);
+        }
+        Ok(())
+    });
+    nodes.await
+}
+
+fn group_status(
+    ledger: &Ledger,
+    call: GroupStatus,
+    privacy: Privacy,
+    _: Timestamp,
+) -> Result<Operation, Refusal> {
+    // The answer is the same whether or not there is such a job.
+    if privacy.hides_text(&call.group) {
+        let group = quote(&call.group);
+        return Err(Refusal(format!(
+            "none of your running jobs has the resource group {group}"
+        )));
+    }
+    let mut operation =
+        views::latest_operation(ledger, &call.group, call.operation_type.as_deref())?;
+    privacy.redact_operation(&mut operation);
+    Ok(operation)
+}
+
+async fn show_status(server: &Server, caller: Caller, _: ShowStatus) -> Reply<ShowStatus> {
+    let faults = server.auth.faults();
+    let status = reading::read(server, caller, |ledger, privacy, now| {
+        let mut status = views::status(ledger, now);
+        status.healthy &= faults.is_empty();
+        status.faults.extend(faults);
+        privacy.redact_status(&mut status);
+        Ok(status)
+    });
+    status.await
+}
+
+async fn list_events(
+    server: &'static Server,
+    caller: Caller,
+    call: ListEvents,
+) -> Reply<ListEvents> {
+    let confined = server.auth.confined_uid(caller);
+    let events = blocking(move || {
+        let mut events = server.history.events(call.since_ms, call.limit)?;
+        if let Some(uid) = confined {
+            let named = events.iter().flat_map(|event| jobs_named_in(&event.what));
+            let privacy = server.history.privacy_of(uid, named.collect())?;
+            for event in &mut events {
+                privacy.redact_event(event);
+            }
+        }
+        Ok(events)
+    });
+    events.await
+}
+
+async fn show_operation(
+    server: &Server,
+    caller: Caller,
+    call: ShowOperation,
+) -> Reply<ShowOperation> {
     let wait = Duration::from_millis(call.wait_ms).min(LONGEST_WAIT);
     request_log::note_wait(wait);
     let deadline = Instant::now() + wait;
-    let engine = &server.engine;
     loop {
         let id = call.id.clone();
-        let operation = engine.read(move |ledger, _| views::operation(ledger, &id).cloned());
-        let operation = operation.await??;
+        let operation = reading::read(server, caller, move |ledger, privacy, _| {
+            let mut operation = views::operation(ledger, &id)?.clone();
+            privacy.redact_operation(&mut operation);
+            Ok(operation)
+        });
+        let operation = operation.await?;
         if operation.completed || Instant::now() >= deadline {
             return Ok(operation);
         }

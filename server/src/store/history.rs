@@ -1,12 +1,14 @@
 //! Reads the history on connections of its own, so that a long query holds up no job.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use libpower::allocation::{NodeAllocation, Period};
 use libpower::job::JobName;
+use libpower::privacy::Privacy;
 use libpower::protocol::operation::Event;
 use libpower::run::{Run, RunFilter};
-use libpower::units::Timestamp;
+use libpower::units::{JobId, Timestamp};
 use libpower::usage::Label;
 use rusqlite::types::Value;
 use rusqlite::{Connection, OpenFlags, Params, params};
@@ -143,6 +145,21 @@ impl HistoryReader {
             limit.min(MOST_ROWS)
         ];
         select_runs(&database, &query, parameters)
+    }
+
+    /// For a user who may know only of their own jobs among these. An id that has come round again is
+    /// theirs only if all of its runs are.
+    pub fn privacy_of(&self, uid: u32, jobs: HashSet<JobId>) -> Result<Privacy, StoreError> {
+        let database = self.connect()?;
+        let mut own = HashSet::new();
+        for job in jobs {
+            let query = "SELECT json -> '$.job.uid' FROM runs WHERE job_id = ?1";
+            let owners: Vec<u32> = select(&database, query, [job.0])?;
+            if !owners.is_empty() && owners.iter().all(|owner| *owner == uid) {
+                own.insert(job);
+            }
+        }
+        Ok(Privacy::SeesOnly(own))
     }
 
     pub fn events(&self, since: Option<Timestamp>, limit: u32) -> Result<Vec<Event>, StoreError> {

@@ -6,11 +6,13 @@ mod dps_sweep;
 pub mod mig;
 mod reconcile;
 mod slurm_nodes;
+mod slurm_watch;
 mod upkeep;
 
 use crate::Server;
 
 pub fn start(server: &'static Server) {
+    slurm_watch::start(server);
     tokio::spawn(reconcile::run(server));
     tokio::spawn(config_watch::run(server));
     tokio::spawn(slurm_nodes::run(server));

@@ -86,10 +86,17 @@ async fn check(
     });
     let (snapshot, has_gpus) = before.await?;
     let needs_states = is_round && has_gpus;
-    let needs_queue = needs_states || snapshot.has_jobs();
+    let needs_queue = is_round || snapshot.has_jobs();
     let needs_power = is_round && snapshot.needs_node_power();
     let slurm = Slurm::new(&server.config.slurm, SLURM_TIME_LIMIT);
     let queue = query_if(needs_queue, &slurm, Slurm::queue).await;
+    match &queue {
+        Ok(Some(_)) => server.auth.cluster.set_blindness(None),
+        Err(error) if error.is_blind() => {
+            server.auth.cluster.set_blindness(Some(error.to_string()))
+        }
+        _ => {}
+    }
     let power = query_if(needs_power, &slurm, Slurm::node_power).await;
     let states = query_if(needs_states, &slurm, |slurm| slurm.node_states(None)).await;
 

@@ -5,8 +5,6 @@ mod files;
 pub mod gres;
 mod login;
 
-use std::time::Duration;
-
 use api::calls::web::{
     JobPage, JobRow, ListAccounts, ListBranches, ProfileName, SearchJobs, ShowViewer, Viewer,
 };
@@ -18,7 +16,7 @@ use libpower::profile::ProfileId;
 use tokio::sync::Semaphore;
 
 use crate::Server;
-use crate::auth::Caller;
+use crate::auth::{Caller, turns};
 use crate::blocking::{blocking, blocking_limited};
 use crate::routes::accounts;
 use crate::routes::call::{CallRoutes, Reply, Routes};
@@ -38,7 +36,7 @@ pub fn routes() -> Routes {
         .call(show_viewer)
         .call(charts::show_power)
         .call(charts::show_job_draw)
-        .call(|server, _, ListBranches {}| server.engine.read(views::web::branches))
+        .call(|server, _, ListBranches {}| turns::read(&server.engine, views::web::branches))
         .call(search_jobs)
         .call(gres::check)
         .call(list_accounts)
@@ -83,8 +81,8 @@ async fn search_jobs(
     })
 }
 
-async fn list_accounts(server: &Server, _: Caller, _: ListAccounts) -> Reply<ListAccounts> {
-    accounts::refresh(server, Duration::ZERO).await?;
+async fn list_accounts(server: &'static Server, _: Caller, _: ListAccounts) -> Reply<ListAccounts> {
+    accounts::refresh(server).await;
     let accounts = server.engine.read(|ledger, _| {
         let pools = views::pools(ledger);
         let bound = pools.iter().flat_map(|(_, pool)| &pool.accounts);

@@ -24,6 +24,12 @@ pub fn nodes(ledger: &Ledger, names: Option<&[String]>, now: Timestamp) -> Resul
         .collect())
 }
 
+/// The known ones among the named nodes, or all, in natural order.
+pub fn selected_nodes(ledger: &Ledger, names: Option<&[String]>) -> Result<Vec<String>> {
+    let nodes = ledger.cluster.nodes.select(names)?.into_iter();
+    Ok(nodes.map(|node| node.name.clone()).collect())
+}
+
 pub fn node_names(ledger: &Ledger) -> Vec<String> {
     let nodes = ledger.cluster.nodes.iter();
     nodes.map(|node| node.name.clone()).collect()

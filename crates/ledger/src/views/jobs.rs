@@ -1,10 +1,11 @@
 //! The running jobs, for reports and for the check against Slurm.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
 use libpower::allocation::NodeAllocation;
-use libpower::job::Queue;
+use libpower::job::{JobName, Queue};
+use libpower::privacy::Privacy;
 use libpower::run::GroupId;
 use libpower::units::{JobId, Timestamp};
 use libpower::usage::Usage;
@@ -14,6 +15,23 @@ use crate::Ledger;
 /// A running job's allocations, with telemetry that is newer than the history's.
 pub fn open_allocations(ledger: &Ledger, run: GroupId) -> impl Iterator<Item = &NodeAllocation> {
     ledger.cluster.jobs.allocations_of(run)
+}
+
+/// For a user who may know only of their own jobs.
+pub fn privacy_of(ledger: &Ledger, uid: u32) -> Privacy {
+    let mut own = HashSet::new();
+    for job in ledger
+        .cluster
+        .jobs
+        .iter()
+        .filter(|job| job.run.job.uid == uid)
+    {
+        own.insert(job.run.job.id);
+        if let Some(JobName::ArrayTask(whole, _) | JobName::HetPart(whole, _)) = job.run.alias {
+            own.insert(whole);
+        }
+    }
+    Privacy::SeesOnly(own)
 }
 
 /// Adds the part of a report that is not in the history yet.

@@ -24,15 +24,15 @@ use crate::{Ledger, Result};
 pub use desired::desired_state;
 pub use details::gpu_details;
 pub use domains::topology_view;
-pub use gpus::{counts_modules, gpus, installed_gpus, node_names, nodes};
+pub use gpus::{counts_modules, gpus, installed_gpus, node_names, nodes, selected_nodes};
 pub use groups::{groups, latest_operation, operation};
 pub use jobs::{
-    add_running_jobs, has_unfinished_ending, jobs_without_allocations, open_allocations,
+    add_running_jobs, has_unfinished_ending, jobs_without_allocations, open_allocations, privacy_of,
 };
 pub use mig_plan::mig_plan;
 pub use mig_progress::{is_partitioning, mig_change, mig_work, partitioned_nodes};
 pub use pools::pool_views;
-pub use search::find_gpus;
+pub use search::{GpuSearch, find_gpus, gpu_notices};
 pub use status::{broken_config, status, steering};
 
 pub fn topology(ledger: &Ledger) -> &Topology {

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use libpower::hostlist::fold;
 use libpower::pool::{DEFAULT_POOL, Pool};
+use libpower::privacy::Privacy;
 use libpower::profile::ProfileSet;
 use libpower::protocol::settings::PoolView;
 use libpower::units::Watts;
@@ -12,7 +13,7 @@ use crate::gpu_ref::gpus_of;
 use crate::{Ledger, Refusal, Result};
 
 /// One pool, or all.
-pub fn pool_views(ledger: &Ledger, only: Option<&str>) -> Result<Vec<PoolView>> {
+pub fn pool_views(ledger: &Ledger, only: Option<&str>, privacy: &Privacy) -> Result<Vec<PoolView>> {
     let pools = ledger.cluster.site.pools();
     if let Some(name) = only {
         pools.named(name).map_err(Refusal::of)?;
@@ -20,17 +21,18 @@ pub fn pool_views(ledger: &Ledger, only: Option<&str>) -> Result<Vec<PoolView>> 
     let chosen = pools
         .iter()
         .filter(|(name, _)| only.is_none_or(|only| only == *name));
-    let views = chosen.map(|(name, pool)| pool_view(ledger, name, pool));
+    let views = chosen.map(|(name, pool)| pool_view(ledger, name, pool, privacy));
     Ok(views.collect())
 }
 
-fn pool_view(ledger: &Ledger, name: &str, pool: &Pool) -> PoolView {
+fn pool_view(ledger: &Ledger, name: &str, pool: &Pool, privacy: &Privacy) -> PoolView {
+    let jobs = ledger.cluster.jobs.in_pool(name);
     let mut view = PoolView {
         name: name.to_owned(),
         is_cluster_default: name == DEFAULT_POOL,
         budget_w: pool.budget,
         limit_w: limits_in_pool(ledger, name),
-        running_jobs: ledger.cluster.jobs.in_pool(name).count(),
+        running_jobs: jobs.filter(|job| !privacy.hides(job.run.job.id)).count(),
         nodes: pool.nodes.as_ref().map(fold),
         priority: pool.priority,
         default_bundle: pool.rules.default_bundle.clone(),

@@ -3,39 +3,48 @@
 use std::ops::Range;
 
 use libpower::hostlist::{Hostlist, fold};
+use libpower::privacy::Privacy;
 use libpower::protocol::gpu_filter::{GpuFilter, Occupancy};
 use libpower::protocol::gpus::GpuPage;
 use libpower::protocol::obstacle::Obstacle;
-use libpower::units::Timestamp;
+use libpower::units::{JobId, Timestamp};
 
 use super::gpus::gpu_view;
+use crate::Ledger;
 use crate::gpu_ref::{GpuRef, gpus_of};
-use crate::nodes::NodeEntry;
 use crate::occupancy::{occupancy_of, trouble_of};
-use crate::{Ledger, Result};
 
 /// A few digits or letters are part of most UUIDs, so a shorter word is not looked for in them.
 const SHORTEST_PART_OF_UUID: usize = 8;
 
-/// The GPUs come in the natural order of their nodes. Only those at the positions in `shown` get a full view.
+pub struct GpuSearch {
+    pub filter: GpuFilter,
+    /// Only the GPUs at these positions get a full view.
+    pub shown: Range<usize>,
+    pub with_node_names: bool,
+    pub privacy: Privacy,
+}
+
+/// Adds the GPUs of some nodes to the page, so that a large site can be searched in parts.
 pub fn find_gpus(
     ledger: &Ledger,
-    filter: &GpuFilter,
-    shown: Range<usize>,
-    with_node_names: bool,
+    search: &GpuSearch,
+    nodes: &[String],
+    page: &mut GpuPage,
     now: Timestamp,
-) -> Result<GpuPage> {
-    let search = filter.search.to_lowercase();
-    let (lists, words): (Vec<&str>, Vec<&str>) = search
+) {
+    let GpuSearch {
+        filter,
+        shown,
+        privacy,
+        ..
+    } = search;
+    let text = filter.search.to_lowercase();
+    let (lists, words): (Vec<&str>, Vec<&str>) = text
         .split_whitespace()
         .partition(|word| word.contains(['[', ',']));
     let lists = Vec::from_iter(lists.into_iter().map(Hostlist::parse));
-    let nodes = ledger.cluster.nodes.select(filter.nodes.as_deref())?;
-    let mut page = GpuPage {
-        notices: notices_about(ledger, &nodes, now),
-        ..GpuPage::default()
-    };
-    for node in nodes {
+    for node in ledger.cluster.nodes.among(nodes) {
         if !lists.iter().all(|list| {
             list.as_ref()
                 .is_ok_and(|list| list.contains(&node.name.to_lowercase()))
@@ -47,28 +56,31 @@ pub fn find_gpus(
             let model = &gpu.entry.info.model;
             let occupancy = occupancy_of(ledger, gpu, now);
             if filter.accepts(model, occupancy)
-                && words.iter().all(|word| matches_word(gpu, occupancy, word))
+                && words
+                    .iter()
+                    .all(|word| matches_word(gpu, occupancy, word, privacy))
             {
                 if shown.contains(&(page.summary.gpus.total as usize)) {
-                    page.gpus.push(gpu_view(ledger, gpu, now));
+                    let mut view = gpu_view(ledger, gpu, now);
+                    privacy.redact_gpu(&mut view);
+                    page.gpus.push(view);
                 }
                 page.summary.add(model, occupancy);
             }
         }
         if page.summary.gpus.total > found_before {
             page.nodes += 1;
-            if with_node_names {
+            if search.with_node_names {
                 page.node_names.push(node.name.clone());
             }
         }
     }
-    Ok(page)
 }
 
 /// Each kind of trouble once, behind the nodes that have it.
-fn notices_about(ledger: &Ledger, nodes: &[&NodeEntry], now: Timestamp) -> Vec<String> {
+pub fn gpu_notices(ledger: &Ledger, nodes: &[String], now: Timestamp) -> Vec<String> {
     let mut troubles: Vec<(Obstacle, Vec<&str>)> = Vec::new();
-    for node in nodes {
+    for node in ledger.cluster.nodes.among(nodes) {
         let Some(trouble) = trouble_of(ledger, node, now) else {
             continue;
         };
@@ -84,7 +96,7 @@ fn notices_about(ledger: &Ledger, nodes: &[&NodeEntry], now: Timestamp) -> Vec<S
 }
 
 /// `word` is in lower case.
-fn matches_word(gpu: GpuRef, occupancy: Occupancy, word: &str) -> bool {
+fn matches_word(gpu: GpuRef, occupancy: Occupancy, word: &str, privacy: &Privacy) -> bool {
     let GpuRef { node, entry, .. } = gpu;
     let info = &entry.info;
     if let Some((name, index)) = word.split_once(':') {
@@ -98,11 +110,15 @@ fn matches_word(gpu: GpuRef, occupancy: Occupancy, word: &str) -> bool {
         || contains(&info.model, word)
         || word == occupancy.state.name()
         || word.len() >= SHORTEST_PART_OF_UUID && uuids.any(|uuid| contains(uuid, word))
-        || word
-            .parse()
-            .is_ok_and(|id: u32| gpu.allocations().any(|it| it.job.id.0 == id))
-        || gpu.group_name().is_some_and(|group| contains(group, word))
-        || !profiles.is_empty() && contains(&profiles.to_string(), &word.replace('-', "_"))
+        || word.parse().is_ok_and(|id| {
+            !privacy.hides(JobId(id)) && gpu.allocations().any(|it| it.job.id.0 == id)
+        })
+        || gpu
+            .group_name()
+            .is_some_and(|group| contains(group, word) && !privacy.hides_text(group))
+        || !profiles.is_empty()
+            && !gpu.allocations().any(|it| privacy.hides(it.job.id))
+            && contains(&profiles.to_string(), &word.replace('-', "_"))
 }
 
 /// Ignores the text's letter case, and allocates no memory. `word` is in lower case, and not empty.

@@ -4,6 +4,7 @@ mod allocation;
 mod job;
 mod node_power;
 mod nodes;
+mod sight;
 mod time_limit;
 mod unknown_jobs;
 
@@ -23,6 +24,7 @@ pub use allocation::{AllocatedGres, parse as parse_allocation};
 pub use job::{ShownJob, parse as parse_shown_job};
 pub use node_power::parse as parse_node_power;
 pub use nodes::{NodeState, PlacedJob, parse_node_states, parse_placed_jobs};
+pub use sight::ClusterSettings;
 pub use time_limit::output_within;
 pub use unknown_jobs::UnknownJobs;
 
@@ -47,6 +49,27 @@ pub enum SlurmError {
     Failed { command: String, message: String },
     #[error("cannot understand Slurm's answer: {0}")]
     Unexpected(String),
+    #[error(
+        "PrivateData=jobs in slurm.conf hides other users' jobs from {user}'s squeue. Run \
+         gpupowerd as root or SlurmUser, or make that account an operator with `sacctmgr modify \
+         user {user} set AdminLevel=Operator`"
+    )]
+    PrivateJobs { user: String },
+    #[error(
+        "squeue lists no job, although sinfo shows nodes that are allocated. Check PrivateData in \
+         slurm.conf, and that slurm.bin_dir in gpupower.toml holds Slurm's own squeue"
+    )]
+    HiddenJobs,
+}
+
+impl SlurmError {
+    /// Whether squeue answers, but cannot see every job.
+    pub fn is_blind(&self) -> bool {
+        matches!(
+            self,
+            SlurmError::PrivateJobs { .. } | SlurmError::HiddenJobs
+        )
+    }
 }
 
 /// Runs the commands of one cluster.
@@ -133,7 +156,9 @@ impl Slurm {
     }
 
     fn squeue(&self, arguments: &[&str]) -> Result<String, SlurmError> {
-        self.run("squeue", &[&["--all", "--noheader"], arguments].concat())
+        // In a federation, another cluster's jobs may have nodes of the same names.
+        let common = ["--all", "--local", "--noheader"];
+        self.run("squeue", &[&common, arguments].concat())
     }
 
     /// squeue's rows for a job in any state. An array or a heterogeneous job has several.
@@ -141,8 +166,23 @@ impl Slurm {
         self.squeue(&["--states=all", format, "--jobs", &job.to_string()])
     }
 
-    /// Every job that is running, suspended or completing.
+    /// Every job that is running, suspended or completing. An answer that may lack some is an error.
     pub fn queue(&self) -> Result<Queue, SlurmError> {
+        // PrivateData may change at any moment, so it is looked at both before and after.
+        self.check_privilege()?;
+        let mut queue = self.listed_jobs()?;
+        if queue.0.is_empty() && self.shows_busy_nodes() {
+            // A job may have started between the two questions, and even have ended again.
+            queue = self.listed_jobs()?;
+            if queue.0.is_empty() && self.shows_busy_nodes() {
+                return Err(SlurmError::HiddenJobs);
+            }
+        }
+        self.check_privilege()?;
+        Ok(queue)
+    }
+
+    fn listed_jobs(&self) -> Result<Queue, SlurmError> {
         parse_queue(&self.squeue(&["--format=%A|%T|%N"])?)
     }
 

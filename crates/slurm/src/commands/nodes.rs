@@ -29,6 +29,10 @@ impl NodeState {
         self.is("down")
     }
 
+    pub fn is_busy(&self) -> bool {
+        self.is("allocated") || self.is("mixed")
+    }
+
     /// Whether the node already takes no jobs. Its reason must then not be overwritten.
     pub fn is_closed(&self) -> bool {
         self.is_down() || self.is("drain") || self.is("fail")
@@ -98,6 +102,7 @@ impl Slurm {
         let only = only_on.map(|node| format!("--nodelist={node}"));
         let mut arguments = vec![states, "--format=%A|%T|%u|%N"];
         arguments.extend(only.as_deref());
+        self.check_privilege()?;
         parse_placed_jobs(&self.squeue(&arguments)?)
     }
 

@@ -5,11 +5,13 @@ mod series;
 mod text;
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use axum::extract::{ConnectInfo, State};
 use axum::http::{HeaderMap, Uri, header};
 use axum::response::IntoResponse;
 use ledger::views;
+use libpower::profile::ProfileSet;
 use libpower::text::quote;
 use tokio::sync::Mutex;
 
@@ -23,7 +25,7 @@ pub use hook_times::HookTimes;
 /// The ledger is read in parts, so that it serves jobs and reports in between.
 const NODES_PER_PART: usize = 2048;
 
-/// One scrape at a time, so that many cannot take the threads that check credentials.
+/// One scrape at a time, so that many cannot fill the ledger's queue.
 static SCRAPING: Mutex<()> = Mutex::const_new(());
 
 pub async fn scrape(
@@ -33,6 +35,8 @@ pub async fn scrape(
     headers: HeaderMap,
 ) -> Result<impl IntoResponse, ApiError> {
     server.auth.may_read_metrics(peer, &headers)?;
+    let hides_jobs = server.auth.cluster.has_private_jobs()
+        && server.auth.may_read_all_metrics(&headers).is_err();
     let per_gpu = match uri.query().unwrap_or_default() {
         "" | "per_gpu=true" => true,
         "per_gpu=false" => false,
@@ -46,7 +50,10 @@ pub async fn scrape(
     // A task of its own keeps the lock until the work is done, even if the client hangs up.
     let work = tokio::spawn(async move {
         let _guard = guard;
-        page(server, per_gpu).await
+        let (page, pause) = page(server, per_gpu, hides_jobs).await?;
+        // Anyone on this machine may scrape, and must leave the ledger time for the hooks.
+        tokio::time::sleep(pause).await;
+        Ok::<_, ApiError>(page)
     });
     let page = work
         .await
@@ -54,12 +61,17 @@ pub async fn scrape(
     Ok(([(header::CONTENT_TYPE, text::CONTENT_TYPE)], page.0))
 }
 
-async fn page(server: &'static Server, per_gpu: bool) -> Result<Page, ApiError> {
+/// Also gives the longest time for which it kept the ledger from other work.
+async fn page(
+    server: &'static Server,
+    per_gpu: bool,
+    hides_jobs: bool,
+) -> Result<(Page, Duration), ApiError> {
     let cluster = server.engine.read_timed(|ledger, now| {
         let view = views::metrics::cluster(ledger, now);
         (view, views::node_count(ledger))
     });
-    let ((view, node_count), mut longest_pause) = cluster.await?;
+    let ((mut view, node_count), mut longest_pause) = cluster.await?;
     let mut nodes = Vec::new();
     if per_gpu {
         for first in (0..node_count).step_by(NODES_PER_PART) {
@@ -71,7 +83,14 @@ async fn page(server: &'static Server, per_gpu: bool) -> Result<Page, ApiError> 
             longest_pause = longest_pause.max(pause);
         }
     }
+    view.faults.extend(server.auth.faults());
     let page = blocking(move || {
+        if hides_jobs {
+            view.profiled_jobs.clear();
+            for gpu in nodes.iter_mut().flat_map(|node| &mut node.gpus) {
+                gpu.profiles = ProfileSet::default();
+            }
+        }
         let mut page = Page::default();
         series::cluster(&mut page, &view);
         lock(&server.hook_times).write(&mut page);
@@ -83,5 +102,5 @@ async fn page(server: &'static Server, per_gpu: bool) -> Result<Page, ApiError> 
         }
         page
     });
-    Ok(page.await)
+    Ok((page.await, longest_pause))
 }

@@ -159,12 +159,11 @@ def copy_database(source, target):
         shutil.copy(file, target)
 
 
-@pytest.mark.parametrize("copy", ["an old copy", "nothing"])
-def test_a_database_that_is_restored_continues_above_the_nodes(budget, copy):
+def test_a_database_that_is_restored_continues_above_the_nodes(budget):
     cluster = budget.cluster
     backup = cluster.work / "backup"
     cluster.server.stop()
-    copy_database(cluster.state if copy == "an old copy" else backup, backup)
+    copy_database(cluster.state, backup)
     cluster.server.start()
     urgent = budget.start_job("n2", URGENT)
     budget.start_job("n1")

@@ -160,9 +160,15 @@ def test_a_shared_gpu_counts_once_also_without_a_server(start_cluster):
 
 
 def test_retention_deletes_what_has_ended_and_nothing_that_runs(start_cluster):
-    cluster = start_cluster(nodes=uniform_nodes(1), gpupower_toml='[history]\nretention = "1s"')
+    cluster = start_cluster(nodes=uniform_nodes(1), gpupower_toml='[history]\nretention = "1d"')
     running = cluster.start_job("--gres=gpu:1")
     run_job(cluster, "--gres=gpu:1", user="bob")
+    cluster.server.stop()
+    with closing(sqlite3.connect(cluster.state / "gpupowerd.db")) as database, database:
+        for table in ("runs", "holds"):
+            earlier = "started_ms = started_ms - :ms, ended_ms = ended_ms - :ms"
+            database.execute(f"UPDATE {table} SET {earlier}", {"ms": 2 * 86_400_000})
+    cluster.server.start()
     wait_until(lambda: list(rows(cluster, "user")) == ["alice"], "bob's job to be deleted")
     assert [job["job_id"] for job in cluster.gpupower("jobs")["jobs"]] == [running]
     assert "history.retention" in cluster.run("gpupower", "report").stdout

@@ -25,7 +25,7 @@ REPORT_TARGET_S = 2.0
 
 def fill(cluster: Cluster, jobs: int) -> None:
     cluster.server.stop()
-    for file in cluster.state.glob("gpupowerd.db*"):
+    for file in cluster.state.glob("gpupowerd.*"):
         file.unlink()
     edges_ms = [str(int(edge.timestamp() * 1000)) for edge in EDGES]
     subprocess.run(

@@ -9,7 +9,7 @@ use libpower::protocol::groups::GroupSpec;
 use libpower::protocol::sync::{Generation, GpuState, Mode};
 use libpower::request::Request;
 use libpower::run::{GroupId, Run};
-use libpower::units::{GpuIndex, Timestamp, Watts};
+use libpower::units::{GpuIndex, JobId, Timestamp, Watts};
 use serde::{Deserialize, Serialize};
 
 use crate::Ledger;
@@ -29,6 +29,8 @@ pub struct Stored {
     pub is_restored: bool,
     /// The newest generation of any node.
     pub newest_generation: Generation,
+    /// The database was still in use at this time. It may be some seconds early.
+    pub last_in_use: Timestamp,
     pub site: SiteRow,
     pub nodes: Vec<NodeRow>,
     pub groups: Vec<GroupRow>,
@@ -67,6 +69,8 @@ pub struct NodeRow {
     #[serde(rename = "holds")]
     allocations: Vec<OpenAllocation>,
     released: Vec<AllocationId>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    missed: Vec<(JobId, AllocationId)>,
     problem: Option<String>,
     last_report: Option<Timestamp>,
     mig: NodeMig,
@@ -143,6 +147,7 @@ pub fn node(ledger: &Ledger, index: NodeIndex) -> NodeRow {
         gpus: gpus.collect(),
         allocations: jobs.open.clone(),
         released: jobs.released.clone(),
+        missed: jobs.missed.clone(),
         problem: node.problem,
         last_report: node.last_report,
         mig: ledger.partitioning.on(index).clone(),
@@ -199,7 +204,7 @@ pub fn load(stored: Stored, policy: Policy, timing: Timing, now: Timestamp) -> L
         config_error: None,
     };
     for row in stored.nodes {
-        load_node(&mut ledger, row);
+        load_node(&mut ledger, row, stored.last_in_use);
     }
     for row in stored.groups {
         load_group(&mut ledger.cluster, row);
@@ -208,10 +213,11 @@ pub fn load(stored: Stored, policy: Policy, timing: Timing, now: Timestamp) -> L
     ledger
 }
 
-fn load_node(ledger: &mut Ledger, row: NodeRow) {
+fn load_node(ledger: &mut Ledger, row: NodeRow, last_in_use: Timestamp) {
     let mut jobs = NodeJobs {
         open: row.allocations,
         released: row.released,
+        missed: row.missed,
         ..NodeJobs::default()
     };
     let mut gated_gpus = Vec::new();
@@ -255,7 +261,7 @@ fn load_node(ledger: &mut Ledger, row: NodeRow) {
         .plan
         .replace_gpus(node, &vec![None; gated_gpus.len()]);
     ledger.gate.load_node(node, row.generation, gated_gpus);
-    ledger.cluster.jobs.load_node(node, jobs);
+    ledger.cluster.jobs.load_node(node, jobs, last_in_use);
     ledger.partitioning.load_node(node, row.mig);
 }
 

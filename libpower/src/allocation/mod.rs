@@ -119,7 +119,9 @@ impl EndedBy {
                 Some("the job's Epilog was lost, so its figures run until Slurm showed it gone")
             }
             EndedBy::Reboot => Some("the node rebooted during the job"),
-            EndedBy::LostRecord => Some("the node has no final record of the job"),
+            EndedBy::LostRecord => Some(
+                "the record is partial: there is no final record of the job from the node, so it ends where it was last known",
+            ),
         }
     }
 }
@@ -227,6 +229,10 @@ impl NodeAllocation {
 
     pub fn ended_by(&self) -> Option<EndedBy> {
         self.ending.map(|ending| ending.by)
+    }
+
+    pub fn is_partial(&self) -> bool {
+        self.adopted || self.ended_by() == Some(EndedBy::LostRecord)
     }
 
     pub fn is_open(&self) -> bool {

@@ -50,7 +50,7 @@ pub struct RunReport {
     /// Absent on a cluster without DPS.
     pub dps: Option<DpsOutcome>,
     pub starved: bool,
-    /// A node's Prolog was lost, so the record lacks the job's start there.
+    /// The record lacks the job's start on a node, whose Prolog was lost, or its end.
     pub partial: bool,
     /// Absent unless every GPU's energy is known.
     pub energy_j: Option<f64>,
@@ -156,7 +156,7 @@ impl RunReport {
             pool: run.pool,
             bundle: run.bundle,
             priority: run.priority,
-            partial: allocations.iter().any(|allocation| allocation.adopted),
+            partial: allocations.iter().any(NodeAllocation::is_partial),
             starved: gpus.iter().any(|gpu| gpu.starved),
             energy_j: if every_gpu_known {
                 gpus.iter().map(|gpu| gpu.energy_j).sum()

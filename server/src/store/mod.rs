@@ -166,6 +166,11 @@ impl Store {
         Ok(Stored {
             newest_generation: self.get("newest_generation")?.unwrap_or_default(),
             is_restored: self.is_restored()?,
+            last_in_use: self.database.query_row(
+                "SELECT coalesce(max(until_ms), 0) FROM idle",
+                [],
+                |row| time_at(row, 0),
+            )?,
             site: self.get("site")?.unwrap_or_default(),
             last_group_id: self.get("last_group_id")?.unwrap_or_default(),
             nodes: select(&self.database, "SELECT json FROM nodes ORDER BY name", [])?,

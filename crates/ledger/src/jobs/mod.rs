@@ -111,7 +111,12 @@ impl Jobs {
             .filter(|(_, policy)| **policy != JobPolicy::default())
     }
 
-    pub fn load_node(&mut self, node: NodeIndex, jobs: NodeJobs) {
+    /// `last_stored` is the last time at which the database is known to have been in use.
+    pub fn load_node(&mut self, node: NodeIndex, mut jobs: NodeJobs, last_stored: Timestamp) {
+        for open in jobs.open.iter_mut().filter(|it| it.last_known.is_none()) {
+            open.last_known = Some(last_stored.max(last_sign_of(&open.allocation)));
+            self.changes.push(Change::DeferredNodeRow(node));
+        }
         self.nodes[node] = jobs;
     }
 
@@ -245,6 +250,7 @@ impl Jobs {
         self.nodes[node].open.push(OpenAllocation {
             allocation,
             group: id,
+            last_known: None,
         });
         self.changes.push(Change::Demands(node));
         self.recount(id, node, now);
@@ -256,6 +262,9 @@ impl Jobs {
         let Some(at) = open.iter().position(|open| open.allocation.id == new.id) else {
             return;
         };
+        if open[at].last_known.take().is_some() {
+            self.changes.push(Change::DeferredNodeRow(node));
+        }
         let group = open[at].group;
         let old = &mut open[at].allocation;
         new.move_to(old.started);
@@ -276,8 +285,33 @@ impl Jobs {
     }
 
     /// Stores the final figures of an allocation whose group may be gone.
-    pub fn amend_history(&mut self, id: GroupId, allocation: NodeAllocation) {
-        self.history.push(HistoryEntry::Allocation(id, allocation));
+    pub fn amend_history(&mut self, mut run: Run, node: NodeIndex, mut allocation: NodeAllocation) {
+        let missed = &mut self.nodes[node].missed;
+        if let Some(at) = missed.iter().position(|(_, id)| *id == allocation.id) {
+            missed.remove(at);
+            self.changes.push(Change::DeferredNodeRow(node));
+            let notice = "the job ended while gpupowerd was down or after its backup, so the timeline may lack changes";
+            allocation.add_notice(notice.to_owned());
+        }
+        let ended = allocation.ending.map(|ending| ending.at);
+        self.history
+            .push(HistoryEntry::Allocation(run.id, allocation));
+        // The ledger may have ended it too early.
+        if self.groups.contains_key(&run.id)
+            && let Some(job) = self.get_mut(run.id)
+        {
+            job.last_release = job.last_release.max(ended);
+        } else if run.ended.is_some() && run.ended < ended {
+            run.ended = ended;
+            self.history.push(HistoryEntry::Run(run));
+        }
+    }
+
+    /// Stops asking the node for final figures, once it has had the question.
+    pub fn forget_missed(&mut self, node: NodeIndex) {
+        if !std::mem::take(&mut self.nodes[node].missed).is_empty() {
+            self.changes.push(Change::DeferredNodeRow(node));
+        }
     }
 
     /// Ends allocations without the node's word. Its final figures, if they come, replace these.
@@ -297,9 +331,17 @@ impl Jobs {
         for OpenAllocation {
             mut allocation,
             group,
+            last_known,
         } in ended
         {
-            end_without_counters(&mut allocation, by, now);
+            if let Some(last_known) = last_known {
+                end_without_counters(&mut allocation, EndedBy::LostRecord, last_known.min(now));
+                let missed = (allocation.job.id, allocation.id.clone());
+                self.nodes[node].missed.push(missed);
+                self.changes.push(Change::DesiredState(node));
+            } else {
+                end_without_counters(&mut allocation, by, now);
+            }
             if by != EndedBy::LostRecord {
                 self.release(node, allocation.id.clone());
             }
@@ -394,6 +436,15 @@ pub fn end_without_counters(allocation: &mut NodeAllocation, by: EndedBy, now: T
     for gpu in &mut allocation.gpus {
         gpu.meter.interrupt(Gap::Missing);
     }
+}
+
+fn last_sign_of(allocation: &NodeAllocation) -> Timestamp {
+    let mut last = allocation.started;
+    for gpu in &allocation.gpus {
+        last = last.max(gpu.meter.last_read());
+        last = last.max(gpu.latest().map_or(last, |period| period.from));
+    }
+    last
 }
 
 fn asks_the_same(old: &NodeAllocation, new: &NodeAllocation) -> bool {

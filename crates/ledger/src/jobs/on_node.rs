@@ -2,7 +2,7 @@
 
 use libpower::allocation::{AllocationId, NodeAllocation};
 use libpower::run::GroupId;
-use libpower::units::JobId;
+use libpower::units::{JobId, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::nodes::NodeEntry;
@@ -12,6 +12,9 @@ pub struct OpenAllocation {
     #[serde(rename = "hold")]
     pub allocation: NodeAllocation,
     pub group: GroupId,
+    /// Present from a start of the server until the node reports the allocation: when it was last known to run.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_known: Option<Timestamp>,
 }
 
 #[derive(Debug, Default)]
@@ -19,6 +22,8 @@ pub struct NodeJobs {
     pub open: Vec<OpenAllocation>,
     /// Allocations that the ledger has ended and the node has not.
     pub released: Vec<AllocationId>,
+    /// Allocations that ended while this database was not in use. The node may still have their final figures.
+    pub missed: Vec<(JobId, AllocationId)>,
     /// The UUIDs of the GPUs that Slurm has given to a run whose Prolog has not reported yet.
     pub reservations: Vec<(String, GroupId)>,
     /// The jobs that Slurm runs on the node's GPUs without an allocation.

@@ -17,10 +17,12 @@ use crate::node_index::NodeIndex;
 const LEAST_SKEW_MS: u64 = 1000;
 
 /// Takes a node's newest report. An allocation that the ledger has open and the report lacks is lost.
+/// `is_up_to_date` says that the node has had its latest desired state.
 pub fn take_all<E>(
     ledger: &mut Ledger,
     node: NodeIndex,
     report: NodeReport,
+    is_up_to_date: bool,
     now: Timestamp,
     look_up: impl FnMut(&NodeAllocation) -> Result<HistoryLookup, E>,
 ) -> Result<(), E> {
@@ -28,6 +30,9 @@ pub fn take_all<E>(
     let open = Vec::from_iter(open.map(|allocation| allocation.id.clone()));
     take_each(ledger, node, report, now, look_up)?;
     let jobs = &mut ledger.cluster.jobs;
+    if is_up_to_date {
+        jobs.forget_missed(node);
+    }
     jobs.end_unseen(node, EndedBy::LostRecord, now, |allocation| {
         !open.contains(&allocation.id)
     });
@@ -102,11 +107,13 @@ fn take_new(
             allocation.move_to(started);
             if !allocation.is_open() {
                 if allocation.replaces(ended_by) {
-                    jobs.amend_history(run.id, allocation);
+                    jobs.amend_history(*run, node, allocation);
                 }
                 return;
             }
-            if !matches!(ended_by, None | Some(EndedBy::LostRecord)) {
+            if !matches!(ended_by, None | Some(EndedBy::LostRecord))
+                || jobs.on(node).released.contains(&allocation.id)
+            {
                 return jobs.release(node, allocation.id);
             }
             // The ledger had given the allocation up for lost, and here it is.

@@ -31,8 +31,9 @@ pub fn take<E>(
         ledger.gate.take_overtaken_readings(node, &report.gpus);
         return allocations::take_overtaken(ledger, index, report, now, look_up);
     }
+    let is_up_to_date = report.generation == ledger.gate.generation(index);
     take_gpus(ledger, index, &mut report, now);
-    allocations::take_all(ledger, index, report, now, look_up)
+    allocations::take_all(ledger, index, report, is_up_to_date, now, look_up)
 }
 
 fn take_gpus(ledger: &mut Ledger, node: NodeIndex, report: &mut NodeReport, now: Timestamp) {

@@ -240,6 +240,8 @@ fn go_back(state: &mut EngineState, error: &StoreError, config: &Config) {
     // reloaded ledger, as if the database had been restored from a backup.
     state.watchers.clear();
     state.ledger = load(&state.store, config, &state.clock).unwrap_or_else(|error| exit(error));
+    let failure = Observation::StoreError(Some(error.to_string()));
+    state.ledger.observe(failure, now());
 }
 
 fn run_batch(
@@ -269,7 +271,9 @@ fn run_batch(
         effects = state.ledger.take_effects();
     }
     store_history(&state.store, std::mem::take(&mut effects.history))?;
-    state.store.commit(&effects)?;
+    if state.store.commit(&effects)? {
+        state.ledger.observe(Observation::StoreError(None), now());
+    }
 
     for (node, generation) in effects.reissued {
         let Some(watchers) = state.watchers.get_mut(&node) else {

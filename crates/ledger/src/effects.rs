@@ -46,9 +46,19 @@ pub struct Unsaved {
     groups: BTreeSet<GroupId>,
     needs_fsync: bool,
     reissued: BTreeSet<NodeIndex>,
+    store_error: Option<String>,
 }
 
 impl Unsaved {
+    /// Why the last effects could not be stored.
+    pub fn store_error(&self) -> Option<&str> {
+        self.store_error.as_deref()
+    }
+
+    pub fn set_store_error(&mut self, error: Option<String>) {
+        self.store_error = error;
+    }
+
     pub fn add_event(&mut self, at_ms: Timestamp, who: &str, what: String) {
         let who = who.to_owned();
         self.events.push(Event { at_ms, who, what });

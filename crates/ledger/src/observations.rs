@@ -33,6 +33,8 @@ pub enum Observation<'a> {
     AccountTree(AccountTree),
     /// How the server's config file is broken or differs from what is in force, if it does.
     ConfigError(Option<String>),
+    /// Why the effects cannot be stored, or that they can be again.
+    StoreError(Option<String>),
     /// The jobs that Slurm showed once the nodes of a MIG change were drained, or why that failed.
     DrainedForMig(Result<Vec<SlurmJob>, String>),
     /// How undoing that drain went. After a failure it is to be tried again.
@@ -110,6 +112,7 @@ pub fn take(ledger: &mut Ledger, observation: Observation, now: Timestamp) {
         }
         Observation::AccountTree(tree) => cluster.site.set_account_tree(tree),
         Observation::ConfigError(error) => ledger.config_error = error,
+        Observation::StoreError(error) => ledger.unsaved.set_store_error(error),
         Observation::DrainedForMig(jobs) => mig::after_drain(ledger, jobs, now),
         Observation::ResumedAfterMig(result) => mig::after_resume(ledger, result, now),
     }

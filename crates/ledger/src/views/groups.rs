@@ -101,7 +101,13 @@ fn belongs_to(gpu: &GpuRef, id: GroupId) -> bool {
 }
 
 pub fn operation<'a>(ledger: &'a Ledger, id: &OperationId) -> Result<&'a Operation> {
-    ledger.operations.known(id)
+    let operation = ledger.operations.known(id)?;
+    if !operation.completed
+        && let Some(error) = ledger.unsaved.store_error()
+    {
+        refuse!("the operation goes on once gpupowerd can store again: {error}");
+    }
+    Ok(operation)
 }
 
 /// A group's latest operation, of one type or of any.

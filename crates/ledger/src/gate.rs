@@ -122,6 +122,10 @@ pub struct Gate {
     nodes: PerNode<GateNode>,
     newest_generation: Generation,
     warming_up_until: Option<Timestamp>,
+    /// When the server started, for as long as agents that it knows are still on their way back.
+    starting_since: Option<Timestamp>,
+    /// No deadline is missed before this, because acknowledgements queue behind all those first reports.
+    deadlines_count_from: Timestamp,
     raises_paused_until: Option<Timestamp>,
     next_deadline: Option<Timestamp>,
     /// Something has changed that may allow or call for other grants.
@@ -134,6 +138,7 @@ impl Gate {
         Gate {
             newest_generation,
             warming_up_until: Some(now + START_UP_GRACE),
+            starting_since: Some(now),
             is_stale: true,
             ..Gate::default()
         }
@@ -198,6 +203,7 @@ impl Gate {
 
     /// Grants the plan's lowerings, and those of its raises that fit, the most important first.
     pub fn issue_grants(&mut self, cluster: &Cluster, plan: &impl Planner, now: Timestamp) {
+        self.allow_for_start(cluster, now);
         if !std::mem::take(&mut self.is_stale) {
             return;
         }
@@ -241,6 +247,19 @@ impl Gate {
                 self.grant(slot, Some(level), Reason::Blocked, now);
             }
             self.time_lowering(slot, wanted.has_deadline, deadline);
+        }
+    }
+
+    fn allow_for_start(&mut self, cluster: &Cluster, now: Timestamp) {
+        let Some(since) = self.starting_since else {
+            return;
+        };
+        if now.since(since) >= cluster.timing.silent_after
+            || cluster.nodes.have_all_agents_reported()
+        {
+            self.starting_since = None;
+        } else {
+            self.deadlines_count_from = now + cluster.timing.lower_deadline;
         }
     }
 
@@ -493,7 +512,9 @@ impl Gate {
             self.is_stale = true;
         }
         let mut overdue = Vec::new();
-        if self.next_deadline.is_some_and(|deadline| deadline <= now) {
+        if self.next_deadline.is_some_and(|deadline| deadline <= now)
+            && self.deadlines_count_from <= now
+        {
             self.is_stale = true;
             for node in nodes.iter() {
                 for entry in &mut self.nodes[node.index].gpus {

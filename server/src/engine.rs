@@ -241,7 +241,7 @@ fn go_back(state: &mut EngineState, error: &StoreError, config: &Config) {
     state.watchers.clear();
     state.ledger = load(&state.store, config, &state.clock).unwrap_or_else(|error| exit(error));
     let failure = Observation::StoreError(Some(error.to_string()));
-    state.ledger.observe(failure, now());
+    state.ledger.observe(failure, state.clock.now());
 }
 
 fn run_batch(
@@ -272,7 +272,9 @@ fn run_batch(
     }
     store_history(&state.store, std::mem::take(&mut effects.history))?;
     if state.store.commit(&effects)? {
-        state.ledger.observe(Observation::StoreError(None), now());
+        state
+            .ledger
+            .observe(Observation::StoreError(None), state.clock.now());
     }
 
     for (node, generation) in effects.reissued {

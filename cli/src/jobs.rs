@@ -49,8 +49,8 @@ pub struct JobsArgs {
     limit: u32,
 }
 
-pub fn show(source: &Source, args: JobArgs) -> Result<Outcome, Failure> {
-    let Some(report) = latest_run(source, args.id)? else {
+pub fn show(source: &Source, args: JobArgs, json: bool) -> Result<Outcome, Failure> {
+    let Some(report) = latest_run(source, args.id, !args.timeline && !json)? else {
         let mut job = format!("job {}", args.id);
         if !source.has_server() {
             job += " on this machine (there is no server, so ask on one of its nodes)";
@@ -79,8 +79,12 @@ pub fn show(source: &Source, args: JobArgs) -> Result<Outcome, Failure> {
 }
 
 /// Without the server, only Slurm knows of a run that DPS refused, or that ran on other machines.
-fn latest_run(source: &Source, job: JobName) -> Result<Option<RunReport>, Failure> {
-    let recorded = source.job(job);
+fn latest_run(
+    source: &Source,
+    job: JobName,
+    only_latest_period: bool,
+) -> Result<Option<RunReport>, Failure> {
+    let recorded = source.job(job, only_latest_period);
     if source.config.dps.is_some()
         && let Some(noted) = noted_run(source, job)
     {

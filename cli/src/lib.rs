@@ -9,6 +9,7 @@ mod config;
 mod display;
 mod doctor;
 mod domain;
+mod events;
 pub mod fit;
 mod gpus;
 mod gres;
@@ -98,7 +99,7 @@ enum Command {
     /// Show what is healthy, throttled, starved, silent or over its limit
     Status,
     /// List who changed what, and when
-    Events(site::EventsArgs),
+    Events(events::EventsArgs),
     /// Manage resource groups, as with dpsctl
     #[command(subcommand, visible_alias = "rg")]
     ResourceGroup(groups::GroupCommand),
@@ -147,7 +148,7 @@ enum Command {
 
 fn run(command: Command, config: Option<&Path>, json: bool) -> Result<Outcome, Failure> {
     match command {
-        Command::Job(args) => jobs::show(&Source::open(config)?, args),
+        Command::Job(args) => jobs::show(&Source::open(config)?, args, json),
         Command::Jobs(args) => jobs::search(&Source::open(config)?, args),
         Command::Report(args) => report::run(&Source::open(config)?, args, json),
         Command::Backup(args) => backup::run(&Source::open(config)?, args),
@@ -164,7 +165,7 @@ fn run(command: Command, config: Option<&Path>, json: bool) -> Result<Outcome, F
         Command::Profiles => profiles::run(&Source::open_anyway(config)?),
         Command::Config(command) => config::run(&Source::open_anyway(config)?, command),
         Command::Status => status::run(&Source::open_anyway(config)?),
-        Command::Events(args) => site::events(&Source::open_anyway(config)?, args),
+        Command::Events(args) => events::run(&Source::open_anyway(config)?, args),
         Command::Set(args) => set::set(&Source::open_anyway(config)?, args),
         Command::Unset(subject) => set::apply(&Source::open_anyway(config)?, subject, None),
         Command::Domain(command) => domain::run(&Source::open_anyway(config)?, command),

@@ -1,19 +1,15 @@
-//! Commands for running a site: `mode`, `restore`, `node` and `events`.
+//! Commands for running a site: `mode`, `restore` and `node`.
 
-use api::calls::{ForgetNodes, ListEvents, SetMode};
+use api::calls::{ForgetNodes, SetMode};
 use clap::{Args, Subcommand, ValueEnum};
-use libpower::protocol::operation::{Event, Operation, OperationStatus};
+use libpower::protocol::operation::{Operation, OperationStatus};
 use libpower::protocol::sync::Mode;
-use libpower::units::Timestamp;
-use serde_json::json;
 
-use crate::display::{local_time, printable};
 use crate::hook;
 use crate::operation::{self, perform};
 use crate::outcome::{Failure, Outcome};
 use crate::source::Source;
-use crate::table::{Column, table_of};
-use crate::values::{Hosts, hosts, past_time};
+use crate::values::{Hosts, hosts};
 
 #[derive(Clone, Copy, ValueEnum)]
 enum ModeName {
@@ -101,28 +97,4 @@ pub enum NodeCommand {
 pub fn node(source: &Source, command: NodeCommand) -> Result<Outcome, Failure> {
     let NodeCommand::Forget { nodes } = command;
     perform(source, &ForgetNodes { nodes: nodes.0 })
-}
-
-#[derive(Args)]
-pub struct EventsArgs {
-    /// Only events at or after this time: 2026-11-30, 2026-11-30T14:00, 14:00, or 2h ago as 2h
-    #[arg(long, value_name = "TIME", value_parser = past_time, allow_hyphen_values = true)]
-    since: Option<Timestamp>,
-    /// The most events to list, counting from the newest
-    #[arg(long, default_value_t = 100, value_name = "N")]
-    limit: u32,
-}
-
-pub fn events(source: &Source, args: EventsArgs) -> Result<Outcome, Failure> {
-    let events = source.call(&ListEvents {
-        since_ms: args.since,
-        limit: args.limit,
-    })?;
-    let columns: [Column<Event>; 3] = [
-        ("WHEN", |event| local_time(event.at_ms)),
-        ("WHO", |event| printable(&event.who)),
-        ("WHAT", |event| printable(&event.what)),
-    ];
-    let text = table_of(&events, columns);
-    Ok(Outcome::new(&json!({"events": events}), text))
 }

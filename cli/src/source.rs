@@ -27,6 +27,8 @@ const SERVER_TIME_LIMIT: Duration = Duration::from_secs(15);
 const RESTART_TIME: Duration = Duration::from_secs(30);
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
 const SLURM_TIME_LIMIT: Duration = Duration::from_secs(10);
+/// The most rows that one call asks for, so that it is answered within its time limit.
+pub const PAGE: u32 = 5000;
 
 impl From<ClientError> for Failure {
     fn from(error: ClientError) -> Failure {
@@ -239,10 +241,20 @@ impl Source {
 
     /// A job's latest run. While the server is down or has not heard of the job, this machine's
     /// files may have it.
-    pub fn job(&self, job: JobName) -> Result<Option<RunReport>, Failure> {
+    pub fn job(
+        &self,
+        job: JobName,
+        only_latest_period: bool,
+    ) -> Result<Option<RunReport>, Failure> {
         let mut outage = None;
         if let Some(client) = &self.client {
-            match client.call(&ShowJob { job }, SERVER_TIME_LIMIT) {
+            match client.call(
+                &ShowJob {
+                    job,
+                    only_latest_period,
+                },
+                SERVER_TIME_LIMIT,
+            ) {
                 Ok(Some(report)) => return Ok(Some(report)),
                 Ok(None) => {}
                 Err(refusal @ ClientError::Refused(_)) => return Err(refusal.into()),
@@ -264,16 +276,39 @@ impl Source {
             let recorded = nodes.iter().find_map(|files| files.job_named(job));
             if let Some(id) = recorded.or_else(|| self.slurm().resolve(job).ok()?) {
                 let alias = Some(job);
-                let report = self.job(JobName::Plain(id))?;
+                let report = self.job(JobName::Plain(id), only_latest_period)?;
                 return Ok(report.map(|report| RunReport { alias, ..report }));
             }
         }
         outage.map_or(Ok(None), |outage| Err(outage.into()))
     }
 
+    /// Each page goes on from the last one's oldest start, so that jobs which start meanwhile shift nothing.
+    fn jobs_in_pages(&self, filter: RunFilter, limit: u32) -> Result<Vec<RunReport>, Failure> {
+        let mut jobs: Vec<RunReport> = Vec::new();
+        loop {
+            let mut call = ListJobs {
+                filter: filter.clone(),
+                limit: PAGE.min(limit - jobs.len() as u32),
+                offset: 0,
+            };
+            if let Some(oldest) = jobs.last().map(|job| job.started_ms) {
+                call.filter.until_ms = Some(oldest + Duration::from_millis(1));
+                let newest_last = jobs.iter().rev();
+                call.offset = newest_last.take_while(|it| it.started_ms == oldest).count() as u32;
+            }
+            let page = self.call(&call)?;
+            let is_last = page.len() < PAGE as usize;
+            jobs.extend(page);
+            if is_last {
+                return Ok(jobs);
+            }
+        }
+    }
+
     pub fn jobs(&self, filter: RunFilter, limit: u32) -> Result<Vec<RunReport>, Failure> {
         if self.has_server() {
-            return self.call(&ListJobs { filter, limit });
+            return self.jobs_in_pages(filter, limit);
         }
         let runs = self.local_runs(NodeFiles::all_allocations)?.into_iter();
         Ok(runs

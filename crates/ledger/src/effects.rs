@@ -61,7 +61,12 @@ impl Unsaved {
 
     pub fn add_event(&mut self, at_ms: Timestamp, who: &str, what: String) {
         let who = who.to_owned();
-        self.events.push(Event { at_ms, who, what });
+        self.events.push(Event {
+            id: 0,
+            at_ms,
+            who,
+            what,
+        });
     }
 
     pub fn take_events(&mut self) -> impl Iterator<Item = HistoryEntry> {

@@ -81,6 +81,9 @@ pub struct GpuPolicyResult {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Event {
+    /// A later event has a higher id. The database gives it.
+    #[serde(default)]
+    pub id: u64,
     pub at_ms: Timestamp,
     pub who: String,
     pub what: String,

@@ -78,7 +78,8 @@ fn copy_live_meters(ledger: &Ledger, run: &Run, allocations: &mut [NodeAllocatio
 }
 
 pub async fn show(server: &'static Server, caller: Caller, call: ShowJob) -> Reply<ShowJob> {
-    let found = blocking(move || server.history.latest_run(call.job)).await?;
+    let found =
+        blocking(move || server.history.latest_run(call.job, call.only_latest_period)).await?;
     if let Some((run, _)) = &found
         && !caller.is_admin
         && run.job.uid != caller.uid
@@ -94,6 +95,11 @@ pub async fn show(server: &'static Server, caller: Caller, call: ShowJob) -> Rep
 
 pub async fn list(server: &'static Server, caller: Caller, call: ListJobs) -> Reply<ListJobs> {
     let owner = caller.visible_uid();
-    let runs = blocking(move || server.history.runs(&call.filter, owner, call.limit)).await?;
+    let runs = blocking(move || {
+        server
+            .history
+            .runs(&call.filter, owner, call.offset, call.limit)
+    })
+    .await?;
     reports_of(server, runs).await
 }

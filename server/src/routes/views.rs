@@ -116,7 +116,9 @@ async fn list_events(
 ) -> Reply<ListEvents> {
     let confined = server.auth.confined_uid(caller);
     let events = blocking(move || {
-        let mut events = server.history.events(call.since_ms, call.limit)?;
+        let mut events = server
+            .history
+            .events(call.since_ms, call.before_id, call.limit)?;
         if let Some(uid) = confined {
             let named = events.iter().flat_map(|event| jobs_named_in(&event.what));
             let privacy = server.history.privacy_of(uid, named.collect())?;

@@ -15,7 +15,7 @@ use rusqlite::{Connection, OpenFlags, Params, params};
 
 use super::{DATABASE, StoreError, millis, select};
 
-const MOST_ROWS: u32 = 100_000;
+pub(super) const MOST_ROWS: u32 = 100_000;
 /// Jobs without GPUs are stored only to be counted in reports, and are not listed.
 pub(super) const IS_LISTED: &str = "(has_holds OR refused OR ended_ms IS NULL)";
 /// Of a job's tries that were refused, by the server or by a node, lists show only one that is the job's last run.
@@ -69,6 +69,14 @@ pub(super) fn select_runs(
     Ok(runs)
 }
 
+/// Takes the rows of a query whose limit was one above the most.
+fn whole<T>(rows: Vec<T>) -> Result<Vec<T>, StoreError> {
+    if rows.len() > MOST_ROWS as usize {
+        return Err(StoreError::TooManyRows);
+    }
+    Ok(rows)
+}
+
 impl HistoryReader {
     pub fn new(state_dir: &Path) -> HistoryReader {
         let path = state_dir.join(DATABASE);
@@ -87,8 +95,12 @@ impl HistoryReader {
         Ok(database)
     }
 
-    /// A job's latest run, with its whole timeline.
-    pub fn latest_run(&self, job: JobName) -> Result<Option<StoredRun>, StoreError> {
+    /// A job's latest run.
+    pub fn latest_run(
+        &self,
+        job: JobName,
+        only_latest_period: bool,
+    ) -> Result<Option<StoredRun>, StoreError> {
         let database = self.connect()?;
         let (column, key) = match job {
             JobName::Plain(id) => ("job_id", Value::from(id.0)),
@@ -101,6 +113,9 @@ impl HistoryReader {
         let Some((run, mut allocations)) = select_runs(&database, &query, [key])?.pop() else {
             return Ok(None);
         };
+        if only_latest_period {
+            return Ok(Some((run, allocations)));
+        }
         for allocation in &mut allocations {
             for gpu in &mut allocation.gpus {
                 let query =
@@ -120,6 +135,7 @@ impl HistoryReader {
         &self,
         filter: &RunFilter,
         owner: Option<u32>,
+        offset: u32,
         limit: u32,
     ) -> Result<Vec<StoredRun>, StoreError> {
         let database = self.connect()?;
@@ -136,15 +152,16 @@ impl HistoryReader {
             "SELECT json FROM runs INDEXED BY runs_by_start
             WHERE started_ms < ?1 AND (ended_ms >= ?2 OR ended_ms IS NULL) AND {IS_LISTED}
                 AND label IN (SELECT value FROM json_each(?3)) AND {IS_NO_EARLIER_TRY}
-            ORDER BY started_ms DESC, id DESC LIMIT ?4"
+            ORDER BY started_ms DESC, id DESC LIMIT ?4 OFFSET ?5"
         );
         let parameters = params![
             filter.until_ms.map_or(i64::MAX, millis),
             filter.since_ms.map_or(0, millis),
             serde_json::to_string(&wanted)?,
-            limit.min(MOST_ROWS)
+            limit.min(MOST_ROWS + 1),
+            offset
         ];
-        select_runs(&database, &query, parameters)
+        whole(select_runs(&database, &query, parameters)?)
     }
 
     /// For a user who may know only of their own jobs among these. An id that has come round again is
@@ -162,10 +179,18 @@ impl HistoryReader {
         Ok(Privacy::SeesOnly(own))
     }
 
-    pub fn events(&self, since: Option<Timestamp>, limit: u32) -> Result<Vec<Event>, StoreError> {
-        let query = "SELECT json_object('at_ms', at_ms, 'who', who, 'what', what) FROM events WHERE at_ms >= ?1 ORDER BY id DESC LIMIT ?2";
-        let parameters = params![since.map_or(0, millis), limit.min(MOST_ROWS)];
-        let mut events = select(&self.connect()?, query, parameters)?;
+    pub fn events(
+        &self,
+        since: Option<Timestamp>,
+        before_id: Option<u64>,
+        limit: u32,
+    ) -> Result<Vec<Event>, StoreError> {
+        let query =
+            "SELECT json_object('id', id, 'at_ms', at_ms, 'who', who, 'what', what) FROM events
+            WHERE at_ms >= ?1 AND id < ?2 ORDER BY id DESC LIMIT ?3";
+        let before_id = before_id.map_or(i64::MAX, |id| id.try_into().unwrap_or(i64::MAX));
+        let parameters = params![since.map_or(0, millis), before_id, limit.min(MOST_ROWS + 1)];
+        let mut events = whole(select(&self.connect()?, query, parameters)?)?;
         events.reverse();
         Ok(events)
     }

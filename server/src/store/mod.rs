@@ -77,6 +77,11 @@ pub enum StoreError {
         "a reader still uses {DATABASE}, so its latest changes stay in {LOG}; keep the two together"
     )]
     LogInUse,
+    #[error(
+        "more than {} rows match, which is too many for one reply; ask for them in pages",
+        history::MOST_ROWS
+    )]
+    TooManyRows,
     #[error("a row of {DATABASE} is damaged: {0}; restore the database from a backup")]
     Damaged(#[from] serde_json::Error),
     #[error(

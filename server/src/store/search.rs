@@ -12,7 +12,7 @@ use super::{HistoryReader, StoreError};
 
 /// Names have no index, so a search by words reads only this many of the newest runs.
 pub const SEARCHED_RUNS: i64 = 200_000;
-const MOST_WORDS: usize = 8;
+pub const MOST_WORDS: usize = 8;
 
 /// Whether the user, account, pool or a profile holds this lower-case word.
 fn is_about(label: &Label, word: &str) -> bool {
@@ -53,7 +53,7 @@ impl HistoryReader {
             conditions.push(has_state(state).to_owned());
         }
         let mut values = Vec::new();
-        for word in search.text.split_whitespace().take(MOST_WORDS) {
+        for word in search.text.split_whitespace() {
             values.push(Value::Text(word.to_owned()));
             let typed = format!("?{}", values.len());
             let named = match word.parse() {

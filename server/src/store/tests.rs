@@ -41,7 +41,7 @@ impl TestDatabase {
     }
 
     fn listed(&self, filter: &RunFilter, owner: Option<u32>) -> Vec<u64> {
-        let runs = self.history.runs(filter, owner, 100).unwrap();
+        let runs = self.history.runs(filter, owner, 0, 100).unwrap();
         runs.iter().map(|(run, _)| run.id.0).collect()
     }
 
@@ -162,7 +162,7 @@ fn jobs_without_gpus_are_only_counted_and_refused_ones_only_listed() {
     assert_eq!(db.listed(&RunFilter::default(), None), [2]);
     assert!(
         db.history
-            .latest_run(JobName::Plain(JobId(1)))
+            .latest_run(JobName::Plain(JobId(1)), false)
             .unwrap()
             .is_none()
     );
@@ -252,6 +252,7 @@ fn pruning_takes_small_steps_and_spares_what_is_running_or_recent() {
     for second in [50, 150] {
         db.store.record_idle(&idle(50 - 10, second)).unwrap();
         db.record([HistoryEntry::Event(Event {
+            id: 0,
             at_ms: at(second),
             who: "root".into(),
             what: "something".into(),
@@ -301,4 +302,28 @@ fn a_copy_has_what_was_committed_and_restores_beside_a_stale_log() {
         folder: restored,
     };
     assert_eq!(db.listed(&RunFilter::default(), None), [1]);
+}
+
+#[test]
+fn a_timeline_is_read_only_where_it_is_wanted() {
+    let mut db = TestDatabase::new();
+    db.record(with_allocation(run(1, 10, Some(20)), false, 25));
+    let periods = [false, true].map(|only_latest| {
+        let found = db.history.latest_run(JobName::Plain(JobId(1)), only_latest);
+        found.unwrap().unwrap().1[0].gpus[0].timeline.len()
+    });
+    assert_eq!(periods, [25, 1]);
+}
+
+#[test]
+fn a_list_too_long_for_one_reply_is_refused_and_comes_in_pages() {
+    let db = TestDatabase::new();
+    let fill =
+        "WITH RECURSIVE ids (id) AS (SELECT 1 UNION ALL SELECT id + 1 FROM ids WHERE id <= 100000)
+        INSERT INTO events SELECT id, 0, '', '' FROM ids";
+    db.store.database.execute(fill, []).unwrap();
+    let all = db.history.events(None, None, u32::MAX);
+    assert!(matches!(all, Err(StoreError::TooManyRows)));
+    let page = db.history.events(None, Some(4), u32::MAX).unwrap();
+    assert_eq!(Vec::from_iter(page.iter().map(|it| it.id)), [1, 2, 3]);
 }

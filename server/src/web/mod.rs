@@ -18,10 +18,11 @@ use tokio::sync::Semaphore;
 use crate::Server;
 use crate::auth::{Caller, turns};
 use crate::blocking::{blocking, blocking_limited};
+use crate::error::ApiError;
 use crate::routes::accounts;
 use crate::routes::call::{CallRoutes, Reply, Routes};
 use crate::routes::jobs::reports_of;
-use crate::store::search::SEARCHED_RUNS;
+use crate::store::search::{MOST_WORDS, SEARCHED_RUNS};
 
 const MOST_JOBS: u32 = 200;
 
@@ -59,6 +60,10 @@ async fn search_jobs(
     caller: Caller,
     call: SearchJobs,
 ) -> Reply<SearchJobs> {
+    if call.text.split_whitespace().count() > MOST_WORDS {
+        let why = format!("a search takes at most {MOST_WORDS} words; leave some out");
+        return Err(ApiError::BadRequest(why));
+    }
     let limit = call.limit.min(MOST_JOBS);
     let search = SearchJobs {
         limit: limit + 1,

@@ -100,9 +100,20 @@ calls! {
     Daemon "/v1/jobs/end" EndJob { job: Job } -> ();
 
     /// A job's latest run. Users see only their own.
-    Anyone "/v1/jobs/show" ShowJob { job: JobName } -> Option<RunReport>;
-    /// The newest runs first.
-    Anyone "/v1/jobs/list" ListJobs { filter: RunFilter, limit: u32 } -> Vec<RunReport>;
+    Anyone "/v1/jobs/show" ShowJob {
+        job: JobName,
+        /// Each GPU's timeline has only its latest period, which is far cheaper for a long job.
+        #[serde(default)]
+        only_latest_period: bool,
+    } -> Option<RunReport>;
+    /// The newest runs first. A reply that would have more than 100,000 is refused, so ask in pages.
+    Anyone "/v1/jobs/list" ListJobs {
+        filter: RunFilter,
+        limit: u32,
+        /// How many of the newest to leave out.
+        #[serde(default)]
+        offset: u32,
+    } -> Vec<RunReport>;
     /// Users see only their own jobs.
     Anyone "/v1/report" ShowUsage { by: Grouping, window: Interval } -> UsageReport;
     /// Starts a copy of the database, and gives its id.
@@ -122,8 +133,8 @@ calls! {
     Anyone "/v1/topology/show" ShowTopology {} -> TopologyView;
     /// The cuts of one domain or of all, those in force first.
     Anyone "/v1/domains/list" ListCuts { domain: Option<String> } -> Vec<CutView>;
-    /// The last `limit` events, oldest first.
-    Anyone "/v1/events" ListEvents { since_ms: Option<Timestamp>, limit: u32 } -> Vec<Event>;
+    /// The last `limit` events, oldest first. A reply that would have more than 100,000 is refused, so ask in pages.
+    Anyone "/v1/events" ListEvents { since_ms: Option<Timestamp>, before_id: Option<u64>, limit: u32 } -> Vec<Event>;
 
     Admin "/v1/groups/change" ChangeGroup { group: String, change: GroupChange, terms: Terms } -> Operation;
     Admin "/v1/gpu-policy" SetGpuPolicy { policies: Vec<GpuPolicy>, dry_run: bool } -> Operation;

@@ -21,7 +21,7 @@ fn with_jobs() -> TestDatabase {
 
 fn jobs_in(state_dir: &Path) -> usize {
     let _store = Store::open(state_dir).unwrap();
-    let runs = HistoryReader::new(state_dir).runs(&RunFilter::default(), None, 100);
+    let runs = HistoryReader::new(state_dir).runs(&RunFilter::default(), None, 0, 100);
     runs.unwrap().len()
 }
 

@@ -1,4 +1,4 @@
-"""What is acknowledged is stored: lost, restored and failing databases, and restarts within a change."""
+"""Lost, restored and failing databases, and a restart within a change."""
 
 import shutil
 import signal
@@ -31,7 +31,7 @@ def test_a_lost_database_stops_the_server_and_lifts_no_cut(budget):
 
     database.unlink()
     assert server.process.wait(30) == 1
-    with pytest.raises(RuntimeError, match="is missing or empty.*--start-afresh"):
+    with pytest.raises(RuntimeError, match=r"is missing or empty.*--start-afresh"):
         server.start()
     shutil.copy(cluster.state / "gpupowerd-rescued.db", database)
     server.start()
@@ -87,9 +87,8 @@ def test_a_restore_fetches_a_job_s_true_figures_or_marks_them_partial(budget):
     wait_until(lambda: budget.do(f"job {kept}")["ended_ms"] == true[kept]["ended_ms"], "its end")
     shown = budget.do(f"job {kept}")
     assert (shown["partial"], shown["energy_j"]) == (False, true[kept]["energy_j"])
-    assert wait_until(lambda: budget.do(f"job {lost}")["ended_ms"], "the other's end") <= (
-        true[lost]["ended_ms"]
-    )
+    ended_ms = wait_until(lambda: budget.do(f"job {lost}")["ended_ms"], "the other's end")
+    assert ended_ms <= true[lost]["ended_ms"]
     assert budget.do(f"job {lost}")["partial"]
 
 

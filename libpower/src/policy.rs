@@ -1,5 +1,8 @@
 //! The site's policy: bundles, and who is important.
 
+mod digest;
+mod spec;
+
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
@@ -13,12 +16,16 @@ use crate::request::Request;
 use crate::text::{join, quote};
 use crate::units::{Amount, Priority, Watts};
 
+pub use digest::PolicyDigest;
+use spec::PolicySpec;
+
 const MAX_P: &str = "MaxP";
 const MAX_Q: &str = "MaxQ";
 const MAX_LPS: &str = "MaxLPS";
 
 /// A target and a floor, either of which may be left to a more general entry.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Levels {
     pub target: Option<Amount>,
@@ -26,7 +33,8 @@ pub struct Levels {
 }
 
 /// A bundle as the config gives it. What it omits comes from the built-in bundle of that name, else from MaxP.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields, default)]
 pub struct BundleSpec {
     pub target: Option<Amount>,
@@ -145,8 +153,11 @@ pub struct UnknownBundle {
     known: String,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(try_from = "PolicySpec", into = "PolicySpec")]
 pub struct Policy {
+    spec: PolicySpec,
     bundles: Vec<Bundle>,
     default_bundle: usize,
     idle_limit: Option<Amount>,
@@ -163,6 +174,7 @@ impl Default for Policy {
             Bundle::built_in(MAX_LPS, 100),
         ];
         Policy {
+            spec: PolicySpec::default(),
             bundles,
             default_bundle: 0,
             idle_limit: None,
@@ -180,6 +192,11 @@ impl Policy {
         priorities: Priorities,
     ) -> Result<Policy, UnknownBundle> {
         let mut policy = Policy {
+            spec: PolicySpec {
+                bundles: specs.clone(),
+                default_bundle: default_bundle.map(str::to_owned),
+                idle_limit,
+            },
             idle_limit,
             priorities,
             ..Policy::default()

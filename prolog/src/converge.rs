@@ -12,6 +12,8 @@ use libpower::converge::{
 use libpower::gpu::{Gpu, GpuSettings, Reading};
 use libpower::meter::Counters;
 use libpower::node::Record;
+use libpower::policy::PolicyDigest;
+use libpower::protocol::config::NodeConfig;
 use libpower::protocol::sync::{Generation, NodeReport};
 use tracing::warn;
 
@@ -40,6 +42,10 @@ impl NodeContext {
         };
         Ok(NodeReport {
             config_error: self.config.error.clone(),
+            config: Some(NodeConfig {
+                digest: PolicyDigest::of(&self.config.policy),
+                need_restart: self.need_restart.iter().map(ToString::to_string).collect(),
+            }),
             ..writer.converge(step)?
         })
     }

@@ -18,6 +18,8 @@ pub const SLURM_TIME_LIMIT: Duration = Duration::from_secs(5);
 
 pub struct NodeContext {
     pub config: Config,
+    /// The keys that have changed in the file, and that a running agent cannot follow.
+    pub need_restart: Vec<&'static str>,
     pub files: NodeFiles,
     pub slurm: Slurm,
     pub is_agent: bool,
@@ -33,6 +35,7 @@ impl NodeContext {
             files: NodeFiles::new(&config.state_dir, name)?,
             slurm: Slurm::new(&config.slurm, SLURM_TIME_LIMIT),
             config,
+            need_restart: Vec::new(),
             is_agent: false,
             driver: None,
             inventory: Err("it has not been started".to_owned()),

@@ -94,6 +94,7 @@ fn follow(
             }
         }
         Change::Policy => {
+            cluster.nodes.forget_configs();
             for node in cluster.nodes.iter().filter(|it| it.last_report.is_some()) {
                 stale_demands.insert(node.index);
                 gate.reissue(node.index, now);

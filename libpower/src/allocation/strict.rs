@@ -26,6 +26,7 @@ fn is_short_for_now(gpu: &AllocatedGpu) -> bool {
         && matches!(
             period.cause,
             Cause::Offline
+                | Cause::BootedOffline
                 | Cause::Waiting
                 | Cause::Blocked
                 | Cause::Throttled { .. }

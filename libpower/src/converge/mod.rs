@@ -160,6 +160,9 @@ impl<D: NodeStorage> Writer<'_, D> {
             SyncStage::AboutToAsk => None,
             SyncStage::Pending => Some(GrantFreshness::Pending),
             SyncStage::Down => {
+                if !self.has_server {
+                    record.desired.policy = None;
+                }
                 record.go_on_without_job_policy();
                 record.desired.budgeted |=
                     self.expects_budget && record.is_new && record.is_unanswered_since_boot;

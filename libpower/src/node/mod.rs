@@ -16,7 +16,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::allocation::{AllocationId, EndedBy, LocalState, NodeAllocation};
+use crate::allocation::{AllocationId, EndedBy, LocalState, NodeAllocation, POOL_IS_OFFLINE};
 use crate::clock::NodeTime;
 use crate::gpu::mig::MigInventory;
 use crate::gpu::{GpuSettings, Inventory, Reading};
@@ -122,9 +122,7 @@ impl Record {
     pub(crate) fn go_on_without_job_policy(&mut self) {
         for allocation in &mut self.allocations {
             if allocation.awaits_job_policy && allocation.job.pool.is_some() {
-                let notice =
-                    "gpupowerd is unreachable, so the pool's settings apply only once it is back";
-                allocation.add_notice(notice.to_owned());
+                allocation.add_notice(POOL_IS_OFFLINE.to_owned());
             }
             allocation.awaits_job_policy = false;
         }

@@ -95,7 +95,11 @@ impl Record {
                 outranked_cap: old.and_then(|old| old.outranked_cap),
             }
         } else {
-            let full = policy.bounds(gpu, None, preset)?.full;
+            let full = self
+                .desired
+                .policy_or(policy)
+                .bounds(gpu, None, preset)?
+                .full;
             let mut new_limit = limit.min(found.max(full.into()));
             // A raise is no lowering, except from the idle limit, where an admin has no other way to set a cap.
             if left.is_some_and(|left| left.limit < Some(limit)) && !self.is_idle(uuid) {

@@ -49,6 +49,7 @@ impl Record {
         policy: &Policy,
         freshness: GrantFreshness,
     ) -> TargetSettings {
+        let policy = self.desired.policy_or(policy);
         let seen = reading.settings;
         let found = self.settings_to_restore(&gpu.uuid).unwrap_or(seen);
         let on_gpu = Vec::from_iter(self.open_on(&gpu.uuid));

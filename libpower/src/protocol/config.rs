@@ -3,6 +3,29 @@
 use serde::{Deserialize, Serialize};
 
 use super::operation::Operation;
+use super::status::NodeTrouble;
+use crate::policy::{Policy, PolicyDigest};
+
+/// What a node's own file says.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+pub struct NodeConfig {
+    pub digest: PolicyDigest,
+    /// The keys that have changed since its agent started, and that it cannot follow.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub need_restart: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+pub struct ConfigView {
+    /// The server's release, without which its digest means nothing.
+    pub version: String,
+    pub policy: Policy,
+    pub digest: PolicyDigest,
+    /// The machines whose files are broken, or differ from what is in force.
+    pub faults: Vec<NodeTrouble>,
+}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
@@ -13,4 +36,13 @@ pub struct ConfigReload {
     pub need_restart: Vec<String>,
     /// It is complete once the agents have read the new limits back.
     pub operation: Operation,
+}
+
+/// What is said of a machine whose file differs from the server's config in these keys.
+pub fn unlike_the_server(keys: &[&str]) -> String {
+    format!(
+        "gpupower.toml differs from the config that gpupowerd has in force, in {}; make the files \
+         the same, and run `gpupower config reload` if the server's has changed",
+        keys.join(", ")
+    )
 }

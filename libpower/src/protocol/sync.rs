@@ -4,10 +4,12 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::config::NodeConfig;
 use crate::allocation::{AllocationId, Cause, NodeAllocation};
 use crate::clock::Uptime;
 use crate::gpu::mig::{MigDesired, MigInventory};
 use crate::gpu::{Inventory, Reading};
+use crate::policy::Policy;
 use crate::profile::ProfileSet;
 use crate::request::Request;
 use crate::rules::JobPolicy;
@@ -72,6 +74,8 @@ pub struct NodeReport {
     /// Why the agent runs on an earlier version of its config.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub config_error: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub config: Option<NodeConfig>,
     /// The node has no record from before, so what it found may be gpupower's own settings.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_new_record: bool,
@@ -153,6 +157,9 @@ pub struct DesiredState {
     /// Slurm starts no job on the node.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_drained: bool,
+    /// The bundles that the server has in force, which outrank those in the node's own file.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub policy: Option<Policy>,
 }
 
 /// One GPU's standing setting: its own, and the node's for what that leaves open.
@@ -184,6 +191,14 @@ pub struct Grant {
 impl DesiredState {
     pub fn grant(&self, uuid: &str) -> Option<&Grant> {
         self.grants.iter().find(|grant| grant.uuid == uuid)
+    }
+
+    /// The policy that a node goes by, given the one in its own file.
+    pub fn policy_or<'a>(&'a self, own: &'a Policy) -> &'a Policy {
+        match &self.policy {
+            Some(of_server) if !own.under_dps => of_server,
+            _ => own,
+        }
     }
 
     pub fn preset_of(&self, gpu: GpuIndex) -> Request {

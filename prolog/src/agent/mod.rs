@@ -5,6 +5,7 @@
 //! and pass on what they get as events.
 
 mod attachment;
+mod config;
 mod round;
 mod sampler;
 mod slurm_watch;
@@ -24,7 +25,7 @@ use tracing::info;
 use crate::exchange::{self, AnsweredReport};
 use crate::handover::Receipt;
 use crate::node::NodeContext;
-use crate::outcome::{HookError, Status, log_broken_config};
+use crate::outcome::{HookError, Status};
 use crate::task::HookTask;
 use round::Rounds;
 
@@ -90,7 +91,7 @@ impl Agent {
                 AgentEvent::Answer(result) => answer = Some(*result),
             }
         }
-        self.read_config_again();
+        config::follow(&mut self.node);
         if !tasks.is_empty() {
             self.carry_out(&tasks, receipts);
         }
@@ -179,30 +180,6 @@ impl Agent {
             self.last_error.warn(trouble);
         } else if self.last_error.clear() {
             info!("working again");
-        }
-    }
-
-    /// Hooks read the bundles for each job, so the agent, which works in their place, follows the file too.
-    fn read_config_again(&mut self) {
-        let config = &mut self.node.config;
-        let old_error = config.error.take();
-        match config.read_again() {
-            Err(error) => config.error = Some(error.to_string()),
-            // These take a restart, because a file that is being written may look empty.
-            Ok(new)
-                if new.state_dir != config.state_dir
-                    || new.server.url != config.server.url
-                    || new.dps.is_some() != config.dps.is_some() => {}
-            Ok(new) => {
-                if new.policy != config.policy {
-                    info!("the config's bundles and policy have changed, and are in force");
-                }
-                config.policy = new.policy;
-                config.dcgm = new.dcgm;
-            }
-        }
-        if config.error != old_error {
-            log_broken_config(config);
         }
     }
 }

@@ -7,6 +7,7 @@ use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
 use host::config::Config;
+use nix::sys::signal::{SigHandler, Signal, signal};
 use slurm::environment;
 use tracing::{error, warn};
 
@@ -27,6 +28,9 @@ pub fn take_over_node(
     name: Option<String>,
     events: Sender<AgentEvent>,
 ) -> Result<NodeContext, HookError> {
+    // It follows the file by itself, so the signal that reloads gpupowerd must not end it.
+    // SAFETY: ignoring a signal installs no handler.
+    unsafe { signal(Signal::SIGHUP, SigHandler::SigIgn) }.ok();
     let name = name.unwrap_or_else(|| wait_for_name(&config));
     let mut node = NodeContext::new(config, &name)?;
     node.is_agent = true;

@@ -2,6 +2,8 @@
 
 use std::fmt::Debug;
 
+use libpower::policy::PolicyDigest;
+
 use super::Config;
 
 /// Keys, as they are named in the file.
@@ -46,11 +48,31 @@ impl Config {
             munge.socket, dps);
         new.policy.under_dps = self.policy.under_dps;
 
-        let mut live = differing!(self, new; policy);
+        let mut live = PolicyDigest::of(&self.policy).keys_unlike(PolicyDigest::of(&new.policy));
         live.extend(differing!(self, new;
             server.user, server.admins, server.tokens, server.lower_deadline, server.silent_after,
             server.reconcile_interval, slurm.bin_dir, agent.interval, steering.enabled,
             history.retention, log.level));
+        (new, ConfigChanges { live, need_restart })
+    }
+
+    /// The same for an agent, which follows the file by itself.
+    pub fn reloaded_by_agent(&self, mut new: Config) -> (Config, ConfigChanges) {
+        let mut need_restart = keep!(self, new;
+            state_dir, server.url, server.user, server.tls_ca, server.token_file, slurm.conf,
+            slurm.bin_dir, munge.socket, nvml.library, hook.deadline);
+        if self.dps.is_some() != new.dps.is_some() {
+            need_restart.push("dps");
+        }
+        // A file that is being written may look empty, so no part of such a one is taken.
+        if new.text.0.trim().is_empty() && !need_restart.is_empty() {
+            new = self.clone();
+        }
+        new.dps.clone_from(&self.dps);
+        new.policy.under_dps = self.policy.under_dps;
+
+        let mut live = PolicyDigest::of(&self.policy).keys_unlike(PolicyDigest::of(&new.policy));
+        live.extend(differing!(self, new; agent.interval, dcgm.job_mapping_dir, log.level));
         (new, ConfigChanges { live, need_restart })
     }
 }
@@ -74,10 +96,23 @@ mod tests {
         let new = "priority.default = 3\nserver.listen = '[::1]:1'\nserver.admins = ['bob']\n\
                    dps.url = 'http://d'";
         let (config, changes) = old.reloaded_by_server(parse(new).unwrap());
-        assert_eq!(changes.live, ["policy", "server.admins"]);
+        assert_eq!(changes.live, ["priority", "server.admins"]);
         assert_eq!(changes.need_restart, ["server.listen", "dps"]);
         assert_eq!(config.server.admins, ["bob"]);
         assert_eq!(config.server.listen, old.server.listen);
         assert!(config.dps.is_none() && !config.policy.under_dps);
+    }
+
+    #[test]
+    fn an_agent_takes_nothing_from_a_file_that_is_being_written() {
+        let old = parse("server.url = 'http://a'\nbundles.MaxP.target = '80%'").unwrap();
+        assert_eq!(
+            old.reloaded_by_agent(parse("").unwrap()).0.policy,
+            old.policy
+        );
+        let (config, changes) = old.reloaded_by_agent(parse("server.url = 'http://b'").unwrap());
+        assert_eq!(changes.live, ["bundles"]);
+        assert_eq!(changes.need_restart, ["server.url"]);
+        assert_eq!(config.server.url, old.server.url);
     }
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use libpower::clock::Uptime;
 use libpower::gpu::mig::{GpuMigInfo, MigInventory};
 use libpower::gpu::{Gpu, SlurmDevice};
+use libpower::protocol::config::NodeConfig;
 use libpower::protocol::obstacle::Obstacle;
 use libpower::protocol::sync::{GpuState, Mode, preset_of};
 use libpower::request::Request;
@@ -45,6 +46,8 @@ pub struct NodeEntry {
     pub version: String,
     pub problem: Option<String>,
     pub config_error: Option<String>,
+    /// Absent until the node has reported under the present policy.
+    pub config: Option<NodeConfig>,
     /// Absent until NVML has first answered.
     pub driver: Option<String>,
     /// In the order of their indices.

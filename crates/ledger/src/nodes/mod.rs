@@ -156,6 +156,7 @@ impl Nodes {
         }
         node.problem.clone_from(&report.problem);
         node.version.clone_from(&report.version);
+        node.config.clone_from(&report.config);
         node.last_report = Some(now);
         if std::mem::take(&mut node.has_rebooted) {
             self.changes.push(Change::DeferredNodeRow(index));
@@ -167,6 +168,13 @@ impl Nodes {
             node.has_agent = true;
             node.agent_heard = Some(now);
             node.config_error.clone_from(&report.config_error);
+        }
+    }
+
+    /// A node without an agent may have got the new file too, and cannot say so before its next job.
+    pub fn forget_configs(&mut self) {
+        for node in &mut self.entries {
+            node.config = None;
         }
     }
 

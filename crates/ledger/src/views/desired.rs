@@ -41,6 +41,7 @@ pub fn desired_state(ledger: &Ledger, name: &str) -> DesiredState {
             .collect(),
         found: node.gpus.iter().filter_map(lost_settings).collect(),
         is_drained: node.is_drained,
+        policy: Some(cluster.policy.as_sent()),
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use api::calls::ShowConfig;
 use libpower::gpu::Gpu;
 use libpower::policy::{Bundle, Policy};
 use libpower::profile::{PAIRS, ProfileId, ProfileSet};
@@ -82,6 +83,14 @@ fn distinct_models(source: &Source) -> Result<Vec<Gpu>, Failure> {
     Ok(kinds.into_values().collect())
 }
 
+/// The server's, which nodes go by whatever their own files say.
+fn policy_in_force(source: &Source) -> Result<Policy, Failure> {
+    if !source.has_server() {
+        return Ok(source.config.policy.clone());
+    }
+    Ok(source.call(&ShowConfig {})?.policy)
+}
+
 fn effects_table(profiles: &[Profile]) -> String {
     let mut effects = Vec::new();
     for profile in profiles {
@@ -105,11 +114,12 @@ fn effects_table(profiles: &[Profile]) -> String {
 
 pub fn run(source: &Source) -> Result<Outcome, Failure> {
     // The names are worth printing even when the cluster's GPUs cannot be looked up.
-    let models = distinct_models(source)
+    let (models, policy) = distinct_models(source)
+        .and_then(|models| Ok((models, policy_in_force(source)?)))
         .inspect_err(|failure| eprintln!("gpupower: {failure}"))
         .unwrap_or_default();
     let profiles: Vec<Profile> = ProfileId::named()
-        .map(|(id, option)| describe(id, option, &models, &source.config.policy))
+        .map(|(id, option)| describe(id, option, &models, &policy))
         .collect();
     let mut text = if models.is_empty() {
         "No GPU has reported yet, so what each profile does here is not known.\n".to_owned()

@@ -1,5 +1,6 @@
 //! `gpupower doctor`: checks an installation, and gives the fix for each finding. It only reads.
 
+mod config;
 mod dps;
 mod hooks;
 mod nvml;
@@ -90,7 +91,7 @@ pub fn run(config: Option<&Path>) -> Result<Outcome, Failure> {
             return Err(Failure::bad_input(unreadable));
         }
         Err(invalid) => {
-            let fix = "Correct that line; nothing else can be checked until then.";
+            let fix = "Mend the file; nothing else can be checked until then.";
             vec![CheckResult::failed(Finding::error("config", invalid, fix))]
         }
     };
@@ -109,13 +110,7 @@ pub fn run(config: Option<&Path>) -> Result<Outcome, Failure> {
 }
 
 fn examine(config: Config) -> Vec<CheckResult> {
-    let found = if config.path.exists() {
-        "is valid"
-    } else {
-        "does not exist, so the defaults apply"
-    };
-    let detail = format!("{} {found}", config.path.display());
-    let mut checks = vec![CheckResult::passed("config", detail)];
+    let mut checks = vec![config::check(&config)];
     let site = match Installation::open(config) {
         Ok(site) => site,
         Err(why) => {

@@ -8,6 +8,7 @@ pub mod turns;
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use api::munge::{Decoded, Munge, MungeError, Sender};
@@ -22,7 +23,7 @@ use sha2::{Digest, Sha256};
 use slurm::trust::Trusted;
 use tokio::sync::Semaphore;
 
-use crate::blocking::blocking_limited;
+use crate::blocking::{blocking_limited, lock};
 use crate::error::ApiError;
 use cluster::Cluster;
 use rates::RateLimiter;
@@ -69,21 +70,11 @@ pub enum AuthMethod {
     Session,
 }
 
-pub struct Authenticator {
-    /// A site with tokens need not have MUNGE.
-    munge: Result<Munge, String>,
-    pub admins: Trusted,
-    pub cluster: Cluster,
-    /// The user of each token. The key is its digest, so that a look-up's time reveals no token.
-    tokens: HashMap<[u8; 32], Option<u32>>,
-    pub login_links: Tickets,
-    pub sessions: Tickets,
-    pub rates: RateLimiter,
-    pub turns: Turns,
-}
+/// The user of each token. The key is its digest, so that a look-up's time reveals no token.
+pub struct Tokens(HashMap<[u8; 32], Option<u32>>);
 
-impl Authenticator {
-    pub fn new(config: &Config) -> Result<Authenticator, AuthSetupError> {
+impl Tokens {
+    pub fn read(config: &Config) -> Result<Tokens, AuthSetupError> {
         let mut tokens = HashMap::new();
         for token in &config.server.tokens {
             let digest = Sha256::digest(secret::read_token(&token.file)?);
@@ -97,8 +88,27 @@ impl Authenticator {
                 return Err(AuthSetupError::SharedToken(token.file.clone()));
             }
         }
+        Ok(Tokens(tokens))
+    }
+}
+
+pub struct Authenticator {
+    /// A site with tokens need not have MUNGE.
+    munge: Result<Munge, String>,
+    pub admins: Trusted,
+    pub cluster: Cluster,
+    tokens: Mutex<Tokens>,
+    pub login_links: Tickets,
+    pub sessions: Tickets,
+    pub rates: RateLimiter,
+    pub turns: Turns,
+}
+
+impl Authenticator {
+    pub fn new(config: &Config) -> Result<Authenticator, AuthSetupError> {
+        let tokens = Tokens::read(config)?;
         let munge = match Munge::load(config.munge.socket.as_deref()) {
-            Err(error) if tokens.is_empty() => return Err(error.into()),
+            Err(error) if tokens.0.is_empty() => return Err(error.into()),
             munge => munge.map_err(|error| error.to_string()),
         };
         let admins = Trusted::admins(config);
@@ -107,7 +117,7 @@ impl Authenticator {
             munge,
             admins,
             cluster: Cluster::default(),
-            tokens,
+            tokens: Mutex::new(tokens),
             login_links: Tickets::default(),
             sessions: Tickets::default(),
             rates: RateLimiter::default(),
@@ -211,9 +221,13 @@ impl Authenticator {
         }
     }
 
+    pub fn replace_tokens(&self, tokens: Tokens) {
+        *lock(&self.tokens) = tokens;
+    }
+
     fn token_user(&self, token: &str) -> Result<Option<u32>, ApiError> {
         let digest: [u8; 32] = Sha256::digest(token).into();
-        let user = self.tokens.get(&digest).copied();
+        let user = lock(&self.tokens).0.get(&digest).copied();
         let why = "the bearer token is none of those in server.tokens";
         user.ok_or_else(|| ApiError::Unauthenticated(why.to_owned()))
     }

@@ -111,7 +111,9 @@ async fn reload_config(
     _: ReloadConfig,
 ) -> Reply<ReloadConfig> {
     let name = blocking(move || user_name(caller.uid)).await;
-    config_watch::reload(server, name).await
+    // As a task of its own, it is finished even if the caller hangs up.
+    let reload = tokio::spawn(config_watch::reload(server, name));
+    reload.await.map_err(|_| ApiError::Unconfirmed)?
 }
 
 async fn change_pools(

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use api::calls::{
     Call, GroupStatus, ListCuts, ListEvents, ListGpus, ListGroups, ListNodes, ListPools,
-    ShowOperation, ShowStatus, ShowTopology,
+    ShowConfig, ShowOperation, ShowStatus, ShowTopology,
 };
 use ledger::{Ledger, Refusal, views};
 use libpower::privacy::{Privacy, jobs_named_in};
@@ -17,6 +17,7 @@ use super::{reading, request_log};
 use crate::Server;
 use crate::auth::{Caller, turns};
 use crate::blocking::blocking;
+use crate::tasks::config_watch;
 
 const LONGEST_WAIT: Duration = Duration::from_secs(120);
 const OPERATION_POLL: Duration = Duration::from_millis(20);
@@ -38,6 +39,10 @@ pub fn routes() -> Routes {
         }))
         .merge(view(group_status))
         .call(show_status)
+        .call(|server, _, ShowConfig {}| async move {
+            config_watch::look_now(server).await;
+            turns::read(&server.engine, |ledger, _| views::config(ledger)).await
+        })
         .call(|server, _, ShowTopology {}| turns::read(&server.engine, views::topology_view))
         .call(show_operation)
         .call(list_events)
@@ -97,7 +102,8 @@ fn group_status(
     Ok(operation)
 }
 
-async fn show_status(server: &Server, caller: Caller, _: ShowStatus) -> Reply<ShowStatus> {
+async fn show_status(server: &'static Server, caller: Caller, _: ShowStatus) -> Reply<ShowStatus> {
+    config_watch::look_now(server).await;
     let faults = server.auth.faults();
     let status = reading::read(server, caller, |ledger, privacy, now| {
         let mut status = views::status(ledger, now);

@@ -12,6 +12,7 @@ use tokio::sync::Mutex;
 use tracing::{error, info, warn};
 
 use crate::Server;
+use crate::auth::Tokens;
 use crate::blocking::blocking;
 use crate::error::ApiError;
 use crate::live_config::timing_of;
@@ -34,6 +35,15 @@ pub async fn reload_on_hangup(server: &'static Server, mut hangup: Signal) {
         if let Err(error) = reload(server, "SIGHUP".to_owned()).await {
             error!("{error}");
         }
+    }
+}
+
+/// Lets an answer show an edit that was made a moment ago. A file that hangs does not hold it up for long.
+pub async fn look_now(server: &'static Server) {
+    if FAULT.try_lock().is_ok() {
+        tokio::time::timeout(INTERVAL, tokio::spawn(look(server)))
+            .await
+            .ok();
     }
 }
 
@@ -80,18 +90,20 @@ fn fault_of(changes: &ConfigChanges) -> Option<String> {
 pub async fn reload(server: &'static Server, name: String) -> Result<ConfigReload, ApiError> {
     let known = FAULT.lock().await;
     let prepared = blocking(move || prepare(&server.config)).await;
-    let (config, command, changes) =
+    let (config, tokens, command, changes) =
         prepared.map_err(|why| Refusal(format!("{why}\nThe old config stays in force")))?;
     let stored = server.engine.change_then(
         move |state, now| Ok(state.ledger.apply(command, Actor { name: &name, now })?),
-        // On the engine's thread, this follows the ledger's part even if the caller has hung up.
+        // On the engine's thread, no later batch comes between the ledger's part and this.
         move |_, operation| {
             host::log::set_level(config.log.level);
+            server.auth.replace_tokens(tokens);
             server.config.replace(config);
             operation
         },
     );
     let operation = stored.await?;
+    blocking(move || server.auth.admins.replace_admins(server.config)).await;
     if let Err(error) = blocking(move || server.config.keep_as_last_good()).await {
         warn!("{error}");
     }
@@ -111,10 +123,12 @@ pub async fn reload(server: &'static Server, name: String) -> Result<ConfigReloa
 /// Does all of a reload that can fail or block.
 fn prepare(
     old: &Config,
-) -> Result<(Config, AdminCommand, ConfigChanges), Box<dyn std::error::Error + Send + Sync>> {
+) -> Result<(Config, Tokens, AdminCommand, ConfigChanges), Box<dyn std::error::Error + Send + Sync>>
+{
     let file = old.read_again()?;
     let names_other_topology = file.server.topology != old.server.topology;
     let (config, changes) = old.reloaded_by_server(file);
+    let tokens = Tokens::read(&config)?;
     let priorities = &config.policy.priorities;
     let mut qos = BTreeMap::new();
     if !priorities.qos.is_empty() && priorities.qos != old.policy.priorities.qos {
@@ -130,7 +144,7 @@ fn prepare(
         qos,
         message,
     };
-    Ok((config, command, changes))
+    Ok((config, tokens, command, changes))
 }
 
 fn describe(changes: &ConfigChanges) -> String {

@@ -3,7 +3,7 @@
 use libpower::job::{Job, JobName};
 use libpower::pool::PoolChange;
 use libpower::protocol::admission::{Admission, JobStart};
-use libpower::protocol::config::ConfigReload;
+use libpower::protocol::config::{ConfigReload, ConfigView};
 use libpower::protocol::gpus::{GpuView, NodeView};
 use libpower::protocol::groups::{GpuPolicy, GroupChange, GroupView, Terms};
 use libpower::protocol::operation::{Event, Operation, OperationId};
@@ -130,6 +130,8 @@ calls! {
     /// For the job's owner or an admin. Without a change, the job gets its own options back.
     Anyone "/v1/jobs/set" SetJob { job: JobName, change: Option<SettingsChange> } -> Operation;
     Anyone "/v1/status" ShowStatus {} -> StatusView;
+    /// The bundles in force, and the machines whose files differ from what is in force.
+    Anyone "/v1/config/show" ShowConfig {} -> ConfigView;
     Anyone "/v1/topology/show" ShowTopology {} -> TopologyView;
     /// The cuts of one domain or of all, those in force first.
     Anyone "/v1/domains/list" ListCuts { domain: Option<String> } -> Vec<CutView>;

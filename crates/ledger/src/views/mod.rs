@@ -1,5 +1,6 @@
 //! What the ledger shows to nodes, people and scripts. Every view is a function of a borrowed [`Ledger`].
 
+mod config;
 mod desired;
 mod details;
 mod domains;
@@ -21,6 +22,7 @@ use libpower::units::Timestamp;
 
 use crate::{Ledger, Result};
 
+pub use config::{broken_config, config};
 pub use desired::desired_state;
 pub use details::gpu_details;
 pub use domains::topology_view;
@@ -33,7 +35,7 @@ pub use mig_plan::mig_plan;
 pub use mig_progress::{is_partitioning, mig_change, mig_work, partitioned_nodes};
 pub use pools::pool_views;
 pub use search::{GpuSearch, find_gpus, gpu_notices};
-pub use status::{broken_config, status, steering};
+pub use status::{status, steering};
 
 pub fn topology(ledger: &Ledger) -> &Topology {
     ledger.cluster.site.topology()

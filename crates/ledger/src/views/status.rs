@@ -9,6 +9,7 @@ use libpower::protocol::status::{
 use libpower::run::GroupId;
 use libpower::units::{Timestamp, Watts};
 
+use super::config::config_faults;
 use super::domains::{domain_views, topology_concerns};
 use super::gpus::installed_gpus;
 use crate::cluster::Cluster;
@@ -213,7 +214,6 @@ pub fn faulty_nodes(ledger: &Ledger) -> Vec<NodeTrouble> {
 fn faults_of(ledger: &Ledger, node: &NodeEntry) -> Vec<String> {
     let mut faults = Vec::from_iter(node.problem.clone());
     faults.extend(node.mig_trouble());
-    faults.extend(node.config_error.as_deref().map(broken_config));
     let jobs = ledger.cluster.jobs.on(node.index);
     for job in &jobs.unknown {
         faults.push(format!(
@@ -245,11 +245,7 @@ fn faults_of(ledger: &Ledger, node: &NodeEntry) -> Vec<String> {
     faults
 }
 
-pub fn broken_config(error: &str) -> String {
-    format!("the last good config stays in force until the file is mended: {error}")
-}
-
-fn by_message(troubles: Vec<(&str, String)>) -> Vec<NodeTrouble> {
+pub(super) fn by_message(troubles: Vec<(&str, String)>) -> Vec<NodeTrouble> {
     let mut nodes = BTreeMap::<String, Vec<&str>>::new();
     for (node, message) in troubles {
         nodes.entry(message).or_default().push(node);

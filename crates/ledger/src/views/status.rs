@@ -195,13 +195,10 @@ pub fn silent_nodes(ledger: &Ledger, now: Timestamp) -> Vec<NodeTrouble> {
 }
 
 pub fn faulty_nodes(ledger: &Ledger) -> Vec<NodeTrouble> {
-    let mut faults = Vec::new();
+    let mut faults = config_faults(ledger);
     if let Some(error) = ledger.unsaved.store_error() {
         let fault = format!("nothing changes until it can be stored: {error}");
         faults.push((SERVER_NAME, fault));
-    }
-    if let Some(error) = &ledger.config_error {
-        faults.push((SERVER_NAME, error.clone()));
     }
     for node in ledger.cluster.nodes.present() {
         for fault in faults_of(ledger, node) {

@@ -136,7 +136,7 @@ def test_a_budget_is_shared_by_the_pools_jobs_alone(start_cluster, topology):
     wait_limits(cluster, "n1", [900, 900])
     for job in (first, outsider):
         cluster.end_job(job)
-    wait_limits(cluster, "n1", [200, 200] if topology else [1000, 1000])
+    wait_limits(cluster, "n1", [1000, 1000])
 
 
 def test_a_users_own_plugstack_gets_past_nothing(cluster):

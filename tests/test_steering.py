@@ -24,7 +24,7 @@ STEERED = f'{QUICK}[policy]\ndefault_bundle = "MaxLPS"\n'
 def start(start_cluster: StartCluster, toml: str) -> Cluster:
     nodes = uniform_nodes(2, gpus=1, model="H100")
     cluster = start_cluster(nodes=nodes, topology=TOPOLOGY, gpupower_toml=toml, agents=True)
-    wait_limits(cluster, 200, 200)
+    wait_limits(cluster, SHARE_W, SHARE_W)
     return cluster
 
 

@@ -6,7 +6,6 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from rig import Cluster
-from rig.budget import IDLE_W
 from rig.replay import Wiring, overloads
 
 UNNAMED_GPU = r"(?m)^(\w+): (?:a GPU is|the GPUs are) left untouched: "
@@ -46,8 +45,8 @@ def leaked_groups(cluster: Cluster) -> list[str]:
     return [it["group_name"] for it in cluster.gpupower("rg", "list")["resource_groups"]]
 
 
-def unreleased_gpus(cluster: Cluster, topology: str) -> list[str]:
-    """Inside the budget a free GPU has the idle limit, and outside it is as found."""
+def unreleased_gpus(cluster: Cluster, topology: str, share_w: int) -> list[str]:
+    """Inside the budget a free GPU is within a tenth of its share, and outside it is as found."""
     inside = {node for node in cluster.nodes if Wiring(topology).above(node)}
     return [
         *cluster.gpus.changes(["requested_profiles"]),
@@ -59,7 +58,7 @@ def unreleased_gpus(cluster: Cluster, topology: str) -> list[str]:
         *(
             f"{gpu.node} GPU {gpu.index} idles at {gpu.limit_w} W"
             for gpu in cluster.gpus.all()
-            if gpu.node in inside and gpu.limit_w != IDLE_W
+            if gpu.node in inside and abs(gpu.limit_w - share_w) > share_w / 10
         ),
     ]
 

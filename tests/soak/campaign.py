@@ -19,6 +19,7 @@ from rig.replay import is_raise
 
 # Twelve GPUs of 1,000 W share 7,200 W. n4 lies outside the budget, under a limit of the site's.
 TOPOLOGY = one_rack(7500, "n[1-3]")
+SHARE_W = 600
 SETUP = Setup(
     nodes=[*uniform_nodes(3), Node("n4", [Gpu(limit_w=900), Gpu(limit_w=900), Gpu(), Gpu()])],
     topology=TOPOLOGY,
@@ -120,7 +121,9 @@ def find_harm(cluster: Cluster) -> dict[str, list[str]]:
 
     harm = {
         "leaked groups": once_settled(partial(audit.leaked_groups, cluster)),
-        "GPUs not restored": once_settled(partial(audit.unreleased_gpus, cluster, TOPOLOGY)),
+        "GPUs not restored": once_settled(
+            partial(audit.unreleased_gpus, cluster, TOPOLOGY, SHARE_W)
+        ),
         "lost records": once_settled(lost_records),
         "raises over a limit": audit.raises_over_a_limit(cluster, TOPOLOGY),
         "drained nodes": audit.drained_nodes(cluster),
@@ -141,7 +144,7 @@ def campaign(cluster: Cluster, jobs: int, seed: int) -> bool:
     mishaps.mount_small_disks()
     for daemon in (cluster.server, *cluster.agents.values()):
         daemon.start()
-    wait_until(lambda: not audit.unreleased_gpus(cluster, TOPOLOGY), "the idle limits")
+    wait_until(lambda: not audit.unreleased_gpus(cluster, TOPOLOGY, SHARE_W), "the idle limits")
     mishaps.start_killing_hooks()
     started = time.monotonic()
     run_jobs(cluster, mishaps, jobs)

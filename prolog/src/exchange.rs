@@ -188,7 +188,8 @@ fn wait_for_news(report: &NodeReport, wait: Duration) -> Duration {
     }
 }
 
-/// The server has stored the report, so its ended allocations leave the outbox.
+/// The server has stored the report, so its ended allocations leave the outbox. Those that it has
+/// missed go in again.
 fn note_answer(files: &NodeFiles, sent: &NodeReport, desired: &DesiredState) {
     debug!(
         "reported generation {} with {} allocations; the server answered generation {} with {} grants",
@@ -201,6 +202,13 @@ fn note_answer(files: &NodeFiles, sent: &NodeReport, desired: &DesiredState) {
         files
             .remove_from_outbox(&ended.id)
             .unwrap_or_else(log_error);
+    }
+    for (job, id) in &desired.missed {
+        for allocation in files.job_allocations(*job).unwrap_or_default() {
+            if allocation.id == *id && !allocation.is_open() {
+                files.post(&allocation).unwrap_or_else(log_error);
+            }
+        }
     }
 }
 

@@ -139,6 +139,9 @@ pub struct DesiredState {
     pub grants: Vec<Grant>,
     /// The allocations whose jobs are gone.
     pub released: Vec<AllocationId>,
+    /// Ended allocations whose final figures the server lacks, as after a restore. The node sends them again.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub missed: Vec<(JobId, AllocationId)>,
     /// For the allocations that are under any rules.
     #[serde(rename = "rulings")]
     pub job_policies: Vec<(AllocationId, JobPolicy)>,

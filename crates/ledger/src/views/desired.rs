@@ -28,6 +28,7 @@ pub fn desired_state(ledger: &Ledger, name: &str) -> DesiredState {
             .filter_map(|gpu| grant_for(cluster, gpu))
             .collect(),
         released: jobs.released.clone(),
+        missed: jobs.missed.clone(),
         job_policies: policies
             .map(|(id, policy)| (id.clone(), policy.clone()))
             .collect(),

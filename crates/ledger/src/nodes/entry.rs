@@ -57,6 +57,8 @@ pub struct NodeEntry {
     pub unseen: u32,
     pub slurm_order: Vec<Option<SlurmDevice>>,
     pub mig_inventory: Option<Box<MigInventory>>,
+    /// The node's uptime in the report that brought it.
+    pub mig_inventory_uptime: Option<Uptime>,
 }
 
 #[derive(Clone, Debug, Default)]

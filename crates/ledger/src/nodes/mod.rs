@@ -7,7 +7,6 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Index;
 
-use libpower::gpu::mig::MigInventory;
 use libpower::gpu::{Inventory, Reading};
 use libpower::hostlist::natural_cmp;
 use libpower::protocol::settings::SettingsChange;
@@ -27,6 +26,8 @@ pub use entry::{GpuEntry, NodeEntry};
 pub struct Nodes {
     entries: Vec<NodeEntry>,
     by_name: HashMap<String, NodeIndex>,
+    /// The nodes that have had a GPU, by its UUID. A renamed node leaves its GPUs under the old name too.
+    by_uuid: HashMap<String, BTreeSet<NodeIndex>>,
     natural_order: Vec<NodeIndex>,
     changes: Vec<Change>,
 }
@@ -115,7 +116,21 @@ impl Nodes {
         self.natural_order.insert(at, index);
         self.by_name.insert(entry.name.clone(), index);
         self.entries.push(NodeEntry { index, ..entry });
+        self.note_uuids(index);
         index
+    }
+
+    fn note_uuids(&mut self, index: NodeIndex) {
+        for gpu in &self.entries[index.0].gpus {
+            let nodes = self.by_uuid.entry(gpu.info.uuid.clone()).or_default();
+            nodes.insert(index);
+        }
+    }
+
+    /// The nodes that have, or have had, the GPU with this UUID.
+    pub fn with_gpu(&self, uuid: &str) -> impl Iterator<Item = &NodeEntry> {
+        let nodes = self.by_uuid.get(uuid).into_iter().flatten();
+        nodes.map(|node| &self[*node])
     }
 
     /// Finds a node, and adds it if it is new.
@@ -225,6 +240,7 @@ impl Nodes {
         node.unreadable = inventory.unreadable;
         node.unseen = inventory.unseen;
         node.slurm_order = inventory.slurm_order;
+        self.note_uuids(index);
         self.changes.push(Change::Gpus(index, old_slots));
     }
 
@@ -270,8 +286,16 @@ impl Nodes {
         }
     }
 
-    pub fn take_mig_inventory(&mut self, index: NodeIndex, inventory: MigInventory) {
-        self.entries[index.0].mig_inventory = Some(Box::new(inventory));
+    /// Takes the MIG inventory out of a report, unless a newer report has brought one.
+    pub fn take_mig_inventory(&mut self, index: NodeIndex, report: &mut NodeReport) {
+        let node = &mut self.entries[index.0];
+        let newest = node.mig_inventory_uptime.as_ref();
+        if let Some(inventory) = report.mig_inventory.take()
+            && !newest.is_some_and(|newest| report.uptime.is_before(newest))
+        {
+            node.mig_inventory = Some(Box::new(inventory));
+            node.mig_inventory_uptime = Some(report.uptime.clone());
+        }
     }
 
     /// Takes all nodes on which Slurm starts no job. Their agents let go of NVML, for whoever is at work there.

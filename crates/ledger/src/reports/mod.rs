@@ -22,6 +22,8 @@ pub fn take<E>(
     for allocation in &mut report.allocations {
         allocation.node.clone_from(&report.node);
     }
+    // An agent sends this once, so it counts even where a hook's report has overtaken it.
+    ledger.cluster.nodes.take_mig_inventory(index, &mut report);
     let node = &ledger.cluster.nodes[index];
     if node
         .uptime
@@ -60,9 +62,6 @@ fn take_gpus(ledger: &mut Ledger, node: NodeIndex, report: &mut NodeReport, now:
         .take_readings(entry, plan.is_budgeted(entry), now);
     if report.from_agent {
         plan.take_draws(cluster, node, now);
-        if let Some(inventory) = report.mig_inventory.take() {
-            cluster.nodes.take_mig_inventory(node, inventory);
-        }
         ledger.partitioning.hear_agent(&cluster.nodes[node], now);
     }
 }

@@ -4,7 +4,7 @@ use libpower::protocol::sync::GpuState;
 use libpower::units::Timestamp;
 
 use crate::Ledger;
-use crate::gpu_ref::{all_gpus, gpus_of};
+use crate::gpu_ref::gpus_of;
 use crate::node_index::NodeIndex;
 
 /// A node without its record takes gpupower's own limits for the site's. If a GPU is still at the limit
@@ -15,12 +15,13 @@ pub fn recall(ledger: &mut Ledger, index: NodeIndex, states: &mut [GpuState]) {
         let Some((slot, gpu)) = node.find(&state.uuid) else {
             continue;
         };
-        // This spares a large site's first start a search of all nodes for each GPU.
+        // gpupower has not lowered such a GPU.
         if state.site_limit() >= gpu.info.default_limit && gpu.state.found_limit.is_none() {
             continue;
         }
+        let holders = ledger.cluster.nodes.with_gpu(&state.uuid);
         let earlier = gpus_of(ledger, node)
-            .chain(all_gpus(ledger))
+            .chain(holders.flat_map(|holder| gpus_of(ledger, holder)))
             .find(|earlier| {
                 earlier.entry.info.uuid == state.uuid
                     && earlier.entry.state.found_limit.is_some()

@@ -2,6 +2,8 @@
 
 mod allocations;
 mod site_limits;
+#[cfg(test)]
+mod tests;
 
 use libpower::allocation::NodeAllocation;
 use libpower::protocol::sync::NodeReport;

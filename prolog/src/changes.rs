@@ -137,7 +137,11 @@ pub fn release(
     except: Option<JobId>,
 ) -> (RecordChange, Option<Queue>) {
     let candidates = releasable(record);
-    let queue = node.slurm.queue().map_err(log_error).ok();
+    let queue = node
+        .slurm
+        .queue_for(&node.files.node)
+        .map_err(log_error)
+        .ok();
     let cluster = node.slurm.cluster_name();
     let mut gone = Vec::new();
     for allocation in candidates {

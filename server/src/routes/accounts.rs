@@ -50,7 +50,8 @@ pub async fn refresh(server: &'static Server) {
 }
 
 /// A query that outlasts the caller's patience goes on, and its answer serves those who come later.
-async fn refresh_within(server: &'static Server, needs_newest: bool, patience: Duration) {
+/// Returns whether sacctmgr is still at work.
+async fn refresh_within(server: &'static Server, needs_newest: bool, patience: Duration) -> bool {
     let called = Instant::now();
     let refreshed = tokio::time::timeout(patience, async {
         let last = server.accounts.0.clone().lock_owned().await;
@@ -58,12 +59,14 @@ async fn refresh_within(server: &'static Server, needs_newest: bool, patience: D
             tokio::spawn(query(server, last)).await.ok();
         }
     });
-    if refreshed.await.is_err() {
+    let is_late = refreshed.await.is_err();
+    if is_late {
         tracing::warn!(
             "sacctmgr has not answered within {} s, so the accounts that it gave last serve meanwhile",
             patience.as_secs_f32()
         );
     }
+    is_late
 }
 
 async fn query(server: &'static Server, mut last: OwnedMutexGuard<Query>) {
@@ -87,24 +90,29 @@ async fn query(server: &'static Server, mut last: OwnedMutexGuard<Query>) {
     }
 }
 
-/// A sub-account that was made a moment ago must not be refused, or put in the wrong pool.
-pub async fn refresh_for(server: &'static Server, start: &JobStart) -> Result<(), ApiError> {
+/// A sub-account that was made a moment ago must not be refused, or put in the wrong pool. Returns whether
+/// the job's account is unknown only until sacctmgr has answered.
+pub async fn refresh_for(server: &'static Server, start: &JobStart) -> Result<bool, ApiError> {
     let Some(account) = start.job.account.clone() else {
-        return Ok(());
+        return Ok(false);
     };
     let job = start.job.clone();
     let request = start.request;
     let has_gpus = start.gpus != Gpus::None;
-    let needs_newest = server.engine.read(move |ledger, _| {
+    let doubts = server.engine.read(move |ledger, _| {
         let pools = views::pools(ledger);
         if !pools.depend_on_accounts() {
             return None;
         }
         let is_unknown = account != "root" && !pools.account_tree.contains_key(&account);
-        Some(is_unknown || pools.place(&job, &request, &[], has_gpus).is_err())
+        Some((
+            is_unknown,
+            pools.place(&job, &request, &[], has_gpus).is_err(),
+        ))
     });
-    if let Some(needs_newest) = needs_newest.await? {
-        refresh_within(server, needs_newest, JOB_PATIENCE).await;
-    }
-    Ok(())
+    let Some((is_unknown, is_refused)) = doubts.await? else {
+        return Ok(false);
+    };
+    let is_late = refresh_within(server, is_unknown || is_refused, JOB_PATIENCE).await;
+    Ok(is_unknown && is_late)
 }

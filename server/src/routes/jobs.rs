@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use api::calls::{EndJob, ListJobs, SetJob, ShowJob, StartJob};
 use ledger::{AdminCommand, Ledger, Observation, Refusal, views};
 use libpower::allocation::NodeAllocation;
+use libpower::protocol::admission::Admission;
 use libpower::run::{Run, RunReport};
 
 use super::admin::apply;
@@ -19,10 +20,15 @@ use crate::store::StoredRun;
 pub async fn start(server: &'static Server, _: Caller, call: StartJob) -> Reply<StartJob> {
     let cluster = call.start.job.cluster.as_deref();
     server.auth.cluster.refuse_another(cluster)?;
-    accounts::refresh_for(server, &call.start).await?;
+    let awaits_account = accounts::refresh_for(server, &call.start).await?;
     let engine = &server.engine;
     let admission = engine.change(|state, now| Ok(state.ledger.admit(call.start, now)));
-    admission.await
+    let mut admission = admission.await?;
+    // A batch job is then requeued, and its account is known at its next start.
+    if awaits_account && let Admission::Refused { for_good, .. } = &mut admission {
+        *for_good = false;
+    }
+    Ok(admission)
 }
 
 pub async fn set(server: &Server, caller: Caller, call: SetJob) -> Reply<SetJob> {

@@ -168,13 +168,22 @@ impl Slurm {
 
     /// Every job that is running, suspended or completing. An answer that may lack some is an error.
     pub fn queue(&self) -> Result<Queue, SlurmError> {
+        self.checked_queue(None)
+    }
+
+    /// The same for a node's own check, which spares slurmctld the list of all nodes.
+    pub fn queue_for(&self, node: &str) -> Result<Queue, SlurmError> {
+        self.checked_queue(Some(node))
+    }
+
+    fn checked_queue(&self, node: Option<&str>) -> Result<Queue, SlurmError> {
         // PrivateData may change at any moment, so it is looked at both before and after.
         self.check_privilege()?;
         let mut queue = self.listed_jobs()?;
-        if queue.0.is_empty() && self.shows_busy_nodes() {
+        if queue.0.is_empty() && self.shows_busy_nodes(node) {
             // A job may have started between the two questions, and even have ended again.
             queue = self.listed_jobs()?;
-            if queue.0.is_empty() && self.shows_busy_nodes() {
+            if queue.0.is_empty() && self.shows_busy_nodes(node) {
                 return Err(SlurmError::HiddenJobs);
             }
         }

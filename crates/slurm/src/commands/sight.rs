@@ -84,8 +84,8 @@ impl Slurm {
     }
 
     /// Whether sinfo, which `PrivateData=jobs` leaves alone, shows that some job has a node.
-    pub(super) fn shows_busy_nodes(&self) -> bool {
-        let states = self.node_states(None).unwrap_or_default();
+    pub(super) fn shows_busy_nodes(&self, only: Option<&str>) -> bool {
+        let states = self.node_states(only).unwrap_or_default();
         states.values().any(|state| state.is_busy())
     }
 }

@@ -2,11 +2,14 @@
 
 import hashlib
 import json
+import re
+import select
 import signal
 import socketserver
 import threading
 import uuid
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler
 
 import pytest
@@ -51,6 +54,19 @@ def test_a_request_needs_a_fresh_credential_made_for_it(cluster):
     assert status(cluster, "/v1/nodes", LIST[1], signed(cluster, "root", *LIST)) == 401
     broken = (LIST[0], b'{"nodes":')
     assert status(cluster, *broken, signed(cluster, "root", *broken)) == 400
+
+
+def test_a_replys_credential_is_only_for_its_caller_and_only_for_a_moment(cluster):
+    connection = HTTPConnection("127.0.0.1", SERVER_PORT)
+    with closing(connection):
+        headers = signed(cluster, "alice", *LIST)
+        with cluster.sandbox.network():
+            connection.request("POST", *LIST, headers)
+        reply = connection.getresponse().headers[HEADER]
+    unmunge = ("unmunge", "--output=/dev/null", "--metadata=-")
+    assert "Unauthorized" in cluster.run(*unmunge, stdin=reply, user="bob", check=False).stderr
+    metadata = cluster.run(*unmunge, stdin=reply, user="alice").stdout
+    assert 30 <= int(re.search(r"TTL: +(\d+)", metadata)[1]) < 60
 
 
 def test_only_root_and_slurm_user_speak_for_the_hooks(cluster):
@@ -152,15 +168,32 @@ def test_hooks_go_on_without_munge(start_cluster):
     assert (answer.returncode, "absent.socket" in answer.stderr) == (1, True)
 
 
-def test_the_server_outlasts_a_munged_that_hangs(cluster):
+def test_a_munged_that_hangs_holds_up_only_those_who_need_it(cluster):
+    token = cluster.etc / "gpupower/token"
+    token.touch(0o600)
+    token.write_text(uuid.uuid4().hex)
+    config = cluster.etc / "gpupower/gpupower.toml"
+    tokens = '[server]\ntokens = [{ file = "token", user = "alice" }]'
+    config.write_text(config.read_text().replace("[server]", tokens))
+    cluster.server.restart()
     ending = ("/v1/jobs/end", b'{"job":{"id":900,"restart_count":0,"uid":2001,"user":"alice"}}')
     before, during, after = (signed(cluster, "root", *ending) for _ in range(3))
     assert status(cluster, *ending, before) == 200
     cluster.munged.process.send_signal(signal.SIGSTOP)
     try:
-        code, body = cluster.http(ending[0], "POST", ending[1], during)
-        assert (code, b"cannot reach munged" in body) == (401, True)
-        assert cluster.http("/v1/health")[0] == 200
+        stuck = [HTTPConnection("127.0.0.1", SERVER_PORT) for _ in range(40)]
+        with cluster.sandbox.network():
+            for connection in stuck:
+                connection.request("POST", *ending, during)
+        assert status(cluster, *LIST, {"Authorization": f"Bearer {token.read_text()}"}) == 200
+        assert not select.select([it.sock for it in stuck], [], [], 0)[0]
+        hook = cluster.call_hook(Hook.PROLOG, 901)
+        assert (hook.returncode, "cannot reach munged: no answer" in hook.stderr) == (0, True)
+        for connection in stuck:
+            with closing(connection):
+                reply = connection.getresponse()
+                assert (reply.status, b"cannot reach munged" in reply.read()) == (401, True)
     finally:
         cluster.munged.process.send_signal(signal.SIGCONT)
     assert status(cluster, *ending, after) == 200
+    cluster.call_hook(Hook.EPILOG, 901)

@@ -1,36 +1,15 @@
 """Throttled time, Grace modules' energy and durations are true. The GPUs are simulated."""
 
-import subprocess
+from functools import partial
 
 import pytest
 
 from rig import Gpu, Hook, Node, uniform_nodes, wait_until
 from rig.agent import with_agent
+from rig.clock import ShiftedClock
 from rig.jobs import report, srun
 
 QUICK_AGENT = 'agent.interval = "500ms"'
-# Shifts one process's wall clock, but not that of the simulated GPUs in it.
-CLOCK = r"""
-#define _GNU_SOURCE
-#include <dlfcn.h>
-#include <stdio.h>
-#include <string.h>
-#include <sys/syscall.h>
-#include <time.h>
-#include <unistd.h>
-int clock_gettime(clockid_t clock, struct timespec *time) {
-    int status = syscall(SYS_clock_gettime, clock, time);
-    Dl_info caller;
-    if (clock != CLOCK_REALTIME) return status;
-    if (dladdr(__builtin_return_address(0), &caller) && strstr(caller.dli_fname, "libnvidia-ml"))
-        return status;
-    char link[16] = "";
-    long seconds = 0;
-    if (readlink(SHIFT, link, sizeof link - 1) > 0) sscanf(link, "%ld", &seconds);
-    time->tv_sec += seconds;
-    return status;
-}
-"""
 
 
 def run_until_drawn(cluster, joules, *options, meanwhile=lambda: None):
@@ -97,19 +76,14 @@ def test_a_module_limit_that_binds_is_told(start_cluster):
 
 def test_a_nodes_clock_changes_no_duration(start_either):
     cluster = start_either(nodes=uniform_nodes(1, gpus=1))
-    library, shift = cluster.folder / "clock.so", cluster.folder / "shift"
-    compile_ = ["gcc", "-shared", "-fPIC", f'-DSHIFT="{shift}"', "-xc", "-", "-o", library]
-    subprocess.run(compile_, input=CLOCK, text=True, check=True)
+    clock = ShiftedClock(cluster)
     for hook in (Hook.PROLOG, Hook.EPILOG):
-        cluster.hooks.wrap(hook, f'LD_PRELOAD={library} exec "$HOOK"')
-
-    def shift_by(seconds):
-        shift.with_suffix(".new").symlink_to(str(seconds))
-        shift.with_suffix(".new").replace(shift)
+        cluster.hooks.wrap(hook, f'LD_PRELOAD={clock.library} exec "$HOOK"')
 
     for first, last in ((0, 120), (120, 120), (0, -120), (-120, -120)):
-        shift_by(first)
-        shown = run_until_drawn(cluster, 1000, "--gpus=1", meanwhile=lambda to=last: shift_by(to))
+        clock.shift(first)
+        step = partial(clock.shift, last)
+        shown = run_until_drawn(cluster, 1000, "--gpus=1", meanwhile=step)
         (gpu,) = shown["gpus"]
         assert gpu["mean_power_w"] == pytest.approx(1000, rel=0.15), (first, last)
         assert 1 < (shown["ended_ms"] - shown["started_ms"]) / 1000 < 60, (first, last)

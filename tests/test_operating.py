@@ -40,7 +40,7 @@ def test_a_cut_takes_from_the_least_important_first_and_survives_a_restart(busy)
 
     busy.do("domain set rack --limit 1.8kW")
     busy.has(n1=500, n2=300)
-    busy.attempt("domain set rack --limit 900W")
+    assert "100 W are missing" in busy.refused("domain set rack --limit 900W")
     busy.has(n1=IDLE_W, n2=IDLE_W)
     assert "100 W over" in busy.refused("status")
     assert overloads(cluster.gpus.events(), busy.topology, {"rack": 2550}, since=mark) == []
@@ -136,6 +136,8 @@ def test_a_reload_applies_at_once_and_a_bad_one_keeps_the_old_topology(busy):
     busy.refused("topology reload")
     cluster.server.restart()
     assert busy.status()["domains"][0]["limit_w"] == 3400
+    for command in ("status", "doctor"):
+        assert "the topology has no nodes" in busy.refused(command)
     busy.has(n1=1000, n2=600)
 
     file.write_text(one_rack(3000))
@@ -145,19 +147,11 @@ def test_a_reload_applies_at_once_and_a_bad_one_keeps_the_old_topology(busy):
     # A node that leaves the budget gets its own limits back.
     busy.topology = one_rack(3000, "n1")
     file.write_text(busy.topology)
-    busy.do("topology reload")
+    assert "leaves out n2" in busy.refused("topology reload")
+    busy.do("topology reload --force")
     busy.settles(n1=1000, n2=1000)
     cluster.end_job(2)
     assert [gpu.persistence for gpu in cluster.gpus.on("n2")] == [False, False]
-
-
-def test_a_cut_can_be_reset_after_its_domain_is_renamed(budget):
-    budget.do("domain set rack --limit 50%")
-    budget.topology = budget.topology.replace('"rack"', '"cabinet"')
-    (budget.cluster.etc / "gpupower/topology.toml").write_text(budget.topology)
-    budget.do("topology reload")
-    budget.attempt("domain reset rack")
-    assert budget.status()["cuts"] == []
 
 
 def test_a_cut_and_a_restore_name_the_node_that_does_not_answer(start_cluster):

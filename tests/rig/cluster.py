@@ -272,8 +272,7 @@ class Cluster:
             )
             for port, node in enumerate(self.nodes, FIRST_SLURMD_PORT)
         }
-        server = ["gpupowerd", "--config", "/etc/gpupower/gpupower.toml"]
-        self.server = self._daemon("gpupowerd", server, self._server_is_healthy)
+        self.server = self.new_server()
         self.agents = {
             node: self._daemon(
                 f"agent-{node}",
@@ -283,6 +282,10 @@ class Cluster:
             )
             for node in self.nodes
         }
+
+    def new_server(self, env: Mapping[str, str] | None = None) -> Daemon:
+        argv = ["gpupowerd", "--config", "/etc/gpupower/gpupower.toml"]
+        return self._daemon("gpupowerd", argv, self._server_is_healthy, env)
 
     def _daemon(
         self,

@@ -82,3 +82,11 @@ impl AddAssign<ClockStep> for Timestamp {
         *self = *self + step;
     }
 }
+
+impl AddAssign<ClockStep> for Option<Timestamp> {
+    fn add_assign(&mut self, step: ClockStep) {
+        if let Some(time) = self {
+            *time += step;
+        }
+    }
+}

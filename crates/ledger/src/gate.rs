@@ -21,6 +21,7 @@ mod tests;
 use std::collections::HashMap;
 use std::time::Duration;
 
+use libpower::clock::ClockStep;
 use libpower::pool::PoolId;
 use libpower::protocol::sync::{Generation, GpuState};
 use libpower::topology::{Loads, NodeId};
@@ -497,6 +498,17 @@ impl Gate {
 
     pub fn pause_raises(&mut self, until: Timestamp) {
         self.raises_paused_until = Some(until);
+    }
+
+    pub fn follow_step(&mut self, step: ClockStep) {
+        self.warming_up_until += step;
+        self.starting_since += step;
+        self.deadlines_count_from += step;
+        self.raises_paused_until += step;
+        self.next_deadline += step;
+        for gpu in self.nodes.iter_mut().flat_map(|node| &mut node.gpus) {
+            gpu.lower_by += step;
+        }
     }
 
     /// Ends the pauses that are over. Returns the nodes whose GPUs have just missed their deadline to lower.

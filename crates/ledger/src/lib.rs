@@ -27,6 +27,7 @@ macro_rules! refuse {
 
 mod admission;
 mod change;
+mod clock;
 mod cluster;
 mod commands;
 mod effects;
@@ -64,7 +65,6 @@ use libpower::protocol::mig::MigRequest;
 use libpower::protocol::operation::Operation;
 use libpower::protocol::sync::NodeReport;
 use libpower::run::GroupId;
-use libpower::span::Span;
 use libpower::topology::{SlurmNodes, Topology};
 use libpower::units::Timestamp;
 
@@ -216,14 +216,7 @@ impl Ledger {
     /// Takes a reading of the server's clocks, so that a step of the wall clock ends nothing early or late.
     /// Call it after [`Ledger::new`], and before any `now` that may lie beyond a step.
     pub fn follow_clock(&mut self, time: &NodeTime) {
-        if let Some(step) = self.cluster.site.follow_clock(time) {
-            let way = if step.0 < 0 { "back" } else { "forward" };
-            let message = format!(
-                "the server's clock was set {way} by {}",
-                Span(step.length())
-            );
-            self.log(time.wall, message);
-        }
+        clock::follow(self, time);
         propagate(self, time.wall);
     }
 

@@ -6,6 +6,7 @@
 
 use std::time::Duration;
 
+use libpower::clock::ClockStep;
 use libpower::gpu::mig::{ChangeId, Layout, MigDesired, MigOutcome, TIME_PER_GPU};
 use libpower::protocol::mig::{MigPhase, MigRequest};
 use libpower::protocol::obstacle::Obstacle;
@@ -76,6 +77,15 @@ impl Partitioning {
 
     pub fn load_node(&mut self, node: NodeIndex, mig: NodeMig) {
         self.nodes[node] = mig;
+    }
+
+    pub fn follow_step(&mut self, step: ClockStep) {
+        self.server_started += step;
+        for node in self.nodes.iter_mut() {
+            if let Some((_, MigStage::Called(since) | MigStage::Ordered(since))) = &mut node.part {
+                *since += step;
+            }
+        }
     }
 
     pub fn on(&self, node: NodeIndex) -> &NodeMig {

@@ -7,6 +7,7 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Index;
 
+use libpower::clock::ClockStep;
 use libpower::gpu::{Inventory, Reading};
 use libpower::hostlist::natural_cmp;
 use libpower::protocol::settings::SettingsChange;
@@ -176,7 +177,6 @@ impl Nodes {
         if std::mem::take(&mut node.has_rebooted) {
             self.changes.push(Change::DeferredNodeRow(index));
         }
-        // A clock that was set back must not keep the node awake for longer.
         node.awake_until = Some(until);
         node.uptime = Some(report.uptime.clone());
         if report.from_agent {
@@ -200,6 +200,14 @@ impl Nodes {
             self.changes.push(Change::FixedLoad(index));
         }
         node.awake_until = node.awake_until.max(Some(until));
+    }
+
+    pub fn follow_step(&mut self, step: ClockStep) {
+        for node in &mut self.entries {
+            node.last_report += step;
+            node.awake_until += step;
+            node.agent_heard += step;
+        }
     }
 
     pub fn notice_silence(&mut self, now: Timestamp) {

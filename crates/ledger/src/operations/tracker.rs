@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use libpower::clock::ClockStep;
 use libpower::hostlist::fold;
 use libpower::protocol::operation::{GpuPolicyResult, Operation, OperationId, OperationStatus};
 use libpower::protocol::sync::Generation;
@@ -97,6 +98,12 @@ impl Operations {
             for (generation, awaited) in &mut tracked.awaited {
                 *generation = reissue(awaited.node);
             }
+        }
+    }
+
+    pub fn follow_step(&mut self, step: ClockStep) {
+        for tracked in &mut self.tracked {
+            tracked.deadline += step;
         }
     }
 

@@ -13,8 +13,7 @@ use libpower::gpu::{Gpu, GpuSettings, Reading};
 use libpower::meter::Counters;
 use libpower::node::Record;
 use libpower::policy::PolicyDigest;
-use libpower::protocol::config::NodeConfig;
-use libpower::protocol::sync::{Generation, NodeReport};
+use libpower::protocol::sync::{Generation, NodeConfig, NodeReport};
 use tracing::warn;
 
 use crate::changes::RecordChange;

@@ -6,7 +6,7 @@ use libpower::allocation::AllocatedGpu;
 use libpower::gpu::{DetectedGpu, Gpu, Inventory, SlurmDevice};
 use libpower::text::quote;
 use libpower::units::SlurmIndex;
-use slurm::files::NodeGres;
+use slurm::node_gres::NodeGres;
 
 pub type SlurmOrder = Result<Vec<Option<SlurmDevice>>, String>;
 

@@ -15,7 +15,8 @@ use libpower::text::quote;
 use libpower::units::{JobId, Timestamp};
 use slurm::commands::{AllocatedGres, SlurmError};
 use slurm::conf::settings::settings;
-use slurm::files::{NodeGres, SlurmFiles};
+use slurm::files::SlurmFiles;
+use slurm::node_gres::NodeGres;
 use tracing::warn;
 
 use crate::node::NodeContext;

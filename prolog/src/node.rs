@@ -7,7 +7,7 @@ use host::node_files::{FileError, NodeFiles, NodeLock};
 use libpower::gpu::Inventory;
 use libpower::node::Record;
 use slurm::commands::Slurm;
-use slurm::files::NodeGres;
+use slurm::node_gres::NodeGres;
 
 use crate::hidden;
 use crate::mapping::{self, SlurmOrder};

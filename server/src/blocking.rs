@@ -1,10 +1,13 @@
 //! Runs work that blocks, such as munged, name look-ups and SQLite, off the async workers.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::auth::turns;
+tokio::task_local! {
+    /// The turn of the ordinary user whose call this task answers.
+    pub static TURN: Option<Arc<OwnedSemaphorePermit>>;
+}
 
 /// Threads start on demand. munged and each user have only a few, so the hooks always find one.
 pub const THREADS: usize = 256;
@@ -16,7 +19,7 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     // A user who hangs up gets the turn back only once the work is done.
-    let turn = turns::current();
+    let turn = TURN.try_with(Clone::clone).ok();
     let done = tokio::task::spawn_blocking(move || {
         let _turn = turn;
         work()

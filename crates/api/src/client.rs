@@ -79,7 +79,7 @@ impl ClientError {
 
 enum Identity {
     /// With the accounts whose signature makes a reply gpupowerd's.
-    Munge(Munge, Trusted),
+    Munge(Munge, Box<Trusted>),
     /// The server's certificate vouches for the replies.
     Token(String),
 }
@@ -106,7 +106,7 @@ impl Client {
             Some(file) => Identity::Token(secret::read_token(file)?),
             None => Identity::Munge(
                 Munge::load(config.munge.socket.as_deref())?,
-                Trusted::servers(config),
+                Box::new(Trusted::servers(config)),
             ),
         };
         Ok(Client {

@@ -18,5 +18,8 @@ pub fn follow(ledger: &mut Ledger, time: &NodeTime) {
     ledger.partitioning.follow_step(step);
     let way = if step.0 < 0 { "back" } else { "forward" };
     let length = Span(step.length());
-    ledger.log(time.wall, format!("the server's clock was set {way} by {length}"));
+    ledger.log(
+        time.wall,
+        format!("the server's clock was set {way} by {length}"),
+    );
 }

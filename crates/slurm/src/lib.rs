@@ -6,7 +6,7 @@
 //! | Read what Slurm tells a hook | [`environment`] |
 //! | Load slurm.conf and gres.conf | [`files`], which parses them with [`conf`] |
 //! | Learn which nodes there are | [`known_nodes`] |
-//! | Tie Slurm's indices to GPUs | [`files::NodeGres`], which follows slurmd with [`device_order`] |
+//! | Tie Slurm's indices to GPUs | [`node_gres::NodeGres`], which follows slurmd with [`device_order`] |
 //! | Learn this machine's node name, or who may speak for the cluster | [`node_name`], [`trust`] |
 //! | Parse values and pasted output | [`gres`], [`version`], [`shown_node`], [`paste`] |
 
@@ -18,9 +18,11 @@ pub mod conf;
 pub mod detected;
 pub mod device_order;
 pub mod environment;
+mod fields;
 pub mod files;
 pub mod gres;
 pub mod known_nodes;
+pub mod node_gres;
 pub mod node_name;
 pub mod paste;
 pub mod shown_node;

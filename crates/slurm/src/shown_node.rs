@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use libpower::hostlist;
 
-use crate::commands::field;
+use crate::fields::field;
 use crate::gres::{parse_gres, total, wanted};
 use crate::paste;
 use crate::version::SlurmVersion;

@@ -13,7 +13,7 @@ use libpower::hostlist;
 use libpower::units::{GpuIndex, MinorNumber};
 use slurm::commands::Slurm;
 use slurm::device_order::OrderError;
-use slurm::files::NodeGres;
+use slurm::node_gres::NodeGres;
 
 const GPUS: usize = 6;
 

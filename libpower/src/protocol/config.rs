@@ -6,16 +6,6 @@ use super::operation::Operation;
 use super::status::NodeTrouble;
 use crate::policy::{Policy, PolicyDigest};
 
-/// What a node's own file says.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-pub struct NodeConfig {
-    pub digest: PolicyDigest,
-    /// The keys that have changed since its agent started, and that it cannot follow.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub need_restart: Vec<String>,
-}
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct ConfigView {

@@ -4,12 +4,12 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::config::NodeConfig;
 use crate::allocation::{AllocationId, Cause, NodeAllocation};
 use crate::clock::Uptime;
 use crate::gpu::mig::{MigDesired, MigInventory};
 use crate::gpu::{Inventory, Reading};
 use crate::policy::Policy;
+use crate::policy::PolicyDigest;
 use crate::profile::ProfileSet;
 use crate::request::Request;
 use crate::rules::JobPolicy;
@@ -45,6 +45,16 @@ impl fmt::Display for Mode {
             Mode::Restore => "restore",
         })
     }
+}
+
+/// What a node's own file says.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+pub struct NodeConfig {
+    pub digest: PolicyDigest,
+    /// The keys that have changed since its agent started, and that it cannot follow.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub need_restart: Vec<String>,
 }
 
 /// A node's whole state, taken under its lock. It is safe to lose or to repeat.

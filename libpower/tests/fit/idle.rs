@@ -22,7 +22,7 @@ fn rest_in(spare_w: u32, gpus: &[IdleGpu], evens_out: bool) -> (Vec<u32>, bool) 
         "domains": [{"name": "rack", "limit_w": spare_w}],
         "nodes": [{"name": "n1", "base_w": 0, "parents": ["rack"]}],
     });
-    let topology: Topology = serde_json::from_value(rack).unwrap();
+    let topology: Topology = serde_json::from_value(rack).expect("the rack is valid");
     let Resting { limits, is_uneven } =
         rest(&topology, &topology.limits(), &[0.0], gpus, evens_out);
     (limits.iter().map(|limit| limit.0).collect(), is_uneven)

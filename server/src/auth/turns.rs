@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use ledger::Ledger;
 use libpower::units::Timestamp;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::Semaphore;
 
-use crate::blocking::lock;
+use crate::blocking::{TURN, lock};
 use crate::engine::Engine;
 use crate::error::ApiError;
 
@@ -16,12 +16,6 @@ use crate::error::ApiError;
 const CALLS_PER_USER: usize = 2;
 /// The timer cannot rest for less.
 const SHORTEST_REST: Duration = Duration::from_millis(1);
-
-pub type Turn = Arc<OwnedSemaphorePermit>;
-
-tokio::task_local! {
-    static CURRENT: Option<Turn>;
-}
 
 /// All users together have one look at the ledger at a time, in the order in which they asked.
 static LEDGER: Semaphore = Semaphore::const_new(1);
@@ -37,13 +31,8 @@ impl Turns {
             .or_insert_with(|| Arc::new(Semaphore::new(CALLS_PER_USER)))
             .clone();
         let turn = own.acquire_owned().await.ok().map(Arc::new);
-        CURRENT.scope(turn, call).await
+        TURN.scope(turn, call).await
     }
-}
-
-/// The turn in which this task runs, if it serves an ordinary user.
-pub fn current() -> Option<Turn> {
-    CURRENT.try_with(Clone::clone).ok().flatten()
 }
 
 /// For a read whose cost grows with the cluster. Users' reads get at most half of the ledger's time.
@@ -51,7 +40,7 @@ pub async fn read<R: Send + 'static>(
     engine: &Engine,
     read: impl FnOnce(&Ledger, Timestamp) -> R + Send + 'static,
 ) -> Result<R, ApiError> {
-    if current().is_none() {
+    if TURN.try_with(|_| ()).is_err() {
         return engine.read(read).await;
     }
     let permit = LEDGER.acquire().await;

@@ -138,12 +138,12 @@ async fn reload_topology(
     } else {
         Reload::Asked
     };
-    let configured = topology::read_again(&server.config).await;
+    let configured = topology::read_again(server.config).await;
     act(server, caller, move |ledger, actor| {
         ledger.load_topology(configured, reload, actor)
     })
     .await?;
-    topology::learn_slurm_nodes(&server.engine, &server.config).await?;
+    topology::learn_slurm_nodes(&server.engine, server.config).await?;
     server.engine.read(views::topology_view).await
 }
 
@@ -152,7 +152,7 @@ async fn remove_topology(
     caller: Caller,
     _: RemoveTopology,
 ) -> Reply<RemoveTopology> {
-    let ConfiguredTopology::NotSet = topology::read_again(&server.config).await else {
+    let ConfiguredTopology::NotSet = topology::read_again(server.config).await else {
         let why = "the next start would load the topology again; first take server.topology out \
                    of the server's gpupower.toml, and see that the file is valid";
         return Err(Refusal(why.to_owned()).into());

@@ -48,8 +48,10 @@ pub fn routes() -> Routes {
         .call(list_events)
 }
 
+type View<C> = fn(&Ledger, C, Privacy, Timestamp) -> Result<<C as Call>::Reply, Refusal>;
+
 /// The route of a call that one look at the ledger answers.
-fn view<C: Call>(view: fn(&Ledger, C, Privacy, Timestamp) -> Result<C::Reply, Refusal>) -> Routes {
+fn view<C: Call>(view: View<C>) -> Routes {
     Routes::new().call(move |server, caller, call| {
         reading::read(server, caller, move |ledger, privacy, now| {
             view(ledger, call, privacy, now)

@@ -89,7 +89,7 @@ fn fault_of(changes: &ConfigChanges) -> Option<String> {
 /// Applies all that can be applied, or on an error nothing. The events record it under `name`.
 pub async fn reload(server: &'static Server, name: String) -> Result<ConfigReload, ApiError> {
     let known = FAULT.lock().await;
-    let prepared = blocking(move || prepare(&server.config)).await;
+    let prepared = blocking(move || prepare(server.config)).await;
     let (config, tokens, command, changes) =
         prepared.map_err(|why| Refusal(format!("{why}\nThe old config stays in force")))?;
     let stored = server.engine.change_then(

@@ -10,7 +10,7 @@ pub async fn run(server: &'static Server) {
         let has_topology = engine.read(|ledger, _| !views::topology(ledger).nodes().is_empty());
         if has_topology.await.unwrap_or(false) {
             // The engine logs a failure, and the next round tries again.
-            let learned = topology::learn_slurm_nodes(engine, &server.config);
+            let learned = topology::learn_slurm_nodes(engine, server.config);
             learned.await.ok();
         }
         tokio::time::sleep(server.config.server.reconcile_interval.0).await;

@@ -44,7 +44,7 @@ pub async fn check(server: &'static Server, _: Caller, call: CheckGres) -> Reply
         nodes.extend(views.await??);
     }
 
-    let check = blocking(move || run(&server.config, nodes)).await;
+    let check = blocking(move || run(server.config, nodes)).await;
     let life = USUAL_LIFE.max(started.elapsed() * LIFE_PER_CHECK);
     *last = Some((check.clone(), Instant::now() + life));
     Ok(check)

@@ -4,6 +4,7 @@ mod read_back;
 mod row;
 #[cfg(test)]
 mod tests;
+mod tracked;
 mod tracker;
 
 use std::time::Duration;
@@ -15,10 +16,11 @@ use libpower::units::Timestamp;
 use crate::Ledger;
 use crate::groups::{AdminGroup, Phase};
 use crate::propagate::propagate;
-use tracker::Tracked;
+use tracked::Tracked;
 
 pub use row::OperationRow;
-pub use tracker::{Awaited, Operations};
+pub use tracked::Awaited;
+pub use tracker::Operations;
 
 /// Time for a raise to land, after the lowering that it waited for has met or missed its deadline.
 const READ_BACK_TIME: Duration = Duration::from_secs(5);

@@ -5,7 +5,7 @@ use libpower::protocol::operation::{GpuPolicyResult, Operation, OperationStatus}
 use libpower::protocol::sync::{Generation, Mode};
 use libpower::units::Timestamp;
 
-use super::tracker::Awaited;
+use super::tracked::Awaited;
 use crate::Ledger;
 use crate::gpu_ref::{GpuRef, gpus_of};
 use crate::nodes::{GpuEntry, Nodes};

@@ -8,7 +8,7 @@ use libpower::run::GroupId;
 use libpower::units::{GpuIndex, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::tracker::{Awaited, Tracked};
+use super::tracked::{Awaited, Tracked};
 use crate::groups::AdminGroup;
 use crate::nodes::Nodes;
 

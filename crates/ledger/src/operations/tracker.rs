@@ -1,6 +1,6 @@
-//! The latest operations, and what each still waits for.
+//! The latest operations.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 
 use libpower::clock::ClockStep;
 use libpower::hostlist::fold;
@@ -8,57 +8,16 @@ use libpower::protocol::operation::{GpuPolicyResult, Operation, OperationId, Ope
 use libpower::protocol::sync::Generation;
 use libpower::run::GroupId;
 use libpower::text::quote;
-use libpower::units::{GpuIndex, Timestamp};
+use libpower::units::Timestamp;
 
 use super::row::OperationRow;
+use super::tracked::Tracked;
 use crate::Result;
-use crate::groups::{AdminGroup, Member};
+use crate::groups::AdminGroup;
 use crate::node_index::NodeIndex;
 use crate::nodes::Nodes;
 
 const REMEMBERED: usize = 256;
-
-/// The GPUs of one node whose read-back an operation waits for.
-#[derive(Debug)]
-pub struct Awaited {
-    pub node: NodeIndex,
-    /// Absent means all.
-    pub gpus: Option<BTreeSet<GpuIndex>>,
-}
-
-impl Awaited {
-    pub fn node(node: NodeIndex) -> Awaited {
-        Awaited { node, gpus: None }
-    }
-
-    pub fn members(nodes: &Nodes, members: &BTreeMap<String, Member>) -> Vec<Awaited> {
-        let known = members.iter().filter_map(|(name, member)| {
-            Some(Awaited {
-                node: nodes.named(name)?.index,
-                gpus: member.gpus.clone(),
-            })
-        });
-        known.collect()
-    }
-
-    pub fn includes(&self, gpu: GpuIndex) -> bool {
-        self.gpus.as_ref().is_none_or(|gpus| gpus.contains(&gpu))
-    }
-}
-
-#[derive(Debug)]
-pub struct Tracked {
-    /// It orders the operations, and is the key of their rows.
-    pub number: u64,
-    pub operation: Operation,
-    pub group: Option<GroupId>,
-    /// The name outlives the group. It is empty for an operation on none.
-    pub group_name: String,
-    /// Each with the generation that its node must acknowledge.
-    pub awaited: Vec<(Generation, Awaited)>,
-    pub deadline: Timestamp,
-    pub undo: Option<AdminGroup>,
-}
 
 #[derive(Debug, Default)]
 pub struct Operations {

@@ -4,7 +4,7 @@ use libpower::gpu::mig::MigInventory;
 use libpower::units::JobId;
 
 use super::*;
-use crate::testing::*;
+use crate::testing::{take, *};
 use crate::{HistoryEntry, Stored, rows, views};
 
 /// A new server, whose database was last in use at this time.

@@ -3,7 +3,7 @@
 use libpower::policy::PolicyDigest;
 use libpower::protocol::config::{ConfigView, unlike_the_server};
 
-use super::status::by_message;
+use super::troubles::by_message;
 use crate::{Ledger, SERVER_NAME};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -13,6 +13,7 @@ mod mig_progress;
 mod pools;
 mod search;
 mod status;
+mod troubles;
 pub mod web;
 
 use libpower::pool::Pools;

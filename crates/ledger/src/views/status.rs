@@ -12,6 +12,7 @@ use libpower::units::{Timestamp, Watts};
 use super::config::config_faults;
 use super::domains::{domain_views, topology_concerns};
 use super::gpus::installed_gpus;
+use super::troubles::by_message;
 use crate::cluster::Cluster;
 use crate::gpu_ref::{all_gpus, gpus_of};
 use crate::nodes::NodeEntry;
@@ -240,18 +241,4 @@ fn faults_of(ledger: &Ledger, node: &NodeEntry) -> Vec<String> {
         }
     }
     faults
-}
-
-pub(super) fn by_message(troubles: Vec<(&str, String)>) -> Vec<NodeTrouble> {
-    let mut nodes = BTreeMap::<String, Vec<&str>>::new();
-    for (node, message) in troubles {
-        nodes.entry(message).or_default().push(node);
-    }
-    nodes
-        .into_iter()
-        .map(|(message, names)| NodeTrouble {
-            nodes: fold(names),
-            message,
-        })
-        .collect()
 }

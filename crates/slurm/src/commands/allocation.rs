@@ -4,6 +4,7 @@ use libpower::hostlist::expand;
 use libpower::units::{JobId, SlurmIndex};
 
 use super::SlurmError;
+use crate::fields::field;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct AllocatedGres {
@@ -47,12 +48,6 @@ pub fn parse(answer: &str, job: JobId) -> Result<Vec<AllocatedGres>, SlurmError>
         nodes.extend(parse_row(line).ok_or_else(|| SlurmError::Unexpected((*line).to_owned()))?);
     }
     Ok(nodes)
-}
-
-/// What follows `key` in a row of the table.
-pub(crate) fn field<'a>(row: &'a str, key: &str) -> Option<&'a str> {
-    row.split_whitespace()
-        .find_map(|word| word.strip_prefix(key))
 }
 
 /// `Nodes=n[1-3] CPU_IDs=0 Mem=0 GRES=gpu:h100:2(IDX:0,3),nic:1(IDX:0)`

@@ -19,7 +19,6 @@ use libpower::job::{JobLocation, JobName, Queue};
 use libpower::pool::AccountTree;
 use libpower::units::JobId;
 
-pub(crate) use allocation::field;
 pub use allocation::{AllocatedGres, parse as parse_allocation};
 pub use job::{ShownJob, parse as parse_shown_job};
 pub use node_power::parse as parse_node_power;

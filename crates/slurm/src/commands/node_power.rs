@@ -6,9 +6,10 @@ use libpower::hostlist::expand;
 use libpower::job::NodePower;
 use libpower::units::Timestamp;
 
-use super::{Slurm, SlurmError, field};
+use super::{Slurm, SlurmError};
 use crate::conf::document::Document;
 use crate::conf::settings::node_lines;
+use crate::fields::field;
 use crate::files::SlurmFiles;
 
 /// Reads `scontrol --oneliner show node`. A reason or a comment comes after the fields that are read.

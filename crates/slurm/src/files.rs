@@ -1,8 +1,5 @@
 //! Reads slurm.conf, gres.conf and the files that they include.
 
-mod driver_name;
-mod node_gres;
-
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
@@ -11,8 +8,6 @@ use host::input::{self, Limit};
 
 use crate::conf::document::{Document, Files, IncludeProblem, glob};
 use crate::conf::syntax::SourceFile;
-
-pub use node_gres::NodeGres;
 
 #[derive(Debug, thiserror::Error)]
 pub enum SlurmFileError {
@@ -36,7 +31,7 @@ pub fn read_source(path: &Path) -> Result<SourceFile, SlurmFileError> {
 
 /// Slurm does not decode its files. It takes any bytes in a comment, and chokes on a byte-order
 /// mark. The checker must see what Slurm sees, so this is not `input::decode`.
-fn read_text(path: &Path) -> io::Result<String> {
+pub(crate) fn read_text(path: &Path) -> io::Result<String> {
     let bytes = input::read(path, Limit::SLURM_FILE)?;
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }

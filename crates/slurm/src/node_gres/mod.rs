@@ -1,16 +1,18 @@
 //! Joins Slurm's files, the device files and the running slurmd into one node's view of its GPUs.
 
+mod driver_name;
+
 use std::path::Path;
 
 use host::config::SlurmConfig;
 use libpower::gpu::{DetectedGpu, SlurmDevice};
 
-use super::driver_name::driver_name;
-use super::{SlurmFileError, SlurmFiles, read_text};
 use crate::commands::Slurm;
 use crate::conf::settings::setting;
 use crate::device_order::{NodeGpuConfig, OrderError};
+use crate::files::{SlurmFileError, SlurmFiles, read_text};
 use crate::slurmd::{self, NodeSlurmd};
+use driver_name::driver_name;
 
 /// One node's GPUs as Slurm is configured to see them.
 #[derive(Clone, Debug)]

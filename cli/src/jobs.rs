@@ -3,9 +3,9 @@
 use clap::Args;
 use dps::JobStatus;
 use host::system::{effective_uid, now, user_name};
+use libpower::counters::Gap;
 use libpower::hostlist::fold;
 use libpower::job::{Job, JobName};
-use libpower::meter::Gap;
 use libpower::pool::DEFAULT_POOL;
 use libpower::profile::ProfileSet;
 use libpower::run::{GpuReport, Run, RunFilter, RunReport, RunState};

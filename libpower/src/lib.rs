@@ -5,6 +5,7 @@
 pub mod allocation;
 pub mod clock;
 pub mod converge;
+pub mod counters;
 pub mod dps;
 pub mod effective;
 pub mod fit;
@@ -12,7 +13,6 @@ pub mod gpu;
 pub mod gres;
 pub mod hostlist;
 pub mod job;
-pub mod meter;
 pub mod node;
 pub mod policy;
 pub mod pool;

@@ -9,8 +9,8 @@ use libpower::clock::NodeTime;
 use libpower::converge::{
     ConvergeStep, GpuDriver, Lag, NodeStorage, ReadScope, SyncStage, System, Writer,
 };
+use libpower::counters::Counters;
 use libpower::gpu::{Gpu, GpuSettings, Reading};
-use libpower::meter::Counters;
 use libpower::node::Record;
 use libpower::policy::PolicyDigest;
 use libpower::protocol::sync::{Generation, NodeConfig, NodeReport};

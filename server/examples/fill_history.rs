@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use clap::Parser;
 use ledger::{Effects, HistoryEntry};
 use libpower::allocation::{AllocatedGpu, AllocationId, EndedBy, Ending, NodeAllocation, Period};
-use libpower::meter::{Counters, Meter};
+use libpower::counters::{CounterTotals, Counters};
 use libpower::run::{GroupId, Run};
 use libpower::units::{GpuIndex, JobId, Timestamp};
 use libpower::usage::{IdleStretch, Interval};
@@ -48,8 +48,8 @@ fn allocations_of(run: &Run, ended: Timestamp, period: &Period) -> Vec<NodeAlloc
         energy_mj: Some(time.0 * BUSY_W),
         throttled_ns: Some(time.0 * 100_000),
     };
-    let mut meter = Meter::start(counters(run.started), run.started);
-    meter.advance(counters(ended), ended);
+    let mut totals = CounterTotals::start(counters(run.started), run.started);
+    totals.advance(counters(ended), ended);
     let allocation = |position: u64| {
         let node = (number * 7 + position) % NODES;
         let gpu = |index| AllocatedGpu {
@@ -57,7 +57,7 @@ fn allocations_of(run: &Run, ended: Timestamp, period: &Period) -> Vec<NodeAlloc
             index: GpuIndex(index),
             model: "NVIDIA B200".into(),
             shared: number % 20 == 1,
-            meter,
+            totals,
             timeline: vec![Period {
                 from: run.started,
                 ..period.clone()
@@ -135,7 +135,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
                 until: Timestamp(from + IDLE_STRETCH_MS),
             },
             gpus: NODES as u32 * GPUS_PER_NODE,
-            metered_s: 600_000.0,
+            measured_s: 600_000.0,
             joules: 6e7,
         })?;
     }

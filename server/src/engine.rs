@@ -13,7 +13,7 @@ use host::config::Config;
 use ledger::{HistoryEntry, Ledger, Observation, views};
 use libpower::protocol::sync::{DesiredState, Generation};
 use libpower::units::Timestamp;
-use libpower::usage::IdleMeter;
+use libpower::usage::IdleEnergy;
 use tokio::sync::oneshot;
 use tracing::{error, info, warn};
 
@@ -35,7 +35,7 @@ const WARNING_PAUSE: Duration = Duration::from_secs(60);
 pub struct EngineState {
     pub ledger: Ledger,
     pub store: Store,
-    pub idle: IdleMeter,
+    pub idle: IdleEnergy,
     /// It is read once for each batch.
     clock: Clock,
     /// By node: the long polls, each with the generation that it already has.
@@ -72,7 +72,7 @@ impl Engine {
         let state = EngineState {
             ledger: load(&store, config, &clock)?,
             store,
-            idle: IdleMeter::new(clock.now()),
+            idle: IdleEnergy::new(clock.now()),
             clock,
             watchers: HashMap::new(),
             stopping: None,

@@ -10,10 +10,10 @@ pub mod summary;
 use serde::{Deserialize, Serialize};
 
 use crate::clock::{NodeTime, Uptime};
+use crate::counters::CounterTotals;
 use crate::dps::{DpsOutcome, DpsResult, NO_CAPS};
 use crate::gpu::Module;
 use crate::job::Job;
-use crate::meter::Meter;
 use crate::profile::ProfileSet;
 use crate::request::Request;
 use crate::rules::JobPolicy;
@@ -144,7 +144,8 @@ pub struct AllocatedGpu {
     pub starved: bool,
     /// How the GPU last differed from the request.
     pub warnings: Vec<String>,
-    pub meter: Meter,
+    #[serde(rename = "meter")]
+    pub totals: CounterTotals,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub module: Option<Module>,
     /// As last read.
@@ -192,7 +193,7 @@ impl NodeAllocation {
         let mut times = vec![&mut self.started];
         times.extend(self.ending.as_mut().map(|ending| &mut ending.at));
         for gpu in &mut self.gpus {
-            times.extend(gpu.meter.times_mut());
+            times.extend(gpu.totals.times_mut());
             times.extend(gpu.timeline.iter_mut().map(|period| &mut period.from));
         }
         for time in times {

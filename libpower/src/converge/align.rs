@@ -219,7 +219,7 @@ impl<D: NodeStorage> Aligner<'_, D> {
             (Some(reading), Some(target), _) => {
                 if record.ends_period(uuid, target, reading) {
                     let counters = self.writer.counters(self.driver, gpu);
-                    record.advance_meters(uuid, counters, &self.writer.system.now());
+                    record.advance_totals(uuid, counters, &self.writer.system.now());
                 }
                 let now = self.writer.system.now();
                 record.audit(gpu, target, reading, fault.as_deref(), &now);

@@ -4,8 +4,8 @@ use std::fmt::Display;
 
 use crate::allocation::{LocalAllocation, NodeAllocation};
 use crate::clock::NodeTime;
+use crate::counters::Counters;
 use crate::gpu::{Gpu, GpuSettings, Reading};
-use crate::meter::Counters;
 use crate::node::Record;
 use crate::protocol::sync::Generation;
 use crate::units::GpuIndex;

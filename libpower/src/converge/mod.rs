@@ -9,8 +9,8 @@ mod sync;
 use std::collections::BTreeSet;
 
 use crate::allocation::NodeAllocation;
+use crate::counters::Counters;
 use crate::gpu::{Gpu, Inventory};
-use crate::meter::Counters;
 use crate::node::{GrantFreshness, Record};
 use crate::policy::Policy;
 use crate::protocol::sync::{Generation, NodeReport};
@@ -83,7 +83,7 @@ impl<D: NodeStorage> Writer<'_, D> {
         let freshness = self.take_answer(&mut record, &mut newest, step.stage);
         record.end_steps(|step| !self.system.is_running(step.keeper_pid));
         (step.change)(&mut record);
-        let energies = self.read_meters(&mut record, step.scope);
+        let energies = self.read_counters(&mut record, step.scope);
 
         let mut problem = None;
         match self.gpus {
@@ -204,7 +204,7 @@ impl<D: NodeStorage> Writer<'_, D> {
     }
 
     /// Reads the counters of the GPUs that are sampled, and of allocations that begin or end. Gives the former's energy.
-    fn read_meters(&self, record: &mut Record, scope: ReadScope) -> Vec<(String, Option<u64>)> {
+    fn read_counters(&self, record: &mut Record, scope: ReadScope) -> Vec<(String, Option<u64>)> {
         let mut uuids = BTreeSet::new();
         for allocation in &record.allocations {
             uuids.extend(allocation.gpus.iter().map(|gpu| gpu.uuid.clone()));
@@ -222,7 +222,7 @@ impl<D: NodeStorage> Writer<'_, D> {
             let counters = visible.map(|(driver, gpu)| self.counters(driver, gpu));
             let counters = counters.unwrap_or_default();
             record.note_energy(&uuid, counters.energy_mj);
-            record.advance_meters(&uuid, counters, &self.system.now());
+            record.advance_totals(&uuid, counters, &self.system.now());
             if is_sampled {
                 energies.push((uuid, counters.energy_mj));
             }

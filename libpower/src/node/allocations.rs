@@ -103,7 +103,7 @@ impl Record {
             return;
         };
         let old = &self.allocations[at];
-        // A GPU that was known already keeps its meter and its timeline.
+        // A GPU that was known already keeps its totals and its timeline.
         let gpus = gpus.iter().map(|gpu| old.gpu(&gpu.uuid).unwrap_or(gpu));
         let mut new = NodeAllocation {
             gpus: gpus.cloned().collect(),

@@ -13,7 +13,7 @@ const LONGEST_TIMELINE: usize = 2000;
 const NOT_WHOLE: &str = "the job's options are declined, because it does not hold the whole GPU";
 
 impl Record {
-    /// Whether this read-back ends a period of an open allocation, whose meter must then be brought up to date first.
+    /// Whether this read-back ends a period of an open allocation, whose totals must then be brought up to date first.
     pub(crate) fn ends_period(
         &self,
         uuid: &str,
@@ -87,7 +87,7 @@ impl Record {
                     profiles,
                     cause: Cause::ChangedOutside,
                     step: None,
-                    joules_before: used.meter.joules().ok(),
+                    joules_before: used.totals.joules().ok(),
                 });
             }
         }
@@ -144,7 +144,7 @@ fn extend_timeline(used: &mut AllocatedGpu, mut period: Period) {
         }
         // A period is known by its start, so starts must rise even if the clock does not.
         period.from = period.from.max(Timestamp(last.from.0 + 1));
-        period.joules_before = used.meter.joules().ok();
+        period.joules_before = used.totals.joules().ok();
     }
     if used.timeline.len() >= LONGEST_TIMELINE {
         used.timeline.remove(0);

@@ -2,8 +2,8 @@
 
 mod allocations;
 mod audit;
+mod counters;
 mod gpu_record;
-mod meters;
 mod offline;
 mod site_limit;
 mod steps;

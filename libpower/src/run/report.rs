@@ -6,10 +6,10 @@ use serde::{Deserialize, Serialize};
 
 use super::Run;
 use crate::allocation::{AllocatedGpu, NodeAllocation, summary};
+use crate::counters::Gap;
 use crate::dps::{DpsOutcome, DpsResult};
 use crate::hostlist::{fold, natural_cmp};
 use crate::job::JobName;
-use crate::meter::Gap;
 use crate::request::Request;
 use crate::text::count;
 use crate::units::{Amount, GpuIndex, JobId, Priority, StepId, Timestamp, Watts};
@@ -108,7 +108,7 @@ impl RunReport {
         for allocation in &allocations {
             for gpu in &allocation.gpus {
                 gpus.push(GpuReport::new(allocation, gpu, now));
-                energy_at_least_j += gpu.meter.counted_joules();
+                energy_at_least_j += gpu.totals.counted_joules();
             }
         }
         let mut of_nodes = allocations
@@ -203,7 +203,7 @@ impl GpuReport {
         for (at, period) in gpu.timeline.iter().enumerate() {
             let (until, joules_after) = match gpu.timeline.get(at + 1) {
                 Some(next) => (next.from, next.joules_before),
-                None => (end, gpu.meter.joules().ok()),
+                None => (end, gpu.totals.joules().ok()),
             };
             let joules = period.joules_before.zip(joules_after);
             timeline.push(PeriodReport {
@@ -225,13 +225,13 @@ impl GpuReport {
             enforced_profiles: gpu.latest().map_or(Vec::new(), |it| it.profiles.names()),
             target_w: gpu.target,
             limit_w: gpu.latest().and_then(|period| period.limit),
-            energy_j: gpu.meter.joules().ok(),
-            energy_gap: gpu.meter.joules().err(),
+            energy_j: gpu.totals.joules().ok(),
+            energy_gap: gpu.totals.joules().err(),
             energy_is_of_module: gpu.module.is_some_and(|module| module.has_the_counter),
             module_limit_w: gpu.module_limit,
             shared: gpu.shared,
-            mean_power_w: gpu.meter.mean_watts(),
-            throttled_s: gpu.meter.throttled().map(|time| time.as_secs_f64()),
+            mean_power_w: gpu.totals.mean_watts(),
+            throttled_s: gpu.totals.throttled().map(|time| time.as_secs_f64()),
             starved: gpu.starved,
             timeline,
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::Interval;
 use crate::allocation::NodeAllocation;
 use crate::clock::Uptime;
-use crate::meter::Readings;
+use crate::counters::Readings;
 use crate::protocol::sync::NodeReport;
 use crate::units::Timestamp;
 
@@ -22,7 +22,7 @@ pub struct IdleStretch {
     /// How many GPUs there were, idle or not.
     pub gpus: u32,
     /// The GPU-seconds that `joules` covers.
-    pub metered_s: f64,
+    pub measured_s: f64,
     pub joules: f64,
 }
 
@@ -51,7 +51,7 @@ impl EnergyMark {
             && length <= LONGEST_GAP
         {
             stretch.joules += millijoules as f64 / 1e3;
-            stretch.metered_s += length.as_secs_f64();
+            stretch.measured_s += length.as_secs_f64();
         }
         *self = next;
     }
@@ -65,7 +65,7 @@ impl EnergyMark {
         stretch: &mut IdleStretch,
     ) {
         let readings = match allocation.gpu(uuid) {
-            Some(gpu) => gpu.meter.energy_readings(),
+            Some(gpu) => gpu.totals.energy_readings(),
             // The node could not tell which GPUs the job has.
             None if allocation.gpus.is_empty() => None,
             None => return,
@@ -108,16 +108,16 @@ struct NodeMarks {
 
 /// Adds up all nodes' idle energy in memory, so that a report costs no write.
 #[derive(Debug, Default)]
-pub struct IdleMeter {
+pub struct IdleEnergy {
     nodes: HashMap<String, NodeMarks>,
     stretch: IdleStretch,
 }
 
-impl IdleMeter {
-    pub fn new(now: Timestamp) -> IdleMeter {
-        let mut meter = IdleMeter::default();
-        meter.stretch.time.from = now;
-        meter
+impl IdleEnergy {
+    pub fn new(now: Timestamp) -> IdleEnergy {
+        let mut idle = IdleEnergy::default();
+        idle.stretch.time.from = now;
+        idle
     }
 
     /// Takes every report, from hooks too: a job can come and go between two of the agent's.

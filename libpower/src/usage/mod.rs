@@ -18,7 +18,7 @@ use crate::run::{GroupId, Run};
 use crate::units::{GpuIndex, Timestamp};
 use report::Sums;
 
-pub use idle::{IdleMeter, IdleStretch};
+pub use idle::{IdleEnergy, IdleStretch};
 pub use portion::{Portion, SharedGpu, WholeGpus};
 pub use report::{Row, UsageReport};
 
@@ -249,8 +249,8 @@ impl Usage {
         if let Some(part) = stretch.time.part_in(self.window) {
             self.installed_s += f64::from(stretch.gpus) * stretch.time.seconds() * part;
             let measured = Sums {
-                gpu_s: stretch.metered_s,
-                metered_s: stretch.metered_s,
+                gpu_s: stretch.measured_s,
+                measured_s: stretch.measured_s,
                 joules: stretch.joules,
                 ..Sums::default()
             };

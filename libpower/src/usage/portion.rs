@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::Interval;
 use super::report::Sums;
 use crate::allocation::NodeAllocation;
-use crate::meter::Readings;
+use crate::counters::Readings;
 use crate::units::{GpuIndex, Timestamp};
 
 /// A running job counts up to its last reading. Once that is older than this, the time since counts as unmeasured.
@@ -19,7 +19,7 @@ pub struct WholeGpus {
     /// Absent where the node could not tell which GPUs the job had.
     pub count: Option<u32>,
     /// How many of them `joules` covers.
-    pub metered: u32,
+    pub measured: u32,
     pub joules: f64,
     /// What the others counted before their measurement broke.
     pub partial_joules: f64,
@@ -31,7 +31,7 @@ pub struct WholeGpus {
 impl WholeGpus {
     pub const NONE: WholeGpus = WholeGpus {
         count: Some(0),
-        metered: 0,
+        measured: 0,
         joules: 0.0,
         partial_joules: 0.0,
         timed: 0,
@@ -42,10 +42,10 @@ impl WholeGpus {
         let seconds = time.seconds();
         Sums {
             gpu_s: f64::from(self.count.unwrap_or(0)) * seconds,
-            metered_s: f64::from(self.metered) * seconds,
+            measured_s: f64::from(self.measured) * seconds,
             joules: self.joules,
             partial_joules: self.partial_joules,
-            lacks_energy: self.count != Some(self.metered),
+            lacks_energy: self.count != Some(self.measured),
             timed_s: f64::from(self.timed) * seconds,
             throttled_s: self.throttled_s,
             lacks_throttled: self.count != Some(self.timed),
@@ -74,10 +74,10 @@ impl Portion {
         if let Some(ended) = Portion::of_ended(allocation) {
             return vec![ended];
         }
-        let readings = allocation.gpus.iter().map(|gpu| gpu.meter);
+        let readings = allocation.gpus.iter().map(|gpu| gpu.totals);
         let last_read = readings
-            .filter(|meter| meter.joules().is_ok() || meter.throttled().is_some())
-            .map(|meter| meter.last_read())
+            .filter(|totals| totals.joules().is_ok() || totals.throttled().is_some())
+            .map(|totals| totals.last_read())
             .max();
         let Some(last_read) = last_read else {
             return vec![Portion::measured(allocation, now)];
@@ -103,20 +103,20 @@ impl Portion {
         let mut whole = WholeGpus::NONE;
         let mut shares = Vec::new();
         for gpu in &allocation.gpus {
-            let joules = gpu.meter.joules().ok();
-            let throttled = gpu.meter.throttled();
+            let joules = gpu.totals.joules().ok();
+            let throttled = gpu.totals.throttled();
             if gpu.shared {
                 shares.push(SharedGpu(
                     gpu.index,
-                    joules.and(gpu.meter.energy_readings()),
-                    throttled.and(gpu.meter.throttled_readings()),
+                    joules.and(gpu.totals.energy_readings()),
+                    throttled.and(gpu.totals.throttled_readings()),
                 ));
                 continue;
             }
-            whole.metered += u32::from(joules.is_some());
+            whole.measured += u32::from(joules.is_some());
             match joules {
                 Some(joules) => whole.joules += joules,
-                None => whole.partial_joules += gpu.meter.counted_joules(),
+                None => whole.partial_joules += gpu.totals.counted_joules(),
             }
             whole.timed += u32::from(throttled.is_some());
             whole.throttled_s += throttled.unwrap_or_default().as_secs_f64();

@@ -49,7 +49,7 @@ pub struct Row {
 pub(super) struct Sums {
     pub gpu_s: f64,
     /// The time that `joules` covers.
-    pub metered_s: f64,
+    pub measured_s: f64,
     pub joules: f64,
     /// What broken measurements counted before they broke.
     pub partial_joules: f64,
@@ -63,7 +63,7 @@ pub(super) struct Sums {
 impl Sums {
     pub fn add(&mut self, other: &Sums, part: f64) {
         self.gpu_s += other.gpu_s * part;
-        self.metered_s += other.metered_s * part;
+        self.measured_s += other.measured_s * part;
         self.joules += other.joules * part;
         self.partial_joules += other.partial_joules * part;
         self.lacks_energy |= other.lacks_energy;
@@ -80,16 +80,16 @@ impl Sums {
             gpu_hours: self.gpu_s / HOUR_S,
             energy_kwh: None,
             energy_complete: !self.lacks_energy,
-            unmeasured_gpu_hours: (self.gpu_s - self.metered_s).max(0.0) / HOUR_S,
+            unmeasured_gpu_hours: (self.gpu_s - self.measured_s).max(0.0) / HOUR_S,
             mean_power_w: None,
             throttled_hours: None,
             throttled_complete: !self.lacks_throttled,
         };
-        if !self.lacks_energy || self.metered_s > 0.0 || joules > 0.0 {
+        if !self.lacks_energy || self.measured_s > 0.0 || joules > 0.0 {
             row.energy_kwh = Some(joules / KWH_J);
         }
-        if self.metered_s > 0.0 {
-            row.mean_power_w = Some(self.joules / self.metered_s);
+        if self.measured_s > 0.0 {
+            row.mean_power_w = Some(self.joules / self.measured_s);
         }
         if !self.lacks_throttled || self.timed_s > 0.0 {
             row.throttled_hours = Some(self.throttled_s / HOUR_S);
@@ -99,10 +99,11 @@ impl Sums {
 
     /// These idle sums, out of the `unheld_s` in which no job held a GPU.
     pub fn idle_row(self, unheld_s: f64) -> Row {
-        let gpu_s = unheld_s.max(self.metered_s);
+        let gpu_s = unheld_s.max(self.measured_s);
         let sums = Sums {
             gpu_s,
-            lacks_energy: self.metered_s == 0.0 || gpu_s - self.metered_s > gpu_s * IDLE_TOLERANCE,
+            lacks_energy: self.measured_s == 0.0
+                || gpu_s - self.measured_s > gpu_s * IDLE_TOLERANCE,
             lacks_throttled: true,
             ..self
         };

@@ -5,7 +5,7 @@
 
 use super::report::Sums;
 use super::{Interval, SharedGpu};
-use crate::meter::Readings;
+use crate::counters::Readings;
 use crate::units::Timestamp;
 
 #[derive(Debug)]
@@ -74,7 +74,7 @@ pub(super) fn divide(
         let nanoseconds = throttled.advance(time, &present);
         let sums = Sums {
             gpu_s: seconds,
-            metered_s: millijoules.map_or(0.0, |_| seconds),
+            measured_s: millijoules.map_or(0.0, |_| seconds),
             joules: millijoules.unwrap_or(0.0) / 1e3,
             partial_joules: 0.0,
             lacks_energy: millijoules.is_none(),

@@ -4,7 +4,7 @@ use proptest::test_runner::{Config, RngSeed};
 use super::*;
 use crate::allocation::{AllocatedGpu, EndedBy, Ending};
 use crate::clock::Uptime;
-use crate::meter::{Counters, Meter};
+use crate::counters::{CounterTotals, Counters};
 use crate::protocol::sync::{GpuState, NodeReport};
 
 const UUID: &str = "GPU-0";
@@ -26,16 +26,16 @@ fn open_allocation(first: (u64, u64), last: (u64, u64)) -> NodeAllocation {
         energy_mj: Some(joules * 1000),
         throttled_ns: Some(joules * 1_000_000),
     };
-    let mut meter = Meter::start(counters(first.1), at(first.0));
+    let mut totals = CounterTotals::start(counters(first.1), at(first.0));
     if last != first {
-        meter.advance(counters(last.1), at(last.0));
+        totals.advance(counters(last.1), at(last.0));
     }
     NodeAllocation {
         node: "n1".into(),
         started: at(first.0),
         gpus: vec![AllocatedGpu {
             uuid: UUID.into(),
-            meter,
+            totals,
             ..AllocatedGpu::default()
         }],
         ..NodeAllocation::default()
@@ -92,7 +92,7 @@ fn a_run_across_the_edge_is_split_by_time() {
 #[test]
 fn what_was_not_measured_is_missing() {
     let mut unread = allocation((0, 0), (50, 1));
-    unread.gpus[0].meter = Meter::start(Counters::default(), at(0));
+    unread.gpus[0].totals = CounterTotals::start(Counters::default(), at(0));
     let mut unmapped = allocation((0, 0), (50, 1));
     unmapped.gpus.clear();
     let reset = allocation((0, 9000), (10, 700));
@@ -190,7 +190,7 @@ proptest! {
 
 /// The idle seconds and joules after these reports: a second, the agent's joules, and the allocations.
 fn idle_after(reports: &[(u64, Option<u64>, &[&NodeAllocation])]) -> (f64, f64) {
-    let mut meter = IdleMeter::new(at(0));
+    let mut idle = IdleEnergy::new(at(0));
     for (second, joules, allocations) in reports {
         let report = NodeReport {
             node: "n1".into(),
@@ -207,11 +207,11 @@ fn idle_after(reports: &[(u64, Option<u64>, &[&NodeAllocation])]) -> (f64, f64) 
             allocations: allocations.iter().copied().cloned().collect(),
             ..NodeReport::default()
         };
-        meter.observe(&report, at(*second));
+        idle.observe(&report, at(*second));
     }
-    let stretch = meter.take(1, at(5000));
-    assert_eq!(meter.so_far(1, at(5001)).joules, 0.0);
-    (stretch.metered_s, stretch.joules)
+    let stretch = idle.take(1, at(5000));
+    assert_eq!(idle.so_far(1, at(5001)).joules, 0.0);
+    (stretch.measured_s, stretch.joules)
 }
 
 #[test]
@@ -262,13 +262,13 @@ fn idle_energy_is_not_guessed() {
 
 #[test]
 fn the_idle_row_has_the_time_that_no_job_had() {
-    let idle = |metered_s, joules| {
+    let idle = |measured_s, joules| {
         let mut usage = Usage::new(Grouping::User, seconds(0, 50), None);
         usage.add_run(&Run::default(), [&allocation((0, 0), (100, 1))], at(1000));
         usage.add_idle(&IdleStretch {
             time: seconds(0, 100),
             gpus: 4,
-            metered_s,
+            measured_s,
             joules,
         });
         let row = usage.finish().idle.unwrap();

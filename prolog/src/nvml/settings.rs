@@ -1,7 +1,7 @@
 //! A GPU's limit, profiles and persistence mode, and its counters.
 
+use libpower::counters::Counters;
 use libpower::gpu::{Gpu, GpuSettings, Reading};
-use libpower::meter::Counters;
 use libpower::units::Milliwatts;
 use nvml_wrapper::Device;
 use nvml_wrapper::enum_wrappers::device::PerformancePolicy;

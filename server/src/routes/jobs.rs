@@ -60,7 +60,7 @@ pub async fn reports_of(
 ) -> Result<Vec<RunReport>, ApiError> {
     let refreshed = turns::read(&server.engine, move |ledger, now| {
         for (run, allocations) in &mut runs {
-            copy_live_meters(ledger, run, allocations);
+            copy_live_totals(ledger, run, allocations);
         }
         (runs, now)
     });
@@ -70,14 +70,14 @@ pub async fn reports_of(
     Ok(blocking(|| reports.collect()).await)
 }
 
-/// A running job's meters change with every report, so only the ledger has the latest.
-fn copy_live_meters(ledger: &Ledger, run: &Run, allocations: &mut [NodeAllocation]) {
+/// A running job's totals change with every report, so only the ledger has the latest.
+fn copy_live_totals(ledger: &Ledger, run: &Run, allocations: &mut [NodeAllocation]) {
     let open = views::open_allocations(ledger, run.id);
     let live: HashMap<_, _> = open.map(|live| (&live.id, live)).collect();
     for allocation in allocations {
         if let Some(live) = live.get(&allocation.id) {
             for (gpu, live) in allocation.gpus.iter_mut().zip(&live.gpus) {
-                gpu.meter = live.meter;
+                gpu.totals = live.totals;
             }
         }
     }

@@ -81,7 +81,7 @@ impl Store {
                 time.map(|time| millis(time.from)),
                 time.map(|time| millis(time.until)),
                 whole.and_then(|whole| whole.count),
-                whole.map(|whole| whole.metered),
+                whole.map(|whole| whole.measured),
                 whole.map(|whole| whole.joules),
                 whole.map(|whole| whole.partial_joules),
                 whole.map(|whole| whole.timed),
@@ -107,7 +107,13 @@ impl Store {
         self.write(
             "INSERT INTO idle VALUES (?1, ?2, ?3, ?4, ?5)
             ON CONFLICT (until_ms) DO UPDATE SET metered_s = metered_s + ?4, joules = joules + ?5",
-            params![until, from, stretch.gpus, stretch.metered_s, stretch.joules],
+            params![
+                until,
+                from,
+                stretch.gpus,
+                stretch.measured_s,
+                stretch.joules
+            ],
         )
     }
 }

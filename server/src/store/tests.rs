@@ -2,8 +2,8 @@ mod loss;
 
 use ledger::HistoryEntry;
 use libpower::allocation::{AllocatedGpu, AllocationId, EndedBy, Ending};
+use libpower::counters::{CounterTotals, Counters};
 use libpower::job::JobName;
-use libpower::meter::{Counters, Meter};
 use libpower::protocol::operation::Event;
 use libpower::run::{Run, RunFilter};
 use libpower::units::JobId;
@@ -85,9 +85,9 @@ fn with_allocation(run: Run, shared: bool, periods: u64) -> [HistoryEntry; 2] {
         energy_mj: Some(time.0 * time.0 / 1000),
         throttled_ns: None,
     };
-    let mut meter = Meter::start(counters(run.started), run.started);
+    let mut totals = CounterTotals::start(counters(run.started), run.started);
     run.ended
-        .inspect(|ended| meter.advance(counters(*ended), *ended));
+        .inspect(|ended| totals.advance(counters(*ended), *ended));
     let period = |from| {
         let json = serde_json::json!({"from": from, "profiles": [], "cause": {"kind": "target"}});
         serde_json::from_value(json).unwrap()
@@ -102,7 +102,7 @@ fn with_allocation(run: Run, shared: bool, periods: u64) -> [HistoryEntry; 2] {
         }),
         gpus: vec![AllocatedGpu {
             shared,
-            meter,
+            totals,
             timeline: (0..periods).map(period).collect(),
             ..AllocatedGpu::default()
         }],
@@ -220,7 +220,7 @@ fn idle(from: u64, until: u64) -> IdleStretch {
     IdleStretch {
         time: seconds(from, until),
         gpus: 2,
-        metered_s: 2.0 * (until - from) as f64,
+        measured_s: 2.0 * (until - from) as f64,
         joules: 1000.0,
     }
 }

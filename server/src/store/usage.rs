@@ -74,7 +74,7 @@ impl HistorySnapshot {
         self.scan(query, window, |row| {
             let gpus = WholeGpus {
                 count: row.get(5)?,
-                metered: row.get(6)?,
+                measured: row.get(6)?,
                 joules: row.get(7)?,
                 partial_joules: row.get(8)?,
                 timed: row.get(9)?,
@@ -113,7 +113,7 @@ impl HistorySnapshot {
             usage.add_idle(&IdleStretch {
                 time: interval(row)?,
                 gpus: row.get(2)?,
-                metered_s: row.get(3)?,
+                measured_s: row.get(3)?,
                 joules: row.get(4)?,
             });
             Ok(())

@@ -10,9 +10,9 @@ use host::system::now;
 use libpower::allocation::{AllocatedGpu, AllocationId, NodeAllocation};
 use libpower::clock::{NodeTime, Uptime};
 use libpower::converge::{AGENT_PATIENCE, AgentSyncState};
+use libpower::counters::{CounterTotals, Counters};
 use libpower::gpu::{Gpu, GpuSettings, Inventory, LimitRange, Reading, SlurmDevice};
 use libpower::job::Job;
-use libpower::meter::{Counters, Meter};
 use libpower::node::{GrantFreshness, Record};
 use libpower::policy::Policy;
 use libpower::profile::{OfferedProfile, ProfileSet};
@@ -141,7 +141,7 @@ impl Node {
             uuid: gpu.uuid.clone(),
             index: gpu.index,
             model: gpu.model.clone(),
-            meter: Meter::start(counters(), now()),
+            totals: CounterTotals::start(counters(), now()),
             ..AllocatedGpu::default()
         };
         let allocation = NodeAllocation {
@@ -171,7 +171,7 @@ impl Node {
             .iter_mut()
             .flat_map(|allocation| &mut allocation.gpus)
         {
-            gpu.meter.advance(counters(), now());
+            gpu.totals.advance(counters(), now());
             if is_fresh {
                 gpu.timeline.drain(..gpu.timeline.len().saturating_sub(1));
             }

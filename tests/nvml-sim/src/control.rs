@@ -11,10 +11,10 @@ use crate::cost::Timing;
 use crate::events::Cause;
 use crate::fault::Fault;
 use crate::gpu::{Gpu, Identity, watts};
-use crate::meter::clock_us;
 use crate::mig::Slice;
 use crate::model::profile_ids;
 use crate::node::{Address, Node};
+use crate::sensor::clock_us;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -171,7 +171,7 @@ fn describe(index: usize, gpu: &Gpu, now_us: u64) -> Value {
         "max_w": watts(gpu.board().max_mw),
         "limit_w": watts(gpu.limit_mw()),
         "enforced_limit_w": watts(gpu.enforced_limit_mw()),
-        "draw_w": watts(gpu.meter.draw_mw()),
+        "draw_w": watts(gpu.sensor.draw_mw()),
         "energy_j": gpu.energy_mj(now_us) as f64 / 1e3,
         "throttled_s": gpu.held_back_ns(now_us) as f64 / 1e9,
         "persistence": gpu.persistence(),

@@ -6,10 +6,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::events::{Cause, Event};
-use crate::meter::{Counter, Meter, clock_us};
 use crate::mig::{Mig, Slice};
 use crate::model::{Board, Model, profile_ids};
 use crate::module::Module;
+use crate::sensor::{Counter, Sensor, clock_us};
 
 /// Shares are in thousandths.
 const WHOLE: u32 = 1000;
@@ -43,7 +43,7 @@ pub struct Gpu {
     pub false_throttle: u32,
     /// Where a firmware profile moves the limit.
     pub profile_limit_mw: Option<u32>,
-    pub meter: Meter,
+    pub sensor: Sensor,
     /// Whether any limit holds it back, its module's included.
     is_capped: bool,
     /// The time for which its own enforced limit has held it back.
@@ -79,7 +79,7 @@ impl Gpu {
             instant_draw: false,
             false_throttle: 600,
             profile_limit_mw: None,
-            meter: Meter::new(),
+            sensor: Sensor::new(),
             is_capped: false,
             held_back_ns: Counter::default(),
             violation_ns: Counter::default(),
@@ -143,8 +143,8 @@ impl Gpu {
     /// What the driver's counter shows, which on Grace is the whole module's energy.
     pub fn energy_mj(&self, now_us: u64) -> u64 {
         match &self.module {
-            Some(module) => module.meter.energy_mj(now_us),
-            None => self.meter.energy_mj(now_us),
+            Some(module) => module.sensor.energy_mj(now_us),
+            None => self.sensor.energy_mj(now_us),
         }
     }
 
@@ -166,7 +166,7 @@ impl Gpu {
             violation = WHOLE;
         }
         let is_held_back = self.is_capped && cap_mw == self.enforced_limit_mw();
-        self.meter
+        self.sensor
             .set_draw(draw_mw.max(self.board().idle_mw), now_us);
         self.violation_ns.set_rate(violation, now_us);
         self.held_back_ns
@@ -214,12 +214,12 @@ impl Gpu {
     }
 
     pub fn reset_counters(&mut self) {
-        self.meter.reset_energy();
+        self.sensor.reset_energy();
         // They stand still until the next settling gives them their new rates.
         self.held_back_ns = Counter::default();
         self.violation_ns = Counter::default();
         if let Some(module) = &mut self.module {
-            module.meter.reset_energy();
+            module.sensor.reset_energy();
         }
     }
 

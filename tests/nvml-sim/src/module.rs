@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use crate::gpu::{Gpu, Identity};
-use crate::meter::{Meter, clock_us};
+use crate::sensor::{Sensor, clock_us};
 
 /// The CPU and its memory.
 const CPU_MW: u32 = 130_000;
@@ -20,14 +20,14 @@ pub struct ModuleKind {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Module {
     pub limit_mw: u32,
-    pub meter: Meter,
+    pub sensor: Sensor,
 }
 
 impl Module {
     pub fn new(kind: &ModuleKind) -> Self {
         Self {
             limit_mw: kind.max_mw,
-            meter: Meter::new(),
+            sensor: Sensor::new(),
         }
     }
 
@@ -41,9 +41,9 @@ impl Module {
         for gpu in gpus {
             let left_mw = room_mw.saturating_sub(wanted_mw - gpu.wanted_mw());
             gpu.settle(left_mw.max(even_mw), now_us);
-            draw_mw += gpu.meter.draw_mw();
+            draw_mw += gpu.sensor.draw_mw();
         }
-        self.meter.set_draw(draw_mw, now_us);
+        self.sensor.set_draw(draw_mw, now_us);
     }
 }
 

@@ -10,9 +10,9 @@ use crate::cost::{Calls, Timing};
 use crate::events::{self, Cause};
 use crate::fault::Fault;
 use crate::gpu::{Gpu, Identity};
-use crate::meter::clock_us;
 use crate::module;
 use crate::page::{self, create_for_all};
+use crate::sensor::clock_us;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Driver {

@@ -8,8 +8,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use libpower::allocation::{AllocatedGpu, AllocationId, EndedBy, Ending, NodeAllocation};
+use libpower::counters::Gap;
 use libpower::job::JobName;
-use libpower::meter::Gap;
 use libpower::pool::Pools;
 use libpower::rules::JobPolicy;
 use libpower::run::{GroupId, Run};
@@ -276,7 +276,7 @@ impl Jobs {
             self.changes.push(Change::Demands(node));
         }
         // Telemetry alone is not worth a write.
-        if !differs_only_in_meters(old, &new) {
+        if !differs_only_in_totals(old, &new) {
             self.changes.push(Change::DeferredNodeRow(node));
             self.history
                 .push(HistoryEntry::Allocation(group, new.clone()));
@@ -434,14 +434,14 @@ impl Jobs {
 pub fn end_without_counters(allocation: &mut NodeAllocation, by: EndedBy, now: Timestamp) {
     allocation.ending = Some(Ending { at: now, by });
     for gpu in &mut allocation.gpus {
-        gpu.meter.interrupt(Gap::Missing);
+        gpu.totals.interrupt(Gap::Missing);
     }
 }
 
 fn last_sign_of(allocation: &NodeAllocation) -> Timestamp {
     let mut last = allocation.started;
     for gpu in &allocation.gpus {
-        last = last.max(gpu.meter.last_read());
+        last = last.max(gpu.totals.last_read());
         last = last.max(gpu.latest().map_or(last, |period| period.from));
     }
     last
@@ -454,7 +454,7 @@ fn asks_the_same(old: &NodeAllocation, new: &NodeAllocation) -> bool {
         && old.gpus.len() == new.gpus.len()
 }
 
-fn differs_only_in_meters(old: &NodeAllocation, new: &NodeAllocation) -> bool {
+fn differs_only_in_totals(old: &NodeAllocation, new: &NodeAllocation) -> bool {
     old.notices == new.notices
         && old.steps == new.steps
         && old.satisfied == new.satisfied

@@ -9,8 +9,8 @@ use libpower::clock::{NodeTime, Uptime};
 use libpower::converge::{
     ConvergeStep, GpuDriver, Lag, NodeStorage, OriginalSettings, System, Writer,
 };
+use libpower::counters::Counters;
 use libpower::gpu::{Gpu, GpuSettings, Inventory, Reading, SlurmDevice};
-use libpower::meter::Counters;
 use libpower::node::Record;
 use libpower::policy::Policy;
 use libpower::profile::{OfferedProfile, ProfileId, ProfileSet};

@@ -10,7 +10,7 @@ import {
   checkbox,
   codeSpans,
   empty,
-  meter,
+  track,
   notice,
   pager,
   profileTags,
@@ -172,7 +172,7 @@ export function gpusPage(context) {
         "Of its maximum",
         ({ draw_w, limit_w, max_w }) =>
           max_w !== null &&
-          meter(["charge", (limit_w ?? 0) / max_w], ["draw", (draw_w ?? 0) / max_w]),
+          track(["charge", (limit_w ?? 0) / max_w], ["draw", (draw_w ?? 0) / max_w]),
         "load spare",
       ],
     ];

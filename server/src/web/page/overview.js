@@ -6,7 +6,7 @@ import { askToChange, outcomeOf } from "./change.js";
 import { Cursor, chart } from "./chart.js";
 import { h } from "./dom.js";
 import { count, dateTime, number, percent, watts } from "./format.js";
-import { badge, button, card, empty, meter, prose, select, tile } from "./parts.js";
+import { badge, button, card, empty, track, prose, select, tile } from "./parts.js";
 import { TopologyTree } from "./topology.js";
 
 /** @import { Branch, Context, Page, PowerHistory, PowerPoint, StatusView, Summary } from "./types.js" */
@@ -26,7 +26,7 @@ const ALL_GPUS = "*";
 /** @param {Summary} summary */
 function inventoryTiles({ gpus, partitions, assignments, partitioned_gpus }) {
   const split = (/** @type {import("./types.js").Tally} */ { total, assigned, unassigned }) => [
-    meter(["draw", assigned / total]),
+    track(["draw", assigned / total]),
     `${number(assigned)} assigned, ${number(unassigned)} unassigned`,
   ];
   const { whole_gpu, partition, shared_gpu } = assignments;
@@ -38,7 +38,7 @@ function inventoryTiles({ gpus, partitions, assignments, partitioned_gpus }) {
     tile(
       "Assignments",
       number(all),
-      meter(["charge", all && 1], ["draw", whole_gpu / all]),
+      track(["charge", all && 1], ["draw", whole_gpu / all]),
       `${count(whole_gpu, "whole GPU")}, ${count(partition, "partition")}`,
       shared_gpu > 0 && `, ${number(shared_gpu)} shared`,
     ),
@@ -53,7 +53,7 @@ function headroomTile({ domains: [fullest] }) {
   return tile(
     "Least headroom",
     [h("span", { class: isOver && "bad" }, watts(headroom_w)), h("small", null, ` in ${name}`)],
-    meter([isOver ? "over" : "charge", charge_w / (limit_w ?? 1)]),
+    track([isOver ? "over" : "charge", charge_w / (limit_w ?? 1)]),
     `${watts(charge_w)} of ${watts(limit_w)} charged`,
   );
 }

@@ -98,10 +98,10 @@ export function facts(pairs) {
  * Bars on one track, the first at the back. The figures must also stand in text beside it.
  * @param {[kind: string, share: number][]} bars
  */
-export function meter(...bars) {
+export function track(...bars) {
   const width = (/** @type {number} */ share) => `${Math.min(100, (share || 0) * 100)}%`;
   const drawn = bars.map(([kind, share]) => h(`span.${kind}`, { style: { width: width(share) } }));
-  return h("div.meter", { "aria-hidden": true }, drawn);
+  return h("div.track", { "aria-hidden": true }, drawn);
 }
 
 /**

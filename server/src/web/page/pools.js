@@ -11,7 +11,7 @@ import {
   empty,
   facts,
   icon,
-  meter,
+  track,
   nodesLink,
   notice,
   profileTags,
@@ -167,7 +167,7 @@ function poolCard(context, pool) {
       watts(limit_w),
       h("small", null, budget_w === null ? " with no budget" : ` of ${watts(budget_w)}`),
     ),
-    meter(["draw", budget_w ? limit_w / budget_w : 0]),
+    track(["draw", budget_w ? limit_w / budget_w : 0]),
     facts([
       ["Running jobs", number(pool.running_jobs)],
       ["Nodes", pool.nodes === null ? "all" : nodesLink(pool.nodes)],

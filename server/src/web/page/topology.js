@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { count, NONE, watts } from "./format.js";
-import { badge, button, icon, meter, nodesLink, table } from "./parts.js";
+import { badge, button, icon, track, nodesLink, table } from "./parts.js";
 
 /** @import { Branch } from "./types.js" */
 /** @typedef {{branch: Branch, depth: number, path: string, isOpen: boolean | null}} Row */
@@ -22,7 +22,7 @@ function headroom({ domain: { headroom_w, limit_w } }) {
 function load({ domain: { limit_w, charge_w, draw_w } }) {
   if (limit_w === null) return h("span.muted", null, "no limit");
   const charge = charge_w > limit_w ? "over" : "charge";
-  return meter([charge, charge_w / limit_w], ["draw", (draw_w ?? 0) / limit_w]);
+  return track([charge, charge_w / limit_w], ["draw", (draw_w ?? 0) / limit_w]);
 }
 
 /** @param {Branch} branch */

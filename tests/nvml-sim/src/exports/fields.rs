@@ -51,8 +51,8 @@ fn fill(field: &mut FieldValue, gpu: &Gpu) -> Result {
 
 fn gpu_mw(id: u32, gpu: &Gpu) -> Result<u32> {
     match id {
-        MEAN_DRAW => Ok(gpu.meter.mean_mw()),
-        INSTANT_DRAW => Ok(gpu.meter.draw_mw()),
+        MEAN_DRAW => Ok(gpu.sensor.mean_mw()),
+        INSTANT_DRAW => Ok(gpu.sensor.draw_mw()),
         MIN_LIMIT => Ok(gpu.board().min_mw),
         MAX_LIMIT => Ok(gpu.board().max_mw),
         DEFAULT_LIMIT => Ok(gpu.board().default_mw),
@@ -67,8 +67,8 @@ fn module_mw(id: u32, gpu: &Gpu) -> Result<u32> {
         return Err(Error::NOT_SUPPORTED);
     };
     match id {
-        MEAN_DRAW => Ok(module.meter.mean_mw()),
-        INSTANT_DRAW => Ok(module.meter.draw_mw()),
+        MEAN_DRAW => Ok(module.sensor.mean_mw()),
+        INSTANT_DRAW => Ok(module.sensor.draw_mw()),
         MIN_LIMIT => Ok(kind.min_mw),
         MAX_LIMIT | DEFAULT_LIMIT => Ok(kind.max_mw),
         ENFORCED_LIMIT | REQUESTED_LIMIT => Ok(module.limit_mw),

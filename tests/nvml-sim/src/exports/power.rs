@@ -4,7 +4,7 @@ use crate::abi::{Error, Handle, Out, Result, Utilization, ViolationTime, put};
 use crate::client::{on_device, on_gpu, require_root};
 use crate::events::{Cause, now_us};
 use crate::gpu::Gpu;
-use crate::meter::clock_us;
+use crate::sensor::clock_us;
 use crate::session::has_other_clients;
 
 const POLICY_POWER: u32 = 0;
@@ -56,7 +56,7 @@ export! {
         on_device(call, device, |gpu| {
             require_power_management(gpu)?;
             let is_mean = gpu.board().reads_mean_draw() && !gpu.instant_draw;
-            put(out, if is_mean { gpu.meter.mean_mw() } else { gpu.meter.draw_mw() })
+            put(out, if is_mean { gpu.sensor.mean_mw() } else { gpu.sensor.draw_mw() })
         });
 
     fn nvmlDeviceGetTotalEnergyConsumption(device: Handle, out: Out<u64>) = |call|

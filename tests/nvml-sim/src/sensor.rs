@@ -41,13 +41,13 @@ impl Counter {
 
 /// The draw of a GPU or a module, its last second, and its energy.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Meter {
+pub struct Sensor {
     energy_nj: Counter,
     /// When each draw began, oldest first. The first reaches back for ever.
     steps: Vec<(u64, u32)>,
 }
 
-impl Meter {
+impl Sensor {
     /// A new one has been running for a while, so that a reset of its counter shows.
     pub fn new() -> Self {
         let mut energy_nj = Counter::default();

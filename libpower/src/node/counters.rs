@@ -1,10 +1,10 @@
-//! Feeds the allocations' meters, with only that throttled time which gpupower's own limit has caused.
+//! Feeds the allocations' totals, with only that throttled time which gpupower's own limit has caused.
 
 use super::Record;
 use super::throttle_counter::ThrottleCounter;
 use crate::allocation::EndedBy;
 use crate::clock::NodeTime;
-use crate::meter::{Counters, Gap, Meter};
+use crate::counters::{CounterTotals, Counters, Gap};
 use crate::units::Milliwatts;
 
 impl Record {
@@ -26,19 +26,19 @@ impl Record {
         self.state(uuid)?.reading?.draw
     }
 
-    /// The throttled time that meters take in place of the driver's. Call it before the GPU's new state is noted.
+    /// The throttled time that totals take in place of the driver's. Call it before the GPU's new state is noted.
     fn own_throttled_ns(&mut self, uuid: &str, of_driver: Counters, now: &NodeTime) -> Option<u64> {
         let (capped_ns, energy_mj) = (of_driver.throttled_ns?, of_driver.energy_mj?);
         let now_ns = now.uptime.uptime_ns;
         let held = self.allocations.iter().filter_map(|it| it.gpu(uuid));
-        let meters = Vec::from_iter(held.map(|gpu| gpu.meter));
+        let totals = Vec::from_iter(held.map(|gpu| gpu.totals));
         let mut counter = match self.gpu_record(uuid).throttle_counter {
-            Some(known) if meters.iter().any(Meter::has_started) => known,
+            Some(known) if totals.iter().any(CounterTotals::has_started) => known,
             // The time between two jobs counts for neither.
             Some(known) => ThrottleCounter::new(known.total_ns, capped_ns, energy_mj, now_ns),
-            // Meters that are older than this counter go on from their last value.
+            // Totals that are older than this counter go on from their last value.
             None => {
-                let readings = meters.iter().filter_map(Meter::throttled_readings);
+                let readings = totals.iter().filter_map(CounterTotals::throttled_readings);
                 let total_ns = readings.map(|readings| readings.1).max().unwrap_or(0);
                 ThrottleCounter::new(total_ns, capped_ns, energy_mj, now_ns)
             }
@@ -61,12 +61,12 @@ impl Record {
     pub(crate) fn awaits_counters(&self, uuid: &str) -> bool {
         self.allocations.iter().any(|allocation| {
             let gpu = allocation.gpu(uuid);
-            gpu.is_some_and(|gpu| !allocation.is_open() || !gpu.meter.has_started())
+            gpu.is_some_and(|gpu| !allocation.is_open() || !gpu.totals.has_started())
         })
     }
 
     /// Gives a GPU's counters to every allocation on it.
-    pub fn advance_meters(&mut self, uuid: &str, mut counters: Counters, now: &NodeTime) {
+    pub fn advance_totals(&mut self, uuid: &str, mut counters: Counters, now: &NodeTime) {
         if !self.allocations.iter().any(|it| it.has_gpu(uuid)) {
             return;
         }
@@ -76,13 +76,13 @@ impl Record {
             let ended_by = allocation.ended_by();
             for gpu in allocation.gpus.iter_mut().filter(|gpu| gpu.uuid == uuid) {
                 if ended_by == Some(EndedBy::Reboot) {
-                    gpu.meter.interrupt(Gap::Reset);
-                } else if gpu.meter.has_started() {
-                    gpu.meter.advance(counters, time);
+                    gpu.totals.interrupt(Gap::Reset);
+                } else if gpu.totals.has_started() {
+                    gpu.totals.advance(counters, time);
                 } else {
-                    gpu.meter = Meter::start(counters, time);
+                    gpu.totals = CounterTotals::start(counters, time);
                     if allocation.adopted {
-                        gpu.meter.interrupt(Gap::Late);
+                        gpu.totals.interrupt(Gap::Late);
                     }
                 }
             }

@@ -83,16 +83,17 @@ pub struct Readings(pub u64, pub u64);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-pub struct Meter {
+#[cfg_attr(feature = "schema", schemars(rename = "Meter"))]
+pub struct CounterTotals {
     from: Timestamp,
     until: Timestamp,
     energy: CounterSum,
     throttled: CounterSum,
 }
 
-impl Meter {
-    pub fn start(counters: Counters, now: Timestamp) -> Meter {
-        Meter {
+impl CounterTotals {
+    pub fn start(counters: Counters, now: Timestamp) -> CounterTotals {
+        CounterTotals {
             from: now,
             until: now,
             energy: CounterSum::start(counters.energy_mj),
@@ -116,7 +117,7 @@ impl Meter {
     }
 
     pub fn has_started(&self) -> bool {
-        *self != Meter::default()
+        *self != CounterTotals::default()
     }
 
     pub(crate) fn times_mut(&mut self) -> [&mut Timestamp; 2] {
@@ -169,44 +170,44 @@ impl Meter {
 mod tests {
     use super::*;
 
-    fn meter(readings: &[Option<u64>]) -> Meter {
+    fn totals(readings: &[Option<u64>]) -> CounterTotals {
         let counters = |energy_mj| Counters {
             energy_mj,
             throttled_ns: None,
         };
-        let mut meter = Meter::start(counters(readings[0]), Timestamp(0));
+        let mut totals = CounterTotals::start(counters(readings[0]), Timestamp(0));
         for (second, reading) in (1..).zip(&readings[1..]) {
-            meter.advance(counters(*reading), Timestamp(second * 1000));
+            totals.advance(counters(*reading), Timestamp(second * 1000));
         }
-        meter
+        totals
     }
 
     #[test]
     fn energy_is_the_counter_s_advance() {
-        let meter = meter(&[Some(5_000), None, Some(805_000)]);
+        let totals = totals(&[Some(5_000), None, Some(805_000)]);
         assert_eq!(
-            (meter.joules(), meter.mean_watts(), meter.throttled()),
+            (totals.joules(), totals.mean_watts(), totals.throttled()),
             (Ok(800.0), Some(400.0), None)
         );
     }
 
     #[test]
     fn a_counter_that_hardly_moves_has_restarted_unseen() {
-        let mut meter = meter(&[Some(300)]);
+        let mut totals = totals(&[Some(300)]);
         let counters = Counters {
             energy_mj: Some(450),
             throttled_ns: None,
         };
-        meter.advance(counters, Timestamp(60_000));
-        assert_eq!(meter.joules(), Err(Gap::Reset));
+        totals.advance(counters, Timestamp(60_000));
+        assert_eq!(totals.joules(), Err(Gap::Reset));
     }
 
     #[test]
     fn a_gap_is_marked_and_never_counted_as_zero() {
-        assert_eq!(meter(&[Some(5)]).joules(), Err(Gap::Pending));
-        assert_eq!(meter(&[None, Some(9)]).joules(), Err(Gap::Missing));
-        assert_eq!(meter(&[Some(5), None]).joules(), Err(Gap::Missing));
-        let reset = meter(&[Some(9_000), Some(10_000), Some(2_000), Some(30_000)]);
+        assert_eq!(totals(&[Some(5)]).joules(), Err(Gap::Pending));
+        assert_eq!(totals(&[None, Some(9)]).joules(), Err(Gap::Missing));
+        assert_eq!(totals(&[Some(5), None]).joules(), Err(Gap::Missing));
+        let reset = totals(&[Some(9_000), Some(10_000), Some(2_000), Some(30_000)]);
         assert_eq!(
             (reset.joules(), reset.counted_joules()),
             (Err(Gap::Reset), 31.0)

@@ -71,7 +71,8 @@ test-packages:
 	@command -v cargo > /dev/null || { echo "cargo is missing: install Rust with rustup" >&2; exit 1; }
 	@scripts/install-packages gcc libc6-dev munge python3-venv slurm-client slurmctld slurmd time \
 		mariadb-client-core mariadb-server-core slurmdbd \
-		chromium fonts-dejavu-core man-db openssl patch prometheus rpm systemd
+		chromium fonts-dejavu-core man-db openssl patch prometheus rpm systemd \
+		prometheus-snmp-exporter snmpsim
 
 lint-packages: test-packages
 	@scripts/install-packages libclang-dev libslurm-dev shellcheck

@@ -262,19 +262,19 @@ class Cluster:
         munge_socket = self.sandbox.path("/run/munge/munge.socket.2")
         # --force, because munged distrusts any key under /tmp.
         munged = ["munged", "--foreground", "--force", "--seed-file=/run/munge/seed"]
-        self.munged = self._daemon("munged", munged, munge_socket.exists)
-        self.slurmctld = self._daemon(
+        self.munged = self.daemon("munged", munged, munge_socket.exists)
+        self.slurmctld = self.daemon(
             "slurmctld", ["slurmctld", "-D"], partial(self._listens, SLURMCTLD_PORT)
         )
         self.slurmd = {
-            node: self._daemon(
+            node: self.daemon(
                 f"slurmd-{node}", ["slurmd", "-D", "-N", node], partial(self._listens, port)
             )
             for port, node in enumerate(self.nodes, FIRST_SLURMD_PORT)
         }
         self.server = self.new_server()
         self.agents = {
-            node: self._daemon(
+            node: self.daemon(
                 f"agent-{node}",
                 ["gpupower-hook", "agent", "--node", node],
                 lambda: True,
@@ -285,9 +285,9 @@ class Cluster:
 
     def new_server(self, env: Mapping[str, str] | None = None) -> Daemon:
         argv = ["gpupowerd", "--config", "/etc/gpupower/gpupower.toml"]
-        return self._daemon("gpupowerd", argv, self._server_is_healthy, env)
+        return self.daemon("gpupowerd", argv, self._server_is_healthy, env)
 
-    def _daemon(
+    def daemon(
         self,
         name: str,
         argv: Sequence[str],

@@ -68,7 +68,9 @@ pub fn describe(operation: &Operation) -> String {
         text += &format!("\n{}", table_of(&operation.results, columns));
     }
     if !operation.losses.is_empty() {
-        let loses = if operation.dry_run {
+        let loses = if operation.from_ms.is_some() {
+            "WOULD LOSE NOW"
+        } else if operation.dry_run {
             "WOULD LOSE"
         } else {
             "LOSES"

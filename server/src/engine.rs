@@ -21,6 +21,7 @@ use crate::clock::Clock;
 use crate::error::ApiError;
 use crate::live_config::{LiveConfig, timing_of};
 use crate::store::{Store, StoreError};
+use crate::time_zones;
 
 const TICK: Duration = Duration::from_millis(200);
 const WAIT_POLL: Duration = Duration::from_millis(50);
@@ -192,6 +193,7 @@ fn load(store: &Store, config: &Config, clock: &Clock) -> Result<Ledger, StoreEr
     let timing = timing_of(config);
     let stored = store.load()?;
     let mut ledger = Ledger::new(stored, config.policy.clone(), timing, clock.now());
+    time_zones::hand_over(&mut ledger, clock.now());
     ledger.follow_clock(&clock.reading);
     Ok(ledger)
 }

@@ -16,6 +16,7 @@ mod live_config;
 mod routes;
 mod store;
 mod tasks;
+mod time_zones;
 mod topology;
 mod web;
 

@@ -27,6 +27,14 @@ pub struct Timing {
     pub steering_step: Option<Duration>,
 }
 
+impl Timing {
+    /// How long before a cut its lowering begins. A slow node has one deadline, the others that make up for it
+    /// have the next, and the third is spare.
+    pub fn cut_lead(&self) -> Duration {
+        self.lower_deadline.saturating_mul(3)
+    }
+}
+
 #[derive(Debug)]
 pub struct Cluster {
     pub policy: Policy,

@@ -6,6 +6,7 @@ mod tests;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use jiff::tz::TimeZone;
 use libpower::allocation::{AllocationId, EndedBy};
 use libpower::job::{Job, JobLocation, NodePower, Queue, SlurmJob};
 use libpower::pool::AccountTree;
@@ -31,6 +32,8 @@ pub enum Observation<'a> {
     /// By node, all jobs that Slurm runs on its GPUs without an allocation. Its agent adopts them.
     UnknownJobs(BTreeMap<String, Vec<JobId>>),
     AccountTree(AccountTree),
+    /// The rules of time zones that cuts may name. The one without a name is the server's own.
+    TimeZones(Vec<(Option<String>, TimeZone)>),
     /// How the server's config file is broken or differs from what is in force, if it does.
     ConfigError(Option<String>),
     /// Why the effects cannot be stored, or that they can be again.
@@ -111,6 +114,11 @@ pub fn take(ledger: &mut Ledger, observation: Observation, now: Timestamp) {
             }
         }
         Observation::AccountTree(tree) => cluster.site.set_account_tree(tree),
+        Observation::TimeZones(zones) => {
+            for (name, zone) in zones {
+                cluster.site.add_time_zone(name, zone);
+            }
+        }
         Observation::ConfigError(error) => ledger.config_error = error,
         Observation::StoreError(error) => ledger.unsaved.set_store_error(error),
         Observation::DrainedForMig(jobs) => mig::after_drain(ledger, jobs, now),

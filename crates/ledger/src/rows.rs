@@ -185,10 +185,12 @@ pub fn group(ledger: &Ledger, id: GroupId) -> Option<GroupRow> {
 
 /// Hands each part its share of the rows.
 pub fn load(stored: Stored, policy: Policy, timing: Timing, now: Timestamp) -> Ledger {
+    let mut site = Site::new(stored.site.settings, now);
+    site.set_cut_lead(timing.cut_lead());
     let cluster = Cluster {
         policy,
         timing,
-        site: Site::new(stored.site.settings, now),
+        site,
         nodes: Default::default(),
         jobs: Default::default(),
         groups: Default::default(),

@@ -1,11 +1,14 @@
 //! What admins set for the whole site: the topology, cuts of its limits, the mode and the pools.
 
 mod cuts;
+pub mod schedule;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
+use jiff::tz::TimeZone;
 use libpower::clock::{ClockStep, NodeTime};
 use libpower::policy::Policy;
 use libpower::pool::{AccountTree, PoolChange, Pools};
@@ -19,7 +22,7 @@ use serde::{Deserialize, Serialize};
 use crate::change::Change;
 use crate::{Refusal, Result};
 
-pub use cuts::Cuts;
+pub use cuts::{CutWindow, Cuts};
 
 /// What is stored of the site. The keys are a released format.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -47,7 +50,10 @@ pub struct FileNotes {
 pub struct Site {
     settings: SiteSettings,
     /// Each domain's limit, with the cuts that are in force.
+    limits_in_force: Vec<f64>,
+    /// What the fit and the gate keep to. It also has the cuts that start within `cut_lead`.
     limits: Vec<f64>,
+    cut_lead: Duration,
     /// Since the server started.
     has_read_clock: bool,
     slurm_nodes: Option<SlurmNodes>,
@@ -57,8 +63,11 @@ pub struct Site {
 impl Site {
     pub fn new(mut settings: SiteSettings, now: Timestamp) -> Site {
         settings.cuts.number();
+        let limits = settings.cuts.limits(&settings.topology, now);
         Site {
-            limits: settings.cuts.limits(&settings.topology, now),
+            limits_in_force: limits.clone(),
+            limits,
+            cut_lead: Duration::ZERO,
             has_read_clock: false,
             slurm_nodes: None,
             settings,
@@ -91,6 +100,16 @@ impl Site {
         &self.limits
     }
 
+    pub fn limits_in_force(&self) -> &[f64] {
+        &self.limits_in_force
+    }
+
+    fn update_limits(&mut self, now: Timestamp) {
+        let SiteSettings { topology, cuts, .. } = &self.settings;
+        self.limits_in_force = cuts.limits(topology, now);
+        self.limits = cuts.limits_ahead(topology, now, self.cut_lead);
+    }
+
     /// The load on every domain, from each node's.
     pub fn loads(&self, node_loads: &[f64]) -> Loads {
         Loads::new(self.topology(), &self.limits, node_loads)
@@ -105,6 +124,10 @@ impl Site {
 
     pub fn cut_views(&self, now: Timestamp) -> Vec<CutView> {
         self.settings.cuts.views(self.topology(), now)
+    }
+
+    pub fn cut_windows(&self, from: Timestamp, until: Timestamp) -> Vec<CutWindow> {
+        self.settings.cuts.windows(self.topology(), from, until)
     }
 
     pub fn domain_name(&self, domain: DomainId) -> &str {
@@ -160,8 +183,8 @@ impl Site {
     pub fn set_topology(&mut self, topology: Topology, now: Timestamp) -> Vec<CutView> {
         let dropped = self.cuts_void_under(&topology, now);
         self.settings.cuts.remove(&dropped);
-        self.limits = self.settings.cuts.limits(&topology, now);
         self.settings.topology = topology;
+        self.update_limits(now);
         self.changes.extend([Change::Topology, Change::SiteRow]);
         dropped
     }
@@ -183,21 +206,31 @@ impl Site {
     }
 
     pub fn set_cuts(&mut self, cuts: Cuts, now: Timestamp) {
-        self.limits = cuts.limits(&self.settings.topology, now);
         self.settings.cuts = cuts;
+        self.update_limits(now);
         self.changes.extend([Change::Constraints, Change::SiteRow]);
+    }
+
+    /// The limits follow with the schedule's next step.
+    pub fn set_cut_lead(&mut self, lead: Duration) {
+        self.cut_lead = lead;
+    }
+
+    /// The limits follow with the schedule's next step.
+    pub fn add_time_zone(&mut self, name: Option<String>, zone: TimeZone) {
+        self.settings.cuts.add_zone(name, zone);
     }
 
     /// Returns the step of the wall clock since the last reading, unless that was before the server started.
     pub fn follow_clock(&mut self, time: &NodeTime) -> Option<ClockStep> {
-        let SiteSettings { topology, cuts, .. } = &mut self.settings;
+        let cuts = &mut self.settings.cuts;
         let step = cuts.follow_clock(time);
         let is_first = !std::mem::replace(&mut self.has_read_clock, true);
         if (is_first || step.is_some()) && !cuts.is_empty() {
             self.changes.push(Change::SiteRow);
         }
         if is_first {
-            self.limits = cuts.limits(topology, time.wall);
+            self.update_limits(time.wall);
             self.changes.push(Change::Constraints);
             return None;
         }
@@ -210,23 +243,28 @@ impl Site {
         if self.settings.cuts.is_empty() {
             return messages;
         }
-        let SiteSettings { topology, cuts, .. } = &mut self.settings;
-        let limits = cuts.limits(topology, now);
-        for ((domain, new), old) in topology.domains().iter().zip(&limits).zip(&self.limits) {
-            if new != old {
-                let limit = if new.is_finite() {
-                    format!("{new} W")
+        let (old_in_force, old) = (self.limits_in_force.clone(), self.limits.clone());
+        self.update_limits(now);
+        for (at, domain) in self.topology().domains().iter().enumerate() {
+            let (name, in_force, ahead) = (&domain.name, self.limits_in_force[at], self.limits[at]);
+            if in_force != old_in_force[at] {
+                let limit = if in_force.is_finite() {
+                    format!("{in_force} W")
                 } else {
                     "lifted".to_owned()
                 };
-                let name = &domain.name;
                 messages.push(format!("the limit of {name} is now {limit}, as scheduled"));
-                self.changes.push(Change::Constraints);
+            } else if ahead < old[at] {
+                messages.push(format!(
+                    "lowering {name} to {ahead} W for a cut that is about to start"
+                ));
             }
         }
-        self.limits = limits;
+        if self.limits != old {
+            self.changes.push(Change::Constraints);
+        }
         // The row also keeps the clock's reading, by which a later boot knows which cuts had begun.
-        if cuts.pass_time(now) || !messages.is_empty() {
+        if self.settings.cuts.pass_time(now) || !messages.is_empty() {
             self.changes.push(Change::SiteRow);
         }
         messages

@@ -60,6 +60,9 @@ pub struct Operation {
     /// From `domain set`: the new cut.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cut_id: Option<CutId>,
+    /// When a later cut starts. The losses are those that it would cause if it started now.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub from_ms: Option<Timestamp>,
     /// By how much a new limit is exceeded even with the GPUs as low as they can go.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub missing_w: Option<u64>,

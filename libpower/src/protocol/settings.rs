@@ -1,5 +1,7 @@
 //! What admins set for domains, nodes, jobs and pools.
 
+mod recurrence;
+
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -8,6 +10,8 @@ use crate::pool::Edit;
 use crate::profile::ProfileSet;
 use crate::request::Request;
 use crate::units::{Amount, Priority, Timestamp, Watts};
+
+pub use recurrence::{Recurrence, Weekdays};
 
 /// A lower limit on one domain, for a time.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -21,6 +25,9 @@ pub struct Cut {
     /// In place of `until_ms` for a cut that starts now: how long it lasts, whatever any clock says.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub length_ms: Option<u64>,
+    /// Makes it come again until it is reset. No window then starts before `from_ms`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub every: Option<Recurrence>,
 }
 
 impl Cut {
@@ -32,6 +39,7 @@ impl Cut {
             from_ms: Timestamp(0),
             until_ms: None,
             length_ms: None,
+            every: None,
         }
     }
 

@@ -15,7 +15,7 @@ use crate::auth::Caller;
 use crate::blocking::blocking;
 use crate::error::ApiError;
 use crate::tasks::config_watch;
-use crate::{Server, topology};
+use crate::{Server, time_zones, topology};
 
 pub fn routes() -> Routes {
     Routes::new()
@@ -23,6 +23,7 @@ pub fn routes() -> Routes {
         .call(remove_topology)
         .call(reload_config)
         .call(change_pools)
+        .call(cut_domain)
         .merge(command(|call: ChangeGroup| AdminCommand::ChangeGroup {
             name: call.group,
             change: call.change,
@@ -33,9 +34,6 @@ pub fn routes() -> Routes {
         }))
         .merge(command(|SetNodes { nodes, change }| {
             AdminCommand::SetNodes { nodes, change }
-        }))
-        .merge(command(|CutDomain { cut, dry_run }| {
-            AdminCommand::CutDomain { cut, dry_run }
         }))
         .merge(command(
             |ResetDomain {
@@ -126,6 +124,18 @@ async fn change_pools(
         accounts::refresh(server).await;
     }
     apply(server, caller, AdminCommand::ChangePools { change }).await
+}
+
+async fn cut_domain(server: &Server, caller: Caller, call: CutDomain) -> Reply<CutDomain> {
+    refuse_under_dps(server)?;
+    let CutDomain { cut, dry_run } = call;
+    let zone = cut.every.as_ref().and_then(|every| every.time_zone.clone());
+    let zones = blocking(move || time_zones::read(zone)).await;
+    act(server, caller, move |ledger, actor| {
+        ledger.observe(zones, actor.now);
+        ledger.apply(AdminCommand::CutDomain { cut, dry_run }, actor)
+    })
+    .await
 }
 
 async fn reload_topology(

@@ -23,6 +23,7 @@ pub fn reload(
     let cluster = &mut ledger.cluster;
     refuse_lost_bundles(cluster, &policy)?;
     let mut pending = PendingOperation::new("config-reload", message);
+    cluster.site.set_cut_lead(timing.cut_lead());
     let old_timing = std::mem::replace(&mut cluster.timing, timing);
     if policy == cluster.policy && timing.steering_step == old_timing.steering_step {
         return Ok(pending);

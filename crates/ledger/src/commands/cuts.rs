@@ -9,8 +9,7 @@ use std::time::Duration;
 use libpower::hostlist::fold;
 use libpower::protocol::settings::{Cut, CutId, CutView};
 use libpower::protocol::sync::Mode;
-use libpower::span::Span;
-use libpower::text::join;
+use libpower::text::{join, quote};
 use libpower::topology::{DomainId, round_down};
 use libpower::units::Timestamp;
 
@@ -19,7 +18,7 @@ use crate::node_index::{GpuSlot, NodeIndex};
 use crate::nodes::NodeEntry;
 use crate::operations::{Awaited, PendingOperation};
 use crate::plan::{Trial, WhatIf};
-use crate::site::Site;
+use crate::site::{Site, schedule};
 use crate::{Ledger, Result};
 
 pub fn cut_domain(
@@ -32,11 +31,15 @@ pub fn cut_domain(
     let name = cut.domain.clone();
     let domain = site.known_domain(&name)?;
     let watts = checked_watts(site, &cut, domain)?;
-    let cut = with_checked_times(cut, now)?;
-    let from = cut.from_ms;
-    let mut message = format!("limited {name} to {watts} W{}", times_of(&cut, now));
+    let cut = with_checked_times(site, cut, now)?;
     let mut cuts = site.settings().cuts.clone();
     let id = cuts.add(cut);
+    let mut views = cuts.views(site.topology(), now).into_iter();
+    let Some(CutView { cut, .. }) = views.find(|view| view.id == id) else {
+        refuse!("the cut would never start; check --at and --every");
+    };
+    let from = cut.from_ms.max(now);
+    let mut message = format!("limited {name} to {watts} W{}", times_of(site, &cut, now));
     if !dry_run {
         message += &format!(" (cut {id})");
     }
@@ -50,12 +53,13 @@ pub fn cut_domain(
     for old in lower {
         pending.operation.status.diag_msg += &format!(
             "; the lower {} stays in force, and `gpupower domain reset {name} --cut {}` drops it",
-            describe(&old, now),
+            describe(site, &old, now),
             old.id
         );
     }
     if from > now {
         pending.awaited.clear();
+        pending.operation.from_ms = Some(from);
     }
     pending.operation.dry_run = dry_run;
     if !dry_run {
@@ -81,7 +85,23 @@ fn checked_watts(site: &Site, cut: &Cut, domain: DomainId) -> Result<f64> {
     Ok(watts)
 }
 
-fn with_checked_times(mut cut: Cut, now: Timestamp) -> Result<Cut> {
+fn with_checked_times(site: &Site, mut cut: Cut, now: Timestamp) -> Result<Cut> {
+    if let Some(every) = &cut.every {
+        schedule::check(every)?;
+        if cut.length_ms.is_some() || cut.until_ms.is_some() {
+            refuse!("a recurring cut lasts until it is reset; give its length in every.length_ms");
+        }
+        if let Some(name) = &every.time_zone
+            && !site.settings().cuts.zones().has(&every.time_zone)
+        {
+            refuse!(
+                "the server does not know the time zone {}; install tzdata there, or set TZ to \
+                 another zone for this command",
+                quote(name)
+            );
+        }
+        return Ok(cut);
+    }
     if let Some(length) = cut.length_ms {
         if cut.from_ms > now || cut.until_ms.is_some() {
             refuse!("length_ms is for a cut that starts now; give a later one until_ms alone");
@@ -111,7 +131,7 @@ pub fn reset_domain(
     cuts.remove(&dropped);
     let limits = cuts.limits(site.topology(), now);
     let limit = limits[domain.index()];
-    let listed = join(dropped.iter().map(|view| describe(view, now)), ", ");
+    let listed = join(dropped.iter().map(|view| describe(site, view, now)), ", ");
     let message = match only {
         Some(id) if dropped.is_empty() => {
             refuse!("{name} has no cut {id}; `gpupower domain list` shows the cuts")
@@ -135,18 +155,24 @@ pub fn reset_domain(
     Ok(pending)
 }
 
-pub fn describe(view: &CutView, now: Timestamp) -> String {
-    let times = times_of(&view.cut, now);
+pub fn describe(site: &Site, view: &CutView, now: Timestamp) -> String {
+    let times = times_of(site, &view.cut, now);
     format!("cut {} to {} W{times}", view.id, view.limit_w)
 }
 
-fn times_of(cut: &Cut, now: Timestamp) -> String {
+/// The events keep this text, so it gives dates, and nothing that counts from now.
+fn times_of(site: &Site, cut: &Cut, now: Timestamp) -> String {
+    let zones = site.settings().cuts.zones();
     let mut text = String::new();
+    if let Some(every) = &cut.every {
+        let which = if cut.from_ms > now { "next" } else { "now" };
+        text += &format!(" {every}, {which}");
+    }
     if cut.from_ms > now {
-        text += &format!(" in {}", Span(cut.from_ms.since(now)));
+        text += &format!(" from {}", zones.show(cut.from_ms));
     }
     if let Some(until) = cut.until_ms {
-        text += &format!(" for {}", Span(until.since(cut.from_ms.max(now))));
+        text += &format!(" until {}", zones.show(until));
     }
     text
 }

@@ -112,7 +112,7 @@ fn check_lifts_nothing(cluster: &Cluster, new: &Topology, now: Timestamp) -> Res
         lifts.push(format!("has no limit above {}", fold(unlimited)));
     }
     for view in cluster.site.cuts_void_under(new, now) {
-        let (cut, domain) = (cuts::describe(&view, now), &view.cut.domain);
+        let (cut, domain) = (cuts::describe(&cluster.site, &view, now), &view.cut.domain);
         lifts.push(format!("has no limit for {domain}, which would end {cut}"));
     }
     if !lifts.is_empty() {
@@ -138,7 +138,8 @@ pub fn set(ledger: &mut Ledger, topology: Topology, actor: Actor) {
     let nodes = count(topology.nodes().len(), "node");
     ledger.log_admin_change(actor, format!("loaded a topology of {domains} and {nodes}"));
     for view in ledger.cluster.site.set_topology(topology, actor.now) {
-        let (cut, domain) = (cuts::describe(&view, actor.now), &view.cut.domain);
+        let cut = cuts::describe(&ledger.cluster.site, &view, actor.now);
+        let domain = &view.cut.domain;
         ledger.log_admin_change(actor, format!("dropped {cut} with the limit of {domain}"));
     }
 }
@@ -153,7 +154,8 @@ pub fn remove(ledger: &mut Ledger, now: Timestamp) -> Result<PendingOperation> {
     cluster.site.set_file_notes(FileNotes::default());
     let mut message = "removed the topology".to_owned();
     for view in &dropped {
-        message += &format!(", and {} of {}", cuts::describe(view, now), view.cut.domain);
+        let cut = cuts::describe(&cluster.site, view, now);
+        message += &format!(", and {cut} of {}", view.cut.domain);
     }
     let mut pending = PendingOperation::new("topology-remove", message);
     pending.operation.cuts = dropped;

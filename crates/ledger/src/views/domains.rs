@@ -1,7 +1,7 @@
 //! The charges and the draw on the topology.
 
 use libpower::protocol::status::{DomainView, NodeCharge, TopologyView};
-use libpower::topology::{Concern, DomainId, concerns, round_down, round_up};
+use libpower::topology::{Concern, DomainId, Loads, concerns, round_down, round_up};
 use libpower::units::{Timestamp, Watts};
 
 use crate::Ledger;
@@ -12,12 +12,13 @@ use crate::nodes::GpuEntry;
 /// In the topology's order.
 pub fn domain_views(ledger: &Ledger, now: Timestamp) -> Vec<DomainView> {
     let site = &ledger.cluster.site;
-    let charged = ledger.gate.domain_charges(&ledger.cluster);
+    let charges = ledger.gate.node_charges(&ledger.cluster).watts;
+    let charged = Loads::new(site.topology(), site.limits_in_force(), &charges);
     let drawn = site.loads(&node_draws(&ledger.cluster, now));
     let domains = site.topology().domains().iter().zip((0..).map(DomainId));
     let views = domains.map(|(domain, id)| DomainView {
         name: domain.name.clone(),
-        limit_w: finite(site.limits()[id.index()]),
+        limit_w: finite(site.limits_in_force()[id.index()]),
         rated_w: domain.limit_w,
         charge_w: round_up(charged.load(id)),
         draw_w: finite(drawn.load(id)).map(round_up),
@@ -67,10 +68,21 @@ pub fn topology_concerns(cluster: &Cluster) -> Vec<Concern> {
         fix: format!("The cause: {why}"),
         is_fault: true,
     });
+    let missing_zones = site.settings().cuts.missing_zones().into_iter();
+    let zones = missing_zones.map(|zone| Concern {
+        nodes: String::new(),
+        message: format!(
+            "The server no longer knows the time zone {zone}, so its cuts do not follow daylight \
+             time."
+        ),
+        fix: "Install tzdata on the server, and restart gpupowerd.".to_owned(),
+        is_fault: true,
+    });
     let with_gpus = cluster.nodes.iter().filter(|node| !node.gpus.is_empty());
     let reporting = with_gpus.map(|node| &node.name);
     let (slurm, bare) = (site.slurm_nodes(), &notes.without_base_load);
     refused
+        .chain(zones)
         .chain(concerns(site.topology(), slurm, reporting, bare))
         .collect()
 }

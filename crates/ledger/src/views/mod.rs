@@ -16,6 +16,8 @@ mod status;
 mod troubles;
 pub mod web;
 
+use std::collections::BTreeSet;
+
 use libpower::pool::Pools;
 use libpower::protocol::settings::CutView;
 use libpower::topology::Topology;
@@ -23,6 +25,7 @@ use libpower::units::Timestamp;
 
 use crate::{Ledger, Result};
 
+pub use crate::site::CutWindow;
 pub use config::{broken_config, config};
 pub use desired::desired_state;
 pub use details::gpu_details;
@@ -51,6 +54,16 @@ pub fn cuts(ledger: &Ledger, domain: Option<&str>, now: Timestamp) -> Result<Vec
         cuts.retain(|view| view.cut.domain == name);
     }
     Ok(cuts)
+}
+
+/// Every window of every cut that reaches into this time, by cut and then in order.
+pub fn cut_windows(ledger: &Ledger, from: Timestamp, until: Timestamp) -> Vec<CutWindow> {
+    ledger.cluster.site.cut_windows(from, until)
+}
+
+/// The time zones that cuts name, and whose rules the ledger has not been given.
+pub fn missing_time_zones(ledger: &Ledger) -> BTreeSet<String> {
+    ledger.cluster.site.settings().cuts.missing_zones()
 }
 
 pub fn pools(ledger: &Ledger) -> &Pools {

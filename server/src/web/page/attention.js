@@ -96,11 +96,12 @@ export function attentionItems(status, gres) {
         prose(`: in ${mode} mode, so no limit is enforced until \`gpupower mode enforce\``),
       ],
     ),
-    ...items("info", "Cut", status.cuts, ({ domain, limit, from_ms, until_ms }) => [
+    ...items("info", "Cut", status.cuts, ({ domain, limit, from_ms, until_ms, every }) => [
       h("b", null, domain),
       ` is cut to ${limit}`,
       from_ms > Date.now() && ` from ${dateTime(from_ms)}`,
       until_ms === null ? " until it is reset." : ` until ${dateTime(until_ms)}.`,
+      every !== undefined && ` This cut repeats on ${every.days.join(", ")}.`,
     ]),
     ...items("info", "Throttled", status.throttled, shortfall),
     ...(gres ? gresItems(gres) : []),

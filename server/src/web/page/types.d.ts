@@ -110,7 +110,13 @@ export interface StatusView {
   groups: number;
   domains: DomainView[];
   over_limit: DomainView[];
-  cuts: { domain: string; limit: string; from_ms: number; until_ms: number | null }[];
+  cuts: {
+    domain: string;
+    limit: string;
+    from_ms: number;
+    until_ms: number | null;
+    every?: { days: string[] };
+  }[];
   throttled: GroupTrouble[];
   starved: GroupTrouble[];
   silent: { nodes: string; message: string }[];

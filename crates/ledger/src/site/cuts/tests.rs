@@ -1,4 +1,5 @@
 use libpower::clock::Uptime;
+use libpower::protocol::settings::Recurrence;
 use libpower::units::Amount;
 
 use super::*;
@@ -31,6 +32,18 @@ impl Server {
             until_ms: until.map(minute),
             length_ms: length.map(|length| length * MINUTE),
             ..Cut::new("rack", Amount::percent(50))
+        });
+        server
+    }
+
+    /// The clocks start on a Friday at 10:40.
+    fn recurring(days: &str, at: &str, minutes: u64) -> Server {
+        let mut server = Server::with(0, None, None);
+        server.cuts.cuts[0].cut.every = Some(Recurrence {
+            days: days.parse().unwrap(),
+            at: at.to_owned(),
+            length_ms: minutes * MINUTE,
+            time_zone: None,
         });
         server
     }
@@ -162,4 +175,61 @@ fn the_cuts_of_0_1_0_get_ids_that_are_never_used_again() {
     assert_eq!(seen, [(1, 500.0, true), (2, 500.0, true)]);
     cuts.remove(&views);
     assert_eq!(cuts.add(Cut::new("rack", Amount::percent(50))), CutId(3));
+}
+
+const DAY: u64 = 1440;
+
+#[test]
+fn a_recurring_cut_comes_on_its_days_and_stays_one_entry() {
+    let mut server = Server::recurring("fri,sun", "11:00", 60);
+    assert_eq!(server.run(DAY), minutes(&[(20, 80)]));
+    server.restart();
+    assert_eq!(server.run(3 * DAY), minutes(&[(DAY + 20, DAY + 80)]));
+    let views = server.cuts.views(&rack(1000), server.wall);
+    assert_eq!(
+        (views.len(), views[0].cut.from_ms),
+        (1, minute(7 * DAY + 20))
+    );
+}
+
+#[test]
+fn a_step_of_the_clock_moves_only_one_window_of_a_recurring_cut() {
+    for (step, first) in [(-30, (20, 110)), (30, (0, 50)), (120, (20, 80))] {
+        let mut server = Server::recurring("day", "11:00", 60);
+        server.step(step);
+        let next = (DAY as i64 + 20 - step) as u64;
+        let expected = minutes(&[first, (next, next + 60)]);
+        assert_eq!(server.run(DAY + 200), expected, "{step}");
+    }
+}
+
+#[test]
+fn days_without_power_do_not_move_a_recurring_cut() {
+    let mut server = Server::recurring("fri-sat", "11:00", 60);
+    server.run(30);
+    server.step(2 * DAY as i64);
+    server.reboot();
+    let friday = 5 * DAY - 10;
+    assert_eq!(
+        server.run(5 * DAY + 100),
+        minutes(&[(0, 5), (friday, friday + 60)])
+    );
+}
+
+#[test]
+fn the_coming_windows_are_listed_and_those_that_touch_are_joined() {
+    for (length, expected) in [
+        (
+            60,
+            vec![(20, 80), (DAY + 20, DAY + 80), (3 * DAY + 20, 3 * DAY + 80)],
+        ),
+        (DAY, vec![(20, 2 * DAY + 20), (3 * DAY + 20, 4 * DAY + 20)]),
+    ] {
+        let cuts = Server::recurring("fri,sat,mon", "11:00", length).cuts;
+        let windows = cuts.windows(&rack(1000), minute(30), minute(6 * DAY));
+        let seen = Vec::from_iter(windows.iter().map(|it| (it.from, it.until, it.limit_w)));
+        let expected = expected.into_iter();
+        let expected = expected.map(|(from, until)| (minute(from), Some(minute(until)), 500.0));
+        assert_eq!(seen, Vec::from_iter(expected));
+    }
 }

@@ -103,6 +103,12 @@ impl Source {
         }
     }
 
+    /// The server that has answered last.
+    pub fn server_url(&self) -> Option<String> {
+        let leader = self.client.as_ref()?.leader(SERVER_TIME_LIMIT);
+        leader.ok().map(str::to_owned)
+    }
+
     /// Tries again while the server restarts, so the call must only read.
     pub fn call_across_restart<C: Call>(&self, call: &C) -> Result<C::Reply, Failure> {
         let Some(client) = &self.client else {

@@ -32,7 +32,7 @@ fn browser_url(text: &str) -> Result<String, String> {
 
 pub fn run(source: &Source, args: WebArgs) -> Result<Outcome, Failure> {
     let link = source.call(&MakeLink {})?;
-    let base = args.url.or_else(|| source.config.server.url.clone());
+    let base = args.url.or_else(|| source.server_url());
     let url = base.unwrap_or_default().trim_end_matches('/').to_owned() + &link.path;
     // Standard output has the link alone, for `xdg-open "$(gpupower web)"`.
     eprintln!(

@@ -51,7 +51,7 @@ impl NodeContext {
     }
 
     pub fn has_server(&self) -> bool {
-        self.config.server.url.is_some()
+        !self.config.server.url.is_empty()
     }
 
     /// The record as last saved, or an empty one if that cannot be read. Only a step under the lock repairs it.

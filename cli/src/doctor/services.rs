@@ -20,7 +20,7 @@ use crate::source::Source;
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 pub fn check(site: &Installation, source: Result<&Source, &Failure>) -> Vec<CheckResult> {
-    let Some(url) = &site.config.server.url else {
+    if site.config.server.url.is_empty() {
         let why = "server.url is not set, so each node works alone";
         let gpus = match ask_for_reports(site, source) {
             Ok((gpus, _)) => gpus,
@@ -28,7 +28,7 @@ pub fn check(site: &Installation, source: Result<&Source, &Failure>) -> Vec<Chec
         };
         let skipped = ["munge", "server", "agents"].map(|name| CheckResult::skipped(name, why));
         return skipped.into_iter().chain([gpus]).collect();
-    };
+    }
     if let Err(why) = munge_round_trip(&site.config) {
         let fix = "Start munged with the cluster's key, and set munge.socket in gpupower.toml if \
                    its socket is not the default.";
@@ -39,6 +39,7 @@ pub fn check(site: &Installation, source: Result<&Source, &Failure>) -> Vec<Chec
     let munge = CheckResult::passed("munge", "munged makes and reads a credential");
     match ask_for_reports(site, source) {
         Ok((gpus, nodes)) => {
+            let url = source.ok().and_then(Source::server_url).unwrap_or_default();
             let detail = format!("gpupowerd answers at {url}");
             let server = CheckResult::new("server", detail, server_faults(source));
             vec![munge, server, agents(site, &nodes), gpus]

@@ -2,6 +2,7 @@
 
 use std::io::ErrorKind;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use host::config::Config;
@@ -14,6 +15,7 @@ use ureq::http::Response;
 use crate::calls::{Access, Call, ErrorReply};
 use crate::hook_time::HookTime;
 use crate::http::{self, TlsError};
+use crate::leader::{self, NoLeader};
 use crate::munge::{Munge, MungeError};
 use crate::signature;
 
@@ -24,6 +26,8 @@ const MUNGE_TIME_LIMIT: Duration = Duration::from_secs(5);
 pub const CLUSTER_HEADER: &str = "gpupower-cluster";
 /// The status with which the server refuses another cluster's.
 const MISDIRECTED: u16 = 421;
+/// No position in the list of servers.
+const UNKNOWN: usize = usize::MAX;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
@@ -43,6 +47,8 @@ pub enum ClientError {
          gpupower.toml"
     )]
     Unreachable { url: String, source: ureq::Error },
+    #[error(transparent)]
+    NoLeader(#[from] NoLeader),
     #[error("the reply from {url} is not gpupowerd's: {why}")]
     Untrusted { url: String, why: String },
     #[error("cannot understand gpupowerd: {0}; check that both sides run compatible releases")]
@@ -56,6 +62,15 @@ pub enum ClientError {
 }
 
 impl ClientError {
+    fn is_outage(&self) -> bool {
+        matches!(
+            self,
+            ClientError::Unreachable { .. }
+                | ClientError::NoLeader(_)
+                | ClientError::Untrusted { .. }
+        )
+    }
+
     /// Whether the server may have carried out the request all the same.
     pub fn leaves_doubt(&self) -> bool {
         match self {
@@ -85,7 +100,9 @@ enum Identity {
 }
 
 pub struct Client {
-    url: String,
+    urls: Vec<String>,
+    /// The position of the server that led when it was last heard.
+    leader: AtomicUsize,
     agent: ureq::Agent,
     identity: Identity,
     slurm: Slurm,
@@ -95,27 +112,55 @@ pub struct Client {
 impl Client {
     /// `None` where the config names no server.
     pub fn of(config: &Config) -> Option<Result<Client, ClientError>> {
-        Some(Client::new(config, config.server.url.clone()?))
+        if config.server.url.is_empty() {
+            return None;
+        }
+        Some(Client::new(config))
     }
 
-    fn new(config: &Config, url: String) -> Result<Client, ClientError> {
-        let agent = http::agent(&url, config.server.tls_ca.as_deref())?;
-        let identity = match &config.server.token_file {
+    fn new(config: &Config) -> Result<Client, ClientError> {
+        let urls = config.server.url.clone();
+        let (with_tls, plain): (Vec<_>, Vec<_>) =
+            urls.iter().partition(|url| url.starts_with("https:"));
+        let agent = http::agent(
+            with_tls.first().unwrap_or(&&urls[0]),
+            config.server.tls_ca.as_deref(),
+        )?;
+        let identity = match (&config.server.token_file, plain.first()) {
             // On loopback too, where any user could listen while the server is down.
-            Some(_) if !url.starts_with("https:") => return Err(ClientError::TokenInClear(url)),
-            Some(file) => Identity::Token(secret::read_token(file)?),
-            None => Identity::Munge(
+            (Some(_), Some(url)) => return Err(ClientError::TokenInClear(url.to_string())),
+            (Some(file), None) => Identity::Token(secret::read_token(file)?),
+            (None, _) => Identity::Munge(
                 Munge::load(config.munge.socket.as_deref())?,
                 Box::new(Trusted::servers(config)),
             ),
         };
         Ok(Client {
-            url,
+            urls,
+            leader: AtomicUsize::new(UNKNOWN),
             agent,
             identity,
             slurm: Slurm::new(&config.slurm, Duration::ZERO),
             cluster: OnceLock::new(),
         })
+    }
+
+    /// The server to call. Among several, it is the last known leader, or else the one that says that it leads.
+    pub fn leader(&self, timeout: Duration) -> Result<&str, NoLeader> {
+        if let [only] = &self.urls[..] {
+            return Ok(only);
+        }
+        if let Some(known) = self.urls.get(self.leader.load(Ordering::Relaxed)) {
+            return Ok(known);
+        }
+        let found = leader::find(&self.agent, &self.urls, timeout)?;
+        self.leader.store(found, Ordering::Relaxed);
+        Ok(&self.urls[found])
+    }
+
+    /// Has the next call look for the leader again.
+    pub fn forget_leader(&self) {
+        self.leader.store(UNKNOWN, Ordering::Relaxed);
     }
 
     /// Slurm tells a hook. An agent reads slurm.conf, which may come later than it does.
@@ -138,6 +183,31 @@ impl Client {
         timeout: Duration,
         times: &[HookTime],
     ) -> Result<C::Reply, ClientError> {
+        let deadline = Instant::now() + timeout;
+        let mut may_be_outdated = self.leader.load(Ordering::Relaxed) != UNKNOWN;
+        loop {
+            let url = self.leader(deadline.saturating_duration_since(Instant::now()))?;
+            let time_left = deadline.saturating_duration_since(Instant::now());
+            match self.call_at(url, call, time_left, times) {
+                Err(error) if error.is_outage() => {
+                    self.forget_leader();
+                    // A change that may have arrived is never sent twice.
+                    if !std::mem::take(&mut may_be_outdated) || error.leaves_doubt() {
+                        return Err(error);
+                    }
+                }
+                answer => return answer,
+            }
+        }
+    }
+
+    fn call_at<C: Call>(
+        &self,
+        url: &str,
+        call: &C,
+        timeout: Duration,
+        times: &[HookTime],
+    ) -> Result<C::Reply, ClientError> {
         let began = Instant::now();
         let munge_limit = timeout.min(MUNGE_TIME_LIMIT);
         let body = serde_json::to_vec(call)?;
@@ -149,9 +219,10 @@ impl Client {
             }
             Identity::Token(token) => ("authorization", format!("Bearer {token}")),
         };
-        let url = format!("{}{}", self.url, C::PATH);
+        let address = format!("{url}{}", C::PATH);
         let time_left = timeout.saturating_sub(began.elapsed());
-        let mut request = http::post_json(&self.agent, &url, time_left).header(header, &credential);
+        let mut request =
+            http::post_json(&self.agent, &address, time_left).header(header, &credential);
         if C::ACCESS == Access::Daemon
             && let Some(cluster) = self.cluster()
         {
@@ -161,11 +232,14 @@ impl Client {
             request = request.header(HookTime::HEADER, time.to_string());
         }
         let reply = http::send(request, &body, LARGEST_REPLY).map_err(|source| {
-            let url = self.url.clone();
+            let url = url.to_owned();
             ClientError::Unreachable { url, source }
         })?;
+        if leader::is_standby(&reply) {
+            return Err(NoLeader::standby_at(url).into());
+        }
         if let Err(why) = self.verify(&credential, &reply, munge_limit) {
-            let url = self.url.clone();
+            let url = url.to_owned();
             return Err(ClientError::Untrusted { url, why });
         }
         match reply.status().as_u16() {

@@ -4,5 +4,6 @@ pub mod calls;
 pub mod client;
 pub mod hook_time;
 pub mod http;
+pub mod leader;
 pub mod munge;
 pub mod signature;

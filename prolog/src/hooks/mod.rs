@@ -45,7 +45,7 @@ fn dispatch(context: &str, config_path: Option<&Path>) -> Option<Status> {
     };
     match context {
         "prolog_slurmctld" | "epilog_slurmctld"
-            if config.server.url.is_none() && config.dps.is_none() => {}
+            if config.server.url.is_empty() && config.dps.is_none() => {}
         "prolog_slurmctld" => {
             give_up_after(context, job.id, controller::prolog_limit(&config));
             return Some(controller::prolog(&config, job, began));

@@ -30,7 +30,7 @@ const HEALTH: &str = concat!(
 pub fn routes() -> Routes {
     let health = get(async || ([(CONTENT_TYPE, "application/json")], HEALTH));
     Routes::new()
-        .route("/v1/health", health)
+        .route(api::leader::HEALTH_PATH, health)
         .route("/metrics", get(metrics::scrape))
         .route(openapi::PATH, get(openapi::serve))
         .route(SyncNode::PATH, post(sync::from_hook))

@@ -197,7 +197,7 @@ async fn run(arguments: Arguments) -> Result<(), Failure> {
     let url = config
         .server
         .url
-        .as_ref()
+        .first()
         .ok_or("the config has no server.url")?;
     let server = Arc::new(Server {
         address: url.trim_start_matches("http://").to_owned(),

@@ -139,7 +139,7 @@ mod tests {
         ] {
             std::fs::write(&path, sound.replace(right, wrong)).unwrap();
             let config = load().unwrap();
-            assert_eq!(config.server.url.as_deref(), Some("http://ctl:1"));
+            assert_eq!(config.server.url, ["http://ctl:1"]);
             assert!(config.error.unwrap().contains("line"), "{wrong}");
         }
 

@@ -337,7 +337,7 @@ mod tests {
             config.server.topology.unwrap(),
             Path::new("/site/topology.toml")
         );
-        assert_eq!(config.server.url.unwrap(), "http://ctl:6840");
+        assert_eq!(config.server.url, ["http://ctl:6840"]);
         assert_eq!(config.nvml.library, Path::new("libnvidia-ml.so.1"));
     }
 
@@ -348,6 +348,16 @@ mod tests {
                 "\n[server]\nulr = \"x\"",
                 "line 3: unknown key `ulr`, expected one of `url`",
             ),
+            (
+                "server.url = ['http://a:1', 'b:1']",
+                "line 1: \"b:1\" is not a server's",
+            ),
+            (
+                "server.url = 'http://a:1,http://b:1'",
+                "is more than one address",
+            ),
+            ("server.url = []", "is an empty list"),
+            ("server.url = 6840", "must be one address in quotes"),
             (
                 "[server]\nurl = \"ctl:6840\"",
                 "line 2: \"ctl:6840\" is not a server's address",

@@ -4,12 +4,14 @@ use std::path::PathBuf;
 
 use libpower::span::Span;
 use serde::Deserialize;
+use serde::de::Error;
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct ServerConfig {
-    #[serde(deserialize_with = "http_url")]
-    pub url: Option<String>,
+    /// The server, or each server of a pair with a standby. Without any, each node works alone.
+    #[serde(deserialize_with = "http_urls")]
+    pub url: Vec<String>,
     pub listen: String,
     pub topology: Option<PathBuf>,
     /// The account that gpupowerd runs as, if that is neither root nor SlurmUser.
@@ -56,7 +58,7 @@ impl ServerConfig {
 impl Default for ServerConfig {
     fn default() -> Self {
         ServerConfig {
-            url: None,
+            url: Vec::new(),
             listen: "127.0.0.1:6840".to_owned(),
             topology: None,
             user: None,
@@ -73,14 +75,41 @@ impl Default for ServerConfig {
     }
 }
 
-fn http_url<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
-    let url = String::deserialize(deserializer)?;
+fn http_urls<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(
+        untagged,
+        expecting = "server.url must be one address in quotes, or a list of them"
+    )]
+    enum Urls {
+        One(String),
+        List(Vec<String>),
+    }
+    let urls = match Urls::deserialize(deserializer)? {
+        Urls::One(url) => vec![url],
+        Urls::List(urls) => urls,
+    };
+    if urls.is_empty() {
+        return Err(D::Error::custom(
+            "server.url is an empty list; name a server, or remove the key so that each node works alone",
+        ));
+    }
+    let checked = urls.iter().map(|url| http_url(url));
+    checked.collect::<Result<_, _>>().map_err(D::Error::custom)
+}
+
+fn http_url(url: &str) -> Result<String, String> {
     match url.split_once("://") {
-        Some(("http" | "https", address)) if !address.is_empty() => {
-            Ok(Some(url.trim_end_matches('/').to_owned()))
+        Some(("http" | "https", address)) if address.contains(',') || address.contains("://") => {
+            Err(format!(
+                "{url:?} is more than one address; write a list as [\"http://ctl1:6840\", \"http://ctl2:6840\"]"
+            ))
         }
-        _ => Err(serde::de::Error::custom(format!(
+        Some(("http" | "https", address)) if !address.is_empty() => {
+            Ok(url.trim_end_matches('/').to_owned())
+        }
+        _ => Err(format!(
             "{url:?} is not a server's address; write it as \"http://HOST:6840\""
-        ))),
+        )),
     }
 }

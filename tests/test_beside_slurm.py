@@ -169,6 +169,7 @@ def test_configless_slurm(start_cluster):
     config = tomllib.loads(config_file.read_text())
     del config["slurm"]
     config_file.write_text(tomli_w.dumps(config))
+    cluster.server.restart()
     node = hiding("/etc/slurm")
     restart_slurmd(cluster, "n1", *node, "slurmd", "-D", "-N", "n1", "--conf-server=ctl")
     agent = (*node, "gpupower-hook", "agent")

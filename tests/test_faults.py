@@ -291,7 +291,8 @@ def test_a_broken_config_is_named_and_drains_nothing(start_either):
     ran = srun(cluster, *ONE)
     assert (ran.status, warned(ran, "line 2: unknown key `stat_dir`")) == (0, True)
     assert (ran.during, cluster.gpus.altered()) == ({GPU: HELD}, {})
-    (cluster.state / "last-good-config.json").unlink()
+    for folder in (cluster.state, cluster.folder / "var-lib/gpupower"):
+        (folder / "last-good-config.json").unlink()
     ran = srun(cluster, *ONE)
     assert (ran.during, warned(ran, "line 2: unknown key `stat_dir`")) == ({}, True)
     assert srun(cluster, *ONE, "--gpu-power-strict").during is None

@@ -121,7 +121,7 @@ def test_the_inventory_follows_jobs_and_assignments(start_cluster):
 
 
 def test_an_active_group_gets_power_for_what_it_is_assigned(start_cluster):
-    setup = budget_setup(one_rack(2000, "n1"), nodes=[MIXED], gres_conf=MIXED_GRES)
+    setup = budget_setup(one_rack(2000, "n1"), idle_w=100, nodes=[MIXED], gres_conf=MIXED_GRES)
     cluster = start_cluster(**{**setup, "agents": False})
     budget = Budget(cluster)
     cluster.agents["n1"].start()

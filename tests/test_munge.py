@@ -128,7 +128,7 @@ UNTRUSTED = [
 def test_the_cli_believes_only_the_servers_reply(cluster):
     cluster.server.stop()
     with mock_server(cluster, [], "root"):
-        assert cluster.gpupower("events") == {"events": []}
+        assert cluster.gpupower("events")["events"] == []
     for way in UNTRUSTED:
         with mock_server(cluster, [], **way):
             answer = cluster.run("gpupower", "events", check=False)

@@ -98,7 +98,9 @@ class Api:
                 return {"1": self.example(*patterns.values(), turn, whole)}
             case "object":
                 keys = schema.get("properties" if whole else "required", [])
-                return {key: self.example(schema["properties"][key], turn, whole) for key in keys}
+                value = {key: self.example(schema["properties"][key], turn, whole) for key in keys}
+                # A new database would take a node with a generation for a sign that it was lost.
+                return value | {"generation": 0} if "generation" in value else value
             case "array":
                 items = schema.get("prefixItems") or [schema["items"]]
                 return [self.example(item, turn, whole) for item in items]

@@ -43,6 +43,7 @@ def test_install_honours_prefix_and_destdir_and_uninstall_undoes_it(tmp_path):
     named = {
         it for path in configs for it in re.findall(r"/\S*s?(?:bin|lib)/\S+", path.read_text())
     }
+    named.remove("/bin/sh")
     programs = {"sbin/gpupowerd", "sbin/gpupower-hook", "lib/slurm/libspank_gpupower.so"}
     assert named == {f"/opt/power/{program}" for program in programs}
     assert named <= files(root)
@@ -81,8 +82,10 @@ def test_both_kinds_of_package_hold_the_same_files_and_enable_nothing(tmp_path):
     assert all(path.startswith("/usr/") and ".wants/" not in path for path in files(root))
     assert "serde-" in (root / "usr/share/doc/gpupower/third-party-licences.txt").read_text()
 
+    (root / "bin").mkdir()
+    (root / "bin/sh").touch(0o755)
     for unit in UNITS:
-        # The machine's own targets are not in this root.
+        # The machine's own targets and shell are not in this root.
         analyze = ("systemd-analyze", f"--root={root}", "--man=no")
         (root / "usr/lib/systemd/system/sysinit.target").write_text("[Unit]\n")
         assert run(*analyze, "verify", unit).stderr == ""

@@ -15,6 +15,7 @@ NO_TELEMETRY = 'agent.interval = "1h"\nserver.silent_after = "2h"'
 
 
 def rack(start_cluster, limit_w, toml=""):
+    toml = f"policy.idle_limit = {IDLE_W}\n{toml}"
     setup = budget_setup(one_rack(limit_w, "n1"), nodes=EIGHT, gpupower_toml=toml)
     return Budget(start_cluster(**setup))
 

@@ -24,7 +24,6 @@ def wait_requeued(cluster, job, restarts):
 def test_a_strict_batch_job_waits_out_an_outage(start_cluster):
     # The idle limit leaves a node no watts to give its next job while it is offline.
     setup = budget_setup(slurm_conf="AuthInfo=cred_expire=5")
-    setup["gpupower_toml"] += '[policy]\nidle_limit = "200W"'
     budget = Budget(start_cluster(**setup))
     cluster = budget.cluster
 

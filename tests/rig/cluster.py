@@ -234,7 +234,7 @@ class Cluster:
     def _write_files(self) -> None:
         self.folder.chmod(0o755)
         folders = ["bin", "dev/nvidia-caps", "etc/munge", "log", "spool/slurmctld", "state", "work"]
-        for name in folders + [f"spool/{node}" for node in self.nodes]:
+        for name in [*folders, "var-lib/gpupower", *(f"spool/{node}" for node in self.nodes)]:
             (self.folder / name).mkdir(parents=True)
         self.work.chmod(0o777)
         for name in ("log", "spool/slurmctld"):

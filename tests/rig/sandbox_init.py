@@ -1,6 +1,7 @@
 """Process 1 of a sandbox: makes its mounts and network, then lives until its input closes.
 
-Usage: sandbox_init.py ROOT FOLDER. FOLDER/etc is laid over /etc, and FOLDER/dev becomes /dev.
+Usage: sandbox_init.py ROOT FOLDER. FOLDER/etc is laid over /etc, FOLDER/var-lib over /var/lib, and
+FOLDER/dev becomes /dev.
 The cgroup behind FOLDER/cgroup-root, if there is one, becomes /sys/fs/cgroup.
 """
 
@@ -19,7 +20,6 @@ MS_BIND_RECURSIVE = 0x5000
 SIOCSIFFLAGS = 0x8914
 SIOCSIFADDR = 0x8916
 IFF_UP = 1
-REAL_ETC = Path("/run/real-etc")
 REAL_DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 CGROUP_LINK = "cgroup-root"
 # Processes start beneath the root, as under systemd: it could not otherwise pass controllers on.
@@ -39,15 +39,16 @@ def inside(root: Path, path: Path) -> Path:
     return root / path.relative_to("/")
 
 
-def mount_etc(root: Path, etc: Path) -> None:
-    """Links in whatever `etc` lacks, because the real /etc must not gain even a mount point."""
-    inside(root, REAL_ETC).mkdir()
-    mount(root / "etc", inside(root, REAL_ETC))
-    for entry in (root / "etc").iterdir():
-        if not (etc / entry.name).exists():
-            target = entry.readlink() if entry.is_symlink() else REAL_ETC / entry.name
-            (etc / entry.name).symlink_to(target)
-    mount(etc, root / "etc")
+def lay_over(root: Path, name: str, own: Path) -> None:
+    """Links in whatever `own` lacks, because the real folder must not gain even a mount point."""
+    real = Path(f"/run/real-{own.name}")
+    inside(root, real).mkdir()
+    mount(root / name, inside(root, real))
+    for entry in (root / name).iterdir():
+        if not (own / entry.name).exists():
+            target = entry.readlink() if entry.is_symlink() else real / entry.name
+            (own / entry.name).symlink_to(target)
+    mount(own, root / name)
 
 
 def mount_dev(root: Path, dev: Path) -> None:
@@ -90,7 +91,8 @@ def main(root: Path, folder: Path) -> None:
     outer_pid = Path("/proc/self").readlink()
     mount("tmpfs", root / "run", "tmpfs", "mode=755")
     (root / "run/munge").mkdir()
-    mount_etc(root, folder / "etc")
+    lay_over(root, "etc", folder / "etc")
+    lay_over(root, "var/lib", folder / "var-lib")
     mount_dev(root, folder / "dev")
     mount("proc", root / "proc", "proc")
     if root != Path("/"):

@@ -5,7 +5,9 @@ use rusqlite::Connection;
 use super::StoreError;
 
 /// Entry n takes a database from version n to n + 1. Columns named `json` hold libpower's types.
-const MIGRATIONS: [&str; 1] = ["
+const MIGRATIONS: [&str; 2] = [FIRST_TABLES, GRANTS];
+
+const FIRST_TABLES: &str = "
     CREATE TABLE ledger (key TEXT PRIMARY KEY, json TEXT NOT NULL) WITHOUT ROWID;
     CREATE TABLE nodes (name TEXT PRIMARY KEY, json TEXT NOT NULL);
     CREATE TABLE groups (id INTEGER PRIMARY KEY, json TEXT NOT NULL);
@@ -72,7 +74,11 @@ const MIGRATIONS: [&str; 1] = ["
         metered_s REAL NOT NULL,
         joules REAL NOT NULL
     );
-"];
+";
+
+/// A node's narrow row, which is all that a raise has to store.
+const GRANTS: &str =
+    "CREATE TABLE grants (name TEXT PRIMARY KEY, json TEXT NOT NULL) WITHOUT ROWID;";
 
 pub fn migrate(database: &mut Connection) -> Result<(), StoreError> {
     apply(database, &MIGRATIONS)

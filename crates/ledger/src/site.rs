@@ -227,7 +227,7 @@ impl Site {
         let step = cuts.follow_clock(time);
         let is_first = !std::mem::replace(&mut self.has_read_clock, true);
         if (is_first || step.is_some()) && !cuts.is_empty() {
-            self.changes.push(Change::SiteRow);
+            self.changes.extend([Change::SiteRow, Change::NeedsFsync]);
         }
         if is_first {
             self.update_limits(time.wall);
@@ -263,9 +263,8 @@ impl Site {
         if self.limits != old {
             self.changes.push(Change::Constraints);
         }
-        // The row also keeps the clock's reading, by which a later boot knows which cuts had begun.
         if self.settings.cuts.pass_time(now) || !messages.is_empty() {
-            self.changes.push(Change::SiteRow);
+            self.changes.extend([Change::SiteRow, Change::NeedsFsync]);
         }
         messages
     }

@@ -50,6 +50,9 @@ struct CutEntry {
     /// Where a recurring cut's time zone stood when it was set, in case the zone's rules go missing.
     #[serde(default)]
     utc_offset_s: i32,
+    /// It was in force when time last passed.
+    #[serde(skip)]
+    has_begun: bool,
 }
 
 /// A stretch of time for which a cut is in force.
@@ -203,6 +206,7 @@ impl Cuts {
             stepped: ClockStep::default(),
             own_until: None,
             utc_offset_s,
+            has_begun: false,
         });
         self.last_cut_id
     }
@@ -312,6 +316,10 @@ impl Cuts {
         let mut has_changed = self.cuts.len() < count;
         for entry in &mut self.cuts {
             has_changed |= entry.pass_time(zones, now);
+            // The stored reading of the clock tells a later boot which cuts had begun, also above a lower one.
+            let is_in_force = is_open(entry.next_window(zones, now), now);
+            has_changed |= is_in_force && !entry.has_begun;
+            entry.has_begun = is_in_force;
         }
         has_changed
     }

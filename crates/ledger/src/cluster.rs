@@ -1,5 +1,6 @@
 //! All that the ledger has been told. The plan and the gate read it, and change none of it.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use libpower::effective::EffectiveRequest;
@@ -177,6 +178,7 @@ impl Cluster {
     /// Puts a new run in its pool, under the pool's present rules. If it may not run, its policy says why.
     pub fn assign_pool(&self, run: &mut Run, nodes: &[String], has_gpus: bool) {
         run.pool = None;
+        run.is_ranked_by_pool = false;
         run.job_policy = JobPolicy::default();
         run.without_gpus = !has_gpus;
         let pools = self.site.pools();
@@ -184,11 +186,52 @@ impl Cluster {
             Ok((name, pool)) => {
                 run.pool = Some(name.to_owned());
                 run.priority = pool.priority.unwrap_or(run.priority);
+                run.is_ranked_by_pool = pool.priority.is_some();
                 run.job_policy.rules = pool.rules.clone();
             }
             Err(error) => run.job_policy.refusal = Some(error.to_string()),
         }
         run.bundle = self.bundle_name_of(run);
+    }
+
+    /// Gives a run the priority and the bundle of the config that is now in force.
+    pub fn follow_policy(&self, run: &mut Run) {
+        // A group in DPS keeps what it was made with.
+        if run.dps.is_some() {
+            return;
+        }
+        // Release 0.1.0 did not store where a priority came from.
+        let pool = self
+            .site
+            .pools()
+            .get(run.pool.as_deref().unwrap_or_default());
+        let is_the_pool_s = pool.is_some_and(|pool| pool.priority == Some(run.priority));
+        if !run.is_ranked_by_pool && !is_the_pool_s {
+            run.priority = self.policy.priorities.of(&run.job);
+        }
+        run.bundle = self.bundle_name_of(run);
+    }
+
+    /// The same for every running job. `qos` fills in those that no hook has looked up.
+    pub fn rank_jobs_again(&mut self, qos: &BTreeMap<JobId, String>) {
+        let mut changed = Vec::new();
+        for job in self
+            .jobs
+            .iter()
+            .filter(|job| job.ending_since.is_none() || job.has_gpus())
+        {
+            let mut run = job.run.clone();
+            if run.job.qos.is_none() {
+                run.job.qos = qos.get(&run.job.id).cloned();
+            }
+            self.follow_policy(&mut run);
+            if run != job.run {
+                changed.push(run);
+            }
+        }
+        for run in changed {
+            self.jobs.update_run(run);
+        }
     }
 
     pub fn bundle_name_of(&self, run: &Run) -> String {

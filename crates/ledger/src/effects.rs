@@ -45,6 +45,7 @@ pub struct Unsaved {
     deferred_nodes: BTreeSet<NodeIndex>,
     groups: BTreeSet<GroupId>,
     needs_fsync: bool,
+    fit_required_at: Option<Timestamp>,
     reissued: BTreeSet<NodeIndex>,
     store_error: Option<String>,
 }
@@ -102,6 +103,15 @@ impl Unsaved {
     pub fn require_fsync(&mut self) {
         self.needs_fsync = true;
     }
+
+    /// The next answers must wait for a fit, also at a large site.
+    pub fn require_fit(&mut self, now: Timestamp) {
+        self.fit_required_at = Some(now);
+    }
+
+    pub fn fit_required_at(&self) -> Option<Timestamp> {
+        self.fit_required_at
+    }
 }
 
 pub fn take(ledger: &mut Ledger) -> Effects {
@@ -112,6 +122,7 @@ pub fn take(ledger: &mut Ledger) -> Effects {
         needs_fsync: mem::take(&mut ledger.unsaved.needs_fsync),
         ..Effects::default()
     };
+    ledger.unsaved.fit_required_at = None;
     if mem::take(&mut ledger.unsaved.site) {
         effects.site = Some(rows::site(ledger));
     }

@@ -126,6 +126,7 @@ impl Ledger {
         let is_restored = stored.is_restored;
         let mut ledger = rows::load(stored, policy, timing, now);
         propagate(&mut ledger, now);
+        ledger.cluster.rank_jobs_again(&Default::default());
         if is_restored {
             reports::distrust_unheard_nodes(&mut ledger, now);
         }
@@ -255,15 +256,18 @@ impl Ledger {
             operations::finish(self, now);
             propagate(self, now);
             if !self.plan.is_stale() {
-                return self.take_effects();
+                return effects::take(self);
             }
         }
     }
 
-    /// The effects so far, without a new fit. Nothing new is granted, so a large site may call this in
-    /// place of `settle` for a while.
+    /// The effects so far, with a new fit only if a report's answer cannot do without. A large site may call
+    /// this in place of `settle` for a while.
     pub fn take_effects(&mut self) -> Effects {
-        effects::take(self)
+        match self.unsaved.fit_required_at() {
+            Some(now) => self.settle(now),
+            None => effects::take(self),
+        }
     }
 
     /// The history's part of the effects, for a caller whose next look-up must find it.

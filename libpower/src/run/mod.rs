@@ -42,6 +42,9 @@ pub struct Run {
     pub without_gpus: bool,
     pub bundle: String,
     pub priority: Priority,
+    /// Its pool gave it that priority, so no new config changes it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_ranked_by_pool: bool,
     pub started: Timestamp,
     pub ended: Option<Timestamp>,
     /// Why PrologSlurmctld did not let the job in.

@@ -28,8 +28,8 @@ pub fn reload(
     if policy == cluster.policy && timing.steering_step == old_timing.steering_step {
         return Ok(pending);
     }
-    let old_policy = std::mem::replace(&mut cluster.policy, policy);
-    rank_jobs_again(cluster, &old_policy, qos);
+    cluster.policy = policy;
+    cluster.rank_jobs_again(qos);
     cluster.site.note_new_policy();
     if cluster.steering_step().is_none() {
         ledger.plan.stop_steering();
@@ -67,35 +67,4 @@ fn refuse_lost_bundles(cluster: &Cluster, policy: &Policy) -> Result<()> {
         }
     }
     Ok(())
-}
-
-fn rank_jobs_again(cluster: &mut Cluster, old: &Policy, qos: &BTreeMap<JobId, String>) {
-    let mut changed = Vec::new();
-    // A group in DPS keeps what it was made with.
-    for job in cluster
-        .jobs
-        .iter()
-        .filter(|job| job.has_gpus() && job.run.dps.is_none())
-    {
-        let mut run = job.run.clone();
-        let pool = cluster
-            .site
-            .pools()
-            .get(run.pool.as_deref().unwrap_or_default());
-        let is_ranked_by_pool = pool.is_some_and(|pool| pool.priority == Some(run.priority))
-            || run.priority != old.priorities.of(&run.job);
-        if run.job.qos.is_none() {
-            run.job.qos = qos.get(&run.job.id).cloned();
-        }
-        if !is_ranked_by_pool {
-            run.priority = cluster.policy.priorities.of(&run.job);
-        }
-        run.bundle = cluster.bundle_name_of(&run);
-        if run != job.run {
-            changed.push(run);
-        }
-    }
-    for run in changed {
-        cluster.jobs.update_run(run);
-    }
 }

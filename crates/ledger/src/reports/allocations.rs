@@ -100,7 +100,7 @@ fn take_new(
             group_for(ledger, &allocation, runs, now)
         }
         HistoryLookup::Stored {
-            run,
+            mut run,
             started,
             ended_by,
         } => {
@@ -117,7 +117,8 @@ fn take_new(
                 return jobs.release(node, allocation.id);
             }
             // The ledger had given the allocation up for lost, and here it is.
-            jobs.start(*run)
+            ledger.cluster.follow_policy(&mut run);
+            ledger.cluster.jobs.start(*run)
         }
     };
     ledger.cluster.jobs.add(group, node, allocation, now);
@@ -139,7 +140,12 @@ fn group_for(
     for live in jobs.runs_of(job.id) {
         let lacks_this_node = live.last_release.is_none() && !live.has_gpus()
             || stored.iter().any(|run| run.id == live.run.id);
-        if lacks_this_node && live.run.could_include(allocation) {
+        // A start in the future is by a clock that has since been set back.
+        let run = Run {
+            started: live.run.started.min(now),
+            ..live.run.clone()
+        };
+        if lacks_this_node && run.could_include(allocation) {
             return live.run.id;
         }
     }
@@ -154,6 +160,7 @@ fn group_for(
     if run.without_gpus || run.pool.is_none() && run.job_policy.refusal.is_none() {
         assign_pool_late(&ledger.cluster, &mut run, allocation);
     }
+    ledger.cluster.follow_policy(&mut run);
     ledger.cluster.jobs.start(run)
 }
 

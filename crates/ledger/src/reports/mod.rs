@@ -37,7 +37,17 @@ pub fn take<E>(
     }
     let is_up_to_date = report.generation == ledger.gate.generation(index);
     take_gpus(ledger, index, &mut report, now);
-    allocations::take_all(ledger, index, report, is_up_to_date, now, look_up)
+    let is_from_hook = !report.from_agent;
+    let taken = allocations::take_all(ledger, index, report, is_up_to_date, now, look_up);
+    propagate(ledger, now);
+    // No agent would follow a later fit. And a raise that is on its way may not fit beside watts that the node
+    // has moved in an outage.
+    let node = &ledger.cluster.nodes[index];
+    let has_moved = node.gpus.iter().any(|it| it.state.offline_limit.is_some());
+    if has_moved || is_from_hook && ledger.plan.is_budgeted(node) {
+        ledger.unsaved.require_fit(now);
+    }
+    taken
 }
 
 fn take_gpus(ledger: &mut Ledger, node: NodeIndex, report: &mut NodeReport, now: Timestamp) {

@@ -1,7 +1,7 @@
 use libpower::allocation::{AllocationId, EndedBy, Ending};
 use libpower::clock::Uptime;
 use libpower::gpu::mig::MigInventory;
-use libpower::units::JobId;
+use libpower::units::{JobId, Priority, Watts};
 
 use super::*;
 use crate::testing::{take, *};
@@ -18,7 +18,7 @@ fn restarted(ledger: &Ledger, last_in_use: Timestamp, now: Timestamp) -> Ledger 
         last_in_use,
         ..Stored::default()
     };
-    Ledger::new(stored, policy(), TIMING, now)
+    Ledger::new(stored, ledger.cluster.policy.clone(), TIMING, now)
 }
 
 fn take_at(ledger: &mut Ledger, report: NodeReport, now: Timestamp, past: &HistoryLookup) {
@@ -111,4 +111,58 @@ fn no_deadline_to_lower_runs_while_the_agents_come_back_after_a_start() {
         }
     }
     assert_eq!(overdue, [12, 13, 14]);
+}
+
+#[test]
+fn a_large_site_puts_off_the_fit_for_an_agent_and_not_for_a_hook() {
+    for (from_agent, granted) in [(true, 200), (false, 700)] {
+        let mut ledger = idle_site(1800);
+        let report = NodeReport {
+            from_agent,
+            ..n1_with(vec![allocation(1, "n1/0")])
+        };
+        take(&mut ledger, report);
+        ledger.take_effects();
+        assert_eq!(grants(&ledger, "n1"), [granted, 200]);
+    }
+}
+
+#[test]
+fn a_large_site_takes_back_a_raise_that_does_not_fit_beside_a_move() {
+    let mut ledger = idle_site(1300);
+    take(&mut ledger, n1_with(vec![allocation(1, "n1/0")]));
+    ledger.settle(NOW);
+    assert_eq!(grants(&ledger, "n1"), [700, 200]);
+    let generation = views::desired_state(&ledger, "n1").generation;
+    // The node has stored that grant, but has moved the watts to the next job in place of writing it.
+    let mut report = NodeReport {
+        generation,
+        allocations: vec![allocation(2, "n1/1")],
+        ..report("n1", [200, 700])
+    };
+    report.gpus[1].offline_limit = Some(Watts(700));
+    take(&mut ledger, report);
+    ledger.take_effects();
+    assert_eq!(grants(&ledger, "n1"), [200, 700]);
+}
+
+#[test]
+fn a_restart_ranks_running_jobs_by_the_config_that_it_reads() {
+    let mut ledger = idle_site(1800);
+    ledger.admit(job_start(1, "n1"), NOW);
+    ledger.cluster.policy.priorities.default = Priority(7);
+    let ledger = restarted(&ledger, NOW, NOW);
+    assert_eq!(views::groups(&ledger, true)[0].priority, Priority(7));
+}
+
+#[test]
+fn a_prolog_finds_its_run_after_the_clock_was_set_back() {
+    let mut ledger = idle_site(1800);
+    ledger.admit(job_start(1, "n1"), later(3600));
+    let run = ledger.cluster.jobs.iter().next().unwrap().run.clone();
+    let mut job = allocation(1, "n1/0");
+    job.started = NOW;
+    let past = HistoryLookup::New(vec![run]);
+    take_at(&mut ledger, n1_with(vec![job]), NOW, &past);
+    assert_eq!(ledger.cluster.jobs.iter().count(), 1);
 }

@@ -9,7 +9,7 @@ use libpower::run::{GroupId, Run};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::site::{PerDomain, RATED_W};
+use crate::orders::Orders;
 
 enum Row {
     Site(Box<SiteRow>),
@@ -17,8 +17,9 @@ enum Row {
     Group(GroupId, Option<GroupRow>),
     Run(Box<Run>),
     Allocation(AllocationId, StoredAllocation),
-    /// The simulation's own note of the limits that admins have set.
-    Limits(PerDomain),
+    Operation(u64, Option<Vec<u8>>),
+    /// The simulation's own note of what admins may expect of a backup that ends here.
+    Orders(Box<Orders>),
     Commit {
         last_group_id: GroupId,
         newest_generation: Generation,
@@ -40,6 +41,8 @@ pub enum Loss {
     PowerCut,
     /// A backup that lacks this many rows.
     Backup(usize),
+    /// The admin starts afresh.
+    Everything,
 }
 
 #[derive(Default)]
@@ -72,8 +75,16 @@ impl Database {
         self.rows.push(row);
     }
 
-    pub fn note_limits(&mut self, limits: PerDomain) {
-        self.push(Row::Limits(limits));
+    pub fn note_orders(&mut self, orders: &Orders) {
+        self.push(Row::Orders(Box::new(orders.clone())));
+    }
+
+    /// Absent in a new database.
+    pub fn orders(&self) -> Option<Orders> {
+        self.rows.iter().rev().find_map(|row| match row {
+            Row::Orders(orders) => Some((**orders).clone()),
+            _ => None,
+        })
     }
 
     pub fn store_history(&mut self, history: Vec<HistoryEntry>) {
@@ -109,6 +120,10 @@ impl Database {
             .map(|(id, group)| Row::Group(id, group));
         self.rows
             .extend(site.into_iter().chain(nodes).chain(groups));
+        for (number, operation) in effects.operations {
+            let json = operation.map(|it| serde_json::to_vec(&it).unwrap());
+            self.push(Row::Operation(number, json));
+        }
         self.push(Row::Commit {
             last_group_id: effects.last_group_id,
             newest_generation: effects.newest_generation.unwrap_or_default(),
@@ -118,8 +133,7 @@ impl Database {
         effects.reissued
     }
 
-    /// Gives what a new server loads, and the limits that it enforces.
-    pub fn reopen(&mut self, loss: Loss) -> (Stored, PerDomain) {
+    pub fn lose(&mut self, loss: Loss) {
         let is_commit = |row: &Row| matches!(row, Row::Commit { .. });
         let needs_fsync = |row: &Row| {
             matches!(
@@ -137,28 +151,29 @@ impl Database {
             Loss::Backup(lacking) => rows[..rows.len().saturating_sub(lacking)]
                 .iter()
                 .rposition(is_commit),
+            Loss::Everything => return *self = Database::default(),
         };
         // The first commit has the topology.
-        let kept = last.or(rows.iter().position(is_commit)).unwrap() + 1;
+        let last = last.or(rows.iter().position(is_commit));
+        let kept = last.map_or(0, |last| last + 1);
         self.lags_lock_file |= rows.split_off(kept).iter().any(needs_fsync);
         (self.runs, self.allocations) = Default::default();
         rows.into_iter().for_each(|row| self.push(row));
-        self.load()
     }
 
-    fn load(&self) -> (Stored, PerDomain) {
+    pub fn load(&self) -> Stored {
         let mut stored = Stored {
             is_restored: self.lags_lock_file,
             ..Stored::default()
         };
-        let (mut site, mut nodes, mut groups, mut limits) =
-            (None, BTreeMap::new(), BTreeMap::new(), RATED_W);
+        let (mut site, mut nodes, mut groups, mut operations) =
+            (None, BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
         for row in &self.rows {
             match row {
                 Row::Site(newer) => site = Some(&**newer),
                 Row::Node(node) => drop(nodes.insert(&node.name, &**node)),
                 Row::Group(id, group) => drop(groups.insert(id, group.as_ref())),
-                Row::Limits(newer) => limits = *newer,
+                Row::Operation(number, row) => drop(operations.insert(number, row.as_deref())),
                 Row::Commit {
                     last_group_id,
                     newest_generation,
@@ -167,13 +182,17 @@ impl Database {
                     stored.last_group_id = *last_group_id;
                     stored.newest_generation = stored.newest_generation.max(*newest_generation);
                 }
-                Row::Run(_) | Row::Allocation(..) => {}
+                Row::Run(_) | Row::Allocation(..) | Row::Orders(_) => {}
             }
         }
-        stored.site = through_json(site.unwrap());
+        stored.site = site.map(through_json).unwrap_or_default();
         stored.nodes = nodes.into_values().map(through_json).collect();
         stored.groups = groups.into_values().flatten().map(through_json).collect();
-        (stored, limits)
+        let operations = operations.into_values().flatten();
+        stored.operations = operations
+            .map(|json| serde_json::from_slice(json).unwrap())
+            .collect();
+        stored
     }
 
     pub fn has_ended(&self, allocation: &AllocationId) -> bool {

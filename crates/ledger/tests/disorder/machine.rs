@@ -3,9 +3,10 @@
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt::Display;
+use std::time::Duration;
 
 use libpower::allocation::{AllocationId, LocalAllocation, NodeAllocation};
-use libpower::clock::{NodeTime, Uptime};
+use libpower::clock::{ClockStep, NodeTime, Uptime};
 use libpower::converge::{
     ConvergeStep, GpuDriver, Lag, NodeStorage, OriginalSettings, System, Writer,
 };
@@ -64,6 +65,10 @@ pub struct Write {
 pub struct Machine {
     pub name: &'static str,
     pub inventory: Inventory,
+    /// From its own config, which is never edited.
+    policy: Policy,
+    /// A reboot takes all its files, and its config names a topology.
+    pub is_diskless: bool,
     /// What each GPU has after a boot.
     pub as_found: GpuSettings,
     pub settings: [Cell<GpuSettings>; GPUS],
@@ -77,6 +82,9 @@ pub struct Machine {
     pub fuse: Cell<Option<usize>>,
     /// Since they were last taken.
     pub writes: RefCell<Vec<Write>>,
+    pub booted: Timestamp,
+    /// Each node's clock is off by its own amount.
+    clock_error: ClockStep,
     now: Timestamp,
     is_killed: Cell<bool>,
     boots: u32,
@@ -84,7 +92,7 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub fn new(node: usize) -> Machine {
+    pub fn new(node: usize, policy: Policy, now: Timestamp) -> Machine {
         let name = NODES[node];
         let offer = |id| OfferedProfile {
             id,
@@ -125,6 +133,8 @@ impl Machine {
                 gpus,
                 ..Inventory::default()
             },
+            policy,
+            is_diskless: false,
             as_found,
             settings: [as_found; GPUS].map(Cell::new),
             demands: [None; GPUS],
@@ -133,7 +143,9 @@ impl Machine {
             files: RefCell::default(),
             fuse: Cell::default(),
             writes: RefCell::default(),
-            now: Timestamp(0),
+            booted: now - Duration::from_secs(600),
+            clock_error: ClockStep(700 * node as i64 - 1400),
+            now,
             is_killed: Cell::default(),
             boots: 0,
             uptime_ns: Cell::default(),
@@ -149,17 +161,18 @@ impl Machine {
     /// One step of one process. There is no report if the process was killed on the way.
     pub fn converge(
         &mut self,
-        policy: &Policy,
         now: Timestamp,
         is_agent: bool,
         step: ConvergeStep,
     ) -> Option<NodeReport> {
-        self.now = now;
+        self.now = now + self.clock_error;
+        let uptime_ns = now.since(self.booted).as_nanos() as u64;
+        self.uptime_ns.set(self.uptime_ns.get().max(uptime_ns));
         let writer = Writer {
             node: self.name,
-            policy,
+            policy: &self.policy,
             has_server: true,
-            expects_budget: false,
+            expects_budget: self.is_diskless,
             is_agent,
             disk: &*self,
             gpus: match self.trouble {
@@ -172,11 +185,14 @@ impl Machine {
         (!self.is_killed.take()).then_some(report)
     }
 
-    pub fn reboot(&mut self, how: Reboot) {
+    pub fn reboot(&mut self, how: Reboot, now: Timestamp) {
+        self.booted = now;
         self.boots += 1;
         self.uptime_ns.set(0);
         self.settings = [self.as_found; GPUS].map(Cell::new);
-        if let Reboot::PowerCut { writes_lost } = how {
+        if self.is_diskless {
+            self.files.take();
+        } else if let Reboot::PowerCut { writes_lost } = how {
             let Files {
                 flushed, versions, ..
             } = self.files.take();

@@ -6,51 +6,54 @@
 #![allow(clippy::unwrap_used)]
 
 mod admin;
+mod clock;
+mod config;
 mod database;
 mod dice;
+mod faults;
+mod liveness;
 mod machine;
+mod network;
+mod orders;
 mod outages;
 mod play;
 mod rest;
+mod restarts;
 mod rules;
 mod server;
+mod shares;
 mod site;
 mod slurm;
 mod steering;
+mod tally;
 mod world;
+mod writes;
 
 use std::ops::Range;
 use std::panic::catch_unwind;
 
 use play::Game;
+use tally::{Event, Tally};
 
 const QUICK_BATCH: Range<u64> = 0..24;
 const STEPS: usize = 2000;
 
-/// Shows that the games have been eventful.
-#[derive(Debug, Default)]
-struct Tally {
-    steps: usize,
-    raises: usize,
-    offline_raises: usize,
-    kills_between_writes: usize,
-    steps_with_steering_loans: usize,
-}
-
-fn play(seed: u64, is_traced: bool) -> (Game, usize) {
+fn play(seed: u64, is_traced: bool) -> Tally {
     let mut game = Game::new(seed);
     game.world.is_traced = is_traced;
-    let mut loans = 0;
     for _ in 0..2 {
         for _ in 0..STEPS / 2 {
             game.step();
-            loans +=
-                usize::from(ledger::views::steering(&game.world.server.ledger).lowered_gpus > 0);
+            if ledger::views::steering(&game.world.server.ledger).lowered_gpus > 0 {
+                game.world.tally.note(Event::StepWithSteeringLoans);
+            }
         }
         game.check_at_rest();
     }
     game.check_that_all_watts_come_back();
-    (game, loans)
+    game.check_that_a_hook_alone_gets_the_watts();
+    game.world.tally.add(Event::Raise, game.world.judge.raises);
+    game.world.tally
 }
 
 fn seeds() -> Range<u64> {
@@ -66,29 +69,19 @@ fn in_any_disorder_the_rules_hold_and_all_watts_come_back() {
     let games = seeds().count();
     let (mut tally, mut failed) = (Tally::default(), Vec::new());
     for seed in seeds() {
-        let Ok((game, loans)) = catch_unwind(|| play(seed, games == 1)) else {
+        let Ok(events) = catch_unwind(|| play(seed, games == 1)) else {
             println!(
                 "seed {seed} failed; `SEEDS={seed} cargo test -p gpupower-ledger --test disorder` tells its story"
             );
             failed.push(seed);
             continue;
         };
-        tally.steps += STEPS;
-        tally.raises += game.world.judge.raises;
-        tally.offline_raises += game.world.offline_raises;
-        tally.kills_between_writes += game.world.kills;
-        tally.steps_with_steering_loans += loans;
+        tally.merge(events);
     }
     println!("{games} seeds: {tally:?}");
     assert!(failed.is_empty(), "these seeds failed: {failed:?}");
     if games >= QUICK_BATCH.count() {
-        assert!(
-            tally.raises > 20 * games
-                && tally.offline_raises > games
-                && tally.kills_between_writes > games
-                && tally.steps_with_steering_loans > 10 * games,
-            "too little has happened"
-        );
+        tally.check_eventful(games);
     }
 }
 

@@ -1,15 +1,21 @@
 //! One seed's game: each step is one event, chosen by the dice.
 
+use std::time::Duration;
+
+use ledger::{Reload, views};
 use libpower::converge::SyncStage;
 use libpower::protocol::sync::Mode;
 use libpower::units::Watts;
 
-use crate::database::Loss;
+use crate::config::{BUNDLES, TopologyFile};
 use crate::dice::Dice;
-use crate::machine::{self, Trouble};
-use crate::site::{GPUS, NODES, OUTSIDER, RANGE};
+use crate::faults::{FAULTS, Fault};
+use crate::network::{Call, Caller, Message};
+use crate::orders::shown_limits;
+use crate::server::TIMING;
+use crate::site::{GPUS, NODES, OUTSIDER};
 use crate::slurm::Slurm;
-use crate::world::{Call, Caller, Message, World};
+use crate::world::World;
 use crate::{admin, trace};
 
 pub struct Game {
@@ -21,44 +27,8 @@ pub struct Game {
     /// The faults that this game knows. Games with few kinds reach states that games with all do not.
     faults: Vec<Fault>,
     /// Messages that are held up until their turn comes.
-    stalled: Vec<Message>,
+    pub stalled: Vec<Message>,
 }
-
-#[derive(Clone, Copy, Debug)]
-enum Fault {
-    Partition,
-    Nvml,
-    FullDisk,
-    DamagedRecord,
-    KillBetweenWrites,
-    KillProcesses,
-    Reboot,
-    OtherWriter,
-    KillServer,
-    ServerPowerCut,
-    Backup,
-    Stall,
-    Lull,
-}
-
-const FAULTS: [Fault; 13] = {
-    use Fault::*;
-    [
-        Partition,
-        Nvml,
-        FullDisk,
-        DamagedRecord,
-        KillBetweenWrites,
-        KillProcesses,
-        Reboot,
-        OtherWriter,
-        KillServer,
-        ServerPowerCut,
-        Backup,
-        Stall,
-        Lull,
-    ]
-};
 
 fn demands(dice: &mut Dice) -> [Option<Watts>; GPUS] {
     [Some(Watts(dice.pick(&[80, 80, 300, 700]))); GPUS]
@@ -68,13 +38,15 @@ impl Game {
     pub fn new(seed: u64) -> Game {
         let mut dice = Dice(seed);
         let mut faults = FAULTS.to_vec();
-        faults.retain(|_| dice.one_in(2));
+        faults.retain(|_| dice.below(5) < 2);
         faults.push(dice.pick(&FAULTS));
-        let mut world = World::new(dice.pick(&["MaxP", "MaxLPS"]));
-        world
-            .nodes
-            .iter_mut()
-            .for_each(|node| node.machine.demands = demands(&mut dice));
+        let mut world = World::new(dice.pick(&BUNDLES));
+        world.server.fit_pause = Duration::from_millis(dice.pick(&[0, 0, 200, 600]));
+        for (at, node) in world.nodes.iter_mut().enumerate() {
+            node.machine.demands = demands(&mut dice);
+            node.machine.is_diskless = at != OUTSIDER && dice.one_in(4);
+            node.has_agent = !dice.one_in(8);
+        }
         Game {
             world,
             slurm: Slurm::default(),
@@ -88,7 +60,8 @@ impl Game {
     pub fn step(&mut self) {
         let node = self.dice.below(NODES.len());
         if self.dice.below(1000) < self.fault_rate {
-            return self.strike(node);
+            let fault = self.dice.pick(&self.faults);
+            return self.strike(fault, node);
         }
         let Game {
             dice, world, slurm, ..
@@ -98,8 +71,8 @@ impl Game {
             4..7 => slurm.end_job(dice, world),
             7..37 if slurm.run_a_hook(dice, world) => {}
             37..39 => slurm.query(world),
-            39 => admin::change_group(dice, world),
-            40 => admin::cut(dice, world),
+            39 | 90 => admin::change_group(dice, world),
+            40 | 91 => admin::cut_or_reset(dice, world),
             41 if dice.one_in(2) => admin::set_mode(
                 world,
                 node,
@@ -125,14 +98,39 @@ impl Game {
             // Steering lends watts only after some seconds of steady reports.
             72 if dice.one_in(3) => world.run_smoothly(4000),
             73..90 => world.pass(dice.below(400) as u64),
+            92 => slurm.suspend_or_resume(dice, world),
+            93 => self.change_a_setting(node),
             _ => self.move_a_message(),
         }
         // The server's batches are mostly short.
         if self.dice.one_in(3) {
             self.world.commit();
         }
-        let history = self.world.server.ledger.take_history();
-        self.world.server.database.store_history(history);
+        if !self.world.server.is_down() {
+            let history = self.world.server.ledger.take_history();
+            self.world.server.database.store_history(history);
+        }
+    }
+
+    fn change_a_setting(&mut self, node: usize) {
+        let Game { dice, world, .. } = self;
+        match dice.below(5) {
+            0 => admin::reload_config(dice, world),
+            1 | 2 => admin::reload_topology(dice, world),
+            // A node's cap may lift a site limit, which the checks of rule 3 do not allow for.
+            3 if node != OUTSIDER && !self.faults.contains(&Fault::OtherWriter) => {
+                let cap = dice.one_in(2).then(|| dice.limit());
+                admin::cap_node(world, node, cap);
+            }
+            _ => {
+                // After a requeue, the server may still take the job's id for the earlier run.
+                let mut first_runs = self.slurm.running.clone();
+                first_runs.retain(|run| run.job.restart_count == 0);
+                if let Some(run) = dice.take(&mut first_runs) {
+                    admin::cap_job(world, &run.job, dice.limit());
+                }
+            }
+        }
     }
 
     fn move_a_message(&mut self) {
@@ -165,66 +163,6 @@ impl Game {
         world.deliver(message);
     }
 
-    fn strike(&mut self, node: usize) {
-        let Game {
-            dice,
-            world,
-            slurm,
-            stalled,
-            ..
-        } = self;
-        let fault = dice.pick(&self.faults);
-        trace!(world, "{fault:?} (n{node})");
-        let machine = &mut world.nodes[node].machine;
-        match fault {
-            Fault::Partition => world.nodes[node].is_cut_off ^= true,
-            Fault::Nvml => {
-                let lost = Trouble::LostGpu(dice.below(GPUS));
-                machine.trouble = dice.pick(&[
-                    Trouble::IgnoredWrites,
-                    lost,
-                    Trouble::NoDriver,
-                    Trouble::None,
-                ]);
-            }
-            Fault::FullDisk => machine.trouble = dice.pick(&[Trouble::FullDisk, Trouble::None]),
-            Fault::DamagedRecord => world.damage_record(node),
-            Fault::KillBetweenWrites => machine.fuse.set(Some(dice.below(10))),
-            Fault::KillProcesses => {
-                world.network.append(stalled);
-                world.kill_processes(node);
-            }
-            Fault::Reboot => {
-                world.network.append(stalled);
-                let how = if dice.one_in(2) {
-                    machine::Reboot::PowerCut {
-                        writes_lost: dice.below(2 * machine::KEPT_VERSIONS),
-                    }
-                } else {
-                    machine::Reboot::Orderly
-                };
-                world.reboot(node, how);
-                slurm.end_jobs_on(node, dice, world);
-            }
-            Fault::OtherWriter => world.meddle(
-                dice.below(OUTSIDER),
-                dice.below(GPUS),
-                dice.limit().of(RANGE.max),
-            ),
-            Fault::KillServer | Fault::ServerPowerCut | Fault::Backup => {
-                slurm.drop_query();
-                world.restart_server(match fault {
-                    Fault::KillServer => Loss::Killed,
-                    Fault::ServerPowerCut => Loss::PowerCut,
-                    _ => Loss::Backup(dice.below(400)),
-                });
-                world.now.0 += 100 + dice.below(2000) as u64;
-            }
-            Fault::Stall => stalled.extend(dice.take(&mut world.network)),
-            Fault::Lull => world.pass(dice.pick(&[3000, 6000, 25_000])),
-        }
-    }
-
     /// Mends every fault, and runs until all deadlines have passed and the server has checked with Slurm.
     pub fn calm_down(&mut self) {
         let Game {
@@ -233,15 +171,50 @@ impl Game {
         trace!(world, "all faults are mended");
         world.mend();
         world.network.append(&mut self.stalled);
+        admin::set_steering(world, false);
+        world.server.topology_file = TopologyFile::Sound(world.orders.rated);
+        world.load_topology(world.server.topology_file, Reload::Asked);
         while slurm.run_a_hook(dice, world) {}
         world.run_smoothly(1000);
         (0..NODES.len()).for_each(|node| admin::set_mode(world, node, Mode::Enforce));
-        slurm.drop_query();
+        let was_blind = std::mem::take(&mut slurm.is_blind);
         for _ in 0..2 {
-            slurm.query(world);
-            slurm.query(world);
+            slurm.check_now(world);
             world.pass(3000);
             world.run_smoothly(500);
         }
+        // A blind answer must release nothing, and must leave no job at its floor as suspended.
+        slurm.is_blind = was_blind;
+        slurm.check_now(world);
+        // A cut may begin or end meanwhile, a strict change be undone, or idle GPUs be evened out.
+        for _ in 0..100 {
+            let state = |world: &World| {
+                let limits = shown_limits(&world.server.ledger, world.wall());
+                let ledger = &world.server.ledger;
+                let generations = NODES.map(|name| views::desired_state(ledger, name).generation);
+                (limits, generations)
+            };
+            // The lowering for a cut begins before the cut does.
+            let cuts = views::cuts(&world.server.ledger, None, world.wall()).unwrap();
+            let horizon = world.wall() + TIMING.cut_lead() + Duration::from_secs(4);
+            if cuts
+                .iter()
+                .any(|it| !it.in_force && it.cut.from_ms < horizon)
+            {
+                world.pass(3000);
+                world.run_smoothly(250);
+                continue;
+            }
+            let before = state(world);
+            let mut is_calm = true;
+            for _ in 0..1 + world.server.fit_pause.as_millis() / 50 {
+                world.run_smoothly(250);
+                is_calm &= state(world) == before;
+            }
+            if is_calm {
+                return;
+            }
+        }
+        panic!("the cluster never comes to rest");
     }
 }

@@ -1,7 +1,7 @@
 //! Judges every limit that is written against rules 1 and 2, from the GPUs' real limits.
 //!
 //! No server can call back an answer that is on its way. So a raise is judged by what the server had been told when
-//! it answered: a later cut does not count against it, nor does an excess that no report had shown yet.
+//! it last fitted: a later cut does not count against it, nor does an excess that nobody had shown it yet.
 
 use libpower::protocol::sync::Generation;
 use libpower::units::Watts;
@@ -61,13 +61,15 @@ impl Judge {
         self.moment
     }
 
-    pub fn limits(&self) -> PerDomain {
+    fn limits(&self) -> PerDomain {
         self.limits.last().unwrap().1
     }
 
     pub fn set_limits(&mut self, limits: PerDomain) {
-        let from = self.moment();
-        self.limits.push((from, limits));
+        if limits != self.limits() {
+            let from = self.moment();
+            self.limits.push((from, limits));
+        }
     }
 
     /// A reboot, another writer or an admin's restore has set this limit.
@@ -84,7 +86,8 @@ impl Judge {
         }
     }
 
-    /// The server has stored a report that was made at `made`, and in which this GPU was read.
+    /// The server has stored a report that was made at `made`, and in which this GPU was read,
+    /// or Slurm's word of that time that the node has rebooted.
     pub fn note_told(&mut self, node: usize, slot: usize, made: Moment) {
         let now = self.moment();
         let surprises = self.gpus[node][slot].surprises.iter_mut();

@@ -1,22 +1,25 @@
-//! The real ledger, worked as gpupowerd works it: change, fit, store, and only then answer.
+//! The real ledger, worked as server/src/engine.rs works it: change, fit, store, and only then answer.
 
 use std::convert::Infallible;
 use std::time::Duration;
 
 use ledger::views::desired_state;
-use ledger::{Actor, Ledger, Stored, Timing};
+use ledger::{Actor, Ledger, Observation, Stored, Timing};
 use libpower::allocation::NodeAllocation;
-use libpower::policy::Policy;
-use libpower::protocol::sync::DesiredState;
+use libpower::protocol::sync::{DesiredState, Generation};
 use libpower::units::Timestamp;
 
-use crate::database::{Database, Loss};
+use crate::clock::Clock;
+use crate::config::{Config, TopologyFile};
+use crate::database::Database;
+use crate::network::{Call, Message};
 use crate::rules::Moment;
-use crate::site::{self, NODES};
+use crate::site::{NODES, RATED_W};
+use crate::tally::Event;
 use crate::trace;
-use crate::world::{Call, Message, World};
+use crate::world::World;
 
-const TIMING: Timing = Timing {
+pub const TIMING: Timing = Timing {
     steering_step: Some(Duration::from_secs(1)),
     lower_deadline: Duration::from_secs(5),
     silent_after: Duration::from_secs(20),
@@ -31,29 +34,47 @@ struct Poll {
 }
 
 pub struct Server {
-    pub policy: Policy,
     pub ledger: Ledger,
     pub database: Database,
+    pub clock: Clock,
+    pub config_file: Config,
+    pub topology_file: TopologyFile,
+    pub down_until: Option<Timestamp>,
+    /// How long a large site goes without a fit after each one.
+    pub fit_pause: Duration,
+    pub next_fit: Timestamp,
+    /// What the server knew then is in its grants.
+    last_fit: Moment,
+    pub fails_next_commit: bool,
+    /// The next commit answers an admin.
+    pub has_commands: bool,
     /// The reports that the next commit answers.
     batch: Vec<Call>,
     polls: Vec<Poll>,
 }
 
 impl Server {
-    pub fn new(policy: Policy, now: Timestamp) -> Server {
-        let (mut ledger, mut database) = (
-            Ledger::new(Stored::default(), policy.clone(), TIMING, now),
-            Database::default(),
-        );
-        ledger.set_topology(site::topology(), Actor { name: "root", now });
-        database.commit(ledger.settle(now));
+    /// It is yet to start.
+    pub fn new(config: Config, now: Timestamp) -> Server {
         Server {
-            policy,
-            ledger,
-            database,
+            ledger: Ledger::new(Stored::default(), config.policy(), TIMING, now),
+            database: Database::default(),
+            clock: Clock::default(),
+            config_file: config,
+            topology_file: TopologyFile::Sound(RATED_W),
+            down_until: Some(now),
+            fit_pause: Duration::ZERO,
+            next_fit: now,
+            last_fit: 0,
+            fails_next_commit: false,
+            has_commands: false,
             batch: Vec::new(),
             polls: Vec::new(),
         }
+    }
+
+    pub fn is_down(&self) -> bool {
+        self.down_until.is_some()
     }
 
     pub fn calls(&mut self) -> impl Iterator<Item = &mut Call> {
@@ -61,14 +82,40 @@ impl Server {
             .iter_mut()
             .chain(self.polls.iter_mut().map(|poll| &mut poll.call))
     }
+
+    pub fn fail_calls(&mut self) -> impl Iterator<Item = Message> {
+        let polls = self.polls.drain(..).map(|poll| poll.call);
+        self.batch.drain(..).chain(polls).map(Message::Failure)
+    }
 }
 
 impl World {
+    /// The time that the ledger is given.
+    pub fn wall(&self) -> Timestamp {
+        self.server.clock.wall(self.now)
+    }
+
+    pub fn admin(&self) -> Actor<'static> {
+        Actor {
+            name: "root",
+            now: self.wall(),
+        }
+    }
+
+    pub fn observe(&mut self, observation: Observation) {
+        if !self.server.is_down() {
+            let wall = self.wall();
+            self.server.ledger.observe(observation, wall);
+        }
+    }
+
     pub fn take_report(&mut self, call: Call) {
         trace!(
             self,
             "the server takes report {} of n{}", call.made, call.node
         );
+        self.liveness.note_heard(call.node, self.now);
+        let wall = self.wall();
         let Server {
             ledger,
             database,
@@ -77,14 +124,23 @@ impl World {
         } = &mut self.server;
         let look_up =
             |allocation: &NodeAllocation| Ok::<_, Infallible>(database.past_of(allocation));
-        let Ok(()) = ledger.take_report(call.report.clone(), self.now, look_up);
+        let Ok(()) = ledger.take_report(call.report.clone(), wall, look_up);
         database.store_history(ledger.take_history());
         batch.push(call);
     }
 
     pub fn pass(&mut self, milliseconds: u64) {
         self.now = self.now + Duration::from_millis(milliseconds);
-        self.server.ledger.tick(self.now);
+        match self.server.down_until {
+            Some(until) if until <= self.now => self.start_server(),
+            Some(_) => return,
+            None => {}
+        }
+        let time = self.server.clock.read(self.now);
+        let ledger = &mut self.server.ledger;
+        ledger.follow_clock(&time);
+        ledger.tick(time.wall);
+        self.liveness.check_silences(ledger, self.now, time.wall);
         self.commit();
         for poll in self
             .server
@@ -99,40 +155,86 @@ impl World {
         }
     }
 
-    pub fn commit(&mut self) {
-        let Server {
-            ledger,
-            database,
-            batch,
-            polls,
-            ..
-        } = &mut self.server;
-        let reissued = database.commit(ledger.settle(self.now));
-        for call in batch.iter() {
+    /// Ends a batch. Returns whether it was stored.
+    pub fn commit(&mut self) -> bool {
+        if self.server.is_down() {
+            return false;
+        }
+        let (wall, server) = (self.wall(), &mut self.server);
+        let is_fit = server.next_fit <= self.now;
+        let effects = if is_fit {
+            server.next_fit = self.now + server.fit_pause;
+            server.ledger.settle(wall)
+        } else {
+            self.tally.note(Event::DeferredFit);
+            server.ledger.take_effects()
+        };
+        if std::mem::take(&mut server.fails_next_commit) {
+            self.go_back();
+            return false;
+        }
+        server.ledger.observe(Observation::StoreError(None), wall);
+
+        self.orders.cuts.follow(&server.clock, self.now);
+        let undone = self.orders.groups.follow(&server.ledger);
+        self.tally.add(Event::StrictUndo, undone);
+        let has_news = std::mem::take(&mut server.has_commands)
+            || effects.site.is_some()
+            || !effects.operations.is_empty();
+        let has_new_orders = self.orders != self.acknowledged;
+        if has_new_orders {
+            self.acknowledged = self.orders.clone();
+            server.database.note_orders(&self.orders);
+        }
+        let reissued = server.database.commit(effects);
+        if has_news || has_new_orders {
+            self.check_orders("rule 7: an acknowledged change does not hold");
+        }
+
+        self.judge.set_limits(self.orders.limits());
+        self.note_stored_reports();
+        if is_fit {
+            self.server.last_fit = self.judge.moment();
+            self.liveness
+                .check_operations(&self.server.ledger, self.now);
+        }
+        self.answer(reissued);
+        true
+    }
+
+    pub fn check_orders(&self, rule: &str) {
+        let Server { ledger, clock, .. } = &self.server;
+        self.orders.check(ledger, clock, self.now, rule);
+    }
+
+    fn note_stored_reports(&mut self) {
+        for call in &self.server.batch {
             // The GPUs that nobody had to read are reported as they were last seen.
-            let read = call
-                .report
-                .gpus
-                .iter()
-                .enumerate()
-                .filter(|(_, gpu)| gpu.reading.is_some() && !gpu.has_old_draw);
-            read.filter(|_| call.report.from_agent)
-                .for_each(|(slot, _)| self.judge.note_told(call.node, slot, call.made));
-            for allocation in call
-                .report
-                .allocations
-                .iter()
-                .filter(|allocation| !allocation.is_open())
-            {
+            for (slot, gpu) in call.report.gpus.iter().enumerate() {
+                if call.report.from_agent && gpu.reading.is_some() && !gpu.has_old_draw {
+                    self.judge.note_told(call.node, slot, call.made);
+                }
+            }
+            for allocation in call.report.allocations.iter().filter(|it| !it.is_open()) {
                 assert!(
-                    database.has_ended(&allocation.id),
+                    self.server.database.has_ended(&allocation.id),
                     "rule 7: {:?} is acknowledged and not stored",
                     allocation.id
                 );
                 self.nodes[call.node].owed.remove(&allocation.id);
             }
         }
-        let made = self.judge.moment();
+    }
+
+    fn answer(&mut self, reissued: Vec<(String, Generation)>) {
+        let Server {
+            ledger,
+            batch,
+            polls,
+            last_fit,
+            ..
+        } = &mut self.server;
+        let made = *last_fit;
         for (name, generation) in reissued {
             trace!(
                 self,
@@ -166,27 +268,10 @@ impl World {
             }
         }
     }
-
-    pub fn restart_server(&mut self, loss: Loss) {
-        let Server {
-            ledger,
-            database,
-            batch,
-            polls,
-            policy,
-        } = &mut self.server;
-        let calls = batch.drain(..).chain(polls.drain(..).map(|poll| poll.call));
-        self.network.extend(calls.map(Message::Failure));
-        let (stored, limits) = database.reopen(loss);
-        *ledger = Ledger::new(stored, policy.clone(), TIMING, self.now);
-        self.judge.set_limits(limits);
-        if !matches!(loss, Loss::Killed) {
-            self.judge.note_amnesia();
-        }
-    }
 }
 
 fn summary(desired: &DesiredState) -> String {
-    let limits: Vec<u32> = desired.grants.iter().map(|grant| grant.limit.0).collect();
-    format!("{:?}, {}, {limits:?}", desired.generation, desired.mode)
+    let grants = desired.grants.iter().map(|it| (it.limit.0, &it.cause));
+    let grants = Vec::from_iter(grants);
+    format!("{:?}, {}, {grants:?}", desired.generation, desired.mode)
 }

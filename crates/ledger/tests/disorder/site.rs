@@ -1,11 +1,8 @@
 //! The simulated site: two oversubscribed racks in a row, and one node outside the budget.
 
-use std::collections::BTreeMap;
-
 use libpower::gpu::LimitRange;
-use libpower::policy::{Policy, Priorities};
 use libpower::topology::Topology;
-use libpower::units::{Priority, Watts};
+use libpower::units::Watts;
 use serde_json::json;
 
 pub const NODES: [&str; 5] = ["n0", "n1", "n2", "n3", "n4"];
@@ -18,8 +15,8 @@ pub const RANGE: LimitRange = LimitRange {
 };
 pub const DOMAINS: [&str; 3] = ["rack0", "rack1", "row"];
 pub const RATED_W: PerDomain = [3300.0, 3300.0, 6000.0];
-pub const PARTITIONS: [&str; 3] = ["high", "middle", "low"];
-const BASE_W: f64 = 100.0;
+pub const PARTITIONS: [&str; 3] = ["batch", "debug", "long"];
+pub const BASE_W: f64 = 100.0;
 const EFFICIENCY: f64 = 0.95;
 
 /// One figure for each of `DOMAINS`.
@@ -42,25 +39,18 @@ pub fn loads(limit_of: impl Fn(usize, usize) -> Watts) -> PerDomain {
     [racks[0], racks[1], (racks[0] + racks[1]) / EFFICIENCY]
 }
 
-pub fn topology() -> Topology {
-    let rack = |at: usize| json!({"name": DOMAINS[at], "limit_w": RATED_W[at], "efficiency": EFFICIENCY, "parents": ["row"]});
-    let node = |at: usize| {
-        let racks = above(at).iter().map(|domain| DOMAINS[*domain]);
-        let racks: Vec<&str> = racks.filter(|name| *name != "row").collect();
-        json!({"name": NODES[at], "base_w": BASE_W, "parents": racks})
+/// `domains` are the names that the file gives `DOMAINS`.
+pub fn topology(domains: [&str; 3], rated: PerDomain, nodes: &[usize]) -> Topology {
+    let row = domains[2];
+    let rack = |at: usize| json!({"name": domains[at], "limit_w": rated[at], "efficiency": EFFICIENCY, "parents": [row]});
+    let node = |at: &usize| {
+        let racks = above(*at).iter().map(|domain| domains[*domain]);
+        let racks: Vec<&str> = racks.filter(|name| *name != row).collect();
+        json!({"name": NODES[*at], "base_w": BASE_W, "parents": racks})
     };
     let topology = json!({
-        "domains": [rack(0), rack(1), {"name": "row", "limit_w": RATED_W[2]}],
-        "nodes": (0..OUTSIDER).map(node).collect::<Vec<_>>(),
+        "domains": [rack(0), rack(1), {"name": row, "limit_w": rated[2]}],
+        "nodes": nodes.iter().map(node).collect::<Vec<_>>(),
     });
     serde_json::from_value(topology).unwrap()
-}
-
-pub fn policy(default_bundle: &str) -> Policy {
-    let ranked = |(rank, name): (u32, &str)| (name.to_owned(), Priority(rank));
-    let priorities = Priorities {
-        partition: (0..).zip(PARTITIONS).map(ranked).collect(),
-        ..Priorities::default()
-    };
-    Policy::new(BTreeMap::new(), Some(default_bundle), None, priorities).unwrap()
 }

@@ -3,14 +3,17 @@
 use std::collections::BTreeMap;
 
 use ledger::{Observation, ReconcileSnapshot};
-use libpower::job::{Job, JobLocation, Queue};
+use libpower::job::{Job, JobLocation, NodePower, Queue};
 use libpower::profile::ProfileId;
 use libpower::protocol::admission::{Admission, Gpus, JobStart};
 use libpower::request::Request;
-use libpower::units::{JobId, SlurmIndex};
+use libpower::units::{JobId, SlurmIndex, Timestamp};
 
 use crate::dice::Dice;
-use crate::site::{GPUS, NODES, PARTITIONS};
+use crate::liveness::check_charged_for_reboot;
+use crate::rules::Moment;
+use crate::site::{GPUS, NODES, OUTSIDER, PARTITIONS};
+use crate::tally::Event;
 use crate::trace;
 use crate::world::World;
 
@@ -21,6 +24,17 @@ pub struct Allocation {
     pub request: Request,
     /// By node.
     pub slots: BTreeMap<usize, Vec<usize>>,
+    pub is_suspended: bool,
+}
+
+/// Slurm's answers to the server's check, on their way.
+struct Query {
+    snapshot: ReconcileSnapshot,
+    /// Absent where squeue may be blind.
+    queue: Option<Queue>,
+    /// Empty where the server did not ask.
+    boots: Vec<Timestamp>,
+    made: Moment,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -37,8 +51,9 @@ pub struct Slurm {
     /// The hooks that are yet to run.
     due: Vec<(Hook, Allocation)>,
     requeued: Option<Job>,
-    /// An answer of squeue that is on its way to the server.
-    query: Option<(ReconcileSnapshot, Queue)>,
+    /// squeue cannot be trusted to see every job.
+    pub is_blind: bool,
+    query: Option<Query>,
     last_job: u32,
 }
 
@@ -49,6 +64,35 @@ impl Slurm {
                 .get(&node)
                 .is_some_and(|slots| slots.contains(&slot))
         })
+    }
+
+    pub fn is_shown_suspended(&self, run: &Allocation) -> bool {
+        run.is_suspended && !self.is_blind
+    }
+
+    /// A job without options, whose hooks are left to the caller.
+    pub fn new_job(&mut self, slots: BTreeMap<usize, Vec<usize>>) -> Allocation {
+        self.last_job += 1;
+        Allocation {
+            job: Job {
+                id: JobId(self.last_job),
+                ..Job::default()
+            },
+            request: Request::NONE,
+            slots,
+            is_suspended: false,
+        }
+    }
+
+    pub fn suspend_or_resume(&mut self, dice: &mut Dice, world: &World) {
+        if let Some(mut run) = dice.take(&mut self.running) {
+            run.is_suspended ^= true;
+            trace!(
+                world,
+                "job {} is suspended: {}", run.job.id, run.is_suspended
+            );
+            self.running.push(run);
+        }
     }
 
     pub fn start_job(&mut self, dice: &mut Dice, world: &mut World) {
@@ -79,6 +123,7 @@ impl Slurm {
             job,
             request,
             slots,
+            is_suspended: false,
         };
         trace!(world, "Slurm starts {run:?}");
         if dice.one_in(4) {
@@ -147,14 +192,31 @@ impl Slurm {
         true
     }
 
-    /// The server asks squeue, or else gets the answer to its last question.
+    /// The server asks Slurm, or else gets the answers to its last questions.
     pub fn query(&mut self, world: &mut World) {
-        if let Some((snapshot, queue)) = self.query.take() {
-            return world.observe(Observation::Queue(&snapshot, &queue));
+        if world.server.is_down() {
+            return;
         }
-        let location = |run: &Allocation| (run.job.id, JobLocation::On(run.nodes()));
-        let queue = Queue(self.running.iter().map(location).collect());
-        self.query = Some((ReconcileSnapshot::of(&world.server.ledger), queue));
+        if let Some(query) = self.query.take() {
+            return query.arrive(world);
+        }
+        // The server reads only what is stored.
+        world.commit();
+        let snapshot = ReconcileSnapshot::of(&world.server.ledger);
+        let locations = self.running.iter().map(|run| (run.job.id, run.location()));
+        let nodes = world.nodes.iter().filter(|_| snapshot.needs_node_power());
+        self.query = Some(Query {
+            queue: (!self.is_blind).then(|| Queue(locations.collect())),
+            boots: nodes.map(|node| node.machine.booted).collect(),
+            made: world.judge.moment(),
+            snapshot,
+        });
+    }
+
+    pub fn check_now(&mut self, world: &mut World) {
+        self.drop_query();
+        self.query(world);
+        self.query(world);
     }
 
     pub fn drop_query(&mut self) {
@@ -162,7 +224,41 @@ impl Slurm {
     }
 }
 
+impl Query {
+    fn arrive(self, world: &mut World) {
+        trace!(world, "Slurm shows {:?} and {:?}", self.queue, self.boots);
+        let boots = NODES.iter().zip(&self.boots);
+        let power = boots.map(|(name, at)| ((*name).to_owned(), NodePower::BootedAt(*at)));
+        world.observe(Observation::NodePower(&self.snapshot, &power.collect()));
+        world.observe(match &self.queue {
+            Some(queue) => Observation::Queue(&self.snapshot, queue),
+            None => Observation::NoQueue,
+        });
+        if !world.commit() {
+            return;
+        }
+        for (node, at) in self.boots.iter().enumerate().take(OUTSIDER) {
+            if world
+                .liveness
+                .shows_reboot(node, *at, &world.server.clock, world.now)
+                && check_charged_for_reboot(&world.server.ledger, node, world.wall())
+            {
+                world.tally.note(Event::SilentReboot);
+                (0..GPUS).for_each(|slot| world.judge.note_told(node, slot, self.made));
+            }
+        }
+    }
+}
+
 impl Allocation {
+    fn location(&self) -> JobLocation {
+        if self.is_suspended {
+            JobLocation::Suspended(self.nodes())
+        } else {
+            JobLocation::On(self.nodes())
+        }
+    }
+
     fn nodes(&self) -> Vec<String> {
         self.slots
             .keys()
@@ -185,7 +281,18 @@ pub fn admit(run: &Allocation, world: &mut World) -> Admission {
         ),
         ..JobStart::default()
     };
-    let admission = world.server.ledger.admit(start, world.now);
-    world.commit();
-    admission
+    // A job starts without the server.
+    if world.server.is_down() {
+        return Admission::Admitted;
+    }
+    for node in run.slots.keys() {
+        world.liveness.note_heard(*node, world.now);
+    }
+    let wall = world.wall();
+    let admission = world.server.ledger.admit(start, wall);
+    if world.commit() {
+        admission
+    } else {
+        Admission::Admitted
+    }
 }

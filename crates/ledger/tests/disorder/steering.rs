@@ -69,6 +69,7 @@ fn a_strict_job_is_not_let_in_on_lent_watts() {
             ..Request::NONE
         },
         slots: [(2, ALL_GPUS.into())].into(),
+        is_suspended: false,
     };
     let admission = admit(&strict, &mut world);
     assert!(

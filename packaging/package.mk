@@ -58,7 +58,7 @@ install-node: built
 	install -d "$(DESTDIR)/etc/gpupower"
 	sed -n -e 's|/usr/local|$(PREFIX)|' -e '/^\(Pro\|Epi\)log/p' slurm-conf-examples/slurm.conf | $(WRITE) "$(TO)/share/gpupower/slurm.conf"
 	sed -n 's|^required /usr/local|required $(PREFIX)|p' slurm-conf-examples/plugstack.conf | $(WRITE) "$(TO)/share/gpupower/plugstack.conf"
-	install -m 644 -t "$(TO)/share/gpupower" slurm-conf-examples/gpupower.toml slurm-conf-examples/topology.*
+	install -m 644 -t "$(TO)/share/gpupower" slurm-conf-examples/gpupower.toml slurm-conf-examples/topology.* crates/slurm/lua/gpupower.lua
 	umask 022 && $(GPUPOWER) manual pages "$(TO)/share/man/man1"
 	install -D -m 644 -t "$(TO)/share/man/man8" packaging/man/gpupower-hook.8 packaging/man/spank_gpupower.8
 	$(GPUPOWER) manual completions bash | $(WRITE) "$(TO)/share/bash-completion/completions/gpupower"

@@ -24,6 +24,7 @@ mod pools;
 mod profiles;
 mod report;
 mod set;
+mod setup;
 pub mod simulation;
 mod site;
 mod source;
@@ -137,6 +138,8 @@ enum Command {
     /// Apply an edited gpupower.toml without a restart
     #[command(subcommand)]
     Config(config::ConfigCommand),
+    /// Print what Slurm's files lack for gpupower, as a patch; it changes nothing
+    Setup(setup::SetupArgs),
     /// Check this installation, and say how to fix what is wrong
     Doctor,
     /// Print a one-time link that logs you in to the web page
@@ -177,6 +180,7 @@ fn run(command: Command, config: Option<&Path>, json: bool) -> Result<Outcome, F
         Command::Fit(args) => fit::run(args, json),
         Command::Simulate(args) => simulation::run(args),
         Command::Topology(command) => topology::run(command, config),
+        Command::Setup(args) => setup::run(config, args),
         Command::Doctor => doctor::run(config),
         Command::Gres(command) => gres::run(command, config),
         Command::Manual(args) => manual::run(Cli::command(), args),

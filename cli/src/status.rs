@@ -1,7 +1,7 @@
 //! `gpupower status`: one screen.
 
 use api::calls::ShowStatus;
-use libpower::protocol::status::{DomainView, GroupTrouble, NodeTrouble, SteeringState};
+use libpower::protocol::status::{DomainView, GroupTrouble, NodeTrouble, QueueView, SteeringState};
 use libpower::text::count;
 
 use crate::display::{printable, watts};
@@ -64,16 +64,30 @@ pub fn run(source: &Source) -> Result<Outcome, Failure> {
     if status.steering.gpus > 0 || status.steering.state == SteeringState::Off {
         text += &format!("\n{}\n", crate::steering::summary(&status.steering));
     }
+    text += &queue_line(&status.queue);
 
     let over_limit = "Over the limit, so nothing beneath rises";
     text += &section(over_limit, &status.over_limit, excess_line);
     text += &section("Starved", &status.starved, group_line);
+    if !status.starved.is_empty() && !status.queue.is_on && status.queue.offered_w.is_some() {
+        text += "  To make jobs wait for power instead, see `gpupower setup --queue`.\n";
+    }
     text += &section("Silent", &status.silent, nodes_line);
     text += &section("Faults", &status.faults, nodes_line);
     text += &section("Warnings", &status.warnings, nodes_line);
     text += &section("Throttled", &status.throttled, group_line);
     text += &section("Cuts", &status.cuts, cut_line);
     Ok(Outcome::new(&status, text).with_faults(!status.healthy))
+}
+
+fn queue_line(queue: &QueueView) -> String {
+    match queue.offered_w {
+        Some(offered) if queue.is_on => format!(
+            "\nJobs wait for power in Slurm's queue. Running jobs hold {} of {offered}.\n",
+            queue.used_w
+        ),
+        _ => String::new(),
+    }
 }
 
 fn domain_table(domains: &[DomainView]) -> String {

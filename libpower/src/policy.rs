@@ -164,6 +164,8 @@ pub struct Policy {
     pub priorities: Priorities,
     /// DPS owns the limits and profiles, so nodes only read them.
     pub under_dps: bool,
+    /// Slurm holds a job back until its floors fit, or a strict one until its targets do.
+    pub jobs_wait_for_power: bool,
 }
 
 impl Default for Policy {
@@ -180,6 +182,7 @@ impl Default for Policy {
             idle_limit: None,
             priorities: Priorities::default(),
             under_dps: false,
+            jobs_wait_for_power: false,
         }
     }
 }

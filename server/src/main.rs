@@ -80,6 +80,7 @@ pub struct Server {
     backups: routes::backup::Backups,
     hook_times: Mutex<routes::metrics::HookTimes>,
     gres_check: web::gres::LastGresCheck,
+    queue: tasks::queue::QueueTask,
 }
 
 /// Each agent keeps a connection open.
@@ -116,6 +117,7 @@ async fn serve(config: Config) -> Result<(), StartError> {
         backups: Default::default(),
         hook_times: Default::default(),
         gres_check: Default::default(),
+        queue: Default::default(),
         engine,
         config,
     }));

@@ -6,6 +6,7 @@ mod hooks;
 mod nvml;
 mod plugin;
 mod pools;
+mod queue;
 mod services;
 mod site;
 mod topology;
@@ -109,6 +110,20 @@ pub fn run(config: Option<&Path>) -> Result<Outcome, Failure> {
     Ok(Outcome::new(&answer, text).with_faults(has_errors))
 }
 
+/// Where slurm.conf is, and what the files around it lack.
+pub fn slurm_file_findings(
+    config: Config,
+    with_queue: bool,
+) -> Result<(PathBuf, Vec<Finding>), Failure> {
+    let site = Installation::open(config)?;
+    let mut findings = plugin::check(&site).findings;
+    findings.extend(hooks::check(&site).findings);
+    if with_queue {
+        findings.extend(queue::findings(&site));
+    }
+    Ok((site.slurm_conf, findings))
+}
+
 fn examine(config: Config) -> Vec<CheckResult> {
     let mut checks = vec![config::check(&config)];
     let site = match Installation::open(config) {
@@ -125,6 +140,7 @@ fn examine(config: Config) -> Vec<CheckResult> {
     let source = Source::of(site.config.clone());
     checks.extend(services::check(&site, source.as_ref()));
     checks.push(topology::check(source.as_ref().ok()));
+    checks.push(queue::check(&site));
     checks.push(pools::check(&site, source.as_ref().ok()));
     checks.extend(site.config.dps.iter().map(|dps| dps::check(&site, dps)));
     checks.push(nvml::check(&site));

@@ -1,6 +1,6 @@
 //! `gpupower gres check`: explains what is wrong with Slurm's GPU configuration.
 
-mod diff;
+pub mod diff;
 mod offline;
 pub mod text;
 

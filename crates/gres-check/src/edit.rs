@@ -22,7 +22,7 @@ impl TextEdit {
     }
 
     /// `\n` in the text becomes the file's own line break.
-    fn new(file: &Arc<SourceFile>, range: Range<usize>, text: &str) -> TextEdit {
+    pub fn new(file: &Arc<SourceFile>, range: Range<usize>, text: &str) -> TextEdit {
         let first_line = file.text.split_inclusive('\n').next().unwrap_or_default();
         let mut text = text.to_owned();
         if first_line.ends_with("\r\n") {
@@ -37,7 +37,7 @@ impl TextEdit {
         TextEdit::new(&statement.file, statement.source_range(part), text)
     }
 
-    pub(crate) fn set_value(pair: Pair, value: &str) -> TextEdit {
+    pub fn set_value(pair: Pair, value: &str) -> TextEdit {
         TextEdit::replace(pair.statement, pair.value_span(), value)
     }
 
@@ -77,7 +77,7 @@ impl TextEdit {
         TextEdit::new(&statement.file, start..start, &format!("{line}\n"))
     }
 
-    pub(crate) fn append(file: &Arc<SourceFile>, line: &str) -> TextEdit {
+    pub fn append(file: &Arc<SourceFile>, line: &str) -> TextEdit {
         TextEdit::new(file, file.text.len()..file.text.len(), &format!("{line}\n"))
     }
 }

@@ -5,6 +5,7 @@
 //! | Ask the controller, or change a job or a node | [`commands`] |
 //! | Read what Slurm tells a hook | [`environment`] |
 //! | Load slurm.conf and gres.conf | [`files`], which parses them with [`conf`] |
+//! | Make jobs wait for power | [`licence`] |
 //! | Learn which nodes there are | [`known_nodes`] |
 //! | Tie Slurm's indices to GPUs | [`node_gres::NodeGres`], which follows slurmd with [`device_order`] |
 //! | Learn this machine's node name, or who may speak for the cluster | [`node_name`], [`trust`] |
@@ -22,6 +23,7 @@ mod fields;
 pub mod files;
 pub mod gres;
 pub mod known_nodes;
+pub mod licence;
 pub mod node_gres;
 pub mod node_name;
 pub mod paste;

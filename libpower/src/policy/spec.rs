@@ -48,6 +48,7 @@ impl Policy {
             bundles: self.bundles.clone(),
             priorities: Priorities::default(),
             under_dps: false,
+            jobs_wait_for_power: false,
             ..*self
         }
     }

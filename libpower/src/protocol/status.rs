@@ -30,6 +30,20 @@ pub struct SteeringView {
     pub lent_w: Watts,
 }
 
+/// The watts for which jobs can wait in Slurm's queue. All count from the GPUs' minimum limits.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+pub struct QueueView {
+    /// Whether `queue.licence` is set.
+    pub is_on: bool,
+    /// What jobs could have with no cut and no fixed load. Absent without a budget.
+    pub most_w: Option<Watts>,
+    /// What they can have now. Absent while no budget is enforced.
+    pub offered_w: Option<Watts>,
+    /// What the running jobs need for their floors, or strict ones for their targets.
+    pub used_w: Watts,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct DomainView {
@@ -91,6 +105,7 @@ pub struct StatusView {
     /// Hostlists of the nodes that have a mode of their own.
     pub node_modes: BTreeMap<String, String>,
     pub steering: SteeringView,
+    pub queue: QueueView,
     pub nodes: usize,
     pub gpus: usize,
     pub gpus_in_use: usize,

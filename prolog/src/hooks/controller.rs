@@ -16,14 +16,15 @@ use libpower::protocol::admission::{Admission, Gpus, JobStart};
 use libpower::units::JobId;
 use slurm::commands::{AllocatedGres, Slurm, SlurmError};
 use slurm::environment;
+use slurm::licence::FIRST_IN_LINE;
 use tracing::{debug, warn};
 
 use crate::node::SLURM_TIME_LIMIT;
 use crate::outcome::{Status, log_error};
 
 const SERVER_TIME_LIMIT: Duration = Duration::from_secs(2);
-/// The look-ups of the QOS and of the GPUs, and a refusal's notice and its ban on requeues.
-const MOST_SLURM_COMMANDS: u32 = 4;
+/// One look-up of the QOS and three of the GPUs, and a refusal's notice and its ban on requeues.
+const MOST_SLURM_COMMANDS: u32 = 6;
 const LONGEST_TITLE: usize = 256;
 
 /// A server that is down stops no job: Prolog creates a missing group.
@@ -172,6 +173,11 @@ pub fn epilog(config: &Config, job: Job, began: Instant) -> Status {
         hook: Hook::EpilogSlurmctld,
         elapsed: began.elapsed(),
     }];
-    call(config, &EndJob { job }, times);
+    let is_server_down = call(config, &EndJob { job }, times).is_none();
+    if is_server_down && config.queue.licence.is_some() {
+        // The job that it is for could not start before its time. Mostly there is none.
+        let slurm = Slurm::new(&config.slurm, SLURM_TIME_LIMIT);
+        slurm.delete_reservation(FIRST_IN_LINE).ok();
+    }
     Status::Done
 }

@@ -87,10 +87,12 @@ pub async fn act<T: Send + 'static>(
     action: impl FnOnce(&mut Ledger, Actor) -> Result<T, Refusal> + Send + 'static,
 ) -> Result<T, ApiError> {
     let name = blocking(move || user_name(caller.uid)).await;
-    server
+    let done = server
         .engine
         .change(move |state, now| Ok(action(&mut state.ledger, Actor { name: &name, now })?))
-        .await
+        .await?;
+    server.queue.catch_up().await;
+    Ok(done)
 }
 
 /// For a change of limits or profiles.
@@ -111,7 +113,9 @@ async fn reload_config(
     let name = blocking(move || user_name(caller.uid)).await;
     // As a task of its own, it is finished even if the caller hangs up.
     let reload = tokio::spawn(config_watch::reload(server, name));
-    reload.await.map_err(|_| ApiError::Unconfirmed)?
+    let reloaded = reload.await.map_err(|_| ApiError::Unconfirmed)?;
+    server.queue.catch_up().await;
+    reloaded
 }
 
 async fn change_pools(

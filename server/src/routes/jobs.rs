@@ -24,6 +24,7 @@ pub async fn start(server: &'static Server, _: Caller, call: StartJob) -> Reply<
     let engine = &server.engine;
     let admission = engine.change(|state, now| Ok(state.ledger.admit(call.start, now)));
     let mut admission = admission.await?;
+    server.queue.notice_change();
     // A batch job is then requeued, and its account is known at its next start.
     if awaits_account && let Admission::Refused { for_good, .. } = &mut admission {
         *for_good = false;
@@ -50,6 +51,7 @@ pub async fn end(server: &Server, _: Caller, call: EndJob) -> Reply<EndJob> {
         .auth
         .cluster
         .refuse_another(call.job.cluster.as_deref())?;
+    server.queue.notice_change();
     server.engine.observe(Observation::JobEnded(call.job)).await
 }
 

@@ -106,7 +106,7 @@ fn group_status(
 
 async fn show_status(server: &'static Server, caller: Caller, _: ShowStatus) -> Reply<ShowStatus> {
     config_watch::look_now(server).await;
-    let faults = server.auth.faults();
+    let faults = [server.auth.faults(), server.queue.faults().await].concat();
     let status = reading::read(server, caller, |ledger, privacy, now| {
         let mut status = views::status(ledger, now);
         status.healthy &= faults.is_empty();

@@ -4,6 +4,7 @@ pub mod charts;
 pub mod config_watch;
 mod dps_sweep;
 pub mod mig;
+pub mod queue;
 mod reconcile;
 mod slurm_nodes;
 mod slurm_watch;
@@ -16,6 +17,7 @@ pub fn start(server: &'static Server) {
     tokio::spawn(reconcile::run(server));
     tokio::spawn(config_watch::run(server));
     tokio::spawn(slurm_nodes::run(server));
+    tokio::spawn(queue::run(server));
     tokio::spawn(mig::run(server));
     tokio::spawn(charts::run(server));
     tokio::spawn(upkeep::store_idle_energy(server));

@@ -51,7 +51,7 @@ impl Config {
         let mut live = PolicyDigest::of(&self.policy).keys_unlike(PolicyDigest::of(&new.policy));
         live.extend(differing!(self, new;
             server.user, server.admins, server.tokens, server.lower_deadline, server.silent_after,
-            server.reconcile_interval, slurm.bin_dir, agent.interval, steering.enabled,
+            server.reconcile_interval, slurm.bin_dir, agent.interval, steering.enabled, queue.licence,
             history.retention, log.level));
         (new, ConfigChanges { live, need_restart })
     }

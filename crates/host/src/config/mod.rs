@@ -3,6 +3,7 @@
 mod changes;
 mod dps;
 mod last_good;
+mod queue;
 mod server;
 
 use std::collections::BTreeMap;
@@ -20,6 +21,7 @@ use last_good::ConfigText;
 
 pub use changes::ConfigChanges;
 pub use dps::DpsConfig;
+pub use queue::QueueConfig;
 pub use server::{ServerConfig, Token};
 
 const DEFAULT_PATH: &str = "/etc/gpupower/gpupower.toml";
@@ -56,6 +58,7 @@ pub struct Config {
     pub hook: HookConfig,
     pub agent: AgentConfig,
     pub steering: SteeringConfig,
+    pub queue: QueueConfig,
     pub history: HistoryConfig,
     pub dcgm: DcgmConfig,
     pub log: LogConfig,
@@ -198,6 +201,7 @@ struct ConfigFile {
     agent: AgentConfig,
     history: HistoryConfig,
     steering: SteeringConfig,
+    queue: QueueConfig,
     dcgm: DcgmConfig,
     log: LogConfig,
     dps: Option<Spanned<DpsConfig>>,
@@ -292,6 +296,7 @@ impl Config {
         let mut policy = Policy::new(file.bundles, name, file.policy.idle_limit, file.priority)
             .map_err(|error| invalid(offset, error.to_string()))?;
         policy.under_dps = file.dps.is_some();
+        policy.jobs_wait_for_power = file.queue.licence.is_some();
 
         if let Some(dps) = &file.dps
             && let Err(why) = dps.get_ref().check(file.server.topology.is_some())
@@ -313,6 +318,7 @@ impl Config {
             hook: file.hook,
             agent: file.agent,
             steering: file.steering,
+            queue: file.queue,
             history: file.history,
             policy,
         })

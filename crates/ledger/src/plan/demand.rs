@@ -116,6 +116,11 @@ impl<'a> NodeUsers<'a> {
         let target = range.target.min(bounds.ceiling);
         let mut demand = GpuDemand::plain(run.id, run.priority, range.floor, target);
         demand.pool = self.cluster.pool_budget_of(run).map(|(id, _)| id);
+        // It has waited for its targets, and holds their watts in Slurm until it ends.
+        if policy.jobs_wait_for_power && run.request.strict && !run.is_suspended {
+            let held = watts_to_start(self.cluster, run, gpu, bounds);
+            demand.floor = demand.floor.max(held.min(target));
+        }
         if target < range.target {
             demand.ceiling = Some(if bounds.by_preset {
                 Ceiling::Preset
@@ -180,6 +185,15 @@ impl<'a> NodeUsers<'a> {
         let target = range.target.min(bounds.ceiling);
         Some(GpuDemand::plain(group, priority, range.floor, target))
     }
+}
+
+/// What a job waits for in Slurm's queue, on one GPU: its floor, or its target if it is strict.
+pub fn watts_to_start(cluster: &Cluster, run: &Run, gpu: &GpuEntry, bounds: Bounds) -> Watts {
+    let request = EffectiveRequest::of_job(run.request, &run.job_policy);
+    let range = cluster.policy.power_range(request, &gpu.info.model, bounds);
+    let is_strict = run.request.strict;
+    let watts = if is_strict { range.target } else { range.floor };
+    watts.min(bounds.ceiling)
 }
 
 impl GpuDemand {

@@ -4,6 +4,7 @@
 
 mod demand;
 mod idle;
+mod offer;
 mod solve;
 mod steering;
 #[cfg(test)]
@@ -30,6 +31,7 @@ use solve::{FittedGpu, Overlay, Solution, Solver};
 use steering::Steering;
 
 pub use demand::{Ceiling, GpuDemand};
+pub use offer::Offer;
 pub use trial::{Reservations, Trial, WhatIf};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

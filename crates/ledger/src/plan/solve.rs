@@ -147,7 +147,7 @@ impl Solver<'_> {
     }
 
     /// The charge of a GPU that the fit cannot move.
-    fn fixed_load(&self, slot: GpuSlot, modes: &[Mode]) -> Option<Watts> {
+    pub fn fixed_load(&self, slot: GpuSlot, modes: &[Mode]) -> Option<Watts> {
         let node = &self.cluster.nodes[slot.0];
         let gpu = &self.cluster.nodes[slot];
         let gated = self.gate.of(slot);

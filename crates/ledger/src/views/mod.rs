@@ -11,6 +11,8 @@ pub mod metrics;
 pub(crate) mod mig_plan;
 mod mig_progress;
 mod pools;
+mod prices;
+mod queue;
 mod search;
 mod status;
 mod troubles;
@@ -38,6 +40,8 @@ pub use jobs::{
 pub use mig_plan::mig_plan;
 pub use mig_progress::{is_partitioning, mig_change, mig_work, partitioned_nodes};
 pub use pools::pool_views;
+pub use prices::{Card, NodePrices};
+pub use queue::{JobWatts, QueueSnapshot, queue_snapshot};
 pub use search::{GpuSearch, find_gpus, gpu_notices};
 pub use status::{status, steering};
 

@@ -12,6 +12,7 @@ use libpower::units::{Timestamp, Watts};
 use super::config::config_faults;
 use super::domains::{domain_views, topology_concerns};
 use super::gpus::installed_gpus;
+use super::queue::queue;
 use super::troubles::by_message;
 use crate::cluster::Cluster;
 use crate::gpu_ref::{all_gpus, gpus_of};
@@ -44,6 +45,7 @@ pub fn status(ledger: &Ledger, now: Timestamp) -> StatusView {
             && faults.is_empty(),
         mode: cluster.site.settings().mode,
         steering: steering(ledger),
+        queue: queue(ledger),
         node_modes: node_modes(cluster),
         nodes: cluster.nodes.present().filter(|it| is_real(it)).count(),
         gpus: installed_gpus(ledger) as usize,

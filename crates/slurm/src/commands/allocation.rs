@@ -1,9 +1,10 @@
-//! A job's GPUs per node, from `scontrol --details show job`.
+//! A job's GPUs per node, from `scontrol show job`.
 
 use libpower::hostlist::expand;
 use libpower::units::{JobId, SlurmIndex};
+use serde_json::Value;
 
-use super::SlurmError;
+use super::{Slurm, SlurmError};
 use crate::fields::field;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -21,11 +22,63 @@ impl AllocatedGres {
     }
 }
 
+impl Slurm {
+    /// The GPUs that a job has on each of its nodes. A job without any may have no entries.
+    ///
+    /// For the text of `--details`, scontrol fetches the table of all nodes, so that comes last.
+    pub fn allocation(&self, job: JobId) -> Result<Vec<AllocatedGres>, SlurmError> {
+        let id = job.to_string();
+        if !may_have_gpus(&self.run("scontrol", &["show", "job", &id])?) {
+            return Ok(Vec::new());
+        }
+        // Before 23.02, scontrol refuses --json and asks the controller nothing.
+        if let Ok(answer) = self.run("scontrol", &["--json", "--details", "show", "job", &id])
+            && let Some(nodes) = parse_json(&answer, job)
+        {
+            return Ok(nodes);
+        }
+        let answer = self.run("scontrol", &["--details", "show", "job", &id])?;
+        // Arrays and heterogeneous jobs print several records. A job's name can pose as the start of one.
+        if record_count(&answer) > 1 && record_count(&self.job_rows(job, "--format=%j")?) > 0 {
+            let why = format!("the name of job {job} imitates scontrol's output");
+            return Err(SlurmError::Unexpected(why));
+        }
+        parse(&answer, job)
+    }
+}
+
+/// A job gets GPUs by asking for them, or with whole nodes. Text that a user adds can only make this true.
+fn may_have_gpus(shown: &str) -> bool {
+    let shares_nodes = shown.contains("OverSubscribe=") && !shown.contains("OverSubscribe=NO");
+    let mut requests = shown.lines().filter(|line| line.contains("TresPer"));
+    !shares_nodes
+        || shown.contains("Exclusive=NODE")
+        || shown.contains("NtasksPerTRES=")
+        || requests.any(|line| ["gpu", "shard", "mps"].iter().any(|it| line.contains(it)))
+}
+
+/// `gres_detail` has an entry for each node, or none at all.
+fn parse_json(answer: &str, job: JobId) -> Option<Vec<AllocatedGres>> {
+    let answer: Value = serde_json::from_str(answer).ok()?;
+    let mut records = answer["jobs"].as_array()?.iter();
+    let record = records.find(|record| record["job_id"] == job.0)?;
+    let nodes = expand(record["nodes"].as_str()?).ok()?;
+    let details = record["gres_detail"].as_array()?;
+    if !details.is_empty() && details.len() != nodes.len() {
+        return None;
+    }
+    let parts = nodes.into_iter().zip(details).map(|(node, gres)| {
+        let each = parse_gres_detail(gres.as_str().unwrap_or_default())?;
+        Some(AllocatedGres { node, ..each })
+    });
+    parts.collect()
+}
+
 fn starts_record(line: &str) -> bool {
     line.starts_with("JobId=")
 }
 
-pub fn record_count(answer: &str) -> usize {
+fn record_count(answer: &str) -> usize {
     answer.lines().filter(|line| starts_record(line)).count()
 }
 
@@ -52,8 +105,17 @@ pub fn parse(answer: &str, job: JobId) -> Result<Vec<AllocatedGres>, SlurmError>
 
 /// `Nodes=n[1-3] CPU_IDs=0 Mem=0 GRES=gpu:h100:2(IDX:0,3),nic:1(IDX:0)`
 fn parse_row(line: &str) -> Option<Vec<AllocatedGres>> {
+    let each = parse_gres_detail(field(line, "GRES=").unwrap_or_default())?;
+    let nodes = expand(field(line, "Nodes=")?).ok()?.into_iter();
+    let parts = nodes.map(|node| AllocatedGres {
+        node,
+        ..each.clone()
+    });
+    Some(parts.collect())
+}
+
+fn parse_gres_detail(gres: &str) -> Option<AllocatedGres> {
     let mut each = AllocatedGres::default();
-    let gres = field(line, "GRES=").unwrap_or_default();
     for entry in gres.split_inclusive(')') {
         let (counts, details) = entry.split_once('(').unwrap_or((entry, ""));
         let names = Vec::from_iter(counts.split(',').filter_map(|it| it.split(':').next()));
@@ -67,12 +129,7 @@ fn parse_row(line: &str) -> Option<Vec<AllocatedGres>> {
             }
         }
     }
-    let nodes = expand(field(line, "Nodes=")?).ok()?.into_iter();
-    let parts = nodes.map(|node| AllocatedGres {
-        node,
-        ..each.clone()
-    });
-    Some(parts.collect())
+    Some(each)
 }
 
 #[cfg(test)]
@@ -109,6 +166,34 @@ mod tests {
                 shares: true
             }
         );
+    }
+
+    #[test]
+    fn json_gives_the_same_or_nothing() {
+        let answer = r#"{"jobs": [
+            {"job_id": 6, "nodes": "n1", "gres_detail": []},
+            {"job_id": 7, "nodes": "n[1-2]", "gres_detail": ["", "gpu:a:2(IDX:0,3)"]},
+            {"job_id": 8, "nodes": "n[1-2]", "gres_detail": ["gpu:a:1(IDX:0)"]}]}"#;
+        let rows = "  Nodes=n1 GRES=\n  Nodes=n2 GRES=gpu:a:2(IDX:0,3)";
+        let of_text = parse(&record(7, "mine", rows), JobId(7)).unwrap();
+        assert_eq!(parse_json(answer, JobId(7)), Some(of_text));
+        assert_eq!(parse_json(answer, JobId(6)), Some(Vec::new()));
+        assert_eq!(parse_json(answer, JobId(8)), None);
+    }
+
+    #[test]
+    fn only_a_job_that_shares_its_nodes_and_asks_for_no_gpu_has_none() {
+        assert!(!may_have_gpus(
+            "OverSubscribe=OK\nTresPerTask=cpu=2\nName=gpu"
+        ));
+        for shown in [
+            "JobName=OverSubscribe=OK\nOverSubscribe=NO",
+            "OverSubscribe=OK\n   TresPerNode=gres:shard:1",
+            "OverSubscribe=OK\n   NtasksPerTRES=2",
+            "a format that is not known",
+        ] {
+            assert!(may_have_gpus(shown), "{shown}");
+        }
     }
 
     #[test]

@@ -21,7 +21,7 @@ pub struct ShownJob {
 }
 
 /// Reads `[DAYS-][HOURS:]MINUTES:SECONDS`.
-fn parse_elapsed(text: &str) -> Option<Duration> {
+pub(super) fn parse_elapsed(text: &str) -> Option<Duration> {
     let mut seconds = 0;
     for (part, unit) in text.rsplit([':', '-']).zip([1, 60, 3600, 86_400]) {
         seconds += u64::from(part.parse::<u32>().ok()?) * unit;

@@ -2,6 +2,8 @@
 
 mod allocation;
 mod job;
+mod licences;
+mod node_kinds;
 mod node_power;
 mod nodes;
 mod sight;
@@ -21,6 +23,8 @@ use libpower::units::JobId;
 
 pub use allocation::{AllocatedGres, parse as parse_allocation};
 pub use job::{ShownJob, parse as parse_shown_job};
+pub use licences::{QueuedJob, Reservation, Stage, YEAR};
+pub use node_kinds::NodeKind;
 pub use node_power::parse as parse_node_power;
 pub use nodes::{NodeState, PlacedJob, parse_node_states, parse_placed_jobs};
 pub use sight::ClusterSettings;
@@ -209,19 +213,6 @@ impl Slurm {
         let answer = self.squeue(&["--format=%A|%q", "--jobs", &job])?;
         let row = two_columns(&answer).find(|(id, qos)| *id == job && *qos != "(null)");
         Ok(row.map(|(_, qos)| qos.to_owned()))
-    }
-
-    /// The GPUs that a job has on each of its nodes.
-    pub fn allocation(&self, job: JobId) -> Result<Vec<AllocatedGres>, SlurmError> {
-        let answer = self.run("scontrol", &["--details", "show", "job", &job.to_string()])?;
-        // Arrays and heterogeneous jobs print several records. A job's name can pose as the start of one.
-        if allocation::record_count(&answer) > 1
-            && allocation::record_count(&self.job_rows(job, "--format=%j")?) > 0
-        {
-            let why = format!("the name of job {job} imitates scontrol's output");
-            return Err(SlurmError::Unexpected(why));
-        }
-        allocation::parse(&answer, job)
     }
 
     /// Prints a message on the terminal of a waiting srun or salloc.

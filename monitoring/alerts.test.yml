@@ -102,3 +102,26 @@ tests:
             exp_annotations:
               summary: gpupower has been in pause mode for an hour
               description: No budget is enforced. `gpupower mode enforce` ends it.
+
+  - name: one reading over the limit is an alert, and so is a meter that stays broken
+    interval: 1m
+    input_series:
+      - {series: 'gpupower_domain_limit_watts{domain="rack1"}', values: 7000x10}
+      - {series: 'gpupower_meter_watts{domain="rack1"}', values: 7000 7500 6000x8}
+      - {series: 'gpupower_meter_failing{domain="rack2"}', values: 1x10}
+    alert_rule_test:
+      - alertname: GpupowerMeterOverLimit
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: critical, domain: rack1}
+            exp_annotations:
+              summary: The meter of rack1 reads more than its limit
+              description: It reads 7.5kW. The GPUs make room as far as they can. Run `gpupower status`.
+      - {alertname: GpupowerMeterOverLimit, eval_time: 2m, exp_alerts: []}
+      - alertname: GpupowerMeterFailing
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, domain: rack2}
+            exp_annotations:
+              summary: The meter of rack2 cannot be used
+              description: New load there goes unnoticed. `gpupower status` gives the cause.

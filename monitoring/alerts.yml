@@ -26,6 +26,21 @@ groups:
           summary: "{{ $labels.domain }} could draw more than its limit"
           description: Its GPUs' limits allow {{ $value | humanize }}W too much. Run `gpupower status`.
 
+      - alert: GpupowerMeterOverLimit
+        expr: gpupower_meter_watts > gpupower_domain_limit_watts
+        labels: {severity: critical}
+        annotations:
+          summary: "The meter of {{ $labels.domain }} reads more than its limit"
+          description: It reads {{ $value | humanize }}W. The GPUs make room as far as they can. Run `gpupower status`.
+
+      - alert: GpupowerMeterFailing
+        expr: gpupower_meter_failing == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The meter of {{ $labels.domain }} cannot be used"
+          description: New load there goes unnoticed. `gpupower status` gives the cause.
+
       - alert: GpupowerJobsStarved
         expr: gpupower_starved_jobs > 0
         for: 10m

@@ -1,7 +1,9 @@
-"""No accident lifts a limit: another cut, a step of the clock, or a slip in the topology."""
+"""Cuts come on time, and no accident lifts a limit: another cut, a clock step or a slip."""
 
 import json
+import re
 import signal
+from datetime import UTC, datetime
 
 from rig import uniform_nodes, wait_until
 from rig.budget import Budget, budget_setup, one_rack
@@ -45,6 +47,37 @@ def test_cuts_stack_and_outlast_steps_of_the_clock(start_cluster):
     assert max(watts for watts, _ in budget.timeline(1)[-3:]) == 800
 
 
+def test_a_recurring_cut_is_met_by_its_start_and_keeps_its_local_time(start_cluster):
+    budget = Budget(start_cluster(**budget_setup(server='lower_deadline = "2s"')))
+    cluster = budget.cluster
+    budget.start_job("n1")
+
+    def cut(zone, options):
+        command = ["gpupower", "domain", "set", "rack", "--limit=2kW", *options.split()]
+        return cluster.run(*command, env={"TZ": zone}).stdout
+
+    # Each date is the Saturday before the clocks change.
+    cut("Europe/Berlin", "--at 2091-03-24T16:00 --for 4h --every MON-fri")
+    cut("CET-1CEST,M3.5.0,M10.5.0/3", "--at 2091-10-27T16:00 --for 4h --every mon,wed")
+    assert "WOULD LOSE NOW" in cut("Asia/Kathmandu", "--at +8s --for 1h --every day")
+    cluster.server.restart()
+    soon, *later = budget.do("domain list")["cuts"]
+    assert [datetime.fromtimestamp(it["from_ms"] / 1000, UTC).isoformat() for it in later] == [
+        "2091-03-26T14:00:00+00:00",
+        "2091-10-29T15:00:00+00:00",
+    ]
+    wait_until(lambda: limit(budget) == 2000, "the cut to start")
+    budget.has(n1=700)
+    assert cluster.gpus.writes()[-1].time_us < soon["from_ms"] * 1000
+    assert re.search("in force +every day at", budget.attempt("domain list").stdout.splitlines()[1])
+
+    budget.do(f"domain reset rack --cut {soon['id']}")
+    budget.has(n1=1000)
+    assert len(budget.do("domain list")["cuts"]) == 2
+    for bad in ("--every mon --at 16:00", "--every mon --for 1h", "--every mo --at 04:00 --for 1h"):
+        assert budget.attempt(f"domain set rack --limit 2kW {bad}").returncode == 2
+
+
 def test_a_slip_in_the_config_or_the_topology_ends_no_cut(start_cluster):
     budget = Budget(start_cluster(**budget_setup()))
     cluster = budget.cluster
@@ -54,8 +87,7 @@ def test_a_slip_in_the_config_or_the_topology_ends_no_cut(start_cluster):
     file.write_text(budget.topology.replace('"rack"', '"cabinet"'))
     assert "would end cut 1" in budget.refused("topology reload")
     file.write_text(one_rack(3400, "N[1-2]"))
-    cluster.server.process.send_signal(signal.SIGHUP)
-    budget.wait_status(lambda status: "leaves out n[1-2]" in str(status["faults"]), "the refusal")
+    assert "leaves out n[1-2]" in budget.refused("topology reload")
     cluster.server.restart()
     assert "leaves out n[1-2]" in budget.refused("status")
     assert "take server.topology out" in budget.refused("topology remove")

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use api::calls::{CutDomain, ListCuts, ResetDomain};
 use clap::{Args, Subcommand};
-use jiff::ZonedDateTime;
 use jiff::civil::Time;
 use jiff::fmt::temporal::DateTimePrinter;
 use jiff::tz::TimeZone;
+use jiff::{ToSpan, ZonedDateTime};
 use libpower::protocol::settings::{Cut, CutId, CutView, Recurrence, Weekdays};
 use libpower::span::Span;
 use libpower::units::{Amount, Timestamp};
@@ -118,12 +118,15 @@ fn first_start(at: Start, length: Option<Span>, now: &ZonedDateTime) -> Timestam
     let Some(time) = at.time_of_day else {
         return at.next;
     };
-    let earliest = now.timestamp() - grace;
-    let day = now.time_zone().to_datetime(earliest).date();
-    match now.time_zone().to_timestamp(day.to_datetime(time)) {
-        Ok(start) if earliest < start => Timestamp(start.as_millisecond() as u64),
-        _ => at.next,
+    let just_passed = now.timestamp() - grace..=now.timestamp();
+    for day in [now.date(), now.date().saturating_sub(1.day())] {
+        if let Ok(start) = now.time_zone().to_timestamp(day.to_datetime(time))
+            && just_passed.contains(&start)
+        {
+            return Timestamp(start.as_millisecond() as u64);
+        }
     }
+    at.next
 }
 
 /// A start with a date gives the time of day, and no window starts before it.

@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod backup;
+mod budget;
 mod config;
 mod display;
 mod doctor;
@@ -17,7 +18,9 @@ mod groups;
 mod hook;
 mod inventory;
 mod jobs;
+mod maintenance;
 mod manual;
+mod meters;
 mod operation;
 mod outcome;
 mod pools;
@@ -113,6 +116,12 @@ enum Command {
     Set(set::SetArgs),
     /// Give a job its own options back, or drop nodes' standing setting
     Unset(set::JobOrNodes),
+    /// Hold the whole cluster under one limit, with no file to write
+    #[command(subcommand)]
+    Budget(budget::BudgetCommand),
+    /// Hand nodes to an engineer, with room for their GPUs' maximum
+    #[command(subcommand)]
+    Maintenance(maintenance::MaintenanceCommand),
     /// Cut a domain's limit, list the cuts, or drop them
     #[command(subcommand)]
     Domain(domain::DomainCommand),
@@ -172,6 +181,8 @@ fn run(command: Command, config: Option<&Path>, json: bool) -> Result<Outcome, F
         Command::Set(args) => set::set(&Source::open_anyway(config)?, args),
         Command::Unset(subject) => set::apply(&Source::open_anyway(config)?, subject, None),
         Command::Domain(command) => domain::run(&Source::open_anyway(config)?, command),
+        Command::Budget(command) => budget::run(&Source::open_anyway(config)?, command),
+        Command::Maintenance(command) => maintenance::run(&Source::open_anyway(config)?, command),
         Command::Mode(args) => site::mode(&Source::open_anyway(config)?, args),
         Command::Steering(args) => steering::run(&Source::open_anyway(config)?, args),
         Command::Restore(args) => site::restore(&Source::open_anyway(config)?, args),

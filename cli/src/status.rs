@@ -9,6 +9,7 @@ use crate::domain::cut_line;
 use crate::outcome::{Failure, Outcome};
 use crate::source::Source;
 use crate::table::{Column, table_of};
+use crate::{maintenance, meters};
 
 /// The most lines of one kind. The JSON has them all.
 const MOST_LINES: usize = 5;
@@ -57,9 +58,13 @@ pub fn run(source: &Source) -> Result<Outcome, Failure> {
     }
     text += "\n\n";
     if status.domains.is_empty() {
-        text += "No domain has a limit, so there is no budget.\n";
+        text += "No domain has a limit, so there is no budget. `gpupower budget set` makes one.\n";
     } else {
         text += &domain_table(&status.domains);
+        if status.idle_spare_w.0 > 0 {
+            let spare = status.idle_spare_w;
+            text += &format!("Idle GPUs are charged {spare} that they give up to any job.\n");
+        }
     }
     if status.steering.gpus > 0 || status.steering.state == SteeringState::Off {
         text += &format!("\n{}\n", crate::steering::summary(&status.steering));
@@ -75,6 +80,11 @@ pub fn run(source: &Source) -> Result<Outcome, Failure> {
     text += &section("Silent", &status.silent, nodes_line);
     text += &section("Faults", &status.faults, nodes_line);
     text += &section("Warnings", &status.warnings, nodes_line);
+    status
+        .meters
+        .sort_by_key(|it| (!it.is_over_limit, it.fault.is_none()));
+    text += &section("Meters", &status.meters, meters::line);
+    text += &section("Maintenance", &status.maintenance, maintenance::status_line);
     text += &section("Throttled", &status.throttled, group_line);
     text += &section("Cuts", &status.cuts, cut_line);
     Ok(Outcome::new(&status, text).with_faults(!status.healthy))

@@ -6,8 +6,9 @@ use host::config::Config;
 use host::topology::TopologyError;
 use ledger::{Actor, ConfiguredTopology, Reload, views};
 use libpower::hostlist::fold;
+use libpower::topology::SlurmNodes;
 use slurm::commands::Slurm;
-use slurm::known_nodes::known_nodes;
+use slurm::known_nodes::{KnownNodesError, known_nodes};
 use tracing::{debug, error};
 
 use crate::StartError;
@@ -53,14 +54,7 @@ pub async fn load_at_start(engine: &Engine, config: &Config) -> Result<(), Start
             ConfiguredTopology::Unreadable(error.to_string())
         }
     };
-    Ok(load_unattended(engine, configured).await?)
-}
-
-/// For a start or a signal. A refusal goes to the log and to `gpupower status`.
-pub async fn load_unattended(
-    engine: &Engine,
-    configured: ConfiguredTopology,
-) -> Result<(), ApiError> {
+    // A refusal goes to the log and to `gpupower status`.
     let loaded = engine.change(|state, now| {
         let (ledger, name) = (&mut state.ledger, "gpupowerd");
         Ok(ledger.load_topology(configured, Reload::Unattended, Actor { name, now }))
@@ -71,10 +65,14 @@ pub async fn load_unattended(
     Ok(())
 }
 
+pub async fn slurm_nodes(config: &Config) -> Result<SlurmNodes, KnownNodesError> {
+    let slurm = Slurm::new(&config.slurm, SLURM_TIME_LIMIT);
+    blocking(move || known_nodes(&slurm)).await
+}
+
 /// Where Slurm's nodes cannot be learned, the ledger keeps those that it has.
 pub async fn learn_slurm_nodes(engine: &Engine, config: &Config) -> Result<(), ApiError> {
-    let slurm = Slurm::new(&config.slurm, SLURM_TIME_LIMIT);
-    match blocking(move || known_nodes(&slurm)).await {
+    match slurm_nodes(config).await {
         Ok(nodes) => {
             let stored = engine.change(|state, now| {
                 state.ledger.set_slurm_nodes(nodes, now);

@@ -63,16 +63,27 @@ def budget_setup(
 
 
 class Budget:
-    """Where agents run, it begins once every GPU has come to rest at `idle_w`."""
+    """Where agents run, it begins once every GPU has come to rest at `idle_w`.
 
-    def __init__(self, cluster: Cluster, idle_w: int = IDLE_W) -> None:
-        assert isinstance(cluster.setup.topology, str)
+    Raises are judged by `topology`, for a budget that has no file.
+    """
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        idle_w: int = IDLE_W,
+        topology: str | None = None,
+        is_healthy: bool = True,
+    ) -> None:
         self.cluster = cluster
-        self.topology = cluster.setup.topology
+        self.topology = topology or str(cluster.setup.topology)
         self._judged = 0
         if cluster.setup.agents:
             self.settles(**dict.fromkeys(cluster.nodes, idle_w))
-            self.wait_status(lambda status: status["healthy"], "a healthy cluster")
+            reported = len(cluster.nodes)
+            self.wait_status(lambda it: it["nodes"] >= reported and not it["silent"], "the agents")
+            if is_healthy:
+                self.wait_status(lambda status: status["healthy"], "a healthy cluster")
 
     def start_job(self, node: str, *options: str) -> int:
         """A job on all of a node's GPUs."""

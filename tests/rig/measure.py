@@ -15,7 +15,9 @@ def interleaved(rounds: int, cases: Mapping[str, Callable[[], float]]) -> dict[s
     return samples
 
 
-def print_ratios(title: str, seconds: Mapping[str, list[float]], at_most: float) -> None:
+def print_ratios(
+    title: str, seconds: Mapping[str, list[float]], at_most: float | None = None
+) -> None:
     """Compares each case's median with that of the first."""
     baseline = next(iter(seconds))
     print(f"\n{title}: median (range) of {len(seconds[baseline])}")
@@ -24,7 +26,7 @@ def print_ratios(title: str, seconds: Mapping[str, list[float]], at_most: float)
         line = f"  {name:<24}{median:7.3f} s ({min(samples):.3f}-{max(samples):.3f})"
         if name != baseline:
             ratio = median / statistics.median(seconds[baseline])
-            line += f"  {ratio:.2f}x, {verdict(ratio, at_most)}"
+            line += f"  {ratio:.2f}x" + (f", {verdict(ratio, at_most)}" if at_most else "")
         print(line, flush=True)
 
 

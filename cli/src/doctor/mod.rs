@@ -1,5 +1,6 @@
 //! `gpupower doctor`: checks an installation, and gives the fix for each finding. It only reads.
 
+mod budget;
 mod config;
 mod dps;
 mod hooks;
@@ -140,6 +141,7 @@ fn examine(config: Config) -> Vec<CheckResult> {
     let source = Source::of(site.config.clone());
     checks.extend(services::check(&site, source.as_ref()));
     checks.push(topology::check(source.as_ref().ok()));
+    checks.push(budget::check(source.as_ref().ok()));
     checks.push(queue::check(&site));
     checks.push(pools::check(&site, source.as_ref().ok()));
     checks.extend(site.config.dps.iter().map(|dps| dps::check(&site, dps)));

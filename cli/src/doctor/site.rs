@@ -43,7 +43,7 @@ impl Installation {
                 .run("scontrol", &["show", "config"])
                 .map_err(|error| error.to_string()),
         };
-        let gpu_nodes = Vec::from_iter(configured_nodes(&files.slurm_conf).with_gpus);
+        let gpu_nodes = Vec::from_iter(configured_nodes(&files.slurm_conf).with_gpus.into_keys());
         let mut here = slurm::node_name::candidates(&config).into_iter();
         let local_node = here.find(|node| gpu_nodes.contains(node));
         Ok(Installation {

@@ -13,7 +13,7 @@ pub fn check(source: Option<&Source>) -> CheckResult {
     };
     let nodes = view.topology.nodes().len();
     if nodes == 0 && view.concerns.is_empty() {
-        return CheckResult::skipped("topology", "there is none, so no domain has a budget");
+        return CheckResult::passed("topology", "there is none, so no domain has a budget");
     }
     let findings = view.concerns.into_iter().map(|concern| {
         let severity = if concern.is_fault {

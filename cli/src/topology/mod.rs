@@ -1,6 +1,7 @@
 //! `gpupower topology`.
 
 mod floors;
+mod init;
 mod show;
 mod tree;
 mod validate;
@@ -27,6 +28,8 @@ const SLURM_TIME_LIMIT: Duration = Duration::from_secs(3);
 
 #[derive(Subcommand)]
 pub enum TopologyCommand {
+    /// Print a topology file to start from, made of Slurm's GPU nodes
+    Init,
     /// Check a topology file, and whether all floors fit in it
     Validate(FileArgs),
     /// Draw the domains and nodes with limit, charge, draw and headroom
@@ -88,6 +91,7 @@ fn concern_lines(concerns: &[Concern]) -> String {
 
 pub fn run(command: TopologyCommand, config: Option<&Path>) -> Result<Outcome, Failure> {
     match command {
+        TopologyCommand::Init => init::run(config, &slurm_nodes(config)?),
         TopologyCommand::Validate(args) => {
             let floors = reported_floors(config);
             let (path, slurm) = (args.path(config)?, slurm_nodes(config).ok());

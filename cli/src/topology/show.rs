@@ -9,6 +9,8 @@ use libpower::topology::{DomainId, Loads, Topology, round_down, round_up};
 use serde_json::{Value, json};
 
 use super::{concern_lines, floors, tree};
+use crate::display::printable;
+use crate::meters;
 use crate::outcome::{Failure, Outcome};
 
 /// Shows a file with every node charged its base load and the floors that the file tells.
@@ -42,6 +44,7 @@ pub fn file(path: &Path, devices: Option<&Path>) -> Result<Outcome, Failure> {
         topology,
         gpu_floors_w: BTreeMap::new(),
         concerns: Vec::new(),
+        meters: Vec::new(),
     }))
 }
 
@@ -79,11 +82,16 @@ pub fn view(view: &TopologyView) -> Outcome {
             "draw_w": figures.draw_w.map(round_up).and_then(whole),
         }))),
         "concerns": view.concerns,
+        "meters": view.meters,
     });
     if topology.nodes().is_empty() && topology.domains().is_empty() {
-        let text =
-            "There is no topology, so there is no budget. Set server.topology in gpupower.toml.";
+        let text = "There is no topology, so there is no budget. Run `gpupower budget set`, or set \
+                    server.topology in gpupower.toml.";
         return Outcome::new(&json, text.into());
     }
-    Outcome::new(&json, tree::draw(view) + &concern_lines(&view.concerns))
+    let mut text = tree::draw(view);
+    for meter in &view.meters {
+        text += &format!("{}\n", printable(&meters::line(meter)));
+    }
+    Outcome::new(&json, text + &concern_lines(&view.concerns))
 }

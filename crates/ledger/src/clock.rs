@@ -9,6 +9,7 @@ use libpower::span::Span;
 use crate::Ledger;
 
 pub fn follow(ledger: &mut Ledger, time: &NodeTime) {
+    ledger.cluster.maintenance.follow_clock(time);
     let Some(step) = ledger.cluster.site.follow_clock(time) else {
         return;
     };

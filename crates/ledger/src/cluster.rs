@@ -15,6 +15,7 @@ use libpower::units::{JobId, Timestamp, Watts};
 
 use crate::groups::{AdminGroup, Groups};
 use crate::jobs::Jobs;
+use crate::maintenance::Maintenance;
 use crate::node_index::NodeIndex;
 use crate::nodes::{GpuEntry, NodeEntry, Nodes};
 use crate::site::Site;
@@ -36,7 +37,7 @@ impl Timing {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Cluster {
     pub policy: Policy,
     pub timing: Timing,
@@ -44,6 +45,7 @@ pub struct Cluster {
     pub nodes: Nodes,
     pub jobs: Jobs,
     pub groups: Groups,
+    pub maintenance: Maintenance,
 }
 
 impl Cluster {
@@ -67,7 +69,15 @@ impl Cluster {
         self.jobs.abandon_node(node, now);
     }
 
+    /// A node that an engineer has is paused.
     pub fn mode_of(&self, node: &NodeEntry) -> Mode {
+        if self.maintenance.is_handed_over(node.index) {
+            return Mode::Pause;
+        }
+        self.chosen_mode_of(node)
+    }
+
+    pub fn chosen_mode_of(&self, node: &NodeEntry) -> Mode {
         node.mode.unwrap_or(self.site.settings().mode)
     }
 

@@ -14,11 +14,13 @@
 //!    charged nothing. `loads` adds the nodes up in that way.
 //! 5. A node's charges never add up to less than the grants that it last acknowledged. So while the server is
 //!    away, the node may move those watts among its own GPUs.
+//! 6. A node goes to an engineer only in [`Gate::charge_in_full`], once the charges leave room for its GPUs'
+//!    maximum. It keeps that charge until it has read its GPUs after the maintenance.
 
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use libpower::clock::ClockStep;
@@ -29,7 +31,7 @@ use libpower::units::{Timestamp, Watts};
 
 use crate::change::Change;
 use crate::cluster::Cluster;
-use crate::loads::{NodeLoads, node_loads};
+use crate::loads::{NodeLoads, loads_with_full_nodes, node_loads};
 use crate::node_index::{GpuSlot, NodeIndex, PerNode};
 use crate::nodes::{GpuEntry, NodeEntry, Nodes};
 use crate::reason::Reason;
@@ -232,7 +234,7 @@ impl Gate {
             }
         }
 
-        let may_raise = self.warming_up_until.is_none() && self.raises_paused_until.is_none();
+        let may_raise = self.may_raise();
         let is_room_coming = self.next_deadline.is_some() || !may_raise;
         raises.sort_by_key(|(.., wanted)| wanted.rank);
         for (slot, level, to, wanted) in raises {
@@ -249,6 +251,10 @@ impl Gate {
             }
             self.time_lowering(slot, wanted.has_deadline, deadline);
         }
+    }
+
+    fn may_raise(&self) -> bool {
+        self.warming_up_until.is_none() && self.raises_paused_until.is_none()
     }
 
     fn allow_for_start(&mut self, cluster: &Cluster, now: Timestamp) {
@@ -326,7 +332,14 @@ impl Gate {
     }
 
     /// Sets a node's charges from the states that it has just reported.
-    pub fn take_readings(&mut self, node: &NodeEntry, is_budgeted: bool, now: Timestamp) {
+    pub fn take_readings(
+        &mut self,
+        cluster: &Cluster,
+        node: &NodeEntry,
+        is_budgeted: bool,
+        now: Timestamp,
+    ) {
+        let is_handed_over = cluster.maintenance.is_handed_over(node.index);
         if self.nodes[node.index].first_generation.is_none() {
             self.take_first_readings(node, is_budgeted, now);
         }
@@ -335,7 +348,9 @@ impl Gate {
         for (entry, gpu) in own.gpus.iter_mut().zip(&node.gpus) {
             let is_confirmed = gpu.configured().is_some()
                 && own.acknowledged >= entry.granted_in.max(first_generation);
-            let on_its_way = if is_confirmed {
+            let on_its_way = if is_handed_over {
+                maximum_of(gpu)
+            } else if is_confirmed {
                 entry.grant.unwrap_or_default()
             } else {
                 entry.charge
@@ -433,11 +448,47 @@ impl Gate {
 
     /// The node is about to write its limits as it found them, whatever the budget says.
     pub fn charge_for_restore(&mut self, node: &NodeEntry, now: Timestamp) {
-        let generation = self.reissue(node.index, now);
+        self.hold_charges(node, now);
         for (slot, gpu) in node.slots() {
             self.charge_at_least(slot, gpu.state.found_limit.unwrap_or_default());
+        }
+    }
+
+    /// Lets no report lower the node's charges, until it has acknowledged a new generation.
+    pub fn hold_charges(&mut self, node: &NodeEntry, now: Timestamp) {
+        let generation = self.reissue(node.index, now);
+        for (slot, _) in node.slots() {
             self.of_mut(slot).granted_in = generation;
         }
+    }
+
+    /// Charges these nodes' GPUs their maximum, where every domain above has room. Returns those nodes.
+    pub fn charge_in_full(
+        &mut self,
+        cluster: &Cluster,
+        nodes: &BTreeSet<NodeIndex>,
+    ) -> Vec<NodeIndex> {
+        let mut charged = Vec::new();
+        if !self.may_raise() {
+            return charged;
+        }
+        let present = self.node_charges(cluster).watts;
+        let full = loads_with_full_nodes(cluster, nodes, |slot| self.of(slot).charge).watts;
+        let mut room = cluster.site.loads(&present);
+        for node in nodes.iter().map(|node| &cluster.nodes[*node]) {
+            if let Some(id) = node.topology_id
+                && room
+                    .try_add(id, full[id.index()] - present[id.index()])
+                    .is_err()
+            {
+                continue;
+            }
+            for (slot, gpu) in node.slots() {
+                self.charge_at_least(slot, maximum_of(gpu));
+            }
+            charged.push(node.index);
+        }
+        charged
     }
 
     /// The node has rebooted and has not reported since. Its GPUs have their default limits, or the site's.
@@ -518,6 +569,7 @@ impl Gate {
         {
             self.warming_up_until = None;
             self.is_stale = true;
+            self.changes.push(Change::Constraints);
         }
         if self.raises_paused_until.is_some_and(|until| until <= now) {
             self.raises_paused_until = None;

@@ -9,11 +9,13 @@
 //! | `nodes` | What each node has reported, and what admins have set for it |
 //! | `jobs` | The runs, their allocations and their reserved GPUs |
 //! | `groups` | The admins' resource groups |
+//! | `maintenance` | The nodes that engineers have |
+//! | `meters` | The meters' latest readings |
 //! | `plan` | What each GPU demands, and its planned limit from the fit and from steering |
 //! | `gate` | Every charge, grant and generation |
 //! | `operations`, `partitioning` | Admins' changes that are still in progress |
 //!
-//! The first four together are the `Cluster`. Only a part changes its own fields, and it notes each `Change`
+//! The first five together are the `Cluster`. Only a part changes its own fields, and it notes each `Change`
 //! that it makes. `propagate` says what a change means for the other parts. [`views`] only read.
 
 #![forbid(unsafe_code)]
@@ -34,9 +36,12 @@ mod effects;
 mod gate;
 mod gpu_ref;
 mod groups;
+mod handover;
 mod history;
 mod jobs;
 mod loads;
+mod maintenance;
+mod meters;
 mod node_index;
 mod nodes;
 mod observations;
@@ -71,6 +76,7 @@ use libpower::units::Timestamp;
 use cluster::Cluster;
 use effects::Unsaved;
 use gate::Gate;
+use meters::Meters;
 use operations::Operations;
 use partitioning::Partitioning;
 use plan::Plan;
@@ -81,6 +87,7 @@ pub use commands::AdminCommand;
 pub use commands::topology::{ConfiguredTopology, Reload};
 pub use effects::Effects;
 pub use history::{HistoryEntry, HistoryLookup};
+pub use meters::MeterAnswer;
 pub use observations::{Observation, ReconcileSnapshot};
 pub use rows::{GroupRow, NodeRow, SiteRow, Stored};
 
@@ -112,6 +119,7 @@ pub struct Ledger {
     cluster: Cluster,
     plan: Plan,
     gate: Gate,
+    meters: Meters,
     operations: Operations,
     partitioning: Partitioning,
     unsaved: Unsaved,
@@ -211,6 +219,7 @@ impl Ledger {
 
     pub fn set_slurm_nodes(&mut self, nodes: SlurmNodes, now: Timestamp) {
         self.cluster.site.set_slurm_nodes(nodes);
+        self.cluster.site.follow_nodes(&self.cluster.nodes, now);
         propagate(self, now);
     }
 
@@ -228,6 +237,7 @@ impl Ledger {
             self.log(now, message);
         }
         self.cluster.jobs.forget_empty_runs(now);
+        handover::end_expired(self, now);
         self.cluster.nodes.notice_silence(now);
         self.plan.tick(&self.cluster, now);
         self.partitioning.tick(&self.cluster.nodes, now);
@@ -251,8 +261,13 @@ impl Ledger {
     /// Fits and grants, if anything that matters to them has changed.
     pub fn settle(&mut self, now: Timestamp) -> Effects {
         loop {
+            if self.plan.is_stale() {
+                handover::follow_limits(self, now);
+                propagate(self, now);
+            }
             self.replan(now);
             self.gate.issue_grants(&self.cluster, &self.plan, now);
+            handover::hand_over(self, now);
             operations::finish(self, now);
             propagate(self, now);
             if !self.plan.is_stale() {

@@ -1,12 +1,12 @@
 //! Each node's load, as far as the ledger can vouch for it.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use libpower::topology::NodeId;
 use libpower::units::Watts;
 
 use crate::cluster::Cluster;
-use crate::node_index::GpuSlot;
+use crate::node_index::{GpuSlot, NodeIndex};
 use crate::nodes::NodeEntry;
 
 pub struct NodeLoads {
@@ -18,17 +18,34 @@ pub struct NodeLoads {
 
 /// Every node's base load, plus `watts_of` each of its GPUs. A node that has never reported counts as full.
 pub fn node_loads(cluster: &Cluster, watts_of: impl Fn(GpuSlot) -> Watts) -> NodeLoads {
+    loads_with_full_nodes(cluster, &BTreeSet::new(), watts_of)
+}
+
+/// The same, but the GPUs of the `full` nodes count at their maximum, even while those are powered down.
+pub fn loads_with_full_nodes(
+    cluster: &Cluster,
+    full: &BTreeSet<NodeIndex>,
+    watts_of: impl Fn(GpuSlot) -> Watts,
+) -> NodeLoads {
     let described = cluster.site.topology().nodes();
     let mut loads = NodeLoads {
         watts: vec![0.0; described.len()],
         unknown: Vec::new(),
     };
     let mut fullest = None;
-    for node in cluster.nodes.present() {
+    for node in cluster.nodes.iter() {
         let Some(id) = node.topology_id else { continue };
+        let is_full = full.contains(&node.index);
+        if node.absent && !is_full {
+            continue;
+        }
         let described = &described[id.index()];
         loads.watts[id.index()] = if node.driver.is_some() {
-            let known: Watts = node.slots().map(|(slot, _)| watts_of(slot)).sum();
+            let known: Watts = if is_full {
+                maximums(node, &watts_of).sum()
+            } else {
+                node.slots().map(|(slot, _)| watts_of(slot)).sum()
+            };
             described.base_w + known.as_f64() + unseen_load(node, &watts_of)
         } else if let Some(max_w) = described.max_w {
             max_w

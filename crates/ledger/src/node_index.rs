@@ -11,7 +11,7 @@ pub struct NodeIndex(pub usize);
 pub struct GpuSlot(pub NodeIndex, pub usize);
 
 /// What one part keeps for each node. A node that it has never written to has the default.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct PerNode<T> {
     items: Vec<T>,
     default: T,

@@ -15,6 +15,7 @@ use libpower::units::{JobId, Timestamp};
 
 use crate::Ledger;
 use crate::commands::mig;
+use crate::meters::{self, MeterAnswer};
 use crate::plan::Ceiling;
 
 #[derive(Debug)]
@@ -32,6 +33,8 @@ pub enum Observation<'a> {
     /// By node, all jobs that Slurm runs on its GPUs without an allocation. Its agent adopts them.
     UnknownJobs(BTreeMap<String, Vec<JobId>>),
     AccountTree(AccountTree),
+    /// One round of all meters in the config, by domain.
+    Meters(BTreeMap<String, MeterAnswer>),
     /// The rules of time zones that cuts may name. The one without a name is the server's own.
     TimeZones(Vec<(Option<String>, TimeZone)>),
     /// How the server's config file is broken or differs from what is in force, if it does.
@@ -114,6 +117,7 @@ pub fn take(ledger: &mut Ledger, observation: Observation, now: Timestamp) {
             }
         }
         Observation::AccountTree(tree) => cluster.site.set_account_tree(tree),
+        Observation::Meters(answers) => meters::take(ledger, answers, now),
         Observation::TimeZones(zones) => {
             for (name, zone) in zones {
                 cluster.site.add_time_zone(name, zone);

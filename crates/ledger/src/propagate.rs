@@ -31,6 +31,7 @@ fn take_changes(ledger: &mut Ledger) -> Vec<Change> {
     changes.extend(ledger.cluster.site.take_changes());
     changes.extend(ledger.cluster.jobs.take_changes());
     changes.extend(ledger.cluster.groups.take_changes());
+    changes.extend(ledger.cluster.maintenance.take_changes());
     changes.extend(ledger.partitioning.take_changes());
     changes.extend(ledger.plan.take_changes());
     changes.extend(ledger.gate.take_changes());

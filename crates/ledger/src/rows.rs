@@ -17,6 +17,7 @@ use crate::cluster::{Cluster, Timing};
 use crate::gate::{Gate, GateGpu};
 use crate::groups::{AdminGroup, Member, Phase};
 use crate::jobs::{JobGroup, NodeJobs, OpenAllocation};
+use crate::maintenance::NodeMaintenance;
 use crate::node_index::NodeIndex;
 use crate::nodes::{GpuEntry, NodeEntry};
 use crate::operations::{OperationRow, Operations};
@@ -74,6 +75,8 @@ pub struct NodeRow {
     problem: Option<String>,
     last_report: Option<Timestamp>,
     mig: NodeMig,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    maintenance: Option<NodeMaintenance>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -151,6 +154,7 @@ pub fn node(ledger: &Ledger, index: NodeIndex) -> NodeRow {
         problem: node.problem,
         last_report: node.last_report,
         mig: ledger.partitioning.on(index).clone(),
+        maintenance: ledger.cluster.maintenance.of(index).cloned(),
     }
 }
 
@@ -194,11 +198,13 @@ pub fn load(stored: Stored, policy: Policy, timing: Timing, now: Timestamp) -> L
         nodes: Default::default(),
         jobs: Default::default(),
         groups: Default::default(),
+        maintenance: Default::default(),
     };
     let mut ledger = Ledger {
         cluster,
         plan: Default::default(),
         gate: Gate::new(stored.newest_generation, now),
+        meters: Default::default(),
         operations: Default::default(),
         partitioning: Partitioning::new(stored.site.mig, now),
         unsaved: Default::default(),
@@ -265,6 +271,7 @@ fn load_node(ledger: &mut Ledger, row: NodeRow, last_in_use: Timestamp) {
     ledger.gate.load_node(node, row.generation, gated_gpus);
     ledger.cluster.jobs.load_node(node, jobs, last_in_use);
     ledger.partitioning.load_node(node, row.mig);
+    ledger.cluster.maintenance.load_node(node, row.maintenance);
 }
 
 fn load_group(cluster: &mut Cluster, row: GroupRow) {

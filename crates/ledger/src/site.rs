@@ -1,11 +1,13 @@
 //! What admins set for the whole site: the topology, cuts of its limits, the mode and the pools.
 
+mod budget;
 mod cuts;
 pub mod schedule;
 #[cfg(test)]
 mod tests;
+mod unknown_loads;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use jiff::tz::TimeZone;
@@ -16,12 +18,14 @@ use libpower::protocol::settings::CutView;
 use libpower::protocol::sync::Mode;
 use libpower::text::{nearest, quote};
 use libpower::topology::{DomainId, Loads, NodeId, SlurmNodes, Topology, round_down};
-use libpower::units::Timestamp;
+use libpower::units::{Timestamp, Watts};
 use serde::{Deserialize, Serialize};
 
 use crate::change::Change;
+use crate::nodes::Nodes;
 use crate::{Refusal, Result};
 
+pub use budget::{Budget, has_gpus};
 pub use cuts::{CutWindow, Cuts};
 
 /// What is stored of the site. The keys are a released format.
@@ -35,24 +39,33 @@ pub struct SiteSettings {
     pub steering_is_off: bool,
     #[serde(default)]
     pub file_notes: FileNotes,
+    /// Present where `gpupower budget set` has made the topology.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub budget: Option<Budget>,
+    /// By domain, the load that its meter shows and the topology does not know.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub unknown_loads: BTreeMap<String, Watts>,
 }
 
 /// What is known of the topology's file, beyond the topology itself.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct FileNotes {
-    /// Why a start or a signal did not load it.
+    /// Why a start did not load it.
     pub refusal: Option<String>,
     /// A hostlist.
     pub without_base_load: String,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Site {
     settings: SiteSettings,
     /// Each domain's limit, with the cuts that are in force.
     limits_in_force: Vec<f64>,
-    /// What the fit and the gate keep to. It also has the cuts that start within `cut_lead`.
+    /// What the fit and the gate keep to. It also has the cuts that start within `cut_lead`, and leaves room for
+    /// the unknown loads.
     limits: Vec<f64>,
+    /// By domain, with those of the domains beneath it.
+    unknown_loads: Vec<f64>,
     cut_lead: Duration,
     /// Since the server started.
     has_read_clock: bool,
@@ -63,16 +76,18 @@ pub struct Site {
 impl Site {
     pub fn new(mut settings: SiteSettings, now: Timestamp) -> Site {
         settings.cuts.number();
-        let limits = settings.cuts.limits(&settings.topology, now);
-        Site {
-            limits_in_force: limits.clone(),
-            limits,
+        let mut site = Site {
+            limits_in_force: Vec::new(),
+            limits: Vec::new(),
+            unknown_loads: unknown_loads::passed_up(&settings.topology, &settings.unknown_loads),
             cut_lead: Duration::ZERO,
             has_read_clock: false,
             slurm_nodes: None,
             settings,
             changes: vec![Change::Topology],
-        }
+        };
+        site.update_limits(now);
+        site
     }
 
     pub fn settings(&self) -> &SiteSettings {
@@ -107,7 +122,34 @@ impl Site {
     fn update_limits(&mut self, now: Timestamp) {
         let SiteSettings { topology, cuts, .. } = &self.settings;
         self.limits_in_force = cuts.limits(topology, now);
-        self.limits = cuts.limits_ahead(topology, now, self.cut_lead);
+        self.limits = self.less_unknown_loads(cuts.limits_ahead(topology, now, self.cut_lead));
+    }
+
+    pub fn unknown_load(&self, domain: DomainId) -> f64 {
+        self.unknown_loads[domain.index()]
+    }
+
+    /// What these limits leave for the load that the topology knows.
+    pub fn less_unknown_loads(&self, mut limits: Vec<f64>) -> Vec<f64> {
+        for (limit, unknown) in limits.iter_mut().zip(&self.unknown_loads) {
+            *limit = (*limit - unknown).max(0.0);
+        }
+        limits
+    }
+
+    /// Losing a fall in a power cut is safe, so the row is stored only for a rise, or for the last step down.
+    pub fn set_unknown_loads(&mut self, loads: BTreeMap<String, Watts>, now: Timestamp) {
+        let old = std::mem::replace(&mut self.settings.unknown_loads, loads);
+        let new = &self.settings.unknown_loads;
+        if *new == old {
+            return;
+        }
+        if new.len() < old.len() || new.iter().any(|(name, watts)| Some(watts) > old.get(name)) {
+            self.changes.extend([Change::SiteRow, Change::NeedsFsync]);
+        }
+        self.unknown_loads = unknown_loads::passed_up(self.topology(), new);
+        self.update_limits(now);
+        self.changes.push(Change::Constraints);
     }
 
     /// The load on every domain, from each node's.
@@ -118,7 +160,7 @@ impl Site {
     /// By how many watts these loads of the nodes would exceed a domain, if it had this limit.
     pub fn excess_at(&self, domain: DomainId, limit: f64, node_loads: &[f64]) -> f64 {
         let mut limits = self.limits.clone();
-        limits[domain.index()] = limit;
+        limits[domain.index()] = limit - self.unknown_load(domain);
         -round_down(Loads::new(self.topology(), &limits, node_loads).headroom(domain))
     }
 
@@ -144,9 +186,10 @@ impl Site {
                 "there is no domain {} (nearest: {nearest}); `gpupower topology show` lists them",
                 quote(name)
             ),
-            None => "there are no domains; set server.topology in gpupower.toml, and run \
-                     `gpupower topology reload`"
-                .to_owned(),
+            None => {
+                "there are no domains yet; `gpupower budget set` makes one over the whole cluster"
+                    .to_owned()
+            }
         }))
     }
 
@@ -179,14 +222,43 @@ impl Site {
         cuts
     }
 
-    /// Returns the cuts that it drops.
+    /// Takes a file's topology, or an empty one. Returns the cuts that it drops.
     pub fn set_topology(&mut self, topology: Topology, now: Timestamp) -> Vec<CutView> {
+        self.settings.budget = None;
+        self.replace_topology(topology, now)
+    }
+
+    fn replace_topology(&mut self, topology: Topology, now: Timestamp) -> Vec<CutView> {
         let dropped = self.cuts_void_under(&topology, now);
-        self.settings.cuts.remove(&dropped);
-        self.settings.topology = topology;
+        let settings = &mut self.settings;
+        settings.cuts.remove(&dropped);
+        settings
+            .unknown_loads
+            .retain(|name, _| topology.domain_id(name).is_some());
+        self.unknown_loads = unknown_loads::passed_up(&topology, &settings.unknown_loads);
+        settings.topology = topology;
         self.update_limits(now);
         self.changes.extend([Change::Topology, Change::SiteRow]);
         dropped
+    }
+
+    pub fn set_budget(&mut self, budget: Budget, nodes: &Nodes, now: Timestamp) -> Result<()> {
+        let topology = budget.topology(self.topology(), self.slurm_nodes(), nodes);
+        let topology = topology.map_err(Refusal::of)?;
+        if self.settings.budget != Some(budget) || topology != *self.topology() {
+            self.settings.budget = Some(budget);
+            self.replace_topology(topology, now);
+            self.changes.push(Change::NeedsFsync);
+        }
+        Ok(())
+    }
+
+    /// Has the budget that needs no file take in new nodes, and drop forgotten ones.
+    pub fn follow_nodes(&mut self, nodes: &Nodes, now: Timestamp) {
+        if let Some(budget) = self.settings.budget {
+            // A node whose name no topology can have stays outside, and the status says so.
+            self.set_budget(budget, nodes, now).ok();
+        }
     }
 
     pub fn set_file_notes(&mut self, notes: FileNotes) {

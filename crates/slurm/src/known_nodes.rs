@@ -1,7 +1,8 @@
 //! Which nodes Slurm has, and which of them have GPUs.
 
 use libpower::hostlist::expand;
-use libpower::topology::SlurmNodes;
+use libpower::text::join;
+use libpower::topology::{SlurmGpus, SlurmNodes};
 
 use crate::commands::{Slurm, SlurmError};
 use crate::conf::document::Document;
@@ -26,7 +27,7 @@ pub fn known_nodes(slurm: &Slurm) -> Result<SlurmNodes, KnownNodesError> {
         let arguments = ["--all", "--noheader", "--Node", "--format=%N|%G"];
         let answer = slurm.run("sinfo", &arguments)?;
         for (name, gres) in answer.lines().filter_map(|line| line.split_once('|')) {
-            add(&mut nodes, name, has_gpus(gres));
+            add(&mut nodes, name, gres);
         }
     }
     Ok(nodes)
@@ -38,20 +39,34 @@ pub fn configured_nodes(slurm_conf: &Document) -> SlurmNodes {
     for line in node_lines(slurm_conf) {
         let state = line.get("State").map_or("", |state| state.value);
         let gres = line.get("Gres").map_or("", |gres| gres.value);
-        let has_gpus = has_gpus(gres) && !state.eq_ignore_ascii_case("FUTURE");
-        add(&mut nodes, line.names.value, has_gpus);
+        let is_future = state.eq_ignore_ascii_case("FUTURE");
+        add(
+            &mut nodes,
+            line.names.value,
+            if is_future { "" } else { gres },
+        );
     }
     nodes
 }
 
-fn has_gpus(gres: &str) -> bool {
-    total(&wanted(&parse_gres(gres), "gpu")) > 0
+fn gpus_in(gres: &str) -> SlurmGpus {
+    let types = wanted(&parse_gres(gres), "gpu");
+    let items = types.iter().map(|it| match &it.kind {
+        Some(kind) => format!("gpu:{kind}:{}", it.count),
+        None => format!("gpu:{}", it.count),
+    });
+    SlurmGpus {
+        kind: join(items, ","),
+        count: total(&types).try_into().unwrap_or(u32::MAX),
+    }
 }
 
-fn add(nodes: &mut SlurmNodes, hostlist: &str, has_gpus: bool) {
-    let names = expand(hostlist).unwrap_or_default();
-    if has_gpus {
-        nodes.with_gpus.extend(names.clone());
+fn add(nodes: &mut SlurmNodes, hostlist: &str, gres: &str) {
+    let gpus = gpus_in(gres);
+    for name in expand(hostlist).unwrap_or_default() {
+        if gpus.count > 0 {
+            nodes.with_gpus.insert(name.clone(), gpus.clone());
+        }
+        nodes.all.insert(name);
     }
-    nodes.all.extend(names);
 }

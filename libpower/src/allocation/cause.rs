@@ -49,6 +49,8 @@ pub enum Cause {
     Observed { would_be: Option<Watts> },
     #[error("an admin has paused gpupower on this node")]
     Paused,
+    #[error("the node is in maintenance, so gpupower leaves its GPUs alone")]
+    Maintenance,
     /// DPS owns the settings.
     #[error("DPS owns the settings")]
     Dps,

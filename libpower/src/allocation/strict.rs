@@ -29,6 +29,7 @@ fn is_short_for_now(gpu: &AllocatedGpu) -> bool {
                 | Cause::BootedOffline
                 | Cause::Waiting
                 | Cause::Blocked
+                | Cause::Maintenance
                 | Cause::Throttled { .. }
                 | Cause::Starved { .. }
         )

@@ -115,6 +115,7 @@ impl<D: NodeStorage> Aligner<'_, D> {
         let is_stored = record.found == saved.found
             && record.desired == saved.desired
             && record.site_limits() == saved.site_limits()
+            && record.handed_over() == saved.handed_over()
             && record.unread_since_boot() == saved.unread_since_boot();
         if is_stored {
             return Ok(());
@@ -236,11 +237,26 @@ impl<D: NodeStorage> Aligner<'_, D> {
             (None, _, Some(fault)) => record.audit_unreadable(fault, |it| it == uuid),
             _ => {}
         }
+        if self.hands_over(plan, record) {
+            record.hand_over(uuid, reading.map(|reading| reading.settings));
+        }
         let known_fault = record.state(uuid).and_then(|state| state.fault.as_ref());
         if let Some(fault) = fault.as_ref().filter(|fault| Some(*fault) != known_fault) {
             self.log(gpu, fault);
         }
         record.gpu_state(uuid, reading, fault)
+    }
+
+    /// Whether this pass has had its one try at putting the GPU back for an engineer.
+    fn hands_over(&self, plan: &PlannedWrite, record: &Record) -> bool {
+        match &plan.target_settings {
+            Some(target) => target.hands_over,
+            None => {
+                plan.reading.is_err()
+                    && self.freshness == Some(GrantFreshness::Fresh)
+                    && record.awaits_handover(&plan.gpu.uuid)
+            }
+        }
     }
 }
 

@@ -107,6 +107,7 @@ impl<D: NodeStorage> Writer<'_, D> {
             }
             Err(why) => record.audit_unreadable(why, |_| true),
         }
+        record.drop_handed_over_readings(|uuid| self.visible(uuid).is_some());
 
         // A node that cannot write its files still reports, so that the server and its admins learn of it.
         let mut ended = record.allocations.clone();

@@ -22,6 +22,10 @@ pub struct OriginalSettings {
     unread: BTreeSet<String>,
     budgeted: bool,
     mode: Mode,
+    #[serde(default)]
+    in_maintenance: bool,
+    #[serde(default)]
+    handed_over: BTreeMap<String, GpuSettings>,
 }
 
 impl OriginalSettings {
@@ -39,6 +43,8 @@ impl OriginalSettings {
             unread,
             budgeted: record.desired.budgeted,
             mode: record.desired.mode,
+            in_maintenance: record.desired.in_maintenance,
+            handed_over: record.handed_over(),
         }
     }
 
@@ -69,6 +75,10 @@ impl OriginalSettings {
         };
         record.desired.budgeted = self.budgeted;
         record.desired.mode = self.mode;
+        record.desired.in_maintenance = self.in_maintenance;
+        for (uuid, settings) in self.handed_over {
+            record.gpu_record_mut(&uuid).handed_over = Some(settings);
+        }
         for uuid in self.found.keys() {
             record.gpu_record_mut(uuid).is_unread_since_boot =
                 has_rebooted || self.unread.contains(uuid);

@@ -42,6 +42,7 @@ impl<D: NodeStorage> Aligner<'_, D> {
         let uuid = &gpu.uuid;
         let last = record.last_reading(uuid);
         let is_due = self.scope.samples(gpu)
+            || record.is_handed_over(uuid)
             || matches!(self.scope, ReadScope::Governed) && record.desired.governs();
         let reading = if !is_due && let Some(last) = last {
             let plan = PlannedWrite {

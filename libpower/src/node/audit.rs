@@ -240,7 +240,10 @@ fn why_not_enforced(id: ProfileId, gpu: &Gpu, reading: &Reading, cause: &Cause) 
         return format!("{id} is not enforced: {} offers only {offered}", gpu.model);
     };
     let winners = offered.conflicts.shared_with(reading.enforced_profiles);
-    if matches!(cause, Cause::Observed { .. } | Cause::Paused) {
+    if matches!(
+        cause,
+        Cause::Observed { .. } | Cause::Paused | Cause::Maintenance
+    ) {
         format!("{id} is not enforced ({cause})")
     } else if !winners.is_empty() {
         format!("{id} is not enforced: it conflicts with {winners} and lost the arbitration")

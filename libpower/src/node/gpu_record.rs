@@ -23,6 +23,8 @@ pub struct GpuRecord {
     pub(super) written_limit: Option<Milliwatts>,
     /// Stands in for the GPU's grant, until the server has heard that the node moved watts.
     pub(super) offline_limit: Option<Watts>,
+    /// Present while the GPU is an engineer's: what it was at when it was handed over.
+    pub(crate) handed_over: Option<GpuSettings>,
     pub(super) energy_mj: Option<u64>,
     pub(super) throttle_counter: Option<ThrottleCounter>,
 }
@@ -93,7 +95,11 @@ impl Record {
     /// gpupower has written to the GPU since this record was saved, so whatever it is at counts as gpupower's.
     pub(crate) fn note_unsaved_write(&mut self, uuid: &str) {
         self.note_write(uuid, None);
-        self.gpu_record_mut(uuid).is_unread_since_boot = false;
+        let gpu = self.gpu_record_mut(uuid);
+        gpu.is_unread_since_boot = false;
+        if gpu.handed_over.is_some() {
+            gpu.handed_over = Some(GpuSettings::default());
+        }
     }
 
     /// A reset leaves a GPU as a reboot does. Without a reading, gpupower may have written to it since.

@@ -4,6 +4,7 @@ mod allocations;
 mod audit;
 mod counters;
 mod gpu_record;
+mod handover;
 mod offline;
 mod site_limit;
 mod steps;
@@ -193,7 +194,13 @@ impl Record {
         let lowered_to = lowerings.into_iter().flatten().min();
         let granted = self.desired.grant(uuid).map(|grant| grant.limit);
         let offline_limit = self.gpu_record(uuid).offline_limit;
+        let is_handed_over = self.is_handed_over(uuid);
         let next_write = match self.desired.mode {
+            // An engineer may set any limit at any time.
+            _ if is_handed_over || self.desired.in_maintenance => {
+                let gpu = self.inventory.gpus.iter().find(|gpu| gpu.uuid == uuid);
+                gpu.and_then(|gpu| gpu.range).map(|range| range.max)
+            }
             Mode::Enforce if self.desired.budgeted => granted,
             Mode::Enforce => found_limit.max(granted),
             Mode::Restore => found_limit,
@@ -212,6 +219,7 @@ impl Record {
                 .max(offline_limit)
                 .unwrap_or(Watts(0)),
             offline_limit,
+            is_handed_over,
             energy_mj: None,
             utilization_pct: self.state(uuid).and_then(|state| state.utilization_pct),
             fault,

@@ -47,6 +47,7 @@ impl Record {
         let gpu = self.gpu_record_mut(uuid);
         gpu.site_limit = None;
         gpu.profile_limit = None;
+        gpu.handed_over = None;
         self.note_write(uuid, None);
     }
 
@@ -59,6 +60,12 @@ impl Record {
         policy: &Policy,
     ) -> Option<String> {
         let uuid = &gpu.uuid;
+        if self.is_handed_over(uuid) {
+            if self.desired.in_maintenance {
+                return None;
+            }
+            return self.take_back(gpu, reading.settings);
+        }
         let has_rebooted = std::mem::take(&mut self.gpu_record_mut(uuid).is_unread_since_boot);
         let left = self.settings_left(uuid);
         let written = self.gpu_record(uuid).written_limit;

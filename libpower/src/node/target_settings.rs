@@ -29,6 +29,8 @@ pub struct TargetSettings {
     pub settings: GpuSettings,
     /// Whether these are the settings as found, so that reaching them lets go of the GPU.
     pub restores: bool,
+    /// Whether these are the last settings that gpupower writes before the GPU is an engineer's.
+    pub hands_over: bool,
     pub cause: Cause,
     /// The options that count on this GPU.
     pub(super) request: Request,
@@ -62,6 +64,7 @@ impl Record {
             return TargetSettings {
                 settings: seen,
                 restores: false,
+                hands_over: false,
                 cause: Cause::Dps,
                 request,
                 step: None,
@@ -140,6 +143,7 @@ impl Record {
         let untouched = is_unchanged && !self.found.contains_key(&gpu.uuid);
         let persistence = found.persistence.map(|on| on || !(as_found || untouched));
 
+        let hands_over = is_fresh && self.awaits_handover(&gpu.uuid);
         let (settings, restores, cause) = match self.desired.mode {
             Mode::Enforce => {
                 // A limit that was set by hand may yet be undone while the job runs.
@@ -160,6 +164,8 @@ impl Record {
                 };
                 (seen, false, cause)
             }
+            Mode::Pause if hands_over => (found, false, Cause::Maintenance),
+            Mode::Pause if self.desired.in_maintenance => (seen, false, Cause::Maintenance),
             Mode::Pause => (seen, false, Cause::Paused),
             Mode::Restore => (found, true, Cause::Paused),
         };
@@ -172,6 +178,7 @@ impl Record {
         TargetSettings {
             settings: writable,
             restores: restores && writable == settings,
+            hands_over,
             cause,
             request,
             step: effective.step,

@@ -7,6 +7,8 @@ pub mod gpu_details;
 pub mod gpu_filter;
 pub mod gpus;
 pub mod groups;
+pub mod maintenance;
+pub mod meter;
 pub mod mig;
 pub mod obstacle;
 pub mod operation;

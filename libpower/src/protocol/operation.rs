@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::settings::{CutId, CutView};
+use super::settings::{BudgetView, CutId, CutView};
 use crate::units::{GpuIndex, Timestamp, Watts};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -69,6 +69,9 @@ pub struct Operation {
     /// The cuts that the change drops.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub cuts: Vec<CutView>,
+    /// From `budget set`: what the new budget means.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub budget: Option<BudgetView>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,5 +1,6 @@
 //! What admins set for domains, nodes, jobs and pools.
 
+mod budget;
 mod recurrence;
 
 use std::fmt;
@@ -11,6 +12,7 @@ use crate::profile::ProfileSet;
 use crate::request::Request;
 use crate::units::{Amount, Priority, Timestamp, Watts};
 
+pub use budget::{BUDGET_DOMAIN, BudgetView};
 pub use recurrence::{Recurrence, Weekdays};
 
 /// A lower limit on one domain, for a time.

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::maintenance::MaintenanceView;
+use super::meter::MeterView;
 use super::settings::CutView;
 use super::sync::Mode;
 use crate::topology::{Concern, Topology};
@@ -51,6 +53,7 @@ pub struct DomainView {
     /// With any cut in force.
     pub limit_w: Option<f64>,
     pub rated_w: Option<f64>,
+    /// With any load that only a meter knows of.
     pub charge_w: f64,
     /// Base loads plus the GPUs' measured draw. Absent unless every node beneath has an agent reporting it.
     pub draw_w: Option<f64>,
@@ -76,6 +79,7 @@ pub struct TopologyView {
     /// For every node that has reported, in the topology or not: its GPUs' floors in the default bundle.
     pub gpu_floors_w: BTreeMap<String, f64>,
     pub concerns: Vec<Concern>,
+    pub meters: Vec<MeterView>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -115,6 +119,10 @@ pub struct StatusView {
     pub over_limit: Vec<DomainView>,
     /// Those in force come first.
     pub cuts: Vec<CutView>,
+    pub meters: Vec<MeterView>,
+    pub maintenance: Vec<MaintenanceView>,
+    /// What idle GPUs in the budget have above their minimum. They give it up to any job.
+    pub idle_spare_w: Watts,
     pub throttled: Vec<GroupTrouble>,
     pub starved: Vec<GroupTrouble>,
     pub silent: Vec<NodeTrouble>,

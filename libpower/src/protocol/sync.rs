@@ -114,6 +114,9 @@ pub struct GpuState {
     /// What stands in for the GPU's grant, since the node moved watts among its GPUs during an outage.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub offline_limit: Option<Watts>,
+    /// The GPU is an engineer's, and has a reading only while a job runs on its node.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_handed_over: bool,
     /// The energy counter. Only the agent reads it.
     pub energy_mj: Option<u64>,
     /// The share of time in which a kernel ran. Only the agent reads it, and NVML has none under MIG.
@@ -170,6 +173,9 @@ pub struct DesiredState {
     /// Slurm starts no job on the node.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_drained: bool,
+    /// The GPUs are charged their maximum. The node puts each back as it was found, and then stays paused.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub in_maintenance: bool,
     /// The bundles that the server has in force, which outrank those in the node's own file.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub policy: Option<Policy>,

@@ -83,10 +83,12 @@ impl Run {
         // Covers clock skew, and a Prolog that is still running when the job is cancelled.
         const SLACK: std::time::Duration = std::time::Duration::from_secs(600);
         let (job, started) = (&allocation.job, allocation.started);
+        // A job that runs now is this run's job, whatever any clock has done since.
+        let is_running = self.ended.is_none() && (allocation.adopted || allocation.is_open());
         (self.job.id, self.job.restart_count, self.job.uid) == (job.id, job.restart_count, job.uid)
             && (self.request == allocation.request || allocation.adopted)
             && self.refusal.is_none()
-            && (self.started.since(started) < SLACK || allocation.adopted && self.ended.is_none())
+            && (self.started.since(started) < SLACK || is_running)
             && self.ended.is_none_or(|ended| started.since(ended) < SLACK)
     }
 }

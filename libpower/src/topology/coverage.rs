@@ -1,6 +1,6 @@
 //! Whether a valid topology really describes the cluster.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -11,7 +11,15 @@ use crate::hostlist::fold;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct SlurmNodes {
     pub all: BTreeSet<String>,
-    pub with_gpus: BTreeSet<String>,
+    pub with_gpus: BTreeMap<String, SlurmGpus>,
+}
+
+/// What Slurm's config says of one node's GPUs.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct SlurmGpus {
+    /// As in `gpu:h100:8`. Nodes of one kind are taken to have the same GPUs.
+    pub kind: String,
+    pub count: u32,
 }
 
 /// Something about the topology that an admin should look at.
@@ -42,7 +50,7 @@ pub fn concerns<'a>(
     if topology.nodes().is_empty() {
         return Vec::new();
     }
-    let gpu_nodes = reporting.chain(slurm.into_iter().flat_map(|slurm| &slurm.with_gpus));
+    let gpu_nodes = reporting.chain(slurm.into_iter().flat_map(|it| it.with_gpus.keys()));
     let outside = BTreeSet::from_iter(gpu_nodes.filter(|name| topology.node_id(name).is_none()));
     let described = topology.nodes().iter().map(|node| &node.name);
     let unknown = described.filter(|name| slurm.is_some_and(|slurm| !slurm.all.contains(*name)));
@@ -57,7 +65,8 @@ pub fn concerns<'a>(
         (
             fold(unknown),
             "The topology has these names, and Slurm does not know them.",
-            "Write them as NodeName= in slurm.conf does, in the same letter case.",
+            "Write them as NodeName= in slurm.conf does, in the same letter case. If they are gone \
+             for good, run `gpupower node forget`.",
             false,
         ),
         (

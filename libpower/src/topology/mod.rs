@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use grid::Grid;
 
-pub use coverage::{Concern, SlurmNodes, concerns};
+pub use coverage::{Concern, SlurmGpus, SlurmNodes, concerns};
 pub use description::{Description, DomainDescription, NodeDescription};
 pub use fault::{Element, TopologyFault, TopologyFaults, TopologyProblem};
 pub(crate) use loads::tolerance;

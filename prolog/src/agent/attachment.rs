@@ -2,6 +2,7 @@
 //!
 //! Any client makes a GPU reset and the unloading of the driver fail. So where a node has no jobs and an
 //! admin is likely to be at work, the agent lets go of NVML, and starts it only now and then to read the GPUs.
+//! On a node in maintenance it does not even do that.
 
 use std::time::{Duration, Instant};
 
@@ -24,6 +25,8 @@ pub struct Attachment {
     mapped: Instant,
     /// While the agent has let go: when it attaches next.
     next_attach: Option<Instant>,
+    /// The GPUs are an engineer's, so only a job or the end of the maintenance attaches the agent.
+    is_handed_over: bool,
 }
 
 impl Attachment {
@@ -32,6 +35,7 @@ impl Attachment {
             started: Instant::now(),
             mapped: Instant::now(),
             next_attach: None,
+            is_handed_over: false,
         }
     }
 
@@ -42,6 +46,27 @@ impl Attachment {
 
     pub fn stay_attached(&mut self) {
         self.next_attach = None;
+        self.is_handed_over = false;
+    }
+
+    pub fn is_handed_over(&self) -> bool {
+        self.is_handed_over
+    }
+
+    /// Whether every GPU is an engineer's, and no job needs their counters read.
+    pub fn can_hand_over(node: &NodeContext, report: &NodeReport) -> bool {
+        !report.gpus.is_empty()
+            && report.gpus.iter().all(|gpu| gpu.is_handed_over)
+            && !report.allocations.iter().any(NodeAllocation::is_open)
+            && node.record().desired.in_maintenance
+    }
+
+    pub fn hand_over(&mut self, node: &mut NodeContext) {
+        node.detach();
+        self.next_attach = None;
+        if !std::mem::replace(&mut self.is_handed_over, true) {
+            info!("letting go of NVML, because the node is in maintenance");
+        }
     }
 
     /// Starts NVML unless it runs. Returns whether it had to.
@@ -98,6 +123,7 @@ impl Attachment {
         node: &mut NodeContext,
         report: &NodeReport,
     ) {
+        self.is_handed_over = false;
         let would_forget_settings = report.gpus.iter().any(|gpu| {
             let persistence = gpu.reading.and_then(|reading| reading.settings.persistence);
             gpu.found_limit.is_some() && persistence == Some(false)

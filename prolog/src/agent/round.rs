@@ -102,7 +102,13 @@ impl Rounds {
             SyncStage::Answered(desired, _) => (desired.mig, desired.unknown_jobs.clone()),
             _ => (MigDesired::default(), Vec::new()),
         };
-        if has_news || mig.order.is_some() || !self.attachment.is_detached() {
+        let needs_nvml = if self.attachment.is_handed_over() {
+            let has_ended = matches!(&stage, SyncStage::Answered(it, _) if !it.in_maintenance);
+            has_ended || !unknown_jobs.is_empty()
+        } else {
+            has_news || !self.attachment.is_detached()
+        };
+        if needs_nvml || mig.order.is_some() {
             self.is_unread |= self.attachment.attach(node);
         }
         let has_let_go = node.driver.is_none() && node.inventory.is_ok();
@@ -120,7 +126,9 @@ impl Rounds {
         let (mut report, due) = self.converge(node, &changes, stage, time_to_sample)?;
 
         // The server decides by this inventory whether a node may have jobs again, so after partitioning it is read whole.
-        let until = if has_partitioned {
+        // Nor may a handover be reported before the agent has let go.
+        let hands_over = Attachment::can_hand_over(node, &report);
+        let until = if has_partitioned || hands_over {
             None
         } else {
             Some(Instant::now() + time_to_sample)
@@ -138,8 +146,12 @@ impl Rounds {
             })?;
         }
 
-        self.attachment
-            .let_go_for(self.reason_to_let_go(), node, &report);
+        if hands_over {
+            self.attachment.hand_over(node);
+        } else {
+            self.attachment
+                .let_go_for(self.reason_to_let_go(), node, &report);
+        }
         let (gpus, interval) = (gpus_of(node), node.config.agent.interval.0);
         let now = Instant::now();
         let wait = self.sampler.wait(gpus, interval, TIME_TO_SAMPLE, now);
@@ -195,6 +207,8 @@ impl Rounds {
     fn reason_to_let_go(&self) -> Option<&'static str> {
         if self.partitioner.awaits_reset() {
             Some("a GPU waits for a reset")
+        } else if self.desired.in_maintenance {
+            Some("the node is in maintenance")
         } else if self.desired.is_drained || self.slurm_watch.is_drained {
             Some("the node is drained")
         } else if matches!(self.desired.mode, Mode::Pause | Mode::Restore) {

@@ -1,8 +1,11 @@
 //! The calls with which admins change groups, pools, nodes and the site.
 
+use std::time::Duration;
+
 use api::calls::{
-    Call, ChangeGroup, ChangePools, CutDomain, ForgetNodes, ReloadConfig, ReloadTopology,
-    RemoveTopology, ResetDomain, SetGpuPolicy, SetMode, SetNodes, SetSteering,
+    Call, ChangeGroup, ChangePools, CutDomain, EndMaintenance, ForgetNodes, ReloadConfig,
+    ReloadTopology, RemoveTopology, ResetDomain, SetGpuPolicy, SetMode, SetNodes, SetSteering,
+    StartMaintenance,
 };
 use host::system::user_name;
 use ledger::{Actor, AdminCommand, ConfiguredTopology, Ledger, Refusal, Reload, views};
@@ -51,6 +54,16 @@ pub fn routes() -> Routes {
         .merge(command(|SetMode { mode, nodes }| AdminCommand::SetMode {
             mode,
             nodes,
+        }))
+        .merge(command(|call: StartMaintenance| {
+            AdminCommand::StartMaintenance {
+                nodes: call.nodes,
+                length: call.length_ms.map(Duration::from_millis),
+                dry_run: call.dry_run,
+            }
+        }))
+        .merge(command(|EndMaintenance { nodes }| {
+            AdminCommand::EndMaintenance { nodes }
         }))
         .merge(command(|SetSteering { on }| AdminCommand::SetSteering {
             on,

@@ -3,6 +3,7 @@
 pub mod accounts;
 mod admin;
 pub mod backup;
+mod budget;
 pub mod call;
 mod gpus;
 pub mod jobs;
@@ -36,6 +37,7 @@ pub fn routes() -> Routes {
         .route(SyncNode::PATH, post(sync::from_hook))
         .route(SyncAgent::PATH, post(sync::from_agent))
         .merge(admin::routes())
+        .merge(budget::routes())
         .merge(views::routes())
         .call(gpus::find)
         .call(gpus::show)

@@ -3,6 +3,7 @@
 pub mod charts;
 pub mod config_watch;
 mod dps_sweep;
+mod meters;
 pub mod mig;
 pub mod queue;
 mod reconcile;
@@ -18,6 +19,7 @@ pub fn start(server: &'static Server) {
     tokio::spawn(config_watch::run(server));
     tokio::spawn(slurm_nodes::run(server));
     tokio::spawn(queue::run(server));
+    tokio::spawn(meters::run(server));
     tokio::spawn(mig::run(server));
     tokio::spawn(charts::run(server));
     tokio::spawn(upkeep::store_idle_energy(server));

@@ -26,6 +26,7 @@ const FILES: &[(&str, &str)] = &files![
     "jobs.js",
     "live.js",
     "main.js",
+    "meters.js",
     "mig.js",
     "overview.js",
     "pages.css",

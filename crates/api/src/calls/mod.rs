@@ -7,11 +7,11 @@ use libpower::protocol::config::{ConfigReload, ConfigView};
 use libpower::protocol::gpus::{GpuView, NodeView};
 use libpower::protocol::groups::{GpuPolicy, GroupChange, GroupView, Terms};
 use libpower::protocol::operation::{Event, Operation, OperationId};
-use libpower::protocol::settings::{Cut, CutId, CutView, PoolView, SettingsChange};
+use libpower::protocol::settings::{BudgetView, Cut, CutId, CutView, PoolView, SettingsChange};
 use libpower::protocol::status::{StatusView, TopologyView};
 use libpower::protocol::sync::{DesiredState, Mode, NodeReport};
 use libpower::run::{RunFilter, RunReport};
-use libpower::units::Timestamp;
+use libpower::units::{Timestamp, Watts};
 use libpower::usage::{Grouping, Interval, UsageReport};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -133,6 +133,8 @@ calls! {
     /// The bundles in force, and the machines whose files differ from what is in force.
     Anyone "/v1/config/show" ShowConfig {} -> ConfigView;
     Anyone "/v1/topology/show" ShowTopology {} -> TopologyView;
+    /// Gives nothing where there is no budget, or a topology file gives it.
+    Anyone "/v1/budget/show" ShowBudget {} -> Option<BudgetView>;
     /// The cuts of one domain or of all, those in force first.
     Anyone "/v1/domains/list" ListCuts { domain: Option<String> } -> Vec<CutView>;
     /// The last `limit` events, oldest first. A reply that would have more than 100,000 is refused, so ask in pages.
@@ -148,6 +150,13 @@ calls! {
     } -> TopologyView;
     /// Ends the topology's budget and its cuts. `server.topology` must be unset first.
     Admin "/v1/topology/remove" RemoveTopology {} -> Operation;
+    /// Puts every GPU node under the domain `cluster`. Without a base load, that domain's meter gives it.
+    Admin "/v1/budget/set" SetBudget { limit_w: Watts, base_load_w: Option<Watts>, dry_run: bool } -> Operation;
+    /// Ends that budget and its cuts.
+    Admin "/v1/budget/unset" UnsetBudget {} -> Operation;
+    /// Without a length, it lasts until it is ended.
+    Admin "/v1/maintenance/start" StartMaintenance { nodes: Vec<String>, length_ms: Option<u64>, dry_run: bool } -> Operation;
+    Admin "/v1/maintenance/end" EndMaintenance { nodes: Vec<String> } -> Operation;
     Admin "/v1/domains/set" CutDomain { cut: Cut, dry_run: bool } -> Operation;
     /// Without `cut`, it drops all of the domain's cuts.
     Admin "/v1/domains/reset" ResetDomain { domain: String, cut: Option<CutId>, dry_run: bool } -> Operation;

@@ -52,7 +52,7 @@ impl Config {
         live.extend(differing!(self, new;
             server.user, server.admins, server.tokens, server.lower_deadline, server.silent_after,
             server.reconcile_interval, slurm.bin_dir, agent.interval, steering.enabled, queue.licence,
-            history.retention, log.level));
+            meters, history.retention, log.level));
         (new, ConfigChanges { live, need_restart })
     }
 

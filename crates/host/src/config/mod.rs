@@ -3,6 +3,7 @@
 mod changes;
 mod dps;
 mod last_good;
+mod meters;
 mod queue;
 mod server;
 
@@ -21,6 +22,7 @@ use last_good::ConfigText;
 
 pub use changes::ConfigChanges;
 pub use dps::DpsConfig;
+pub use meters::MeterConfig;
 pub use queue::QueueConfig;
 pub use server::{ServerConfig, Token};
 
@@ -59,6 +61,8 @@ pub struct Config {
     pub agent: AgentConfig,
     pub steering: SteeringConfig,
     pub queue: QueueConfig,
+    /// By domain.
+    pub meters: BTreeMap<String, MeterConfig>,
     pub history: HistoryConfig,
     pub dcgm: DcgmConfig,
     pub log: LogConfig,
@@ -202,6 +206,7 @@ struct ConfigFile {
     history: HistoryConfig,
     steering: SteeringConfig,
     queue: QueueConfig,
+    meters: BTreeMap<String, MeterConfig>,
     dcgm: DcgmConfig,
     log: LogConfig,
     dps: Option<Spanned<DpsConfig>>,
@@ -221,7 +226,8 @@ impl ConfigFile {
             &mut self.munge.socket,
         ];
         let of_dps = self.dps.iter_mut().flat_map(|dps| dps.get_mut().paths());
-        let of_sections = self.server.paths().chain(of_dps);
+        let of_meters = self.meters.values_mut().filter_map(MeterConfig::path);
+        let of_sections = self.server.paths().chain(of_dps).chain(of_meters);
         for path in optional.into_iter().flatten().chain(of_sections) {
             *path = folder.join(&*path);
         }
@@ -319,6 +325,7 @@ impl Config {
             agent: file.agent,
             steering: file.steering,
             queue: file.queue,
+            meters: file.meters,
             history: file.history,
             policy,
         })
@@ -360,7 +367,7 @@ mod tests {
             ),
             (
                 "server.url = 'http://a:1,http://b:1'",
-                "is more than one address",
+                "line 1: \"http://a:1,http://b:1\" is more than one address",
             ),
             ("server.url = []", "is an empty list"),
             ("server.url = 6840", "must be one address in quotes"),
@@ -395,7 +402,7 @@ mod tests {
         ] {
             let message = parse(text).unwrap_err();
             assert!(
-                message.starts_with(&format!("/site/gpupower.toml, {expected}")),
+                message.starts_with("/site/gpupower.toml, line ") && message.contains(expected),
                 "{message}"
             );
         }

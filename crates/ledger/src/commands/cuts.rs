@@ -19,7 +19,7 @@ use crate::nodes::NodeEntry;
 use crate::operations::{Awaited, PendingOperation};
 use crate::plan::{Trial, WhatIf};
 use crate::site::{Site, schedule};
-use crate::{Ledger, Result};
+use crate::{Ledger, Result, handover};
 
 pub fn cut_domain(
     ledger: &mut Ledger,
@@ -48,8 +48,13 @@ pub fn cut_domain(
 
     let mut pending = PendingOperation::new("domain-set", message);
     let limits = cuts.limits(site.topology(), from);
+    let suspended = handover::without_room(ledger, &site.less_unknown_loads(limits.clone()));
     let floors_fit = preview(ledger, &mut pending, limits, domain);
     judge(ledger, &mut pending, domain, watts, floors_fit, from <= now);
+    if !suspended.is_empty() {
+        let nodes = ledger.cluster.nodes.hostlist(&suspended);
+        pending.operation.status.diag_msg += &format!("; it suspends the maintenance of {nodes}");
+    }
     for old in lower {
         pending.operation.status.diag_msg += &format!(
             "; the lower {} stays in force, and `gpupower domain reset {name} --cut {}` drops it",
@@ -212,7 +217,7 @@ fn judge(
         Some(range) if !is_stuck(ledger, slot, starts_now) => range.min,
         _ => ledger.gate.of(slot).charge,
     });
-    let limit = cluster.site.limits()[domain.index()];
+    let limit = cluster.site.limits_in_force()[domain.index()];
     let missing = cluster.site.excess_at(domain, watts, &least.watts);
     let operation = &mut pending.operation;
     if missing <= 0.0 {
@@ -243,6 +248,10 @@ fn judge(
 /// Whether a GPU stays at its charge. A node that is silent today may be back for a later cut.
 fn is_stuck(ledger: &Ledger, slot: GpuSlot, starts_now: bool) -> bool {
     let cluster = &ledger.cluster;
-    let is_fixed_load = ledger.plan.of(slot).fitted.is_none() && !ledger.gate.is_warming_up();
-    cluster.mode_of(&cluster.nodes[slot.0]) != Mode::Enforce || starts_now && is_fixed_load
+    let is_fixed_load = if cluster.maintenance.of(slot.0).is_some() {
+        !handover::can_be_lowered(ledger, slot)
+    } else {
+        ledger.plan.of(slot).fitted.is_none() && !ledger.gate.is_warming_up()
+    };
+    cluster.chosen_mode_of(&cluster.nodes[slot.0]) != Mode::Enforce || starts_now && is_fixed_load
 }

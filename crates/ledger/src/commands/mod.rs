@@ -1,11 +1,13 @@
 //! What admins ask of the ledger. Each command is checked in full before it changes anything.
 
 pub mod assignments;
+mod budget;
 mod config;
 mod cuts;
 mod gpu_policy;
 mod group_change;
 mod groups;
+mod maintenance;
 pub mod mig;
 mod settings;
 mod site;
@@ -14,6 +16,7 @@ mod tests;
 pub mod topology;
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use libpower::job::JobName;
 use libpower::policy::Policy;
@@ -22,9 +25,10 @@ use libpower::protocol::groups::{GpuPolicy, GroupChange, Terms};
 use libpower::protocol::operation::Operation;
 use libpower::protocol::settings::{Cut, CutId, SettingsChange};
 use libpower::protocol::sync::Mode;
-use libpower::units::JobId;
+use libpower::units::{JobId, Watts};
 
 use crate::operations::{self, PendingOperation};
+use crate::site::Budget;
 use crate::{Actor, Ledger, Result, Timing};
 
 #[derive(Clone, Debug)]
@@ -52,6 +56,22 @@ pub enum AdminCommand {
     },
     /// Ends the topology's budget, and its cuts.
     RemoveTopology,
+    /// One domain over every GPU node, where no file gives a topology.
+    SetBudget {
+        limit: Watts,
+        base_load: Watts,
+        dry_run: bool,
+    },
+    UnsetBudget,
+    /// Without a length, it lasts until it is ended.
+    StartMaintenance {
+        nodes: Vec<String>,
+        length: Option<Duration>,
+        dry_run: bool,
+    },
+    EndMaintenance {
+        nodes: Vec<String>,
+    },
     /// Without nodes, it sets the mode of the cluster and so of every node.
     SetMode {
         mode: Mode,
@@ -95,7 +115,9 @@ pub fn apply(ledger: &mut Ledger, command: AdminCommand, actor: Actor) -> Result
     if let AdminCommand::ChangeGroup { .. }
     | AdminCommand::SetGpuPolicy { .. }
     | AdminCommand::CutDomain { .. }
-    | AdminCommand::ResetDomain { .. } = command
+    | AdminCommand::ResetDomain { .. }
+    | AdminCommand::SetBudget { .. }
+    | AdminCommand::StartMaintenance { .. } = command
     {
         ledger.refit(now);
     }
@@ -115,6 +137,24 @@ pub fn apply(ledger: &mut Ledger, command: AdminCommand, actor: Actor) -> Result
             dry_run,
         } => cuts::reset_domain(ledger, &domain, cut, dry_run, now),
         AdminCommand::RemoveTopology => topology::remove(ledger, now),
+        AdminCommand::SetBudget {
+            limit,
+            base_load,
+            dry_run,
+        } => {
+            let budget = Budget {
+                limit_w: limit,
+                base_load_w: base_load,
+            };
+            budget::set(ledger, budget, dry_run, now)
+        }
+        AdminCommand::UnsetBudget => budget::unset(ledger, now),
+        AdminCommand::StartMaintenance {
+            nodes,
+            length,
+            dry_run,
+        } => maintenance::start(ledger, &nodes, length, dry_run, actor),
+        AdminCommand::EndMaintenance { nodes } => maintenance::end(ledger, &nodes, now),
         AdminCommand::SetMode { mode, nodes } => {
             site::set_mode(ledger, mode, nodes.as_deref(), now)
         }

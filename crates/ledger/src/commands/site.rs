@@ -67,13 +67,22 @@ pub fn forget_nodes(
     now: Timestamp,
 ) -> Result<PendingOperation> {
     let cluster = &mut ledger.cluster;
-    for node in cluster.nodes.all_known(names)? {
+    let nodes = cluster.nodes.all_known(names)?;
+    if let Some(node) = nodes
+        .iter()
+        .find(|it| cluster.maintenance.of(**it).is_some())
+    {
+        let name = &cluster.nodes[*node].name;
+        refuse!("{name} is in maintenance; run `gpupower maintenance end -n {name}` first");
+    }
+    for node in nodes {
         if cluster.agent_is_alive(&cluster.nodes[node], now) {
             ledger.gate.pause_raises(now + TIME_TO_OBJECT);
         }
         cluster.mark_absent(node, now);
         cluster.nodes.forget_gpus(node);
     }
+    cluster.site.follow_nodes(&cluster.nodes, now);
     let names = fold(names);
     let message = format!("forgot {names}: charged nothing until it reports again");
     Ok(PendingOperation::new("node-forget", message))

@@ -4,6 +4,7 @@
 mod tests;
 
 use libpower::hostlist::fold;
+use libpower::protocol::settings::BUDGET_DOMAIN;
 use libpower::text::{count, join};
 use libpower::topology::{NodeId, Topology};
 use libpower::units::Timestamp;
@@ -33,7 +34,7 @@ pub enum Reload {
     Asked,
     /// The same, but the new topology may lift limits.
     Forced,
-    /// By a start or a signal. A refusal stays in the status until a topology is loaded.
+    /// By a start. A refusal stays in the status until a topology is loaded.
     Unattended,
 }
 
@@ -43,6 +44,11 @@ pub fn load(
     reload: Reload,
     actor: Actor,
 ) -> Result<()> {
+    let site = &mut ledger.cluster.site;
+    if site.settings().budget.is_some() && matches!(configured, ConfiguredTopology::NotSet) {
+        site.set_file_notes(FileNotes::default());
+        return Ok(());
+    }
     let (topology, notes) = match checked(&ledger.cluster, configured, reload, actor.now) {
         Ok(loaded) => loaded,
         Err(Refusal(why)) => {
@@ -89,6 +95,16 @@ fn checked(
 
 fn check_lifts_nothing(cluster: &Cluster, new: &Topology, now: Timestamp) -> Result<()> {
     let old = cluster.site.topology();
+    if let Some(budget) = cluster.site.settings().budget
+        && !budget.is_kept_by(new, old)
+    {
+        refuse!(
+            "the file would lift the budget of {} that `gpupower budget set` has made; keep the \
+             domain {BUDGET_DOMAIN} with its limit, nodes and base load, as `gpupower topology \
+             init` prints them, or run `gpupower topology reload --force` if you mean that",
+            budget.limit_w
+        );
+    }
     let (mut dropped, mut unlimited) = (Vec::new(), Vec::new());
     for node in cluster.nodes.iter() {
         let has_reported = node.driver.is_some() || node.last_report.is_some() && !node.absent;
@@ -131,7 +147,8 @@ fn is_limited(topology: &Topology, node: NodeId) -> bool {
 }
 
 pub fn set(ledger: &mut Ledger, topology: Topology, actor: Actor) {
-    if topology == *ledger.cluster.site.topology() {
+    let site = &ledger.cluster.site;
+    if topology == *site.topology() && site.settings().budget.is_none() {
         return;
     }
     let domains = count(topology.domains().len(), "domain");
@@ -144,25 +161,38 @@ pub fn set(ledger: &mut Ledger, topology: Topology, actor: Actor) {
     }
 }
 
-/// Ends the budget and its cuts.
 pub fn remove(ledger: &mut Ledger, now: Timestamp) -> Result<PendingOperation> {
-    let cluster = &mut ledger.cluster;
-    if !cluster.site.has_topology() {
+    let site = &ledger.cluster.site;
+    if site.settings().budget.is_some() {
+        refuse!("no topology file is in force; `gpupower budget unset` ends this budget");
+    }
+    if !site.has_topology() {
         refuse!("there is no topology to remove");
     }
+    let message = "removed the topology".to_owned();
+    Ok(clear(ledger, "topology-remove", message, now))
+}
+
+/// Ends the budget and its cuts.
+pub fn clear(
+    ledger: &mut Ledger,
+    operation_type: &str,
+    mut message: String,
+    now: Timestamp,
+) -> PendingOperation {
+    let cluster = &mut ledger.cluster;
     let dropped = cluster.site.set_topology(Topology::default(), now);
     cluster.site.set_file_notes(FileNotes::default());
-    let mut message = "removed the topology".to_owned();
     for view in &dropped {
         let cut = cuts::describe(&cluster.site, view, now);
         message += &format!(", and {cut} of {}", view.cut.domain);
     }
-    let mut pending = PendingOperation::new("topology-remove", message);
+    let mut pending = PendingOperation::new(operation_type, message);
     pending.operation.cuts = dropped;
     for node in cluster.nodes.iter() {
         if node.topology_id.is_some() && node.has_agent {
             pending.awaited.push(Awaited::node(node.index));
         }
     }
-    Ok(pending)
+    pending
 }

@@ -16,7 +16,7 @@ use crate::nodes::{NodeEntry, Nodes};
 pub use group::{AdminGroup, Phase, Tenant};
 pub use member::{Member, Partition};
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Groups {
     groups: BTreeMap<GroupId, AdminGroup>,
     by_name: HashMap<String, GroupId>,

@@ -47,7 +47,7 @@ impl JobGroup {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Jobs {
     groups: BTreeMap<GroupId, JobGroup>,
     by_job: BTreeSet<(JobId, GroupId)>,
@@ -305,6 +305,12 @@ impl Jobs {
             run.ended = ended;
             self.history.push(HistoryEntry::Run(run));
         }
+    }
+
+    /// What a node sends unasked, in its first report to this server, has waited in its outbox and is whole.
+    pub fn find_in_outbox(&mut self, node: NodeIndex, sent: &[NodeAllocation]) {
+        let missed = &mut self.nodes[node].missed;
+        missed.retain(|(_, id)| sent.iter().all(|allocation| allocation.id != *id));
     }
 
     /// Stops asking the node for final figures, once it has had the question.

@@ -17,7 +17,7 @@ pub struct OpenAllocation {
     pub last_known: Option<Timestamp>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct NodeJobs {
     pub open: Vec<OpenAllocation>,
     /// Allocations that the ledger has ended and the node has not.

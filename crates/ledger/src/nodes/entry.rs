@@ -73,6 +73,11 @@ impl GpuEntry {
     pub fn configured(&self) -> Option<Watts> {
         self.state.configured()
     }
+
+    /// In whole watts, as last reported.
+    pub fn draw(&self) -> Option<f64> {
+        Some(self.state.reading?.draw?.round_down().as_f64())
+    }
 }
 
 impl NodeEntry {
@@ -96,6 +101,11 @@ impl NodeEntry {
     pub fn first_missing(&self, gpus: &Option<BTreeSet<GpuIndex>>) -> Option<GpuIndex> {
         let mut indices = gpus.iter().flatten().copied();
         indices.find(|index| self.gpu(*index).is_none())
+    }
+
+    /// Whether the node has put every GPU back for an engineer.
+    pub fn has_let_go(&self) -> bool {
+        self.gpus.iter().all(|gpu| gpu.state.is_handed_over)
     }
 
     pub fn mig_trouble(&self) -> Option<String> {

@@ -9,7 +9,7 @@ use std::ops::Index;
 
 use libpower::clock::ClockStep;
 use libpower::gpu::{Inventory, Reading};
-use libpower::hostlist::natural_cmp;
+use libpower::hostlist::{fold, natural_cmp};
 use libpower::protocol::settings::SettingsChange;
 use libpower::protocol::sync::{GpuState, Mode, NodeReport};
 use libpower::request::Request;
@@ -23,7 +23,7 @@ use crate::{Refusal, Result};
 
 pub use entry::{GpuEntry, NodeEntry};
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Nodes {
     entries: Vec<NodeEntry>,
     by_name: HashMap<String, NodeIndex>,
@@ -101,6 +101,10 @@ impl Nodes {
         nodes.sort_by(|a, b| natural_cmp(&a.name, &b.name));
         nodes.dedup_by_key(|node| node.index);
         Ok(nodes)
+    }
+
+    pub fn hostlist<'a>(&self, nodes: impl IntoIterator<Item = &'a NodeIndex>) -> String {
+        fold(nodes.into_iter().map(|node| &self[*node].name))
     }
 
     /// Since the server started.
@@ -271,7 +275,9 @@ impl Nodes {
             if without_draw(&state) != without_draw(old) || state.fault != old.fault {
                 self.changes.push(Change::Reading(index));
             }
-            if state.reading.is_some() != old.reading.is_some() {
+            if state.reading.is_some() != old.reading.is_some()
+                || state.is_handed_over != old.is_handed_over
+            {
                 self.changes.push(Change::FixedLoad(index));
             }
             if state.site_limit() != old.site_limit() || state.lowered_to != old.lowered_to {

@@ -46,7 +46,8 @@ pub fn take(
 
 fn note_powered_down(ledger: &mut Ledger, index: NodeIndex, now: Timestamp) {
     let node = &ledger.cluster.nodes[index];
-    if node.is_silent() && !node.absent {
+    // An engineer may power it on again at any time.
+    if node.is_silent() && !node.absent && !ledger.cluster.maintenance.is_handed_over(index) {
         let name = &node.name;
         let message = format!("{name} is powered down, and is charged nothing until it reports");
         ledger.cluster.mark_absent(index, now);

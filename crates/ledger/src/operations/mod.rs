@@ -1,5 +1,6 @@
 //! Admins' changes, each followed until its nodes have read it back.
 
+mod maintenance;
 mod read_back;
 mod row;
 #[cfg(test)]
@@ -18,6 +19,7 @@ use crate::groups::{AdminGroup, Phase};
 use crate::propagate::propagate;
 use tracked::Tracked;
 
+pub use maintenance::{MAINTENANCE_END, MAINTENANCE_START};
 pub use row::OperationRow;
 pub use tracked::Awaited;
 pub use tracker::Operations;
@@ -136,7 +138,14 @@ fn known_statuses(
     let is_strict = tracked.undo.is_some();
     let mut statuses = Vec::new();
     for (generation, gpus) in tracked.awaited.iter().rev() {
-        let status = match read_back::status(ledger, gpus, *generation, is_strict, now) {
+        let status = match tracked.operation.operation_type.as_str() {
+            MAINTENANCE_START => {
+                maintenance::start_status(ledger, gpus, *generation, tracked.deadline, now)
+            }
+            MAINTENANCE_END => maintenance::end_status(ledger, gpus, *generation, now),
+            _ => read_back::status(ledger, gpus, *generation, is_strict, now),
+        };
+        let status = match status {
             Some(status) => status,
             None if tracked.deadline <= now => {
                 let mut why = "the node did not confirm the change in time".to_owned();

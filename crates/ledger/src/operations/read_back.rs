@@ -8,7 +8,7 @@ use libpower::units::Timestamp;
 use super::tracked::Awaited;
 use crate::Ledger;
 use crate::gpu_ref::{GpuRef, gpus_of};
-use crate::nodes::{GpuEntry, Nodes};
+use crate::nodes::{GpuEntry, NodeEntry, Nodes};
 use crate::reason::Reason;
 
 /// Absent while the result is not yet known.
@@ -28,8 +28,12 @@ pub fn status(
             OperationStatus::ok(format!("{why}; the change applies when it is back"))
         });
     }
-    let agent_is_expected = node.has_agent && ledger.gate.is_warming_up();
-    if !ledger.cluster.agent_is_alive(node, now) && !agent_is_expected {
+    if ledger.cluster.maintenance.is_handed_over(node.index) {
+        let ok = !is_strict;
+        let diag_msg = "the node is in maintenance, and gpupower leaves its GPUs alone".to_owned();
+        return Some(OperationStatus { ok, diag_msg });
+    }
+    if !expects_agent(ledger, node, now) {
         let then = if is_strict {
             "try again"
         } else {
@@ -69,7 +73,11 @@ pub fn status(
     })
 }
 
-fn fault_of(gpu: &GpuRef) -> Option<String> {
+pub fn expects_agent(ledger: &Ledger, node: &NodeEntry, now: Timestamp) -> bool {
+    ledger.cluster.agent_is_alive(node, now) || node.has_agent && ledger.gate.is_warming_up()
+}
+
+pub fn fault_of(gpu: &GpuRef) -> Option<String> {
     let fault = gpu.entry.state.fault.as_ref()?;
     Some(format!("GPU {}: {fault}", gpu.entry.info.index))
 }

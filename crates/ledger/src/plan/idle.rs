@@ -9,7 +9,7 @@ use libpower::units::{Timestamp, Watts};
 use super::GpuPlan;
 use crate::cluster::Cluster;
 use crate::gate::Gate;
-use crate::loads::node_loads;
+use crate::loads::loads_with_full_nodes;
 use crate::node_index::{GpuSlot, PerNode};
 
 /// Idle GPUs are evened out once no job has started or ended for this long, since the next would undo it.
@@ -61,11 +61,13 @@ impl IdleSchedule {
             self.last_new_demands = Some(now);
         }
         let site = &cluster.site;
-        let fixed = node_loads(cluster, |slot| match planned(cluster, plans, slot) {
-            Some(_) if plans[slot].demand.is_none() => Watts(0),
-            Some(watts) => watts,
-            None => gate.of(slot).charge,
-        });
+        let full = cluster.maintenance.making_room();
+        let fixed =
+            loads_with_full_nodes(cluster, &full, |slot| match planned(cluster, plans, slot) {
+                Some(_) if plans[slot].demand.is_none() => Watts(0),
+                Some(watts) => watts,
+                None => gate.of(slot).charge,
+            });
         let blocked = site.limited_domains_above(&fixed.unknown, site.limits());
         let (mut slots, mut gpus) = (Vec::new(), Vec::new());
         for node in cluster.nodes.iter() {

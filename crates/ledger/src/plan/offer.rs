@@ -12,7 +12,7 @@ use libpower::units::Watts;
 use super::demand::watts_to_start;
 use crate::Ledger;
 use crate::cluster::Cluster;
-use crate::loads::node_loads;
+use crate::loads::{loads_with_full_nodes, node_loads};
 use crate::node_index::GpuSlot;
 use crate::nodes::NodeEntry;
 
@@ -106,7 +106,8 @@ impl<'a> Offer<'a> {
         if !cluster.nodes.iter().any(|node| self.is_rationed(node)) {
             return None;
         }
-        let watts = node_loads(cluster, |slot| self.standing_load(slot)).watts;
+        let full = cluster.maintenance.making_room();
+        let watts = loads_with_full_nodes(cluster, &full, |slot| self.standing_load(slot)).watts;
         let spans = self.spans(|node| self.is_rationed(node));
         Some(StandingLoads { watts, spans })
     }

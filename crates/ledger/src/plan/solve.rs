@@ -1,6 +1,6 @@
 //! Turns the demands into a problem for `libpower::fit`, and solves it. Nothing here changes the ledger.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use libpower::fit::{Demand, Fit, fit, ration_floors};
 use libpower::pool::PoolId;
@@ -13,7 +13,7 @@ use super::demand::{GpuDemand, Tier};
 use super::{GpuPlan, PlannedLimit};
 use crate::cluster::Cluster;
 use crate::gate::Gate;
-use crate::loads::node_loads;
+use crate::loads::loads_with_full_nodes;
 use crate::node_index::{GpuSlot, NodeIndex, PerNode};
 use crate::reason::{Limiter, Reason};
 
@@ -25,6 +25,8 @@ pub struct Overlay {
     /// Those nodes count as awake, because a job's Prolog is about to speak for them.
     pub wakes_nodes: bool,
     pub limits: Option<Vec<f64>>,
+    /// These count at their maximum, as do those for whose maintenance room is being made.
+    pub full: BTreeSet<NodeIndex>,
 }
 
 /// One GPU's part of the answer.
@@ -110,7 +112,8 @@ impl Solver<'_> {
     /// Fits the GPUs of the nodes in these modes. All others are fixed load.
     pub fn solve(&self, modes: &[Mode]) -> Solution {
         let site = &self.cluster.site;
-        let mut fixed = node_loads(self.cluster, |slot| {
+        let full = &self.cluster.maintenance.making_room() | &self.overlay.full;
+        let mut fixed = loads_with_full_nodes(self.cluster, &full, |slot| {
             self.fixed_load(slot, modes).unwrap_or_default()
         });
         let blocked = site.limited_domains_above(&fixed.unknown, self.limits());
@@ -154,6 +157,8 @@ impl Solver<'_> {
         let is_woken = self.overlay.wakes_nodes && self.overlay.gpus.contains_key(&node.index);
         let can_move = (!node.is_silent() || is_woken)
             && !node.absent
+            && !self.overlay.full.contains(&node.index)
+            && !self.cluster.maintenance.is_making_room(node.index)
             && modes.contains(&self.cluster.mode_of(node))
             && gpu.info.range.is_some()
             && gpu.state.reading.is_some()

@@ -13,6 +13,7 @@ use super::demand::{GpuDemand, NodeUsers};
 use super::solve::{Overlay, Solution, Solver};
 use super::{GpuPlan, Plan, PlannedLimit};
 use crate::Ledger;
+use crate::cluster::Cluster;
 use crate::groups::AdminGroup;
 use crate::loads::node_loads;
 use crate::node_index::NodeIndex;
@@ -27,6 +28,8 @@ pub enum WhatIf<'a> {
     /// This takes the place of the group with its id.
     GroupBecomes(&'a AdminGroup),
     LimitsAre(Vec<f64>),
+    /// They go into maintenance, with their GPUs at the maximum.
+    NodesAreFull(BTreeSet<NodeIndex>),
 }
 
 pub struct Trial<'a> {
@@ -63,8 +66,20 @@ impl<'a> Trial<'a> {
                     lay_over(overlay, plan, &users);
                 }
             }
-            WhatIf::LimitsAre(limits) => overlay.limits = Some(limits),
+            WhatIf::LimitsAre(limits) => {
+                overlay.limits = Some(cluster.site.less_unknown_loads(limits));
+            }
+            WhatIf::NodesAreFull(nodes) => overlay.full = nodes,
         }
+        Trial {
+            solution: solver.solve(&[Mode::Enforce]),
+            solver,
+        }
+    }
+
+    /// With a copy of the ledger's cluster that has another topology.
+    pub fn of_cluster(ledger: &'a Ledger, cluster: &'a Cluster) -> Trial<'a> {
+        let solver = ledger.plan.solver(cluster, &ledger.gate);
         Trial {
             solution: solver.solve(&[Mode::Enforce]),
             solver,
@@ -142,16 +157,22 @@ impl<'a> Trial<'a> {
         floors_of(group, after) > floors_of(group, before)
     }
 
-    /// What each group, except one, would lose against the last real fit.
+    /// What each group, except one, would lose against the last real fit, or else against its present limits.
     pub fn losses(&self, except: Option<GroupId>) -> Vec<Loss> {
         let mut losses = BTreeMap::<GroupId, Vec<Watts>>::new();
         for gpu in &self.solution.gpus {
             let plan = self.solver.plan_of(gpu.slot);
-            if let (Some(demand), Some(before)) = (plan.demand, plan.fitted)
-                && gpu.planned.watts < before.watts
-                && Some(demand.group) != except
-            {
-                let lost = before.watts.above(gpu.planned.watts);
+            let Some(demand) = plan.demand else { continue };
+            let Solver { cluster, gate, .. } = self.solver;
+            let before = match plan.fitted {
+                Some(fitted) => fitted.watts,
+                None => gate
+                    .of(gpu.slot)
+                    .level(&cluster.nodes[gpu.slot])
+                    .min(demand.target),
+            };
+            if gpu.planned.watts < before && Some(demand.group) != except {
+                let lost = before.above(gpu.planned.watts);
                 losses.entry(demand.group).or_default().push(lost);
             }
         }

@@ -10,9 +10,11 @@ use libpower::protocol::sync::NodeReport;
 use libpower::units::Timestamp;
 
 use crate::Ledger;
+use crate::cluster::Cluster;
 use crate::history::HistoryLookup;
 use crate::node_index::NodeIndex;
 use crate::propagate::propagate;
+use crate::site::has_gpus;
 
 pub fn take<E>(
     ledger: &mut Ledger,
@@ -34,6 +36,12 @@ pub fn take<E>(
     {
         ledger.gate.take_overtaken_readings(node, &report.gpus);
         return allocations::take_overtaken(ledger, index, report, now, look_up);
+    }
+    if node.uptime.is_none() {
+        ledger
+            .cluster
+            .jobs
+            .find_in_outbox(index, &report.allocations);
     }
     let is_up_to_date = report.generation == ledger.gate.generation(index);
     take_gpus(ledger, index, &mut report, now);
@@ -57,7 +65,14 @@ fn take_gpus(ledger: &mut Ledger, node: NodeIndex, report: &mut NodeReport, now:
     let awake_until = now + ledger.cluster.timing.silent_after;
     ledger.cluster.nodes.hear(node, report, now, awake_until);
     if let Some(inventory) = report.inventory.take() {
-        ledger.cluster.nodes.take_inventory(node, inventory);
+        let Cluster { site, nodes, .. } = &mut ledger.cluster;
+        nodes.take_inventory(node, inventory);
+        let described = nodes[node]
+            .topology_id
+            .map(|id| &site.topology().nodes()[id.index()]);
+        if has_gpus(&nodes[node]) && described.is_none_or(|it| it.max_w.is_some()) {
+            site.follow_nodes(nodes, now);
+        }
         // The gate and the plan need the new list of GPUs for what follows.
         propagate(ledger, now);
     }
@@ -71,7 +86,7 @@ fn take_gpus(ledger: &mut Ledger, node: NodeIndex, report: &mut NodeReport, now:
     let entry = &cluster.nodes[node];
     ledger
         .gate
-        .take_readings(entry, plan.is_budgeted(entry), now);
+        .take_readings(cluster, entry, plan.is_budgeted(entry), now);
     if report.from_agent {
         plan.take_draws(cluster, node, now);
         ledger.partitioning.hear_agent(&cluster.nodes[node], now);

@@ -42,6 +42,7 @@ pub fn desired_state(ledger: &Ledger, name: &str) -> DesiredState {
             .collect(),
         found: node.gpus.iter().filter_map(lost_settings).collect(),
         is_drained: node.is_drained,
+        in_maintenance: cluster.maintenance.is_handed_over(node.index),
         policy: Some(cluster.policy.as_sent()),
     }
 }

@@ -4,6 +4,7 @@ use libpower::protocol::status::{DomainView, NodeCharge, TopologyView};
 use libpower::topology::{Concern, DomainId, Loads, concerns, round_down, round_up};
 use libpower::units::{Timestamp, Watts};
 
+use super::meters::meter_views;
 use crate::Ledger;
 use crate::cluster::Cluster;
 use crate::gpu_ref::{GpuRef, gpus_of};
@@ -20,9 +21,9 @@ pub fn domain_views(ledger: &Ledger, now: Timestamp) -> Vec<DomainView> {
         name: domain.name.clone(),
         limit_w: finite(site.limits_in_force()[id.index()]),
         rated_w: domain.limit_w,
-        charge_w: round_up(charged.load(id)),
+        charge_w: round_up(charged.load(id) + site.unknown_load(id)),
         draw_w: finite(drawn.load(id)).map(round_up),
-        headroom_w: finite(charged.headroom(id)).map(round_down),
+        headroom_w: finite(charged.headroom(id) - site.unknown_load(id)).map(round_down),
     });
     views.collect()
 }
@@ -54,6 +55,7 @@ pub fn topology_view(ledger: &Ledger, now: Timestamp) -> TopologyView {
         nodes: nodes.collect(),
         gpu_floors_w: floors.collect(),
         concerns: topology_concerns(cluster),
+        meters: meter_views(ledger),
     }
 }
 
@@ -87,10 +89,6 @@ pub fn topology_concerns(cluster: &Cluster) -> Vec<Concern> {
         .collect()
 }
 
-pub fn draw_of(gpu: &GpuEntry) -> Option<f64> {
-    Some(gpu.state.reading?.draw?.round_down().as_f64())
-}
-
 /// Each node's load by measurement. It is infinite where there is none, which carries up to its domains.
 fn node_draws(cluster: &Cluster, now: Timestamp) -> Vec<f64> {
     let mut draws = cluster.site.topology().base_loads();
@@ -100,7 +98,7 @@ fn node_draws(cluster: &Cluster, now: Timestamp) -> Vec<f64> {
         if node.absent {
             *draw = 0.0;
         } else if cluster.agent_is_alive(node, now) {
-            let measured: Option<f64> = node.gpus.iter().map(draw_of).sum();
+            let measured: Option<f64> = node.gpus.iter().map(GpuEntry::draw).sum();
             *draw += measured.unwrap_or(f64::INFINITY);
         } else {
             *draw = f64::INFINITY;
@@ -109,7 +107,7 @@ fn node_draws(cluster: &Cluster, now: Timestamp) -> Vec<f64> {
     draws
 }
 
-fn default_floor(cluster: &Cluster, gpu: GpuRef) -> Watts {
+pub fn default_floor(cluster: &Cluster, gpu: GpuRef) -> Watts {
     let GpuEntry { info, state, .. } = gpu.entry;
     let Some(bounds) = info.bounds(state.site_limit()) else {
         return gpu.gate.charge;

@@ -1,5 +1,6 @@
 //! Nodes and their GPUs.
 
+use libpower::allocation::Cause;
 use libpower::gpu::Inventory;
 use libpower::protocol::gpus::{GpuView, NodeView, Surroundings};
 use libpower::units::Timestamp;
@@ -68,7 +69,9 @@ pub fn gpu_view(ledger: &Ledger, gpu: GpuRef, now: Timestamp) -> GpuView {
     view.assignment = occupancy.assignment;
     view.group = gpu.group_name().map(str::to_owned);
     view.granted_w = gpu.gate.grant;
-    if gpu.gate.grant.is_some() || gpu.is_observed() {
+    if cluster.maintenance.is_handed_over(node.index) {
+        view.reason = Some(Cause::Maintenance.to_string());
+    } else if gpu.gate.grant.is_some() || gpu.is_observed() {
         view.reason = Some(gpu.cause().to_string());
     }
     if !cluster.agent_is_alive(node, now) {

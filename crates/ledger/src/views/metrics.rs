@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use libpower::profile::ProfileSet;
+use libpower::protocol::meter::MeterView;
 use libpower::protocol::status::{DomainView, GroupTrouble, NodeTrouble, SteeringView};
 use libpower::protocol::sync::Mode;
 use libpower::run::GroupId;
@@ -10,6 +11,7 @@ use libpower::units::{GpuIndex, JobId, Milliwatts, Timestamp, Watts};
 
 use super::domains::domain_views;
 use super::gpus::installed_gpus;
+use super::meters::meter_views;
 use super::status::{faulty_nodes, short_groups, silent_nodes, steering};
 use crate::Ledger;
 use crate::cluster::Cluster;
@@ -20,6 +22,8 @@ pub struct MetricsView {
     pub mode: Mode,
     pub steering: SteeringView,
     pub domains: Vec<DomainView>,
+    pub meters: Vec<MeterView>,
+    pub in_maintenance: Vec<String>,
     pub gpus: u32,
     pub running_jobs: usize,
     pub starved: Shortage,
@@ -67,6 +71,12 @@ pub fn cluster(ledger: &Ledger, now: Timestamp) -> MetricsView {
         mode: cluster.site.settings().mode,
         steering: steering(ledger),
         domains: domain_views(ledger, now),
+        meters: meter_views(ledger),
+        in_maintenance: cluster
+            .maintenance
+            .iter()
+            .map(|(node, _)| cluster.nodes[node].name.clone())
+            .collect(),
         gpus: installed_gpus(ledger),
         running_jobs: cluster.jobs.iter().filter(|job| job.has_gpus()).count(),
         starved: shortage(cluster, &short.starved),

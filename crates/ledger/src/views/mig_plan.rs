@@ -82,6 +82,9 @@ fn mig_obstacle(
     partitions: u32,
     now: Timestamp,
 ) -> Option<String> {
+    if ledger.cluster.maintenance.of(node.index).is_some() {
+        return Some("the node is in maintenance; `gpupower maintenance end` ends that".to_owned());
+    }
     if let Some(obstacle) = obstacle_of(ledger, node, now) {
         return Some(obstacle.to_string());
     }

@@ -1,5 +1,6 @@
 //! What the ledger shows to nodes, people and scripts. Every view is a function of a borrowed [`Ledger`].
 
+mod budget;
 mod config;
 mod desired;
 mod details;
@@ -7,6 +8,8 @@ mod domains;
 mod gpus;
 mod groups;
 mod jobs;
+mod maintenance;
+mod meters;
 pub mod metrics;
 pub(crate) mod mig_plan;
 mod mig_progress;
@@ -28,6 +31,8 @@ use libpower::units::Timestamp;
 use crate::{Ledger, Result};
 
 pub use crate::site::CutWindow;
+pub use budget::budget;
+pub(crate) use budget::budget_in;
 pub use config::{broken_config, config};
 pub use desired::desired_state;
 pub use details::gpu_details;
@@ -37,6 +42,7 @@ pub use groups::{groups, latest_operation, operation};
 pub use jobs::{
     add_running_jobs, has_unfinished_ending, jobs_without_allocations, open_allocations, privacy_of,
 };
+pub use meters::metered_base_load;
 pub use mig_plan::mig_plan;
 pub use mig_progress::{is_partitioning, mig_change, mig_work, partitioned_nodes};
 pub use pools::pool_views;
@@ -47,6 +53,10 @@ pub use status::{status, steering};
 
 pub fn topology(ledger: &Ledger) -> &Topology {
     ledger.cluster.site.topology()
+}
+
+pub fn has_topology(ledger: &Ledger) -> bool {
+    ledger.cluster.site.has_topology()
 }
 
 /// The cuts of one domain or of all, those in force first.

@@ -93,7 +93,7 @@ fn offers(
                 let limit = &mut limits[window.domain.index()];
                 *limit = limit.min(window.limit_w);
             }
-            loads.room(cluster, &limits)
+            loads.room(cluster, &cluster.site.less_unknown_loads(limits))
         });
         offers.push((time, *room));
     }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use libpower::hostlist::fold;
+use libpower::protocol::maintenance::MaintenanceStage;
 use libpower::protocol::status::{
     DomainView, GroupTrouble, NodeTrouble, StatusView, SteeringState, SteeringView,
 };
@@ -12,6 +13,8 @@ use libpower::units::{Timestamp, Watts};
 use super::config::config_faults;
 use super::domains::{domain_views, topology_concerns};
 use super::gpus::installed_gpus;
+use super::maintenance::maintenance_views;
+use super::meters::meter_views;
 use super::queue::queue;
 use super::troubles::by_message;
 use crate::cluster::Cluster;
@@ -38,11 +41,15 @@ pub fn status(ledger: &Ledger, now: Timestamp) -> StatusView {
     let ShortGroups { starved, throttled } = short_groups(ledger);
     let silent = silent_nodes(ledger, now);
     let faults = faulty_nodes(ledger);
+    let meters = meter_views(ledger);
     StatusView {
         healthy: over_limit.is_empty()
             && starved.is_empty()
             && silent.is_empty()
-            && faults.is_empty(),
+            && faults.is_empty()
+            && meters
+                .iter()
+                .all(|it| it.fault.is_none() && !it.is_over_limit),
         mode: cluster.site.settings().mode,
         steering: steering(ledger),
         queue: queue(ledger),
@@ -57,12 +64,21 @@ pub fn status(ledger: &Ledger, now: Timestamp) -> StatusView {
         domains,
         over_limit,
         cuts: cluster.site.cut_views(now),
+        meters,
+        maintenance: maintenance_views(cluster),
+        idle_spare_w: idle_spare(ledger),
         throttled: throttled.into_values().collect(),
         starved: starved.into_values().collect(),
         silent,
         faults,
         warnings: topology_troubles(cluster, false),
     }
+}
+
+fn idle_spare(ledger: &Ledger) -> Watts {
+    let resting = all_gpus(ledger).filter(|gpu| gpu.plan.resting.is_some());
+    let spare = resting.filter_map(|gpu| Some(gpu.level().above(gpu.entry.info.range?.min)));
+    spare.sum()
 }
 
 /// A name that only an earlier topology had is no node.
@@ -93,7 +109,7 @@ fn spare_share(domain: &DomainView) -> f64 {
 fn node_modes(cluster: &Cluster) -> BTreeMap<String, String> {
     let mut nodes = BTreeMap::<String, Vec<&str>>::new();
     for node in cluster.nodes.iter() {
-        let mode = cluster.mode_of(node);
+        let mode = cluster.chosen_mode_of(node);
         if mode != cluster.site.settings().mode {
             nodes.entry(mode.to_string()).or_default().push(&node.name);
         }
@@ -174,7 +190,7 @@ pub fn silent_nodes(ledger: &Ledger, now: Timestamp) -> Vec<NodeTrouble> {
     let unknown = BTreeSet::from_iter(ledger.gate.node_charges(cluster).unknown);
     let mut troubles = Vec::new();
     for node in cluster.nodes.present() {
-        if cluster.agent_is_alive(node, now) {
+        if cluster.agent_is_alive(node, now) || cluster.maintenance.is_handed_over(node.index) {
             continue;
         }
         let message = match node.topology_id {
@@ -204,6 +220,15 @@ pub fn faulty_nodes(ledger: &Ledger) -> Vec<NodeTrouble> {
         faults.push((SERVER_NAME, fault));
     }
     for node in ledger.cluster.nodes.present() {
+        match ledger.cluster.maintenance.stage_of(node.index) {
+            // Its engineer may be changing the driver.
+            Some(MaintenanceStage::HandedOver) => continue,
+            Some(MaintenanceStage::Suspended) => {
+                let fault = "its maintenance is suspended, because the budget has no room for it";
+                faults.push((&node.name, fault.to_owned()));
+            }
+            Some(MaintenanceStage::MakingRoom) | None => {}
+        }
         for fault in faults_of(ledger, node) {
             faults.push((node.name.as_str(), fault));
         }

@@ -9,7 +9,7 @@ use libpower::run::GroupId;
 use libpower::topology::Domain;
 use libpower::units::{JobId, Timestamp};
 
-use super::domains::{domain_views, draw_of};
+use super::domains::domain_views;
 use crate::Ledger;
 use crate::cluster::Cluster;
 use crate::gpu_ref::all_gpus;
@@ -132,7 +132,7 @@ pub fn power_sample(ledger: &Ledger, now: Timestamp) -> PowerSample {
             if let Some(limit) = gpu.state.reading.and_then(|it| it.enforced_watts()) {
                 *all.limit_w.get_or_insert(0.0) += limit.as_f64();
             }
-            if let Some(draw) = draw_of(gpu) {
+            if let Some(draw) = gpu.draw() {
                 *all.draw_w.get_or_insert(0.0) += draw;
             }
         }
@@ -171,7 +171,7 @@ fn job_draw(cluster: &Cluster, job: &JobGroup, now: Timestamp) -> Option<JobDraw
             .gpus
             .iter()
             .filter(|gpu| allocation.gpu(&gpu.info.uuid).is_some());
-        *draw_w.get_or_insert(0.0) += gpus.map(draw_of).sum::<Option<f64>>()?;
+        *draw_w.get_or_insert(0.0) += gpus.map(|gpu| gpu.draw()).sum::<Option<f64>>()?;
     }
     Some(JobDraw {
         run: run.id,

@@ -1,6 +1,7 @@
 //! Plays the admins, none of whom waits for another's change to end. Many changes are refused, as they should be.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use ledger::{AdminCommand, Reload};
 use libpower::job::{Job, JobName};
@@ -118,6 +119,20 @@ pub fn set_mode(world: &mut World, node: usize, mode: Mode) {
     }
 }
 
+pub fn start_maintenance(dice: &mut Dice, world: &mut World, node: usize) {
+    let start = AdminCommand::StartMaintenance {
+        nodes: vec![NODES[node].to_owned()],
+        length: dice.one_in(2).then_some(Duration::from_secs(15)),
+        dry_run: dice.one_in(8),
+    };
+    command(world, start);
+}
+
+pub fn end_maintenance(world: &mut World, node: usize) {
+    let nodes = vec![NODES[node].to_owned()];
+    command(world, AdminCommand::EndMaintenance { nodes });
+}
+
 pub fn set_steering(world: &mut World, on: bool) {
     if command(world, AdminCommand::SetSteering { on }).is_some() {
         world.orders.is_steering = on;
@@ -214,7 +229,7 @@ pub fn reload_config(dice: &mut Dice, world: &mut World) {
     }
 }
 
-/// By a command or by a signal.
+/// By a command, or as a start does.
 pub fn reload_topology(dice: &mut Dice, world: &mut World) {
     let file = if dice.one_in(2) {
         TopologyFile::sound(dice)

@@ -74,7 +74,12 @@ impl Orders {
         self.groups.check(ledger, rule);
         for (node, name) in NODES.iter().enumerate() {
             let desired = views::desired_state(ledger, name);
-            assert_eq!(desired.mode, self.modes[node], "{rule}: {name}'s mode");
+            let mode = if desired.in_maintenance {
+                Mode::Pause
+            } else {
+                self.modes[node]
+            };
+            assert_eq!(desired.mode, mode, "{rule}: {name}'s mode");
             assert_eq!(
                 desired.preset.cap, self.node_caps[node],
                 "{rule}: {name}'s cap"

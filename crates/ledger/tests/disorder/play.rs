@@ -100,6 +100,9 @@ impl Game {
             73..90 => world.pass(dice.below(400) as u64),
             92 => slurm.suspend_or_resume(dice, world),
             93 => self.change_a_setting(node),
+            94 if node != OUTSIDER && dice.one_in(2) => admin::start_maintenance(dice, world, node),
+            95 => admin::end_maintenance(world, node),
+            96..99 => world.burn_in(node),
             _ => self.move_a_message(),
         }
         // The server's batches are mostly short.
@@ -176,7 +179,10 @@ impl Game {
         world.load_topology(world.server.topology_file, Reload::Asked);
         while slurm.run_a_hook(dice, world) {}
         world.run_smoothly(1000);
-        (0..NODES.len()).for_each(|node| admin::set_mode(world, node, Mode::Enforce));
+        for node in 0..NODES.len() {
+            admin::set_mode(world, node, Mode::Enforce);
+            admin::end_maintenance(world, node);
+        }
         let was_blind = std::mem::take(&mut slurm.is_blind);
         for _ in 0..2 {
             slurm.check_now(world);

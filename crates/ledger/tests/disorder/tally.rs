@@ -19,13 +19,14 @@ pub enum Event {
     DeferredFit,
     BootInOutage,
     SilentReboot,
+    BurnIn,
     SuspendedGpuAtRest,
     ThrottledGpuAtRest,
     StarvedGpuAtRest,
 }
 
 /// How often each must happen in ten games.
-const LEAST: [(Event, usize); 18] = [
+const LEAST: [(Event, usize); 19] = [
     (Event::Raise, 200),
     (Event::OfflineRaise, 10),
     (Event::KillBetweenWrites, 10),
@@ -41,6 +42,7 @@ const LEAST: [(Event, usize); 18] = [
     (Event::DeferredFit, 200),
     (Event::BootInOutage, 5),
     (Event::SilentReboot, 1),
+    (Event::BurnIn, 5),
     (Event::SuspendedGpuAtRest, 2),
     (Event::ThrottledGpuAtRest, 10),
     (Event::StarvedGpuAtRest, 2),

@@ -19,8 +19,8 @@ use crate::network::{Caller, Message};
 use crate::orders::Orders;
 use crate::rules::{Judge, Moment, Warrant};
 use crate::server::Server;
-use crate::site::{self, GPUS, NODES, PerDomain};
-use crate::tally::Tally;
+use crate::site::{self, GPUS, NODES, PerDomain, RANGE};
+use crate::tally::{Event, Tally};
 
 const START: Timestamp = Timestamp(1_800_000_000_000);
 const AGENT_INTERVAL: Duration = Duration::from_secs(1);
@@ -257,6 +257,28 @@ impl World {
             settings.limit = Some(limit.into());
             machine.set_by_hand[slot].push(limit);
             self.judge.note_surprise(node, slot, limit);
+        }
+    }
+
+    /// An engineer raises the GPUs that the node says are theirs. The server must have made room for that.
+    pub fn burn_in(&mut self, node: usize) {
+        let Node {
+            machine, answers, ..
+        } = &mut self.nodes[node];
+        let Some(record) = machine.files.borrow().record.clone() else {
+            return;
+        };
+        let generation = record.desired.generation;
+        let warrant = answers
+            .get(&generation)
+            .map(|&sent| Warrant { generation, sent });
+        for (slot, state) in record.gpus.iter().enumerate() {
+            if state.is_handed_over && record.desired.in_maintenance && warrant.is_some() {
+                machine.settings[slot].get_mut().limit = Some(RANGE.max.into());
+                machine.set_by_hand[slot].push(RANGE.max);
+                self.judge.check_write(node, slot, RANGE.max, warrant);
+                self.tally.note(Event::BurnIn);
+            }
         }
     }
 

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use ledger::views::metrics::{MetricsView, NodeMetrics};
 use libpower::hostlist::expand;
 use libpower::profile::ProfileId;
+use libpower::protocol::meter::MeterView;
 use libpower::protocol::status::{DomainView, NodeTrouble};
 use libpower::protocol::sync::Mode;
 
@@ -30,6 +31,16 @@ pub fn cluster(page: &mut Page, view: &MetricsView) {
     let help = "What steering has taken from GPUs that draw less than their share.";
     page.gauge("gpupower_steering_lent_watts", help, view.steering.lent_w.0);
     domains(page, &view.domains);
+    meters(page, &view.meters);
+    let nodes = view
+        .in_maintenance
+        .iter()
+        .map(|node| (Labels::of("node", node), 1));
+    page.gauges(
+        "gpupower_node_maintenance",
+        "1 for each node in maintenance.",
+        nodes,
+    );
     shortages(page, view);
     troubled_nodes(page, "silent", "whose agent is missing", &view.silent);
     troubled_nodes(page, "faulty", "with a fault", &view.faults);
@@ -61,6 +72,42 @@ fn by_domain(
 ) -> impl Iterator<Item = (Labels, f64)> {
     let domains = domains.iter();
     domains.filter_map(move |domain| Some((Labels::of("domain", &domain.name), watts(domain)?)))
+}
+
+fn meters(page: &mut Page, meters: &[MeterView]) {
+    let help = "What a domain's meter reads. Absent while the reading cannot be used.";
+    page.gauges(
+        "gpupower_meter_watts",
+        help,
+        by_meter(meters, |it| Some(it.reading_w?.0)),
+    );
+
+    let help = "What the base loads and the GPUs' draw came to at that reading.";
+    page.gauges(
+        "gpupower_meter_model_watts",
+        help,
+        by_meter(meters, |it| Some(it.model_w?.0)),
+    );
+
+    let help = "Each node's base load, as that reading implies it.";
+    let implied = by_meter(meters, |it| Some(it.implied_base_load_w?.0));
+    page.gauges("gpupower_meter_implied_base_load_watts", help, implied);
+
+    let help = "The load that only the meter knows of, which the GPUs make room for.";
+    let unknown = by_meter(meters, |it| Some(it.unknown_load_w.0));
+    page.gauges("gpupower_meter_unknown_load_watts", help, unknown);
+
+    let help = "1 while a domain's meter fails, or its reading is stale or absurd.";
+    let failing = by_meter(meters, |it| Some(it.fault.is_some().into()));
+    page.gauges("gpupower_meter_failing", help, failing);
+}
+
+fn by_meter(
+    meters: &[MeterView],
+    value: fn(&MeterView) -> Option<u32>,
+) -> impl Iterator<Item = (Labels, u32)> {
+    let meters = meters.iter();
+    meters.filter_map(move |meter| Some((Labels::of("domain", &meter.domain), value(meter)?)))
 }
 
 fn shortages(page: &mut Page, view: &MetricsView) {

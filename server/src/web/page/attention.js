@@ -86,6 +86,17 @@ export function attentionItems(status, gres) {
     ]),
     ...items("bad", "Starved", status.starved, shortfall),
     ...items("bad", "Fault", status.faults, onNodes),
+    ...items(
+      "bad",
+      "Meter",
+      status.meters.filter((meter) => meter.fault !== null || meter.is_over_limit),
+      ({ domain, fault }) => [
+        h("b", null, domain),
+        ": ",
+        fault === null ? "Its meter has just read more than its limit." : prose(fault),
+      ],
+    ),
+    ...items("info", "Maintenance", status.maintenance, onNodes),
     ...items("warn", "Silent", status.silent, onNodes),
     ...items(
       "warn",

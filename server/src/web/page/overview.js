@@ -6,6 +6,7 @@ import { askToChange, outcomeOf } from "./change.js";
 import { Cursor, chart } from "./chart.js";
 import { h } from "./dom.js";
 import { count, dateTime, number, percent, watts } from "./format.js";
+import { metersCard } from "./meters.js";
 import { badge, button, card, empty, track, prose, select, tile } from "./parts.js";
 import { TopologyTree } from "./topology.js";
 
@@ -223,8 +224,7 @@ export function overviewPage(context) {
 
   /** @param {Branch[]} all */
   function topologyCard(all) {
-    const none =
-      "there is no topology, and so no budget; `server.topology` in gpupower.toml names one";
+    const none = "there is no budget yet; `gpupower budget set` makes one";
     const key = ["draw", "charge"].map((kind) =>
       h("span", null, h(`i.swatch.${kind}`), kind === "draw" ? "Draw" : "Charged"),
     );
@@ -251,7 +251,13 @@ export function overviewPage(context) {
       h(
         "div.columns",
         null,
-        h("div.stack", null, powerCard(), branches.value && topologyCard(branches.value)),
+        h(
+          "div.stack",
+          null,
+          powerCard(),
+          branches.value && topologyCard(branches.value),
+          metersCard(now.meters),
+        ),
         h("div.stack", null, steeringCard(context, now), attentionCard(now)),
       ),
     ];

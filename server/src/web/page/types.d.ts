@@ -96,6 +96,22 @@ export interface GroupTrouble {
   target_w: number;
   reason: string;
 }
+export interface MeterView {
+  domain: string;
+  fault: string | null;
+  reading_w: number | null;
+  model_w: number | null;
+  implied_base_load_w: number | null;
+  unknown_load_w: number;
+  is_over_limit: boolean;
+}
+export interface MaintenanceView {
+  nodes: string;
+  stage: "handed_over" | "making_room" | "suspended";
+  message: string;
+  who: string;
+  until_ms: number | null;
+}
 export interface StatusView {
   healthy: boolean;
   mode: string;
@@ -117,6 +133,8 @@ export interface StatusView {
     until_ms: number | null;
     every?: { days: string[] };
   }[];
+  meters: MeterView[];
+  maintenance: MaintenanceView[];
   throttled: GroupTrouble[];
   starved: GroupTrouble[];
   silent: { nodes: string; message: string }[];

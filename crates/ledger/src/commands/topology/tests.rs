@@ -67,7 +67,7 @@ fn no_slip_in_the_config_or_the_file_lifts_a_limit() {
 fn a_forced_reload_drops_a_node_and_the_status_names_it_with_those_that_only_slurm_knows() {
     let mut ledger = cut_site();
     let all = ["n1", "n2", "n3", "cpu1"].map(str::to_owned);
-    let with_gpus = all[2..3].iter().cloned().collect();
+    let with_gpus = [("n3".to_owned(), Default::default())].into();
     let all = all.into();
     ledger.set_slurm_nodes(SlurmNodes { all, with_gpus }, NOW);
     let forced = ledger.load_topology(rack_of(&["n1", "ALL"]), Reload::Forced, ADMIN);

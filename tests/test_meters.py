@@ -1,0 +1,103 @@
+"""Meters on domains: a command, and real Prometheus with a simulated PDU. The GPUs are simulated."""
+
+import json
+
+from rig import wait_until
+from rig.budget import Budget, budget_setup, one_rack
+from rig.meters import Meter, with_meter
+from rig.prometheus import PROMETHEUS, start_pdu, start_prometheus
+
+
+def meter_of(budget):
+    return min(budget.status()["meters"], key=lambda it: it["domain"], default={})
+
+
+def draw(cluster, watts):
+    """Every GPU draws this, as far as its limit allows."""
+    for node in cluster.nodes:
+        for gpu in cluster.gpus.on(node):
+            cluster.gpus.set(node, gpu.index, demand_w=watts)
+
+
+def wait_fault(budget, words):
+    wait_until(lambda: words in (meter_of(budget).get("fault") or ""), f"the fault '{words}'")
+
+
+def test_unknown_load_comes_off_the_gpus_and_goes_back_slowly(start_cluster):
+    budget = Budget(
+        cluster := start_cluster(**with_meter(budget_setup(one_rack(2600)), "rack", 400))
+    )
+    meter = Meter(cluster, "rack")
+    with meter.following(200):
+        job = budget.start_job("n1")
+        for gpu in (0, 1):
+            cluster.gpus.set("n1", gpu, demand_w=1000)
+        budget.settles(n1=1000)
+        wait_until(lambda: meter_of(budget)["implied_base_load_w"] == 100, "the base load")
+        meter.other_w = 800
+        budget.settles(n1=700)
+        shown = wait_until(
+            lambda: (it := meter_of(budget))["implied_base_load_w"] == 400 and it, "it"
+        )
+        assert shown["reading_w"] - shown["model_w"] == shown["unknown_load_w"] == 600
+        for command in ("status", "topology show"):
+            assert "a base load of 400 W a node" in budget.attempt(command).stdout
+        assert (
+            b'gpupower_meter_unknown_load_watts{domain="rack"} 600' in cluster.http("/metrics")[1]
+        )
+    assert "over the limit of 2600 W" in budget.attempt("events").stdout
+
+    cluster.server.restart()
+    for reading, words in [("-1", "no load"), ("2.4", "far less"), ("secret", "not one number")]:
+        meter.set(reading)
+        wait_fault(budget, words)
+        assert "secret" not in budget.refused("status") + budget.refused("doctor")
+        budget.has(n1=700)
+
+    with meter.following(200):
+        wait_until(lambda: budget.limits("n1") == [1000, 1000], "the watts to come back")
+    limits = [limit for limit, _ in budget.timeline(job)]
+    back = limits[limits.index(700) :]
+    assert min(limits[1:]) == 700 and back == sorted(back) and len(back) > 10
+
+
+def test_a_meter_gives_a_new_budget_its_base_load(start_cluster):
+    setup = with_meter(with_meter(budget_setup() | {"topology": None}, "cluster"), "typo", 900)
+    cluster = start_cluster(**setup)
+    budget = Budget(cluster, idle_w=1000, topology=one_rack(3000), is_healthy=False)
+    draw(cluster, 200)
+    assert "cannot be used" in budget.refused("budget set 3kW")
+    with Meter(cluster, "cluster").following(500):
+        wait_until(lambda: meter_of(budget)["implied_base_load_w"] == 250, "a reading")
+        assert budget.do("budget set 3kW")["budget"]["base_load_w"] == 250
+    assert "typo: the meter cannot be used: there is no such domain" in budget.refused("status")
+    budget.do("budget unset")
+
+
+def test_a_pdu_is_read_through_prometheus_and_its_snmp_exporter(start_cluster):
+    setup = budget_setup(one_rack(2600))
+    section = f'[meters.rack]\nprometheus = "http://{PROMETHEUS}/"\nquery = "pdu_power * 10"\n'
+    setup["gpupower_toml"] += section
+    budget = Budget(cluster := start_cluster(**setup), is_healthy=False)
+    budget.start_job("n1")
+    draw(cluster, 200)
+    wait_fault(budget, "does not answer")
+    pdu = start_pdu(cluster, [700, 500])
+    start_prometheus(cluster)
+    wait_fault(budget, "gives 2 series")
+
+    config = cluster.etc / "gpupower/gpupower.toml"
+    config.write_text(config.read_text().replace("pdu_power", "sum(pdu_power"))
+    assert budget.do("config reload")["applied"] == ["meters"]
+    wait_fault(budget, "refuses the query")
+    config.write_text(config.read_text().replace("sum(pdu_power", "sum(pdu_power)"))
+    budget.do("config reload")
+    budget.settles(n1=900)
+    shown = meter_of(budget)
+    assert (shown["reading_w"], shown["model_w"], shown["unknown_load_w"]) == (1200, 1000, 200)
+
+    pdu.stop()
+    wait_fault(budget, "finds no series")
+    budget.has(n1=900)
+    findings = json.loads(budget.attempt("doctor --json").stdout)["findings"]
+    assert any("finds no series" in finding["message"] for finding in findings)

@@ -55,7 +55,8 @@ def test_an_engineer_has_the_node_and_the_budget_holds(start_cluster):
 
     cluster.agents["n1"].restart()
     ran = srun(cluster, "--nodelist=n1", "--gres=gpu:2", "--gpu-power-cap=500")
-    assert all("in maintenance" in line for line in ran.told[1:]) and ran.told[1:]
+    assert ran.told[1:]
+    assert all("in maintenance" in line for line in ran.told[1:])
     wait_until(lambda: not gpus.has_clients("n1"), "the agent to let go again")
     budget.has(n1=[1000, 300], n2=600)
 
@@ -67,7 +68,8 @@ def test_an_engineer_has_the_node_and_the_budget_holds(start_cluster):
     assert (site_limits(budget), stages(budget)) == ([900, 800], [])
     assert "610.1" in budget.attempt("gpu n1:0").stdout
     events = budget.attempt("events").stdout
-    assert "put n1 into maintenance" in events and "went from 1000 W to 800 W" in events
+    assert "put n1 into maintenance" in events
+    assert "went from 1000 W to 800 W" in events
 
 
 def test_a_deep_cut_suspends_it_and_a_broken_node_is_handed_over(start_cluster):

@@ -1,4 +1,4 @@
-"""Meters on domains: a command, and real Prometheus with a simulated PDU. The GPUs are simulated."""
+"""Meters on domains: a command, and real Prometheus. The GPUs and the PDU are simulated."""
 
 import json
 
@@ -58,7 +58,9 @@ def test_unknown_load_comes_off_the_gpus_and_goes_back_slowly(start_cluster):
         wait_until(lambda: budget.limits("n1") == [1000, 1000], "the watts to come back")
     limits = [limit for limit, _ in budget.timeline(job)]
     back = limits[limits.index(700) :]
-    assert min(limits[1:]) == 700 and back == sorted(back) and len(back) > 10
+    assert min(limits[1:]) == 700
+    assert back == sorted(back)
+    assert len(back) > 10
 
 
 def test_a_meter_gives_a_new_budget_its_base_load(start_cluster):

@@ -98,7 +98,8 @@ def test_every_kind_of_job_waits_and_none_starts_beneath_its_floor(budget):
 def test_a_strict_job_waits_for_its_target_and_a_hopeless_one_is_told(budget):
     cluster = budget.cluster
     hopeless = cluster.run("srun", "-N2", "--gres=gpu:2", "true", user="alice", check=False)
-    assert "could never start" in hopeless.stderr and "1200 W" in hopeless.stderr
+    assert "could never start" in hopeless.stderr
+    assert "1200 W" in hopeless.stderr
 
     first = cluster.start_job("--gres=gpu:1")
     strict = submit(cluster, "--gres=gpu:1", "--gpu-power-strict")

@@ -33,7 +33,8 @@ def test_a_site_s_week(start_cluster):
             cluster.end_job(job)
         wait_until(lambda: len(running(cluster)) == expected, f"{expected} jobs to run")
         wait_for_licence(cluster, jobs[-1])
-        assert len(new := running(cluster)) == expected
+        new = running(cluster)
+        assert len(new) == expected
         for job in new:
             first = wait_until(lambda job=job: budget.do(f"job {job} --timeline")["gpus"], "Prolog")
             assert not any(gpu["starved"] for gpu in first)

@@ -118,7 +118,7 @@ def copy_sources(tree: Path) -> None:
         shutil.copytree(REPOSITORY / crate, tree / crate)
     shutil.copy(REPOSITORY / "Cargo.lock", tree)
     manifest = (REPOSITORY / "Cargo.toml").read_text()
-    alone = re.sub(r"^members = \[[^]]*\]", f"members = {CRATES}", manifest, flags=re.MULTILINE)
+    alone = re.sub(r"members = \[[^]]*\]", f"members = {CRATES}", manifest)
     (tree / "Cargo.toml").write_text(alone)
 
 

@@ -10,7 +10,6 @@ import {
   checkbox,
   codeSpans,
   empty,
-  track,
   notice,
   pager,
   profileTags,
@@ -18,6 +17,7 @@ import {
   searchBox,
   select,
   table,
+  track,
 } from "./parts.js";
 import { setNodeProfiles } from "./profiles.js";
 

@@ -7,7 +7,7 @@ import { Cursor, chart } from "./chart.js";
 import { h } from "./dom.js";
 import { count, dateTime, number, percent, watts } from "./format.js";
 import { metersCard } from "./meters.js";
-import { badge, button, card, empty, track, prose, select, tile } from "./parts.js";
+import { badge, button, card, empty, prose, select, tile, track } from "./parts.js";
 import { TopologyTree } from "./topology.js";
 
 /** @import { Branch, Context, Page, PowerHistory, PowerPoint, StatusView, Summary } from "./types.js" */

@@ -11,12 +11,12 @@ import {
   empty,
   facts,
   icon,
-  track,
   nodesLink,
   notice,
   profileTags,
   prose,
   searchBox,
+  track,
 } from "./parts.js";
 
 /** @import { Context, Page, PoolView } from "./types.js" */

@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { count, NONE, watts } from "./format.js";
-import { badge, button, icon, track, nodesLink, table } from "./parts.js";
+import { badge, button, icon, nodesLink, table, track } from "./parts.js";
 
 /** @import { Branch } from "./types.js" */
 /** @typedef {{branch: Branch, depth: number, path: string, isOpen: boolean | null}} Row */

@@ -58,6 +58,12 @@ def busy_cluster(start_cluster):
     return cluster
 
 
+def unbudgeted_cluster(start_cluster):
+    cluster = start_cluster(nodes=uniform_nodes(4), agents=True)
+    wait_until(lambda: len(cluster.gpupower("gpus")["gpus"]) == 16, "the agents to report")
+    return cluster
+
+
 def misspelled_gres(start_cluster):
     cluster = start_cluster(nodes=uniform_nodes(1, gpus=1))
     for name, line in {
@@ -82,6 +88,7 @@ def accounted_job(start_cluster):
 
 SCENES = {
     "README.md": lambda start_cluster: start_cluster(agents=True),
+    "budgets.md": unbudgeted_cluster,
     "gres.md": misspelled_gres,
     "simulate.md": accounted_job,
 }

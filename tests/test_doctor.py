@@ -24,7 +24,7 @@ def test_a_sound_installation_passes_every_check(start_cluster):
     cluster = start_cluster(nodes=[NODE], agents=True)
     wait_until(lambda: doctor(cluster)[0]["agents"] == "ok", "the agent to report")
     names = ["config", "slurm", "plugin", "hooks", "munge", "server"]
-    names += ["agents", "gpus", "topology", "pools", "nvml", "gres"]
+    names += ["agents", "gpus", "topology", "budget", "queue", "pools", "nvml", "gres"]
     for user in ("root", "alice"):
         assert doctor(cluster, user) == (dict.fromkeys(names, "ok"), "")
     assert not cluster.gpus.writes()

@@ -8,6 +8,7 @@ import yaml
 
 from rig.budget import Budget, budget_setup, one_rack
 from rig.gpus import Fault
+from rig.meters import with_meter
 from rig.paths import REPOSITORY
 from rig.waiting import wait_until
 
@@ -88,7 +89,7 @@ def check_users_of_metrics(series):
 def test_metrics_follow_jobs_shortages_and_faults(start_cluster):
     setup = budget_setup(TOPOLOGY, server='silent_after = "4s"')
     setup["slurm_conf"] += f"\nFirstJobId={FIRST_JOB}"
-    budget = Budget(cluster := start_cluster(**setup))
+    budget = Budget(cluster := start_cluster(**with_meter(setup, "rack", 900)))
     profiled = budget.start_job("n1", "--gpu-power-profile=max-p,llm-training")
     plain = budget.start_job("n2")
     budget.settles(n1=800, n2=800)
@@ -151,7 +152,10 @@ def test_metrics_follow_jobs_shortages_and_faults(start_cluster):
     assert list(troubled.by("gpupower_gpu_draw_watts", "node", "gpu")) == [("n1", "1")]
     assert troubled.by("gpupower_hook_duration_seconds_count", "hook")["epilog"] == 1
 
-    check_users_of_metrics(busy.series + troubled.series)
+    assert busy.by("gpupower_meter_watts", "domain") == {"rack": 900}
+    budget.attempt("maintenance start -n n2")
+    in_maintenance = wait_scrape(cluster, lambda it: it.by("gpupower_node_maintenance"), "n2")
+    check_users_of_metrics(busy.series + troubled.series + in_maintenance.series)
 
 
 def test_each_alert_fires_when_it_should():

@@ -72,12 +72,12 @@ def test_it_is_suggested_set_up_beside_a_site_s_script_and_checked(start_cluster
 def test_every_kind_of_job_waits_and_none_starts_beneath_its_floor(budget):
     cluster = budget.cluster
     first = cluster.start_job("-N3", "--gres=gpu:1")
+    array = cluster.sbatch("--array=0-3", "--gres=gpu:2")
+    wait_for_licence(cluster, array)
     srun = cluster.spawn("srun", "-J", "s", "--gpus=2", "true", user="alice")
     salloc = cluster.spawn("salloc", "-J", "a", "--gres=gpu:1", "true", user="alice")
-    array = cluster.sbatch("--array=0-3", "--gres=gpu:2")
     exclusive = cluster.sbatch("--exclusive", "--gres=gpu:1")
     parts = cluster.sbatch("--gres=gpu:1", ":", "--gres=gpu:2")
-    wait_for_licence(cluster, array)
     assert [watts_of(cluster, it) for it in (array, exclusive)] == [600, 600]
     wait_until(lambda: watts_of(cluster, parts) == 300 + 600, "the later part's licence")
     cluster.run("srun", "true", user="bob")

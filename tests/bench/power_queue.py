@@ -1,7 +1,7 @@
 """What waiting for power costs a job without GPUs.
 
-Slurm is real, with its default sched_interval, and the GPUs are simulated. While any job waits for a
-licence, Slurm's main scheduler stops for all partitions, so only backfill starts the others.
+Slurm is real, with its default sched_interval, and the GPUs are simulated. While any job waits for
+a licence, Slurm's main scheduler stops for all partitions, so only backfill starts the others.
 """
 
 import random

@@ -12,7 +12,7 @@ REPOSITORY = Path(__file__).resolve().parents[2]
 WORK = REPOSITORY / "target/sabotage"
 CRATES = ["libpower", "crates/ledger"]
 LEDGER = "crates/ledger/src"
-SEEDS = 40
+SEEDS = 60
 
 
 class Sabotage(NamedTuple):

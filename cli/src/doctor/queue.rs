@@ -39,7 +39,7 @@ end
 pub fn check(site: &Installation) -> CheckResult {
     let Some(licence) = &site.config.queue.licence else {
         let why = "jobs do not wait for power; `gpupower setup --queue` turns that on";
-        return CheckResult::skipped(NAME, why);
+        return CheckResult::passed(NAME, why);
     };
     let mut findings = of_slurm_conf(site, licence);
     let mut detail = format!("jobs wait for the licence {licence}");

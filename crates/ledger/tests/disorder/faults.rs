@@ -2,6 +2,9 @@
 
 use libpower::converge::SyncStage;
 
+use libpower::protocol::sync::Mode;
+
+use crate::admin;
 use crate::config::TopologyFile;
 use crate::database::Loss;
 use crate::machine::{KEPT_VERSIONS, Reboot, Trouble};
@@ -116,7 +119,7 @@ impl Game {
                 self.stop_server(Loss::Backup(lacking));
             }
             Fault::FailedCommit => world.server.fails_next_commit = true,
-            Fault::ClockStep => self.step_clock(),
+            Fault::ClockStep => self.step_clock(node),
             Fault::BlindQueue => slurm.is_blind ^= true,
             Fault::Stall => stalled.extend(dice.take(&mut world.network)),
             // Daily cuts come again.
@@ -175,8 +178,14 @@ impl Game {
         world.stop_server(loss, dice.pick(&[0, 100, 100, 500, 500, 5000]));
     }
 
-    fn step_clock(&mut self) {
+    fn step_clock(&mut self, node: usize) {
         let Game { dice, world, .. } = self;
+        // An operation then waits out its deadline across the step.
+        let awaits_node = dice.one_in(4);
+        if awaits_node {
+            world.nodes[node].is_cut_off = true;
+            admin::set_mode(world, node, Mode::Enforce);
+        }
         // The server reads its clocks between batches, and five times a second.
         if !world.commit() {
             return;
@@ -188,5 +197,8 @@ impl Game {
         }
         world.server.clock.step(step);
         world.pass(0);
+        if awaits_node {
+            world.pass(11_000);
+        }
     }
 }

@@ -100,9 +100,9 @@ impl Game {
             73..90 => world.pass(dice.below(400) as u64),
             92 => slurm.suspend_or_resume(dice, world),
             93 => self.change_a_setting(node),
-            94 if node != OUTSIDER && dice.one_in(2) => admin::start_maintenance(dice, world, node),
+            94 if node != OUTSIDER => admin::start_maintenance(dice, world, node),
             95 => admin::end_maintenance(world, node),
-            96..99 => world.burn_in(node),
+            96..102 => world.burn_in(node),
             _ => self.move_a_message(),
         }
         // The server's batches are mostly short.

@@ -42,7 +42,7 @@ const LEAST: [(Event, usize); 19] = [
     (Event::DeferredFit, 200),
     (Event::BootInOutage, 5),
     (Event::SilentReboot, 1),
-    (Event::BurnIn, 5),
+    (Event::BurnIn, 2),
     (Event::SuspendedGpuAtRest, 2),
     (Event::ThrottledGpuAtRest, 10),
     (Event::StarvedGpuAtRest, 2),

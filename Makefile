@@ -21,14 +21,14 @@ test: debug $(VENV)
 demo: debug $(VENV)
 	@$(RIG) .venv/bin/python tests/demo.py $(if $(KEEP),--keep)
 
-bench: $(VENV) $(if $(filter hook_overhead,$(BENCH)),target/0.1.0/built)
+bench: $(VENV) $(if $(filter hook_overhead scale,$(BENCH)),target/0.1.0/built)
 	cargo build --locked --workspace --release --lib --bins --examples
 	@for name in $(BENCH); do \
 		$(RIG) GPUPOWER_BINARIES=target/release GPUPOWER_TRACES="$(TRACES)" \
 			.venv/bin/python -P tests/bench/$$name.py || exit; \
 	done
 
-# The first release, which hook_overhead measures beside this build.
+# The first release, which hook_overhead and scale measure beside this build.
 target/0.1.0/built:
 	mkdir -p $(@D)
 	git archive 53147fc | tar -x -C $(@D)

@@ -120,6 +120,20 @@ impl CounterTotals {
         *self != CounterTotals::default()
     }
 
+    /// All that moves with an ordinary reading: the end and the sums, and the counters' last values.
+    pub fn running_values_mut(&mut self) -> ([&mut u64; 3], [&mut Option<u64>; 2]) {
+        let CounterTotals {
+            until,
+            energy,
+            throttled,
+            ..
+        } = self;
+        (
+            [&mut until.0, &mut energy.sum, &mut throttled.sum],
+            [&mut energy.last, &mut throttled.last],
+        )
+    }
+
     pub(crate) fn times_mut(&mut self) -> [&mut Timestamp; 2] {
         [&mut self.from, &mut self.until]
     }

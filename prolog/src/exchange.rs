@@ -2,13 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use api::calls::{SyncAgent, SyncNode};
-use api::client::{Client, ClientError};
+use api::calls::SyncNode;
+use api::client::ClientError;
 use api::hook_time::{Hook, HookTime};
+use api::link::Link;
 use host::node_files::{FileError, NodeFiles};
 use host::system::node_time;
 use libpower::allocation::{EndedBy, NodeAllocation};
-use libpower::converge::{AGENT_PATIENCE, ConvergeStep, HookSyncState, ReadScope, SyncStage};
+use libpower::converge::{ConvergeStep, HookSyncState, ReadScope, SyncStage};
 use libpower::node::Record;
 use libpower::protocol::sync::{DesiredState, NodeReport};
 use libpower::units::JobId;
@@ -32,7 +33,7 @@ pub fn raise_wait(node: &NodeContext) -> Duration {
 /// A hook waits for a raise until `wait_until`. The agent does not, since it has other work meanwhile.
 pub fn carry_out(
     node: &mut NodeContext,
-    client: Result<Option<&Client>, ClientError>,
+    link: Result<Option<&Link>, ClientError>,
     tasks: &[HookTask],
     wait_until: Instant,
 ) -> Result<Option<AnsweredReport>, HookError> {
@@ -40,9 +41,9 @@ pub fn carry_out(
     let pruned = node.files.prune(&report.allocations);
     pruned.unwrap_or_else(log_error);
 
-    let answer = match client {
+    let answer = match link {
         Ok(None) => return Ok(None),
-        Ok(Some(client)) => exchange(node, client, report, tasks, wait_until),
+        Ok(Some(link)) => exchange(node, link, report, tasks, wait_until),
         Err(error) => Err(error.into()),
     };
     if let Err(HookError::Server(ClientError::OtherCluster(why))) = &answer {
@@ -122,7 +123,7 @@ fn first_stage(node: &NodeContext, record: &Record, tasks: &[HookTask]) -> SyncS
 
 fn exchange(
     node: &NodeContext,
-    client: &Client,
+    link: &Link,
     mut report: NodeReport,
     tasks: &[HookTask],
     wait_until: Instant,
@@ -135,7 +136,7 @@ fn exchange(
         let wait_ms = wait_for_news(&report, sync.wait).as_millis() as u64;
         let call = SyncNode { report, wait_ms };
         let limit = sync.wait + SERVER_TIME_LIMIT;
-        let desired = client.call_timed(&call, limit, &std::mem::take(&mut times))?;
+        let desired = link.sync(&call, limit, &std::mem::take(&mut times))?;
         let sent = call.report;
         note_answer(&node.files, &sent, &desired);
         let time_left = wait_until.saturating_duration_since(Instant::now());
@@ -160,17 +161,14 @@ fn exchange(
 /// The agent's report. The server may hold its answer for `wait` while it has no news.
 pub fn poll(
     files: &NodeFiles,
-    client: &Client,
+    link: &Link,
     report: NodeReport,
     wait: Duration,
 ) -> Result<AnsweredReport, ClientError> {
     let wait = wait_for_news(&report, wait);
-    let wait_ms = wait.as_millis() as u64;
-    let sync = SyncNode { report, wait_ms };
-    let call = SyncAgent { sync };
-    let desired = client.call(&call, wait + AGENT_PATIENCE)?;
-    note_answer(files, &call.sync.report, &desired);
-    Ok((desired, call.sync.report))
+    let desired = link.poll(&report, wait)?;
+    note_answer(files, &report, &desired);
+    Ok((desired, report))
 }
 
 /// How long the server may hold its answer to this report.

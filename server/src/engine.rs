@@ -6,6 +6,7 @@
 use std::collections::HashMap;
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
@@ -17,14 +18,15 @@ use libpower::usage::IdleEnergy;
 use tokio::sync::oneshot;
 use tracing::{error, info, warn};
 
+use crate::blocking::blocking;
 use crate::clock::Clock;
 use crate::error::ApiError;
 use crate::live_config::{LiveConfig, timing_of};
 use crate::store::{Store, StoreError};
-use crate::time_zones;
+use crate::{standby, time_zones};
 
 const TICK: Duration = Duration::from_millis(200);
-const WAIT_POLL: Duration = Duration::from_millis(50);
+const WAIT_POLL: Duration = Duration::from_millis(20);
 const LARGEST_BATCH: usize = 256;
 /// From this size on, a fit takes too long to run in every batch.
 const LARGE_SITE_NODES: usize = 500;
@@ -39,6 +41,8 @@ pub struct EngineState {
     pub idle: IdleEnergy,
     /// It is read once for each batch.
     clock: Clock,
+    /// The reads of one batch share it.
+    snapshot: Option<Arc<Ledger>>,
     /// By node: the long polls, each with the generation that it already has.
     watchers: HashMap<String, Vec<(Generation, oneshot::Sender<DesiredState>)>>,
     /// Present once the server is to stop. It gets the result of closing the store.
@@ -67,14 +71,14 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub fn start(config: &'static LiveConfig) -> Result<Engine, StoreError> {
-        let store = Store::open(&config.state_dir)?;
+    pub fn start(store: Store, config: &'static LiveConfig) -> Result<Engine, StoreError> {
         let clock = Clock::read();
         let state = EngineState {
             ledger: load(&store, config, &clock)?,
             store,
             idle: IdleEnergy::new(clock.now()),
             clock,
+            snapshot: None,
             watchers: HashMap::new(),
             stopping: None,
         };
@@ -129,41 +133,59 @@ impl Engine {
         stored.await
     }
 
-    /// Also gives how long the read kept the ledger from other work.
-    pub async fn read_timed<R: Send + 'static>(
+    /// The ledger as it was last stored. Also gives the time, and how long taking it kept the ledger from other work.
+    pub async fn snapshot(&self) -> Result<(Arc<Ledger>, Timestamp, Duration), ApiError> {
+        let taken = self.after_batch(|state| {
+            let started = Instant::now();
+            let EngineState {
+                snapshot, ledger, ..
+            } = state;
+            let snapshot = snapshot.get_or_insert_with(|| Arc::new(ledger.snapshot()));
+            (snapshot.clone(), state.clock.now(), started.elapsed())
+        });
+        taken.await
+    }
+
+    /// Reads a snapshot on another thread, so that it holds up no job however long it takes.
+    pub async fn read<R: Send + 'static>(
         &self,
         read: impl FnOnce(&Ledger, Timestamp) -> R + Send + 'static,
-    ) -> Result<(R, Duration), ApiError> {
-        let timed = self.read(|ledger, now| {
-            let started = Instant::now();
-            (read(ledger, now), started.elapsed())
-        });
-        timed.await
+    ) -> Result<R, ApiError> {
+        let (ledger, now, _) = self.snapshot().await?;
+        Ok(blocking(move || read(&ledger, now)).await)
     }
 
     /// Waits for as long as the ledger is busy, but not past a deadline.
     pub async fn wait_while(
         &self,
-        is_busy: fn(&Ledger) -> bool,
+        is_busy: impl Fn(&Ledger) -> bool + Clone + Send + 'static,
         deadline: Option<Instant>,
     ) -> Result<(), ApiError> {
         while deadline.is_none_or(|deadline| Instant::now() < deadline)
-            && self.read(move |ledger, _| is_busy(ledger)).await?
+            && self.peek(is_busy.clone()).await?
         {
             tokio::time::sleep(WAIT_POLL).await;
         }
         Ok(())
     }
 
-    /// It sees only what is stored, and works even while the store fails.
-    pub async fn read<R: Send + 'static>(
+    /// Reads the ledger on its own thread, which is only for what takes microseconds on a site of any size.
+    pub async fn peek<R: Send + 'static>(
         &self,
-        read: impl FnOnce(&Ledger, Timestamp) -> R + Send + 'static,
+        peek: impl FnOnce(&Ledger) -> R + Send + 'static,
+    ) -> Result<R, ApiError> {
+        self.after_batch(|state| peek(&state.ledger)).await
+    }
+
+    /// It sees only what is stored, and works even while the store fails.
+    async fn after_batch<R: Send + 'static>(
+        &self,
+        look: impl FnOnce(&mut EngineState) -> R + Send + 'static,
     ) -> Result<R, ApiError> {
         let (sender, receiver) = oneshot::channel();
         let task: EngineTask = Box::new(move |_, answers| {
             answers.push(Box::new(move |state, _| {
-                sender.send(read(&state.ledger, state.clock.now())).ok();
+                sender.send(look(state)).ok();
             }));
             Ok(())
         });
@@ -187,6 +209,13 @@ impl Engine {
 fn exit(why: impl Display) -> ! {
     error!("{why}");
     std::process::exit(1);
+}
+
+fn give_up(error: &StoreError) -> ! {
+    if error.allows_standby() {
+        standby::step_down(error);
+    }
+    exit(error)
 }
 
 fn load(store: &Store, config: &Config, clock: &Clock) -> Result<Ledger, StoreError> {
@@ -225,6 +254,7 @@ fn run(mut state: EngineState, queue: &mpsc::Receiver<EngineTask>, config: &Live
         for answer in answers {
             answer(&mut state, stored.is_ok());
         }
+        state.snapshot = None;
         if let Some(stopping) = state.stopping.take() {
             stopping.send(state.store.close()).ok();
             return;
@@ -235,13 +265,13 @@ fn run(mut state: EngineState, queue: &mpsc::Receiver<EngineTask>, config: &Live
 /// Goes back to the last commit, after a batch that could not be stored.
 fn go_back(state: &mut EngineState, error: &StoreError, config: &Config) {
     if error.is_fatal() {
-        exit(error);
+        give_up(error);
     }
     state.store.roll_back();
     // The long polls fail. If one were answered, its node would seem to be ahead of the
     // reloaded ledger, as if the database had been restored from a backup.
     state.watchers.clear();
-    state.ledger = load(&state.store, config, &state.clock).unwrap_or_else(|error| exit(error));
+    state.ledger = load(&state.store, config, &state.clock).unwrap_or_else(|error| give_up(&error));
     let failure = Observation::StoreError(Some(error.to_string()));
     state.ledger.observe(failure, state.clock.now());
 }

@@ -18,7 +18,7 @@ use hyper_util::service::TowerToHyperService;
 use nix::sys::resource::{Resource, getrlimit};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket};
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_rustls::rustls::crypto::ring;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -50,6 +50,12 @@ pub enum ListenError {
     HalfOfTls,
 }
 
+/// A connection's place among those that may be open. An upgraded one takes it along.
+#[derive(Clone)]
+pub struct ConnectionSlot {
+    _permit: Option<Arc<OwnedSemaphorePermit>>,
+}
+
 pub struct Listener {
     socket: TcpListener,
     tls: Option<TlsAcceptor>,
@@ -72,25 +78,27 @@ impl Listener {
         self.socket.local_addr()
     }
 
-    pub async fn serve(self, router: Router) -> Infallible {
+    pub async fn serve(&self, router: Router) -> Infallible {
         let connections = Arc::new(Semaphore::new(most_connections()));
         loop {
             // Further clients wait in the backlog.
             let permit = connections.clone().acquire_owned().await;
+            let slot = ConnectionSlot {
+                _permit: permit.ok().map(Arc::new),
+            };
             let Ok((stream, peer)) = self.socket.accept().await else {
                 tokio::time::sleep(ACCEPT_PAUSE).await;
                 continue;
             };
             let (router, tls) = (router.clone(), self.tls.clone());
             tokio::spawn(async move {
-                let _permit = permit;
                 let Some(tls) = tls else {
-                    return serve_connection(stream, peer, router).await;
+                    return serve_connection(stream, peer, slot, router).await;
                 };
                 if let Ok(Ok(stream)) =
                     tokio::time::timeout(SILENCE_LIMIT, tls.accept(stream)).await
                 {
-                    serve_connection(stream, peer, router).await;
+                    serve_connection(stream, peer, slot, router).await;
                 }
             });
         }
@@ -104,13 +112,15 @@ fn most_connections() -> usize {
 }
 
 async fn serve_connection(
-    stream: impl AsyncRead + AsyncWrite + Unpin,
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     peer: SocketAddr,
+    slot: ConnectionSlot,
     router: Router,
 ) {
     let router = TowerToHyperService::new(router);
     let service = service_fn(|mut request: hyper::Request<Incoming>| {
         request.extensions_mut().insert(ConnectInfo(peer));
+        request.extensions_mut().insert(slot.clone());
         router.call(request)
     });
     // An error here means only that the client broke off, or sent something that is not HTTP.
@@ -119,6 +129,7 @@ async fn serve_connection(
         .header_read_timeout(SILENCE_LIMIT)
         .max_buf_size(LARGEST_BUFFER)
         .serve_connection(TokioIo::new(stream), service)
+        .with_upgrades()
         .await
         .ok();
 }

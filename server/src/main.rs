@@ -14,6 +14,7 @@ mod error;
 mod listener;
 mod live_config;
 mod routes;
+mod standby;
 mod store;
 mod tasks;
 mod time_zones;
@@ -30,7 +31,7 @@ use clap::Parser;
 use host::config::{Config, ConfigError};
 use host::topology::TopologyError;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::{error, info, warn};
 
 use auth::{AuthSetupError, Authenticator};
@@ -38,7 +39,7 @@ use engine::Engine;
 use error::ApiError;
 use listener::{ListenError, Listener};
 use live_config::LiveConfig;
-use store::{HistoryReader, Store, StoreError};
+use store::{HistoryReader, Location, Store, StoreError};
 
 /// gpupower's server. It runs in the foreground and logs to standard error.
 #[derive(Parser)]
@@ -50,6 +51,9 @@ struct ServerArguments {
     /// Put an empty database in the place of a lost one, and exit. Cuts, pools, groups and history are gone
     #[arg(long)]
     start_afresh: bool,
+    /// Replace the database with a file from `gpupower backup`, and exit. The old one is kept in state_dir
+    #[arg(long, value_name = "FILE", conflicts_with = "start_afresh")]
+    load_backup: Option<PathBuf>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -100,18 +104,57 @@ fn notify_ready() {
     }
 }
 
-async fn serve(config: Config) -> Result<(), StartError> {
+fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
+}
+
+async fn serve(config: Config, location: Location) -> Result<(), StartError> {
     // Until it is caught, the signal would end the process.
     let hangup = signal(SignalKind::hangup())?;
+    if !location.is_shared() {
+        let store = Store::open(&config.state_dir)?;
+        let listener = Listener::open(&config.server).await?;
+        return lead(config, location, store, listener, hangup).await;
+    }
+    let listener = Listener::open(&config.server).await?;
+    notify_ready();
+    let shared = location.clone();
+    let store = tokio::select! {
+        store = blocking::blocking(move || standby::wait_to_lead(&shared)) => store?,
+        never = listener.serve(standby::router()) => match never {},
+        () = stop_signal()? => return Ok(()),
+    };
+    // It may have stood by for months, while the leader was told to reload the same file.
+    let config = match config.read_again() {
+        Ok(new) => config.reloaded_by_server(new).0,
+        Err(_) => config,
+    };
+    lead(config, location, store, listener, hangup).await
+}
+
+async fn lead(
+    config: Config,
+    location: Location,
+    store: Store,
+    listener: Listener,
+    hangup: Signal,
+) -> Result<(), StartError> {
+    let stop = stop_signal()?;
     let config = LiveConfig::new(config);
-    let engine = Engine::start(config)?;
+    let engine = Engine::start(store, config)?;
     topology::load_at_start(&engine, config).await?;
     if let Err(error) = config.keep_as_last_good() {
         warn!("{error}");
     }
-    let listener = Listener::open(&config.server).await?;
     let server: &Server = Box::leak(Box::new(Server {
-        history: HistoryReader::new(&config.state_dir),
+        history: HistoryReader::new(location),
         auth: Authenticator::new(config)?,
         accounts: Default::default(),
         backups: Default::default(),
@@ -127,16 +170,13 @@ async fn serve(config: Config) -> Result<(), StartError> {
         .merge(web::routes())
         .layer(from_fn(routes::request_log::log_request))
         .with_state(server);
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
     info!("listening on {}", listener.address()?);
     notify_ready();
     // Connections are accepted on a worker thread, which can serve them without waking another.
-    let serving = tokio::spawn(listener.serve(router));
+    let serving = tokio::spawn(async move { listener.serve(router).await });
     tokio::select! {
         Err(panic) = serving => return Err(std::io::Error::from(panic).into()),
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
+        () = stop => {}
     }
     let stopped = server.engine.stop().await;
     tasks::charts::close(&server.config.state_dir);
@@ -146,8 +186,14 @@ async fn serve(config: Config) -> Result<(), StartError> {
 fn run(arguments: ServerArguments) -> Result<(), StartError> {
     let config = Config::load(arguments.config.as_deref())?;
     host::log::set_level(config.log.level);
+    let location = Location::of(&config)?;
+    if let Some(file) = &arguments.load_backup {
+        store::load_backup(&location, file)?;
+        info!("loaded {}; start gpupowerd", file.display());
+        return Ok(());
+    }
     if arguments.start_afresh {
-        Store::start_afresh(&config.state_dir)?;
+        store::start_afresh(&location)?;
         info!("made an empty database; start gpupowerd, and set any cuts, pools and modes again");
         return Ok(());
     }
@@ -156,7 +202,7 @@ fn run(arguments: ServerArguments) -> Result<(), StartError> {
         .max_blocking_threads(blocking::THREADS)
         .enable_all()
         .build()?;
-    let result = runtime.block_on(serve(config));
+    let result = runtime.block_on(serve(config, location));
     runtime.shutdown_background();
     result
 }

@@ -11,13 +11,13 @@ from functools import partial
 
 from rig import Cluster, Hook, Setup, Timing, uniform_nodes
 from rig.measure import interleaved, print_ratios, verdict
-from rig.paths import REPOSITORY
+from rig.paths import FIRST_RELEASE, REPOSITORY
 
 SRUN_ROUNDS = 21
 BATCH_ROUNDS = 11
 BATCH_JOBS = 200
 PROFILE = "--gpu-power-profile=max-q,llm-training"
-FIRST_RELEASE = REPOSITORY / "target/0.1.0/target/release"
+
 
 # The tests' one-second scheduler passes would hide the stall that a slow EpilogSlurmctld causes.
 COMMON = Setup(

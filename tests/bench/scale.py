@@ -1,21 +1,38 @@
-"""gpupowerd under a fleet of agents on loopback, in a private namespace.
+"""gpupowerd under a fleet of agents on loopback, in a private namespace, beside release 0.1.0.
 
 The server, its SQLite database, HTTP and MUNGE are real. The agents and their GPUs are simulated by
 tests/fleet, which shares this machine's cores and has a munged of its own. Slurm takes no part.
+This build has the default settings, with steering on, 50 accounts and one strict job in twenty.
+Release 0.1.0 has none of those, and its agents report every 30 s, which is the most that it bears.
 """
 
 import argparse
 import json
 import os
+import time
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from rig import Cluster
 from rig.fleet import BASE_W, NODES_PER_RACK, SHARE_PER_NODE_W, fleet_setup, start_fleet
 from rig.measure import verdict
+from rig.paths import BINARIES, FIRST_RELEASE
 from rig.sandbox import Process
 
 CALLERS = 8
+# Release 0.1.0's fleet has no phase of rest, so its traffic is taken from a fleet that only stays.
+FIRST_RELEASE_REST_S = 30
+
+
+@dataclass(frozen=True)
+class Figures:
+    admissions_per_s: float
+    median_ms: float
+    p99_ms: float
+    cut_s: float
+    peak_mb: float
+    phases: dict[str, Any]
 
 
 def cpu_seconds(process: Process) -> float:
@@ -28,6 +45,12 @@ def peak_megabytes(process: Process) -> float:
     return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
 
 
+def loopback_bytes(cluster: Cluster) -> int:
+    """Both directions, with the headers of TCP and IP."""
+    devices = cluster.sandbox.path("/proc/1/net/dev").read_text()
+    return int(devices.partition("lo:")[2].split()[0])
+
+
 def run_fleet(cluster: Cluster) -> dict[str, Any]:
     """Prints each phase's cost as it ends, and returns the figures by phase."""
     fleet, munged = start_fleet(cluster, "--cut=site", f"--callers={CALLERS}")
@@ -35,52 +58,89 @@ def run_fleet(cluster: Cluster) -> dict[str, Any]:
     assert fleet.stderr
 
     processes = [cluster.server.process, cluster.munged.process, fleet, munged]
-    spent = [0.0] * len(processes)
-    print(f"\n{'':<41}CPU seconds")
+    spent, sent = [0.0] * len(processes), 0
+    print(f"{'':<41}CPU seconds")
     print("PHASE    SECONDS    SYNCS   FAILED   SERVER   MUNGED    FLEET   MUNGED")
     phases = {}
     for line in fleet.stdout:
         phase = json.loads(line)
-        phases[phase["phase"]] = phase
         before, spent = spent, [cpu_seconds(process) for process in processes]
-        costs = "".join(f"{now - then:9.1f}" for then, now in zip(before, spent, strict=True))
+        costs = [now - then for then, now in zip(before, spent, strict=True)]
+        sent_before, sent = sent, loopback_bytes(cluster)
+        phases[phase["phase"]] = phase | {"cpu_s": sum(costs[:2]), "bytes": sent - sent_before}
         print(
             f"{phase['phase']:<7}{phase['seconds']:9.1f}{phase['syncs']:9}"
-            f"{phase['failed_syncs']:9}{costs}",
+            f"{phase['failed_syncs']:9}{''.join(f'{cost:9.1f}' for cost in costs)}",
             flush=True,
         )
     assert fleet.wait() == 0, fleet.stderr.read()
     return phases
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--nodes", type=int, default=12_500, help="agents of 8 GPUs, in tens")
-    racks = max(parser.parse_args().nodes // NODES_PER_RACK, 1)
+def measure(title: str, racks: int, binaries: Path) -> Figures:
     nodes = racks * NODES_PER_RACK
-    print(f"{__doc__}\n{nodes} agents of 8 GPUs, on {os.cpu_count()} cores")
-    with Cluster(fleet_setup(racks)) as cluster:
+    print(f"\n{title}, {nodes} agents of 8 GPUs")
+    with Cluster(fleet_setup(racks, binaries)) as cluster:
         phases = run_fleet(cluster)
         memory = peak_megabytes(cluster.server.process)
 
-    admit, cut = phases["admit"], phases["cut"]
-    rate = admit["admitted"] / admit["seconds"]
-    print(
-        f"\n{admit['admitted']} one-node jobs admitted, {CALLERS} at a time, each with its Prolog"
-    )
-    print(f"  admissions a second   {rate:8.0f}, {'at' if rate >= 500 else 'UNDER'} the aim of 500")
-    print(f"  median admission, ms  {admit['p50_ms']:8.1f}")
-    print(f"  p99 admission, ms     {admit['p99_ms']:8.1f}, {verdict(admit['p99_ms'], 20)}")
-    print(f"  server's peak, MB     {memory:8.0f}, {verdict(memory, 500)}")
-    print(f"  25% cut confirmed, s  {cut['seconds']:8.2f}, {verdict(cut['seconds'], 5)}")
-    print(f"  nodes late for the cut{cut['late_nodes']:8}")
-
     # The figures count only if the work was done.
+    admit, cut = phases["admit"], phases["cut"]
     assert phases["start"]["settled"], "the fleet never settled after its start"
     assert phases["settle"]["settled"], "the fleet never settled after the admissions"
     assert cut["confirmed"], "the server never confirmed the cut"
     room_w = nodes * (SHARE_PER_NODE_W * 0.75 - BASE_W)
     assert cut["gpus_after_w"] <= room_w < cut["gpus_before_w"], cut
+    rate = admit["admitted"] / admit["seconds"]
+    return Figures(rate, admit["p50_ms"], admit["p99_ms"], cut["seconds"], memory, phases)
+
+
+def first_release_traffic(racks: int) -> float:
+    """Bytes a minute for each node, at the default interval, which a tenth of the fleet allows."""
+    setup = fleet_setup(racks, FIRST_RELEASE)
+    etc = {name: text.replace('"30s"', '"5s"') for name, text in setup.etc.items()}
+    toml = setup.gpupower_toml.replace('"30s"', '"5s"')
+    with Cluster(replace(setup, etc=etc, gpupower_toml=toml)) as cluster:
+        fleet, _ = start_fleet(cluster, "--stay")
+        assert fleet.stdout
+        assert json.loads(fleet.stdout.readline())["settled"], "the fleet never settled"
+        before = loopback_bytes(cluster)
+        time.sleep(FIRST_RELEASE_REST_S)  # This is the span that is measured.
+        sent = loopback_bytes(cluster) - before
+    return sent * 60 / FIRST_RELEASE_REST_S / (racks * NODES_PER_RACK)
+
+
+def compare(name: str, old: float, new: float, at_most: float) -> None:
+    print(f"  {name:<32}{old:9.1f}{new:9.1f}  {new / old:.2f}x, {verdict(new / old, at_most)}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--nodes", type=int, default=12_500, help="agents of 8 GPUs, in hundreds")
+    tenth = max(parser.parse_args().nodes // NODES_PER_RACK // 10, 1)
+    racks = tenth * 10
+    print(f"{__doc__}\nThis machine has {os.cpu_count()} cores.")
+    old = measure("0.1.0", racks, FIRST_RELEASE)
+    new = measure("This build", racks, BINARIES)
+    small = measure("This build", tenth, BINARIES)
+    rest = new.phases["rest"]
+    traffic = rest["bytes"] * 60 / rest["seconds"] / (racks * NODES_PER_RACK)
+    old_traffic = first_release_traffic(tenth)
+
+    print(f"\nOne-node jobs are admitted {CALLERS} at a time, each with its Prolog.")
+    print(f"{'':<34}{'0.1.0':>9}{'THIS':>9}")
+    speed = new.admissions_per_s / old.admissions_per_s
+    print(
+        f"  {'admissions a second':<32}{old.admissions_per_s:9.1f}{new.admissions_per_s:9.1f}"
+        f"  {speed:.2f}x, {'at' if speed >= 4 else 'UNDER'} the target of 4"
+    )
+    print(f"  {'median admission, ms':<32}{old.median_ms:9.1f}{new.median_ms:9.1f}")
+    compare("p99 admission, ms", old.p99_ms, new.p99_ms, 1 / 6)
+    compare("25% cut confirmed, s", old.cut_s, new.cut_s, 1 / 4)
+    compare("server's peak, MB", old.peak_mb, new.peak_mb, 1 / 2)
+    compare("a node at rest, kB a minute", old_traffic / 1000, traffic / 1000, 1 / 10)
+    growth = rest["cpu_s"] / small.phases["rest"]["cpu_s"]
+    print(f"Ten times the agents cost {growth:.1f} times the CPU at rest, {verdict(growth, 12)}")
 
 
 if __name__ == "__main__":

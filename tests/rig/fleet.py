@@ -3,10 +3,11 @@
 import json
 import resource
 import shutil
+from pathlib import Path
 
 from rig.cluster import Cluster
 from rig.layout import uniform_nodes
-from rig.paths import built
+from rig.paths import BINARIES, FIRST_RELEASE, built
 from rig.sandbox import Process
 from rig.setup import Setup
 from rig.waiting import wait_until
@@ -18,20 +19,20 @@ BASE_W = 1000
 SHARE_PER_NODE_W = 7650
 FLEET_SOCKET = "/run/munge/fleet.socket"
 
-# At the default of 5 s, the reports of 12,500 agents alone need more than two cores.
-AGENT_TOML = '[agent]\ninterval = "30s"\n'
 # Slurm has never heard of the fleet's jobs, so the server must not ask it.
-SERVER_TOML = f"""{AGENT_TOML}
-[server]
-silent_after = "2m"
-lower_deadline = "20s"
+SERVER_TOML = """
 [slurm]
 bin_dir = "/nonexistent"
 [priority.partition]
-high = 0
-middle = 1
-low = 2
+urgent = 0
+high = 1
+middle = 2
+low = 3
 """
+STEERING_TOML = '[policy]\ndefault_bundle = "MaxLPS"\n'
+# With the default interval, 0.1.0 needs more than two cores for the reports of 12,500 agents.
+SLOW_AGENT_TOML = '[agent]\ninterval = "30s"\n'
+SLOW_SERVER_TOML = '[server]\nsilent_after = "2m"\nlower_deadline = "20s"\n'
 FLEET_TOML = f'[server]\nurl = "http://127.0.0.1:6840"\n[munge]\nsocket = "{FLEET_SOCKET}"\n'
 
 
@@ -51,17 +52,20 @@ def topology(racks: int) -> str:
     return text
 
 
-def fleet_setup(racks: int) -> Setup:
+def fleet_setup(racks: int, binaries: Path = BINARIES) -> Setup:
     """Also lets this process and its children open a connection for every agent."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     needed = racks * NODES_PER_RACK * 1.3
     assert most_files > needed, f"a process may open only {most_files} files: raise ulimit -Hn"
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    is_first_release = binaries == FIRST_RELEASE
+    common = SLOW_AGENT_TOML if is_first_release else STEERING_TOML
     return Setup(
         nodes=uniform_nodes(1),
         topology=topology(racks),
-        gpupower_toml=SERVER_TOML,
-        etc={"gpupower/fleet.toml": FLEET_TOML + AGENT_TOML},
+        gpupower_toml=SERVER_TOML + common + (SLOW_SERVER_TOML if is_first_release else ""),
+        etc={"gpupower/fleet.toml": FLEET_TOML + common},
+        binaries=binaries,
     )
 
 
@@ -70,5 +74,5 @@ def start_fleet(cluster: Cluster, *options: str) -> tuple[Process, Process]:
     files = [f"--{kind}-file=/run/munge/fleet.{kind}" for kind in ("pid", "seed")]
     munged = cluster.spawn("munged", "--foreground", "--force", f"--socket={FLEET_SOCKET}", *files)
     wait_until(cluster.sandbox.path(FLEET_SOCKET).exists, "the fleet's munged")
-    shutil.copy(built("gpupower-fleet"), cluster.folder / "bin")
+    shutil.copy(built("gpupower-fleet", cluster.setup.binaries), cluster.folder / "bin")
     return cluster.spawn("gpupower-fleet", "--config=/etc/gpupower/fleet.toml", *options), munged

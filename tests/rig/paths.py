@@ -6,6 +6,8 @@ from pathlib import Path
 REPOSITORY = Path(__file__).resolve().parents[2]
 EXAMPLES = REPOSITORY / "slurm-conf-examples"
 BINARIES = Path(os.environ.get("GPUPOWER_BINARIES", REPOSITORY / "target/debug")).resolve()
+# `make bench` builds release 0.1.0 there.
+FIRST_RELEASE = REPOSITORY / "target/0.1.0/target/release"
 SLURM_ROOT = Path(os.environ.get("GPUPOWER_SLURM_ROOT", "/")).resolve()
 
 

@@ -41,7 +41,13 @@ pub fn check(site: &Installation, source: Result<&Source, &Failure>) -> Vec<Chec
         Ok((gpus, nodes)) => {
             let url = source.ok().and_then(Source::server_url).unwrap_or_default();
             let detail = format!("gpupowerd answers at {url}");
-            let server = CheckResult::new("server", detail, server_faults(source));
+            let server = CheckResult::new(
+                "server",
+                detail,
+                server_faults(source)
+                    .into_iter()
+                    .chain(sqlite_on_network(&site.config)),
+            );
             vec![munge, server, agents(site, &nodes), gpus]
         }
         Err(why) => {
@@ -74,6 +80,22 @@ fn server_faults(source: Result<&Source, &Failure>) -> Vec<Finding> {
         .into_iter()
         .map(|message| Finding::error("server", message, fix));
     findings.collect()
+}
+
+/// Only the server's machine has the file.
+fn sqlite_on_network(config: &Config) -> Option<Finding> {
+    if config.server.database.is_some() || !config.state_dir.join("gpupowerd.db").exists() {
+        return None;
+    }
+    let kind = host::system::network_file_system(&config.state_dir)?;
+    let message = format!(
+        "The SQLite database in {} is on a network file system ({kind}). Its locks do not hold \
+         between machines there, so a second server would damage it.",
+        config.state_dir.display()
+    );
+    let fix =
+        "Put state_dir on a local disk. For a standby, set server.database to a MariaDB database.";
+    Some(Finding::warning("server", message, fix))
 }
 
 fn ask_for_reports(

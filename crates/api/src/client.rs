@@ -1,8 +1,9 @@
 //! The blocking client of the hooks, the agent and the CLI.
 
 use std::io::ErrorKind;
-use std::sync::OnceLock;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use host::config::Config;
@@ -13,6 +14,7 @@ use slurm::trust::Trusted;
 use ureq::http::Response;
 
 use crate::calls::{Access, Call, ErrorReply};
+use crate::channel::ChannelError;
 use crate::hook_time::HookTime;
 use crate::http::{self, TlsError};
 use crate::leader::{self, NoLeader};
@@ -49,6 +51,8 @@ pub enum ClientError {
     Unreachable { url: String, source: ureq::Error },
     #[error(transparent)]
     NoLeader(#[from] NoLeader),
+    #[error(transparent)]
+    Channel(#[from] ChannelError),
     #[error("the reply from {url} is not gpupowerd's: {why}")]
     Untrusted { url: String, why: String },
     #[error("cannot understand gpupowerd: {0}; check that both sides run compatible releases")]
@@ -104,6 +108,7 @@ pub struct Client {
     /// The position of the server that led when it was last heard.
     leader: AtomicUsize,
     agent: ureq::Agent,
+    tls_ca: Option<PathBuf>,
     identity: Identity,
     slurm: Slurm,
     cluster: OnceLock<String>,
@@ -139,6 +144,7 @@ impl Client {
             urls,
             leader: AtomicUsize::new(UNKNOWN),
             agent,
+            tls_ca: config.server.tls_ca.clone(),
             identity,
             slurm: Slurm::new(&config.slurm, Duration::ZERO),
             cluster: OnceLock::new(),
@@ -164,7 +170,7 @@ impl Client {
     }
 
     /// Slurm tells a hook. An agent reads slurm.conf, which may come later than it does.
-    fn cluster(&self) -> Option<&str> {
+    pub(crate) fn cluster(&self) -> Option<&str> {
         if let Some(name) = self.cluster.get() {
             return Some(name);
         }
@@ -211,14 +217,7 @@ impl Client {
         let began = Instant::now();
         let munge_limit = timeout.min(MUNGE_TIME_LIMIT);
         let body = serde_json::to_vec(call)?;
-        let (header, credential) = match &self.identity {
-            Identity::Munge(munge, _) => {
-                let digest = signature::of_request(C::PATH, &body);
-                let credential = munge.within(munge_limit, move |munge| munge.encode(&digest))?;
-                (signature::HEADER, credential)
-            }
-            Identity::Token(token) => ("authorization", format!("Bearer {token}")),
-        };
+        let (header, credential) = self.credential(C::PATH, &body, munge_limit)?;
         let address = format!("{url}{}", C::PATH);
         let time_left = timeout.saturating_sub(began.elapsed());
         let mut request =
@@ -235,18 +234,52 @@ impl Client {
             let url = url.to_owned();
             ClientError::Unreachable { url, source }
         })?;
-        if leader::is_standby(&reply) {
+        self.check_reply(url, &credential, &reply, munge_limit)?;
+        if reply.status() != 200 {
+            return Err(refusal(&reply));
+        }
+        Ok(serde_json::from_slice(reply.body())?)
+    }
+
+    /// The header that vouches for a request, and its value.
+    pub(crate) fn credential(
+        &self,
+        path: &str,
+        body: &[u8],
+        munge_limit: Duration,
+    ) -> Result<(&'static str, String), ClientError> {
+        Ok(match &self.identity {
+            Identity::Munge(munge, _) => {
+                let digest = signature::of_request(path, body);
+                let credential = munge.within(munge_limit, move |munge| munge.encode(&digest))?;
+                (signature::HEADER, credential)
+            }
+            Identity::Token(token) => ("authorization", format!("Bearer {token}")),
+        })
+    }
+
+    pub(crate) fn tls_for(&self, url: &str) -> Result<Option<Arc<rustls::ClientConfig>>, TlsError> {
+        if !url.starts_with("https:") {
+            return Ok(None);
+        }
+        Ok(Some(Arc::new(http::rustls_config(self.tls_ca.as_deref())?)))
+    }
+
+    /// Fails unless this is the leading server's reply.
+    pub(crate) fn check_reply(
+        &self,
+        url: &str,
+        credential: &str,
+        reply: &Response<Vec<u8>>,
+        munge_limit: Duration,
+    ) -> Result<(), ClientError> {
+        if leader::is_standby(reply) {
             return Err(NoLeader::standby_at(url).into());
         }
-        if let Err(why) = self.verify(&credential, &reply, munge_limit) {
+        self.verify(credential, reply, munge_limit).map_err(|why| {
             let url = url.to_owned();
-            return Err(ClientError::Untrusted { url, why });
-        }
-        match reply.status().as_u16() {
-            200 => Ok(serde_json::from_slice(reply.body())?),
-            MISDIRECTED => Err(ClientError::OtherCluster(error_message(reply.body())?)),
-            _ => Err(ClientError::Refused(error_message(reply.body())?)),
-        }
+            ClientError::Untrusted { url, why }
+        })
     }
 
     /// Anyone may listen at the server's address. This says why a reply is not the server's
@@ -285,6 +318,15 @@ impl Client {
             ));
         }
         Ok(())
+    }
+}
+
+/// What a reply with an error's status says.
+pub(crate) fn refusal(reply: &Response<Vec<u8>>) -> ClientError {
+    match error_message(reply.body()) {
+        Ok(why) if reply.status() == MISDIRECTED => ClientError::OtherCluster(why),
+        Ok(why) => ClientError::Refused(why),
+        Err(error) => error.into(),
     }
 }
 

@@ -3,7 +3,9 @@
 use std::fmt;
 use std::time::Duration;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Hook {
     PrologSlurmctld,
     Prolog,
@@ -30,7 +32,7 @@ impl Hook {
 }
 
 /// It travels in a header that no signature covers, because it feeds only the metrics.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct HookTime {
     pub hook: Hook,
     pub elapsed: Duration,

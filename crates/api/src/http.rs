@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use rustls::crypto::CryptoProvider;
+use rustls::{ClientConfig, RootCertStore};
 use ureq::http::Response;
 use ureq::tls::{Certificate, PemItem, RootCerts, TlsConfig, parse_pem};
 use ureq::typestate::WithBody;
@@ -20,6 +22,8 @@ pub enum TlsError {
         "this machine has no bundle of trusted certificates; name the CA's file in gpupower.toml"
     )]
     NoSystemBundle,
+    #[error(transparent)]
+    Setup(#[from] rustls::Error),
 }
 
 /// An agent for one address. For https it trusts only the certificates in `ca`, or without it
@@ -54,20 +58,32 @@ pub fn send(
     Ok(reply.map(|_| body))
 }
 
+/// The same trust, for a connection that ureq does not make.
+pub fn rustls_config(ca: Option<&Path>) -> Result<ClientConfig, TlsError> {
+    let mut store = RootCertStore::empty();
+    store.add_parsable_certificates(roots(ca)?.iter().map(|root| root.der().into()));
+    let builder = ClientConfig::builder_with_provider(provider());
+    let builder = builder.with_safe_default_protocol_versions()?;
+    Ok(builder.with_root_certificates(store).with_no_client_auth())
+}
+
 fn config(ca: Option<&Path>) -> Result<TlsConfig, TlsError> {
-    let roots = match ca {
-        Some(path) => file_roots(path)?,
-        None => system_roots()?,
-    };
+    Ok(TlsConfig::builder()
+        .root_certs(RootCerts::Specific(Arc::new(roots(ca)?)))
+        .unversioned_rustls_crypto_provider(provider())
+        .build())
+}
+
+fn roots(ca: Option<&Path>) -> Result<Vec<Certificate<'static>>, TlsError> {
+    ca.map_or_else(system_roots, file_roots)
+}
+
+fn provider() -> Arc<CryptoProvider> {
     #[expect(
         deprecated,
         reason = "ring lacks only post-quantum key exchange, and builds with no CMake"
     )]
-    let provider = rustls::crypto::ring::default_provider();
-    Ok(TlsConfig::builder()
-        .root_certs(RootCerts::Specific(Arc::new(roots)))
-        .unversioned_rustls_crypto_provider(Arc::new(provider))
-        .build())
+    Arc::new(rustls::crypto::ring::default_provider())
 }
 
 fn file_roots(path: &Path) -> Result<Vec<Certificate<'static>>, TlsError> {

@@ -1,6 +1,6 @@
 //! This machine's clocks, name and accounts.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -70,4 +70,20 @@ pub fn user_name(uid: u32) -> String {
 
 pub fn group_and_home(uid: u32) -> Option<(u32, PathBuf)> {
     account_of(uid).map(|account| (account.gid.as_raw(), account.dir))
+}
+
+/// The kind of file system that a folder is on, if that is shared over a network.
+pub fn network_file_system(folder: &Path) -> Option<&'static str> {
+    let magic = nix::sys::statfs::statfs(folder).ok()?.filesystem_type().0;
+    Some(match magic as u32 {
+        0x6969 => "NFS",
+        0x0BD0_0BD0 => "Lustre",
+        0x4750_4653 => "GPFS",
+        0x1983_0326 => "BeeGFS",
+        0x00C3_6400 => "CephFS",
+        0x1803_1977 => "WekaFS",
+        0x517B | 0xFE53_4D42 | 0xFF53_4D42 => "SMB",
+        0x6573_5546 => "FUSE",
+        _ => return None,
+    })
 }

@@ -22,6 +22,8 @@ pub enum Change {
     Generation(NodeIndex),
     /// The node's row must be stored before any answer leaves.
     NodeRow(NodeIndex),
+    /// The same for the narrow row of its charges and grants.
+    GrantRow(NodeIndex),
     /// The node's row has changed in a way that is safe to lose.
     DeferredNodeRow(NodeIndex),
     GroupRow(GroupId),
@@ -36,6 +38,6 @@ pub enum Change {
     /// The budget of the pool with this name.
     PoolBudget(String),
     SteeringOff,
-    /// The fit or steering has given new limits.
-    PlannedLimits,
+    /// The fit or steering has given the node's GPUs new limits.
+    PlannedLimits(NodeIndex),
 }

@@ -12,7 +12,7 @@ use crate::Ledger;
 use crate::history::HistoryEntry;
 use crate::node_index::NodeIndex;
 use crate::operations::OperationRow;
-use crate::rows::{self, GroupRow, NodeRow, SiteRow};
+use crate::rows::{self, GrantRow, GroupRow, NodeRow, SiteRow};
 
 const DEFERRED_NODES_PER_TICK: usize = 32;
 
@@ -22,6 +22,8 @@ pub struct Effects {
     pub history: Vec<HistoryEntry>,
     pub site: Option<SiteRow>,
     pub nodes: Vec<NodeRow>,
+    /// Every node in `nodes` has one here too.
+    pub grants: Vec<GrantRow>,
     /// A group without a row was deleted.
     pub groups: Vec<(GroupId, Option<GroupRow>)>,
     /// By number. An operation without a row was forgotten.
@@ -41,6 +43,7 @@ pub struct Unsaved {
     events: Vec<Event>,
     site: bool,
     nodes: BTreeSet<NodeIndex>,
+    grants: BTreeSet<NodeIndex>,
     /// These rows are stored a few at a time. Their stored charges are no lower than their real ones.
     deferred_nodes: BTreeSet<NodeIndex>,
     groups: BTreeSet<GroupId>,
@@ -54,6 +57,13 @@ impl Unsaved {
     /// Why the last effects could not be stored.
     pub fn store_error(&self) -> Option<&str> {
         self.store_error.as_deref()
+    }
+
+    pub fn snapshot(&self) -> Unsaved {
+        Unsaved {
+            store_error: self.store_error.clone(),
+            ..Unsaved::default()
+        }
     }
 
     pub fn set_store_error(&mut self, error: Option<String>) {
@@ -80,6 +90,10 @@ impl Unsaved {
 
     pub fn add_node(&mut self, node: NodeIndex) {
         self.nodes.insert(node);
+    }
+
+    pub fn add_grants(&mut self, node: NodeIndex) {
+        self.grants.insert(node);
     }
 
     pub fn defer_node(&mut self, node: NodeIndex) {
@@ -128,6 +142,11 @@ pub fn take(ledger: &mut Ledger) -> Effects {
     }
     for node in mem::take(&mut ledger.unsaved.nodes) {
         effects.nodes.push(rows::node(ledger, node));
+        ledger.unsaved.deferred_nodes.remove(&node);
+        ledger.unsaved.add_grants(node);
+    }
+    for node in mem::take(&mut ledger.unsaved.grants) {
+        effects.grants.push(rows::grants(ledger, node));
     }
     for id in mem::take(&mut ledger.unsaved.groups) {
         effects.groups.push((id, rows::group(ledger, id)));

@@ -25,7 +25,7 @@ use std::time::Duration;
 
 use libpower::clock::ClockStep;
 use libpower::pool::PoolId;
-use libpower::protocol::sync::{Generation, GpuState};
+use libpower::protocol::sync::{Generation, GpuState, Term};
 use libpower::topology::{Loads, NodeId};
 use libpower::units::{Timestamp, Watts};
 
@@ -80,7 +80,7 @@ pub trait Planner {
     fn wanted(&self, cluster: &Cluster, slot: GpuSlot, level: Watts, last: Reason) -> WantedGrant;
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 struct GateNode {
     /// By slot.
     gpus: Vec<GateGpu>,
@@ -120,7 +120,7 @@ impl Headroom {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Gate {
     nodes: PerNode<GateNode>,
     newest_generation: Generation,
@@ -131,14 +131,20 @@ pub struct Gate {
     deadlines_count_from: Timestamp,
     raises_paused_until: Option<Timestamp>,
     next_deadline: Option<Timestamp>,
-    /// Something has changed that may allow or call for other grants.
+    /// Something has changed that may allow or call for other grants, on every node or on these.
     is_stale: bool,
+    stale_nodes: BTreeSet<NodeIndex>,
+    /// These wait for a raise or a lowering, so any other change may bear on them.
+    unsettled_nodes: Vec<NodeIndex>,
+    had_excess: bool,
+    term: Term,
     changes: Vec<Change>,
 }
 
 impl Gate {
-    pub fn new(newest_generation: Generation, now: Timestamp) -> Gate {
+    pub fn new(newest_generation: Generation, term: Term, now: Timestamp) -> Gate {
         Gate {
+            term,
             newest_generation,
             warming_up_until: Some(now + START_UP_GRACE),
             starting_since: Some(now),
@@ -207,17 +213,18 @@ impl Gate {
     /// Grants the plan's lowerings, and those of its raises that fit, the most important first.
     pub fn issue_grants(&mut self, cluster: &Cluster, plan: &impl Planner, now: Timestamp) {
         self.allow_for_start(cluster, now);
-        if !std::mem::take(&mut self.is_stale) {
+        if !self.is_stale && self.stale_nodes.is_empty() {
             return;
         }
         let mut room = self.headroom(cluster, plan);
-        let has_excess = !room.domains.excesses().is_empty();
+        self.follow_excesses(cluster, &mut room);
         let deadline = now + cluster.timing.lower_deadline;
         self.next_deadline = None;
         let mut raises = Vec::new();
-        for node in cluster.nodes.iter() {
-            let is_beneath_excess = has_excess && room.is_exceeded_above(node.topology_id);
-            self.nodes[node.index].is_beneath_excess = is_beneath_excess;
+        for index in self.take_nodes_to_visit(cluster) {
+            let node = &cluster.nodes[index];
+            let is_beneath_excess = self.is_beneath_excess(index);
+            let mut is_settled = true;
             for (slot, gpu) in node.slots() {
                 let mut level = self.of(slot).level(gpu);
                 // While a domain above is over its limit, a raise that the node has not applied is taken back.
@@ -227,10 +234,17 @@ impl Gate {
                 let wanted = plan.wanted(cluster, slot, level, self.of(slot).reason);
                 let is_budgeted = node.topology_id.is_some() || plan.pool(slot).is_some();
                 match wanted.limit {
-                    Some(to) if to > level && is_budgeted => raises.push((slot, level, to, wanted)),
+                    Some(to) if to > level && is_budgeted => {
+                        raises.push((slot, level, to, wanted));
+                        is_settled = false;
+                    }
                     limit => self.grant(slot, limit, wanted.reason, now),
                 }
                 self.time_lowering(slot, wanted.has_deadline, deadline);
+                is_settled &= self.of(slot).lower_by.is_none();
+            }
+            if !is_settled {
+                self.unsettled_nodes.push(index);
             }
         }
 
@@ -251,6 +265,30 @@ impl Gate {
             }
             self.time_lowering(slot, wanted.has_deadline, deadline);
         }
+    }
+
+    /// Notes which nodes lie beneath a domain that is over its limit.
+    fn follow_excesses(&mut self, cluster: &Cluster, room: &mut Headroom) {
+        let has_excess = !room.domains.excesses().is_empty();
+        if !std::mem::replace(&mut self.had_excess, has_excess) && !has_excess {
+            return;
+        }
+        for node in cluster.nodes.iter() {
+            let is_beneath = has_excess && room.is_exceeded_above(node.topology_id);
+            if is_beneath != self.is_beneath_excess(node.index) {
+                self.nodes[node.index].is_beneath_excess = is_beneath;
+                self.stale_nodes.insert(node.index);
+            }
+        }
+    }
+
+    fn take_nodes_to_visit(&mut self, cluster: &Cluster) -> Vec<NodeIndex> {
+        let mut nodes = std::mem::take(&mut self.stale_nodes);
+        nodes.extend(self.unsettled_nodes.drain(..));
+        if std::mem::take(&mut self.is_stale) {
+            return cluster.nodes.iter().map(|node| node.index).collect();
+        }
+        Vec::from_iter(nodes)
     }
 
     fn may_raise(&self) -> bool {
@@ -302,19 +340,19 @@ impl Gate {
             && raised > old.charge
         {
             entry.charge = raised;
-            self.changes.push(Change::NodeRow(slot.0));
+            self.changes.push(Change::GrantRow(slot.0));
             self.changes.push(Change::NeedsFsync);
         }
     }
 
     /// Starts the clock if the GPU has yet to come down, and stops it otherwise.
     fn time_lowering(&mut self, slot: GpuSlot, has_deadline: bool, deadline: Timestamp) {
-        let entry = self.of_mut(slot);
+        let entry = self.of(slot);
         if has_deadline && entry.grant.is_some_and(|grant| entry.charge > grant) {
-            let due = *entry.lower_by.get_or_insert(deadline);
+            let due = *self.of_mut(slot).lower_by.get_or_insert(deadline);
             self.next_deadline = Some(self.next_deadline.unwrap_or(due).min(due));
-        } else {
-            entry.lower_by = None;
+        } else if entry.lower_by.is_some() {
+            self.of_mut(slot).lower_by = None;
         }
     }
 
@@ -363,7 +401,7 @@ impl Gate {
             let charge = on_the_node.max(on_its_way);
             if charge > entry.charge {
                 self.changes
-                    .extend([Change::Charge(node.index), Change::NodeRow(node.index)]);
+                    .extend([Change::Charge(node.index), Change::GrantRow(node.index)]);
             } else if charge < entry.charge {
                 entry.lower_by = None;
                 self.changes.push(Change::Charge(node.index));
@@ -387,7 +425,7 @@ impl Gate {
             if moved_to.is_some() && entry.grant.is_some() && is_current && moved_to != entry.grant
             {
                 self.grant(slot, moved_to, entry.reason, now);
-                self.is_stale = true;
+                self.reconsider(node.index);
             }
         }
     }
@@ -399,7 +437,7 @@ impl Gate {
             return;
         }
         self.reissue(node.index, now);
-        self.is_stale = true;
+        self.reconsider(node.index);
         let own = &mut self.nodes[node.index];
         own.first_generation = Some(own.generation);
         for (entry, gpu) in own.gpus.iter_mut().zip(&node.gpus) {
@@ -524,11 +562,11 @@ impl Gate {
         }
     }
 
-    /// Gives the node's desired state a new generation. Generations follow the clock, so that even a new
-    /// database starts above what the nodes have.
+    /// Gives the node's desired state a new generation. Generations follow the term and the clock, so that even a
+    /// new database starts above what the nodes have.
     pub fn reissue(&mut self, node: NodeIndex, now: Timestamp) -> Generation {
         let generation = &mut self.nodes[node].generation;
-        *generation = Generation(now.0.max(generation.0.saturating_add(1)));
+        *generation = generation.next(self.term, now);
         self.newest_generation = self.newest_generation.max(*generation);
         self.changes.push(Change::Generation(node));
         *generation
@@ -542,8 +580,12 @@ impl Gate {
         }
     }
 
-    /// Makes the next [`Gate::issue_grants`] look at every GPU again.
-    pub fn reconsider(&mut self) {
+    /// Makes the next [`Gate::issue_grants`] look at this node's GPUs again.
+    pub fn reconsider(&mut self, node: NodeIndex) {
+        self.stale_nodes.insert(node);
+    }
+
+    pub fn reconsider_all(&mut self) {
         self.is_stale = true;
     }
 

@@ -53,6 +53,7 @@ mod propagate;
 mod reason;
 mod reports;
 mod rows;
+mod shared;
 mod site;
 #[cfg(test)]
 mod testing;
@@ -89,7 +90,7 @@ pub use effects::Effects;
 pub use history::{HistoryEntry, HistoryLookup};
 pub use meters::MeterAnswer;
 pub use observations::{Observation, ReconcileSnapshot};
-pub use rows::{GroupRow, NodeRow, SiteRow, Stored};
+pub use rows::{GrantRow, GroupRow, NodeRow, SiteRow, Stored};
 
 /// The name under which the ledger logs what it does by itself.
 const SERVER_NAME: &str = "gpupowerd";
@@ -282,6 +283,21 @@ impl Ledger {
         match self.unsaved.fit_required_at() {
             Some(now) => self.settle(now),
             None => effects::take(self),
+        }
+    }
+
+    /// A copy for [`views`] to read on another thread. It shares all that neither has changed since.
+    pub fn snapshot(&self) -> Ledger {
+        Ledger {
+            cluster: self.cluster.clone(),
+            plan: self.plan.snapshot(),
+            gate: self.gate.clone(),
+            meters: self.meters.clone(),
+            operations: self.operations.clone(),
+            partitioning: self.partitioning.clone(),
+            unsaved: self.unsaved.snapshot(),
+            last_group_id: self.last_group_id,
+            config_error: self.config_error.clone(),
         }
     }
 

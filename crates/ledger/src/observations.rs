@@ -32,6 +32,8 @@ pub enum Observation<'a> {
     Drained(BTreeSet<String>),
     /// By node, all jobs that Slurm runs on its GPUs without an allocation. Its agent adopts them.
     UnknownJobs(BTreeMap<String, Vec<JobId>>),
+    /// A node of release 0.1.0 has tried to report.
+    OutdatedNode(String),
     AccountTree(AccountTree),
     /// One round of all meters in the config, by domain.
     Meters(BTreeMap<String, MeterAnswer>),
@@ -116,6 +118,7 @@ pub fn take(ledger: &mut Ledger, observation: Observation, now: Timestamp) {
                 cluster.jobs.set_unknown(node.index, jobs);
             }
         }
+        Observation::OutdatedNode(name) => cluster.nodes.mark_outdated(&name),
         Observation::AccountTree(tree) => cluster.site.set_account_tree(tree),
         Observation::Meters(answers) => meters::take(ledger, answers, now),
         Observation::TimeZones(zones) => {

@@ -57,7 +57,7 @@ pub enum MigStage {
     LeftOut(String),
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Partitioning {
     last_change: Option<MigChange>,
     nodes: PerNode<NodeMig>,

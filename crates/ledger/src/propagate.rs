@@ -57,13 +57,14 @@ fn follow(
         }
         Change::FixedLoad(node) => {
             if plan.is_budgeted(&cluster.nodes[node]) {
+                gate.reconsider(node);
                 plan.invalidate();
             }
         }
         Change::Charge(node) => {
             let entry = &cluster.nodes[node];
             if plan.is_budgeted(entry) {
-                gate.reconsider();
+                gate.reconsider(node);
                 if plan.has_fixed_load(node) || cluster.mode_of(entry) != Mode::Enforce {
                     plan.invalidate();
                 }
@@ -72,7 +73,7 @@ fn follow(
         }
         Change::Reading(node) => {
             if plan.is_budgeted(&cluster.nodes[node]) {
-                gate.reconsider();
+                gate.reconsider(node);
             }
             unsaved.defer_node(node);
         }
@@ -81,6 +82,7 @@ fn follow(
         }
         Change::Generation(node) => unsaved.add_reissued(node),
         Change::NodeRow(node) => unsaved.add_node(node),
+        Change::GrantRow(node) => unsaved.add_grants(node),
         Change::DeferredNodeRow(node) => unsaved.defer_node(node),
         Change::GroupRow(id) => unsaved.add_group(id),
         Change::SiteRow => unsaved.add_site(),
@@ -88,6 +90,7 @@ fn follow(
         Change::Topology => {
             cluster.nodes.follow_topology(cluster.site.topology());
             plan.forget_limits();
+            gate.reconsider_all();
             gate.follow_topology(&cluster.nodes);
             for node in cluster.nodes.iter().filter(|it| it.last_report.is_some()) {
                 stale_demands.insert(node.index);
@@ -101,12 +104,15 @@ fn follow(
                 gate.reissue(node.index, now);
             }
         }
-        Change::Constraints => plan.invalidate(),
+        Change::Constraints => {
+            gate.reconsider_all();
+            plan.invalidate();
+        }
         Change::PoolBudget(pool) => {
             stale_demands.extend(cluster.jobs.in_pool(&pool).flat_map(|job| &job.nodes));
         }
         Change::SteeringOff => plan.stop_steering(),
-        Change::PlannedLimits => gate.reconsider(),
+        Change::PlannedLimits(node) => gate.reconsider(node),
     }
 }
 
@@ -122,6 +128,7 @@ fn refresh_demands(ledger: &mut Ledger, node: NodeIndex, now: Timestamp) {
         || cluster.groups.active_on(entry).next().is_some()
         || gate.has_grants(node);
     if is_governed {
+        gate.reconsider(node);
         plan.invalidate();
     }
     if is_governed || cluster.jobs.policies_on(node).next().is_some() {

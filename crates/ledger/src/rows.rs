@@ -6,7 +6,7 @@ use libpower::allocation::AllocationId;
 use libpower::gpu::{Gpu, SlurmDevice};
 use libpower::policy::Policy;
 use libpower::protocol::groups::GroupSpec;
-use libpower::protocol::sync::{Generation, GpuState, Mode};
+use libpower::protocol::sync::{Generation, GpuState, Mode, Term};
 use libpower::request::Request;
 use libpower::run::{GroupId, Run};
 use libpower::units::{GpuIndex, JobId, Timestamp, Watts};
@@ -28,12 +28,15 @@ use crate::site::{Site, SiteSettings};
 pub struct Stored {
     /// The database was put back from a copy.
     pub is_restored: bool,
+    pub term: Term,
     /// The newest generation of any node.
     pub newest_generation: Generation,
     /// The database was still in use at this time. It may be some seconds early.
     pub last_in_use: Timestamp,
     pub site: SiteRow,
     pub nodes: Vec<NodeRow>,
+    /// Each outranks its node's row.
+    pub grants: Vec<GrantRow>,
     pub groups: Vec<GroupRow>,
     /// In the order of their numbers.
     pub operations: Vec<OperationRow>,
@@ -87,6 +90,15 @@ struct GpuRow {
     grant: Option<Watts>,
     granted_in: Generation,
     reserved: Option<GroupId>,
+}
+
+/// All of a node that a raise has to store.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GrantRow {
+    pub name: String,
+    generation: Generation,
+    /// In the order of the node's row: each GPU's charge, its grant, and that grant's generation.
+    gpus: Vec<(Watts, Option<Watts>, Generation)>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -158,6 +170,17 @@ pub fn node(ledger: &Ledger, index: NodeIndex) -> NodeRow {
     }
 }
 
+pub fn grants(ledger: &Ledger, index: NodeIndex) -> GrantRow {
+    let gpus = ledger.gate.on(index).iter();
+    GrantRow {
+        name: ledger.cluster.nodes[index].name.clone(),
+        generation: ledger.gate.generation(index),
+        gpus: gpus
+            .map(|it| (it.charge, it.grant, it.granted_in))
+            .collect(),
+    }
+}
+
 pub fn group(ledger: &Ledger, id: GroupId) -> Option<GroupRow> {
     let cluster = &ledger.cluster;
     let owner = match cluster.jobs.get(id) {
@@ -203,7 +226,7 @@ pub fn load(stored: Stored, policy: Policy, timing: Timing, now: Timestamp) -> L
     let mut ledger = Ledger {
         cluster,
         plan: Default::default(),
-        gate: Gate::new(stored.newest_generation, now),
+        gate: Gate::new(stored.newest_generation, stored.term, now),
         meters: Default::default(),
         operations: Default::default(),
         partitioning: Partitioning::new(stored.site.mig, now),
@@ -211,7 +234,14 @@ pub fn load(stored: Stored, policy: Policy, timing: Timing, now: Timestamp) -> L
         last_group_id: stored.last_group_id,
         config_error: None,
     };
-    for row in stored.nodes {
+    let mut grants = BTreeMap::from_iter(stored.grants.into_iter().map(|it| (it.name.clone(), it)));
+    for mut row in stored.nodes {
+        if let Some(newer) = grants.remove(&row.name) {
+            row.generation = newer.generation;
+            for (gpu, figures) in row.gpus.iter_mut().zip(newer.gpus) {
+                (gpu.charge, gpu.grant, gpu.granted_in) = figures;
+            }
+        }
         load_node(&mut ledger, row, stored.last_in_use);
     }
     for row in stored.groups {

@@ -23,6 +23,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::change::Change;
 use crate::nodes::Nodes;
+use crate::shared::Shared;
 use crate::{Refusal, Result};
 
 pub use budget::{Budget, has_gpus};
@@ -69,7 +70,7 @@ pub struct Site {
     cut_lead: Duration,
     /// Since the server started.
     has_read_clock: bool,
-    slurm_nodes: Option<SlurmNodes>,
+    slurm_nodes: Option<Shared<SlurmNodes>>,
     changes: Vec<Change>,
 }
 
@@ -104,7 +105,7 @@ impl Site {
 
     /// Absent until Slurm has told.
     pub fn slurm_nodes(&self) -> Option<&SlurmNodes> {
-        self.slurm_nodes.as_ref()
+        self.slurm_nodes.as_deref()
     }
 
     pub fn pools(&self) -> &Pools {
@@ -274,7 +275,7 @@ impl Site {
     }
 
     pub fn set_slurm_nodes(&mut self, nodes: SlurmNodes) {
-        self.slurm_nodes = Some(nodes);
+        self.slurm_nodes = Some(Shared::new(nodes));
     }
 
     pub fn set_cuts(&mut self, cuts: Cuts, now: Timestamp) {

@@ -13,13 +13,32 @@ use crate::policy::PolicyDigest;
 use crate::profile::ProfileSet;
 use crate::request::Request;
 use crate::rules::JobPolicy;
-use crate::units::{GpuIndex, JobId, Watts};
+use crate::units::{GpuIndex, JobId, Timestamp, Watts};
 
-/// Orders a node's desired states. An older one is never applied.
+/// Counts the servers that have led on a shared database. It is 0 where there is only ever one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Term(pub u32);
+
+/// Orders a node's desired states. An older one is never applied. Its upper bits are the term, so all that an
+/// earlier leader sends is older.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(inline))]
 #[serde(transparent)]
 pub struct Generation(pub u64);
+
+impl Generation {
+    /// The bits beneath the term hold milliseconds until the year 2248.
+    const TERM_SHIFT: u32 = 43;
+
+    pub fn term(self) -> Term {
+        Term((self.0 >> Self::TERM_SHIFT) as u32)
+    }
+
+    pub fn next(self, term: Term, now: Timestamp) -> Generation {
+        let by_clock = (u64::from(term.0) << Self::TERM_SHIFT).saturating_add(now.0);
+        Generation(by_clock.max(self.0.saturating_add(1)))
+    }
+}
 
 /// What gpupower may do on a node.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -66,9 +66,9 @@ impl From<Topology> for Description {
             redundant: domain.redundant,
             feed: domain.feed.clone(),
         });
-        let nodes = wiring.nodes.into_iter().map(|node| NodeDescription {
+        let nodes = wiring.nodes.iter().map(|node| NodeDescription {
             parents: names(&wiring.domains, &node.parents),
-            name: node.name,
+            name: node.name.clone(),
             base_w: node.base_w,
             max_w: node.max_w,
             entry: node.entry,

@@ -83,7 +83,7 @@ pub struct TopologyNode {
 #[cfg_attr(feature = "schema", schemars(rename = "Description"))]
 #[serde(try_from = "Description", into = "Description")]
 pub struct Topology {
-    wiring: Wiring,
+    wiring: Arc<Wiring>,
     grid: Arc<Grid>,
 }
 
@@ -147,7 +147,7 @@ impl TryFrom<Wiring> for Topology {
                 problem: TopologyProblem::TooLarge,
             }])
         })?;
-        let grid = Arc::new(grid);
+        let (wiring, grid) = (Arc::new(wiring), Arc::new(grid));
         Ok(Topology { wiring, grid })
     }
 }

@@ -42,7 +42,7 @@ impl<'a> Pooled<'a> {
             pools => Arc::new(self.topology.grid.with_pools(pools, &self.stand_ins)),
         };
         let node_count = self.topology.nodes().len() + self.stand_ins.len();
-        let wiring = Wiring::default();
+        let wiring = Arc::<Wiring>::default();
         (Topology { wiring, grid }, node_count)
     }
 }

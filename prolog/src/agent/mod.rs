@@ -15,7 +15,8 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
-use api::client::{Client, ClientError};
+use api::client::ClientError;
+use api::link::Link;
 use host::config::Config;
 use host::log::LastError;
 use libpower::allocation::AllocationId;
@@ -43,7 +44,7 @@ struct Waiter {
 
 struct Agent {
     node: NodeContext,
-    client: Option<Arc<Client>>,
+    link: Option<Arc<Link>>,
     events: Sender<AgentEvent>,
     rounds: Rounds,
     waiters: Vec<Waiter>,
@@ -53,13 +54,13 @@ struct Agent {
 }
 
 pub fn run(config: Config, name: Option<String>) -> Result<Status, HookError> {
-    let client = Client::of(&config).transpose()?.map(Arc::new);
+    let link = Link::of(&config).transpose()?.map(Arc::new);
     let (events, inbox) = mpsc::channel();
     let node = start::take_over_node(config, name, events.clone())?;
     let mut agent = Agent {
         rounds: Rounds::new(&node),
         node,
-        client,
+        link,
         events,
         waiters: Vec::new(),
         next_round: None,
@@ -118,8 +119,8 @@ impl Agent {
     /// All tasks that have gathered share one pass over the GPUs, and one exchange with the server.
     fn carry_out(&mut self, tasks: &[HookTask], receipts: Vec<Receipt>) {
         self.rounds.before_tasks(&mut self.node);
-        let client = Ok(self.client.as_deref());
-        let answer = exchange::carry_out(&mut self.node, client, tasks, Instant::now());
+        let link = Ok(self.link.as_deref());
+        let answer = exchange::carry_out(&mut self.node, link, tasks, Instant::now());
         let answer = answer.unwrap_or_else(|error| {
             self.note_trouble(Some(error.to_string()));
             None
@@ -153,7 +154,7 @@ impl Agent {
             Ok(round) => round,
             Err(error) => return self.fail(error.to_string()),
         };
-        let Some(client) = self.client.clone() else {
+        let Some(link) = self.link.clone() else {
             self.note_trouble(report.problem);
             self.next_round = Some(Instant::now() + wait);
             return;
@@ -161,7 +162,7 @@ impl Agent {
         let files = self.node.files.clone();
         let events = self.events.clone();
         let thread = std::thread::Builder::new().spawn(move || {
-            let answer = exchange::poll(&files, &client, report, wait);
+            let answer = exchange::poll(&files, &link, report, wait);
             events.send(AgentEvent::Answer(Box::new(answer))).ok();
         });
         match thread {

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use api::client::Client;
+use api::link::Link;
 use libpower::units::JobId;
 use slurm::environment;
 use tracing::{error, warn};
@@ -61,8 +61,8 @@ pub fn perform(node: &mut NodeContext, job: JobId, work: Work) {
 
 fn carry_out(node: &mut NodeContext, task: &HookTask, wait_until: Instant) {
     let tasks = std::slice::from_ref(task);
-    let result = match Client::of(&node.config).transpose() {
-        Ok(client) => exchange::carry_out(node, Ok(client.as_ref()), tasks, wait_until),
+    let result = match Link::of(&node.config).transpose() {
+        Ok(link) => exchange::carry_out(node, Ok(link.as_ref()), tasks, wait_until),
         Err(error) => exchange::carry_out(node, Err(error), tasks, wait_until),
     };
     if let Err(error) = result {

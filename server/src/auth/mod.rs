@@ -2,6 +2,7 @@
 
 pub mod browser;
 mod cluster;
+pub mod pass;
 mod rates;
 pub mod tickets;
 pub mod turns;

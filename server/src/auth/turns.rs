@@ -2,23 +2,13 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
 
-use ledger::Ledger;
-use libpower::units::Timestamp;
 use tokio::sync::Semaphore;
 
 use crate::blocking::{TURN, lock};
-use crate::engine::Engine;
-use crate::error::ApiError;
 
 /// A user's further calls wait unread.
 const CALLS_PER_USER: usize = 2;
-/// The timer cannot rest for less.
-const SHORTEST_REST: Duration = Duration::from_millis(1);
-
-/// All users together have one look at the ledger at a time, in the order in which they asked.
-static LEDGER: Semaphore = Semaphore::const_new(1);
 
 #[derive(Default)]
 pub struct Turns(Mutex<HashMap<u32, Arc<Semaphore>>>);
@@ -33,32 +23,6 @@ impl Turns {
         let turn = own.acquire_owned().await.ok().map(Arc::new);
         TURN.scope(turn, call).await
     }
-}
-
-/// For a read whose cost grows with the cluster. Users' reads get at most half of the ledger's time.
-pub async fn read<R: Send + 'static>(
-    engine: &Engine,
-    read: impl FnOnce(&Ledger, Timestamp) -> R + Send + 'static,
-) -> Result<R, ApiError> {
-    if TURN.try_with(|_| ()).is_err() {
-        return engine.read(read).await;
-    }
-    let permit = LEDGER.acquire().await;
-    let runtime = tokio::runtime::Handle::current();
-    // The rest is kept even if the user hangs up.
-    let answer = engine.read(move |ledger, now| {
-        let began = Instant::now();
-        let answer = read(ledger, now);
-        let rest = began.elapsed();
-        if rest >= SHORTEST_REST {
-            runtime.spawn(async move {
-                tokio::time::sleep(rest).await;
-                drop(permit);
-            });
-        }
-        answer
-    });
-    answer.await
 }
 
 #[cfg(test)]

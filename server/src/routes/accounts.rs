@@ -99,7 +99,7 @@ pub async fn refresh_for(server: &'static Server, start: &JobStart) -> Result<bo
     let job = start.job.clone();
     let request = start.request;
     let has_gpus = start.gpus != Gpus::None;
-    let doubts = server.engine.read(move |ledger, _| {
+    let doubts = server.engine.peek(move |ledger| {
         let pools = views::pools(ledger);
         if !pools.depend_on_accounts() {
             return None;

@@ -9,7 +9,7 @@ use libpower::units::Watts;
 
 use super::admin::{act, apply, refuse_under_dps};
 use super::call::{CallRoutes, Reply, Routes};
-use crate::auth::{Caller, turns};
+use crate::auth::Caller;
 use crate::error::ApiError;
 use crate::{Server, topology};
 
@@ -19,7 +19,7 @@ pub fn routes() -> Routes {
     Routes::new()
         .call(set)
         .call(|server, caller, UnsetBudget {}| apply(server, caller, AdminCommand::UnsetBudget))
-        .call(|server, _, ShowBudget {}| turns::read(&server.engine, views::budget))
+        .call(|server, _, ShowBudget {}| server.engine.read(views::budget))
 }
 
 async fn set(server: &Server, caller: Caller, call: SetBudget) -> Reply<SetBudget> {

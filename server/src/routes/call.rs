@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use api::calls::{Access, Call};
-use api::client::CLUSTER_HEADER;
 use api::hook_time::HookTime;
+use api::munge::Sender;
 use api::signature;
 use axum::Router;
 use axum::body::{Body, Bytes, to_bytes};
@@ -15,6 +15,7 @@ use axum::routing::post;
 
 use super::request_log;
 use crate::Server;
+use crate::auth::pass::{Pass, check_admin};
 use crate::auth::{AuthMethod, Authenticator, Caller};
 use crate::blocking::{blocking, lock};
 use crate::error::{ApiError, json_response};
@@ -57,14 +58,15 @@ pub async fn serve<C: Call, F: Future<Output = Reply<C>>>(
     if !caller.is_admin
         && let Err(error) = server.auth.rates.spend(caller.uid, Instant::now())
     {
-        return respond::<C>(&server.auth, &method, Err(error)).await;
+        return refuse(&server.auth, &method, error).await;
     }
     let answer = async {
         let reply = match read_call::<C>(server, caller, &method, request).await {
             Ok(call) => handler(server, caller, call).await,
             Err(error) => Err(error),
         };
-        respond::<C>(&server.auth, &method, reply).await
+        // The replies to hooks are small and many.
+        respond(&server.auth, &method, reply, C::ACCESS != Access::Daemon).await
     };
     if caller.is_admin {
         answer.await
@@ -85,30 +87,33 @@ async fn read_call<C: Call>(
     } else {
         read_body(body, LARGEST_USER_REQUEST).await?
     };
+    check_signature(method, C::PATH, &body)?;
+    if C::ACCESS == Access::Admin {
+        check_admin(caller.is_admin)?;
+    } else if C::ACCESS == Access::Daemon {
+        Pass::new(caller, method, &head.headers).check_daemon(&server.auth)?;
+        let values = head.headers.get_all(HookTime::HEADER).into_iter();
+        let times = values.filter_map(|value| HookTime::parse(value.to_str().ok()?));
+        note_hook_times(server, &Vec::from_iter(times));
+    }
+    serde_json::from_slice(&body)
+        .map_err(|error| ApiError::BadRequest(format!("cannot understand the request: {error}")))
+}
+
+pub fn check_signature(method: &AuthMethod, path: &str, body: &[u8]) -> Result<(), ApiError> {
     if let AuthMethod::Munge(_, decoded) = method
-        && decoded.payload != signature::of_request(C::PATH, &body)
+        && decoded.payload != signature::of_request(path, body)
     {
         let why = "the credential was made for another message";
         return Err(ApiError::Unauthenticated(why.to_owned()));
     }
-    if C::ACCESS != Access::Anyone && !caller.is_admin {
-        let why = "only root, SlurmUser and the users in server.admins may do this";
-        return Err(ApiError::denied(why));
+    Ok(())
+}
+
+pub fn note_hook_times(server: &Server, times: &[HookTime]) {
+    for time in times {
+        lock(&server.hook_times).observe(time.hook.name(), time.elapsed);
     }
-    if C::ACCESS == Access::Daemon {
-        if caller.by_session {
-            return Err(ApiError::denied("only hooks and agents make this call"));
-        }
-        let cluster = head.headers.get(CLUSTER_HEADER);
-        let cluster = cluster.and_then(|name| name.to_str().ok());
-        server.auth.cluster.refuse_another(cluster)?;
-        let values = head.headers.get_all(HookTime::HEADER).into_iter();
-        for time in values.filter_map(|value| HookTime::parse(value.to_str().ok()?)) {
-            lock(&server.hook_times).observe(time.hook.name(), time.elapsed);
-        }
-    }
-    serde_json::from_slice(&body)
-        .map_err(|error| ApiError::BadRequest(format!("cannot understand the request: {error}")))
 }
 
 async fn read_body(body: Body, largest: usize) -> Result<Bytes, ApiError> {
@@ -121,25 +126,43 @@ async fn read_body(body: Body, largest: usize) -> Result<Bytes, ApiError> {
 }
 
 /// Signs the reply to a request that had a valid MUNGE credential.
-async fn respond<C: Call>(
+async fn respond(
     auth: &'static Authenticator,
     method: &AuthMethod,
-    reply: Reply<C>,
+    reply: Result<impl serde::Serialize + Send + 'static, ApiError>,
+    may_be_large: bool,
 ) -> Response {
     let credential = match method {
         AuthMethod::Munge(credential, _) => Some(credential.clone()),
         AuthMethod::Token | AuthMethod::Session => None,
     };
-    // The replies to hooks and agents are small and many. Any other may be very large.
-    let (response, digest) = if C::ACCESS == Access::Daemon {
-        write_reply(credential, reply)
-    } else {
+    let (response, digest) = if may_be_large {
         blocking(move || write_reply(credential, reply)).await
+    } else {
+        write_reply(credential, reply)
     };
     let (AuthMethod::Munge(_, decoded), Some(digest)) = (method, digest) else {
         return response;
     };
-    match auth.sign(digest, decoded.sender).await {
+    signed(auth, response, digest, decoded.sender).await
+}
+
+/// A signed refusal.
+pub async fn refuse(
+    auth: &'static Authenticator,
+    method: &AuthMethod,
+    error: ApiError,
+) -> Response {
+    respond(auth, method, Err::<(), _>(error), false).await
+}
+
+pub async fn signed(
+    auth: &'static Authenticator,
+    response: Response,
+    digest: [u8; 32],
+    to: Sender,
+) -> Response {
+    match auth.sign(digest, to).await {
         Ok(signed) => ([(signature::HEADER, signed)], response).into_response(),
         Err(error) => {
             tracing::error!("{error}");

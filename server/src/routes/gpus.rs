@@ -5,7 +5,7 @@ use std::time::Duration;
 use api::calls::inventory::{AssignGpu, FindGpus, ShowGpu, UnassignGpu};
 use ledger::views::{self, GpuSearch};
 use libpower::protocol::gpu_filter::GpuStatus;
-use libpower::protocol::gpus::GpuPage;
+
 use libpower::protocol::obstacle::Obstacle;
 use libpower::text::is_plain_name;
 use slurm::commands::{NodeState, Slurm, SlurmError};
@@ -15,7 +15,7 @@ use super::admin::{act, refuse_under_dps};
 use super::call::Reply;
 use super::reading;
 use crate::Server;
-use crate::auth::{Caller, turns};
+use crate::auth::Caller;
 use crate::blocking::blocking;
 use crate::error::ApiError;
 
@@ -68,30 +68,17 @@ pub async fn find(server: &Server, caller: Caller, call: FindGpus) -> Reply<Find
              shorten it, and give long lists of nodes in `nodes`"
         )));
     }
-    let (nodes, privacy) = reading::select_nodes(server, caller, filter.nodes.take()).await?;
-    let search = GpuSearch {
-        filter,
-        shown: call.offset..call.offset.saturating_add(call.limit.unwrap_or(usize::MAX)),
-        with_node_names: call.with_node_names,
-        privacy,
-    };
-    let page = reading::in_parts(
-        server,
-        &nodes,
-        GpuPage::default(),
-        move |ledger, part, page, now| {
-            views::find_gpus(ledger, &search, part, page, now);
-            Ok(())
-        },
-    );
-    let page = page.await?;
-    let notices = turns::read(&server.engine, move |ledger, now| {
-        views::gpu_notices(ledger, &nodes, now)
+    let page = reading::read(server, caller, move |ledger, privacy, now| {
+        let nodes = views::selected_nodes(ledger, filter.nodes.take().as_deref())?;
+        let search = GpuSearch {
+            filter,
+            shown: call.offset..call.offset.saturating_add(call.limit.unwrap_or(usize::MAX)),
+            with_node_names: call.with_node_names,
+            privacy,
+        };
+        Ok(views::find_gpus(ledger, &search, &nodes, now))
     });
-    Ok(GpuPage {
-        notices: notices.await?,
-        ..page
-    })
+    page.await
 }
 
 pub async fn show(server: &Server, caller: Caller, call: ShowGpu) -> Reply<ShowGpu> {

@@ -12,7 +12,7 @@ use super::admin::apply;
 use super::call::Reply;
 use super::{accounts, reading};
 use crate::Server;
-use crate::auth::{Caller, turns};
+use crate::auth::Caller;
 use crate::blocking::blocking;
 use crate::error::ApiError;
 use crate::store::StoredRun;
@@ -60,7 +60,7 @@ pub async fn reports_of(
     server: &Server,
     mut runs: Vec<StoredRun>,
 ) -> Result<Vec<RunReport>, ApiError> {
-    let refreshed = turns::read(&server.engine, move |ledger, now| {
+    let refreshed = server.engine.read(move |ledger, now| {
         for (run, allocations) in &mut runs {
             copy_live_totals(ledger, run, allocations);
         }

@@ -2,6 +2,7 @@
 
 pub mod accounts;
 mod admin;
+mod agents;
 pub mod backup;
 mod budget;
 pub mod call;
@@ -10,15 +11,15 @@ pub mod jobs;
 pub mod metrics;
 mod mig;
 mod openapi;
+mod outdated;
 mod reading;
 pub mod request_log;
 mod sync;
 mod usage;
 mod views;
 
-use api::calls::{Call, SyncAgent, SyncNode};
 use axum::http::header::CONTENT_TYPE;
-use axum::routing::{get, post};
+use axum::routing::get;
 
 use call::{CallRoutes, Routes};
 
@@ -34,8 +35,9 @@ pub fn routes() -> Routes {
         .route(api::leader::HEALTH_PATH, health)
         .route("/metrics", get(metrics::scrape))
         .route(openapi::PATH, get(openapi::serve))
-        .route(SyncNode::PATH, post(sync::from_hook))
-        .route(SyncAgent::PATH, post(sync::from_agent))
+        .route(api::channel::PATH, get(agents::connect))
+        .call(sync::from_hook)
+        .merge(outdated::routes())
         .merge(admin::routes())
         .merge(budget::routes())
         .merge(views::routes())

@@ -2,64 +2,52 @@
 
 use std::time::{Duration, Instant};
 
-use api::calls::{SyncAgent, SyncNode};
-use axum::extract::{Request, State};
-use axum::response::Response;
+use api::calls::SyncNode;
 use ledger::views;
-use libpower::protocol::sync::DesiredState;
+use libpower::protocol::sync::{DesiredState, NodeReport};
 use libpower::text::{is_plain_name, quote};
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::oneshot;
 
-use super::call::serve;
+use super::call::Reply;
 use super::request_log;
 use crate::Server;
-use crate::auth::munge_credential;
+use crate::auth::Caller;
 use crate::error::ApiError;
 
-const LONGEST_WAIT: Duration = Duration::from_secs(120);
+pub const LONGEST_WAIT: Duration = Duration::from_secs(120);
 
-/// Limits the agents' reports in progress, so that a burst waits unread and holds up no hook.
-static AGENT_REPORTS: Semaphore = Semaphore::const_new(32);
-/// Agents with tokens have their own, so that they go on while munged hangs.
-static TOKEN_AGENT_REPORTS: Semaphore = Semaphore::const_new(32);
-
-pub async fn from_hook(State(server): State<&'static Server>, request: Request) -> Response {
+pub async fn from_hook(server: &Server, _: Caller, call: SyncNode) -> Reply<SyncNode> {
     let arrived = Instant::now();
-    serve(server, request, |server, _, call| {
-        sync(server, call, arrived, None)
-    })
-    .await
-}
-
-pub async fn from_agent(State(server): State<&'static Server>, request: Request) -> Response {
-    let arrived = Instant::now();
-    let reports = match munge_credential(request.headers()) {
-        Some(_) => &AGENT_REPORTS,
-        None => &TOKEN_AGENT_REPORTS,
-    };
-    let permit = reports.acquire().await.ok();
-    serve(server, request, |server, _, call: SyncAgent| {
-        sync(server, call.sync, arrived, permit)
-    })
-    .await
-}
-
-async fn sync(
-    server: &Server,
-    SyncNode {
-        mut report,
-        wait_ms,
-    }: SyncNode,
-    arrived: Instant,
-    permit: Option<SemaphorePermit<'static>>,
-) -> Result<DesiredState, ApiError> {
-    if !is_plain_name(&report.node) {
-        let why = format!("{} is not a node's name", quote(&report.node));
-        return Err(ApiError::BadRequest(why));
-    }
-    server.auth.cluster.drop_foreign_jobs(&mut report);
-    let wait = Duration::from_millis(wait_ms).min(LONGEST_WAIT);
+    let wait = Duration::from_millis(call.wait_ms).min(LONGEST_WAIT);
     request_log::note_wait(wait);
+    let (desired, news) = take_report(server, call.report, !wait.is_zero()).await?;
+    if let Some(news) = news
+        && let Ok(Ok(newer)) = tokio::time::timeout_at((arrived + wait).into(), news).await
+    {
+        return Ok(newer);
+    }
+    Ok(desired)
+}
+
+pub fn check_name(node: &str) -> Result<(), ApiError> {
+    if !is_plain_name(node) {
+        return Err(ApiError::BadRequest(format!(
+            "{} is not a node's name",
+            quote(node)
+        )));
+    }
+    Ok(())
+}
+
+/// Gives the desired state once the report is stored. If the node has that one already and `may_wait`, it also
+/// gives a watch for the next.
+pub async fn take_report(
+    server: &Server,
+    mut report: NodeReport,
+    may_wait: bool,
+) -> Result<(DesiredState, Option<oneshot::Receiver<DesiredState>>), ApiError> {
+    check_name(&report.node)?;
+    server.auth.cluster.drop_foreign_jobs(&mut report);
     let node = report.node.clone();
     let known = report.generation;
     let answer = server.engine.change_then(
@@ -71,21 +59,12 @@ async fn sync(
         },
         move |state, ()| {
             let desired = views::desired_state(&state.ledger, &node);
-            if wait.is_zero() || desired.generation > known {
+            if !may_wait || desired.generation > known {
                 return (desired, None);
             }
-            let newer = state.watch(node, desired.generation);
-            (desired, Some(newer))
+            let news = state.watch(node, desired.generation);
+            (desired, Some(news))
         },
     );
-    let (desired, newer) = answer.await?;
-    // The report is stored, so another agent may go on while this one waits.
-    drop(permit);
-    let time_left = wait.saturating_sub(arrived.elapsed());
-    if let Some(newer) = newer
-        && let Ok(Ok(newer)) = tokio::time::timeout(time_left, newer).await
-    {
-        return Ok(newer);
-    }
-    Ok(desired)
+    answer.await
 }

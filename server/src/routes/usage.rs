@@ -17,25 +17,30 @@ static USAGE_QUERIES: Semaphore = Semaphore::const_new(2);
 pub async fn report(server: &'static Server, caller: Caller, call: ShowUsage) -> Reply<ShowUsage> {
     let permit = USAGE_QUERIES.acquire().await;
     let engine = &server.engine;
+    let history = blocking(|| server.history.snapshot()).await?;
     // The ledger and the history are read at one moment, so that each job is in exactly one.
     let begun = engine.change_then(
         |_, _| Ok(()),
         move |state, ()| {
             let now = now();
-            let mut usage = Usage::new(call.by, call.window, caller.visible_uid());
-            views::add_running_jobs(&state.ledger, &mut usage, now);
-            usage.add_idle(&state.idle.so_far(views::installed_gpus(&state.ledger), now));
-            server.history.snapshot().map(|history| (usage, history))
+            let idle = state.idle.so_far(views::installed_gpus(&state.ledger), now);
+            history
+                .take_now()
+                .map(|()| (state.ledger.snapshot(), history, idle, now))
         },
     );
-    let (mut usage, history) = begun.await??;
+    let (ledger, history, idle, taken) = begun.await??;
+    let counts_modules = views::counts_modules(&ledger);
     let mut report = blocking(move || {
         let _permit = permit;
+        let mut usage = Usage::new(call.by, call.window, caller.visible_uid());
+        views::add_running_jobs(&ledger, &mut usage, taken);
+        drop(ledger);
+        usage.add_idle(&idle);
         history.add_to(&mut usage).map(|()| usage.finish())
     })
     .await?;
-    let counts_modules = engine.read(|ledger, _| views::counts_modules(ledger));
-    if counts_modules.await? {
+    if counts_modules {
         let notice = "on Grace nodes the energy is the whole module's, with its CPU and memory, counted once";
         report.notices.push(notice.to_owned());
     }

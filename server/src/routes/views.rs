@@ -8,6 +8,7 @@ use api::calls::{
 };
 use ledger::{Ledger, Refusal, views};
 use libpower::privacy::{Privacy, jobs_named_in};
+use libpower::protocol::gpus::{GpuView, NodeView};
 use libpower::protocol::operation::Operation;
 use libpower::text::quote;
 use libpower::units::Timestamp;
@@ -15,17 +16,16 @@ use libpower::units::Timestamp;
 use super::call::{CallRoutes, Reply, Routes};
 use super::{reading, request_log};
 use crate::Server;
-use crate::auth::{Caller, turns};
+use crate::auth::Caller;
 use crate::blocking::blocking;
 use crate::tasks::config_watch;
 
 const LONGEST_WAIT: Duration = Duration::from_secs(120);
-const OPERATION_POLL: Duration = Duration::from_millis(20);
 
 pub fn routes() -> Routes {
     Routes::new()
-        .call(list_gpus)
-        .call(list_nodes)
+        .merge(view(list_gpus))
+        .merge(view(list_nodes))
         .merge(view(|ledger, ListCuts { domain }, _, now| {
             views::cuts(ledger, domain.as_deref(), now)
         }))
@@ -41,9 +41,9 @@ pub fn routes() -> Routes {
         .call(show_status)
         .call(|server, _, ShowConfig {}| async move {
             config_watch::look_now(server).await;
-            turns::read(&server.engine, |ledger, _| views::config(ledger)).await
+            server.engine.read(|ledger, _| views::config(ledger)).await
         })
-        .call(|server, _, ShowTopology {}| turns::read(&server.engine, views::topology_view))
+        .call(|server, _, ShowTopology {}| server.engine.read(views::topology_view))
         .call(show_operation)
         .call(list_events)
 }
@@ -59,30 +59,30 @@ fn view<C: Call>(view: View<C>) -> Routes {
     })
 }
 
-async fn list_gpus(server: &Server, caller: Caller, call: ListGpus) -> Reply<ListGpus> {
-    let (nodes, privacy) = reading::select_nodes(server, caller, call.nodes).await?;
-    let gpus = reading::in_parts(server, &nodes, Vec::new(), move |ledger, part, all, now| {
-        for mut gpu in views::gpus(ledger, Some(part), now)? {
-            privacy.redact_gpu(&mut gpu);
-            all.push(gpu);
-        }
-        Ok(())
-    });
-    gpus.await
+fn list_gpus(
+    ledger: &Ledger,
+    call: ListGpus,
+    privacy: Privacy,
+    now: Timestamp,
+) -> Result<Vec<GpuView>, Refusal> {
+    let mut gpus = views::gpus(ledger, call.nodes.as_deref(), now)?;
+    for gpu in &mut gpus {
+        privacy.redact_gpu(gpu);
+    }
+    Ok(gpus)
 }
 
-async fn list_nodes(server: &Server, caller: Caller, call: ListNodes) -> Reply<ListNodes> {
-    let (nodes, privacy) = reading::select_nodes(server, caller, call.nodes).await?;
-    let nodes = reading::in_parts(server, &nodes, Vec::new(), move |ledger, part, all, now| {
-        for mut node in views::nodes(ledger, Some(part), now)? {
-            if let Some(problem) = &mut node.problem {
-                privacy.redact_text(problem);
-            }
-            all.push(node);
-        }
-        Ok(())
-    });
-    nodes.await
+fn list_nodes(
+    ledger: &Ledger,
+    call: ListNodes,
+    privacy: Privacy,
+    now: Timestamp,
+) -> Result<Vec<NodeView>, Refusal> {
+    let mut nodes = views::nodes(ledger, call.nodes.as_deref(), now)?;
+    for problem in nodes.iter_mut().flat_map(|node| &mut node.problem) {
+        privacy.redact_text(problem);
+    }
+    Ok(nodes)
 }
 
 fn group_status(
@@ -146,18 +146,17 @@ async fn show_operation(
 ) -> Reply<ShowOperation> {
     let wait = Duration::from_millis(call.wait_ms).min(LONGEST_WAIT);
     request_log::note_wait(wait);
-    let deadline = Instant::now() + wait;
-    loop {
-        let id = call.id.clone();
-        let operation = reading::read(server, caller, move |ledger, privacy, _| {
-            let mut operation = views::operation(ledger, &id)?.clone();
-            privacy.redact_operation(&mut operation);
-            Ok(operation)
-        });
-        let operation = operation.await?;
-        if operation.completed || Instant::now() >= deadline {
-            return Ok(operation);
-        }
-        tokio::time::sleep(OPERATION_POLL).await;
-    }
+    let id = call.id.clone();
+    let is_open =
+        move |ledger: &Ledger| views::operation(ledger, &id).is_ok_and(|it| !it.completed);
+    server
+        .engine
+        .wait_while(is_open, Some(Instant::now() + wait))
+        .await?;
+    let operation = reading::read(server, caller, move |ledger, privacy, _| {
+        let mut operation = views::operation(ledger, &call.id)?.clone();
+        privacy.redact_operation(&mut operation);
+        Ok(operation)
+    });
+    operation.await
 }

@@ -10,7 +10,12 @@ use libpower::units::{JobId, Timestamp};
 use libpower::usage::Interval;
 use rusqlite::{Connection, ErrorCode, OpenFlags, params};
 
-use super::{millis, private_file, time_at};
+use super::files::private_file;
+use super::millis;
+
+fn time_at(row: &rusqlite::Row, column: usize) -> rusqlite::Result<Timestamp> {
+    Ok(Timestamp(row.get::<_, i64>(column)? as u64))
+}
 
 /// The name has the format's version, so that no release opens a format that it does not know.
 const DATABASE: &str = "charts-1.db";

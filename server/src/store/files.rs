@@ -2,12 +2,25 @@
 //!
 //! SQLite takes an empty file for a new database, and goes on writing into one that was deleted.
 
-use std::fs::File;
+use std::fs::{File, OpenOptions};
 use std::io;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use super::{DATABASE, LOCK, LOG, StoreError, io_error, open_private};
+use super::error::io_error;
+use super::{DATABASE, LOCK, LOG, StoreError};
+
+/// Options to read and write a file that, if it is made, only its owner can open.
+pub fn private_file() -> OpenOptions {
+    File::options().read(true).write(true).mode(0o600).clone()
+}
+
+/// Opens a file of the server's own, and creates it if it is missing.
+pub fn open_private(state_dir: &Path, path: &Path) -> io::Result<File> {
+    host::links::refuse_foreign(path)?;
+    std::fs::create_dir_all(state_dir)?;
+    private_file().create(true).truncate(false).open(path)
+}
 
 /// The start of an SQLite file.
 pub struct Header([u8; 32]);

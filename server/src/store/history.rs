@@ -1,42 +1,49 @@
 //! Reads the history on connections of its own, so that a long query holds up no job.
 
 use std::collections::HashSet;
-use std::path::{Path, PathBuf};
 
 use libpower::allocation::{NodeAllocation, Period};
 use libpower::job::JobName;
 use libpower::privacy::Privacy;
 use libpower::protocol::operation::Event;
 use libpower::run::{Run, RunFilter};
+use libpower::text::join;
 use libpower::units::{JobId, Timestamp};
 use libpower::usage::Label;
 use rusqlite::types::Value;
-use rusqlite::{Connection, OpenFlags, Params, params};
 
-use super::{DATABASE, StoreError, millis, select};
+use super::database::Database;
+use super::parameter::{Parameters, params};
+use super::{Location, MOST_ROWS, StoreError, millis};
 
-pub(super) const MOST_ROWS: u32 = 100_000;
 /// Jobs without GPUs are stored only to be counted in reports, and are not listed.
 pub(super) const IS_LISTED: &str = "(has_holds OR refused OR ended_ms IS NULL)";
 /// Of a job's tries that were refused, by the server or by a node, lists show only one that is the job's last run.
-pub(super) const IS_NO_EARLIER_TRY: &str = "NOT EXISTS (
-    SELECT 1 FROM runs AS later
-    WHERE later.job_id = runs.job_id AND later.id > runs.id AND (later.has_holds OR later.refused)
-        AND later.json ->> '$.job.restart_count' > runs.json ->> '$.job.restart_count'
-        AND (runs.refused OR EXISTS (
-            SELECT 1 FROM holds WHERE run_id = runs.id
-                AND holds.json ->> '$.request.strict' AND NOT holds.json ->> '$.satisfied')))";
+pub(super) fn is_no_earlier_try(database: &Database) -> String {
+    let [later, own] =
+        ["later.json", "runs.json"].map(|it| database.field(it, "job.restart_count"));
+    let [strict, satisfied] =
+        ["request.strict", "satisfied"].map(|it| database.field("holds.json", it));
+    format!(
+        "NOT EXISTS (SELECT 1 FROM runs AS later
+            WHERE later.job_id = runs.job_id AND later.id > runs.id AND (later.has_holds OR later.refused)
+                AND {later} - {own} > 0
+                AND (runs.refused OR EXISTS (
+                    SELECT 1 FROM holds WHERE run_id = runs.id AND {strict} = 1 AND {satisfied} = 0)))"
+    )
+}
 
 /// A run with its allocations.
 pub type StoredRun = (Run, Vec<NodeAllocation>);
 
 pub struct HistoryReader {
-    pub(super) path: PathBuf,
+    pub(super) location: Location,
 }
 
-pub(super) fn labels(database: &Connection) -> Result<Vec<(i64, Label)>, StoreError> {
-    let query = "SELECT '[' || id || ',' || json || ']' FROM labels";
-    select(database, query, [])
+pub(super) fn labels(database: &Database) -> Result<Vec<(i64, Label)>, StoreError> {
+    database.rows("SELECT id, json FROM labels", &[], |row| {
+        Ok((row.get(0)?, row.json(1)?))
+    })
 }
 
 /// Whether the runs of this label pass the filter, times aside.
@@ -56,14 +63,14 @@ fn passes(label: Label, filter: &RunFilter) -> bool {
 
 /// Runs a query for runs, and adds each one's allocations.
 pub(super) fn select_runs(
-    database: &Connection,
+    database: &Database,
     query: &str,
-    parameters: impl Params,
+    parameters: Parameters,
 ) -> Result<Vec<StoredRun>, StoreError> {
     let mut runs = Vec::new();
-    for run in select::<Run>(database, query, parameters)? {
+    for run in database.select::<Run>(query, parameters)? {
         let query = "SELECT json FROM holds WHERE run_id = ?1";
-        let allocations = select(database, query, [run.id.0 as i64])?;
+        let allocations = database.select(query, params![run.id.0 as i64])?;
         runs.push((run, allocations));
     }
     Ok(runs)
@@ -78,20 +85,14 @@ fn whole<T>(rows: Vec<T>) -> Result<Vec<T>, StoreError> {
 }
 
 impl HistoryReader {
-    pub fn new(state_dir: &Path) -> HistoryReader {
-        let path = state_dir.join(DATABASE);
-        HistoryReader { path }
+    pub fn new(location: Location) -> HistoryReader {
+        HistoryReader { location }
     }
 
-    pub(super) fn open(&self) -> Result<Connection, StoreError> {
-        let flags = OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX;
-        Ok(Connection::open_with_flags(&self.path, flags)?)
-    }
-
-    /// A connection that sees one moment of the database: that of its first query.
-    pub(super) fn connect(&self) -> Result<Connection, StoreError> {
-        let database = self.open()?;
-        database.execute_batch("BEGIN")?;
+    /// A connection that sees one moment of the database.
+    pub(super) fn connect(&self) -> Result<Database, StoreError> {
+        let database = self.location.open_to_read()?;
+        database.freeze()?;
         Ok(database)
     }
 
@@ -110,7 +111,8 @@ impl HistoryReader {
             "SELECT json FROM runs WHERE {column} = ?1 AND {IS_LISTED}
             ORDER BY started_ms DESC, id DESC LIMIT 1"
         );
-        let Some((run, mut allocations)) = select_runs(&database, &query, [key])?.pop() else {
+        let Some((run, mut allocations)) = select_runs(&database, &query, params![key])?.pop()
+        else {
             return Ok(None);
         };
         if only_latest_period {
@@ -121,7 +123,7 @@ impl HistoryReader {
                 let query =
                     "SELECT json FROM periods WHERE hold_id = ?1 AND uuid = ?2 ORDER BY from_ms";
                 let mut earlier: Vec<Period> =
-                    select(&database, query, [&allocation.id.0, &gpu.uuid])?;
+                    database.select(query, params![allocation.id.0, gpu.uuid])?;
                 earlier
                     .retain(|period| gpu.latest().is_none_or(|latest| period.from < latest.from));
                 gpu.timeline.splice(..0, earlier);
@@ -149,15 +151,17 @@ impl HistoryReader {
             return Ok(Vec::new());
         }
         let query = format!(
-            "SELECT json FROM runs INDEXED BY runs_by_start
+            "SELECT json FROM runs {}
             WHERE started_ms < ?1 AND (ended_ms >= ?2 OR ended_ms IS NULL) AND {IS_LISTED}
-                AND label IN (SELECT value FROM json_each(?3)) AND {IS_NO_EARLIER_TRY}
-            ORDER BY started_ms DESC, id DESC LIMIT ?4 OFFSET ?5"
+                AND label IN ({}) AND {}
+            ORDER BY started_ms DESC, id DESC LIMIT ?3 OFFSET ?4",
+            database.by_index("runs_by_start"),
+            join(wanted, ","),
+            is_no_earlier_try(&database)
         );
         let parameters = params![
             filter.until_ms.map_or(i64::MAX, millis),
             filter.since_ms.map_or(0, millis),
-            serde_json::to_string(&wanted)?,
             limit.min(MOST_ROWS + 1),
             offset
         ];
@@ -170,9 +174,9 @@ impl HistoryReader {
         let database = self.connect()?;
         let mut own = HashSet::new();
         for job in jobs {
-            let query = "SELECT json -> '$.job.uid' FROM runs WHERE job_id = ?1";
-            let owners: Vec<u32> = select(&database, query, [job.0])?;
-            if !owners.is_empty() && owners.iter().all(|owner| *owner == uid) {
+            let runs: Vec<Run> =
+                database.select("SELECT json FROM runs WHERE job_id = ?1", params![job.0])?;
+            if !runs.is_empty() && runs.iter().all(|run| run.job.uid == uid) {
                 own.insert(job);
             }
         }
@@ -185,12 +189,17 @@ impl HistoryReader {
         before_id: Option<u64>,
         limit: u32,
     ) -> Result<Vec<Event>, StoreError> {
-        let query =
-            "SELECT json_object('id', id, 'at_ms', at_ms, 'who', who, 'what', what) FROM events
-            WHERE at_ms >= ?1 AND id < ?2 ORDER BY id DESC LIMIT ?3";
+        let query = "SELECT id, at_ms, who, what FROM events WHERE at_ms >= ?1 AND id < ?2 ORDER BY id DESC LIMIT ?3";
         let before_id = before_id.map_or(i64::MAX, |id| id.try_into().unwrap_or(i64::MAX));
         let parameters = params![since.map_or(0, millis), before_id, limit.min(MOST_ROWS + 1)];
-        let mut events = whole(select(&self.connect()?, query, parameters)?)?;
+        let mut events = whole(self.connect()?.rows(query, parameters, |row| {
+            Ok(Event {
+                id: row.get::<i64>(0)? as u64,
+                at_ms: row.time(1)?,
+                who: row.get(2)?,
+                what: row.get(3)?,
+            })
+        })?)?;
         events.reverse();
         Ok(events)
     }

@@ -1,16 +1,37 @@
 //! Writes the history. Runs and their allocations (the table `holds`) are
 //! written inside every job's Prolog and Epilog.
 
-use ledger::HistoryEntry;
+use ledger::{HistoryEntry, HistoryLookup};
 use libpower::allocation::NodeAllocation;
 use libpower::run::{GroupId, Run};
 use libpower::usage::{IdleStretch, Label, Portion};
-use rusqlite::params;
 use serde_json::to_string;
 
-use super::{Store, StoreError, millis, select_id};
+use super::parameter::params;
+use super::{Store, StoreError, millis};
 
 impl Store {
+    pub fn past_of(&self, allocation: &NodeAllocation) -> Result<HistoryLookup, StoreError> {
+        let query = "SELECT holds.json, runs.json FROM holds JOIN runs ON runs.id = run_id WHERE holds.id = ?1";
+        let mut found = self.database.rows(query, params![allocation.id.0], |row| {
+            let stored: NodeAllocation = row.json(0)?;
+            Ok(HistoryLookup::Stored {
+                run: row.json(1)?,
+                started: stored.started,
+                ended_by: stored.ended_by(),
+            })
+        })?;
+        if let Some(stored) = found.pop() {
+            return Ok(stored);
+        }
+        let without_node = "SELECT json FROM runs WHERE job_id = ?1 AND NOT EXISTS (SELECT 1 FROM holds WHERE run_id = runs.id AND node = ?2)
+            ORDER BY started_ms DESC LIMIT 16";
+        let parameters = params![allocation.job.id.0, allocation.node];
+        self.database
+            .select(without_node, parameters)
+            .map(HistoryLookup::New)
+    }
+
     /// A run and its allocations may come in either order, and any number of times.
     pub fn record(&self, entry: HistoryEntry) -> Result<(), StoreError> {
         match entry {
@@ -26,19 +47,20 @@ impl Store {
     fn label_id(&self, label: &Label) -> Result<i64, StoreError> {
         let json = to_string(label)?;
         let query = "SELECT id FROM labels WHERE json = ?1";
-        if let Some(id) = select_id(&self.database, query, &json)? {
-            return Ok(id);
+        loop {
+            if let Some(id) = self.database.number(query, params![json])? {
+                return Ok(id);
+            }
+            self.write("INSERT INTO labels (json) VALUES (?1)", params![json])?;
         }
-        self.write("INSERT INTO labels (json) VALUES (?1)", [json])?;
-        Ok(self.database.last_insert_rowid())
     }
 
     fn record_run(&self, run: &Run) -> Result<(), StoreError> {
         let id = run.id.0 as i64;
         let label = self.label_id(&Label::of(run))?;
         self.write(
-            "INSERT INTO runs VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, EXISTS (SELECT 1 FROM holds WHERE run_id = ?1), ?8)
-            ON CONFLICT (id) DO UPDATE SET label = ?4, ended_ms = ?6, refused = ?7, json = ?8",
+            &format!("INSERT INTO runs VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, EXISTS (SELECT 1 FROM holds WHERE run_id = ?1), ?8)
+            {} label = ?4, ended_ms = ?6, refused = ?7, json = ?8", self.database.or_update("id")),
             params![
                 id,
                 run.job.id.0,
@@ -50,8 +72,9 @@ impl Store {
                 to_string(run)?
             ],
         )?;
-        let statement = "UPDATE holds SET label = ?2 WHERE run_id = ?1 AND label IS NOT ?2";
-        self.write(statement, [id, label])
+        let statement =
+            "UPDATE holds SET label = ?2 WHERE run_id = ?1 AND (label IS NULL OR label <> ?2)";
+        self.write(statement, params![id, label])
     }
 
     fn record_allocation(
@@ -59,11 +82,13 @@ impl Store {
         run: GroupId,
         mut allocation: NodeAllocation,
     ) -> Result<(), StoreError> {
+        let keep = self.database.or_update("hold_id, uuid, from_ms");
         for gpu in &mut allocation.gpus {
             for period in gpu.timeline.drain(..gpu.timeline.len().saturating_sub(1)) {
                 let (from, json) = (millis(period.from), to_string(&period)?);
-                let statement = "INSERT OR IGNORE INTO periods VALUES (?1, ?2, ?3, ?4)";
-                self.write(statement, params![allocation.id.0, gpu.uuid, from, json])?;
+                let statement =
+                    format!("INSERT INTO periods VALUES (?1, ?2, ?3, ?4) {keep} json = json");
+                self.write(&statement, params![allocation.id.0, gpu.uuid, from, json])?;
             }
         }
         let portion = Portion::of_ended(&allocation);
@@ -71,9 +96,9 @@ impl Store {
         let whole = portion.as_ref().map(|portion| portion.whole);
         let shares = portion.filter(|portion| !portion.shares.is_empty());
         self.write(
-            "INSERT INTO holds VALUES (?1, ?2, ?3, (SELECT label FROM runs WHERE id = ?2), ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13)
-            ON CONFLICT (id) DO UPDATE SET started_ms = ?4, ended_ms = ?5, gpus = ?6, metered = ?7, joules = ?8,
-                partial_joules = ?9, timed = ?10, throttled_s = ?11, shares = ?12, json = ?13",
+            &format!("INSERT INTO holds VALUES (?1, ?2, ?3, (SELECT label FROM runs WHERE id = ?2), ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13)
+            {} started_ms = ?4, ended_ms = ?5, gpus = ?6, metered = ?7, joules = ?8,
+                partial_joules = ?9, timed = ?10, throttled_s = ?11, shares = ?12, json = ?13", self.database.or_update("id")),
             params![
                 allocation.id.0,
                 run.0 as i64,
@@ -91,22 +116,28 @@ impl Store {
             ],
         )?;
         let statement = "UPDATE runs SET has_holds = 1 WHERE id = ?1 AND has_holds = 0";
-        self.write(statement, [run.0 as i64])
+        self.write(statement, params![run.0 as i64])
     }
 
     /// A gap since the last row means that the server was down. It is stored as unmeasured time.
     pub fn record_idle(&self, stretch: &IdleStretch) -> Result<(), StoreError> {
         let from = millis(stretch.time.from);
         let until = millis(stretch.time.until);
-        self.write(
-            "INSERT INTO idle SELECT ?1, until_ms, ?2, 0, 0 FROM idle
-            WHERE until_ms = (SELECT max(until_ms) FROM idle) AND until_ms < ?1",
-            params![from, stretch.gpus],
-        )?;
+        if let Some(last) = self
+            .database
+            .number("SELECT max(until_ms) FROM idle", &[])?
+            && last < from
+        {
+            let statement = "INSERT INTO idle VALUES (?1, ?2, ?3, 0, 0)";
+            self.write(statement, params![from, last, stretch.gpus])?;
+        }
         // Two stretches end together only if the clock was set back.
         self.write(
-            "INSERT INTO idle VALUES (?1, ?2, ?3, ?4, ?5)
-            ON CONFLICT (until_ms) DO UPDATE SET metered_s = metered_s + ?4, joules = joules + ?5",
+            &format!(
+                "INSERT INTO idle VALUES (?1, ?2, ?3, ?4, ?5)
+            {} metered_s = metered_s + ?4, joules = joules + ?5",
+                self.database.or_update("until_ms")
+            ),
             params![
                 until,
                 from,

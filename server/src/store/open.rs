@@ -1,19 +1,18 @@
-//! Opens the database. A new one is made only where there never was one, or on purpose, because it would
+//! Opens SQLite's database. A new one is made only where there never was one, or on purpose, because it would
 //! lift every cut.
 
 use std::fs::File;
 use std::path::Path;
 
-use libpower::run::GroupId;
 use rusqlite::Connection;
 
-use super::files::{Header, OpenFiles, length_of, remove};
-use super::loss::{FirstReports, Origin, RESCUED, lost};
+use super::database::Database;
+use super::error::io_error;
+use super::files::{Header, length_of, open_private, remove};
+use super::loss::Origin;
 use super::restore::RestoreDetector;
-use super::{
-    DATABASE, LOCK, LOG, ORIGIN, SHARED_MEMORY, Store, StoreError, backup, io_error, open_private,
-    schema,
-};
+use super::sqlite::{RESCUED, SqliteFiles, lost};
+use super::{DATABASE, Guard, LOCK, LOG, SHARED_MEMORY, Store, StoreError, backup, schema};
 
 impl Store {
     pub fn open(state_dir: &Path) -> Result<Store, StoreError> {
@@ -24,63 +23,61 @@ impl Store {
             result => result,
         }
     }
+}
 
-    /// Puts an empty database in the place of a lost one. What is left of that is kept, with `.lost` after its name.
-    pub fn start_afresh(state_dir: &Path) -> Result<(), StoreError> {
-        match Store::open(state_dir) {
-            Err(StoreError::Lost { .. }) => {}
-            Err(error) => return Err(error),
-            Ok(mut store) if store.first_reports.is_some() => {
-                store.begin_as(Origin::StartedAfresh)?;
-                return store.close();
-            }
-            Ok(_) => return Err(StoreError::NotLost(state_dir.join(DATABASE))),
+/// Puts an empty database in the place of a lost one. What is left of that is kept, with `.lost` after its name.
+pub fn start_afresh(state_dir: &Path) -> Result<(), StoreError> {
+    match Store::open(state_dir) {
+        Err(StoreError::Lost { .. }) => {}
+        Err(error) => return Err(error),
+        Ok(mut store) if store.first_reports.is_some() => {
+            store.begin_as(Origin::StartedAfresh)?;
+            return store.close();
         }
-        let restore_detector = lock(state_dir)?;
-        for name in [DATABASE, LOG] {
-            let path = state_dir.join(name);
-            if length_of(&path)? > 0 {
-                let kept = state_dir.join(format!("{name}.lost"));
-                std::fs::rename(&path, kept).map_err(io_error(&path))?;
-            }
+        Ok(_) => return Err(StoreError::NotLost(state_dir.join(DATABASE))),
+    }
+    let restore_detector = lock(state_dir)?;
+    put_aside(state_dir, &state_dir.join(format!("{DATABASE}.lost")))?;
+    let mut store = new_store(state_dir, connect(state_dir)?, restore_detector)?;
+    store.begin_as(Origin::StartedAfresh)?;
+    store.close()
+}
+
+/// Renames the database and its log, so that SQLite still finds the two together.
+pub fn put_aside(state_dir: &Path, kept: &Path) -> Result<(), StoreError> {
+    let mut kept_log = kept.as_os_str().to_owned();
+    kept_log.push("-wal");
+    let kept_log = Path::new(&kept_log);
+    if length_of(&state_dir.join(DATABASE))? > 0 {
+        remove(kept_log)?;
+    }
+    for (old, new) in [(DATABASE, kept), (LOG, kept_log)] {
+        let path = state_dir.join(old);
+        if length_of(&path)? > 0 {
+            std::fs::rename(&path, new).map_err(io_error(&path))?;
         }
-        remove(&state_dir.join(SHARED_MEMORY))?;
-        let database = connect(state_dir)?;
-        let mut store = Store::new(state_dir, database, restore_detector)?;
-        store.begin_as(Origin::StartedAfresh)?;
-        store.close()
     }
+    remove(&state_dir.join(SHARED_MEMORY))
+}
 
-    fn new(
-        state_dir: &Path,
-        mut database: Connection,
-        restore_detector: RestoreDetector,
-    ) -> Result<Store, StoreError> {
-        // The log grows while a backup or a report reads, and the limit shrinks it afterwards.
-        database.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 67108864;")?;
-        database.set_prepared_statement_cache_capacity(64);
-        schema::migrate(&mut database)?;
-        Ok(Store {
-            database,
-            files: OpenFiles::new(state_dir)?,
-            state_dir: state_dir.to_owned(),
-            last_group_id: GroupId(0),
-            restore_detector,
-            first_reports: None,
-        })
-    }
-
-    /// From this commit on, the lock file shows that there was a database.
-    pub(super) fn begin_as(&mut self, origin: Origin) -> Result<(), StoreError> {
-        self.put(ORIGIN, &origin)?;
-        self.commit_and_flush()?;
-        self.checkpoint();
-        Ok(())
-    }
+fn new_store(
+    state_dir: &Path,
+    mut database: Connection,
+    detector: RestoreDetector,
+) -> Result<Store, StoreError> {
+    // The log grows while a backup or a report reads, and the limit shrinks it afterwards.
+    database.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 67108864;")?;
+    database.set_prepared_statement_cache_capacity(64);
+    schema::migrate(&mut database)?;
+    let files = SqliteFiles::new(state_dir, detector)?;
+    Ok(Store::new(
+        Database::Sqlite(database),
+        Guard::Files(Box::new(files)),
+    ))
 }
 
 /// Keeps a second server out.
-fn lock(state_dir: &Path) -> Result<RestoreDetector, StoreError> {
+pub fn lock(state_dir: &Path) -> Result<RestoreDetector, StoreError> {
     let path = state_dir.join(LOCK);
     let lock = open_private(state_dir, &path).map_err(io_error(&path))?;
     lock.try_lock()
@@ -123,18 +120,8 @@ fn open_checked(state_dir: &Path, detector: RestoreDetector) -> Result<Store, St
         return Err(lost(state_dir, why));
     }
     let is_new = !database.table_exists(None, "ledger")?;
-    let mut store = Store::new(state_dir, database, detector)?;
-    if is_new {
-        store.begin_as(Origin::FirstStart)?;
-    }
-    let is_restored = store.is_restored()?;
-    match store.get(ORIGIN)? {
-        Some(Origin::AfterLoss { node }) => return Err(store.lost_according_to(&node)),
-        Some(Origin::FirstStart) if !is_restored && !has_rows(&store.database, "nodes")? => {
-            store.first_reports = Some(FirstReports::default());
-        }
-        _ => {}
-    }
+    let mut store = new_store(state_dir, database, detector)?;
+    store.check_origin(is_new)?;
     Ok(store)
 }
 
@@ -145,10 +132,7 @@ fn is_whole(database: &Connection) -> rusqlite::Result<bool> {
 }
 
 fn is_empty(database: &Connection) -> rusqlite::Result<bool> {
-    Ok(!database.table_exists(None, "ledger")? || !has_rows(database, "ledger")?)
-}
-
-fn has_rows(database: &Connection, table: &str) -> rusqlite::Result<bool> {
-    let query = format!("SELECT EXISTS (SELECT 1 FROM {table})");
-    database.query_row(&query, [], |row| row.get(0))
+    let query = "SELECT NOT EXISTS (SELECT 1 FROM ledger)";
+    Ok(!database.table_exists(None, "ledger")?
+        || database.query_row(query, [], |row| row.get(0))?)
 }

@@ -1,8 +1,11 @@
 //! The database's layout. A release only ever appends to `MIGRATIONS`.
 
 use rusqlite::Connection;
+use tracing::info;
 
 use super::StoreError;
+use super::database::Database;
+use super::parameter::params;
 
 /// Entry n takes a database from version n to n + 1. Columns named `json` hold libpower's types.
 const MIGRATIONS: [&str; 2] = [FIRST_TABLES, GRANTS];
@@ -80,6 +83,75 @@ const FIRST_TABLES: &str = "
 const GRANTS: &str =
     "CREATE TABLE grants (name TEXT PRIMARY KEY, json TEXT NOT NULL) WITHOUT ROWID;";
 
+/// The newest version's tables, with the same columns in the same order. The last one says that all are there.
+const MARIADB_TABLES: [&str; 11] = [
+    "ledger (`key` VARCHAR(64) PRIMARY KEY, json LONGTEXT NOT NULL)",
+    "nodes (name VARCHAR(256) PRIMARY KEY, json LONGTEXT NOT NULL)",
+    "grants (name VARCHAR(256) PRIMARY KEY, json MEDIUMTEXT NOT NULL)",
+    "`groups` (id BIGINT PRIMARY KEY, json LONGTEXT NOT NULL)",
+    "labels (id BIGINT AUTO_INCREMENT PRIMARY KEY, json TEXT NOT NULL, INDEX (json(255)))",
+    "runs (id BIGINT PRIMARY KEY, job_id BIGINT NOT NULL, alias VARCHAR(32), label BIGINT NOT NULL,
+        started_ms BIGINT NOT NULL, ended_ms BIGINT, refused BOOL NOT NULL, has_holds BOOL NOT NULL, json MEDIUMTEXT NOT NULL,
+        INDEX runs_by_job (job_id), INDEX runs_by_alias (alias),
+        INDEX runs_by_start (started_ms, id, ended_ms, label, refused, has_holds),
+        INDEX runs_without_gpus (has_holds, refused, ended_ms, started_ms, label))",
+    "holds (id VARCHAR(320) PRIMARY KEY, run_id BIGINT NOT NULL, node VARCHAR(256) NOT NULL, label BIGINT,
+        started_ms BIGINT, ended_ms BIGINT, gpus INT, metered INT, joules DOUBLE, partial_joules DOUBLE, timed INT,
+        throttled_s DOUBLE, shares MEDIUMTEXT, json LONGTEXT NOT NULL,
+        INDEX holds_by_run (run_id, node),
+        INDEX holds_by_end (ended_ms, started_ms, label, run_id, node, gpus, metered, joules, partial_joules, timed, throttled_s),
+        INDEX holds_with_shares (shares(1)))",
+    "periods (hold_id VARCHAR(320), uuid VARCHAR(128), from_ms BIGINT, json TEXT NOT NULL,
+        PRIMARY KEY (hold_id, uuid, from_ms))",
+    "events (id BIGINT AUTO_INCREMENT PRIMARY KEY, at_ms BIGINT NOT NULL, who TEXT NOT NULL, what LONGTEXT NOT NULL,
+        INDEX events_by_time (at_ms))",
+    "idle (until_ms BIGINT PRIMARY KEY, from_ms BIGINT NOT NULL, gpus BIGINT NOT NULL, metered_s DOUBLE NOT NULL,
+        joules DOUBLE NOT NULL)",
+    "lease (id INT PRIMARY KEY, term BIGINT NOT NULL, commits BIGINT NOT NULL, version INT NOT NULL)",
+];
+
+/// All that a backup holds, with each table's number of columns.
+pub const TABLES: [(&str, usize); 10] = [
+    ("ledger", 2),
+    ("nodes", 2),
+    ("grants", 2),
+    ("`groups`", 2),
+    ("labels", 2),
+    ("runs", 9),
+    ("holds", 14),
+    ("periods", 4),
+    ("events", 4),
+    ("idle", 5),
+];
+
+/// Makes the tables of a new database. Two servers may do that at once.
+pub fn prepare_mariadb(database: &Database) -> Result<(), StoreError> {
+    let query = "SELECT 1 FROM information_schema.tables WHERE table_schema = database() AND table_name = 'lease'";
+    if database.number(query, &[])?.is_none() {
+        for table in MARIADB_TABLES {
+            let options = "ENGINE = InnoDB CHARSET = utf8mb4 COLLATE = utf8mb4_nopad_bin";
+            database.execute(
+                &format!("CREATE TABLE IF NOT EXISTS {table} {options}"),
+                &[],
+            )?;
+        }
+    }
+    let known = MIGRATIONS.len() as u32;
+    match database.number("SELECT version FROM lease", &[])? {
+        None => database
+            .execute(
+                "INSERT IGNORE INTO lease VALUES (1, 0, 0, ?1)",
+                params![known],
+            )
+            .map(drop),
+        Some(found) if found > known.into() => Err(StoreError::TooNew {
+            found: found as u32,
+            known,
+        }),
+        Some(_) => Ok(()),
+    }
+}
+
 pub fn migrate(database: &mut Connection) -> Result<(), StoreError> {
     apply(database, &MIGRATIONS)
 }
@@ -90,13 +162,21 @@ fn apply(database: &mut Connection, migrations: &[&str]) -> Result<(), StoreErro
     let found: u32 = transaction.pragma_query_value(None, "user_version", |row| row.get(0))?;
     let known = migrations.len() as u32;
     let pending = migrations.get(found as usize..);
-    for migration in pending.ok_or(StoreError::TooNew { found, known })? {
+    let pending = pending.ok_or(StoreError::TooNew { found, known })?;
+    for (migration, version) in pending.iter().zip(found + 1..) {
+        if found > 0 {
+            info!("migrating the database to version {version} of {known}");
+        }
         transaction.execute_batch(migration)?;
     }
     if found < known {
         transaction.pragma_update(None, "user_version", known)?;
     }
-    Ok(transaction.commit()?)
+    transaction.commit()?;
+    if found > 0 && found < known {
+        info!("the database now has version {known}");
+    }
+    Ok(())
 }
 
 #[cfg(test)]

@@ -4,10 +4,9 @@ use api::calls::web::SearchJobs;
 use libpower::job::JobName;
 use libpower::run::RunState;
 use libpower::usage::Label;
-use rusqlite::params_from_iter;
-use rusqlite::types::Value;
 
-use super::history::{IS_LISTED, IS_NO_EARLIER_TRY, StoredRun, labels, select_runs};
+use super::history::{IS_LISTED, StoredRun, is_no_earlier_try, labels, select_runs};
+use super::parameter::listed;
 use super::{HistoryReader, StoreError};
 
 /// Names have no index, so a search by words reads only this many of the newest runs.
@@ -25,14 +24,14 @@ fn is_about(label: &Label, word: &str) -> bool {
 /// The SQL condition that a run has one of these labels, and that the label holds the word.
 fn has_label_about(labels: &[(i64, Label)], word: &str) -> String {
     let about = labels.iter().filter(|(_, label)| is_about(label, word));
-    let ids: Vec<String> = about.map(|(id, _)| id.to_string()).collect();
-    // The plus keeps SQLite from building an index for it.
-    format!("+label IN ({})", ids.join(","))
+    let ids = String::from_iter(about.map(|(id, _)| format!(",{id}")));
+    // The plus keeps SQLite from building an index for it, and MariaDB takes no empty list.
+    format!("+label IN (-1{ids})")
 }
 
 fn has_state(state: RunState) -> &'static str {
     match state {
-        RunState::Running => "id IN (SELECT id FROM groups) AND ended_ms IS NULL AND NOT refused",
+        RunState::Running => "id IN (SELECT id FROM `groups`) AND ended_ms IS NULL AND NOT refused",
         RunState::Ended => "ended_ms IS NOT NULL AND NOT refused",
         RunState::Refused => "refused",
     }
@@ -54,7 +53,7 @@ impl HistoryReader {
         }
         let mut values = Vec::new();
         for word in search.text.split_whitespace() {
-            values.push(Value::Text(word.to_owned()));
+            values.push(word);
             let typed = format!("?{}", values.len());
             let named = match word.parse() {
                 // An array's or a heterogeneous job's id also finds its parts.
@@ -65,11 +64,12 @@ impl HistoryReader {
                 Err(_) => String::new(),
             };
             conditions.push(format!(
-                "({named} id > (SELECT max(id) FROM runs) - {SEARCHED_RUNS} AND ({} OR instr(lower(json ->> 'title'), lower({typed}))))",
-                has_label_about(&labels, &word.to_lowercase())
+                "({named} id > (SELECT max(id) FROM runs) - {SEARCHED_RUNS} AND ({} OR instr(lower({}), lower({typed}))))",
+                has_label_about(&labels, &word.to_lowercase()),
+                database.field("json", "title")
             ));
         }
-        conditions.push(IS_NO_EARLIER_TRY.to_owned());
+        conditions.push(is_no_earlier_try(&database));
         // Without words, the index by start has every column that is asked for.
         let order = if values.is_empty() {
             "started_ms DESC, id DESC"
@@ -82,6 +82,6 @@ impl HistoryReader {
             search.limit,
             search.offset
         );
-        select_runs(&database, &query, params_from_iter(values))
+        select_runs(&database, &query, &listed(&values))
     }
 }

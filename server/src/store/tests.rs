@@ -1,4 +1,6 @@
 mod loss;
+mod mariadb;
+mod moves;
 
 use ledger::HistoryEntry;
 use libpower::allocation::{AllocatedGpu, AllocationId, EndedBy, Ending};
@@ -9,21 +11,57 @@ use libpower::run::{Run, RunFilter};
 use libpower::units::JobId;
 use libpower::usage::{Grouping, IdleStretch, Interval, Row, Usage, UsageReport};
 
+use std::fs::File;
+use std::path::Path;
+
+use libpower::allocation::NodeAllocation;
+
 use super::*;
+use mariadb::MariaDb;
 
 struct TestDatabase {
-    folder: tempfile::TempDir,
     store: Store,
     history: HistoryReader,
+    folder: tempfile::TempDir,
+    server: Option<MariaDb>,
+}
+
+/// Runs each test on both stores.
+macro_rules! on_both_stores {
+    ($($test:ident),* $(,)?) => {$(
+        mod $test {
+            #[test]
+            fn sqlite() {
+                super::$test(super::TestDatabase::new());
+            }
+
+            #[test]
+            fn mariadb() {
+                super::$test(super::TestDatabase::on_mariadb());
+            }
+        }
+    )*};
 }
 
 impl TestDatabase {
     fn new() -> TestDatabase {
-        let folder = tempfile::tempdir().unwrap();
+        TestDatabase::open(tempfile::tempdir().unwrap(), None)
+    }
+
+    fn on_mariadb() -> TestDatabase {
+        TestDatabase::open(tempfile::tempdir().unwrap(), Some(MariaDb::start()))
+    }
+
+    fn open(folder: tempfile::TempDir, server: Option<MariaDb>) -> TestDatabase {
+        let location = location(folder.path(), server.as_ref());
         TestDatabase {
-            store: Store::open(folder.path()).unwrap(),
-            history: HistoryReader::new(folder.path()),
+            store: match Candidate::of(&location) {
+                Some(mut candidate) => mariadb::lead(&mut candidate),
+                None => Store::open(folder.path()).unwrap(),
+            },
+            history: HistoryReader::new(location),
             folder,
+            server,
         }
     }
 
@@ -47,10 +85,14 @@ impl TestDatabase {
 
     fn rows(&self, table: &str) -> u32 {
         let query = format!("SELECT count(*) FROM {table}");
-        self.store
-            .database
-            .query_row(&query, [], |row| row.get(0))
-            .unwrap()
+        self.store.database.number(&query, &[]).unwrap().unwrap() as u32
+    }
+}
+
+fn location(folder: &Path, server: Option<&MariaDb>) -> Location {
+    match server {
+        Some(server) => Location::in_mariadb(folder, &server.url(), None).unwrap(),
+        None => Location::in_folder(folder),
     }
 }
 
@@ -120,9 +162,7 @@ fn figures(row: &Row) -> (u64, f64, Option<f64>) {
     (row.jobs, (row.gpu_hours * 3600.0).round(), joules)
 }
 
-#[test]
-fn a_run_counts_once_in_whatever_order_and_however_often_it_is_stored() {
-    let mut db = TestDatabase::new();
+fn a_run_counts_once_in_whatever_order_and_however_often_it_is_stored(mut db: TestDatabase) {
     db.record(with_allocation(run(1, 10, None), false, 1));
     assert_eq!(db.report(Grouping::Pool, 0, 100).rows, []);
     db.record(with_allocation(run(1, 10, Some(20)), false, 1));
@@ -145,9 +185,7 @@ fn a_run_counts_once_in_whatever_order_and_however_often_it_is_stored() {
     assert_eq!(figures(&rows[1]), (1, 10.0, Some(500.0)));
 }
 
-#[test]
-fn jobs_without_gpus_are_only_counted_and_refused_ones_only_listed() {
-    let mut db = TestDatabase::new();
+fn jobs_without_gpus_are_only_counted_and_refused_ones_only_listed(mut db: TestDatabase) {
     let refused = Run {
         refusal: Some("no room".into()),
         ..run(2, 10, Some(10))
@@ -178,9 +216,7 @@ fn jobs_without_gpus_are_only_counted_and_refused_ones_only_listed() {
     assert_eq!(db.listed(&RunFilter::default(), None), [2, 1]);
 }
 
-#[test]
-fn shares_outside_the_window_help_to_split_those_across_its_edge() {
-    let mut db = TestDatabase::new();
+fn shares_outside_the_window_help_to_split_those_across_its_edge(mut db: TestDatabase) {
     db.record(with_allocation(run(1, 0, Some(40)), true, 1));
     db.record(with_allocation(run(2, 10, Some(19)), true, 1));
     db.record(with_allocation(run(4, 21, Some(30)), true, 1));
@@ -189,9 +225,7 @@ fn shares_outside_the_window_help_to_split_those_across_its_edge() {
     assert_eq!(halves, [(2, 20.0, Some(401.0)), (2, 20.0, Some(1199.0))]);
 }
 
-#[test]
-fn a_search_in_sql_finds_what_the_filter_accepts() {
-    let mut db = TestDatabase::new();
+fn a_search_in_sql_finds_what_the_filter_accepts(mut db: TestDatabase) {
     let mut runs = [run(3, 30, None), run(2, 20, Some(30)), run(1, 10, Some(20))];
     runs[1].job.account = Some("Physics".into());
     runs[2].request.profiles = "max-q,llm-training".parse().unwrap();
@@ -225,9 +259,7 @@ fn idle(from: u64, until: u64) -> IdleStretch {
     }
 }
 
-#[test]
-fn the_idle_time_of_an_outage_is_unmeasured() {
-    let mut db = TestDatabase::new();
+fn the_idle_time_of_an_outage_is_unmeasured(mut db: TestDatabase) {
     for stretch in [idle(0, 10), idle(10, 20), idle(50, 60)] {
         db.store.record_idle(&stretch).unwrap();
     }
@@ -237,9 +269,7 @@ fn the_idle_time_of_an_outage_is_unmeasured() {
     assert_eq!(idle(25, 45), (0, 40.0, None));
 }
 
-#[test]
-fn pruning_takes_small_steps_and_spares_what_is_running_or_recent() {
-    let mut db = TestDatabase::new();
+fn pruning_takes_small_steps_and_spares_what_is_running_or_recent(mut db: TestDatabase) {
     db.record(with_allocation(run(1, 10, Some(20)), false, 25));
     db.record(with_allocation(run(2, 10, None), false, 3));
     db.record(with_allocation(run(3, 10, Some(200)), false, 3));
@@ -247,7 +277,7 @@ fn pruning_takes_small_steps_and_spares_what_is_running_or_recent() {
     db.record(with_allocation(run(4, 10, None), false, 1));
     db.record([4, 5, 6].map(|id| HistoryEntry::Run(run(id, 10, Some(20)))));
     db.store
-        .write("INSERT INTO groups VALUES (5, '')", [])
+        .write("INSERT INTO `groups` VALUES (5, '')", &[])
         .unwrap();
     for second in [50, 150] {
         db.store.record_idle(&idle(50 - 10, second)).unwrap();
@@ -296,17 +326,11 @@ fn a_copy_has_what_was_committed_and_restores_beside_a_stale_log() {
         &mut File::create(restored.path().join(DATABASE)).unwrap(),
     )
     .unwrap();
-    let db = TestDatabase {
-        store: Store::open(restored.path()).unwrap(),
-        history: HistoryReader::new(restored.path()),
-        folder: restored,
-    };
+    let db = TestDatabase::open(restored, None);
     assert_eq!(db.listed(&RunFilter::default(), None), [1]);
 }
 
-#[test]
-fn a_timeline_is_read_only_where_it_is_wanted() {
-    let mut db = TestDatabase::new();
+fn a_timeline_is_read_only_where_it_is_wanted(mut db: TestDatabase) {
     db.record(with_allocation(run(1, 10, Some(20)), false, 25));
     let periods = [false, true].map(|only_latest| {
         let found = db.history.latest_run(JobName::Plain(JobId(1)), only_latest);
@@ -315,15 +339,78 @@ fn a_timeline_is_read_only_where_it_is_wanted() {
     assert_eq!(periods, [25, 1]);
 }
 
-#[test]
-fn a_list_too_long_for_one_reply_is_refused_and_comes_in_pages() {
-    let db = TestDatabase::new();
-    let fill =
-        "WITH RECURSIVE ids (id) AS (SELECT 1 UNION ALL SELECT id + 1 FROM ids WHERE id <= 100000)
-        INSERT INTO events SELECT id, 0, '', '' FROM ids";
-    db.store.database.execute(fill, []).unwrap();
+fn a_list_too_long_for_one_reply_is_refused_and_comes_in_pages(db: TestDatabase) {
+    let digits =
+        "(SELECT 0 AS d UNION SELECT 1 UNION SELECT 2 UNION SELECT 3 UNION SELECT 4 UNION SELECT 5
+        UNION SELECT 6 UNION SELECT 7 UNION SELECT 8 UNION SELECT 9 UNION SELECT 10)";
+    let fill = format!(
+        "INSERT INTO events (at_ms, who, what) SELECT 0, '', ''
+        FROM {digits} a, {digits} b, {digits} c, {digits} d, {digits} e"
+    );
+    db.store.database.execute(&fill, &[]).unwrap();
     let all = db.history.events(None, None, u32::MAX);
     assert!(matches!(all, Err(StoreError::TooManyRows)));
     let page = db.history.events(None, Some(4), u32::MAX).unwrap();
     assert_eq!(Vec::from_iter(page.iter().map(|it| it.id)), [1, 2, 3]);
 }
+
+fn a_search_finds_text_as_it_was_typed_and_hides_earlier_tries(mut db: TestDatabase) {
+    let mut runs = [
+        run(1, 10, Some(10)),
+        run(2, 20, Some(30)),
+        run(3, 30, Some(40)),
+    ];
+    runs[0].refusal = Some("no room".into());
+    (runs[1].job.id, runs[1].job.restart_count) = (JobId(1), 10);
+    runs[0].job.restart_count = 9;
+    runs[2].title = Some("Ünï 🚀 100%'?1\\".into());
+    db.record([HistoryEntry::Run(runs[0].clone())]);
+    db.record(
+        runs[1..]
+            .iter()
+            .flat_map(|run| with_allocation(run.clone(), false, 1)),
+    );
+    for (text, expected) in [
+        ("", &[3, 2][..]),
+        ("🚀 %'?1\\", &[3]),
+        ("BOB", &[2]),
+        ("_", &[]),
+    ] {
+        let search = serde_json::json!({"text": text, "offset": 0, "limit": 9});
+        let found = db
+            .history
+            .search(&serde_json::from_value(search).unwrap(), None)
+            .unwrap();
+        assert_eq!(
+            Vec::from_iter(found.iter().map(|it| it.0.id.0)),
+            expected,
+            "{text}"
+        );
+    }
+    let found = db
+        .history
+        .latest_run(JobName::Plain(JobId(3)), false)
+        .unwrap();
+    assert_eq!(found.unwrap().0, runs[2]);
+}
+
+fn a_batch_that_is_rolled_back_leaves_nothing(mut db: TestDatabase) {
+    let [allocation, _] = with_allocation(run(1, 10, Some(20)), false, 3);
+    db.store.record(allocation).unwrap();
+    db.store.roll_back();
+    db.record([]);
+    assert_eq!(["holds", "periods"].map(|table| db.rows(table)), [0, 0]);
+}
+
+on_both_stores!(
+    a_run_counts_once_in_whatever_order_and_however_often_it_is_stored,
+    jobs_without_gpus_are_only_counted_and_refused_ones_only_listed,
+    shares_outside_the_window_help_to_split_those_across_its_edge,
+    a_search_in_sql_finds_what_the_filter_accepts,
+    the_idle_time_of_an_outage_is_unmeasured,
+    pruning_takes_small_steps_and_spares_what_is_running_or_recent,
+    a_timeline_is_read_only_where_it_is_wanted,
+    a_list_too_long_for_one_reply_is_refused_and_comes_in_pages,
+    a_search_finds_text_as_it_was_typed_and_hides_earlier_tries,
+    a_batch_that_is_rolled_back_leaves_nothing,
+);

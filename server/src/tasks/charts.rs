@@ -87,7 +87,10 @@ pub async fn run(server: &'static Server) {
     let mut next_prune = Instant::now();
     loop {
         tokio::time::sleep(pause).await;
-        let sampled = server.engine.read_timed(views::web::power_sample);
+        let sampled = server.engine.read(|ledger, now| {
+            let started = Instant::now();
+            (views::web::power_sample(ledger, now), started.elapsed())
+        });
         let Ok((mut sample, cost)) = sampled.await else {
             continue;
         };

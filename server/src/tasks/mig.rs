@@ -35,7 +35,7 @@ pub async fn run(server: &'static Server) {
 /// Takes the next step of the change in progress, if any, and gives the pause before the next.
 async fn advance(server: &Server) -> Result<Option<Duration>, ApiError> {
     let engine = &server.engine;
-    let Some((id, phase, nodes)) = engine.read(|ledger, _| views::mig_work(ledger)).await? else {
+    let Some((id, phase, nodes)) = engine.peek(views::mig_work).await? else {
         return Ok(None);
     };
     let slurm = Slurm::new(&server.config.slurm, SLURM_TIME_LIMIT);

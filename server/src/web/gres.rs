@@ -20,8 +20,6 @@ use crate::routes::call::Reply;
 const USUAL_LIFE: Duration = Duration::from_secs(60);
 /// A slow check is kept for this multiple of the time that it took.
 const LIFE_PER_CHECK: u32 = 100;
-/// The ledger is read in parts, with jobs' requests in between.
-const NODES_AT_ONCE: usize = 250;
 
 /// The last result, and until when it serves.
 #[derive(Default)]
@@ -36,14 +34,10 @@ pub async fn check(server: &'static Server, _: Caller, call: CheckGres) -> Reply
     {
         return Ok(check.clone());
     }
-    let engine = &server.engine;
-    let names = engine.read(|ledger, _| views::node_names(ledger)).await?;
-    let mut nodes = Vec::new();
-    for part in names.chunks(NODES_AT_ONCE).map(<[String]>::to_vec) {
-        let views = engine.read(move |ledger, now| views::nodes(ledger, Some(&part), now));
-        nodes.extend(views.await??);
-    }
-
+    let nodes = server
+        .engine
+        .read(|ledger, now| views::nodes(ledger, None, now));
+    let nodes = nodes.await??;
     let check = blocking(move || run(server.config, nodes)).await;
     let life = USUAL_LIFE.max(started.elapsed() * LIFE_PER_CHECK);
     *last = Some((check.clone(), Instant::now() + life));

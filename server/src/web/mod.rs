@@ -16,7 +16,7 @@ use libpower::profile::ProfileId;
 use tokio::sync::Semaphore;
 
 use crate::Server;
-use crate::auth::{Caller, turns};
+use crate::auth::Caller;
 use crate::blocking::{blocking, blocking_limited};
 use crate::error::ApiError;
 use crate::routes::accounts;
@@ -37,7 +37,7 @@ pub fn routes() -> Routes {
         .call(show_viewer)
         .call(charts::show_power)
         .call(charts::show_job_draw)
-        .call(|server, _, ListBranches {}| turns::read(&server.engine, views::web::branches))
+        .call(|server, _, ListBranches {}| server.engine.read(views::web::branches))
         .call(search_jobs)
         .call(gres::check)
         .call(list_accounts)

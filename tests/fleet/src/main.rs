@@ -13,19 +13,20 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use api::calls::{Call, CutDomain, ShowOperation, ShowStatus, ShowTopology, StartJob};
+use api::calls::{CutDomain, ShowOperation, ShowStatus, ShowTopology, StartJob};
 use api::munge::Munge;
 use clap::Parser;
 use host::config::Config;
 use libpower::job::Job;
 use libpower::protocol::admission::{Admission, Gpus, JobStart};
 use libpower::protocol::settings::Cut;
+use libpower::request::Request;
 use libpower::units::{Amount, JobId, SlurmIndex};
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-use link::{Link, Server};
+use link::Server;
 use node::{FAILED_SYNCS, GPUS, Node, SYNCS, WRITES};
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
@@ -34,7 +35,12 @@ type Failure = Box<dyn std::error::Error + Send + Sync>;
 const BLOCK: usize = 10;
 const BUSY: usize = 8;
 const PARTITIONS: [&str; 3] = ["high", "middle", "low"];
+/// Of the admissions, one in this many is a strict job in the partition `urgent`.
+const STRICT_EVERY: usize = 20;
+const ACCOUNTS: usize = 50;
 const ADMISSION_TIME: Duration = Duration::from_secs(10);
+/// A whole number of intervals, at the default and at 30 s.
+const REST_TIME: Duration = Duration::from_secs(30);
 const AGENT_PATIENCE: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(250);
 
@@ -63,13 +69,28 @@ fn job(number: usize) -> Job {
     Job {
         id: JobId(number as u32 + 1),
         user: "alice".to_owned(),
-        partition: Some(PARTITIONS[number % PARTITIONS.len()].to_owned()),
+        account: Some(format!("account{}", number / BLOCK % ACCOUNTS)),
+        partition: Some(
+            if is_strict(number) {
+                "urgent"
+            } else {
+                PARTITIONS[number % PARTITIONS.len()]
+            }
+            .to_owned(),
+        ),
         ..Job::default()
     }
 }
 
-async fn ask<C: Call>(server: &Arc<Server>, call: C) -> Result<C::Reply, Failure> {
-    Link::to(server).call(&call, AGENT_PATIENCE).await
+fn is_strict(number: usize) -> bool {
+    number % (STRICT_EVERY / (BLOCK - BUSY) * BLOCK) == BUSY
+}
+
+fn request(number: usize) -> Request {
+    Request {
+        strict: is_strict(number),
+        ..Request::NONE
+    }
 }
 
 /// Runs one phase, and prints its figures with the agents' traffic in that time.
@@ -94,7 +115,7 @@ impl Fleet {
         while start.elapsed() < AGENT_PATIENCE {
             let writes = WRITES.load(Relaxed);
             sleep(Duration::from_secs(1)).await;
-            if writes == WRITES.load(Relaxed) && ask(&self.server, ShowStatus {}).await?.healthy {
+            if writes == WRITES.load(Relaxed) && self.server.call(ShowStatus {}).await?.healthy {
                 return Ok(json!({"settled": true}));
             }
         }
@@ -132,6 +153,7 @@ impl Fleet {
     async fn start_job(self: Arc<Fleet>, at: usize) -> Result<Duration, Failure> {
         let start = JobStart {
             job: job(at),
+            request: request(at),
             nodes: vec![self.nodes[at].name.clone()],
             gpus: Gpus::At(vec![(
                 self.nodes[at].name.clone(),
@@ -140,16 +162,12 @@ impl Fleet {
             ..JobStart::default()
         };
         let asked = Instant::now();
-        let admission = ask(&self.server, StartJob { start }).await?;
+        let admission = self.server.call(StartJob { start }).await?;
         let time = asked.elapsed();
         if admission != Admission::Admitted {
             return Err(format!("{admission:?}").into());
         }
-        tokio::spawn(async move {
-            self.nodes[at]
-                .run_prolog(Link::to(&self.server), job(at))
-                .await
-        });
+        self.nodes[at].run_prolog(job(at), request(at));
         Ok(time)
     }
 
@@ -157,17 +175,16 @@ impl Fleet {
     async fn cut(&self, domain: String) -> Result<Value, Failure> {
         let (start, before_w) = (Instant::now(), self.gpu_watts());
         let cut = Cut::new(&domain, Amount::percent(75));
-        let mut operation = ask(
-            &self.server,
-            CutDomain {
+        let mut operation = self
+            .server
+            .call(CutDomain {
                 cut,
                 dry_run: false,
-            },
-        )
-        .await?;
+            })
+            .await?;
         while !operation.completed {
             let (id, wait_ms) = (operation.operation_id, 10_000);
-            operation = ask(&self.server, ShowOperation { id, wait_ms }).await?;
+            operation = self.server.call(ShowOperation { id, wait_ms }).await?;
         }
         let late = operation
             .node_statuses
@@ -176,10 +193,7 @@ impl Fleet {
             .count();
         let mut confirmed = late == 0;
         while !confirmed && start.elapsed() < AGENT_PATIENCE {
-            confirmed = ask(&self.server, ShowStatus {})
-                .await?
-                .over_limit
-                .is_empty();
+            confirmed = self.server.call(ShowStatus {}).await?.over_limit.is_empty();
             sleep(if confirmed { Duration::ZERO } else { POLL }).await;
         }
         Ok(
@@ -204,7 +218,7 @@ async fn run(arguments: Arguments) -> Result<(), Failure> {
         munge: Munge::load(config.munge.socket.as_deref())?,
     });
     let (policy, interval) = (Arc::new(config.policy), config.agent.interval.0);
-    let topology = ask(&server, ShowTopology {}).await?.topology;
+    let topology = server.call(ShowTopology {}).await?.topology;
     let nodes = topology.nodes().iter().enumerate();
     let nodes = nodes.map(|(at, node)| Node::new(at, &node.name, &policy));
     let fleet = Arc::new(Fleet {
@@ -216,13 +230,11 @@ async fn run(arguments: Arguments) -> Result<(), Failure> {
         for at in 0..fleet.nodes.len() {
             let fleet = Arc::clone(&fleet);
             if at % BLOCK < BUSY {
-                fleet.nodes[at].open_allocation(job(at - at % BLOCK));
+                fleet.nodes[at].open_allocation(job(at - at % BLOCK), Request::NONE);
             }
             tokio::spawn(async move {
                 sleep(interval.mul_f64(at as f64 / fleet.nodes.len() as f64)).await;
-                fleet.nodes[at]
-                    .run_agent(Link::to(&fleet.server), interval)
-                    .await;
+                fleet.nodes[at].run_agent(&fleet.server, interval).await;
             });
         }
         fleet.settle().await
@@ -232,7 +244,7 @@ async fn run(arguments: Arguments) -> Result<(), Failure> {
         return std::future::pending().await;
     };
     let rest = async {
-        sleep(interval.min(ADMISSION_TIME)).await;
+        sleep(REST_TIME).await;
         Ok(json!({}))
     };
     phase("rest", rest).await?;

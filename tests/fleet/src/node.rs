@@ -5,11 +5,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use api::calls::{SyncAgent, SyncNode};
 use host::system::now;
 use libpower::allocation::{AllocatedGpu, AllocationId, NodeAllocation};
 use libpower::clock::{NodeTime, Uptime};
-use libpower::converge::{AGENT_PATIENCE, AgentSyncState};
+use libpower::converge::AgentSyncState;
 use libpower::counters::{CounterTotals, Counters};
 use libpower::gpu::{Gpu, GpuSettings, Inventory, LimitRange, Reading, SlurmDevice};
 use libpower::job::Job;
@@ -17,10 +16,12 @@ use libpower::node::{GrantFreshness, Record};
 use libpower::policy::Policy;
 use libpower::profile::{OfferedProfile, ProfileSet};
 use libpower::protocol::sync::{DesiredState, NodeReport};
+use libpower::request::Request;
 use libpower::units::{GpuIndex, Milliwatts, MinorNumber, Watts};
+use tokio::sync::Notify;
 
 use crate::Failure;
-use crate::link::Link;
+use crate::link::{Link, Server};
 
 pub const GPUS: u32 = 8;
 const RANGE: LimitRange = LimitRange {
@@ -28,8 +29,6 @@ const RANGE: LimitRange = LimitRange {
     max: Watts(1000),
 };
 const PROFILES: &str = "MAX_P,MAX_Q,NETWORK,BALANCED,LLM_INFERENCE,LLM_TRAINING,HPC";
-/// As in the real Prolog.
-const HOOK_PATIENCE: Duration = Duration::from_secs(2);
 
 pub static WRITES: AtomicU64 = AtomicU64::new(0);
 pub static SYNCS: AtomicU64 = AtomicU64::new(0);
@@ -39,6 +38,8 @@ pub struct Node {
     pub name: String,
     policy: Arc<Policy>,
     state: Mutex<State>,
+    /// Tells the agent that a Prolog has opened an allocation.
+    prolog: Notify,
 }
 
 struct State {
@@ -120,6 +121,7 @@ impl Node {
             name: name.to_owned(),
             policy: Arc::clone(policy),
             state: Mutex::new(state),
+            prolog: Notify::new(),
         })
     }
 
@@ -135,7 +137,7 @@ impl Node {
     }
 
     /// Gives a job all of its GPUs.
-    pub fn open_allocation(&self, job: Job) {
+    pub fn open_allocation(&self, job: Job, request: Request) {
         let record = &mut self.state().record;
         let used = |gpu: &Gpu| AllocatedGpu {
             uuid: gpu.uuid.clone(),
@@ -147,6 +149,7 @@ impl Node {
         let allocation = NodeAllocation {
             id: AllocationId(format!("{:012x}-{}", now().0, self.name)),
             job,
+            request,
             started: now(),
             gpus: record.inventory.gpus.iter().map(used).collect(),
             ..NodeAllocation::default()
@@ -154,7 +157,7 @@ impl Node {
         record.open(allocation, &time());
     }
 
-    fn converge(&self, answer: Option<DesiredState>, from_agent: bool) -> NodeReport {
+    fn converge(&self, answer: Option<DesiredState>) -> NodeReport {
         let State {
             record,
             settings,
@@ -187,16 +190,15 @@ impl Node {
             }
             record.audit(gpu, &target_settings, &read(*settings), None, &time());
             let mut state = record.gpu_state(&gpu.uuid, Some(read(*settings)), None);
-            state.energy_mj = counters().energy_mj.filter(|_| from_agent);
-            state.utilization_pct =
-                from_agent.then_some(if record.allocations.is_empty() { 0 } else { 95 });
+            state.energy_mj = counters().energy_mj;
+            state.utilization_pct = Some(if record.allocations.is_empty() { 0 } else { 95 });
             gpus.push(state);
         }
         *reports += 1;
         NodeReport {
             node: self.name.clone(),
             version: env!("CARGO_PKG_VERSION").to_owned(),
-            from_agent,
+            from_agent: true,
             uptime: Uptime {
                 uptime_ns: *reports,
                 ..Uptime::default()
@@ -209,47 +211,57 @@ impl Node {
         }
     }
 
-    pub async fn run_agent(&self, mut link: Link, interval: Duration) {
-        let (mut answer, mut pace) = (None, AgentSyncState::default());
+    pub async fn run_agent(&self, server: &Arc<Server>, interval: Duration) {
+        let mut pace = AgentSyncState::default();
         loop {
-            answer = sync(
-                &mut link,
-                pace.shorten(self.converge(answer, true)),
-                interval,
-            )
-            .await;
-            match &answer {
-                Some(desired) => pace.answered(desired),
-                None => tokio::time::sleep(pace.failed(now().0)).await,
-            }
+            self.stay_connected(server, &mut pace, interval).await.ok();
+            FAILED_SYNCS.fetch_add(1, Relaxed);
+            tokio::time::sleep(pace.failed(now().0)).await;
         }
     }
 
-    /// Reports the new allocation, applies the answer, and reports that. The agent sees to a raise that has to wait.
-    pub async fn run_prolog(&self, mut link: Link, job: Job) {
-        self.open_allocation(job);
-        let answer = sync(&mut link, self.converge(None, false), Duration::ZERO).await;
-        sync(&mut link, self.converge(answer, false), Duration::ZERO).await;
+    async fn stay_connected(
+        &self,
+        server: &Arc<Server>,
+        pace: &mut AgentSyncState,
+        interval: Duration,
+    ) -> Result<(), Failure> {
+        let mut link = Link::open(server).await?;
+        let mut answer = None;
+        loop {
+            let id = link
+                .send(pace.shorten(self.converge(answer)), interval)
+                .await?;
+            let desired = loop {
+                tokio::select! {
+                    desired = link.answer(id) => break desired?,
+                    () = self.prolog.notified() => self.report_prolog(&mut link, pace).await?,
+                }
+            };
+            SYNCS.fetch_add(1, Relaxed);
+            pace.answered(&desired);
+            answer = Some(desired);
+        }
     }
-}
 
-async fn sync(link: &mut Link, report: NodeReport, wait: Duration) -> Option<DesiredState> {
-    let call = SyncNode {
-        report,
-        wait_ms: wait.as_millis() as u64,
-    };
-    let answer = if call.report.from_agent {
-        link.call(&SyncAgent { sync: call }, wait + AGENT_PATIENCE)
-            .await
-            .ok()
-    } else {
-        link.call(&call, wait + HOOK_PATIENCE).await.ok()
-    };
-    if answer.is_some() {
-        &SYNCS
-    } else {
-        &FAILED_SYNCS
+    pub fn run_prolog(&self, job: Job, request: Request) {
+        self.open_allocation(job, request);
+        self.prolog.notify_one();
     }
-    .fetch_add(1, Relaxed);
-    answer
+
+    /// Reports the new allocation, applies the answer, and reports that, as the real agent does for a Prolog.
+    async fn report_prolog(
+        &self,
+        link: &mut Link,
+        pace: &mut AgentSyncState,
+    ) -> Result<(), Failure> {
+        pace.forget();
+        let id = link.send(self.converge(None), Duration::ZERO).await?;
+        let mut report = self.converge(Some(link.answer(id).await?));
+        report.inventory = None;
+        let id = link.send(report, Duration::ZERO).await?;
+        link.answer(id).await?;
+        SYNCS.fetch_add(2, Relaxed);
+        Ok(())
+    }
 }

@@ -88,14 +88,12 @@ pub mod inventory;
 pub mod web;
 
 calls! {
-    /// A node's report, answered with its desired state.
-    Daemon "/v1/sync" SyncNode {
+    /// A hook's report, answered with its node's desired state. An agent keeps a connection of its own instead.
+    Daemon "/v1/nodes/sync" SyncNode {
         report: NodeReport,
         /// How long the server may delay the answer while it has nothing newer than the report's generation.
         wait_ms: u64,
     } -> DesiredState;
-    /// The same from an agent. It has its own path, so that the server can queue it unread and serve the hooks first.
-    Daemon "/v1/sync/agent" SyncAgent { sync: SyncNode } -> DesiredState;
     Daemon "/v1/jobs/start" StartJob { start: JobStart } -> Admission;
     Daemon "/v1/jobs/end" EndJob { job: Job } -> ();
 

@@ -44,7 +44,8 @@ impl Config {
     /// neither is `server.topology`, which `gpupower topology reload` reads for itself.
     pub fn reloaded_by_server(&self, mut new: Config) -> (Config, ConfigChanges) {
         let need_restart = keep!(self, new;
-            state_dir, server.listen, server.tls_certificate, server.tls_key, slurm.conf,
+            state_dir, server.listen, server.database, server.database_password_file,
+            server.tls_certificate, server.tls_key, slurm.conf,
             munge.socket, dps);
         new.policy.under_dps = self.policy.under_dps;
 

@@ -369,6 +369,11 @@ mod tests {
                 "server.url = 'http://a:1,http://b:1'",
                 "line 1: \"http://a:1,http://b:1\" is more than one address",
             ),
+            ("server.database = 'mysql://a:b@db/c'", "holds a password"),
+            (
+                "server.database = 'postgres://a@db/c'",
+                "write server.database as",
+            ),
             ("server.url = []", "is an empty list"),
             ("server.url = 6840", "must be one address in quotes"),
             (

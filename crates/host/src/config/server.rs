@@ -14,6 +14,10 @@ pub struct ServerConfig {
     pub url: Vec<String>,
     pub listen: String,
     pub topology: Option<PathBuf>,
+    /// A MariaDB database, which a standby can share. Without it, the database is SQLite's, in `state_dir`.
+    #[serde(deserialize_with = "database_url")]
+    pub database: Option<String>,
+    pub database_password_file: Option<PathBuf>,
     /// The account that gpupowerd runs as, if that is neither root nor SlurmUser.
     pub user: Option<String>,
     /// Who may change things, besides root and SlurmUser.
@@ -45,6 +49,7 @@ impl ServerConfig {
     pub(super) fn paths(&mut self) -> impl Iterator<Item = &mut PathBuf> {
         let optional = [
             &mut self.topology,
+            &mut self.database_password_file,
             &mut self.tls_certificate,
             &mut self.tls_key,
             &mut self.tls_ca,
@@ -61,6 +66,8 @@ impl Default for ServerConfig {
             url: Vec::new(),
             listen: "127.0.0.1:6840".to_owned(),
             topology: None,
+            database: None,
+            database_password_file: None,
             user: None,
             admins: Vec::new(),
             lower_deadline: Span::seconds(5),
@@ -73,6 +80,28 @@ impl Default for ServerConfig {
             token_file: None,
         }
     }
+}
+
+/// No message repeats the address, since it may hold a password.
+fn database_url<'de, D: serde::Deserializer<'de>>(text: D) -> Result<Option<String>, D::Error> {
+    let url = String::deserialize(text)?;
+    let rest = url.strip_prefix("mysql://").unwrap_or_default();
+    let (user, place) = rest.rsplit_once('@').unwrap_or_default();
+    if user.contains(':') || place.contains("password=") {
+        return Err(D::Error::custom(
+            "server.database holds a password, which every user could read here; put it in a file \
+             with mode 600, and name that as server.database_password_file",
+        ));
+    }
+    if place
+        .split_once('/')
+        .is_none_or(|(host, name)| host.is_empty() || name.is_empty())
+    {
+        return Err(D::Error::custom(
+            "write server.database as \"mysql://USER@HOST/DATABASE\", or leave it out for SQLite",
+        ));
+    }
+    Ok(Some(url))
 }
 
 fn http_urls<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {

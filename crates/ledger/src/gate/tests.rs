@@ -23,7 +23,7 @@ impl Planner for Greedy {
 }
 
 fn issue(ledger: &mut Ledger, limits: [u32; 2]) -> [[u32; 2]; 2] {
-    ledger.gate.reconsider();
+    ledger.gate.reconsider_all();
     ledger
         .gate
         .issue_grants(&ledger.cluster, &Greedy(limits), NOW);
@@ -118,7 +118,7 @@ fn a_restore_is_charged_before_the_node_hears_of_it() {
 fn a_generation_newer_than_the_database_shows_a_backup() {
     let node = NodeIndex(0);
     for (reported, is_backup) in [(50, false), (51, true)] {
-        let mut gate = Gate::new(Generation(50), NOW);
+        let mut gate = Gate::new(Generation(50), Term::default(), NOW);
         gate.load_node(node, Generation(40), Vec::new());
         assert_eq!(gate.acknowledge(node, Generation(reported), NOW), is_backup);
         assert!(gate.generation(node) > Generation(reported));

@@ -18,6 +18,7 @@ use libpower::units::{JobId, Timestamp};
 use crate::change::Change;
 use crate::history::HistoryEntry;
 use crate::node_index::{NodeIndex, PerNode};
+use crate::shared::Shared;
 use crate::{Refusal, Result};
 
 pub use on_node::{NodeJobs, OpenAllocation};
@@ -49,7 +50,7 @@ impl JobGroup {
 
 #[derive(Clone, Debug, Default)]
 pub struct Jobs {
-    groups: BTreeMap<GroupId, JobGroup>,
+    groups: BTreeMap<GroupId, Shared<JobGroup>>,
     by_job: BTreeSet<(JobId, GroupId)>,
     nodes: PerNode<NodeJobs>,
     history: Vec<HistoryEntry>,
@@ -58,12 +59,12 @@ pub struct Jobs {
 
 impl Jobs {
     pub fn get(&self, id: GroupId) -> Option<&JobGroup> {
-        self.groups.get(&id)
+        self.groups.get(&id).map(|job| &**job)
     }
 
     /// Oldest first.
     pub fn iter(&self) -> impl DoubleEndedIterator<Item = &JobGroup> {
-        self.groups.values()
+        self.groups.values().map(|job| &**job)
     }
 
     pub fn on(&self, node: NodeIndex) -> &NodeJobs {
@@ -123,7 +124,7 @@ impl Jobs {
     pub fn put(&mut self, job: JobGroup) {
         self.changes.push(Change::GroupRow(job.run.id));
         self.by_job.insert((job.run.job.id, job.run.id));
-        self.groups.insert(job.run.id, job);
+        self.groups.insert(job.run.id, Shared::new(job));
     }
 
     fn remove(&mut self, id: GroupId) {
@@ -135,7 +136,7 @@ impl Jobs {
 
     fn get_mut(&mut self, id: GroupId) -> Option<&mut JobGroup> {
         self.changes.push(Change::GroupRow(id));
-        self.groups.get_mut(&id)
+        self.groups.get_mut(&id).map(|job| &mut **job)
     }
 
     /// Gives a run a group, if it has none. A run that had ended comes back.

@@ -32,7 +32,7 @@ pub enum MeterAnswer {
     Pending,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 struct Meter {
     view: MeterView,
     estimate: Estimate,
@@ -41,7 +41,7 @@ struct Meter {
 }
 
 /// By domain.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Meters(BTreeMap<String, Meter>);
 
 impl Meters {

@@ -43,6 +43,8 @@ pub struct NodeEntry {
     pub agent_heard: Option<Timestamp>,
 
     pub version: String,
+    /// Its last report was of a release that this server does not speak with.
+    pub is_outdated: bool,
     pub problem: Option<String>,
     pub config_error: Option<String>,
     /// Absent until the node has reported under the present policy.
@@ -101,6 +103,16 @@ impl NodeEntry {
     pub fn first_missing(&self, gpus: &Option<BTreeSet<GpuIndex>>) -> Option<GpuIndex> {
         let mut indices = gpus.iter().flatten().copied();
         indices.find(|index| self.gpu(*index).is_none())
+    }
+
+    /// What is wrong with the node as a whole.
+    pub fn trouble(&self) -> Option<String> {
+        if self.is_outdated {
+            let why =
+                "it runs gpupower 0.1.0, and keeps its limits and its records until you upgrade it";
+            return Some(why.to_owned());
+        }
+        self.problem.clone()
     }
 
     /// Whether the node has put every GPU back for an engineer.

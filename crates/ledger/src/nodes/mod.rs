@@ -19,16 +19,17 @@ use libpower::units::{GpuIndex, Timestamp};
 
 use crate::change::Change;
 use crate::node_index::{GpuSlot, NodeIndex};
+use crate::shared::Shared;
 use crate::{Refusal, Result};
 
 pub use entry::{GpuEntry, NodeEntry};
 
 #[derive(Clone, Debug, Default)]
 pub struct Nodes {
-    entries: Vec<NodeEntry>,
-    by_name: HashMap<String, NodeIndex>,
+    entries: Vec<Shared<NodeEntry>>,
+    by_name: Shared<HashMap<String, NodeIndex>>,
     /// The nodes that have had a GPU, by its UUID. A renamed node leaves its GPUs under the old name too.
-    by_uuid: HashMap<String, BTreeSet<NodeIndex>>,
+    by_uuid: Shared<HashMap<String, BTreeSet<NodeIndex>>>,
     natural_order: Vec<NodeIndex>,
     changes: Vec<Change>,
 }
@@ -50,8 +51,8 @@ impl Index<GpuSlot> for Nodes {
 }
 
 impl Nodes {
-    pub fn iter(&self) -> std::slice::Iter<'_, NodeEntry> {
-        self.entries.iter()
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = &NodeEntry> + Clone {
+        self.entries.iter().map(|entry| &**entry)
     }
 
     pub fn in_natural_order(&self) -> impl Iterator<Item = &NodeEntry> {
@@ -120,7 +121,7 @@ impl Nodes {
             order.partition_point(|other| natural_cmp(&self[*other].name, &entry.name).is_lt());
         self.natural_order.insert(at, index);
         self.by_name.insert(entry.name.clone(), index);
-        self.entries.push(NodeEntry { index, ..entry });
+        self.entries.push(Shared::new(NodeEntry { index, ..entry }));
         self.note_uuids(index);
         index
     }
@@ -169,13 +170,14 @@ impl Nodes {
     ) {
         self.expect_until(index, until);
         self.mark_present(index);
-        let node = &mut self.entries[index.0];
+        let node = &mut *self.entries[index.0];
         let is_new_agent = report.from_agent && !node.has_agent;
         if is_new_agent || node.problem != report.problem || node.version != report.version {
             self.changes.push(Change::Demands(index));
         }
         node.problem.clone_from(&report.problem);
         node.version.clone_from(&report.version);
+        node.is_outdated = false;
         node.config.clone_from(&report.config);
         node.last_report = Some(now);
         if std::mem::take(&mut node.has_rebooted) {
@@ -190,6 +192,11 @@ impl Nodes {
         }
     }
 
+    pub fn mark_outdated(&mut self, name: &str) {
+        let index = self.enrol(name);
+        self.entries[index.0].is_outdated = true;
+    }
+
     /// A node without an agent may have got the new file too, and cannot say so before its next job.
     pub fn forget_configs(&mut self) {
         for node in &mut self.entries {
@@ -199,7 +206,7 @@ impl Nodes {
 
     /// Counts the node as awake until then, at least.
     pub fn expect_until(&mut self, index: NodeIndex, until: Timestamp) {
-        let node = &mut self.entries[index.0];
+        let node = &mut *self.entries[index.0];
         if node.is_silent() {
             self.changes.push(Change::FixedLoad(index));
         }
@@ -224,7 +231,7 @@ impl Nodes {
     }
 
     pub fn take_inventory(&mut self, index: NodeIndex, inventory: Inventory) {
-        let node = &mut self.entries[index.0];
+        let node = &mut *self.entries[index.0];
         if has_inventory(node, &inventory) {
             return;
         }
@@ -258,7 +265,7 @@ impl Nodes {
 
     /// Takes the GPUs' states out of a report. A GPU that it leaves out counts as unread.
     pub fn take_states(&mut self, index: NodeIndex, report: &mut NodeReport) {
-        let node = &mut self.entries[index.0];
+        let node = &mut *self.entries[index.0];
         for gpu in &mut node.gpus {
             let mut state = match report.gpus.iter().position(|it| it.uuid == gpu.info.uuid) {
                 Some(at) => report.gpus.swap_remove(at),
@@ -302,7 +309,7 @@ impl Nodes {
 
     /// Takes the MIG inventory out of a report, unless a newer report has brought one.
     pub fn take_mig_inventory(&mut self, index: NodeIndex, report: &mut NodeReport) {
-        let node = &mut self.entries[index.0];
+        let node = &mut *self.entries[index.0];
         let newest = node.mig_inventory_uptime.as_ref();
         if let Some(inventory) = report.mig_inventory.take()
             && !newest.is_some_and(|newest| report.uptime.is_before(newest))
@@ -325,7 +332,7 @@ impl Nodes {
     }
 
     pub fn set_slurm_boot(&mut self, index: NodeIndex, at: Timestamp, is_after_last_report: bool) {
-        let node = &mut self.entries[index.0];
+        let node = &mut *self.entries[index.0];
         node.slurm_boot = Some(at);
         node.has_rebooted |= is_after_last_report;
         self.changes.push(Change::NodeRow(index));
@@ -338,7 +345,7 @@ impl Nodes {
     }
 
     pub fn mark_absent(&mut self, index: NodeIndex) {
-        let node = &mut self.entries[index.0];
+        let node = &mut *self.entries[index.0];
         node.absent = true;
         node.has_rebooted = false;
         node.awake_until = None;
@@ -347,7 +354,7 @@ impl Nodes {
 
     /// Drops what the node has reported of its GPUs. If it is alive after all, it is asked for that again.
     pub fn forget_gpus(&mut self, index: NodeIndex) {
-        let node = &mut self.entries[index.0];
+        let node = &mut *self.entries[index.0];
         node.gpus.clear();
         node.slurm_order.clear();
         node.driver = None;
@@ -373,7 +380,7 @@ impl Nodes {
         gpus: Option<&BTreeSet<GpuIndex>>,
         change: Option<&SettingsChange>,
     ) {
-        let node = &mut self.entries[index.0];
+        let node = &mut *self.entries[index.0];
         if let Some(gpus) = gpus {
             let mut presets = BTreeMap::from_iter(node.gpu_presets.drain(..));
             for gpu in gpus {

@@ -12,7 +12,7 @@ use crate::node_index::NodeIndex;
 use crate::nodes::Nodes;
 
 /// The GPUs of one node whose read-back an operation waits for.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Awaited {
     pub node: NodeIndex,
     /// Absent means all.
@@ -39,7 +39,7 @@ impl Awaited {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Tracked {
     /// It orders the operations, and is the key of their rows.
     pub number: u64,

@@ -16,13 +16,14 @@ use crate::Result;
 use crate::groups::AdminGroup;
 use crate::node_index::NodeIndex;
 use crate::nodes::Nodes;
+use crate::shared::Shared;
 
 const REMEMBERED: usize = 256;
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Operations {
     /// Oldest first.
-    tracked: VecDeque<Tracked>,
+    tracked: VecDeque<Shared<Tracked>>,
     /// The numbers of those that have started, completed or been forgotten since the last effects.
     unsaved: BTreeSet<u64>,
 }
@@ -31,7 +32,10 @@ impl Operations {
     /// The rows come oldest first.
     pub fn load(rows: Vec<OperationRow>, nodes: &mut Nodes) -> Operations {
         Operations {
-            tracked: rows.into_iter().map(|it| it.into_tracked(nodes)).collect(),
+            tracked: rows
+                .into_iter()
+                .map(|it| Shared::new(it.into_tracked(nodes)))
+                .collect(),
             unsaved: BTreeSet::new(),
         }
     }
@@ -87,7 +91,7 @@ impl Operations {
 
     /// The operations that are not complete, each with its position.
     pub fn in_progress(&self) -> impl Iterator<Item = (usize, &Tracked)> {
-        let all = self.tracked.iter().enumerate();
+        let all = self.tracked.iter().map(|it| &**it).enumerate();
         all.filter(|(_, tracked)| !tracked.operation.completed)
     }
 
@@ -124,7 +128,7 @@ impl Operations {
             self.tracked.remove(oldest);
         }
         let operation = tracked.operation.clone();
-        self.tracked.push_back(tracked);
+        self.tracked.push_back(Shared::new(tracked));
         operation
     }
 
@@ -134,7 +138,7 @@ impl Operations {
         at: usize,
         statuses: Vec<(String, OperationStatus)>,
     ) -> &Tracked {
-        let tracked = &mut self.tracked[at];
+        let tracked = &mut *self.tracked[at];
         tracked
             .awaited
             .truncate(tracked.awaited.len() - statuses.len());

@@ -59,9 +59,17 @@ pub struct GpuPlan {
     /// Where it rests while it is idle, on watts that no job wants.
     pub resting: Option<Watts>,
     last_draw: Option<Draw>,
+    /// The limits as the gate last heard of them.
+    told: Limits,
 }
 
+type Limits = (Option<PlannedLimit>, Option<PlannedLimit>, Option<Watts>);
+
 impl GpuPlan {
+    fn limits(&self) -> Limits {
+        (self.fitted, self.steered, self.resting)
+    }
+
     pub fn pool(&self) -> Option<PoolId> {
         self.demand?.pool
     }
@@ -91,6 +99,14 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// All that views read.
+    pub fn snapshot(&self) -> Plan {
+        Plan {
+            gpus: self.gpus.clone(),
+            ..Plan::default()
+        }
+    }
+
     pub fn of(&self, slot: GpuSlot) -> &GpuPlan {
         &self.gpus[slot]
     }
@@ -182,7 +198,6 @@ impl Plan {
         self.idle.note_new_limits();
         // Where floors do not fit, what observed nodes would get depends on who has just been admitted.
         self.is_stale = !observed.overloaded.is_empty() && !served.have_floors.is_empty();
-        self.changes.push(Change::PlannedLimits);
         served
     }
 
@@ -246,8 +261,16 @@ impl Plan {
         if self.steering.apply(&cluster.nodes, &mut self.gpus) {
             self.idle.note_new_limits();
         }
-        if self.idle.apply(cluster, gate, &mut self.gpus, now) {
-            self.changes.push(Change::PlannedLimits);
+        if !self.idle.apply(cluster, gate, &mut self.gpus, now) {
+            return;
+        }
+        for node in cluster.nodes.iter().map(|node| node.index) {
+            if self.gpus[node].iter().any(|gpu| gpu.limits() != gpu.told) {
+                for gpu in &mut self.gpus[node] {
+                    gpu.told = gpu.limits();
+                }
+                self.changes.push(Change::PlannedLimits(node));
+            }
         }
     }
 

@@ -31,11 +31,6 @@ pub fn selected_nodes(ledger: &Ledger, names: Option<&[String]>) -> Result<Vec<S
     Ok(nodes.map(|node| node.name.clone()).collect())
 }
 
-pub fn node_names(ledger: &Ledger) -> Vec<String> {
-    let nodes = ledger.cluster.nodes.iter();
-    nodes.map(|node| node.name.clone()).collect()
-}
-
 /// How many GPUs the nodes have, without those that are powered down or forgotten.
 pub fn installed_gpus(ledger: &Ledger) -> u32 {
     let present = ledger.cluster.nodes.present();
@@ -93,7 +88,7 @@ fn node_view(cluster: &Cluster, node: &NodeEntry, now: Timestamp) -> NodeView {
         absent: node.absent,
         budgeted: node.topology_id.is_some(),
         mode: cluster.mode_of(node),
-        problem: node.problem.clone().or(node.config_error.clone()),
+        problem: node.trouble().or(node.config_error.clone()),
         inventory: node.driver.clone().map(|driver| Inventory {
             driver,
             gpus: readable.map(|gpu| gpu.info.clone()).collect(),

@@ -1,4 +1,4 @@
-//! What Prometheus is shown: a copy that is quick to take, so that it can be written out elsewhere.
+//! What Prometheus is shown.
 
 use std::collections::BTreeMap;
 
@@ -87,10 +87,8 @@ pub fn cluster(ledger: &Ledger, now: Timestamp) -> MetricsView {
     }
 }
 
-/// Up to `count` nodes from the `first` on. A node keeps its position, so a large site can be read in parts.
-pub fn nodes(ledger: &Ledger, first: usize, count: usize, now: Timestamp) -> Vec<NodeMetrics> {
-    let part = ledger.cluster.nodes.iter().skip(first).take(count);
-    let present = part.filter(|node| !node.absent);
+pub fn nodes(ledger: &Ledger, now: Timestamp) -> Vec<NodeMetrics> {
+    let present = ledger.cluster.nodes.present();
     present
         .map(|node| node_metrics(node, ledger.cluster.agent_is_alive(node, now)))
         .collect()

@@ -37,7 +37,7 @@ pub use config::{broken_config, config};
 pub use desired::desired_state;
 pub use details::gpu_details;
 pub use domains::topology_view;
-pub use gpus::{counts_modules, gpus, installed_gpus, node_names, nodes, selected_nodes};
+pub use gpus::{counts_modules, gpus, installed_gpus, nodes, selected_nodes};
 pub use groups::{groups, latest_operation, operation};
 pub use jobs::{
     add_running_jobs, has_unfinished_ending, jobs_without_allocations, open_allocations, privacy_of,
@@ -48,7 +48,7 @@ pub use mig_progress::{is_partitioning, mig_change, mig_work, partitioned_nodes}
 pub use pools::pool_views;
 pub use prices::{Card, NodePrices};
 pub use queue::{JobWatts, QueueSnapshot, queue_snapshot};
-pub use search::{GpuSearch, find_gpus, gpu_notices};
+pub use search::{GpuSearch, find_gpus};
 pub use status::{status, steering};
 
 pub fn topology(ledger: &Ledger) -> &Topology {

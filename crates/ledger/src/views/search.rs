@@ -25,14 +25,11 @@ pub struct GpuSearch {
     pub privacy: Privacy,
 }
 
-/// Adds the GPUs of some nodes to the page, so that a large site can be searched in parts.
-pub fn find_gpus(
-    ledger: &Ledger,
-    search: &GpuSearch,
-    nodes: &[String],
-    page: &mut GpuPage,
-    now: Timestamp,
-) {
+pub fn find_gpus(ledger: &Ledger, search: &GpuSearch, nodes: &[String], now: Timestamp) -> GpuPage {
+    let mut page = GpuPage {
+        notices: gpu_notices(ledger, nodes, now),
+        ..GpuPage::default()
+    };
     let GpuSearch {
         filter,
         shown,
@@ -75,10 +72,11 @@ pub fn find_gpus(
             }
         }
     }
+    page
 }
 
 /// Each kind of trouble once, behind the nodes that have it.
-pub fn gpu_notices(ledger: &Ledger, nodes: &[String], now: Timestamp) -> Vec<String> {
+fn gpu_notices(ledger: &Ledger, nodes: &[String], now: Timestamp) -> Vec<String> {
     let mut troubles: Vec<(Obstacle, Vec<&str>)> = Vec::new();
     for node in ledger.cluster.nodes.among(nodes) {
         let Some(trouble) = trouble_of(ledger, node, now) else {

@@ -190,7 +190,10 @@ pub fn silent_nodes(ledger: &Ledger, now: Timestamp) -> Vec<NodeTrouble> {
     let unknown = BTreeSet::from_iter(ledger.gate.node_charges(cluster).unknown);
     let mut troubles = Vec::new();
     for node in cluster.nodes.present() {
-        if cluster.agent_is_alive(node, now) || cluster.maintenance.is_handed_over(node.index) {
+        if cluster.agent_is_alive(node, now)
+            || node.is_outdated
+            || cluster.maintenance.is_handed_over(node.index)
+        {
             continue;
         }
         let message = match node.topology_id {
@@ -237,7 +240,7 @@ pub fn faulty_nodes(ledger: &Ledger) -> Vec<NodeTrouble> {
 }
 
 fn faults_of(ledger: &Ledger, node: &NodeEntry) -> Vec<String> {
-    let mut faults = Vec::from_iter(node.problem.clone());
+    let mut faults = Vec::from_iter(node.trouble());
     faults.extend(node.mig_trouble());
     let jobs = ledger.cluster.jobs.on(node.index);
     for job in &jobs.unknown {

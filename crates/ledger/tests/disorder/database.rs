@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use ledger::{Effects, GroupRow, HistoryEntry, HistoryLookup, NodeRow, SiteRow, Stored};
+use ledger::{Effects, GrantRow, GroupRow, HistoryEntry, HistoryLookup, NodeRow, SiteRow, Stored};
 use libpower::allocation::{AllocationId, EndedBy, NodeAllocation};
-use libpower::protocol::sync::Generation;
+use libpower::protocol::sync::{Generation, Term};
 use libpower::run::{GroupId, Run};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -14,6 +14,7 @@ use crate::orders::Orders;
 enum Row {
     Site(Box<SiteRow>),
     Node(Box<NodeRow>),
+    Grants(GrantRow),
     Group(GroupId, Option<GroupRow>),
     Run(Box<Run>),
     Allocation(AllocationId, StoredAllocation),
@@ -52,6 +53,7 @@ pub struct Database {
     allocations: BTreeMap<AllocationId, StoredAllocation>,
     /// The lock file has counted flushed commits that the database lacks.
     lags_lock_file: bool,
+    pub term: Term,
 }
 
 /// Drops what is not stored.
@@ -120,6 +122,8 @@ impl Database {
             .map(|(id, group)| Row::Group(id, group));
         self.rows
             .extend(site.into_iter().chain(nodes).chain(groups));
+        self.rows
+            .extend(effects.grants.into_iter().map(Row::Grants));
         for (number, operation) in effects.operations {
             let json = operation.map(|it| serde_json::to_vec(&it).unwrap());
             self.push(Row::Operation(number, json));
@@ -164,14 +168,17 @@ impl Database {
     pub fn load(&self) -> Stored {
         let mut stored = Stored {
             is_restored: self.lags_lock_file,
+            term: self.term,
             ..Stored::default()
         };
         let (mut site, mut nodes, mut groups, mut operations) =
             (None, BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
+        let mut grants = BTreeMap::new();
         for row in &self.rows {
             match row {
                 Row::Site(newer) => site = Some(&**newer),
                 Row::Node(node) => drop(nodes.insert(&node.name, &**node)),
+                Row::Grants(row) => drop(grants.insert(&row.name, row)),
                 Row::Group(id, group) => drop(groups.insert(id, group.as_ref())),
                 Row::Operation(number, row) => drop(operations.insert(number, row.as_deref())),
                 Row::Commit {
@@ -187,6 +194,7 @@ impl Database {
         }
         stored.site = site.map(through_json).unwrap_or_default();
         stored.nodes = nodes.into_values().map(through_json).collect();
+        stored.grants = grants.into_values().map(through_json).collect();
         stored.groups = groups.into_values().flatten().map(through_json).collect();
         let operations = operations.into_values().flatten();
         stored.operations = operations

@@ -31,6 +31,8 @@ pub enum Fault {
     SilentReboot,
     OtherWriter,
     KillServer,
+    /// A standby takes over, with a clock of its own. The old leader's answers come late.
+    Failover,
     ServerPowerCut,
     Backup,
     LostDatabase,
@@ -41,7 +43,7 @@ pub enum Fault {
     Lull,
 }
 
-pub const FAULTS: [Fault; 19] = {
+pub const FAULTS: [Fault; 20] = {
     use Fault::*;
     [
         Partition,
@@ -55,6 +57,7 @@ pub const FAULTS: [Fault; 19] = {
         SilentReboot,
         OtherWriter,
         KillServer,
+        Failover,
         ServerPowerCut,
         Backup,
         LostDatabase,
@@ -104,6 +107,14 @@ impl Game {
                 dice.limit().of(RANGE.max),
             ),
             Fault::KillServer => self.stop_server(Loss::Killed),
+            Fault::Failover => {
+                stalled.extend(world.server.answer_polls_late());
+                let step = dice.pick(&[0, 0, 8000, -8000, -3 * HOUR_MS]);
+                world.server.clock.boot(world.now, step);
+                world.server.database.term.0 += 1;
+                world.tally.note(Event::Failover);
+                self.stop_server(Loss::Killed);
+            }
             Fault::ServerPowerCut => {
                 let step = dice.pick(&[0, 0, 0, 3 * HOUR_MS, -3 * HOUR_MS]);
                 world.server.clock.boot(world.now, step);

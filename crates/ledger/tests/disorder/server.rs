@@ -83,6 +83,12 @@ impl Server {
             .chain(self.polls.iter_mut().map(|poll| &mut poll.call))
     }
 
+    /// A frozen server still answers its long polls once it thaws.
+    pub fn answer_polls_late(&mut self) -> impl Iterator<Item = Message> {
+        let polls = self.polls.drain(..);
+        polls.map(|poll| Message::Answer(poll.call, Box::new(poll.desired), poll.made))
+    }
+
     pub fn fail_calls(&mut self) -> impl Iterator<Item = Message> {
         let polls = self.polls.drain(..).map(|poll| poll.call);
         self.batch.drain(..).chain(polls).map(Message::Failure)

@@ -20,13 +20,14 @@ pub enum Event {
     BootInOutage,
     SilentReboot,
     BurnIn,
+    Failover,
     SuspendedGpuAtRest,
     ThrottledGpuAtRest,
     StarvedGpuAtRest,
 }
 
 /// How often each must happen in ten games.
-const LEAST: [(Event, usize); 19] = [
+const LEAST: [(Event, usize); 20] = [
     (Event::Raise, 200),
     (Event::OfflineRaise, 10),
     (Event::KillBetweenWrites, 10),
@@ -43,6 +44,7 @@ const LEAST: [(Event, usize); 19] = [
     (Event::BootInOutage, 5),
     (Event::SilentReboot, 1),
     (Event::BurnIn, 2),
+    (Event::Failover, 5),
     (Event::SuspendedGpuAtRest, 2),
     (Event::ThrottledGpuAtRest, 10),
     (Event::StarvedGpuAtRest, 2),

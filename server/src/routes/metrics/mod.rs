@@ -1,11 +1,10 @@
-//! `/metrics`. The ledger's thread only copies figures; the text is written elsewhere.
+//! `/metrics`.
 
 mod hook_times;
 mod series;
 mod text;
 
 use std::net::SocketAddr;
-use std::time::Duration;
 
 use axum::extract::{ConnectInfo, State};
 use axum::http::{HeaderMap, Uri, header};
@@ -22,11 +21,19 @@ use text::Page;
 
 pub use hook_times::HookTimes;
 
-/// The ledger is read in parts, so that it serves jobs and reports in between.
-const NODES_PER_PART: usize = 2048;
-
-/// One scrape at a time, so that many cannot fill the ledger's queue.
+/// One scrape at a time, since each takes a core for a while on a large site.
 static SCRAPING: Mutex<()> = Mutex::const_new(());
+
+const LEADER: (&str, &str) = (
+    "gpupower_leader",
+    "1 on the server that leads, and 0 on a standby.",
+);
+
+pub async fn of_standby() -> impl IntoResponse {
+    let mut page = Page::default();
+    page.gauge(LEADER.0, LEADER.1, 0);
+    ([(header::CONTENT_TYPE, text::CONTENT_TYPE)], page.0)
+}
 
 pub async fn scrape(
     State(server): State<&'static Server>,
@@ -50,10 +57,7 @@ pub async fn scrape(
     // A task of its own keeps the lock until the work is done, even if the client hangs up.
     let work = tokio::spawn(async move {
         let _guard = guard;
-        let (page, pause) = page(server, per_gpu, hides_jobs).await?;
-        // Anyone on this machine may scrape, and must leave the ledger time for the hooks.
-        tokio::time::sleep(pause).await;
-        Ok::<_, ApiError>(page)
+        page(server, per_gpu, hides_jobs).await
     });
     let page = work
         .await
@@ -61,30 +65,16 @@ pub async fn scrape(
     Ok(([(header::CONTENT_TYPE, text::CONTENT_TYPE)], page.0))
 }
 
-/// Also gives the longest time for which it kept the ledger from other work.
-async fn page(
-    server: &'static Server,
-    per_gpu: bool,
-    hides_jobs: bool,
-) -> Result<(Page, Duration), ApiError> {
-    let cluster = server.engine.read_timed(|ledger, now| {
-        let view = views::metrics::cluster(ledger, now);
-        (view, views::node_count(ledger))
-    });
-    let ((mut view, node_count), mut longest_pause) = cluster.await?;
-    let mut nodes = Vec::new();
-    if per_gpu {
-        for first in (0..node_count).step_by(NODES_PER_PART) {
-            let part = server.engine.read_timed(move |ledger, now| {
-                views::metrics::nodes(ledger, first, NODES_PER_PART, now)
-            });
-            let (part, pause) = part.await?;
-            nodes.extend(part);
-            longest_pause = longest_pause.max(pause);
-        }
-    }
-    view.faults.extend(server.auth.faults());
+async fn page(server: &'static Server, per_gpu: bool, hides_jobs: bool) -> Result<Page, ApiError> {
+    let (ledger, now, pause) = server.engine.snapshot().await?;
     let page = blocking(move || {
+        let mut view = views::metrics::cluster(&ledger, now);
+        view.faults.extend(server.auth.faults());
+        let mut nodes = Vec::new();
+        if per_gpu {
+            nodes = views::metrics::nodes(&ledger, now);
+        }
+        drop(ledger);
         if hides_jobs {
             view.profiled_jobs.clear();
             for gpu in nodes.iter_mut().flat_map(|node| &mut node.gpus) {
@@ -92,15 +82,16 @@ async fn page(
             }
         }
         let mut page = Page::default();
+        page.gauge(LEADER.0, LEADER.1, 1);
         series::cluster(&mut page, &view);
         lock(&server.hook_times).write(&mut page);
-        let help = "The longest time for which this scrape kept the ledger from other work.";
-        let seconds = longest_pause.as_secs_f64();
+        let help = "The time for which this scrape kept the ledger from other work.";
+        let seconds = pause.as_secs_f64();
         page.gauge("gpupower_scrape_ledger_pause_seconds", help, seconds);
         if per_gpu {
             series::gpus(&mut page, &nodes);
         }
         page
     });
-    Ok((page.await, longest_pause))
+    Ok(page.await)
 }

@@ -1,6 +1,8 @@
 //! Databases that are lost, while the server is stopped and while it runs.
 
-use std::fs;
+use std::{fs, io};
+
+use rusqlite::Connection;
 
 use libpower::protocol::sync::{Generation, NodeReport};
 
@@ -21,7 +23,12 @@ fn with_jobs() -> TestDatabase {
 
 fn jobs_in(state_dir: &Path) -> usize {
     let _store = Store::open(state_dir).unwrap();
-    let runs = HistoryReader::new(state_dir).runs(&RunFilter::default(), None, 0, 100);
+    let runs = HistoryReader::new(Location::in_folder(state_dir)).runs(
+        &RunFilter::default(),
+        None,
+        0,
+        100,
+    );
     runs.unwrap().len()
 }
 
@@ -63,9 +70,9 @@ fn a_lost_database_is_refused_until_it_is_given_up_on_purpose() {
         mishap(&folder.path().join(DATABASE));
         assert_lost(Store::open(folder.path()));
         assert_lost(Store::open(folder.path()));
-        Store::start_afresh(folder.path()).unwrap();
+        open::start_afresh(folder.path()).unwrap();
         assert_eq!(jobs_in(folder.path()), 0);
-        let again = Store::start_afresh(folder.path());
+        let again = open::start_afresh(folder.path());
         assert!(matches!(again, Err(StoreError::NotLost(_))));
     }
 }
@@ -73,7 +80,7 @@ fn a_lost_database_is_refused_until_it_is_given_up_on_purpose() {
 #[test]
 fn a_log_without_its_whole_database_is_refused() {
     let mut db = with_jobs();
-    db.store.empty_log().unwrap();
+    sqlite::empty_log(&db.store.database).unwrap();
     db.store.commit(&flushed()).unwrap();
     let only_log = killed(&db, &[LOG]);
     assert_lost(Store::open(only_log.path()));
@@ -156,7 +163,7 @@ fn a_node_shows_that_a_new_database_is_not_the_first() {
     assert_lost(store.check_report(&report("n2", 7)));
     drop(store);
     assert_lost(Store::open(folder.path()));
-    Store::start_afresh(folder.path()).unwrap();
+    open::start_afresh(folder.path()).unwrap();
     let mut store = Store::open(folder.path()).unwrap();
     store.check_report(&report("n2", 7)).unwrap();
 }
@@ -167,9 +174,10 @@ fn a_clean_stop_leaves_one_whole_file_though_a_reader_is_connected() {
         folder,
         store,
         history,
+        ..
     } = with_jobs();
-    let reader = history.open().unwrap();
-    assert!(reader.table_exists(None, "runs").unwrap());
+    let reader = history.connect().unwrap();
+    assert!(reader.has_rows("runs").unwrap());
     store.close().unwrap();
     let moved = tempfile::tempdir().unwrap();
     fs::copy(folder.path().join(DATABASE), moved.path().join(DATABASE)).unwrap();

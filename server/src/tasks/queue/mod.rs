@@ -13,7 +13,7 @@ mod counts;
 mod first_in_line;
 mod reservations;
 mod round;
-mod table;
+pub mod table;
 
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -93,12 +93,21 @@ pub async fn run(server: &'static Server) {
     let mut keeper = Keeper::default();
     let mut last_error = LastError::default();
     let mut failures = 0;
+    let mut stored_table = None;
     loop {
         // Dropping a sender wakes whoever waits for it.
         let waiting = std::mem::take(&mut *lock(&task.waiting));
         let began = Instant::now();
         let result;
         (keeper, result) = keeper.round(server).await;
+        if result.is_ok() && stored_table.as_ref() != Some(&keeper.table) {
+            let text = keeper.table.clone();
+            let stored = server.engine.change(move |state, _| {
+                state.store.put_queue_table(text.as_deref())?;
+                Ok(text)
+            });
+            stored_table = stored.await.ok();
+        }
         let mut faults = keeper.faults();
         failures = if result.is_ok() { 0 } else { failures + 1 };
         if let Err(error) = result

@@ -43,6 +43,8 @@ pub struct Keeper {
     surveyed: Option<Instant>,
     counts: Counts,
     is_holding_for_a_job: bool,
+    /// The text of the Lua module's table.
+    pub table: Option<String>,
 }
 
 impl Keeper {
@@ -96,12 +98,14 @@ impl Keeper {
         let Some(total) = slurm.licence_total(licence)? else {
             (self.missing_licence, self.surveyed) = (Some(licence.to_owned()), None);
             // Slurm would refuse every job that asks for it.
-            return remove_table(&path);
+            self.table = None;
+            return put_table(&path, None);
         };
         self.missing_licence = None;
         self.survey(&slurm, config.server.reconcile_interval.0)?;
         let text = table::text(licence, total, snapshot, &self.node_kinds);
-        table::write(&path, &text).map_err(|source| QueueError::Table { path, source })?;
+        put_table(&path, Some(&text))?;
+        self.table = Some(text);
         // Until the agents have reported, all their GPUs would count as fixed load.
         if !is_warming_up {
             self.follow_budget(&slurm, licence, total, snapshot)?;
@@ -164,14 +168,11 @@ impl Keeper {
     }
 }
 
-fn remove_table(path: &Path) -> Result<(), QueueError> {
-    match std::fs::remove_file(path) {
-        Err(source) if source.kind() != io::ErrorKind::NotFound => Err(QueueError::Table {
-            path: path.to_owned(),
-            source,
-        }),
-        _ => Ok(()),
-    }
+fn put_table(path: &Path, text: Option<&str>) -> Result<(), QueueError> {
+    table::put(path, text).map_err(|source| {
+        let path = path.to_owned();
+        QueueError::Table { path, source }
+    })
 }
 
 /// The table is what shows that the queue has been on, so it goes last.
@@ -186,5 +187,5 @@ fn turn_off(config: &Config) -> Result<(), QueueError> {
             slurm.delete_reservation(&reservation.name)?;
         }
     }
-    remove_table(&path)
+    put_table(&path, None)
 }

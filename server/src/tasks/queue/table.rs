@@ -101,8 +101,15 @@ fn lua_string(text: &str) -> String {
     format!("\"{}\"", String::from_iter(bytes))
 }
 
-/// slurmctld may read it at any moment, and runs as another user.
-pub fn write(path: &Path, text: &str) -> io::Result<()> {
+/// Without a text, there is no table. slurmctld may read it at any moment, and runs as another user.
+pub fn put(path: &Path, text: Option<&str>) -> io::Result<()> {
+    let Some(text) = text else {
+        return if path.exists() {
+            fs::remove_file(path)
+        } else {
+            Ok(())
+        };
+    };
     if fs::read(path).is_ok_and(|old| old == text.as_bytes()) {
         return Ok(());
     }

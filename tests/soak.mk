@@ -16,3 +16,4 @@ soak-sabotage: $(VENV)
 
 soak-slurm: debug $(VENV)
 	$(RIG) .venv/bin/python tests/soak/campaign.py --jobs $(SOAK_JOBS)
+	$(RIG) .venv/bin/python tests/soak/campaign.py --jobs $(SOAK_JOBS) --standby

@@ -1,6 +1,5 @@
 """Requests and replies count only with a credential of the private cluster's own munged."""
 
-import hashlib
 import json
 import re
 import select
@@ -17,26 +16,14 @@ import pytest
 from rig import Hook, uniform_nodes
 from rig.cluster import SERVER_PORT
 from rig.jobs import report, srun
+from rig.munge import HEADER, credential, signed
 
-HEADER = "gpupower-credential"
 LIST = ("/v1/gpus", b'{"nodes":null}')
 
 
 @pytest.fixture
 def cluster(start_cluster):
     return start_cluster(nodes=uniform_nodes(1))
-
-
-def credential(cluster, user, *parts):
-    framed = b"".join(len(part).to_bytes(8, "big") + part for part in parts)
-    payload = cluster.work / uuid.uuid4().hex
-    payload.write_bytes(hashlib.sha256(framed).digest())
-    payload.chmod(0o644)
-    return cluster.run("munge", "--input", payload, user=user).stdout.strip()
-
-
-def signed(cluster, user, path, body):
-    return {HEADER: credential(cluster, user, b"gpupower request", path.encode(), body)}
 
 
 def status(cluster, path, body, headers):
@@ -73,7 +60,7 @@ def test_only_root_and_slurm_user_speak_for_the_hooks(cluster):
     job = cluster.start_job("--gpus=1")
     identity = {"id": job, "restart_count": 0, "uid": 2001, "user": "alice"}
     body = json.dumps({"job": identity}).encode()
-    for path in ("/v1/sync", "/v1/jobs/start", "/v1/jobs/end"):
+    for path in ("/v1/nodes/sync", "/v1/sync", "/v1/jobs/start", "/v1/jobs/end"):
         assert status(cluster, path, body, signed(cluster, "alice", path, body)) == 403
     assert report(cluster, job)["state"] == "running"
     cluster.end_job(job)

@@ -30,7 +30,7 @@ Reading ReloadTopology Report Request ResetDomain Row Rules Ruling RunFilter Run
 SearchJobs SetGpuPolicy SetJob SetMig SetMode SetNodes SetSteering Settings SettingsChange Share
 ShowGpu ShowJob ShowJobDraw ShowMig ShowOperation ShowPower ShowStatus ShowTopology ShowUsage
 ShowViewer SlurmDevice Stage Stamp StartBackup StartJob Status StatusView SteeringState SteeringView
-Step Summary Survey SyncAgent SyncNode Tally Terms TopologyView UnassignGpu UsageReport
+Step Summary Survey SyncNode Tally Terms TopologyView UnassignGpu UsageReport
 Verdict Viewer Workload dps.Settings inventory.Tally mig.Outcome
 """
 
@@ -163,7 +163,7 @@ def check_real_replies(api, ended, running):
     stamp = {"boot_id": record["boot_id"], "uptime_ns": 1}
     report = {"node": "n1", "version": "", "from_agent": False, "stamp": stamp, "generation": 0}
     report |= {key: record[key] for key in ("inventory", "gpus", "holds")}
-    assert api.call("/v1/sync", report=report, wait_ms=0)["grants"]
+    assert api.call("/v1/nodes/sync", report=report, wait_ms=0)["grants"]
 
     gpu = api.call("/v1/gpus")[0]
     for wrong in ({**gpu, "limit_w": "high"}, {**gpu, "new": 1}, {"node": "n1"}):

@@ -49,13 +49,13 @@ def connect(cluster):
 
 
 def poll_until_nothing_is_new(connection, wait_ms):
-    """Reports as an agent does, until one long poll has waited for all of its time."""
+    """Reports as a strict Prolog does, until one long poll has waited for all of its time."""
     stamp = {"boot_id": "b", "uptime_ns": 1}
     report = {"node": "n9", "version": "", "from_agent": False, "stamp": stamp}
     report |= {"generation": 0, "gpus": [], "holds": []}
     while True:
-        body = json.dumps({"sync": {"report": report, "wait_ms": wait_ms}})
-        connection.request("POST", "/v1/sync/agent", body, BEARER)
+        body = json.dumps({"report": report, "wait_ms": wait_ms})
+        connection.request("POST", "/v1/nodes/sync", body, BEARER)
         generation = json.load(connection.getresponse())["generation"]
         if generation == report["generation"]:
             return
@@ -87,7 +87,7 @@ def test_each_request_has_a_line_and_no_line_has_a_secret(serve):
         with pytest.raises(TimeoutError):
             poll_until_nothing_is_new(agent, wait_ms=60_000)
 
-    wait_for_line(cluster, "request", "/v1/sync/agent", 0, "none")
+    wait_for_line(cluster, "request", "/v1/nodes/sync", 0, "none")
     for path in ("/v1/web/link", "/web/login", "/v1/web/viewer"):
         wait_for_line(cluster, any_kind, path, 0, 200)
     wait_for_line(cluster, any_kind, "/v1/status", "none", 401)
@@ -116,4 +116,4 @@ def test_by_default_only_slow_and_failed_requests_show(serve):
     wait_for_line(cluster, "failed request", "/v1/events", 0, 503)
     log = cluster.server.log.read_text()
     assert "gpupowerd: request" not in log
-    assert "slow request method=POST path=/v1/sync/agent" not in log
+    assert "slow request method=POST path=/v1/nodes/sync" not in log

@@ -22,8 +22,9 @@ use crate::blocking::blocking;
 use crate::clock::Clock;
 use crate::error::ApiError;
 use crate::live_config::{LiveConfig, timing_of};
+use crate::step_down::step_down;
 use crate::store::{Store, StoreError};
-use crate::{standby, time_zones};
+use crate::time_zones;
 
 const TICK: Duration = Duration::from_millis(200);
 const WAIT_POLL: Duration = Duration::from_millis(20);
@@ -213,7 +214,7 @@ fn exit(why: impl Display) -> ! {
 
 fn give_up(error: &StoreError) -> ! {
     if error.allows_standby() {
-        standby::step_down(error);
+        step_down(error);
     }
     exit(error)
 }

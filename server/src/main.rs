@@ -15,6 +15,7 @@ mod listener;
 mod live_config;
 mod routes;
 mod standby;
+mod step_down;
 mod store;
 mod tasks;
 mod time_zones;
@@ -40,6 +41,10 @@ use error::ApiError;
 use listener::{ListenError, Listener};
 use live_config::LiveConfig;
 use store::{HistoryReader, Location, Store, StoreError};
+
+/// Reports are built on one thread and freed on another, which took a third of the CPU time with glibc's allocator.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// gpupower's server. It runs in the foreground and logs to standard error.
 #[derive(Parser)]

@@ -1,7 +1,5 @@
-//! A server on a shared database that does not lead: how it waits, and how a leader becomes one.
+//! A server on a shared database that does not lead, and how it waits for its turn.
 
-use std::os::unix::process::CommandExt;
-use std::process::Command;
 use std::time::Duration;
 
 use api::leader::STANDBY_HEADER;
@@ -11,17 +9,15 @@ use axum::middleware::map_response;
 use axum::response::Response;
 use axum::routing::get;
 use host::log::LastError;
-use slurm::licence::table_path;
-use tracing::{error, info};
+use slurm::licence::{put_table, table_path};
+use tracing::info;
 
 use crate::error::json_response;
 use crate::routes::metrics;
+use crate::step_down::has_stepped_down;
 use crate::store::{Candidate, Location, Store, StoreError};
-use crate::tasks::queue::table;
 
 const POLL: Duration = Duration::from_millis(250);
-/// Set for the program that a leader starts in its own place.
-const HAS_LED: &str = "GPUPOWER_HAS_LED";
 
 /// It closes each connection, so that the next one reaches the real routes once it leads.
 pub fn router() -> Router {
@@ -43,7 +39,7 @@ pub fn wait_to_lead(location: &Location) -> Result<Store, StoreError> {
         return Store::open(&location.state_dir);
     };
     // At a first start, a refusal is a mistake in the config. Later it may be the database's own trouble.
-    let mut has_connected = std::env::var_os(HAS_LED).is_some();
+    let mut has_connected = has_stepped_down();
     let (mut last_error, mut has_told) = (LastError::default(), false);
     loop {
         match candidate.try_to_lead() {
@@ -57,7 +53,7 @@ pub fn wait_to_lead(location: &Location) -> Result<Store, StoreError> {
                 }
                 has_connected = true;
                 if let Ok(text) = candidate.queue_table() {
-                    table::put(&table_path(&location.state_dir), text.as_deref()).ok();
+                    put_table(&table_path(&location.state_dir), text.as_deref()).ok();
                 }
             }
             Err(error) if error.allows_standby() && (has_connected || !error.is_refusal()) => {
@@ -67,14 +63,4 @@ pub fn wait_to_lead(location: &Location) -> Result<Store, StoreError> {
         }
         std::thread::sleep(POLL);
     }
-}
-
-/// Starts the program again in this process. That ends every connection, and keeps nothing of the old ledger.
-pub fn step_down(why: &StoreError) -> ! {
-    error!("{why}; this server stops leading");
-    let mut arguments = std::env::args_os();
-    let mut again = Command::new(arguments.next().unwrap_or_default());
-    let failure = again.args(arguments).env(HAS_LED, "1").exec();
-    error!("cannot start again as a standby: {failure}");
-    std::process::exit(1);
 }

@@ -11,7 +11,7 @@ from functools import partial
 
 from rig import Cluster, Hook, Setup, Timing, uniform_nodes
 from rig.measure import interleaved, print_ratios, verdict
-from rig.paths import FIRST_RELEASE, REPOSITORY
+from rig.paths import FIRST_RELEASE
 
 SRUN_ROUNDS = 21
 BATCH_ROUNDS = 11

@@ -126,9 +126,10 @@ class Cluster:
         method: str = "GET",
         body: bytes | None = None,
         headers: Mapping[str, str] | None = None,
+        port: int = SERVER_PORT,
     ) -> tuple[int, bytes]:
         """The status and body of gpupowerd's answer."""
-        connection = http.client.HTTPConnection("127.0.0.1", SERVER_PORT, timeout=TIMEOUT_S)
+        connection = http.client.HTTPConnection("127.0.0.1", port, timeout=TIMEOUT_S)
         try:
             with self.sandbox.network():
                 connection.request(method, path, body, headers or {})
@@ -264,11 +265,11 @@ class Cluster:
         munged = ["munged", "--foreground", "--force", "--seed-file=/run/munge/seed"]
         self.munged = self.daemon("munged", munged, munge_socket.exists)
         self.slurmctld = self.daemon(
-            "slurmctld", ["slurmctld", "-D"], partial(self._listens, SLURMCTLD_PORT)
+            "slurmctld", ["slurmctld", "-D"], partial(self.listens, SLURMCTLD_PORT)
         )
         self.slurmd = {
             node: self.daemon(
-                f"slurmd-{node}", ["slurmd", "-D", "-N", node], partial(self._listens, port)
+                f"slurmd-{node}", ["slurmd", "-D", "-N", node], partial(self.listens, port)
             )
             for port, node in enumerate(self.nodes, FIRST_SLURMD_PORT)
         }
@@ -301,7 +302,7 @@ class Cluster:
             )
 
         # Slurm's daemons write the .log file of this name themselves.
-        suffix = "out" if name.startswith("slurm") else "log"
+        suffix = "out" if name.startswith(("slurmctld", "slurmd-")) else "log"
         return Daemon(self.folder / "log" / f"{name}.{suffix}", spawn, is_ready)
 
     def _start_daemons(self) -> None:
@@ -327,7 +328,7 @@ class Cluster:
     def _all_registered(self) -> bool:
         return not any(re.search(r"^unk|\*$", state) for state in self.node_states().values())
 
-    def _listens(self, port: int) -> bool:
+    def listens(self, port: int) -> bool:
         # Slurm would log a connection that sends nothing as an error.
         sockets = self.sandbox.path("/proc/1/net/tcp").read_text()
         return f":{port:04X} 00000000:0000 0A" in sockets

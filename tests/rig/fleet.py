@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from rig.cluster import Cluster
-from rig.layout import uniform_nodes
+from rig.layout import Node
 from rig.paths import BINARIES, FIRST_RELEASE, built
 from rig.sandbox import Process
 from rig.setup import Setup
@@ -61,7 +61,7 @@ def fleet_setup(racks: int, binaries: Path = BINARIES) -> Setup:
     is_first_release = binaries == FIRST_RELEASE
     common = SLOW_AGENT_TOML if is_first_release else STEERING_TOML
     return Setup(
-        nodes=uniform_nodes(1),
+        nodes=[Node("n1", [])],
         topology=topology(racks),
         gpupower_toml=SERVER_TOML + common + (SLOW_SERVER_TOML if is_first_release else ""),
         etc={"gpupower/fleet.toml": FLEET_TOML + common},

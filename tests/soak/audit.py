@@ -74,4 +74,9 @@ def drained_nodes(cluster: Cluster) -> list[str]:
 
 def imagined_restores(cluster: Cluster) -> list[str]:
     """The campaign restores no backup."""
-    return re.findall(r".*comes from a backup.*", cluster.logs()["gpupowerd.log"])
+    logs = cluster.logs()
+    lines = re.findall(
+        r".*comes from a backup.*", logs["gpupowerd.log"] + logs.get("standbyd.log", "")
+    )
+    # A move to MariaDB loads one, before any fault.
+    return lines[1:] if "standbyd.log" in logs else lines

@@ -10,12 +10,13 @@ from functools import partial
 
 import audit
 from audit import Stay
-from mishaps import HOOK_DEADLINE_S, Mishaps
+from mishaps import HOOK_DEADLINE_S, Mishaps, mount_small_disks
 
 from rig import Cluster, Gpu, Node, Setup, uniform_nodes, wait_until
 from rig.budget import PRIORITIES, URGENT, one_rack
 from rig.paths import REPOSITORY
 from rig.replay import is_raise
+from rig.standby import Pair
 
 # Twelve GPUs of 1,000 W share 7,200 W. n4 lies outside the budget, under a limit of the site's.
 TOPOLOGY = one_rack(7500, "n[1-3]")
@@ -138,12 +139,13 @@ def find_harm(cluster: Cluster) -> dict[str, list[str]]:
     return harm
 
 
-def campaign(cluster: Cluster, jobs: int, seed: int) -> bool:
-    mishaps = Mishaps(cluster, seed)
+def campaign(cluster: Cluster, jobs: int, seed: int, has_standby: bool) -> bool:
     cluster.server.stop()
-    mishaps.mount_small_disks()
+    mount_small_disks(cluster)
     for daemon in (cluster.server, *cluster.agents.values()):
         daemon.start()
+    pair = Pair(cluster) if has_standby else None
+    mishaps = Mishaps(cluster, seed, pair)
     wait_until(lambda: not audit.unreleased_gpus(cluster, TOPOLOGY, SHARE_W), "the idle limits")
     mishaps.start_killing_hooks()
     started = time.monotonic()
@@ -151,6 +153,8 @@ def campaign(cluster: Cluster, jobs: int, seed: int) -> bool:
     print(f"\n{jobs_run(cluster)} of {jobs} jobs ran in {time.monotonic() - started:.0f} s")
     if mishaps.hung_shutdowns:
         print(f"slurmctld hung in {mishaps.hung_shutdowns} of its shutdowns, and was killed.")
+    if pair:
+        pair.leader()
     harm = find_harm(cluster)
     for title, count in mishaps.counts().items():
         print(f"  {title:<28}{count:6}{'' if count else '  never struck: run more jobs'}")
@@ -164,11 +168,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=1, help="orders the faults")
+    parser.add_argument("--standby", action="store_true", help="two servers on MariaDB")
     arguments = parser.parse_args()
     with Cluster(SETUP) as cluster:
         has_passed = False
         try:
-            has_passed = campaign(cluster, arguments.jobs, arguments.seed)
+            has_passed = campaign(cluster, arguments.jobs, arguments.seed, arguments.standby)
         finally:
             if not has_passed:
                 shutil.rmtree(LOGS, ignore_errors=True)

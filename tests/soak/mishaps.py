@@ -2,6 +2,7 @@
 
 import errno
 import random
+import signal
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -9,6 +10,8 @@ from pathlib import Path
 from subprocess import TimeoutExpired
 
 from rig import Cluster, Fault, Hook, wait_until
+from rig.daemon import Daemon
+from rig.standby import LEADS, STANDS_BY, Pair
 
 HOOK_DEADLINE_S = 5
 # Wide enough for a kill to fall between two writes.
@@ -46,30 +49,35 @@ esac
 """
 
 
+def mount_small_disks(cluster: Cluster) -> None:
+    """Call it while no part of gpupower runs."""
+    for folder in (cluster.state, *(cluster.state / node for node in cluster.nodes)):
+        cluster.run("mkdir", "-p", folder)
+        cluster.run("mount", "-t", "tmpfs", "-o", "size=64m,mode=755", "tmpfs", folder)
+
+
 class Mishaps:
-    def __init__(self, cluster: Cluster, seed: int) -> None:
+    def __init__(self, cluster: Cluster, seed: int, pair: Pair | None) -> None:
         self.struck: Counter[str] = Counter()
         self.hung_shutdowns = 0
         self._cluster = cluster
         self._dice = random.Random(seed)
         self._kills = cluster.work / "kills.log"
         self._kinds: dict[str, Callable[[str], None]] = {
-            "kill -9 of the server": self._kill_server,
-            "kill -9 of an agent": self._kill_agent,
+            "kill -9 of an agent": lambda node: self._kill(cluster.agents[node]),
             "slurmctld restart": self._restart_slurmctld,
             "hanging NVML": self._hang_nvml,
             "full disk on a node": lambda node: self._fill(cluster.state / node),
-            "full disk on the server": lambda _: self._fill(cluster.state),
             "damaged node record": self._damage_record,
         }
+        if pair is None:
+            self._kinds["kill -9 of the server"] = lambda _: self._kill(cluster.server)
+            self._kinds["full disk on the server"] = lambda _: self._fill(cluster.state)
+        else:
+            self._kinds["kill -9 of the leader"] = lambda _: self._kill(pair.leader())
+            self._kinds["frozen leader"] = lambda _: self._freeze_leader(pair)
+            self._kinds["kill -9 of MariaDB"] = lambda _: self._kill(pair.database)
         self._round: list[str] = []
-
-    def mount_small_disks(self) -> None:
-        """Call it while no part of gpupower runs."""
-        state = self._cluster.state
-        for folder in (state, *(state / node for node in self._cluster.nodes)):
-            self._cluster.run("mkdir", "-p", folder)
-            self._cluster.run("mount", "-t", "tmpfs", "-o", "size=64m,mode=755", "tmpfs", folder)
 
     def start_killing_hooks(self) -> None:
         self._kills.touch()
@@ -96,15 +104,18 @@ class Mishaps:
     def _last(self, most_s: float) -> None:
         time.sleep(self._dice.uniform(0, most_s))
 
-    def _kill_server(self, _node: str) -> None:
-        self._cluster.server.kill()
+    def _kill(self, daemon: Daemon) -> None:
+        daemon.kill()
         self._last(4)
-        self._cluster.server.start()
+        daemon.start()
 
-    def _kill_agent(self, node: str) -> None:
-        self._cluster.agents[node].kill()
+    def _freeze_leader(self, pair: Pair) -> None:
+        frozen = pair.leader()
+        frozen.process.send_signal(signal.SIGSTOP)
+        pair.wait_health(pair.other(frozen), LEADS)
         self._last(4)
-        self._cluster.agents[node].start()
+        frozen.process.send_signal(signal.SIGCONT)
+        pair.wait_health(frozen, STANDS_BY)
 
     def _restart_slurmctld(self, _node: str) -> None:
         slurmctld = self._cluster.slurmctld

@@ -29,6 +29,7 @@ use libpower::protocol::sync::{Generation, GpuState, Term};
 use libpower::topology::{Loads, NodeId};
 use libpower::units::{Timestamp, Watts};
 
+use crate::Timing;
 use crate::change::Change;
 use crate::cluster::Cluster;
 use crate::loads::{NodeLoads, loads_with_full_nodes, node_loads};
@@ -38,6 +39,9 @@ use crate::reason::Reason;
 
 /// After a start, raises wait this long for the agents, whose reports reveal a database from a backup.
 const START_UP_GRACE: Duration = Duration::from_secs(3);
+
+/// A backlog counts as over once no report has waited for this long.
+const BACKLOG_TAIL: Duration = Duration::from_secs(1);
 
 /// One GPU's charge and grant. The gate lends it out for reading only.
 #[derive(Clone, Copy, Debug, Default)]
@@ -129,6 +133,8 @@ pub struct Gate {
     starting_since: Option<Timestamp>,
     /// No deadline is missed before this, because acknowledgements queue behind all those first reports.
     deadlines_count_from: Timestamp,
+    /// Until when reports queue at the server, and by how much that puts off every deadline.
+    backlog: (Timestamp, Duration),
     raises_paused_until: Option<Timestamp>,
     next_deadline: Option<Timestamp>,
     /// Something has changed that may allow or call for other grants, on every node or on these.
@@ -589,6 +595,17 @@ impl Gate {
         self.is_stale = true;
     }
 
+    /// A node still has no more than three times `lower_deadline`, which is how early a later cut begins.
+    pub fn note_backlog(&mut self, timing: &Timing, now: Timestamp) {
+        self.backlog = (now + BACKLOG_TAIL, 2 * timing.lower_deadline);
+    }
+
+    /// Whether a node that was to confirm something by this deadline has missed it.
+    pub fn is_missed(&self, deadline: Timestamp, now: Timestamp) -> bool {
+        let (until, extension) = self.backlog;
+        deadline <= now && (until <= now || deadline + extension <= now)
+    }
+
     pub fn pause_raises(&mut self, until: Timestamp) {
         self.raises_paused_until = Some(until);
     }
@@ -597,6 +614,7 @@ impl Gate {
         self.warming_up_until += step;
         self.starting_since += step;
         self.deadlines_count_from += step;
+        self.backlog.0 += step;
         self.raises_paused_until += step;
         self.next_deadline += step;
         for gpu in self.nodes.iter_mut().flat_map(|node| &mut node.gpus) {
@@ -618,13 +636,20 @@ impl Gate {
             self.is_stale = true;
         }
         let mut overdue = Vec::new();
-        if self.next_deadline.is_some_and(|deadline| deadline <= now)
+        if self
+            .next_deadline
+            .is_some_and(|deadline| self.is_missed(deadline, now))
             && self.deadlines_count_from <= now
         {
             self.is_stale = true;
             for node in nodes.iter() {
-                for entry in &mut self.nodes[node.index].gpus {
-                    if entry.lower_by.is_some_and(|deadline| deadline <= now) {
+                for (slot, _) in node.slots() {
+                    if self
+                        .of(slot)
+                        .lower_by
+                        .is_some_and(|deadline| self.is_missed(deadline, now))
+                    {
+                        let entry = self.of_mut(slot);
                         entry.is_overdue = true;
                         entry.lower_by = None;
                         overdue.push(node.name.as_str());

@@ -32,6 +32,8 @@ pub enum Observation<'a> {
     Drained(BTreeSet<String>),
     /// By node, all jobs that Slurm runs on its GPUs without an allocation. Its agent adopts them.
     UnknownJobs(BTreeMap<String, Vec<JobId>>),
+    /// A report has waited long for its turn, so the next ones may be late through no fault of their nodes.
+    Backlog,
     /// A node of release 0.1.0 has tried to report.
     OutdatedNode(String),
     AccountTree(AccountTree),
@@ -127,6 +129,7 @@ pub fn take(ledger: &mut Ledger, observation: Observation, now: Timestamp) {
             }
         }
         Observation::ConfigError(error) => ledger.config_error = error,
+        Observation::Backlog => ledger.gate.note_backlog(&ledger.cluster.timing, now),
         Observation::StoreError(error) => ledger.unsaved.set_store_error(error),
         Observation::DrainedForMig(jobs) => mig::after_drain(ledger, jobs, now),
         Observation::ResumedAfterMig(result) => mig::after_resume(ledger, result, now),

@@ -1,5 +1,8 @@
 //! The licence for which jobs wait, and what Slurm must have for it.
 
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use libpower::units::Watts;
@@ -69,6 +72,24 @@ impl NeededWord {
         let mut words = list.split(',').filter_map(|word| word.rsplit('/').next());
         words.any(|word| word.trim().eq_ignore_ascii_case(self.word))
     }
+}
+
+/// Without a text, there is no table. slurmctld may read it at any moment, and runs as another user.
+pub fn put_table(path: &Path, text: Option<&str>) -> io::Result<()> {
+    let Some(text) = text else {
+        return if path.exists() {
+            fs::remove_file(path)
+        } else {
+            Ok(())
+        };
+    };
+    if fs::read(path).is_ok_and(|old| old == text.as_bytes()) {
+        return Ok(());
+    }
+    let draft = path.with_extension("new");
+    fs::write(&draft, text)?;
+    fs::set_permissions(&draft, Permissions::from_mode(0o644))?;
+    fs::rename(&draft, path)
 }
 
 #[cfg(test)]

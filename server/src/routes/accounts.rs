@@ -4,14 +4,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use host::log::LastError;
-use ledger::{Observation, views};
+use ledger::{Ledger, Observation, views};
 use libpower::protocol::admission::{Gpus, JobStart};
 use slurm::commands::Slurm;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use crate::Server;
 use crate::blocking::blocking;
-use crate::error::ApiError;
 
 /// sacctmgr lists every user's association, which takes long on a large site.
 const SLURM_TIME_LIMIT: Duration = Duration::from_secs(120);
@@ -90,29 +89,33 @@ async fn query(server: &'static Server, mut last: OwnedMutexGuard<Query>) {
     }
 }
 
+/// What the stored tree says of a job's account.
+pub struct Doubts {
+    is_unknown: bool,
+    is_refused: bool,
+}
+
+/// Absent where the job's pool does not depend on the tree.
+pub fn doubts_about(ledger: &Ledger, start: &JobStart) -> Option<Doubts> {
+    let account = start.job.account.as_ref()?;
+    let pools = views::pools(ledger);
+    if !pools.depend_on_accounts() {
+        return None;
+    }
+    let placed = pools.place(&start.job, &start.request, &[], start.gpus != Gpus::None);
+    Some(Doubts {
+        is_unknown: account != "root" && !pools.account_tree.contains_key(account),
+        is_refused: placed.is_err(),
+    })
+}
+
 /// A sub-account that was made a moment ago must not be refused, or put in the wrong pool. Returns whether
 /// the job's account is unknown only until sacctmgr has answered.
-pub async fn refresh_for(server: &'static Server, start: &JobStart) -> Result<bool, ApiError> {
-    let Some(account) = start.job.account.clone() else {
-        return Ok(false);
-    };
-    let job = start.job.clone();
-    let request = start.request;
-    let has_gpus = start.gpus != Gpus::None;
-    let doubts = server.engine.peek(move |ledger| {
-        let pools = views::pools(ledger);
-        if !pools.depend_on_accounts() {
-            return None;
-        }
-        let is_unknown = account != "root" && !pools.account_tree.contains_key(&account);
-        Some((
-            is_unknown,
-            pools.place(&job, &request, &[], has_gpus).is_err(),
-        ))
-    });
-    let Some((is_unknown, is_refused)) = doubts.await? else {
-        return Ok(false);
-    };
+pub async fn refresh_for(server: &'static Server, doubts: Doubts) -> bool {
+    let Doubts {
+        is_unknown,
+        is_refused,
+    } = doubts;
     let is_late = refresh_within(server, is_unknown || is_refused, JOB_PATIENCE).await;
-    Ok(is_unknown && is_late)
+    is_unknown && is_late
 }

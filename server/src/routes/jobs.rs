@@ -1,6 +1,7 @@
 //! The calls about jobs. A user sees and changes only their own.
 
 use std::collections::HashMap;
+use std::ops::ControlFlow::{Break, Continue};
 
 use api::calls::{EndJob, ListJobs, SetJob, ShowJob, StartJob};
 use ledger::{AdminCommand, Ledger, Observation, Refusal, views};
@@ -20,15 +21,28 @@ use crate::store::StoredRun;
 pub async fn start(server: &'static Server, _: Caller, call: StartJob) -> Reply<StartJob> {
     let cluster = call.start.job.cluster.as_deref();
     server.auth.cluster.refuse_another(cluster)?;
-    let awaits_account = accounts::refresh_for(server, &call.start).await?;
     let engine = &server.engine;
-    let admission = engine.change(|state, now| Ok(state.ledger.admit(call.start, now)));
-    let mut admission = admission.await?;
+    // Most jobs wait for the ledger only this once.
+    let first_try = engine.change(|state, now| {
+        Ok(match accounts::doubts_about(&state.ledger, &call.start) {
+            None => Break(state.ledger.admit(call.start, now)),
+            Some(doubts) => Continue((call.start, doubts)),
+        })
+    });
+    let admission = match first_try.await? {
+        Break(admission) => admission,
+        Continue((start, doubts)) => {
+            let awaits_account = accounts::refresh_for(server, doubts).await;
+            let admission = engine.change(|state, now| Ok(state.ledger.admit(start, now)));
+            let mut admission = admission.await?;
+            // A batch job is then requeued, and its account is known at its next start.
+            if awaits_account && let Admission::Refused { for_good, .. } = &mut admission {
+                *for_good = false;
+            }
+            admission
+        }
+    };
     server.queue.notice_change();
-    // A batch job is then requeued, and its account is known at its next start.
-    if awaits_account && let Admission::Refused { for_good, .. } = &mut admission {
-        *for_good = false;
-    }
     Ok(admission)
 }
 

@@ -7,7 +7,6 @@ use host::secret::SecretError;
 use rusqlite::ErrorCode;
 use rusqlite::types::FromSqlError;
 
-use super::files::Mishap;
 use super::{DATABASE, LOG, MOST_ROWS};
 
 #[derive(Debug, thiserror::Error)]
@@ -120,6 +119,19 @@ impl StoreError {
         };
         [1044, 1045, 1049, 1130, 1142, 1698].contains(&error.code)
     }
+}
+
+/// What has happened to the files under a running server.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Mishap {
+    /// The server can still read all of it.
+    #[error("{DATABASE} was deleted, moved or replaced")]
+    DatabaseGone,
+    #[error("{DATABASE} was emptied, cut short or written over")]
+    DatabaseOverwritten,
+    /// The database can be made whole without this file.
+    #[error("{0} was deleted, moved or replaced")]
+    OtherFileGone(&'static str),
 }
 
 pub(super) fn io_error(path: &Path) -> impl FnOnce(io::Error) -> StoreError {

@@ -7,7 +7,7 @@ use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use super::error::io_error;
+use super::error::{Mishap, io_error};
 use super::{DATABASE, LOCK, LOG, StoreError};
 
 /// Options to read and write a file that, if it is made, only its owner can open.
@@ -62,19 +62,6 @@ pub fn remove(path: &Path) -> Result<(), StoreError> {
         Err(error) if error.kind() != io::ErrorKind::NotFound => Err(io_error(path)(error)),
         _ => Ok(()),
     }
-}
-
-/// What has happened to the files under a running server.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Mishap {
-    /// The server can still read all of it.
-    #[error("{DATABASE} was deleted, moved or replaced")]
-    DatabaseGone,
-    #[error("{DATABASE} was emptied, cut short or written over")]
-    DatabaseOverwritten,
-    /// The database can be made whole without this file.
-    #[error("{0} was deleted, moved or replaced")]
-    OtherFileGone(&'static str),
 }
 
 struct OpenFile {

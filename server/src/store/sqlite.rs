@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::database::Database;
-use super::error::io_error;
-use super::files::{Mishap, OpenFiles, open_private, remove};
+use super::error::{Mishap, io_error};
+use super::files::{OpenFiles, open_private, remove};
 use super::restore::RestoreDetector;
 use super::{COMMIT_COUNT, DATABASE, StoreError, backup, get, put};
 

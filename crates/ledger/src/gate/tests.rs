@@ -124,3 +124,22 @@ fn a_generation_newer_than_the_database_shows_a_backup() {
         assert!(gate.generation(node) > Generation(reported));
     }
 }
+
+#[test]
+fn a_backlog_at_the_server_puts_a_deadline_off_but_not_for_ever() {
+    let seconds = |count| NOW + Duration::from_secs(count);
+    for (backlog_s, missed_at_s) in [(0, 5), (7, 8), (60, 15)] {
+        let mut ledger = full_rack();
+        issue(&mut ledger, [200, 200]);
+        let missed = (1..60).find(|second| {
+            if *second <= backlog_s {
+                ledger
+                    .gate
+                    .note_backlog(&ledger.cluster.timing, seconds(*second));
+            }
+            let nodes = &ledger.cluster.nodes;
+            !ledger.gate.tick(nodes, seconds(*second)).is_empty()
+        });
+        assert_eq!(missed, Some(missed_at_s));
+    }
+}

@@ -147,7 +147,7 @@ fn known_statuses(
         };
         let status = match status {
             Some(status) => status,
-            None if tracked.deadline <= now => {
+            None if ledger.gate.is_missed(tracked.deadline, now) => {
                 let mut why = "the node did not confirm the change in time".to_owned();
                 if !is_strict {
                     why += "; its agent applies it when it is back";

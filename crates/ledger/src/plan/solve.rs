@@ -12,9 +12,10 @@ use libpower::units::Watts;
 use super::demand::{GpuDemand, Tier};
 use super::{GpuPlan, PlannedLimit};
 use crate::cluster::Cluster;
-use crate::gate::Gate;
-use crate::loads::loads_with_full_nodes;
+use crate::gate::{Gate, GateGpu};
+use crate::loads::{loads_with_full_nodes, node_loads};
 use crate::node_index::{GpuSlot, NodeIndex, PerNode};
+use crate::nodes::{GpuEntry, NodeEntry};
 use crate::reason::{Limiter, Reason};
 
 /// What a trial takes to be otherwise than it is. The default changes nothing.
@@ -88,6 +89,13 @@ struct FitInput {
     minimums: Vec<Watts>,
 }
 
+struct MovableGpu<'a> {
+    slot: GpuSlot,
+    entry: &'a GpuEntry,
+    plan: &'a GpuPlan,
+    gated: &'a GateGpu,
+}
+
 pub struct Solver<'a> {
     pub cluster: &'a Cluster,
     pub gate: &'a Gate,
@@ -112,33 +120,54 @@ impl Solver<'_> {
     /// Fits the GPUs of the nodes in these modes. All others are fixed load.
     pub fn solve(&self, modes: &[Mode]) -> Solution {
         let site = &self.cluster.site;
-        let full = &self.cluster.maintenance.making_room() | &self.overlay.full;
-        let mut fixed = loads_with_full_nodes(self.cluster, &full, |slot| {
-            self.fixed_load(slot, modes).unwrap_or_default()
-        });
-        let blocked = site.limited_domains_above(&fixed.unknown, self.limits());
+        let unknown = node_loads(self.cluster, |_| Watts(0)).unknown;
+        let blocked = site.limited_domains_above(&unknown, self.limits());
         let (pools, budgets): (Vec<PoolId>, Vec<Watts>) =
             self.cluster.pool_budgets().into_iter().unzip();
         let pool_numbers: HashMap<PoolId, usize> = pools.iter().copied().zip(0..).collect();
         let mut pool_limits: Vec<f64> = budgets.into_iter().map(Watts::as_f64).collect();
         let mut pooled = Pooled::new(site.topology(), pools.len());
-        let mut input = FitInput::new();
+        let mut input = FitInput::with_capacity(self.plans.iter().map(Vec::len).sum());
+        // A large site's GPUs do not fit in the processor's cache, so each is looked at only once.
+        let mut fixed_charges = vec![Vec::new(); self.cluster.nodes.iter().count()];
         for node in self.cluster.nodes.iter() {
             let is_blocked = site.lies_under(node.topology_id, &blocked);
-            for ((slot, _), plan) in node.slots().zip(self.plans_on(node.index)) {
+            let can_move = self.can_move(node, modes);
+            let parts = self
+                .plans_on(node.index)
+                .iter()
+                .zip(self.gate.on(node.index));
+            for ((slot, entry), (plan, gated)) in node.slots().zip(parts) {
                 let pool = plan
                     .pool()
                     .and_then(|pool| pool_numbers.get(&pool).copied());
-                match (self.fixed_load(slot, modes), pool, node.topology_id) {
-                    (Some(charge), Some(pool), _) => pool_limits[pool] -= charge.as_f64(),
-                    (None, Some(pool), id) => {
-                        self.add_gpu(&mut input, slot, pooled.node(id, pool), is_blocked)
+                if !can_move || is_stuck(entry, gated) {
+                    let charges = &mut fixed_charges[node.index.0];
+                    charges.resize(node.gpus.len(), Watts(0));
+                    charges[slot.1] = gated.charge;
+                    if let Some(pool) = pool {
+                        pool_limits[pool] -= gated.charge.as_f64();
                     }
-                    (None, None, Some(id)) => self.add_gpu(&mut input, slot, id, is_blocked),
-                    (Some(_), None, _) | (None, None, None) => {}
+                    continue;
                 }
+                let fit_node = match (pool, node.topology_id) {
+                    (Some(pool), id) => pooled.node(id, pool),
+                    (None, Some(id)) => id,
+                    (None, None) => continue,
+                };
+                let gpu = MovableGpu {
+                    slot,
+                    entry,
+                    plan,
+                    gated,
+                };
+                input.add_gpu(self.cluster, gpu, fit_node, is_blocked);
             }
         }
+        let full = &self.cluster.maintenance.making_room() | &self.overlay.full;
+        let mut fixed = loads_with_full_nodes(self.cluster, &full, |GpuSlot(node, at)| {
+            fixed_charges[node.0].get(at).copied().unwrap_or_default()
+        });
         let (topology, node_count) = pooled.finish();
         fixed.watts.resize(node_count, 0.0);
         input.solve(Constraints {
@@ -151,47 +180,76 @@ impl Solver<'_> {
 
     /// The charge of a GPU that the fit cannot move.
     pub fn fixed_load(&self, slot: GpuSlot, modes: &[Mode]) -> Option<Watts> {
-        let node = &self.cluster.nodes[slot.0];
-        let gpu = &self.cluster.nodes[slot];
         let gated = self.gate.of(slot);
-        let is_woken = self.overlay.wakes_nodes && self.overlay.gpus.contains_key(&node.index);
-        let can_move = (!node.is_silent() || is_woken)
+        let can_move = self.can_move(&self.cluster.nodes[slot.0], modes)
+            && !is_stuck(&self.cluster.nodes[slot], gated);
+        if can_move { None } else { Some(gated.charge) }
+    }
+
+    fn can_move(&self, node: &NodeEntry, modes: &[Mode]) -> bool {
+        (!node.is_silent()
+            || self.overlay.wakes_nodes && self.overlay.gpus.contains_key(&node.index))
             && !node.absent
             && !self.overlay.full.contains(&node.index)
             && !self.cluster.maintenance.is_making_room(node.index)
             && modes.contains(&self.cluster.mode_of(node))
-            && gpu.info.range.is_some()
-            && gpu.state.reading.is_some()
-            && !gated.is_overdue;
-        if can_move { None } else { Some(gated.charge) }
+    }
+}
+
+fn is_stuck(gpu: &GpuEntry, gated: &GateGpu) -> bool {
+    gpu.info.range.is_none() || gpu.state.reading.is_none() || gated.is_overdue
+}
+
+impl FitInput {
+    const IDLE: usize = 0;
+
+    fn with_capacity(gpus: usize) -> FitInput {
+        FitInput {
+            cohorts: vec![Cohort {
+                key: None,
+                rank: u64::MAX,
+                floor_rank: u64::MAX,
+            }],
+            cohort_numbers: HashMap::new(),
+            gpus: Vec::with_capacity(gpus),
+            demands: Vec::with_capacity(gpus),
+            minimums: Vec::with_capacity(gpus),
+        }
     }
 
-    fn add_gpu(&self, input: &mut FitInput, slot: GpuSlot, fit_node: NodeId, is_blocked: bool) {
-        let gpu = &self.cluster.nodes[slot];
-        let plan = self.plan_of(slot);
-        let Some(range) = gpu.info.range else { return };
-        let level = self.gate.of(slot).level(gpu);
+    fn add_gpu(&mut self, cluster: &Cluster, gpu: MovableGpu, fit_node: NodeId, is_blocked: bool) {
+        let MovableGpu {
+            slot,
+            entry,
+            plan,
+            gated,
+        } = gpu;
+        let Some(range) = entry.info.range else {
+            return;
+        };
         let (cohort, floor, target) = match &plan.demand {
-            Some(it) => (input.cohort_of(it, self.cluster), it.floor, it.target),
+            Some(it) => (self.cohort_of(it, cluster), it.floor, it.target),
             // What idle GPUs get beyond their minimum is settled after the fit.
             None => (FitInput::IDLE, range.min, range.min),
         };
         // Nobody should be lowered for a GPU that may not rise.
         let most = if is_blocked {
-            range.clamp(level).min(target)
+            range.clamp(gated.level(entry)).min(target)
         } else {
             target
         };
         let mut demand = Demand {
             node: fit_node,
             group: cohort as u32,
-            rank: input.cohorts[cohort].rank,
+            rank: self.cohorts[cohort].rank,
             floor: floor.min(most),
             target: most,
         };
         // A yielding GPU keeps what it has at its own priority, and grows only into what is left at the end.
-        if input.is_yielding(&demand) {
-            let has = plan.fitted.map_or(level, |planned| planned.watts);
+        if self.is_yielding(&demand) {
+            let has = plan
+                .fitted
+                .map_or(gated.level(entry), |planned| planned.watts);
             demand.target = has.max(floor).min(most);
         }
         let reason = if most < target {
@@ -203,27 +261,9 @@ impl Solver<'_> {
             watts: most,
             reason,
         };
-        input.gpus.push(FittedGpu { slot, planned });
-        input.demands.push(demand);
-        input.minimums.push(range.min);
-    }
-}
-
-impl FitInput {
-    const IDLE: usize = 0;
-
-    fn new() -> FitInput {
-        FitInput {
-            cohorts: vec![Cohort {
-                key: None,
-                rank: u64::MAX,
-                floor_rank: u64::MAX,
-            }],
-            cohort_numbers: HashMap::new(),
-            gpus: Vec::new(),
-            demands: Vec::new(),
-            minimums: Vec::new(),
-        }
+        self.gpus.push(FittedGpu { slot, planned });
+        self.demands.push(demand);
+        self.minimums.push(range.min);
     }
 
     fn cohort_of(&mut self, demand: &GpuDemand, cluster: &Cluster) -> usize {

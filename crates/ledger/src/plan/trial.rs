@@ -16,7 +16,7 @@ use crate::Ledger;
 use crate::cluster::Cluster;
 use crate::groups::AdminGroup;
 use crate::loads::node_loads;
-use crate::node_index::NodeIndex;
+use crate::node_index::{GpuSlot, NodeIndex};
 use crate::nodes::{GpuEntry, NodeEntry};
 use crate::reason::Reason;
 
@@ -189,7 +189,7 @@ impl<'a> Trial<'a> {
 
     /// Whether a job would get its targets on an idle cluster without cuts.
     pub fn could_ever_fit(&self, run: &Run, reservations: &Reservations) -> bool {
-        let Solver { cluster, gate, .. } = self.solver;
+        let cluster = self.solver.cluster;
         let mut targets = HashMap::new();
         for (node, uuids) in reservations {
             let node = &cluster.nodes[*node];
@@ -204,20 +204,17 @@ impl<'a> Trial<'a> {
         {
             return false;
         }
-        let mut least = HashMap::new();
-        for (slot, gpu) in cluster.nodes.iter().flat_map(NodeEntry::slots) {
-            let minimum = gpu.info.range.map(|range| range.min);
-            let watts = targets.get(&slot).copied().or(minimum);
-            least.insert(slot, watts.unwrap_or(gate.of(slot).charge));
-        }
-        let mut loads = node_loads(cluster, |slot| least[&slot]);
+        let mut loads = node_loads(cluster, |slot| self.least_load(slot, &targets));
         let topology = cluster.site.topology();
         // The job would wake its powered-down nodes.
         for node in reservations.keys().map(|node| &cluster.nodes[*node]) {
             if node.absent
                 && let Some(id) = node.topology_id
             {
-                let of_gpus: Watts = node.slots().map(|(slot, _)| least[&slot]).sum();
+                let of_gpus: Watts = node
+                    .slots()
+                    .map(|(slot, _)| self.least_load(slot, &targets))
+                    .sum();
                 loads.watts[id.index()] = topology.nodes()[id.index()].base_w + of_gpus.as_f64();
             }
         }
@@ -231,6 +228,17 @@ impl<'a> Trial<'a> {
             .keys()
             .filter_map(|node| cluster.nodes[*node].topology_id);
         ids.all(|id| loads.try_add(id, 0.0).is_ok())
+    }
+
+    fn least_load(&self, slot: GpuSlot, targets: &HashMap<GpuSlot, Watts>) -> Watts {
+        match (
+            targets.get(&slot),
+            self.solver.cluster.nodes[slot].info.range,
+        ) {
+            (Some(target), _) => *target,
+            (None, Some(range)) => range.min,
+            (None, None) => self.solver.gate.of(slot).charge,
+        }
     }
 }
 

@@ -140,18 +140,13 @@ fn group_for(
     for live in jobs.runs_of(job.id) {
         let lacks_this_node = live.last_release.is_none() && !live.has_gpus()
             || stored.iter().any(|run| run.id == live.run.id);
-        // A start in the future is by a clock that has since been set back.
-        let run = Run {
-            started: live.run.started.min(now),
-            ..live.run.clone()
-        };
-        if lacks_this_node && run.could_include(allocation) {
+        if lacks_this_node && could_include(&live.run, allocation, now) {
             return live.run.id;
         }
     }
     let ended = stored
         .into_iter()
-        .find(|run| run.could_include(allocation) && jobs.get(run.id).is_none());
+        .find(|run| could_include(run, allocation, now) && jobs.get(run.id).is_none());
     let mut run = ended.unwrap_or_else(|| Run {
         id: ledger.new_group_id(),
         ended: None,
@@ -162,6 +157,16 @@ fn group_for(
     }
     ledger.cluster.follow_policy(&mut run);
     ledger.cluster.jobs.start(run)
+}
+
+/// A start in the future is by a clock that has since been set back.
+fn could_include(run: &Run, allocation: &NodeAllocation, now: Timestamp) -> bool {
+    let started = run.started.min(now);
+    Run {
+        started,
+        ..run.clone()
+    }
+    .could_include(allocation)
 }
 
 /// A job that has started without the server may go on, in the pool that it would have had by default.

@@ -151,7 +151,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
         }
         let report = self.end.unpack(arrival)?;
         self.node.clone_from(&report.node);
-        let stored = take_report(self.server, report, !wait.is_zero());
+        let stored = take_report(self.server, report, !wait.is_zero(), arrived.elapsed());
         let (desired, news) = self.with_pulses(stored).await??;
         drop(turn);
 

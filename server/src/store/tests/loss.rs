@@ -170,13 +170,8 @@ fn a_node_shows_that_a_new_database_is_not_the_first() {
 
 #[test]
 fn a_clean_stop_leaves_one_whole_file_though_a_reader_is_connected() {
-    let TestDatabase {
-        folder,
-        store,
-        history,
-        ..
-    } = with_jobs();
-    let reader = history.connect().unwrap();
+    let TestDatabase { folder, store, .. } = with_jobs();
+    let reader = Location::in_folder(folder.path()).open_to_read().unwrap();
     assert!(reader.has_rows("runs").unwrap());
     store.close().unwrap();
     let moved = tempfile::tempdir().unwrap();

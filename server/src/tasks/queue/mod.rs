@@ -13,7 +13,7 @@ mod counts;
 mod first_in_line;
 mod reservations;
 mod round;
-pub mod table;
+mod table;
 
 use std::sync::Mutex;
 use std::time::{Duration, Instant};

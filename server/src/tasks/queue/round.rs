@@ -169,7 +169,7 @@ impl Keeper {
 }
 
 fn put_table(path: &Path, text: Option<&str>) -> Result<(), QueueError> {
-    table::put(path, text).map_err(|source| {
+    slurm::licence::put_table(path, text).map_err(|source| {
         let path = path.to_owned();
         QueueError::Table { path, source }
     })

@@ -1,10 +1,6 @@
 //! The table from which the Lua module works out a job's watts. `crates/slurm/lua/gpupower.lua` reads it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, Permissions};
-use std::io;
-use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
 
 use host::system::effective_uid;
 use ledger::views::{Card, NodePrices, QueueSnapshot};
@@ -99,24 +95,6 @@ fn lua_string(text: &str) -> String {
         _ => char::from(byte).to_string(),
     });
     format!("\"{}\"", String::from_iter(bytes))
-}
-
-/// Without a text, there is no table. slurmctld may read it at any moment, and runs as another user.
-pub fn put(path: &Path, text: Option<&str>) -> io::Result<()> {
-    let Some(text) = text else {
-        return if path.exists() {
-            fs::remove_file(path)
-        } else {
-            Ok(())
-        };
-    };
-    if fs::read(path).is_ok_and(|old| old == text.as_bytes()) {
-        return Ok(());
-    }
-    let draft = path.with_extension("new");
-    fs::write(&draft, text)?;
-    fs::set_permissions(&draft, Permissions::from_mode(0o644))?;
-    fs::rename(&draft, path)
 }
 
 #[cfg(test)]

@@ -34,6 +34,21 @@ tests:
               summary: gpupowerd does not answer
               description: Jobs still run, but no GPU inside a budget can rise. Read gpupowerd's log.
 
+  - name: a failover raises nothing, and a lasting lack of a leader does
+    interval: 1m
+    input_series:
+      - {series: 'gpupower_leader{instance="ctl1"}', values: 1 0x10}
+      - {series: 'gpupower_leader{instance="ctl2"}', values: 0 1x4 0x5}
+    alert_rule_test:
+      - {alertname: GpupowerNoLeader, eval_time: 4m, exp_alerts: []}
+      - alertname: GpupowerNoLeader
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: No gpupowerd leads
+              description: Jobs still run, but no GPU inside a budget can rise. Check that MariaDB answers.
+
   - name: lasting trouble raises each alert
     interval: 1m
     input_series:

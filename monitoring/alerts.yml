@@ -10,6 +10,14 @@ groups:
           summary: gpupowerd does not answer
           description: Jobs still run, but no GPU inside a budget can rise. Read gpupowerd's log.
 
+      - alert: GpupowerNoLeader
+        expr: max(gpupower_leader) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No gpupowerd leads
+          description: Jobs still run, but no GPU inside a budget can rise. Check that MariaDB answers.
+
       - alert: GpupowerDomainDrawOverLimit
         expr: gpupower_domain_draw_watts > gpupower_domain_limit_watts
         for: 1m

@@ -9,20 +9,19 @@ Release 0.1.0 has none of those, and its agents report every 30 s, which is the 
 import argparse
 import json
 import os
-import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rig import Cluster
+from rig import Cluster, Setup
 from rig.fleet import BASE_W, NODES_PER_RACK, SHARE_PER_NODE_W, fleet_setup, start_fleet
 from rig.measure import verdict
-from rig.paths import BINARIES, FIRST_RELEASE
+from rig.paths import FIRST_RELEASE
 from rig.sandbox import Process
 
 CALLERS = 8
-# Release 0.1.0's fleet has no phase of rest, so its traffic is taken from a fleet that only stays.
-FIRST_RELEASE_REST_S = 30
+# With the default interval, 0.1.0 needs more than two cores for the reports of 12,500 agents.
+SLOW_TOML = '[agent]\ninterval = "30s"\n[server]\nsilent_after = "2m"\nlower_deadline = "20s"\n'
 
 
 @dataclass(frozen=True)
@@ -77,10 +76,10 @@ def run_fleet(cluster: Cluster) -> dict[str, Any]:
     return phases
 
 
-def measure(title: str, racks: int, binaries: Path) -> Figures:
+def measure(title: str, racks: int, setup: Setup) -> Figures:
     nodes = racks * NODES_PER_RACK
     print(f"\n{title}, {nodes} agents of 8 GPUs")
-    with Cluster(fleet_setup(racks, binaries)) as cluster:
+    with Cluster(setup) as cluster:
         phases = run_fleet(cluster)
         memory = peak_megabytes(cluster.server.process)
 
@@ -95,19 +94,10 @@ def measure(title: str, racks: int, binaries: Path) -> Figures:
     return Figures(rate, admit["p50_ms"], admit["p99_ms"], cut["seconds"], memory, phases)
 
 
-def first_release_traffic(racks: int) -> float:
-    """Bytes a minute for each node, at the default interval, which a tenth of the fleet allows."""
-    setup = fleet_setup(racks, FIRST_RELEASE)
-    etc = {name: text.replace('"30s"', '"5s"') for name, text in setup.etc.items()}
-    toml = setup.gpupower_toml.replace('"30s"', '"5s"')
-    with Cluster(replace(setup, etc=etc, gpupower_toml=toml)) as cluster:
-        fleet, _ = start_fleet(cluster, "--stay")
-        assert fleet.stdout
-        assert json.loads(fleet.stdout.readline())["settled"], "the fleet never settled"
-        before = loopback_bytes(cluster)
-        time.sleep(FIRST_RELEASE_REST_S)  # This is the span that is measured.
-        sent = loopback_bytes(cluster) - before
-    return sent * 60 / FIRST_RELEASE_REST_S / (racks * NODES_PER_RACK)
+def traffic(phases: dict[str, Any], racks: int) -> float:
+    """Kilobytes a minute for each node at rest."""
+    rest = phases["rest"]
+    return float(rest["bytes"] / 1000 * 60 / rest["seconds"] / (racks * NODES_PER_RACK))
 
 
 def compare(name: str, old: float, new: float, at_most: float) -> None:
@@ -120,12 +110,11 @@ def main() -> None:
     tenth = max(parser.parse_args().nodes // NODES_PER_RACK // 10, 1)
     racks = tenth * 10
     print(f"{__doc__}\nThis machine has {os.cpu_count()} cores.")
-    old = measure("0.1.0", racks, FIRST_RELEASE)
-    new = measure("This build", racks, BINARIES)
-    small = measure("This build", tenth, BINARIES)
-    rest = new.phases["rest"]
-    traffic = rest["bytes"] * 60 / rest["seconds"] / (racks * NODES_PER_RACK)
-    old_traffic = first_release_traffic(tenth)
+    old = measure("0.1.0", racks, fleet_setup(racks, FIRST_RELEASE, SLOW_TOML))
+    new = measure("This build", racks, fleet_setup(racks))
+    # Traffic is compared at the default interval, which 0.1.0 bears with a tenth of the agents.
+    old_small = measure("0.1.0 at its defaults", tenth, fleet_setup(tenth, FIRST_RELEASE, ""))
+    small = measure("This build", tenth, fleet_setup(tenth))
 
     print(f"\nOne-node jobs are admitted {CALLERS} at a time, each with its Prolog.")
     print(f"{'':<34}{'0.1.0':>9}{'THIS':>9}")
@@ -138,8 +127,9 @@ def main() -> None:
     compare("p99 admission, ms", old.p99_ms, new.p99_ms, 1 / 6)
     compare("25% cut confirmed, s", old.cut_s, new.cut_s, 1 / 4)
     compare("server's peak, MB", old.peak_mb, new.peak_mb, 1 / 2)
-    compare("a node at rest, kB a minute", old_traffic / 1000, traffic / 1000, 1 / 10)
-    growth = rest["cpu_s"] / small.phases["rest"]["cpu_s"]
+    old_traffic, new_traffic = traffic(old_small.phases, tenth), traffic(new.phases, racks)
+    compare("a node at rest, kB a minute", old_traffic, new_traffic, 1 / 10)
+    growth = new.phases["rest"]["cpu_s"] / small.phases["rest"]["cpu_s"]
     print(f"Ten times the agents cost {growth:.1f} times the CPU at rest, {verdict(growth, 12)}")
 
 

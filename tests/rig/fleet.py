@@ -3,11 +3,14 @@
 import json
 import resource
 import shutil
+import tomllib
 from pathlib import Path
 
-from rig.cluster import Cluster
+import tomli_w
+
+from rig.cluster import SERVER_PORT, Cluster
 from rig.layout import Node
-from rig.paths import BINARIES, FIRST_RELEASE, built
+from rig.paths import BINARIES, built
 from rig.sandbox import Process
 from rig.setup import Setup
 from rig.waiting import wait_until
@@ -30,10 +33,7 @@ middle = 2
 low = 3
 """
 STEERING_TOML = '[policy]\ndefault_bundle = "MaxLPS"\n'
-# With the default interval, 0.1.0 needs more than two cores for the reports of 12,500 agents.
-SLOW_AGENT_TOML = '[agent]\ninterval = "30s"\n'
-SLOW_SERVER_TOML = '[server]\nsilent_after = "2m"\nlower_deadline = "20s"\n'
-FLEET_TOML = f'[server]\nurl = "http://127.0.0.1:6840"\n[munge]\nsocket = "{FLEET_SOCKET}"\n'
+FLEET_TOML = f'[munge]\nsocket = "{FLEET_SOCKET}"\n'
 
 
 def topology(racks: int) -> str:
@@ -52,19 +52,19 @@ def topology(racks: int) -> str:
     return text
 
 
-def fleet_setup(racks: int, binaries: Path = BINARIES) -> Setup:
+def fleet_setup(racks: int, binaries: Path = BINARIES, settings: str = STEERING_TOML) -> Setup:
     """Also lets this process and its children open a connection for every agent."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     needed = racks * NODES_PER_RACK * 1.3
     assert most_files > needed, f"a process may open only {most_files} files: raise ulimit -Hn"
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    is_first_release = binaries == FIRST_RELEASE
-    common = SLOW_AGENT_TOML if is_first_release else STEERING_TOML
+    fleet = tomllib.loads(FLEET_TOML + settings)
+    fleet.setdefault("server", {})["url"] = f"http://127.0.0.1:{SERVER_PORT}"
     return Setup(
         nodes=[Node("n1", [])],
         topology=topology(racks),
-        gpupower_toml=SERVER_TOML + common + (SLOW_SERVER_TOML if is_first_release else ""),
-        etc={"gpupower/fleet.toml": FLEET_TOML + common},
+        gpupower_toml=SERVER_TOML + settings,
+        etc={"gpupower/fleet.toml": tomli_w.dumps(fleet)},
         binaries=binaries,
     )
 

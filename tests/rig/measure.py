@@ -31,4 +31,4 @@ def print_ratios(
 
 
 def verdict(value: float, at_most: float) -> str:
-    return f"{'within' if value <= at_most else 'OVER'} the target of {at_most:g}"
+    return f"{'within' if value <= at_most else 'OVER'} the target of {at_most:.3g}"

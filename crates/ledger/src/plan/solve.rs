@@ -1,6 +1,6 @@
 //! Turns the demands into a problem for `libpower::fit`, and solves it. Nothing here changes the ledger.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use libpower::fit::{Demand, Fit, fit, ration_floors};
 use libpower::pool::PoolId;
@@ -22,7 +22,7 @@ use crate::reason::{Limiter, Reason};
 #[derive(Default)]
 pub struct Overlay {
     /// By node, the plans of its GPUs with other demands.
-    pub gpus: HashMap<NodeIndex, Vec<GpuPlan>>,
+    pub gpus: BTreeMap<NodeIndex, Vec<GpuPlan>>,
     /// Those nodes count as awake, because a job's Prolog is about to speak for them.
     pub wakes_nodes: bool,
     pub limits: Option<Vec<f64>>,

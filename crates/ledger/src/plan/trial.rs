@@ -32,17 +32,12 @@ pub enum WhatIf<'a> {
     NodesAreFull(BTreeSet<NodeIndex>),
 }
 
-pub struct Trial<'a> {
-    solver: Solver<'a>,
-    solution: Solution,
-}
-
-impl<'a> Trial<'a> {
-    pub fn new(ledger: &'a Ledger, what_if: WhatIf) -> Trial<'a> {
+impl WhatIf<'_> {
+    pub(super) fn solver(self, ledger: &Ledger) -> Solver<'_> {
         let Ledger { cluster, plan, .. } = ledger;
         let mut solver = plan.solver(cluster, &ledger.gate);
         let overlay = &mut solver.overlay;
-        match what_if {
+        match self {
             WhatIf::JobStarts(run, reservations) => {
                 overlay.wakes_nodes = true;
                 for (node, uuids) in reservations {
@@ -71,6 +66,18 @@ impl<'a> Trial<'a> {
             }
             WhatIf::NodesAreFull(nodes) => overlay.full = nodes,
         }
+        solver
+    }
+}
+
+pub struct Trial<'a> {
+    solver: Solver<'a>,
+    solution: Solution,
+}
+
+impl<'a> Trial<'a> {
+    pub fn new(ledger: &'a Ledger, what_if: WhatIf) -> Trial<'a> {
+        let solver = what_if.solver(ledger);
         Trial {
             solution: solver.solve(&[Mode::Enforce]),
             solver,

@@ -159,14 +159,12 @@ fn group_for(
     ledger.cluster.jobs.start(run)
 }
 
-/// A start in the future is by a clock that has since been set back.
+/// A start in the future is by a clock that runs ahead, or that has since been set back.
 fn could_include(run: &Run, allocation: &NodeAllocation, now: Timestamp) -> bool {
-    let started = run.started.min(now);
-    Run {
-        started,
-        ..run.clone()
-    }
-    .could_include(allocation)
+    let (mut run, mut allocation) = (run.clone(), allocation.clone());
+    run.started = run.started.min(now);
+    allocation.started = allocation.started.min(now);
+    run.could_include(&allocation)
 }
 
 /// A job that has started without the server may go on, in the pool that it would have had by default.

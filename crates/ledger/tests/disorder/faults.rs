@@ -111,6 +111,7 @@ impl Game {
                 stalled.extend(world.server.answer_polls_late());
                 let step = dice.pick(&[0, 0, 8000, -8000, -3 * HOUR_MS]);
                 world.server.clock.boot(world.now, step);
+                world.acknowledged.cuts.excuse_skew(step.max(0) as u64);
                 world.server.database.term.0 += 1;
                 world.tally.note(Event::Failover);
                 self.stop_server(Loss::Killed);

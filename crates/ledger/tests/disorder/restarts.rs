@@ -26,6 +26,7 @@ impl World {
         match loss {
             Loss::Killed | Loss::PowerCut => {}
             Loss::Backup(_) | Loss::Everything => {
+                self.judge.note_lost_database();
                 let fresh = Orders::new(server.config_file);
                 self.acknowledged = server.database.orders().unwrap_or(fresh);
                 self.acknowledged.cuts.excuse_steps(&server.clock);

@@ -38,6 +38,8 @@ pub struct Judge {
     /// The domains' limits, each from when it came into force.
     limits: Vec<(Moment, PerDomain)>,
     /// The newest generation that each node has told the server it has.
+    /// Whether the database has been lost since the node's generation last rose. Its terms may then start lower.
+    is_of_lost_database: [bool; NODES.len()],
     acknowledged: [Generation; NODES.len()],
 }
 
@@ -52,6 +54,7 @@ impl Judge {
             moment: 0,
             gpus: NODES.map(|_| std::array::from_fn(gpu)),
             limits: vec![(0, RATED_W)],
+            is_of_lost_database: Default::default(),
             acknowledged: Default::default(),
         }
     }
@@ -109,7 +112,16 @@ impl Judge {
     }
 
     pub fn note_acknowledged(&mut self, node: usize, generation: Generation) {
-        self.acknowledged[node] = self.acknowledged[node].max(generation);
+        // If the node has lost its record too, nobody knows the old generation.
+        let is_forgotten = self.is_of_lost_database[node] && generation == Generation(0);
+        if is_forgotten || generation > self.acknowledged[node] {
+            self.acknowledged[node] = generation;
+            self.is_of_lost_database[node] = false;
+        }
+    }
+
+    pub fn note_lost_database(&mut self) {
+        self.is_of_lost_database.fill(true);
     }
 
     pub fn forget_acknowledged(&mut self, node: usize) {

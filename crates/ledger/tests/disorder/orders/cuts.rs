@@ -117,6 +117,15 @@ impl Cuts {
         self.0.iter_mut().for_each(|cut| cut.follow(clock, now));
     }
 
+    /// Nothing tells a standby that its clock is a little ahead of the leader's, so it ends cuts that much earlier.
+    pub fn excuse_skew(&mut self, ahead_ms: u64) {
+        for cut in &mut self.0 {
+            if let Stage::Running(Some(until)) = &mut cut.stage {
+                until.0 -= ahead_ms;
+            }
+        }
+    }
+
     /// A backup has no word of the clock's later steps.
     pub fn excuse_steps(&mut self, clock: &Clock) {
         for cut in &mut self.0 {

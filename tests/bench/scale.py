@@ -112,6 +112,7 @@ def main() -> None:
     print(f"{__doc__}\nThis machine has {os.cpu_count()} cores.")
     old = measure("0.1.0", racks, fleet_setup(racks, FIRST_RELEASE, SLOW_TOML))
     new = measure("This build", racks, fleet_setup(racks))
+    slow = measure("This build at 0.1.0's settings", racks, fleet_setup(racks, settings=SLOW_TOML))
     # Traffic is compared at the default interval, which 0.1.0 bears with a tenth of the agents.
     old_small = measure("0.1.0 at its defaults", tenth, fleet_setup(tenth, FIRST_RELEASE, ""))
     small = measure("This build", tenth, fleet_setup(tenth))
@@ -129,6 +130,10 @@ def main() -> None:
     compare("server's peak, MB", old.peak_mb, new.peak_mb, 1 / 2)
     old_traffic, new_traffic = traffic(old_small.phases, tenth), traffic(new.phases, racks)
     compare("a node at rest, kB a minute", old_traffic, new_traffic, 1 / 10)
+    print(
+        f"At 0.1.0's settings, this build admits {slow.admissions_per_s:.0f} a second with a "
+        f"p99 of {slow.p99_ms:.0f} ms, and confirms the cut in {slow.cut_s:.1f} s"
+    )
     growth = new.phases["rest"]["cpu_s"] / small.phases["rest"]["cpu_s"]
     print(f"Ten times the agents cost {growth:.1f} times the CPU at rest, {verdict(growth, 12)}")
 

@@ -10,7 +10,7 @@ use libpower::units::{SlurmIndex, Timestamp};
 
 use crate::Ledger;
 use crate::cluster::Cluster;
-use crate::plan::{Reservations, Trial, WhatIf, surely_has_room};
+use crate::plan::{Reservations, Trial, WhatIf};
 use crate::propagate::propagate;
 
 pub fn admit(ledger: &mut Ledger, start: JobStart, now: Timestamp) -> Admission {
@@ -147,14 +147,6 @@ fn objection_to(ledger: &Ledger, run: &Run, reservations: &Reservations) -> Opti
     if !run.request.strict || reservations.is_empty() {
         return None;
     }
-    if surely_has_room(ledger, run, reservations) {
-        debug_assert_eq!(shortfall_of(ledger, run, reservations), None);
-        return None;
-    }
-    shortfall_of(ledger, run, reservations)
-}
-
-fn shortfall_of(ledger: &Ledger, run: &Run, reservations: &Reservations) -> Option<(String, bool)> {
     let trial = Trial::new(ledger, WhatIf::JobStarts(run, reservations));
     let nodes = Vec::from_iter(reservations.keys().copied());
     let shortfall = trial.shortfall(&nodes, |node, gpu, _| {

@@ -150,7 +150,12 @@ impl Record {
         for (uuid, limit, profiles) in &desired.found {
             let seen = self.last_reading(uuid).unwrap_or_default().settings;
             let found = self.found.entry(uuid.clone()).or_insert(seen);
-            found.limit = Some((*limit).into());
+            let recalled = Some((*limit).into());
+            // After a reboot, this may be a limit that was set by hand, which the driver would forget.
+            if found.limit != recalled {
+                found.persistence = found.persistence.and(Some(true));
+            }
+            found.limit = recalled;
             found.profiles = found.profiles.and(Some(*profiles));
         }
     }

@@ -5,7 +5,6 @@
 mod demand;
 mod idle;
 mod offer;
-mod room;
 mod solve;
 mod steering;
 #[cfg(test)]
@@ -33,7 +32,6 @@ use steering::Steering;
 
 pub use demand::{Ceiling, GpuDemand};
 pub use offer::Offer;
-pub use room::surely_has_room;
 pub use trial::{Reservations, Trial, WhatIf};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

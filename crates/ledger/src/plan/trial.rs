@@ -32,12 +32,17 @@ pub enum WhatIf<'a> {
     NodesAreFull(BTreeSet<NodeIndex>),
 }
 
-impl WhatIf<'_> {
-    pub(super) fn solver(self, ledger: &Ledger) -> Solver<'_> {
+pub struct Trial<'a> {
+    solver: Solver<'a>,
+    solution: Solution,
+}
+
+impl<'a> Trial<'a> {
+    pub fn new(ledger: &'a Ledger, what_if: WhatIf) -> Trial<'a> {
         let Ledger { cluster, plan, .. } = ledger;
         let mut solver = plan.solver(cluster, &ledger.gate);
         let overlay = &mut solver.overlay;
-        match self {
+        match what_if {
             WhatIf::JobStarts(run, reservations) => {
                 overlay.wakes_nodes = true;
                 for (node, uuids) in reservations {
@@ -66,18 +71,6 @@ impl WhatIf<'_> {
             }
             WhatIf::NodesAreFull(nodes) => overlay.full = nodes,
         }
-        solver
-    }
-}
-
-pub struct Trial<'a> {
-    solver: Solver<'a>,
-    solution: Solution,
-}
-
-impl<'a> Trial<'a> {
-    pub fn new(ledger: &'a Ledger, what_if: WhatIf) -> Trial<'a> {
-        let solver = what_if.solver(ledger);
         Trial {
             solution: solver.solve(&[Mode::Enforce]),
             solver,

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use libpower::allocation::{AllocatedGpu, AllocationId, EndedBy, NodeAllocation};
 use libpower::clock::NodeTime;
+use libpower::converge::NodeStorage;
 use libpower::converge::{AgentSyncState, ConvergeStep, HookSyncState, ReadScope, SyncStage};
 use libpower::job::Job;
 use libpower::node::Record;
@@ -269,6 +270,10 @@ impl World {
             return;
         };
         let generation = record.desired.generation;
+        // On a full disk, the record may still show a maintenance that the node knows to be over.
+        if generation < machine.newest_generation() {
+            return;
+        }
         let warrant = answers
             .get(&generation)
             .map(|&sent| Warrant { generation, sent });

@@ -140,6 +140,8 @@ impl Ledger {
             reports::distrust_unheard_nodes(&mut ledger, now);
         }
         operations::resume(&mut ledger, now);
+        // Only the gate can tell which nodes lie beneath an excess, and no answer may go out without that.
+        ledger.unsaved.require_fit(now);
         propagate(&mut ledger, now);
         ledger
     }
@@ -277,7 +279,7 @@ impl Ledger {
         }
     }
 
-    /// The effects so far, with a new fit only if a report's answer cannot do without. A large site may call
+    /// The effects so far, with a new fit only if an answer cannot do without. A large site may call
     /// this in place of `settle` for a while.
     pub fn take_effects(&mut self) -> Effects {
         match self.unsaved.fit_required_at() {
@@ -332,9 +334,10 @@ impl Ledger {
         self.unsaved.add_event(now, SERVER_NAME, what);
     }
 
-    /// Logs an admin's change, and has it flushed to the disk before it is acknowledged.
+    /// Logs an admin's change, and has it fitted and flushed to the disk before it is acknowledged.
     fn log_admin_change(&mut self, actor: Actor, what: String) {
         self.unsaved.add_event(actor.now, actor.name, what);
         self.unsaved.require_fsync();
+        self.unsaved.require_fit(actor.now);
     }
 }

@@ -20,6 +20,9 @@ pub struct OriginalSettings {
     /// Those of them that have not been read in that boot after all.
     #[serde(default)]
     unread: BTreeSet<String>,
+    /// The server has not answered in that boot.
+    #[serde(default)]
+    is_unanswered: bool,
     budgeted: bool,
     mode: Mode,
     #[serde(default)]
@@ -41,6 +44,7 @@ impl OriginalSettings {
                 Some(record.boot_id.clone())
             },
             unread,
+            is_unanswered: record.is_unanswered_since_boot && record.desired.budgeted,
             budgeted: record.desired.budgeted,
             mode: record.desired.mode,
             in_maintenance: record.desired.in_maintenance,
@@ -68,7 +72,7 @@ impl OriginalSettings {
     pub fn rebuild(self, boot_id: String, published: Vec<LocalAllocation>) -> Record {
         let has_rebooted = self.boot_id.as_ref().is_some_and(|then| *then != boot_id);
         let mut record = Record {
-            is_unanswered_since_boot: self.boot_id.as_ref() != Some(&boot_id),
+            is_unanswered_since_boot: self.is_unanswered || self.boot_id.as_ref() != Some(&boot_id),
             boot_id,
             is_new: self == OriginalSettings::default(),
             ..Record::default()
@@ -94,5 +98,24 @@ impl OriginalSettings {
             }
         }
         record
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rebuilt_record_knows_whether_the_server_has_answered_in_this_boot() {
+        for is_unanswered_since_boot in [true, false] {
+            let mut record = Record {
+                is_unanswered_since_boot,
+                ..Record::default()
+            };
+            record.desired.budgeted = true;
+            record.found.insert("GPU-0".into(), GpuSettings::default());
+            let rebuilt = OriginalSettings::of(&record).rebuild(record.boot_id, Vec::new());
+            assert_eq!(rebuilt.is_unanswered_since_boot, is_unanswered_since_boot);
+        }
     }
 }

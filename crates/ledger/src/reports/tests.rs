@@ -147,6 +147,15 @@ fn a_large_site_takes_back_a_raise_that_does_not_fit_beside_a_move() {
 }
 
 #[test]
+fn a_large_site_tells_a_node_of_an_excess_in_its_first_answer_after_a_restart() {
+    let mut ledger = idle_site(1000);
+    take(&mut ledger, report("n1", [700, 700]));
+    let mut ledger = restarted(&ledger, NOW, NOW);
+    ledger.take_effects();
+    assert!(views::desired_state(&ledger, "n1").is_beneath_excess);
+}
+
+#[test]
 fn a_restart_ranks_running_jobs_by_the_config_that_it_reads() {
     let mut ledger = idle_site(1800);
     ledger.admit(job_start(1, "n1"), NOW);

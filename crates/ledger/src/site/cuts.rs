@@ -123,7 +123,9 @@ impl CutEntry {
         }
         let own = self.own_window_at(zones, now);
         // What the wall clock begins runs its course, whatever that clock does next.
-        let is_begun_by_wall = is_open(self.window_at(zones, now), now) && !is_open(own, now);
+        let wall = self.window_at(zones, now);
+        let is_begun_by_wall =
+            is_open(wall, now) && (!is_open(own, now) || ends_just_before(own, wall));
         let recurs = self.cut.every.is_some();
         if is_begun_by_wall || recurs && own.is_none() {
             (self.stepped, self.own_until) = (ClockStep::default(), None);
@@ -160,6 +162,14 @@ impl CutEntry {
             self.stepped += ClockStep::between(resumed_at, now);
         }
     }
+}
+
+/// As it does where a standby's clock is a little behind the leader's, by an amount that can only be guessed.
+fn ends_just_before(own: Option<Window>, wall: Option<Window>) -> bool {
+    let (Some(own), Some(wall)) = (own, wall) else {
+        return false;
+    };
+    own.until < wall.until && wall.until <= own.until.map(|until| until + TIME_TO_SET_CLOCK)
 }
 
 fn is_open(window: Option<Window>, time: Timestamp) -> bool {

@@ -14,6 +14,7 @@ use libpower::protocol::sync::Mode;
 use libpower::units::{Amount, Priority, Timestamp};
 
 use crate::config::{BUNDLES, TopologyFile};
+use crate::database::Loss;
 use crate::dice::Dice;
 use crate::orders::GroupOrder;
 use crate::server::TIMING;
@@ -79,10 +80,24 @@ pub fn change_group(dice: &mut Dice, world: &mut World) {
     let name = dice.pick(&GROUPS);
     for change in changes {
         let mut terms = Terms::default();
-        (terms.strict, terms.dry_run) = (dice.one_in(3), dice.one_in(8));
+        (terms.strict, terms.dry_run) = (dice.one_in(2), dice.one_in(8));
         terms.allow_reprovision = !dice.one_in(6);
         change_one(world, name, change, terms);
     }
+    if world.orders.groups.has_open_undo() && !dice.one_in(4) {
+        let_strict_change_fail(dice, world, node);
+    }
+}
+
+/// Left to chance, its node nearly always confirms it in time.
+fn let_strict_change_fail(dice: &mut Dice, world: &mut World, node: usize) {
+    let was_cut_off = std::mem::replace(&mut world.nodes[node].is_cut_off, true);
+    if world.commit() && dice.one_in(2) {
+        world.stop_server(Loss::Killed, 100);
+        world.pass(100);
+    }
+    world.pass(11_000);
+    world.nodes[node].is_cut_off = was_cut_off;
 }
 
 fn change_one(world: &mut World, name: &'static str, change: GroupChange, terms: Terms) {

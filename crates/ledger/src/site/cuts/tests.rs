@@ -156,6 +156,17 @@ fn a_boot_with_a_fast_clock_keeps_the_cut_until_the_clock_is_set() {
 }
 
 #[test]
+fn a_standby_whose_clock_is_behind_keeps_the_cut_to_its_end_across_a_step() {
+    let mut server = Server::with(30, Some(40), None);
+    server.run(10);
+    server.step(-2);
+    server.reboot();
+    server.run(23);
+    server.step(600);
+    assert_eq!(server.run(20), minutes(&[(0, 9)]));
+}
+
+#[test]
 fn a_cut_that_ran_out_while_the_machine_was_off_ends_five_minutes_after_the_boot() {
     let mut server = Server::with(0, Some(60), Some(60));
     server.run(10);

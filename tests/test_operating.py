@@ -56,7 +56,8 @@ def test_a_cut_takes_from_the_least_important_first_and_survives_a_restart(busy)
 def test_a_scheduled_cut_starts_and_ends_by_itself(busy):
     busy.do("domain set rack --limit 50% --at +1h")
     busy.has(n1=1000, n2=600)
-    busy.do("domain set rack --limit 3kW --at +2s --for 4s")
+    # Lowering begins 15 s early. A restart within it lowers whichever node reports first by more.
+    busy.do("domain set rack --limit 3kW --at +20s --for 1s")
     busy.cluster.server.restart()
 
     def limits():

@@ -118,6 +118,21 @@ tests:
               summary: gpupower has been in pause mode for an hour
               description: No budget is enforced. `gpupower mode enforce` ends it.
 
+  - name: a job is reported once its GPUs have been idle for a whole hour
+    interval: 1m
+    input_series:
+      - {series: 'gpupower_job_idle_gpus{job_id="7",user="alice"}', values: 4x70}
+      - {series: 'gpupower_job_idle_gpus{job_id="8",user="bob"}', values: 1x30 stale 1x40}
+    alert_rule_test:
+      - {alertname: GpupowerJobIdle, eval_time: 59m, exp_alerts: []}
+      - alertname: GpupowerJobIdle
+        eval_time: 65m
+        exp_alerts:
+          - exp_labels: {severity: info, job_id: "7", user: alice}
+            exp_annotations:
+              summary: Job 7 of alice has left GPUs idle for an hour
+              description: "Idle GPUs: 4. `gpupower jobs --idle` lists the jobs that hardly use theirs."
+
   - name: one reading over the limit is an alert, and so is a meter that stays broken
     interval: 1m
     input_series:

@@ -90,3 +90,11 @@ groups:
         annotations:
           summary: gpupower has been in {{ $labels.mode }} mode for an hour
           description: No budget is enforced. `gpupower mode enforce` ends it.
+
+      - alert: GpupowerJobIdle
+        expr: gpupower_job_idle_gpus > 0
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: Job {{ $labels.job_id }} of {{ $labels.user }} has left GPUs idle for an hour
+          description: "Idle GPUs: {{ $value }}. `gpupower jobs --idle` lists the jobs that hardly use theirs."

@@ -1,7 +1,6 @@
 //! How values look in text output.
 
 use std::fmt::Display;
-use std::time::Duration;
 
 use jiff::tz::TimeZone;
 use libpower::span::Span;
@@ -50,16 +49,17 @@ pub fn watts(watts: Option<f64>) -> String {
     or_dash(watts.map(|watts| format!("{watts:.0} W")))
 }
 
-pub fn energy(joules: f64) -> String {
-    match joules {
-        ..1e3 => format!("{joules:.0} J"),
-        ..3.6e6 => format!("{:.1} kJ", joules / 1e3),
-        _ => format!("{:.2} kWh", joules / 3.6e6),
-    }
+pub fn seconds(seconds: f64) -> String {
+    Span::of_seconds(seconds).to_string()
 }
 
-pub fn seconds(seconds: f64) -> String {
-    Span(Duration::try_from_secs_f64(seconds).unwrap_or_default()).to_string()
+/// Each on a line of its own, after an empty one.
+pub fn notes(notices: &[String]) -> String {
+    let lines = notices
+        .iter()
+        .map(|notice| format!("Note: {}\n", printable(notice)));
+    let gap = if notices.is_empty() { "" } else { "\n" };
+    format!("{gap}{}", String::from_iter(lines))
 }
 
 pub fn local_time(time: Timestamp) -> String {

@@ -7,6 +7,7 @@
 mod backup;
 mod budget;
 mod config;
+mod csv_output;
 mod display;
 mod doctor;
 mod domain;
@@ -15,8 +16,10 @@ pub mod fit;
 mod gpus;
 mod gres;
 mod groups;
+mod history;
 mod hook;
 mod inventory;
+mod job;
 mod jobs;
 mod maintenance;
 mod manual;
@@ -79,11 +82,11 @@ enum Format {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Show what a job asked for and what each of its GPUs ran at
-    Job(jobs::JobArgs),
-    /// List jobs that used GPUs
+    /// Show what a job used, whether it was slowed, and what each of its GPUs ran at
+    Job(job::JobArgs),
+    /// List jobs that used GPUs, or that left them idle
     Jobs(jobs::JobsArgs),
-    /// Add up GPU-hours and energy by account, user, pool, profile or node
+    /// Add up GPU-hours, energy and cost, or show what a pilot or a profile has brought
     Report(report::ReportArgs),
     /// Copy the running server's database to a new file on this machine
     Backup(backup::BackupArgs),
@@ -160,8 +163,8 @@ enum Command {
 
 fn run(command: Command, config: Option<&Path>, json: bool) -> Result<Outcome, Failure> {
     match command {
-        Command::Job(args) => jobs::show(&Source::open(config)?, args, json),
-        Command::Jobs(args) => jobs::search(&Source::open(config)?, args),
+        Command::Job(args) => job::show(&Source::open(config)?, args, json),
+        Command::Jobs(args) => jobs::search(&Source::open(config)?, args, json),
         Command::Report(args) => report::run(&Source::open(config)?, args, json),
         Command::Backup(args) => backup::run(&Source::open(config)?, args),
         Command::Gpu(args) => gpu::run(&Source::open(config)?, args),

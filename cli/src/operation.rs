@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use api::calls::{Call, ShowOperation};
 use libpower::hostlist::fold;
+use libpower::privacy::JOB_GROUP_PREFIX;
 use libpower::protocol::operation::{GpuPolicyResult, Loss, Operation};
 
 use crate::outcome::{Failure, Outcome};
@@ -40,7 +41,7 @@ pub fn outcome(operation: &Operation) -> Outcome {
 
 pub fn describe(operation: &Operation) -> String {
     let prefix = if operation.dry_run {
-        "Dry run, nothing changed"
+        "Dry run, nothing changed. Without --dry-run it would have"
     } else if !operation.completed {
         &format!("In progress as operation {}", operation.operation_id.0)
     } else if operation.status.ok {
@@ -69,20 +70,25 @@ pub fn describe(operation: &Operation) -> String {
     }
     if !operation.losses.is_empty() {
         let loses = if operation.from_ms.is_some() {
-            "WOULD LOSE NOW"
+            "WOULD LOSE IF STILL RUNNING"
         } else if operation.dry_run {
             "WOULD LOSE"
         } else {
             "LOSES"
         };
         let columns: [Column<Loss>; 3] = [
-            ("GROUP", |loss| loss.group.clone()),
+            ("WHO", |loss| {
+                match loss.group.strip_prefix(JOB_GROUP_PREFIX) {
+                    Some(job) => format!("job {job}"),
+                    None => loss.group.clone(),
+                }
+            }),
             ("GPUS", |loss| loss.gpus.to_string()),
             (loses, |loss| loss.lost_w.to_string()),
         ];
         text += &format!("\n{}", table_of(&operation.losses, columns));
     } else if operation.dry_run {
-        text += "No other group would lose power.\n";
+        text += "No job or group would lose power.\n";
     }
     text
 }

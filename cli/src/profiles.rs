@@ -112,6 +112,34 @@ fn effects_table(profiles: &[Profile]) -> String {
         + "\nOf two conflicting profiles, the one with the smaller priority number is enforced.\n"
 }
 
+/// A bundle on one GPU model.
+#[derive(Serialize)]
+struct BundleLimits {
+    name: String,
+    model: String,
+    target_w: Watts,
+    floor_w: Watts,
+}
+
+fn bundle_limits(policy: &Policy, models: &[Gpu]) -> Vec<BundleLimits> {
+    let mut limits = Vec::new();
+    for bundle in policy.bundles() {
+        for gpu in models {
+            let Some(bounds) = gpu.bounds(None) else {
+                continue;
+            };
+            let range = bundle.power_range(&gpu.model, bounds, None);
+            limits.push(BundleLimits {
+                name: bundle.name.clone(),
+                model: gpu.model.clone(),
+                target_w: range.target,
+                floor_w: range.floor,
+            });
+        }
+    }
+    limits
+}
+
 pub fn run(source: &Source) -> Result<Outcome, Failure> {
     // The names are worth printing even when the cluster's GPUs cannot be looked up.
     let (models, policy) = distinct_models(source)
@@ -147,6 +175,16 @@ pub fn run(source: &Source) -> Result<Outcome, Failure> {
     for line in others.chunks(5) {
         text += &format!("  {}\n", line.join(", "));
     }
-    let answer = json!({"profiles": profiles, "pairs": pairs});
+    let bundles = bundle_limits(&policy, &models);
+    if !bundles.is_empty() {
+        let columns: [Column<BundleLimits>; 4] = [
+            ("BUNDLE", |it| it.name.clone()),
+            ("MODEL", |it| it.model.clone()),
+            ("TARGET", |it| it.target_w.to_string()),
+            ("FLOOR", |it| it.floor_w.to_string()),
+        ];
+        text += &format!("\nFor --gpu-power-bundle:\n{}", table_of(&bundles, columns));
+    }
+    let answer = json!({"profiles": profiles, "pairs": pairs, "bundles": bundles});
     Ok(Outcome::new(&answer, text))
 }

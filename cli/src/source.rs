@@ -4,20 +4,18 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use api::calls::inventory::{FindGpus, ShowGpu};
-use api::calls::{Access, Call, ListJobs, ListNodes, SetJob, ShowJob};
+use api::calls::{Access, Call, ListNodes, SetJob};
 use api::client::{Client, ClientError};
 use host::config::Config;
 use host::node_files::{FileError, NodeFiles, PublicState};
-use host::system::{effective_uid, now};
+use host::system::effective_uid;
 use libpower::allocation::NodeAllocation;
 use libpower::hostlist::natural_cmp;
-use libpower::job::JobName;
 use libpower::privacy::Privacy;
 use libpower::protocol::gpu_details::GpuDetails;
 use libpower::protocol::gpu_filter::GpuFilter;
 use libpower::protocol::gpus::{GpuPage, NodeView};
 use libpower::protocol::obstacle::Obstacle;
-use libpower::run::{Run, RunFilter, RunReport, runs_of};
 use libpower::units::GpuIndex;
 use slurm::commands::Slurm;
 
@@ -171,11 +169,11 @@ impl Source {
                 .is_none_or(|it| it.has_private_jobs)
     }
 
-    /// The runs in the allocations that `read` finds on this machine's nodes, newest first.
-    pub fn local_runs(
+    /// The allocations that `read` finds on this machine's nodes, as far as the caller may read them.
+    pub fn local_allocations(
         &self,
         read: impl Fn(&NodeFiles) -> Result<Vec<NodeAllocation>, FileError>,
-    ) -> Result<Vec<(Run, Vec<NodeAllocation>)>, Failure> {
+    ) -> Result<Vec<NodeAllocation>, Failure> {
         let mut allocations = Vec::new();
         for files in self.local_nodes(None)? {
             match read(&files) {
@@ -183,7 +181,12 @@ impl Source {
                 found => allocations.extend(found?),
             }
         }
-        Ok(runs_of(allocations, &self.config.policy))
+        Ok(allocations)
+    }
+
+    /// One try, for a caller that has another source. Absent where there is no server.
+    pub fn try_call<C: Call>(&self, call: &C) -> Option<Result<C::Reply, ClientError>> {
+        Some(self.client.as_ref()?.call(call, SERVER_TIME_LIMIT))
     }
 
     /// The totals of the GPUs that pass a filter, and at most `limit` of them.
@@ -243,84 +246,5 @@ impl Source {
             ..NodeView::default()
         });
         Ok(views.collect())
-    }
-
-    /// A job's latest run. While the server is down or has not heard of the job, this machine's
-    /// files may have it.
-    pub fn job(
-        &self,
-        job: JobName,
-        only_latest_period: bool,
-    ) -> Result<Option<RunReport>, Failure> {
-        let mut outage = None;
-        if let Some(client) = &self.client {
-            match client.call(
-                &ShowJob {
-                    job,
-                    only_latest_period,
-                },
-                SERVER_TIME_LIMIT,
-            ) {
-                Ok(Some(report)) => return Ok(Some(report)),
-                Ok(None) => {}
-                Err(refusal @ ClientError::Refused(_)) => return Err(refusal.into()),
-                Err(error) => outage = Some(error),
-            }
-        }
-        if let JobName::Plain(id) = job {
-            let runs = self.local_runs(|files| files.job_allocations(id))?;
-            if let Some((run, allocations)) = runs.into_iter().next() {
-                let mut report = RunReport::new(run, allocations, now());
-                if let Some(outage) = outage {
-                    let notice = format!("this is from this machine's records alone: {outage}");
-                    report.notices.push(notice);
-                }
-                return Ok(Some(report));
-            }
-        } else {
-            let nodes = self.local_nodes(None)?;
-            let recorded = nodes.iter().find_map(|files| files.job_named(job));
-            if let Some(id) = recorded.or_else(|| self.slurm().resolve(job).ok()?) {
-                let alias = Some(job);
-                let report = self.job(JobName::Plain(id), only_latest_period)?;
-                return Ok(report.map(|report| RunReport { alias, ..report }));
-            }
-        }
-        outage.map_or(Ok(None), |outage| Err(outage.into()))
-    }
-
-    /// Each page goes on from the last one's oldest start, so that jobs which start meanwhile shift nothing.
-    fn jobs_in_pages(&self, filter: RunFilter, limit: u32) -> Result<Vec<RunReport>, Failure> {
-        let mut jobs: Vec<RunReport> = Vec::new();
-        loop {
-            let mut call = ListJobs {
-                filter: filter.clone(),
-                limit: PAGE.min(limit - jobs.len() as u32),
-                offset: 0,
-            };
-            if let Some(oldest) = jobs.last().map(|job| job.started_ms) {
-                call.filter.until_ms = Some(oldest + Duration::from_millis(1));
-                let newest_last = jobs.iter().rev();
-                call.offset = newest_last.take_while(|it| it.started_ms == oldest).count() as u32;
-            }
-            let page = self.call(&call)?;
-            let is_last = page.len() < PAGE as usize;
-            jobs.extend(page);
-            if is_last {
-                return Ok(jobs);
-            }
-        }
-    }
-
-    pub fn jobs(&self, filter: RunFilter, limit: u32) -> Result<Vec<RunReport>, Failure> {
-        if self.has_server() {
-            return self.jobs_in_pages(filter, limit);
-        }
-        let runs = self.local_runs(NodeFiles::all_allocations)?.into_iter();
-        Ok(runs
-            .filter(|(run, _)| filter.accepts(run))
-            .take(limit as usize)
-            .map(|(run, allocations)| RunReport::new(run, allocations, now()))
-            .collect())
     }
 }

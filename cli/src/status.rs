@@ -2,6 +2,7 @@
 
 use api::calls::ShowStatus;
 use libpower::protocol::status::{DomainView, GroupTrouble, NodeTrouble, QueueView, SteeringState};
+use libpower::protocol::sync::Mode;
 use libpower::text::count;
 
 use crate::display::{printable, watts};
@@ -57,23 +58,36 @@ pub fn run(source: &Source) -> Result<Outcome, Failure> {
         text += &format!(", but {mode} on {nodes}");
     }
     text += "\n\n";
-    if status.domains.is_empty() {
-        text += "No domain has a limit, so there is no budget. `gpupower budget set` makes one.\n";
-    } else {
+    if !status.domains.is_empty() {
         text += &domain_table(&status.domains);
+        text += "ALLOTTED is what a domain would draw with every GPU at its limit.\n";
         if status.idle_spare_w.0 > 0 {
             let spare = status.idle_spare_w;
-            text += &format!("Idle GPUs are charged {spare} that they give up to any job.\n");
+            text += &format!("Idle GPUs have {spare} of that, which they give up to any job.\n");
         }
+    } else if status.budgeted_pools.is_empty() {
+        text += "No domain has a limit, so there is no budget. `gpupower budget set` makes one.\n";
+    } else {
+        let pools = status.budgeted_pools.join(", ");
+        text += &format!(
+            "The cluster as a whole has no budget, and these pools have their own: {pools}.\n"
+        );
     }
     if status.steering.gpus > 0 || status.steering.state == SteeringState::Off {
         text += &format!("\n{}\n", crate::steering::summary(&status.steering));
     }
     text += &queue_line(&status.queue);
 
-    let over_limit = "Over the limit, so nothing beneath rises";
+    let over_limit = match status.mode {
+        Mode::Enforce => "Over the limit, so no GPU there gets more power until that is over",
+        _ => "Could go over the limit, because no budget is enforced in this mode",
+    };
     text += &section(over_limit, &status.over_limit, excess_line);
-    text += &section("Starved", &status.starved, group_line);
+    text += &section(
+        "Starved, with less than the least power that a job should get",
+        &status.starved,
+        group_line,
+    );
     if !status.starved.is_empty() && !status.queue.is_on && status.queue.offered_w.is_some() {
         text += "  To make jobs wait for power instead, see `gpupower setup --queue`.\n";
     }
@@ -85,7 +99,11 @@ pub fn run(source: &Source) -> Result<Outcome, Failure> {
         .sort_by_key(|it| (!it.is_over_limit, it.fault.is_none()));
     text += &section("Meters", &status.meters, meters::line);
     text += &section("Maintenance", &status.maintenance, maintenance::status_line);
-    text += &section("Throttled", &status.throttled, group_line);
+    text += &section(
+        "Throttled, with less power than they ask for",
+        &status.throttled,
+        group_line,
+    );
     text += &section("Cuts", &status.cuts, cut_line);
     Ok(Outcome::new(&status, text).with_faults(!status.healthy))
 }
@@ -104,7 +122,7 @@ fn domain_table(domains: &[DomainView]) -> String {
     let columns: [Column<DomainView>; 5] = [
         ("DOMAIN", |domain| domain.name.clone()),
         ("LIMIT", |domain| watts(domain.limit_w)),
-        ("CHARGE", |domain| watts(Some(domain.charge_w))),
+        ("ALLOTTED", |domain| watts(Some(domain.charge_w))),
         ("DRAW", |domain| watts(domain.draw_w)),
         ("HEADROOM", |domain| watts(domain.headroom_w)),
     ];
@@ -121,7 +139,7 @@ fn group_line(group: &GroupTrouble) -> String {
     let gpus = count(group.gpus, "GPU");
     format!(
         "{}: {} of {} on {gpus} ({})",
-        group.group, group.granted_w, group.target_w, group.reason
+        group.description, group.granted_w, group.target_w, group.reason
     )
 }
 

@@ -10,16 +10,24 @@ pub fn table<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {
-    let rows = rows.into_iter().map(|row| row.map(|cell| printable(&cell)));
-    let rows = Vec::from_iter(std::iter::once(header.map(str::to_owned)).chain(rows));
-    let columns: [(usize, bool); N] = std::array::from_fn(|column| {
+    table_of_lists(&header, rows.into_iter().map(Vec::from))
+}
+
+/// A [`table`] whose columns are known only at run time. Each row has one cell for each heading.
+pub fn table_of_lists(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let header = Vec::from_iter(header.iter().map(ToString::to_string));
+    let rows = rows
+        .into_iter()
+        .map(|row| Vec::from_iter(row.iter().map(|cell| printable(cell))));
+    let rows = Vec::from_iter(std::iter::once(header).chain(rows));
+    let columns = Vec::from_iter((0..rows[0].len()).map(|column| {
         let widths = rows.iter().map(|row| row[column].chars().count());
         let width = widths.filter(|width| *width <= WIDEST).max().unwrap_or(0);
         (width, rows[1..].iter().all(|row| is_figure(&row[column])))
-    });
+    }));
     let mut text = String::new();
     for row in &rows {
-        for (cell, (width, to_right)) in row.iter().zip(columns) {
+        for (cell, &(width, to_right)) in row.iter().zip(&columns) {
             text += &if to_right {
                 format!("{cell:>width$}  ")
             } else {
@@ -42,8 +50,14 @@ pub fn table_of<T, const N: usize>(items: &[T], columns: [Column<T>; N]) -> Stri
 }
 
 fn is_figure(cell: &str) -> bool {
-    let mut number = cell.trim_end_matches(" W").chars();
-    number.all(|c| c.is_ascii_digit() || "-.".contains(c))
+    let number = cell
+        .trim_start_matches(">=")
+        .trim_end_matches(" W")
+        .trim_end_matches('%');
+    cell == "missing"
+        || number
+            .chars()
+            .all(|c| c.is_ascii_digit() || "-.".contains(c))
 }
 
 #[cfg(test)]

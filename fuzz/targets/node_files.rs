@@ -22,5 +22,5 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     };
     record.gpu_views("n1");
     host::dcgm::publish(&scratch.0.path().join("dcgm"), &record).expect("a writable folder");
-    RunReport::new(Run::default(), record.allocations, Timestamp(1 << 41));
+    RunReport::new(Run::default(), record.allocations, &Default::default(), Timestamp(1 << 41));
 });

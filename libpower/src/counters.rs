@@ -153,6 +153,10 @@ impl CounterTotals {
         self.energy.sum as f64 / 1000.0
     }
 
+    pub fn counted_mj(&self) -> u64 {
+        self.energy.sum
+    }
+
     pub fn mean_watts(&self) -> Option<f64> {
         let seconds = self.until.since(self.from).as_secs_f64();
         if seconds <= 0.0 {

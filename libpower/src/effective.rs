@@ -67,6 +67,14 @@ impl<'a> EffectiveRequest<'a> {
         }
     }
 
+    /// What is left of an admin's standing setting. Its profiles are only a default, and its cap holds for all.
+    pub fn within(&self, mut preset: Request) -> Request {
+        if self.request.has_settings() {
+            preset.profiles = Request::NONE.profiles;
+        }
+        preset
+    }
+
     /// Whether a GPU outside any budget has to change for it.
     pub fn has_settings(&self) -> bool {
         self.request.has_settings()

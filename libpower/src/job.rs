@@ -36,12 +36,24 @@ impl Job {
 }
 
 /// A job as users name it: `123`, the array task `123_4`, or the heterogeneous part `123+1`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub enum JobName {
     Plain(JobId),
     ArrayTask(JobId, u32),
     HetPart(JobId, u32),
+}
+
+impl JobName {
+    /// Whether `other` is this job, or one of its tasks or parts.
+    pub fn covers(self, other: JobName) -> bool {
+        match (self, other) {
+            (JobName::Plain(id), JobName::ArrayTask(whole, _) | JobName::HetPart(whole, _)) => {
+                id == whole
+            }
+            _ => self == other,
+        }
+    }
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod accounts;
 pub mod allocation;
 pub mod clock;
 pub mod converge;

@@ -1,5 +1,6 @@
 //! The site's policy: bundles, and who is important.
 
+mod defaults;
 mod digest;
 mod spec;
 
@@ -16,11 +17,12 @@ use crate::request::Request;
 use crate::text::{join, quote};
 use crate::units::{Amount, Priority, Watts};
 
+pub use defaults::SiteDefaults;
 pub use digest::PolicyDigest;
 use spec::PolicySpec;
 
-const MAX_P: &str = "MaxP";
-const MAX_Q: &str = "MaxQ";
+pub(crate) const MAX_P: &str = "MaxP";
+pub(crate) const MAX_Q: &str = "MaxQ";
 const MAX_LPS: &str = "MaxLPS";
 
 /// A target and a floor, either of which may be left to a more general entry.
@@ -128,28 +130,28 @@ pub struct Priorities {
 }
 
 /// Slurm lower-cases accounts and QOS names, but tells partitions apart by case.
-fn any_case(table: &BTreeMap<String, Priority>, name: Option<&str>) -> Option<Priority> {
+fn in_any_case<'a, T>(table: &'a BTreeMap<String, T>, name: Option<&str>) -> Option<&'a T> {
     let name = name?;
     let key = table.keys().find(|key| key.eq_ignore_ascii_case(name))?;
-    Some(table[key])
+    table.get(key)
 }
 
 impl Priorities {
     pub fn of(&self, job: &Job) -> Priority {
-        any_case(&self.qos, job.qos.as_deref())
-            .or_else(|| any_case(&self.account, job.account.as_deref()))
-            .or_else(|| self.partition.get(job.partition.as_ref()?).copied())
-            .unwrap_or(self.default)
+        in_any_case(&self.qos, job.qos.as_deref())
+            .or_else(|| in_any_case(&self.account, job.account.as_deref()))
+            .or_else(|| self.partition.get(job.partition.as_ref()?))
+            .map_or(self.default, |priority| *priority)
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
-    "there is no bundle {quoted}; choose from {known}, or define it under [bundles] in \
-     gpupower.toml"
+    "there is no bundle {}; choose from {known}, or define it under [bundles] in \
+     gpupower.toml", quote(.name)
 )]
 pub struct UnknownBundle {
-    quoted: String,
+    pub name: String,
     known: String,
 }
 
@@ -166,6 +168,8 @@ pub struct Policy {
     pub under_dps: bool,
     /// Slurm holds a job back until its floors fit, or a strict one until its targets do.
     pub jobs_wait_for_power: bool,
+    /// The load of a node without its GPUs, where no topology gives it.
+    pub base_load: Option<Watts>,
 }
 
 impl Default for Policy {
@@ -183,6 +187,7 @@ impl Default for Policy {
             priorities: Priorities::default(),
             under_dps: false,
             jobs_wait_for_power: false,
+            base_load: None,
         }
     }
 }
@@ -199,6 +204,7 @@ impl Policy {
                 bundles: specs.clone(),
                 default_bundle: default_bundle.map(str::to_owned),
                 idle_limit,
+                defaults: SiteDefaults::default(),
             },
             idle_limit,
             priorities,
@@ -215,11 +221,34 @@ impl Policy {
         Ok(policy)
     }
 
+    pub fn with_defaults(mut self, defaults: SiteDefaults) -> Result<Policy, UnknownBundle> {
+        for (_, entry) in defaults.entries() {
+            if let Some(name) = &entry.bundle {
+                self.index_of(name)?;
+            }
+        }
+        self.spec.defaults = defaults;
+        Ok(self)
+    }
+
+    pub fn defaults(&self) -> &SiteDefaults {
+        &self.spec.defaults
+    }
+
+    /// Whether a job's settings depend on its QOS, which a hook may have to look up.
+    pub fn depends_on_qos(&self) -> bool {
+        !self.priorities.qos.is_empty() || !self.defaults().qos.is_empty()
+    }
+
+    pub fn bundles(&self) -> &[Bundle] {
+        &self.bundles
+    }
+
     fn index_of(&self, name: &str) -> Result<usize, UnknownBundle> {
         let names = self.bundles.iter().map(|bundle| &bundle.name);
         let index = names.clone().position(|it| it.eq_ignore_ascii_case(name));
         index.ok_or_else(|| UnknownBundle {
-            quoted: quote(name),
+            name: name.to_owned(),
             known: join(names, ", "),
         })
     }
@@ -241,7 +270,33 @@ impl Policy {
         self.bundle(name).ok()
     }
 
+    /// The bundle that a job names, or why it cannot have it.
+    pub fn named_bundle(&self, effective: EffectiveRequest) -> Result<Option<&Bundle>, String> {
+        let Some(name) = effective.request.bundle else {
+            return Ok(None);
+        };
+        let Ok(bundle) = self.bundle(name.as_str()) else {
+            let known = join(self.bundles.iter().map(|bundle| &bundle.name), ", ");
+            let name = quote(name.as_str());
+            return Err(format!("there is no bundle {name}; choose from {known}"));
+        };
+        if !effective.rules.allows_bundle(&bundle.name) {
+            return Err(format!(
+                "the job's pool does not allow the bundle {}; leave out --gpu-power-bundle",
+                bundle.name
+            ));
+        }
+        Ok(Some(bundle))
+    }
+
     pub fn bundle_for(&self, effective: EffectiveRequest) -> &Bundle {
+        match self.named_bundle(effective) {
+            Ok(Some(bundle)) => bundle,
+            _ => self.unnamed_bundle_for(effective),
+        }
+    }
+
+    fn unnamed_bundle_for(&self, effective: EffectiveRequest) -> &Bundle {
         self.chosen_bundle(&effective.request)
             .or_else(|| self.bundle(effective.rules.default_bundle.as_ref()?).ok())
             .unwrap_or_else(|| self.default_bundle())
@@ -254,7 +309,15 @@ impl Policy {
         bounds: Bounds,
     ) -> PowerRange {
         let bundle = self.bundle_for(effective);
-        let of_bundle = bundle.power_range(model, bounds, effective.request.cap);
+        let mut of_bundle = bundle.power_range(model, bounds, effective.request.cap);
+        // Floors come before other jobs' priorities, so nobody may raise their own.
+        if effective.request.bundle.is_some() {
+            let unnamed = self.unnamed_bundle_for(effective);
+            let floor = unnamed
+                .power_range(model, bounds, effective.request.cap)
+                .floor;
+            of_bundle.floor = of_bundle.floor.min(floor);
+        }
         let mut allowed = of_bundle.asked;
         if let Some(least) = effective.rules.min_cap {
             allowed = allowed.max(least.of(bounds.full));

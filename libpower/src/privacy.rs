@@ -103,6 +103,7 @@ impl Privacy {
         });
         troubles.extend(merged.map(|merged| GroupTrouble {
             group: OTHERS.to_owned(),
+            description: OTHERS.to_owned(),
             ..merged
         }));
     }

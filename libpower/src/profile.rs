@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::text::{join, nearest, quote};
+use crate::text::{nearest, quote};
 
 /// The names that users type, by NVML id.
 const NAMES: [&str; 25] = [
@@ -104,8 +104,10 @@ pub fn parse_dps_id(text: &str) -> Result<ProfileId, ProfileError> {
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ProfileError {
-    #[error("unknown profile {quoted} (nearest: {nearest}); choose from {}, or an id from 0 to {}",
-        join(choices(), ", "), NAMES.len() - 1)]
+    #[error(
+        "unknown profile {quoted} (nearest: {nearest}). Use max-q to save energy, or max-p for full \
+         speed; `gpupower profiles` lists the others that this cluster's GPUs offer"
+    )]
     Unknown {
         quoted: String,
         nearest: &'static str,

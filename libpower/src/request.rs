@@ -1,10 +1,12 @@
 //! What a job asks for, and the variables that carry it from the plugin to the hooks.
 
 use std::fmt;
+use std::str::FromStr;
 
+use arrayvec::ArrayString;
 use serde::{Deserialize, Serialize};
 
-use crate::profile::{ProfileError, ProfileSet};
+use crate::profile::{ProfileError, ProfileId, ProfileSet};
 use crate::text::{is_plain_name, quote};
 use crate::units::{Amount, PowerError};
 
@@ -14,6 +16,45 @@ pub struct Request {
     pub profiles: ProfileSet,
     pub cap: Option<Amount>,
     pub strict: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(feature = "schema", schemars(with = "Option<String>"))]
+    pub bundle: Option<BundleName>,
+}
+
+/// A bundle as a job names it. Only the policy knows whether there is one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct BundleName(ArrayString<32>);
+
+impl BundleName {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl FromStr for BundleName {
+    type Err = RequestError;
+
+    fn from_str(text: &str) -> Result<BundleName, RequestError> {
+        match ArrayString::from(text) {
+            Ok(name) if is_plain_name(text) => Ok(BundleName(name)),
+            _ => Err(RequestError::Bundle(quote(text))),
+        }
+    }
+}
+
+impl TryFrom<String> for BundleName {
+    type Error = RequestError;
+
+    fn try_from(text: String) -> Result<BundleName, RequestError> {
+        text.parse()
+    }
+}
+
+impl From<BundleName> for String {
+    fn from(name: BundleName) -> String {
+        name.as_str().to_owned()
+    }
 }
 
 /// Carries `--gpu-power-pool`, as [`JobOption::variable`] does the others.
@@ -25,6 +66,7 @@ pub enum JobOption {
     Profile,
     Cap,
     Strict,
+    Bundle,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -35,6 +77,8 @@ pub enum RequestError {
     Cap(#[from] PowerError),
     #[error("--gpu-power-pool: {0} is not a pool's name; `gpupower pool list` shows them")]
     Pool(String),
+    #[error("--gpu-power-bundle: {0} is not a bundle's name; `gpupower profiles` shows them")]
+    Bundle(String),
 }
 
 /// Checks the form of a pool's name. Only the server knows which pools exist.
@@ -47,7 +91,12 @@ pub fn parse_pool(text: &str) -> Result<String, RequestError> {
 }
 
 impl JobOption {
-    pub const ALL: [JobOption; 3] = [JobOption::Profile, JobOption::Cap, JobOption::Strict];
+    pub const ALL: [JobOption; 4] = [
+        JobOption::Profile,
+        JobOption::Cap,
+        JobOption::Strict,
+        JobOption::Bundle,
+    ];
 
     /// The option's variable in the job's control environment. Hooks see it behind `SPANK_`.
     pub fn variable(self) -> &'static str {
@@ -55,6 +104,7 @@ impl JobOption {
             JobOption::Profile => "GPUPOWER_PROFILE",
             JobOption::Cap => "GPUPOWER_CAP",
             JobOption::Strict => "GPUPOWER_STRICT",
+            JobOption::Bundle => "GPUPOWER_BUNDLE",
         }
     }
 }
@@ -64,15 +114,24 @@ impl Request {
         profiles: ProfileSet([0; 8]),
         cap: None,
         strict: false,
+        bundle: None,
     };
 
     /// Whether the job wants its GPUs changed.
     pub fn has_settings(&self) -> bool {
-        !self.profiles.is_empty() || self.cap.is_some()
+        !self.profiles.is_empty() || self.cap.is_some() || self.bundle.is_some()
+    }
+
+    /// Whether its profiles stand for a bundle.
+    pub fn has_bundle_profile(&self) -> bool {
+        self.profiles.contains(ProfileId::MAX_Q) || self.profiles.contains(ProfileId::MAX_P)
     }
 
     /// This request, with what it leaves open taken from `base`.
     pub fn over(mut self, base: Request) -> Request {
+        if !self.has_bundle_profile() {
+            self.bundle = self.bundle.or(base.bundle);
+        }
         if self.profiles.is_empty() {
             self.profiles = base.profiles;
         }
@@ -86,6 +145,7 @@ impl Request {
             JobOption::Profile => self.profiles = text.parse()?,
             JobOption::Cap => self.cap = Some(text.parse()?),
             JobOption::Strict => self.strict = true,
+            JobOption::Bundle => self.bundle = Some(text.parse()?),
         }
         Ok(())
     }
@@ -98,6 +158,7 @@ impl Request {
             JobOption::Cap => self.cap.map(|cap| cap.to_string()),
             JobOption::Strict if self.strict => Some("1".to_owned()),
             JobOption::Strict => None,
+            JobOption::Bundle => self.bundle.map(String::from),
         }
     }
 }
@@ -105,6 +166,7 @@ impl Request {
 impl fmt::Display for Request {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut parts = Vec::from_iter(self.get(JobOption::Profile));
+        parts.extend(self.bundle.map(|name| format!("bundle {}", name.as_str())));
         parts.extend(self.cap.map(|cap| format!("cap {cap}")));
         if self.strict {
             parts.push("strict".to_owned());

@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::profile::ProfileSet;
+use crate::policy::{MAX_P, MAX_Q};
+use crate::profile::{ProfileId, ProfileSet};
 use crate::request::Request;
 use crate::units::Amount;
 
@@ -26,6 +27,16 @@ impl Rules {
         min_cap: None,
         max_cap: None,
     };
+
+    /// A pool that limits its jobs' profiles allows only its own bundle, and those that the profiles stand for.
+    pub fn allows_bundle(&self, name: &str) -> bool {
+        let Some(allowed) = self.allowed_profiles else {
+            return true;
+        };
+        name.eq_ignore_ascii_case(self.default_bundle.as_deref().unwrap_or_default())
+            || name.eq_ignore_ascii_case(MAX_Q) && allowed.contains(ProfileId::MAX_Q)
+            || name.eq_ignore_ascii_case(MAX_P) && allowed.contains(ProfileId::MAX_P)
+    }
 
     /// Why these profiles may not be asked for, if they may not.
     pub fn forbids(&self, profiles: ProfileSet) -> Option<String> {

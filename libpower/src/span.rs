@@ -30,6 +30,11 @@ pub enum SpanError {
 }
 
 impl Span {
+    /// For showing a measured time.
+    pub fn of_seconds(seconds: f64) -> Span {
+        Span(Duration::try_from_secs_f64(seconds).unwrap_or_default())
+    }
+
     pub const fn seconds(seconds: u64) -> Span {
         Span(Duration::from_secs(seconds))
     }

@@ -28,6 +28,15 @@ pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
+/// Two decimals, or as many more as it takes to show three digits.
+pub fn figure(value: f64) -> String {
+    if value == 0.0 {
+        return "0.00".to_owned();
+    }
+    let decimals = (2.0 - value.abs().log10().floor()).clamp(2.0, 9.0) as usize;
+    format!("{value:.decimals$}")
+}
+
 pub fn join(items: impl IntoIterator<Item = impl ToString>, separator: &str) -> String {
     Vec::from_iter(items.into_iter().map(|item| item.to_string())).join(separator)
 }

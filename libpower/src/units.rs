@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use crate::text::quote;
+use crate::text::{figure, quote};
 
 /// Whole watts: the unit of every limit that gpupower chooses.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -56,6 +56,22 @@ impl Milliwatts {
 impl From<Watts> for Milliwatts {
     fn from(watts: Watts) -> Self {
         Milliwatts(watts.0.saturating_mul(1000))
+    }
+}
+
+/// An amount of energy in joules, which people are always shown in kWh.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Joules(pub f64);
+
+impl Joules {
+    pub fn kwh(self) -> f64 {
+        self.0 / 3.6e6
+    }
+}
+
+impl fmt::Display for Joules {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} kWh", figure(self.kwh()))
     }
 }
 

@@ -40,6 +40,7 @@ impl RecordChange {
             Self::Open(new) => record.open(new.clone(), &now),
             Self::Task(id, work) => match work {
                 Work::Prolog(_) => {}
+                Work::ReadTotals => record.totals_due.push(*id),
                 Work::Epilog(job, _) => record.end_allocations(EndedBy::Epilog, &now, |open| {
                     Record::is_ended_by_epilog(open, job)
                 }),

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::path::Path;
 
 use host::node_files::{FileError, NodeLock};
-use libpower::allocation::{LocalAllocation, NodeAllocation};
+use libpower::allocation::{LocalAllocation, NodeAllocation, StepMark};
 use libpower::clock::NodeTime;
 use libpower::converge::{
     ConvergeStep, GpuDriver, Lag, NodeStorage, ReadScope, SyncStage, System, Writer,
@@ -55,15 +55,34 @@ impl NodeContext {
         stage: SyncStage,
         scope: ReadScope,
     ) -> Result<NodeReport, FileError> {
-        self.converge(ConvergeStep {
+        let marks = self.marks_for(changes);
+        let report = self.converge(ConvergeStep {
             stage,
             scope,
             change: &|record| {
+                marks.iter().for_each(|mark| record.note_step(mark));
                 for change in changes {
                     change.apply(record, self.has_server());
                 }
             },
-        })
+        })?;
+        for mark in &marks {
+            self.files.remove_mark(mark).unwrap_or_else(log_error);
+        }
+        Ok(report)
+    }
+
+    /// A hook may not see other jobs' GPUs, so it leaves their steps' marks until they have ended.
+    fn marks_for(&self, changes: &[RecordChange]) -> Vec<StepMark> {
+        let mut marks = self.files.marks().map_err(log_error).unwrap_or_default();
+        if !self.is_agent && !marks.is_empty() {
+            let record = self.record();
+            marks.retain(|mark| {
+                let is_own = |change: &RecordChange| matches!(change, RecordChange::Task(job, _) if *job == mark.job);
+                record.allocation_of(mark.job).is_none() || changes.iter().any(is_own)
+            });
+        }
+        marks
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod agent;
 mod changes;
+mod closing;
 mod converge;
 mod dps;
 mod exchange;
@@ -17,6 +18,7 @@ mod nvml;
 mod outcome;
 mod probe;
 mod restore;
+mod submission;
 mod task;
 mod watchdog;
 
@@ -66,6 +68,10 @@ enum HookCommand {
     Check,
     #[value(hide = true)]
     Requeue,
+    #[value(hide = true)]
+    Close,
+    #[value(hide = true)]
+    CheckNames,
 }
 
 fn main() -> ExitCode {
@@ -122,6 +128,8 @@ fn run_command(command: HookCommand, arguments: HookArguments) -> Status {
         HookCommand::Step => hooks::step(config),
         HookCommand::Check => hooks::check(config),
         HookCommand::Requeue => hooks::requeue(&config),
+        HookCommand::Close => closing::run(config),
+        HookCommand::CheckNames => Ok(submission::check_names(&config)),
     };
     result.unwrap_or_else(|error| {
         error!("{error}");

@@ -88,6 +88,29 @@ fn has_other_prologs(node: &NodeContext) -> bool {
     !matches!(prologs[..], [only] if !only.value.contains('*'))
 }
 
+/// Does what the server would do, for as long as that has not answered.
+fn apply_site_settings(node: &NodeContext, allocation: &mut NodeAllocation) {
+    let record = node.record();
+    let mut policy = &node.config.policy;
+    if node.has_server() {
+        policy = record.desired.policy_or(policy);
+    } else {
+        let tariff = node.config.energy.tariff();
+        allocation.tariff = tariff.has_rates().then(|| Box::new(tariff));
+        if allocation.job.qos.is_none() && !policy.defaults().qos.is_empty() {
+            allocation.job.qos = node
+                .slurm
+                .qos(allocation.job.id)
+                .map_err(log_error)
+                .ok()
+                .flatten();
+        }
+    }
+    policy
+        .defaults()
+        .apply(&allocation.job, &mut allocation.job_policy.rules);
+}
+
 pub fn of_prolog(node: &mut NodeContext, prolog: &Prolog, began: &Uptime) -> LocalAllocation {
     let Prolog { job, request, .. } = prolog;
     let (gpus, mut unmapped) = gpus_of(node, job.id, &prolog.devices);
@@ -137,6 +160,7 @@ pub fn of_prolog(node: &mut NodeContext, prolog: &Prolog, began: &Uptime) -> Loc
         let why = format!("there is no pool {pool}, because this cluster runs no gpupowerd");
         allocation.job_policy.refusal = Some(why);
     }
+    apply_site_settings(node, &mut allocation);
     if let Some(outcome) = &prolog.dps {
         let gpus_here = node.inventory.as_ref().map_or(0, |seen| seen.gpus.len());
         allocation.note_dps(outcome.clone(), gpus_here);

@@ -30,6 +30,8 @@ pub enum Work {
     EndStep {
         keeper_pid: u32,
     },
+    /// Before a job's closing line.
+    ReadTotals,
 }
 
 /// All that Prolog knows.
@@ -57,6 +59,6 @@ impl HookTask {
 
     /// Whether the job's processes are about to run with what this applies, so that it waits for a raise.
     pub fn starts_something(&self) -> bool {
-        !matches!(self.work, Work::Epilog(..))
+        !matches!(self.work, Work::Epilog(..) | Work::ReadTotals)
     }
 }

@@ -40,6 +40,7 @@ pub struct EngineState {
     pub ledger: Ledger,
     pub store: Store,
     pub idle: IdleEnergy,
+    config: &'static LiveConfig,
     /// It is read once for each batch.
     clock: Clock,
     /// The reads of one batch share it.
@@ -78,6 +79,7 @@ impl Engine {
             ledger: load(&store, config, &clock)?,
             store,
             idle: IdleEnergy::new(clock.now()),
+            config,
             clock,
             snapshot: None,
             watchers: HashMap::new(),
@@ -85,7 +87,7 @@ impl Engine {
         };
         let (tasks, queue) = mpsc::channel();
         std::thread::spawn(move || {
-            if catch_unwind(AssertUnwindSafe(|| run(state, &queue, config))).is_err() {
+            if catch_unwind(AssertUnwindSafe(|| run(state, &queue))).is_err() {
                 exit("the ledger's thread has panicked");
             }
         });
@@ -228,7 +230,7 @@ fn load(store: &Store, config: &Config, clock: &Clock) -> Result<Ledger, StoreEr
     Ok(ledger)
 }
 
-fn run(mut state: EngineState, queue: &mpsc::Receiver<EngineTask>, config: &LiveConfig) {
+fn run(mut state: EngineState, queue: &mpsc::Receiver<EngineTask>) {
     let mut next_tick = Instant::now();
     let mut next_fit = next_tick;
     let mut next_warning = next_tick;
@@ -246,7 +248,7 @@ fn run(mut state: EngineState, queue: &mpsc::Receiver<EngineTask>, config: &Live
         let mut answers = Vec::new();
         let stored = run_batch(&mut state, batch, &mut answers, is_tick, &mut next_fit);
         if let Err(error) = &stored {
-            go_back(&mut state, error, config);
+            go_back(&mut state, error);
             if Instant::now() >= next_warning {
                 next_warning = Instant::now() + WARNING_PAUSE;
                 warn!("{error}; nothing changes until it can be stored");
@@ -264,7 +266,7 @@ fn run(mut state: EngineState, queue: &mpsc::Receiver<EngineTask>, config: &Live
 }
 
 /// Goes back to the last commit, after a batch that could not be stored.
-fn go_back(state: &mut EngineState, error: &StoreError, config: &Config) {
+fn go_back(state: &mut EngineState, error: &StoreError) {
     if error.is_fatal() {
         give_up(error);
     }
@@ -272,7 +274,8 @@ fn go_back(state: &mut EngineState, error: &StoreError, config: &Config) {
     // The long polls fail. If one were answered, its node would seem to be ahead of the
     // reloaded ledger, as if the database had been restored from a backup.
     state.watchers.clear();
-    state.ledger = load(&state.store, config, &state.clock).unwrap_or_else(|error| give_up(&error));
+    state.ledger =
+        load(&state.store, state.config, &state.clock).unwrap_or_else(|error| give_up(&error));
     let failure = Observation::StoreError(Some(error.to_string()));
     state.ledger.observe(failure, state.clock.now());
 }
@@ -289,7 +292,8 @@ fn run_batch(
     for task in tasks {
         task(state, answers)?;
         // The next task may look in the history for what this one did.
-        store_history(&state.store, state.ledger.take_history())?;
+        let history = state.ledger.take_history();
+        store_history(state, history)?;
     }
     if is_tick {
         state.store.check_files()?;
@@ -303,7 +307,7 @@ fn run_batch(
     } else {
         effects = state.ledger.take_effects();
     }
-    store_history(&state.store, std::mem::take(&mut effects.history))?;
+    store_history(state, std::mem::take(&mut effects.history))?;
     if state.store.commit(&effects)? {
         state
             .ledger
@@ -321,12 +325,16 @@ fn run_batch(
     Ok(())
 }
 
-fn store_history(store: &Store, history: Vec<HistoryEntry>) -> Result<(), StoreError> {
+fn store_history(state: &EngineState, history: Vec<HistoryEntry>) -> Result<(), StoreError> {
     for entry in history {
-        if let HistoryEntry::Event(event) = &entry {
-            info!("{}: {}", event.who, event.what);
+        match &entry {
+            HistoryEntry::Event(event) => info!("{}: {}", event.who, event.what),
+            HistoryEntry::Allocation(_, it) if !it.is_open() && state.config.jobs.admin_comment => {
+                state.store.want_comment(it.job.id, state.clock.now())?;
+            }
+            _ => {}
         }
-        store.record(entry)?;
+        state.store.record(entry)?;
     }
     Ok(())
 }

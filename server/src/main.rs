@@ -90,6 +90,7 @@ pub struct Server {
     hook_times: Mutex<routes::metrics::HookTimes>,
     gres_check: web::gres::LastGresCheck,
     queue: tasks::queue::QueueTask,
+    qos_lookup: tasks::qos::QosLookup,
 }
 
 /// Each agent keeps a connection open.
@@ -155,6 +156,10 @@ async fn lead(
     let config = LiveConfig::new(config);
     let engine = Engine::start(store, config)?;
     topology::load_at_start(&engine, config).await?;
+    let tariff = config.energy.tariff();
+    engine
+        .change(move |state, now| Ok(state.store.note_tariff(&tariff, now)?))
+        .await?;
     if let Err(error) = config.keep_as_last_good() {
         warn!("{error}");
     }
@@ -166,6 +171,7 @@ async fn lead(
         hook_times: Default::default(),
         gres_check: Default::default(),
         queue: Default::default(),
+        qos_lookup: Default::default(),
         engine,
         config,
     }));

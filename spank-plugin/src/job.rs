@@ -15,6 +15,8 @@ pub struct JobFiles {
     pub id: JobId,
     pub files: NodeFiles,
     pub config_error: Option<String>,
+    /// The config's `jobs.closing_line`.
+    pub closing_line: Option<bool>,
 }
 
 impl JobFiles {
@@ -28,6 +30,7 @@ impl JobFiles {
             id: JobId(id),
             files: NodeFiles::new(&config.state_dir, &node_name())?,
             config_error: config.error,
+            closing_line: config.jobs.closing_line,
         })
     }
 
@@ -43,7 +46,9 @@ pub fn has_gpus(spank: &Spank) -> bool {
         || spank.job_variable("SLURM_STEP_GPUS").is_some()
 }
 
-/// A job that asked for nothing is told only what a budget or a pool does to it.
+/// A job that asked for nothing is told only what a budget, a pool or a default does to it.
 pub fn is_concerned(allocation: &NodeAllocation) -> bool {
-    allocation.has_asked || allocation.gpus.iter().any(|gpu| gpu.target.is_some())
+    allocation.has_asked
+        || !allocation.node_profiles.is_empty()
+        || allocation.gpus.iter().any(|gpu| gpu.target.is_some())
 }

@@ -2,8 +2,11 @@
 //!
 //! The entry points only catch panics and switch on the context.
 
+mod closing;
+mod defaults;
 mod disabled;
 mod functions;
+mod helper;
 mod job;
 mod options;
 mod remote;
@@ -67,6 +70,9 @@ fn init(spank: &Spank) -> Result<(), Refused> {
         disabled::register(spank);
     } else if context != SpankContext::Other {
         options::register(spank);
+        if context != SpankContext::Remote {
+            defaults::offer();
+        }
     }
     Ok(())
 }
@@ -84,11 +90,16 @@ entry_point!(slurm_spank_init_post_opt, |spank: &Spank| {
 entry_point!(slurm_spank_task_init_privileged, remote::before_task);
 
 entry_point!(slurm_spank_task_exit, |spank: &Spank| {
-    step::after_task(spank);
+    // srun hears of the last task's end only after this, so the next command finds the job's settings back.
+    if step::has_ended_last_task(spank) {
+        step::finish(spank);
+        closing::after_last_task(spank);
+    }
     Ok(())
 });
 
-entry_point!(slurm_spank_exit, |_: &Spank| {
-    step::finish();
+entry_point!(slurm_spank_exit, |spank: &Spank| {
+    step::finish(spank);
+    closing::at_exit(spank);
     Ok(())
 });

@@ -6,10 +6,11 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use libpower::request::{JobOption, POOL_VARIABLE, Request, RequestError, parse_pool};
 
 use crate::spank::{self, Spank};
+use crate::submit::program_is;
 use crate::{Refused, guarded, scrontab};
 
 /// What each option sets in the request, its name, its value's name and its help. The pool is no part of the request.
-const OPTIONS: [(Option<JobOption>, &CStr, Option<&CStr>, &CStr); 5] = [
+const OPTIONS: [(Option<JobOption>, &CStr, Option<&CStr>, &CStr); 6] = [
     (
         Some(JobOption::Profile),
         c"gpu-power-profile",
@@ -19,6 +20,7 @@ const OPTIONS: [(Option<JobOption>, &CStr, Option<&CStr>, &CStr); 5] = [
     (Some(JobOption::Cap), c"gpu-power-cap", Some(c"LIMIT"), c"Power limit for each GPU, in watts (500 or 500W) or as a share of its default (80%)."),
     (Some(JobOption::Cap), c"gpu-power", Some(c"LIMIT"), c"The same as --gpu-power-cap."),
     (Some(JobOption::Strict), c"gpu-power-strict", None, c"Do not run the job unless it gets its profiles and its full limit."),
+    (Some(JobOption::Bundle), c"gpu-power-bundle", Some(c"NAME"), c"One of the site's bundles of power limits. `gpupower profiles` lists them."),
     (None, c"gpu-power-pool", Some(c"POOL"), c"The power pool to run in. `gpupower pool list` shows them."),
 ];
 
@@ -71,6 +73,12 @@ pub fn forms() -> impl Iterator<Item = (&'static CStr, Option<&'static CStr>)> {
     OPTIONS.iter().map(|(_, name, value, _)| (*name, *value))
 }
 
+/// Whether the option at this position takes this value.
+pub fn check(number: usize, text: &str) -> Result<(), String> {
+    let checked = GivenOptions::default().set(OPTIONS[number].0, text);
+    checked.map_err(|error| error.to_string())
+}
+
 pub fn register(spank: &Spank) {
     for (number, (_, name, value_name, help)) in (0..).zip(OPTIONS) {
         if !spank.register(name, value_name, help, number, Some(read_option)) {
@@ -88,7 +96,7 @@ unsafe extern "C" fn read_option(number: c_int, value: *const c_char, remote: c_
     guarded(|| {
         let number = usize::try_from(number).map_err(|_| Refused)?;
         let (option, name, ..) = OPTIONS.get(number).ok_or(Refused)?;
-        if scrontab::is_running() {
+        if program_is("scrontab") {
             return scrontab::refuse(name);
         }
         let text = if value.is_null() {

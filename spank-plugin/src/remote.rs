@@ -123,7 +123,9 @@ fn check_job(
         && (job.files.claim_telling(allocation) || fails)
         && !step::state().has_own_options
     {
-        let with_summary = allocation.has_asked || allocation.job_policy != Default::default();
+        let with_summary = allocation.has_asked
+            || allocation.job_policy != Default::default()
+            || !allocation.node_profiles.is_empty();
         output.report("", allocation, with_summary);
         if allocation.has_asked
             && let Some(error) = &job.config_error

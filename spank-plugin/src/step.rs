@@ -1,12 +1,14 @@
-//! In slurmstepd: starts `gpupower-hook` to make sure of a job's settings, and to apply a step's own options.
+//! In slurmstepd: makes sure of a job's settings, applies a step's own options, and marks its start and its end.
 
 use std::io::{Read, Write};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use libpower::allocation::{LocalAllocation, NodeAllocation};
-use libpower::request::{JobOption, Request};
+use libpower::allocation::{LocalAllocation, NodeAllocation, StepMark};
+use libpower::request::Request;
+use libpower::units::{SlurmIndex, StepId};
 
+use crate::helper;
 use crate::job::{JobFiles, has_gpus, is_concerned};
 use crate::options::{self, GivenOptions};
 use crate::spank::{Spank, SpankItem};
@@ -24,6 +26,8 @@ pub struct StepState {
     /// The hook process that gives the job its settings back when its input closes.
     keeper: Option<Child>,
     ended_tasks: u32,
+    /// Its start is marked, and its end is not yet.
+    is_marked: bool,
 }
 
 static STATE: Mutex<StepState> = Mutex::new(StepState {
@@ -31,6 +35,7 @@ static STATE: Mutex<StepState> = Mutex::new(StepState {
     failure: None,
     keeper: None,
     ended_tasks: 0,
+    is_marked: false,
 });
 
 pub fn state() -> MutexGuard<'static, StepState> {
@@ -83,7 +88,21 @@ pub fn start(spank: &Spank) {
         && step < FIRST_SPECIAL_STEP
     {
         apply_own_options(spank, &job, step, &entry.allocation);
+        let devices = spank.job_variable("SLURM_STEP_GPUS").unwrap_or_default();
+        let devices = devices.split(',').filter_map(|index| index.parse().ok());
+        state().is_marked = mark(&job, step, Some(devices.map(SlurmIndex).collect()));
     }
+}
+
+/// Returns whether the mark was left. Without it, the step only lacks figures of its own.
+fn mark(job: &JobFiles, step: u32, devices: Option<Vec<SlurmIndex>>) -> bool {
+    let mark = StepMark {
+        job: job.id,
+        step: StepId(step),
+        at: host::system::uptime(),
+        devices,
+    };
+    job.files.leave_mark(&mark).is_ok()
 }
 
 /// Starts the step's keeper, if the step's options differ from its job's.
@@ -110,6 +129,7 @@ fn apply_own_options(spank: &Spank, job: &JobFiles, step: u32, allocation: &Node
         failure: started.as_ref().err().map(ToString::to_string),
         keeper: started.ok(),
         ended_tasks: 0,
+        is_marked: false,
     };
 }
 
@@ -125,25 +145,9 @@ fn run_hook(
     request: Request,
     variables: &[(&str, String)],
 ) -> Result<Child, Box<dyn std::error::Error>> {
-    let launcher = job.files.launcher()?;
-    let launcher = launcher.ok_or("Prolog has not said where gpupower-hook is")?;
-    let mut command = Command::new(&launcher.program);
-    command.arg(name);
-    if let Some(config) = &launcher.config {
-        command.arg("--config").arg(config);
-    }
-    command
-        .current_dir("/")
-        .env_clear()
-        .envs(launcher.environment)
-        .envs(variables.iter().cloned())
-        .env("SLURMD_NODENAME", &job.files.node)
-        .env("SLURM_JOB_ID", job.id.to_string());
-    for option in JobOption::ALL {
-        if let Some(value) = request.get(option) {
-            command.env(format!("SPANK_{}", option.variable()), value);
-        }
-    }
+    let mut command = helper::on_node(job, name)?;
+    command.envs(variables.iter().cloned());
+    helper::pass_request(&mut command, request);
     let mut hook = command
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
@@ -160,15 +164,18 @@ fn run_hook(
     Ok(hook)
 }
 
-/// srun hears of the last task's end only after this, so the next command finds the job's settings back.
-pub fn after_task(spank: &Spank) {
+/// Call it once for each task that ends.
+pub fn has_ended_last_task(spank: &Spank) -> bool {
     state().ended_tasks += 1;
-    if Some(state().ended_tasks) == spank.item(SpankItem::LocalTaskCount) {
-        finish();
-    }
+    Some(state().ended_tasks) == spank.item(SpankItem::LocalTaskCount)
 }
 
-pub fn finish() {
+pub fn finish(spank: &Spank) {
+    if std::mem::take(&mut state().is_marked)
+        && let (Ok(job), Some(step)) = (JobFiles::open(spank), spank.step_id())
+    {
+        mark(&job, step, None);
+    }
     let Some(Child {
         stdin: Some(mut input),
         stdout: Some(mut output),

@@ -2,12 +2,14 @@
 
 use std::sync::{Mutex, PoisonError};
 
-use crate::Refused;
+use libpower::request::POOL_VARIABLE;
+
 use crate::options::{self, GivenOptions};
 use crate::spank::{self, Spank, SpankContext};
+use crate::{Refused, closing, defaults, helper};
 
 /// A job's environment carries its options under these names, and Slurm reads them as if they were typed.
-const INHERITED: [&str; 2] = [
+pub const INHERITED: [&str; 2] = [
     "SLURM_SPANK__SLURM_SPANK_OPTION_gpupower_",
     "_SLURM_SPANK_OPTION_gpupower_",
 ];
@@ -21,7 +23,7 @@ pub const FOR_STEP: &str = "SLURM_STEP_";
 /// The options of the first part of a heterogeneous srun.
 static FIRST_PART: Mutex<Option<GivenOptions>> = Mutex::new(None);
 
-fn set_variable(name: &str, value: Option<&str>) {
+pub fn set_variable(name: &str, value: Option<&str>) {
     // SAFETY: Slurm's commands load plugins and read options before they start any thread that reads the environment.
     unsafe {
         match value {
@@ -29,6 +31,13 @@ fn set_variable(name: &str, value: Option<&str>) {
             None => std::env::remove_var(name),
         }
     }
+}
+
+/// SPANK gives sbatch, salloc and scrontab one context, so only their names tell them apart.
+pub fn program_is(name: &str) -> bool {
+    let program = std::env::current_exe().unwrap_or_default();
+    let own = program.file_name().unwrap_or_default();
+    own.as_encoded_bytes().starts_with(name.as_bytes())
 }
 
 fn is_step() -> bool {
@@ -53,6 +62,7 @@ pub fn forget_inherited_options() {
 
 /// Called once for each part of a heterogeneous job, so it leaves no options behind for the next.
 pub fn pass_on(spank: &Spank) -> Result<(), Refused> {
+    defaults::check()?;
     let given = std::mem::take(&mut *options::given());
     if spank::context() == SpankContext::Local {
         pass_to_step(&given);
@@ -65,11 +75,34 @@ pub fn pass_on(spank: &Spank) -> Result<(), Refused> {
     if is_step() {
         return Ok(());
     }
+    check_names(spank, &given)?;
+    if spank::context() == SpankContext::Local || program_is("salloc") {
+        closing::prepare(spank, given != GivenOptions::default());
+    }
     for (variable, value) in given.variables() {
         if !spank.set_for_hooks(variable, value.as_deref()) && value.is_some() {
             spank::error("Slurm did not take the GPU power options for the job");
             return Err(Refused);
         }
+    }
+    Ok(())
+}
+
+/// Only the server knows the pools and the bundles. A batch job's owner would not be there to see its refusal.
+fn check_names(spank: &Spank, given: &GivenOptions) -> Result<(), Refused> {
+    let pool = given.pool.as_deref().filter(|_| program_is("sbatch"));
+    if pool.is_none() && given.request.bundle.is_none() {
+        return Ok(());
+    }
+    let mut command = helper::as_user(spank, "check-names");
+    helper::pass_request(&mut command, given.request);
+    command.env(format!("SPANK_{POOL_VARIABLE}"), pool.unwrap_or_default());
+    let objection = helper::answer_of(command).unwrap_or_default();
+    if objection.starts_with("warning: ") {
+        spank::tell(&objection);
+    } else if !objection.is_empty() {
+        spank::error(&objection);
+        return Err(Refused);
     }
     Ok(())
 }

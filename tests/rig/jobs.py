@@ -10,6 +10,8 @@ from rig.cluster import Cluster
 from rig.gpus import Altered
 from rig.waiting import TIMEOUT_S, wait_until
 
+CLOSING = r"job [\d_+]+ (?:used|has no figures)"
+
 
 @dataclass(frozen=True)
 class Ran:
@@ -25,8 +27,18 @@ class Ran:
 
 
 def told(output: str) -> list[str]:
-    """gpupower's lines in a job's output, without their prefix."""
-    return re.findall(r"gpupower: (.*)", output)
+    """gpupower's lines in a job's output, without their prefix and without the closing line."""
+    return re.findall(rf"gpupower: (?!{CLOSING})(.*)", output)
+
+
+def closing(output: str) -> str | None:
+    """The closing line, which must be the only one, and the last of the output."""
+    lines = re.findall(rf"gpupower: ({CLOSING}.*)", output)
+    if not lines:
+        return None
+    (line,) = lines
+    assert output.splitlines()[-1].endswith(line), output
+    return str(line)
 
 
 def srun(

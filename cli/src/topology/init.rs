@@ -65,7 +65,7 @@ fn file(kinds: &BTreeMap<&str, Vec<String>>, budget: Option<&BudgetView>) -> Str
         text += &format!(
             "\n# {}\n[[nodes]]\nnames = {}\nparents = [\"{BUDGET_DOMAIN}\"]\n\
              {base_load}  # the most that one node draws apart from its GPUs\n\
-             # max_load = \"8kW\"  # a whole node's charge until it first reports\n",
+             # max_load = \"8kW\"  # what the budget counts for a node until it first reports\n",
             printable(kind),
             json!(fold(names))
         );

@@ -40,7 +40,7 @@ struct Tree<'a> {
 
 pub fn draw(view: &TopologyView) -> String {
     let rows = Tree::new(view).rows();
-    table(["", "LIMIT", "CHARGE", "DRAW", "HEADROOM", ""], rows)
+    table(["", "LIMIT", "ALLOTTED", "DRAW", "HEADROOM", ""], rows)
 }
 
 impl<'a> Tree<'a> {

@@ -4,6 +4,7 @@
 mod tests;
 
 use libpower::dps::{DpsStage, can_be_met};
+use libpower::job::Job;
 use libpower::protocol::admission::{Admission, Gpus, JobStart};
 use libpower::run::Run;
 use libpower::units::{SlurmIndex, Timestamp};
@@ -77,8 +78,13 @@ pub fn admit(ledger: &mut Ledger, start: JobStart, now: Timestamp) -> Admission 
 
 fn is_repeat(cluster: &Cluster, start: &JobStart) -> bool {
     cluster.jobs.runs_of(start.job.id).any(|live| {
+        // The server may have looked the QOS up since.
+        let qos = start.job.qos.clone();
         live.ending_since.is_none()
-            && live.run.job == start.job
+            && Job {
+                qos,
+                ..live.run.job.clone()
+            } == start.job
             && live.run.request == start.request
     })
 }

@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use libpower::effective::EffectiveRequest;
 use libpower::gpu::Bounds;
+use libpower::hostlist::fold;
+use libpower::job::Job;
 use libpower::policy::{Bundle, Policy, PowerRange};
 use libpower::pool::PoolId;
 use libpower::protocol::sync::Mode;
@@ -97,7 +99,17 @@ impl Cluster {
 
     /// Absent for a GPU whose limit cannot be set.
     pub fn bounds_of(&self, node: &NodeEntry, gpu: &GpuEntry) -> Option<Bounds> {
-        let preset = node.preset_of(gpu.info.index);
+        self.bounds_for(node, gpu, EffectiveRequest::NONE)
+    }
+
+    /// The same under a job, which may have asked its way out of the node's standing profile.
+    pub fn bounds_for(
+        &self,
+        node: &NodeEntry,
+        gpu: &GpuEntry,
+        job: EffectiveRequest,
+    ) -> Option<Bounds> {
+        let preset = job.within(node.preset_of(gpu.info.index));
         let site_limit = gpu.state.site_limit();
         let mut bounds = self.policy.bounds(&gpu.info, site_limit, preset)?;
         if let Some(lowered) = gpu.state.lowered_to
@@ -118,6 +130,26 @@ impl Cluster {
         match self.jobs.get(id) {
             Some(job) => Some(&job.name),
             None => Some(&self.groups.get(id)?.name),
+        }
+    }
+
+    /// A group in words, for people who do not know that each job has one.
+    pub fn describe_group(&self, id: GroupId) -> String {
+        let Some(job) = self.jobs.get(id) else {
+            return format!("resource group {}", self.group_name(id).unwrap_or_default());
+        };
+        let nodes = fold(job.nodes.iter().map(|node| &self.nodes[*node].name));
+        format!("job {} of {} on {nodes}", job.run.job.id, job.run.job.user)
+    }
+
+    /// The load of a node without its GPUs, if the topology or the config gives one.
+    pub fn base_load_of(&self, node: &NodeEntry) -> Option<Watts> {
+        match node
+            .topology_id
+            .map(|id| self.site.topology().nodes()[id.index()].base_w)
+        {
+            Some(watts) if watts >= 1.0 => Some(Watts(watts as u32)),
+            _ => self.policy.base_load,
         }
     }
 
@@ -192,16 +224,32 @@ impl Cluster {
         run.job_policy = JobPolicy::default();
         run.without_gpus = !has_gpus;
         let pools = self.site.pools();
-        match pools.place(&run.job, &run.request, nodes, has_gpus) {
+        let mut job = run.job.clone();
+        if has_gpus && job.pool.is_none() {
+            job.pool = self.default_pool_of(&job);
+        }
+        match pools.place(&job, &run.request, nodes, has_gpus) {
             Ok((name, pool)) => {
                 run.pool = Some(name.to_owned());
                 run.priority = pool.priority.unwrap_or(run.priority);
                 run.is_ranked_by_pool = pool.priority.is_some();
                 run.job_policy.rules = pool.rules.clone();
+                self.policy
+                    .defaults()
+                    .apply(&job, &mut run.job_policy.rules);
+                let effective = EffectiveRequest::of_job(run.request, &run.job_policy);
+                run.job_policy.refusal = self.policy.named_bundle(effective).err();
             }
             Err(error) => run.job_policy.refusal = Some(error.to_string()),
         }
         run.bundle = self.bundle_name_of(run);
+    }
+
+    /// The pool of the job's QOS or partition, if there is one and the job's account may use it.
+    fn default_pool_of(&self, job: &Job) -> Option<String> {
+        let (pools, name) = (self.site.pools(), self.policy.defaults().pool_of(job)?);
+        let is_open = pools.is_open_to(pools.get(name)?, job.account.as_deref());
+        is_open.then(|| name.to_owned())
     }
 
     /// Gives a run the priority and the bundle of the config that is now in force.

@@ -113,7 +113,7 @@ pub fn hand_over(ledger: &mut Ledger, now: Timestamp) {
         let maintenance = &mut ledger.cluster.maintenance;
         maintenance.set_stage(*node, MaintenanceStage::HandedOver);
     }
-    let what = "has its room, and the GPUs are charged their maximum";
+    let what = "has its room, so the GPUs may be set up to their maximum";
     log(ledger, &charged, what, now);
 }
 

@@ -7,13 +7,14 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use jiff::tz::TimeZone;
+use libpower::accounts::AccountTree;
 use libpower::allocation::{AllocationId, EndedBy};
 use libpower::job::{Job, JobLocation, NodePower, Queue, SlurmJob};
-use libpower::pool::AccountTree;
 use libpower::run::{GroupId, Run};
 use libpower::units::{JobId, Timestamp};
 
 use crate::Ledger;
+use crate::cluster::Cluster;
 use crate::commands::mig;
 use crate::meters::{self, MeterAnswer};
 use crate::plan::Ceiling;
@@ -37,6 +38,10 @@ pub enum Observation<'a> {
     /// A node of release 0.1.0 has tried to report.
     OutdatedNode(String),
     AccountTree(AccountTree),
+    /// The QOS of jobs whose hooks were not told it.
+    Qos(&'a BTreeMap<JobId, String>),
+    /// Someone waits for these runs' figures as of now.
+    WantsTotals(Vec<GroupId>),
     /// One round of all meters in the config, by domain.
     Meters(BTreeMap<String, MeterAnswer>),
     /// The rules of time zones that cuts may name. The one without a name is the server's own.
@@ -122,6 +127,12 @@ pub fn take(ledger: &mut Ledger, observation: Observation, now: Timestamp) {
         }
         Observation::OutdatedNode(name) => cluster.nodes.mark_outdated(&name),
         Observation::AccountTree(tree) => cluster.site.set_account_tree(tree),
+        Observation::Qos(jobs) => {
+            for (job, qos) in jobs {
+                cluster.jobs.note_qos(*job, qos);
+            }
+        }
+        Observation::WantsTotals(runs) => want_totals(cluster, &runs, now),
         Observation::Meters(answers) => meters::take(ledger, answers, now),
         Observation::TimeZones(zones) => {
             for (name, zone) in zones {
@@ -133,6 +144,20 @@ pub fn take(ledger: &mut Ledger, observation: Observation, now: Timestamp) {
         Observation::StoreError(error) => ledger.unsaved.set_store_error(error),
         Observation::DrainedForMig(jobs) => mig::after_drain(ledger, jobs, now),
         Observation::ResumedAfterMig(result) => mig::after_resume(ledger, result, now),
+    }
+}
+
+fn want_totals(cluster: &mut Cluster, runs: &[GroupId], now: Timestamp) {
+    for id in runs {
+        let Some(job) = cluster.jobs.get(*id) else {
+            continue;
+        };
+        let job_id = job.run.job.id;
+        for node in job.nodes.clone() {
+            if cluster.agent_is_alive(&cluster.nodes[node], now) {
+                cluster.jobs.want_totals(node, job_id);
+            }
+        }
     }
 }
 

@@ -11,9 +11,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use jiff::tz::TimeZone;
+use libpower::accounts::AccountTree;
 use libpower::clock::{ClockStep, NodeTime};
 use libpower::policy::Policy;
-use libpower::pool::{AccountTree, PoolChange, Pools};
+use libpower::pool::{PoolChange, Pools};
 use libpower::protocol::settings::CutView;
 use libpower::protocol::sync::Mode;
 use libpower::text::{nearest, quote};

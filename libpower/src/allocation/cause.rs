@@ -5,33 +5,38 @@ use serde::{Deserialize, Serialize};
 use crate::units::Watts;
 
 /// Why a GPU has its limit.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case", tag = "kind")]
 pub enum Cause {
     /// gpupower left the GPU as it found it.
-    #[error("the site's own setting")]
+    #[error("unchanged: the limit that the GPU had without gpupower")]
     Untouched,
     #[error("idle")]
     Idle,
+    #[default]
     #[error("at its target")]
     Target,
     #[error("throttled: {domain} is at its power limit")]
     Throttled { domain: String },
-    #[error("starved: the floors do not fit in {domain}")]
+    #[error(
+        "starved: {domain} has too little power for all its jobs, so this one is slow until others end"
+    )]
     Starved { domain: String },
     /// Steering has fitted the limit to the draw.
-    #[error("steered: it draws less, and the limit follows its draw")]
+    #[error("steered: it draws less than its target, so it lends the rest to other jobs")]
     Steered,
-    #[error("suspended: the job keeps only its floor until Slurm resumes it")]
+    #[error("suspended: the job gives up most of its power until Slurm resumes it")]
     Suspended,
     /// A raise waits for other GPUs to be lowered.
     #[error("waiting for other GPUs to be lowered")]
     Waiting,
     /// A raise is held back by a load that is unknown or over its limit.
-    #[error("raises are blocked; `gpupower status` says why")]
+    #[error(
+        "its limit cannot rise while part of the cluster may be over its power limit; `gpupower status` says which"
+    )]
     Blocked,
-    #[error("the grant of resource group {group}")]
+    #[error("the limit that an admin has given resource group {group}")]
     AdminGroup { group: String },
     /// An admin's standing setting for the node.
     #[error("an admin's setting for the node")]
@@ -61,9 +66,35 @@ pub enum Cause {
     ChangedOutside,
 }
 
+impl Cause {
+    /// Whether the cluster lacks the power that the job wants.
+    pub fn is_shortage(&self) -> bool {
+        matches!(
+            self,
+            Cause::Throttled { .. }
+                | Cause::Starved { .. }
+                | Cause::Blocked
+                | Cause::Offline
+                | Cause::BootedOffline
+        )
+    }
+
+    /// Whether a limit beneath the target costs the job nothing, or lasts only a moment.
+    pub fn is_harmless(&self) -> bool {
+        matches!(
+            self,
+            Cause::Steered
+                | Cause::Suspended
+                | Cause::Waiting
+                | Cause::Profile
+                | Cause::Observed { .. }
+        )
+    }
+}
+
 fn observed(would_be: Option<Watts>) -> String {
     match would_be {
-        Some(limit) => format!("would be {limit}"),
-        None => "nothing is written".to_owned(),
+        Some(limit) => format!("no limit is set, and it would be {limit}"),
+        None => "no limit is set".to_owned(),
     }
 }

@@ -2,8 +2,11 @@
 //!
 //! [`NodeAllocation`] is what a node reports and the server stores. [`LocalState`] never leaves the node.
 
+mod activity;
 mod cause;
 mod local;
+mod shortfall;
+mod step_use;
 mod strict;
 pub mod summary;
 
@@ -17,10 +20,14 @@ use crate::job::Job;
 use crate::profile::ProfileSet;
 use crate::request::Request;
 use crate::rules::JobPolicy;
-use crate::units::{GpuIndex, SlurmIndex, StepId, Timestamp, Watts};
+use crate::units::{GpuIndex, Milliwatts, SlurmIndex, StepId, Timestamp, Watts};
+use crate::usage::Tariff;
 
+pub use activity::{Activity, IDLE_UTILIZATION_PCT};
 pub use cause::Cause;
 pub use local::{JobDevices, LocalAllocation, LocalState, Unidentified};
+pub use shortfall::{Shortfall, WouldBe};
+pub use step_use::{StepMark, StepUse};
 pub use strict::POOL_IS_OFFLINE;
 
 /// Made by the node at Prolog, because neither a job's id nor its restart count names one run.
@@ -66,6 +73,18 @@ pub struct NodeAllocation {
     /// Present wherever DPS owns the settings.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dps: Option<DpsOutcome>,
+    /// Every step, with or without options. A node drops those that are over once the server has stored them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub step_uses: Vec<StepUse>,
+    /// The node's standing profiles, if the job got them because it asked for nothing.
+    #[serde(default, skip_serializing_if = "ProfileSet::is_empty")]
+    pub node_profiles: ProfileSet,
+    /// Each GPU's equal part of the node's base load, where that is known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub base_load_share: Option<Milliwatts>,
+    /// The tariff at its start, where there is no server to keep that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tariff: Option<Box<Tariff>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -151,6 +170,17 @@ pub struct AllocatedGpu {
     /// As last read.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub module_limit: Option<Watts>,
+    /// The factory's limit.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub default_limit: Option<Watts>,
+    /// Absent before the first read-back, and in the records of release 0.1.0.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shortfall: Option<Shortfall>,
+    /// Present once the GPU has been in observe mode.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub would_be: Option<Box<WouldBe>>,
+    #[serde(default)]
+    pub activity: Activity,
     /// Oldest first. A node drops the entries that the server has stored, except the last.
     pub timeline: Vec<Period>,
 }
@@ -185,6 +215,18 @@ impl NodeAllocation {
             }
             _ => now.wall,
         }
+    }
+
+    /// How long it has lasted by `now`, or until its end.
+    pub fn age_ms(&self, now: Timestamp) -> u64 {
+        let end = self.ending.map_or(now, |ending| ending.at);
+        end.0.saturating_sub(self.started.0)
+    }
+
+    /// Whether any of its GPUs has been held beneath its target.
+    pub fn was_held_back(&self) -> bool {
+        let mut shortfalls = self.gpus.iter().flat_map(|gpu| &gpu.shortfall);
+        shortfalls.any(Shortfall::has_happened)
     }
 
     /// Moves all of its times alike, so that it starts at `started`.
@@ -255,6 +297,10 @@ impl NodeAllocation {
     pub fn end(&mut self, by: EndedBy, now: &NodeTime) {
         let at = self.time_at(now);
         self.ending = Some(Ending { at, by });
+        let age_ms = self.age_ms(at);
+        for step in &mut self.step_uses {
+            step.until_ms.get_or_insert(age_ms);
+        }
     }
 
     pub fn give_up_settings(&mut self) {

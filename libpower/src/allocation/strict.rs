@@ -23,14 +23,6 @@ fn is_short_for_now(gpu: &AllocatedGpu) -> bool {
         return false;
     };
     !gpu.warnings.is_empty()
-        && matches!(
-            period.cause,
-            Cause::Offline
-                | Cause::BootedOffline
-                | Cause::Waiting
-                | Cause::Blocked
-                | Cause::Maintenance
-                | Cause::Throttled { .. }
-                | Cause::Starved { .. }
-        )
+        && (period.cause.is_shortage()
+            || matches!(period.cause, Cause::Waiting | Cause::Maintenance))
 }

@@ -42,9 +42,11 @@ pub fn enforced(allocation: &NodeAllocation) -> Option<String> {
 pub fn warnings(allocation: &NodeAllocation) -> Vec<String> {
     let gpus = allocation.gpus.iter();
     let described = gpus.flat_map(|gpu| gpu.warnings.iter().map(|text| (text.clone(), gpu.index)));
-    let mut lines = allocation.notices.clone();
-    for (warning, indices) in grouped(described) {
-        lines.push(format!("GPU {}: {warning}", join(indices, ",")));
-    }
-    lines
+    [allocation.notices.clone(), by_gpus(described)].concat()
+}
+
+/// Each text once, behind the GPUs that it concerns.
+pub fn by_gpus(described: impl Iterator<Item = (String, GpuIndex)>) -> Vec<String> {
+    let groups = grouped(described).into_iter();
+    Vec::from_iter(groups.map(|(text, indices)| format!("GPU {}: {text}", join(indices, ","))))
 }

@@ -89,6 +89,7 @@ impl<D: NodeStorage> Writer<'_, D> {
         match self.gpus {
             Ok((driver, inventory)) => {
                 record.note_inventory(inventory);
+                record.note_base_load(self.policy.base_load);
                 let aligner = Aligner {
                     writer: self,
                     driver,
@@ -228,6 +229,7 @@ impl<D: NodeStorage> Writer<'_, D> {
                 energies.push((uuid, counters.energy_mj));
             }
         }
+        record.totals_due.clear();
         energies
     }
 

@@ -37,9 +37,18 @@ impl Record {
         for allocation in self.open_allocations_mut() {
             let request = allocation.request;
             let period = period_of(wanted, reading, allocation.time_at(now));
+            let age_ms = allocation.age_ms(period.from);
+            if allocation.has_gpu(&gpu.uuid)
+                && !matches!(period.cause, Cause::Observed { .. })
+                && allocation.node_profiles.is_empty()
+            {
+                allocation.node_profiles = wanted.node_profiles;
+            }
             let Some(used) = allocation.gpu_mut(&gpu.uuid) else {
                 continue;
             };
+            used.default_limit = gpu.default_limit;
+            note_shortfall(used, wanted, reading, age_ms);
             used.module_limit = reading.module_limit.map(Milliwatts::round_up);
             used.target = wanted.power_range.map(|range| range.target);
             let short_of_power = matches!(
@@ -51,6 +60,7 @@ impl Record {
 
             used.warnings = limit_warnings(gpu, wanted, reading);
             used.warnings.extend(profile_warnings(gpu, wanted, reading));
+            used.warnings.extend(wanted.bundle_objection.clone());
             used.warnings
                 .extend(fault.map(|fault| format!("NVML failed: {fault}")));
             if used.shared && request.has_settings() && !wanted.request.has_settings() {
@@ -93,6 +103,27 @@ impl Record {
         }
     }
 
+    /// Gives the agent's sample of a GPU's utilization to the allocations on it.
+    pub(crate) fn note_utilization(&mut self, uuid: &str, percent: Option<u8>, now: &NodeTime) {
+        for allocation in self.open_allocations_mut() {
+            let age_ms = allocation.age_ms(allocation.time_at(now));
+            if let Some(used) = allocation.gpu_mut(uuid) {
+                used.activity.note(percent, age_ms);
+            }
+        }
+    }
+
+    /// Gives new allocations their GPUs' part of the node's base load. `own` is the one in the node's config.
+    pub(crate) fn note_base_load(&mut self, own: Option<Watts>) {
+        let gpus = self.inventory.gpus.len().max(1) as u32;
+        let base_load = self.desired.base_load.or(own).map(Milliwatts::from);
+        for allocation in self.open_allocations_mut() {
+            if !allocation.awaits_job_policy && allocation.base_load_share.is_none() {
+                allocation.base_load_share = base_load.map(|load| Milliwatts(load.0 / gpus));
+            }
+        }
+    }
+
     /// Notes that the GPUs with the chosen UUIDs could not be read.
     pub fn audit_unreadable(&mut self, fault: &str, chosen: impl Fn(&str) -> bool) {
         let held = self.open_allocations_mut().flat_map(|open| &mut open.gpus);
@@ -118,6 +149,27 @@ fn cause_of<'a>(wanted: &'a TargetSettings, reading: &Reading) -> &'a Cause {
         &wanted.cause
     } else {
         &Cause::WriteFailed
+    }
+}
+
+fn note_shortfall(used: &mut AllocatedGpu, wanted: &TargetSettings, reading: &Reading, at_ms: u64) {
+    let cause = cause_of(wanted, reading);
+    // A job that has chosen no watts loses nothing by the site's limit.
+    let target = if wanted.chose_watts {
+        wanted.power_range.map(|range| range.target)
+    } else {
+        wanted.wanted_limit
+    };
+    let missed = if cause.is_harmless() { None } else { target };
+    let shortfall = used.shortfall.get_or_insert_default();
+    shortfall.note(reading.configured_watts(), missed, cause, at_ms);
+    if let Cause::Observed { would_be } = cause {
+        let observed = used.would_be.get_or_insert_default();
+        observed
+            .shortfall
+            .note(*would_be, wanted.wanted_limit, cause, at_ms);
+    } else if let Some(observed) = &mut used.would_be {
+        observed.shortfall.note(None, None, cause, at_ms);
     }
 }
 
@@ -178,6 +230,7 @@ fn limit_warnings(gpu: &Gpu, wanted: &TargetSettings, reading: &Reading) -> Vec<
     let shortfall = format_args!("the limit is {configured} instead of {target} ({cause})");
     match cause {
         _ if configured == target => {}
+        Cause::Observed { .. } if !wanted.chose_watts => {}
         Cause::Untouched | Cause::Preset if wanted.chose_watts => warnings.push(format!(
             "{target} was clamped to {configured}, the limit that the site has set on this GPU"
         )),

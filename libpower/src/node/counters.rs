@@ -2,10 +2,10 @@
 
 use super::Record;
 use super::throttle_counter::ThrottleCounter;
-use crate::allocation::EndedBy;
+use crate::allocation::{AllocatedGpu, Cause, EndedBy, StepUse};
 use crate::clock::NodeTime;
 use crate::counters::{CounterTotals, Counters, Gap};
-use crate::units::Milliwatts;
+use crate::units::{Milliwatts, Timestamp};
 
 impl Record {
     /// The limit that holds the GPU, if that is gpupower's doing.
@@ -57,11 +57,12 @@ impl Record {
         }
     }
 
-    /// Whether an allocation on the GPU has just begun or ended, and so needs its counters.
+    /// Whether an allocation on the GPU needs its counters: it has just begun or ended, or they are asked for.
     pub(crate) fn awaits_counters(&self, uuid: &str) -> bool {
         self.allocations.iter().any(|allocation| {
             let gpu = allocation.gpu(uuid);
-            gpu.is_some_and(|gpu| !allocation.is_open() || !gpu.totals.has_started())
+            let is_due = !allocation.is_open() || self.totals_due.contains(&allocation.job.id);
+            gpu.is_some_and(|gpu| is_due || !gpu.totals.has_started())
         })
     }
 
@@ -78,7 +79,11 @@ impl Record {
                 if ended_by == Some(EndedBy::Reboot) {
                     gpu.totals.interrupt(Gap::Reset);
                 } else if gpu.totals.has_started() {
+                    let last = gpu.totals;
                     gpu.totals.advance(counters, time);
+                    if counters.energy_mj.is_some() {
+                        note_energy_since(last, gpu, &mut allocation.step_uses, allocation.started);
+                    }
                 } else {
                     gpu.totals = CounterTotals::start(counters, time);
                     if allocation.adopted {
@@ -87,5 +92,32 @@ impl Record {
                 }
             }
         }
+    }
+}
+
+/// Shares out the energy that a GPU has used since its totals were `last`.
+fn note_energy_since(
+    last: CounterTotals,
+    gpu: &mut AllocatedGpu,
+    steps: &mut [StepUse],
+    started: Timestamp,
+) {
+    let [last, new] = [last, gpu.totals].map(|totals| {
+        (
+            totals.last_read().0.saturating_sub(started.0),
+            totals.counted_mj(),
+        )
+    });
+    for step in steps {
+        step.note_readings(gpu.index, last, new);
+    }
+    if let Some(period) = gpu.timeline.last()
+        && let Cause::Observed {
+            would_be: Some(limit),
+        } = period.cause
+        && let Some(observed) = &mut gpu.would_be
+    {
+        let joules = new.1.saturating_sub(last.1) as f64 / 1000.0;
+        observed.note_energy(limit, joules, new.0.saturating_sub(last.0));
     }
 }

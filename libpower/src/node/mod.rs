@@ -23,7 +23,7 @@ use crate::gpu::mig::MigInventory;
 use crate::gpu::{GpuSettings, Inventory, Reading};
 use crate::protocol::gpus::{GpuView, Surroundings};
 use crate::protocol::sync::{DesiredState, GpuState, Mode};
-use crate::units::{Milliwatts, Timestamp, Watts};
+use crate::units::{JobId, Milliwatts, Timestamp, Watts};
 
 pub use gpu_record::{GpuRecord, SiteLimit};
 pub use target_settings::{GrantFreshness, TargetSettings};
@@ -59,6 +59,9 @@ pub struct Record {
     /// What the agent knows beyond `inventory`. It is kept only where there is no server to tell.
     #[serde(rename = "survey", skip_serializing_if = "Option::is_none")]
     pub mig_inventory: Option<MigInventory>,
+    /// The jobs whose counters are to be read in this step.
+    #[serde(skip)]
+    pub totals_due: Vec<JobId>,
 }
 
 impl Record {
@@ -96,7 +99,7 @@ impl Record {
     }
 
     /// Stores a desired state, unless a newer one is there. Returns whether it was stored.
-    pub fn accept(&mut self, desired: DesiredState, now: &NodeTime) -> bool {
+    pub fn accept(&mut self, mut desired: DesiredState, now: &NodeTime) -> bool {
         if desired.generation < self.desired.generation {
             return false;
         }
@@ -113,6 +116,7 @@ impl Record {
             self.recover_found(&desired);
             self.is_new = self.gpus.iter().all(|gpu| gpu.reading.is_none());
         }
+        self.totals_due.append(&mut desired.wanted_totals);
         self.desired = desired;
         self.is_unanswered_since_boot = false;
         self.follow_presets();
@@ -141,6 +145,9 @@ impl Record {
                 continue;
             };
             allocation.awaits_job_policy = false;
+            allocation
+                .step_uses
+                .retain(|step| !step.is_over() || !sent.step_uses.contains(step));
             for gpu in &mut allocation.gpus {
                 if let Some(stored) = sent.gpu(&gpu.uuid).and_then(|gpu| gpu.latest()) {
                     gpu.timeline.retain(|period| period.from >= stored.from);

@@ -1,7 +1,8 @@
-//! Steps that have options of their own.
+//! A job's steps: when each ran, and the options that some have of their own.
 
 use super::Record;
-use crate::allocation::JobStep;
+use crate::allocation::{JobStep, StepMark};
+use crate::request::Request;
 use crate::units::{JobId, SlurmIndex};
 
 impl Record {
@@ -41,6 +42,14 @@ impl Record {
         allocation.steps.push(step);
     }
 
+    /// Marks must come oldest first.
+    pub fn note_step(&mut self, mark: &StepMark) {
+        if let Some(allocation) = self.allocation_of_mut(mark.job) {
+            allocation.note_step(mark);
+            self.totals_due.push(mark.job);
+        }
+    }
+
     pub fn end_steps(&mut self, chosen: impl Fn(&JobStep) -> bool) {
         for allocation in &mut self.allocations {
             allocation.steps.retain(|step| !chosen(step));
@@ -49,5 +58,9 @@ impl Record {
 }
 
 fn disagree(a: &JobStep, b: &JobStep) -> bool {
-    (a.request.profiles, a.request.cap) != (b.request.profiles, b.request.cap)
+    let [a, b] = [a, b].map(|step| Request {
+        strict: false,
+        ..step.request
+    });
+    a != b
 }

@@ -41,6 +41,10 @@ pub struct TargetSettings {
     pub(super) chose_watts: bool,
     /// What a job would get if no budget held it back.
     pub(super) wanted_limit: Option<Watts>,
+    /// The node's standing profiles, where they count for a job.
+    pub(super) node_profiles: ProfileSet,
+    /// Why the job does not get the bundle that it names.
+    pub(super) bundle_objection: Option<String>,
 }
 
 impl Record {
@@ -71,6 +75,8 @@ impl Record {
                 power_range: None,
                 chose_watts: false,
                 wanted_limit: None,
+                node_profiles: ProfileSet::default(),
+                bundle_objection: None,
             };
         }
         let any_grant = self.desired.grant(&gpu.uuid);
@@ -80,7 +86,8 @@ impl Record {
         let governed = grant.is_some() || self.desired.budgeted;
         let wants_limit = !on_gpu.is_empty() && (governed || effective.has_settings());
         let preset = self.desired.preset_of(gpu.index);
-        let bounds = policy.bounds(gpu, found.limit.map(Milliwatts::round_up), preset);
+        let standing = effective.within(preset);
+        let bounds = policy.bounds(gpu, found.limit.map(Milliwatts::round_up), standing);
         let power_range = match bounds {
             Some(bounds) if wants_limit => Some(policy.power_range(effective, &gpu.model, bounds)),
             _ => None,
@@ -183,8 +190,12 @@ impl Record {
             request,
             step: effective.step,
             power_range,
-            chose_watts: request.cap.is_some() || policy.chosen_bundle(&request).is_some(),
+            chose_watts: request.cap.is_some()
+                || request.bundle.is_some()
+                || request.has_bundle_profile(),
             wanted_limit: target.min(ceiling.map(Milliwatts::round_up)),
+            node_profiles: standing.profiles,
+            bundle_objection: policy.named_bundle(effective).err(),
         }
     }
 

@@ -15,6 +15,8 @@ pub struct PolicyDigest {
     default_bundle: u32,
     idle_limit: u32,
     priority: u32,
+    #[serde(default)]
+    defaults: u32,
     under_dps: bool,
 }
 
@@ -34,6 +36,7 @@ impl PolicyDigest {
             default_bundle: hash(&policy.default_bundle().name),
             idle_limit: hash(&policy.idle_limit),
             priority: hash(&policy.priorities),
+            defaults: hash(policy.defaults()),
             under_dps: policy.under_dps,
         }
     }
@@ -48,6 +51,7 @@ impl PolicyDigest {
             ),
             ("policy.idle_limit", self.idle_limit != other.idle_limit),
             ("priority", self.priority != other.priority),
+            ("defaults", self.defaults != other.defaults),
             ("dps", self.under_dps != other.under_dps),
         ];
         let unlike = keys.into_iter().filter(|(_, differs)| *differs);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{BundleSpec, Policy, Priorities, UnknownBundle};
+use super::{BundleSpec, Policy, Priorities, SiteDefaults, UnknownBundle};
 use crate::units::Amount;
 
 /// What decides a GPU's watts. Priorities are left out, since only the server ranks jobs.
@@ -18,6 +18,8 @@ pub struct PolicySpec {
     pub(super) default_bundle: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) idle_limit: Option<Amount>,
+    #[serde(skip_serializing_if = "SiteDefaults::is_empty")]
+    pub(super) defaults: SiteDefaults,
 }
 
 impl From<Policy> for PolicySpec {
@@ -36,7 +38,8 @@ impl TryFrom<PolicySpec> for Policy {
             default_bundle,
             spec.idle_limit,
             Priorities::default(),
-        )
+        )?
+        .with_defaults(spec.defaults)
     }
 }
 
@@ -49,6 +52,7 @@ impl Policy {
             priorities: Priorities::default(),
             under_dps: false,
             jobs_wait_for_power: false,
+            base_load: None,
             ..*self
         }
     }

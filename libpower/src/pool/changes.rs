@@ -106,6 +106,11 @@ impl Pools {
         // Only what this change orphans counts: a moved account must not block every later one.
         let orphaned = &changed.orphaned_defaults() - &self.orphaned_defaults();
         if let Some((account, pool)) = orphaned.first() {
+            if !changed.pools.contains_key(pool) {
+                return refuse(format!(
+                    "pool {pool} is a default pool of account {account}, whose jobs would be refused without it; first change that with `gpupower pool default {account}`"
+                ));
+            }
             return refuse(format!(
                 "account {account} could not use its default pool {pool}; bind it to that pool, \
                  or first change its default with `gpupower pool default {account}`"
@@ -259,7 +264,9 @@ impl Pools {
         if tree.is_empty() || unknown.is_empty() {
             String::new()
         } else {
-            format!(" (Slurm has no account {unknown})")
+            format!(
+                ". Slurm has no account {unknown} yet, so this counts only once it has; check the spelling with `sacctmgr show account`"
+            )
         }
     }
 }

@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use crate::accounts::{AccountTree, lineage};
 use crate::hostlist::fold;
 use crate::job::Job;
 use crate::request::Request;
@@ -47,9 +48,6 @@ pub struct Defaults {
     pub compute: Option<String>,
     pub aux: Option<String>,
 }
-
-/// Each Slurm account's parent.
-pub type AccountTree = BTreeMap<String, String>;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
@@ -94,16 +92,9 @@ impl Pools {
         !self.defaults.is_empty() || self.pools.values().any(|pool| !pool.accounts.is_empty())
     }
 
-    /// An account and those above it, nearest first.
-    fn lineage(&self, account: Option<&str>) -> impl Iterator<Item = String> {
-        std::iter::successors(account.map(str::to_lowercase), |account| {
-            self.account_tree.get(account).cloned()
-        })
-        .take(self.account_tree.len() + 1)
-    }
-
     pub fn is_open_to(&self, pool: &Pool, account: Option<&str>) -> bool {
-        pool.accounts.is_empty() || self.lineage(account).any(|it| pool.accounts.contains(&it))
+        pool.accounts.is_empty()
+            || lineage(&self.account_tree, account).any(|it| pool.accounts.contains(&it))
     }
 
     /// The pool that a job names, else its account's default or the nearest one above, else the cluster's.
@@ -111,7 +102,7 @@ impl Pools {
         if let Some(named) = &job.pool {
             return named;
         }
-        let lineage = self.lineage(job.account.as_deref());
+        let lineage = lineage(&self.account_tree, job.account.as_deref());
         for defaults in lineage.filter_map(|account| self.defaults.get(&account)) {
             let default = if has_gpus {
                 &defaults.compute

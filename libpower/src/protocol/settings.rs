@@ -88,11 +88,17 @@ pub struct SettingsChange {
 
 impl SettingsChange {
     pub fn apply(self, old: Request) -> Request {
-        Request {
+        let has_new_profiles = self.profiles != Edit::Keep;
+        let mut new = Request {
             profiles: self.profiles.apply(Some(old.profiles)).unwrap_or_default(),
             cap: self.cap.apply(old.cap),
             ..old
+        };
+        // A bundle that the job has named would outrank the one that the new profiles stand for.
+        if has_new_profiles && new.has_bundle_profile() {
+            new.bundle = None;
         }
+        new
     }
 }
 

@@ -86,6 +86,8 @@ pub struct TopologyView {
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct GroupTrouble {
     pub group: String,
+    /// The job and its nodes, or the admin's group, in words.
+    pub description: String,
     pub gpus: usize,
     pub granted_w: Watts,
     pub target_w: Watts,
@@ -117,6 +119,8 @@ pub struct StatusView {
     /// The domains with a limit, the fullest first.
     pub domains: Vec<DomainView>,
     pub over_limit: Vec<DomainView>,
+    /// The pools that have a budget of their own.
+    pub budgeted_pools: Vec<String>,
     /// Those in force come first.
     pub cuts: Vec<CutView>,
     pub meters: Vec<MeterView>,

@@ -177,7 +177,7 @@ pub struct DesiredState {
     /// For the allocations that are under any rules.
     #[serde(rename = "rulings")]
     pub job_policies: Vec<(AllocationId, JobPolicy)>,
-    /// An admin's standing setting: profiles for jobs that ask for none, and a ceiling for all.
+    /// An admin's standing setting: profiles for jobs that ask for nothing, and a cap for all.
     pub preset: Request,
     /// The standing settings of single GPUs, which outrank `preset`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -198,6 +198,12 @@ pub struct DesiredState {
     /// The bundles that the server has in force, which outrank those in the node's own file.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub policy: Option<Policy>,
+    /// The node's load without its GPUs, where the server knows it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub base_load: Option<Watts>,
+    /// The jobs whose counters someone is waiting for.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub wanted_totals: Vec<JobId>,
 }
 
 /// One GPU's standing setting: its own, and the node's for what that leaves open.

@@ -1,9 +1,13 @@
 //! One run of a job, and the report that is made of it.
 
+mod closing;
+mod gpu_report;
 mod report;
+mod whole;
 
 use serde::{Deserialize, Serialize};
 
+use crate::accounts::{AccountTree, is_within};
 use crate::allocation::NodeAllocation;
 use crate::dps::DpsOutcome;
 use crate::effective::EffectiveRequest;
@@ -13,13 +17,18 @@ use crate::profile::ProfileSet;
 use crate::request::Request;
 use crate::rules::JobPolicy;
 use crate::units::{Priority, Timestamp};
+use crate::usage::{Label, RunOrder};
 
-pub use report::{GpuReport, PeriodReport, RunReport, RunState};
+pub use closing::Closing;
+pub use gpu_report::{GpuReport, PeriodReport, Slowed};
+pub use report::{RunReport, RunState};
+pub use whole::{JobReport, runs_named};
 
 /// Numbers the server's groups. A job's group and its run share one.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(inline))]
 #[serde(transparent)]
 pub struct GroupId(pub u64);
 
@@ -70,6 +79,16 @@ impl Run {
             ended: allocation.ending.map(|ending| ending.at),
             ..Run::default()
         }
+    }
+
+    /// The job as Slurm shows it.
+    pub fn name(&self) -> JobName {
+        self.alias.unwrap_or(JobName::Plain(self.job.id))
+    }
+
+    /// Whether this is a run of that very job, and not of another task of the same array.
+    pub fn is_called(&self, job: JobName) -> bool {
+        job == self.name() || job == JobName::Plain(self.job.id)
     }
 
     /// The job's own profiles, its pool's default, or what `gpupower set` last gave it.
@@ -123,23 +142,38 @@ pub fn runs_of(
 #[serde(default)]
 pub struct RunFilter {
     pub user: Option<String>,
+    /// This account, and those beneath it.
     pub account: Option<String>,
     /// The run asked for all of these.
     pub profiles: ProfileSet,
     /// The run was going at some time between these two.
     pub since_ms: Option<Timestamp>,
     pub until_ms: Option<Timestamp>,
+    /// The run held GPUs that it hardly used.
+    pub only_idle: bool,
+    pub order: RunOrder,
 }
 
 impl RunFilter {
-    pub fn accepts(&self, run: &Run) -> bool {
-        let account = run.job.account.as_deref();
-        self.user.as_ref().is_none_or(|user| *user == run.job.user)
-            && self.account.as_ref().is_none_or(|wanted| {
-                account.is_some_and(|account| account.eq_ignore_ascii_case(wanted))
-            })
-            && self.profiles.without(run.profiles()).is_empty()
+    /// Whether the runs of this label pass, their times and figures aside.
+    pub fn accepts_label(&self, label: &Label, accounts: &AccountTree) -> bool {
+        let account = label.account.as_deref();
+        self.user.as_ref().is_none_or(|user| *user == label.user)
+            && self
+                .account
+                .as_ref()
+                .is_none_or(|top| is_within(accounts, account, top))
+            && self.profiles.without(label.profiles).is_empty()
+    }
+
+    pub fn accepts(&self, run: &Run, accounts: &AccountTree) -> bool {
+        self.accepts_label(&Label::of(run), accounts)
             && run.ended.is_none_or(|ended| Some(ended) >= self.since_ms)
             && self.until_ms.is_none_or(|until| run.started < until)
+    }
+
+    /// Whether the runs have to be ordered or chosen by their figures.
+    pub fn needs_ranking(&self) -> bool {
+        self.only_idle || self.order != RunOrder::Start
     }
 }

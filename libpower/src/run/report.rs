@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::Run;
-use crate::allocation::{AllocatedGpu, NodeAllocation, summary};
-use crate::counters::Gap;
+use super::{GpuReport, GroupId, Run, Slowed};
+use crate::allocation::{NodeAllocation, summary};
 use crate::dps::{DpsOutcome, DpsResult};
 use crate::hostlist::{fold, natural_cmp};
 use crate::job::JobName;
 use crate::request::Request;
 use crate::text::count;
-use crate::units::{Amount, GpuIndex, JobId, Priority, StepId, Timestamp, Watts};
+use crate::units::{Amount, JobId, Priority, StepId, Timestamp};
+use crate::usage::{Bill, BillTerms, Findings, HOUR_S, Interval, Tariffs};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
@@ -28,19 +28,28 @@ pub enum RunState {
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct RunReport {
     pub job_id: JobId,
+    /// Names this run of the job, where there is a server.
+    pub run_id: GroupId,
+    /// Present where the report is of one step alone.
+    pub step: Option<StepId>,
     pub alias: Option<JobName>,
     pub name: Option<String>,
     pub restart_count: u32,
     pub user: String,
     pub account: Option<String>,
     pub partition: Option<String>,
+    pub qos: Option<String>,
     pub nodes: String,
     pub state: RunState,
     pub refusal: Option<String>,
     pub started_ms: Timestamp,
     pub ended_ms: Option<Timestamp>,
+    pub length_s: f64,
+    /// While it runs: the oldest of the readings that its figures come from.
+    pub read_ms: Option<Timestamp>,
     pub requested_profiles: Vec<String>,
     pub requested_cap: Option<Amount>,
+    pub requested_bundle: Option<String>,
     pub strict: bool,
     /// What `gpupower set` has put in place of the job's options.
     pub changed_to: Option<String>,
@@ -50,58 +59,36 @@ pub struct RunReport {
     /// Absent on a cluster without DPS.
     pub dps: Option<DpsOutcome>,
     pub starved: bool,
+    /// Absent if no limit was ever beneath its target.
+    pub slowed: Option<Slowed>,
     /// The record lacks the job's start on a node, whose Prolog was lost, or its end.
     pub partial: bool,
     /// Absent unless every GPU's energy is known.
     pub energy_j: Option<f64>,
     /// What was measured, whatever is missing.
     pub energy_at_least_j: f64,
+    /// Of one GPU.
+    pub mean_power_w: Option<f64>,
+    pub gpu_hours: f64,
+    /// The GPUs that the job hardly used, and their idle time.
+    pub idle_gpus: usize,
+    pub wasted_gpu_hours: f64,
+    /// These two are absent without a rate, and where its energy is unknown or shared.
+    pub cost: Option<f64>,
+    pub co2_kg: Option<f64>,
+    #[serde(flatten)]
+    pub terms: BillTerms,
     pub notices: Vec<String>,
     pub gpus: Vec<GpuReport>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-pub struct GpuReport {
-    pub node: String,
-    pub index: GpuIndex,
-    pub uuid: String,
-    pub model: String,
-    pub requested_profiles: Vec<String>,
-    pub enforced_profiles: Vec<String>,
-    pub target_w: Option<Watts>,
-    /// The last limit enforced in the job.
-    pub limit_w: Option<Watts>,
-    pub energy_j: Option<f64>,
-    /// Why `energy_j` is absent.
-    pub energy_gap: Option<Gap>,
-    /// `energy_j` is this GPU's part of its Grace module's, with the CPU and memory.
-    pub energy_is_of_module: bool,
-    /// The limit of the GPU's whole Grace module.
-    pub module_limit_w: Option<Watts>,
-    /// The figures are those of a whole GPU that other jobs may have used too.
-    pub shared: bool,
-    pub mean_power_w: Option<f64>,
-    pub throttled_s: Option<f64>,
-    pub starved: bool,
-    pub timeline: Vec<PeriodReport>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-pub struct PeriodReport {
-    pub from_ms: Timestamp,
-    pub duration_s: f64,
-    pub limit_w: Option<Watts>,
-    pub enforced_profiles: Vec<String>,
-    pub reason: String,
-    /// The step whose own options were in force.
-    pub step: Option<StepId>,
-    pub energy_j: Option<f64>,
-}
-
 impl RunReport {
-    pub fn new(run: Run, mut allocations: Vec<NodeAllocation>, now: Timestamp) -> RunReport {
+    pub fn new(
+        run: Run,
+        mut allocations: Vec<NodeAllocation>,
+        tariffs: &Tariffs,
+        now: Timestamp,
+    ) -> RunReport {
         allocations.sort_by(|a, b| natural_cmp(&a.node, &b.node));
         let mut gpus = Vec::new();
         let mut energy_at_least_j = 0.0;
@@ -131,8 +118,26 @@ impl RunReport {
         }
         let heard = allocations.iter().filter_map(|it| it.dps.as_ref());
         let heard = heard.min_by_key(|dps| dps.result == DpsResult::Unknown);
-        RunReport {
+        let open = allocations.iter().filter(|it| it.is_open());
+        let readings = open
+            .flat_map(|it| &it.gpus)
+            .map(|gpu| gpu.totals.last_read());
+        let mut report = RunReport {
             job_id: run.job.id,
+            run_id: run.id,
+            step: None,
+            qos: run.job.qos,
+            length_s: run.ended.unwrap_or(now).since(run.started).as_secs_f64(),
+            read_ms: readings.min(),
+            requested_bundle: request.bundle.map(String::from),
+            slowed: None,
+            mean_power_w: None,
+            gpu_hours: 0.0,
+            idle_gpus: 0,
+            wasted_gpu_hours: 0.0,
+            cost: None,
+            co2_kg: None,
+            terms: BillTerms::default(),
             dps: run.dps.or(heard.cloned()),
             alias: run.alias,
             name: run.title,
@@ -166,7 +171,82 @@ impl RunReport {
             energy_at_least_j,
             notices,
             gpus,
+        };
+        report.sum_up_gpus();
+        report.add_bill(&allocations, tariffs, now);
+        report
+    }
+
+    /// The report of one step, if that has run. The timelines must be whole.
+    pub fn of_step(
+        mut run: Run,
+        allocations: &[NodeAllocation],
+        step: StepId,
+        tariffs: &Tariffs,
+        now: Timestamp,
+    ) -> Option<RunReport> {
+        let parts = Vec::from_iter(allocations.iter().filter_map(|it| it.of_step(step)));
+        run.started = parts.iter().map(|part| part.started).min()?;
+        let ends: Option<Vec<Timestamp>> = parts.iter().map(|part| Some(part.ending?.at)).collect();
+        run.ended = ends.into_iter().flatten().max();
+        run.node_count = 0;
+        let report = RunReport::new(run, parts, tariffs, now);
+        Some(RunReport {
+            step: Some(step),
+            ..report
+        })
+    }
+
+    /// The job as Slurm shows it.
+    pub fn shown_id(&self) -> JobName {
+        self.alias.unwrap_or(JobName::Plain(self.job_id))
+    }
+
+    pub(super) fn sum_up_gpus(&mut self) {
+        let gpus = self.gpus.iter();
+        self.slowed = Slowed::worst(gpus.clone().flat_map(|gpu| &gpu.slowed));
+        self.gpu_hours = gpus.clone().fold(0.0, |sum, gpu| sum + gpu.held_s) / HOUR_S;
+        self.idle_gpus = gpus.clone().filter(|gpu| gpu.wasted_s > 0.0).count();
+        self.wasted_gpu_hours = gpus.clone().fold(0.0, |sum, gpu| sum + gpu.wasted_s) / HOUR_S;
+        let (mut joules, mut seconds) = (0.0, 0.0);
+        for gpu in gpus {
+            if let Some(mean_w) = gpu.mean_power_w {
+                joules += mean_w * gpu.held_s;
+                seconds += gpu.held_s;
+            }
         }
+        self.mean_power_w = (seconds > 0.0).then(|| joules / seconds);
+    }
+
+    fn add_bill(&mut self, allocations: &[NodeAllocation], tariffs: &Tariffs, now: Timestamp) {
+        let times = allocations.iter().map(|it| Findings::of(it, now).0);
+        let Some(whole_time) = times.clone().reduce(Interval::joined) else {
+            return;
+        };
+        let (tariffs, notice) = tariffs.within(whole_time);
+        self.notices.extend(notice.map(str::to_owned));
+        self.terms = tariffs.terms();
+        if self.terms.bill_includes.is_none() || self.energy_j.is_none() {
+            return;
+        }
+        if self.gpus.iter().any(|gpu| gpu.shared) {
+            let notice = "the job has no cost of its own here, because it shared a GPU; `gpupower report` divides that among its jobs";
+            return self.notices.push(notice.to_owned());
+        }
+        let mut bill = Bill::default();
+        for (allocation, time) in allocations.iter().zip(times) {
+            let joules = allocation
+                .gpus
+                .iter()
+                .map(|gpu| gpu.totals.counted_joules());
+            let gpu_ms = allocation.gpus.len() as f64 * allocation.age_ms(now) as f64;
+            let base_load_j = allocation
+                .base_load_share
+                .map(|share| f64::from(share.0) * gpu_ms / 1e6);
+            bill.add(&tariffs.bill(time, joules.sum(), base_load_j));
+        }
+        self.notices.extend(bill.notices());
+        (self.cost, self.co2_kg) = (bill.cost.value(), bill.co2_kg.value());
     }
 }
 
@@ -194,46 +274,4 @@ fn notices(allocations: &[NodeAllocation]) -> Vec<String> {
     }
     let notices = nodes_by_notice.into_iter();
     Vec::from_iter(notices.map(|(notice, nodes)| format!("{}: {notice}", fold(nodes))))
-}
-
-impl GpuReport {
-    fn new(allocation: &NodeAllocation, gpu: &AllocatedGpu, now: Timestamp) -> GpuReport {
-        let end = allocation.ending.map_or(now, |ending| ending.at);
-        let mut timeline = Vec::with_capacity(gpu.timeline.len());
-        for (at, period) in gpu.timeline.iter().enumerate() {
-            let (until, joules_after) = match gpu.timeline.get(at + 1) {
-                Some(next) => (next.from, next.joules_before),
-                None => (end, gpu.totals.joules().ok()),
-            };
-            let joules = period.joules_before.zip(joules_after);
-            timeline.push(PeriodReport {
-                from_ms: period.from,
-                duration_s: until.since(period.from).as_secs_f64(),
-                limit_w: period.limit,
-                enforced_profiles: period.profiles.names(),
-                reason: period.cause.to_string(),
-                step: period.step,
-                energy_j: joules.map(|(before, after)| after - before),
-            });
-        }
-        GpuReport {
-            node: allocation.node.clone(),
-            index: gpu.index,
-            uuid: gpu.uuid.clone(),
-            model: gpu.model.clone(),
-            requested_profiles: allocation.request.profiles.names(),
-            enforced_profiles: gpu.latest().map_or(Vec::new(), |it| it.profiles.names()),
-            target_w: gpu.target,
-            limit_w: gpu.latest().and_then(|period| period.limit),
-            energy_j: gpu.totals.joules().ok(),
-            energy_gap: gpu.totals.joules().err(),
-            energy_is_of_module: gpu.module.is_some_and(|module| module.has_the_counter),
-            module_limit_w: gpu.module_limit,
-            shared: gpu.shared,
-            mean_power_w: gpu.totals.mean_watts(),
-            throttled_s: gpu.totals.throttled().map(|time| time.as_secs_f64()),
-            starved: gpu.starved,
-            timeline,
-        }
-    }
 }

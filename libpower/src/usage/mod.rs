@@ -1,9 +1,16 @@
 //! What `gpupower report` adds up: GPU time, energy and throttled time, by who used them.
 
+mod comparison;
+mod findings;
 mod idle;
+mod label;
+mod pilot;
 mod portion;
+mod ranking;
 mod report;
+mod rows;
 mod sharing;
+mod tariff;
 #[cfg(test)]
 mod tests;
 
@@ -11,28 +18,23 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde::{Deserialize, Serialize};
 
+use crate::accounts::{AccountTree, is_within};
 use crate::allocation::NodeAllocation;
-use crate::hostlist::natural_cmp;
-use crate::profile::ProfileSet;
 use crate::run::{GroupId, Run};
 use crate::units::{GpuIndex, Timestamp};
+pub(crate) use report::HOUR_S;
 use report::Sums;
+use rows::{RowKey, Rows};
 
+pub use comparison::{Comparison, ComparisonReport, MeasuredRuns};
+pub use findings::Findings;
 pub use idle::{IdleEnergy, IdleStretch};
+pub use label::{Grouping, Label, UsageQuery};
+pub use pilot::{Peak, Pilot, PilotJob, PilotReport};
 pub use portion::{Portion, SharedGpu, WholeGpus};
+pub use ranking::{Ranking, RunOrder};
 pub use report::{Row, UsageReport};
-
-/// What a report has a row for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-#[serde(rename_all = "snake_case")]
-pub enum Grouping {
-    Account,
-    User,
-    Pool,
-    Profile,
-    Node,
-}
+pub use tariff::{Bill, BillTerms, Tariff, Tariffs, with_currency};
 
 /// A stretch of time that includes its start and not its end.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,6 +63,13 @@ impl Interval {
         Some((until.0 - from.0) as f64 / (self.until.0 - self.from.0) as f64)
     }
 
+    fn clipped_to(self, window: Interval) -> Interval {
+        Interval {
+            from: self.from.max(window.from),
+            until: self.until.min(window.until),
+        }
+    }
+
     /// The shortest interval that covers both.
     pub fn joined(self, other: Interval) -> Interval {
         Interval {
@@ -70,53 +79,30 @@ impl Interval {
     }
 }
 
-/// All that reports and searches tell runs apart by. Many runs have the same.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Label {
-    pub uid: u32,
-    pub user: String,
-    pub account: Option<String>,
-    pub pool: Option<String>,
-    pub profiles: ProfileSet,
-}
-
-impl Label {
-    pub fn of(run: &Run) -> Label {
-        Label {
-            uid: run.job.uid,
-            user: run.job.user.clone(),
-            account: run.job.account.clone(),
-            pool: run.pool.clone(),
-            profiles: run.profiles(),
-        }
-    }
-}
-
 /// Where the runs of one label go in one [`Usage`].
 #[derive(Clone, Copy, Debug)]
-pub enum Payer {
-    /// Another user, whose jobs matter only for dividing shared GPUs.
-    Hidden,
-    Row(usize),
-    EachNode,
+pub struct Payer {
+    /// Absent for jobs that the report leaves out, which matter only for dividing shared GPUs.
+    key: Option<RowKey>,
+    /// Each GPU's part of its node's base load.
+    base_load_w: Option<f64>,
 }
 
-#[derive(Debug, Default)]
-struct OpenRow {
-    name: Option<String>,
-    runs: Vec<GroupId>,
-    sums: Sums,
+impl Payer {
+    pub const HIDDEN: Payer = Payer {
+        key: None,
+        base_load_w: None,
+    };
 }
 
 /// A report in the making.
 #[derive(Debug)]
 pub struct Usage {
-    by: Grouping,
-    window: Interval,
+    query: UsageQuery,
     owner: Option<u32>,
-    /// The first is for runs that have no name under `by`.
-    rows: Vec<OpenRow>,
-    row_places: HashMap<String, usize>,
+    tariffs: Tariffs,
+    notices: Vec<String>,
+    rows: Rows,
     shared: HashMap<String, BTreeMap<GpuIndex, Vec<sharing::Holder>>>,
     shared_extent: Interval,
     idle: Sums,
@@ -126,22 +112,28 @@ pub struct Usage {
 
 impl Usage {
     /// With an `owner`, the report has that user's jobs alone.
-    pub fn new(by: Grouping, window: Interval, owner: Option<u32>) -> Usage {
+    pub fn new(
+        query: UsageQuery,
+        owner: Option<u32>,
+        accounts: AccountTree,
+        tariffs: &Tariffs,
+    ) -> Usage {
+        let (tariffs, notice) = tariffs.within(query.window);
         Usage {
-            by,
-            window,
             owner,
-            rows: vec![OpenRow::default()],
-            row_places: HashMap::new(),
+            tariffs,
+            notices: Vec::from_iter(notice.map(str::to_owned)),
+            rows: Rows::new(&query, accounts),
             shared: HashMap::new(),
-            shared_extent: window,
+            shared_extent: query.window,
             idle: Sums::default(),
             installed_s: 0.0,
+            query,
         }
     }
 
-    pub fn window(&self) -> Interval {
-        self.window
+    pub fn query(&self) -> &UsageQuery {
+        &self.query
     }
 
     /// The window, widened to the shares so far that cross its edges. Any share in there helps to divide them.
@@ -150,39 +142,21 @@ impl Usage {
     }
 
     pub fn payer(&mut self, label: &Label) -> Payer {
-        if self.owner.is_some_and(|owner| owner != label.uid) {
-            return Payer::Hidden;
+        let (query, account) = (&self.query, label.account.as_deref());
+        if self.owner.is_some_and(|owner| owner != label.uid)
+            || query.user.as_ref().is_some_and(|user| *user != label.user)
+            || query
+                .account
+                .as_ref()
+                .is_some_and(|top| !is_within(self.rows.accounts(), account, top))
+        {
+            return Payer::HIDDEN;
         }
-        let profiles = label.profiles.to_string();
-        let name = match self.by {
-            Grouping::Account => label.account.as_deref(),
-            Grouping::User => Some(label.user.as_str()),
-            Grouping::Pool => label.pool.as_deref(),
-            Grouping::Profile => Some(profiles.as_str()),
-            Grouping::Node => return Payer::EachNode,
-        };
-        Payer::Row(self.row_named(name.unwrap_or_default()))
-    }
-
-    fn row_named(&mut self, name: &str) -> usize {
-        if name.is_empty() {
-            return 0;
-        }
-        self.row_places.get(name).copied().unwrap_or_else(|| {
-            self.row_places.insert(name.to_owned(), self.rows.len());
-            self.rows.push(OpenRow {
-                name: Some(name.to_owned()),
-                ..OpenRow::default()
-            });
-            self.rows.len() - 1
-        })
-    }
-
-    fn row_of(&mut self, payer: Payer, node: &str) -> Option<usize> {
-        match payer {
-            Payer::Hidden => None,
-            Payer::Row(row) => Some(row),
-            Payer::EachNode => Some(self.row_named(node)),
+        Payer {
+            key: Some(self.rows.key_of(label)),
+            base_load_w: label
+                .base_load_share
+                .map(|share| f64::from(share.0) / 1000.0),
         }
     }
 
@@ -195,12 +169,18 @@ impl Usage {
         time: Interval,
         gpus: &WholeGpus,
     ) {
-        if let Some(part) = time.part_in(self.window)
-            && let Some(row) = self.row_of(payer, node)
+        let window = self.query.window;
+        if let Some(part) = time.part_in(window)
+            && let Some(key) = payer.key
         {
-            let row = &mut self.rows[row];
-            row.runs.push(run);
-            row.sums.add(&gpus.sums(time), part);
+            let row = self.rows.place_of(key, node);
+            let sums = gpus.sums(time).billed(
+                part,
+                time.clipped_to(window),
+                payer.base_load_w,
+                &self.tariffs,
+            );
+            self.rows.add(row, Some(run), &sums);
         }
     }
 
@@ -208,17 +188,35 @@ impl Usage {
         self.add_whole(payer, run, "", time, &WholeGpus::NONE);
     }
 
+    pub fn add_waste(&mut self, payer: Payer, node: &str, time: Interval, wasted_s: f64) {
+        if let Some(part) = time.part_in(self.query.window)
+            && let Some(key) = payer.key
+        {
+            let row = self.rows.place_of(key, node);
+            let sums = Sums {
+                wasted_s: wasted_s * part,
+                ..Sums::default()
+            };
+            self.rows.add(row, None, &sums);
+        }
+    }
+
     pub fn add_shares(&mut self, payer: Payer, node: &str, time: Interval, shares: &[SharedGpu]) {
         if shares.is_empty() {
             return;
         }
-        if time.part_in(self.window).is_some() {
+        if time.part_in(self.query.window).is_some() {
             self.shared_extent = self.shared_extent.joined(time);
         }
-        let row = self.row_of(payer, node);
+        let row = payer.key.map(|key| self.rows.place_of(key, node));
         let gpus = self.shared.entry(node.to_owned()).or_default();
         for &share in shares {
-            let holder = sharing::Holder { row, time, share };
+            let holder = sharing::Holder {
+                row,
+                base_load_w: payer.base_load_w,
+                time,
+                share,
+            };
             gpus.entry(share.0).or_default().push(holder);
         }
     }
@@ -230,23 +228,27 @@ impl Usage {
         allocations: impl IntoIterator<Item = &'a NodeAllocation>,
         now: Timestamp,
     ) {
-        let payer = self.payer(&Label::of(run));
+        let label = Label::of(run);
         let mut allocations = allocations.into_iter().peekable();
         if allocations.peek().is_none() && run.refusal.is_none() {
             let (from, until) = (run.started, run.ended.unwrap_or(now));
+            let payer = self.payer(&label);
             self.add_run_without_gpus(payer, run.id, Interval { from, until });
         }
         for allocation in allocations {
-            let node = &allocation.node;
+            let (payer, node) = (self.payer(&label.on(allocation)), &allocation.node);
             for portion in Portion::all_of(allocation, now) {
                 self.add_whole(payer, run.id, node, portion.time, &portion.whole);
                 self.add_shares(payer, node, portion.time, &portion.shares);
             }
+            let (time, findings) = Findings::of(allocation, now);
+            self.add_waste(payer, node, time, findings.wasted_s);
         }
     }
 
     pub fn add_idle(&mut self, stretch: &IdleStretch) {
-        if let Some(part) = stretch.time.part_in(self.window) {
+        let window = self.query.window;
+        if let Some(part) = stretch.time.part_in(window) {
             self.installed_s += f64::from(stretch.gpus) * stretch.time.seconds() * part;
             let measured = Sums {
                 gpu_s: stretch.measured_s,
@@ -254,47 +256,47 @@ impl Usage {
                 joules: stretch.joules,
                 ..Sums::default()
             };
-            self.idle.add(&measured, part);
+            // The base load that no job pays for is not known by the hour.
+            let time = stretch.time.clipped_to(window);
+            self.idle
+                .add(&measured.billed(part, time, Some(0.0), &self.tariffs));
         }
     }
 
     pub fn finish(mut self) -> UsageReport {
+        let window = self.query.window;
         for holders in self.shared.values().flat_map(BTreeMap::values) {
-            sharing::divide(holders, self.window, |row, sums, part| {
-                self.rows[row].sums.add(sums, part);
+            sharing::divide(holders, window, |holder, sums, part, time| {
+                if let Some(row) = holder.row {
+                    let sums = sums.billed(part, time, holder.base_load_w, &self.tariffs);
+                    self.rows.add(row, None, &sums);
+                }
             });
         }
-        let mut rows = Vec::new();
-        let mut all_runs = Vec::new();
-        let mut total = Sums::default();
-        for mut row in self.rows.into_iter().filter(|row| !row.runs.is_empty()) {
-            rows.push(row.sums.row(row.name, count_distinct(&mut row.runs)));
-            all_runs.append(&mut row.runs);
-            total.add(&row.sums, 1.0);
+        let totals = self.rows.finish();
+        let query = self.query;
+        let is_whole_cluster =
+            self.owner.is_none() && query.user.is_none() && query.account.is_none();
+        let idle = self.idle.idle_row(self.installed_s - totals.sums.gpu_s);
+        self.notices.extend(totals.sums.bill.notices());
+        let mut report = UsageReport {
+            by: query.by,
+            then_by: query.then_by,
+            since_ms: window.from,
+            until_ms: window.until,
+            rows: totals.rows,
+            parents: totals.parents,
+            total: totals.sums.row(totals.jobs),
+            idle: is_whole_cluster.then_some(idle),
+            terms: self.tariffs.terms(),
+            notices: self.notices,
+        };
+        if !query.with_waste {
+            let rows = report.rows.iter_mut().chain(&mut report.parents);
+            for row in rows.chain([&mut report.total]) {
+                row.wasted_gpu_hours = None;
+            }
         }
-        rows.sort_by(|a, b| match (&a.name, &b.name) {
-            (Some(a), Some(b)) => natural_cmp(a, b),
-            (a, b) => b.cmp(a),
-        });
-        let idle = self.idle.idle_row(self.installed_s - total.gpu_s);
-        UsageReport {
-            by: self.by,
-            since_ms: self.window.from,
-            until_ms: self.window.until,
-            rows,
-            total: total.row(None, count_distinct(&mut all_runs)),
-            idle: if self.owner.is_none() {
-                Some(idle)
-            } else {
-                None
-            },
-            notices: Vec::new(),
-        }
+        report
     }
-}
-
-fn count_distinct(runs: &mut Vec<GroupId>) -> u64 {
-    runs.sort_unstable();
-    runs.dedup();
-    runs.len() as u64
 }

@@ -49,6 +49,7 @@ impl WholeGpus {
             timed_s: f64::from(self.timed) * seconds,
             throttled_s: self.throttled_s,
             lacks_throttled: self.count != Some(self.timed),
+            ..Sums::default()
         }
     }
 }

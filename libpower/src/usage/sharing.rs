@@ -12,6 +12,7 @@ use crate::units::Timestamp;
 pub(super) struct Holder {
     /// Absent for a job that the report leaves out.
     pub row: Option<usize>,
+    pub base_load_w: Option<f64>,
     pub time: Interval,
     pub share: SharedGpu,
 }
@@ -44,11 +45,11 @@ impl Counter {
     }
 }
 
-/// Calls `charge` with a row, some sums and the part of them that is the row's.
+/// Calls `charge` with a holder, some sums, the part of them that is the holder's, and their time in the window.
 pub(super) fn divide(
     holders: &[Holder],
     window: Interval,
-    mut charge: impl FnMut(usize, &Sums, f64),
+    mut charge: impl FnMut(&Holder, &Sums, f64, Interval),
 ) {
     let energy = Counter::new(holders, |share| share.1);
     let throttled = Counter::new(holders, |share| share.2);
@@ -76,14 +77,19 @@ pub(super) fn divide(
             gpu_s: seconds,
             measured_s: millijoules.map_or(0.0, |_| seconds),
             joules: millijoules.unwrap_or(0.0) / 1e3,
-            partial_joules: 0.0,
             lacks_energy: millijoules.is_none(),
             timed_s: nanoseconds.map_or(0.0, |_| seconds),
             throttled_s: nanoseconds.unwrap_or(0.0) / 1e9,
             lacks_throttled: nanoseconds.is_none(),
+            ..Sums::default()
         };
-        for row in present.iter().filter_map(|holder| holder.row) {
-            charge(row, &sums, part / present.len() as f64);
+        for holder in &present {
+            charge(
+                holder,
+                &sums,
+                part / present.len() as f64,
+                time.clipped_to(window),
+            );
         }
     }
 }

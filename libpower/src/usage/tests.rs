@@ -13,6 +13,15 @@ fn at(second: u64) -> Timestamp {
     Timestamp(second * 1000)
 }
 
+fn new_usage(by: Grouping, window: Interval, owner: Option<u32>) -> Usage {
+    let query = UsageQuery {
+        by,
+        window,
+        ..UsageQuery::default()
+    };
+    Usage::new(query, owner, AccountTree::new(), &Tariffs::default())
+}
+
 fn seconds(from: u64, until: u64) -> Interval {
     Interval {
         from: at(from),
@@ -59,7 +68,7 @@ fn shared(mut allocation: NodeAllocation) -> NodeAllocation {
 
 /// Each allocation is one run of its own user, whose uid is its place. It is second 1000.
 fn report(allocations: &[NodeAllocation], window: Interval, owner: Option<u32>) -> UsageReport {
-    let mut usage = Usage::new(Grouping::User, window, owner);
+    let mut usage = new_usage(Grouping::User, window, owner);
     for (uid, allocation) in (0..).zip(allocations) {
         let mut run = Run::default();
         (run.id, run.job.uid, run.job.user) = (GroupId(uid.into()), uid, format!("u{uid}"));
@@ -152,7 +161,7 @@ fn a_run_counts_once_whatever_its_nodes_and_profiles() {
         (Grouping::Node, &[Some("n9"), Some("n10")]),
         (Grouping::Account, &[None]),
     ] {
-        let mut usage = Usage::new(by, seconds(0, 100), None);
+        let mut usage = new_usage(by, seconds(0, 100), None);
         usage.add_run(&run, &allocations, at(1000));
         let UsageReport { rows, total, .. } = usage.finish();
         assert!(
@@ -263,7 +272,7 @@ fn idle_energy_is_not_guessed() {
 #[test]
 fn the_idle_row_has_the_time_that_no_job_had() {
     let idle = |measured_s, joules| {
-        let mut usage = Usage::new(Grouping::User, seconds(0, 50), None);
+        let mut usage = new_usage(Grouping::User, seconds(0, 50), None);
         usage.add_run(&Run::default(), [&allocation((0, 0), (100, 1))], at(1000));
         usage.add_idle(&IdleStretch {
             time: seconds(0, 100),

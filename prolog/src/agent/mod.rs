@@ -20,19 +20,21 @@ use api::link::Link;
 use host::config::Config;
 use host::log::LastError;
 use libpower::allocation::AllocationId;
-use libpower::converge::SyncStage;
+use libpower::converge::{ReadScope, SyncStage};
 use tracing::info;
 
 use crate::exchange::{self, AnsweredReport};
 use crate::handover::Receipt;
 use crate::node::NodeContext;
-use crate::outcome::{HookError, Status};
+use crate::outcome::{HookError, Status, log_error};
 use crate::task::HookTask;
 use round::Rounds;
 
 enum AgentEvent {
     Task(Box<HookTask>, Receipt),
     Answer(Box<Result<AnsweredReport, ClientError>>),
+    /// The plugin has marked the start or the end of a step.
+    StepMark,
 }
 
 /// A task whose job waits for a raise.
@@ -83,6 +85,7 @@ impl Agent {
         let mut tasks = Vec::new();
         let mut receipts = Vec::new();
         let mut answer = None;
+        let mut has_marks = false;
         for event in first.into_iter().chain(inbox.try_iter()) {
             match event {
                 AgentEvent::Task(task, receipt) => {
@@ -90,6 +93,7 @@ impl Agent {
                     receipts.push(receipt);
                 }
                 AgentEvent::Answer(result) => answer = Some(*result),
+                AgentEvent::StepMark => has_marks = true,
             }
         }
         config::follow(&mut self.node);
@@ -112,6 +116,13 @@ impl Agent {
                 self.release_waiters(|_| true);
             }
             None => {}
+        }
+        // This only reads counters, and the next report carries them.
+        if has_marks && self.node.files.marks().is_ok_and(|marks| !marks.is_empty()) {
+            self.node
+                .apply(&[], SyncStage::AboutToAsk, ReadScope::Nothing)
+                .map_err(log_error)
+                .ok();
         }
         self.release_waiters(|waiter| waiter.until <= Instant::now());
     }

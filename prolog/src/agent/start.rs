@@ -7,6 +7,8 @@ use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
 use host::config::Config;
+use nix::errno::Errno;
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use nix::sys::signal::{SigHandler, Signal, signal};
 use slurm::environment;
 use tracing::{error, warn};
@@ -45,6 +47,9 @@ pub fn take_over_node(
         node.files.set_launcher(&launcher).unwrap_or_else(log_error);
     }
 
+    if let Err(error) = watch_marks(&node, events.clone()) {
+        warn!("steps' energy will be read only every agent.interval: {error}");
+    }
     let plain = node.config.hook.deadline.0;
     let start = plain * DEADLINES_TO_START;
     let limits = TimeLimits { plain, start };
@@ -54,6 +59,20 @@ pub fn take_over_node(
     let start = start.max(TIME_TO_START);
     watchdog::start(TimeLimits { plain, start }, start_afresh);
     Ok(node)
+}
+
+fn watch_marks(
+    node: &NodeContext,
+    events: Sender<AgentEvent>,
+) -> Result<(), Box<dyn std::error::Error>> {
+    let inotify = Inotify::init(InitFlags::IN_CLOEXEC)?;
+    inotify.add_watch(&node.files.make_marks_folder()?, AddWatchFlags::IN_MOVED_TO)?;
+    std::thread::Builder::new().spawn(move || {
+        while matches!(inotify.read_events(), Ok(_) | Err(Errno::EINTR)) {
+            events.send(AgentEvent::StepMark).ok();
+        }
+    })?;
+    Ok(())
 }
 
 fn open_socket(node: &NodeContext) -> Result<UnixListener, String> {

@@ -13,6 +13,7 @@ use libpower::effective::EffectiveRequest;
 use libpower::hostlist::expand;
 use libpower::job::{Job, JobName};
 use libpower::protocol::admission::{Admission, Gpus, JobStart};
+use libpower::rules::JobPolicy;
 use libpower::units::JobId;
 use slurm::commands::{AllocatedGres, Slurm, SlurmError};
 use slurm::environment;
@@ -23,8 +24,8 @@ use crate::node::SLURM_TIME_LIMIT;
 use crate::outcome::{Status, log_error};
 
 const SERVER_TIME_LIMIT: Duration = Duration::from_secs(2);
-/// One look-up of the QOS and three of the GPUs, and a refusal's notice and its ban on requeues.
-const MOST_SLURM_COMMANDS: u32 = 6;
+/// One look-up of the QOS and three of the GPUs, and a refusal's notice, its ban on requeues and the two for its comment.
+const MOST_SLURM_COMMANDS: u32 = 8;
 const LONGEST_TITLE: usize = 256;
 
 /// A server that is down stops no job: Prolog creates a missing group.
@@ -53,7 +54,7 @@ pub fn prolog(config: &Config, mut job: Job, began: Instant) -> Status {
     let slurm = Slurm::new(&config.slurm, SLURM_TIME_LIMIT);
     let id = job.id;
     let alias = environment::alias();
-    if job.qos.is_none() && !config.policy.priorities.qos.is_empty() {
+    if job.qos.is_none() && config.policy.depends_on_qos() {
         job.qos = slurm.qos(id).map_err(log_error).ok().flatten();
     }
     let title = environment::variable("SLURM_JOB_NAME");
@@ -87,11 +88,22 @@ pub fn prolog(config: &Config, mut job: Job, began: Instant) -> Status {
         return Status::Done;
     };
     warn!("job {id}: {reason}");
-    // Only srun and salloc have a terminal. A batch job's owner reads the reason in `gpupower job`.
-    slurm.notify(id, &format!("gpupower: {reason}")).ok();
+    // Only srun and salloc have a terminal.
+    let notice = format!(
+        "gpupower: {reason}\ngpupower: that is why job {id} does not start; ignore any message below about booting nodes"
+    );
+    slurm.notify(id, &notice).ok();
     if for_good {
         let name = alias.unwrap_or(JobName::Plain(id));
         slurm.forbid_requeue(name).unwrap_or_else(log_error);
+        // A batch job that never starts has no output file, so its owner looks in scontrol and sacct.
+        let comment = format!(
+            "gpupower refused this job: {}",
+            reason.replace(['\'', '"', '\\'], "")
+        );
+        slurm
+            .add_admin_comment(id, name, &comment)
+            .unwrap_or_else(log_error);
     }
     Status::Faulted
 }
@@ -129,9 +141,15 @@ fn admit_by_dps(
             profiles,
         }) => DpsSettings::new(bundle, *priority, *profiles),
         _ => {
-            let bundle = policy.bundle_for(EffectiveRequest::plain(start.request));
+            let mut job_policy = JobPolicy::default();
+            policy.defaults().apply(&start.job, &mut job_policy.rules);
+            let effective = EffectiveRequest::of_job(start.request, &job_policy);
             let priority = policy.priorities.of(&start.job);
-            DpsSettings::new(&bundle.name, priority, start.request.profiles)
+            DpsSettings::new(
+                &policy.bundle_for(effective).name,
+                priority,
+                effective.request.profiles,
+            )
         }
     };
     let mut note = Note {

@@ -17,6 +17,7 @@ use tracing::{error, warn};
 use crate::guard;
 use crate::outcome::{Status, log_broken_config};
 
+pub use perform::perform;
 pub use step::{check, requeue, run as step};
 
 /// A slow EpilogSlurmctld stalls scheduling, and the server notices an ending without it.

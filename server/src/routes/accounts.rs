@@ -5,12 +5,15 @@ use std::time::{Duration, Instant};
 
 use host::log::LastError;
 use ledger::{Ledger, Observation, views};
+use libpower::accounts::AccountTree;
 use libpower::protocol::admission::{Gpus, JobStart};
 use slurm::commands::Slurm;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use crate::Server;
+use crate::auth::Caller;
 use crate::blocking::blocking;
+use crate::error::ApiError;
 
 /// sacctmgr lists every user's association, which takes long on a large site.
 const SLURM_TIME_LIMIT: Duration = Duration::from_secs(120);
@@ -48,6 +51,25 @@ pub async fn refresh(server: &'static Server) {
     refresh_within(server, true, ADMIN_PATIENCE).await;
 }
 
+/// The tree for a report or a list. Where sacctmgr is slow, the stored one serves.
+pub async fn tree(server: &'static Server, caller: Caller) -> Result<AccountTree, ApiError> {
+    let slurm = Slurm::new(&server.config.slurm, SLURM_TIME_LIMIT);
+    let stored = || {
+        server
+            .engine
+            .peek(|ledger| views::pools(ledger).account_tree.clone())
+    };
+    if !blocking(move || slurm.lacks_accounting()).await {
+        let patience = if stored().await?.is_empty() {
+            ADMIN_PATIENCE
+        } else {
+            JOB_PATIENCE
+        };
+        refresh_within(server, caller.is_admin, patience).await;
+    }
+    stored().await
+}
+
 /// A query that outlasts the caller's patience goes on, and its answer serves those who come later.
 /// Returns whether sacctmgr is still at work.
 async fn refresh_within(server: &'static Server, needs_newest: bool, patience: Duration) -> bool {
@@ -82,7 +104,7 @@ async fn query(server: &'static Server, mut last: OwnedMutexGuard<Query>) {
     last.has_failed = stored.is_err();
     if let Err(error) = stored {
         last.last_error.warn(format_args!(
-            "cannot learn Slurm's accounts, so a new sub-account does not get its parent's pools: {error}"
+            "cannot learn Slurm's accounts, so a new sub-account does not count under its parent: {error}"
         ));
     } else {
         last.last_error.clear();

@@ -1,26 +1,21 @@
-//! The calls about jobs. A user sees and changes only their own.
+//! The calls that start, change and end jobs. A user changes only their own.
 
-use std::collections::HashMap;
 use std::ops::ControlFlow::{Break, Continue};
 
-use api::calls::{EndJob, ListJobs, SetJob, ShowJob, StartJob};
-use ledger::{AdminCommand, Ledger, Observation, Refusal, views};
-use libpower::allocation::NodeAllocation;
+use api::calls::{EndJob, SetJob, StartJob};
+use ledger::{AdminCommand, Observation, Refusal};
 use libpower::protocol::admission::Admission;
-use libpower::run::{Run, RunReport};
 
 use super::admin::apply;
 use super::call::Reply;
 use super::{accounts, reading};
 use crate::Server;
 use crate::auth::Caller;
-use crate::blocking::blocking;
-use crate::error::ApiError;
-use crate::store::StoredRun;
 
 pub async fn start(server: &'static Server, _: Caller, call: StartJob) -> Reply<StartJob> {
     let cluster = call.start.job.cluster.as_deref();
     server.auth.cluster.refuse_another(cluster)?;
+    let (job, lacks_qos) = (call.start.job.id, call.start.job.qos.is_none());
     let engine = &server.engine;
     // Most jobs wait for the ledger only this once.
     let first_try = engine.change(|state, now| {
@@ -43,6 +38,9 @@ pub async fn start(server: &'static Server, _: Caller, call: StartJob) -> Reply<
         }
     };
     server.queue.notice_change();
+    if lacks_qos && admission == Admission::Admitted {
+        server.qos_lookup.add(job);
+    }
     Ok(admission)
 }
 
@@ -67,61 +65,4 @@ pub async fn end(server: &Server, _: Caller, call: EndJob) -> Reply<EndJob> {
         .refuse_another(call.job.cluster.as_deref())?;
     server.queue.notice_change();
     server.engine.observe(Observation::JobEnded(call.job)).await
-}
-
-/// The reports of stored runs, with the latest telemetry of those that are running.
-pub async fn reports_of(
-    server: &Server,
-    mut runs: Vec<StoredRun>,
-) -> Result<Vec<RunReport>, ApiError> {
-    let refreshed = server.engine.read(move |ledger, now| {
-        for (run, allocations) in &mut runs {
-            copy_live_totals(ledger, run, allocations);
-        }
-        (runs, now)
-    });
-    let (runs, now) = refreshed.await?;
-    let runs = runs.into_iter();
-    let reports = runs.map(move |(run, allocations)| RunReport::new(run, allocations, now));
-    Ok(blocking(|| reports.collect()).await)
-}
-
-/// A running job's totals change with every report, so only the ledger has the latest.
-fn copy_live_totals(ledger: &Ledger, run: &Run, allocations: &mut [NodeAllocation]) {
-    let open = views::open_allocations(ledger, run.id);
-    let live: HashMap<_, _> = open.map(|live| (&live.id, live)).collect();
-    for allocation in allocations {
-        if let Some(live) = live.get(&allocation.id) {
-            for (gpu, live) in allocation.gpus.iter_mut().zip(&live.gpus) {
-                gpu.totals = live.totals;
-            }
-        }
-    }
-}
-
-pub async fn show(server: &'static Server, caller: Caller, call: ShowJob) -> Reply<ShowJob> {
-    let found =
-        blocking(move || server.history.latest_run(call.job, call.only_latest_period)).await?;
-    if let Some((run, _)) = &found
-        && !caller.is_admin
-        && run.job.uid != caller.uid
-    {
-        if server.auth.cluster.has_private_jobs() {
-            return Ok(None);
-        }
-        let why = format!("job {} belongs to another user", call.job);
-        return Err(ApiError::denied(why));
-    }
-    Ok(reports_of(server, Vec::from_iter(found)).await?.pop())
-}
-
-pub async fn list(server: &'static Server, caller: Caller, call: ListJobs) -> Reply<ListJobs> {
-    let owner = caller.visible_uid();
-    let runs = blocking(move || {
-        server
-            .history
-            .runs(&call.filter, owner, call.offset, call.limit)
-    })
-    .await?;
-    reports_of(server, runs).await
 }

@@ -7,13 +7,14 @@ pub mod backup;
 mod budget;
 pub mod call;
 mod gpus;
-pub mod jobs;
+mod jobs;
 pub mod metrics;
 mod mig;
 mod openapi;
 mod outdated;
 mod reading;
 pub mod request_log;
+pub mod runs;
 mod sync;
 mod usage;
 mod views;
@@ -47,13 +48,17 @@ pub fn routes() -> Routes {
         .call(gpus::unassign)
         .call(jobs::start)
         .call(jobs::end)
-        .call(jobs::show)
-        .call(jobs::list)
+        .call(runs::show)
+        .call(runs::list)
+        .call(runs::list_of_job)
+        .call(runs::close)
         .call(jobs::set)
         .call(mig::plan)
         .call(mig::set)
         .call(mig::show)
         .call(usage::report)
+        .call(usage::pilot)
+        .call(usage::compare)
         .call(backup::start)
         .call(backup::read)
 }

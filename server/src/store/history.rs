@@ -2,15 +2,15 @@
 
 use std::collections::HashSet;
 
+use libpower::accounts::AccountTree;
 use libpower::allocation::{NodeAllocation, Period};
 use libpower::job::JobName;
 use libpower::privacy::Privacy;
 use libpower::protocol::operation::Event;
-use libpower::run::{Run, RunFilter};
+use libpower::run::{GroupId, Run, RunFilter, runs_named};
 use libpower::text::join;
-use libpower::units::{JobId, Timestamp};
-use libpower::usage::Label;
-use rusqlite::types::Value;
+use libpower::units::{JobId, StepId, Timestamp};
+use libpower::usage::{Interval, Label};
 
 use super::database::Database;
 use super::parameter::{Parameters, params};
@@ -33,6 +33,16 @@ pub(super) fn is_no_earlier_try(database: &Database) -> String {
     )
 }
 
+/// The SQL condition for a job's runs. An array's or a heterogeneous job's id also finds its parts.
+pub(super) fn is_named(job: JobName) -> String {
+    match job {
+        JobName::Plain(id) => format!(
+            "job_id = {id} OR alias BETWEEN '{id}_' AND '{id}_:' OR alias BETWEEN '{id}+' AND '{id}+:'"
+        ),
+        alias => format!("alias = '{alias}'"),
+    }
+}
+
 /// A run with its allocations.
 pub type StoredRun = (Run, Vec<NodeAllocation>);
 
@@ -46,19 +56,62 @@ pub(super) fn labels(database: &Database) -> Result<Vec<(i64, Label)>, StoreErro
     })
 }
 
-/// Whether the runs of this label pass the filter, times aside.
-fn passes(label: Label, filter: &RunFilter) -> bool {
-    let mut run = Run::default();
-    run.job.user = label.user;
-    run.job.account = label.account;
-    run.pool = label.pool;
-    run.request.profiles = label.profiles;
-    let timeless = RunFilter {
-        since_ms: None,
-        until_ms: None,
-        ..filter.clone()
-    };
-    timeless.accepts(&run)
+/// The ids of the labels whose runs pass the filter, times and figures aside.
+pub(super) fn wanted_labels(
+    database: &Database,
+    filter: &RunFilter,
+    owner: Option<u32>,
+    accounts: &AccountTree,
+) -> Result<HashSet<i64>, StoreError> {
+    let mut labels = labels(database)?;
+    labels.retain(|(_, label)| {
+        owner.is_none_or(|owner| owner == label.uid) && filter.accepts_label(label, accounts)
+    });
+    Ok(labels.into_iter().map(|(id, _)| id).collect())
+}
+
+pub(super) fn window_of(filter: &RunFilter) -> Interval {
+    Interval {
+        from: filter.since_ms.unwrap_or_default(),
+        until: filter.until_ms.unwrap_or(Timestamp(u64::MAX)),
+    }
+}
+
+/// How much of an allocation is read. A long job has many periods.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Detail {
+    LatestPeriod,
+    Timelines,
+    /// The timelines, and this step.
+    Step(StepId),
+}
+
+fn with_allocations(
+    database: &Database,
+    run: Run,
+    detail: Detail,
+) -> Result<StoredRun, StoreError> {
+    let query = "SELECT json FROM holds WHERE run_id = ?1";
+    let mut allocations: Vec<NodeAllocation> = database.select(query, params![run.id.0 as i64])?;
+    for allocation in &mut allocations {
+        if let Detail::Step(step) = detail {
+            let query = "SELECT json FROM steps WHERE hold_id = ?1 AND step = ?2";
+            allocation.step_uses = database.select(query, params![allocation.id.0, step.0])?;
+        }
+        for gpu in &mut allocation.gpus {
+            // Release 0.1.0 added nothing up, so only its timeline says whether a budget slowed the job.
+            if detail == Detail::LatestPeriod && (gpu.shortfall.is_some() || gpu.target.is_none()) {
+                continue;
+            }
+            let query =
+                "SELECT json FROM periods WHERE hold_id = ?1 AND uuid = ?2 ORDER BY from_ms";
+            let mut earlier: Vec<Period> =
+                database.select(query, params![allocation.id.0, gpu.uuid])?;
+            earlier.retain(|period| gpu.latest().is_none_or(|latest| period.from < latest.from));
+            gpu.timeline.splice(..0, earlier);
+        }
+    }
+    Ok((run, allocations))
 }
 
 /// Runs a query for runs, and adds each one's allocations.
@@ -67,11 +120,21 @@ pub(super) fn select_runs(
     query: &str,
     parameters: Parameters,
 ) -> Result<Vec<StoredRun>, StoreError> {
+    let runs = database.select::<Run>(query, parameters)?.into_iter();
+    runs.map(|run| with_allocations(database, run, Detail::LatestPeriod))
+        .collect()
+}
+
+pub(super) fn load_runs(
+    database: &Database,
+    ids: &[GroupId],
+    detail: Detail,
+) -> Result<Vec<StoredRun>, StoreError> {
     let mut runs = Vec::new();
-    for run in database.select::<Run>(query, parameters)? {
-        let query = "SELECT json FROM holds WHERE run_id = ?1";
-        let allocations = database.select(query, params![run.id.0 as i64])?;
-        runs.push((run, allocations));
+    for id in ids {
+        for run in database.select("SELECT json FROM runs WHERE id = ?1", params![id.0 as i64])? {
+            runs.push(with_allocations(database, run, detail)?);
+        }
     }
     Ok(runs)
 }
@@ -96,40 +159,27 @@ impl HistoryReader {
         Ok(database)
     }
 
-    /// A job's latest run.
-    pub fn latest_run(
+    /// The runs of the newest job of this name, newest first, as far as `is_wanted` takes them. An array or a
+    /// heterogeneous job has those of all its parts.
+    pub fn runs_of(
         &self,
         job: JobName,
-        only_latest_period: bool,
-    ) -> Result<Option<StoredRun>, StoreError> {
+        detail: Detail,
+        mut is_wanted: impl FnMut(&Run) -> bool,
+    ) -> Result<Vec<StoredRun>, StoreError> {
         let database = self.connect()?;
-        let (column, key) = match job {
-            JobName::Plain(id) => ("job_id", Value::from(id.0)),
-            alias => ("alias", Value::from(alias.to_string())),
-        };
         let query = format!(
-            "SELECT json FROM runs WHERE {column} = ?1 AND {IS_LISTED}
-            ORDER BY started_ms DESC, id DESC LIMIT 1"
+            "SELECT json FROM runs WHERE ({}) AND {IS_LISTED} ORDER BY +started_ms DESC, id DESC LIMIT ?1",
+            is_named(job)
         );
-        let Some((run, mut allocations)) = select_runs(&database, &query, params![key])?.pop()
-        else {
-            return Ok(None);
-        };
-        if only_latest_period {
-            return Ok(Some((run, allocations)));
-        }
-        for allocation in &mut allocations {
-            for gpu in &mut allocation.gpus {
-                let query =
-                    "SELECT json FROM periods WHERE hold_id = ?1 AND uuid = ?2 ORDER BY from_ms";
-                let mut earlier: Vec<Period> =
-                    database.select(query, params![allocation.id.0, gpu.uuid])?;
-                earlier
-                    .retain(|period| gpu.latest().is_none_or(|latest| period.from < latest.from));
-                gpu.timeline.splice(..0, earlier);
+        let runs = whole(database.select(&query, params![MOST_ROWS + 1])?)?;
+        let mut stored = Vec::new();
+        for run in runs_named(job, runs, |run| run) {
+            if is_wanted(&run) {
+                stored.push(with_allocations(&database, run, detail)?);
             }
         }
-        Ok(Some((run, allocations)))
+        Ok(stored)
     }
 
     /// The newest runs that pass the filter. Their timelines have only the latest period.
@@ -137,16 +187,12 @@ impl HistoryReader {
         &self,
         filter: &RunFilter,
         owner: Option<u32>,
+        accounts: &AccountTree,
         offset: u32,
         limit: u32,
     ) -> Result<Vec<StoredRun>, StoreError> {
         let database = self.connect()?;
-        let mut wanted = Vec::new();
-        for (id, label) in labels(&database)? {
-            if owner.is_none_or(|owner| owner == label.uid) && passes(label, filter) {
-                wanted.push(id);
-            }
-        }
+        let wanted = wanted_labels(&database, filter, owner, accounts)?;
         if wanted.is_empty() {
             return Ok(Vec::new());
         }

@@ -44,20 +44,12 @@ impl Store {
         }
     }
 
-    fn label_id(&self, label: &Label) -> Result<i64, StoreError> {
-        let json = to_string(label)?;
-        let query = "SELECT id FROM labels WHERE json = ?1";
-        loop {
-            if let Some(id) = self.database.number(query, params![json])? {
-                return Ok(id);
-            }
-            self.write("INSERT INTO labels (json) VALUES (?1)", params![json])?;
-        }
-    }
-
-    fn record_run(&self, run: &Run) -> Result<(), StoreError> {
+    pub(super) fn record_run(&self, run: &Run) -> Result<(), StoreError> {
         let id = run.id.0 as i64;
         let label = self.label_id(&Label::of(run))?;
+        let old_label = self
+            .database
+            .number("SELECT label FROM runs WHERE id = ?1", params![id])?;
         self.write(
             &format!("INSERT INTO runs VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, EXISTS (SELECT 1 FROM holds WHERE run_id = ?1), ?8)
             {} label = ?4, ended_ms = ?6, refused = ?7, json = ?8", self.database.or_update("id")),
@@ -72,9 +64,10 @@ impl Store {
                 to_string(run)?
             ],
         )?;
-        let statement =
-            "UPDATE holds SET label = ?2 WHERE run_id = ?1 AND (label IS NULL OR label <> ?2)";
-        self.write(statement, params![id, label])
+        if old_label != Some(label) {
+            self.label_allocations(run)?;
+        }
+        Ok(())
     }
 
     fn record_allocation(
@@ -91,13 +84,29 @@ impl Store {
                 self.write(&statement, params![allocation.id.0, gpu.uuid, from, json])?;
             }
         }
+        for step in std::mem::take(&mut allocation.step_uses) {
+            let or_update = self.database.or_update("hold_id, step");
+            let statement = format!("INSERT INTO steps VALUES (?1, ?2, ?3) {or_update} json = ?3");
+            self.write(
+                &statement,
+                params![allocation.id.0, step.id.0, to_string(&step)?],
+            )?;
+        }
         let portion = Portion::of_ended(&allocation);
+        let mut label = None;
+        if portion.is_some() {
+            let query =
+                "SELECT labels.json FROM runs JOIN labels ON labels.id = label WHERE runs.id = ?1";
+            if let Some(of_run) = self.database.select(query, params![run.0 as i64])?.pop() {
+                label = Some(self.label_allocation(run, &of_run, &allocation)?);
+            }
+        }
         let time = portion.as_ref().map(|portion| portion.time);
         let whole = portion.as_ref().map(|portion| portion.whole);
         let shares = portion.filter(|portion| !portion.shares.is_empty());
         self.write(
-            &format!("INSERT INTO holds VALUES (?1, ?2, ?3, (SELECT label FROM runs WHERE id = ?2), ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13)
-            {} started_ms = ?4, ended_ms = ?5, gpus = ?6, metered = ?7, joules = ?8,
+            &format!("INSERT INTO holds VALUES (?1, ?2, ?3, ?14, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13)
+            {} label = ?14, started_ms = ?4, ended_ms = ?5, gpus = ?6, metered = ?7, joules = ?8,
                 partial_joules = ?9, timed = ?10, throttled_s = ?11, shares = ?12, json = ?13", self.database.or_update("id")),
             params![
                 allocation.id.0,
@@ -112,7 +121,8 @@ impl Store {
                 whole.map(|whole| whole.timed),
                 whole.map(|whole| whole.throttled_s),
                 shares.map(|portion| to_string(&portion.shares)).transpose()?,
-                to_string(&allocation)?
+                to_string(&allocation)?,
+                label
             ],
         )?;
         let statement = "UPDATE runs SET has_holds = 1 WHERE id = ?1 AND has_holds = 0";

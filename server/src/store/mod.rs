@@ -4,11 +4,13 @@
 
 mod backup;
 pub mod charts;
+mod comments;
 mod database;
 mod error;
 mod files;
 mod history;
 mod journal;
+mod labels;
 mod lease;
 mod load;
 mod location;
@@ -16,12 +18,15 @@ mod loss;
 mod mariadb;
 mod open;
 mod parameter;
+mod pilot;
 mod prune;
+mod ranking;
 mod restore;
 mod rows;
 mod schema;
 pub mod search;
 mod sqlite;
+mod tariffs;
 #[cfg(test)]
 mod tests;
 mod usage;
@@ -38,11 +43,13 @@ use loss::FirstReports;
 use parameter::{Parameters, params};
 use sqlite::SqliteFiles;
 
+pub use comments::DueComment;
 pub use error::StoreError;
-pub use history::{HistoryReader, StoredRun};
+pub use history::{Detail, HistoryReader, StoredRun};
 pub use load::{load_backup, start_afresh};
 pub use location::Location;
 pub use mariadb::Candidate;
+pub use usage::HistorySnapshot;
 
 const DATABASE: &str = "gpupowerd.db";
 const LOG: &str = "gpupowerd.db-wal";
@@ -59,6 +66,9 @@ const COMMIT_COUNT: &str = "mark";
 /// Present from the loading of a backup until a server has charged the nodes for that.
 const IS_COPY: &str = "is_copy";
 const QUEUE_TABLE: &str = "queue_table";
+const TARIFFS: &str = "tariffs";
+/// The runs beneath this id have the labels of release 0.1.0.
+const UNLABELLED_BELOW: &str = "unlabelled_below";
 
 /// The databases' integers are signed.
 fn millis(time: Timestamp) -> i64 {

@@ -9,11 +9,22 @@ use super::{Store, StoreError, millis};
 /// A table, the columns of its key, and where to find rows by a time or by a run's id.
 type Rows = (&'static str, &'static [&'static str], &'static str);
 
-const OLD_ROWS: [Rows; 2] = [
+const OLD_ROWS: [Rows; 3] = [
+    ("peaks", &["from_ms", "domain"], "peaks WHERE from_ms < ?1"),
     ("events", &["id"], "events WHERE at_ms < ?1"),
     ("idle", &["until_ms"], "idle WHERE until_ms < ?1"),
 ];
-const ROWS_OF_RUN: [Rows; 3] = [
+const ROWS_OF_RUN: [Rows; 5] = [
+    (
+        "steps",
+        &["hold_id", "step"],
+        "holds JOIN steps ON hold_id = holds.id WHERE run_id = ?1",
+    ),
+    (
+        "findings",
+        &["hold_id"],
+        "holds JOIN findings ON hold_id = holds.id WHERE holds.run_id = ?1",
+    ),
     (
         "periods",
         &["hold_id", "uuid", "from_ms"],

@@ -8,7 +8,7 @@ use super::database::Database;
 use super::parameter::params;
 
 /// Entry n takes a database from version n to n + 1. Columns named `json` hold libpower's types.
-const MIGRATIONS: [&str; 2] = [FIRST_TABLES, GRANTS];
+const MIGRATIONS: [&str; 2] = [FIRST_TABLES, SECOND_TABLES];
 
 const FIRST_TABLES: &str = "
     CREATE TABLE ledger (key TEXT PRIMARY KEY, json TEXT NOT NULL) WITHOUT ROWID;
@@ -79,12 +79,50 @@ const FIRST_TABLES: &str = "
     );
 ";
 
-/// A node's narrow row, which is all that a raise has to store.
-const GRANTS: &str =
-    "CREATE TABLE grants (name TEXT PRIMARY KEY, json TEXT NOT NULL) WITHOUT ROWID;";
+const SECOND_TABLES: &str = "
+    -- A node's narrow row, which is all that a raise has to store.
+    CREATE TABLE grants (name TEXT PRIMARY KEY, json TEXT NOT NULL) WITHOUT ROWID;
+
+    CREATE TABLE steps (
+        hold_id TEXT NOT NULL,
+        step INTEGER NOT NULL,
+        json TEXT NOT NULL,
+        PRIMARY KEY (hold_id, step)
+    ) WITHOUT ROWID;
+
+    -- The Findings of the ended allocations that have any.
+    CREATE TABLE findings (
+        hold_id TEXT PRIMARY KEY,
+        run_id INTEGER NOT NULL,
+        node TEXT NOT NULL,
+        label INTEGER NOT NULL,
+        started_ms INTEGER NOT NULL,
+        ended_ms INTEGER NOT NULL,
+        wasted_s REAL NOT NULL,
+        observed_s REAL NOT NULL,
+        beneath_s REAL NOT NULL,
+        over_s REAL NOT NULL,
+        over_j REAL NOT NULL
+    ) WITHOUT ROWID;
+    CREATE INDEX findings_by_end ON findings (ended_ms);
+
+    -- A domain's Peak in one minute of observe mode. The domain '' stands for all GPUs.
+    CREATE TABLE peaks (
+        from_ms INTEGER NOT NULL,
+        domain TEXT NOT NULL,
+        json TEXT NOT NULL,
+        PRIMARY KEY (from_ms, domain)
+    ) WITHOUT ROWID;
+
+    -- The jobs whose energy has yet to go into Slurm's accounting.
+    CREATE TABLE comments (job_id INTEGER PRIMARY KEY, since_ms INTEGER NOT NULL, due_ms INTEGER NOT NULL);
+
+    -- The older runs get their new labels and their findings in the background.
+    INSERT INTO ledger SELECT 'unlabelled_below', id + 1 FROM runs ORDER BY id DESC LIMIT 1;
+";
 
 /// The newest version's tables, with the same columns in the same order. The last one says that all are there.
-const MARIADB_TABLES: [&str; 11] = [
+const MARIADB_TABLES: [&str; 15] = [
     "ledger (`key` VARCHAR(64) PRIMARY KEY, json LONGTEXT NOT NULL)",
     "nodes (name VARCHAR(256) PRIMARY KEY, json LONGTEXT NOT NULL)",
     "grants (name VARCHAR(256) PRIMARY KEY, json MEDIUMTEXT NOT NULL)",
@@ -107,11 +145,17 @@ const MARIADB_TABLES: [&str; 11] = [
         INDEX events_by_time (at_ms))",
     "idle (until_ms BIGINT PRIMARY KEY, from_ms BIGINT NOT NULL, gpus BIGINT NOT NULL, metered_s DOUBLE NOT NULL,
         joules DOUBLE NOT NULL)",
+    "steps (hold_id VARCHAR(320), step BIGINT, json MEDIUMTEXT NOT NULL, PRIMARY KEY (hold_id, step))",
+    "findings (hold_id VARCHAR(320) PRIMARY KEY, run_id BIGINT NOT NULL, node VARCHAR(256) NOT NULL, label BIGINT NOT NULL,
+        started_ms BIGINT NOT NULL, ended_ms BIGINT NOT NULL, wasted_s DOUBLE NOT NULL, observed_s DOUBLE NOT NULL,
+        beneath_s DOUBLE NOT NULL, over_s DOUBLE NOT NULL, over_j DOUBLE NOT NULL, INDEX findings_by_end (ended_ms))",
+    "peaks (from_ms BIGINT, domain VARCHAR(256), json TEXT NOT NULL, PRIMARY KEY (from_ms, domain))",
+    "comments (job_id BIGINT PRIMARY KEY, since_ms BIGINT NOT NULL, due_ms BIGINT NOT NULL)",
     "lease (id INT PRIMARY KEY, term BIGINT NOT NULL, commits BIGINT NOT NULL, version INT NOT NULL)",
 ];
 
 /// All that a backup holds, with each table's number of columns.
-pub const TABLES: [(&str, usize); 10] = [
+pub const TABLES: [(&str, usize); 14] = [
     ("ledger", 2),
     ("nodes", 2),
     ("grants", 2),
@@ -122,6 +166,10 @@ pub const TABLES: [(&str, usize); 10] = [
     ("periods", 4),
     ("events", 4),
     ("idle", 5),
+    ("steps", 3),
+    ("findings", 11),
+    ("peaks", 3),
+    ("comments", 3),
 ];
 
 /// Makes the tables of a new database. Two servers may do that at once.

@@ -1,11 +1,10 @@
 //! Finds runs by the words that a person types.
 
 use api::calls::web::SearchJobs;
-use libpower::job::JobName;
 use libpower::run::RunState;
 use libpower::usage::Label;
 
-use super::history::{IS_LISTED, StoredRun, is_no_earlier_try, labels, select_runs};
+use super::history::{IS_LISTED, StoredRun, is_named, is_no_earlier_try, labels, select_runs};
 use super::parameter::listed;
 use super::{HistoryReader, StoreError};
 
@@ -56,11 +55,7 @@ impl HistoryReader {
             values.push(word);
             let typed = format!("?{}", values.len());
             let named = match word.parse() {
-                // An array's or a heterogeneous job's id also finds its parts.
-                Ok(JobName::Plain(id)) => format!(
-                    "job_id = {id} OR alias BETWEEN '{id}_' AND '{id}_:' OR alias BETWEEN '{id}+' AND '{id}+:' OR"
-                ),
-                Ok(alias) => format!("alias = '{alias}' OR"),
+                Ok(job) => format!("{} OR", is_named(job)),
                 Err(_) => String::new(),
             };
             conditions.push(format!(

@@ -3,6 +3,7 @@ mod mariadb;
 mod moves;
 
 use ledger::HistoryEntry;
+use libpower::accounts::AccountTree;
 use libpower::allocation::{AllocatedGpu, AllocationId, EndedBy, Ending};
 use libpower::counters::{CounterTotals, Counters};
 use libpower::job::JobName;
@@ -10,6 +11,7 @@ use libpower::protocol::operation::Event;
 use libpower::run::{Run, RunFilter};
 use libpower::units::JobId;
 use libpower::usage::{Grouping, IdleStretch, Interval, Row, Usage, UsageReport};
+use libpower::usage::{Tariffs, UsageQuery};
 
 use std::fs::File;
 use std::path::Path;
@@ -73,13 +75,28 @@ impl TestDatabase {
     }
 
     fn report(&self, by: Grouping, from: u64, until: u64) -> UsageReport {
-        let mut usage = Usage::new(by, seconds(from, until), None);
+        let query = UsageQuery {
+            by,
+            window: seconds(from, until),
+            ..UsageQuery::default()
+        };
+        let mut usage = Usage::new(query, None, AccountTree::new(), &Tariffs::default());
         self.history.snapshot().unwrap().add_to(&mut usage).unwrap();
         usage.finish()
     }
 
+    fn latest_run(&self, job: u32, detail: Detail) -> Option<StoredRun> {
+        let runs = self
+            .history
+            .runs_of(JobName::Plain(JobId(job)), detail, |_| true);
+        runs.unwrap().into_iter().next()
+    }
+
     fn listed(&self, filter: &RunFilter, owner: Option<u32>) -> Vec<u64> {
-        let runs = self.history.runs(filter, owner, 0, 100).unwrap();
+        let runs = self
+            .history
+            .runs(filter, owner, &AccountTree::new(), 0, 100)
+            .unwrap();
         runs.iter().map(|(run, _)| run.id.0).collect()
     }
 
@@ -198,12 +215,7 @@ fn jobs_without_gpus_are_only_counted_and_refused_ones_only_listed(mut db: TestD
         ((1, 0.0, Some(0.0)), None)
     );
     assert_eq!(db.listed(&RunFilter::default(), None), [2]);
-    assert!(
-        db.history
-            .latest_run(JobName::Plain(JobId(1)), false)
-            .unwrap()
-            .is_none()
-    );
+    assert!(db.latest_run(1, Detail::Timelines).is_none());
 
     // A Prolog that comes after the job's end shows that it had GPUs after all.
     let [late, _] = with_allocation(run(1, 10, Some(20)), false, 1);
@@ -243,7 +255,9 @@ fn a_search_in_sql_finds_what_the_filter_accepts(mut db: TestDatabase) {
         (r#"{"until_ms": 18446744073709551615}"#, &[3, 2, 1]),
     ] {
         let filter: RunFilter = serde_json::from_str(filter).unwrap();
-        let accepted = runs.iter().filter(|run| filter.accepts(run));
+        let accepted = runs
+            .iter()
+            .filter(|run| filter.accepts(run, &AccountTree::new()));
         assert_eq!(Vec::from_iter(accepted.map(|run| run.id.0)), expected);
         assert_eq!(db.listed(&filter, None), expected);
     }
@@ -333,8 +347,15 @@ fn a_copy_has_what_was_committed_and_restores_beside_a_stale_log() {
 fn a_timeline_is_read_only_where_it_is_wanted(mut db: TestDatabase) {
     db.record(with_allocation(run(1, 10, Some(20)), false, 25));
     let periods = [false, true].map(|only_latest| {
-        let found = db.history.latest_run(JobName::Plain(JobId(1)), only_latest);
-        found.unwrap().unwrap().1[0].gpus[0].timeline.len()
+        let found = db.latest_run(
+            1,
+            if only_latest {
+                Detail::LatestPeriod
+            } else {
+                Detail::Timelines
+            },
+        );
+        found.unwrap().1[0].gpus[0].timeline.len()
     });
     assert_eq!(periods, [25, 1]);
 }
@@ -387,10 +408,7 @@ fn a_search_finds_text_as_it_was_typed_and_hides_earlier_tries(mut db: TestDatab
             "{text}"
         );
     }
-    let found = db
-        .history
-        .latest_run(JobName::Plain(JobId(3)), false)
-        .unwrap();
+    let found = db.latest_run(3, Detail::Timelines);
     assert_eq!(found.unwrap().0, runs[2]);
 }
 

@@ -3,16 +3,28 @@
 use std::collections::HashMap;
 
 use libpower::run::GroupId;
-use libpower::usage::{IdleStretch, Interval, Payer, SharedGpu, Usage, WholeGpus};
+use libpower::usage::{
+    Findings, IdleStretch, Interval, Payer, SharedGpu, Tariffs, Usage, WholeGpus,
+};
 
 use super::database::{Database, Row};
 use super::history::labels;
 use super::parameter::params;
-use super::{HistoryReader, StoreError, millis};
+use super::tariffs::tariffs;
+use super::{HistoryReader, StoreError, UNLABELLED_BELOW, get, millis};
 
 /// The history at one moment.
 pub struct HistorySnapshot {
-    database: Database,
+    pub(super) database: Database,
+}
+
+/// The first five columns of a query for ended allocations.
+pub(super) struct Held<'a> {
+    pub time: Interval,
+    /// No label has the id 0, which stands for an allocation whose run is not stored yet.
+    pub label: i64,
+    pub run: GroupId,
+    pub node: &'a str,
 }
 
 impl HistoryReader {
@@ -31,21 +43,18 @@ fn interval(row: &Row) -> Result<Interval, StoreError> {
     })
 }
 
-/// Who pays for the label in a row's third column.
-fn payer(row: &Row, payers: &HashMap<i64, Payer>) -> Result<Payer, StoreError> {
-    let label: Option<i64> = row.get(2)?;
-    let payer = label.and_then(|label| payers.get(&label).copied());
-    Ok(payer.unwrap_or(Payer::Hidden))
-}
-
-/// A row's fourth column.
-fn run_id(row: &Row) -> Result<GroupId, StoreError> {
-    row.get(3).map(|id: i64| GroupId(id as u64))
-}
-
 impl HistorySnapshot {
     pub fn take_now(&self) -> Result<(), StoreError> {
         self.database.freeze()
+    }
+
+    pub fn tariffs(&self) -> Result<Tariffs, StoreError> {
+        tariffs(&self.database)
+    }
+
+    /// Whether some runs of release 0.1.0 still lack their findings, and their newer names such as the partition.
+    pub fn has_old_labels(&self) -> Result<bool, StoreError> {
+        Ok(get::<i64>(&self.database, UNLABELLED_BELOW)?.is_some())
     }
 
     fn scan(
@@ -58,17 +67,34 @@ impl HistorySnapshot {
             .scan(query, params![millis(time.from), millis(time.until)], take)
     }
 
-    /// Adds all that has ended.
-    pub fn add_to(&self, usage: &mut Usage) -> Result<(), StoreError> {
-        let payers: HashMap<i64, Payer> = labels(&self.database)?
-            .iter()
-            .map(|(id, label)| (*id, usage.payer(label)))
-            .collect();
-        let window = usage.window();
+    pub(super) fn scan_held(
+        &self,
+        query: &str,
+        time: Interval,
+        mut take: impl FnMut(Held, &Row) -> Result<(), StoreError>,
+    ) -> Result<(), StoreError> {
+        self.scan(query, time, |row| {
+            let held = Held {
+                time: interval(row)?,
+                label: row.get::<Option<i64>>(2)?.unwrap_or(0),
+                run: GroupId(row.get::<i64>(3)? as u64),
+                node: row.text(4)?,
+            };
+            take(held, row)
+        })
+    }
 
-        let query = format!("SELECT started_ms, ended_ms, label, run_id, node, gpus, metered, joules, partial_joules, timed, throttled_s
-            FROM holds {} WHERE ended_ms >= ?1 AND started_ms < ?2", self.database.by_index("holds_by_end"));
-        self.scan(&query, window, |row| {
+    pub(super) fn scan_whole_gpus(
+        &self,
+        window: Interval,
+        mut take: impl FnMut(Held, &WholeGpus),
+    ) -> Result<(), StoreError> {
+        let query = format!(
+            "SELECT started_ms, ended_ms, label, run_id, node, gpus, metered, joules, partial_joules, timed, throttled_s
+             FROM holds {} WHERE ended_ms >= ?1 AND started_ms < ?2",
+            self.database.by_index("holds_by_end")
+        );
+        self.scan_held(&query, window, |held, row| {
             let gpus = WholeGpus {
                 count: row.get(5)?,
                 measured: row.get(6)?,
@@ -77,36 +103,78 @@ impl HistorySnapshot {
                 timed: row.get(9)?,
                 throttled_s: row.get(10)?,
             };
-            let payer = payer(row, &payers)?;
-            usage.add_whole(payer, run_id(row)?, row.text(4)?, interval(row)?, &gpus);
+            take(held, &gpus);
             Ok(())
-        })?;
+        })
+    }
 
+    pub(super) fn scan_findings(
+        &self,
+        window: Interval,
+        mut take: impl FnMut(Held, &Findings),
+    ) -> Result<(), StoreError> {
+        let query = "SELECT started_ms, ended_ms, label, run_id, node, wasted_s, observed_s, beneath_s, over_s, over_j
+                     FROM findings WHERE ended_ms >= ?1 AND started_ms < ?2";
+        self.scan_held(query, window, |held, row| {
+            let findings = Findings {
+                wasted_s: row.get(5)?,
+                observed_s: row.get(6)?,
+                beneath_s: row.get(7)?,
+                over_s: row.get(8)?,
+                over_j: row.get(9)?,
+            };
+            take(held, &findings);
+            Ok(())
+        })
+    }
+
+    /// The end of a query for the allocations that have shared GPUs.
+    pub(super) fn shares_in_window(&self) -> String {
+        let by_index = self.database.by_index("holds_with_shares");
+        format!(
+            "FROM holds {by_index} WHERE shares IS NOT NULL AND ended_ms >= ?1 AND started_ms < ?2"
+        )
+    }
+
+    /// Adds all that has ended.
+    pub fn add_to(&self, usage: &mut Usage) -> Result<(), StoreError> {
+        let labels = labels(&self.database)?;
+        let payers = HashMap::<i64, Payer>::from_iter(
+            labels.iter().map(|(id, label)| (*id, usage.payer(label))),
+        );
+        let payer = |held: &Held| payers.get(&held.label).copied().unwrap_or(Payer::HIDDEN);
+        let window = usage.query().window;
+        self.scan_whole_gpus(window, |held, gpus| {
+            usage.add_whole(payer(&held), held.run, held.node, held.time, gpus);
+        })?;
         let query = format!(
-            "SELECT started_ms, ended_ms, label, id FROM runs {}
-            WHERE ended_ms >= ?1 AND started_ms < ?2 AND refused = 0 AND has_holds = 0",
+            "SELECT started_ms, ended_ms, label, id, '' FROM runs {}
+             WHERE ended_ms >= ?1 AND started_ms < ?2 AND refused = 0 AND has_holds = 0",
             self.database.by_index("runs_without_gpus")
         );
-        self.scan(&query, window, |row| {
-            usage.add_run_without_gpus(payer(row, &payers)?, run_id(row)?, interval(row)?);
+        self.scan_held(&query, window, |held, _| {
+            usage.add_run_without_gpus(payer(&held), held.run, held.time);
             Ok(())
         })?;
+        if usage.query().with_waste {
+            self.scan_findings(window, |held, findings| {
+                usage.add_waste(payer(&held), held.node, held.time, findings.wasted_s);
+            })?;
+        }
 
         // To split a share that crosses the window's edge, the shares that overlap it are needed too.
-        let shares = format!(
-            "FROM holds {} WHERE shares IS NOT NULL AND ended_ms >= ?1 AND started_ms < ?2",
-            self.database.by_index("holds_with_shares")
-        );
+        let shares = self.shares_in_window();
         let mut extent = usage.shared_extent();
         let query = format!("SELECT min(started_ms), max(ended_ms) {shares} HAVING count(*) > 0");
         self.scan(&query, window, |row| {
             extent = extent.joined(interval(row)?);
             Ok(())
         })?;
-        let query = format!("SELECT started_ms, ended_ms, label, node, shares {shares}");
-        self.scan(&query, extent, |row| {
-            let shares: Vec<SharedGpu> = row.json(4)?;
-            usage.add_shares(payer(row, &payers)?, row.text(3)?, interval(row)?, &shares);
+        // The index has no run, and none is needed.
+        let query = format!("SELECT started_ms, ended_ms, label, 0, node, shares {shares}");
+        self.scan_held(&query, extent, |held, row| {
+            let shares: Vec<SharedGpu> = row.json(5)?;
+            usage.add_shares(payer(&held), held.node, held.time, &shares);
             Ok(())
         })?;
 

@@ -92,8 +92,13 @@ pub async fn reload(server: &'static Server, name: String) -> Result<ConfigReloa
     let prepared = blocking(move || prepare(server.config)).await;
     let (config, tokens, command, changes) =
         prepared.map_err(|why| Refusal(format!("{why}\nThe old config stays in force")))?;
+    let tariff = config.energy.tariff();
     let stored = server.engine.change_then(
-        move |state, now| Ok(state.ledger.apply(command, Actor { name: &name, now })?),
+        move |state, now| {
+            let operation = state.ledger.apply(command, Actor { name: &name, now })?;
+            state.store.note_tariff(&tariff, now)?;
+            Ok(operation)
+        },
         // On the engine's thread, no later batch comes between the ledger's part and this.
         move |_, operation| {
             host::log::set_level(config.log.level);

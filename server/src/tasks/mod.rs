@@ -1,10 +1,13 @@
 //! The work that the server does by itself, in the background.
 
+mod admin_comments;
 pub mod charts;
 pub mod config_watch;
 mod dps_sweep;
 mod meters;
 pub mod mig;
+mod pilot;
+pub mod qos;
 pub mod queue;
 mod reconcile;
 mod slurm_nodes;
@@ -24,6 +27,10 @@ pub fn start(server: &'static Server) {
     tokio::spawn(charts::run(server));
     tokio::spawn(upkeep::store_idle_energy(server));
     tokio::spawn(upkeep::prune(server));
+    tokio::spawn(upkeep::label_old_runs(server));
+    tokio::spawn(pilot::run(server));
+    tokio::spawn(qos::run(server));
+    tokio::spawn(admin_comments::run(server));
     if let Some(section) = &server.config.dps {
         std::thread::spawn(move || dps_sweep::run(server.config, section));
     }

@@ -1,4 +1,4 @@
-//! Stores idle energy, and deletes the history that is older than `history.retention`.
+//! Stores idle energy, labels the runs of release 0.1.0, and deletes the history that is older than `history.retention`.
 //!
 //! The engine logs any failure, and the next round tries again.
 
@@ -14,6 +14,7 @@ const IDLE_INTERVAL: Duration = Duration::from_secs(15);
 const PRUNE_INTERVAL: Duration = Duration::from_secs(60);
 /// One step of pruning holds the ledger for a few milliseconds, and then leaves it to the jobs.
 const PRUNE_ROWS: u32 = 200;
+const LABELLED_RUNS: u32 = 100;
 const PRUNE_PAUSE: Duration = Duration::from_millis(20);
 
 pub async fn store_idle_energy(server: &'static Server) {
@@ -40,6 +41,20 @@ pub async fn prune(server: &'static Server) {
         let pause = match has_more.await {
             Ok(true) => PRUNE_PAUSE,
             _ => PRUNE_INTERVAL,
+        };
+        tokio::time::sleep(pause).await;
+    }
+}
+
+pub async fn label_old_runs(server: &'static Server) {
+    loop {
+        let has_more = server
+            .engine
+            .change(|state, _| Ok(state.store.label_old_runs(LABELLED_RUNS)?));
+        let pause = match has_more.await {
+            Ok(false) => return,
+            Ok(true) => PRUNE_PAUSE,
+            Err(_) => PRUNE_INTERVAL,
         };
         tokio::time::sleep(pause).await;
     }

@@ -21,7 +21,7 @@ use crate::blocking::{blocking, blocking_limited};
 use crate::error::ApiError;
 use crate::routes::accounts;
 use crate::routes::call::{CallRoutes, Reply, Routes};
-use crate::routes::jobs::reports_of;
+use crate::routes::runs::reports_of;
 use crate::store::search::{MOST_WORDS, SEARCHED_RUNS};
 
 const MOST_JOBS: u32 = 200;
@@ -74,7 +74,7 @@ async fn search_jobs(
         blocking_limited(&SEARCHES, move || server.history.search(&search, owner)).await?;
     let has_more = runs.len() > limit as usize;
     runs.truncate(limit as usize);
-    let reports = reports_of(server, runs).await?;
+    let reports = reports_of(server, runs, None).await?;
     let rows = reports.into_iter().map(|mut job| JobRow {
         gpus: std::mem::take(&mut job.gpus).len(),
         job,

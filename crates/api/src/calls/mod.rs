@@ -10,9 +10,9 @@ use libpower::protocol::operation::{Event, Operation, OperationId};
 use libpower::protocol::settings::{BudgetView, Cut, CutId, CutView, PoolView, SettingsChange};
 use libpower::protocol::status::{StatusView, TopologyView};
 use libpower::protocol::sync::{DesiredState, Mode, NodeReport};
-use libpower::run::{RunFilter, RunReport};
-use libpower::units::{Timestamp, Watts};
-use libpower::usage::{Grouping, Interval, UsageReport};
+use libpower::run::{Closing, RunFilter, RunReport};
+use libpower::units::{StepId, Timestamp, Watts};
+use libpower::usage::{ComparisonReport, Interval, PilotReport, UsageQuery, UsageReport};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -104,16 +104,30 @@ calls! {
         #[serde(default)]
         only_latest_period: bool,
     } -> Option<RunReport>;
-    /// The newest runs first. A reply that would have more than 100,000 is refused, so ask in pages.
+    /// All runs of a job, newest first. The id of an array or a heterogeneous job gives those of all its parts.
+    Anyone "/v1/jobs/runs" ListRuns {
+        job: JobName,
+        /// Gives this step's figures alone, for the runs that had it.
+        step: Option<StepId>,
+        #[serde(default)]
+        only_latest_period: bool,
+    } -> Vec<RunReport>;
+    /// The line that ends a job's output, if one is due. The job's GPUs are read first.
+    Anyone "/v1/jobs/close" CloseJob { closing: Closing } -> Option<String>;
+    /// In the filter's order. A reply that would have more than 100,000 is refused, so ask in pages.
     Anyone "/v1/jobs/list" ListJobs {
         filter: RunFilter,
         limit: u32,
-        /// How many of the newest to leave out.
+        /// How many of the first to leave out.
         #[serde(default)]
         offset: u32,
     } -> Vec<RunReport>;
     /// Users see only their own jobs.
-    Anyone "/v1/report" ShowUsage { by: Grouping, window: Interval } -> UsageReport;
+    Anyone "/v1/report" ShowUsage { #[serde(flatten)] query: UsageQuery } -> UsageReport;
+    /// What was measured in observe mode, and what the budget would have done. Users see only their own jobs.
+    Anyone "/v1/report/pilot" ShowPilot { window: Interval } -> PilotReport;
+    /// Compares runs of the same name with and without a setting. Users see only their own.
+    Anyone "/v1/report/compare" CompareRuns { filter: RunFilter } -> ComparisonReport;
     /// Starts a copy of the database, and gives its id.
     Admin "/v1/backup/start" StartBackup {} -> u64;
     /// Gives nothing while the copy is still being made.

@@ -3,7 +3,7 @@
 //! The agent applies that difference to its own copy of the earlier report. Unless this gives exactly the new
 //! one, it sends the whole report. So a field that this file does not know is never lost.
 
-use libpower::allocation::{AllocatedGpu, Cause};
+use libpower::allocation::{AllocatedGpu, Cause, Shortfall};
 use libpower::gpu::Inventory;
 use libpower::gpu::mig::MigInventory;
 use libpower::protocol::sync::NodeReport;
@@ -202,8 +202,16 @@ fn allocated(report: &mut NodeReport) -> impl Iterator<Item = &mut AllocatedGpu>
 }
 
 fn causes(report: &mut NodeReport) -> impl Iterator<Item = &mut Cause> {
-    let periods = allocated(report).flat_map(|gpu| &mut gpu.timeline);
-    periods.map(|period| &mut period.cause)
+    allocated(report).flat_map(|gpu| {
+        let would_be = gpu.would_be.iter_mut().map(|it| &mut it.shortfall);
+        let shortfalls = gpu
+            .shortfall
+            .iter_mut()
+            .chain(would_be)
+            .map(|it| &mut it.cause);
+        let periods = gpu.timeline.iter_mut().map(|period| &mut period.cause);
+        periods.chain(shortfalls)
+    })
 }
 
 fn warnings(report: &mut NodeReport) -> impl Iterator<Item = &mut Vec<String>> {
@@ -244,12 +252,30 @@ fn visit_numbers(report: &mut NodeReport, visit: &mut impl FnMut(u64) -> u64) {
         let (running, last_readings) = gpu.totals.running_values_mut();
         running.into_iter().for_each(|it| it.pass(visit));
         last_readings.into_iter().for_each(|it| it.pass(visit));
+        gpu.activity.last_ms.pass(visit);
+        gpu.activity.idle_ms.pass(visit);
+        gpu.activity.unsampled_ms.pass(visit);
+        if let Some(shortfall) = &mut gpu.shortfall {
+            visit_shortfall(shortfall, visit);
+        }
+        if let Some(would_be) = &mut gpu.would_be {
+            visit_shortfall(&mut would_be.shortfall, visit);
+            would_be.over_ms.pass(visit);
+            would_be.over_mj.pass(visit);
+        }
         for period in &mut gpu.timeline {
             period.from.0.pass(visit);
             period.limit.pass(visit);
             period.joules_before.pass(visit);
         }
     }
+}
+
+fn visit_shortfall(shortfall: &mut Shortfall, visit: &mut impl FnMut(u64) -> u64) {
+    shortfall.past_ms.pass(visit);
+    shortfall.since_ms.pass(visit);
+    shortfall.lowest.pass(visit);
+    shortfall.target.pass(visit);
 }
 
 /// A value that can travel as a whole number. Where that loses anything, the whole report is sent.

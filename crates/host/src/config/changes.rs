@@ -53,7 +53,7 @@ impl Config {
         live.extend(differing!(self, new;
             server.user, server.admins, server.tokens, server.lower_deadline, server.silent_after,
             server.reconcile_interval, slurm.bin_dir, agent.interval, steering.enabled, queue.licence,
-            meters, history.retention, log.level));
+            meters, history.retention, energy, jobs.admin_comment, log.level));
         (new, ConfigChanges { live, need_restart })
     }
 
@@ -73,7 +73,7 @@ impl Config {
         new.policy.under_dps = self.policy.under_dps;
 
         let mut live = PolicyDigest::of(&self.policy).keys_unlike(PolicyDigest::of(&new.policy));
-        live.extend(differing!(self, new; agent.interval, dcgm.job_mapping_dir, log.level));
+        live.extend(differing!(self, new; agent.interval, energy, dcgm.job_mapping_dir, log.level));
         (new, ConfigChanges { live, need_restart })
     }
 }

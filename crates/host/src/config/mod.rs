@@ -2,6 +2,7 @@
 
 mod changes;
 mod dps;
+mod energy;
 mod last_good;
 mod meters;
 mod queue;
@@ -11,7 +12,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use libpower::policy::{BundleSpec, Policy, Priorities};
+use libpower::policy::{BundleSpec, Policy, Priorities, SiteDefaults};
 use libpower::span::Span;
 use libpower::units::Amount;
 use serde::Deserialize;
@@ -22,6 +23,7 @@ use last_good::ConfigText;
 
 pub use changes::ConfigChanges;
 pub use dps::DpsConfig;
+pub use energy::EnergyConfig;
 pub use meters::MeterConfig;
 pub use queue::QueueConfig;
 pub use server::{ServerConfig, Token};
@@ -64,6 +66,8 @@ pub struct Config {
     /// By domain.
     pub meters: BTreeMap<String, MeterConfig>,
     pub history: HistoryConfig,
+    pub energy: EnergyConfig,
+    pub jobs: JobsConfig,
     pub dcgm: DcgmConfig,
     pub log: LogConfig,
     /// With it, DPS owns the limits and profiles.
@@ -152,6 +156,15 @@ fn a_day_or_more<'de, D: serde::Deserializer<'de>>(text: D) -> Result<Option<Spa
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields, default)]
+pub struct JobsConfig {
+    /// Whether every GPU job ends with a line of its figures, or none does. Absent means those that gave an option or were slowed.
+    pub closing_line: Option<bool>,
+    /// Whether each job's energy is added to its AdminComment in Slurm's accounting.
+    pub admin_comment: bool,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
 pub struct DcgmConfig {
     /// dcgm-exporter's `--hpc-job-mapping-dir`.
     pub job_mapping_dir: Option<PathBuf>,
@@ -205,6 +218,9 @@ struct ConfigFile {
     agent: AgentConfig,
     history: HistoryConfig,
     steering: SteeringConfig,
+    energy: EnergyConfig,
+    jobs: JobsConfig,
+    defaults: SiteDefaults,
     queue: QueueConfig,
     meters: BTreeMap<String, MeterConfig>,
     dcgm: DcgmConfig,
@@ -301,6 +317,10 @@ impl Config {
         let name = default_bundle.map(|name| name.get_ref().as_str());
         let mut policy = Policy::new(file.bundles, name, file.policy.idle_limit, file.priority)
             .map_err(|error| invalid(offset, error.to_string()))?;
+        policy = policy
+            .with_defaults(file.defaults)
+            .map_err(|error| invalid(text.rfind(&error.name).unwrap_or(0), error.to_string()))?;
+        policy.base_load = file.energy.base_load;
         policy.under_dps = file.dps.is_some();
         policy.jobs_wait_for_power = file.queue.licence.is_some();
 
@@ -327,6 +347,8 @@ impl Config {
             queue: file.queue,
             meters: file.meters,
             history: file.history,
+            energy: file.energy,
+            jobs: file.jobs,
             policy,
         })
     }

@@ -95,6 +95,16 @@ impl NodeFiles {
         document::read(&self.alias_path(alias)).ok()?
     }
 
+    /// The array's tasks that have run here, each with its own id.
+    pub fn tasks_of(&self, array: JobName) -> Vec<(JobName, JobId)> {
+        let paths = document::list(&self.folder.join("names")).unwrap_or_default();
+        let names = paths
+            .iter()
+            .filter_map(|path| path.file_stem()?.to_str()?.parse().ok());
+        let tasks = names.filter(|name| array.covers(*name));
+        Vec::from_iter(tasks.filter_map(|name| Some((name, self.job_named(name)?))))
+    }
+
     /// True for the first caller only, so that a job with many steps and tasks is told once.
     pub fn claim_telling(&self, allocation: &NodeAllocation) -> bool {
         let job = self.job_path(allocation.job.id);

@@ -13,11 +13,13 @@
 //! | `jobs/` | each job's allocations, for the plugin and for `gpupower job` without a server |
 //! | `gpus.json` | what any user may know of the GPUs, where there is no server to ask |
 //! | `names/` | the job id of each array task |
+//! | `steps/` | the plugin's marks of steps that have started or ended, until they are in the record |
 //! | `told/` | a marker for each allocation whose user has been told what it got |
 
 pub(crate) mod document;
 mod jobs;
 mod locks;
+mod steps;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};

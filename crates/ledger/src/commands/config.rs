@@ -46,17 +46,22 @@ pub fn reload(
 fn refuse_lost_bundles(cluster: &Cluster, policy: &Policy) -> Result<()> {
     let mut users = Vec::new();
     for (name, pool) in cluster.site.pools().iter() {
-        users.push((&pool.rules.default_bundle, format!("pool {name}")));
+        users.push((pool.rules.default_bundle.clone(), format!("pool {name}")));
     }
     for group in cluster.groups.iter() {
-        users.push((&group.spec.bundle, format!("resource group {}", group.name)));
+        users.push((
+            group.spec.bundle.clone(),
+            format!("resource group {}", group.name),
+        ));
     }
     for job in cluster.jobs.iter().filter(|job| job.has_gpus()) {
-        let bundle = &job.run.job_policy.rules.default_bundle;
-        users.push((bundle, format!("running job {}", job.run.job.id)));
+        let named = job.run.request.bundle.map(String::from);
+        for bundle in [job.run.job_policy.rules.default_bundle.clone(), named] {
+            users.push((bundle, format!("running job {}", job.run.job.id)));
+        }
     }
     for (bundle, user) in users {
-        if let Some(bundle) = bundle
+        if let Some(bundle) = &bundle
             && cluster.policy.bundle(bundle).is_ok()
             && policy.bundle(bundle).is_err()
         {

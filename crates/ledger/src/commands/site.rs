@@ -84,6 +84,7 @@ pub fn forget_nodes(
     }
     cluster.site.follow_nodes(&cluster.nodes, now);
     let names = fold(names);
-    let message = format!("forgot {names}: charged nothing until it reports again");
+    let message =
+        format!("forgot {names}: the budget counts nothing for it until it reports again");
     Ok(PendingOperation::new("node-forget", message))
 }

@@ -386,6 +386,31 @@ impl Jobs {
             .retain(|id| still_open.contains(id));
     }
 
+    /// Has the node's agent read a job's counters now.
+    pub fn want_totals(&mut self, node: NodeIndex, job: JobId) {
+        if !self.nodes[node].wanted_totals.contains(&job) {
+            self.nodes[node].wanted_totals.push(job);
+            self.changes.push(Change::DesiredState(node));
+        }
+    }
+
+    /// The node has answered its latest desired state.
+    pub fn note_totals_read(&mut self, node: NodeIndex) {
+        if !self.nodes[node].wanted_totals.is_empty() {
+            self.nodes[node].wanted_totals.clear();
+        }
+    }
+
+    /// For reports. It changes nothing that the job has been given.
+    pub fn note_qos(&mut self, job: JobId, qos: &str) {
+        let lacking = self.runs_of(job).filter(|live| live.run.job.qos.is_none());
+        for id in Vec::from_iter(lacking.map(|live| live.run.id)) {
+            if let Some(live) = self.get_mut(id) {
+                live.run.job.qos = Some(qos.to_owned());
+            }
+        }
+    }
+
     pub fn set_unknown(&mut self, node: NodeIndex, jobs: Vec<JobId>) {
         if !jobs.is_empty() {
             self.changes.push(Change::DesiredState(node));
@@ -463,6 +488,10 @@ fn asks_the_same(old: &NodeAllocation, new: &NodeAllocation) -> bool {
 
 fn differs_only_in_totals(old: &NodeAllocation, new: &NodeAllocation) -> bool {
     old.notices == new.notices
+        && new
+            .step_uses
+            .iter()
+            .all(|step| old.step_uses.contains(step))
         && old.steps == new.steps
         && old.satisfied == new.satisfied
         && old.adopted == new.adopted

@@ -28,6 +28,8 @@ pub struct NodeJobs {
     pub reservations: Vec<(String, GroupId)>,
     /// The jobs that Slurm runs on the node's GPUs without an allocation.
     pub unknown: Vec<JobId>,
+    /// The jobs whose counters the node's agent has yet to read for someone who waits.
+    pub wanted_totals: Vec<JobId>,
 }
 
 impl NodeJobs {

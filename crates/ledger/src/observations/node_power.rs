@@ -49,7 +49,8 @@ fn note_powered_down(ledger: &mut Ledger, index: NodeIndex, now: Timestamp) {
     // An engineer may power it on again at any time.
     if node.is_silent() && !node.absent && !ledger.cluster.maintenance.is_handed_over(index) {
         let name = &node.name;
-        let message = format!("{name} is powered down, and is charged nothing until it reports");
+        let message =
+            format!("{name} is powered down, so the budget counts nothing for it until it reports");
         ledger.cluster.mark_absent(index, now);
         ledger.log(now, message);
     }
@@ -67,7 +68,7 @@ fn note_boot(ledger: &mut Ledger, index: NodeIndex, at: Timestamp, now: Timestam
     let is_news = is_news && !node.gpus.is_empty();
     if is_news && node.is_silent() {
         let message = format!(
-            "{} has rebooted, and is charged its default limits until it reports",
+            "{} has rebooted, so the budget counts it at its default limits until it reports",
             node.name
         );
         ledger.log(now, message);

@@ -1,5 +1,6 @@
 //! How a change went on one node, judged by what the node has read back.
 
+use libpower::allocation::summary;
 use libpower::policy::profiles_to_enforce;
 use libpower::protocol::operation::{GpuPolicyResult, Operation, OperationStatus};
 use libpower::protocol::sync::{Generation, Mode};
@@ -62,14 +63,20 @@ pub fn status(
     }
     let mode = ledger.cluster.mode_of(node);
     if mode != Mode::Enforce {
-        return Some(OperationStatus::ok(format!("the node is in {mode} mode")));
+        return Some(OperationStatus::ok(format!(
+            "no GPU was changed, because the node is in {mode} mode"
+        )));
     }
-    Some(match gpus.iter().find_map(shortcoming_of) {
-        Some(diag_msg) => OperationStatus {
-            ok: !is_strict,
-            diag_msg,
-        },
-        None => OperationStatus::ok("read back"),
+    let shortcomings = gpus
+        .iter()
+        .filter_map(|gpu| Some((shortcoming_of(gpu)?, gpu.entry.info.index)));
+    let shortcomings = summary::by_gpus(shortcomings);
+    if shortcomings.is_empty() {
+        return Some(OperationStatus::ok("applied, and read back from the GPUs"));
+    }
+    Some(OperationStatus {
+        ok: !is_strict,
+        diag_msg: shortcomings.join("; "),
     })
 }
 
@@ -84,12 +91,13 @@ pub fn fault_of(gpu: &GpuRef) -> Option<String> {
 
 fn shortcoming_of(gpu: &GpuRef) -> Option<String> {
     let info = &gpu.entry.info;
-    let index = info.index;
     if let Some(demand) = gpu.plan.demand
         && !matches!(gpu.gate.reason, Reason::Satisfied | Reason::Steered)
     {
         let (level, target, cause) = (gpu.level(), demand.target, gpu.cause());
-        return Some(format!("GPU {index} is at {level} of {target} ({cause})"));
+        return Some(format!(
+            "the limit is {level} instead of {target} ({cause})"
+        ));
     }
     let of_group = gpu.group_profiles();
     if let Some(allocated) = gpu.allocations().find_map(|it| it.gpu(&info.uuid)) {
@@ -97,18 +105,21 @@ fn shortcoming_of(gpu: &GpuRef) -> Option<String> {
         if of_group.is_some() {
             return None;
         }
-        return Some(format!("GPU {index}: {}", allocated.warnings.first()?));
+        return allocated.warnings.first().cloned();
     }
     let mut wanted = of_group.unwrap_or_default();
     if wanted.is_empty() {
-        wanted = gpu.node.preset_of(index).profiles;
+        wanted = gpu.node.preset_of(info.index).profiles;
     }
     let missing =
         profiles_to_enforce(info, wanted).without(gpu.entry.state.reading?.enforced_profiles);
     if missing.is_empty() {
         return None;
     }
-    Some(format!("GPU {index} does not enforce {missing}"))
+    Some(format!(
+        "{missing} is not enforced; `gpupower profiles` shows what {} offers",
+        info.model
+    ))
 }
 
 /// The results of `gpu-policy`, with what was read back in place of what was planned.

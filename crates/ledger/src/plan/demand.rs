@@ -73,12 +73,13 @@ impl<'a> NodeUsers<'a> {
     }
 
     fn demand_of(&self, gpu: &GpuEntry) -> Option<GpuDemand> {
-        let bounds = self.cluster.bounds_of(self.node, gpu)?;
         let reservation = self.reservations.iter().find(|it| it.0 == gpu.info.uuid);
         let job = match reservation {
             Some((_, run)) => Some((*run, EffectiveRequest::of_job(run.request, &run.job_policy))),
             None => self.running_job(gpu),
         };
+        let asked = job.map_or(EffectiveRequest::NONE, |(_, request)| request);
+        let bounds = self.cluster.bounds_for(self.node, gpu, asked)?;
         let job = job.map(|(run, request)| self.job_demand(gpu, bounds, run, request));
         let mut demand = self
             .admin_demand(gpu, bounds, job)

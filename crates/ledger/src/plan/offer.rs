@@ -4,6 +4,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
+use libpower::effective::EffectiveRequest;
 use libpower::protocol::sync::Mode;
 use libpower::run::GroupId;
 use libpower::topology::{DomainId, Loads, NodeId};
@@ -53,7 +54,8 @@ impl<'a> Offer<'a> {
         let demand = self.ledger.plan.of(slot).demand?;
         let run = &cluster.jobs.get(demand.group)?.run;
         let gpu = &cluster.nodes[slot];
-        let bounds = cluster.bounds_of(&cluster.nodes[slot.0], gpu)?;
+        let asked = EffectiveRequest::of_job(run.request, &run.job_policy);
+        let bounds = cluster.bounds_for(&cluster.nodes[slot.0], gpu, asked)?;
         // A step may lower the floor for a while, and the job needs it back afterwards.
         let needed = watts_to_start(cluster, run, gpu, bounds).max(demand.floor);
         Some((run.id, needed.above(bounds.range.min)))

@@ -32,6 +32,7 @@ pub fn take_all<E>(
     let jobs = &mut ledger.cluster.jobs;
     if is_up_to_date {
         jobs.forget_missed(node);
+        jobs.note_totals_read(node);
     }
     jobs.end_unseen(node, EndedBy::LostRecord, now, |allocation| {
         !open.contains(&allocation.id)

@@ -2,6 +2,7 @@
 
 use libpower::policy::PolicyDigest;
 use libpower::protocol::config::{ConfigView, unlike_the_server};
+use libpower::text::quote;
 
 use super::troubles::by_message;
 use crate::{Ledger, SERVER_NAME};
@@ -22,6 +23,14 @@ pub fn config(ledger: &Ledger) -> ConfigView {
 pub fn config_faults(ledger: &Ledger) -> Vec<(&str, String)> {
     let of_server = ledger.config_error.iter();
     let mut faults = Vec::from_iter(of_server.map(|fault| (SERVER_NAME, fault.clone())));
+    for (table, defaults) in ledger.cluster.policy.defaults().entries() {
+        if let Some(pool) = &defaults.pool
+            && ledger.cluster.site.pools().get(pool).is_none()
+        {
+            let pool = quote(pool);
+            faults.push((SERVER_NAME, format!("{table} in gpupower.toml names the pool {pool}, which does not exist, so those jobs run in their accounts' pools; make it with `gpupower pool create`")));
+        }
+    }
     let in_force = PolicyDigest::of(&ledger.cluster.policy);
     for node in ledger.cluster.nodes.present() {
         let name = node.name.as_str();

@@ -44,6 +44,8 @@ pub fn desired_state(ledger: &Ledger, name: &str) -> DesiredState {
         is_drained: node.is_drained,
         in_maintenance: cluster.maintenance.is_handed_over(node.index),
         policy: Some(cluster.policy.as_sent()),
+        base_load: cluster.base_load_of(node),
+        wanted_totals: jobs.wanted_totals.clone(),
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use libpower::allocation::NodeAllocation;
 use libpower::job::{JobName, Queue};
 use libpower::privacy::Privacy;
-use libpower::run::GroupId;
+use libpower::run::{GroupId, Run};
 use libpower::units::{JobId, Timestamp};
 use libpower::usage::Usage;
 
@@ -15,6 +15,28 @@ use crate::Ledger;
 /// A running job's allocations, with telemetry that is newer than the history's.
 pub fn open_allocations(ledger: &Ledger, run: GroupId) -> impl Iterator<Item = &NodeAllocation> {
     ledger.cluster.jobs.allocations_of(run)
+}
+
+/// The runs that have GPUs now.
+pub fn runs_with_gpus(ledger: &Ledger) -> impl Iterator<Item = &Run> {
+    let jobs = ledger.cluster.jobs.iter().filter(|job| job.has_gpus());
+    jobs.map(|job| &job.run)
+}
+
+/// Whether a run's figures are about to come: from an agent that was asked, or from the Epilogs of a job that `has_ended`.
+pub fn awaits_totals(ledger: &Ledger, run: GroupId, has_ended: bool) -> bool {
+    let Some(job) = ledger.cluster.jobs.get(run) else {
+        return false;
+    };
+    job.nodes.iter().any(|node| {
+        let is_asked = ledger
+            .cluster
+            .jobs
+            .on(*node)
+            .wanted_totals
+            .contains(&job.run.job.id);
+        is_asked || has_ended && !ledger.cluster.nodes[*node].has_agent
+    })
 }
 
 /// For a user who may know only of their own jobs.

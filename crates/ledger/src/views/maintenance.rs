@@ -29,7 +29,9 @@ pub fn maintenance_views(cluster: &Cluster) -> Vec<MaintenanceView> {
 
 fn describe(stage: MaintenanceStage) -> &'static str {
     match stage {
-        MaintenanceStage::HandedOver => "handed over, and charged the GPUs' maximum",
+        MaintenanceStage::HandedOver => {
+            "handed over, with room in the budget for the GPUs' maximum"
+        }
         MaintenanceStage::MakingRoom => "not handed over until other GPUs have been lowered",
         MaintenanceStage::Suspended => "suspended, so gpupower sets the limits again",
     }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use libpower::allocation::IDLE_UTILIZATION_PCT;
 use libpower::profile::ProfileSet;
 use libpower::protocol::meter::MeterView;
 use libpower::protocol::status::{DomainView, GroupTrouble, NodeTrouble, SteeringView};
@@ -32,6 +33,9 @@ pub struct MetricsView {
     pub faults: Vec<NodeTrouble>,
     /// The running jobs that have a profile enforced on any of their GPUs.
     pub profiled_jobs: BTreeMap<JobId, ProfiledJob>,
+    /// The running jobs that hold GPUs which are idle now.
+    pub idle_jobs: BTreeMap<JobId, IdleJob>,
+    pub held_idle_gpus: usize,
 }
 
 /// How many have less power than they want.
@@ -45,6 +49,12 @@ pub struct Shortage {
 pub struct ProfiledJob {
     pub user: String,
     pub profiles: ProfileSet,
+}
+
+#[derive(Debug, Default)]
+pub struct IdleJob {
+    pub user: String,
+    pub gpus: usize,
 }
 
 #[derive(Debug)]
@@ -67,6 +77,7 @@ pub struct GpuMetrics {
 pub fn cluster(ledger: &Ledger, now: Timestamp) -> MetricsView {
     let cluster = &ledger.cluster;
     let short = short_groups(ledger);
+    let idle_jobs = idle_jobs(cluster, now);
     MetricsView {
         mode: cluster.site.settings().mode,
         steering: steering(ledger),
@@ -84,6 +95,8 @@ pub fn cluster(ledger: &Ledger, now: Timestamp) -> MetricsView {
         silent: silent_nodes(ledger, now),
         faults: faulty_nodes(ledger),
         profiled_jobs: profiled_jobs(cluster),
+        held_idle_gpus: idle_jobs.values().map(|job| job.gpus).sum(),
+        idle_jobs,
     }
 }
 
@@ -131,6 +144,34 @@ fn profiled_jobs(cluster: &Cluster) -> BTreeMap<JobId, ProfiledJob> {
             let job: &mut ProfiledJob = jobs.entry(allocation.job.id).or_default();
             job.user.clone_from(&allocation.job.user);
             job.profiles = job.profiles.iter().chain(profiles.iter()).collect();
+        }
+    }
+    jobs
+}
+
+fn idle_jobs(cluster: &Cluster, now: Timestamp) -> BTreeMap<JobId, IdleJob> {
+    let mut jobs = BTreeMap::<JobId, IdleJob>::new();
+    for node in cluster
+        .nodes
+        .present()
+        .filter(|node| cluster.agent_is_alive(node, now))
+    {
+        for gpu in &node.gpus {
+            let is_idle = gpu
+                .state
+                .utilization_pct
+                .is_some_and(|it| it < IDLE_UTILIZATION_PCT);
+            if is_idle
+                && let Some(open) = cluster.jobs.on(node.index).on_gpu(&gpu.info.uuid).next()
+                && open
+                    .allocation
+                    .gpu(&gpu.info.uuid)
+                    .is_some_and(|it| !it.shared)
+            {
+                let job = jobs.entry(open.allocation.job.id).or_default();
+                job.user.clone_from(&open.allocation.job.user);
+                job.gpus += 1;
+            }
         }
     }
     jobs

@@ -13,6 +13,7 @@ mod meters;
 pub mod metrics;
 pub(crate) mod mig_plan;
 mod mig_progress;
+mod pilot;
 mod pools;
 mod prices;
 mod queue;
@@ -40,11 +41,13 @@ pub use domains::topology_view;
 pub use gpus::{counts_modules, gpus, installed_gpus, nodes, selected_nodes};
 pub use groups::{groups, latest_operation, operation};
 pub use jobs::{
-    add_running_jobs, has_unfinished_ending, jobs_without_allocations, open_allocations, privacy_of,
+    add_running_jobs, awaits_totals, has_unfinished_ending, jobs_without_allocations,
+    open_allocations, privacy_of, runs_with_gpus,
 };
 pub use meters::metered_base_load;
 pub use mig_plan::mig_plan;
 pub use mig_progress::{is_partitioning, mig_change, mig_work, partitioned_nodes};
+pub use pilot::{is_observing, pilot_sample};
 pub use pools::pool_views;
 pub use prices::{Card, NodePrices};
 pub use queue::{JobWatts, QueueSnapshot, queue_snapshot};

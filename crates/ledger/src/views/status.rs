@@ -63,6 +63,13 @@ pub fn status(ledger: &Ledger, now: Timestamp) -> StatusView {
             + cluster.jobs.iter().filter(|job| job.has_gpus()).count(),
         domains,
         over_limit,
+        budgeted_pools: cluster
+            .site
+            .pools()
+            .iter()
+            .filter(|(_, pool)| pool.budget.is_some())
+            .map(|(name, _)| name.clone())
+            .collect(),
         cuts: cluster.site.cut_views(now),
         meters,
         maintenance: maintenance_views(cluster),
@@ -167,6 +174,7 @@ pub fn short_groups(ledger: &Ledger) -> ShortGroups {
                     .group_name(demand.group)
                     .unwrap_or_default()
                     .to_owned(),
+                description: ledger.cluster.describe_group(demand.group),
                 gpus: 0,
                 granted_w: Watts(0),
                 target_w: Watts(0),
@@ -204,10 +212,10 @@ pub fn silent_nodes(ledger: &Ledger, now: Timestamp) -> Vec<NodeTrouble> {
                  `gpupower-hook agent`, set max_load, or run `gpupower node forget`"
             }
             Some(_) if node.driver.is_none() => {
-                "never reported, and is charged its maximum load; start `gpupower-hook agent`"
+                "never reported, so the budget counts it at its maximum load; start `gpupower-hook agent`"
             }
             Some(_) => {
-                "no agent is reporting, so it keeps its last charge; start `gpupower-hook agent`, \
+                "no agent is reporting, so the budget counts it at its last limits; start `gpupower-hook agent`, \
                  or run `gpupower node forget` if it is gone"
             }
         };
@@ -263,7 +271,7 @@ fn faults_of(ledger: &Ledger, node: &NodeEntry) -> Vec<String> {
     for gpu in gpus_of(ledger, node) {
         let mut troubles = Vec::from_iter(gpu.entry.state.fault.as_deref());
         if gpu.gate.is_overdue {
-            troubles.push("missed its deadline to lower, and counts as fixed load");
+            troubles.push("missed its deadline to lower its limit, so other GPUs make up for it");
         }
         if !troubles.is_empty() {
             let index = gpu.entry.info.index;

@@ -99,7 +99,7 @@ pub fn branches(ledger: &Ledger, now: Timestamp) -> Vec<Branch> {
 }
 
 /// The positions of the domains that have a limit, and none above them.
-fn charted(domains: &[Domain]) -> Vec<usize> {
+pub(super) fn charted(domains: &[Domain]) -> Vec<usize> {
     let outermost = (0..domains.len())
         .filter(|at| domains[*at].limit_w.is_some() && !has_limit_above(domains, *at));
     outermost.take(CHARTED_DOMAINS).collect()

@@ -110,6 +110,7 @@ impl Slurm {
                 .collect(),
             cap: dice.one_in(3).then(|| dice.limit()),
             strict: dice.one_in(6),
+            ..Request::NONE
         };
         let mut slots = BTreeMap::<usize, Vec<usize>>::new();
         for (node, slot) in

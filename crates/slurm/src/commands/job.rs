@@ -114,7 +114,16 @@ impl Slurm {
     }
 
     pub fn qos_of_running_jobs(&self) -> Result<BTreeMap<JobId, String>, SlurmError> {
-        let answer = self.squeue(&["--states=running,suspended,configuring", "--format=%A|%q"])?;
+        self.qos_by_job("--states=running,suspended,configuring")
+    }
+
+    /// Also those that have ended a few minutes ago, and none that wait.
+    pub fn qos_of_started_jobs(&self) -> Result<BTreeMap<JobId, String>, SlurmError> {
+        self.qos_by_job("--states=R,S,CF,CG,CD,CA,F,TO,NF,PR,OOM")
+    }
+
+    fn qos_by_job(&self, states: &str) -> Result<BTreeMap<JobId, String>, SlurmError> {
+        let answer = self.squeue(&[states, "--format=%A|%q"])?;
         let rows = two_columns(&answer);
         Ok(rows
             .filter_map(|(id, qos)| Some((JobId(id.parse().ok()?), named(qos)?)))

@@ -1,6 +1,7 @@
 //! Slurm's commands, each bounded in time.
 
 mod allocation;
+mod comments;
 mod job;
 mod licences;
 mod node_kinds;
@@ -16,12 +17,13 @@ use std::process::Command;
 use std::time::Duration;
 
 use host::config::SlurmConfig;
+use libpower::accounts::AccountTree;
 use libpower::hostlist::expand;
 use libpower::job::{JobLocation, JobName, Queue};
-use libpower::pool::AccountTree;
 use libpower::units::JobId;
 
 pub use allocation::{AllocatedGres, parse as parse_allocation};
+pub use comments::Noted;
 pub use job::{ShownJob, parse as parse_shown_job};
 pub use licences::{QueuedJob, Reservation, Stage, YEAR};
 pub use node_kinds::NodeKind;
@@ -40,7 +42,7 @@ const CONF_FILES: [&str; 4] = [
     "/run/slurm/conf/slurm.conf",
 ];
 /// Variables with these prefixes filter the answers, and a job that is filtered out would look gone.
-const FILTERS: [&str; 4] = ["SQUEUE_", "SINFO_", "SCONTROL_", "SLURM_CLUSTERS"];
+const FILTERS: [&str; 5] = ["SACCT_", "SQUEUE_", "SINFO_", "SCONTROL_", "SLURM_CLUSTERS"];
 
 #[derive(Debug, thiserror::Error)]
 pub enum SlurmError {

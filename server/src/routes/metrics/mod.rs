@@ -77,6 +77,7 @@ async fn page(server: &'static Server, per_gpu: bool, hides_jobs: bool) -> Resul
         drop(ledger);
         if hides_jobs {
             view.profiled_jobs.clear();
+            view.idle_jobs.clear();
             for gpu in nodes.iter_mut().flat_map(|node| &mut node.gpus) {
                 gpu.profiles = ProfileSet::default();
             }

@@ -45,6 +45,7 @@ pub fn cluster(page: &mut Page, view: &MetricsView) {
     troubled_nodes(page, "silent", "whose agent is missing", &view.silent);
     troubled_nodes(page, "faulty", "with a fault", &view.faults);
     job_profiles(page, view);
+    idle_jobs(page, view);
 }
 
 fn domains(page: &mut Page, domains: &[DomainView]) {
@@ -137,6 +138,19 @@ fn troubled_nodes(page: &mut Page, state: &str, meaning: &str, troubles: &[NodeT
     let help = format!("1 for each node {meaning}.");
     let series = nodes.iter().map(|node| (Labels::of("node", node), 1));
     page.gauges(&format!("gpupower_node_{state}"), &help, series);
+}
+
+fn idle_jobs(page: &mut Page, view: &MetricsView) {
+    let help = "GPUs that jobs hold, and that are idle now.";
+    page.gauge("gpupower_held_idle_gpus", help, view.held_idle_gpus);
+    let help = "The GPUs that a running job holds, and that are idle now.";
+    let series = view.idle_jobs.iter().map(|(id, job)| {
+        (
+            Labels::of("job_id", &id.to_string()).and("user", &job.user),
+            job.gpus,
+        )
+    });
+    page.gauges("gpupower_job_idle_gpus", help, series);
 }
 
 /// These two keep the names that Base Command Manager's users query.

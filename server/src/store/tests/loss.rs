@@ -26,6 +26,7 @@ fn jobs_in(state_dir: &Path) -> usize {
     let runs = HistoryReader::new(Location::in_folder(state_dir)).runs(
         &RunFilter::default(),
         None,
+        &Default::default(),
         0,
         100,
     );

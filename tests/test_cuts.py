@@ -59,7 +59,7 @@ def test_a_recurring_cut_is_met_by_its_start_and_keeps_its_local_time(start_clus
     # Each date is the Saturday before the clocks change.
     cut("Europe/Berlin", "--at 2091-03-24T16:00 --for 4h --every MON-fri")
     cut("CET-1CEST,M3.5.0,M10.5.0/3", "--at 2091-10-27T16:00 --for 4h --every mon,wed")
-    assert "WOULD LOSE NOW" in cut("Asia/Kathmandu", "--at +8s --for 1h --every day")
+    assert "WOULD LOSE IF STILL RUNNING" in cut("Asia/Kathmandu", "--at +8s --for 1h --every day")
     cluster.server.restart()
     soon, *later = budget.do("domain list")["cuts"]
     assert [datetime.fromtimestamp(it["from_ms"] / 1000, UTC).isoformat() for it in later] == [

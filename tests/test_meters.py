@@ -24,9 +24,8 @@ def wait_fault(budget, words):
 
 
 def test_unknown_load_comes_off_the_gpus_and_goes_back_slowly(start_cluster):
-    budget = Budget(
-        cluster := start_cluster(**with_meter(budget_setup(one_rack(2600)), "rack", 400))
-    )
+    setup = budget_setup(one_rack(2600), interval="500ms")
+    budget = Budget(cluster := start_cluster(**with_meter(setup, "rack", 400)))
     meter = Meter(cluster, "rack")
     with meter.following(200):
         job = budget.start_job("n1")

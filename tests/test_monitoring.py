@@ -135,6 +135,10 @@ def test_metrics_follow_jobs_shortages_and_faults(start_cluster):
         assert name == OF_JOB or not re.search(f"{profiled}|{plain}", str(labels)), name
     budget.do("domain reset rack")
 
+    cluster.gpus.set("n2", 1, demand_w=0)
+    idle = wait_scrape(cluster, lambda it: it.value("gpupower_held_idle_gpus"), "an idle GPU")
+    assert idle.by("gpupower_job_idle_gpus", "job_id", "user") == {(str(plain), "alice"): 1}
+
     cluster.end_job(profiled)
     cluster.agents["n2"].kill()
     cluster.gpus.inject("n1", Fault.lost_gpu(), gpu=0)
@@ -155,7 +159,7 @@ def test_metrics_follow_jobs_shortages_and_faults(start_cluster):
     assert busy.by("gpupower_meter_watts", "domain") == {"rack": 900}
     budget.attempt("maintenance start -n n2")
     in_maintenance = wait_scrape(cluster, lambda it: it.by("gpupower_node_maintenance"), "n2")
-    check_users_of_metrics(busy.series + troubled.series + in_maintenance.series)
+    check_users_of_metrics(busy.series + idle.series + troubled.series + in_maintenance.series)
 
 
 def test_each_alert_fires_when_it_should():

@@ -92,7 +92,12 @@ def test_a_bad_value_is_refused_in_one_line_and_makes_no_job(cluster):
         refused = submit(cluster, command, "--gpu-power-profile=max-q,llm-trainig")
         (line,) = told(refused.stderr)
         assert refused.returncode != 0
-        for part in ("'llm-trainig'", "nearest: llm-training", "max-p, max-q", "max-p-inference"):
+        for part in (
+            "'llm-trainig'",
+            "nearest: llm-training",
+            "max-q to save",
+            "`gpupower profiles`",
+        ):
             assert part in line
         for option in ("--gpu-power-cap", "--gpu-power"):
             refused = submit(cluster, command, f"{option}=lots")
@@ -216,7 +221,7 @@ def test_each_array_task_has_its_own_report(start_either):
     array = cluster.sbatch("--array=0,4,5", "--gpus=1", MAX_Q, script="echo $SLURM_JOB_ID")
     cluster.wait_idle()
     for task in (0, 4, 5):
-        line, job = (cluster.work / f"slurm-{array}_{task}.out").read_text().splitlines()
+        line, job, _closing = (cluster.work / f"slurm-{array}_{task}.out").read_text().splitlines()
         assert "1 GPU at 850 W with MAX_Q" in line
         shown = report(cluster, f"{array}_{task}", user="alice")
         assert (shown["job_id"], shown["gpus"][0]["limit_w"]) == (int(job), 850)

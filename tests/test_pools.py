@@ -87,8 +87,8 @@ def test_changes_are_for_admins_guarded_and_stored(cluster):
     assert "permission denied" in pool(cluster, "bindings add lab arts", user="alice").stderr
     assert "only when it enforces associations" in doctor(cluster)
     pools(cluster, "default bio --compute lab", "bindings replace lab bio chem")
-    for line in ("delete lab", "bindings replace lab chem"):
-        assert "default pool lab" in pool(cluster, line).stderr
+    assert "lab is a default pool" in pool(cluster, "delete lab").stderr
+    assert "default pool lab" in pool(cluster, "bindings replace lab chem").stderr
 
     cluster.server.restart()
     shown = cluster.gpupower("pool", "show", "lab", user="alice")

@@ -93,7 +93,7 @@ def test_a_report_adds_up_the_jobs(start_cluster):
         "--month 2026-13",
         "--month 2026-11 --since 1h",
         "--since 1h --until 2h",
-        "--by qos",
+        "--by colour",
         "--csv --json",
     ):
         assert cluster.run("gpupower", "report", *bad.split(), check=False).returncode == 2

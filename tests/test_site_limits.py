@@ -65,7 +65,7 @@ def test_a_budget_keeps_a_cap_that_it_found_through_a_reset(start_cluster):
     budget = roomy(start_cluster, Gpu("H100", limit_w=400), Gpu("H100"))
     job = budget.start_job("n1")
     budget.has(n1=[400, 700])
-    assert "site's own" in budget.reason(job)
+    assert "had without gpupower" in budget.reason(job)
     budget.cluster.reboot("n1")
     budget.settles(n1=[400, 700])
     budget.cluster.end_job(job)

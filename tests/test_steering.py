@@ -49,6 +49,14 @@ def assert_never_over_budget(cluster: Cluster) -> None:
     assert raises > 2
 
 
+def test_simulate_takes_the_gpus_and_the_topology_from_the_server(start_cluster):
+    cluster = start(start_cluster, STEERED)
+    (trace := cluster.work / "jobs.csv").write_text("submission_time,duration,num_gpu\n0,600,1\n")
+    answer = cluster.gpupower("simulate", f"--trace={trace}", user="alice")
+    assert answer["gpu_models"] == [{"count": 2, "min_w": 200, "max_w": 700}]
+    assert (answer["budget_w"], answer["binding_domains"]) == (BUDGET_W, ["rack1"])
+
+
 def test_a_hungry_job_gains_the_watts_of_a_quiet_one_and_gives_them_back(start_cluster):
     cluster = start(start_cluster, STEERED)
     # A mean that is caught halfway up would make n2 rise in two steps.

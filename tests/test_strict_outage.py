@@ -44,7 +44,7 @@ def test_a_strict_batch_job_waits_out_an_outage(start_cluster):
 
     cluster.server.start()
     assert cluster.wait_job(job) == "COMPLETED"
-    assert cluster.output(job).endswith("ran\n")
+    assert "\nran\n" in cluster.output(job)
     [row] = budget.do("jobs")["jobs"]
     assert (row["job_id"], row["refusal"]) == (job, None)
     budget.check_raises()

@@ -6,7 +6,7 @@ use std::convert::Infallible;
 use std::error::Error;
 use std::time::{Duration, Instant};
 
-use cli::simulation::{BusyPattern, Phases, STEP_S};
+use cli::simulation::{Phases, STEP_S, Workload};
 use ledger::{Actor, HistoryLookup, Ledger, Stored, Timing, views};
 use libpower::allocation::{AllocatedGpu, AllocationId, NodeAllocation};
 use libpower::gpu::{Gpu, GpuSettings, Inventory, LimitRange, Reading};
@@ -81,7 +81,7 @@ fn report(ledger: &mut Ledger, first: &NodeReport, demands: &[&Phases], now: Tim
     let desired = views::desired_state(ledger, &first.node);
     let state = |(gpu, phases): (&Gpu, &&Phases)| {
         let limit = desired.grant(&gpu.uuid).map_or(RANGE.min, |it| it.limit);
-        let demand = Watts((phases.level * RANGE.max.0 as f32) as u32);
+        let demand = Watts((phases.peak * RANGE.max.0 as f32) as u32);
         let settings = GpuSettings {
             limit: Some(limit.into()),
             ..GpuSettings::default()
@@ -118,7 +118,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let jobs = sizes.flat_map(|(job, size)| std::iter::repeat_n(job, size));
     let job_of_gpu = Vec::from_iter(jobs.take(gpu_count));
     let seeds = 0..=job_of_gpu.last().copied().unwrap_or_default() as u64;
-    let mut phases = Vec::from_iter(seeds.map(|seed| BusyPattern::default().phases(seed)));
+    let mut phases = Vec::from_iter(seeds.map(|seed| Workload::quiet().phases(seed)));
 
     let (step, mut now) = (Duration::from_secs_f64(STEP_S), Timestamp(1_000_000));
     let timing = Timing {

@@ -192,7 +192,7 @@ fn run(command: Command, config: Option<&Path>, json: bool) -> Result<Outcome, F
         Command::Node(command) => site::node(&Source::open_anyway(config)?, command),
 
         Command::Fit(args) => fit::run(args, json),
-        Command::Simulate(args) => simulation::run(args),
+        Command::Simulate(args) => simulation::run(args, config),
         Command::Topology(command) => topology::run(command, config),
         Command::Setup(args) => setup::run(config, args),
         Command::Doctor => doctor::run(config),

@@ -175,13 +175,13 @@ fn show_draws_what_has_several_parents_once() {
     let topology = std::fs::read_to_string(example("topology.toml")).unwrap();
     let (_, out, _) = gpupower("topology show t", &[("t", &topology)]);
     let expected = "
-                    LIMIT  CHARGE  DRAW  HEADROOM
-row1              24000 W  5685 W     -   18315 W
-└─ feed-a,feed-b  22000 W  2843 W     -   16315 W  each of 2; redundant
-   ├─ rack1       11000 W  2700 W     -    8300 W  efficiency 0.95; split over feed-a,feed-b
-   │  └─ n[1-2]            2400 W     -            2 nodes
-   └─ rack2       11000 W  2700 W     -    8300 W  efficiency 0.95; split over feed-a,feed-b
-      └─ n[3-4]            2400 W     -            2 nodes
+                    LIMIT  ALLOTTED  DRAW  HEADROOM
+row1              24000 W    5685 W     -   18315 W
+└─ feed-a,feed-b  22000 W    2843 W     -   16315 W  each of 2; redundant
+   ├─ rack1       11000 W    2700 W     -    8300 W  efficiency 0.95; split over feed-a,feed-b
+   │  └─ n[1-2]              2400 W     -            2 nodes
+   └─ rack2       11000 W    2700 W     -    8300 W  efficiency 0.95; split over feed-a,feed-b
+      └─ n[3-4]              2400 W     -            2 nodes
 ";
     assert_eq!(format!("\n{out}"), expected);
 }

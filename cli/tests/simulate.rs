@@ -151,7 +151,8 @@ fn a_topology_bounds_every_policy_but_uncapped() {
         CSV.as_bytes(),
         "--gpus 8 --topology site.toml --saturate --window 2h",
     );
-    assert_eq!(report["budget_w"], 3800.0);
+    assert_eq!(report["budget_w"], 2200.0);
+    assert_eq!(report["binding_domains"], json!(["rack"]));
     for (name, policy) in report["policies"].as_object().unwrap() {
         let most_w = if name == "uncapped" { 3800.0 } else { 2200.0 };
         assert_eq!(policy["peak_charge_w"], most_w, "{name}");
@@ -167,4 +168,67 @@ fn a_budget_in_which_no_gpu_fits_at_full_power_still_gets_its_report_and_plot() 
     assert!(out.starts_with("A model of 1 job on 1 GPU") && out.contains("Not even one GPU"));
     assert!(svg.contains("Draw against the limit") && svg.contains("Work against budget"));
     assert!(!svg.contains("NaN") && !svg.contains("inf"));
+}
+
+#[test]
+fn a_quiet_and_a_busy_cluster_stand_side_by_side() {
+    let trace = format!(
+        "submission_time,duration,num_gpu\n{}",
+        "0,1200,1\n".repeat(50)
+    );
+    let options = "--gpus 64 --budget 70% --saturate --window 2h";
+    let both = report(trace.as_bytes(), options);
+    assert_eq!(both["policies"], both["scenarios"][0]["policies"]);
+    let gain = |at: usize, over: &str| {
+        both["scenarios"][at][format!("steered_gain_over_{over}")]
+            .as_f64()
+            .unwrap()
+    };
+    assert!(gain(0, "equal_cap") > gain(1, "equal_cap") + 0.01 && gain(1, "equal_cap") > -0.002);
+    // At 70%, the measured jobs do 18 to 33% more work than 70% of the GPUs would. Pauses add a little.
+    assert!((0.18..0.36).contains(&gain(1, "fewer_gpus")), "{both}");
+    let text = simulate(trace.as_bytes(), options).1;
+    assert!(
+        text.contains("34% busy / a busy cluster") && text.contains("100.0 / 100.0"),
+        "{text}"
+    );
+
+    let own = report(trace.as_bytes(), &format!("{options} --busy 80%"));
+    assert_eq!(
+        (
+            own["scenarios"].as_array().unwrap().len(),
+            &own["busy_share"]
+        ),
+        (1, &json!(0.8))
+    );
+}
+
+#[test]
+fn each_model_of_a_mixed_cluster_keeps_its_own_range() {
+    let mixed = report(
+        CSV.as_bytes(),
+        "--gpus H100:4,gpu:a100:4,300W:2 --budget 50% --saturate --window 1h",
+    );
+    assert_eq!(
+        (&mixed["budget_w"], &mixed["binding_domains"]),
+        (&json!(2500.0), &json!([]))
+    );
+    assert_eq!(
+        mixed["gpu_models"][2],
+        json!({"count": 4, "min_w": 200, "max_w": 700})
+    );
+    assert_eq!(mixed["policies"]["fewer-gpus"]["gpus"], 5);
+    for name in ["fewer-gpus", "equal-cap", "fitted", "steered"] {
+        assert_eq!(mixed["policies"][name]["peak_charge_w"], 2500.0, "{name}");
+    }
+    for (options, message) in [
+        ("--gpus h10:4", "'h10' is no model"),
+        ("--gpus 4:4", "'4' is no model"),
+        ("--gpus 1,024", "write a number"),
+        ("--gpus 8", "give --budget"),
+        ("--budget 70%", "say with --gpus"),
+    ] {
+        let (status, _, errors, _) = simulate(CSV.as_bytes(), options);
+        assert!(status == 2 && errors.contains(message), "{errors}");
+    }
 }

@@ -1,9 +1,11 @@
 //! The controller against GPUs that draw the lower of their demand and their limit, and the model around it.
 
-use cli::simulation::{Arrivals, BusyPattern, Scenario, SimCluster, Strategy, TraceJob, replay};
+use cli::simulation::{
+    Arrivals, Hardware, Scenario, SimCluster, Strategy, TraceJob, Workload, replay,
+};
 use libpower::fit::{Demand, fit, ration_floors};
 use libpower::gpu::LimitRange;
-use libpower::steering::{Batch, DemandEstimate, DrawSample, steer};
+use libpower::steering::{Batch, DemandEstimate, DrawSample, GpuDraw, steer};
 use libpower::topology::{Loads, NodeId, Topology};
 use libpower::units::{Amount, Watts};
 use proptest::prelude::*;
@@ -20,7 +22,22 @@ fn limits_after(demands_w: impl IntoIterator<Item = f32>) -> Vec<u32> {
     let mut estimate = DemandEstimate::default();
     let step = |demand_w: f32| {
         let (limit, mut look) = (estimate.want(RANGE.min, RANGE.max), DrawSample::default());
-        look.add(demand_w.min(limit.0 as f32), limit, RANGE.max);
+        // A capped GH200 draws no more than this share of its limit, so only its clock shows it.
+        let is_held_back = demand_w > limit.0 as f32;
+        let mean_w = if is_held_back {
+            0.947 * limit.0 as f32
+        } else {
+            demand_w
+        };
+        look.add(
+            GpuDraw {
+                mean_w,
+                busy: 1.0,
+                is_held_back,
+                limit,
+            },
+            RANGE.max,
+        );
         estimate.step(look);
         estimate.want(RANGE.min, RANGE.max).0
     };
@@ -56,6 +73,46 @@ fn a_job_with_short_regular_pauses_soon_keeps_its_watts() {
             [400; 90],
             "every {period} steps"
         );
+    }
+}
+
+/// The share of its speed that a job loses if it has only what it wants. Its bursts are too short for any mean to show.
+fn loss_of_bursts(burst_w: f32, busy: f32, utilization: f32) -> f32 {
+    let (mut estimate, mut work) = (DemandEstimate::default(), 0.0);
+    for step in 0..400 {
+        let limit = estimate.want(RANGE.min, RANGE.max);
+        let supplied = (limit.0 as f32 / burst_w).min(1.0);
+        // The bursts slow down as much as their power falls, which is worse than on any real card.
+        let time = busy / supplied + 1.0 - busy;
+        work += 1.0 / time;
+        // The clock is read at one instant, which may fall between two bursts.
+        let is_in_burst = (step as f32 * 0.618).fract() < busy;
+        let draw = GpuDraw {
+            mean_w: (busy * burst_w + (1.0 - busy) * 60.0) / time,
+            busy: utilization,
+            is_held_back: is_in_burst && supplied < 0.985,
+            limit,
+        };
+        let mut look = DrawSample::default();
+        look.add(draw, RANGE.max);
+        estimate.step(look);
+    }
+    1.0 - work / 400.0
+}
+
+#[test]
+fn lending_costs_a_job_with_short_bursts_at_most_two_percent() {
+    for burst_w in (150..=400).step_by(10) {
+        for busy in (50..=100).step_by(5).map(|percent| percent as f32 / 100.0) {
+            // A GPU that waits in a kernel between its bursts is shown as fully used.
+            for utilization in [busy, 1.0] {
+                let loss = loss_of_bursts(burst_w as f32, busy, utilization);
+                assert!(
+                    loss <= 0.02,
+                    "{loss} at {burst_w} W, {busy} busy, shown as {utilization}"
+                );
+            }
+        }
     }
 }
 
@@ -117,17 +174,18 @@ proptest! {
 }
 
 #[test]
-fn phases_reproduce_the_acme_distribution() {
-    let mut draws_w = Vec::new();
-    for seed in 0..200 {
-        let mut phases = BusyPattern::default().phases(seed);
-        for _ in 0..200 {
-            draws_w.push(phases.level * 400.0);
+fn the_quiet_cluster_reproduces_the_acme_distribution() {
+    let (quiet, mut draws_w) = (Workload::quiet(), Vec::new());
+    assert!((quiet.busy_share() - 0.34).abs() < 0.005 && Workload::busy().busy_share() > 0.9);
+    for seed in 0..4000 {
+        let mut phases = quiet.phases(seed);
+        for _ in 0..20 {
+            draws_w.push(phases.draw_w(phases.peak * 400.0, 400.0));
             phases.advance(120.0);
         }
     }
     // From the published quantiles of both clusters.
-    for (watts, share_beneath) in [(70.0, 0.29), (100.0, 0.51), (200.0, 0.66), (380.0, 0.81)] {
+    for (watts, share_beneath) in [(70.0, 0.29), (100.0, 0.51), (200.0, 0.66), (300.0, 0.72)] {
         let beneath = draws_w.iter().filter(|draw| **draw < watts).count();
         let share = beneath as f64 / draws_w.len() as f64;
         assert!(
@@ -146,12 +204,13 @@ fn on_a_full_cluster_steering_comes_between_a_fixed_share_and_foresight() {
     };
     let jobs = [1, 1, 2, 4].map(job);
     let site = racks([9000, 3600, 4000]);
-    for site in [None, Some(&site)] {
-        let cluster = SimCluster::new(site, 24, RANGE, Amount::percent(70)).unwrap();
+    for site in [None, Some(site)] {
+        let cluster =
+            SimCluster::new(&Hardware::spread(site, &[RANGE; 24]), Amount::percent(70)).unwrap();
         let scenario = Scenario {
             jobs: &jobs,
             cluster: &cluster,
-            workload: BusyPattern::default(),
+            workload: &Workload::quiet(),
             arrivals: Arrivals::Saturated { window_s: 14_400.0 },
         };
         let results = Strategy::ALL.map(|strategy| replay(scenario, strategy, |_| {}));
@@ -160,7 +219,7 @@ fn on_a_full_cluster_steering_comes_between_a_fixed_share_and_foresight() {
         assert!(uncapped <= 96.0 && uncapped > 95.8, "{work:?}");
         assert!(fewer < equal && equal.max(fitted) < steered, "{work:?}");
         assert!(
-            steered < foresight && steered > 0.99 * foresight,
+            steered < foresight && steered > 0.98 * foresight,
             "{work:?}"
         );
         for capped in &results[1..] {

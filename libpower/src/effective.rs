@@ -69,7 +69,7 @@ impl<'a> EffectiveRequest<'a> {
 
     /// What is left of an admin's standing setting. Its profiles are only a default, and its cap holds for all.
     pub fn within(&self, mut preset: Request) -> Request {
-        if self.request.has_settings() {
+        if self.request.has_power_settings() {
             preset.profiles = Request::NONE.profiles;
         }
         preset
@@ -77,7 +77,7 @@ impl<'a> EffectiveRequest<'a> {
 
     /// Whether a GPU outside any budget has to change for it.
     pub fn has_settings(&self) -> bool {
-        self.request.has_settings()
+        self.request.has_power_settings()
             || self.rules.default_bundle.is_some()
             || self.rules.max_cap.is_some()
     }

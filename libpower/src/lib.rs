@@ -23,6 +23,7 @@ pub mod protocol;
 pub mod request;
 pub mod rules;
 pub mod run;
+pub mod saving;
 #[cfg(feature = "schema")]
 mod schema;
 pub mod span;

@@ -14,6 +14,7 @@ use crate::gres::GpuModel;
 use crate::job::Job;
 use crate::profile::{ProfileId, ProfileSet};
 use crate::request::Request;
+use crate::saving::Slowdown;
 use crate::text::{join, quote};
 use crate::units::{Amount, Priority, Watts};
 
@@ -42,6 +43,9 @@ pub struct BundleSpec {
     pub target: Option<Amount>,
     pub floor: Option<Amount>,
     pub steered: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(feature = "schema", schemars(with = "Option<String>"))]
+    pub slowdown: Option<Slowdown>,
     pub models: BTreeMap<String, Levels>,
 }
 
@@ -50,6 +54,7 @@ pub struct Bundle {
     pub name: String,
     /// Whether its limits follow what the GPUs draw.
     pub steered: bool,
+    slowdown: Option<Slowdown>,
     target: Amount,
     floor: Amount,
     /// The most specific model comes first.
@@ -72,6 +77,7 @@ impl Bundle {
         Bundle {
             name: name.to_owned(),
             steered: name == MAX_LPS,
+            slowdown: None,
             target: Amount::percent(target_percent),
             floor: Amount::percent(50),
             models: Vec::new(),
@@ -82,6 +88,7 @@ impl Bundle {
         self.target = spec.target.unwrap_or(self.target);
         self.floor = spec.floor.unwrap_or(self.floor);
         self.steered = spec.steered.unwrap_or(self.steered);
+        self.slowdown = spec.slowdown;
         let models = spec.models.into_iter();
         self.models = Vec::from_iter(models.map(|(name, it)| (GpuModel::from_spelling(&name), it)));
         self.models
@@ -294,6 +301,15 @@ impl Policy {
             Ok(Some(bundle)) => bundle,
             _ => self.unnamed_bundle_for(effective),
         }
+    }
+
+    /// The loss of speed for which a job's clocks may be lowered, if they may.
+    pub fn slowdown_for(&self, effective: EffectiveRequest) -> Option<Slowdown> {
+        let bound = effective
+            .request
+            .slowdown
+            .or(self.bundle_for(effective).slowdown)?;
+        (bound.share() > 0.0).then_some(bound)
     }
 
     fn unnamed_bundle_for(&self, effective: EffectiveRequest) -> &Bundle {

@@ -254,7 +254,7 @@ mod tests {
             message.starts_with("unknown profile 'llm-trainig' (nearest: llm-training)"),
             "{message}"
         );
-        assert!(message.contains("max-p-inference"));
+        assert!(message.contains("`gpupower profiles`"));
         for text in [
             "",
             "max-q,",

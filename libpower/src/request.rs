@@ -7,6 +7,7 @@ use arrayvec::ArrayString;
 use serde::{Deserialize, Serialize};
 
 use crate::profile::{ProfileError, ProfileId, ProfileSet};
+use crate::saving::{Slowdown, SlowdownError};
 use crate::text::{is_plain_name, quote};
 use crate::units::{Amount, PowerError};
 
@@ -19,6 +20,9 @@ pub struct Request {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[cfg_attr(feature = "schema", schemars(with = "Option<String>"))]
     pub bundle: Option<BundleName>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(feature = "schema", schemars(with = "Option<String>"))]
+    pub slowdown: Option<Slowdown>,
 }
 
 /// A bundle as a job names it. Only the policy knows whether there is one.
@@ -67,6 +71,7 @@ pub enum JobOption {
     Cap,
     Strict,
     Bundle,
+    Slowdown,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -79,6 +84,8 @@ pub enum RequestError {
     Pool(String),
     #[error("--gpu-power-bundle: {0} is not a bundle's name; `gpupower profiles` shows them")]
     Bundle(String),
+    #[error("--gpu-power-slowdown: {0}")]
+    Slowdown(#[from] SlowdownError),
 }
 
 /// Checks the form of a pool's name. Only the server knows which pools exist.
@@ -91,11 +98,12 @@ pub fn parse_pool(text: &str) -> Result<String, RequestError> {
 }
 
 impl JobOption {
-    pub const ALL: [JobOption; 4] = [
+    pub const ALL: [JobOption; 5] = [
         JobOption::Profile,
         JobOption::Cap,
         JobOption::Strict,
         JobOption::Bundle,
+        JobOption::Slowdown,
     ];
 
     /// The option's variable in the job's control environment. Hooks see it behind `SPANK_`.
@@ -105,6 +113,7 @@ impl JobOption {
             JobOption::Cap => "GPUPOWER_CAP",
             JobOption::Strict => "GPUPOWER_STRICT",
             JobOption::Bundle => "GPUPOWER_BUNDLE",
+            JobOption::Slowdown => "GPUPOWER_SLOWDOWN",
         }
     }
 }
@@ -115,10 +124,15 @@ impl Request {
         cap: None,
         strict: false,
         bundle: None,
+        slowdown: None,
     };
 
     /// Whether the job wants its GPUs changed.
     pub fn has_settings(&self) -> bool {
+        self.has_power_settings() || self.slowdown.is_some()
+    }
+
+    pub fn has_power_settings(&self) -> bool {
         !self.profiles.is_empty() || self.cap.is_some() || self.bundle.is_some()
     }
 
@@ -136,6 +150,7 @@ impl Request {
             self.profiles = base.profiles;
         }
         self.cap = self.cap.or(base.cap);
+        self.slowdown = self.slowdown.or(base.slowdown);
         self
     }
 
@@ -146,6 +161,7 @@ impl Request {
             JobOption::Cap => self.cap = Some(text.parse()?),
             JobOption::Strict => self.strict = true,
             JobOption::Bundle => self.bundle = Some(text.parse()?),
+            JobOption::Slowdown => self.slowdown = Some(text.parse()?),
         }
         Ok(())
     }
@@ -159,6 +175,7 @@ impl Request {
             JobOption::Strict if self.strict => Some("1".to_owned()),
             JobOption::Strict => None,
             JobOption::Bundle => self.bundle.map(String::from),
+            JobOption::Slowdown => self.slowdown.map(String::from),
         }
     }
 }
@@ -168,6 +185,7 @@ impl fmt::Display for Request {
         let mut parts = Vec::from_iter(self.get(JobOption::Profile));
         parts.extend(self.bundle.map(|name| format!("bundle {}", name.as_str())));
         parts.extend(self.cap.map(|cap| format!("cap {cap}")));
+        parts.extend(self.slowdown.map(|bound| format!("slowdown {bound}")));
         if self.strict {
             parts.push("strict".to_owned());
         }

@@ -225,6 +225,10 @@ number! {
     StepId
 }
 number! {
+    /// The rate of a GPU's SM clock.
+    Megahertz
+}
+number! {
     /// A group's importance. 0 is the highest.
     Priority
 }

@@ -9,6 +9,7 @@ use libpower::allocation::{
 use libpower::job::{Job, Queue};
 use libpower::node::Record;
 use libpower::request::Request;
+use libpower::saving::Setting;
 use libpower::units::JobId;
 use tracing::warn;
 
@@ -31,6 +32,8 @@ pub enum RecordChange {
     AddEnded(NodeAllocation),
     /// Slurm has been asked, and shows these allocations' jobs gone.
     Release(Vec<AllocationId>),
+    /// What the agent's own searches want, where there is no server.
+    ClockSettings(Vec<(AllocationId, Setting)>),
 }
 
 impl RecordChange {
@@ -41,6 +44,7 @@ impl RecordChange {
             Self::Task(id, work) => match work {
                 Work::Prolog(_) => {}
                 Work::ReadTotals => record.totals_due.push(*id),
+                Work::YieldClocks => record.yield_clocks(*id),
                 Work::Epilog(job, _) => record.end_allocations(EndedBy::Epilog, &now, |open| {
                     Record::is_ended_by_epilog(open, job)
                 }),
@@ -52,6 +56,7 @@ impl RecordChange {
             },
             Self::Identify(id, gpus) => record.identify(id, gpus, &now),
             Self::AddEnded(ended) => record.allocations.push(ended.clone()),
+            Self::ClockSettings(settings) => record.desired.clock_settings.clone_from(settings),
             Self::Release(gone) => {
                 record.checked_with_slurm = now.wall;
                 record.end_allocations(EndedBy::Slurm, &now, |open| gone.contains(&open.id));

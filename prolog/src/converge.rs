@@ -7,13 +7,15 @@ use host::node_files::{FileError, NodeLock};
 use libpower::allocation::{LocalAllocation, NodeAllocation, StepMark};
 use libpower::clock::NodeTime;
 use libpower::converge::{
-    ConvergeStep, GpuDriver, Lag, NodeStorage, ReadScope, SyncStage, System, Writer,
+    ConvergeStep, GpuDriver, Lag, LoadDetail, NodeStorage, ReadScope, SyncStage, System, Writer,
 };
 use libpower::counters::Counters;
 use libpower::gpu::{Gpu, GpuSettings, Reading};
 use libpower::node::Record;
 use libpower::policy::PolicyDigest;
 use libpower::protocol::sync::{Generation, NodeConfig, NodeReport};
+use libpower::saving::GpuLoad;
+use libpower::units::Megahertz;
 use tracing::warn;
 
 use crate::changes::RecordChange;
@@ -189,8 +191,13 @@ impl GpuDriver for LockedMachine<'_> {
             .unwrap_or_default()
     }
 
-    fn utilization(&self, gpu: &Gpu) -> Option<u8> {
-        self.node.driver.as_ref()?.utilization(gpu)
+    fn load(&self, gpu: &Gpu, detail: LoadDetail) -> GpuLoad {
+        self.ask(|driver| Ok(driver.load(gpu, detail)))
+            .unwrap_or_default()
+    }
+
+    fn set_clock_ceiling(&self, gpu: &Gpu, ceiling: Option<Megahertz>) -> Result<(), String> {
+        self.ask(|driver| driver.set_clock_ceiling(gpu, ceiling))
     }
 }
 

@@ -108,7 +108,7 @@ fn change_record(node: &mut NodeContext, tasks: &[HookTask]) -> Result<NodeRepor
 /// The agent knows the server's last answer. A hook must ask before it applies anything new, for the node may be paused.
 fn first_stage(node: &NodeContext, record: &Record, tasks: &[HookTask]) -> SyncStage {
     let only_repairs = tasks.iter().all(|task| match task.work {
-        Work::Epilog(..) | Work::ReadTotals => true,
+        Work::Epilog(..) | Work::ReadTotals | Work::YieldClocks => true,
         Work::Check(_) => record.allocation_of(task.job).is_some(),
         _ => false,
     });

@@ -72,6 +72,8 @@ enum HookCommand {
     Close,
     #[value(hide = true)]
     CheckNames,
+    #[value(hide = true)]
+    YieldClocks,
 }
 
 fn main() -> ExitCode {
@@ -129,6 +131,7 @@ fn run_command(command: HookCommand, arguments: HookArguments) -> Status {
         HookCommand::Check => hooks::check(config),
         HookCommand::Requeue => hooks::requeue(&config),
         HookCommand::Close => closing::run(config),
+        HookCommand::YieldClocks => hooks::yield_clocks(config),
         HookCommand::CheckNames => Ok(submission::check_names(&config)),
     };
     result.unwrap_or_else(|error| {

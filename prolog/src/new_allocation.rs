@@ -160,6 +160,10 @@ pub fn of_prolog(node: &mut NodeContext, prolog: &Prolog, began: &Uptime) -> Loc
         let why = format!("there is no pool {pool}, because this cluster runs no gpupowerd");
         allocation.job_policy.refusal = Some(why);
     }
+    if prolog.has_other_nodes && !node.has_server() {
+        allocation.clock_obstacle =
+            Some("a job's nodes can move together only through gpupowerd".to_owned());
+    }
     apply_site_settings(node, &mut allocation);
     if let Some(outcome) = &prolog.dps {
         let gpus_here = node.inventory.as_ref().map_or(0, |seen| seen.gpus.len());

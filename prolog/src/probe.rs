@@ -1,6 +1,7 @@
 //! `gpupower-hook probe`: what NVML says about this node. It only reads.
 
 use host::config::Config;
+use libpower::converge::LoadDetail;
 use libpower::gpu::{Gpu, Inventory};
 use libpower::profile::ProfileSet;
 use libpower::text::count;
@@ -27,6 +28,7 @@ fn describe(driver: &Driver, gpu: &Gpu, order: &SlurmOrder) -> Value {
     let offered = gpu.profiles.iter().map(|profile| {
         json!({"id": profile.id, "name": profile.id.to_string(), "priority": profile.priority, "conflicts": profile.conflicts.names()})
     });
+    let load = driver.load(gpu, LoadDetail::Clock);
     json!({
         "index": gpu.index,
         "uuid": gpu.uuid,
@@ -52,7 +54,10 @@ fn describe(driver: &Driver, gpu: &Gpu, order: &SlurmOrder) -> Value {
         "mig_mode": mig_inventory.mode,
         "mig_profiles": mig_inventory.profiles,
         "memory_mib": mig_inventory.memory_mib,
-        "utilization_pct": driver.utilization(gpu),
+        "utilization_pct": load.utilization_pct,
+    "memory_utilization_pct": load.memory_pct,
+    "clock_mhz": load.clock,
+    "top_clock_mhz": load.top_clock,
         "error": reading.err().map(|error| error.to_string()),
     })
 }

@@ -32,6 +32,8 @@ pub enum Work {
     },
     /// Before a job's closing line.
     ReadTotals,
+    /// Before a step with `--gpu-freq`.
+    YieldClocks,
 }
 
 /// All that Prolog knows.
@@ -45,6 +47,9 @@ pub struct Prolog {
     pub dps: Option<DpsOutcome>,
     /// A script has run the hook, and may go on after it.
     pub is_wrapped: bool,
+    /// The job has GPUs on other nodes too.
+    #[serde(default)]
+    pub has_other_nodes: bool,
 }
 
 impl HookTask {
@@ -59,6 +64,9 @@ impl HookTask {
 
     /// Whether the job's processes are about to run with what this applies, so that it waits for a raise.
     pub fn starts_something(&self) -> bool {
-        !matches!(self.work, Work::Epilog(..) | Work::ReadTotals)
+        !matches!(
+            self.work,
+            Work::Epilog(..) | Work::ReadTotals | Work::YieldClocks
+        )
     }
 }

@@ -10,7 +10,7 @@ use crate::submit::program_is;
 use crate::{Refused, guarded, scrontab};
 
 /// What each option sets in the request, its name, its value's name and its help. The pool is no part of the request.
-const OPTIONS: [(Option<JobOption>, &CStr, Option<&CStr>, &CStr); 6] = [
+const OPTIONS: [(Option<JobOption>, &CStr, Option<&CStr>, &CStr); 7] = [
     (
         Some(JobOption::Profile),
         c"gpu-power-profile",
@@ -21,7 +21,10 @@ const OPTIONS: [(Option<JobOption>, &CStr, Option<&CStr>, &CStr); 6] = [
     (Some(JobOption::Cap), c"gpu-power", Some(c"LIMIT"), c"The same as --gpu-power-cap."),
     (Some(JobOption::Strict), c"gpu-power-strict", None, c"Do not run the job unless it gets its profiles and its full limit."),
     (Some(JobOption::Bundle), c"gpu-power-bundle", Some(c"NAME"), c"One of the site's bundles of power limits. `gpupower profiles` lists them."),
-    (None, c"gpu-power-pool", Some(c"POOL"), c"The power pool to run in. `gpupower pool list` shows them."),
+    (Some(JobOption::Slowdown), c"gpu-power-slowdown", Some(c"PERCENT"), c"Save energy by lowering the GPUs' clocks, aiming at no more loss of speed than this, such as 5%."),
+    (
+        None,
+        c"gpu-power-pool", Some(c"POOL"), c"The power pool to run in. `gpupower pool list` shows them."),
 ];
 
 #[derive(Clone, Default, PartialEq)]

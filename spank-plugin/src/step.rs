@@ -70,6 +70,12 @@ fn is_in_doubt(spank: &Spank, entry: Option<&LocalAllocation>) -> bool {
         || allocation.request.strict && !allocation.satisfied
 }
 
+fn may_get_ceiling(spank: &Spank, allocation: &NodeAllocation) -> bool {
+    let is_asked = options(spank).request.has_settings()
+        || allocation.gpus.iter().any(|gpu| gpu.saving.is_some());
+    is_asked && allocation.clock_obstacle.is_none()
+}
+
 /// Runs as root. It never fails: here that would drain the node.
 pub fn start(spank: &Spank) {
     let Some(step) = spank.step_id() else {
@@ -83,6 +89,15 @@ pub fn start(spank: &Spank) {
         // The task tells the user whatever is still missing after this.
         run_hook(&job, "check", job_request(spank, step), &[]).ok();
         entry = job.open_entry().ok().flatten();
+    }
+    // Slurm sets the step's clocks after this.
+    let signs = ["SLURM_GPU_FREQ", crate::submit::SETS_CLOCKS];
+    if signs.iter().any(|name| spank.job_variable(name).is_some())
+        && entry
+            .as_ref()
+            .is_some_and(|it| may_get_ceiling(spank, &it.allocation))
+    {
+        run_hook(&job, "yield-clocks", Request::NONE, &[]).ok();
     }
     if let Some(entry) = entry
         && step < FIRST_SPECIAL_STEP

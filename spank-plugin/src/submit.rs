@@ -20,6 +20,9 @@ const FOR_HOOKS: &str = "SLURM_SPANK_GPUPOWER_";
 /// and the two names of the cap.
 pub const FOR_STEP: &str = "SLURM_STEP_";
 
+/// Tells a step that its srun has `--gpu-freq`. Slurm has a variable of its own only for sbatch's and salloc's.
+pub const SETS_CLOCKS: &str = "SLURM_STEP_GPUPOWER_SETS_CLOCKS";
+
 /// The options of the first part of a heterogeneous srun.
 static FIRST_PART: Mutex<Option<GivenOptions>> = Mutex::new(None);
 
@@ -66,6 +69,10 @@ pub fn pass_on(spank: &Spank) -> Result<(), Refused> {
     let given = std::mem::take(&mut *options::given());
     if spank::context() == SpankContext::Local {
         pass_to_step(&given);
+        // getopt takes any start of an option's name that no other shares.
+        if std::env::args_os().any(|it| it.as_encoded_bytes().starts_with(b"--gpu-f")) {
+            set_variable(SETS_CLOCKS, Some("1"));
+        }
     }
     // Slurm would export these, and read them again for the next part.
     for (name, _) in options::forms() {

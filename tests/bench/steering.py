@@ -5,7 +5,6 @@ The traces are the CSV files of github.com/microsoft/elasticflow-traces, or any 
 """
 
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -14,9 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from rig.measure import verdict
-from rig.paths import built
+from rig.paths import built, traces
 
-DEFAULT_TRACES = "../shared/data/traces"
 GPUS = 512
 BUDGETS = ("60%", "70%", "80%")
 WINDOW = "2d"
@@ -24,8 +22,6 @@ LEAST_OF_FORESIGHT = 0.99
 STEP_GPUS = 100_000
 LONGEST_STEP_MS = 26
 LONGEST_REPLAY_S = 30
-# Harder loads than the model's own, to show how far its figures carry.
-OTHER_LOADS = ("--phase=1m", "--busy=60%", "--busy=80%")
 
 
 def simulate(trace: Path, budget: str, *options: str) -> dict[str, Any]:
@@ -44,28 +40,26 @@ def find_traces(place: Path) -> list[Path]:
     return sorted(path for path in folder.glob("*") if path.suffix in (".csv", ".json", ".txt"))
 
 
-def compare(name: str, trace: Path, budget: str, *options: str) -> None:
-    report = simulate(trace, budget, "--saturate", "--window", WINDOW, *options)
-    work = {name: policy["work_done"] for name, policy in report["policies"].items()}
-    steered, peak = work["steered"], report["policies"]["steered"]["peak_charge_w"]
-    misses = [
-        what
-        for what, is_met in [
-            ("99% of foresight", steered >= LEAST_OF_FORESIGHT * work["foresight"]),
-            ("beating the fixed limits", steered > max(work["equal-cap"], work["fitted"])),
-            ("the budget", peak <= report["budget_w"]),
-        ]
-        if not is_met
-    ]
-    outcome = f"MISSES {', '.join(misses)}" if misses else "meets"
-    gains = "".join(
-        f"{steered / work[o] - 1:>+12.1%}" for o in ("equal-cap", "fitted", "fewer-gpus")
-    )
-    print(
-        f"  {name:<14}{budget:>6}{steered / work['foresight']:>14.2%}{gains}"
-        f"{peak / report['budget_w']:>13.1%}  {outcome}",
-        flush=True,
-    )
+def compare(trace: Path, budget: str) -> None:
+    report = simulate(trace, budget, "--saturate", "--window", WINDOW)
+    for scenario in report["scenarios"]:
+        work = {name: policy["work_done"] for name, policy in scenario["policies"].items()}
+        steered, peak = work["steered"], scenario["policies"]["steered"]["peak_charge_w"]
+        targets = {
+            "99% of foresight": steered >= LEAST_OF_FORESIGHT * work["foresight"],
+            "beating the fixed limits": steered > max(work["equal-cap"], work["fitted"]),
+            "the budget": peak <= report["budget_w"],
+        }
+        misses = ", ".join(name for name, is_met in targets.items() if not is_met)
+        gains = "".join(
+            f"{steered / work[o] - 1:>+12.1%}" for o in ("equal-cap", "fitted", "fewer-gpus")
+        )
+        print(
+            f"  {trace.stem:<8}{scenario['workload']:>6}{budget:>6}"
+            f"{steered / work['foresight']:>14.2%}{gains}{peak / report['budget_w']:>13.1%}"
+            f"  {f'MISSES {misses}' if misses else 'meets'}",
+            flush=True,
+        )
 
 
 def time_steps() -> None:
@@ -81,7 +75,7 @@ def time_steps() -> None:
 
 
 def time_replays(trace: Path) -> None:
-    print(f"\nAll six policies on {trace.name}, {GPUS} GPUs and a budget of 70%")
+    print(f"\nAll six policies, quiet and busy, on {trace.name}, {GPUS} GPUs and a budget of 70%")
     for name, options in [
         ("as submitted", []),
         ("full for 60 days", ["--saturate", "--window=60d"]),
@@ -96,9 +90,9 @@ def time_replays(trace: Path) -> None:
 
 def main() -> None:
     time_steps()
-    place = sys.argv[1] if sys.argv[1:] else os.environ.get("GPUPOWER_TRACES") or DEFAULT_TRACES
-    traces = find_traces(Path(place))
-    if not traces:
+    place = Path(sys.argv[1]) if sys.argv[1:] else traces()
+    found = find_traces(place)
+    if not found:
         print(f"\nNo policies were compared: {place} has no traces. Name their folder in TRACES.")
         return
     print(f"\nThe work of steered, in a model of {GPUS} GPUs that are kept full for {WINDOW}")
@@ -106,13 +100,10 @@ def main() -> None:
         f"  {'':<14}{'budget':>6}{'of foresight':>14}{'equal-cap':>12}{'fitted':>12}"
         f"{'fewer-gpus':>12}{'peak limits':>13}"
     )
-    for trace in traces:
+    for trace in found:
         for budget in BUDGETS:
-            compare(trace.stem, trace, budget)
-    largest = max(traces, key=lambda trace: trace.stat().st_size)
-    print(f"  Beyond the targets: {largest.stem} with shorter phases or busier jobs")
-    for option in OTHER_LOADS:
-        compare(option, largest, BUDGETS[0], option)
+            compare(trace, budget)
+    largest = max(found, key=lambda trace: trace.stat().st_size)
     print("  Steering learns of a new phase a step late and gives watts up slowly. Both cost more")
     print("  where phases are short, or where jobs are so busy that no watt is spare.")
     time_replays(largest)

@@ -44,7 +44,11 @@ TIGHT_RACK = one_rack(3400)
 
 
 def budget_setup(
-    topology: str = TIGHT_RACK, server: str = "", idle_w: int | None = IDLE_W, **more: object
+    topology: str = TIGHT_RACK,
+    server: str = "",
+    idle_w: int | None = IDLE_W,
+    interval: str = "1s",
+    **more: object,
 ) -> dict[str, Any]:
     """The fields of a `Setup`. `server` holds more keys of that table.
 
@@ -57,7 +61,7 @@ def budget_setup(
         "topology": topology,
         "agents": True,
         "slurm_conf": "PartitionName=urgent Nodes=ALL MaxTime=INFINITE State=UP",
-        "gpupower_toml": f'{policy}[server]\n{server}\n[agent]\ninterval = "1s"\n{PRIORITIES}',
+        "gpupower_toml": f'{policy}[server]\n{server}\n[agent]\ninterval = "{interval}"\n{PRIORITIES}',
         **more,
     }
 

@@ -212,7 +212,7 @@ class Cluster:
         # Under a budget, an idle GPU rightly holds the idle limit, and persistence mode with it.
         settings = ["requested_profiles"]
         if self.setup.topology is None:
-            settings += ["limit_w", "persistence"]
+            settings += ["limit_w", "persistence", "ceiling_mhz"]
         try:
             wait_until(lambda: not self.gpus.changes(settings), "a restore", restore_timeout_s)
         except TimeoutError as error:

@@ -135,6 +135,10 @@ class GpuState:
     energy_j: float
     # The true time for which the enforced limit has held the GPU back.
     throttled_s: float
+    # The ceiling on the SM clock, the work's share of its full speed, and the seconds of work done.
+    ceiling_mhz: int | None
+    speed: float
+    work_s: float
     persistence: bool
     # NVML's names, in the order of their ids.
     requested_profiles: list[str]
@@ -147,7 +151,7 @@ class Event:
     node: str
     pid: int
     cause: Literal["nvml", "test", "unload", "reboot", "install", "firmware"]
-    what: Literal["limit_w", "profiles", "persistence", "mig", "load", "fault"]
+    what: Literal["limit_w", "profiles", "persistence", "ceiling_mhz", "mig", "load", "fault"]
     uuid: str
     # A limit is None while its GPU is not installed. A load's `new` is the hook's
     # SLURM_SCRIPT_CONTEXT, if a hook loaded the library, and a fault's is the call it struck.
@@ -259,6 +263,8 @@ class Gpus:
         false_throttle: float | None = None,
         profile_limit_w: float | None = None,
         instant_draw: bool | None = None,
+        work: dict[str, float] | None = None,
+        ceiling_mhz: int | None = None,
     ) -> None:
         """Acts as another writer, or changes how the GPU behaves.
 
@@ -266,8 +272,13 @@ class Gpus:
         its cap that a capped GPU draws. `false_throttle` is the share of uncapped time that the
         driver counts as throttled. `profile_limit_w` is where firmware profiles move the limit.
         With `instant_draw`, the draw that is read is not the mean of the last second.
+        `work` has the fields of `Work` in tests/nvml-sim/src/work.rs.
         """
         changes: list[object] = []
+        if work is not None:
+            changes.append({"work": work})
+        if ceiling_mhz is not None:
+            changes.append({"ceiling_mhz": ceiling_mhz})
         if instant_draw is not None:
             changes.append({"instant_draw": instant_draw})
         if cap_fill is not None:

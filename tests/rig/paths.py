@@ -16,3 +16,8 @@ def built(name: str, folder: Path = BINARIES) -> Path:
     if not path.exists():
         raise FileNotFoundError(f"{path} is missing: run `cargo build --workspace`")
     return path
+
+
+def traces() -> Path:
+    """The folder of public traces for the benchmarks. docs/performance.md says where they come from."""
+    return Path(os.environ.get("GPUPOWER_TRACES") or "../shared/data/traces")

@@ -30,6 +30,12 @@ pub fn requested(report: &RunReport) -> String {
             .map(|name| format!("bundle {name}")),
     );
     parts.extend(report.requested_cap.map(|cap| format!("cap {cap}")));
+    parts.extend(
+        report
+            .requested_slowdown
+            .iter()
+            .map(|bound| format!("slowdown {bound}")),
+    );
     if report.strict {
         parts.push("strict".to_owned());
     }
@@ -140,6 +146,12 @@ fn facts(job: &JobReport) -> Vec<(&'static str, String)> {
     if let (Some(bill), Some(includes)) = (report.bill_in_words(), &report.terms.bill_includes) {
         facts.push(("Bill", format!("{bill}, for {includes}")));
     }
+    facts.extend(
+        report
+            .saving
+            .as_ref()
+            .map(|saving| ("Saving", saving.to_string())),
+    );
     facts.extend(report.waste_in_words().map(|waste| ("Idle", waste)));
     facts
 }

@@ -3,6 +3,7 @@
 //! [`trace`] reads the history, `runner` replays it through the `model` under each policy, and
 //! `report` and `plot` show the results.
 
+mod hardware;
 mod model;
 mod plot;
 mod report;
@@ -16,16 +17,18 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use libpower::gpu::LimitRange;
 use libpower::span::Span;
-use libpower::topology::Topology;
-use libpower::units::{Amount, Watts, parse_power};
+
+use libpower::units::{Amount, Watts};
 
 use crate::outcome::{Failure, Outcome};
+use hardware::{GpuList, gpu_limit, range_up_to};
 use model::filling_time_s;
 use plot::BudgetSweep;
 use report::Comparison;
 
+pub use hardware::Hardware;
 pub use model::{
-    Arrivals, BusyPattern, Phases, STEP_S, Scenario, SimCluster, Strategy, TraceJob, replay,
+    Arrivals, Phases, STEP_S, Scenario, SimCluster, Strategy, TraceJob, Workload, replay,
 };
 
 const DAY_S: f64 = 86_400.0;
@@ -46,11 +49,11 @@ pub struct SimulateArgs {
     /// The job history; - reads standard input
     #[arg(long, value_name = "FILE")]
     trace: PathBuf,
-    /// How many GPUs the cluster has
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
-    gpus: u32,
-    /// A share of the GPUs' maximum (70%), or the whole load (150kW) [default with --topology: 100%]
-    #[arg(long, value_name = "POWER", required_unless_present = "topology")]
+    /// How many GPUs the cluster has, or its models, as in h100:256,a100:128 [default: the server's GPUs and topology]
+    #[arg(long, value_name = "GPUS")]
+    gpus: Option<GpuList>,
+    /// A share of the GPUs' maximum (70%), or the whole load (150kW) [default with a topology: 100%]
+    #[arg(long, value_name = "POWER")]
     budget: Option<Amount>,
     /// Keep the queue full, and count the work done in one window
     #[arg(long)]
@@ -58,31 +61,24 @@ pub struct SimulateArgs {
     /// That window [default: as long as the trace fills the cluster, from 2d to 14d]
     #[arg(long, value_name = "TIME", requires = "saturate")]
     window: Option<Span>,
-    /// Also keep this topology's limits, with the GPUs spread evenly over its nodes
+    /// Also keep this topology's limits. The GPUs of --gpus are spread evenly over its nodes
     #[arg(long, value_name = "FILE")]
     topology: Option<PathBuf>,
     /// Draw the load over time, and work against budget, as SVG
     #[arg(long, value_name = "FILE")]
     plot: Option<PathBuf>,
-    /// Each GPU's highest power limit
-    #[arg(long, value_name = "POWER", default_value = "400W", value_parser = gpu_limit)]
+    /// Each GPU's highest power limit, if --gpus is only a number
+    #[arg(long, value_name = "POWER", default_value = "400W", value_parser = gpu_limit, requires = "gpus")]
     gpu_max: Watts,
-    /// Each GPU's lowest power limit [default: a quarter of the highest]
-    #[arg(long, value_name = "POWER", value_parser = gpu_limit)]
+    /// Each such GPU's lowest power limit [default: a quarter of the highest]
+    #[arg(long, value_name = "POWER", value_parser = gpu_limit, requires = "gpus")]
     gpu_min: Option<Watts>,
-    /// The share of its time that a job is busy [default: 34%, as in the Acme clusters]
+    /// Model jobs that are all busy for this share of their time, instead of a quiet and a busy cluster [default with --phase: 34%]
     #[arg(long, value_name = "SHARE", value_parser = share)]
     busy: Option<f64>,
-    /// The mean length of a busy phase [default: 5m]
+    /// The mean length of those jobs' busy phases [default with --busy: 5m]
     #[arg(long, value_name = "TIME")]
     phase: Option<Span>,
-}
-
-fn gpu_limit(text: &str) -> Result<Watts, &'static str> {
-    match parse_power(text) {
-        Ok(watts @ 10.0..=10_000.0) => Ok(Watts(watts as u32)),
-        _ => Err("write watts from 10W to 10kW, such as 700W"),
-    }
 }
 
 fn share(text: &str) -> Result<f64, &'static str> {
@@ -93,16 +89,31 @@ fn share(text: &str) -> Result<f64, &'static str> {
 }
 
 impl SimulateArgs {
-    fn cluster(&self, site: Option<&Topology>, budget: Amount) -> Result<SimCluster, Failure> {
+    fn hardware(&self, config: Option<&Path>) -> Result<Hardware, Failure> {
+        let site = self.topology.as_deref().map(host::topology::load);
+        let site = site.transpose().map_err(Failure::bad_input)?;
+        let Some(list) = &self.gpus else {
+            return Hardware::of_server(site, config);
+        };
         let max = self.gpu_max;
-        let min = self.gpu_min.unwrap_or(Watts(max.0 / 4));
+        let min = self.gpu_min.unwrap_or(range_up_to(max).min);
         if min > max {
             return Err(Failure::BadInput(format!(
                 "--gpu-min {min} is above --gpu-max {max}"
             )));
         }
-        let range = LimitRange { min, max };
-        SimCluster::new(site, self.gpus as usize, range, budget).map_err(|error| {
+        Ok(Hardware::listed(site, list, LimitRange { min, max }))
+    }
+
+    fn cluster(&self, hardware: &Hardware) -> Result<SimCluster, Failure> {
+        if self.budget.is_none() && hardware.site.is_none() {
+            return Err(Failure::BadInput(
+                "there is no limit to simulate; give --budget, such as 70% or 150kW, or --topology"
+                    .to_owned(),
+            ));
+        }
+        let budget = self.budget.unwrap_or(Amount::percent(100));
+        SimCluster::new(hardware, budget).map_err(|error| {
             Failure::BadInput(match budget {
                 Amount::Watts(Watts(n @ ..=100)) => format!("{error} (for a share, write {n}%)"),
                 _ => error.to_string(),
@@ -110,19 +121,18 @@ impl SimulateArgs {
         })
     }
 
-    fn workload(&self) -> BusyPattern {
-        let usual = BusyPattern::default();
-        BusyPattern {
-            busy_share: self.busy.unwrap_or(usual.busy_share),
-            busy_phase_s: (self.phase).map_or(usual.busy_phase_s, |span| span.0.as_secs_f64()),
+    fn workloads(&self) -> Vec<Workload> {
+        if self.busy.is_none() && self.phase.is_none() {
+            return vec![Workload::quiet(), Workload::busy()];
         }
+        let phase_s = self.phase.map_or(300.0, |span| span.0.as_secs_f64());
+        vec![Workload::custom(self.busy.unwrap_or(0.34), phase_s)]
     }
 }
 
-pub fn run(args: SimulateArgs) -> Result<Outcome, Failure> {
-    let site = args.topology.as_deref().map(host::topology::load);
-    let site = site.transpose().map_err(Failure::bad_input)?;
-    let cluster = args.cluster(site.as_ref(), args.budget.unwrap_or(Amount::percent(100)))?;
+pub fn run(args: SimulateArgs, config: Option<&Path>) -> Result<Outcome, Failure> {
+    let hardware = args.hardware(config)?;
+    let cluster = args.cluster(&hardware)?;
     let trace = trace::read(&args.trace, cluster.gpu_count()).map_err(Failure::bad_input)?;
     // Better to fail now than after the replay. A failed replay leaves an earlier plot as it is.
     let plot = args.plot.as_deref().map(open_plot).transpose()?;
@@ -132,27 +142,30 @@ pub fn run(args: SimulateArgs) -> Result<Outcome, Failure> {
         || (filling_s.clamp(WINDOW_S.0, WINDOW_S.1) / DAY_S).ceil() * DAY_S,
         |span| span.0.as_secs_f64(),
     );
-    let scenario = Scenario {
+    let workloads = args.workloads();
+    let scenarios = Vec::from_iter(workloads.iter().map(|workload| Scenario {
         jobs: &trace.jobs,
         cluster: &cluster,
-        workload: args.workload(),
+        workload,
         arrivals: if args.saturate {
             Arrivals::Saturated { window_s }
         } else {
             Arrivals::AsSubmitted
         },
-    };
-    let results = runner::replay_all("Replaying", &[scenario]).remove(0);
+    }));
+    let results = runner::replay_all("Replaying", &scenarios);
 
     if let Some((path, mut file)) = plot {
-        let sweep = sweep(&args, site.as_ref(), scenario, window_s.min(SWEEP_WINDOW_S));
-        let svg = plot::svg(&cluster, &results, &sweep);
+        let sweeps = scenarios
+            .iter()
+            .map(|like| sweep(&hardware, *like, window_s.min(SWEEP_WINDOW_S)));
+        let svg = plot::svg(scenarios[0], &results[0], &Vec::from_iter(sweeps));
         // A pipe has no length to set.
         file.set_len(0).ok();
         file.write_all(svg.as_bytes())
             .map_err(|error| cannot_plot(path, error))?;
     }
-    let report = Comparison::new(scenario, &trace, &results, site.is_some());
+    let report = Comparison::new(&scenarios, &results, &hardware, &trace.notes);
     Ok(Outcome::new(&report, report.text()))
 }
 
@@ -167,13 +180,9 @@ fn cannot_plot(path: &Path, error: std::io::Error) -> Failure {
 }
 
 /// Every policy's work at a range of budgets. The queue is kept full, or all work would get done.
-fn sweep(
-    args: &SimulateArgs,
-    site: Option<&Topology>,
-    like: Scenario,
-    window_s: f64,
-) -> BudgetSweep {
-    let possible = SWEPT_BUDGETS.map(|percent| args.cluster(site, Amount::percent(percent)).ok());
+fn sweep(hardware: &Hardware, like: Scenario, window_s: f64) -> BudgetSweep {
+    let possible =
+        SWEPT_BUDGETS.map(|percent| SimCluster::new(hardware, Amount::percent(percent)).ok());
     let mut clusters: Vec<SimCluster> = possible.into_iter().flatten().collect();
     clusters.push(like.cluster.clone());
     clusters.sort_by(|a, b| a.budget_w.total_cmp(&b.budget_w));
@@ -190,5 +199,9 @@ fn sweep(
         let shares = Strategy::ALL.map(|strategy| results.of(strategy).work_gpu_h / whole);
         points.push((cluster.budget_w, shares));
     }
-    BudgetSweep { window_s, points }
+    BudgetSweep {
+        workload: like.workload.name,
+        window_s,
+        points,
+    }
 }

@@ -1,6 +1,6 @@
 //! Draws the load over time, and work against budget, as SVG.
 
-use super::model::{SimCluster, Strategy};
+use super::model::{Scenario, SimCluster, Strategy};
 use super::runner::Results;
 use crate::display::seconds;
 
@@ -8,9 +8,12 @@ const WIDTH: f64 = 900.0;
 const LEFT: f64 = 70.0;
 const RIGHT: f64 = 870.0;
 const CHART_HEIGHT: f64 = 250.0;
+/// With its title, legend and axis.
+const WHOLE_CHART_HEIGHT: f64 = 380.0;
 
 /// The work of every policy at several budgets.
 pub struct BudgetSweep {
+    pub workload: &'static str,
     pub window_s: f64,
     /// Rising budgets in watts, each with the policies' shares of the uncapped work.
     pub points: Vec<(f64, [f64; 6])>,
@@ -77,7 +80,8 @@ fn polyline(points: impl IntoIterator<Item = (f64, f64)>, stroke: &str) -> Strin
 }
 
 impl Chart {
-    fn new(top: f64, title: &str, x: Axis, y: Axis) -> Chart {
+    fn new(row: usize, title: &str, x: Axis, y: Axis) -> Chart {
+        let top = 70.0 + row as f64 * WHOLE_CHART_HEIGHT;
         let mut chart = Chart {
             top,
             x,
@@ -121,7 +125,8 @@ impl Chart {
     }
 }
 
-fn draw_over_time(cluster: &SimCluster, results: &Results) -> Chart {
+fn draw_over_time(scenario: Scenario, results: &Results) -> Chart {
+    let cluster = scenario.cluster;
     let shown = [Strategy::Uncapped, Strategy::EqualCap, Strategy::Steered];
     let all = shown.map(|strategy| results.of(strategy));
     let length_s = all.iter().map(|it| it.length_s).fold(0.0, f64::max);
@@ -134,7 +139,11 @@ fn draw_over_time(cluster: &SimCluster, results: &Results) -> Chart {
     };
     let x = Axis::new(title, 0.0, length_s / unit_s);
     let y = Axis::new("highest draw (kW)", 0.0, highest_w * 1.08 / 1e3);
-    let mut chart = Chart::new(70.0, "Draw against the limit (a model)", x, y);
+    let title = format!(
+        "Draw against the limit (a model of a {} cluster)",
+        scenario.workload.name
+    );
+    let mut chart = Chart::new(0, &title, x, y);
     for (strategy, result) in shown.iter().zip(all) {
         let points = result.draw.peaks_w.iter().enumerate().map(|(at, watts)| {
             let middle_s = (at as f64 + 0.5) * result.draw.stretch_s;
@@ -147,15 +156,18 @@ fn draw_over_time(cluster: &SimCluster, results: &Results) -> Chart {
     chart
 }
 
-fn work_against_budget(cluster: &SimCluster, sweep: &BudgetSweep) -> Chart {
+fn work_against_budget(row: usize, cluster: &SimCluster, sweep: &BudgetSweep) -> Chart {
     let budgets_kw = sweep.points.iter().map(|(watts, _)| watts / 1e3);
     let lowest_kw = budgets_kw.clone().fold(f64::INFINITY, f64::min);
     let highest_kw = budgets_kw.clone().fold(0.0, f64::max);
     let x = Axis::new("budget (kW)", lowest_kw * 0.97, highest_kw * 1.01);
     let y = Axis::new("work (% of uncapped)", 0.0, 105.0);
     let window = seconds(sweep.window_s);
-    let title = format!("Work against budget (a model, with the queue kept full for {window})");
-    let mut chart = Chart::new(450.0, &title, x, y);
+    let title = format!(
+        "Work against budget (a model of a {} cluster, with the queue kept full for {window})",
+        sweep.workload
+    );
+    let mut chart = Chart::new(row, &title, x, y);
     for strategy in Strategy::ALL {
         let shares = sweep.points.iter().map(|(_, all)| all[strategy as usize]);
         let points = budgets_kw.clone().zip(shares.map(|share| share * 100.0));
@@ -166,14 +178,17 @@ fn work_against_budget(cluster: &SimCluster, sweep: &BudgetSweep) -> Chart {
     chart
 }
 
-pub fn svg(cluster: &SimCluster, results: &Results, sweep: &BudgetSweep) -> String {
+pub fn svg(scenario: Scenario, results: &Results, sweeps: &[BudgetSweep]) -> String {
+    let mut charts = draw_over_time(scenario, results).svg;
+    for (sweep, row) in sweeps.iter().zip(1..) {
+        charts += &work_against_budget(row, scenario.cluster, sweep).svg;
+    }
+    let height = (1 + sweeps.len()) as f64 * WHOLE_CHART_HEIGHT;
     format!(
-        r#"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="760" viewBox="0 0 {WIDTH} 760" role="img" font-family="sans-serif" font-size="13" stroke-width="1.6" stroke-linejoin="round">
+        r#"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}" role="img" font-family="sans-serif" font-size="13" stroke-width="1.6" stroke-linejoin="round">
 <title>gpupower simulate: draw against the limit, and work against budget</title>
-<rect width="{WIDTH}" height="760" fill="white"/>
-{}{}</svg>
-"#,
-        draw_over_time(cluster, results).svg,
-        work_against_budget(cluster, sweep).svg
+<rect width="{WIDTH}" height="{height}" fill="white"/>
+{charts}</svg>
+"#
     )
 }

@@ -53,6 +53,7 @@ mod propagate;
 mod reason;
 mod reports;
 mod rows;
+mod savings;
 mod shared;
 mod site;
 #[cfg(test)]
@@ -82,6 +83,7 @@ use operations::Operations;
 use partitioning::Partitioning;
 use plan::Plan;
 use propagate::propagate;
+use savings::Savings;
 
 pub use cluster::Timing;
 pub use commands::AdminCommand;
@@ -123,6 +125,7 @@ pub struct Ledger {
     meters: Meters,
     operations: Operations,
     partitioning: Partitioning,
+    savings: Savings,
     unsaved: Unsaved,
     /// Jobs and admins' groups are numbered together.
     last_group_id: GroupId,
@@ -243,6 +246,7 @@ impl Ledger {
         handover::end_expired(self, now);
         self.cluster.nodes.notice_silence(now);
         self.plan.tick(&self.cluster, now);
+        self.savings.tick(&self.cluster, now);
         self.partitioning.tick(&self.cluster.nodes, now);
         let overdue = self.gate.tick(&self.cluster.nodes, now);
         if !overdue.is_empty() {
@@ -297,6 +301,7 @@ impl Ledger {
             meters: self.meters.clone(),
             operations: self.operations.clone(),
             partitioning: self.partitioning.clone(),
+            savings: Savings::default(),
             unsaved: self.unsaved.snapshot(),
             last_group_id: self.last_group_id,
             config_error: self.config_error.clone(),

@@ -33,6 +33,7 @@ fn take_changes(ledger: &mut Ledger) -> Vec<Change> {
     changes.extend(ledger.cluster.groups.take_changes());
     changes.extend(ledger.cluster.maintenance.take_changes());
     changes.extend(ledger.partitioning.take_changes());
+    changes.extend(ledger.savings.take_changes());
     changes.extend(ledger.plan.take_changes());
     changes.extend(ledger.gate.take_changes());
     changes

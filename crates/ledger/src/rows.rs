@@ -228,6 +228,7 @@ pub fn load(stored: Stored, policy: Policy, timing: Timing, now: Timestamp) -> L
         plan: Default::default(),
         gate: Gate::new(stored.newest_generation, stored.term, now),
         meters: Default::default(),
+        savings: Default::default(),
         operations: Default::default(),
         partitioning: Partitioning::new(stored.site.mig, now),
         unsaved: Default::default(),

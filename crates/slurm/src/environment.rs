@@ -3,6 +3,7 @@
 use host::config::Config;
 use host::node_files::Launcher;
 use libpower::allocation::JobDevices;
+use libpower::hostlist::expand;
 use libpower::job::{Job, JobName};
 use libpower::profile::ProfileSet;
 use libpower::request::{JobOption, POOL_VARIABLE, Request};
@@ -43,6 +44,13 @@ pub fn job() -> Option<Job> {
         pool: variable(&format!("SPANK_{POOL_VARIABLE}"))
             .map(|name| name.chars().take(LONGEST_NAME).collect()),
     })
+}
+
+/// Slurm's releases tell a node's Prolog the one or the other.
+pub fn node_count() -> usize {
+    let listed = variable("SLURM_JOB_NODELIST").and_then(|nodes| expand(&nodes).ok());
+    let counted = number("SLURM_JOB_NUM_NODES").unwrap_or(1) as usize;
+    listed.map_or(counted, |nodes| nodes.len())
 }
 
 /// The job's other name, if it is a task of an array or a part of a heterogeneous job.

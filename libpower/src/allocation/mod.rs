@@ -20,6 +20,7 @@ use crate::job::Job;
 use crate::profile::ProfileSet;
 use crate::request::Request;
 use crate::rules::JobPolicy;
+use crate::saving::Saving;
 use crate::units::{GpuIndex, Milliwatts, SlurmIndex, StepId, Timestamp, Watts};
 use crate::usage::Tariff;
 
@@ -63,6 +64,9 @@ pub struct NodeAllocation {
     pub satisfied: bool,
     /// An admin has restored the GPUs under the running job.
     pub settings_withdrawn: bool,
+    /// Why the node may set no ceiling on this job's clocks, whatever its options are.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub clock_obstacle: Option<String>,
     #[serde(rename = "ruling")]
     pub job_policy: JobPolicy,
     /// The server has not yet answered about this allocation, so its GPUs stay as they are.
@@ -181,6 +185,9 @@ pub struct AllocatedGpu {
     pub would_be: Option<Box<WouldBe>>,
     #[serde(default)]
     pub activity: Activity,
+    /// Present once the job has had a bound on its slowdown here.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub saving: Option<Box<Saving>>,
     /// Oldest first. A node drops the entries that the server has stored, except the last.
     pub timeline: Vec<Period>,
 }
@@ -223,10 +230,11 @@ impl NodeAllocation {
         end.0.saturating_sub(self.started.0)
     }
 
-    /// Whether any of its GPUs has been held beneath its target.
+    /// Whether any of its GPUs has been held beneath its target, or has lost time to a ceiling on its clock.
     pub fn was_held_back(&self) -> bool {
         let mut shortfalls = self.gpus.iter().flat_map(|gpu| &gpu.shortfall);
-        shortfalls.any(Shortfall::has_happened)
+        let mut savings = self.gpus.iter().flat_map(|gpu| &gpu.saving);
+        shortfalls.any(Shortfall::has_happened) || savings.any(|saving| saving.so_far().1 > 0)
     }
 
     /// Moves all of its times alike, so that it starts at `started`.

@@ -201,6 +201,7 @@ fn during(
         warnings: Vec::new(),
         shortfall: None,
         would_be: None,
+        saving: None,
         activity: Activity::default(),
         ..gpu.clone()
     }

@@ -41,10 +41,9 @@ impl<D: NodeStorage> Aligner<'_, D> {
             }
             let mut state = self.note_result(&plan, read_back, record);
             if self.scope.samples(plan.gpu) {
-                state.utilization_pct = self.driver.utilization(plan.gpu);
-                let now = self.writer.system.now();
-                record.note_utilization(&plan.gpu.uuid, state.utilization_pct, &now);
+                self.sample(plan.gpu, &mut state, record);
             }
+            self.align_clock(plan.gpu, &mut state, saved, record);
             states.push(state);
         }
         record.update_states(states);

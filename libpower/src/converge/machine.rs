@@ -8,7 +8,8 @@ use crate::counters::Counters;
 use crate::gpu::{Gpu, GpuSettings, Reading};
 use crate::node::Record;
 use crate::protocol::sync::Generation;
-use crate::units::GpuIndex;
+use crate::saving::GpuLoad;
+use crate::units::{GpuIndex, Megahertz};
 
 /// A node's files, while its lock is held.
 pub trait NodeStorage {
@@ -40,6 +41,16 @@ pub trait NodeStorage {
 /// What a GPU shows after a write, and why that is not what was wanted.
 pub type ReadBack = Result<(Reading, Option<String>), String>;
 
+/// How much of a [`GpuLoad`] is read. Each part takes calls to the driver.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum LoadDetail {
+    Utilization,
+    /// For steering.
+    Clock,
+    /// For a search.
+    All,
+}
+
 /// NVML. Its failures are text, because they are only shown.
 pub trait GpuDriver {
     /// False for a GPU that a device cgroup hides from this process, or that it has let go of.
@@ -50,7 +61,9 @@ pub trait GpuDriver {
     fn read_again(&self, gpu: &Gpu, last: &Reading, persistence: bool) -> Result<Reading, String>;
     fn write(&self, gpu: &Gpu, from: &Reading, wanted: GpuSettings) -> ReadBack;
     fn counters(&self, gpu: &Gpu) -> Counters;
-    fn utilization(&self, gpu: &Gpu) -> Option<u8>;
+    fn load(&self, gpu: &Gpu, detail: LoadDetail) -> GpuLoad;
+    /// Without a ceiling, it lifts the one that is there.
+    fn set_clock_ceiling(&self, gpu: &Gpu, ceiling: Option<Megahertz>) -> Result<(), String>;
 }
 
 /// The clocks, the processes and the log.

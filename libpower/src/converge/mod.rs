@@ -1,6 +1,7 @@
 //! The one function that writes GPUs. The hooks, the agent and the simulation give it their own machine.
 
 mod align;
+mod clocks;
 mod machine;
 mod original_settings;
 mod plan;
@@ -9,6 +10,7 @@ mod sync;
 use std::collections::BTreeSet;
 
 use crate::allocation::NodeAllocation;
+use crate::clock::NodeTime;
 use crate::counters::Counters;
 use crate::gpu::{Gpu, Inventory};
 use crate::node::{GrantFreshness, Record};
@@ -18,7 +20,7 @@ use crate::units::GpuIndex;
 use plan::Aligner;
 use sync::OUTBOX_BATCH;
 
-pub use machine::{GpuDriver, Lag, NodeStorage, System};
+pub use machine::{GpuDriver, Lag, LoadDetail, NodeStorage, System};
 pub use original_settings::OriginalSettings;
 pub use sync::{AGENT_PATIENCE, AgentSyncState, HookSyncState, SyncStage};
 
@@ -95,6 +97,7 @@ impl<D: NodeStorage> Writer<'_, D> {
                     driver,
                     freshness,
                     scope: step.scope,
+                    energies: &energies,
                 };
                 // An older record than the newest answer has grants that the server may have taken back.
                 let keeps_watts =
@@ -129,9 +132,9 @@ impl<D: NodeStorage> Writer<'_, D> {
         }
         let mut report = self.report(record, ended, problem);
         for gpu in &mut report.gpus {
-            let sampled = energies.iter().find(|(uuid, _)| *uuid == gpu.uuid);
+            let sampled = energies.iter().find(|(uuid, ..)| *uuid == gpu.uuid);
             gpu.has_old_draw = sampled.is_none();
-            gpu.energy_mj = sampled.and_then(|(_, energy_mj)| *energy_mj);
+            gpu.energy_mj = sampled.and_then(|(_, energy_mj, _)| *energy_mj);
         }
         report.generation = newest;
         Ok(report)
@@ -162,7 +165,10 @@ impl<D: NodeStorage> Writer<'_, D> {
             SyncStage::AboutToAsk => None,
             SyncStage::Pending => Some(GrantFreshness::Pending),
             SyncStage::Down => {
-                if !self.has_server {
+                if self.has_server {
+                    // Nobody would notice a new phase.
+                    record.desired.clock_settings.clear();
+                } else {
                     record.desired.policy = None;
                 }
                 record.go_on_without_job_policy();
@@ -206,7 +212,11 @@ impl<D: NodeStorage> Writer<'_, D> {
     }
 
     /// Reads the counters of the GPUs that are sampled, and of allocations that begin or end. Gives the former's energy.
-    fn read_counters(&self, record: &mut Record, scope: ReadScope) -> Vec<(String, Option<u64>)> {
+    fn read_counters(
+        &self,
+        record: &mut Record,
+        scope: ReadScope,
+    ) -> Vec<(String, Option<u64>, NodeTime)> {
         let mut uuids = BTreeSet::new();
         for allocation in &record.allocations {
             uuids.extend(allocation.gpus.iter().map(|gpu| gpu.uuid.clone()));
@@ -224,9 +234,10 @@ impl<D: NodeStorage> Writer<'_, D> {
             let counters = visible.map(|(driver, gpu)| self.counters(driver, gpu));
             let counters = counters.unwrap_or_default();
             record.note_energy(&uuid, counters.energy_mj);
-            record.advance_totals(&uuid, counters, &self.system.now());
+            let now = self.system.now();
+            record.advance_totals(&uuid, counters, &now);
             if is_sampled {
-                energies.push((uuid, counters.energy_mj));
+                energies.push((uuid, counters.energy_mj, now));
             }
         }
         record.totals_due.clear();

@@ -8,6 +8,7 @@ use crate::allocation::LocalAllocation;
 use crate::gpu::GpuSettings;
 use crate::node::{Record, SiteLimit};
 use crate::protocol::sync::Mode;
+use crate::units::Megahertz;
 
 /// What is needed to put the GPUs back safely.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -29,6 +30,9 @@ pub struct OriginalSettings {
     in_maintenance: bool,
     #[serde(default)]
     handed_over: BTreeMap<String, GpuSettings>,
+    /// The ceilings on clocks that have to be lifted.
+    #[serde(default)]
+    ceilings: BTreeMap<String, Megahertz>,
 }
 
 impl OriginalSettings {
@@ -38,7 +42,7 @@ impl OriginalSettings {
         OriginalSettings {
             found: record.found.clone(),
             site_limits: record.site_limits(),
-            boot_id: if record.found.is_empty() {
+            boot_id: if record.found.is_empty() && record.ceilings().is_empty() {
                 None
             } else {
                 Some(record.boot_id.clone())
@@ -49,6 +53,7 @@ impl OriginalSettings {
             mode: record.desired.mode,
             in_maintenance: record.desired.in_maintenance,
             handed_over: record.handed_over(),
+            ceilings: record.ceilings(),
         }
     }
 
@@ -82,6 +87,9 @@ impl OriginalSettings {
         record.desired.in_maintenance = self.in_maintenance;
         for (uuid, settings) in self.handed_over {
             record.gpu_record_mut(&uuid).handed_over = Some(settings);
+        }
+        for (uuid, ceiling) in self.ceilings.into_iter().filter(|_| !has_rebooted) {
+            record.gpu_record_mut(&uuid).ceiling = Some(ceiling);
         }
         for uuid in self.found.keys() {
             record.gpu_record_mut(uuid).is_unread_since_boot =

@@ -1,6 +1,7 @@
 //! Reads a GPU where that is needed, and works out what to write. A call to the driver can take 100 ms.
 
 use super::{GpuDriver, NodeStorage, ReadScope, Writer};
+use crate::clock::NodeTime;
 use crate::gpu::{Gpu, Reading};
 use crate::node::{GrantFreshness, Record, TargetSettings};
 
@@ -35,6 +36,8 @@ pub(super) struct Aligner<'a, D> {
     /// Absent while the GPUs are only to be read.
     pub freshness: Option<GrantFreshness>,
     pub scope: ReadScope<'a>,
+    /// By UUID: the energy counters of the GPUs that are sampled.
+    pub energies: &'a [(String, Option<u64>, NodeTime)],
 }
 
 impl<D: NodeStorage> Aligner<'_, D> {

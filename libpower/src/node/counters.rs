@@ -2,7 +2,7 @@
 
 use super::Record;
 use super::throttle_counter::ThrottleCounter;
-use crate::allocation::{AllocatedGpu, Cause, EndedBy, StepUse};
+use crate::allocation::{AllocatedGpu, Cause, EndedBy, IDLE_UTILIZATION_PCT, StepUse};
 use crate::clock::NodeTime;
 use crate::counters::{CounterTotals, Counters, Gap};
 use crate::units::{Milliwatts, Timestamp};
@@ -72,6 +72,8 @@ impl Record {
             return;
         }
         counters.throttled_ns = self.own_throttled_ns(uuid, counters, now);
+        let is_idle =
+            self.state(uuid).and_then(|state| state.utilization_pct) < Some(IDLE_UTILIZATION_PCT);
         for allocation in &mut self.allocations {
             let time = allocation.time_at(now);
             let ended_by = allocation.ended_by();
@@ -81,6 +83,11 @@ impl Record {
                 } else if gpu.totals.has_started() {
                     let last = gpu.totals;
                     gpu.totals.advance(counters, time);
+                    // A ceiling changes nothing in a pause.
+                    if let Some(saving) = gpu.saving.as_mut().filter(|_| !is_idle) {
+                        saving.stretch_mj += gpu.totals.counted_mj() - last.counted_mj();
+                        saving.stretch_ms += time.0.saturating_sub(last.last_read().0);
+                    }
                     if counters.energy_mj.is_some() {
                         note_energy_since(last, gpu, &mut allocation.step_uses, allocation.started);
                     }

@@ -8,7 +8,7 @@ use super::Record;
 use super::throttle_counter::ThrottleCounter;
 use crate::gpu::{GpuSettings, Inventory};
 use crate::profile::ProfileSet;
-use crate::units::{Amount, Milliwatts, Watts};
+use crate::units::{Amount, Megahertz, Milliwatts, Watts};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct GpuRecord {
@@ -27,6 +27,13 @@ pub struct GpuRecord {
     pub(crate) handed_over: Option<GpuSettings>,
     pub(super) energy_mj: Option<u64>,
     pub(super) throttle_counter: Option<ThrottleCounter>,
+    /// gpupower may have locked the clock at this ceiling. NVML cannot read that back, so it is saved first.
+    pub(crate) ceiling: Option<Megahertz>,
+    /// The uptime when the ceiling last changed.
+    #[serde(default)]
+    pub(super) ceiling_written_ns: u64,
+    /// The uptime and the energy counter at the agent's last sample.
+    pub(super) last_sample: Option<(u64, Option<u64>)>,
 }
 
 /// What another writer has set while gpupower held the GPU.
@@ -45,7 +52,7 @@ pub struct ProfileLimit {
 }
 
 impl Record {
-    pub(super) fn gpu_record(&self, uuid: &str) -> GpuRecord {
+    pub(crate) fn gpu_record(&self, uuid: &str) -> GpuRecord {
         self.gpu_records.get(uuid).copied().unwrap_or_default()
     }
 

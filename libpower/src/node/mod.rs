@@ -2,6 +2,7 @@
 
 mod allocations;
 mod audit;
+mod clocks;
 mod counters;
 mod gpu_record;
 mod handover;
@@ -91,6 +92,7 @@ impl Record {
             gpu.is_unread_since_boot = false;
             gpu.energy_mj = None;
             gpu.throttle_counter = None;
+            (gpu.ceiling, gpu.ceiling_written_ns, gpu.last_sample) = (None, 0, None);
         }
         let seen = self.gpus.iter().map(|gpu| &gpu.uuid);
         for uuid in Vec::from_iter(seen.chain(self.found.keys()).cloned()) {
@@ -229,6 +231,10 @@ impl Record {
             is_handed_over,
             energy_mj: None,
             utilization_pct: self.state(uuid).and_then(|state| state.utilization_pct),
+            signals: self
+                .state(uuid)
+                .map(|state| state.signals)
+                .unwrap_or_default(),
             fault,
         }
     }

@@ -13,7 +13,8 @@ use crate::policy::PolicyDigest;
 use crate::profile::ProfileSet;
 use crate::request::Request;
 use crate::rules::JobPolicy;
-use crate::units::{GpuIndex, JobId, Timestamp, Watts};
+use crate::saving::{Setting, Signals};
+use crate::units::{GpuIndex, JobId, Milliwatts, Timestamp, Watts};
 
 /// Counts the servers that have led on a shared database. It is 0 where there is only ever one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -141,6 +142,8 @@ pub struct GpuState {
     /// The share of time in which a kernel ran. Only the agent reads it, and NVML has none under MIG.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub utilization_pct: Option<u8>,
+    #[serde(default, skip_serializing_if = "Signals::is_empty")]
+    pub signals: Signals,
     /// Why the last read or write failed.
     pub fault: Option<String>,
 }
@@ -148,6 +151,11 @@ pub struct GpuState {
 impl GpuState {
     pub fn configured(&self) -> Option<Watts> {
         self.reading?.configured_watts()
+    }
+
+    /// By the energy counter where that has told it, since NVML's own reading covers at most a second.
+    pub fn mean_draw(&self) -> Option<Milliwatts> {
+        self.signals.mean_draw.or(self.reading?.draw)
     }
 
     pub fn site_limit(&self) -> Option<Watts> {
@@ -204,6 +212,9 @@ pub struct DesiredState {
     /// The jobs whose counters someone is waiting for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub wanted_totals: Vec<JobId>,
+    /// For the allocations whose jobs search for a ceiling on their clocks.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub clock_settings: Vec<(AllocationId, Setting)>,
 }
 
 /// One GPU's standing setting: its own, and the node's for what that leaves open.

@@ -2,9 +2,12 @@
 
 use std::time::Duration;
 
+/// The counters move in steps of 100 ms, so less may be an error of the measurement.
+const LEAST_THROTTLED_S: f64 = 0.5;
+
 use serde::{Deserialize, Serialize};
 
-use super::{GpuReport, RunReport, RunState};
+use super::{GpuReport, RunReport, RunState, Saved};
 use crate::hostlist::fold;
 use crate::job::JobName;
 use crate::span::Span;
@@ -36,7 +39,9 @@ impl Closing {
     pub fn is_due(&self, report: &RunReport) -> bool {
         report.state != RunState::Refused
             && !report.gpus.is_empty()
-            && (self.is_wanted || report.slowed.is_some())
+            && (self.is_wanted
+                || report.slowed.is_some()
+                || report.saving.as_ref().is_some_and(Saved::has_cost_time))
     }
 }
 
@@ -68,7 +73,7 @@ impl RunReport {
                     limit_w: Some(limit),
                     ..
                 },
-            ) if throttled(gpu) >= 0.1 => {
+            ) if throttled(gpu) >= LEAST_THROTTLED_S => {
                 let time = Span::of_seconds(throttled(gpu));
                 match &gpu.reason {
                     Some(reason) if gpu.target_w != gpu.limit_w => {
@@ -78,6 +83,9 @@ impl RunReport {
                         "not slowed beyond its own limit of {limit}, which it reached for {time}"
                     ),
                 }
+            }
+            _ if self.saving.as_ref().is_some_and(Saved::has_cost_time) => {
+                "slowed only to save energy".to_owned()
             }
             _ => "not slowed".to_owned(),
         }
@@ -131,6 +139,9 @@ impl RunReport {
             line += &format!(" ({bill})");
         }
         line += &format!("; it was {}", self.speed_in_words());
+        if let Some(saving) = &self.saving {
+            line += &format!("; {saving}");
+        }
         if let Some(waste) = self.waste_in_words() {
             line += &format!("; {waste}");
         }

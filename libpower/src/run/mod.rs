@@ -3,6 +3,7 @@
 mod closing;
 mod gpu_report;
 mod report;
+mod saved;
 mod whole;
 
 use serde::{Deserialize, Serialize};
@@ -22,6 +23,7 @@ use crate::usage::{Label, RunOrder};
 pub use closing::Closing;
 pub use gpu_report::{GpuReport, PeriodReport, Slowed};
 pub use report::{RunReport, RunState};
+pub use saved::Saved;
 pub use whole::{JobReport, runs_named};
 
 /// Numbers the server's groups. A job's group and its run share one.

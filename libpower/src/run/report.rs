@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{GpuReport, GroupId, Run, Slowed};
+use super::{GpuReport, GroupId, Run, Saved, Slowed};
 use crate::allocation::{NodeAllocation, summary};
 use crate::dps::{DpsOutcome, DpsResult};
 use crate::hostlist::{fold, natural_cmp};
@@ -50,6 +50,7 @@ pub struct RunReport {
     pub requested_profiles: Vec<String>,
     pub requested_cap: Option<Amount>,
     pub requested_bundle: Option<String>,
+    pub requested_slowdown: Option<String>,
     pub strict: bool,
     /// What `gpupower set` has put in place of the job's options.
     pub changed_to: Option<String>,
@@ -61,6 +62,8 @@ pub struct RunReport {
     pub starved: bool,
     /// Absent if no limit was ever beneath its target.
     pub slowed: Option<Slowed>,
+    /// Present for a job with a bound on its slowdown.
+    pub saving: Option<Saved>,
     /// The record lacks the job's start on a node, whose Prolog was lost, or its end.
     pub partial: bool,
     /// Absent unless every GPU's energy is known.
@@ -131,6 +134,8 @@ impl RunReport {
             read_ms: readings.min(),
             requested_bundle: request.bundle.map(String::from),
             slowed: None,
+            saving: Saved::of(&allocations, now),
+            requested_slowdown: request.slowdown.map(String::from),
             mean_power_w: None,
             gpu_hours: 0.0,
             idle_gpus: 0,

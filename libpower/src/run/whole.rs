@@ -143,6 +143,8 @@ fn sum(id: JobId, tasks: &mut [RunReport]) -> Option<RunReport> {
         .extend(ran.flat_map(|task| task.notices.iter().cloned()));
     whole.notices.sort();
     whole.notices.dedup();
+    // Each task has a search of its own.
+    whole.saving = None;
     whole.sum_up_gpus();
     Some(whole)
 }

@@ -1,9 +1,15 @@
-//! What one job wants, judged from its GPUs' draw and limits alone.
+//! What one job wants, judged from its GPUs' mean draw, utilization and clocks.
 
 use crate::units::Watts;
 
-/// A GPU that draws this share of its limit may be hiding its real demand.
+/// A GPU that draws this share of its limit may be hiding its real demand, even if its clock does not say so.
 const PRESSED: f32 = 0.95;
+/// What a GPU draws between two bursts, as a share of its target. A low guess makes the bursts seem higher, which is safe.
+const BETWEEN_BURSTS: f32 = 0.1;
+/// Utilization is too noisy to scale the draw by more. The clock guards rarer bursts.
+const LEAST_BUSY: f32 = 0.5;
+/// Means that differ by less than this factor are of the same work.
+const SAME_WORK: f32 = 1.25;
 /// A job is given this multiple of its draw.
 const HEADROOM: f32 = 1.12;
 /// While the multiple stays within these, nothing moves: noise must not rewrite limits.
@@ -20,16 +26,29 @@ const PATIENCE_HALF_LIFE: u16 = 120;
 /// The telemetry of a job's GPUs over one step. The busiest one counts, since a job waits for its slowest.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct DrawSample {
-    /// The highest draw, as a share of the target.
+    /// The highest draw while busy, as a share of the target.
     fullest: f32,
     pressed: bool,
 }
 
+/// One GPU over one step.
+#[derive(Clone, Copy, Debug)]
+pub struct GpuDraw {
+    pub mean_w: f32,
+    /// The share of the time in which a kernel ran, or 1 where that is not known.
+    pub busy: f32,
+    /// Its limit holds its clock down.
+    pub is_held_back: bool,
+    pub limit: Watts,
+}
+
 impl DrawSample {
-    /// `limit` is the one in force when `draw_w` was read.
-    pub fn add(&mut self, draw_w: f32, limit: Watts, target: Watts) {
-        self.fullest = self.fullest.max(draw_w / target.0 as f32);
-        self.pressed |= draw_w >= PRESSED * limit.0 as f32;
+    pub fn add(&mut self, gpu: GpuDraw, target: Watts) {
+        let mean = gpu.mean_w / target.0 as f32;
+        // A limit acts on the bursts, however short, and not on their mean.
+        let in_bursts = BETWEEN_BURSTS + (mean - BETWEEN_BURSTS) / gpu.busy.max(LEAST_BUSY);
+        self.fullest = self.fullest.max(mean).max(in_bursts);
+        self.pressed |= gpu.is_held_back || gpu.mean_w >= PRESSED * gpu.limit.0 as f32;
     }
 
     /// The sample of both sets of GPUs together.
@@ -57,6 +76,11 @@ pub struct DemandEstimate {
     since_lowered: u16,
     /// The steps since the job was last lowered too soon, or since its patience last halved.
     since_too_soon: u16,
+    /// The draw at which it last gave watts up, until it is known why it then needed them back.
+    lent_at: Option<f32>,
+    was_pressed: bool,
+    /// The draw of work whose bursts a lower limit has cut off, although the means showed room.
+    bursty_at: Option<f32>,
 }
 
 impl Default for DemandEstimate {
@@ -68,6 +92,9 @@ impl Default for DemandEstimate {
             patience: LEAST_PATIENCE,
             since_lowered: u16::MAX,
             since_too_soon: 0,
+            lent_at: None,
+            was_pressed: false,
+            bursty_at: None,
         }
     }
 }
@@ -91,7 +118,8 @@ impl DemandEstimate {
             self.patience = (self.patience / 2).max(LEAST_PATIENCE);
             self.since_too_soon = 0;
         }
-        if sample.pressed {
+        let is_bursty = self.judge_bursts(sample);
+        if sample.pressed || is_bursty {
             // The demand behind a limit is unknown, and one step too high costs less than several too low.
             self.rise_to(1.0);
         } else if sample.fullest * LEAST_HEADROOM > self.level {
@@ -102,6 +130,18 @@ impl DemandEstimate {
             self.end_calm();
         }
         self.level != before
+    }
+
+    /// A job that was held back, and with its watts back draws what it did before, has not woken: it has bursts that
+    /// no mean shows. It lends nothing until its draw changes.
+    fn judge_bursts(&mut self, sample: DrawSample) -> bool {
+        let is_same_work =
+            |then: &f32| (1.0 / SAME_WORK..SAME_WORK).contains(&(sample.fullest / then));
+        let was_pressed = std::mem::replace(&mut self.was_pressed, sample.pressed);
+        if was_pressed && !sample.pressed {
+            self.bursty_at = self.lent_at.take().filter(is_same_work).or(self.bursty_at);
+        }
+        self.bursty_at.as_ref().is_some_and(is_same_work)
     }
 
     fn rise_to(&mut self, level: f32) {
@@ -134,6 +174,7 @@ impl DemandEstimate {
         if level < self.level {
             self.level = level;
             self.since_lowered = 0;
+            self.lent_at = Some(self.calm_peak);
         }
         self.calm_peak = fullest;
     }

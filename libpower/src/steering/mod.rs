@@ -6,7 +6,7 @@
 mod estimate;
 mod rising;
 
-pub use estimate::{DemandEstimate, DrawSample};
+pub use estimate::{DemandEstimate, DrawSample, GpuDraw};
 
 use crate::fit::{Demand, Fit};
 use crate::topology::DomainId;

@@ -66,6 +66,7 @@ impl Label {
             parts.push(format!("bundle {}", self.bundle));
         }
         parts.extend(self.cap.map(|cap| format!("cap {cap}")));
+        parts.extend(self.slowdown.map(|bound| format!("slowdown {bound}")));
         parts.join(", ")
     }
 }

@@ -7,6 +7,7 @@ use crate::allocation::NodeAllocation;
 use crate::effective::EffectiveRequest;
 use crate::profile::ProfileSet;
 use crate::run::Run;
+use crate::saving::Slowdown;
 use crate::units::{Amount, Milliwatts};
 
 /// What a report has a row for.
@@ -61,6 +62,7 @@ pub struct Label {
     pub qos: Option<String>,
     pub partition: Option<String>,
     pub cap: Option<Amount>,
+    pub slowdown: Option<Slowdown>,
     #[serde(default)]
     pub bundle: String,
     /// These two are an allocation's, and a run's own label lacks them.
@@ -70,17 +72,17 @@ pub struct Label {
 
 impl Label {
     pub fn of(run: &Run) -> Label {
+        let request = EffectiveRequest::of_job(run.request, &run.job_policy).request;
         Label {
             uid: run.job.uid,
             user: run.job.user.clone(),
             account: run.job.account.clone(),
             pool: run.pool.clone(),
-            profiles: run.profiles(),
+            profiles: request.profiles,
             qos: run.job.qos.clone(),
             partition: run.job.partition.clone(),
-            cap: EffectiveRequest::of_job(run.request, &run.job_policy)
-                .request
-                .cap,
+            cap: request.cap,
+            slowdown: request.slowdown,
             bundle: run.bundle.clone(),
             model: None,
             base_load_share: None,

@@ -1,13 +1,16 @@
 //! One round of the agent: from the server's answer, or from the passing of time, to the next report.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use host::node_files::FileError;
+use libpower::allocation::AllocationId;
 use libpower::converge::{AgentSyncState, ConvergeStep, ReadScope, SyncStage};
 use libpower::gpu::Gpu;
 use libpower::gpu::mig::MigDesired;
 use libpower::protocol::sync::{DesiredState, Generation, Mode, NodeReport};
 use libpower::request::Request;
+use libpower::saving::Searches;
 use libpower::units::{GpuIndex, JobId};
 
 use super::attachment::Attachment;
@@ -28,6 +31,8 @@ pub struct Rounds {
     sampler: Sampler,
     partitioner: Partitioner,
     slurm_watch: SlurmWatch,
+    /// Where there is no server to run them.
+    searches: Searches<AllocationId>,
     sync: AgentSyncState,
     newest_generation: Generation,
     /// The server's last answer, without its generation.
@@ -50,6 +55,7 @@ impl Rounds {
             sampler: Sampler::default(),
             partitioner: Partitioner::new(node),
             slurm_watch: SlurmWatch::default(),
+            searches: Searches::default(),
             sync: AgentSyncState::default(),
             newest_generation: Generation(0),
             desired: DesiredState::default(),
@@ -167,6 +173,7 @@ impl Rounds {
         let mut changes = Vec::new();
         if !node.has_server() {
             changes = self.slurm_watch.poll(node);
+            changes.push(self.clock_settings());
         }
         for (job, request) in unknown_jobs {
             if node.files.read_record()?.allocation_of(job).is_none() {
@@ -201,7 +208,45 @@ impl Rounds {
         }
         let report = node.apply(changes, stage, ReadScope::Telemetry(&due))?;
         self.sampler.note(&due, from, Instant::now());
+        if !node.has_server() {
+            self.search_alone(node, &report)?;
+        }
         Ok((report, due))
+    }
+
+    fn clock_settings(&self) -> RecordChange {
+        let jobs = self.searches.jobs();
+        RecordChange::ClockSettings(
+            jobs.filter_map(|id| Some((id.clone(), self.searches.setting(id)?)))
+                .collect(),
+        )
+    }
+
+    /// A new ceiling is set at once, so that the next sample is wholly under it.
+    fn search_alone(&mut self, node: &NodeContext, report: &NodeReport) -> Result<(), FileError> {
+        let mut ids = BTreeSet::from_iter(self.searches.jobs().cloned());
+        ids.extend(report.allocations.iter().map(|it| it.id.clone()));
+        let mut has_news = false;
+        for id in ids {
+            let before = self.searches.setting(&id).unwrap_or_default();
+            let open = report
+                .allocations
+                .iter()
+                .find(|it| it.id == id && it.is_open());
+            self.searches.follow(id.clone(), open);
+            for state in &report.gpus {
+                self.searches.observe(&id, state);
+            }
+            has_news |= self.searches.setting(&id).unwrap_or_default() != before;
+        }
+        if has_news {
+            node.apply(
+                &[self.clock_settings()],
+                SyncStage::Down,
+                ReadScope::Nothing,
+            )?;
+        }
+        Ok(())
     }
 
     fn reason_to_let_go(&self) -> Option<&'static str> {

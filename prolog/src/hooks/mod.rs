@@ -18,7 +18,7 @@ use crate::guard;
 use crate::outcome::{Status, log_broken_config};
 
 pub use perform::perform;
-pub use step::{check, requeue, run as step};
+pub use step::{check, requeue, run as step, yield_clocks};
 
 /// A slow EpilogSlurmctld stalls scheduling, and the server notices an ending without it.
 const CONTROLLER_EPILOG_LIMIT: Duration = Duration::from_millis(250);

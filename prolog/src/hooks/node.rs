@@ -57,6 +57,7 @@ pub fn prolog(config: &Config, job: Job) {
             devices,
             dps: crate::dps::outcome_of(config, &job),
             is_wrapped,
+            has_other_nodes: environment::node_count() > 1,
         };
         perform(&mut node, job.id, Work::Prolog(Box::new(prolog)));
     });

@@ -1,4 +1,4 @@
-//! `gpupower-hook check`, `step` and `requeue`, which the plugin starts before a step's tasks.
+//! `gpupower-hook check`, `yield-clocks`, `step` and `requeue`, which the plugin starts before a step's tasks.
 //!
 //! Each writes one line when the plugin may go on. `step` then waits for its input to close, which also happens
 //! when slurmstepd dies, and gives the job its settings back.
@@ -35,10 +35,18 @@ fn let_plugin_go_on() {
 }
 
 pub fn check(config: Config) -> Result<Status, HookError> {
+    perform_once(config, Work::Check(environment::request().0))
+}
+
+pub fn yield_clocks(config: Config) -> Result<Status, HookError> {
+    perform_once(config, Work::YieldClocks)
+}
+
+fn perform_once(config: Config, work: Work) -> Result<Status, HookError> {
     let job = JobId(number("SLURM_JOB_ID")?);
     if guard::leave_parent() {
         let mut node = NodeContext::new(config, &node_name())?;
-        perform(&mut node, job, Work::Check(environment::request().0));
+        perform(&mut node, job, work);
         let_plugin_go_on();
     }
     Ok(Status::Done)

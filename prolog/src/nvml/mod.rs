@@ -1,5 +1,6 @@
 //! Reads and writes GPUs through NVML.
 
+mod clocks;
 mod instances;
 mod listing;
 mod mig;
@@ -70,6 +71,7 @@ pub struct Driver {
     nvml: ManuallyDrop<Box<Nvml>>,
     /// By UUID, each GPU that was listed. Its handle is absent where it may have become void.
     handles: RefCell<HashMap<String, Option<nvmlDevice_t>>>,
+    clock_facts: RefCell<HashMap<String, clocks::ClockFacts>>,
 }
 
 impl Driver {
@@ -84,11 +86,13 @@ impl Driver {
         Ok(Driver {
             nvml: ManuallyDrop::new(Box::new(nvml)),
             handles: RefCell::default(),
+            clock_facts: RefCell::default(),
         })
     }
 
     /// Shuts NVML down and unloads it. A process that is about to exit lets go sooner without this.
     pub fn close(self) {
+        self.free_gpm_samples();
         watch(DriverCall::Start, || {
             drop(ManuallyDrop::into_inner(self.nvml))
         });

@@ -76,11 +76,6 @@ impl Driver {
         }
     }
 
-    pub fn utilization(&self, gpu: &Gpu) -> Option<u8> {
-        let device = self.device(gpu).ok()?;
-        u8::try_from(ask(|| device.utilization_rates()).ok()?.gpu).ok()
-    }
-
     /// Takes a GPU from `from` to `wanted`. Every part is tried, and the first failure is returned with the read-back.
     /// A driver that refuses to change persistence mode has not failed: the settings hold while it has a client.
     pub fn write(

@@ -62,6 +62,7 @@ fn copy_live_totals(ledger: &Ledger, run: &Run, allocations: &mut [NodeAllocatio
             for (gpu, live) in allocation.gpus.iter_mut().zip(&live.gpus) {
                 gpu.totals = live.totals;
                 gpu.activity = live.activity;
+                gpu.saving.clone_from(&live.saving);
             }
         }
     }

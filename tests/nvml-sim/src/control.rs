@@ -15,6 +15,7 @@ use crate::mig::Slice;
 use crate::model::profile_ids;
 use crate::node::{Address, Node};
 use crate::sensor::clock_us;
+use crate::work::Work;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -38,6 +39,8 @@ enum Change {
     LimitMw(u32),
     OutOfBandLimitMw(Option<u32>),
     DemandMw(u32),
+    Work(Work),
+    CeilingMhz(Option<u32>),
     Profiles(u32),
     Persistence(bool),
     ResetCounters,
@@ -142,6 +145,8 @@ fn apply(change: Change, gpu: &mut Gpu) -> io::Result<()> {
             None => return Err(io::Error::other("the GPU is on no module")),
         },
         Change::ProfileLimitMw(limit) => gpu.profile_limit_mw = Some(limit),
+        Change::Work(work) => gpu.work = work,
+        Change::CeilingMhz(ceiling) => gpu.set_ceiling(ceiling, Cause::Test),
         Change::CapFill(share) => gpu.cap_fill = share,
         Change::InstantDraw(is_on) => gpu.instant_draw = is_on,
         Change::FalseThrottle(share) => gpu.false_throttle = share,
@@ -174,6 +179,9 @@ fn describe(index: usize, gpu: &Gpu, now_us: u64) -> Value {
         "draw_w": watts(gpu.sensor.draw_mw()),
         "energy_j": gpu.energy_mj(now_us) as f64 / 1e3,
         "throttled_s": gpu.held_back_ns(now_us) as f64 / 1e9,
+        "ceiling_mhz": gpu.ceiling_mhz(),
+        "speed": gpu.pace.speed,
+        "work_s": gpu.work_done_s(now_us),
         "persistence": gpu.persistence(),
         "requested_profiles": profile_ids(gpu.requested_profiles()),
         "enforced_profiles": profile_ids(gpu.enforced_profiles()),

@@ -10,6 +10,7 @@ use crate::mig::{Mig, Slice};
 use crate::model::{Board, Model, profile_ids};
 use crate::module::Module;
 use crate::sensor::{Counter, Sensor, clock_us};
+use crate::work::{self, IDLE_MHZ, Pace, Work};
 
 /// Shares are in thousandths.
 const WHOLE: u32 = 1000;
@@ -33,8 +34,13 @@ pub struct Gpu {
     pub out_of_band_limit_mw: Option<u32>,
     requested_profiles: u32,
     persistence: bool,
-    /// What the work on the GPU would draw with no limit.
+    /// What the work on the GPU would draw with no limit, while it is busy.
     pub demand_mw: u32,
+    pub work: Work,
+    pub pace: Pace,
+    /// Seconds of work at full speed, in thousandths of a microsecond.
+    done: Counter,
+    ceiling_mhz: Option<u32>,
     /// The share of its cap that it draws while it is capped.
     pub cap_fill: u32,
     /// Its draw is read at an instant, even on a model that gives the mean of the last second.
@@ -75,6 +81,10 @@ impl Gpu {
             requested_profiles: 0,
             persistence: false,
             demand_mw: board.max_mw,
+            work: Work::default(),
+            pace: Pace::default(),
+            done: Counter::default(),
+            ceiling_mhz: None,
             cap_fill: 970,
             instant_draw: false,
             false_throttle: 600,
@@ -127,9 +137,41 @@ impl Gpu {
 
     /// What it would take of its module's limit.
     pub fn wanted_mw(&self) -> u32 {
-        self.demand_mw
+        self.demand_under_ceiling_mw()
             .min(self.enforced_limit_mw())
             .max(self.board().idle_mw)
+    }
+
+    pub fn top_mhz(&self) -> u32 {
+        self.identity.model.top_mhz()
+    }
+
+    pub fn ceiling_mhz(&self) -> Option<u32> {
+        self.ceiling_mhz
+    }
+
+    fn highest_mhz(&self) -> u32 {
+        self.ceiling_mhz.unwrap_or(u32::MAX).min(self.top_mhz())
+    }
+
+    fn demand_under_ceiling_mw(&self) -> u32 {
+        let idle_mw = self.board().idle_mw;
+        let share = work::draw_share(f64::from(self.highest_mhz()) / f64::from(self.top_mhz()));
+        idle_mw + (f64::from(self.demand_mw.saturating_sub(idle_mw)) * share) as u32
+    }
+
+    pub fn work_done_s(&self, now_us: u64) -> f64 {
+        self.done.at(now_us) as f64 / 1e9
+    }
+
+    pub fn set_ceiling(&mut self, ceiling_mhz: Option<u32>, cause: Cause) {
+        self.record(
+            cause,
+            "ceiling_mhz",
+            json!(self.ceiling_mhz),
+            json!(ceiling_mhz),
+        );
+        self.ceiling_mhz = ceiling_mhz;
     }
 
     pub fn is_busy(&self) -> bool {
@@ -159,15 +201,30 @@ impl Gpu {
     /// Makes the draw and the counters follow the settings. `share_mw` is what its module leaves it.
     pub fn settle(&mut self, share_mw: u32, now_us: u64) {
         let cap_mw = self.enforced_limit_mw().min(share_mw);
-        self.is_capped = self.demand_mw > cap_mw;
-        let (mut draw_mw, mut violation) = (self.demand_mw, self.false_throttle);
+        let idle_mw = self.board().idle_mw;
+        let (mut draw_mw, mut violation) = (self.demand_under_ceiling_mw(), self.false_throttle);
+        let mut clock_mhz = self.highest_mhz();
+        self.is_capped = self.is_busy() && draw_mw > cap_mw;
         if self.is_capped {
             draw_mw = (u64::from(cap_mw) * u64::from(self.cap_fill) / u64::from(WHOLE)) as u32;
             violation = WHOLE;
+            let share =
+                f64::from(cap_mw.saturating_sub(idle_mw)) / f64::from(self.demand_mw - idle_mw);
+            clock_mhz = clock_mhz.min(work::clock_within(share, self.top_mhz()));
+        }
+        self.pace = self.work.pace(clock_mhz, self.top_mhz());
+        if !self.is_busy() {
+            self.pace = Pace {
+                clock_mhz: IDLE_MHZ,
+                ..Pace::default()
+            };
         }
         let is_held_back = self.is_capped && cap_mw == self.enforced_limit_mw();
+        let above_idle_mw = f64::from(draw_mw.saturating_sub(idle_mw)) * self.pace.busy;
         self.sensor
-            .set_draw(draw_mw.max(self.board().idle_mw), now_us);
+            .set_draw(idle_mw + above_idle_mw.round() as u32, now_us);
+        self.done
+            .set_rate((self.pace.speed * f64::from(WHOLE)).round() as u32, now_us);
         self.violation_ns.set_rate(violation, now_us);
         self.held_back_ns
             .set_rate(WHOLE * u32::from(is_held_back), now_us);
@@ -233,6 +290,9 @@ impl Gpu {
         self.move_limit(self.board().default_mw, cause);
         if self.requested_profiles != 0 {
             self.set_profiles(0, cause);
+        }
+        if self.ceiling_mhz.is_some() {
+            self.set_ceiling(None, cause);
         }
         if self.persistence {
             self.set_persistence(false, cause);

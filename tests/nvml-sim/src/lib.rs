@@ -19,3 +19,4 @@ mod node;
 mod page;
 mod sensor;
 mod session;
+mod work;

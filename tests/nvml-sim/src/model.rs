@@ -71,6 +71,19 @@ const B200_PROFILES: &[Profile] = &[
 ];
 
 impl Model {
+    /// The highest SM clock.
+    pub fn top_mhz(self) -> u32 {
+        match self {
+            Self::A100 => 1410,
+            Self::H100 | Self::GH200 => 1980,
+            Self::H100Nvl => 1785,
+            Self::B200 => 1965,
+            Self::GB200 => 2062,
+            Self::L40S => 2520,
+            Self::T4 | Self::P2000 | Self::P400 => 1590,
+        }
+    }
+
     pub fn board(self) -> &'static Board {
         match self {
             Self::A100 => &Board {

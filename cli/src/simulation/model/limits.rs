@@ -2,146 +2,171 @@
 
 use libpower::fit::{Demand, ration_floors};
 use libpower::policy::Policy;
-use libpower::steering::{Batch, DrawSample, steer};
+use libpower::steering::{Batch, DrawSample, GpuDraw, steer};
 use libpower::topology::Loads;
 use libpower::units::Watts;
 
-use super::running::RunningJob;
+use super::running::{RunningGpu, RunningJob};
 use super::workload::Rng;
-use super::{SimCluster, Strategy};
+use super::{STEP_S, SimCluster, Strategy};
 
-/// `batches` and `caps` list the running jobs' GPUs, job by job.
+/// A reading of the draw is off by up to this share, either way, and lags by this long.
+const SENSOR_ERROR: f32 = 0.02;
+const SENSOR_LAG_S: f64 = 1.0;
+/// A limit that cuts less than this off the peaks leaves the clock too near its top to show.
+const UNSEEN_CUT: f32 = 0.04;
+
 pub(super) struct GpuLimits<'a> {
     strategy: Strategy,
     cluster: &'a SimCluster,
-    floor: Watts,
-    /// The limit of a GPU without a job.
-    pub idle_cap: Watts,
+    /// By GPU of the cluster: its floor, and its limit while it has no job.
+    floors: Vec<Watts>,
+    pub idle_limits: Vec<Watts>,
     /// By node: the base load, and the limits of the GPUs without a job.
     fixed: Vec<f64>,
-    /// Each one's group is its job's index among the running jobs.
+    /// The running jobs' GPUs, job by job. Each one's group is its job's index among them.
     batches: Vec<Batch>,
-    /// In watts.
-    pub caps: Vec<f32>,
+    minimums: Vec<Watts>,
     sensor: Rng,
 }
 
 impl<'a> GpuLimits<'a> {
     pub fn new(strategy: Strategy, cluster: &'a SimCluster) -> GpuLimits<'a> {
         let policy = Policy::default();
-        let range = cluster.range;
         let bundle = policy.default_bundle();
+        let ranges = cluster.gpus.iter().map(|gpu| gpu.range);
+        let floors = ranges
+            .clone()
+            .map(|range| bundle.power_range("", range.into(), None).floor);
         GpuLimits {
             strategy,
             cluster,
-            floor: bundle.power_range("", range.into(), None).floor,
-            idle_cap: match strategy {
-                Strategy::Uncapped | Strategy::FewerGpus => range.max,
-                Strategy::EqualCap => cluster.equal_cap(),
-                _ => range.min,
+            floors: floors.collect(),
+            idle_limits: match strategy {
+                Strategy::Uncapped | Strategy::FewerGpus => ranges.map(|range| range.max).collect(),
+                Strategy::EqualCap => cluster.equal_caps(),
+                _ => ranges.map(|range| range.min).collect(),
             },
             fixed: Vec::new(),
             batches: Vec::new(),
-            caps: Vec::new(),
+            minimums: Vec::new(),
             sensor: Rng(0),
         }
     }
 
     /// Call when jobs have started or ended.
-    pub fn refit(&mut self, jobs: &[RunningJob]) {
-        let GpuLimits { cluster, floor, .. } = *self;
+    pub fn refit(&mut self, jobs: &mut [RunningJob]) {
+        let cluster = self.cluster;
         if let Strategy::Uncapped | Strategy::FewerGpus | Strategy::EqualCap = self.strategy {
-            self.caps = vec![self.idle_cap.0 as f32; jobs.iter().map(|job| job.gpus.len()).sum()];
-            return;
+            return gpus_of(jobs).for_each(|it| it.limit = self.idle_limits[it.index]);
         }
-        let mut demands = Vec::with_capacity(cluster.gpu_count());
+        self.fixed = cluster.node_loads(&self.idle_limits);
+        let (mut demands, mut minimums) = (Vec::new(), Vec::new());
         for (job, group) in jobs.iter().zip(0..) {
-            demands.extend(job.gpus.iter().map(|gpu| Demand {
-                node: cluster.gpus[*gpu].0,
-                group,
-                rank: 0,
-                floor,
-                target: cluster.range.max,
-            }));
+            for &RunningGpu { index, gpu, .. } in &job.gpus {
+                self.fixed[gpu.node.index()] -= self.idle_limits[index].as_f64();
+                minimums.push(gpu.range.min);
+                demands.push(Demand {
+                    node: gpu.node,
+                    group,
+                    rank: 0,
+                    floor: self.floors[index],
+                    target: gpu.range.max,
+                });
+            }
         }
-        self.fixed = cluster.topology.base_loads();
-        for (node, _) in &cluster.gpus {
-            self.fixed[node.index()] += self.idle_cap.as_f64();
-        }
-        for demand in &demands {
-            self.fixed[demand.node.index()] -= self.idle_cap.as_f64();
-        }
-        let mut answer = cluster.fit(&self.fixed, &demands);
+        let fit = |demands: &[Demand]| cluster.fit(&self.fixed, demands);
+        let mut answer = fit(&demands);
         if !answer.overloaded.is_empty() {
             let mut rationed = demands.clone();
-            ration_floors(
-                &mut rationed,
-                |_, _| (cluster.range.min, 0),
-                |demands| cluster.fit(&self.fixed, demands),
-            );
-            answer = cluster.fit(&self.fixed, &rationed);
+            ration_floors(&mut rationed, |at, _| (minimums[at], 0), fit);
+            answer = fit(&rationed);
         }
-        self.caps = answer.caps.iter().map(|cap| cap.0 as f32).collect();
         self.batches.clear();
-        // Foresight tells a job's GPUs apart.
-        let may_join = self.strategy != Strategy::Foresight;
-        for (demand, cap) in demands.into_iter().zip(answer.caps) {
+        self.minimums.clear();
+        for ((demand, cap), minimum) in demands.into_iter().zip(answer.caps).zip(minimums) {
+            // Foresight tells a job's GPUs apart.
+            let may_join =
+                self.strategy != Strategy::Foresight && self.minimums.last() == Some(&minimum);
             Batch::add(&mut self.batches, demand, cap, may_join);
+            self.minimums.resize(self.batches.len(), minimum);
         }
+        self.hand_out(jobs);
     }
 
-    /// Shows the controller what telemetry would: a reading of each GPU's draw, and its limit.
-    /// Returns whether any job's estimated demand has changed.
-    pub fn observe(&mut self, jobs: &mut [RunningJob], unlimited_w: &[f32]) -> bool {
-        let mut gpus = self.caps.iter().zip(unlimited_w);
+    /// Shows the controller what telemetry would. Returns whether any job's estimated demand has changed.
+    pub fn observe(&mut self, jobs: &mut [RunningJob]) -> bool {
+        let lag = (SENSOR_LAG_S / STEP_S) as f32;
         let mut has_moved = false;
         for job in jobs {
             let mut sample = DrawSample::default();
-            for (cap, watts) in gpus.by_ref().take(job.gpus.len()) {
-                let reading = self.sensor.reading_of(watts.min(*cap));
-                sample.add(reading, Watts(*cap as u32), self.cluster.range.max);
+            for it in &mut job.gpus {
+                let mean_w = it.draw_w + lag * (it.last_draw_w - it.draw_w);
+                it.last_draw_w = it.draw_w;
+                let draw = GpuDraw {
+                    mean_w: mean_w * self.sensor.around_one(SENSOR_ERROR),
+                    busy: 1.0,
+                    is_held_back: (it.limit.0 as f32) < (1.0 - UNSEEN_CUT) * it.peak_w(&job.phases),
+                    limit: it.limit,
+                };
+                sample.add(draw, it.gpu.range.max);
             }
             has_moved |= job.estimate.step(sample);
         }
         has_moved
     }
 
-    pub fn steer_by_telemetry(&mut self, jobs: &[RunningJob]) {
-        let range = self.cluster.range;
-        for batch in &mut self.batches {
+    pub fn steer_by_telemetry(&mut self, jobs: &mut [RunningJob]) {
+        for (batch, minimum) in self.batches.iter_mut().zip(&self.minimums) {
             let job = &jobs[batch.demand.group as usize];
-            batch.want = job.estimate.want(range.min, range.max);
+            batch.want = job.estimate.want(*minimum, batch.demand.target);
         }
         self.steer();
+        self.hand_out(jobs);
     }
 
-    pub fn steer_by_truth(&mut self, unlimited_w: &[f32]) {
+    pub fn steer_by_truth(&mut self, jobs: &mut [RunningJob]) {
         let cluster = self.cluster;
+        let gpus = jobs
+            .iter()
+            .flat_map(|job| job.gpus.iter().map(move |it| (job, it)));
         let mut loads = self.fixed.clone();
-        for (batch, watts) in self.batches.iter_mut().zip(unlimited_w) {
-            batch.want = cluster.range.clamp(Watts(*watts as u32 + 1));
-        }
-        for of_node in (self.batches).chunk_by(|a, b| a.demand.node == b.demand.node) {
-            let wanted: u64 = of_node.iter().map(|batch| u64::from(batch.want.0)).sum();
-            loads[of_node[0].demand.node.index()] += wanted as f64;
+        for (batch, (job, it)) in self.batches.iter_mut().zip(gpus) {
+            batch.want = it.gpu.range.clamp(Watts(it.peak_w(&job.phases) as u32 + 1));
+            batch.cap = batch.want;
+            loads[batch.demand.node.index()] += batch.want.as_f64();
         }
         // Where all wants fit, the fit would grant them, and whatever it adds to them is never drawn.
-        if (Loads::new(&cluster.topology, &cluster.limits, &loads).excesses()).is_empty() {
-            for (cap, batch) in self.caps.iter_mut().zip(&self.batches) {
-                *cap = batch.want.0 as f32;
-            }
-        } else {
+        if !Loads::new(&cluster.topology, &cluster.limits, &loads)
+            .excesses()
+            .is_empty()
+        {
             self.steer();
         }
+        self.hand_out(jobs);
     }
 
     fn steer(&mut self) {
         steer(&mut self.batches, |demands| {
             self.cluster.fit(&self.fixed, demands)
         });
-        let mut caps = self.caps.iter_mut();
-        for batch in &self.batches {
-            (caps.by_ref().take(batch.gpus as usize)).for_each(|cap| *cap = batch.cap.0 as f32);
+    }
+
+    fn hand_out(&self, jobs: &mut [RunningJob]) {
+        let mut batches = self.batches.iter();
+        for job in jobs {
+            let mut rest = &mut job.gpus[..];
+            while !rest.is_empty()
+                && let Some(batch) = batches.next()
+            {
+                let (its, others) = rest.split_at_mut(batch.gpus as usize);
+                its.iter_mut().for_each(|it| it.limit = batch.cap);
+                rest = others;
+            }
         }
     }
+}
+
+fn gpus_of(jobs: &mut [RunningJob]) -> impl Iterator<Item = &mut RunningGpu> {
+    jobs.iter_mut().flat_map(|job| &mut job.gpus)
 }

@@ -16,7 +16,7 @@ pub use cluster::SimCluster;
 pub use queue::filling_time_s;
 pub use replay::replay;
 pub use results::Replayed;
-pub use workload::{BusyPattern, Phases};
+pub use workload::{Phases, Workload};
 
 /// The time between two steering steps, which is also the model's grain.
 pub const STEP_S: f64 = 5.0;
@@ -46,7 +46,7 @@ pub struct Scenario<'a> {
     /// In order of submission.
     pub jobs: &'a [TraceJob],
     pub cluster: &'a SimCluster,
-    pub workload: BusyPattern,
+    pub workload: &'a Workload,
     pub arrivals: Arrivals,
 }
 

@@ -1,11 +1,13 @@
 //! Runs one policy through a history, step by step.
 
 use libpower::steering::DemandEstimate;
+use libpower::units::Watts;
 
 use super::limits::GpuLimits;
 use super::queue::{Scheduler, Start, gpu_seconds};
-use super::running::RunningJob;
-use super::{Arrivals, BusyPattern, Replayed, STEP_S, Scenario, Strategy};
+use super::running::{RunningGpu, RunningJob};
+use super::workload::IDLE_DRAW;
+use super::{Arrivals, Replayed, STEP_S, Scenario, Strategy};
 
 /// Progress is told once in this many rounds.
 const ROUNDS_PER_REPORT: u64 = 256;
@@ -16,11 +18,9 @@ struct Replay<'a> {
     queue: Scheduler<'a>,
     limits: GpuLimits<'a>,
     running: Vec<RunningJob>,
-    /// By running GPU: what it would draw without a limit, and what a watt of it weighs on the budget.
-    unlimited_w: Vec<f32>,
-    weights: Vec<f64>,
-    /// The weights of the GPUs without a job, added up.
-    idle_weight: f64,
+    /// The load on the budget without the running jobs' GPUs: as drawn, and if every limit were drawn.
+    rest_draw_w: f64,
+    rest_charge_w: f64,
     draw_w: f64,
     now_s: f64,
     jobs_changed: bool,
@@ -45,9 +45,8 @@ pub fn replay(scenario: Scenario, strategy: Strategy, progress: impl Fn(f64)) ->
         queue: Scheduler::new(jobs, cluster.gpu_count(), arrivals),
         limits: GpuLimits::new(strategy, cluster),
         running: Vec::new(),
-        unlimited_w: Vec::new(),
-        weights: Vec::new(),
-        idle_weight: 0.0,
+        rest_draw_w: 0.0,
+        rest_charge_w: 0.0,
         draw_w: 0.0,
         now_s: 0.0,
         jobs_changed: true,
@@ -95,9 +94,16 @@ impl Replay<'_> {
             // On fewer GPUs than it asked for, a job takes as much longer.
             let work_s = asked.duration_s * asked.gpus as f64 / gpus.len() as f64;
             let mut phases = self.scenario.workload.phases(seed);
+            let gpus = gpus.into_iter().map(|index| RunningGpu {
+                index,
+                gpu: self.scenario.cluster.gpus[index],
+                factor: phases.gpu_factor(),
+                limit: Watts(0),
+                draw_w: 0.0,
+                last_draw_w: 0.0,
+            });
             self.running.push(RunningJob {
-                factors: gpus.iter().map(|_| phases.gpu_factor()).collect(),
-                gpus,
+                gpus: gpus.collect(),
                 estimate: DemandEstimate::default(),
                 job,
                 phases,
@@ -111,45 +117,48 @@ impl Replay<'_> {
     }
 
     fn set_limits(&mut self) {
-        let cluster = self.scenario.cluster;
         let jobs_changed = std::mem::take(&mut self.jobs_changed);
         let phases_changed = std::mem::take(&mut self.phases_changed) || jobs_changed;
         let wants_changed = std::mem::take(&mut self.wants_changed) || jobs_changed;
         if jobs_changed {
-            self.limits.refit(&self.running);
-            let gpus = self.running.iter().flat_map(|job| &job.gpus);
-            self.weights = gpus.map(|gpu| cluster.gpus[*gpu].1).collect();
-            let all: f64 = cluster.gpus.iter().map(|(_, weight)| weight).sum();
-            self.idle_weight = all - self.weights.iter().sum::<f64>();
-            self.unlimited_w.clear();
-            for job in &self.running {
-                self.unlimited_w.extend(job.unlimited_w(cluster));
-            }
+            self.limits.refit(&mut self.running);
+            self.measure_rest();
         }
         if self.strategy == Strategy::Steered && wants_changed {
-            self.limits.steer_by_telemetry(&self.running);
+            self.limits.steer_by_telemetry(&mut self.running);
         } else if !phases_changed {
             return;
         } else if self.strategy == Strategy::Foresight {
-            self.limits.steer_by_truth(&self.unlimited_w);
+            self.limits.steer_by_truth(&mut self.running);
         }
         self.measure();
     }
 
+    fn measure_rest(&mut self) {
+        let cluster = self.scenario.cluster;
+        let mut idle_limits = self.limits.idle_limits.clone();
+        for it in self.running.iter().flat_map(|job| &job.gpus) {
+            idle_limits[it.index] = Watts(0);
+        }
+        (self.rest_draw_w, self.rest_charge_w) = (cluster.base_w, cluster.base_w);
+        for (gpu, limit) in cluster.gpus.iter().zip(idle_limits) {
+            let idle_w = f64::from(IDLE_DRAW) * gpu.range.max.as_f64();
+            self.rest_draw_w += gpu.weight * idle_w.min(limit.as_f64());
+            self.rest_charge_w += gpu.weight * limit.as_f64();
+        }
+    }
+
     /// Works out the draw and each job's speed under the limits in force.
     fn measure(&mut self) {
-        let cluster = self.scenario.cluster;
-        let idle_cap = self.limits.idle_cap.as_f64();
-        let idle_w = (f64::from(BusyPattern::IDLE) * cluster.range.max.as_f64()).min(idle_cap);
-        let mut draw_w = cluster.base_w + self.idle_weight * idle_w;
-        let mut charge_w = cluster.base_w + self.idle_weight * idle_cap;
-        let mut gpus = (self.limits.caps.iter().zip(&self.unlimited_w)).zip(&self.weights);
+        let (mut draw_w, mut charge_w) = (self.rest_draw_w, self.rest_charge_w);
         for job in &mut self.running {
             let mut supplied: f32 = 1.0;
-            for ((&cap_w, unlimited_w), weight) in gpus.by_ref().take(job.gpus.len()) {
-                supplied = supplied.min(cap_w / unlimited_w);
-                draw_w += weight * f64::from(unlimited_w.min(cap_w));
-                charge_w += weight * f64::from(cap_w);
+            for it in &mut job.gpus {
+                let (peak_w, limit_w) = (it.peak_w(&job.phases), it.limit.0 as f32);
+                supplied = supplied.min(limit_w / peak_w);
+                it.draw_w = job.phases.draw_w(peak_w, limit_w);
+                draw_w += it.gpu.weight * f64::from(it.draw_w);
+                charge_w += it.gpu.weight * it.limit.as_f64();
             }
             job.speed = f64::from(job.phases.speed(supplied));
         }
@@ -175,7 +184,7 @@ impl Replay<'_> {
 
     fn advance(&mut self, length_s: f64) {
         if self.strategy == Strategy::Steered {
-            self.wants_changed = self.limits.observe(&mut self.running, &self.unlimited_w);
+            self.wants_changed = self.limits.observe(&mut self.running);
         }
         let from_s = self.now_s;
         let result = &mut self.result;
@@ -183,7 +192,6 @@ impl Replay<'_> {
         result.energy_kwh += self.draw_w * length_s / 3.6e6;
         result.draw.add(from_s, self.now_s, self.draw_w);
 
-        let mut first_gpu = 0;
         let mut work_gpu_s = 0.0;
         for job in &mut self.running {
             let work_s = (job.speed * length_s).min(job.left_s);
@@ -200,16 +208,12 @@ impl Replay<'_> {
                     }
                 }
                 result.jobs_finished += 1;
-                self.queue.release(&job.gpus);
+                self.queue
+                    .release(&Vec::from_iter(job.gpus.iter().map(|it| it.index)));
                 self.jobs_changed = true;
             } else if job.phases.advance(work_s) {
-                let slots = self.unlimited_w[first_gpu..].iter_mut();
-                for (slot, watts) in slots.zip(job.unlimited_w(self.scenario.cluster)) {
-                    *slot = watts;
-                }
                 self.phases_changed = true;
             }
-            first_gpu += job.gpus.len();
         }
         result.work_gpu_h += work_gpu_s / 3600.0;
         if self.jobs_changed {

@@ -1,5 +1,7 @@
 //! What a job would draw, and how much a limit slows it. docs/simulate.md names the sources.
 
+use std::ops::Range;
+
 /// Every second percentile of per-GPU draw in Shanghai AI Lab's Kalos and Seren clusters
 /// (AcmeTrace, CC BY 4.0), pooled, rounded and cut off at the A100's limit of 400 W. The lowest is
 /// the first percentile.
@@ -10,27 +12,40 @@ const ACME_W: [f32; 51] = [
     397.0, 400.0, 400.0, 400.0, 400.0, 400.0, 400.0,
 ];
 const ACME_MAX_W: f32 = 400.0;
-/// The share of that distribution above half of the limit, which counts as busy.
-const ACME_BUSY: f64 = 0.34;
+/// Stretches of that distribution. Above half of the limit, a GPU counts as busy.
+const IDLE: Range<f64> = 0.0..0.3;
+const LIGHT: Range<f64> = IDLE.end..BUSY.start;
+const PAUSED: Range<f64> = 0.0..BUSY.start;
+const BUSY: Range<f64> = 0.66..1.0;
 
-/// Points of (limit / unlimited draw, speed). Each curve starts at (0, 0) and ends at (1, 1).
-type Curve = [(f32, f32)];
+/// The draw of a GPU without a job, as a share of its maximum.
+pub const IDLE_DRAW: f32 = ACME_W[0] / ACME_MAX_W;
 
+/// One LLM job of Emerald AI's sweep (Apache-2.0).
+#[derive(Debug)]
+struct Curve {
+    /// At each of `SWEPT_LIMITS`.
+    speeds: [f32; 7],
+    /// Its mean draw as a share of its peaks, when no limit cuts them.
+    fill: f32,
+}
+
+/// As shares of the highest.
+const SWEPT_LIMITS: [f32; 7] = [0.0, 0.25, 0.5, 0.625, 0.75, 0.875, 1.0];
+
+/// Two fine-tunings and one inference of Llama 8B, and three pretrainings of MPT.
 #[rustfmt::skip]
-const CURVES: [&Curve; 5] = [
-    // H100, Llama 3 8B pretraining and ViT-L/16 training: Mayr et al., arXiv 2603.16164.
-    &[(0.286, 0.320), (0.429, 0.594), (0.571, 0.821), (0.714, 0.915), (0.857, 0.966)],
-    &[(0.309, 0.380), (0.464, 0.702), (0.618, 0.846), (0.773, 0.915), (0.927, 0.973)],
-    // V100, A40 and RTX 6000: medians over the workloads that Zeus measured (You et al., NSDI 2023).
-    &[(0.4, 0.532), (0.5, 0.669), (0.6, 0.727), (0.7, 0.842), (0.8, 0.900), (0.9, 0.937)],
-    &[(0.4, 0.283), (0.5, 0.399), (0.6, 0.575), (0.7, 0.835), (0.8, 0.936), (0.9, 0.973)],
-    &[(0.4, 0.422), (0.5, 0.647), (0.6, 0.785), (0.7, 0.859), (0.8, 0.916), (0.9, 0.946)],
+static CURVES: [Curve; 6] = [
+    Curve { speeds: [0.0, 0.241, 0.807, 0.904, 0.951, 0.980, 1.0], fill: 0.864 },
+    Curve { speeds: [0.0, 0.228, 0.784, 0.878, 0.937, 0.967, 1.0], fill: 0.858 },
+    Curve { speeds: [0.0, 0.225, 0.781, 0.871, 0.931, 0.976, 1.0], fill: 0.921 },
+    Curve { speeds: [0.0, 0.191, 0.624, 0.781, 0.860, 0.921, 1.0], fill: 0.954 },
+    Curve { speeds: [0.0, 0.191, 0.638, 0.783, 0.866, 0.912, 1.0], fill: 0.942 },
+    Curve { speeds: [0.0, 0.175, 0.626, 0.787, 0.874, 0.935, 1.0], fill: 0.970 },
 ];
 
 /// The GPUs of one job differ in draw by up to this share, either way.
 const GPU_SPREAD: f32 = 0.03;
-/// A reading of the draw is off by up to this share, either way.
-const SENSOR_ERROR: f32 = 0.02;
 
 /// SplitMix64, written out so that a replay gives the same figures in every release.
 #[derive(Clone, Debug)]
@@ -45,47 +60,102 @@ impl Rng {
         (bits >> 40) as i32 as f32 / (1 << 24) as f32
     }
 
-    fn around_one(&mut self, spread: f32) -> f32 {
+    fn within(&mut self, range: &Range<f64>) -> f64 {
+        range.start + (range.end - range.start) * f64::from(self.uniform())
+    }
+
+    pub fn around_one(&mut self, spread: f32) -> f32 {
         1.0 + spread * (2.0 * self.uniform() - 1.0)
     }
-
-    /// What telemetry shows of a draw.
-    pub fn reading_of(&mut self, draw_w: f32) -> f32 {
-        draw_w * self.around_one(SENSOR_ERROR)
-    }
 }
 
-/// How jobs alternate between busy and quiet phases.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct BusyPattern {
-    /// The share of a job's time that is busy: above 0, and at most 1.
-    pub busy_share: f64,
-    /// The mean length of a busy phase.
-    pub busy_phase_s: f64,
+/// How one job alternates between work and pauses.
+#[derive(Clone, Debug, PartialEq)]
+struct JobKind {
+    /// The stretch of the Acme distribution that its work draws from.
+    draw: Range<f64>,
+    mean_work_s: f64,
+    pause_s: Range<f64>,
 }
 
-impl Default for BusyPattern {
-    fn default() -> BusyPattern {
-        BusyPattern {
-            busy_share: ACME_BUSY,
-            busy_phase_s: 300.0,
+impl JobKind {
+    const fn new(draw: Range<f64>, mean_work_s: f64, pause_s: Range<f64>) -> JobKind {
+        JobKind {
+            draw,
+            mean_work_s,
+            pause_s,
         }
     }
+
+    fn working_share(&self) -> f64 {
+        self.mean_work_s / (self.mean_work_s + self.pause_s.start.midpoint(self.pause_s.end))
+    }
 }
 
-impl BusyPattern {
-    /// The draw of a GPU without a job, as a share of its maximum.
-    pub const IDLE: f32 = ACME_W[0] / ACME_MAX_W;
+/// Steady training, training with checkpoints, training that waits for its data, light work, and none.
+const KINDS: [JobKind; 5] = [
+    JobKind::new(BUSY, 900.0, 2.0..28.0),
+    JobKind::new(BUSY, 172.0, 6.0..30.0),
+    JobKind::new(BUSY, 22.0, 32.0..60.0),
+    JobKind::new(LIGHT, 300.0, 0.0..0.0),
+    JobKind::new(IDLE, 3000.0, 0.0..0.0),
+];
 
-    pub fn phases(self, seed: u64) -> Phases {
+/// The jobs of a cluster.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Workload {
+    pub name: &'static str,
+    /// Each kind with its share of the jobs.
+    mix: Vec<(JobKind, f64)>,
+}
+
+impl Workload {
+    /// It draws what the Acme clusters did.
+    pub fn quiet() -> Workload {
+        Workload::of_kinds("quiet", [0.17, 0.16, 0.08, 0.32, 0.27])
+    }
+
+    /// Nearly all of its jobs are tuned training runs.
+    pub fn busy() -> Workload {
+        Workload::of_kinds("busy", [0.60, 0.35, 0.03, 0.01, 0.01])
+    }
+
+    /// All jobs are busy for this share of their time, which lies above 0 and is at most 1.
+    pub fn custom(busy_share: f64, mean_work_s: f64) -> Workload {
+        let pause_s = mean_work_s * (1.0 - busy_share) / busy_share;
+        Workload {
+            name: "custom",
+            mix: vec![(JobKind::new(BUSY, mean_work_s, 0.0..2.0 * pause_s), 1.0)],
+        }
+    }
+
+    fn of_kinds(name: &'static str, shares: [f64; 5]) -> Workload {
+        Workload {
+            name,
+            mix: KINDS.into_iter().zip(shares).collect(),
+        }
+    }
+
+    pub fn busy_share(&self) -> f64 {
+        let busy = self.mix.iter().filter(|(kind, _)| kind.draw == BUSY);
+        busy.map(|(kind, share)| share * kind.working_share()).sum()
+    }
+
+    pub fn phases(&self, seed: u64) -> Phases {
         let mut rng = Rng(seed.wrapping_mul(0xd134_2543_de82_ef95));
+        let mut place = f64::from(rng.uniform());
+        let found = self.mix.iter().find(|(_, share)| {
+            place -= share;
+            place < 0.0
+        });
+        let kind = found.unwrap_or(&self.mix[0]).0.clone();
         let mut phases = Phases {
-            workload: self,
-            curve: CURVES[(rng.uniform() * CURVES.len() as f32) as usize],
+            curve: &CURVES[(rng.uniform() * CURVES.len() as f32) as usize],
             // The first phase is the opposite of this.
-            is_busy: f64::from(rng.uniform()) >= self.busy_share,
+            is_working: f64::from(rng.uniform()) >= kind.working_share(),
+            kind,
             rng,
-            level: 0.0,
+            peak: 0.0,
             left_s: 0.0,
         };
         phases.advance(0.0);
@@ -96,12 +166,12 @@ impl BusyPattern {
 /// One job's phases. They move with the job's progress, so a slowed job's phases last longer.
 #[derive(Clone, Debug)]
 pub struct Phases {
-    workload: BusyPattern,
+    kind: JobKind,
     curve: &'static Curve,
     rng: Rng,
-    is_busy: bool,
-    /// What the job would draw without a limit, as a share of the GPU's maximum.
-    pub level: f32,
+    is_working: bool,
+    /// The lowest limit that does not slow the job, as a share of the GPU's maximum.
+    pub peak: f32,
     /// The work left in this phase, in seconds at full speed.
     pub left_s: f64,
 }
@@ -118,41 +188,37 @@ impl Phases {
     }
 
     fn begin_next(&mut self) {
-        let BusyPattern {
-            busy_share,
-            busy_phase_s,
-        } = self.workload;
-        self.is_busy = !self.is_busy;
-        let (mean_s, lowest, width) = if self.is_busy {
-            (busy_phase_s, 1.0 - ACME_BUSY, ACME_BUSY)
+        self.is_working = !self.is_working;
+        let quantile = if self.is_working {
+            self.left_s -= self.kind.mean_work_s * f64::from(1.0 - self.rng.uniform()).ln();
+            self.rng.within(&self.kind.draw)
         } else {
-            let quiet_s = busy_phase_s * (1.0 - busy_share) / busy_share;
-            (quiet_s, 0.0, 1.0 - ACME_BUSY)
+            self.left_s += self.rng.within(&self.kind.pause_s);
+            self.rng.within(&PAUSED)
         };
-        self.left_s -= mean_s * f64::from(1.0 - self.rng.uniform()).ln();
-        let quantile = lowest + width * f64::from(self.rng.uniform());
         let place = quantile * (ACME_W.len() - 1) as f64;
         let (below, above) = (ACME_W[place as usize], ACME_W[place as usize + 1]);
-        self.level = (below + (above - below) * place.fract() as f32) / ACME_MAX_W;
+        let mean = (below + (above - below) * place.fract() as f32) / ACME_MAX_W;
+        self.peak = (mean / self.curve.fill).min(1.0);
     }
 
-    /// What one of the job's GPUs draws, as a multiple of `level`.
+    /// What one of the job's GPUs needs, as a multiple of `peak`.
     pub(super) fn gpu_factor(&mut self) -> f32 {
         self.rng.around_one(GPU_SPREAD)
     }
 
-    /// The job's speed when its slowest GPU gets this share of what it would draw.
+    /// A GPU's mean draw. The fifth power fits the sweep: a limit fills up as it cuts more of the peaks.
+    pub fn draw_w(&self, peak_w: f32, limit_w: f32) -> f32 {
+        let supplied = (limit_w / peak_w).min(1.0);
+        peak_w * (supplied - (1.0 - self.curve.fill) * supplied.powi(5))
+    }
+
+    /// The job's speed when its slowest GPU's limit is this share of its peaks.
     pub fn speed(&self, supplied: f32) -> f32 {
-        let mut below = (0.0, 0.0);
-        if supplied < 1.0 {
-            for &above in self.curve.iter().chain(&[(1.0, 1.0)]) {
-                if supplied < above.0 {
-                    return below.1
-                        + (above.1 - below.1) * (supplied - below.0) / (above.0 - below.0);
-                }
-                below = above;
-            }
-        }
-        1.0
+        let Some(above) = SWEPT_LIMITS.iter().position(|limit| supplied < *limit) else {
+            return 1.0;
+        };
+        let (limits, speeds) = (&SWEPT_LIMITS[above - 1..], &self.curve.speeds[above - 1..]);
+        speeds[0] + (speeds[1] - speeds[0]) * (supplied - limits[0]) / (limits[1] - limits[0])
     }
 }

@@ -7,6 +7,7 @@ use libpower::allocation::{AllocatedGpu, Cause, Shortfall};
 use libpower::gpu::Inventory;
 use libpower::gpu::mig::MigInventory;
 use libpower::protocol::sync::NodeReport;
+use libpower::saving::Signals;
 use libpower::units::{Milliwatts, Watts};
 use serde::{Deserialize, Serialize};
 
@@ -242,6 +243,7 @@ fn visit_numbers(report: &mut NodeReport, visit: &mut impl FnMut(u64) -> u64) {
         gpu.has_old_draw.pass(visit);
         gpu.energy_mj.pass(visit);
         gpu.utilization_pct.pass(visit);
+        visit_signals(&mut gpu.signals, visit);
     }
     for allocation in &mut report.allocations {
         allocation.awaits_job_policy.pass(visit);
@@ -255,6 +257,10 @@ fn visit_numbers(report: &mut NodeReport, visit: &mut impl FnMut(u64) -> u64) {
         gpu.activity.last_ms.pass(visit);
         gpu.activity.idle_ms.pass(visit);
         gpu.activity.unsampled_ms.pass(visit);
+        if let Some(saving) = &mut gpu.saving {
+            saving.stretch_mj.pass(visit);
+            saving.stretch_ms.pass(visit);
+        }
         if let Some(shortfall) = &mut gpu.shortfall {
             visit_shortfall(shortfall, visit);
         }
@@ -268,6 +274,18 @@ fn visit_numbers(report: &mut NodeReport, visit: &mut impl FnMut(u64) -> u64) {
             period.limit.pass(visit);
             period.joules_before.pass(visit);
         }
+    }
+}
+
+fn visit_signals(signals: &mut Signals, visit: &mut impl FnMut(u64) -> u64) {
+    signals.mean_draw.pass(visit);
+    signals.is_held_back.pass(visit);
+    // The rest is rare, and travels in whole reports as it comes and goes.
+    if let Some(clock) = &mut signals.clock {
+        clock.0.pass(visit);
+        signals.memory_pct.pass(visit);
+        signals.pipes.pass(visit);
+        signals.dram.pass(visit);
     }
 }
 
@@ -308,6 +326,7 @@ macro_rules! number {
 }
 
 number!(u64: |value| value, |number| number);
+number!(u32: |value| value.into(), |number| number as u32);
 number!(u8: |value| value.into(), |number| number as u8);
 number!(bool: |value| value.into(), |number| number != 0);
 number!(Watts: |value| value.0.into(), |number| Watts(number as u32));

@@ -13,6 +13,7 @@ use libpower::job::JobName;
 use libpower::pool::Pools;
 use libpower::rules::JobPolicy;
 use libpower::run::{GroupId, Run};
+use libpower::saving::SearchStage;
 use libpower::units::{JobId, Timestamp};
 
 use crate::change::Change;
@@ -484,6 +485,16 @@ fn asks_the_same(old: &NodeAllocation, new: &NodeAllocation) -> bool {
         && old.request == new.request
         && old.settings_withdrawn == new.settings_withdrawn
         && old.gpus.len() == new.gpus.len()
+        && old
+            .gpus
+            .iter()
+            .map(search_of)
+            .eq(new.gpus.iter().map(search_of))
+}
+
+fn search_of(gpu: &AllocatedGpu) -> Option<(SearchStage, bool)> {
+    let saving = gpu.saving.as_ref()?;
+    Some((saving.setting.stage, saving.is_searching()))
 }
 
 fn differs_only_in_totals(old: &NodeAllocation, new: &NodeAllocation) -> bool {
@@ -508,5 +519,6 @@ fn has_same_settings(old: &AllocatedGpu, new: &AllocatedGpu) -> bool {
     old.latest() == new.latest()
         && old.target == new.target
         && old.starved == new.starved
+        && search_of(old) == search_of(new)
         && old.warnings == new.warnings
 }

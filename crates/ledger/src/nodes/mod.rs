@@ -277,6 +277,7 @@ impl Nodes {
             };
             if !report.from_agent {
                 state.utilization_pct = gpu.state.utilization_pct;
+                state.signals = gpu.state.signals;
             }
             let old = &gpu.state;
             if without_draw(&state) != without_draw(old) || state.fault != old.fault {

@@ -133,10 +133,19 @@ impl<'a> NodeUsers<'a> {
         if run.is_suspended && (self.node.topology_id.is_some() || demand.pool.is_some()) {
             demand.target = demand.floor;
             demand.ceiling = Some(Ceiling::Suspended);
-        } else if policy.bundle_for(request).steered {
+        } else if self.lends(gpu, run, policy.bundle_for(request).steered) {
             demand.steered_with = Some(run.id);
         }
         demand
+    }
+
+    /// The watts that a ceiling on the clock frees go to others, whatever the job's bundle is.
+    fn lends(&self, gpu: &GpuEntry, run: &Run, is_steered: bool) -> bool {
+        let mut allocations = self.cluster.jobs.on(self.node.index).of_run(run.id);
+        match allocations.find_map(|it| it.gpu(&gpu.info.uuid)?.saving.as_ref()) {
+            Some(saving) => saving.is_settled() || is_steered && !saving.is_searching(),
+            None => is_steered,
+        }
     }
 
     /// A job on an admin's GPU runs within that group's grant.

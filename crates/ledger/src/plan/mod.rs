@@ -17,6 +17,7 @@ use libpower::fit::idle::SMALLEST_RAISE;
 use libpower::pool::PoolId;
 use libpower::protocol::sync::Mode;
 use libpower::run::GroupId;
+use libpower::steering::GpuDraw;
 use libpower::units::{Timestamp, Watts};
 
 use crate::change::Change;
@@ -40,14 +41,6 @@ pub struct PlannedLimit {
     pub reason: Reason,
 }
 
-/// A GPU's draw, and the limit that it had then.
-#[derive(Clone, Copy, Debug)]
-struct Draw {
-    watts: f32,
-    limit: Watts,
-    at: Timestamp,
-}
-
 /// The plan for one GPU. `Plan` lends it out for reading only.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct GpuPlan {
@@ -58,7 +51,7 @@ pub struct GpuPlan {
     pub steered: Option<PlannedLimit>,
     /// Where it rests while it is idle, on watts that no job wants.
     pub resting: Option<Watts>,
-    last_draw: Option<Draw>,
+    last_draw: Option<(GpuDraw, Timestamp)>,
     /// The limits as the gate last heard of them.
     told: Limits,
 }
@@ -235,14 +228,19 @@ impl Plan {
         };
         for (plan, gpu) in self.gpus[node].iter_mut().zip(&cluster.nodes[node].gpus) {
             if !gpu.state.has_old_draw
-                && let Some(draw) = gpu.state.reading.and_then(|reading| reading.draw)
+                && let Some(draw) = gpu.state.mean_draw()
                 && let Some(limit) = gpu.configured()
             {
-                plan.last_draw = Some(Draw {
-                    watts: draw.0 as f32 / 1000.0,
+                let draw = GpuDraw {
+                    mean_w: draw.0 as f32 / 1000.0,
+                    busy: gpu
+                        .state
+                        .utilization_pct
+                        .map_or(1.0, |it| f32::from(it) / 100.0),
+                    is_held_back: gpu.state.signals.is_held_back,
                     limit,
-                    at: now,
-                });
+                };
+                plan.last_draw = Some((draw, now));
             }
         }
         self.steering.resample(node, &self.gpus[node]);

@@ -208,10 +208,10 @@ fn job_sample(gpus: &[GpuPlan]) -> Option<JobSample> {
     let job = gpus.first()?.steered_with()?;
     let mut draw = DrawSample::default();
     for gpu in gpus {
-        if let (Some(demand), Some(last)) = (gpu.demand, gpu.last_draw) {
-            draw.add(last.watts, last.limit, demand.target);
+        if let (Some(demand), Some((last, _))) = (gpu.demand, gpu.last_draw) {
+            draw.add(last, demand.target);
         }
     }
-    let oldest = gpus.iter().map(|gpu| Some(gpu.last_draw?.at)).min()?;
+    let oldest = gpus.iter().map(|gpu| Some(gpu.last_draw?.1)).min()?;
     Some(JobSample { job, draw, oldest })
 }

@@ -47,6 +47,9 @@ pub fn take<E>(
     take_gpus(ledger, index, &mut report, now);
     let is_from_hook = !report.from_agent;
     let taken = allocations::take_all(ledger, index, report, is_up_to_date, now, look_up);
+    if !is_from_hook {
+        ledger.savings.take_signals(&ledger.cluster, index);
+    }
     propagate(ledger, now);
     // No agent would follow a later fit. And a raise that is on its way may not fit beside watts that the node
     // has moved in an outage.

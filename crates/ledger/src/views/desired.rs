@@ -46,6 +46,7 @@ pub fn desired_state(ledger: &Ledger, name: &str) -> DesiredState {
         policy: Some(cluster.policy.as_sent()),
         base_load: cluster.base_load_of(node),
         wanted_totals: jobs.wanted_totals.clone(),
+        clock_settings: ledger.savings.settings_on(cluster, node.index),
     }
 }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use libpower::allocation::{AllocationId, LocalAllocation, NodeAllocation};
 use libpower::clock::{ClockStep, NodeTime, Uptime};
+use libpower::converge::LoadDetail;
 use libpower::converge::{
     ConvergeStep, GpuDriver, Lag, NodeStorage, OriginalSettings, System, Writer,
 };
@@ -16,6 +17,8 @@ use libpower::node::Record;
 use libpower::policy::Policy;
 use libpower::profile::{OfferedProfile, ProfileId, ProfileSet};
 use libpower::protocol::sync::{Generation, NodeReport};
+use libpower::saving::GpuLoad;
+use libpower::units::Megahertz;
 use libpower::units::{GpuIndex, Timestamp, Watts};
 
 use crate::site::{GPUS, NODES, OUTSIDER, RANGE};
@@ -86,6 +89,8 @@ pub struct Machine {
     /// Each node's clock is off by its own amount.
     clock_error: ClockStep,
     now: Timestamp,
+    /// Each energy counter, with the time of its last reading.
+    energies: [Cell<(Timestamp, u64)>; GPUS],
     is_killed: Cell<bool>,
     boots: u32,
     uptime_ns: Cell<u64>,
@@ -146,6 +151,7 @@ impl Machine {
             booted: now - Duration::from_secs(600),
             clock_error: ClockStep(700 * node as i64 - 1400),
             now,
+            energies: std::array::from_fn(|_| Cell::new((now, 0))),
             is_killed: Cell::default(),
             boots: 0,
             uptime_ns: Cell::default(),
@@ -348,8 +354,12 @@ impl GpuDriver for Machine {
         self.read(gpu)
     }
 
-    fn utilization(&self, _: &Gpu) -> Option<u8> {
-        None
+    fn load(&self, _: &Gpu, _: LoadDetail) -> GpuLoad {
+        GpuLoad::default()
+    }
+
+    fn set_clock_ceiling(&self, _: &Gpu, _: Option<Megahertz>) -> Result<(), String> {
+        unreachable!("no job here has a bound on its slowdown")
     }
 
     fn read(&self, gpu: &Gpu) -> Result<Reading, String> {
@@ -407,9 +417,15 @@ impl GpuDriver for Machine {
         ))
     }
 
-    fn counters(&self, _: &Gpu) -> Counters {
+    fn counters(&self, gpu: &Gpu) -> Counters {
+        let slot = gpu.index.0 as usize;
+        let draw = self.demands[slot].map(|watts| watts.min(self.limits()[slot]));
+        let (last, counted_mj) = self.energies[slot].get();
+        let energy_mj =
+            counted_mj + self.now.0.saturating_sub(last.0) * u64::from(draw.unwrap_or_default().0);
+        self.energies[slot].set((self.now, energy_mj));
         Counters {
-            energy_mj: Some(self.now.0 * 100),
+            energy_mj: draw.and(Some(energy_mj)),
             throttled_ns: None,
         }
     }

@@ -12,6 +12,7 @@ macro_rules! export {
     )*};
 }
 
+mod clocks;
 mod fields;
 mod instances;
 mod inventory;

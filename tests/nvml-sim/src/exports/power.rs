@@ -9,6 +9,7 @@ use crate::session::has_other_clients;
 
 const POLICY_POWER: u32 = 0;
 const REASON_IDLE: u64 = 0x1;
+const REASON_CLOCK_SETTING: u64 = 0x2;
 const REASON_POWER_CAP: u64 = 0x4;
 
 export! {
@@ -67,8 +68,8 @@ export! {
             if gpu.mig.is_on {
                 return Err(Error::NOT_SUPPORTED);
             }
-            let percent = 100 * u32::from(gpu.is_busy());
-            put(out, Utilization { gpu: percent, memory: percent })
+            let percent = |share: f64| (100.0 * share).round() as u32;
+            put(out, Utilization { gpu: percent(gpu.pace.busy), memory: percent(gpu.pace.memory) })
         });
 
     fn nvmlDeviceGetCurrentClocksEventReasons(device: Handle, out: Out<u64>) = |call|
@@ -108,6 +109,7 @@ fn on_managed_gpu(call: &str, device: Handle, body: impl FnOnce(&mut Gpu) -> Res
 fn clock_reasons(gpu: &Gpu) -> u64 {
     match (gpu.is_capped(), gpu.is_busy()) {
         (true, _) => REASON_POWER_CAP,
+        (false, true) if gpu.ceiling_mhz().is_some() => REASON_CLOCK_SETTING,
         (false, true) => 0,
         (false, false) => REASON_IDLE,
     }

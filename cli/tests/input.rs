@@ -198,3 +198,57 @@ fn a_small_topology_cannot_stand_for_a_vast_one() {
         );
     }
 }
+
+#[test]
+fn a_file_of_many_faults_gives_the_first_hundred_and_a_count() {
+    for (name, text) in [
+        (
+            "a.json",
+            format!(
+                "{{\"Topology\": {{}}, \"Entities\": [{}1]}}",
+                "1,\n".repeat(4999)
+            ),
+        ),
+        ("a.toml", format!("domain = [{}]", "{},\n".repeat(5000))),
+    ] {
+        let (status, message) = with_files(&format!("topology validate {name}"), &[(name, &text)]);
+        assert_eq!((status, message.lines().count()), (1, 101));
+        assert!(
+            message.contains(&format!("{name}:101: and 4900 more")),
+            "{message}"
+        );
+    }
+}
+
+#[test]
+fn dps_s_entities_and_topology_may_be_two_files() {
+    let (entities, topology) = DPS_TOPOLOGY
+        .split_once(",\n\"Topology\"")
+        .unwrap_or_else(|| DPS_TOPOLOGY.split_once(",\n \"Topology\"").unwrap());
+    let (entities, topology) = (format!("{entities}}}"), format!("{{\"Topology\"{topology}"));
+    let whole = with_files("topology show a.json", &[("a.json", DPS_TOPOLOGY)]);
+    for (arguments, first, second) in [
+        ("topology.json", "entities.json", "topology.json"),
+        (
+            "lab-entities.json",
+            "lab-entities.json",
+            "lab-topology.json",
+        ),
+        ("b.json a.json", "a.json", "b.json"),
+    ] {
+        let files = [(first, entities.as_str()), (second, &topology)];
+        assert_eq!(
+            with_files(&format!("topology show {arguments}"), &files),
+            whole
+        );
+    }
+    let files = [
+        ("entities.json", &*entities.replace("7,", "-7,")),
+        ("topology.json", &topology),
+    ];
+    assert!(
+        with_files("topology validate topology.json", &files)
+            .1
+            .starts_with("entities.json:2: ")
+    );
+}

@@ -232,3 +232,125 @@ fn each_model_of_a_mixed_cluster_keeps_its_own_range() {
         assert!(status == 2 && errors.contains(message), "{errors}");
     }
 }
+
+fn work_and_notes(trace: &str) -> (Value, Value) {
+    let answer = report(trace.as_bytes(), "--gpus 16 --budget 100% --busy 100%");
+    (
+        answer["policies"]["uncapped"]["work_done"].clone(),
+        answer["notes"].clone(),
+    )
+}
+
+#[test]
+fn a_user_s_text_drops_no_job_in_any_order_of_columns() {
+    let texts = [
+        "plain",
+        "",
+        "ls | wc",
+        "|",
+        "a\nb",
+        "x|\n\n|y\n",
+        "\"q",
+        "7|8",
+        "a;b",
+    ];
+    let mut columns = [
+        "JobID",
+        "JobName",
+        "Start",
+        "End",
+        "Comment",
+        "AllocTRES",
+        "State",
+        "SubmitLine",
+    ];
+    for turn in 0..72 {
+        columns.rotate_left(1);
+        columns.swap(turn % 7, turn % 5);
+        let separator = if turn % 9 == 0 { ";" } else { "|" };
+        let row = |job: usize| {
+            let cells = columns.iter().enumerate().map(|(at, name)| match *name {
+                "JobID" => format!("{job}"),
+                "Start" => "2026-01-01T00:00:00".to_owned(),
+                "End" => "2026-01-01T01:00:00".to_owned(),
+                "AllocTRES" => format!("cpu=2,gres/gpu={job},mem=1G"),
+                "State" => "CANCELLED by 5".to_owned(),
+                _ => texts[(turn + job * at) % texts.len()].to_owned(),
+            });
+            Vec::from_iter(cells).join(separator) + "\n"
+        };
+        let trace = format!(
+            "{}\n{}",
+            columns.join(separator),
+            String::from_iter((1..=4).map(row))
+        );
+        assert_eq!(work_and_notes(&trace), (json!(10.0), json!([])), "{trace}");
+    }
+}
+
+#[test]
+fn sacct_s_json_other_tools_columns_and_slices_are_read() {
+    let job = |end: Value, gres: &[(&str, u32)]| {
+        let allocated = Vec::from_iter(
+            gres.iter()
+                .map(|(name, count)| json!({"type": "gres", "name": name, "count": count})),
+        );
+        json!({"time": {"submission": 50, "start": 100, "end": end}, "tres": {"allocated": allocated}})
+    };
+    let history = json!({"meta": {}, "jobs": [
+        job(json!(3700), &[("gpu", 2), ("gpu:h100", 2), ("gpumem", 80)]),
+        job(json!({"set": true, "number": 3700}), &[("gpu", 2), ("gpu:1g.10gb", 1)]),
+        job(json!(3700), &[("gpu", 1), ("gpu:nvidia_a100_3g.20gb", 1)]),
+        job(json!(0), &[("gpu", 1)]),
+    ]});
+    let notes = [
+        "had only parts of GPUs, such as MIG slices",
+        "had not ended",
+    ]
+    .map(|why| format!("left out 1 job that {why}"));
+    assert_eq!(
+        work_and_notes(&history.to_string()),
+        (json!(3.0), json!(notes))
+    );
+    for trace in [
+        "gpu_num,start_time,end_time\n2,2026-02-01 00:00:00,2026-02-01 01:00:00",
+        "timestamp,run_time,gpus_req\n2026-02-01 00:00:00,3600.0,2",
+    ] {
+        assert_eq!(work_and_notes(trace).0, 2.0);
+    }
+}
+
+#[test]
+fn other_forms_of_sacct_are_named_with_the_command_that_works() {
+    let (header, row) = (
+        "JobID|Start|Elapsed|AllocTRES\n",
+        "1|2026-01-01T00:00:00|01:00:00|cpu=1,gres/gpu=2\n",
+    );
+    let with = |separator| format!("{header}{row}").replace('|', separator);
+    for (trace, form) in [
+        (with("|#"), "--delimiter"),
+        (with("^"), "--delimiter"),
+        (with(","), "--delimiter"),
+        (row.to_owned(), "as -n prints it"),
+        (
+            "JobID    Start  AllocTRES\n------ ------- ---------\n".to_owned(),
+            "without -P",
+        ),
+        (
+            "when,how long,cards\n1,2,3\n".to_owned(),
+            "only 'when, how long, cards'",
+        ),
+    ] {
+        let (status, _, errors, _) = simulate(trace.as_bytes(), "--gpus 8 --budget 70%");
+        assert!(
+            status == 2 && errors.contains(form) && errors.contains("sacct -a -X -P"),
+            "{errors}"
+        );
+    }
+    let wrong = "JobID|Start|Elapsed|AllocTRES|SubmitLine\n1|soon|01:00:00|gres/gpu=2|a\n2|5|60|gres/gpu=1|b\n";
+    assert!(
+        simulate(wrong.as_bytes(), "--gpus 8 --budget 70%")
+            .2
+            .contains("trace:2: Start 'soon'")
+    );
+}

@@ -22,7 +22,7 @@ fn read(config: &Config) -> Result<ConfiguredTopology, TopologyError> {
     let Some(path) = &config.server.topology else {
         return Ok(ConfiguredTopology::NotSet);
     };
-    let file = host::topology::read(path, None)?;
+    let file = host::topology::read(path, Default::default())?;
     Ok(ConfiguredTopology::File {
         topology: file.topology,
         without_base_load: fold(file.without_base_load),

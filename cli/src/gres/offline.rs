@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use gres_check::evidence::{Evidence, Hardware, SlurmdListing};
+use gres_check::evidence::{Evidence, EvidenceError, Hardware, SlurmdListing};
 use libpower::hostlist;
 use serde::Deserialize;
 use slurm::files::{SlurmFiles, read_source};
@@ -28,7 +28,7 @@ pub struct OfflineFiles {
     /// The output of `slurmd -G` on a node
     #[arg(long, value_name = "NODE=FILE", value_parser = NodeFile::parse, requires = "slurm_conf")]
     slurmd_g: Vec<NodeFile>,
-    /// The output of `nvidia-smi -L` or `nvidia-smi -q` on a node; give it twice for both
+    /// The output of `nvidia-smi -L`, `-q` or `-q -x` on a node; give it twice for two of them
     #[arg(long, value_name = "NODE=FILE", value_parser = NodeFile::parse, requires = "slurm_conf")]
     nvidia_smi: Vec<NodeFile>,
 }
@@ -50,6 +50,26 @@ impl NodeFile {
             nodes: hostlist::expand(nodes).map_err(|error| error.to_string())?,
             path: path.into(),
         })
+    }
+
+    /// Output of a command that could not look at the node becomes a note, which ends with `again`.
+    fn read<T>(
+        &self,
+        parse: fn(&str) -> Result<T, EvidenceError>,
+        again: &str,
+        notes: &mut Vec<String>,
+    ) -> Result<Option<T>, Failure> {
+        let answer = read(&self.path, |text| match parse(text) {
+            Err(EvidenceError::NoAnswer(why)) => Ok(Err(why)),
+            other => other.map(Ok),
+        })?;
+        if let Err(why) = &answer {
+            let (path, nodes) = (self.path.display(), hostlist::fold(&self.nodes));
+            notes.push(format!(
+                "{nodes} was not checked against {path}, because {why}. {again}"
+            ));
+        }
+        Ok(answer.ok())
     }
 }
 
@@ -92,18 +112,32 @@ impl OfflineFiles {
         for path in &self.scontrol_nodes {
             evidence.add_shown(read(path, shown_nodes)?);
         }
-        for NodeFile { nodes, path } in &self.slurmd_g {
-            let listing = read(path, SlurmdListing::parse)?;
+        for file @ NodeFile { nodes, .. } in &self.slurmd_g {
+            let again = "Run `sudo slurmd -G 2>&1` on the node, as root. If that prints nothing too, slurmd finds no GPU.";
+            let Some(listing) = file.read(SlurmdListing::parse, again, &mut notes)? else {
+                continue;
+            };
             evidence
                 .slurmd
                 .extend(nodes.iter().map(|node| (node.clone(), listing.clone())));
         }
-        for NodeFile { nodes, path } in &self.nvidia_smi {
-            let hardware = read(path, Hardware::parse)?;
+        for file @ NodeFile { nodes, .. } in &self.nvidia_smi {
+            let again = "Run `nvidia-smi -L` on the node, as root and outside any job.";
+            let Some(hardware) = file.read(Hardware::parse, again, &mut notes)? else {
+                continue;
+            };
             for node in nodes {
                 let known = evidence.hardware.entry(node.clone()).or_default();
                 known.absorb(hardware.clone());
             }
+        }
+        let unnamed = evidence
+            .hardware
+            .iter()
+            .filter(|(_, it)| !it.names_its_slices());
+        let nodes = hostlist::fold(unnamed.map(|(node, _)| node));
+        if !nodes.is_empty() {
+            notes.push(format!("The types of the MIG slices on {nodes} were not checked, because only `nvidia-smi -L` names them."));
         }
         Ok(Subject {
             files,

@@ -40,6 +40,7 @@ const SWEEP_WINDOW_S: f64 = DAY_S / 2.0;
 
 const FORMATS: &str = "The trace is one of these; docs/simulate.md describes the model.
   sacct -a -X -P -S 2026-01-01 -o JobID,Submit,Start,End,AllocTRES
+  sacct -a -X --json -S 2026-01-01
   gpupower jobs --json --limit 1000000
   a CSV file with the columns submission_time, duration (both in seconds) and num_gpu";
 

@@ -13,6 +13,7 @@ use std::time::Duration;
 use api::calls::{ReloadTopology, RemoveTopology, ShowTopology};
 use clap::{Args, Subcommand};
 use host::config::Config;
+use host::topology::DpsFiles;
 use libpower::topology::{Concern, SlurmNodes};
 use slurm::commands::Slurm;
 use slurm::known_nodes::known_nodes;
@@ -48,12 +49,21 @@ pub enum TopologyCommand {
 pub struct FileArgs {
     /// TOML, or DPS's topology JSON [default: server.topology in the config]
     file: Option<PathBuf>,
+    /// DPS's entities, if they are kept apart from its topology [default: entities.json beside it]
+    entities: Option<PathBuf>,
     /// DPS's device specs, as YAML or JSON [default: devices.yaml beside the topology]
     #[arg(long, value_name = "FILE")]
     devices: Option<PathBuf>,
 }
 
 impl FileArgs {
+    fn others(&self) -> DpsFiles<'_> {
+        DpsFiles {
+            other_half: self.entities.as_deref(),
+            devices: self.devices.as_deref(),
+        }
+    }
+
     fn path(&self, config: Option<&Path>) -> Result<PathBuf, Failure> {
         if let Some(file) = &self.file {
             return Ok(file.clone());
@@ -95,7 +105,7 @@ pub fn run(command: TopologyCommand, config: Option<&Path>) -> Result<Outcome, F
         TopologyCommand::Validate(args) => {
             let floors = reported_floors(config);
             let (path, slurm) = (args.path(config)?, slurm_nodes(config).ok());
-            validate::run(&path, args.devices.as_deref(), &floors, slurm.as_ref())
+            validate::run(&path, args.others(), &floors, slurm.as_ref())
         }
         TopologyCommand::Show(args) => {
             if args.file.is_none() {
@@ -104,7 +114,7 @@ pub fn run(command: TopologyCommand, config: Option<&Path>) -> Result<Outcome, F
                     return Ok(show::view(&source.call(&ShowTopology {})?));
                 }
             }
-            show::file(&args.path(config)?, args.devices.as_deref())
+            show::file(&args.path(config)?, args.others())
         }
         TopologyCommand::Reload { force } => {
             let view = Source::open(config)?.call(&ReloadTopology { force })?;

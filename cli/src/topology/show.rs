@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use host::topology::TopologyError;
+use host::topology::{DpsFiles, TopologyError};
 use libpower::protocol::status::{DomainView, NodeCharge, TopologyView};
 use libpower::topology::{DomainId, Loads, Topology, round_down, round_up};
 use serde_json::{Value, json};
@@ -14,8 +14,8 @@ use crate::meters;
 use crate::outcome::{Failure, Outcome};
 
 /// Shows a file with every node charged its base load and the floors that the file tells.
-pub fn file(path: &Path, devices: Option<&Path>) -> Result<Outcome, Failure> {
-    let file = host::topology::read(path, devices).map_err(|error| match error {
+pub fn file(path: &Path, others: DpsFiles) -> Result<Outcome, Failure> {
+    let file = host::topology::read(path, others).map_err(|error| match error {
         TopologyError::Faults(_) => Failure::Refused(error.to_string()),
         _ => Failure::bad_input(error),
     })?;

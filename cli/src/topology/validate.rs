@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use host::topology::{TopologyError, TopologyFinding};
+use host::topology::{DpsFiles, TopologyError, TopologyFinding};
 use libpower::hostlist::fold;
 use libpower::topology::{Concern, SlurmNodes, concerns};
 use serde::Serialize;
@@ -25,11 +25,11 @@ struct Validation {
 /// `reported_floors` has the sum of each node's GPUs' floors. It outranks the device specs.
 pub fn run(
     path: &Path,
-    devices: Option<&Path>,
+    others: DpsFiles,
     reported_floors: &HashMap<String, f64>,
     slurm: Option<&SlurmNodes>,
 ) -> Result<Outcome, Failure> {
-    let file = match host::topology::read(path, devices) {
+    let file = match host::topology::read(path, others) {
         Ok(file) => file,
         Err(TopologyError::Faults(faults)) => {
             let text = faults.iter().map(|fault| format!("{fault}\n")).collect();

@@ -5,6 +5,7 @@
 //! > SEVERITY KIND NODES FILE:LINE     one line for each finding, in order
 //! ~ text                              that the report must hold
 //! + text                              that the patch must write; no error or warning may be left
+//! ! reason                            why tests/test_gres_against_slurm.py cannot try it
 //! -- FILE                             and its lines
 //! ```
 

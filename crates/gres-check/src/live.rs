@@ -105,7 +105,7 @@ fn hardware(inventory: &Inventory) -> Hardware {
     Hardware {
         gpus: inventory.gpus.iter().map(Gpu::detected).collect(),
         driver: Some(inventory.driver.clone()).filter(|driver| !driver.is_empty()),
-        slices_unknown: false,
+        unnamed_slices: Default::default(),
         failure: unreadable.map(|index| format!("NVML cannot open GPU {index}.")),
     }
 }

@@ -79,3 +79,18 @@ fn quotable(hunk: Vec<DiffOp>, old: &[&str]) -> Vec<Vec<DiffOp>> {
     }
     group_diff_ops(hunk, 0)
 }
+
+/// The line of an edit, once that alone is made.
+pub(crate) fn edited_line(edit: &TextEdit) -> String {
+    let (before, after) = (
+        &edit.file.text[..edit.range.start],
+        &edit.file.text[edit.range.end..],
+    );
+    let (before, after) = (before.rsplit('\n').next(), after.lines().next());
+    format!(
+        "{}{}{}",
+        before.unwrap_or_default(),
+        edit.text,
+        after.unwrap_or_default()
+    )
+}

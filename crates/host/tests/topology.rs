@@ -9,7 +9,7 @@ fn read(files: &[(&str, &str)]) -> Result<TopologyFile, TopologyError> {
     for (name, text) in files {
         std::fs::write(folder.path().join(name), text).expect("a writable folder");
     }
-    topology::read(&folder.path().join(files[0].0), None)
+    topology::read(&folder.path().join(files[0].0), Default::default())
 }
 
 #[track_caller]

@@ -120,6 +120,21 @@ pub fn write_gres(name: &str, wanted: &[Wanted]) -> String {
     items.collect::<Vec<_>>().join(",")
 }
 
+/// How many devices there are of each type.
+pub fn count_types<'d>(kinds: impl Iterator<Item = Option<&'d str>>) -> Vec<Wanted> {
+    let mut counts = std::collections::BTreeMap::new();
+    for kind in kinds {
+        *counts.entry(kind).or_default() += 1;
+    }
+    counts
+        .into_iter()
+        .map(|(kind, count)| Wanted {
+            kind: kind.map(str::to_owned),
+            count,
+        })
+        .collect()
+}
+
 pub fn total(wanted: &[Wanted]) -> u64 {
     let counts = wanted.iter().map(|each| each.count);
     counts.fold(0, u64::saturating_add)

@@ -128,6 +128,22 @@ impl ShownNode {
         }
     }
 
+    /// Whether its slurmd has registered, and still answers.
+    pub fn is_up(&self) -> bool {
+        let others = [
+            "UNKNOWN",
+            "DOWN",
+            "FUTURE",
+            "INVAL",
+            "NOT_RESPONDING",
+            "POWER",
+            "*",
+            "~",
+        ];
+        ["IDLE", "MIXED", "ALLOCATED"].iter().any(|it| self.is(it))
+            && !others.iter().any(|it| self.is(it))
+    }
+
     pub fn is(&self, state: &str) -> bool {
         self.state.contains(state)
     }

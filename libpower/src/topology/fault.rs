@@ -47,5 +47,15 @@ pub struct TopologyFault {
 
 /// Every fault of a description; never empty.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
-#[error("{}", crate::text::join(.0, "\n"))]
+#[error("{}", first_hundred(.0))]
 pub struct TopologyFaults(pub Vec<TopologyFault>);
+
+fn first_hundred(faults: &[TopologyFault]) -> String {
+    let (shown, rest) = faults.split_at(faults.len().min(100));
+    let text = crate::text::join(shown, "\n");
+    if rest.is_empty() {
+        text
+    } else {
+        format!("{text}\nand {} more", rest.len())
+    }
+}

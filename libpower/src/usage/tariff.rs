@@ -246,3 +246,61 @@ impl Tariffs {
         bill
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const KWH: f64 = 3.6e6;
+
+    fn hours(from: u64, until: u64) -> Interval {
+        Interval {
+            from: Timestamp(from * 3_600_000),
+            until: Timestamp(until * 3_600_000),
+        }
+    }
+
+    fn tariffs(prices: &[(u64, f64, &str)]) -> Tariffs {
+        let mut tariffs = Tariffs::default();
+        for &(hour, price, currency) in prices {
+            let tariff = Tariff {
+                price_per_kwh: Some(price),
+                currency: Some(currency.into()),
+                pue: 1.5,
+                ..Tariff::NONE
+            };
+            assert!(tariffs.note(&tariff, hours(hour, hour).from));
+            assert!(!tariffs.note(&tariff, hours(hour + 1, hour).from));
+        }
+        tariffs
+    }
+
+    #[test]
+    fn a_price_counts_from_its_start_also_within_a_job() {
+        let tariffs = tariffs(&[(10, 1.0, "EUR"), (20, 3.0, "EUR")]);
+        let bill = |from, until| tariffs.bill(hours(from, until), 4.0 * KWH, None);
+        assert_eq!(bill(10, 20).cost.value(), Some(6.0));
+        assert_eq!(bill(19, 23).cost.value(), Some(1.5 + 13.5));
+        assert_eq!(
+            (bill(8, 12).cost.value(), bill(8, 12).is_complete()),
+            (Some(3.0), false)
+        );
+        assert_eq!(
+            (bill(1, 2).cost.value(), bill(10, 20).co2_kg.value()),
+            (None, None)
+        );
+    }
+
+    #[test]
+    fn prices_in_two_currencies_are_not_added_up() {
+        let tariffs = tariffs(&[(10, 1.0, "EUR"), (20, 3.0, "USD")]);
+        let cost = |time| {
+            let (within, notice) = tariffs.within(time);
+            (within.bill(time, KWH, None).cost.value(), notice.is_some())
+        };
+        assert_eq!(
+            [cost(hours(11, 19)), cost(hours(11, 21))],
+            [(Some(1.5), false), (None, true)]
+        );
+    }
+}

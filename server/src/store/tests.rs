@@ -11,7 +11,7 @@ use libpower::protocol::operation::Event;
 use libpower::run::{Run, RunFilter};
 use libpower::units::JobId;
 use libpower::usage::{Grouping, IdleStretch, Interval, Row, Usage, UsageReport};
-use libpower::usage::{Tariffs, UsageQuery};
+use libpower::usage::{Label, Tariffs, UsageQuery};
 
 use std::fs::File;
 use std::path::Path;
@@ -200,6 +200,32 @@ fn a_run_counts_once_in_whatever_order_and_however_often_it_is_stored(mut db: Te
     let rows = db.report(Grouping::Pool, 0, 100).rows;
     assert_eq!(rows[1].name.as_deref(), Some("other"));
     assert_eq!(figures(&rows[1]), (1, 10.0, Some(500.0)));
+}
+
+fn old_runs_get_their_labels_in_steps(mut db: TestDatabase) {
+    for id in 1..=5 {
+        let mut run = run(id, 10, Some(20));
+        run.job.qos = Some("night".into());
+        db.record(with_allocation(run, false, 1));
+    }
+    let whole = db.report(Grouping::Qos, 0, 100).rows;
+    let bare = db
+        .store
+        .label_id(&Label::of(&run(1, 10, Some(20))))
+        .unwrap();
+    for table in ["runs", "holds"] {
+        db.store
+            .write(&format!("UPDATE {table} SET label = {bare}"), &[])
+            .unwrap();
+    }
+    db.store.put(UNLABELLED_BELOW, &6).unwrap();
+    db.record([]);
+    assert_ne!(db.report(Grouping::Qos, 0, 100).rows, whole);
+
+    let steps = [(); 4].map(|()| db.store.label_old_runs(2).unwrap());
+    db.record([]);
+    assert_eq!(steps, [true, true, false, false]);
+    assert_eq!(db.report(Grouping::Qos, 0, 100).rows, whole);
 }
 
 fn jobs_without_gpus_are_only_counted_and_refused_ones_only_listed(mut db: TestDatabase) {
@@ -421,6 +447,7 @@ fn a_batch_that_is_rolled_back_leaves_nothing(mut db: TestDatabase) {
 }
 
 on_both_stores!(
+    old_runs_get_their_labels_in_steps,
     a_run_counts_once_in_whatever_order_and_however_often_it_is_stored,
     jobs_without_gpus_are_only_counted_and_refused_ones_only_listed,
     shares_outside_the_window_help_to_split_those_across_its_edge,

@@ -2,6 +2,9 @@
 
 use jiff::civil::DateTime;
 use jiff::tz::TimeZone;
+use libpower::gres::GpuModel;
+
+use super::{JobOrLeftOut, LeftOut, TraceJob};
 
 /// Above any time in seconds, and small enough that adding a step to it still counts.
 pub const LARGEST: f64 = 1e11;
@@ -139,21 +142,61 @@ impl Notation {
     }
 }
 
-/// The GPUs in a TRES or GRES list. Slurm lists typed GPUs twice, as `gres/gpu:a100=2,gres/gpu=2`.
-pub fn gpus_among(list: &str) -> Result<f64, &'static str> {
-    let mut all = None;
-    let mut typed = 0.0;
+/// What one job had of GPUs.
+#[derive(Clone, Copy, Default)]
+pub struct HeldGpus {
+    pub whole: usize,
+    /// MIG slices, shards and MPS shares.
+    pub parts: usize,
+}
+
+impl HeldGpus {
+    /// Takes each GRES with its count. Slurm lists typed GPUs twice, as `gpu:a100` and as `gpu`.
+    pub fn of<'a>(gres: impl IntoIterator<Item = (&'a str, u32)>) -> HeldGpus {
+        let (mut all, mut typed, mut slices, mut shares) = (None, 0, 0, 0);
+        for (name, count) in gres {
+            let count = count as usize;
+            match name.split_once(':').unwrap_or((name, "")) {
+                ("gpu", "") => all = Some(count),
+                ("gpu", kind) if GpuModel::from_spelling(kind).mig_profile().is_some() => {
+                    slices += count
+                }
+                ("gpu", _) => typed += count,
+                ("shard" | "mps", _) => shares += count,
+                _ => {}
+            }
+        }
+        HeldGpus {
+            whole: all.map_or(typed, |all| all.saturating_sub(slices)),
+            parts: slices + shares,
+        }
+    }
+
+    pub(super) fn job(self, submitted_s: f64, duration_s: f64) -> JobOrLeftOut {
+        if self.whole == 0 && self.parts > 0 {
+            return Err(LeftOut::PartsOfGpus);
+        }
+        Ok(TraceJob {
+            submitted_s,
+            duration_s,
+            gpus: self.whole,
+        })
+    }
+}
+
+/// The GPUs in a TRES or GRES list.
+pub fn gpus_among(list: &str) -> Result<HeldGpus, &'static str> {
+    let mut gres = Vec::new();
     for item in list.split(',').map(str::trim) {
         let item = item.strip_prefix("gres/").unwrap_or(item);
         let (name, number) = (item.rsplit_once(['=', ':'])).unwrap_or((item, "1"));
-        if name == "gpu" || name.starts_with("gpu:") {
-            let number: u32 = number.parse().map_err(|_| "has no whole number of GPUs")?;
-            if name == "gpu" {
-                all = Some(f64::from(number));
-            } else {
-                typed += f64::from(number);
+        match number.parse() {
+            Ok(count) => gres.push((name, count)),
+            Err(_) if name == "gpu" || name.starts_with("gpu:") => {
+                return Err("has no whole number of GPUs");
             }
+            Err(_) => {}
         }
     }
-    Ok(all.unwrap_or(typed))
+    Ok(HeldGpus::of(gres))
 }

@@ -1,15 +1,16 @@
-//! Reads a job history: `sacct -P`, `gpupower jobs --json`, or a table of submissions.
+//! Reads a job history: `sacct -P` or `--json`, `gpupower jobs --json`, or a table of submissions.
 
 mod cells;
+mod header;
+mod json;
 mod sheet;
+mod unquoted;
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use host::input::{self, Limit};
 use libpower::text::count;
-use serde::Deserialize;
-use serde::de::IgnoredAny;
 
 use super::model::TraceJob;
 
@@ -37,6 +38,7 @@ pub struct Trace {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum LeftOut {
     NoGpus,
+    PartsOfGpus,
     NeverRan,
     Unfinished,
     TooLarge,
@@ -61,7 +63,7 @@ fn parse(bytes: &[u8], gpu_count: usize) -> Result<Trace, LineError> {
     let text = input::decode(bytes);
     let mut notes = Vec::new();
     let entries = if text.trim_start().starts_with('{') {
-        own_history(&text, &mut notes)?
+        json::entries(&text, &mut notes)?
     } else {
         sheet::entries(&text, &mut notes)?
     };
@@ -76,6 +78,7 @@ fn parse(bytes: &[u8], gpu_count: usize) -> Result<Trace, LineError> {
     for (why, number) in left_out {
         let why = match why {
             LeftOut::NoGpus => "had no GPUs".to_owned(),
+            LeftOut::PartsOfGpus => "had only parts of GPUs, such as MIG slices".to_owned(),
             LeftOut::NeverRan => "never ran".to_owned(),
             LeftOut::Unfinished => "had not ended".to_owned(),
             LeftOut::TooLarge => format!("needed more than --gpus {gpu_count}"),
@@ -117,44 +120,4 @@ fn checked_length(duration_s: f64) -> Result<f64, String> {
             "a job of {duration_s} s is longer than two years; give lengths in seconds"
         )),
     }
-}
-
-#[derive(Deserialize)]
-struct JobsJson {
-    jobs: Vec<PastRun>,
-    #[serde(default)]
-    has_more: bool,
-}
-
-/// The part of a `RunReport` that a replay needs, so that other releases' output is read too.
-#[derive(Deserialize)]
-struct PastRun {
-    started_ms: f64,
-    ended_ms: Option<f64>,
-    refusal: Option<String>,
-    gpus: Vec<IgnoredAny>,
-}
-
-fn own_history(text: &str, notes: &mut Vec<String>) -> Result<Vec<JobOrLeftOut>, LineError> {
-    let JobsJson { jobs, has_more } = serde_json::from_str(text).map_err(|error| {
-        let message = format!("{error}; JSON must be as `gpupower jobs --json` prints it");
-        (None, message)
-    })?;
-    if has_more {
-        notes.push("the history is cut short; raise the --limit of `gpupower jobs`".to_owned());
-    }
-    let mut entries = Vec::new();
-    for (index, run) in jobs.into_iter().enumerate() {
-        entries.push(match (run.refusal, run.ended_ms) {
-            (Some(_), _) => Err(LeftOut::NeverRan),
-            (None, None) => Err(LeftOut::Unfinished),
-            (None, Some(ended_ms)) => Ok(TraceJob {
-                submitted_s: run.started_ms.clamp(0.0, cells::LARGEST * 1e3) / 1e3,
-                duration_s: checked_length((ended_ms - run.started_ms).max(0.0) / 1e3)
-                    .map_err(|message| (None, format!("jobs[{index}]: {message}")))?,
-                gpus: run.gpus.len(),
-            }),
-        });
-    }
-    Ok(entries)
 }

@@ -2,27 +2,43 @@
 
 use std::collections::HashSet;
 
-use csv::{ReaderBuilder, StringRecord, Trim};
+use csv::StringRecord;
 use libpower::text::quote;
 
-use super::cells::{self, Notation};
+use super::cells::{self, HeldGpus, Notation};
+use super::header::{self, SACCT, is_quoted, reader};
+use super::unquoted::{self, Form};
 use super::{JobOrLeftOut, LeftOut, LineError, checked_length};
-use crate::simulation::model::TraceJob;
 
-/// A title may stand above the header, on at most this many lines.
-const HEADER_WITHIN: usize = 30;
-
-const NO_HEADER: &str = "found no header that names a job's time, length and GPUs. Give it the \
-                         output of `sacct -a -X -P -o JobID,Submit,Start,End,AllocTRES` or \
-                         `gpupower jobs --json`, or CSV with the columns submission_time, \
-                         duration and num_gpu";
+/// sacct's columns that hold what a user or an admin has typed.
+const FREE_TEXT: [&str; 19] = [
+    "jobname",
+    "comment",
+    "admincomment",
+    "systemcomment",
+    "submitline",
+    "constraints",
+    "workdir",
+    "extra",
+    "stdin",
+    "stdout",
+    "stderr",
+    "container",
+    "wckey",
+    "licenses",
+    "reservation",
+    "reqreservation",
+    "reason",
+    "mcslabel",
+    "name",
+];
 
 /// A line's number, and its cells.
 type NumberedRow = (Option<u64>, StringRecord);
 
 /// Where each fact stands in a row.
-struct Columns {
-    header: StringRecord,
+pub struct Columns {
+    pub header: StringRecord,
     id: Option<usize>,
     submitted: Option<usize>,
     start: Option<usize>,
@@ -30,21 +46,22 @@ struct Columns {
     length: Option<usize>,
     gpus: Option<usize>,
     resources: Option<usize>,
-    /// sacct does not quote, so a bar in this column splits it.
-    free_text: Option<usize>,
+
     /// How the cells are written, which is known once all rows have been seen.
     notation: Notation,
 }
 
+fn plain(name: &str) -> String {
+    let name = name.to_lowercase().replace("(s)", "");
+    name.replace(|c: char| !c.is_alphanumeric(), "")
+}
+
 /// The column with the first of these names that the header has, in any case and punctuation.
 fn find(header: &StringRecord, names: &[&str]) -> Option<usize> {
-    let plain = Vec::from_iter(header.iter().map(|name| {
-        let name = name.to_lowercase().replace("(s)", "");
-        name.replace(|c: char| !c.is_alphanumeric(), "")
-    }));
+    let own = Vec::from_iter(header.iter().map(plain));
     names
         .iter()
-        .find_map(|name| plain.iter().position(|own| own == name))
+        .find_map(|name| own.iter().position(|own| own == name))
 }
 
 fn is_sum(cell: &str) -> bool {
@@ -58,25 +75,42 @@ fn is_unset(row: &StringRecord, column: Option<usize>) -> bool {
 }
 
 impl Columns {
-    fn new(header: StringRecord) -> Columns {
+    pub fn new(header: StringRecord) -> Columns {
         Columns {
             id: find(&header, &["jobid", "jobidraw"]),
-            submitted: find(&header, &["submissiontime", "submit", "submittime"]),
-            start: find(&header, &["start"]),
-            end: find(&header, &["end"]),
-            length: find(&header, &["duration", "elapsedraw", "elapsed"]),
-            gpus: find(&header, &["numgpu", "numgpus", "gpus"]),
-            resources: find(&header, &["alloctres", "allocgres", "reqtres", "reqgres"]),
-            free_text: find(
+            submitted: find(
                 &header,
-                &["jobname", "comment", "submitline", "constraints"],
+                &[
+                    "submissiontime",
+                    "submit",
+                    "submittime",
+                    "submittedtime",
+                    "timestamp",
+                ],
             ),
+            start: find(&header, &["start", "starttime"]),
+            end: find(&header, &["end", "endtime"]),
+            length: find(&header, &["duration", "elapsedraw", "elapsed", "runtime"]),
+            gpus: find(
+                &header,
+                &[
+                    "numgpu",
+                    "numgpus",
+                    "gpus",
+                    "gpunum",
+                    "gpucount",
+                    "ngpus",
+                    "gpusalloc",
+                    "gpusreq",
+                ],
+            ),
+            resources: find(&header, &["alloctres", "allocgres", "reqtres", "reqgres"]),
             header,
             notation: Notation::default(),
         }
     }
 
-    fn missing(&self) -> Vec<&'static str> {
+    pub fn missing(&self) -> Vec<&'static str> {
         let time = self.submitted.or(self.start);
         let length = self.length.or(self.start.and(self.end));
         let needs = [
@@ -88,8 +122,24 @@ impl Columns {
         unmet.map(|(_, names)| names).collect()
     }
 
+    pub fn is_of_sacct(&self) -> bool {
+        self.resources.is_some()
+    }
+
+    fn forms(&self) -> Vec<Form> {
+        let figures = [self.submitted, self.start, self.end, self.length, self.gpus];
+        let form = |(at, name): (usize, &str)| match Some(at) {
+            column if column == self.id => Form::Id,
+            column if figures.contains(&column) => Form::Figure,
+            column if column == self.resources => Form::Resources,
+            _ if FREE_TEXT.contains(&plain(name).as_str()) => Form::FreeText,
+            _ => Form::Other,
+        };
+        self.header.iter().enumerate().map(form).collect()
+    }
+
     /// Drops the rows that would count a job twice: a sum of rows, and sacct's steps.
-    fn keep_jobs(&self, rows: &mut Vec<NumberedRow>, delimiter: u8) {
+    fn keep_jobs(&self, rows: &mut Vec<NumberedRow>, is_raw: bool) {
         rows.retain(|(_, row)| !row.get(self.id.unwrap_or(0)).is_some_and(is_sum));
         let Some(column) = self.resources.and(self.id) else {
             return;
@@ -103,19 +153,21 @@ impl Columns {
             let id = row.get(column).unwrap_or("");
             match id.split_once(['.', ',']) {
                 Some((job, step)) => step == "0" && !all.contains(job) && seen.insert(id.into()),
-                None => delimiter == b'|' || seen.insert(id.to_owned()),
+                None => is_raw || seen.insert(id.to_owned()),
             }
         });
     }
 
     /// A cell's value, which is 0 if the table lacks the column.
-    fn read(
+    fn read<T: Default>(
         &self,
         row: &StringRecord,
         column: Option<usize>,
-        parse: impl Fn(&str) -> Result<f64, &'static str>,
-    ) -> Result<f64, String> {
-        let Some(column) = column else { return Ok(0.0) };
+        parse: impl Fn(&str) -> Result<T, &'static str>,
+    ) -> Result<T, String> {
+        let Some(column) = column else {
+            return Ok(T::default());
+        };
         let text = row.get(column).unwrap_or_default();
         parse(text).map_err(|why| format!("{} {} {why}", &self.header[column], quote(text)))
     }
@@ -150,77 +202,53 @@ impl Columns {
         }
         let duration_s = self.duration_s(row)?;
         let gpus = match self.gpus {
-            Some(_) => self.read(row, self.gpus, |text| self.notation.count(text))?,
+            Some(_) => HeldGpus {
+                whole: self.read(row, self.gpus, |text| self.notation.count(text))? as usize,
+                parts: 0,
+            },
             None => self.read(row, self.resources, cells::gpus_among)?,
         };
-        Ok(Ok(TraceJob {
-            submitted_s: self.time(row, self.submitted.or(self.start))?,
-            duration_s: checked_length(duration_s)?,
-            gpus: gpus as usize,
-        }))
+        let submitted_s = self.time(row, self.submitted.or(self.start))?;
+        Ok(gpus.job(submitted_s, checked_length(duration_s)?))
     }
 
-    /// Puts a row's cells back under their headings, if it has too many.
-    fn aligned(&self, row: StringRecord, delimiter: u8) -> Result<StringRecord, String> {
+    fn check_width(&self, row: &StringRecord, delimiter: u8) -> Result<(), String> {
         let width = self.header.len();
-        let extra = row.len().saturating_sub(width);
-        if extra > 0
-            && delimiter == b'|'
-            && let Some(column) = self.free_text
-        {
-            let after = row.iter().skip(column + 1 + extra);
-            return Ok(row.iter().take(column + 1).chain(after).collect());
-        }
         if row.iter().skip(width).all(str::is_empty) {
-            return Ok(row);
+            return Ok(());
         }
-        Err(format!(
+        let mut message = format!(
             "the row has {} cells and the header {width}; quote any cell that holds {}",
             row.len(),
             quote(&char::from(delimiter).to_string())
-        ))
+        );
+        if self.is_of_sacct() {
+            message +=
+                &format!(". sacct does not, with any --delimiter, so give the output of {SACCT}");
+        }
+        Err(message)
     }
 }
 
-fn reader(text: &str, delimiter: u8) -> csv::Reader<&[u8]> {
-    ReaderBuilder::new()
-        .delimiter(delimiter)
-        // A quote in sacct's output is part of a job's name.
-        .quoting(delimiter != b'|' || text.starts_with('"'))
-        .has_headers(false)
-        .flexible(true)
-        .trim(Trim::All)
-        .from_reader(text.as_bytes())
-}
-
-/// The header's line, counted from 0, with its delimiter.
-fn find_header(text: &str) -> Result<(usize, u8, Columns), LineError> {
-    let lines = text.lines().take(HEADER_WITHIN).enumerate();
-    let candidates = lines.flat_map(|(number, line)| {
-        b"|,;\t".iter().filter_map(move |&delimiter| {
-            let header = reader(line, delimiter).into_records().next()?.ok()?;
-            Some((number, delimiter, Columns::new(header)))
-        })
-    });
-    let best = candidates.min_by_key(|(_, _, columns)| columns.missing().len());
-    let (number, delimiter, columns) = best.ok_or((None, "it is empty".to_owned()))?;
-    match columns.missing()[..] {
-        [] => Ok((number, delimiter, columns)),
-        [names] => Err((
-            Some(number as u64 + 1),
-            format!("the header lacks a column; add {names}"),
-        )),
-        _ => Err((None, NO_HEADER.to_owned())),
+/// `table` starts with its header, after so many lines.
+fn split(
+    table: &str,
+    lines_before: usize,
+    delimiter: u8,
+    columns: &Columns,
+) -> Result<Vec<NumberedRow>, LineError> {
+    let forms = columns.forms();
+    let ends = [format!("\"{}", char::from(delimiter)), "\"\n".to_owned()];
+    let has_quoted_cells =
+        is_quoted(table, delimiter) && ends.iter().any(|end| table.contains(end));
+    // sacct's lists of resources hold commas themselves.
+    if columns.is_of_sacct()
+        && forms.contains(&Form::FreeText)
+        && delimiter != b','
+        && !has_quoted_cells
+    {
+        return unquoted::rows(table, lines_before as u64 + 1, &forms, delimiter.into());
     }
-}
-
-pub fn entries(text: &str, notes: &mut Vec<String>) -> Result<Vec<JobOrLeftOut>, LineError> {
-    let text = text.replace("\r\n", "\n").replace('\r', "\n");
-    let (header_line, delimiter, mut columns) = find_header(&text)?;
-    if columns.resources.is_some() && columns.id.is_none() {
-        notes.push("without a JobID column, steps count as jobs unless sacct had -X".to_owned());
-    }
-    let table = text.splitn(header_line + 1, '\n').last().unwrap_or("");
     let mut rows = Vec::new();
     for row in reader(table, delimiter).into_records() {
         let row = row.map_err(|error| (None, error.to_string()))?;
@@ -228,15 +256,29 @@ pub fn entries(text: &str, notes: &mut Vec<String>) -> Result<Vec<JobOrLeftOut>,
             // A position lies before any blank lines that were skipped.
             let rest = table.as_bytes()[at.byte() as usize..].iter();
             let blank = rest.take_while(|byte| **byte == b'\n').count();
-            at.line() + (header_line + blank) as u64
+            at.line() + (lines_before + blank) as u64
         });
-        // Files that were joined repeat their header.
-        if row != columns.header && !row.iter().all(str::is_empty) {
-            let row = columns.aligned(row, delimiter);
-            rows.push((line, row.map_err(|message| (line, message))?));
-        }
+        rows.push((line, row));
     }
-    columns.keep_jobs(&mut rows, delimiter);
+    Ok(rows)
+}
+
+pub fn entries(text: &str, notes: &mut Vec<String>) -> Result<Vec<JobOrLeftOut>, LineError> {
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    let (header_line, delimiter, mut columns) = header::find(&text)?;
+    if columns.resources.is_some() && columns.id.is_none() {
+        notes.push("without a JobID column, steps count as jobs unless sacct had -X".to_owned());
+    }
+    let table = text.splitn(header_line + 1, '\n').last().unwrap_or("");
+    let mut rows = split(table, header_line, delimiter, &columns)?;
+    // Files that were joined repeat their header.
+    rows.retain(|(_, row)| *row != columns.header && !row.iter().all(str::is_empty));
+    for (line, row) in &rows {
+        columns
+            .check_width(row, delimiter)
+            .map_err(|message| (*line, message))?;
+    }
+    columns.keep_jobs(&mut rows, delimiter == b'|');
     let used = [
         columns.submitted,
         columns.start,

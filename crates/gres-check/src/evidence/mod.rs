@@ -33,4 +33,35 @@ pub enum EvidenceError {
     NoGpus,
     #[error("it holds nothing that slurmd prints; give the output of `slurmd -G 2>&1`")]
     NotSlurmd,
+    /// The command was the right one, and did not get to look.
+    #[error("{0}")]
+    NoAnswer(String),
+}
+
+/// What a shell, sudo, ssh or the program says where the program cannot do its work for this user.
+const OBSTACLES: [&str; 11] = [
+    "command not found",
+    ": not found",
+    "not found, but can be installed",
+    "no such file or directory",
+    "permission denied",
+    "insufficient permissions",
+    "access blocked",
+    "sudo: ",
+    "sudoers",
+    "ssh: ",
+    "access denied",
+];
+
+/// Why output that lists nothing says nothing of the node.
+fn no_answer(lines: &[String]) -> Option<EvidenceError> {
+    if lines.iter().all(|line| line.trim().is_empty()) {
+        return Some(EvidenceError::NoAnswer("it is empty".to_owned()));
+    }
+    let is_obstacle = |line: &&String| OBSTACLES.iter().any(|it| line.to_lowercase().contains(it));
+    let line = lines.iter().find(is_obstacle)?;
+    Some(EvidenceError::NoAnswer(format!(
+        "it holds only an error, \"{}\"",
+        line.trim()
+    )))
 }

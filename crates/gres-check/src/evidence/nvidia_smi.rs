@@ -1,15 +1,21 @@
-//! The output of `nvidia-smi -L` and `nvidia-smi -q`.
+//! The output of `nvidia-smi -L`, `nvidia-smi -q` and `nvidia-smi -q -x`.
+
+use std::collections::BTreeMap;
 
 use libpower::gpu::{DetectedGpu, DetectedSlice};
 use libpower::units::{GpuIndex, MinorNumber};
 use slurm::paste;
 
-use super::EvidenceError;
+use super::{EvidenceError, no_answer};
 
-const FAILURES: [&str; 4] = [
+const FAILURES: [&str; 8] = [
     "NVIDIA-SMI has failed",
     "Failed to initialize NVML",
     "No devices were found",
+    "No devices found",
+    "NVIDIA-SMI couldn",
+    "GPU is lost",
+    "GPU requires reset",
     "Unable to determine the device handle",
 ];
 
@@ -18,18 +24,29 @@ const FAILURES: [&str; 4] = [
 pub struct Hardware {
     pub gpus: Vec<DetectedGpu>,
     pub driver: Option<String>,
-    /// MIG is on, but the source does not name the slices.
-    pub slices_unknown: bool,
+    /// The GPUs in MIG mode whose slices the source does not name, each with their number if it gives that.
+    pub unnamed_slices: BTreeMap<GpuIndex, Option<usize>>,
     /// What the driver said instead of listing a GPU.
     pub failure: Option<String>,
 }
 
 impl Hardware {
-    /// Reads either form, or both pasted together.
+    /// Reads any form, or several pasted together.
     pub fn parse(text: &str) -> Result<Hardware, EvidenceError> {
-        let lines = paste::lines(text, |line| {
-            line.starts_with("GPU ") || line.contains(" : ") || line.starts_with("  ")
+        let is_failure = |line: &str| FAILURES.iter().any(|failure| line.contains(failure));
+        let mut lines = paste::lines(text, |line| {
+            line.starts_with("GPU ")
+                || line.contains(" : ")
+                || line.starts_with("  ")
+                || is_failure(line)
         });
+        if text.contains("<product_name>") {
+            lines = lines
+                .join(" ")
+                .split('<')
+                .filter_map(query_line_of)
+                .collect();
+        }
         let mut hardware = from_query(&lines);
         hardware.absorb(Hardware {
             gpus: from_list(&lines.join(" ")),
@@ -37,12 +54,16 @@ impl Hardware {
         });
         hardware.failure = lines
             .iter()
-            .find(|line| FAILURES.iter().any(|failure| line.contains(failure)))
+            .find(|line| is_failure(line))
             .map(|line| line.trim().to_owned());
-        if hardware.gpus.is_empty() && hardware.failure.is_none() {
-            return Err(EvidenceError::NoGpus);
+        if !hardware.gpus.is_empty() {
+            return Ok(hardware);
         }
-        Ok(hardware)
+        match no_answer(&lines) {
+            Some(error) => Err(error),
+            None if hardware.failure.is_some() => Ok(hardware),
+            None => Err(EvidenceError::NoGpus),
+        }
     }
 
     /// Adds another view of the same node: `-L` has the slices, and `-q` the minor numbers.
@@ -59,8 +80,35 @@ impl Hardware {
         }
         self.driver = self.driver.take().or(other.driver);
         self.failure = self.failure.take().or(other.failure);
-        self.slices_unknown = (self.slices_unknown || other.slices_unknown)
-            && self.gpus.iter().all(|gpu| gpu.slices.is_empty());
+        self.unnamed_slices.extend(other.unnamed_slices);
+        if self.gpus.iter().any(|gpu| !gpu.slices.is_empty()) {
+            self.unnamed_slices.clear();
+        }
+    }
+
+    pub fn names_its_slices(&self) -> bool {
+        self.unnamed_slices.values().all(|count| *count == Some(0))
+    }
+
+    pub(crate) fn slice_count(&self) -> Option<usize> {
+        let named: usize = self.gpus.iter().map(|gpu| gpu.slices.len()).sum();
+        Some(
+            named
+                + self
+                    .unnamed_slices
+                    .values()
+                    .copied()
+                    .sum::<Option<usize>>()?,
+        )
+    }
+
+    /// Slurm counts each slice as a GPU, and each card that has none.
+    pub(crate) fn device_count(&self) -> Option<usize> {
+        let count = |gpu: &DetectedGpu| match self.unnamed_slices.get(&gpu.index) {
+            Some(slices) => Some((*slices)?.max(1)),
+            None => Some(gpu.slices.len().max(1)),
+        };
+        self.gpus.iter().map(count).sum()
     }
 
     pub(crate) fn knows_minors(&self) -> bool {
@@ -132,8 +180,14 @@ fn from_query(lines: &[String]) -> Hardware {
             ("Minor Number", Some(gpu)) => {
                 gpu.minor = words.next().unwrap_or("").parse().ok().map(MinorNumber);
             }
-            ("Current", _) if previous == "MIG Mode" => {
-                hardware.slices_unknown |= words.eq(["Enabled"])
+            ("Current", Some(gpu)) if previous == "MIG Mode" && words.next() == Some("Enabled") => {
+                hardware.unnamed_slices.insert(gpu.index, None);
+            }
+            // The second key follows the MIG devices, so the list before it is whole.
+            ("MIG Device" | "Accounting Mode", Some(gpu)) => {
+                if let Some(count) = hardware.unnamed_slices.get_mut(&gpu.index) {
+                    *count.get_or_insert(0) += usize::from(key == "MIG Device");
+                }
             }
             _ => {}
         }
@@ -141,6 +195,24 @@ fn from_query(lines: &[String]) -> Hardware {
     }
     hardware.gpus.retain(|gpu| !gpu.name.is_empty());
     hardware
+}
+
+/// What `-q` prints in the place of one XML tag and its text.
+fn query_line_of(element: &str) -> Option<String> {
+    let (tag, text) = element.split_once('>')?;
+    let key = match tag {
+        "driver_version" => "Driver Version",
+        "product_name" => "Product Name",
+        "uuid" => "GPU UUID",
+        "minor_number" => "Minor Number",
+        "mig_mode" => return Some("MIG Mode".to_owned()),
+        "current_mig" => "Current",
+        "mig_device" => "MIG Device",
+        "accounting_mode" => "Accounting Mode",
+        _ if FAILURES.iter().any(|failure| text.contains(failure)) => tag,
+        _ => return None,
+    };
+    Some(format!("{key} : {}", text.trim()))
 }
 
 fn is_pci_domain(text: &str) -> bool {

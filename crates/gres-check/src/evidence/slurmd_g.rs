@@ -3,9 +3,10 @@
 use slurm::conf::settings::{MAX_DEVICES, paths};
 use slurm::detected::Device;
 use slurm::device_order::merge::link_position;
+use slurm::gres::{Wanted, count_types};
 use slurm::paste;
 
-use super::EvidenceError;
+use super::{EvidenceError, no_answer};
 use SlurmdError::{BuiltWithoutLibrary, CoresOrLinksDiffer, LibraryUnusable, MigWithoutSlices};
 
 const KEYS: &str = "slurmd Name Type Count Index ID File Cores CoreCnt Links Flags UniqueId rc";
@@ -46,7 +47,6 @@ pub struct SlurmdListing {
 }
 
 impl SlurmdListing {
-    /// An empty text is valid: it is what 22.05 prints when it has dropped every GPU.
     pub fn parse(text: &str) -> Result<SlurmdListing, EvidenceError> {
         let lines = paste::lines(text, starts_message);
         let text = lines.join("\n");
@@ -59,6 +59,11 @@ impl SlurmdListing {
             }
         }
         listing.errors.extend(missing_file(&squeezed, &text));
+        if listing == SlurmdListing::default()
+            && let Some(error) = no_answer(&lines)
+        {
+            return Err(error);
+        }
         if listing.errors.is_empty()
             && let Some((_, why)) = lines.iter().find_map(|line| line.split_once("fatal: "))
         {
@@ -67,11 +72,15 @@ impl SlurmdListing {
         let lower = squeezed.to_lowercase();
         let words = ["slurmd", "gres", "warning:", "error:", "rc="];
         let familiar = words.iter().any(|word| lower.contains(word));
-        if familiar || lower.is_empty() || !listing.errors.is_empty() {
+        if familiar || !listing.errors.is_empty() {
             Ok(listing)
         } else {
             Err(EvidenceError::NotSlurmd)
         }
+    }
+
+    pub(crate) fn types(&self) -> Vec<Wanted> {
+        count_types(self.gpus.iter().map(|gpu| gpu.kind.as_deref()))
     }
 
     pub(crate) fn detection_fails(&self) -> bool {
@@ -117,7 +126,10 @@ impl SlurmdListing {
 }
 
 fn starts_message(line: &str) -> bool {
-    let starts = ["slurmd-", "[20", "Gres ", "Cores("];
+    let starts = [
+        "slurmd-", "[20", "Gres ", "GRES[", "Cores(", "error:", "fatal:", "warning:", "debug",
+        "gres/", "gpu/",
+    ];
     paste::starts_with_key(line, KEYS) || starts.iter().any(|start| line.starts_with(start))
 }
 

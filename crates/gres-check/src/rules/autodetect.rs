@@ -23,6 +23,16 @@ fn since(mode: AutoDetect) -> (u8, u8) {
     }
 }
 
+/// What a release does with a value: one that it does not know detects nothing.
+pub fn in_effect(mode: AutoDetect, version: SlurmVersion) -> AutoDetect {
+    let (year, month) = since(mode);
+    if version.at_least(year, month) {
+        mode
+    } else {
+        AutoDetect::Off
+    }
+}
+
 pub fn line_lint<'a>(cluster: &ClusterConfig, line: &GresLine<'a>) -> Option<Lint<'a>> {
     match line.autodetect {
         Some(written) => unknown_value(written, cluster.version),
@@ -35,10 +45,11 @@ fn ignored_inline<'a>(cluster: &ClusterConfig, line: &GresLine<'a>) -> Option<Li
     let setting = format!("AutoDetect={}", inline.value);
     let mut lines = cluster.gres_lines.iter();
     let has_global = lines.any(|line| line.nodes.is_none() && line.autodetect.is_some());
-    let severity = Severity::error_if(!has_global && line.any_file().is_none());
+
     let cause = "AutoDetect= on a line that starts with Name= is ignored.";
     let fix = format!("Put {setting} on a line of its own, or start this one with NodeName=.");
-    let mut lint = Lint::new(severity, "autodetect", cause)
+    let mut lint = Lint::error("autodetect", cause)
+        .if_gpus_are_lost()
         .at(inline)
         .slurm_says("gres.conf: In-line AutoDetect requires NodeName to take effect")
         .fix(fix);
@@ -65,7 +76,9 @@ fn unknown_value(written: Pair, version: SlurmVersion) -> Option<Lint> {
         Some(_) => None,
     };
     let said = format!("unknown autodetect flag '{value}', then {COUNT_TOO_LOW}");
-    let lint = Lint::error("autodetect", cause).slurm_says(said);
+    let lint = Lint::error("autodetect", cause)
+        .if_gpus_are_lost()
+        .slurm_says(said);
     let Some(meant) = meant else {
         let fix = "Write nvml (NVIDIA), rsmi (AMD), oneapi (Intel) or off, or list each File=.";
         return Some(lint.at(written).fix(fix));
@@ -92,7 +105,7 @@ fn meant_by(value: &str) -> Option<&'static str> {
 
 pub fn check<'a>(group: &NodeGroup<'a>, lints: &mut Lints<'a>) {
     lints.extend(&group.nodes, two_values(group));
-    if group.detects() && !group.wanted_gpus.is_empty() {
+    if group.detects() {
         lints.extend(&group.nodes, on_cloud_nodes(group));
         lints.extend(&group.nodes, blind_to_mig(group));
     }
@@ -117,15 +130,23 @@ fn two_values<'a>(group: &NodeGroup<'a>) -> Option<Lint<'a>> {
 }
 
 fn on_cloud_nodes<'a>(group: &NodeGroup<'a>) -> Option<Lint<'a>> {
-    let state = group.line.get("State")?;
-    if !state.value.eq_ignore_ascii_case("CLOUD") || !group.cluster.version.at_least(22, 5) {
+    let (state, version) = (group.cloud_state()?, group.cluster.version);
+    let stops = version < SlurmVersion::new(23, 11, 4);
+    if !version.at_least(22, 5) || !stops && group.wanted_gpus.is_empty() {
         return None;
     }
-    let cause = "These are cloud nodes, whose gres.conf the controller reads before they exist, \
-                 and it refuses AutoDetect for them.";
-    let lint = Lint::error("autodetect", cause)
+    let outcome = if stops {
+        "stops"
+    } else {
+        "logs an error, and knows their GPUs only once they have registered"
+    };
+    let cause = format!(
+        "These are cloud nodes, whose gres.conf the controller reads before they exist. It cannot use AutoDetect for \
+         them, so it {outcome}."
+    );
+    let lint = Lint::new(Severity::error_if(stops), "autodetect", cause)
         .slurm_says("Cannot use AutoDetect on cloud/dynamic node")
-        .fix("Give them a gres.conf line with NodeName=, AutoDetect=off, Name=gpu and File=.");
+        .fix("Give them a gres.conf line with NodeName= and AutoDetect=off, and list any GPUs there with Name=gpu and File=. The controller's gres.conf needs it too.");
     Some(lint.at(group.autodetect_pair()).related(state))
 }
 

@@ -13,7 +13,7 @@ use slurm::detected::{Device, minor_of};
 
 use super::cluster::NodeGroup;
 use super::devices::is_slice_file;
-use super::finding::Severity;
+
 use super::gpus;
 use super::lint::Lint;
 use super::messages::NO_SUCH_FILE;
@@ -44,7 +44,7 @@ impl<'a> Cards<'a, '_> {
         let mut found = Vec::new();
         if check_counts {
             let files = BTreeSet::from_iter(self.devices.iter().filter_map(minor)).len();
-            if let Some(lint) = self.missing_card(files).or_else(|| self.missing_slices()) {
+            if let Some(lint) = self.missing_slices() {
                 return vec![lint];
             }
             found.extend(self.unused_cards(files));
@@ -99,35 +99,11 @@ impl<'a> Cards<'a, '_> {
         detected.or_else(|| Some(detected_type(&self.like_card(device)?.name)))
     }
 
-    fn missing_card(&self, files: usize) -> Option<Lint<'a>> {
-        let mut devices = self.devices.iter();
-        let (device, which) = if self.hardware.knows_minors() {
-            let device = devices.find(|it| minor(it).is_some() && self.card(it).is_none())?;
-            (device, format!(", and none is {}", device.file.as_ref()?))
-        } else if files > self.hardware.gpus.len() {
-            let device = devices.rfind(|it| self.file_pair(it).is_some())?;
-            (device, String::new())
-        } else {
-            return None;
-        };
-        let cause = format!(
-            "gres.conf lists {files} device files, but the node has {}{which}. slurmd stops if a \
-             file does not exist, and jobs get a dead GPU if it does.",
-            gpus(self.hardware.gpus.len())
-        );
-        let fix = "Find out why the GPU is missing (nvidia-smi, dmesg), or remove it from File= \
-                   and Gres=.";
-        let lint = Lint::error("missing-gpus", cause)
-            .at(self.place(device))
-            .related(self.group.gres);
-        Some(lint.slurm_says(NO_SUCH_FILE).fix(fix))
-    }
-
     fn missing_slices(&self) -> Option<Lint<'a>> {
         let slices: Vec<&Device> = self.devices.iter().filter(|it| is_slice(it)).collect();
         let listed = slices.len();
-        let present: usize = self.hardware.gpus.iter().map(|gpu| gpu.slices.len()).sum();
-        if listed <= present || self.hardware.slices_unknown {
+        let present = self.hardware.slice_count()?;
+        if listed <= present {
             return None;
         }
         let cause = format!("gres.conf lists {listed} MIG slices, but the node has {present}.");
@@ -141,15 +117,9 @@ impl<'a> Cards<'a, '_> {
         if !self.system.is_empty() || files == 0 || files >= self.hardware.gpus.len() {
             return None;
         }
-        // A card of another model is most likely there to drive the console.
-        let severity = if self.has_one_model() {
-            Severity::Warning
-        } else {
-            Severity::Advice
-        };
         let cards = gpus(self.hardware.gpus.len());
         let cause = format!("The node has {cards}, but Slurm is given only {files} of them.");
-        let lint = Lint::new(severity, "unused-gpus", cause).at(self.group.gres);
+        let lint = Lint::advice("unused-gpus", cause).at(self.group.gres);
         Some(lint.fix("Add the others to File= and Gres=, unless they are held back on purpose."))
     }
 

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use libpower::hostlist;
+use slurm::conf::document::Document;
 use slurm::conf::settings::{AutoDetect, GresLine, NodeLine, NodeLines, node_lines, settings};
 use slurm::conf::syntax::{Pair, SourceFile, Statement};
 use slurm::detected::Device;
@@ -16,7 +17,7 @@ use slurm::version::SlurmVersion;
 use super::devices::type_of;
 use super::hostlists::{self, MAX_NODES};
 use super::lint::{Lint, Lints};
-use super::{ConfNodeId, Input};
+use super::{ConfNodeId, Input, autodetect, registered};
 
 /// The bound on all the names in gres.conf's hostlists together.
 const MAX_MENTIONS: u64 = 4_000_000;
@@ -53,7 +54,7 @@ pub struct ClusterConfig<'a> {
     readers: HashMap<StatementId, Vec<ConfNodeId>>,
     for_everyone: HashSet<StatementId>,
     unsound_statements: HashSet<StatementId>,
-    unsound_nodes: HashSet<ConfNodeId>,
+
     /// The gres.conf lines without `NodeName=`.
     common_lines: Vec<usize>,
     owners_cache: RefCell<HashMap<String, String>>,
@@ -78,6 +79,8 @@ pub struct NodeGroup<'a> {
     pub configured: Vec<Device>,
     /// No earlier fault makes its counts meaningless.
     pub sound: bool,
+    /// The evidence shows that its nodes have the GPUs of their `Gres=`.
+    pub shows_its_gpus: bool,
 }
 
 impl<'a> NodeGroup<'a> {
@@ -107,13 +110,37 @@ impl<'a> NodeGroup<'a> {
         self.autodetect != AutoDetect::Off
     }
 
+    /// Whether slurmd can come by the GPUs of its `Gres=`, without the lines that it ignores.
+    pub fn is_supplied(&self) -> bool {
+        let records = self.lines.records("gpu");
+        let is_listed = |gpu: &Device| {
+            gpu.file.is_some()
+                && gpu
+                    .record
+                    .and_then(|at| records[at].name)
+                    .is_some_and(|it| it.value == "gpu")
+        };
+        self.shows_its_gpus || self.detects() || self.configured.iter().all(is_listed)
+    }
+
+    pub fn cloud_state(&self) -> Option<Pair<'a>> {
+        self.line
+            .get("State")
+            .filter(|state| state.value.eq_ignore_ascii_case("CLOUD"))
+    }
+
     pub fn autodetect_pair(&self) -> Option<Pair<'a>> {
         self.lines.autodetect().map(|(_, pair)| pair)
     }
 }
 
 impl<'a> ClusterConfig<'a> {
-    pub fn new(input: &'a Input<'a>, version: SlurmVersion, lints: &mut Lints<'a>) -> Self {
+    pub fn new(
+        input: &'a Input<'a>,
+        dynamic_lines: &'a Document,
+        version: SlurmVersion,
+        lints: &mut Lints<'a>,
+    ) -> Self {
         let absent = Arc::new(SourceFile {
             path: input.gres_conf_path.to_owned(),
             text: String::new(),
@@ -122,7 +149,9 @@ impl<'a> ClusterConfig<'a> {
         let mut cluster = ClusterConfig {
             input,
             version,
-            node_lines: node_lines(input.slurm_conf).collect(),
+            node_lines: node_lines(input.slurm_conf)
+                .chain(node_lines(dynamic_lines))
+                .collect(),
             gres_lines: gres_lines.map(Rc::new).collect(),
             settings: settings(input.slurm_conf).collect(),
             undefined: Vec::new(),
@@ -136,7 +165,7 @@ impl<'a> ClusterConfig<'a> {
             readers: HashMap::new(),
             for_everyone: HashSet::new(),
             unsound_statements: HashSet::new(),
-            unsound_nodes: HashSet::new(),
+
             common_lines: Vec::new(),
             owners_cache: RefCell::default(),
             type_suits_cache: RefCell::default(),
@@ -208,9 +237,23 @@ impl<'a> ClusterConfig<'a> {
                 continue;
             };
             let mut room = mentions.min(MAX_NODES);
-            let (names, lint) = hostlists::read(list, self.version, &mut room);
-            mentions -= names.len() as u64;
-            self.gres_conf_incomplete |= names.is_empty();
+            let (names, lint) = match self.version.parse_hostlist(list.value) {
+                // A pattern for dynamic nodes, which Slurm matches without expanding it.
+                Ok(pattern) if pattern.count() > room && self.nodes.len() as u64 <= mentions => {
+                    mentions -= self.nodes.len() as u64;
+                    let all = self.nodes.iter().map(|node| &node.name);
+                    (
+                        all.filter(|name| pattern.contains(name)).cloned().collect(),
+                        None,
+                    )
+                }
+                _ => {
+                    let (names, lint) = hostlists::read(list, self.version, &mut room);
+                    mentions -= names.len() as u64;
+                    self.gres_conf_incomplete |= names.is_empty();
+                    (names, lint)
+                }
+            };
             let mut readers = Vec::new();
             let mut undefined = Vec::new();
             for name in names {
@@ -331,48 +374,55 @@ impl<'a> ClusterConfig<'a> {
         !self.unsound_statements.contains(&id)
     }
 
-    pub fn distrust_nodes(&mut self, nodes: &[ConfNodeId]) {
-        self.unsound_nodes.extend(nodes);
-    }
-
     pub fn groups(&'a self) -> Vec<NodeGroup<'a>> {
         let mut groups: Vec<NodeGroup> = Vec::new();
         let mut positions = HashMap::new();
         for (id, node) in self.nodes.iter().enumerate() {
             let Some(line) = node.line else { continue };
-            let trusted = !self.unsound_nodes.contains(&id);
-            let key = (line, &node.gres_lines, trusted);
+
+            let evidence = self.input.evidence;
+            let shows_its_gpus = (evidence.shown.contains_key(&node.name)
+                || evidence.slurmd.contains_key(&node.name))
+                && registered::shows_its_gpus(
+                    evidence,
+                    &node.name,
+                    &wanted(&gres_items(&self.node_lines[line]), "gpu"),
+                );
+            let key = (line, &node.gres_lines, shows_its_gpus);
             let position = *positions.entry(key).or_insert(groups.len());
             if position == groups.len() {
                 let lines = NodeLines::new(self.gres_lines_of(id).cloned().collect());
-                groups.push(self.group(&self.node_lines[line], lines, trusted));
+                groups.push(NodeGroup {
+                    shows_its_gpus,
+                    ..self.group(&self.node_lines[line], lines)
+                });
             }
             groups[position].nodes.push(id);
         }
         groups
     }
 
-    fn group(&'a self, line: &NodeLine<'a>, lines: NodeLines<'a>, trusted: bool) -> NodeGroup<'a> {
+    fn group(&'a self, line: &NodeLine<'a>, lines: NodeLines<'a>) -> NodeGroup<'a> {
         let gres = line.get("Gres");
         let items = gres_items(line);
         let wanted_gpus = wanted(&items, "gpu");
         let mut statements = (lines.lines.iter().map(|line| line.statement))
             .chain([line.names.statement])
             .chain(gres.map(|gres| gres.statement));
-        let sound = trusted
-            && !self.gres_conf_incomplete
-            && statements.all(|statement| self.trusts(statement));
+        let sound =
+            !self.gres_conf_incomplete && statements.all(|statement| self.trusts(statement));
         NodeGroup {
             cluster: self,
             nodes: Vec::new(),
             line: line.clone(),
             gres,
             items,
-            autodetect: lines.autodetect_mode(),
+            autodetect: autodetect::in_effect(lines.autodetect_mode(), self.version),
             configured: merge_files(&wanted_gpus, &lines.records("gpu")),
             wanted_gpus,
             lines,
             sound,
+            shows_its_gpus: false,
         }
     }
 }

@@ -1,17 +1,27 @@
 //! What `scontrol show node` says: stale state, refused nodes, and GPUs that no job holds.
 
-use slurm::gres::{Wanted, parse_gres, total, wanted, write_gres};
+use slurm::gres::{Wanted, parse_gres, wanted, write_gres};
 use slurm::shown_node::ShownNode;
 
-use super::cluster::{ClusterConfig, NodeGroup};
+use super::cluster::{ClusterConfig, NodeGroup, gres_items};
 use super::finding::Severity;
 use super::lint::{Lint, Lints};
 use super::messages::{NOT_AVAILABLE, SPLIT_SOCKET, STEP_FAILS};
-use super::slurmd::AFFINITY_FIX;
+use super::registered::{are_declared, lists_declared};
+use super::slurmd::affinity_fix;
 use super::{ConfNodeId, gpus};
 
 const RESTART: &str = "Give the node and the controller the same slurm.conf and gres.conf, then \
                        restart slurmctld and the node's slurmd.";
+
+const STALE: &str = "`slurmd -G` agrees with the files, so a running daemon is stale: it started before the files were \
+                     changed or the GPUs were ready.";
+
+fn slurmd_agrees(cluster: &ClusterConfig, node: ConfNodeId) -> bool {
+    let listing = cluster.input.evidence.slurmd.get(cluster.name(node));
+    let both = listing.zip(cluster.line_of(node));
+    both.is_some_and(|(listing, line)| lists_declared(listing, &wanted(&gres_items(line), "gpu")))
+}
 
 /// Compares the controller's `Gres=` with slurm.conf's.
 pub fn compare<'a>(group: &NodeGroup<'a>, node: ConfNodeId, lints: &mut Lints<'a>) {
@@ -22,8 +32,7 @@ pub fn compare<'a>(group: &NodeGroup<'a>, node: ConfNodeId, lints: &mut Lints<'a
     let Some(gres) = &shown.gres else { return };
     let held = sorted(wanted(&parse_gres(gres), "gpu"));
     let declared = sorted(group.wanted_gpus.clone());
-    let untyped = declared.iter().all(|each| each.kind.is_none());
-    if !group.sound || held == declared || untyped && total(&held) == total(&declared) {
+    if !group.sound || are_declared(&held, &declared) {
         return;
     }
     let (held_text, declared_text) = (label(&held), label(&declared));
@@ -34,16 +43,20 @@ pub fn compare<'a>(group: &NodeGroup<'a>, node: ConfNodeId, lints: &mut Lints<'a
              {declared_text}. The types differ in letter case, and Slurm takes them for two."
         );
         Lint::new(Severity::error_if(!explained), "reported-type", cause).slurm_says(STEP_FAILS)
-    } else if explained || refusal(shown).is_some() {
+    } else if explained || is_refused(shown) {
         return;
     } else {
         let has_all = declared.iter().all(|each| {
             held.iter()
                 .any(|other| other.kind == each.kind && other.count >= each.count)
         });
+        let why = if slurmd_agrees(cluster, node) {
+            STALE
+        } else {
+            "A daemon runs with other files than these."
+        };
         let cause = format!(
-            "The controller holds {held_text} for these nodes, but slurm.conf has \
-             {declared_text}: a daemon runs with other files than these."
+            "The controller holds {held_text} for these nodes, but slurm.conf has {declared_text}. {why}"
         );
         Lint::new(Severity::error_if(!has_all), "stale-controller", cause).slurm_says(NOT_AVAILABLE)
     };
@@ -75,46 +88,74 @@ pub fn check<'a>(cluster: &ClusterConfig<'a>, lints: &mut Lints<'a>) {
             && !cluster.slurm_conf_incomplete
             && !shown.is_some_and(|shown| shown.is("DYNAMIC"))
         {
-            let cause = "There is evidence about these nodes, but slurm.conf does not define them, \
-                         so their configuration was not checked.";
-            let fix = "Check the names, zero padding included, and that this is the cluster's \
-                       slurm.conf.";
-            lints.add(&[node], Lint::warning("unknown-node", cause).fix(fix));
+            let cause = "There is evidence about these nodes, but slurm.conf does not define them, so their \
+                         configuration was not checked.";
+            let lint = if shown.is_none() && cluster.setting("MaxNodeCount").is_some() {
+                Lint::advice("unknown-node", cause)
+                    .fix("If they are dynamic nodes, add their Gres with --scontrol-nodes.")
+            } else {
+                Lint::warning("unknown-node", cause)
+                    .fix("Check the names, zero padding included, and that this is the cluster's slurm.conf.")
+            };
+            lints.add(&[node], lint);
         }
         let Some(shown) = shown else { continue };
-        if !lints.explains(node) {
-            lints.extend(&[node], refusal(shown).map(|lint| lint.at(place)));
+        if !lints.explains(node) && is_refused(shown) {
+            lints.add(&[node], refusal(cluster, node, shown).at(place));
         }
         lints.extend(&[node], leak(shown, suspends).map(|lint| lint.at(place)));
     }
 }
 
 /// The controller took the node out over its GRES.
-fn refusal<'a>(shown: &ShownNode) -> Option<Lint<'a>> {
-    let is_out = shown.is("DRAIN") || shown.is("INVAL") || shown.is("DOWN");
-    if !is_out || !shown.reason_says("gres/") {
-        return None;
-    }
-    let fix = if shown.reason_says(SPLIT_SOCKET) || shown.reason_says("core specification") {
-        AFFINITY_FIX
-    } else if shown.reason_says("jobs are using them") {
-        "Let the node's jobs end, then restart its slurmd and slurmctld."
-    } else if shown.reason_says("count") {
-        "Run `slurmd -G` and `nvidia-smi -L` on the node, and pass their output with --slurmd-g \
-         and --nvidia-smi to find the cause. Once the GPUs are back, restart slurmd."
-    } else {
-        RESTART
-    };
+fn is_refused(shown: &ShownNode) -> bool {
+    (shown.is("DRAIN") || shown.is("INVAL") || shown.is("DOWN")) && shown.reason_says("gres/")
+}
+
+fn refusal<'a>(cluster: &ClusterConfig, node: ConfNodeId, shown: &ShownNode) -> Lint<'a> {
     // Without the node's name in it, the same reason on many nodes is one finding.
     let reason = shown
         .reason
-        .replace(&format!(" on node {}", shown.name), "")
-        .replace(&format!(" for node {}", shown.name), "");
-    let cause =
+        .replace(&format!(" on node {}", shown.name), "");
+    let reason = reason.replace(&format!(" for node {}", shown.name), "");
+    let mut cause =
         format!("The controller has taken these nodes out of service over their GRES: {reason}");
+    let mut kind = "node-refused";
+    let fix = if shown.reason_says(SPLIT_SOCKET) || shown.reason_says("core specification") {
+        affinity_fix(cluster.line_of(node)).to_owned()
+    } else if shown.reason_says("jobs are using them") {
+        "Let the node's jobs end, then restart its slurmd and slurmctld.".to_owned()
+    } else if slurmd_agrees(cluster, node) {
+        (kind, cause) = ("stale-controller", format!("{cause}. {STALE}"));
+        "Restart the node's slurmd, and slurmctld too if slurm.conf has changed since it started."
+            .to_owned()
+    } else if shown.reason_says("count") {
+        count_fix(cluster, &shown.name)
+    } else {
+        RESTART.to_owned()
+    };
     let fix = format!("{fix} Then run `scontrol update NodeName=NODES State=RESUME`.");
-    let lint = Lint::error("node-refused", cause);
-    Some(lint.slurm_says(reason).fix(fix))
+    Lint::error(kind, cause).slurm_says(reason).fix(fix)
+}
+
+/// Asks only for the evidence that is still missing.
+fn count_fix(cluster: &ClusterConfig, node: &str) -> String {
+    let evidence = cluster.input.evidence;
+    let mut missing = Vec::new();
+    if !evidence.slurmd.contains_key(node) {
+        missing.push("`sudo slurmd -G` with --slurmd-g");
+    }
+    if !evidence.hardware.contains_key(node) {
+        missing.push("`nvidia-smi -L` with --nvidia-smi");
+    }
+    let restart = "Most often slurmd has started before the driver was ready, so restart it.";
+    if missing.is_empty() {
+        return restart.to_owned();
+    }
+    format!(
+        "{restart} If that does not help, pass the node's output of {}.",
+        missing.join(" and of ")
+    )
 }
 
 fn leak<'a>(shown: &ShownNode, suspends: bool) -> Option<Lint<'a>> {

@@ -10,6 +10,7 @@ use super::cluster::NodeGroup;
 use super::finding::Severity;
 use super::lint::{Lint, Lints};
 use super::messages::SPLIT_SOCKET;
+use super::slurmd::affinity_fix;
 use crate::edit::TextEdit;
 
 /// More cores than any node has.
@@ -166,6 +167,12 @@ pub fn check<'a>(group: &NodeGroup<'a>, lints: &mut Lints<'a>) {
             .slurm_says(slurm_says);
         // Beside AutoDetect, any Cores= that differs from the detected set drops the GPU.
         let lint = match mismatch.socket {
+            _ if group.line.get("CoresPerSocket").is_none() => lint
+                .fix(format!(
+                    "{} Or remove Cores=.",
+                    affinity_fix(Some(&group.line))
+                ))
+                .shared_edit(cores, TextEdit::remove(cores)),
             Some(socket) if !group.detects() => lint
                 .fix(format!("Write Cores={socket}, or remove Cores=."))
                 .set(cores, &socket),

@@ -12,7 +12,7 @@ use super::finding::Severity;
 use super::gres_edits::{declare, recount, respell};
 use super::lint::{Lint, Lints};
 use super::messages::{COUNT_TOO_LOW, EXTRA_IGNORED, NO_SUCH_FILE, STEP_FAILS};
-use super::{gpus, sharing};
+use super::{listed_files, sharing};
 use crate::edit::TextEdit;
 
 pub fn check<'a>(group: &NodeGroup<'a>, lints: &mut Lints<'a>) {
@@ -72,7 +72,7 @@ impl<'a> Resource<'a, '_> {
             let dropped = self.needs_files() && own.iter().any(|it| it.any_file().is_none());
             let usable = if dropped { 0 } else { amount(&own) };
             if usable > each.count {
-                found.push(self.surplus(each, &own));
+                found.extend(self.surplus(each, &own));
             } else if own.is_empty()
                 && each.count > 0
                 && let Some(stand_ins) = take_stand_ins(&mut unclaimed, each)
@@ -265,6 +265,14 @@ impl<'a> Resource<'a, '_> {
         resized(&["/dev/nvidia0".to_owned()], each.count)
     }
 
+    /// How a fix for GPUs without files ends. The controller reads a cloud node's lines, and refuses AutoDetect there.
+    fn other_way(&self) -> &'static str {
+        match self.group.cloud_state() {
+            Some(_) => ". These are cloud nodes, so the controller's gres.conf needs it too.",
+            None => ", or set AutoDetect=nvml.",
+        }
+    }
+
     fn no_line(&self, each: &Wanted) -> Lint<'a> {
         let cause = format!(
             "slurm.conf has {}, but gres.conf has no line for these GPUs and no AutoDetect, so \
@@ -284,13 +292,15 @@ impl<'a> Resource<'a, '_> {
                 None => format!("Name=gpu File={files}"),
             };
             let line = format!("NodeName={} {record}", hostlist::fold(names));
-            let fix =
-                format!("Add a gres.conf line for these nodes with {record}, or AutoDetect=nvml.");
+            let fix = format!(
+                "Add a gres.conf line for these nodes with {record}{}",
+                self.other_way()
+            );
             let edit = TextEdit::append(&cluster.gres_conf_file, &line);
             return lint.fix(fix).edit(edit);
         }
         let key = file_key(each);
-        let fix = format!("Add a gres.conf line with their {key}, or AutoDetect=nvml.");
+        let fix = format!("Add a gres.conf line with their {key}{}", self.other_way());
         lint.fix(fix)
     }
 
@@ -309,11 +319,11 @@ impl<'a> Resource<'a, '_> {
             && let Some(files) = self.usual_files(each)
             && let Some(name) = line.name
         {
-            let lint = lint.fix(format!("Add File={files}, or set AutoDetect=nvml."));
+            let lint = lint.fix(format!("Add File={files}{}", self.other_way()));
             return lint.extend(name, &format!("File={files}"));
         }
         let key = file_key(each);
-        lint.fix(format!("Add the GPUs' {key}, or set AutoDetect=nvml."))
+        lint.fix(format!("Add the GPUs' {key}{}", self.other_way()))
     }
 
     fn too_few_files(&self, each: &Wanted, listed: u64, last: &GresLine<'a>) -> Lint<'a> {
@@ -346,7 +356,17 @@ impl<'a> Resource<'a, '_> {
         lint
     }
 
-    fn surplus(&self, each: &Wanted, own: &[&GresLine<'a>]) -> Lint<'a> {
+    fn surplus(&self, each: &Wanted, own: &[&GresLine<'a>]) -> Option<Lint<'a>> {
+        let cluster = self.group.cluster;
+        let mut hardware = self
+            .group
+            .nodes
+            .iter()
+            .filter_map(|it| cluster.input.evidence.hardware.get(cluster.name(*it)));
+        // The surplus does not exist, so raising Gres= would be the wrong fix.
+        if hardware.any(|it| listed_files::check(self.group, it).is_some()) {
+            return None;
+        }
         let listed = amount(own);
         let raised = self.label(each, listed);
         let cause = format!(
@@ -361,10 +381,10 @@ impl<'a> Resource<'a, '_> {
         let mut files = device_files(own);
         files.sort();
         if files.windows(2).any(|two| two[0] == two[1]) {
-            return lint.fix("Remove the device files that gres.conf lists twice.");
+            return Some(lint.fix("Remove the device files that gres.conf lists twice."));
         }
         let fix = format!("Write {raised} in slurm.conf, or remove the surplus from gres.conf.");
-        recount(self.group, lint.fix(fix), self.name, each, listed)
+        Some(recount(self.group, lint.fix(fix), self.name, each, listed))
     }
 
     fn unclaimed(&self, record: &GresLine<'a>) -> Lint<'a> {
@@ -388,9 +408,7 @@ impl<'a> Resource<'a, '_> {
         let written = self.records.first()?.kind?;
         let kind = written.value;
         let cause = format!(
-            "Gres= has no type, so Slurm drops gres.conf's Type={kind}. The {} work, but jobs \
-             cannot ask for the type.",
-            gpus(*count)
+            "Gres= has no type, so Slurm drops gres.conf's Type={kind}. Jobs get the GPUs, but cannot ask for the type."
         );
         let fix = format!("Put the type in slurm.conf too, as in Gres=gpu:{kind}:{count}.");
         let lint = Lint::advice("type-dropped", cause).at(self.group.gres);

@@ -8,6 +8,7 @@ use slurm::gres::{is_shared, parse_count, total, wanted};
 
 use super::cluster::{ClusterConfig, gres_items};
 use super::devices::{resized, type_of};
+use super::finding::Severity;
 use super::lint::{Lint, Lints};
 use super::messages::NO_SUCH_FILE;
 use super::{autodetect, nearest};
@@ -32,10 +33,23 @@ pub fn check<'a>(cluster: &mut ClusterConfig<'a>, lints: &mut Lints<'a>) {
             autodetect::line_lint(cluster, line),
             files(line).or_else(|| count(cluster, line)),
         ];
-        let spoiled = spoils_counts.iter().any(Option::is_some);
+        let spoiled = spoils_counts
+            .iter()
+            .flatten()
+            .any(|it| !it.is_harmless_if_supplied);
         let harmless = [flags(line), links(line)];
-        for lint in spoils_counts.into_iter().chain(harmless).flatten() {
-            lints.add_for(cluster.readers(statement), lint);
+        let readers = cluster.readers(statement);
+        let unread = line
+            .nodes
+            .filter(|_| readers.is_empty() && !cluster.slurm_conf_incomplete);
+        for mut lint in spoils_counts.into_iter().chain(harmless).flatten() {
+            if let Some(names) = unread {
+                lint.finding.severity = Severity::Warning;
+                lint.finding.nodes = names.value.to_owned();
+                lint.finding.message +=
+                    " No node of slurm.conf reads this line, so nothing fails yet.";
+            }
+            lints.add_for(readers, lint);
         }
         if spoiled {
             cluster.distrust(statement);
@@ -52,6 +66,7 @@ fn name<'a>(cluster: &ClusterConfig, line: &GresLine<'a>, types: &[&str]) -> Opt
         let end = line.nodes?.span().end;
         let cause = "The line has no Name=, so slurmd ignores what it describes.";
         let lint = Lint::error("resource-name", cause)
+            .if_gpus_are_lost()
             .slurm_says("Invalid GRES data, no type name")
             .fix("Add Name=gpu after the node names.")
             .edit(TextEdit::replace(line.statement, end..end, " Name=gpu"));
@@ -73,7 +88,10 @@ fn name<'a>(cluster: &ClusterConfig, line: &GresLine<'a>, types: &[&str]) -> Opt
     } else {
         format!("Name={written} is not in GresTypes, so slurmd ignores the line.")
     };
-    let lint = Lint::error("resource-name", cause).at(name);
+    let mut lint = Lint::error("resource-name", cause).at(name);
+    if meant == "gpu" {
+        lint = lint.if_gpus_are_lost();
+    }
     Some(lint.rewrite(name, "Name", meant))
 }
 

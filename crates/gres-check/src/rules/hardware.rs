@@ -1,24 +1,28 @@
 //! The configuration against the GPUs that a node really has.
 
-use std::collections::BTreeMap;
-
 use libpower::gres::GpuModel;
 use libpower::gres::autodetect::short_type;
 use slurm::conf::settings::AutoDetect;
 use slurm::detected::{Detector, Device, minor_of};
 use slurm::device_order::merge::{Merged, merge_detected, repeated_file, without_detection};
-use slurm::gres::{Wanted, total, write_gres};
+use slurm::gres::{Wanted, count_types, total, write_gres};
 
 use super::cards::Cards;
 use super::cluster::NodeGroup;
 use super::devices::{gres_item, is_slice_file, is_slice_type};
+use super::finding::Severity;
 use super::gres_edits::{declare, recount, respell};
 use super::lint::{Lint, Lints};
 use super::messages::COUNT_TOO_LOW;
-use super::{ConfNodeId, gpus};
+use super::{ConfNodeId, gpus, listed_files};
 use crate::evidence::{Hardware, SlurmdListing};
 
-pub fn check<'a>(group: &NodeGroup<'a>, node: ConfNodeId, lints: &mut Lints<'a>) {
+pub fn check<'a>(
+    group: &NodeGroup<'a>,
+    node: ConfNodeId,
+    is_described: bool,
+    lints: &mut Lints<'a>,
+) {
     let evidence = group.cluster.input.evidence;
     let hardware = evidence.hardware.get(group.cluster.name(node));
     let listing = evidence.slurmd.get(group.cluster.name(node));
@@ -26,10 +30,22 @@ pub fn check<'a>(group: &NodeGroup<'a>, node: ConfNodeId, lints: &mut Lints<'a>)
         && !group.wanted_gpus.is_empty()
     {
         let cause = format!("The driver does not show all of the node's GPUs: {failure}");
-        let fix =
-            "Look for Xid errors in dmesg, reload the driver or reboot, and then restart slurmd.";
+        let fix = if failure.contains("mismatch") {
+            "The driver was upgraded while its old module was loaded. Reboot, or reload the module and restart slurmd."
+        } else if failure.contains("libnvidia-ml") {
+            "Install the driver's libnvidia-ml.so, and then restart slurmd."
+        } else {
+            "Look for Xid errors in dmesg, reload the driver or reboot, and then restart slurmd."
+        };
         let lint = Lint::error("driver", cause).at(group.place());
         return lints.add(&[node], lint.slurm_says(COUNT_TOO_LOW).fix(fix));
+    }
+    if !is_described {
+        return lints.extend(&[node], hardware.and_then(|it| too_few_cards(group, it)));
+    }
+    if group.sound && !lints.explains(node) {
+        let whole = hardware.filter(|it| it.failure.is_none());
+        lints.extend(&[node], whole.and_then(|it| listed_files::check(group, it)));
     }
     // GPUs that the files already lose would only be counted missing a second time.
     let check_counts = group.sound && !lints.explains(node);
@@ -41,9 +57,12 @@ pub fn check<'a>(group: &NodeGroup<'a>, node: ConfNodeId, lints: &mut Lints<'a>)
     };
     let found = match (hardware, detector, listing) {
         (Some(hardware), Some(detector), _)
-            if !hardware.slices_unknown || detector == Detector::Proc =>
+            if hardware.names_its_slices() || detector == Detector::Proc =>
         {
             with_autodetect(group, hardware, detector, check_counts)
+        }
+        (Some(hardware), Some(_), None) if check_counts => {
+            Vec::from_iter(too_few_cards(group, hardware))
         }
         (Some(hardware), None, _) => without_autodetect(group, hardware, check_counts),
         (_, _, Some(listing)) if check_counts && detects => {
@@ -53,6 +72,22 @@ pub fn check<'a>(group: &NodeGroup<'a>, node: ConfNodeId, lints: &mut Lints<'a>)
         _ => Vec::new(),
     };
     lints.extend(&[node], found);
+}
+
+/// Compares the counts alone, where the types cannot be compared.
+fn too_few_cards<'a>(group: &NodeGroup<'a>, hardware: &Hardware) -> Option<Lint<'a>> {
+    let (present, count) = (hardware.device_count()? as u64, total(&group.wanted_gpus));
+    if present >= count {
+        return None;
+    }
+    let all = Wanted { kind: None, count };
+    let each = if let [only] = &group.wanted_gpus[..] {
+        only
+    } else {
+        &all
+    };
+    let lint = too_few(group, each, present, &[]).at(group.gres);
+    Some(lint.slurm_says(format!("{COUNT_TOO_LOW} ({present} < {count})")))
 }
 
 fn with_autodetect<'a>(
@@ -111,20 +146,6 @@ fn as_in_dev(configured: &[Device], hardware: &Hardware) -> Vec<Device> {
     devices
 }
 
-fn count_types<'d>(kinds: impl Iterator<Item = Option<&'d str>>) -> Vec<Wanted> {
-    let mut counts = BTreeMap::new();
-    for kind in kinds {
-        *counts.entry(kind).or_default() += 1;
-    }
-    counts
-        .into_iter()
-        .map(|(kind, count)| Wanted {
-            kind: kind.map(str::to_owned),
-            count,
-        })
-        .collect()
-}
-
 /// The detected types of some merged devices.
 fn real_types(devices: &[Device], system: &[Device]) -> Vec<Wanted> {
     let detected = devices.iter().filter_map(|device| device.detected);
@@ -146,10 +167,18 @@ fn undeclared<'a>(group: &NodeGroup<'a>, system: &[Device]) -> Option<Lint<'a>> 
         let lint = Lint::error("undeclared", format!("AutoDetect finds {ignored}"));
         return Some(declare(group, lint, &value));
     }
-    let lint = Lint::warning("undeclared", format!("The driver shows {ignored}"));
-    Some(lint.at(group.place()).fix(format!(
-        "Add Gres={value} to the NodeName line, and AutoDetect=nvml or their File= to gres.conf."
-    )))
+    // One card on a node without GPU jobs is most likely there to drive the console.
+    let severity = if system.len() == 1 {
+        Severity::Advice
+    } else {
+        Severity::Warning
+    };
+    let lint = Lint::new(
+        severity,
+        "undeclared",
+        format!("The driver shows {ignored}"),
+    );
+    Some(lint.at(group.place()).fix(format!("Unless they are left out on purpose, add Gres={value} to the NodeName line, and a line with their File= to gres.conf.")))
 }
 
 /// What AutoDetect will miss or leave over.
@@ -204,17 +233,10 @@ fn left_over<'a>(group: &NodeGroup<'a>, merged: &Merged, system: &[Device]) -> O
         write_gres("gpu", &group.wanted_gpus),
         write_gres("gpu", spare)
     );
-    let lint = Lint::warning("unused-gpus", cause)
+    let lint = Lint::advice("unused-gpus", cause)
         .at(group.gres)
         .slurm_says("The following autodetected GPUs are being ignored")
         .fix("Add them to Gres=, unless they are held back on purpose.");
-    let used = real_types(&merged.devices, system);
-    if let ([each], [used], [spare]) = (&group.wanted_gpus[..], &used[..], spare)
-        && used.kind == spare.kind
-        && group.lines.records("gpu").is_empty()
-    {
-        return Some(recount(group, lint, "gpu", each, system.len() as u64));
-    }
     Some(lint)
 }
 

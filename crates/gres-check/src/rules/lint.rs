@@ -6,12 +6,13 @@ use std::fmt::Display;
 use slurm::conf::syntax::{Pair, Statement};
 
 use super::ConfNodeId;
+use super::cluster::NodeGroup;
 use super::finding::{Finding, Severity};
 use crate::edit::TextEdit;
 
 /// One rule's report of one fault.
 pub struct Lint<'a> {
-    /// What it says. Its nodes and lines are filled in when it is merged.
+    /// What it says. Its lines, and its nodes unless it has some, are filled in when it is merged.
     pub finding: Finding,
     /// `None` stands for the whole cluster.
     pub nodes: Option<Vec<ConfNodeId>>,
@@ -20,6 +21,7 @@ pub struct Lint<'a> {
     pub related: Option<Pair<'a>>,
     /// Edits that are right only if every node that reads the statement needs them.
     pub shared_edits: Vec<(&'a Statement, TextEdit)>,
+    pub is_harmless_if_supplied: bool,
 }
 
 impl<'a> Lint<'a> {
@@ -30,6 +32,7 @@ impl<'a> Lint<'a> {
             at: None,
             related: None,
             shared_edits: Vec::new(),
+            is_harmless_if_supplied: false,
         }
     }
 
@@ -59,6 +62,12 @@ impl<'a> Lint<'a> {
 
     pub fn related(mut self, pair: impl Into<Option<Pair<'a>>>) -> Self {
         self.related = pair.into();
+        self
+    }
+
+    /// Marks something that Slurm only ignores, and that is an error only where a node then lacks GPUs.
+    pub fn if_gpus_are_lost(mut self) -> Self {
+        self.is_harmless_if_supplied = true;
         self
     }
 
@@ -132,6 +141,41 @@ impl<'a> Lints<'a> {
             [] => self.add_for_all(lint),
             nodes => self.add(nodes, lint),
         }
+    }
+
+    /// Makes a warning of each error that only [`Lint::if_gpus_are_lost`] holds, where none are. Where some are, that
+    /// error explains the group's counts.
+    pub fn pardon(&mut self, groups: &mut [NodeGroup]) {
+        let short = groups.iter().filter(|group| !group.is_supplied());
+        let short = HashSet::<ConfNodeId>::from_iter(short.flat_map(|group| &group.nodes).copied());
+        let mut explained = HashSet::new();
+        self.failing.clear();
+        for lint in self
+            .all
+            .iter_mut()
+            .filter(|it| it.finding.severity == Severity::Error)
+        {
+            if !lint.is_harmless_if_supplied {
+                self.failing.extend(lint.nodes.iter().flatten());
+                continue;
+            }
+            let losing = match &lint.nodes {
+                Some(nodes) => {
+                    Vec::from_iter(nodes.iter().copied().filter(|it| short.contains(it)))
+                }
+                None => Vec::from_iter(short.iter().copied()),
+            };
+            if losing.is_empty() {
+                lint.finding.severity = Severity::Warning;
+                lint.finding.message += " The nodes get their GPUs in another way.";
+                lint.finding.slurm_error = None;
+            }
+            explained.extend(losing);
+        }
+        for group in groups {
+            group.sound &= !explained.contains(&group.nodes[0]);
+        }
+        self.failing.extend(explained);
     }
 
     /// Whether an error found so far can account for the node's symptoms.

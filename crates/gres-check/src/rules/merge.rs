@@ -36,7 +36,9 @@ pub fn findings(mut lints: Lints, cluster: &ClusterConfig, selected: &[bool]) ->
     let mut generated = GeneratedSections::default();
     let mut findings = Vec::new();
     for lints in alike {
-        let nodes = if lints.iter().any(|lint| lint.nodes.is_none()) {
+        let nodes = if !lints[0].finding.nodes.is_empty() {
+            lints[0].finding.nodes.clone()
+        } else if lints.iter().any(|lint| lint.nodes.is_none()) {
             everyone.clone()
         } else {
             let nodes = lints.iter().flat_map(|lint| lint.nodes.iter().flatten());

@@ -6,6 +6,7 @@
 // What the rules work with.
 mod cluster;
 mod devices;
+mod dynamic;
 mod finding;
 mod generated;
 mod gres_edits;
@@ -13,6 +14,8 @@ mod hostlists;
 mod lint;
 mod merge;
 mod messages;
+mod registered;
+mod releases;
 
 // The rules.
 mod autodetect;
@@ -24,6 +27,7 @@ mod gres_lines;
 mod gres_values;
 mod hardware;
 mod includes;
+mod listed_files;
 mod node_names;
 mod peers;
 mod records;
@@ -41,7 +45,7 @@ use slurm::conf::document::Document;
 use slurm::version::SlurmVersion;
 
 use crate::evidence::Evidence;
-use cluster::ClusterConfig;
+use cluster::{ClusterConfig, NodeGroup};
 use lint::Lints;
 
 pub use finding::{Finding, Severity, SourceLine};
@@ -82,10 +86,23 @@ impl CheckReport {
 
 pub fn check(input: &Input) -> CheckReport {
     let shown = input.evidence.shown.values();
-    let known_version = input.version.or(shown.flat_map(|it| it.version).max());
-    let version = known_version.unwrap_or(SlurmVersion::NEWEST);
+    if let Some(version) = input.version.or(shown.flat_map(|it| it.version).max()) {
+        return check_for(input, version);
+    }
+    let mut report = check_for(input, SlurmVersion::NEWEST);
+    releases::mark(&mut report.findings, |release| {
+        check_for(input, release).findings
+    });
+    CheckReport {
+        version_assumed: true,
+        ..report
+    }
+}
+
+fn check_for(input: &Input, version: SlurmVersion) -> CheckReport {
     let mut lints = Lints::default();
-    let mut cluster = ClusterConfig::new(input, version, &mut lints);
+    let dynamic_lines = dynamic::lines(input);
+    let mut cluster = ClusterConfig::new(input, &dynamic_lines, version, &mut lints);
     includes::check(&mut cluster, &mut lints);
     statements::check(&mut cluster, &mut lints);
     gres_values::check(&mut cluster, &mut lints);
@@ -94,19 +111,10 @@ pub fn check(input: &Input) -> CheckReport {
     settings::check(&cluster, &mut lints);
     tres::check(&cluster, &mut lints);
 
-    let groups = cluster.groups();
+    let mut groups = cluster.groups();
+    lints.pardon(&mut groups);
     for group in &groups {
-        autodetect::check(group, &mut lints);
-        let records_agree = records::check(group, &mut lints);
-        if group.sound && records_agree {
-            counts::check(group, &mut lints);
-        }
-        cores::check(group, &mut lints);
-        for node in &group.nodes {
-            slurmd::check(group, *node, &mut lints);
-            hardware::check(group, *node, &mut lints);
-            controller::compare(group, *node, &mut lints);
-        }
+        check_group(group, &mut lints);
     }
     controller::check(&cluster, &mut lints);
     spelling::check(&groups, &mut lints);
@@ -120,12 +128,32 @@ pub fn check(input: &Input) -> CheckReport {
             None => unknown_nodes.push(name.clone()),
         }
     }
+    let mut findings = merge::findings(lints, &cluster, &selected);
+    findings.iter_mut().for_each(dynamic::reword);
     CheckReport {
         nodes_checked: selected.iter().filter(|selected| **selected).count(),
-        findings: merge::findings(lints, &cluster, &selected),
+        findings,
         version,
-        version_assumed: known_version.is_none(),
+        version_assumed: false,
         unknown_nodes,
+    }
+}
+
+fn check_group<'a>(group: &NodeGroup<'a>, lints: &mut Lints<'a>) {
+    let mut of_files = Lints::default();
+    autodetect::check(group, &mut of_files);
+    let records_agree = records::check(group, &mut of_files);
+    if group.sound && records_agree {
+        counts::check(group, &mut of_files);
+    }
+    cores::check(group, &mut of_files);
+    let is_described = registered::weigh(group, of_files, lints);
+    for node in &group.nodes {
+        if is_described {
+            slurmd::check(group, *node, lints);
+        }
+        hardware::check(group, *node, is_described, lints);
+        controller::compare(group, *node, lints);
     }
 }
 

@@ -2,12 +2,12 @@
 
 use std::collections::{HashMap, HashSet};
 
-use libpower::hostlist;
+use libpower::hostlist::{self, Hostlist};
 use slurm::conf::syntax::Pair;
 
 use super::ConfNodeId;
 use super::cluster::ClusterConfig;
-use super::finding::Severity;
+
 use super::hostlists::{self, MAX_NODES};
 use super::lint::{Lint, Lints};
 use super::messages::COUNT_TOO_LOW;
@@ -40,30 +40,30 @@ pub fn check<'a>(cluster: &mut ClusterConfig<'a>, lints: &mut Lints<'a>) {
     let defined = cluster.defined().iter();
     let loose = LooseNames::from_iter(defined.map(|node| (loosely(cluster.name(*node)), *node)));
     check_partitions(cluster, &loose, lints);
+    let mut strangers = Vec::new();
     for (list, undefined) in std::mem::take(&mut cluster.undefined) {
         if !cluster.trusts(list.statement) && list.value.contains(char::is_whitespace) {
             continue;
         }
         if list.value.eq_ignore_ascii_case("DEFAULT") || list.value.eq_ignore_ascii_case("ALL") {
-            lints.add_for_all(keyword_as_node(list));
-            cluster.gres_conf_incomplete = true;
+            lints.add_for_all(keyword_as_node(list).if_gpus_are_lost());
             continue;
         }
         let meant = nodes_meant(cluster, list, &undefined, &loose);
         if !meant.is_empty() {
-            // With lines of their own, the nodes may work regardless.
-            let deprived = !meant.iter().all(|it| cluster.is_named_in_gres_conf(*it));
-            let severity = Severity::error_if(deprived);
-            let lint = misspelt(cluster, severity, list, &undefined, &loose);
+            let lint = misspelt(cluster, list, &undefined, &loose).if_gpus_are_lost();
             lints.add(&meant, lint.slurm_says(COUNT_TOO_LOW));
-            cluster.distrust_nodes(&meant);
         } else if !cluster.slurm_conf_incomplete && cluster.setting("MaxNodeCount").is_none() {
-            let names = hostlist::fold(&undefined);
-            let message = format!("gres.conf names {names}, which slurm.conf does not define.");
-            let fix = "Remove the names from gres.conf, or define the nodes in slurm.conf.";
-            let lint = Lint::advice("unknown-node", message).at(list).fix(fix);
-            lints.add_for(cluster.readers(list.statement), lint);
+            strangers.push((list, undefined));
         }
+    }
+    let names = hostlist::fold(strangers.iter().flat_map(|(_, names)| names));
+    for (list, _) in strangers.iter().filter(|_| cluster.input.nodes.is_none()) {
+        let message = "gres.conf names these nodes, but slurm.conf does not define them.";
+        let fix = "Remove the names from gres.conf, or define the nodes in slurm.conf.";
+        let mut lint = Lint::advice("unknown-node", message).at(*list).fix(fix);
+        lint.finding.nodes.clone_from(&names);
+        lints.add_for_all(lint);
     }
 }
 
@@ -95,7 +95,6 @@ fn nodes_meant(
 
 fn misspelt<'a>(
     cluster: &ClusterConfig,
-    severity: Severity,
     list: Pair<'a>,
     undefined: &[String],
     loose: &LooseNames,
@@ -115,7 +114,7 @@ fn misspelt<'a>(
         let node = cluster.find(name).or(loose.get(&loosely(name)).copied());
         node.map_or(name.as_str(), |node| cluster.name(node))
     }));
-    let lint = Lint::new(severity, "node-name", message).at(list);
+    let lint = Lint::error("node-name", message).at(list);
     if names.is_empty() {
         return lint.fix(format!("Write {}={corrected}.", list.key));
     }
@@ -130,6 +129,9 @@ fn check_partitions<'a>(cluster: &ClusterConfig<'a>, loose: &LooseNames, lints: 
             continue;
         };
         let mut room = MAX_NODES;
+        if Hostlist::parse(list.value).is_ok_and(|names| names.count() > room) {
+            continue;
+        }
         let (mut names, lint) = hostlists::read(list, cluster.version, &mut room);
         if let Some(lint) = lint {
             lints.add_for_all(lint);
@@ -138,7 +140,7 @@ fn check_partitions<'a>(cluster: &ClusterConfig<'a>, loose: &LooseNames, lints: 
         names.retain(|name| cluster.find(name).is_none() && !sets.contains(name.as_str()));
         let meant = nodes_meant(cluster, list, &names, loose);
         if !meant.is_empty() {
-            let lint = misspelt(cluster, Severity::Error, list, &names, loose);
+            let lint = misspelt(cluster, list, &names, loose);
             lints.add(&meant, lint.slurm_says("Invalid node names in partition"));
         }
     }

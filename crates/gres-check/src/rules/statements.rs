@@ -260,6 +260,7 @@ fn missing_backslash<'a>(first: Pair<'a>, previous: Option<&Statement>) -> Lint<
     if let Some(above) = previous
         && above.source.end == first.statement.source.start
         && above.get("NodeName").is_some()
+        && !above.file.text[above.source.clone()].contains('#')
     {
         return lint.edit(TextEdit::extend(above, "\\"));
     }

@@ -72,3 +72,26 @@ fn watts<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Watts>, D::Error>
         )),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::config::tests::parse;
+
+    #[test]
+    fn a_bad_rate_is_named_with_its_line_and_a_whole_number_is_one() {
+        let tariff = parse("[energy]\nco2_g_per_kwh = 400")
+            .unwrap()
+            .energy
+            .tariff();
+        assert_eq!((tariff.co2_g_per_kwh, tariff.pue), (Some(400.0), 1.0));
+        for (line, words) in [
+            ("price_per_kwh = \"0,25\"", "decimal point"),
+            ("price_per_kwh = -1", "from 0 up"),
+            ("pue = 0.8", "from 1 to 10"),
+            ("base_load = \"50%\"", "write watts"),
+        ] {
+            let error = parse(&format!("[energy]\n{line}")).unwrap_err();
+            assert!(error.contains("line 2") && error.contains(words), "{error}");
+        }
+    }
+}

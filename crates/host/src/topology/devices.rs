@@ -83,8 +83,8 @@ impl DeviceSpecs {
             let message = "the file has no device specs; add them or remove the file";
             reader.fault(1, message);
         }
-        topology.faults.append(&mut reader.faults);
-        topology.warnings.append(&mut reader.warnings);
+        topology.faults.append(reader.faults);
+        topology.warnings.append(reader.warnings);
         Ok(devices)
     }
 

@@ -1,6 +1,7 @@
 //! DPS's topology JSON: entities, and relations that name their children and override their properties.
 
 use std::collections::HashMap;
+use std::path::{Path, PathBuf};
 
 use libpower::text::LONGEST_PLAIN_NAME;
 use libpower::topology::{DomainDescription, NodeDescription};
@@ -8,7 +9,7 @@ use libpower::units::parse_power;
 
 use super::devices::DeviceSpecs;
 use super::draft::{Draft, SourceLines, check_length};
-use super::reader::{Field, Keys, Reader, Table, near_miss};
+use super::reader::{Field, Keys, Reader, SECOND_FILE, Table, near_miss};
 use super::tree::{Kind, Value};
 
 const FILE: Keys = Keys::Dps(&["Entities", "Topology", "Policies"]);
@@ -56,17 +57,49 @@ struct DpsEntity<'a> {
     parents: Vec<(&'a str, usize)>,
 }
 
-pub(super) fn draft(reader: &mut Reader, root: &Value, devices: &DeviceSpecs) -> Draft {
-    let mut draft = Draft::default();
-    let Some(file) = reader.table(Field::file(root), FILE) else {
-        return draft;
+/// The file beside `path` that has what it lacks, if DPS's entities and topology are kept apart.
+pub(super) fn other_half(path: &Path, root: &Value) -> Option<PathBuf> {
+    let file = Reader::default().table(Field::file(root), FILE)?;
+    let (own, other) = match (file.get("Entities"), file.get("Topology")) {
+        (None, Some(_)) => ("topology", "entities"),
+        (Some(_), None) => ("entities", "topology"),
+        _ => return None,
     };
+    let names = [
+        path.file_name()?.to_string_lossy().replace(own, other),
+        format!("{other}.json"),
+    ];
+    let mut paths = names.into_iter().map(|name| path.with_file_name(name));
+    paths.find(|it| it != path && it.symlink_metadata().is_ok())
+}
+
+/// `roots` are one file, or two.
+pub(super) fn draft(reader: &mut Reader, roots: &[Value], devices: &DeviceSpecs) -> Draft {
+    let mut draft = Draft::default();
+    let files = Vec::from_iter(
+        roots
+            .iter()
+            .filter_map(|root| reader.table(Field::file(root), FILE)),
+    );
     let mut entities = DpsEntities::default();
-    for table in reader.tables(file.get("Entities"), ENTITY) {
-        entities.add_entity(reader, &table);
+    for file in &files {
+        for table in reader.tables(file.get("Entities"), ENTITY) {
+            entities.add_entity(reader, &table);
+        }
     }
-    let topology = reader.required(&file, "Topology");
-    let Some(topology) = topology.and_then(|topology| reader.table(topology, TOPOLOGY)) else {
+    let topology = match Vec::from_iter(files.iter().filter_map(|file| file.get("Topology")))[..] {
+        [topology] => reader.table(topology, TOPOLOGY),
+        [_, second, ..] => reader.expected(second, "in only one of the two files"),
+        [] if files.is_empty() => None,
+        [] => {
+            reader.fault(
+                files[0].line,
+                "Topology is missing here; add it, or put it in topology.json beside this file",
+            );
+            None
+        }
+    };
+    let Some(topology) = topology else {
         return draft;
     };
     for table in reader.tables(topology.get("Entities"), ENTITY) {
@@ -110,7 +143,7 @@ impl<'a> DpsEntities<'a> {
             return;
         };
         if let Some(&first) = self.positions.get(name) {
-            let first = self.all[first].line;
+            let first = self.all[first].line % SECOND_FILE;
             let message = format!("duplicate entity {name}, first on line {first}; keep one");
             return reader.fault(line, message);
         }
@@ -127,7 +160,7 @@ impl<'a> DpsEntities<'a> {
     fn find(&mut self, reader: &mut Reader, name: &str, line: usize) -> Option<&mut DpsEntity<'a>> {
         let position = self.positions.get(name);
         if position.is_none() {
-            let fix = "add it to the file's Entities or correct the name";
+            let fix = "correct the name, or add it to Entities, here or in entities.json beside this file";
             reader.fault(line, format!("unknown entity {name:?}; {fix}"));
         }
         self.all.get_mut(*position?)
@@ -137,7 +170,7 @@ impl<'a> DpsEntities<'a> {
         let named = reader.required_text(table, "Name");
         let parent = named.and_then(|(name, line)| {
             let entity = self.find(reader, name, line)?;
-            if let Some(first) = entity.relation.replace(line) {
+            if let Some(first) = entity.relation.replace(line % SECOND_FILE) {
                 let message =
                     format!("duplicate relation {name}, first on line {first}; merge them");
                 reader.fault(line, message);

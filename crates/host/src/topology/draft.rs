@@ -95,15 +95,13 @@ impl Draft {
                     without_base_load: self.without_base_load(&topology),
                     topology,
                     gpus: self.gpus,
-                    warnings: reader.warnings,
+                    warnings: reader.warnings.into_list(),
                 });
             }
             Ok(_) => {}
             Err(faults) => self.locate(faults.0, &mut reader),
         }
-        let mut faults = reader.faults;
-        faults.sort_by(|a, b| (&a.file, a.line).cmp(&(&b.file, b.line)));
-        Err(TopologyError::Faults(faults))
+        Err(TopologyError::Faults(reader.faults.into_list()))
     }
 
     fn without_base_load(&self, topology: &Topology) -> Vec<String> {
@@ -123,14 +121,14 @@ impl Draft {
 
     /// The nodes of one hostlist share their faults, and each of those is told once.
     fn locate(&self, faults: Vec<TopologyFault>, reader: &mut Reader) {
-        let mut duplicates = BTreeMap::<_, Vec<String>>::new();
+        let mut duplicates = BTreeMap::<_, BTreeSet<String>>::new();
         let mut told = BTreeSet::new();
         for TopologyFault { item, problem } in faults {
             let line = self.lines[&item].line_of(&problem);
             if let TopologyProblem::Duplicate { name, first } = problem {
                 let is_node = matches!(item, Element::Node(_));
                 let key = (line, self.lines[&first].line, is_node);
-                duplicates.entry(key).or_default().push(name);
+                duplicates.entry(key).or_default().insert(name);
             } else if told.insert((line, problem.to_string())) {
                 let message = if told.len() <= MOST_HINTS {
                     self.explain(&problem)
@@ -144,7 +142,7 @@ impl Draft {
             let what = if is_node {
                 format!("node {}", hostlist::fold(&names))
             } else {
-                format!("domain {}", names.join(", "))
+                format!("domain {}", Vec::from_iter(names).join(", "))
             };
             let fix = "define it once, with all of its parents";
             let message = format!("duplicate {what}, first on line {first}; {fix}");

@@ -3,6 +3,7 @@
 mod devices;
 mod dps;
 mod draft;
+mod findings;
 mod native;
 mod reader;
 mod tree;
@@ -15,7 +16,7 @@ use libpower::topology::Topology;
 use serde::Serialize;
 
 use devices::DeviceSpecs;
-use reader::Reader;
+use reader::{Reader, SECOND_FILE};
 use tree::Syntax;
 
 pub use devices::GpuSpec;
@@ -46,7 +47,7 @@ pub enum TopologyError {
     /// The file is not TOML, JSON or YAML at all.
     #[error("{0}")]
     Syntax(TopologyFinding),
-    /// Every fault that was found; never empty.
+    /// The first hundred faults, and then one that counts the rest; never empty.
     #[error("{}", .0.iter().map(TopologyFinding::to_string).collect::<Vec<_>>().join("\n"))]
     Faults(Vec<TopologyFinding>),
 }
@@ -62,23 +63,50 @@ pub struct TopologyFile {
     pub warnings: Vec<TopologyFinding>,
 }
 
-pub fn load(path: &Path) -> Result<Topology, TopologyError> {
-    Ok(read(path, None)?.topology)
+/// The files that go with DPS's topology. Each is sought beside it unless it is named.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct DpsFiles<'a> {
+    /// Its entities, or the relations between them.
+    pub other_half: Option<&'a Path>,
+    pub devices: Option<&'a Path>,
 }
 
-/// `devices` names DPS's device specs. The default is a `devices.yaml`, `.yml` or `.json` beside the file.
-pub fn read(path: &Path, devices: Option<&Path>) -> Result<TopologyFile, TopologyError> {
+pub fn load(path: &Path) -> Result<Topology, TopologyError> {
+    Ok(read(path, DpsFiles::default())?.topology)
+}
+
+pub fn read(path: &Path, others: DpsFiles) -> Result<TopologyFile, TopologyError> {
     let (root, syntax) = tree::read(path, Syntax::Toml)?;
     let mut reader = Reader::new(path);
     let draft = if syntax == Syntax::Toml {
+        if let Some(second) = others.other_half {
+            reader.fault(
+                1,
+                format!(
+                    "a TOML topology is one file, so {} cannot go with it",
+                    second.display()
+                ),
+            );
+        }
         native::draft(&mut reader, &root)
     } else {
         let beside = DeviceSpecs::beside(path);
-        let devices = match devices.or(beside.as_deref()) {
+        let devices = match others.devices.or(beside.as_deref()) {
             Some(file) => DeviceSpecs::read(file, &mut reader)?,
             None => DeviceSpecs::default(),
         };
-        dps::draft(&mut reader, &root, &devices)
+        let other_half = others
+            .other_half
+            .map(Path::to_owned)
+            .or_else(|| dps::other_half(path, &root));
+        let mut roots = vec![root];
+        if let Some(file) = other_half {
+            let (mut second, _) = tree::read(&file, Syntax::Json)?;
+            second.shift_lines(SECOND_FILE);
+            roots.push(second);
+            reader.second_file = file;
+        }
+        dps::draft(&mut reader, &roots, &devices)
     };
     draft.finish(reader)
 }

@@ -2,7 +2,7 @@
 
 use libpower::hostlist::Hostlist;
 use libpower::text::LONGEST_PLAIN_NAME;
-use libpower::topology::{DomainDescription, NodeDescription};
+use libpower::topology::{DomainDescription, NodeDescription, TopologyProblem};
 
 use super::draft::{Draft, SourceLines, check_length};
 use super::reader::{Field, Keys, Reader, Table};
@@ -93,6 +93,9 @@ fn add_domain(reader: &mut Reader, table: &Table, draft: &mut Draft) {
         redundant: reader.flag(table.get("redundant")).unwrap_or(false),
         feed: reader.text(table.get("feed")).map(str::to_owned),
     };
+    if domain.name.is_empty() {
+        return reader.fault(line, TopologyProblem::NoName);
+    }
     draft.add_domain(domain, lines);
 }
 

@@ -1,6 +1,5 @@
 //! Takes typed values out of a tree. A fault is noted and reading goes on, so that one run shows them all.
 
-use std::collections::HashSet;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
@@ -8,16 +7,20 @@ use libpower::text::edit_distance;
 use libpower::units::parse_power;
 
 use super::TopologyFinding;
+use super::findings::Findings;
 use super::tree::{Kind, Value};
 
 const LONGEST_COMPARED: usize = 80;
+/// Above the lines of any one file.
+pub(super) const SECOND_FILE: usize = 1 << 30;
 
 #[derive(Default)]
 pub(super) struct Reader {
     file: PathBuf,
-    pub faults: Vec<TopologyFinding>,
-    pub warnings: Vec<TopologyFinding>,
-    warned: HashSet<String>,
+    /// A file whose lines are numbered from `SECOND_FILE` on.
+    pub second_file: PathBuf,
+    pub faults: Findings,
+    pub warnings: Findings,
 }
 
 /// The keys that a table may have.
@@ -95,16 +98,24 @@ impl Reader {
         }
     }
 
+    fn finding(&self, line: usize, message: impl Display) -> TopologyFinding {
+        let file = if line < SECOND_FILE {
+            &self.file
+        } else {
+            &self.second_file
+        };
+        TopologyFinding::new(file, line % SECOND_FILE, message)
+    }
+
     pub fn fault(&mut self, line: usize, message: impl Display) {
-        let fault = TopologyFinding::new(&self.file, line, message);
-        self.faults.push(fault);
+        self.faults.add(self.finding(line, message));
     }
 
     /// Each warning is given once, at its first place.
     pub fn warn(&mut self, line: usize, message: impl Display) {
-        let warning = TopologyFinding::new(&self.file, line, message);
-        if self.warned.insert(warning.message.clone()) {
-            self.warnings.push(warning);
+        let warning = self.finding(line, message);
+        if !self.warnings.has(&warning.message) {
+            self.warnings.add(warning);
         }
     }
 

@@ -11,6 +11,9 @@ use toml::de::{DeTable, DeValue};
 use super::{TopologyError, TopologyFinding};
 use crate::input::{self, Limit};
 
+/// A parser takes up to 160 bytes for each of these signs. A topology of 250,000 nodes has half as many.
+const STRUCTURE: &[u8] = b",=[{.\n";
+const MOST_STRUCTURE: usize = 8_000_000;
 /// Far deeper than any key that is read.
 const DEEPEST: usize = 16;
 /// The TOML parser's own limit, which its errors do not name.
@@ -20,6 +23,17 @@ const DEEPEST_TOML: usize = 80;
 pub(super) struct Value {
     pub line: usize,
     pub kind: Kind,
+}
+
+impl Value {
+    pub fn shift_lines(&mut self, by: usize) {
+        self.line += by;
+        match &mut self.kind {
+            Kind::List(items) => items.iter_mut().for_each(|it| it.shift_lines(by)),
+            Kind::Table(pairs) => pairs.iter_mut().for_each(|(_, it)| it.shift_lines(by)),
+            _ => {}
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -58,6 +72,14 @@ pub(super) fn read(path: &Path, other: Syntax) -> Result<(Value, Syntax), Topolo
 fn parse(bytes: &[u8], mut syntax: Syntax) -> Parsed<(Value, Syntax)> {
     if let Some(line) = input::line_not_utf8(bytes) {
         return Err((line, "this is not UTF-8; save the file as UTF-8".to_owned()));
+    }
+    if bytes.iter().filter(|byte| STRUCTURE.contains(byte)).count() > MOST_STRUCTURE {
+        return Err((
+            1,
+            format!(
+                "the file has over {MOST_STRUCTURE} values and lines, which no topology needs; check that it is the right one"
+            ),
+        ));
     }
     let text = input::decode(bytes);
     // A pipe or an export from DPS need not have a name that ends in `.json`.

@@ -1,0 +1,76 @@
+//! Evidence outranks the files: a node that shows its GPUs is sound, whatever this copy of gres.conf says.
+
+use slurm::gres::{Wanted, parse_gres, total, wanted};
+use slurm::shown_node::ShownNode;
+
+use super::cluster::{NodeGroup, gres_items};
+use super::finding::Severity;
+use super::lint::{Lint, Lints};
+use crate::evidence::{Evidence, SlurmdListing};
+
+/// Whether these are the GPUs of a `Gres=`, which takes any type if it has none.
+pub fn are_declared(gpus: &[Wanted], declared: &[Wanted]) -> bool {
+    let has = |each: &Wanted| each.count == 0 || each.kind.is_none() || gpus.contains(each);
+    total(gpus) == total(declared) && declared.iter().all(has)
+}
+
+fn has_registered(shown: &ShownNode, declared: &[Wanted]) -> bool {
+    let held = wanted(
+        &parse_gres(shown.gres.as_deref().unwrap_or_default()),
+        "gpu",
+    );
+    shown.is_up() && !shown.reason_says("gres/") && are_declared(&held, declared)
+}
+
+pub fn lists_declared(listing: &SlurmdListing, declared: &[Wanted]) -> bool {
+    listing.errors.is_empty() && are_declared(&listing.types(), declared)
+}
+
+/// Whether the controller has the node's GPUs from its slurmd, or `slurmd -G` lists them.
+pub fn shows_its_gpus(evidence: &Evidence, node: &str, declared: &[Wanted]) -> bool {
+    let (shown, listing) = (evidence.shown.get(node), evidence.slurmd.get(node));
+    total(declared) > 0
+        && (shown.is_some_and(|it| has_registered(it, declared))
+            || listing.is_some_and(|it| lists_declared(it, declared)))
+}
+
+/// Many sites keep one gres.conf for each node, whose lines need not name it.
+fn may_be_another_node_s_copy(group: &NodeGroup) -> bool {
+    let cluster = group.cluster;
+    let mut others = cluster
+        .node_lines
+        .iter()
+        .map(|line| wanted(&gres_items(line), "gpu"));
+    !cluster.is_named_in_gres_conf(group.nodes[0])
+        && (group.lines.records("gpu").is_empty()
+            || others.any(|other| !other.is_empty() && other != group.wanted_gpus))
+}
+
+/// Adds what the files alone say of the group. Returns whether they describe its nodes.
+pub fn weigh<'a>(group: &NodeGroup<'a>, of_files: Lints<'a>, lints: &mut Lints<'a>) -> bool {
+    if !group.shows_its_gpus || !of_files.explains(group.nodes[0]) {
+        lints.extend(&group.nodes, of_files.all);
+        return true;
+    }
+    if may_be_another_node_s_copy(group) {
+        let cause = "This gres.conf does not describe these nodes. They have their GPUs all the same, so they read a \
+                     gres.conf of their own.";
+        let fix = "Nothing needs to change. To check a node's own file, name it with --gres-conf.";
+        lints.add(
+            &group.nodes,
+            Lint::advice("not-described", cause)
+                .at(group.place())
+                .fix(fix),
+        );
+        return false;
+    }
+    for mut lint in of_files.all {
+        // Before 23.11 a node registers with a type in another case, and its jobs fail.
+        if lint.finding.severity == Severity::Error && lint.finding.kind != "type-case" {
+            lint.finding.severity = Severity::Warning;
+            lint.finding.message += " These nodes have their GPUs now, so this strikes only once they start with these files.";
+        }
+        lints.add(&group.nodes, lint);
+    }
+    false
+}

@@ -28,7 +28,7 @@ bench: $(VENV) $(if $(filter hook_overhead scale,$(BENCH)),target/0.1.0/built)
 			.venv/bin/python -P tests/bench/$$name.py || exit; \
 	done
 
-# The first release, which hook_overhead and scale measure beside this build.
+# The first release, which benchmarks run beside this build, and from which test-install upgrades.
 target/0.1.0/built:
 	mkdir -p $(@D)
 	git archive 53147fc | tar -x -C $(@D)

@@ -156,8 +156,9 @@ test-releases: debug $(VENV) | $(addprefix $(SLURM_ROOTS)/,$(SUITES) trixie fork
 	test -z "$$failed" || { echo "Failed:$$failed" >&2; exit 1; }
 
 # It clones the last commit, and builds there as the user who runs make.
-test-install: debug $(VENV) | $(SLURM_ROOTS)/bookworm
+test-install: debug $(VENV) target/0.1.0/built | $(SLURM_ROOTS)/bookworm
 	@scripts/install-packages git rpm systemd-container
+	$(MAKE) -C target/0.1.0 deb BINARIES=target/release
 	$(RIG) BUILDER_PATH="$$PATH" SLURM_ROOTS=$(SLURM_ROOTS) .venv/bin/pytest packaging/test_install.py
 
 # What the tests and the manual's commands run beside Slurm.

@@ -16,12 +16,16 @@ from pathlib import Path
 import pytest
 
 from rig import EXAMPLES, Gpus, Library, uniform_nodes, wait_until
+from rig.budget import one_rack
 from rig.cluster import PRODUCT
 from rig.machine import boot, private_network
 from rig.manual import section, unseen
 from rig.paths import REPOSITORY
+from rig.replay import overloads
+from rig.stored import narrowed
 
 ROOT = Path(os.environ["SLURM_ROOTS"], "bookworm").resolve()
+FIRST_PACKAGES = REPOSITORY / "target/0.1.0/target/package"
 WAYS = {"deb": "Debian and Ubuntu", "rpm": "RHEL", "source": "Without packages"}
 # The manual gives these in prose, beside the commands for Debian.
 # Debian's rpm does not know that glibc is installed.
@@ -54,6 +58,8 @@ SITE = """
 echo 127.0.0.1 localhost ctl n1 > /etc/hosts
 useradd --uid 2001 alice
 cp {shared}/*.conf /etc/slurm
+printf '#!/bin/sh\\necho $SLURM_JOB_ID >> {shared}/own-prolog.log\\n' > /etc/slurm/own-prolog
+chmod 755 /etc/slurm/own-prolog
 for minor in 0 1 2 3; do ln -s null /dev/nvidia$minor; done
 systemctl start munge {daemon}
 """
@@ -112,14 +118,14 @@ class Site:
         conf = example[example.index("ClusterName") :].replace("n[1-2]", "n1")
         conf = conf.replace("proctrack/cgroup", "proctrack/linuxproc")
         conf += "SlurmdParameters=config_overrides\nSchedulerParameters=batch_sched_delay=0\n"
-        (shared / "slurm.conf").write_text(conf)
+        (shared / "slurm.conf").write_text(conf + "Prolog=/etc/slurm/own-prolog\n")
         (shared / "gres.conf").write_text(
             (EXAMPLES / "gres.conf").read_text().replace("[1-2]", "1")
         )
         (shared / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
 
         network = running.enter_context(private_network())
-        options = [f"--bind={shared}", f"--bind-ro={clone}"]
+        options = [f"--bind={shared}", f"--bind-ro={clone}", f"--bind-ro={FIRST_PACKAGES}:/first"]
         self.machines = {}
         for name, daemon in (("ctl", "slurmctld"), ("n1", "slurmd")):
             machine = running.enter_context(boot(name, ROOT, network, options))
@@ -142,7 +148,8 @@ class Site:
                 for said, meant in INSTEAD[self.way].items():
                     code = re.sub(said, meant, code)
                 script = f"export SLURMD_NODENAME=n1\n{code}" if name == "n1" else code
-                result = self.machines[name].run(script, user, self.folder, check)
+                folder = self.folder if re.search(r"\.deb|\.rpm|make ", code) else self.shared
+                result = self.machines[name].run(script, user, folder, check)
                 assert not unseen(step, result.stdout), f"{block.place}:\n{result.stdout}"
         return result
 
@@ -186,7 +193,7 @@ def test_the_manual_from_installing_to_uninstalling(site):
     assert "--timeline" in site.ask("man gpupower-job")
 
     site.follow(section("install.md", "3. Start the services"))
-    observe, enforce = section("upgrading.md", "A pilot")
+    observe, enforce = section("install.md", "A pilot")
     site.follow([observe, *section("install.md", "4. Tell Slurm")])
     site.ask("srun --gpus=1 --gpu-power-cap=500 true", "alice")
     assert not site.gpus.writes()
@@ -196,6 +203,7 @@ def test_the_manual_from_installing_to_uninstalling(site):
 
     job = site.start_job("--gpus=2 --gpu-power-profile=max-q")
     assert site.limits() == [850, 850, 1000, 1000]
+    assert job in (site.shared / "own-prolog.log").read_text().split()
     before = site.on_both(services)
     if site.way != "source":
         site.folder = site.clone / "target/next"
@@ -222,3 +230,76 @@ def test_the_manual_from_installing_to_uninstalling(site):
     assert site.ask("srun --gpus=1 hostname", "alice") == "n1"
     assert "drain" not in site.ask("sinfo -ho %T")
     assert site.on_both("find /usr -name '*gpupower*'; pgrep gpupower") == ["", ""]
+
+
+FIRST_SITE = """
+apt-get install -y /first/gpupower_*.deb {server}
+cat > /etc/gpupower/gpupower.toml <<EOF
+[server]
+url = "http://ctl:6840"
+topology = "topology.toml"
+EOF
+echo '{topology}' > /etc/gpupower/topology.toml
+cat /usr/share/gpupower/slurm.conf >> /etc/slurm/slurm.conf
+cat /usr/share/gpupower/plugstack.conf >> /etc/slurm/plugstack.conf
+systemctl enable --now {unit}
+"""
+FIRST_CHANGES = """
+gpupower pool create research --budget 2kW
+gpupower pool bindings add research physics
+gpupower rg create --resource-group lab --external-id 1 --policy-bundle MaxQ
+gpupower rg add --resource-group lab --entities n1:3
+gpupower domain set rack --limit 2500W --for 2h
+"""
+
+
+@pytest.mark.parametrize("site", ["deb"], indirect=True)
+@pytest.mark.parametrize("order", [("ctl", "n1"), ("n1", "ctl")], ids=" then ".join)
+def test_the_upgrade_from_the_first_release_under_a_budget_and_a_cut(site, order):
+    def shown(command):
+        return json.loads(site.ctl.run(f"gpupower {command} --json", check=False).stdout)
+
+    def stored():
+        views = (f"job {ended} --timeline", "pool bindings list", "rg status --resource-group lab")
+        return [shown(view) for view in (*views, "events")]
+
+    topology = one_rack(4100, "n1")
+    for machine, server, unit in (
+        (site.ctl, "/first/gpupower-server_*.deb", "gpupowerd"),
+        (site.n1, "", "gpupower-agent"),
+    ):
+        machine.run(FIRST_SITE.format(server=server, topology=topology, unit=unit))
+    site.ask("scontrol reconfigure")
+    assert site.on_both("gpupower --version") == ["gpupower 0.1.0\n"] * 2
+    wait_until(lambda: site.limits() == [200] * 4, "0.1.0's idle limits")
+    ended = site.start_job("--gpus=1 --gpu-power-profile=max-q")
+    site.end_job(ended)
+    site.ask(FIRST_CHANGES)
+    cut_from = len(site.gpus.events())
+    # The cut leaves 2,400 W for the GPUs, so the first job is throttled.
+    throttled = site.start_job("--gpus=2 -A physics --gpu-power-pool=research")
+    capped = site.start_job("--gpus=1 --gpu-power-cap=500")
+    wait_until(lambda: site.limits() == [200, 500, 850, 850], "the jobs' shares")
+    then, upgraded_from = stored(), len(site.gpus.writes())
+
+    # The manual has the controller first. The other order is an ordinary mistake.
+    of_controller, of_others = section("upgrading.md", "Upgrading gpupower")
+    for name in order:
+        block = of_controller if name == "ctl" else of_others
+        site.machines[name].run(block.text, folder=site.folder)
+    assert "0.1.0" not in "".join(site.on_both("gpupower --version"))
+    wait_until(lambda: shown("status")["healthy"], "a healthy cluster")
+
+    # No job has lost a watt, even for a moment.
+    assert site.limits() == [200, 500, 850, 850]
+    assert site.gpus.writes()[upgraded_from:] == []
+    assert narrowed(stored(), then) == then
+    (cut,) = shown("domain list")["cuts"]
+    assert (cut["limit_w"], cut["in_force"], cut["until_ms"] is not None) == (2500, True, True)
+    site.end_job(capped)
+    wait_until(lambda: site.limits() == [200, 200, 1000, 1000], "the freed watts")
+    site.end_job(throttled)
+    report = shown(f"job {throttled}")
+    assert (report["pool"], report["partial"], report["energy_j"] > 0) == ("research", False, True)
+    assert not overloads(site.gpus.events(), topology, {"rack": 2500}, since=cut_from)
+    assert "drain" not in site.ask("sinfo -ho %T")

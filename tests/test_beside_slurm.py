@@ -17,7 +17,7 @@ from rig.jobs import enforced, report, srun, told, wait_released
 from rig.manual import section
 
 CAPPED = ("--gpus=1", "--gpu-power-cap=500")
-HOOK_LINE = re.compile(r"(?m)^(Pro|Epi)log(Slurmctld)?=.*\n")
+HOOK_LINE = re.compile(r"(?m)^(Pro|Epi)log(Slurmctld|Flags)?=.*\n")
 # It logs its run, and fails where a test has asked it to.
 SITE_SCRIPT = """#!/bin/sh
 echo $SLURM_SCRIPT_CONTEXT >> {work}/site.log
@@ -43,6 +43,10 @@ def write_script(cluster, name, text):
 def use_hooks(cluster, lines):
     conf = cluster.etc / "slurm/slurm.conf"
     conf.write_text(HOOK_LINE.sub("", conf.read_text()) + lines)
+    restart_slurm(cluster)
+
+
+def restart_slurm(cluster):
     for daemon in (cluster.slurmctld, *cluster.slurmd.values()):
         daemon.restart(signal.SIGTERM)
     cluster.wait_registered()
@@ -90,37 +94,50 @@ def restart_slurmd(cluster, node, *argv):
     cluster.wait_registered()
 
 
-def two_scripts(cluster):
-    for name, text in zip(("prolog", "epilog"), shown(cluster, "Any release"), strict=True):
-        write_script(cluster, name, text)
-    return "".join(f"{hook.key}=/etc/slurm/{hook.value[:6]}\n" for hook in Hook)
+def set_up(cluster, *options):
+    """Applies the patch of `gpupower setup` as a root with a tight umask would."""
+    printed = cluster.gpupower("setup", *options)
+    patch = f"umask 077; patch -p1 -d {printed['apply_in']}"
+    cluster.run("sh", "-c", patch, stdin=printed["patch"])
+    restart_slurm(cluster)
+    assert cluster.gpupower("setup", *options)["findings"] == []
+    return printed["patch"]
+
+
+def own_scripts(_cluster):
+    lines = "".join(f"{hook.key}=/etc/slurm/site-{hook.value[:6]}\n" for hook in Hook)
+    return lines + "prologflags=Serial # ours"
 
 
 def wildcards(cluster):
-    lines = two_scripts(cluster)
-    for kind, ours in (("prolog", "10-gpupower"), ("epilog", "90-gpupower")):
+    for kind in ("prolog", "epilog"):
         write_script(cluster, f"{kind}.d/50-site", SITE_SCRIPT.format(work=cluster.work))
-        (cluster.etc / f"slurm/{kind}.d/{ours}").symlink_to(cluster.hooks.program)
-    return re.sub(r"(?m)^(Prolog|Epilog)=.*", r"\g<0>.d/*", lines)
+    return re.sub(r"(?m)^(Prolog|Epilog)=(.*)site-(.*)", r"\1=\2\3.d/*", own_scripts(cluster))
 
 
-def repeated_lines(cluster):
-    return shown(cluster, "Slurm 24.05 and newer")[0]
+def appended_lines(cluster):
+    """What 0.1.0's manual did, and what turns the site's own scripts off before 24.05."""
+    ours = "".join(f"\n{hook.key}={cluster.hooks.program}" for hook in Hook)
+    return own_scripts(cluster) + ours
 
 
-@pytest.mark.parametrize("arrange", [two_scripts, wildcards, repeated_lines])
-def test_a_sites_own_prologs_run_beside_ours(start_cluster, arrange):
-    cluster = start_cluster(nodes=uniform_nodes(1))
+@pytest.mark.parametrize("arrange", [own_scripts, wildcards, appended_lines])
+def test_setup_puts_our_hooks_beside_a_site_s_own(start_cluster, arrange):
+    cluster = start_cluster(nodes=uniform_nodes(1), plugin=False)
+    (cluster.etc / "slurm/plugstack.conf").unlink()
     log = cluster.work / "site.log"
     log.touch()
     log.chmod(0o666)
     for name in ("site-prolog", "site-epilog"):
         write_script(cluster, name, SITE_SCRIPT.format(work=cluster.work))
     use_hooks(cluster, arrange(cluster))
-    if arrange is repeated_lines and cluster.slurm_version < "24.05":
-        said = cluster.run("gpupower", "doctor", check=False).stdout
-        assert "Before Slurm 24.05 only the last line counts" in said
-        return
+    before = {path: path.read_text() for path in cluster.etc.glob("slurm/*.conf")}
+    assert doctor(cluster)["hooks"] == "error"
+    cluster.run("gpupower", "setup")
+    assert {path: path.read_text() for path in cluster.etc.glob("slurm/*.conf")} == before
+    patch = set_up(cluster)
+    assert "+prologflags=Serial,Alloc,DeferBatch # ours" in patch
+    assert ("+#!/bin/sh" in patch) == (cluster.slurm_version < "24.05")
 
     assert doctor(cluster)["hooks"] == "ok"
     assert srun(cluster, *CAPPED).during == {("n1", 0): (500, "")}
@@ -135,6 +152,8 @@ def test_a_sites_own_prologs_run_beside_ours(start_cluster, arrange):
     assert srun(cluster, *CAPPED).during is None
     (cluster.work / "fail-prolog_slurmctld").unlink()
 
+    if arrange is appended_lines and cluster.slurm_version >= "24.05":
+        return  # The site has put its Epilog first.
     # The site's Epilog drains the node, and the GPUs are put back all the same.
     (cluster.work / "fail-epilog_slurmd").touch()
     assert srun(cluster, *CAPPED).during
@@ -143,12 +162,27 @@ def test_a_sites_own_prologs_run_beside_ours(start_cluster, arrange):
     cluster.run("scontrol", "update", "nodename=n1", "state=resume")
 
 
+def test_setup_passes_on_a_config_that_is_in_another_place(start_cluster):
+    cluster = start_cluster(nodes=uniform_nodes(1), plugin=False, server=False)
+    use_hooks(cluster, "")
+    config = cluster.etc / "gpupower/site's.toml"
+    config.write_text((cluster.etc / "gpupower/gpupower.toml").read_text())
+    (cluster.etc / "gpupower/gpupower.toml").write_text('[nvml]\nlibrary = "/gone.so"')
+    set_up(cluster, "--config", "/etc/gpupower/site's.toml")
+    ran = srun(cluster, *CAPPED)
+    assert (ran.during, ran.told) == ({("n1", 0): (500, "")}, ["n1: 1 GPU at 500 W"])
+
+
 def test_a_node_without_gpupower_runs_jobs_beside_one_with_it(cluster):
     write_script(cluster, "if-installed", shown(cluster, "On some nodes only")[0])
     plugstack = cluster.etc / "slurm/plugstack.conf"
     plugstack.write_text(plugstack.read_text().replace("required", "optional"))
     programs = {True: "/etc/slurm/if-installed", False: cluster.hooks.program}
-    use_hooks(cluster, "".join(f"{hook.key}={programs[hook.on_node]}\n" for hook in Hook))
+    use_hooks(
+        cluster,
+        "".join(f"{hook.key}={programs[hook.on_node]}\n" for hook in Hook)
+        + "PrologFlags=Alloc,DeferBatch",
+    )
     restart_slurmd(cluster, "n2", *hiding(cluster.folder / "bin"), "slurmd", "-D", "-N", "n2")
 
     ran = srun(cluster, "-N2", "--gres=gpu:1", "--gpu-power-cap=500")
@@ -164,7 +198,10 @@ def test_configless_slurm(start_cluster):
         nodes=[Node("n1", [Gpu(minor=minor) for minor in range(3)], gres="gpu:b200:1")],
         gres_conf="NodeName=n1 Name=gpu Type=b200 File=/dev/nvidia2",
         slurm_conf="SlurmctldParameters=enable_configless",
+        plugin=False,
     )
+    use_hooks(cluster, "")
+    assert "Copy" not in set_up(cluster)
     config_file = cluster.etc / "gpupower/gpupower.toml"
     config = tomllib.loads(config_file.read_text())
     del config["slurm"]
@@ -176,6 +213,8 @@ def test_configless_slurm(start_cluster):
     start_instead(cluster, cluster.agents["n1"], *agent, SLURMD_NODENAME="n1")
     wait_until(lambda: doctor(cluster, *node)["agents"] == "ok", "the agent to report")
     assert not {"error", "skipped"} & set(doctor(cluster, *node).values())
+
+    assert "on the controller" in cluster.run(*node, "gpupower", "setup", check=False).stderr
 
     login = [*hiding("/etc/slurm", "/run/slurm"), "env", "SLURM_CONF_SERVER=ctl"]
     for job, machine in enumerate((node, login), 1):

@@ -1,4 +1,4 @@
-"""The bill, Slurm's accounting and the reports of a pilot, on real Slurm and slurmdbd with simulated GPUs."""
+"""The bill, sacct and a pilot's reports, on real Slurm and slurmdbd with simulated GPUs."""
 
 import csv
 

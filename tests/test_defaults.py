@@ -1,4 +1,4 @@
-"""Where a job's settings come from when it gives no option: variables, its partition and its node."""
+"""The settings of a job that gives no option: from variables, its partition and its node."""
 
 from rig import uniform_nodes
 from rig.budget import Budget, budget_setup, one_rack

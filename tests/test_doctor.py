@@ -44,7 +44,7 @@ def test_nodes_that_work_alone_need_no_server(start_cluster):
 @pytest.mark.parametrize(
     ("setup", "check", "status", "says"),
     [
-        ({"plugin": False}, "plugin", "error", "required /usr/local/lib/slurm/libspank_gpupower"),
+        ({"plugin": False}, "plugin", "error", "/libspank_gpupower.so config=/etc/gpupower"),
         ({"slurm_conf": "Epilog=/bin/true"}, "hooks", "error", "Epilog is /bin/true"),
         ({"slurm_conf": "PrologFlags=Alloc"}, "hooks", "error", "PrologFlags=Alloc,DeferBatch"),
         ({}, "agents", "warning", "n1 No agent"),

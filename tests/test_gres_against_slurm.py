@@ -1,6 +1,6 @@
 """`gpupower gres check` beside real slurmctld and slurmd, whose GPUs are empty device files.
 
-`make test` tries a sample. `make test-releases` sets GRES_SEEDS, and tries all cases on each release.
+`make test` tries a sample. `make test-releases` sets GRES_SEEDS, and tries all on each release.
 """
 
 import json

@@ -9,16 +9,7 @@ from rig import wait_until
 from rig.budget import Budget
 from rig.jobs import report
 from rig.munge import signed
-from rig.stored import STORED, put_in_place, site
-
-
-def narrowed(now, then):
-    """`now` without the keys and the last entries that were added since."""
-    if isinstance(now, dict) and isinstance(then, dict):
-        return {key: narrowed(now[key], then[key]) for key in then if key in now}
-    if isinstance(now, list) and isinstance(then, list):
-        return [narrowed(*pair) for pair in zip(now, then, strict=False)]
-    return now
+from rig.stored import STORED, narrowed, put_in_place, site
 
 
 @pytest.mark.parametrize("release", sorted(STORED.iterdir()), ids=lambda folder: folder.name)

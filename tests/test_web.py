@@ -11,7 +11,7 @@ import pytest
 from playwright.sync_api import expect
 
 from rig import Cluster, Gpu, Node, Setup, wait_until
-from rig.browser import Tab, chromium, login_link
+from rig.browser import Tab, chromium, confirm, login_link, press, region, rows
 from rig.budget import budget_setup, one_rack
 from rig.relay import relay
 
@@ -50,7 +50,9 @@ class Site:
             cluster.gpus.set("n1", index, demand_w=400)
         options = ["--gres=gpu:1", "--gpu-power-profile=max-q,llm-training", "-J", MARKUP]
         self.running = cluster.start_job("-w", "n1", *options)
-        self.ended = cluster.sbatch("-w", "n2", "--gres=gpu:2", "-J", "Bobs-Secret", user="bob")
+        self.ended = cluster.sbatch(
+            "-w", "n2", "--gres=gpu:2", "-J", "Bobs-Secret-übung", user="bob"
+        )
         cluster.wait_job(self.ended)
         cluster.gpupower("rg", "create", "--resource-group", "lab", "--external-id", "1")
         self.tabs = {}
@@ -85,26 +87,6 @@ def site(running_site):
         assert {url.split("/")[2] for url in tab.requests} == {tab.page.url.split("/")[2]}
 
 
-def press(page, *buttons):
-    """Goes through the open dialog."""
-    for name in buttons:
-        page.get_by_role("dialog").get_by_role("button", name=name, exact=True).click()
-
-
-def confirm(page, button, outcome):
-    press(page, button)
-    expect(page.get_by_role("dialog").get_by_role("alert")).to_contain_text(outcome)
-    press(page, "Close")
-
-
-def rows(page, table):
-    return page.get_by_role("table", name=table, exact=True).locator("tbody tr")
-
-
-def region(page, name):
-    return page.get_by_role("region", name=name, exact=True)
-
-
 def credentials(tab):
     (cookie,) = tab.page.context.cookies()
     return {
@@ -128,6 +110,8 @@ def test_a_link_logs_in_once_and_a_session_ends_by_logging_out(site):
     assert (cookie["httpOnly"], cookie["sameSite"]) == (True, "Strict")
     headers = credentials(first)
     assert post(site, "/v1/status", {}, headers)[0] == 200
+    first.page.goto(link)
+    expect(first.page.get_by_role("heading", level=1)).to_have_text("Overview")
 
     first.page.get_by_role("button", name="Log out").click()
     expect(first.page.get_by_role("main")).to_contain_text("You have logged out")
@@ -210,7 +194,7 @@ def test_the_overview_shows_the_cluster_and_switches_steering(site):
     expect(power.locator("path.line.draw")).to_have_attribute("d", re.compile(r"^M\d+ \d+V"))
     page.get_by_label("Time span").select_option("15 minutes")
     page.get_by_label("Power of").select_option("All GPUs")
-    expect(power).to_contain_text("Draw 1,373 WSum of their limits 1,850 W")
+    expect(power).to_contain_text(re.compile("Draw 1,373 W.*Sum of their limits 1,850 W"))
     use = page.get_by_role("figure", name="Utilization")
     busy = [gpu["utilization_pct"] for gpu in site.cluster.gpupower("gpus")["gpus"]]
     expect(use).to_contain_text(f"GPUs assigned 17%Utilization {int(sum(busy) / 6 + 0.5)}%")
@@ -257,6 +241,7 @@ def test_the_grid_searches_and_sets_profiles_on_selected_nodes(site):
         "h100": ["n3:0", "n3:1"],
         "n[2-3] b200": ["n2:0", "n2:1"],
         held["uuid"]: [f"n1:{held['index']}"],
+        f"job {site.running}": [f"n1:{held['index']}"],
         MARKUP: [],
         "b200": ["n1:0", "n1:1", "n2:0", "n2:1"],
     }
@@ -265,24 +250,22 @@ def test_the_grid_searches_and_sets_profiles_on_selected_nodes(site):
         expect(names).to_have_text(found)
 
     page.get_by_role("button", name="Select all 2 matching nodes").click()
-    page.get_by_role("button", name="Set profiles…").click()
+    page.get_by_role("button", name="Set profiles and cap…").click()
     page.get_by_role("checkbox", name="HPC").check()
-    page.get_by_label("Cap").fill("many watts")
-    press(page, "Review", "Set profiles")
-    expect(page.get_by_role("alert")).to_contain_text("many watts")
-    press(page, "Back")
     page.get_by_label("Cap").fill("600W")
     press(page, "Review")
+    expect(page.get_by_role("dialog")).to_contain_text(f"Job {site.running} will lose 250 W")
     assert site.cluster.gpus.on("n1")[held["index"]].limit_w == 850
-    confirm(page, "Set profiles", "set n[1-2] to HPC")
+    confirm(page, "Change the setting", "set n[1-2] to HPC")
     assert site.cluster.gpus.on("n1")[held["index"]].limit_w == 600
     page.get_by_label("State").select_option("Assigned")
     expect(rows(page, "GPUs")).to_contain_text(["600 W"])
 
-    page.get_by_role("button", name="Set profiles…").click()
-    press(page, "Review")
+    page.get_by_role("button", name="Set profiles and cap…").click()
+    press(page, "Drop the setting…")
     confirm(page, "Drop the setting", "dropped the standing setting of n[1-2]")
     assert site.cluster.gpus.on("n1")[held["index"]].limit_w == 850
+    page.get_by_role("button", name="Clear").click()
 
 
 def test_the_keyboard_alone_assigns_and_unassigns(site):
@@ -344,8 +327,12 @@ def test_partitioning_shows_its_plan_its_refusal_and_slurm_s_lines(site):
 
     pane.get_by_role("button", name="Partition…").click()
     press(page, "Show the plan")
-    expect(dialog).to_contain_text("n3: 2 GPUs, from whole to 2 partitions")
+    expect(dialog).to_contain_text("n3: 2 GPUs, each from whole to 2 partitions")
     press(page, "Partition")
+    expect(dialog).to_contain_text(re.compile("Slurm has yet to learn.*restart.*NodeName=n3", re.I))
+    press(page, "Close")
+    page.reload()
+    page.get_by_role("button", name="Show its result").click()
     expect(dialog).to_contain_text("NodeName=n3")
     press(page, "Close")
     pane.get_by_role("button", name="Assign partition 1").click()
@@ -353,13 +340,16 @@ def test_partitioning_shows_its_plan_its_refusal_and_slurm_s_lines(site):
     press(page, "Review")
     confirm(page, "Assign", "assigned partition 1 of GPU n3:0")
     expect(pane).to_contain_text(re.compile(r"1: 3g.40gb lab[\d.]+ GiB, encoders: 0, decoders: 3"))
+    for search in ("partitioned lab", "n3:0"):
+        page.get_by_role("searchbox").fill(search)
+        expect(rows(page, "GPUs").get_by_role("button")).to_have_text(["n3:0"])
     pane.get_by_role("button", name="Unassign partition 1").click()
     confirm(page, "Unassign", "took partition 1 of GPU n3:0 back")
 
     pane.get_by_role("button", name="Partition…").click()
     dialog.get_by_role("combobox").select_option("0")
     press(page, "Show the plan")
-    confirm(page, "Turn MIG off", "Done")
+    confirm(page, "Turn MIG off", "The GPUs are changed")
     expect(pane).not_to_contain_text("3g.40gb")
 
 
@@ -368,7 +358,12 @@ def test_jobs_are_found_and_their_names_stay_text(site):
     ids = rows(page, "Jobs").get_by_role("link")
     running, ended = [str(site.running)], [str(site.ended)]
     searches = {"bobs-SEC": ended, "alice max-q": running, "' OR 1=1 --": [], ended[0]: ended}
-    for search, found in {**searches, "<img": running}.items():
+    for search, found in {
+        **searches,
+        "max-q-training": running,
+        "ÜBUNG": ended,
+        "<img": running,
+    }.items():
         page.get_by_role("searchbox").fill(search)
         expect(ids).to_have_text(found)
     expect(rows(page, "Jobs")).to_contain_text(MARKUP)
@@ -403,6 +398,7 @@ def test_a_pool_s_bindings_are_searched_applied_and_all_removed(site):
         return site.cluster.gpupower("pool", "show", "research")["accounts"]
 
     site.cluster.gpupower("pool", "create", "research", "--budget", "2kW")
+    site.cluster.gpupower("pool", "create", "long" * 22)
     site.cluster.gpupower("pool", "bindings", "add", "research", "physics,chemistry,<b>x</b>")
     page = site.open("pools")
     card, dialog = region(page, "Pool research"), page.get_by_role("dialog")
@@ -416,22 +412,30 @@ def test_a_pool_s_bindings_are_searched_applied_and_all_removed(site):
     dialog.get_by_role("searchbox").fill("vision")
     dialog.get_by_role("checkbox").check()
     press(page, "Apply")
-    expect(dialog).to_contain_text("BindvisionUnbindphysics")
+    expect(dialog).to_contain_text("BindvisionUnbindphysicsSlurm lists no account vision")
     assert "physics" in bound()
-    confirm(page, "Change bindings", "bound pool research")
-    assert bound() == ["<b>x</b>", "chemistry", "vision"]
+    # Another admin's binding, made meanwhile, stays.
+    site.cluster.gpupower("pool", "bindings", "add", "research", "arts")
+    confirm(page, "Change bindings", "pool research")
+    assert bound() == ["<b>x</b>", "arts", "chemistry", "vision"]
 
     expect(card).to_contain_text("vision")
     card.get_by_role("button").click()
     press(page, "Remove all", "Apply")
     expect(dialog).to_contain_text("pool research is open to everyone")
-    confirm(page, "Open to everyone", "opened pool research")
+    confirm(page, "Open to everyone", "pool research")
     assert bound() == []
     expect(card).to_contain_text("Open to all")
 
 
 def test_every_page_is_readable_in_light_and_dark_and_fits_a_narrow_window(site):
-    loaded = {"": "figure", "gpus?gpu=n1:0": "dl", "jobs": "table", "pools": "dl"}
+    loaded = {
+        "": "figure",
+        "gpus?gpu=n1:0": "dl",
+        "jobs": "table",
+        "reports": "table",
+        "pools": "dl",
+    }
     for address, part in {**loaded, f"jobs/{site.running}": "figure"}.items():
         page = site.open(address)
         expect(page.locator(part).first).to_be_visible()

@@ -30,7 +30,6 @@ mod pools;
 mod profiles;
 mod report;
 mod set;
-mod setup;
 pub mod simulation;
 mod site;
 mod source;
@@ -151,7 +150,7 @@ enum Command {
     #[command(subcommand)]
     Config(config::ConfigCommand),
     /// Print what Slurm's files lack for gpupower, as a patch; it changes nothing
-    Setup(setup::SetupArgs),
+    Setup(doctor::setup::SetupArgs),
     /// Check this installation, and say how to fix what is wrong
     Doctor,
     /// Print a one-time link that logs you in to the web page
@@ -194,7 +193,7 @@ fn run(command: Command, config: Option<&Path>, json: bool) -> Result<Outcome, F
         Command::Fit(args) => fit::run(args, json),
         Command::Simulate(args) => simulation::run(args, config),
         Command::Topology(command) => topology::run(command, config),
-        Command::Setup(args) => setup::run(config, args),
+        Command::Setup(args) => doctor::setup::run(config, args),
         Command::Doctor => doctor::run(config),
         Command::Gres(command) => gres::run(command, config),
         Command::Manual(args) => manual::run(Cli::command(), args),

@@ -73,6 +73,7 @@ pub fn restore(source: &Source, args: RestoreArgs) -> Result<Outcome, Failure> {
     operation.status = OperationStatus {
         ok,
         diag_msg: "restored this machine; there is no server to reach any other".into(),
+        is_partial: false,
     };
     Ok(operation::outcome(&operation))
 }

@@ -26,6 +26,7 @@ pub mod run;
 pub mod saving;
 #[cfg(feature = "schema")]
 mod schema;
+pub mod slowdown;
 pub mod span;
 pub mod steering;
 pub mod text;

@@ -14,7 +14,8 @@ use crate::gres::GpuModel;
 use crate::job::Job;
 use crate::profile::{ProfileId, ProfileSet};
 use crate::request::Request;
-use crate::saving::Slowdown;
+use crate::rules::{MAX_P, MAX_Q};
+use crate::slowdown::Slowdown;
 use crate::text::{join, quote};
 use crate::units::{Amount, Priority, Watts};
 
@@ -22,8 +23,6 @@ pub use defaults::SiteDefaults;
 pub use digest::PolicyDigest;
 use spec::PolicySpec;
 
-pub(crate) const MAX_P: &str = "MaxP";
-pub(crate) const MAX_Q: &str = "MaxQ";
 const MAX_LPS: &str = "MaxLPS";
 
 /// A target and a floor, either of which may be left to a more general entry.

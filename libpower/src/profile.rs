@@ -160,6 +160,17 @@ impl ProfileSet {
     }
 }
 
+impl ProfileSet {
+    /// Whether a search for a lower-case word finds it. `named` is what the word parses as, such as `max-q-training`.
+    pub fn answers_to(self, word: &str, named: Option<ProfileSet>) -> bool {
+        named.is_some_and(|named| named.without(self).is_empty())
+            || self
+                .to_string()
+                .to_lowercase()
+                .contains(&word.replace('-', "_"))
+    }
+}
+
 impl FromIterator<ProfileId> for ProfileSet {
     fn from_iter<I: IntoIterator<Item = ProfileId>>(ids: I) -> ProfileSet {
         let mut mask = [0; 8];

@@ -7,7 +7,7 @@ use arrayvec::ArrayString;
 use serde::{Deserialize, Serialize};
 
 use crate::profile::{ProfileError, ProfileId, ProfileSet};
-use crate::saving::{Slowdown, SlowdownError};
+use crate::slowdown::{Slowdown, SlowdownError};
 use crate::text::{is_plain_name, quote};
 use crate::units::{Amount, PowerError};
 

@@ -2,10 +2,13 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::policy::{MAX_P, MAX_Q};
 use crate::profile::{ProfileId, ProfileSet};
 use crate::request::Request;
 use crate::units::Amount;
+
+/// The bundles that the profiles of the same names stand for.
+pub(crate) const MAX_P: &str = "MaxP";
+pub(crate) const MAX_Q: &str = "MaxQ";
 
 /// What a pool's jobs get by default and may ask for. A job keeps the rules that it started under.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -11,6 +11,7 @@ mod handover;
 mod hidden;
 mod hooks;
 mod mapping;
+mod measure;
 mod mig;
 mod new_allocation;
 mod node;
@@ -45,9 +46,11 @@ struct HookArguments {
     /// This node's name in Slurm
     #[arg(long, value_name = "NAME", allow_hyphen_values = true)]
     node: Option<String>,
-    /// Have probe print JSON
+    /// Have probe or measure print JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    measure: measure::MeasureOptions,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -56,6 +59,8 @@ enum HookCommand {
     Agent,
     /// Print what NVML says about this node, and change nothing
     Probe,
+    /// Time the driver and watch one GPU. Only with --write does it set anything
+    Measure,
     /// Put this node's GPUs back as they were found, without the server
     Restore,
     /// Make this node's MIG partitions again, as before slurmd starts
@@ -113,7 +118,7 @@ fn run() -> Status {
 fn run_command(command: HookCommand, arguments: HookArguments) -> Status {
     let mut config = Config::load(arguments.config.as_deref());
     // Jobs and emergencies depend on every other command, so a broken config must not stop those.
-    if command != HookCommand::Probe {
+    if !matches!(command, HookCommand::Probe | HookCommand::Measure) {
         config = config.or_else(Config::last_good);
     }
     let Ok(config) = config.inspect_err(|error| error!("{error}")) else {
@@ -124,6 +129,9 @@ fn run_command(command: HookCommand, arguments: HookArguments) -> Status {
     let result = match command {
         HookCommand::Agent => agent::run(config, arguments.node),
         HookCommand::Probe => probe::run(config, arguments.node, arguments.json),
+        HookCommand::Measure => {
+            measure::run(config, arguments.node, arguments.measure, arguments.json)
+        }
         HookCommand::Restore => restore::run(config, arguments.node),
         HookCommand::RestoreMig => mig::restore_once(config, arguments.node),
         HookCommand::DpsCleanup => dps::cleanup(&config),

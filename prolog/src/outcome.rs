@@ -38,6 +38,8 @@ pub enum HookError {
     Server(#[from] api::client::ClientError),
     #[error(transparent)]
     Dps(#[from] dps::DpsError),
+    #[error(transparent)]
+    Driver(#[from] crate::nvml::DriverError),
     #[error("this command is for the SPANK plugin to run")]
     NotFromPlugin,
     #[error("{0}")]

@@ -55,9 +55,9 @@ fn describe(driver: &Driver, gpu: &Gpu, order: &SlurmOrder) -> Value {
         "mig_profiles": mig_inventory.profiles,
         "memory_mib": mig_inventory.memory_mib,
         "utilization_pct": load.utilization_pct,
-    "memory_utilization_pct": load.memory_pct,
-    "clock_mhz": load.clock,
-    "top_clock_mhz": load.top_clock,
+        "memory_utilization_pct": load.memory_pct,
+        "clock_mhz": load.clock,
+        "top_clock_mhz": load.top_clock,
         "error": reading.err().map(|error| error.to_string()),
     })
 }

@@ -7,9 +7,9 @@ use std::sync::OnceLock;
 use host::config::Config;
 use host::node_files::NodeFiles;
 
+use crate::environment::{FOR_STEP, set_variable};
 use crate::job::JobFiles;
 use crate::spank::{self, Spank, SpankContext, SpankItem};
-use crate::submit::{self, FOR_STEP};
 use crate::{helper, step};
 
 /// Tells a step that its srun cannot get the figures.
@@ -37,7 +37,7 @@ pub fn prepare(spank: &Spank, has_options: bool) {
     }
     let is_on_a_node = || NodeFiles::all(&config.state_dir).is_ok_and(|nodes| !nodes.is_empty());
     if spank::context() == SpankContext::Local && config.server.url.is_empty() && !is_on_a_node() {
-        return submit::set_variable(&format!("{FOR_STEP}{LEFT_TO_NODE}"), Some("1"));
+        return set_variable(&format!("{FOR_STEP}{LEFT_TO_NODE}"), Some("1"));
     }
     SUBMITTER.get_or_init(|| Submitter {
         process: std::process::id(),

@@ -3,9 +3,9 @@
 use std::sync::OnceLock;
 
 use crate::Refused;
+use crate::environment::{INHERITED, set_variable};
 use crate::options;
-use crate::spank::{self, SpankContext};
-use crate::submit::{INHERITED, program_is, set_variable};
+use crate::spank::{self, SpankContext, program_is};
 
 static FAULT: OnceLock<String> = OnceLock::new();
 

@@ -5,6 +5,7 @@
 mod closing;
 mod defaults;
 mod disabled;
+mod environment;
 mod functions;
 mod helper;
 mod job;
@@ -64,7 +65,7 @@ entry_point!(slurm_spank_init, init, even_if_disabled: true);
 fn init(spank: &Spank) -> Result<(), Refused> {
     let context = spank::context();
     if let SpankContext::Local | SpankContext::Allocator = context {
-        submit::forget_inherited_options();
+        environment::forget_inherited_options();
     }
     if disabled::is_disabled(spank) {
         disabled::register(spank);

@@ -5,8 +5,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use libpower::request::{JobOption, POOL_VARIABLE, Request, RequestError, parse_pool};
 
+use crate::spank::program_is;
 use crate::spank::{self, Spank};
-use crate::submit::program_is;
 use crate::{Refused, guarded, scrontab};
 
 /// What each option sets in the request, its name, its value's name and its help. The pool is no part of the request.

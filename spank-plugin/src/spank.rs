@@ -30,6 +30,13 @@ pub fn context() -> SpankContext {
     }
 }
 
+/// SPANK gives sbatch, salloc and scrontab one context, so only their names tell them apart.
+pub fn program_is(name: &str) -> bool {
+    let program = std::env::current_exe().unwrap_or_default();
+    let own = program.file_name().unwrap_or_default();
+    own.as_encoded_bytes().starts_with(name.as_bytes())
+}
+
 fn c_string(text: &str) -> CString {
     CString::new(text.replace('\0', " ")).unwrap_or_default()
 }

@@ -8,11 +8,11 @@ use libpower::allocation::{LocalAllocation, NodeAllocation, StepMark};
 use libpower::request::Request;
 use libpower::units::{SlurmIndex, StepId};
 
+use crate::environment::{FOR_STEP, SETS_CLOCKS};
 use crate::helper;
 use crate::job::{JobFiles, has_gpus, is_concerned};
 use crate::options::{self, GivenOptions};
 use crate::spank::{Spank, SpankItem};
-use crate::submit::FOR_STEP;
 
 /// Slurm numbers the batch, extern and interactive steps from here up.
 const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;
@@ -91,7 +91,7 @@ pub fn start(spank: &Spank) {
         entry = job.open_entry().ok().flatten();
     }
     // Slurm sets the step's clocks after this.
-    let signs = ["SLURM_GPU_FREQ", crate::submit::SETS_CLOCKS];
+    let signs = ["SLURM_GPU_FREQ", SETS_CLOCKS];
     if signs.iter().any(|name| spank.job_variable(name).is_some())
         && entry
             .as_ref()

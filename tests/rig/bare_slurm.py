@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -75,7 +76,7 @@ class BareSlurm:
             daemons: list[Process] = []
             for argv, port in (["slurmctld", "-Di"], 6817), (["slurmd", "-DN", node], 6818):
                 daemons.append(running.enter_context(self._daemon(argv)))
-                wait_until(lambda port=port: self._stop(daemons) or self._listens(port), argv[0])
+                wait_until(partial(self._has_started, daemons, port), argv[0])
                 if stop := self._stop(daemons):
                     return stop
             shown = wait_until(lambda: self._stop(daemons) or self._registered(node), "the node")
@@ -102,16 +103,15 @@ class BareSlurm:
         self._fake_detection(has_gpus)
 
     def _fake_detection(self, has_gpus: bool) -> None:
-        """Slurm reads fake_gpus.conf whatever AutoDetect says, so it is there only where that is on."""
+        """Slurm reads fake_gpus.conf even without AutoDetect, so it must be absent then."""
         (fake := self.conf_folder / "fake_gpus.conf").unlink(missing_ok=True)
         text = self._settings()
         modes = re.findall(r"(?im)^\s*(?:NodeName=\S+ .*)?AutoDetect=(\w+)", text)
         known = {"nvml", "rsmi", *(["nvidia"] if self.version >= "24.11" else [])}
         if has_gpus and modes and modes[-1].lower() in known:
             name = "_".join(["nvidia", *re.findall(r"gpu:(?!\d:)([\w.-]+):", text)]).lower()
-            fake.write_text(
-                "".join(f"{name}|1|(null)|(null)|/dev/nvidia{it}\n" for it in range(GPUS))
-            )
+            lines = [f"{name}|1|(null)|(null)|/dev/nvidia{it}\n" for it in range(GPUS)]
+            fake.write_text("".join(lines))
 
     def _registered(self, node: str) -> str | None:
         shown = self._run("scontrol", "-o", "show", "node", node).stdout
@@ -138,8 +138,8 @@ class BareSlurm:
             return doomed[0]
         return f"stopped: {log[-300:]}" if any(it.poll() is not None for it in daemons) else None
 
-    def _listens(self, port: int) -> bool:
-        return f":{port:04X} 00000000:0000 0A" in self._sandbox.path("/proc/1/net/tcp").read_text()
+    def _has_started(self, daemons: list[Process], port: int) -> bool:
+        return bool(self._stop(daemons)) or self._sandbox.listens(port)
 
     @contextmanager
     def _daemon(self, argv: list[str]) -> Iterator[Process]:

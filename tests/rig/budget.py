@@ -56,12 +56,13 @@ def budget_setup(
     product's default, which gives them the spare watts.
     """
     policy = "" if idle_w is None else f"[policy]\nidle_limit = {idle_w}\n"
+    agent = f'[agent]\ninterval = "{interval}"\n'
     return {
         "nodes": uniform_nodes(2, gpus=2),
         "topology": topology,
         "agents": True,
         "slurm_conf": "PartitionName=urgent Nodes=ALL MaxTime=INFINITE State=UP",
-        "gpupower_toml": f'{policy}[server]\n{server}\n[agent]\ninterval = "{interval}"\n{PRIORITIES}',
+        "gpupower_toml": f"{policy}[server]\n{server}\n{agent}{PRIORITIES}",
         **more,
     }
 

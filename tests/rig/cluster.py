@@ -329,9 +329,7 @@ class Cluster:
         return not any(re.search(r"^unk|\*$", state) for state in self.node_states().values())
 
     def listens(self, port: int) -> bool:
-        # Slurm would log a connection that sends nothing as an error.
-        sockets = self.sandbox.path("/proc/1/net/tcp").read_text()
-        return f":{port:04X} 00000000:0000 0A" in sockets
+        return self.sandbox.listens(port)
 
     def _server_is_healthy(self) -> bool:
         try:

@@ -1,7 +1,8 @@
-"""Configurations to try on the checker and on Slurm: the checker's own cases, and generated ones."""
+"""Configurations to try on the checker and on Slurm: its own cases, and generated ones."""
 
 import random
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from rig.paths import REPOSITORY
@@ -16,7 +17,7 @@ class Config:
 
 
 def written() -> list[Config]:
-    """The cases of cli/tests/gres/cases.rs that are about files alone, but for those marked with `!`."""
+    """The cases that are about files alone, but for those marked with `!`."""
     configs = []
     for name in ("config.txt", "syntax.txt", "valid.txt"):
         for case in f"\n{(CASES / name).read_bytes().decode()}".split("\n== ")[1:]:
@@ -44,7 +45,7 @@ def _gres_conf(dice: random.Random, kinds: list[tuple[str, int]]) -> list[str]:
     return dice.choice([lines, lines, ["AutoDetect=nvml"], ["AutoDetect=nvml", *beside]])
 
 
-# Each is a pattern and what takes its place once. Some break a configuration, and some only look as if they would.
+# Patterns and their replacements. Some break a configuration, and some only seem to.
 SLIPS = [
     (r"(gpu:(?:\w+:)?)\d", r"\g<1>1"),
     (r"(gpu:(?:\w+:)?)\d", r"\g<1>5"),
@@ -89,7 +90,7 @@ SLIPS = [
 ]
 
 # These change nothing for Slurm.
-RESPELLINGS = [
+RESPELLINGS: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"\b(Name|Type|File|Gres|GresTypes)=", lambda it: it[0].upper()),
     (r"\b(Name|Count|Gres)=", r"\1 = "),
     (r"\b(Type|File|Gres)=(\S+)", r'\1="\2"'),
@@ -116,9 +117,8 @@ def generated(seed: int) -> Config:
     for _ in range(dice.choice([1, 1, 1, 2])):
         slips = [it for it in SLIPS if re.search(it[0], text)]
         # Only a node can tell whether these agree with what AutoDetect finds.
-        slips = [
-            it for it in slips if "AutoDetect" not in text or not re.search("Cores|CPUs", it[1])
-        ]
+        if "AutoDetect" in text:
+            slips = [it for it in slips if not re.search("Cores|CPUs", it[1])]
         pattern, slip = dice.choice(slips)
         text = re.sub(pattern, slip, text, count=1)
     for pattern, respelling in dice.sample(RESPELLINGS, 2):

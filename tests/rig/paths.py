@@ -19,5 +19,5 @@ def built(name: str, folder: Path = BINARIES) -> Path:
 
 
 def traces() -> Path:
-    """The folder of public traces for the benchmarks. docs/performance.md says where they come from."""
+    """The public traces for the benchmarks, whose sources docs/performance.md names."""
     return Path(os.environ.get("GPUPOWER_TRACES") or "../shared/data/traces")

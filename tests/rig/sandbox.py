@@ -110,6 +110,10 @@ class Sandbox:
         """How to reach a path of the sandbox from outside."""
         return Path(f"/proc/{self._pid}/root{inside}")
 
+    def listens(self, port: int) -> bool:
+        # Slurm would log a connection that sends nothing as an error.
+        return f":{port:04X} 00000000:0000 0A" in self.path("/proc/1/net/tcp").read_text()
+
     def close(self) -> None:
         # The namespace goes only once those of its processes that are our children are reaped.
         for process in self._processes:

@@ -79,12 +79,17 @@ def mount_cgroups(root: Path, cgroup: Path) -> None:
     join_cgroup(mounted / FIRST_CGROUP)
 
 
+def add_address(label: str, address: str) -> None:
+    request = struct.pack("16sH2x4s16x", label.encode(), socket.AF_INET, socket.inet_aton(address))
+    with socket.socket() as any_socket:
+        fcntl.ioctl(any_socket, SIOCSIFADDR, request)
+
+
 def start_loopback() -> None:
-    # Slurm resolves with AI_ADDRCONFIG, for which 127.0.0.1 does not count as having IPv4.
-    second = struct.pack("16sH2x4s16x", b"lo:1", socket.AF_INET, socket.inet_aton("127.0.0.2"))
     with socket.socket() as any_socket:
         fcntl.ioctl(any_socket, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
-        fcntl.ioctl(any_socket, SIOCSIFADDR, second)
+    # Slurm resolves with AI_ADDRCONFIG, for which 127.0.0.1 does not count as having IPv4.
+    add_address("lo:1", "127.0.0.2")
 
 
 def main(root: Path, folder: Path) -> None:

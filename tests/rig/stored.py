@@ -25,13 +25,24 @@ CHANGES = [
     "pool bindings add research physics",
     "rg create --resource-group lab --external-id 1 --policy-bundle MaxQ",
     "assign --resource-group lab --node n2",
+    "domain set rack --limit 3000W",
+    "set -n n2:1 --cap 700",
 ]
-VIEWS = ["job 1 --timeline", "pool show research", "rg list", "events"]
+VIEWS = ["job 1 --timeline", "pool show research", "rg list", "domain list", "events"]
+
+
+def narrowed(now: object, then: object) -> object:
+    """`now` without the keys and the last entries that were added since."""
+    if isinstance(now, dict) and isinstance(then, dict):
+        return {key: narrowed(now[key], then[key]) for key in then if key in now}
+    if isinstance(now, list) and isinstance(then, list):
+        return [narrowed(*pair) for pair in zip(now, then, strict=False)]
+    return now
 
 
 def site() -> dict[str, Any]:
     setup = budget_setup()
-    setup["gpupower_toml"] += '\n[history]\nretention = "36500d"'
+    setup["gpupower_toml"] += '\n[history]\nretention = "36500d"\n[energy]\nprice_per_kwh = 0.25'
     return setup
 
 

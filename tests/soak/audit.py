@@ -1,14 +1,12 @@
 """What the campaign has left behind. Each function lists its faults."""
 
 import re
-from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cache
 
 from rig import Cluster
 from rig.replay import Wiring, overloads
-
-UNNAMED_GPU = r"(?m)^(\w+): (?:a GPU is|the GPUs are) left untouched: "
 
 
 @dataclass(frozen=True)
@@ -25,20 +23,24 @@ def raises_over_a_limit(cluster: Cluster, topology: str) -> list[str]:
 
 
 def unrecorded(cluster: Cluster, stays: Collection[Stay]) -> list[Stay]:
-    """The stays with no ended run that lists every GPU, or says why it does not."""
-    recorded: dict[tuple[int, str], set[str]] = defaultdict(set)
-    explained = set()
+    """The stays without an ended run that has their node, and every GPU that Slurm named."""
+    recorded: dict[tuple[int, str], set[str]] = {}
     runs = cluster.gpupower("jobs", f"--limit={10 * len(stays)}")["jobs"]
     for run in (run for run in runs if run["state"] == "ended"):
-        for gpu in run["gpus"]:
-            recorded[run["job_id"], gpu["node"]].add(gpu["uuid"])
-        for node in re.findall(UNNAMED_GPU, "\n".join(run["notices"])):
-            explained.add((run["job_id"], node))
-    return [
-        stay
-        for stay in stays
-        if len(recorded[stay.job, stay.node]) < stay.gpus and (stay.job, stay.node) not in explained
-    ]
+        for node in _hosts(cluster, run["nodes"] or ""):
+            uuids = recorded.setdefault((run["job_id"], node), set())
+            uuids.update(gpu["uuid"] for gpu in run["gpus"] if gpu["node"] == node)
+
+    def is_recorded(stay: Stay) -> bool:
+        uuids = recorded.get((stay.job, stay.node))
+        return uuids is not None and len(uuids) >= stay.gpus
+
+    return [stay for stay in stays if not is_recorded(stay)]
+
+
+@cache
+def _hosts(cluster: Cluster, hostlist: str) -> list[str]:
+    return cluster.run("scontrol", "show", "hostnames", hostlist).stdout.split() if hostlist else []
 
 
 def leaked_groups(cluster: Cluster) -> list[str]:
@@ -49,7 +51,7 @@ def unreleased_gpus(cluster: Cluster, topology: str, share_w: int) -> list[str]:
     """Inside the budget a free GPU is within a tenth of its share, and outside it is as found."""
     inside = {node for node in cluster.nodes if Wiring(topology).above(node)}
     return [
-        *cluster.gpus.changes(["requested_profiles"]),
+        *cluster.gpus.changes(["requested_profiles", "ceiling_mhz"]),
         *(
             change
             for change in cluster.gpus.changes(["limit_w", "persistence"])
@@ -58,7 +60,7 @@ def unreleased_gpus(cluster: Cluster, topology: str, share_w: int) -> list[str]:
         *(
             f"{gpu.node} GPU {gpu.index} idles at {gpu.limit_w} W"
             for gpu in cluster.gpus.all()
-            if gpu.node in inside and abs(gpu.limit_w - share_w) > share_w / 10
+            if gpu.node in inside and abs(gpu.limit_w - min(share_w, gpu.default_w)) > share_w / 10
         ),
     ]
 

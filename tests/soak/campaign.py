@@ -11,18 +11,27 @@ from functools import partial
 import audit
 from audit import Stay
 from mishaps import HOOK_DEADLINE_S, Mishaps, mount_small_disks
+from witnesses import Witnesses
 
-from rig import Cluster, Gpu, Node, Setup, uniform_nodes, wait_until
+from rig import Cluster, Gpu, Node, Setup, Timing, wait_until
 from rig.budget import PRIORITIES, URGENT, one_rack
 from rig.paths import REPOSITORY
 from rig.replay import is_raise
 from rig.standby import Pair
 
-# Twelve GPUs of 1,000 W share 7,200 W. n4 lies outside the budget, under a limit of the site's.
+# Twelve GPUs share 7,200 W. n4 lies outside the budget, with a limit of the site's on one GPU.
 TOPOLOGY = one_rack(7500, "n[1-3]")
-SHARE_W = 600
+# What is left for each idle GPU of n1 and n3, when those of n2 have their defaults.
+SHARE_W = (7200 - 2 * 310 - 2 * 400) // 8
+NODES = [
+    Node("n1", [Gpu("B200")] * 4),
+    Node("n2", [Gpu("A100", 3), Gpu("H100NVL", 0), Gpu("H100NVL", 1), Gpu("A100", 2)]),
+    Node("n3", [Gpu("GB200")] * 4),
+    Node("n4", [Gpu("B200", 1, limit_w=900), Gpu("B200", 0), Gpu("T4", 2), Gpu("P400", 3)]),
+]
 SETUP = Setup(
-    nodes=[*uniform_nodes(3), Node("n4", [Gpu(limit_w=900), Gpu(limit_w=900), Gpu(), Gpu()])],
+    nodes=NODES,
+    timing=Timing(call_s=0.003, start_s=0.3, cold_gpu_s=0.1),
     topology=TOPOLOGY,
     # A requeued job waits until its earlier credential has expired.
     slurm_conf="""
@@ -41,6 +50,7 @@ SETUP = Setup(
 # Each is an array of jobs: its user, GPUs a node, options, and its step's options.
 KINDS = [
     ("alice", 1, [], ""),
+    ("bob", 1, ["--gpu-power-slowdown=5%"], ""),
     ("alice", 1, ["--gpu-power-profile=max-q"], ""),
     ("bob", 1, ["--gpu-power-cap=450"], ""),
     ("bob", 2, ["--gpu-power-profile=max-p,llm-training"], ""),
@@ -60,6 +70,7 @@ echo "$SLURM_JOB_ID $said" >> failed-steps-$USER.log
 exit 1
 """
 AT_ONCE = 2
+SHORT = "short"
 NEVER_LAUNCHED_AFTER_S = 30
 STALLED_AFTER_S = 180
 SETTLING_S = 60
@@ -71,7 +82,15 @@ def submit(cluster: Cluster, jobs: int) -> None:
         script = STEP.format(options=step, task=TASK) if step or "--nodes=2" in options else TASK
         array = f"--array=1-{len(range(at, jobs, len(KINDS)))}%{AT_ONCE}"
         quiet = "--output=/dev/null"
-        cluster.sbatch(array, quiet, f"--gres=gpu:{gpus}", *options, script=script, user=user)
+        cluster.sbatch(
+            array,
+            quiet,
+            f"--job-name={SHORT}",
+            f"--gres=gpu:{gpus}",
+            *options,
+            script=script,
+            user=user,
+        )
 
 
 def stays(cluster: Cluster) -> set[Stay]:
@@ -84,7 +103,8 @@ def stays(cluster: Cluster) -> set[Stay]:
 
 def requeue_unlaunched(cluster: Cluster) -> None:
     """A slurmctld that stops forgets the launches in its queue, and leaves their jobs RUNNING."""
-    for line in cluster.run("squeue", "-h", "-t", "running", "-o", "%A %M").stdout.splitlines():
+    running = cluster.run("squeue", "-h", "-n", SHORT, "-t", "running", "-o", "%A %M")
+    for line in running.stdout.splitlines():
         job, minutes, seconds = map(int, line.replace(":", " ").split())
         if 60 * minutes + seconds > NEVER_LAUNCHED_AFTER_S:
             cluster.run("scontrol", "requeue", str(job), check=False)
@@ -94,13 +114,17 @@ def jobs_run(cluster: Cluster) -> int:
     return len({stay.job for stay in stays(cluster)})
 
 
-def run_jobs(cluster: Cluster, mishaps: Mishaps, jobs: int) -> None:
+def run_jobs(cluster: Cluster, mishaps: Mishaps, witnesses: Witnesses, jobs: int) -> None:
     (cluster.work / "stays.log").touch()
     (cluster.work / "stays.log").chmod(0o666)
     submit(cluster, jobs)
     done, progressed = 0, time.monotonic()
-    while cluster.run("squeue", "-h").stdout and time.monotonic() < progressed + STALLED_AFTER_S:
-        mishaps.strike()
+    while (
+        cluster.run("squeue", "-hn", SHORT).stdout
+        and time.monotonic() < progressed + STALLED_AFTER_S
+    ):
+        witnesses.call(delay_s=mishaps.struck.total() % 3)
+        witnesses.judge(mishaps.strike())
         requeue_unlaunched(cluster)
         if (now_done := jobs_run(cluster)) > done:
             if now_done // 200 > done // 200:
@@ -140,6 +164,7 @@ def find_harm(cluster: Cluster) -> dict[str, list[str]]:
 
 
 def campaign(cluster: Cluster, jobs: int, seed: int, has_standby: bool) -> bool:
+    cluster.gpus.set("n4", 1, profile_limit_w=800)
     cluster.server.stop()
     mount_small_disks(cluster)
     for daemon in (cluster.server, *cluster.agents.values()):
@@ -149,13 +174,16 @@ def campaign(cluster: Cluster, jobs: int, seed: int, has_standby: bool) -> bool:
     wait_until(lambda: not audit.unreleased_gpus(cluster, TOPOLOGY, SHARE_W), "the idle limits")
     mishaps.start_killing_hooks()
     started = time.monotonic()
-    run_jobs(cluster, mishaps, jobs)
+    witnesses = Witnesses(cluster)
+    run_jobs(cluster, mishaps, witnesses, jobs)
+    witnesses.dismiss()
     print(f"\n{jobs_run(cluster)} of {jobs} jobs ran in {time.monotonic() - started:.0f} s")
     if mishaps.hung_shutdowns:
         print(f"slurmctld hung in {mishaps.hung_shutdowns} of its shutdowns, and was killed.")
     if pair:
         pair.leader()
-    harm = find_harm(cluster)
+    harm = find_harm(cluster) | {"jobs left beneath their due": witnesses.wronged}
+    print(f"A job's due was judged {witnesses.judged} times.")
     for title, count in mishaps.counts().items():
         print(f"  {title:<28}{count:6}{'' if count else '  never struck: run more jobs'}")
     print()

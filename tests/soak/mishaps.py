@@ -14,6 +14,7 @@ from rig.daemon import Daemon
 from rig.standby import LEADS, STANDS_BY, Pair
 
 HOOK_DEADLINE_S = 5
+UNKNOWN_ERROR = 999
 # Wide enough for a kill to fall between two writes.
 SLOW_WRITES = Fault.delay(0.005).on("Set")
 
@@ -66,7 +67,9 @@ class Mishaps:
         self._kinds: dict[str, Callable[[str], None]] = {
             "kill -9 of an agent": lambda node: self._kill(cluster.agents[node]),
             "slurmctld restart": self._restart_slurmctld,
-            "hanging NVML": self._hang_nvml,
+            "hanging NVML": lambda node: self._disturb_nvml(node, Fault.hang(), HOOK_DEADLINE_S),
+            "slow NVML": lambda node: self._disturb_nvml(node, Fault.delay(0.05)),
+            "failing NVML": lambda node: self._disturb_nvml(node, Fault.error(UNKNOWN_ERROR)),
             "full disk on a node": lambda node: self._fill(cluster.state / node),
             "damaged node record": self._damage_record,
         }
@@ -88,13 +91,14 @@ class Mishaps:
         for node in self._cluster.nodes:
             self._cluster.gpus.inject(node, SLOW_WRITES)
 
-    def strike(self) -> None:
-        """One fault from its start to its end. Every kind comes once in each round."""
+    def strike(self) -> str:
+        """One fault from its start to its end. Gives its kind, which comes once in each round."""
         if not self._round:
             self._round = self._dice.sample(list(self._kinds), len(self._kinds))
         kind = self._round.pop()
         self._kinds[kind](self._dice.choice(self._cluster.nodes))
         self.struck[kind] += 1
+        return kind
 
     def counts(self) -> dict[str, int]:
         parts = Counter(self._kills.read_text().split())
@@ -127,11 +131,11 @@ class Mishaps:
             self.hung_shutdowns += 1
         slurmctld.start()
 
-    def _hang_nvml(self, node: str) -> None:
+    def _disturb_nvml(self, node: str, fault: Fault, least_s: float = 1) -> None:
         gpus = self._cluster.gpus
         gpus.clear_faults(node)
-        gpus.inject(node, Fault.hang(), after=self._dice.randrange(200))
-        time.sleep(HOOK_DEADLINE_S)
+        gpus.inject(node, fault, after=self._dice.randrange(200))
+        time.sleep(least_s)
         self._last(HOOK_DEADLINE_S)
         gpus.clear_faults(node)
         gpus.inject(node, SLOW_WRITES)

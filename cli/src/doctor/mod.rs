@@ -3,12 +3,15 @@
 mod budget;
 mod config;
 mod dps;
+mod edits;
+mod hook_lines;
 mod hooks;
 mod nvml;
 mod plugin;
 mod pools;
 mod queue;
 mod services;
+pub mod setup;
 mod site;
 mod topology;
 
@@ -76,14 +79,13 @@ impl CheckResult {
     }
 }
 
-/// Where this gpupower was installed, so that a fix names the files that exist.
-fn prefix() -> PathBuf {
-    let own = std::env::current_exe().ok();
-    own.as_deref()
-        .and_then(|own| own.ancestors().nth(2))
-        .filter(|prefix| prefix.join("sbin").join(crate::hook::PROGRAM).exists())
-        .unwrap_or(Path::new("/usr/local"))
-        .to_owned()
+/// Where one of this gpupower's files is: beside this program as in a build, or else in a folder of its prefix.
+fn installed(folder: &str, name: &str) -> PathBuf {
+    let own = std::env::current_exe().unwrap_or_default();
+    let prefix = own.ancestors().nth(2).unwrap_or(Path::new("/"));
+    let places = [own.with_file_name(name), prefix.join(folder).join(name)];
+    let found = places.into_iter().find(|path| path.exists());
+    found.unwrap_or_else(|| Path::new("/usr/local").join(folder).join(name))
 }
 
 pub fn run(config: Option<&Path>) -> Result<Outcome, Failure> {
@@ -106,23 +108,15 @@ pub fn run(config: Option<&Path>) -> Result<Outcome, Failure> {
     for finding in &findings {
         let _ = write!(text, "\n{}", gres::text::finding(finding));
     }
+    if findings
+        .iter()
+        .any(|it| ["hooks", "plugin"].contains(&it.kind) && !it.edits.is_empty())
+    {
+        text += "\n`gpupower setup` prints the patch that puts the hooks and the plugin into Slurm's files.\n";
+    }
     let has_errors = findings.iter().any(|it| it.severity == Severity::Error);
     let answer = serde_json::json!({"checks": checks, "findings": findings});
     Ok(Outcome::new(&answer, text).with_faults(has_errors))
-}
-
-/// Where slurm.conf is, and what the files around it lack.
-pub fn slurm_file_findings(
-    config: Config,
-    with_queue: bool,
-) -> Result<(PathBuf, Vec<Finding>), Failure> {
-    let site = Installation::open(config)?;
-    let mut findings = plugin::check(&site).findings;
-    findings.extend(hooks::check(&site).findings);
-    if with_queue {
-        findings.extend(queue::findings(&site));
-    }
-    Ok((site.slurm_conf, findings))
 }
 
 fn examine(config: Config) -> Vec<CheckResult> {

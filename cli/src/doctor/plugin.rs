@@ -1,13 +1,15 @@
 //! Whether Slurm loads the plugin.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use gres_check::TextEdit;
 use gres_check::rules::{Finding, Severity, SourceLine};
 use host::config::Config;
 use slurm::files::{matching_files, read_source};
 use slurm::version::SlurmVersion;
 
 use super::CheckResult;
+use super::edits::{absolute, source};
 use super::site::Installation;
 
 const NAME: &str = "plugin";
@@ -49,26 +51,36 @@ fn is_our_library(path: &str) -> bool {
     name.contains("gpupower")
 }
 
-pub fn check(site: &Installation) -> CheckResult {
+pub fn plugstack_path(site: &Installation) -> PathBuf {
     let setting = site.setting("PlugStackConfig");
     let name = setting.map_or("plugstack.conf", |path| path.value);
-    let plugstack = site.slurm_conf.with_file_name("").join(name);
+    site.slurm_conf.with_file_name("").join(name)
+}
+
+fn not_listed(site: &Installation, plugstack: PathBuf) -> Finding {
+    let message = format!(
+        "{} does not list the plugin, so srun and sbatch do not know --gpu-power-profile.",
+        plugstack.display()
+    );
+    let library = super::installed("lib/slurm", "libspank_gpupower.so");
+    let mut line = format!("required {}", library.display());
+    // A config that the plugin is told of has to exist.
+    if site.config.path.exists() {
+        line += &format!(" config={}", absolute(site.config.path.clone()).display());
+    }
+    let fix = format!("Add this line to it, wherever srun, sbatch, salloc or slurmd runs: {line}");
+    Finding {
+        edits: vec![TextEdit::append(&source(&plugstack), &line)],
+        file: Some(plugstack),
+        ..Finding::error(NAME, message, fix)
+    }
+}
+
+pub fn check(site: &Installation) -> CheckResult {
+    let plugstack = plugstack_path(site);
     let entries = entries(&plugstack, 0);
     let Some(entry) = entries.first() else {
-        let message = format!(
-            "{} does not list the plugin, so srun and sbatch do not know --gpu-power-profile.",
-            plugstack.display()
-        );
-        let library = super::prefix().join("lib/slurm/libspank_gpupower.so");
-        let fix = format!(
-            "Add this line to it, wherever srun, sbatch, salloc or slurmd runs: required {} \
-             config=/etc/gpupower/gpupower.toml",
-            library.display()
-        );
-        return CheckResult::failed(Finding {
-            file: Some(plugstack),
-            ..Finding::error(NAME, message, fix)
-        });
+        return CheckResult::failed(not_listed(site, plugstack));
     };
     let mut findings: Vec<Finding> = loading_fault(site, entry).into_iter().collect();
     if let Some(path) = words(&entry.text).find_map(|word| word.strip_prefix("config="))

@@ -10,17 +10,17 @@ use gres_check::rules::{Finding, Severity};
 use libpower::units::Watts;
 use slurm::conf::settings::node_lines;
 use slurm::conf::syntax::SourceFile;
-use slurm::files::read_source;
 use slurm::gres::{parse_gres, total, wanted};
 use slurm::licence::{
     BACKFILL, LUA_MODULE, LUA_PLUGIN, NeededWord, count_in, table_path, with_count,
 };
 
 use super::CheckResult;
+use super::edits::{absolute, set_key, source, with_edit};
 use super::site::Installation;
 use crate::source::Source;
 
-const NAME: &str = "queue";
+pub const NAME: &str = "queue";
 const DEFAULT_LICENCE: &str = "gpu_watts";
 const MODULE: &str = "gpupower.lua";
 const APPLY: &str = "`gpupower setup --queue` prints this as a patch.";
@@ -68,17 +68,6 @@ pub fn findings(site: &Installation) -> Vec<Finding> {
     findings
 }
 
-fn with_edit(finding: Finding, edit: Option<TextEdit>) -> Finding {
-    let edits = Vec::from_iter(edit);
-    Finding { edits, ..finding }
-}
-
-/// A file that does not exist yet is empty.
-fn source(path: &Path) -> Arc<SourceFile> {
-    let (path, text) = (path.to_owned(), String::new());
-    Arc::new(read_source(&path).unwrap_or(SourceFile { path, text }))
-}
-
 fn of_config(path: &Path) -> Finding {
     let file = source(path);
     let line = format!("licence = \"{DEFAULT_LICENCE}\"");
@@ -106,7 +95,7 @@ fn of_slurm_conf(site: &Installation, licence: &str) -> Vec<Finding> {
     let mut findings = Vec::from_iter(of_licence(site, licence));
     findings.extend(of_word(site, &LUA_PLUGIN, ""));
     // While a job waits for a licence, only backfill starts others. Its default is every 30 s.
-    let has_interval = value(site, BACKFILL.key).contains("bf_interval=");
+    let has_interval = site.value(BACKFILL.key).contains("bf_interval=");
     let more = if has_interval { "" } else { ",bf_interval=5" };
     findings.extend(of_word(site, &BACKFILL, more));
     let scheduler = site.setting("SchedulerType");
@@ -118,38 +107,22 @@ fn of_slurm_conf(site: &Installation, licence: &str) -> Vec<Finding> {
     findings
 }
 
-fn value<'a>(site: &'a Installation, key: &str) -> &'a str {
-    site.setting(key).map_or("", |line| line.value)
-}
-
-/// A finding whose fix is to give a key of slurm.conf this value.
-fn set(site: &Installation, severity: Severity, message: String, key: &str, new: &str) -> Finding {
-    let line = site.setting(key);
-    let root = site.files.slurm_conf.root.as_ref();
-    let edit = match line {
-        Some(line) => Some(TextEdit::set_value(line, new)),
-        None => root.map(|file| TextEdit::append(file, &format!("{key}={new}"))),
-    };
-    let fix = format!("Write {key}={new} in slurm.conf.");
-    with_edit(Finding::new(severity, NAME, message, fix).at(line), edit)
-}
-
 fn of_word(site: &Installation, needed: &NeededWord, more: &str) -> Option<Finding> {
     let NeededWord { key, word, loss } = needed;
-    let old = value(site, key);
+    let old = site.value(key);
     if needed.is_in(old) {
         return None;
     }
     let new = format!("{old},{word}{more}");
     let message = format!("{key} lacks {word}, so {loss}.");
     let new = new.trim_start_matches(',');
-    Some(set(site, Severity::Error, message, key, new))
+    Some(set_key(site, Finding::error(NAME, message, ""), key, new))
 }
 
 fn of_licence(site: &Installation, licence: &str) -> Option<Finding> {
     let status = Source::of(site.config.clone()).and_then(|source| source.call(&ShowStatus {}));
     let most = status.ok().and_then(|status| status.queue.most_w);
-    let old = value(site, "Licenses");
+    let old = site.value("Licenses");
     let (severity, message, count) = match (count_in(old, licence), most) {
         (Watts(0), Some(most)) => (
             Severity::Error,
@@ -180,7 +153,12 @@ fn of_licence(site: &Installation, licence: &str) -> Option<Finding> {
     // Slurm reads a job's count as a signed number of 32 bits.
     let count = Watts(count.0.clamp(1, 2_000_000_000));
     let new = with_count(old, licence, count);
-    Some(set(site, severity, message, "Licenses", &new))
+    Some(set_key(
+        site,
+        Finding::new(severity, NAME, message, ""),
+        "Licenses",
+        &new,
+    ))
 }
 
 fn ample_count(site: &Installation) -> Watts {
@@ -193,10 +171,6 @@ fn ample_count(site: &Installation) -> Watts {
     Watts(u32::try_from(gpus.max(1).saturating_mul(AMPLE_PER_GPU)).unwrap_or(u32::MAX))
 }
 
-fn absolute(path: PathBuf) -> PathBuf {
-    std::path::absolute(&path).unwrap_or(path)
-}
-
 fn lua_path(path: &Path) -> String {
     let text = path.to_string_lossy();
     format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\""))
@@ -204,7 +178,7 @@ fn lua_path(path: &Path) -> String {
 
 /// The packaged module follows upgrades. Where there is none, the patch brings a copy.
 fn module_path(site: &Installation) -> PathBuf {
-    let packaged = super::prefix().join("share/gpupower").join(MODULE);
+    let packaged = super::installed("share/gpupower", MODULE);
     if source(&packaged).text == LUA_MODULE {
         return packaged;
     }
@@ -272,7 +246,7 @@ fn not_loaded(site: &Installation, script: &Arc<SourceFile>, load: &str) -> Find
         }
         Some(_) => TextEdit::append(script, &lines),
     };
-    if script.text.lines().any(is_code) && !LUA_PLUGIN.is_in(value(site, LUA_PLUGIN.key)) {
+    if script.text.lines().any(is_code) && !LUA_PLUGIN.is_in(site.value(LUA_PLUGIN.key)) {
         message += " Slurm has not been running that script, so read what else it does.";
     }
     let fix = "Load it at the end of that script, whose own functions still run first.";
@@ -305,7 +279,7 @@ fn of_table(site: &Installation) -> Option<Finding> {
                    file, so run it on this machine, or share its state_dir with this machine.";
         return Some(Finding::error(NAME, message, fix));
     }
-    let slurm_uid = host::system::uid_of(value(site, "SlurmUser")).unwrap_or(0);
+    let slurm_uid = host::system::uid_of(site.value("SlurmUser")).unwrap_or(0);
     let closed = path.ancestors().skip(1).find(|folder| {
         let metadata = folder.metadata();
         metadata.is_ok_and(|it| it.mode() & 0o001 == 0 && ![0, it.uid()].contains(&slurm_uid))

@@ -1,5 +1,6 @@
 //! What every check needs to know about Slurm and this machine's part in it.
 
+use std::cell::OnceCell;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -10,6 +11,7 @@ use slurm::conf::settings::{setting, settings};
 use slurm::conf::syntax::Pair;
 use slurm::files::SlurmFiles;
 use slurm::known_nodes::configured_nodes;
+use slurm::version::SlurmVersion;
 
 use super::CheckResult;
 use crate::gres;
@@ -28,6 +30,7 @@ pub struct Installation {
     pub gpu_nodes: Vec<String>,
     /// The first of them that this machine is.
     pub local_node: Option<String>,
+    oldest_release: OnceCell<Option<SlurmVersion>>,
 }
 
 impl Installation {
@@ -54,11 +57,46 @@ impl Installation {
             running,
             gpu_nodes,
             local_node,
+            oldest_release: OnceCell::new(),
         })
     }
 
     pub fn setting(&self, key: &str) -> Option<Pair<'_>> {
         setting(&self.files.slurm_conf, key)
+    }
+
+    /// It is empty where the key is not set.
+    pub fn value(&self, key: &str) -> &str {
+        self.setting(key).map_or("", |line| line.value)
+    }
+
+    pub fn is_configless(&self) -> bool {
+        self.value("SlurmctldParameters")
+            .to_lowercase()
+            .contains("enable_configless")
+    }
+
+    /// The running controller's, or else that of this machine's commands.
+    pub fn release(&self) -> Option<SlurmVersion> {
+        match self.running_values("SLURM_VERSION") {
+            Some(shown) => shown.concat().parse().ok(),
+            None => self.slurm.run("sinfo", &["--version"]).ok()?.parse().ok(),
+        }
+    }
+
+    /// The oldest among the controller and the nodes that have registered.
+    pub fn oldest_release(&self) -> Option<SlurmVersion> {
+        *self.oldest_release.get_or_init(|| {
+            let release = self.release()?;
+            if self.running.is_err() {
+                return Some(release);
+            }
+            let listed = self
+                .slurm
+                .run("sinfo", &["--all", "--noheader", "--format=%v"])
+                .ok()?;
+            Some(listed.lines().flat_map(str::parse).fold(release, Ord::min))
+        })
     }
 
     /// Every line with this key. From 24.05, each hook may have several.

@@ -53,6 +53,12 @@ pub fn commented(mut comments: Vec<String>, findings: &[Finding], slurm_conf: &P
         let old = if path.exists() {
             format!("a/{name}{end}")
         } else {
+            // Without a mode, a script could not run, and root's umask could hide a file from srun.
+            let mode = if patch.is_script() { 755 } else { 644 };
+            let _ = write!(
+                text,
+                "diff --git a/{name} b/{name}\nnew file mode 100{mode}\n"
+            );
             "/dev/null".to_owned()
         };
         let _ = write!(text, "--- {old}\n+++ b/{name}{end}\n{}", patch.hunks());

@@ -174,17 +174,14 @@ fn describe_change(change: &MigChangeView) -> String {
             "\nThe nodes may still be drained, and gpupowerd keeps trying to resume them: {trouble}\n"
         );
     }
-    let mut results = change.nodes.iter().map(|node| &node.result);
-    if results.any(|result| *result == NodeVerdict::NeedsReset) {
-        text += "\nAfter the reset, `gpupower mig status` prints those nodes' lines for Slurm.\n";
-    }
     if !change.lines.slurm_conf.is_empty() {
-        text += &describe_lines(&change.lines, change.keep_drained);
+        text += &describe_lines(&change.lines);
     }
+    text.extend(change.next_steps.iter().map(|step| format!("{step}\n")));
     text
 }
 
-fn describe_lines(lines: &ConfLines, keep_drained: bool) -> String {
+fn describe_lines(lines: &ConfLines) -> String {
     let slurm_conf = lines.slurm_conf.join("\n");
     let mut text = format!("\n# slurm.conf\n{slurm_conf}\n\n# gres.conf\n");
     text.extend(lines.gres_conf.iter().map(|line| format!("{line}\n")));
@@ -193,10 +190,5 @@ fn describe_lines(lines: &ConfLines, keep_drained: bool) -> String {
         text += &format!("These take the place of {}.\n", lines.replaces.join(", "));
     }
     text.extend(lines.notes.iter().map(|note| format!("Note: {note}.\n")));
-    text += "Once the files have them, restart slurmctld and the nodes' slurmd, and run `gpupower gres check`.\n";
-    text + if keep_drained {
-        "Then resume the nodes with scontrol: they were left drained.\n"
-    } else {
-        "Until then Slurm hands out the GPUs by its old lines.\n"
-    }
+    text
 }

@@ -1,7 +1,7 @@
 //! `gpupower job`.
 
 mod from_slurm;
-mod tables;
+pub mod tables;
 pub mod text;
 
 use std::str::FromStr;

@@ -4,9 +4,9 @@ use libpower::counters::Gap;
 use libpower::run::{GpuReport, RunReport};
 use libpower::units::Joules;
 
-use super::text::state;
 use crate::display::{list, local_time, or_dash, seconds, watts};
 use crate::table::{Column, table, table_of};
+use libpower::run::RunState;
 
 /// `label` gives a run's first cell, from its position and itself.
 pub fn runs(runs: &[RunReport], heading: &str, label: fn(usize, &RunReport) -> String) -> String {
@@ -94,4 +94,17 @@ pub fn timeline(gpus: &[GpuReport]) -> String {
         "NODE", "GPUS", "FROM", "FOR", "STEP", "LIMIT", "PROFILES", "ENERGY", "WHY",
     ];
     table(header, rows)
+}
+
+pub fn state(report: &RunReport) -> String {
+    let is_slowed_now = report.slowed.as_ref().is_some_and(|slowed| slowed.is_now);
+    match report.state {
+        RunState::Running if report.starved && is_slowed_now => "running, starved",
+        RunState::Running if report.starved => "running, no longer starved",
+        RunState::Running => "running",
+        RunState::Ended if report.starved => "ended, was starved",
+        RunState::Ended => "ended",
+        RunState::Refused => "refused",
+    }
+    .to_owned()
 }

@@ -5,21 +5,8 @@ use libpower::run::{JobReport, RunReport, RunState};
 use libpower::text::count;
 use libpower::units::Joules;
 
-use super::tables;
+use super::tables::{self, state};
 use crate::display::{local_time, notes, or_dash, printable, seconds};
-
-pub fn state(report: &RunReport) -> String {
-    let is_slowed_now = report.slowed.as_ref().is_some_and(|slowed| slowed.is_now);
-    match report.state {
-        RunState::Running if report.starved && is_slowed_now => "running, starved",
-        RunState::Running if report.starved => "running, no longer starved",
-        RunState::Running => "running",
-        RunState::Ended if report.starved => "ended, was starved",
-        RunState::Ended => "ended",
-        RunState::Refused => "refused",
-    }
-    .to_owned()
-}
 
 pub fn requested(report: &RunReport) -> String {
     let mut parts = report.requested_profiles.clone();

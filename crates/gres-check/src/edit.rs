@@ -32,6 +32,21 @@ impl TextEdit {
         TextEdit { file, range, text }
     }
 
+    /// Its line, once it alone is made.
+    pub(crate) fn edited_line(&self) -> String {
+        let (before, after) = (
+            &self.file.text[..self.range.start],
+            &self.file.text[self.range.end..],
+        );
+        let (before, after) = (before.rsplit('\n').next(), after.lines().next());
+        format!(
+            "{}{}{}",
+            before.unwrap_or_default(),
+            self.text,
+            after.unwrap_or_default()
+        )
+    }
+
     /// Replaces a part of a statement's text.
     pub(crate) fn replace(statement: &Statement, part: Range<usize>, text: &str) -> TextEdit {
         TextEdit::new(&statement.file, statement.source_range(part), text)
@@ -53,7 +68,7 @@ impl TextEdit {
     }
 
     /// Removes a pair with the blanks before it.
-    pub(crate) fn remove(pair: Pair) -> TextEdit {
+    pub fn remove(pair: Pair) -> TextEdit {
         let mut edit = TextEdit::replace(pair.statement, pair.span(), "");
         let before = &edit.file.text[..edit.range.start];
         edit.range.start = before.trim_end_matches([' ', '\t']).len();
@@ -72,9 +87,14 @@ impl TextEdit {
         TextEdit::new(&statement.file, statement.source.clone(), lines)
     }
 
-    pub(crate) fn insert_before(statement: &Statement, line: &str) -> TextEdit {
+    pub fn insert_before(statement: &Statement, line: &str) -> TextEdit {
         let start = statement.source.start;
         TextEdit::new(&statement.file, start..start, &format!("{line}\n"))
+    }
+
+    pub fn insert_after(statement: &Statement, line: &str) -> TextEdit {
+        let end = statement.source.end;
+        TextEdit::new(&statement.file, end..end, &format!("{line}\n"))
     }
 
     pub fn append(file: &Arc<SourceFile>, line: &str) -> TextEdit {

@@ -47,6 +47,10 @@ impl<'a> FilePatch<'a> {
         FilePatch { file, fixed }
     }
 
+    pub fn is_script(&self) -> bool {
+        self.fixed.starts_with("#!")
+    }
+
     /// The hunks of a unified diff, without the lines that name the file.
     pub fn hunks(&self) -> String {
         // `similar` would also end a line at a bare carriage return, which patch and git do not.
@@ -78,19 +82,4 @@ fn quotable(hunk: Vec<DiffOp>, old: &[&str]) -> Vec<Vec<DiffOp>> {
         }
     }
     group_diff_ops(hunk, 0)
-}
-
-/// The line of an edit, once that alone is made.
-pub(crate) fn edited_line(edit: &TextEdit) -> String {
-    let (before, after) = (
-        &edit.file.text[..edit.range.start],
-        &edit.file.text[edit.range.end..],
-    );
-    let (before, after) = (before.rsplit('\n').next(), after.lines().next());
-    format!(
-        "{}{}{}",
-        before.unwrap_or_default(),
-        edit.text,
-        after.unwrap_or_default()
-    )
 }

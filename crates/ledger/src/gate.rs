@@ -17,11 +17,11 @@
 //! 6. A node goes to an engineer only in [`Gate::charge_in_full`], once the charges leave room for its GPUs'
 //!    maximum. It keeps that charge until it has read its GPUs after the maintenance.
 
+mod allowances;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeSet, HashMap};
-use std::time::Duration;
 
 use libpower::clock::ClockStep;
 use libpower::pool::PoolId;
@@ -36,12 +36,7 @@ use crate::loads::{NodeLoads, loads_with_full_nodes, node_loads};
 use crate::node_index::{GpuSlot, NodeIndex, PerNode};
 use crate::nodes::{GpuEntry, NodeEntry, Nodes};
 use crate::reason::Reason;
-
-/// After a start, raises wait this long for the agents, whose reports reveal a database from a backup.
-const START_UP_GRACE: Duration = Duration::from_secs(3);
-
-/// A backlog counts as over once no report has waited for this long.
-const BACKLOG_TAIL: Duration = Duration::from_secs(1);
+use allowances::Allowances;
 
 /// One GPU's charge and grant. The gate lends it out for reading only.
 #[derive(Clone, Copy, Debug, Default)]
@@ -128,14 +123,7 @@ impl Headroom {
 pub struct Gate {
     nodes: PerNode<GateNode>,
     newest_generation: Generation,
-    warming_up_until: Option<Timestamp>,
-    /// When the server started, for as long as agents that it knows are still on their way back.
-    starting_since: Option<Timestamp>,
-    /// No deadline is missed before this, because acknowledgements queue behind all those first reports.
-    deadlines_count_from: Timestamp,
-    /// Until when reports queue at the server, and by how much that puts off every deadline.
-    backlog: (Timestamp, Duration),
-    raises_paused_until: Option<Timestamp>,
+    allowances: Allowances,
     next_deadline: Option<Timestamp>,
     /// Something has changed that may allow or call for other grants, on every node or on these.
     is_stale: bool,
@@ -152,8 +140,7 @@ impl Gate {
         Gate {
             term,
             newest_generation,
-            warming_up_until: Some(now + START_UP_GRACE),
-            starting_since: Some(now),
+            allowances: Allowances::at_start(now),
             is_stale: true,
             ..Gate::default()
         }
@@ -205,7 +192,7 @@ impl Gate {
 
     /// Whether agents that are alive may not yet have reported since the server started.
     pub fn is_warming_up(&self) -> bool {
-        self.warming_up_until.is_some()
+        self.allowances.is_warming_up()
     }
 
     pub fn node_charges(&self, cluster: &Cluster) -> NodeLoads {
@@ -218,7 +205,7 @@ impl Gate {
 
     /// Grants the plan's lowerings, and those of its raises that fit, the most important first.
     pub fn issue_grants(&mut self, cluster: &Cluster, plan: &impl Planner, now: Timestamp) {
-        self.allow_for_start(cluster, now);
+        self.allowances.allow_for_start(cluster, now);
         if !self.is_stale && self.stale_nodes.is_empty() {
             return;
         }
@@ -254,7 +241,7 @@ impl Gate {
             }
         }
 
-        let may_raise = self.may_raise();
+        let may_raise = self.allowances.may_raise();
         let is_room_coming = self.next_deadline.is_some() || !may_raise;
         raises.sort_by_key(|(.., wanted)| wanted.rank);
         for (slot, level, to, wanted) in raises {
@@ -295,23 +282,6 @@ impl Gate {
             return cluster.nodes.iter().map(|node| node.index).collect();
         }
         Vec::from_iter(nodes)
-    }
-
-    fn may_raise(&self) -> bool {
-        self.warming_up_until.is_none() && self.raises_paused_until.is_none()
-    }
-
-    fn allow_for_start(&mut self, cluster: &Cluster, now: Timestamp) {
-        let Some(since) = self.starting_since else {
-            return;
-        };
-        if now.since(since) >= cluster.timing.silent_after
-            || cluster.nodes.have_all_agents_reported()
-        {
-            self.starting_since = None;
-        } else {
-            self.deadlines_count_from = now + cluster.timing.lower_deadline;
-        }
     }
 
     fn headroom(&self, cluster: &Cluster, plan: &impl Planner) -> Headroom {
@@ -513,7 +483,7 @@ impl Gate {
         nodes: &BTreeSet<NodeIndex>,
     ) -> Vec<NodeIndex> {
         let mut charged = Vec::new();
-        if !self.may_raise() {
+        if !self.allowances.may_raise() {
             return charged;
         }
         let present = self.node_charges(cluster).watts;
@@ -595,27 +565,21 @@ impl Gate {
         self.is_stale = true;
     }
 
-    /// A node still has no more than three times `lower_deadline`, which is how early a later cut begins.
     pub fn note_backlog(&mut self, timing: &Timing, now: Timestamp) {
-        self.backlog = (now + BACKLOG_TAIL, 2 * timing.lower_deadline);
+        self.allowances.note_backlog(timing, now);
     }
 
     /// Whether a node that was to confirm something by this deadline has missed it.
     pub fn is_missed(&self, deadline: Timestamp, now: Timestamp) -> bool {
-        let (until, extension) = self.backlog;
-        deadline <= now && (until <= now || deadline + extension <= now)
+        self.allowances.is_missed(deadline, now)
     }
 
     pub fn pause_raises(&mut self, until: Timestamp) {
-        self.raises_paused_until = Some(until);
+        self.allowances.pause_raises(until);
     }
 
     pub fn follow_step(&mut self, step: ClockStep) {
-        self.warming_up_until += step;
-        self.starting_since += step;
-        self.deadlines_count_from += step;
-        self.backlog.0 += step;
-        self.raises_paused_until += step;
+        self.allowances.follow_step(step);
         self.next_deadline += step;
         for gpu in self.nodes.iter_mut().flat_map(|node| &mut node.gpus) {
             gpu.lower_by += step;
@@ -624,22 +588,16 @@ impl Gate {
 
     /// Ends the pauses that are over. Returns the nodes whose GPUs have just missed their deadline to lower.
     pub fn tick<'a>(&mut self, nodes: &'a Nodes, now: Timestamp) -> Vec<&'a str> {
-        if let Some(until) = self.warming_up_until
-            && (until <= now || nodes.have_all_agents_reported())
-        {
-            self.warming_up_until = None;
+        if self.allowances.end_warm_up(nodes, now) {
             self.is_stale = true;
             self.changes.push(Change::Constraints);
         }
-        if self.raises_paused_until.is_some_and(|until| until <= now) {
-            self.raises_paused_until = None;
-            self.is_stale = true;
-        }
+        self.is_stale |= self.allowances.end_pause(now);
         let mut overdue = Vec::new();
         if self
             .next_deadline
             .is_some_and(|deadline| self.is_missed(deadline, now))
-            && self.deadlines_count_from <= now
+            && self.allowances.do_deadlines_count(now)
         {
             self.is_stale = true;
             for node in nodes.iter() {

@@ -9,7 +9,7 @@ use crate::gpu_ref::GpuRef;
 use crate::nodes::NodeEntry;
 
 /// A node that has never had an agent only speaks through its jobs, so its silence says nothing.
-fn is_down(ledger: &Ledger, node: &NodeEntry, now: Timestamp) -> bool {
+pub fn is_down(ledger: &Ledger, node: &NodeEntry, now: Timestamp) -> bool {
     node.absent
         || node.has_agent
             && !ledger.gate.is_warming_up()

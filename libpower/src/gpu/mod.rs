@@ -5,7 +5,7 @@ pub mod mig;
 use serde::{Deserialize, Serialize};
 
 use crate::profile::{OfferedProfile, ProfileSet};
-use crate::units::{GpuIndex, Milliwatts, MinorNumber, Watts};
+use crate::units::{Amount, GpuIndex, Milliwatts, MinorNumber, Watts};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
@@ -56,6 +56,18 @@ pub struct Module {
 impl Gpu {
     pub fn offered_profiles(&self) -> ProfileSet {
         self.profiles.iter().map(|profile| profile.id).collect()
+    }
+
+    /// Says so if a cap lies outside what the GPU takes.
+    pub fn clamping_of(&self, cap: Amount) -> Option<String> {
+        let Bounds { range, full, .. } = self.bounds(None)?;
+        let limit = range.clamp(cap.of(full));
+        (limit != cap.of(full)).then(|| {
+            format!(
+                "{} takes limits from {} to {}, so a cap of {cap} gives {limit}",
+                self.model, range.min, range.max
+            )
+        })
     }
 
     /// The bounds of this GPU, when the site allows it `site_limit`.

@@ -56,7 +56,7 @@ impl GpuDetails {
             memory_mib: mig.and_then(|mig| mig.memory_mib),
             mig_mode: mig.map(|mig| mode_name(mig).to_owned()),
             most_partitions: mig.map(GpuMigInfo::most_partitions),
-            node_setting: None,
+            node_setting: view.node_setting.clone(),
             workloads: workloads.collect(),
             notices: match gpu.range {
                 Some(_) => Vec::new(),

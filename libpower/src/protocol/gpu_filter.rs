@@ -110,7 +110,7 @@ pub struct Occupancy {
 }
 
 impl Occupancy {
-    fn is(self, state: GpuStatus) -> bool {
+    pub fn is(self, state: GpuStatus) -> bool {
         match state {
             GpuStatus::Assigned => self.assignment != Assignment::None,
             GpuStatus::Unassigned => self.assignment == Assignment::None,

@@ -26,8 +26,11 @@ pub struct GpuView {
     pub site_limit_w: Option<Watts>,
     /// The limit of the GPU's whole Grace module, with its CPU and memory.
     pub module_limit_w: Option<Watts>,
+    /// Absent unless an agent keeps it fresh.
     pub draw_w: Option<Watts>,
     pub enforced_profiles: Vec<String>,
+    /// The standing setting from `gpupower set`.
+    pub node_setting: Option<String>,
     pub group: Option<String>,
     pub jobs: Vec<JobId>,
     /// What the server has granted and why, where it governs the GPU.
@@ -115,6 +118,7 @@ impl Surroundings<'_> {
             group: None,
             jobs: self.allocations.iter().map(|it| it.job.id).collect(),
             granted_w: None,
+            node_setting: None,
             reason: None,
             fault: state.fault.clone(),
             state: GpuStatus::of(false, state.fault.is_some(), assignment),

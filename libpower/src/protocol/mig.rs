@@ -78,6 +78,9 @@ pub struct MigChangeView {
     pub nodes: Vec<NodeResult>,
     /// Slurm's lines for the nodes that are done, once the change is completed.
     pub lines: ConfLines,
+    /// What an admin has yet to do, as sentences.
+    #[serde(default)]
+    pub next_steps: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

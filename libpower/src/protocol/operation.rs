@@ -18,18 +18,34 @@ pub struct OperationId(pub String);
 pub struct OperationStatus {
     pub ok: bool,
     pub diag_msg: String,
+    /// It is stored, and some GPU has not taken it as it was given, or not yet.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_partial: bool,
 }
 
 impl OperationStatus {
+    /// A strict change fails where it is not wholly in effect.
+    pub fn partial(diag_msg: impl Into<String>, is_strict: bool) -> OperationStatus {
+        OperationStatus {
+            ok: !is_strict,
+            diag_msg: diag_msg.into(),
+            is_partial: !is_strict,
+        }
+    }
     pub fn ok(diag_msg: impl Into<String>) -> OperationStatus {
         let diag_msg = diag_msg.into();
-        OperationStatus { ok: true, diag_msg }
+        OperationStatus {
+            ok: true,
+            diag_msg,
+            is_partial: false,
+        }
     }
 
     pub fn failed(diag_msg: impl Into<String>) -> OperationStatus {
         OperationStatus {
             ok: false,
             diag_msg: diag_msg.into(),
+            is_partial: false,
         }
     }
 }

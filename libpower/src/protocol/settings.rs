@@ -86,6 +86,17 @@ pub struct SettingsChange {
     pub cap: Edit<Amount>,
 }
 
+/// The options that a job, or the standing setting that some nodes, have now.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+pub struct PresentSetting {
+    /// A hostlist, or the job.
+    pub of: String,
+    pub setting: Request,
+    /// It comes from `gpupower set`.
+    pub can_be_dropped: bool,
+}
+
 impl SettingsChange {
     pub fn apply(self, old: Request) -> Request {
         let has_new_profiles = self.profiles != Edit::Keep;

@@ -47,6 +47,9 @@ pub struct RunReport {
     pub length_s: f64,
     /// While it runs: the oldest of the readings that its figures come from.
     pub read_ms: Option<Timestamp>,
+    /// An agent of the running job has stopped reporting, so the figures end at `read_ms`.
+    #[serde(default)]
+    pub is_stale: bool,
     pub requested_profiles: Vec<String>,
     pub requested_cap: Option<Amount>,
     pub requested_bundle: Option<String>,
@@ -132,6 +135,7 @@ impl RunReport {
             qos: run.job.qos,
             length_s: run.ended.unwrap_or(now).since(run.started).as_secs_f64(),
             read_ms: readings.min(),
+            is_stale: false,
             requested_bundle: request.bundle.map(String::from),
             slowed: None,
             saving: Saved::of(&allocations, now),
@@ -200,6 +204,11 @@ impl RunReport {
             step: Some(step),
             ..report
         })
+    }
+
+    pub fn mark_stale(&mut self, silent_nodes: &str) {
+        (self.is_stale, self.energy_j, self.cost, self.co2_kg) = (true, None, None, None);
+        self.notices.insert(0, format!("{silent_nodes}: the agent has stopped reporting, so the figures there are as of its last report"));
     }
 
     /// The job as Slurm shows it.

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use super::{Sample, Search, Setting, Slowdown};
+use super::{Sample, Search, Setting};
 use crate::allocation::NodeAllocation;
 use crate::protocol::sync::GpuState;
+use crate::slowdown::Slowdown;
 use crate::units::{Milliwatts, Watts};
 
 /// A limit that holds a GPU back has changed its speed if it has moved by this share.

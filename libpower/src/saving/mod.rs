@@ -3,7 +3,6 @@
 //! A [`Search`] takes the [`Signals`] of all of a job's GPUs and gives one [`Setting`] for them. The server runs it, or
 //! without one the node's agent. Each GPU's [`Saving`] adds up what the settings have brought.
 
-mod bound;
 mod curve;
 mod jobs;
 mod level;
@@ -14,9 +13,9 @@ mod tests;
 
 use serde::{Deserialize, Serialize};
 
+use crate::slowdown::Slowdown;
 use crate::units::Megahertz;
 
-pub use bound::{Slowdown, SlowdownError};
 pub use jobs::Searches;
 pub use level::Sample;
 pub use search::Search;

@@ -3,7 +3,8 @@
 
 use super::curve::Curve;
 use super::level::{Level, Sample};
-use super::{ClockEffect, SearchStage, Setting, Slowdown};
+use super::{ClockEffect, SearchStage, Setting};
+use crate::slowdown::Slowdown;
 use crate::units::Megahertz;
 
 /// The samples of each GPU in one step. A step whose samples disagree takes up to twice as many.

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Findings, Label};
 use crate::allocation::{Cause, NodeAllocation};
-use crate::policy::{MAX_P, MAX_Q};
 use crate::profile::ProfileId;
+use crate::rules::{MAX_P, MAX_Q};
 use crate::run::{Run, RunReport};
 use crate::units::{Joules, Timestamp};
 use crate::usage::Tariffs;

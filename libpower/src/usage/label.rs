@@ -7,7 +7,7 @@ use crate::allocation::NodeAllocation;
 use crate::effective::EffectiveRequest;
 use crate::profile::ProfileSet;
 use crate::run::Run;
-use crate::saving::Slowdown;
+use crate::slowdown::Slowdown;
 use crate::units::{Amount, Milliwatts};
 
 /// What a report has a row for.

@@ -7,6 +7,7 @@ mod mig;
 mod module;
 mod raw;
 mod settings;
+mod timing;
 
 use std::cell::RefCell;
 use std::collections::HashMap;

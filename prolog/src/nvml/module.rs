@@ -2,11 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use libpower::gpu::{LimitRange, Module};
+use libpower::gpu::{Gpu, LimitRange, Module};
 use libpower::units::Milliwatts;
 use nvml_wrapper::Device;
 
-use super::{ask, raw};
+use super::{Driver, ask, raw};
 
 /// NVML's field ids.
 const MEAN_DRAW: u32 = 185;
@@ -22,6 +22,12 @@ fn field(device: &Device, id: u32) -> Option<Milliwatts> {
 
 pub fn limit(device: &Device) -> Option<Milliwatts> {
     field(device, ENFORCED_LIMIT)
+}
+
+impl Driver {
+    pub fn module_draw(&self, gpu: &Gpu) -> Option<Milliwatts> {
+        field(&self.device(gpu).ok()?, MEAN_DRAW)
+    }
 }
 
 pub fn describe(device: &Device, model: &str, range: LimitRange) -> Option<Module> {

@@ -173,7 +173,7 @@ fn set_persistence(device: &mut Device, gpu: &Gpu, on: bool) -> bool {
     result.is_ok()
 }
 
-fn capped_time(device: &Device) -> Option<u64> {
+pub(super) fn capped_time(device: &Device) -> Option<u64> {
     let mut fields = ask(|| device.field_values_for(&[POWER_CAP_TIME])).unwrap_or_default();
     if let Some(Ok(field)) = fields.pop()
         && let Ok(SampleValue::U64(nanoseconds)) = field.value

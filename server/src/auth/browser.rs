@@ -6,7 +6,11 @@
 
 use std::time::Duration;
 
+use api::calls::inventory::ShowMig;
+use api::calls::web::{CheckGres, ListAccounts};
+use api::calls::{Access, Call, SetJob};
 use axum::http::{HeaderMap, header};
+use std::net::SocketAddr;
 
 use crate::error::ApiError;
 
@@ -34,6 +38,23 @@ pub fn refuse_cross_site(headers: &HeaderMap) -> Result<(), ApiError> {
         return Err(ApiError::Forbidden(why.to_owned()));
     }
     Ok(())
+}
+
+/// Whether a request has crossed a network without TLS. A tunnel or a proxy on this machine is the peer itself.
+pub fn is_in_the_clear(headers: &HeaderMap, peer: SocketAddr, has_tls: bool) -> bool {
+    let is_proxied = ["forwarded", "x-forwarded-for"]
+        .iter()
+        .any(|it| headers.contains_key(*it));
+    let is_https = text(headers, header::ORIGIN).is_some_and(|origin| origin.starts_with("https:"));
+    is_proxied && !is_https || !has_tls && !peer.ip().to_canonical().is_loopback()
+}
+
+/// Whether a session that may only look can make this call.
+pub fn only_looks<C: Call>() -> bool {
+    match C::ACCESS {
+        Access::Anyone => C::PATH != SetJob::PATH,
+        _ => [CheckGres::PATH, ListAccounts::PATH, ShowMig::PATH].contains(&C::PATH),
+    }
 }
 
 /// Named after the port, so that tunnels to two clusters do not overwrite each other's.

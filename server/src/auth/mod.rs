@@ -54,6 +54,8 @@ pub struct Caller {
     pub uid: u32,
     pub is_admin: bool,
     pub by_session: bool,
+    /// False for a session whose secret has crossed a network unencrypted.
+    pub may_change: bool,
 }
 
 impl Caller {
@@ -195,6 +197,7 @@ impl Authenticator {
             uid,
             is_admin: self.admins.includes(uid),
             by_session: matches!(method, AuthMethod::Session),
+            may_change: true,
         };
         Ok((caller, method))
     }

@@ -24,6 +24,8 @@ pub fn new_secret() -> Result<String, getrandom::Error> {
 struct Ticket {
     uid: u32,
     expires: Instant,
+    /// Its secret has crossed a network unencrypted.
+    is_exposed: bool,
 }
 
 impl Ticket {
@@ -54,11 +56,28 @@ impl Tickets {
             tickets.remove(&oldest);
         }
         let expires = now + life;
-        tickets.insert(secret, Ticket { uid, expires });
+        tickets.insert(
+            secret,
+            Ticket {
+                uid,
+                expires,
+                is_exposed: false,
+            },
+        );
     }
 
     pub fn user(&self, secret: &str, now: Instant) -> Option<u32> {
         lock(&self.0).get(secret)?.user(now)
+    }
+
+    /// Notes whether the secret has just crossed a network unencrypted. Returns whether it ever has.
+    pub fn expose(&self, secret: &str, is_exposed: bool) -> bool {
+        let mut tickets = lock(&self.0);
+        let Some(ticket) = tickets.get_mut(secret) else {
+            return true;
+        };
+        ticket.is_exposed |= is_exposed;
+        ticket.is_exposed
     }
 
     /// Like `user`, but the secret cannot be used again.

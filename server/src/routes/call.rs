@@ -1,5 +1,6 @@
 //! Turns a handler into a route: it checks the caller, reads the JSON, and signs the reply.
 
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use api::calls::{Access, Call};
@@ -8,7 +9,7 @@ use api::munge::Sender;
 use api::signature;
 use axum::Router;
 use axum::body::{Body, Bytes, to_bytes};
-use axum::extract::{Request, State};
+use axum::extract::{ConnectInfo, Request, State};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::routing::post;
@@ -16,7 +17,7 @@ use axum::routing::post;
 use super::request_log;
 use crate::Server;
 use crate::auth::pass::{Pass, check_admin};
-use crate::auth::{AuthMethod, Authenticator, Caller};
+use crate::auth::{AuthMethod, Authenticator, Caller, browser};
 use crate::blocking::{blocking, lock};
 use crate::error::{ApiError, json_response};
 
@@ -50,11 +51,14 @@ pub async fn serve<C: Call, F: Future<Output = Reply<C>>>(
     handler: impl FnOnce(&'static Server, Caller, C) -> F,
 ) -> Response {
     // The caller is identified first, so that a stranger's body is never read.
-    let (caller, method) = match server.auth.identify(request.headers()).await {
+    let (mut caller, method) = match server.auth.identify(request.headers()).await {
         Ok(identified) => identified,
         Err(error) => return error.into_response(),
     };
     request_log::note_caller(caller.uid);
+    if caller.by_session {
+        caller.may_change = !is_exposed(server, &request);
+    }
     if !caller.is_admin
         && let Err(error) = server.auth.rates.spend(caller.uid, Instant::now())
     {
@@ -75,6 +79,19 @@ pub async fn serve<C: Call, F: Future<Output = Reply<C>>>(
     }
 }
 
+fn is_exposed(server: &Server, request: &Request) -> bool {
+    let (headers, has_tls) = (
+        request.headers(),
+        server.config.server.tls_certificate.is_some(),
+    );
+    let peer = request.extensions().get::<ConnectInfo<SocketAddr>>();
+    let is_clear = peer.is_none_or(|peer| browser::is_in_the_clear(headers, peer.0, has_tls));
+    server.auth.sessions.expose(
+        &browser::session_secret(headers).unwrap_or_default(),
+        is_clear,
+    )
+}
+
 async fn read_call<C: Call>(
     server: &'static Server,
     caller: Caller,
@@ -88,6 +105,11 @@ async fn read_call<C: Call>(
         read_body(body, LARGEST_USER_REQUEST).await?
     };
     check_signature(method, C::PATH, &body)?;
+    if !caller.may_change && !browser::only_looks::<C>() {
+        return Err(ApiError::denied(
+            "this login has crossed a network without TLS, so it can only look; log in over TLS, or through a tunnel that ends on the server's machine",
+        ));
+    }
     if C::ACCESS == Access::Admin {
         check_admin(caller.is_admin)?;
     } else if C::ACCESS == Access::Daemon {
@@ -96,8 +118,14 @@ async fn read_call<C: Call>(
         let times = values.filter_map(|value| HookTime::parse(value.to_str().ok()?));
         note_hook_times(server, &Vec::from_iter(times));
     }
-    serde_json::from_slice(&body)
-        .map_err(|error| ApiError::BadRequest(format!("cannot understand the request: {error}")))
+    serde_json::from_slice(&body).map_err(|error| {
+        let text = error.to_string();
+        ApiError::BadRequest(match text.rsplit_once(" at line ") {
+            // The page has written the JSON, and its user only the value.
+            Some((why, _)) if caller.by_session && error.is_data() => why.to_owned(),
+            _ => format!("cannot understand the request: {text}"),
+        })
+    })
 }
 
 pub fn check_signature(method: &AuthMethod, path: &str, body: &[u8]) -> Result<(), ApiError> {

@@ -52,11 +52,10 @@ async fn query_slurm<T: Send + 'static>(
     .await
 }
 
-/// The reason, if Slurm shows the node down.
-async fn down_in_slurm(server: &Server, node: &str) -> Option<String> {
-    let mut states = query_slurm(server, node, Slurm::node_states).await?;
-    let state = states.remove(node).filter(NodeState::is_down)?;
-    Some(state.reason)
+async fn slurm_state(server: &Server, node: &str) -> Option<NodeState> {
+    query_slurm(server, node, Slurm::node_states)
+        .await?
+        .remove(node)
 }
 
 pub async fn find(server: &Server, caller: Caller, call: FindGpus) -> Reply<FindGpus> {
@@ -91,10 +90,11 @@ pub async fn show(server: &Server, caller: Caller, call: ShowGpu) -> Reply<ShowG
     let mut details = details.await?;
     let node = details.gpu.node.clone();
     if details.gpu.state != GpuStatus::Down
-        && let Some(reason) = down_in_slurm(server, &node).await
+        && let Some(state) = slurm_state(server, &node).await
+        && state.is_closed()
     {
-        let notice = Obstacle::DownInSlurm(reason).to_string();
-        details.notices.push(notice);
+        details.notices.push(if state.is_down() { Obstacle::DownInSlurm(state.reason).to_string() } else {
+format!("the node is drained in Slurm ({}), so it takes no jobs until `scontrol update NodeName={node} State=RESUME`", state.reason) });
     }
     // No hook runs when a job is suspended, so only Slurm knows its state.
     if details.workloads.iter().any(|it| it.job_id.is_some())
@@ -113,7 +113,8 @@ pub async fn show(server: &Server, caller: Caller, call: ShowGpu) -> Reply<ShowG
 pub async fn assign(server: &Server, caller: Caller, call: AssignGpu) -> Reply<AssignGpu> {
     let share = call.share;
     wait_for_agents(server).await?;
-    let down = down_in_slurm(server, share.node.as_deref().unwrap_or_default()).await;
+    let state = slurm_state(server, share.node.as_deref().unwrap_or_default()).await;
+    let down = state.filter(NodeState::is_down).map(|it| it.reason);
     refuse_under_dps(server)?;
     act(server, caller, move |ledger, actor| {
         ledger.assign(&share, down, actor)

@@ -15,6 +15,10 @@ use super::admin::act;
 use super::call::Reply;
 use super::gpus::wait_for_agents;
 use super::request_log;
+use libpower::hostlist::fold;
+use libpower::protocol::mig::{MigChangeView, NodeVerdict};
+use slurm::commands::NodeState;
+
 use crate::Server;
 use crate::auth::Caller;
 use crate::blocking::blocking;
@@ -82,7 +86,46 @@ pub async fn show(server: &'static Server, _: Caller, call: ShowMig) -> Reply<Sh
     if !nodes.is_empty() {
         change.lines = blocking(move || lines_for(server, &nodes)).await;
     }
-    Ok(change)
+    let slurm = Slurm::new(&server.config.slurm, SLURM_TIME_LIMIT);
+    Ok(blocking(move || MigChangeView {
+        next_steps: next_steps(&slurm, &change),
+        ..change
+    })
+    .await)
+}
+
+fn next_steps(slurm: &Slurm, change: &MigChangeView) -> Vec<String> {
+    let mut steps = Vec::new();
+    if change
+        .nodes
+        .iter()
+        .any(|node| node.result == NodeVerdict::NeedsReset)
+    {
+        steps.push(
+            "After the reset, `gpupower mig status` prints those nodes' lines for Slurm."
+                .to_owned(),
+        );
+    }
+    if change.lines.slurm_conf.is_empty() {
+        return steps;
+    }
+    steps.push("Once the files have these lines, restart slurmctld and the nodes' slurmd, and run `gpupower gres check`.".to_owned());
+    let states = slurm.node_states(None);
+    let mut done = Vec::from_iter(
+        change
+            .nodes
+            .iter()
+            .filter(|it| it.result == NodeVerdict::Done),
+    );
+    done.retain(|it| match &states {
+        Ok(states) => states.get(&it.node).is_some_and(NodeState::is_closed),
+        Err(_) => change.keep_drained,
+    });
+    steps.push(match fold(done.iter().map(|it| &it.node)) {
+        none if none.is_empty() => "Until then Slurm hands out the GPUs by its old lines.".to_owned(),
+        nodes => format!("Then resume the nodes that are left drained, with `scontrol update NodeName={nodes} State=RESUME`."),
+    });
+    steps
 }
 
 fn lines_for(server: &Server, nodes: &[(String, Vec<DetectedGpu>)]) -> ConfLines {

@@ -1,7 +1,7 @@
 //! The API's routes. `api::calls` lists the calls, and `call` is what every one goes through.
 
 pub mod accounts;
-mod admin;
+pub mod admin;
 mod agents;
 pub mod backup;
 mod budget;
@@ -12,7 +12,7 @@ pub mod metrics;
 mod mig;
 mod openapi;
 mod outdated;
-mod reading;
+pub mod reading;
 pub mod request_log;
 pub mod runs;
 mod sync;

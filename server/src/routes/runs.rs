@@ -34,12 +34,14 @@ pub async fn reports_of(
         return Ok(Vec::new());
     }
     let refreshed = server.engine.read(move |ledger, now| {
+        let mut silent = HashMap::new();
         for (run, allocations) in &mut runs {
             copy_live_totals(ledger, run, allocations);
+            silent.extend(views::silent_nodes_of(ledger, run.id, now).map(|nodes| (run.id, nodes)));
         }
-        (runs, now)
+        (runs, silent, now)
     });
-    let (runs, now) = refreshed.await?;
+    let (runs, mut silent, now) = refreshed.await?;
     blocking(move || {
         let tariffs = server.history.tariffs()?;
         let reports = runs
@@ -48,7 +50,13 @@ pub async fn reports_of(
                 Some(step) => RunReport::of_step(run, &allocations, step, &tariffs, now),
                 None => Some(RunReport::new(run, allocations, &tariffs, now)),
             });
-        Ok(reports.collect())
+        let mut reports = Vec::from_iter(reports);
+        for report in reports.iter_mut().filter(|it| it.ended_ms.is_none()) {
+            if let Some(nodes) = silent.remove(&report.run_id) {
+                report.mark_stale(&nodes);
+            }
+        }
+        Ok(reports)
     })
     .await
 }
@@ -123,8 +131,11 @@ fn detail(only_latest_period: bool) -> Detail {
 
 pub async fn show(server: &'static Server, caller: Caller, call: ShowJob) -> Reply<ShowJob> {
     let mut has_one = false;
-    let is_latest =
-        move |run: &Run| run.is_called(call.job) && !std::mem::replace(&mut has_one, true);
+    let is_latest = move |run: &Run| {
+        run.is_called(call.job)
+            && call.run_id.is_none_or(|id| id == run.id)
+            && !std::mem::replace(&mut has_one, true)
+    };
     let runs = visible_runs(
         server,
         caller,

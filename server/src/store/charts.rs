@@ -8,13 +8,26 @@ use api::calls::web::{DrawPoint, PowerPoint};
 use ledger::views::web::{JobDraw, PowerSample};
 use libpower::units::{JobId, Timestamp};
 use libpower::usage::Interval;
-use rusqlite::{Connection, ErrorCode, OpenFlags, params};
+use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, params};
 
 use super::files::private_file;
 use super::millis;
 
 fn time_at(row: &rusqlite::Row, column: usize) -> rusqlite::Result<Timestamp> {
     Ok(Timestamp(row.get::<_, i64>(column)? as u64))
+}
+
+fn power_point(row: &rusqlite::Row) -> rusqlite::Result<PowerPoint> {
+    Ok(PowerPoint {
+        from_ms: time_at(row, 0)?,
+        until_ms: time_at(row, 1)?,
+        limit_w: row.get(2)?,
+        charge_w: row.get(3)?,
+        draw_w: row.get(4)?,
+        assigned: row.get(5)?,
+        utilization: row.get(6)?,
+        peak_draw_w: row.get(7)?,
+    })
 }
 
 /// The name has the format's version, so that no release opens a format that it does not know.
@@ -169,21 +182,21 @@ impl ChartStore {
         // Whole seconds, so that the steps stay put from one refresh to the next.
         let step = (span / i64::from(points) / 1000).max(1) * 1000;
         let mut statement = self.0.prepare(
-            "SELECT min(from_ms), max(until_ms), avg(limit_w), avg(charge_w), avg(draw_w), avg(assigned), avg(utilization)
+            "SELECT min(from_ms), max(until_ms), min(limit_w), avg(charge_w), avg(draw_w), avg(assigned), avg(utilization), max(draw_w)
             FROM power WHERE domain = ?1 AND from_ms >= ?2 GROUP BY from_ms / ?3 ORDER BY 1",
         )?;
-        let points = statement.query_map(params![domain, from, step], |row| {
-            Ok(PowerPoint {
-                from_ms: time_at(row, 0)?,
-                until_ms: time_at(row, 1)?,
-                limit_w: row.get(2)?,
-                charge_w: row.get(3)?,
-                draw_w: row.get(4)?,
-                assigned: row.get(5)?,
-                utilization: row.get(6)?,
-            })
-        })?;
-        points.collect()
+        statement
+            .query_map(params![domain, from, step], power_point)?
+            .collect()
+    }
+
+    pub fn latest_power(&self, domain: Option<&str>) -> rusqlite::Result<Option<PowerPoint>> {
+        let query =
+            "SELECT from_ms, until_ms, limit_w, charge_w, draw_w, assigned, utilization, draw_w
+                     FROM power WHERE domain = ?1 ORDER BY from_ms DESC LIMIT 1";
+        self.0
+            .query_row(query, [domain.unwrap_or_default()], power_point)
+            .optional()
     }
 
     pub fn job_draw(

@@ -1,6 +1,9 @@
 //! Finds runs by the words that a person types.
 
+use std::collections::BTreeSet;
+
 use api::calls::web::SearchJobs;
+use libpower::profile::ProfileSet;
 use libpower::run::RunState;
 use libpower::usage::Label;
 
@@ -11,21 +14,43 @@ use super::{HistoryReader, StoreError};
 /// Names have no index, so a search by words reads only this many of the newest runs.
 pub const SEARCHED_RUNS: i64 = 200_000;
 pub const MOST_WORDS: usize = 8;
+const MOST_OTHER_LETTERS: usize = 40;
 
 /// Whether the user, account, pool or a profile holds this lower-case word.
-fn is_about(label: &Label, word: &str) -> bool {
+fn is_about(label: &Label, word: &str, named: Option<ProfileSet>) -> bool {
     let mut names = label.account.iter().chain(&label.pool).chain([&label.user]);
-    let profiles = label.profiles.to_string().to_lowercase();
-    profiles.contains(&word.replace('-', "_"))
-        || names.any(|name| name.to_lowercase().contains(word))
+    label.profiles.answers_to(word, named) || names.any(|name| name.to_lowercase().contains(word))
 }
 
 /// The SQL condition that a run has one of these labels, and that the label holds the word.
 fn has_label_about(labels: &[(i64, Label)], word: &str) -> String {
-    let about = labels.iter().filter(|(_, label)| is_about(label, word));
+    // A number is a job here, and no profile's id.
+    let named = word
+        .parse()
+        .ok()
+        .filter(|_| word.contains(char::is_alphabetic));
+    let about = labels
+        .iter()
+        .filter(|(_, label)| is_about(label, word, named));
     let ids = String::from_iter(about.map(|(id, _)| format!(",{id}")));
     // The plus keeps SQLite from building an index for it, and MariaDB takes no empty list.
     format!("+label IN (-1{ids})")
+}
+
+/// SQLite's `lower` knows only ASCII, so the other letters of a lower-case word are lowered one by one.
+fn lowered(text: &str, word: &str) -> String {
+    let letters = BTreeSet::from_iter(
+        word.chars()
+            .filter(|it| !it.is_ascii() && it.is_lowercase()),
+    );
+    let mut sql = format!("lower({text})");
+    for letter in letters.into_iter().take(MOST_OTHER_LETTERS) {
+        let capital = letter.to_uppercase();
+        if capital.len() == 1 {
+            sql = format!("replace({sql}, '{capital}', '{letter}')");
+        }
+    }
+    sql
 }
 
 fn has_state(state: RunState) -> &'static str {
@@ -51,7 +76,8 @@ impl HistoryReader {
             conditions.push(has_state(state).to_owned());
         }
         let mut values = Vec::new();
-        for word in search.text.split_whitespace() {
+        let text = search.text.to_lowercase();
+        for word in text.split_whitespace() {
             values.push(word);
             let typed = format!("?{}", values.len());
             let named = match word.parse() {
@@ -59,9 +85,8 @@ impl HistoryReader {
                 Err(_) => String::new(),
             };
             conditions.push(format!(
-                "({named} id > (SELECT max(id) FROM runs) - {SEARCHED_RUNS} AND ({} OR instr(lower({}), lower({typed}))))",
-                has_label_about(&labels, &word.to_lowercase()),
-                database.field("json", "title")
+                "({named} id > (SELECT max(id) FROM runs) - {SEARCHED_RUNS} AND ({} OR instr({}, {typed})))",
+                has_label_about(&labels, word), lowered(&database.field("json", "title"), word)
             ));
         }
         conditions.push(is_no_earlier_try(&database));

@@ -50,6 +50,7 @@ impl OpenPoint {
 #[derive(Default)]
 struct DrawAverager {
     open: HashMap<GroupId, OpenPoint>,
+    last: HashMap<GroupId, JobDraw>,
     sampled: Option<Timestamp>,
 }
 
@@ -59,8 +60,20 @@ impl DrawAverager {
         let before = self.sampled.replace(now).unwrap_or(now);
         let mut older = std::mem::take(&mut self.open);
         let mut complete = Vec::new();
-        for job in draws {
+        let last = std::mem::replace(
+            &mut self.last,
+            draws.iter().map(|it| (it.run, *it)).collect(),
+        );
+        for mut job in draws {
             let since = before.max(job.started);
+            // The limit has changed at some time between two samples. Only the lower draw is sure to have lain beneath both.
+            let changed = last
+                .get(&job.run)
+                .filter(|last| last.limit_w != job.limit_w);
+            if let Some(last) = changed {
+                complete.extend(older.remove(&job.run).and_then(|point| point.close(before)));
+                job.draw_w = job.draw_w.min(last.draw_w);
+            }
             let mut point = older.remove(&job.run).unwrap_or(OpenPoint {
                 job,
                 from: since,
@@ -68,7 +81,8 @@ impl DrawAverager {
             });
             point.job = job;
             point.joules += job.draw_w * now.since(since).as_secs_f64();
-            if now.since(point.from) * POINTS_PER_AGE >= now.since(job.started) {
+            if changed.is_some() || now.since(point.from) * POINTS_PER_AGE >= now.since(job.started)
+            {
                 complete.extend(point.close(now));
             } else {
                 self.open.insert(job.run, point);
@@ -150,6 +164,7 @@ mod tests {
                 uid: 0,
                 started: Timestamp(0),
                 draw_w: (step * 37 % 500) as f64,
+                limit_w: 500.0,
             };
             joules += job.draw_w * 5.0;
             points.extend(averager.add(vec![job], Timestamp(step * 5000)));
@@ -161,5 +176,30 @@ mod tests {
         let stored: f64 = points.iter().map(|(_, point)| energy(point)).sum();
         assert!((stored - joules).abs() < 1e-3, "{stored} J, not {joules}");
         assert!(averager.open.is_empty());
+    }
+
+    #[test]
+    fn no_draw_is_shown_before_the_limit_that_allows_it() {
+        let (mut averager, mut points) = (DrawAverager::default(), Vec::new());
+        for (step, watts) in (0..).zip([400.0, 400.0, 1000.0, 1000.0, 400.0]) {
+            let job = JobDraw {
+                run: GroupId(1),
+                job_id: JobId(7),
+                uid: 0,
+                started: Timestamp(0),
+                draw_w: watts,
+                limit_w: watts,
+            };
+            points.extend(averager.add(vec![job], Timestamp(9_000_000 + step * 5000)));
+        }
+        let shown = Vec::from_iter(
+            points
+                .iter()
+                .map(|(_, it)| (it.from_ms.0 - 9_000_000, it.draw_w)),
+        );
+        assert_eq!(
+            shown,
+            [(0, 400.0), (5000, 400.0), (10_000, 1000.0), (15_000, 400.0)]
+        );
     }
 }

@@ -33,13 +33,19 @@ pub async fn show_power(server: &Server, _: Caller, call: ShowPower) -> Reply<Sh
     let span = Duration::from_secs(call.span_s).clamp(SHORTEST_SPAN, KEPT);
     let until = now();
     let from = until - span;
-    let points = read(server, move |store| {
-        store.power(call.domain.as_deref(), Interval { from, until }, POINTS)
+    let found = read(server, move |store| {
+        let domain = call.domain.as_deref();
+        Ok((
+            store.power(domain, Interval { from, until }, POINTS)?,
+            store.latest_power(domain)?,
+        ))
     });
+    let (points, latest) = found.await?;
     Ok(PowerHistory {
         from_ms: from,
         until_ms: until,
-        points: points.await?,
+        points,
+        latest,
     })
 }
 

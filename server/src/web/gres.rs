@@ -64,6 +64,7 @@ fn run(config: &Config, nodes: Vec<NodeView>) -> GresCheck {
 
 fn shown(finding: Finding) -> GresFinding {
     GresFinding {
+        kind: finding.kind.to_owned(),
         severity: finding.severity.name().to_owned(),
         nodes: finding.nodes,
         file: finding.file.map(|file| file.display().to_string()),

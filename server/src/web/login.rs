@@ -1,10 +1,11 @@
 //! Login links, and logging in to and out of the web page.
 
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use api::calls::web::{LoginLink, MakeLink};
 use axum::body::{Body, to_bytes};
-use axum::extract::State;
+use axum::extract::{ConnectInfo, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use host::system::user_name;
@@ -13,7 +14,9 @@ use serde_json::Value;
 
 use crate::Server;
 use crate::auth::Caller;
-use crate::auth::browser::{refuse_cross_site, session_secret, set_cookie, whole_secret};
+use crate::auth::browser::{
+    is_in_the_clear, refuse_cross_site, session_secret, set_cookie, whole_secret,
+};
 use crate::auth::tickets::{LINK_LIFE, SESSION_LIFE, new_secret};
 use crate::blocking::blocking;
 use crate::error::{ApiError, json_response};
@@ -52,6 +55,7 @@ fn reply(cookie: String, body: Value) -> Response {
 /// The body is a link's secret, and the reply the session's key, each as a JSON string.
 pub async fn log_in(
     State(server): State<&'static Server>,
+    ConnectInfo(peer): ConnectInfo<SocketAddr>,
     headers: HeaderMap,
     body: Body,
 ) -> Result<Response, ApiError> {
@@ -69,10 +73,11 @@ pub async fn log_in(
     end_session(server, &headers);
     let secret = whole_secret(&cookie, &key);
     let sessions = &server.auth.sessions;
-    sessions.add(secret, uid, SESSION_LIFE, Instant::now());
+    let has_tls = server.config.server.tls_certificate.is_some();
+    sessions.add(secret.clone(), uid, SESSION_LIFE, Instant::now());
+    sessions.expose(&secret, is_in_the_clear(&headers, peer, has_tls));
     let user = blocking(move || user_name(uid)).await;
     tracing::info!("{user}: logged in to the web page");
-    let has_tls = server.config.server.tls_certificate.is_some();
     let cookie = set_cookie(&headers, &cookie, SESSION_LIFE, has_tls);
     Ok(reply(cookie, key.into()))
 }

@@ -4,6 +4,7 @@ mod charts;
 mod files;
 pub mod gres;
 mod login;
+mod preview;
 
 use api::calls::web::{
     JobPage, JobRow, ListAccounts, ListBranches, ProfileName, SearchJobs, ShowViewer, Viewer,
@@ -39,6 +40,8 @@ pub fn routes() -> Routes {
         .call(charts::show_job_draw)
         .call(|server, _, ListBranches {}| server.engine.read(views::web::branches))
         .call(search_jobs)
+        .call(preview::show_settings)
+        .call(preview::preview)
         .call(gres::check)
         .call(list_accounts)
 }
@@ -52,6 +55,7 @@ async fn show_viewer(_: &Server, caller: Caller, _: ShowViewer) -> Reply<ShowVie
         profiles: profiles.collect(),
         user: blocking(move || user_name(caller.uid)).await,
         is_admin: caller.is_admin,
+        may_change: caller.may_change,
     })
 }
 

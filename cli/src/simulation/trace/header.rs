@@ -3,12 +3,11 @@
 use csv::{ReaderBuilder, StringRecord, Trim};
 use libpower::text::quote;
 
-use super::LineError;
-use super::sheet::Columns;
+use super::columns::Columns;
+use super::{LineError, SACCT};
 
 /// A title may stand above the header, on at most this many lines.
 const HEADER_WITHIN: usize = 30;
-pub const SACCT: &str = "`sacct -a -X -P -o JobID,Submit,Start,End,AllocTRES`";
 
 pub fn is_quoted(text: &str, delimiter: u8) -> bool {
     // A quote in sacct's output is part of a job's name.

@@ -1,6 +1,7 @@
 //! Reads a job history: `sacct -P` or `--json`, `gpupower jobs --json`, or a table of submissions.
 
 mod cells;
+mod columns;
 mod header;
 mod json;
 mod sheet;
@@ -14,6 +15,7 @@ use libpower::text::count;
 
 use super::model::TraceJob;
 
+const SACCT: &str = "`sacct -a -X -P -o JobID,Submit,Start,End,AllocTRES`";
 /// A longer job is in the wrong unit, and would keep the replay busy for ever.
 const LONGEST_JOB_S: f64 = 2.0 * 365.0 * 86_400.0;
 

@@ -32,12 +32,11 @@ impl Form {
                 && item.starts_with(char::is_alphabetic)
         };
         match self {
-            _ if cell.is_empty() => true,
             Form::Id | Form::Figure => {
                 starts_with_digit(cell) && !cell.contains('=')
                     || matches!(cell, "Unknown" | "None" | "INVALID")
             }
-            Form::Resources => cell.split(',').all(is_item),
+            Form::Resources => cell.is_empty() || cell.split(',').all(is_item),
             Form::FreeText | Form::Other => true,
         }
     }
@@ -111,7 +110,7 @@ impl<'a> Search<'a> {
                 .filter(|(_, form)| form.is_known());
             // Of an id, it matters only whether it is a step's.
             Vec::from_iter(known.map(|(cell, form)| match form {
-                Form::Id if !cell.is_empty() && !cell.contains('.') => "job",
+                Form::Id if !cell.contains('.') => "job",
                 _ => *cell,
             }))
         };

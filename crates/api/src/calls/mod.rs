@@ -10,7 +10,7 @@ use libpower::protocol::operation::{Event, Operation, OperationId};
 use libpower::protocol::settings::{BudgetView, Cut, CutId, CutView, PoolView, SettingsChange};
 use libpower::protocol::status::{StatusView, TopologyView};
 use libpower::protocol::sync::{DesiredState, Mode, NodeReport};
-use libpower::run::{Closing, RunFilter, RunReport};
+use libpower::run::{Closing, GroupId, RunFilter, RunReport};
 use libpower::units::{StepId, Timestamp, Watts};
 use libpower::usage::{ComparisonReport, Interval, PilotReport, UsageQuery, UsageReport};
 use serde::de::DeserializeOwned;
@@ -100,6 +100,8 @@ calls! {
     /// A job's latest run. Users see only their own.
     Anyone "/v1/jobs/show" ShowJob {
         job: JobName,
+        /// Another of its runs, by its `run_id`.
+        run_id: Option<GroupId>,
         /// Each GPU's timeline has only its latest period, which is far cheaper for a long job.
         #[serde(default)]
         only_latest_period: bool,

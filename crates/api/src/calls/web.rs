@@ -2,7 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use libpower::job::JobName;
 use libpower::profile::ProfileId;
+use libpower::protocol::groups::AssignmentRequest;
+use libpower::protocol::operation::Loss;
+use libpower::protocol::settings::{PresentSetting, SettingsChange};
 use libpower::protocol::status::Branch;
 use libpower::run::{RunReport, RunState};
 use libpower::units::{JobId, Timestamp};
@@ -22,6 +26,8 @@ pub struct LoginLink {
 pub struct Viewer {
     pub user: String,
     pub is_admin: bool,
+    /// False for a session that has crossed a network without TLS.
+    pub may_change: bool,
     pub profiles: Vec<ProfileName>,
 }
 
@@ -38,6 +44,8 @@ pub struct PowerHistory {
     pub from_ms: Timestamp,
     pub until_ms: Timestamp,
     pub points: Vec<PowerPoint>,
+    /// The newest sample by itself.
+    pub latest: Option<PowerPoint>,
 }
 
 /// The means of some samples.
@@ -46,9 +54,11 @@ pub struct PowerHistory {
 pub struct PowerPoint {
     pub from_ms: Timestamp,
     pub until_ms: Timestamp,
+    /// The lowest of them, so that a short cut shows.
     pub limit_w: Option<f64>,
     pub charge_w: Option<f64>,
     pub draw_w: Option<f64>,
+    pub peak_draw_w: Option<f64>,
     /// The share of the cluster's GPUs that were assigned, from 0 to 1.
     pub assigned: Option<f64>,
     /// The mean of NVML's utilization over the GPUs that report one, from 0 to 1.
@@ -94,12 +104,40 @@ pub struct GresCheck {
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct GresFinding {
     pub severity: String,
+    pub kind: String,
     pub nodes: String,
     pub file: Option<String>,
     pub line: Option<usize>,
     pub text: Option<String>,
     pub message: String,
     pub fix: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(rename_all = "snake_case")]
+pub enum Subject {
+    Job(JobName),
+    Nodes(Vec<String>),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(rename_all = "snake_case")]
+pub enum Planned {
+    Set {
+        subject: Subject,
+        change: Option<SettingsChange>,
+    },
+    Assign(AssignmentRequest),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+pub struct Preview {
+    pub losses: Vec<Loss>,
+    /// What the GPUs will not take as it is given.
+    pub doubts: Vec<String>,
 }
 
 calls! {
@@ -115,6 +153,10 @@ calls! {
     Anyone "/v1/web/jobs" SearchJobs { text: String, state: Option<RunState>, offset: u32, limit: u32 } -> JobPage;
     /// A job's sampled draw. Users see only their own jobs'.
     Anyone "/v1/web/job-draw" ShowJobDraw { job_id: JobId, since_ms: Timestamp } -> Vec<DrawPoint>;
+    /// The setting in force of a job, or each one that some of these nodes have. Users see only their own jobs'.
+    Anyone "/v1/web/settings" ShowSettings { subject: Subject } -> Vec<PresentSetting>;
+    /// What a change would do. It takes the rights that the change itself takes, and changes nothing.
+    Anyone "/v1/web/preview" PreviewChange { planned: Planned } -> Preview;
     /// The findings of `gpupower gres check` on the server's machine. A recent result serves, unless `again` is set.
     Admin "/v1/web/gres" CheckGres { again: bool } -> GresCheck;
     /// Slurm's accounts, and any others that a pool is bound to.

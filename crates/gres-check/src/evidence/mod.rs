@@ -1,5 +1,6 @@
 //! What Slurm and the driver say about nodes, read from their commands' output.
 
+pub(crate) mod declared;
 mod nvidia_smi;
 mod slurmd_g;
 

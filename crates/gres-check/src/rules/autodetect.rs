@@ -12,27 +12,6 @@ use super::messages::COUNT_TOO_LOW;
 use super::nearest;
 use crate::edit::TextEdit;
 
-/// The release that added a value.
-fn since(mode: AutoDetect) -> (u8, u8) {
-    match mode {
-        AutoDetect::OtherVendor("oneapi") => (22, 5),
-        AutoDetect::OtherVendor("nrt") => (23, 11),
-        AutoDetect::Nvidia => (24, 11),
-        AutoDetect::Full => (26, 5),
-        _ => (0, 0),
-    }
-}
-
-/// What a release does with a value: one that it does not know detects nothing.
-pub fn in_effect(mode: AutoDetect, version: SlurmVersion) -> AutoDetect {
-    let (year, month) = since(mode);
-    if version.at_least(year, month) {
-        mode
-    } else {
-        AutoDetect::Off
-    }
-}
-
 pub fn line_lint<'a>(cluster: &ClusterConfig, line: &GresLine<'a>) -> Option<Lint<'a>> {
     match line.autodetect {
         Some(written) => unknown_value(written, cluster.version),
@@ -62,7 +41,7 @@ fn ignored_inline<'a>(cluster: &ClusterConfig, line: &GresLine<'a>) -> Option<Li
 fn unknown_value(written: Pair, version: SlurmVersion) -> Option<Lint> {
     let value = written.value;
     let mode = AutoDetect::parse(value);
-    let cause = match mode.map(since) {
+    let cause = match mode.map(AutoDetect::since) {
         None => format!("{value} is not an AutoDetect value, so no GPU is detected."),
         Some((year, month)) if version.at_least(year, month) => return None,
         Some((year, month)) => format!(

@@ -17,7 +17,8 @@ use slurm::version::SlurmVersion;
 use super::devices::type_of;
 use super::hostlists::{self, MAX_NODES};
 use super::lint::{Lint, Lints};
-use super::{ConfNodeId, Input, autodetect, registered};
+use super::{ConfNodeId, Input};
+use crate::evidence::declared;
 
 /// The bound on all the names in gres.conf's hostlists together.
 const MAX_MENTIONS: u64 = 4_000_000;
@@ -383,7 +384,7 @@ impl<'a> ClusterConfig<'a> {
             let evidence = self.input.evidence;
             let shows_its_gpus = (evidence.shown.contains_key(&node.name)
                 || evidence.slurmd.contains_key(&node.name))
-                && registered::shows_its_gpus(
+                && declared::shows_its_gpus(
                     evidence,
                     &node.name,
                     &wanted(&gres_items(&self.node_lines[line]), "gpu"),
@@ -417,7 +418,7 @@ impl<'a> ClusterConfig<'a> {
             line: line.clone(),
             gres,
             items,
-            autodetect: autodetect::in_effect(lines.autodetect_mode(), self.version),
+            autodetect: lines.autodetect_mode().on(self.version),
             configured: merge_files(&wanted_gpus, &lines.records("gpu")),
             wanted_gpus,
             lines,

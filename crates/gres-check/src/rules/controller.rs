@@ -7,9 +7,9 @@ use super::cluster::{ClusterConfig, NodeGroup, gres_items};
 use super::finding::Severity;
 use super::lint::{Lint, Lints};
 use super::messages::{NOT_AVAILABLE, SPLIT_SOCKET, STEP_FAILS};
-use super::registered::{are_declared, lists_declared};
-use super::slurmd::affinity_fix;
+use super::cores::affinity_fix;
 use super::{ConfNodeId, gpus};
+use crate::evidence::declared::{are_declared, lists_declared};
 
 const RESTART: &str = "Give the node and the controller the same slurm.conf and gres.conf, then \
                        restart slurmctld and the node's slurmd.";
@@ -103,6 +103,7 @@ pub fn check<'a>(cluster: &ClusterConfig<'a>, lints: &mut Lints<'a>) {
         if !lints.explains(node) && is_refused(shown) {
             lints.add(&[node], refusal(cluster, node, shown).at(place));
         }
+        lints.extend(&[node], left_drained(shown));
         lints.extend(&[node], leak(shown, suspends).map(|lint| lint.at(place)));
     }
 }
@@ -156,6 +157,16 @@ fn count_fix(cluster: &ClusterConfig, node: &str) -> String {
         "{restart} If that does not help, pass the node's output of {}.",
         missing.join(" and of ")
     )
+}
+
+fn left_drained<'a>(shown: &ShownNode) -> Option<Lint<'a>> {
+    if !shown.is("DRAIN") || !shown.reason.starts_with("gpupower: MIG") {
+        return None;
+    }
+    let cause =
+        "These nodes are drained for a change of their MIG partitions, so they take no jobs.";
+    let fix = "Once Slurm has the lines that `gpupower mig status` prints, run `scontrol update NodeName=NODES State=RESUME`.";
+    Some(Lint::warning("left-drained", cause).fix(fix))
 }
 
 fn leak<'a>(shown: &ShownNode, suspends: bool) -> Option<Lint<'a>> {

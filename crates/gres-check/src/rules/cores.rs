@@ -10,7 +10,6 @@ use super::cluster::NodeGroup;
 use super::finding::Severity;
 use super::lint::{Lint, Lints};
 use super::messages::SPLIT_SOCKET;
-use super::slurmd::affinity_fix;
 use crate::edit::TextEdit;
 
 /// More cores than any node has.
@@ -132,6 +131,17 @@ pub fn parse(text: &str) -> Option<Vec<(u32, u32)>> {
         overlaps
     });
     Some(ranges)
+}
+
+/// What mends an affinity that is not a whole socket.
+pub fn affinity_fix(line: Option<&NodeLine>) -> &'static str {
+    if line.is_some_and(|line| line.get("CoresPerSocket").is_none()) {
+        return "The node line does not give the node's sockets, so Slurm takes each CPU for one. Write the Sockets=, \
+                CoresPerSocket= and ThreadsPerCore= that `slurmd -C` prints on the node.";
+    }
+    "Check the node line against `slurmd -C`. If they agree, set SlurmdParameters=l3cache_as_socket or \
+     numa_node_as_socket with a node line to match, or set AutoDetect=off for these nodes and list File= with whole \
+     sockets in Cores=."
 }
 
 pub fn check<'a>(group: &NodeGroup<'a>, lints: &mut Lints<'a>) {

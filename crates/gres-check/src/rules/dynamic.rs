@@ -14,7 +14,6 @@ use slurm::gres::parse_gres;
 
 use super::Input;
 use super::finding::Finding;
-use crate::patch;
 
 const SOURCE: &str = "slurmd --conf";
 
@@ -75,7 +74,8 @@ pub fn reword(finding: &mut Finding) {
         }
     }
     if let Some(edit) = finding.edits.iter().find(|edit| is_source(&edit.file.path))
-        && let Some(gres) = patch::edited_line(edit)
+        && let Some(gres) = edit
+            .edited_line()
             .split_whitespace()
             .find(|word| word.starts_with("Gres="))
     {

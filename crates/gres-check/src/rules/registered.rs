@@ -1,38 +1,10 @@
 //! Evidence outranks the files: a node that shows its GPUs is sound, whatever this copy of gres.conf says.
 
-use slurm::gres::{Wanted, parse_gres, total, wanted};
-use slurm::shown_node::ShownNode;
+use slurm::gres::wanted;
 
 use super::cluster::{NodeGroup, gres_items};
 use super::finding::Severity;
 use super::lint::{Lint, Lints};
-use crate::evidence::{Evidence, SlurmdListing};
-
-/// Whether these are the GPUs of a `Gres=`, which takes any type if it has none.
-pub fn are_declared(gpus: &[Wanted], declared: &[Wanted]) -> bool {
-    let has = |each: &Wanted| each.count == 0 || each.kind.is_none() || gpus.contains(each);
-    total(gpus) == total(declared) && declared.iter().all(has)
-}
-
-fn has_registered(shown: &ShownNode, declared: &[Wanted]) -> bool {
-    let held = wanted(
-        &parse_gres(shown.gres.as_deref().unwrap_or_default()),
-        "gpu",
-    );
-    shown.is_up() && !shown.reason_says("gres/") && are_declared(&held, declared)
-}
-
-pub fn lists_declared(listing: &SlurmdListing, declared: &[Wanted]) -> bool {
-    listing.errors.is_empty() && are_declared(&listing.types(), declared)
-}
-
-/// Whether the controller has the node's GPUs from its slurmd, or `slurmd -G` lists them.
-pub fn shows_its_gpus(evidence: &Evidence, node: &str, declared: &[Wanted]) -> bool {
-    let (shown, listing) = (evidence.shown.get(node), evidence.slurmd.get(node));
-    total(declared) > 0
-        && (shown.is_some_and(|it| has_registered(it, declared))
-            || listing.is_some_and(|it| lists_declared(it, declared)))
-}
 
 /// Many sites keep one gres.conf for each node, whose lines need not name it.
 fn may_be_another_node_s_copy(group: &NodeGroup) -> bool {

@@ -1,6 +1,6 @@
 //! What `slurmd -G` says that the files do not.
 
-use slurm::conf::settings::{NodeLine, paths};
+use slurm::conf::settings::{paths};
 use slurm::gres::total;
 
 use super::cluster::NodeGroup;
@@ -9,17 +9,6 @@ use super::lint::{Lint, Lints};
 use super::messages::{COUNT_TOO_LOW, NO_SUCH_FILE, SPLIT_SOCKET, STEP_FAILS};
 use super::{ConfNodeId, gpus};
 use crate::evidence::{SlurmdError, SlurmdListing};
-
-/// What mends an affinity that is not a whole socket.
-pub fn affinity_fix(line: Option<&NodeLine>) -> &'static str {
-    if line.is_some_and(|line| line.get("CoresPerSocket").is_none()) {
-        return "The node line does not give the node's sockets, so Slurm takes each CPU for one. Write the Sockets=, \
-                CoresPerSocket= and ThreadsPerCore= that `slurmd -C` prints on the node.";
-    }
-    "Check the node line against `slurmd -C`. If they agree, set SlurmdParameters=l3cache_as_socket or \
-     numa_node_as_socket with a node line to match, or set AutoDetect=off for these nodes and list File= with whole \
-     sockets in Cores=."
-}
 
 pub fn check<'a>(group: &NodeGroup<'a>, node: ConfNodeId, lints: &mut Lints<'a>) {
     let cluster = group.cluster;
@@ -54,7 +43,10 @@ fn detected_affinity<'a>(group: &NodeGroup<'a>, listing: &SlurmdListing) -> Opti
     let lint = Lint::new(mismatch.severity, "cores", cause)
         .at(group.autodetect_pair())
         .related(group.line.names);
-    Some(lint.slurm_says(said).fix(affinity_fix(Some(&group.line))))
+    Some(
+        lint.slurm_says(said)
+            .fix(cores::affinity_fix(Some(&group.line))),
+    )
 }
 
 fn detection_fails<'a>(group: &NodeGroup<'a>, why: &str) -> Lint<'a> {

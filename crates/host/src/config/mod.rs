@@ -28,7 +28,7 @@ pub use meters::MeterConfig;
 pub use queue::QueueConfig;
 pub use server::{ServerConfig, Token};
 
-const DEFAULT_PATH: &str = "/etc/gpupower/gpupower.toml";
+pub const DEFAULT_PATH: &str = "/etc/gpupower/gpupower.toml";
 const DEFAULT_STATE_DIR: &str = "/var/lib/gpupower";
 
 #[derive(Debug, thiserror::Error)]

@@ -70,6 +70,14 @@ pub fn assign(
     if gpus.is_empty() {
         return Err(node.no_such_gpu(request.gpu.unwrap_or_default()));
     }
+    if let [gpu] = gpus[..]
+        && node.is_faulty(gpu.entry)
+    {
+        let index = gpu.entry.info.index;
+        refuse!(
+            "GPU {name}:{index} is faulty, and `gpupower gpu {name}:{index}` says why; choose another"
+        );
+    }
     let part = if request.is_partition() {
         free_partition(&gpus, request)?
     } else {

@@ -26,13 +26,12 @@ pub fn status(
         return Some(if is_strict {
             OperationStatus::failed(why)
         } else {
-            OperationStatus::ok(format!("{why}; the change applies when it is back"))
+            OperationStatus::partial(format!("{why}; the change applies when it is back"), false)
         });
     }
     if ledger.cluster.maintenance.is_handed_over(node.index) {
-        let ok = !is_strict;
-        let diag_msg = "the node is in maintenance, and gpupower leaves its GPUs alone".to_owned();
-        return Some(OperationStatus { ok, diag_msg });
+        let why = "the node is in maintenance, and gpupower leaves its GPUs alone";
+        return Some(OperationStatus::partial(why, is_strict));
     }
     if !expects_agent(ledger, node, now) {
         let then = if is_strict {
@@ -63,9 +62,10 @@ pub fn status(
     }
     let mode = ledger.cluster.mode_of(node);
     if mode != Mode::Enforce {
-        return Some(OperationStatus::ok(format!(
-            "no GPU was changed, because the node is in {mode} mode"
-        )));
+        let why = format!(
+            "no GPU was changed, because the node is in {mode} mode; `gpupower mode enforce` applies it"
+        );
+        return Some(OperationStatus::partial(why, false));
     }
     let shortcomings = gpus
         .iter()
@@ -74,10 +74,7 @@ pub fn status(
     if shortcomings.is_empty() {
         return Some(OperationStatus::ok("applied, and read back from the GPUs"));
     }
-    Some(OperationStatus {
-        ok: !is_strict,
-        diag_msg: shortcomings.join("; "),
-    })
+    Some(OperationStatus::partial(shortcomings.join("; "), is_strict))
 }
 
 pub fn expects_agent(ledger: &Ledger, node: &NodeEntry, now: Timestamp) -> bool {
@@ -114,7 +111,9 @@ fn shortcoming_of(gpu: &GpuRef) -> Option<String> {
     let missing =
         profiles_to_enforce(info, wanted).without(gpu.entry.state.reading?.enforced_profiles);
     if missing.is_empty() {
-        return None;
+        return info
+            .clamping_of(gpu.node.preset_of(info.index).cap?)
+            .filter(|_| gpu.plan.demand.is_none());
     }
     Some(format!(
         "{missing} is not enforced; `gpupower profiles` shows what {} offers",

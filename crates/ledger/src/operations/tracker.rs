@@ -160,6 +160,8 @@ impl Operations {
             .filter(|(_, status)| !status.ok);
         let failed = fold(failures.map(|(node, _)| node));
         if failed.is_empty() {
+            let is_partial = operation.node_statuses.values().any(|it| it.is_partial);
+            operation.status.is_partial = is_partial || operation.missing_w.is_some();
             return None;
         }
         let what = if undo.is_some() {

@@ -92,10 +92,11 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// All that views read.
+    /// All that views read, and all that a new fit needs.
     pub fn snapshot(&self) -> Plan {
         Plan {
             gpus: self.gpus.clone(),
+            is_stale: self.is_stale,
             ..Plan::default()
         }
     }

@@ -30,10 +30,7 @@ pub fn gpu_details(
     let view = gpu_view(ledger, gpu, now);
     let mut details = GpuDetails::new(view, &gpu.entry.info, driver, node.mig_info_of(gpu.entry));
     details.workloads = workloads_on(&ledger.cluster, gpu, viewer);
-    let preset = node.preset_of(index);
-    if preset.has_settings() {
-        details.node_setting = Some(preset.to_string());
-    }
+
     details.notices.extend(trouble.map(|it| it.to_string()));
     details.notices.extend(node.problem.clone());
     details.notices.extend(node.mig_trouble());

@@ -93,3 +93,16 @@ pub fn jobs_without_allocations(ledger: &Ledger, queue: &Queue) -> BTreeMap<JobI
     }
     jobs
 }
+
+/// The hostlist of a running job's nodes that are down, if any is.
+pub fn silent_nodes_of(ledger: &Ledger, run: GroupId, now: Timestamp) -> Option<String> {
+    let nodes = ledger
+        .cluster
+        .jobs
+        .get(run)?
+        .nodes
+        .iter()
+        .map(|it| &ledger.cluster.nodes[*it]);
+    let silent = nodes.filter(|node| crate::occupancy::is_down(ledger, node, now));
+    Some(libpower::hostlist::fold(silent.map(|node| &node.name))).filter(|it| !it.is_empty())
+}

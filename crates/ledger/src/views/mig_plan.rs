@@ -175,8 +175,7 @@ impl<'a> Occupants<'a> {
             }
         };
         Some(format!(
-            "partitioning is refused while GPUs are assigned: {}. {remedy}, or choose other nodes \
-             with -n",
+            "partitioning is refused while GPUs are assigned: {}. {remedy}, or choose other nodes",
             shortened(jobs.chain(groups).collect(), "; ")
         ))
     }

@@ -80,6 +80,7 @@ pub fn mig_change(ledger: &Ledger, id: Option<ChangeId>) -> Result<MigChangeView
         keep_drained: change.keep_drained,
         nodes,
         lines: ConfLines::default(),
+        next_steps: Vec::new(),
     })
 }
 
@@ -151,6 +152,7 @@ fn status_of(nodes: &[NodeResult]) -> OperationStatus {
     }
     OperationStatus {
         diag_msg: parts.join("; "),
+        is_partial: false,
         ok: nodes
             .iter()
             .all(|node| matches!(node.result, NodeVerdict::Done | NodeVerdict::Pending)),

@@ -15,6 +15,7 @@ pub(crate) mod mig_plan;
 mod mig_progress;
 mod pilot;
 mod pools;
+mod preview;
 mod prices;
 mod queue;
 mod search;
@@ -42,13 +43,14 @@ pub use gpus::{counts_modules, gpus, installed_gpus, nodes, selected_nodes};
 pub use groups::{groups, latest_operation, operation};
 pub use jobs::{
     add_running_jobs, awaits_totals, has_unfinished_ending, jobs_without_allocations,
-    open_allocations, privacy_of, runs_with_gpus,
+    open_allocations, privacy_of, runs_with_gpus, silent_nodes_of,
 };
 pub use meters::metered_base_load;
 pub use mig_plan::mig_plan;
 pub use mig_progress::{is_partitioning, mig_change, mig_work, partitioned_nodes};
 pub use pilot::{is_observing, pilot_sample};
 pub use pools::pool_views;
+pub use preview::{doubts, job_setting, losses, node_settings, nodes_of_job};
 pub use prices::{Card, NodePrices};
 pub use queue::{JobWatts, QueueSnapshot, queue_snapshot};
 pub use search::{GpuSearch, find_gpus};

@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use libpower::hostlist::{Hostlist, fold};
 use libpower::privacy::Privacy;
-use libpower::protocol::gpu_filter::{GpuFilter, Occupancy};
+use libpower::profile::ProfileSet;
+use libpower::protocol::gpu_filter::{GpuFilter, GpuStatus, Occupancy};
 use libpower::protocol::gpus::GpuPage;
 use libpower::protocol::obstacle::Obstacle;
 use libpower::units::{JobId, Timestamp};
@@ -41,6 +42,7 @@ pub fn find_gpus(ledger: &Ledger, search: &GpuSearch, nodes: &[String], now: Tim
         .split_whitespace()
         .partition(|word| word.contains(['[', ',']));
     let lists = Vec::from_iter(lists.into_iter().map(Hostlist::parse));
+    let words = read_words(ledger, &words, privacy);
     for node in ledger.cluster.nodes.among(nodes) {
         if !lists.iter().all(|list| {
             list.as_ref()
@@ -55,7 +57,7 @@ pub fn find_gpus(ledger: &Ledger, search: &GpuSearch, nodes: &[String], now: Tim
             if filter.accepts(model, occupancy)
                 && words
                     .iter()
-                    .all(|word| matches_word(gpu, occupancy, word, privacy))
+                    .all(|word| word.matches(gpu, occupancy, privacy))
             {
                 if shown.contains(&(page.summary.gpus.total as usize)) {
                     let mut view = gpu_view(ledger, gpu, now);
@@ -93,8 +95,46 @@ fn gpu_notices(ledger: &Ledger, nodes: &[String], now: Timestamp) -> Vec<String>
         .collect()
 }
 
-/// `word` is in lower case.
-fn matches_word(gpu: GpuRef, occupancy: Occupancy, word: &str, privacy: &Privacy) -> bool {
+/// One word of a search, in lower case.
+enum Word<'a> {
+    Job(JobId),
+    State(GpuStatus),
+    /// With the profiles that it names in any of their spellings.
+    Text(&'a str, Option<ProfileSet>),
+}
+
+/// A number stands for a job if it follows `job`, or if such a job runs. Else it is part of a name.
+fn read_words<'a>(ledger: &Ledger, words: &[&'a str], privacy: &Privacy) -> Vec<Word<'a>> {
+    let mut read = Vec::new();
+    for &word in words {
+        let follows_job = matches!(read.last(), Some(Word::Text("job", _)));
+        let is_running =
+            |id| !privacy.hides(id) && ledger.cluster.jobs.iter().any(|it| it.run.job.id == id);
+        match (word.parse().map(JobId), word.parse()) {
+            (Ok(id), _) if follows_job || is_running(id) => {
+                read.truncate(read.len() - usize::from(follows_job));
+                read.push(Word::Job(id));
+            }
+            (_, Ok(state)) => read.push(Word::State(state)),
+            _ => read.push(Word::Text(word, word.parse().ok())),
+        }
+    }
+    read
+}
+
+impl Word<'_> {
+    fn matches(&self, gpu: GpuRef, occupancy: Occupancy, privacy: &Privacy) -> bool {
+        match *self {
+            Word::Job(id) => !privacy.hides(id) && gpu.allocations().any(|it| it.job.id == id),
+            Word::State(state) => occupancy.is(state),
+            Word::Text(word, profiles) => {
+                has_text(gpu, word, privacy) || has_profile(gpu, word, profiles, privacy)
+            }
+        }
+    }
+}
+
+fn has_text(gpu: GpuRef, word: &str, privacy: &Privacy) -> bool {
     let GpuRef { node, entry, .. } = gpu;
     let info = &entry.info;
     if let Some((name, index)) = word.split_once(':') {
@@ -102,21 +142,28 @@ fn matches_word(gpu: GpuRef, occupancy: Occupancy, word: &str, privacy: &Privacy
             && (index.is_empty() || index.parse() == Ok(info.index.0));
     }
     let mut uuids = std::iter::once(&info.uuid).chain(info.slices.iter().map(|slice| &slice.uuid));
-
-    let profiles = entry.state.reading.unwrap_or_default().enforced_profiles;
+    let owners =
+        (0..info.slices.len() as u32).filter_map(|it| Some(gpu.partition_owner(it)?.name.as_str()));
+    let mut groups = gpu.group_name().into_iter().chain(owners);
     contains(&node.name, word)
         || contains(&info.model, word)
-        || word == occupancy.state.name()
         || word.len() >= SHORTEST_PART_OF_UUID && uuids.any(|uuid| contains(uuid, word))
-        || word.parse().is_ok_and(|id| {
-            !privacy.hides(JobId(id)) && gpu.allocations().any(|it| it.job.id.0 == id)
-        })
-        || gpu
-            .group_name()
-            .is_some_and(|group| contains(group, word) && !privacy.hides_text(group))
-        || !profiles.is_empty()
-            && !gpu.allocations().any(|it| privacy.hides(it.job.id))
-            && contains(&profiles.to_string(), &word.replace('-', "_"))
+        || groups.any(|group| contains(group, word) && !privacy.hides_text(group))
+}
+
+/// Among those that the GPU enforces, and those of its standing setting.
+fn has_profile(gpu: GpuRef, word: &str, named: Option<ProfileSet>, privacy: &Privacy) -> bool {
+    let mut profiles = gpu.node.preset_of(gpu.entry.info.index).profiles;
+    let enforced = gpu
+        .entry
+        .state
+        .reading
+        .unwrap_or_default()
+        .enforced_profiles;
+    if !enforced.is_empty() && !gpu.allocations().any(|it| privacy.hides(it.job.id)) {
+        profiles = profiles.iter().chain(enforced.iter()).collect();
+    }
+    !profiles.is_empty() && profiles.answers_to(word, named)
 }
 
 /// Ignores the text's letter case, and allocates no memory. `word` is in lower case, and not empty.

@@ -7,7 +7,7 @@ use libpower::protocol::gpu_filter::Assignment;
 use libpower::protocol::status::Branch;
 use libpower::run::GroupId;
 use libpower::topology::Domain;
-use libpower::units::{JobId, Timestamp};
+use libpower::units::{JobId, Timestamp, Watts};
 
 use super::domains::domain_views;
 use crate::Ledger;
@@ -47,6 +47,7 @@ pub struct JobDraw {
     pub uid: u32,
     pub started: Timestamp,
     pub draw_w: f64,
+    pub limit_w: f64,
 }
 
 #[derive(Default)]
@@ -161,7 +162,7 @@ pub fn power_sample(ledger: &Ledger, now: Timestamp) -> PowerSample {
 /// Absent unless the job has started, and all its GPUs are being measured.
 fn job_draw(cluster: &Cluster, job: &JobGroup, now: Timestamp) -> Option<JobDraw> {
     let run = &job.run;
-    let mut draw_w = None;
+    let (mut draw_w, mut limit_w) = (None, 0.0);
     for allocation in cluster.jobs.allocations_of(run.id) {
         let node = cluster.nodes.named(&allocation.node)?;
         if !cluster.agent_is_alive(node, now) {
@@ -171,7 +172,17 @@ fn job_draw(cluster: &Cluster, job: &JobGroup, now: Timestamp) -> Option<JobDraw
             .gpus
             .iter()
             .filter(|gpu| allocation.gpu(&gpu.info.uuid).is_some());
-        *draw_w.get_or_insert(0.0) += gpus.map(|gpu| gpu.draw()).sum::<Option<f64>>()?;
+        for gpu in gpus {
+            let limit = gpu.configured().map_or(f64::INFINITY, Watts::as_f64);
+            // A draw that was read before a lowering says nothing of the time after it.
+            let most = if gpu.state.has_old_draw {
+                limit
+            } else {
+                f64::INFINITY
+            };
+            *draw_w.get_or_insert(0.0) += gpu.draw()?.min(most);
+            limit_w += limit;
+        }
     }
     Some(JobDraw {
         run: run.id,
@@ -179,5 +190,6 @@ fn job_draw(cluster: &Cluster, job: &JobGroup, now: Timestamp) -> Option<JobDraw
         uid: run.job.uid,
         started: run.started,
         draw_w: draw_w?,
+        limit_w,
     })
 }

@@ -7,6 +7,7 @@ use libpower::hostlist::Hostlist;
 use super::document::Document;
 use super::syntax::{Pair, Statement};
 use crate::gres::parse_count;
+use crate::version::SlurmVersion;
 
 /// More devices than any node has. It bounds the work on counts such as `gpu:4G`.
 pub const MAX_DEVICES: usize = 1024;
@@ -109,6 +110,27 @@ impl AutoDetect {
             AutoDetect::Nvidia,
         ];
         known.into_iter().find(|mode| value.contains(mode.name()))
+    }
+
+    /// The release that added it.
+    pub fn since(self) -> (u8, u8) {
+        match self {
+            AutoDetect::OtherVendor("oneapi") => (22, 5),
+            AutoDetect::OtherVendor("nrt") => (23, 11),
+            AutoDetect::Nvidia => (24, 11),
+            AutoDetect::Full => (26, 5),
+            _ => (0, 0),
+        }
+    }
+
+    /// What a release does with it: a value that it does not know detects nothing.
+    pub fn on(self, version: SlurmVersion) -> AutoDetect {
+        let (year, month) = self.since();
+        if version.at_least(year, month) {
+            self
+        } else {
+            AutoDetect::Off
+        }
     }
 
     pub fn name(self) -> &'static str {

@@ -4,7 +4,15 @@
 
 const KEY = "gpupower-session";
 const OPERATION_POLL_MS = 10_000;
-const IN_DOUBT = "The request may have arrived, so the change may have been made";
+const RETRY_MS = 2000;
+/** A server that hangs must not leave old figures standing as if they were new. */
+const USUAL_PATIENCE_MS = 10_000;
+const LONG_PATIENCE_MS = 90_000;
+/** These ask Slurm, or read much of the history. */
+const SLOW_CALLS =
+  /^(report|jobs\/list|web\/(gres|jobs|accounts)|mig\/|pools\/change|gpus\/assign)/;
+
+const NO_ANSWER = 0;
 
 export class CallError extends Error {
   /**
@@ -18,16 +26,27 @@ export class CallError extends Error {
 }
 
 /**
+ * Whether a call may have been carried out although it failed. A proxy's error says as little as silence.
+ * @param {unknown} error
+ */
+export function isInDoubt(error) {
+  return error instanceof CallError && (error.status === NO_ANSWER || error.status >= 500);
+}
+
+/**
  * @param {string} path
  * @param {unknown} body
  */
-async function post(path, body) {
+async function post(path, body, patienceMs = USUAL_PATIENCE_MS) {
   const headers = { "content-type": "application/json", [KEY]: localStorage.getItem(KEY) ?? "" };
-  const request = { method: "POST", headers, body: JSON.stringify(body) };
-  const response = await fetch(path, request).catch(() => {
-    throw new CallError("cannot reach gpupowerd; check that it runs, and any tunnel to it", 0);
-  });
-  if (response.ok) return response.json();
+  const signal = AbortSignal.timeout(patienceMs);
+  const lost = () => {
+    const what = signal.aborted ? "gpupowerd does not answer" : "cannot reach gpupowerd";
+    throw new CallError(`${what}; check that it runs, and any tunnel to it`, NO_ANSWER);
+  };
+  const request = { method: "POST", headers, body: JSON.stringify(body), signal };
+  const response = await fetch(path, request).catch(lost);
+  if (response.ok) return response.json().catch(lost);
   const reply = await response.json().catch(() => null);
   const why = reply?.error ?? `the server answered with status ${response.status}`;
   throw new CallError(why, response.status);
@@ -41,10 +60,31 @@ async function post(path, body) {
  */
 export async function call(path, request) {
   try {
-    return await post(`v1/${path}`, request);
+    const waitMs = "wait_ms" in request ? request.wait_ms : 0;
+    const patienceMs = SLOW_CALLS.test(path) ? LONG_PATIENCE_MS : USUAL_PATIENCE_MS;
+    return await post(`v1/${path}`, request, patienceMs + waitMs);
   } catch (error) {
     if (error instanceof CallError && error.status === 401) dispatchEvent(new Event("sessionend"));
     throw error;
+  }
+}
+
+/**
+ * Asks how a stored change has gone, again and again while there is no answer.
+ * @template Reply
+ * @param {() => Promise<Reply>} ask
+ */
+export async function persistently(ask) {
+  for (;;) {
+    try {
+      return await ask();
+    } catch (error) {
+      if (!isInDoubt(error)) {
+        const why = error instanceof Error ? error.message : error;
+        throw new Error(`the change is stored, but its result is not known: ${why}`);
+      }
+      await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
+    }
   }
 }
 
@@ -53,15 +93,10 @@ export async function call(path, request) {
  * @param {Promise<Operation>} started
  */
 export async function completion(started) {
-  let operation = await started.catch((error) => {
-    throw error.status === 0 ? new CallError(`${error.message}. ${IN_DOUBT}`, 0) : error;
-  });
+  let operation = await started;
   while (!operation.completed) {
     const request = { id: operation.operation_id, wait_ms: OPERATION_POLL_MS };
-    operation = await call("operations/show", request).catch((error) => {
-      const why = `the change is stored, but its result is not known: ${error.message}`;
-      throw new CallError(why, error.status);
-    });
+    operation = await persistently(() => call("operations/show", request));
   }
   return operation;
 }
@@ -75,10 +110,9 @@ export async function logIn(secret) {
   localStorage.setItem(KEY, await post("web/login", secret));
 }
 
-export async function logOut() {
-  try {
-    await post("web/logout", null);
-  } finally {
-    localStorage.removeItem(KEY);
-  }
+/** This browser is logged out at once, even if the server does not answer. */
+export function logOut() {
+  const ended = post("web/logout", null);
+  localStorage.removeItem(KEY);
+  return ended;
 }

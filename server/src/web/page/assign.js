@@ -1,17 +1,17 @@
 // `gpupower assign` and `gpupower unassign`.
 
 import { call, completion } from "./api.js";
-import { askToChange, field, outcomeOf } from "./change.js";
+import { askToChange, field } from "./change.js";
 import { h } from "./dom.js";
 import { select } from "./parts.js";
+import { consequences, outcomeOf } from "./results.js";
 
 /** @import { Context, Share } from "./types.js" */
 
 /** @param {Omit<Share, "group">} share */
-function describe({ node, gpu, partition, partition_index }) {
+function describe({ node, gpu, partition_index }) {
   const whole = `GPU ${node}:${gpu}`;
-  if (partition_index !== undefined) return `partition ${partition_index} of ${whole}`;
-  return partition ? `one free partition of ${whole}` : whole;
+  return partition_index === undefined ? whole : `partition ${partition_index} of ${whole}`;
 }
 
 /**
@@ -52,18 +52,15 @@ export function assignGpu({ refresh }, share) {
     ];
   }
 
-  function plan() {
+  async function plan() {
     if (!group) throw new Error("choose a resource group");
+    const preview = await call("web/preview", { planned: { assign: { ...share, group } } });
+    const what = h("b", null, describe(share));
     return {
-      summary: h(
-        "p",
-        null,
-        "Assign ",
-        h("b", null, describe(share)),
-        " to ",
-        h("b", null, group),
-        "?",
-      ),
+      summary: [
+        h("p", null, "Assign ", what, " to ", h("b", null, group), "?"),
+        consequences(preview),
+      ],
       verb: "Assign",
       run: () => perform("gpus/assign", { ...share, group }),
     };

@@ -1,15 +1,16 @@
 // What needs attention: the faults of `gpupower status`, and the findings of `gpupower gres check`.
 
 import { h } from "./dom.js";
-import { count, dateTime, number, watts } from "./format.js";
+import { count, number, watts } from "./format.js";
 import { badge, jobLink, nodesLink, prose } from "./parts.js";
 
 /** @import { View } from "./dom.js" */
 /** @import { Tone } from "./parts.js" */
-/** @import { GresCheck, GresFinding, GroupTrouble, StatusView } from "./types.js" */
+/** @import { GresCheck, GresFinding, GroupTrouble, StatusView, Viewer } from "./types.js" */
 /** @typedef {{tone: Tone, kind: string, text: View}} Item */
 
 const MOST_OF_A_KIND = 8;
+const MOST_UNFOLDED = 200;
 const URGENCY = ["bad", "warn", "info"];
 
 /**
@@ -20,21 +21,32 @@ const URGENCY = ["bad", "warn", "info"];
  * @param {(fault: Fault) => View} describe
  * @returns {Item[]}
  */
-function items(tone, kind, faults, describe, command = "gpupower status") {
+function items(tone, kind, faults, describe) {
   const texts = faults.slice(0, MOST_OF_A_KIND).map(describe);
-  const more = faults.length - MOST_OF_A_KIND;
-  if (more > 0) texts.push(prose(`${number(more)} more; \`${command}\` lists them`));
+  const rest = faults
+    .slice(MOST_OF_A_KIND, MOST_UNFOLDED)
+    .map((it) => h("div", null, describe(it)));
+  const more = h("summary", null, `${number(faults.length - MOST_OF_A_KIND)} more`);
+  const beyond =
+    faults.length > MOST_UNFOLDED &&
+    h("p.muted", null, prose("the commands list all with `--json`"));
+  if (rest.length) texts.push(h("details", null, more, rest, beyond));
   return texts.map((text) => ({ tone, kind, text }));
 }
 
-/** @param {GroupTrouble} trouble */
-function shortfall({ group, gpus, granted_w, target_w, reason }) {
-  const job = group.match(/^slurm-(\d+)/)?.[1];
-  return [
-    job ? ["Job ", jobLink(job)] : h("b", null, group),
-    ` has ${watts(granted_w)} of ${watts(target_w)} on ${count(gpus, "GPU")}. `,
-    h("span.muted", null, prose(reason.replace(/^(throttled|starved): /, ""))),
-  ];
+/**
+ * A user may open only their own jobs, and the status does not say whose a job is.
+ * @param {Viewer} viewer
+ */
+function shortfallFor({ is_admin }) {
+  return (/** @type {GroupTrouble} */ { group, gpus, granted_w, target_w, reason }) => {
+    const job = group.match(/^slurm-(\d+)/)?.[1];
+    return [
+      job ? ["Job ", is_admin ? jobLink(job) : job] : h("b", null, group),
+      ` has ${watts(granted_w)} of ${watts(target_w)} on ${count(gpus, "GPU")}. `,
+      h("span.muted", null, prose(reason.replace(/^(throttled|starved): /, ""))),
+    ];
+  };
 }
 
 /** @param {GresFinding} finding */
@@ -57,7 +69,7 @@ function gresText({ nodes, file, line, text, message, fix }) {
 function gresItems({ findings, notes }) {
   const of = (/** @type {Tone} */ tone, /** @type {string} */ severity) => {
     const alike = findings.filter((finding) => finding.severity === severity);
-    return items(tone, `gres ${severity}`, alike, gresText, "gpupower gres check");
+    return items(tone, `gres ${severity}`, alike, gresText);
   };
   return [
     ...of("bad", "error"),
@@ -71,8 +83,10 @@ function gresItems({ findings, notes }) {
  * The most urgent first.
  * @param {StatusView} status
  * @param {GresCheck | undefined} gres
+ * @param {Viewer} viewer
  */
-export function attentionItems(status, gres) {
+export function attentionItems(status, gres, viewer) {
+  const shortfall = shortfallFor(viewer);
   const onNodes = (/** @type {{nodes: string, message: string}} */ { nodes, message }) => [
     nodesLink(nodes),
     ": ",
@@ -96,7 +110,7 @@ export function attentionItems(status, gres) {
         fault === null ? "Its meter has just read more than its limit." : prose(fault),
       ],
     ),
-    ...items("info", "Maintenance", status.maintenance, onNodes),
+    ...items("info", "Topology", status.warnings, onNodes),
     ...items("warn", "Silent", status.silent, onNodes),
     ...items(
       "warn",
@@ -107,13 +121,6 @@ export function attentionItems(status, gres) {
         prose(`: in ${mode} mode, so no limit is enforced until \`gpupower mode enforce\``),
       ],
     ),
-    ...items("info", "Cut", status.cuts, ({ domain, limit, from_ms, until_ms, every }) => [
-      h("b", null, domain),
-      ` is cut to ${limit}`,
-      from_ms > Date.now() && ` from ${dateTime(from_ms)}`,
-      until_ms === null ? " until it is reset." : ` until ${dateTime(until_ms)}.`,
-      every !== undefined && ` This cut repeats on ${every.days.join(", ")}.`,
-    ]),
     ...items("info", "Throttled", status.throttled, shortfall),
     ...(gres ? gresItems(gres) : []),
   ];

@@ -1,11 +1,12 @@
 // The dialog of every change: any form, then a confirmation, then what the nodes read back.
 
-import { draw, h } from "./dom.js";
-import { count, list, watts } from "./format.js";
-import { badge, button, codeSpans, notice, prose } from "./parts.js";
+import { isInDoubt } from "./api.js";
+import { draw, h, withInput } from "./dom.js";
+import { button, notice, prose } from "./parts.js";
 
 /** @import { View } from "./dom.js" */
-/** @import { Operation } from "./types.js" */
+
+const IN_DOUBT = "The change may have been made all the same, so look before you try again.";
 
 /**
  * @typedef {object} Plan
@@ -21,6 +22,7 @@ import { badge, button, codeSpans, notice, prose } from "./parts.js";
  * @property {string} [next] The button that leaves the form.
  * @property {() => Plan | Promise<Plan>} plan Changes nothing, and throws if the form is faulty.
  * @property {() => void} after
+ * @property {View} [outcome] Of a change that has been made already.
  */
 
 export function closeDialogs() {
@@ -28,18 +30,23 @@ export function closeDialogs() {
 }
 
 /** @param {Change} change */
-export function askToChange({ title, form, load, next = "Review", plan, after }) {
+export function askToChange({ title, form, load, next = "Review", plan, after, outcome }) {
   const dialog = document.body.appendChild(document.createElement("dialog"));
   /** @type {{planned?: Plan, outcome?: View, error?: unknown, isBusy?: boolean}} */
   let state = {};
 
   function content() {
-    const { planned, outcome, isBusy } = state;
+    const { planned, outcome, error, isBusy } = state;
     const close = (/** @type {string} */ label) =>
       button(label, () => dialog.close(), { key: label, class: "safe" });
     const submit = (/** @type {string} */ label, /** @type {string} */ kind) =>
       h(`button.${kind}`, { key: "submit", "aria-disabled": Boolean(isBusy) }, label);
     if (outcome) return [outcome, close("Close")];
+    // A confirmation is good for one try, so that no retry acts twice.
+    if (planned && error) {
+      const back = form && !isInDoubt(error) && button("Back", () => enter({}));
+      return [planned.summary, [back, close("Close")]];
+    }
     if (planned && isBusy) {
       const waiting = h(
         "p.muted",
@@ -59,7 +66,8 @@ export function askToChange({ title, form, load, next = "Review", plan, after })
   function redraw() {
     const [body, buttons] = content();
     const stage = state.outcome ? "outcome" : state.planned ? "plan" : "form";
-    const problem = Boolean(state.error) && notice("bad", prose(state.error));
+    const doubt = state.planned && isInDoubt(state.error) && ` ${IN_DOUBT}`;
+    const problem = Boolean(state.error) && notice("bad", prose(state.error), doubt);
     const parts = [h("div.body", { key: stage }, body), problem, h("footer", null, buttons)];
     draw(dialog, h("form", { onsubmit }, h("h2", null, title), parts));
   }
@@ -89,7 +97,7 @@ export function askToChange({ title, form, load, next = "Review", plan, after })
   /** @param {Event} event */
   function onsubmit(event) {
     event.preventDefault();
-    if (!state.isBusy) advance();
+    if (!state.isBusy && !(state.planned && state.error)) advance();
   }
 
   dialog.setAttribute("aria-label", title);
@@ -106,49 +114,20 @@ export function askToChange({ title, form, load, next = "Review", plan, after })
   };
   redraw();
   dialog.showModal();
-  if (form) enter({});
+  if (form || outcome) enter({ outcome });
   else advance();
-  load?.().then(redraw, (error) => state.planned || enter({ error }));
+  load?.().then(
+    () => state.planned || state.error || enter(state),
+    (error) => state.planned || enter({ error }),
+  );
 }
 
 /**
- * Nodes with the same result share a line.
- * @param {[node: string, status: import("./types.js").Status][]} results
+ * @param {string} title
+ * @param {View} outcome
  */
-export function nodeResults(results) {
-  /** @type {Map<string, {ok: boolean, nodes: string[]}>} */
-  const alike = new Map();
-  for (const [node, { ok, diag_msg }] of results) {
-    const group = alike.get(diag_msg) ?? { ok, nodes: [] };
-    group.nodes.push(node);
-    alike.set(diag_msg, group);
-  }
-  const failedFirst = [...alike].sort(([, a], [, b]) => Number(a.ok) - Number(b.ok));
-  const lines = failedFirst.map(([message, { ok, nodes }]) =>
-    h(
-      "li",
-      null,
-      !ok && [badge("bad", "not done"), " "],
-      h("b", null, list(nodes)),
-      ": ",
-      codeSpans(message),
-    ),
-  );
-  return h("ul.results", null, lines);
-}
-
-/** @param {import("./types.js").Status} status */
-export function verdict({ ok, diag_msg }) {
-  const text = [h("b", null, ok ? "Done: " : "Failed: "), codeSpans(diag_msg)];
-  return h(`p.notice.${ok ? "good" : "bad"}`, { role: "alert" }, text);
-}
-
-/** @param {Operation} operation */
-export function outcomeOf({ status, node_statuses, losses }) {
-  const lost = losses.map(({ group, gpus, lost_w }) =>
-    h("li", null, `${group} loses ${watts(lost_w)} on ${count(gpus, "GPU")}`),
-  );
-  return [verdict(status), nodeResults(Object.entries(node_statuses)), h("ul.results", null, lost)];
+export function showOutcome(title, outcome) {
+  askToChange({ title, outcome, plan: () => Promise.reject(), after() {} });
 }
 
 /**
@@ -159,4 +138,25 @@ export function outcomeOf({ status, node_statuses, losses }) {
 export function field(label, control, hint) {
   const named = h("label", null, h("span", null, label), control);
   return h("div.field", null, named, hint && h("p.muted", null, hint));
+}
+
+/**
+ * @param {string} value
+ * @param {(text: string) => void} change
+ * @param {import("./dom.js").Props} [props]
+ */
+export function input(value, change, props) {
+  return h("input", { value, oninput: withInput((it) => change(it.value)), ...props });
+}
+
+/**
+ * Reads a field of hours. An empty one gives nothing.
+ * @param {string} text
+ */
+export function millisecondsOf(text) {
+  if (!text.trim()) return null;
+  const hours = Number(text.replace(",", "."));
+  if (!(hours > 0 && hours < 1e5))
+    throw new Error(`'${text}' is not a length; write hours, such as 2 or 0.5`);
+  return Math.round(hours * 3_600_000);
 }

@@ -5,12 +5,13 @@ import { dateTime, NONE } from "./format.js";
 
 /**
  * @typedef {{from: number, until: number, value: number | null}} Stretch
- * @typedef {{label: string, kind: string, stretches: Stretch[], filled?: boolean}} Series
+ * @typedef {{label: string, kind: string, stretches: Stretch[], latest: number | null, filled?: boolean}} Series
  * @typedef {object} Chart
  * @property {string} label
  * @property {number} from
  * @property {number} until
  * @property {Series[]} series
+ * @property {string} latestIs The time of the series' `latest` values, which the legend shows without a cursor.
  * @property {(value: number, beside?: number) => string} format
  * @property {number} [top] The axis's end, if it is fixed.
  */
@@ -26,7 +27,7 @@ const SLACK_MS = 2000;
 /** @param {number} highest */
 function valueTicks(highest) {
   const power = 10 ** Math.floor(Math.log10(highest / 4));
-  const step = power * ([1, 2, 2.5, 5].find((it) => it * power * 5 >= highest) ?? 10);
+  const step = power * ([1, 2, 5].find((it) => it * power * 5 >= highest) ?? 10);
   return Array.from({ length: Math.ceil(highest / step) + 1 }, (_, at) => at * step);
 }
 
@@ -83,12 +84,10 @@ function paths({ kind, stretches, filled }, x, y) {
 }
 
 /**
- * The value at that time, or else the latest.
  * @param {Stretch[]} stretches
- * @param {number | null} time
+ * @param {number} time
  */
 function valueAt(stretches, time) {
-  if (time === null) return stretches.at(-1)?.value ?? null;
   const found = stretches.findLast((it) => it.from <= time);
   return found && time <= found.until + SLACK_MS ? found.value : null;
 }
@@ -131,7 +130,7 @@ export class Cursor {
  * @param {Chart} chart
  * @param {Cursor} cursor
  */
-export function chart({ label, from, until, series, format, top }, cursor) {
+export function chart({ label, from, until, latestIs, series, format, top }, cursor) {
   const values = series.flatMap((it) => it.stretches.map(({ value }) => value ?? 0));
   const highest = values.reduce((most, value) => Math.max(most, value), 10);
   const ticks = top ? [0, top / 2, top] : valueTicks(highest * 1.04);
@@ -141,9 +140,10 @@ export function chart({ label, from, until, series, format, top }, cursor) {
   const y = (/** @type {number} */ value) => Math.round((1 - value / end) * SIZE);
   const time = cursor.share === null ? null : from + cursor.share * span;
 
-  const legend = series.map(({ label, kind, stretches }) => {
-    const value = valueAt(stretches, time);
-    const figure = h("b", null, value === null ? NONE : format(value));
+  const legend = series.map(({ label, kind, stretches, latest }) => {
+    const value = time === null ? latest : valueAt(stretches, time);
+    const figure =
+      (time !== null || kind !== "peak") && h("b", null, value === null ? NONE : format(value));
     return h("span", null, h(`i.swatch.${kind}`), `${label} `, figure);
   });
   const levels = ticks.map((tick) =>
@@ -165,7 +165,7 @@ export function chart({ label, from, until, series, format, top }, cursor) {
       "figcaption.legend",
       { "aria-live": time === null ? "off" : "polite" },
       legend,
-      h("span.muted.when", null, time !== null && dateTime(time)),
+      h("span.muted.when", null, time === null ? latestIs : `around ${dateTime(time)}`),
     ),
     h(
       "div.plot",

@@ -28,6 +28,8 @@ export function stateBadge({ state }) {
   return badge(tones[state], state);
 }
 
+const isWorking = (/** @type {GpuView} */ { state }) => state !== "down" && state !== "faulty";
+
 /** @param {number | null} mib */
 function memory(mib) {
   return mib === null ? NONE : `${number(Math.round(mib / 102.4) / 10)} GiB`;
@@ -54,7 +56,7 @@ function workloadLine(context, gpu, { job_id, group, user, name, state }) {
       badge("plain", state.toLowerCase()),
       user && h("p.muted", null, h("bdi", null, user), name && [", ", h("bdi", null, name)]),
     ),
-    isWhole && context.viewer.is_admin && button("Unassign…", () => unassignGpu(context, share)),
+    isWhole && context.mayAdminister && button("Unassign…", () => unassignGpu(context, share)),
   );
 }
 
@@ -73,12 +75,13 @@ function partitionLine(context, gpu, partition) {
       button("Unassign…", () => unassignGpu(context, { group, ...share }), {
         "aria-label": `Unassign partition ${index}`,
       })
-    : button("Assign…", () => assignGpu(context, share), {
+    : isWorking(gpu) &&
+      button("Assign…", () => assignGpu(context, share), {
         "aria-label": `Assign partition ${index}`,
       });
   return h(
     "li",
-    { title: uuid },
+    null,
     h(
       "div",
       null,
@@ -89,8 +92,9 @@ function partitionLine(context, gpu, partition) {
         null,
         `${memory(memory_mib)}, encoders: ${encoders ?? NONE}, decoders: ${decoders ?? NONE}`,
       ),
+      h("code.muted", null, uuid),
     ),
-    context.viewer.is_admin && action,
+    context.mayAdminister && action,
   );
 }
 
@@ -101,13 +105,12 @@ function partitionLine(context, gpu, partition) {
 function body(context, details) {
   const { gpu, workloads, notices } = details;
   const { node, partitions } = gpu;
-  const share = partitions.length ? { node, partition: true } : { node, gpu: gpu.index };
-  const isFree = partitions.length
-    ? partitions.some((it) => !it.assigned)
-    : gpu.assignment === "none";
+  const free = partitions.find((it) => !it.assigned);
+  const share = { node, gpu: gpu.index, partition_index: free?.index };
+  const isFree = partitions.length ? free !== undefined : gpu.assignment === "none";
   const actions = [
-    isFree && button("Assign…", () => assignGpu(context, { ...share, gpu: gpu.index })),
-    button("Set profiles…", () => setNodeProfiles(context, [node])),
+    isFree && isWorking(gpu) && button("Assign…", () => assignGpu(context, share)),
+    button("Set profiles and cap…", () => setNodeProfiles(context, [node])),
     button("Partition…", () => partitionGpus(context, [node])),
   ];
   return [
@@ -117,22 +120,27 @@ function body(context, details) {
       gpu.fault !== null && notice("bad", prose(gpu.fault)),
       notices.map((text) => notice("warn", prose(text))),
     ),
-    context.viewer.is_admin && h("div.tools", null, actions),
+    context.mayAdminister && h("div.tools", null, actions),
     facts([
       ["Name", gpu.model],
       ["Manufacturer", details.manufacturer],
       ["UUID", h("code", null, gpu.uuid)],
       ["PCI location", details.pci_bus_id ?? NONE],
+      ["Device file", details.minor === null ? NONE : `/dev/nvidia${details.minor}`],
       ["Driver", details.driver],
       ["Memory", memory(details.memory_mib)],
       ["MIG", details.mig_mode ?? NONE],
       ["Assignment", ASSIGNMENTS[gpu.assignment]],
+      ["Utilization", gpu.utilization_pct === null ? NONE : `${gpu.utilization_pct}%`],
       ["Draw", watts(gpu.draw_w)],
       ["Limit", [watts(gpu.limit_w), gpu.reason && h("p.muted", null, gpu.reason)]],
       [
         "Range",
         gpu.max_w === null ? "cannot be set" : `${watts(gpu.min_w)} to ${watts(gpu.max_w)}`,
       ],
+      ["Default limit", watts(gpu.default_w)],
+      ["Site's limit", watts(gpu.site_limit_w)],
+      gpu.module_limit_w !== null && ["Module's limit", watts(gpu.module_limit_w)],
       ["Profiles", profileTags(gpu.enforced_profiles)],
       ["Node's setting", details.node_setting ?? NONE],
     ]),

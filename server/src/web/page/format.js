@@ -3,11 +3,21 @@
 export const NONE = "–";
 
 const COUNT = new Intl.NumberFormat("en");
+const DECIMAL = new Intl.NumberFormat("en", { minimumFractionDigits: 2, maximumFractionDigits: 2 });
+const SMALL = new Intl.NumberFormat("en", { maximumSignificantDigits: 2 });
 const FIGURE = new Intl.NumberFormat("en", { maximumSignificantDigits: 4 });
 
 /** @param {number} value */
 export function number(value) {
   return COUNT.format(value);
+}
+
+/**
+ * Two decimals, or as many as a small figure needs.
+ * @param {number} value
+ */
+export function decimal(value) {
+  return (value > 0 && value < 0.1 ? SMALL : DECIMAL).format(value);
 }
 
 /**

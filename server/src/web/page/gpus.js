@@ -4,13 +4,15 @@ import { call } from "./api.js";
 import { detailsPane, stateBadge } from "./details.js";
 import { focus, h } from "./dom.js";
 import { count, NONE, number, watts } from "./format.js";
-import { partitionGpus } from "./mig.js";
+import { startMaintenance } from "./maintenance.js";
+import { partitionGpus, watchLastChange } from "./mig.js";
 import {
   button,
   checkbox,
   codeSpans,
   empty,
   notice,
+  offsetIn,
   pager,
   profileTags,
   prose,
@@ -35,6 +37,13 @@ const STATES = [
   ["faulty", "Faulty"],
 ];
 
+/**
+ * Profiles and partitions belong to whole nodes, so nodes are what is selected. They stay so while other pages are visited.
+ * @type {Set<string>}
+ */
+const selected = new Set();
+const GPU_NAME = /^(.+):(\d+)$/;
+
 const nameOf = (/** @type {GpuView} */ gpu) => `${gpu.node}:${gpu.index}`;
 
 /** @param {GpuView} gpu */
@@ -51,16 +60,22 @@ function holders({ group, jobs, partitions }) {
  * @returns {Page}
  */
 export function gpusPage(context) {
-  const { viewer, query, watch, remember, redraw } = context;
+  const { mayAdminister, query, watch, remember, redraw } = context;
   const state = STATES.find(([value]) => value === query.get("state"))?.[0] ?? "";
-  let asked = { search: query.get("search") ?? "", model: query.get("model") ?? "", state };
-  let [offset, opened, activeRow] = [0, query.get("gpu") ?? "", 0];
-  /** Profiles and partitions belong to whole nodes, so nodes are what is selected. @type {Set<string>} */
-  const selected = new Set();
+  const named = query.get("gpu") ?? "";
+  const isGpu = GPU_NAME.test(named);
+  let asked = {
+    search: query.get("search") ?? (isGpu ? "" : named),
+    model: query.get("model") ?? "",
+    state,
+  };
+  let [offset, opened, activeRow] = [offsetIn(query), isGpu ? named : "", 0];
+  const lastChange = watchLastChange(context);
   const models = new Set(asked.model ? [asked.model] : []);
   /** @type {unknown} */
   let selectionError = null;
 
+  const isFiltered = () => Object.values(asked).some(Boolean);
   const filter = () => ({
     search: asked.search,
     models: asked.model ? [asked.model] : [],
@@ -77,14 +92,14 @@ export function gpusPage(context) {
     return { ...page, offset };
   });
   const details = watch(async () => {
-    const [, node, index] = opened.match(/^(.+):(\d+)$/) ?? [];
+    const [, node, index] = opened.match(GPU_NAME) ?? [];
     return node ? call("gpus/show", { node, index: Number(index) }) : undefined;
   });
 
   /** @param {Partial<typeof asked>} change */
   function ask(change, from = 0) {
     [asked, offset, activeRow] = [{ ...asked, ...change }, from, 0];
-    remember({ ...asked, gpu: opened });
+    remember({ ...asked, gpu: opened, from: String(offset || "") });
     found.refresh();
     redraw();
   }
@@ -92,7 +107,7 @@ export function gpusPage(context) {
   /** @param {string} name */
   function open(name) {
     [opened, details.value] = [name, undefined];
-    remember({ ...asked, gpu: opened });
+    remember({ ...asked, gpu: opened, from: String(offset || "") });
     details.refresh();
     redraw();
     focus(name ? ".pane" : ".grid tbody button[tabindex='0']");
@@ -160,11 +175,17 @@ export function gpusPage(context) {
       ["Model", (gpu) => gpu.model.replace(/^NVIDIA /, "")],
       ["State", stateBadge],
       ["Assigned to", holders],
-      ["Profiles", (gpu) => profileTags(gpu.enforced_profiles)],
+      [
+        "Profiles",
+        (gpu) => [
+          profileTags(gpu.enforced_profiles),
+          gpu.node_setting && h("p.muted", null, `set to ${gpu.node_setting}`),
+        ],
+      ],
       [
         "Busy",
         (gpu) => (gpu.utilization_pct === null ? NONE : `${gpu.utilization_pct}%`),
-        "number spare",
+        "number",
       ],
       ["Draw", (gpu) => watts(gpu.draw_w), "number"],
       ["Limit", (gpu) => watts(gpu.limit_w), "number"],
@@ -196,7 +217,7 @@ export function gpusPage(context) {
     return h(
       "div.grid",
       { onfocusin },
-      table("GPUs", columns.slice(viewer.is_admin ? 0 : 1), gpus, rowProps),
+      table("GPUs", columns.slice(mayAdminister ? 0 : 1), gpus, rowProps),
     );
   }
 
@@ -208,10 +229,11 @@ export function gpusPage(context) {
       "div.selection",
       null,
       h("span", { role: "status" }, `${count(selected.size, "node")} selected`),
-      button("Set profiles…", () => setNodeProfiles(context, nodes()), { disabled }),
-      button(disabled ? "Partition all…" : "Partition…", () =>
-        partitionGpus(context, disabled ? null : nodes()),
-      ),
+      button("Set profiles and cap…", () => setNodeProfiles(context, nodes()), { disabled }),
+      disabled && !isFiltered()
+        ? button("Partition all…", () => partitionGpus(context, null))
+        : button("Partition…", () => partitionGpus(context, nodes()), { disabled }),
+      button("Maintenance…", () => startMaintenance(context, nodes()), { disabled }),
       matching > 0 &&
         button(`Select all ${count(matching, "matching node")}`, pickAllMatches, { class: "link" }),
       !disabled && button("Clear", () => pick(nodes(), false), { class: "link" }),
@@ -229,17 +251,17 @@ export function gpusPage(context) {
       total,
       hasMore: offset + PAGE_SIZE < total,
     };
-    const isFiltered = Object.values(asked).some(Boolean);
+
     return [
       h(
         "div.spread",
         null,
-        viewer.is_admin && selection(nodes),
+        mayAdminister && selection(nodes),
         pager(page, (from) => ask({}, from)),
       ),
       gpus.length
         ? grid(gpus)
-        : empty(isFiltered ? "No GPU matches." : "No node has reported a GPU yet."),
+        : empty(isFiltered() ? "No GPU matches." : "No node has reported a GPU yet."),
     ];
   }
 
@@ -260,6 +282,7 @@ export function gpusPage(context) {
       h(
         "div.notices",
         null,
+        lastChange(),
         Boolean(selectionError) && notice("bad", prose(selectionError)),
         shortened(found.value?.notices ?? []).map((text) => notice("warn", codeSpans(text))),
       ),

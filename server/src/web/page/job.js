@@ -3,7 +3,7 @@
 import { call } from "./api.js";
 import { Cursor, chart } from "./chart.js";
 import { h } from "./dom.js";
-import { count, dateTime, duration, energy, NONE, number, watts } from "./format.js";
+import { count, dateTime, decimal, duration, energy, NONE, number, watts } from "./format.js";
 import { jobEnergy, jobState, jobTime } from "./jobs.js";
 import {
   badge,
@@ -25,6 +25,7 @@ import { setJobProfiles } from "./profiles.js";
 /** @import { Context, DrawPoint, GpuReport, Page, Period, RunReport } from "./types.js" */
 
 const PAGE_SIZE = 16;
+const MOST_PERIODS = 50;
 
 /**
  * The sum over all GPUs through time. It is unknown wherever one GPU's value is.
@@ -76,15 +77,20 @@ function meanDraw({ energy_j, duration_s }) {
  * @param {RunReport} job
  * @param {DrawPoint[]} samples
  */
-function seriesOf({ gpus }, samples) {
+function seriesOf({ gpus, ended_ms, is_stale }, samples) {
   const summed = (/** @type {(period: Period) => number | null} */ measure) =>
     withoutTail(total(gpus, measure), gpus);
-  const sampled = samples.map((it) => ({ from: it.from_ms, until: it.until_ms, value: it.draw_w }));
+  const own = samples.filter((it) => it.from_ms < (ended_ms ?? Infinity));
+  const sampled = own.map((it) => ({ from: it.from_ms, until: it.until_ms, value: it.draw_w }));
   const draw = sampled.length > 1 ? sampled : summed(meanDraw);
-  return [
+  const series = [
     { label: draw === sampled ? "Draw" : "Mean draw", kind: "draw", filled: true, stretches: draw },
     { label: "Limit", kind: "limit", stretches: summed((period) => period.limit_w) },
   ];
+  return series.map((it) => ({
+    ...it,
+    latest: is_stale ? null : (it.stretches.at(-1)?.value ?? null),
+  }));
 }
 
 /**
@@ -131,13 +137,61 @@ function tiles(job) {
 }
 
 /** @param {RunReport} job */
+function options({
+  requested_profiles,
+  requested_bundle,
+  requested_cap,
+  requested_slowdown,
+  strict,
+}) {
+  const others = [
+    requested_bundle && `bundle ${requested_bundle}`,
+    requested_cap && `cap ${requested_cap}`,
+    requested_slowdown && `slowdown ${requested_slowdown}`,
+    strict && "strict",
+  ];
+  return [...requested_profiles, ...others].filter(Boolean).join(", ") || "none";
+}
+
+/** @param {NonNullable<RunReport["saving"]>} saved */
+function saving({ ceiling_mhz, estimated_saving_pct, estimated_slowdown_pct }) {
+  if (ceiling_mhz === null) return "none so far";
+  return `about ${Math.round(estimated_saving_pct)}% of energy for ${Math.round(estimated_slowdown_pct)}% more time, at ${ceiling_mhz} MHz`;
+}
+
+/** @type {import("./parts.js").Column<Period>[]} */
+const PERIOD_COLUMNS = [
+  ["From", (it) => dateTime(it.from_ms)],
+  ["For", (it) => duration(it.duration_s), "number"],
+  ["Limit", (it) => watts(it.limit_w), "number"],
+  ["Profiles", (it) => profileTags(it.enforced_profiles)],
+  ["Step", (it) => it.step ?? NONE, "number"],
+  ["Why", (it) => it.reason, "muted"],
+];
+
+/** @param {GpuReport} gpu */
+function timelineCard({ node, index, timeline }) {
+  const shown = timeline.slice(-MOST_PERIODS).reverse();
+  const part =
+    timeline.length > MOST_PERIODS
+      ? `The last ${MOST_PERIODS} of ${number(timeline.length)}, on`
+      : "On";
+  return card(
+    "Limits over time",
+    h("span.muted", null, `${part} GPU ${node}:${index}`),
+    table("Limits over time", PERIOD_COLUMNS, shown),
+  );
+}
+
+/** @param {RunReport} job */
 function details(job) {
   const enforced = new Set(job.gpus.flatMap((gpu) => gpu.enforced_profiles));
   return facts([
-    ["Requested profiles", profileTags(job.requested_profiles)],
+    job.changed_to !== null && ["Setting in force", job.changed_to],
+    [job.changed_to === null ? "Options" : "Submitted with", options(job)],
     ["Enforced profiles", profileTags([...enforced])],
-    ["Cap", `${job.requested_cap ?? NONE}${job.strict ? " (strict)" : ""}`],
-    job.changed_to !== null && ["Changed to", job.changed_to],
+    job.saving !== null && ["Saving", saving(job.saving)],
+    job.cost !== null && ["Cost", `${decimal(job.cost)} ${job.currency ?? ""}`],
     ["Bundle", `${job.bundle}, priority ${job.priority}`],
     ["Pool", job.pool ?? NONE],
     job.dps !== null && [
@@ -150,7 +204,13 @@ function details(job) {
     ["Nodes", job.nodes ? nodesLink(job.nodes) : NONE],
     ["Started", dateTime(job.started_ms)],
     job.ended_ms !== null && ["Ended", dateTime(job.ended_ms)],
-    job.restart_count > 0 && ["Restarts", job.restart_count],
+    [
+      "Runs",
+      [
+        job.restart_count > 0 && `This is restart ${job.restart_count}. `,
+        h("a", { href: `#/jobs?search=${job.job_id}` }, "List all"),
+      ],
+    ],
   ]);
 }
 
@@ -171,11 +231,11 @@ const COLUMNS = [
  * @returns {Page}
  */
 export function jobPage(context) {
-  const { subject, watch, redraw } = context;
+  const { subject, query, viewer, watch, redraw } = context;
   const cursor = new Cursor(redraw);
   let offset = 0;
   const shown = watch(async () => {
-    const job = await call("jobs/show", { job: subject });
+    const job = await call("jobs/show", { job: subject, run_id: Number(query.get("run")) || null });
     if (!job) return null;
     const samples = await call("web/job-draw", { job_id: job.job_id, since_ms: job.started_ms });
     return { job, series: seriesOf(job, samples) };
@@ -202,7 +262,8 @@ export function jobPage(context) {
       h("h1", null, `Job ${job?.alias ?? subject} `, h("bdi.muted", null, job?.name)),
       job && jobState(job),
       job?.state === "running" &&
-        button("Set profiles…", () => setJobProfiles(context, job.job_id, nodes)),
+        viewer.may_change &&
+        button("Set profiles and cap…", () => setJobProfiles(context, job.job_id, nodes)),
     );
     if (!job) {
       const isUnknown = shown.value === null;
@@ -213,8 +274,16 @@ export function jobPage(context) {
     }
     const limits = series.at(-1)?.stretches ?? [];
     const [from, until] = [limits[0]?.from ?? 0, limits.at(-1)?.until ?? 0];
+    const latestIs = job.ended_ms === null ? "latest" : "at the end";
+    const eventful = job.gpus.reduce(
+      (a, b) => (b.timeline.length > (a?.timeline.length ?? 1) ? b : a),
+      /** @type {GpuReport | null} */ (null),
+    );
     const picture = limits.length
-      ? chart({ label: "The job's limit and draw", from, until, series, format: watts }, cursor)
+      ? chart(
+          { label: "The job's limit and draw", from, until, latestIs, series, format: watts },
+          cursor,
+        )
       : empty("No GPU has reported for this job.");
     return [
       heading,
@@ -228,6 +297,7 @@ export function jobPage(context) {
         card("Settings", null, details(job)),
       ),
       job.gpus.length > 0 && gpuTable(job),
+      eventful && timelineCard(eventful),
     ];
   }
   return { view };

@@ -3,7 +3,17 @@
 import { call } from "./api.js";
 import { h } from "./dom.js";
 import { count, dateTime, duration, energy, NONE, number } from "./format.js";
-import { badge, empty, jobLink, pager, profileTags, searchBox, select, table } from "./parts.js";
+import {
+  badge,
+  empty,
+  offsetIn,
+  pager,
+  profileTags,
+  runLink,
+  searchBox,
+  select,
+  table,
+} from "./parts.js";
 
 /** @import { Context, JobRow, Page, RunReport } from "./types.js" */
 
@@ -17,9 +27,15 @@ const STATES = [
 ];
 
 /** @param {RunReport} job */
-export function jobState({ state, starved }) {
+export function jobState({ state, starved, slowed, is_stale }) {
   const tone = /** @type {const} */ ({ running: "good", ended: "plain", refused: "bad" })[state];
-  return h("span.tags", null, badge(tone, state), starved && badge("warn", "starved"));
+  const hunger = slowed?.is_now ? badge("warn", "starved") : badge("plain", "was starved");
+  return h(
+    "span.tags",
+    null,
+    is_stale ? badge("warn", "not reporting") : badge(tone, state),
+    starved && hunger,
+  );
 }
 
 /** @param {RunReport} job */
@@ -35,7 +51,13 @@ export function jobTime({ state, started_ms, ended_ms }) {
 
 /** @type {import("./parts.js").Column<JobRow>[]} */
 const COLUMNS = [
-  ["Job", ({ job }) => jobLink(job.alias ?? job.job_id)],
+  [
+    "Job",
+    ({ job }) => [
+      runLink(job),
+      job.restart_count > 0 && [" ", badge("plain", `restart ${job.restart_count}`)],
+    ],
+  ],
   ["Name", ({ job }) => h("bdi.clipped", { title: job.name }, job.name ?? NONE)],
   ["User", ({ job }) => h("bdi", null, job.user)],
   ["Account", ({ job }) => h("bdi", null, job.account ?? NONE)],
@@ -53,7 +75,7 @@ const COLUMNS = [
  */
 export function jobsPage({ viewer, query, watch, remember, redraw }) {
   const state = STATES.find(([value]) => value === query.get("state"))?.[0] ?? "";
-  let asked = { search: query.get("search") ?? "", state, offset: 0 };
+  let asked = { search: query.get("search") ?? "", state, offset: offsetIn(query) };
   const found = watch(async () => {
     const { search, state, offset } = asked;
     const request = { text: search, state: state || null, offset, limit: PAGE_SIZE };
@@ -63,7 +85,7 @@ export function jobsPage({ viewer, query, watch, remember, redraw }) {
   /** @param {Partial<typeof asked>} change */
   function ask(change) {
     asked = { ...asked, offset: 0, ...change };
-    remember({ search: asked.search, state: asked.state });
+    remember({ search: asked.search, state: asked.state, from: String(asked.offset || "") });
     found.refresh();
     redraw();
   }

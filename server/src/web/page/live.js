@@ -20,7 +20,8 @@ export class Live {
    * @param {() => Promise<Value>} load
    * @param {() => void} redraw
    */
-  constructor(load, redraw) {
+  constructor(load, redraw, pauseMs = USUAL_PAUSE_MS) {
+    this.pauseMs = pauseMs;
     this.load = load;
     this.redraw = redraw;
   }
@@ -44,7 +45,7 @@ export class Live {
     const pause = Math.min(LONGEST_PAUSE_MS, (performance.now() - started) * PAUSE_PER_ANSWER);
     this.#timer = setTimeout(
       () => document.hidden || this.refresh(),
-      Math.max(USUAL_PAUSE_MS, pause),
+      this.error ? USUAL_PAUSE_MS : Math.max(this.pauseMs, pause),
     );
     this.redraw();
   }

@@ -1,6 +1,6 @@
 // Logs in, and shows the page that the address names.
 
-import { call, hasSession, logIn, logOut } from "./api.js";
+import { call, hasSession, isInDoubt, logIn, logOut } from "./api.js";
 import { closeDialogs } from "./change.js";
 import { draw, focus, h, keepingFocus } from "./dom.js";
 import { gpusPage } from "./gpus.js";
@@ -10,6 +10,7 @@ import { Live } from "./live.js";
 import { overviewPage } from "./overview.js";
 import { badge, button, notice, prose } from "./parts.js";
 import { poolsPage } from "./pools.js";
+import { reportsPage } from "./reports.js";
 
 /** @import { Context, Page, Viewer } from "./types.js" */
 
@@ -20,8 +21,15 @@ const PAGES = [
   ["", "Overview", overviewPage],
   ["gpus", "GPUs", gpusPage],
   ["jobs", "Jobs", (context) => (context.subject ? jobPage(context) : jobsPage(context))],
+  ["reports", "Reports", reportsPage],
   ["pools", "Pools", poolsPage],
 ];
+
+const RETRY_MS = 3000;
+const ONLY_LOOKING =
+  "this login has crossed the network without TLS, so it can look but not change. To change " +
+  "things, have `server.tls_certificate` set, or use a tunnel that ends on the server's machine: " +
+  "`ssh -L 6840:localhost:6840 SERVER`, and there `gpupower web --url http://localhost:6840`";
 
 const app = /** @type {Element} */ (document.getElementById("app"));
 /** @type {{viewer: Viewer, path: string, page: Page, lives: Live<unknown>[]} | null} */
@@ -62,7 +70,14 @@ function drawPage() {
   const links = PAGES.map(([to, title]) =>
     h("a", { href: `#/${to}`, "aria-current": to === path ? "page" : null }, title),
   );
-  const leave = () => logOut().then(() => showLogin("you have logged out"), showLogin);
+  const leave = () => {
+    const unheard = "you have logged out here, but gpupowerd did not confirm it";
+    showLogin("logging out");
+    logOut().then(
+      () => hasSession() || showLogin("you have logged out"),
+      () => hasSession() || showLogin(unheard),
+    );
+  };
   const failed = lives.find((live) => live.error);
   const isStale = failed?.value !== undefined;
   draw(app, [
@@ -77,8 +92,9 @@ function drawPage() {
     ),
     h(
       "main",
-      { key: page, tabindex: -1 },
+      { key: page, tabindex: -1, class: isStale && "stale" },
       failed && notice("bad", prose(failed.error), isStale && " What follows may be out of date."),
+      !viewer.may_change && viewer.is_admin && notice("info", prose(ONLY_LOOKING)),
       page.view(),
     ),
   ]);
@@ -99,12 +115,13 @@ function showPage(viewer) {
   const lives = [];
   const page = openPage({
     viewer,
-    subject,
+    mayAdminister: viewer.is_admin && viewer.may_change,
+    subject: subject.replace(/%2b/i, "+"),
     query: new URLSearchParams(query),
     redraw,
     refresh,
-    watch(load) {
-      const live = new Live(load, redraw);
+    watch(load, pauseMs) {
+      const live = new Live(load, redraw, pauseMs);
       lives.push(live);
       return live;
     },
@@ -128,13 +145,18 @@ async function navigate() {
     if (secret !== undefined) {
       close();
       history.replaceState(null, "", "#/");
-      await logIn(secret);
+      // A link that is opened twice must not end the session that it has begun.
+      await logIn(secret).catch((error) => {
+        if (!hasSession()) throw error;
+      });
     }
     if (!hasSession()) return showLogin();
     const viewer = open?.viewer ?? (await call("web/viewer", {}));
     if (own === visit) showPage(viewer);
   } catch (error) {
-    if (own === visit) showLogin(error);
+    if (own !== visit) return;
+    showLogin(error);
+    if (isInDoubt(error) && hasSession()) setTimeout(() => own === visit && navigate(), RETRY_MS);
   }
 }
 

@@ -1,45 +1,55 @@
 // `gpupower mig set`: the plan, then each node's result and Slurm's new lines.
 
-import { call } from "./api.js";
-import { askToChange, field, nodeResults, verdict } from "./change.js";
+import { call, persistently } from "./api.js";
+import { askToChange, field, showOutcome } from "./change.js";
 import { h } from "./dom.js";
-import { count, list } from "./format.js";
-import { checkbox, notice, prose, select } from "./parts.js";
+import { count, dateTime, list } from "./format.js";
+import { button, checkbox, notice, prose, select } from "./parts.js";
 import { nameOf } from "./profiles.js";
+import { nodeResults, verdict } from "./results.js";
 
 /** @import { Context, MigChangeView, MigPlan, MigRequest } from "./types.js" */
 
 const POLL_MS = 10_000;
 const MOST_PARTITIONS = 7;
+const RECENT_MS = 24 * 3_600_000;
+const LAST_CHANGE_PAUSE_MS = 15_000;
 
 /**
  * Nodes with the same plan share a line.
  * @param {MigPlan} plan
  */
 function planLines({ nodes }) {
-  /** @type {Map<string, string[]>} */
-  const alike = new Map();
-  for (const { node, gpus, from, to, obstacle } of nodes) {
-    const text = obstacle
-      ? `left out, because ${obstacle}`
-      : `${count(gpus, "GPU")}, from ${from} to ${to}`;
-    const names = alike.get(text) ?? [];
-    names.push(node);
-    alike.set(text, names);
-  }
-  return h(
-    "ul.results",
-    null,
-    [...alike].map(([text, names]) => h("li", null, h("b", null, list(names)), `: ${text}`)),
+  const alike = Map.groupBy(nodes, ({ from, to, obstacle }) =>
+    obstacle ? `left out, because ${obstacle}` : `each from ${from} to ${to}`,
   );
+  const lines = [...alike].map(([text, own]) => {
+    const gpus = own.reduce((sum, node) => sum + (node.obstacle ? 0 : node.gpus), 0);
+    const names = h("b", null, list(own.map((it) => it.node)));
+    return h("li", null, names, ": ", gpus > 0 && `${count(gpus, "GPU")}, `, text);
+  });
+  return h("ul.results", null, lines);
 }
 
 /** @param {MigChangeView} change */
-function outcome({ status, slurm_trouble, nodes, lines }) {
+function outcome({ status, slurm_trouble, nodes, lines, next_steps }) {
   const file = (/** @type {string} */ name, /** @type {string[]} */ text) =>
     text.length > 0 && [h("h3", null, name), h("pre", { tabindex: 0 }, text.join("\n"))];
   return [
-    verdict(status),
+    status.ok
+      ? h(
+          "p.notice.warn",
+          { role: "alert" },
+          h("b", null, "The GPUs are changed. "),
+          "Slurm has yet to learn of it.",
+        )
+      : verdict(status),
+    next_steps.length > 0 &&
+      h(
+        "ol",
+        null,
+        next_steps.map((step) => h("li", null, prose(step))),
+      ),
     slurm_trouble !== null && notice("warn", prose(slurm_trouble)),
     nodeResults(
       nodes.map(({ node, result, message }) => [
@@ -58,7 +68,7 @@ function outcome({ status, slurm_trouble, nodes, lines }) {
 async function perform(request) {
   const id = await call("mig/set", { request });
   for (;;) {
-    const change = await call("mig/show", { id, wait_ms: POLL_MS });
+    const change = await persistently(() => call("mig/show", { id, wait_ms: POLL_MS }));
     if (change.completed) return outcome(change);
   }
 }
@@ -114,9 +124,31 @@ export function partitionGpus({ refresh }, nodes) {
       ],
       verb: request.count ? "Partition" : "Turn MIG off",
       isRisky: true,
-      run: () => perform(request),
+      // A node that first reports meanwhile was not in the plan.
+      run: () => perform({ ...request, nodes: planned.nodes.map((it) => it.node) }),
     };
   }
 
   askToChange({ title: "Partition GPUs", form, next: "Show the plan", plan, after: refresh });
+}
+
+/**
+ * Keeps the last change in sight, since its dialog may have been closed.
+ * @param {Context} context
+ */
+export function watchLastChange({ viewer, watch }) {
+  const ask = () => call("mig/show", { id: null, wait_ms: 0 }).catch(() => null);
+  const last = watch(async () => (viewer.is_admin ? ask() : null), LAST_CHANGE_PAUSE_MS);
+  return () => {
+    const change = last.value;
+    if (!change || change.started_ms < Date.now() - RECENT_MS) return null;
+    const what = `The partitioning that ${change.who} began at ${dateTime(change.started_ms)}`;
+    if (!change.completed) return notice("info", `${what} is ${change.status.diag_msg}.`);
+    const show = () => showOutcome("The last partitioning", outcome(change));
+    return notice(
+      "info",
+      `${what} has ended. `,
+      button("Show its result", show, { class: "link" }),
+    );
+  };
 }

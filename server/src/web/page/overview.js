@@ -2,27 +2,18 @@
 
 import { call, completion } from "./api.js";
 import { attentionItems, attentionList } from "./attention.js";
-import { askToChange, outcomeOf } from "./change.js";
-import { Cursor, chart } from "./chart.js";
+import { askToChange } from "./change.js";
+import { cutsCard } from "./cuts.js";
 import { h } from "./dom.js";
-import { count, dateTime, number, percent, watts } from "./format.js";
+import { count, dateTime, number, watts } from "./format.js";
+import { maintenanceCard } from "./maintenance.js";
 import { metersCard } from "./meters.js";
-import { badge, button, card, empty, prose, select, tile, track } from "./parts.js";
+import { badge, button, card, empty, prose, tile, track } from "./parts.js";
+import { watchPower } from "./power.js";
+import { outcomeOf } from "./results.js";
 import { TopologyTree } from "./topology.js";
 
-/** @import { Branch, Context, Page, PowerHistory, PowerPoint, StatusView, Summary } from "./types.js" */
-
-/** @type {[string, string][]} */
-const SPANS = [
-  ["900", "15 minutes"],
-  ["3600", "1 hour"],
-  ["21600", "6 hours"],
-  ["86400", "1 day"],
-  ["604800", "7 days"],
-];
-const USUAL_SPAN = "3600";
-/** No domain has this name. */
-const ALL_GPUS = "*";
+/** @import { Branch, Context, Page, StatusView, Summary } from "./types.js" */
 
 /** @param {Summary} summary */
 function inventoryTiles({ gpus, partitions, assignments, partitioned_gpus }) {
@@ -47,7 +38,8 @@ function inventoryTiles({ gpus, partitions, assignments, partitioned_gpus }) {
 }
 
 /** @param {StatusView} status */
-function headroomTile({ domains: [fullest] }) {
+function headroomTile({ domains }) {
+  const [fullest] = domains.toSorted((a, b) => (a.headroom_w ?? 0) - (b.headroom_w ?? 0));
   if (!fullest) return tile("Least headroom", "No budget", "No domain has a limit.");
   const { name, headroom_w, charge_w, limit_w } = fullest;
   const isOver = (headroom_w ?? 0) < 0;
@@ -55,7 +47,7 @@ function headroomTile({ domains: [fullest] }) {
     "Least headroom",
     [h("span", { class: isOver && "bad" }, watts(headroom_w)), h("small", null, ` in ${name}`)],
     track([isOver ? "over" : "charge", charge_w / (limit_w ?? 1)]),
-    `${watts(charge_w)} of ${watts(limit_w)} charged`,
+    `${watts(charge_w)} of ${watts(limit_w)} allotted`,
   );
 }
 
@@ -63,7 +55,10 @@ function headroomTile({ domains: [fullest] }) {
  * @param {Context} context
  * @param {StatusView} status
  */
-function steeringCard({ viewer, refresh }, { steering: { state, gpus, lowered_gpus, lent_w } }) {
+function steeringCard(
+  { mayAdminister, refresh },
+  { steering: { state, gpus, lowered_gpus, lent_w } },
+) {
   const isOn = state === "on";
   const plan = () => ({
     summary: h(
@@ -78,7 +73,7 @@ function steeringCard({ viewer, refresh }, { steering: { state, gpus, lowered_gp
   });
   const ask = () =>
     askToChange({ title: `Turn steering ${isOn ? "off" : "on"}?`, plan, after: refresh });
-  const disabled = !viewer.is_admin || state === "off_in_config";
+  const disabled = !mayAdminister || state === "off_in_config";
   const props = { role: "switch", "aria-label": "Steering", "aria-checked": isOn, disabled };
   const text = {
     on: gpus
@@ -91,105 +86,24 @@ function steeringCard({ viewer, refresh }, { steering: { state, gpus, lowered_gp
 }
 
 /**
- * @param {PowerHistory & {domain: string}} history
- * @param {Cursor} cursor
- */
-function charts({ domain, from_ms, until_ms, points }, cursor) {
-  const [first] = points;
-  if (!first)
-    return empty("No samples yet. The first comes a few seconds after the server starts.");
-  const series = (
-    /** @type {string} */ label,
-    /** @type {string} */ kind,
-    /** @type {keyof PowerPoint} */ key,
-  ) => ({
-    label,
-    kind,
-    filled: kind === "draw" || kind === "assigned",
-    stretches: points.map((it) => ({ from: it.from_ms, until: it.until_ms, value: it[key] })),
-  });
-  const time = { from: Math.max(from_ms, first.from_ms), until: until_ms };
-  const power =
-    domain === ALL_GPUS
-      ? [series("Draw", "draw", "draw_w"), series("Sum of their limits", "limit", "limit_w")]
-      : [
-          series("Draw", "draw", "draw_w"),
-          series("Charged", "charge", "charge_w"),
-          series("Limit", "limit", "limit_w"),
-        ];
-  const use = [
-    series("GPUs assigned", "assigned", "assigned"),
-    series("Utilization", "busy", "utilization"),
-  ];
-  return [
-    chart({ label: "Power", ...time, series: power, format: watts }, cursor),
-    chart({ label: "Utilization", ...time, series: use, format: percent, top: 1 }, cursor),
-  ];
-}
-
-/**
  * @param {Context} context
  * @returns {Page}
  */
 export function overviewPage(context) {
-  const { viewer, query, watch, remember, redraw } = context;
-  const [cursor, tree] = [new Cursor(redraw), new TopologyTree(redraw)];
-  const span = SPANS.find(([seconds]) => seconds === query.get("span"))?.[0] ?? "";
-  let chosen = { of: query.get("of") ?? "", span };
+  const { viewer, watch, redraw } = context;
+  const tree = new TopologyTree(redraw);
   let checkAgain = false;
 
   const status = watch(() => call("status", {}));
   const totals = watch(() => call("gpus/find", { filter: {}, offset: 0, limit: 0 }));
-  const branches = watch(async () => {
-    const all = await call("web/domains", {});
-    if (!branches.value) setTimeout(() => power.refresh());
-    return all;
-  });
-  const charted = () => (branches.value ?? []).filter((it) => it.is_charted).map((it) => it.domain);
-  const power = watch(async () => {
-    if (!branches.value) return undefined;
-    // A domain has no draw while a node beneath it is silent, and the sum over the GPUs still has.
-    const usual = charted().find((domain) => domain.draw_w !== null)?.name ?? ALL_GPUS;
-    const isKnown = chosen.of === ALL_GPUS || charted().some(({ name }) => name === chosen.of);
-    const domain = isKnown ? chosen.of : usual;
-    const span_s = Number(chosen.span || USUAL_SPAN);
-    return {
-      domain,
-      ...(await call("web/power", { domain: domain === ALL_GPUS ? null : domain, span_s })),
-    };
-  });
+  const branches = watch(() => call("web/domains", {}));
+  const powerCard = watchPower(context, branches);
   const gres = watch(async () => {
     const again = checkAgain;
     const check = viewer.is_admin ? await call("web/gres", { again }) : undefined;
     checkAgain &&= !again;
     return check;
   });
-
-  /** @param {Partial<typeof chosen>} change */
-  function choose(change) {
-    chosen = { ...chosen, ...change };
-    remember(chosen);
-    power.refresh();
-  }
-
-  function powerCard() {
-    /** @type {[string, string][]} */
-    const domains = charted().map(({ name }) => [name, name]);
-    const tools = [
-      select(
-        "Power of",
-        [...domains, [ALL_GPUS, "All GPUs"]],
-        power.value?.domain ?? ALL_GPUS,
-        (of) => choose({ of }),
-      ),
-      select("Time span", SPANS, chosen.span || USUAL_SPAN, (span) => choose({ span })),
-    ];
-    return card(
-      "Power and utilization",
-      tools,
-      power.value ? charts(power.value, cursor) : empty("Loading…"),
-    );
-  }
 
   function gresFooter() {
     if (!viewer.is_admin)
@@ -217,7 +131,7 @@ export function overviewPage(context) {
 
   /** @param {StatusView} status */
   function attentionCard(status) {
-    const items = attentionItems(status, gres.value);
+    const items = attentionItems(status, gres.value, viewer);
     const fine = empty("Nothing is over its limit, starved, silent or faulty.");
     return card("Needs attention", null, items.length ? attentionList(items) : fine, gresFooter());
   }
@@ -226,7 +140,7 @@ export function overviewPage(context) {
   function topologyCard(all) {
     const none = "there is no budget yet; `gpupower budget set` makes one";
     const key = ["draw", "charge"].map((kind) =>
-      h("span", null, h(`i.swatch.${kind}`), kind === "draw" ? "Draw" : "Charged"),
+      h("span", null, h(`i.swatch.${kind}`), kind === "draw" ? "Draw" : "Allotted"),
     );
     return card(
       "Topology",
@@ -235,13 +149,21 @@ export function overviewPage(context) {
     );
   }
 
+  /** @param {StatusView} now */
+  function health(now) {
+    if (status.error) return badge("warn", "Not known");
+    const findings = gres.value?.findings ?? [];
+    const isSound = !findings.some((it) => it.severity === "error" || it.kind === "left-drained");
+    return now.healthy && isSound ? badge("good", "Healthy") : badge("bad", "Needs attention");
+  }
+
   function view() {
     const now = status.value;
     const heading = h(
       "div.heading",
       null,
       h("h1", null, "Overview"),
-      now && (now.healthy ? badge("good", "Healthy") : badge("bad", "Needs attention")),
+      now && health(now),
       now && h("span.muted", null, `${count(now.nodes, "node")}, ${count(now.groups, "group")}`),
     );
     if (!now) return [heading, empty("Loading…")];
@@ -254,11 +176,18 @@ export function overviewPage(context) {
         h(
           "div.stack",
           null,
-          powerCard(),
+          powerCard(now),
           branches.value && topologyCard(branches.value),
           metersCard(now.meters),
         ),
-        h("div.stack", null, steeringCard(context, now), attentionCard(now)),
+        h(
+          "div.stack.first",
+          null,
+          attentionCard(now),
+          maintenanceCard(context, now.maintenance),
+          cutsCard(context, now.cuts, now.domains),
+          steeringCard(context, now),
+        ),
       ),
     ];
   }

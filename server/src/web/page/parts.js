@@ -187,9 +187,37 @@ export function pager({ offset, shown, size, total, hasMore }, go) {
   );
 }
 
+/**
+ * Where the address says that a list was left.
+ * @param {URLSearchParams} query
+ */
+export function offsetIn(query) {
+  return Number(query.get("from")?.match(/^\d{1,9}$/)?.[0] ?? 0);
+}
+
 /** @param {number | string} job */
 export function jobLink(job) {
   return h("a", { href: `#/jobs/${job}` }, job);
+}
+
+/** @param {import("./types.js").RunReport} run */
+export function runLink({ job_id, alias, run_id }) {
+  return h("a", { href: `#/jobs/${alias ?? job_id}?run=${run_id}` }, alias ?? job_id);
+}
+
+/**
+ * The first few at once, and the others on demand.
+ * @param {string[]} names
+ */
+export function longList(names, most = 6) {
+  const rest = names.slice(most);
+  const more = h(
+    "details",
+    null,
+    h("summary", null, `${number(rest.length)} more`),
+    rest.join(", "),
+  );
+  return [names.slice(0, most).join(", "), rest.length > 0 && more];
 }
 
 /** @param {string} hostlist */

@@ -1,9 +1,9 @@
 // The pools, and the accounts that each is bound to.
 
 import { call, completion } from "./api.js";
-import { askToChange, outcomeOf } from "./change.js";
+import { askToChange } from "./change.js";
 import { h } from "./dom.js";
-import { count, list, NONE, number, watts } from "./format.js";
+import { count, list, number, watts } from "./format.js";
 import {
   badge,
   button,
@@ -11,6 +11,7 @@ import {
   empty,
   facts,
   icon,
+  longList,
   nodesLink,
   notice,
   profileTags,
@@ -18,31 +19,48 @@ import {
   searchBox,
   track,
 } from "./parts.js";
+import { outcomeOf } from "./results.js";
 
 /** @import { Context, Page, PoolView } from "./types.js" */
 
 const ACCOUNTS_SHOWN = 200;
 
 /**
- * @param {PoolView} pool
+ * Only what was ticked and unticked is sent, so that another admin's bindings stay.
+ * @param {PoolView} pool As it was when the form opened.
  * @param {Set<string>} chosen
+ * @param {Set<string>} listed The accounts that Slurm or a binding has.
  * @returns {Promise<import("./change.js").Plan>}
  */
-async function planBindings({ name }, chosen) {
-  // Someone else may have changed them since the form opened, and the summary must show that.
+async function planBindings({ name, accounts: shown }, chosen, listed) {
   const [{ accounts: bound = [] } = {}] = await call("pools/list", { only: name });
-  const accounts = [...chosen].sort();
-  const added = accounts.filter((account) => !bound.includes(account));
-  const removed = bound.filter((account) => !chosen.has(account));
+  const added = [...chosen].filter((it) => !shown.includes(it) && !bound.includes(it)).sort();
+  const removed = bound.filter((it) => shown.includes(it) && !chosen.has(it));
   if (!added.length && !removed.length) throw new Error("these are the pool's bindings already");
-  const opens = accounts.length === 0;
-  const change = { bind: { pool: name, change: "replace", accounts, confirmed: opens } };
+  const opens = !added.length && removed.length === bound.length;
+  const unknown = added.filter((it) => !listed.has(it));
+  const bind = (/** @type {string} */ change, /** @type {string[]} */ accounts) =>
+    completion(
+      call("pools/change", {
+        change: { bind: { pool: name, change, accounts, confirmed: opens } },
+      }),
+    );
+  async function run() {
+    if (added.length && removed.length) await bind("add", added);
+    const done = await (removed.length ? bind("remove", removed) : bind("add", added));
+    return outcomeOf({ ...done, status: { ...done.status, is_partial: unknown.length > 0 } });
+  }
   return {
     summary: [
       facts([
         added.length > 0 && ["Bind", list(added, 100)],
         removed.length > 0 && ["Unbind", list(removed, 100)],
       ]),
+      unknown.length > 0 &&
+        notice(
+          "warn",
+          `Slurm lists no account ${list(unknown)}. Check the spelling: a binding counts only once its account exists.`,
+        ),
       opens && notice("warn", `With no binding left, pool ${name} is open to everyone.`),
       !bound.length &&
         notice("warn", `Pool ${name} is open to all now, and closes to every other account.`),
@@ -50,7 +68,7 @@ async function planBindings({ name }, chosen) {
     ],
     verb: opens ? "Open to everyone" : "Change bindings",
     isRisky: opens,
-    run: async () => outcomeOf(await completion(call("pools/change", { change }))),
+    run,
   };
 }
 
@@ -61,17 +79,19 @@ async function planBindings({ name }, chosen) {
 function manageBindings({ refresh }, pool) {
   const chosen = new Set(pool.accounts);
   const known = new Set(pool.accounts);
-  let search = "";
+  let [search, listed] = ["", new Set(known)];
 
   async function load() {
-    for (const account of await call("web/accounts", {})) known.add(account);
+    listed = new Set(await call("web/accounts", {}));
+    for (const account of listed) known.add(account);
   }
 
   /** @param {() => void} redraw */
   function form(redraw) {
     const typed = search.trim().toLowerCase();
-    const matches = [...known].filter((account) => account.includes(typed));
-    if (typed && !known.has(typed)) matches.push(typed);
+    const words = typed.split(/[\s,]+/).filter(Boolean);
+    const holding = (/** @type {string} */ word) => [...known].filter((it) => it.includes(word));
+    const matches = [...new Set(typed ? words.flatMap((word) => [...holding(word), word]) : known)];
     const line = (/** @type {string} */ account) => {
       const toggle = (/** @type {boolean} */ on) => {
         if (on) chosen.add(account);
@@ -99,12 +119,13 @@ function manageBindings({ refresh }, pool) {
     const onkeydown = (/** @type {KeyboardEvent} */ event) => {
       if (event.key !== "Enter" || !typed) return;
       event.preventDefault();
-      // The only known match, or else the name as typed.
-      const [only, ...others] = matches.filter((account) => known.has(account));
-      const account = only && !others.length ? only : typed;
-      chosen.add(account);
-      known.add(account);
-      type("");
+      // Text that is no account stays in the search, where it can be ticked on purpose.
+      const unclear = words.filter((word) => {
+        const [only, ...others] = known.has(word) ? [word] : holding(word);
+        if (only && !others.length) chosen.add(only);
+        return !only || others.length > 0;
+      });
+      type(unclear.join(" "));
     };
     const hidden = matches.length - ACCOUNTS_SHOWN;
     return [
@@ -116,7 +137,7 @@ function manageBindings({ refresh }, pool) {
       h(
         "div.filters",
         { onkeydown },
-        searchBox("Search accounts", "Search, or type a name and press Enter", search, type),
+        searchBox("Search accounts", "Search, or type names and press Enter", search, type),
       ),
       h(
         "div.accounts",
@@ -134,7 +155,7 @@ function manageBindings({ refresh }, pool) {
     ];
   }
 
-  const plan = () => planBindings(pool, chosen);
+  const plan = () => planBindings(pool, chosen, listed);
   askToChange({
     title: `Bindings of pool ${pool.name}`,
     form,
@@ -156,7 +177,7 @@ function poolCard(context, pool) {
     : badge("plain", icon("unlocked"), "Open to all");
   const manage = pool.is_cluster_default
     ? h("span.muted", null, "The default pool cannot be bound.")
-    : context.viewer.is_admin && button("Manage bindings…", () => manageBindings(context, pool));
+    : context.mayAdminister && button("Manage bindings…", () => manageBindings(context, pool));
   return h(
     "section.card.pool",
     { key: name, "aria-label": `Pool ${name}` },
@@ -171,13 +192,15 @@ function poolCard(context, pool) {
     facts([
       ["Running jobs", number(pool.running_jobs)],
       ["Nodes", pool.nodes === null ? "all" : nodesLink(pool.nodes)],
-      ["Accounts", accounts.length ? list(accounts, 6) : "all"],
+      ["Accounts", accounts.length ? longList(accounts) : "all"],
       pool.priority !== null && ["Priority", pool.priority],
       pool.default_bundle !== null && ["Default bundle", pool.default_bundle],
       pool.default_profiles.length > 0 && ["Default profiles", profileTags(pool.default_profiles)],
       allowed_profiles !== null && ["Allowed profiles", profileTags(allowed_profiles)],
-      (min_cap ?? max_cap) !== null && ["Caps", `${min_cap ?? NONE} to ${max_cap ?? NONE}`],
-      pool.compute_default_of.length > 0 && ["Default of", list(pool.compute_default_of, 6)],
+      min_cap !== null && ["Lowest cap", min_cap],
+      max_cap !== null && ["Highest cap", max_cap],
+      pool.compute_default_of.length > 0 && ["Default of", longList(pool.compute_default_of)],
+      pool.aux_default_of.length > 0 && ["Aux default of", longList(pool.aux_default_of)],
     ]),
     h("footer", null, manage),
   );

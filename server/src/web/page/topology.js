@@ -104,9 +104,9 @@ export class TopologyTree {
     /** @type {import("./parts.js").Column<Row>[]} */
     const columns = [
       ["Domain", (row) => this.#name(row)],
-      ["Load", ({ branch }) => load(branch), "load"],
-      ["Draw", ({ branch }) => watts(branch.domain.draw_w), "number"],
-      ["Charged", ({ branch }) => watts(branch.domain.charge_w), "number"],
+      ["Load", ({ branch }) => load(branch), "load wide"],
+      ["Draw", ({ branch }) => watts(branch.domain.draw_w), "number wide"],
+      ["Allotted", ({ branch }) => watts(branch.domain.charge_w), "number wide"],
       ["Limit", ({ branch }) => limit(branch), "number"],
       ["Headroom", ({ branch }) => headroom(branch), "number"],
     ];

@@ -5,13 +5,15 @@ import type { Live } from "./live.js";
 
 export interface Context {
   viewer: Viewer;
+  /** The viewer is an admin, and their login may change things. */
+  mayAdminister: boolean;
   /** What follows the page's name in the address: a job's id. */
   subject: string;
   query: URLSearchParams;
   redraw(): void;
   /** Asks for everything that the page watches again. */
   refresh(): void;
-  watch<Value>(load: () => Promise<Value>): Live<Value>;
+  watch<Value>(load: () => Promise<Value>, pauseMs?: number): Live<Value>;
   /** Keeps the page's choices in its address. */
   remember(values: Record<string, string>): void;
 }
@@ -25,6 +27,8 @@ type Nothing = Record<string, never>;
 
 /** By path under /v1: the request and the reply. */
 export interface Calls {
+  "domains/reset": [{ domain: string; cut: number; dry_run: boolean }, Operation];
+  "domains/set": [{ cut: Cut; dry_run: boolean }, Operation];
   "gpus/assign": [{ share: Share }, { operation: Operation }];
   "gpus/find": [
     { filter: GpuFilter; offset: number; limit: number; with_node_names?: boolean },
@@ -34,15 +38,22 @@ export interface Calls {
   "gpus/unassign": Calls["gpus/assign"];
   "groups/list": [{ only_active: boolean }, GroupView[]];
   "jobs/set": [{ job: string; change: SettingsChange | null }, Operation];
-  "jobs/show": [{ job: string }, RunReport | null];
+  "jobs/show": [{ job: string; run_id: number | null }, RunReport | null];
+  "jobs/list": [{ filter: RunFilter; limit: number }, RunReport[]];
+  "maintenance/end": [{ nodes: string[] }, Operation];
+  "maintenance/start": [{ nodes: string[]; length_ms: number | null; dry_run: boolean }, Operation];
   "mig/plan": [{ request: MigRequest }, MigPlan];
   "mig/set": [{ request: MigRequest }, number];
-  "mig/show": [{ id: number; wait_ms: number }, MigChangeView];
+  "mig/show": [{ id: number | null; wait_ms: number }, MigChangeView];
   nodes: [{ nodes: string[] }, NodeView[]];
   "nodes/set": [{ nodes: string[]; change: SettingsChange | null }, Operation];
   "operations/show": [{ id: string; wait_ms: number }, Operation];
   "pools/change": [{ change: { bind: Binding } }, Operation];
   "pools/list": [{ only: string | null }, PoolView[]];
+  report: [
+    { by: string; window: { from: number; until: number }; with_waste: boolean },
+    UsageReport,
+  ];
   status: [Nothing, StatusView];
   steering: [{ on: boolean }, Operation];
   "web/accounts": [Nothing, string[]];
@@ -51,28 +62,108 @@ export interface Calls {
   "web/job-draw": [{ job_id: number; since_ms: number }, DrawPoint[]];
   "web/jobs": [{ text: string; state: string | null; offset: number; limit: number }, JobPage];
   "web/power": [{ domain: string | null; span_s: number }, PowerHistory];
+  "web/preview": [{ planned: Planned }, Preview];
+  "web/settings": [{ subject: Subject }, PresentSetting[]];
   "web/viewer": [Nothing, Viewer];
 }
 
 export interface Viewer {
   user: string;
   is_admin: boolean;
+  may_change: boolean;
   profiles: { id: number; name: string }[];
 }
 export interface Status {
   ok: boolean;
   diag_msg: string;
+  is_partial?: boolean;
 }
 export interface Operation {
   operation_id: string;
   completed: boolean;
   status: Status;
   node_statuses: Record<string, Status>;
-  losses: { group: string; gpus: number; lost_w: number }[];
+  losses: Loss[];
+  from_ms?: number;
 }
+
+export interface Loss {
+  group: string;
+  gpus: number;
+  lost_w: number;
+}
+
+export interface Setting {
+  profiles: number[];
+  cap: string | null;
+}
+
+export interface PresentSetting {
+  of: string;
+  setting: Setting;
+  can_be_dropped: boolean;
+}
+
 export interface SettingsChange {
-  profiles: { set: number[] };
-  cap: { set: string } | "clear";
+  profiles: { set: number[] } | "keep";
+  cap: { set: string } | "clear" | "keep";
+}
+
+export type Subject = { job: string } | { nodes: string[] };
+
+export type Planned =
+  { set: { subject: Subject; change: SettingsChange | null } } | { assign: Share };
+
+export interface Preview {
+  losses: Loss[];
+  doubts: string[];
+}
+
+export interface Cut {
+  domain: string;
+  limit: string;
+  from_ms: number;
+  until_ms: number | null;
+  length_ms?: number | null;
+  every?: { days: string[]; at: string; length_ms: number; time_zone: string | null };
+}
+
+export interface CutView extends Cut {
+  id: number;
+  limit_w: number;
+  in_force: boolean;
+  is_lowest: boolean;
+}
+
+export interface RunFilter {
+  since_ms: number;
+  until_ms: number;
+  only_idle: boolean;
+  order: string;
+}
+
+export interface UsageRow {
+  name: string | null;
+  jobs: number;
+  gpu_hours: number;
+  energy_kwh: number | null;
+  energy_complete: boolean;
+  mean_power_w: number | null;
+  cost: number | null;
+  co2_kg: number | null;
+  bill_complete: boolean;
+  wasted_gpu_hours?: number;
+}
+
+export interface UsageReport {
+  since_ms: number;
+  until_ms: number;
+  rows: UsageRow[];
+  total: UsageRow;
+  idle: UsageRow | null;
+  currency: string | null;
+  bill_includes: string | null;
+  notices: string[];
 }
 
 export interface DomainView {
@@ -126,24 +217,20 @@ export interface StatusView {
   groups: number;
   domains: DomainView[];
   over_limit: DomainView[];
-  cuts: {
-    domain: string;
-    limit: string;
-    from_ms: number;
-    until_ms: number | null;
-    every?: { days: string[] };
-  }[];
+  cuts: CutView[];
   meters: MeterView[];
   maintenance: MaintenanceView[];
   throttled: GroupTrouble[];
   starved: GroupTrouble[];
   silent: { nodes: string; message: string }[];
   faults: { nodes: string; message: string }[];
+  warnings: { nodes: string; message: string }[];
 }
 export interface PowerHistory {
   from_ms: number;
   until_ms: number;
   points: PowerPoint[];
+  latest: PowerPoint | null;
 }
 export interface PowerPoint {
   from_ms: number;
@@ -151,6 +238,7 @@ export interface PowerPoint {
   limit_w: number | null;
   charge_w: number | null;
   draw_w: number | null;
+  peak_draw_w: number | null;
   assigned: number | null;
   utilization: number | null;
 }
@@ -161,6 +249,7 @@ export interface GresCheck {
 }
 export interface GresFinding {
   severity: string;
+  kind: string;
   nodes: string;
   file: string | null;
   line: number | null;
@@ -201,6 +290,10 @@ export interface GpuView {
   limit_w: number | null;
   min_w: number | null;
   max_w: number | null;
+  default_w: number | null;
+  site_limit_w: number | null;
+  module_limit_w: number | null;
+  node_setting: string | null;
   draw_w: number | null;
   enforced_profiles: string[];
   group: string | null;
@@ -227,6 +320,7 @@ export interface GpuDetails {
   gpu: GpuView;
   manufacturer: string;
   pci_bus_id: string | null;
+  minor: number | null;
   driver: string;
   memory_mib: number | null;
   mig_mode: string | null;
@@ -253,8 +347,7 @@ export interface Share {
   group: string;
   node: string;
   gpu: number;
-  partition?: boolean;
-  partition_index?: number;
+  partition_index?: number | undefined;
 }
 
 export interface MigRequest {
@@ -267,6 +360,9 @@ export interface MigPlan {
   refusal: string | null;
 }
 export interface MigChangeView {
+  who: string;
+  started_ms: number;
+  next_steps: string[];
   completed: boolean;
   status: Status;
   slurm_trouble: string | null;
@@ -285,6 +381,7 @@ export interface JobRow {
 }
 export interface RunReport {
   job_id: number;
+  run_id: number;
   alias: string | null;
   name: string | null;
   restart_count: number;
@@ -298,7 +395,20 @@ export interface RunReport {
   ended_ms: number | null;
   requested_profiles: string[];
   requested_cap: string | null;
+  requested_bundle: string | null;
+  requested_slowdown: string | null;
   strict: boolean;
+  is_stale: boolean;
+  slowed: { is_now: boolean } | null;
+  saving: {
+    ceiling_mhz: number | null;
+    estimated_saving_pct: number;
+    estimated_slowdown_pct: number;
+  } | null;
+  cost: number | null;
+  currency: string | null;
+  idle_gpus: number;
+  wasted_gpu_hours: number;
   changed_to: string | null;
   dps: { group: string; result: string; reason: string | null } | null;
   pool: string | null;
@@ -326,6 +436,8 @@ export interface GpuReport {
 export interface Period {
   from_ms: number;
   duration_s: number;
+  enforced_profiles: string[];
+  step: number | null;
   limit_w: number | null;
   reason: string;
   energy_j: number | null;
@@ -357,4 +469,5 @@ export interface PoolView {
   max_cap: string | null;
   accounts: string[];
   compute_default_of: string[];
+  aux_default_of: string[];
 }

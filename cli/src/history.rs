@@ -9,9 +9,10 @@ use host::system::now;
 use libpower::accounts::AccountTree;
 use libpower::allocation::NodeAllocation;
 use libpower::job::JobName;
-use libpower::run::{GroupId, Run, RunFilter, RunReport, runs_named, runs_of};
+use libpower::report::{RunReport, runs_named};
+use libpower::run::{GroupId, Run, runs_of};
 use libpower::units::{JobId, StepId};
-use libpower::usage::{Ranking, Tariffs};
+use libpower::usage::{Ranking, RunFilter, Tariffs};
 
 use crate::outcome::Failure;
 use crate::source::{PAGE, Source};

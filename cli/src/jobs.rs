@@ -2,10 +2,10 @@
 
 use clap::{Args, ValueEnum};
 use libpower::profile::ProfileSet;
-use libpower::run::{RunFilter, RunReport};
+use libpower::report::RunReport;
 use libpower::text::figure;
 use libpower::units::{Joules, Timestamp};
-use libpower::usage::RunOrder;
+use libpower::usage::{RunFilter, RunOrder};
 use serde_json::json;
 
 use crate::csv_output::{csv, number, refuse_both_formats, spreadsheet_text};

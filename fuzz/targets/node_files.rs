@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use gpupower_fuzz::{Scratch, parts, sound};
 use host::node_files::NodeFiles;
-use libpower::run::{Run, RunReport};
+use libpower::run::{Run};
+use libpower::report::{RunReport};
 use libpower::units::Timestamp;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {

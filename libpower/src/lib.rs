@@ -20,15 +20,18 @@ pub mod pool;
 pub mod privacy;
 pub mod profile;
 pub mod protocol;
+pub mod report;
 pub mod request;
 pub mod rules;
 pub mod run;
 pub mod saving;
 #[cfg(feature = "schema")]
 mod schema;
+pub mod searches;
 pub mod slowdown;
 pub mod span;
 pub mod steering;
+pub mod tariff;
 pub mod text;
 pub mod topology;
 pub mod units;

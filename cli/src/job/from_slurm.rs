@@ -4,7 +4,8 @@ use dps::JobStatus;
 use host::system::{effective_uid, now, user_name};
 use libpower::hostlist::fold;
 use libpower::job::{Job, JobName};
-use libpower::run::{Run, RunReport, RunState};
+use libpower::report::{RunReport, RunState};
+use libpower::run::Run;
 use libpower::usage::Tariffs;
 
 use crate::outcome::Failure;

@@ -8,7 +8,7 @@ use std::str::FromStr;
 
 use clap::Args;
 use libpower::job::{JobName, JobNameError};
-use libpower::run::{JobReport, RunReport, RunState};
+use libpower::report::{JobReport, RunReport, RunState};
 use libpower::text::count;
 use libpower::units::{JobId, StepId};
 use slurm::environment;

@@ -1,12 +1,11 @@
 //! The tables in a job's report.
 
 use libpower::counters::Gap;
-use libpower::run::{GpuReport, RunReport};
+use libpower::report::{GpuReport, RunReport, RunState};
 use libpower::units::Joules;
 
 use crate::display::{list, local_time, or_dash, seconds, watts};
 use crate::table::{Column, table, table_of};
-use libpower::run::RunState;
 
 /// `label` gives a run's first cell, from its position and itself.
 pub fn runs(runs: &[RunReport], heading: &str, label: fn(usize, &RunReport) -> String) -> String {

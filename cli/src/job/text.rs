@@ -1,7 +1,7 @@
 //! A job's report in words.
 
 use libpower::pool::DEFAULT_POOL;
-use libpower::run::{JobReport, RunReport, RunState};
+use libpower::report::{JobReport, RunReport, RunState};
 use libpower::text::count;
 use libpower::units::Joules;
 

@@ -1,9 +1,9 @@
 //! `gpupower report --compare`.
 
 use api::calls::CompareRuns;
-use libpower::run::RunFilter;
+use libpower::report::{Comparison, MeasuredRuns};
 use libpower::text::figure;
-use libpower::usage::{Comparison, Interval, MeasuredRuns};
+use libpower::usage::{Interval, RunFilter};
 
 use crate::display::{notes, seconds, watts};
 use crate::outcome::{Failure, Outcome};

@@ -7,9 +7,8 @@ mod usage;
 
 use clap::{Args, ValueEnum};
 use host::system::now;
-use libpower::run::RunFilter;
 use libpower::units::Timestamp;
-use libpower::usage::{Grouping, Interval, UsageQuery};
+use libpower::usage::{Grouping, Interval, RunFilter, UsageQuery};
 
 use crate::csv_output::refuse_both_formats;
 use crate::display::local_time;

@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use libpower::allocation::AllocationId;
 use libpower::run::GroupId;
-use libpower::saving::{Searches, Setting};
+use libpower::saving::Setting;
+use libpower::searches::Searches;
 use libpower::units::Timestamp;
 
 use crate::change::Change;

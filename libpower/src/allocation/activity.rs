@@ -3,9 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::AllocatedGpu;
+use crate::gpu::IDLE_UTILIZATION_PCT;
 
-/// A GPU whose utilization is beneath this percentage is idle.
-pub const IDLE_UTILIZATION_PCT: u8 = 5;
 /// A GPU that was idle for this share of its time was hardly used. Training with long checkpoints stays beneath it.
 const HARDLY_USED: f64 = 0.75;
 /// Data-centre GPUs idle at 10 to 20% of their default limit.

@@ -21,10 +21,10 @@ use crate::profile::ProfileSet;
 use crate::request::Request;
 use crate::rules::JobPolicy;
 use crate::saving::Saving;
+use crate::tariff::Tariff;
 use crate::units::{GpuIndex, Milliwatts, SlurmIndex, StepId, Timestamp, Watts};
-use crate::usage::Tariff;
 
-pub use activity::{Activity, IDLE_UTILIZATION_PCT};
+pub use activity::Activity;
 pub use cause::Cause;
 pub use local::{JobDevices, LocalAllocation, LocalState, Unidentified};
 pub use shortfall::{Shortfall, WouldBe};

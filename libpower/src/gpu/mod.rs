@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 use crate::profile::{OfferedProfile, ProfileSet};
 use crate::units::{Amount, GpuIndex, Milliwatts, MinorNumber, Watts};
 
+/// A GPU whose utilization is beneath this percentage is idle.
+pub const IDLE_UTILIZATION_PCT: u8 = 5;
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Inventory {

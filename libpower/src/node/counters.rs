@@ -2,9 +2,10 @@
 
 use super::Record;
 use super::throttle_counter::ThrottleCounter;
-use crate::allocation::{AllocatedGpu, Cause, EndedBy, IDLE_UTILIZATION_PCT, StepUse};
+use crate::allocation::{AllocatedGpu, Cause, EndedBy, StepUse};
 use crate::clock::NodeTime;
 use crate::counters::{CounterTotals, Counters, Gap};
+use crate::gpu::IDLE_UTILIZATION_PCT;
 use crate::units::{Milliwatts, Timestamp};
 
 impl Record {

@@ -1,6 +1,6 @@
 //! What one GPU does under one ceiling, and how its speed under two compares. Power says nothing of speed.
 
-use crate::allocation::IDLE_UTILIZATION_PCT;
+use crate::gpu::IDLE_UTILIZATION_PCT;
 
 /// A sample whose draw is further than this from the others' has caught a pause.
 const OUTLIER: f64 = 0.12;

@@ -4,7 +4,6 @@
 //! without one the node's agent. Each GPU's [`Saving`] adds up what the settings have brought.
 
 mod curve;
-mod jobs;
 mod level;
 mod search;
 mod signals;
@@ -16,7 +15,6 @@ use serde::{Deserialize, Serialize};
 use crate::slowdown::Slowdown;
 use crate::units::Megahertz;
 
-pub use jobs::Searches;
 pub use level::Sample;
 pub use search::Search;
 pub use signals::{GpuLoad, Signals};

@@ -1,6 +1,7 @@
 //! What `gpupower report` adds up: GPU time, energy and throttled time, by who used them.
 
-mod comparison;
+mod bill;
+mod filter;
 mod findings;
 mod idle;
 mod label;
@@ -10,7 +11,6 @@ mod ranking;
 mod report;
 mod rows;
 mod sharing;
-mod tariff;
 #[cfg(test)]
 mod tests;
 
@@ -26,7 +26,8 @@ pub(crate) use report::HOUR_S;
 use report::Sums;
 use rows::{RowKey, Rows};
 
-pub use comparison::{Comparison, ComparisonReport, MeasuredRuns};
+pub use bill::{Bill, BillTerms, Tariffs};
+pub use filter::RunFilter;
 pub use findings::Findings;
 pub use idle::{IdleEnergy, IdleStretch};
 pub use label::{Grouping, Label, UsageQuery};
@@ -34,7 +35,6 @@ pub use pilot::{Peak, Pilot, PilotJob, PilotReport};
 pub use portion::{Portion, SharedGpu, WholeGpus};
 pub use ranking::{Ranking, RunOrder};
 pub use report::{Row, UsageReport};
-pub use tariff::{Bill, BillTerms, Tariff, Tariffs, with_currency};
 
 /// A stretch of time that includes its start and not its end.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -10,7 +10,7 @@ use libpower::gpu::Gpu;
 use libpower::gpu::mig::MigDesired;
 use libpower::protocol::sync::{DesiredState, Generation, Mode, NodeReport};
 use libpower::request::Request;
-use libpower::saving::Searches;
+use libpower::searches::Searches;
 use libpower::units::{GpuIndex, JobId};
 
 use super::attachment::Attachment;

@@ -9,7 +9,8 @@ use ledger::{Ledger, Observation, views};
 use libpower::accounts::AccountTree;
 use libpower::allocation::NodeAllocation;
 use libpower::job::JobName;
-use libpower::run::{JobReport, Run, RunReport};
+use libpower::report::{JobReport, RunReport};
+use libpower::run::Run;
 use libpower::units::StepId;
 use libpower::usage::Ranking;
 

@@ -4,8 +4,9 @@ use api::calls::{CompareRuns, ShowPilot, ShowUsage};
 use host::system::now;
 use ledger::{Ledger, views};
 use libpower::accounts::AccountTree;
+use libpower::report::ComparisonReport;
 use libpower::units::Timestamp;
-use libpower::usage::{ComparisonReport, Findings, Grouping, IdleStretch, Pilot, Usage};
+use libpower::usage::{Findings, Grouping, IdleStretch, Pilot, Usage};
 use tokio::sync::Semaphore;
 
 use super::accounts;

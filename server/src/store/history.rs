@@ -7,10 +7,11 @@ use libpower::allocation::{NodeAllocation, Period};
 use libpower::job::JobName;
 use libpower::privacy::Privacy;
 use libpower::protocol::operation::Event;
-use libpower::run::{GroupId, Run, RunFilter, runs_named};
+use libpower::report::runs_named;
+use libpower::run::{GroupId, Run};
 use libpower::text::join;
 use libpower::units::{JobId, StepId, Timestamp};
-use libpower::usage::{Interval, Label};
+use libpower::usage::{Interval, Label, RunFilter};
 
 use super::database::Database;
 use super::parameter::{Parameters, params};

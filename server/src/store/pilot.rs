@@ -3,8 +3,8 @@
 use std::collections::{HashMap, HashSet};
 
 use libpower::accounts::AccountTree;
-use libpower::run::{GroupId, Run, RunFilter};
-use libpower::usage::{Peak, Pilot, PilotReport};
+use libpower::run::{GroupId, Run};
+use libpower::usage::{Peak, Pilot, PilotReport, RunFilter};
 use serde_json::to_string;
 
 use super::history::{Detail, StoredRun, labels, load_runs, wanted_labels, window_of};

@@ -1,8 +1,7 @@
 //! Lists runs by their figures.
 
 use libpower::accounts::AccountTree;
-use libpower::run::RunFilter;
-use libpower::usage::{Ranking, RunOrder};
+use libpower::usage::{Ranking, RunFilter, RunOrder};
 
 use super::history::{Detail, StoredRun, load_runs, wanted_labels, window_of};
 use super::{HistorySnapshot, MOST_ROWS, StoreError};

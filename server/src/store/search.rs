@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use api::calls::web::SearchJobs;
 use libpower::profile::ProfileSet;
-use libpower::run::RunState;
+use libpower::report::RunState;
 use libpower::usage::Label;
 
 use super::history::{IS_LISTED, StoredRun, is_named, is_no_earlier_try, labels, select_runs};

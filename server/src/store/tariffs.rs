@@ -1,7 +1,8 @@
 //! Keeps every tariff with its start, so that a new one rewrites no bill.
 
+use libpower::tariff::Tariff;
 use libpower::units::Timestamp;
-use libpower::usage::{Tariff, Tariffs};
+use libpower::usage::Tariffs;
 
 use super::database::Database;
 use super::{HistoryReader, Store, StoreError, TARIFFS, get};

@@ -8,10 +8,11 @@ use libpower::allocation::{AllocatedGpu, AllocationId, EndedBy, Ending};
 use libpower::counters::{CounterTotals, Counters};
 use libpower::job::JobName;
 use libpower::protocol::operation::Event;
-use libpower::run::{Run, RunFilter};
+use libpower::run::Run;
 use libpower::units::JobId;
-use libpower::usage::{Grouping, IdleStretch, Interval, Row, Usage, UsageReport};
-use libpower::usage::{Label, Tariffs, UsageQuery};
+use libpower::usage::{
+    Grouping, IdleStretch, Interval, Label, Row, RunFilter, Tariffs, Usage, UsageQuery, UsageReport,
+};
 
 use std::fs::File;
 use std::path::Path;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use host::log::LastError;
 use host::system::now;
 use libpower::job::JobName;
-use libpower::run::{JobReport, RunReport, RunState};
+use libpower::report::{JobReport, RunReport, RunState};
 use libpower::usage::Tariffs;
 use slurm::commands::{Noted, Slurm, SlurmError};
 

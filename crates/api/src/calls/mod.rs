@@ -10,9 +10,10 @@ use libpower::protocol::operation::{Event, Operation, OperationId};
 use libpower::protocol::settings::{BudgetView, Cut, CutId, CutView, PoolView, SettingsChange};
 use libpower::protocol::status::{StatusView, TopologyView};
 use libpower::protocol::sync::{DesiredState, Mode, NodeReport};
-use libpower::run::{Closing, GroupId, RunFilter, RunReport};
+use libpower::report::{Closing, ComparisonReport, RunReport};
+use libpower::run::GroupId;
 use libpower::units::{StepId, Timestamp, Watts};
-use libpower::usage::{ComparisonReport, Interval, PilotReport, UsageQuery, UsageReport};
+use libpower::usage::{Interval, PilotReport, RunFilter, UsageQuery, UsageReport};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 

@@ -8,7 +8,7 @@ use libpower::protocol::groups::AssignmentRequest;
 use libpower::protocol::operation::Loss;
 use libpower::protocol::settings::{PresentSetting, SettingsChange};
 use libpower::protocol::status::Branch;
-use libpower::run::{RunReport, RunState};
+use libpower::report::{RunReport, RunState};
 use libpower::units::{JobId, Timestamp};
 use serde::{Deserialize, Serialize};
 

@@ -4,10 +4,10 @@ use slurm::gres::{Wanted, parse_gres, wanted, write_gres};
 use slurm::shown_node::ShownNode;
 
 use super::cluster::{ClusterConfig, NodeGroup, gres_items};
+use super::cores::affinity_fix;
 use super::finding::Severity;
 use super::lint::{Lint, Lints};
 use super::messages::{NOT_AVAILABLE, SPLIT_SOCKET, STEP_FAILS};
-use super::cores::affinity_fix;
 use super::{ConfNodeId, gpus};
 use crate::evidence::declared::{are_declared, lists_declared};
 

@@ -6,7 +6,6 @@ use std::fmt::Display;
 use slurm::conf::syntax::{Pair, Statement};
 
 use super::ConfNodeId;
-use super::cluster::NodeGroup;
 use super::finding::{Finding, Severity};
 use crate::edit::TextEdit;
 
@@ -143,11 +142,9 @@ impl<'a> Lints<'a> {
         }
     }
 
-    /// Makes a warning of each error that only [`Lint::if_gpus_are_lost`] holds, where none are. Where some are, that
-    /// error explains the group's counts.
-    pub fn pardon(&mut self, groups: &mut [NodeGroup]) {
-        let short = groups.iter().filter(|group| !group.is_supplied());
-        let short = HashSet::<ConfNodeId>::from_iter(short.flat_map(|group| &group.nodes).copied());
+    /// Makes a warning of each error that only [`Lint::if_gpus_are_lost`] holds, where none of its nodes is `short` of
+    /// GPUs. Returns the nodes whose lack of GPUs the other such errors explain.
+    pub fn pardon(&mut self, short: &HashSet<ConfNodeId>) -> HashSet<ConfNodeId> {
         let mut explained = HashSet::new();
         self.failing.clear();
         for lint in self
@@ -172,10 +169,8 @@ impl<'a> Lints<'a> {
             }
             explained.extend(losing);
         }
-        for group in groups {
-            group.sound &= !explained.contains(&group.nodes[0]);
-        }
-        self.failing.extend(explained);
+        self.failing.extend(&explained);
+        explained
     }
 
     /// Whether an error found so far can account for the node's symptoms.

@@ -112,7 +112,11 @@ fn check_for(input: &Input, version: SlurmVersion) -> CheckReport {
     tres::check(&cluster, &mut lints);
 
     let mut groups = cluster.groups();
-    lints.pardon(&mut groups);
+    let short = groups.iter().filter(|group| !group.is_supplied());
+    let explained = lints.pardon(&short.flat_map(|group| &group.nodes).copied().collect());
+    for group in &mut groups {
+        group.sound &= !explained.contains(&group.nodes[0]);
+    }
     for group in &groups {
         check_group(group, &mut lints);
     }

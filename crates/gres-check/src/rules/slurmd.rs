@@ -1,6 +1,6 @@
 //! What `slurmd -G` says that the files do not.
 
-use slurm::conf::settings::{paths};
+use slurm::conf::settings::paths;
 use slurm::gres::total;
 
 use super::cluster::NodeGroup;

@@ -1,8 +1,8 @@
 //! The `[energy]` section: what goes into the bill.
 
+use libpower::tariff::Tariff;
 use libpower::text::quote;
 use libpower::units::{Amount, Watts};
-use libpower::usage::Tariff;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 

@@ -56,14 +56,18 @@ impl Allowances {
 
     /// Returns whether it has ended just now.
     pub fn end_pause(&mut self, now: Timestamp) -> bool {
-        self.raises_paused_until.take_if(|until| *until <= now).is_some()
+        self.raises_paused_until
+            .take_if(|until| *until <= now)
+            .is_some()
     }
 
     pub fn allow_for_start(&mut self, cluster: &Cluster, now: Timestamp) {
         let Some(since) = self.starting_since else {
             return;
         };
-        if now.since(since) >= cluster.timing.silent_after || cluster.nodes.have_all_agents_reported() {
+        if now.since(since) >= cluster.timing.silent_after
+            || cluster.nodes.have_all_agents_reported()
+        {
             self.starting_since = None;
         } else {
             self.deadlines_count_from = now + cluster.timing.lower_deadline;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use libpower::allocation::IDLE_UTILIZATION_PCT;
+use libpower::gpu::IDLE_UTILIZATION_PCT;
 use libpower::profile::ProfileSet;
 use libpower::protocol::meter::MeterView;
 use libpower::protocol::status::{DomainView, GroupTrouble, NodeTrouble, SteeringView};

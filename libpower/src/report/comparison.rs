@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Findings, Label};
+use super::RunReport;
 use crate::allocation::{Cause, NodeAllocation};
 use crate::profile::ProfileId;
 use crate::rules::{MAX_P, MAX_Q};
-use crate::run::{Run, RunReport};
+use crate::run::Run;
 use crate::units::{Joules, Timestamp};
-use crate::usage::Tariffs;
+use crate::usage::{Findings, Label, Tariffs};
 
 /// Slurm gives these names to jobs that have none, so they say nothing of the work.
 const PLACEHOLDERS: [&str; 5] = ["wrap", "sbatch", "interactive", "no-shell", "bash"];

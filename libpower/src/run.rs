@@ -1,14 +1,7 @@
-//! One run of a job, and the report that is made of it.
-
-mod closing;
-mod gpu_report;
-mod report;
-mod saved;
-mod whole;
+//! One run of a job.
 
 use serde::{Deserialize, Serialize};
 
-use crate::accounts::{AccountTree, is_within};
 use crate::allocation::NodeAllocation;
 use crate::dps::DpsOutcome;
 use crate::effective::EffectiveRequest;
@@ -18,13 +11,6 @@ use crate::profile::ProfileSet;
 use crate::request::Request;
 use crate::rules::JobPolicy;
 use crate::units::{Priority, Timestamp};
-use crate::usage::{Label, RunOrder};
-
-pub use closing::Closing;
-pub use gpu_report::{GpuReport, PeriodReport, Slowed};
-pub use report::{RunReport, RunState};
-pub use saved::Saved;
-pub use whole::{JobReport, runs_named};
 
 /// Numbers the server's groups. A job's group and its run share one.
 #[derive(
@@ -136,46 +122,4 @@ pub fn runs_of(
     }
     runs.sort_by_key(|(run, _)| std::cmp::Reverse(run.started));
     runs
-}
-
-/// Which runs `gpupower jobs` lists.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-#[serde(default)]
-pub struct RunFilter {
-    pub user: Option<String>,
-    /// This account, and those beneath it.
-    pub account: Option<String>,
-    /// The run asked for all of these.
-    pub profiles: ProfileSet,
-    /// The run was going at some time between these two.
-    pub since_ms: Option<Timestamp>,
-    pub until_ms: Option<Timestamp>,
-    /// The run held GPUs that it hardly used.
-    pub only_idle: bool,
-    pub order: RunOrder,
-}
-
-impl RunFilter {
-    /// Whether the runs of this label pass, their times and figures aside.
-    pub fn accepts_label(&self, label: &Label, accounts: &AccountTree) -> bool {
-        let account = label.account.as_deref();
-        self.user.as_ref().is_none_or(|user| *user == label.user)
-            && self
-                .account
-                .as_ref()
-                .is_none_or(|top| is_within(accounts, account, top))
-            && self.profiles.without(label.profiles).is_empty()
-    }
-
-    pub fn accepts(&self, run: &Run, accounts: &AccountTree) -> bool {
-        self.accepts_label(&Label::of(run), accounts)
-            && run.ended.is_none_or(|ended| Some(ended) >= self.since_ms)
-            && self.until_ms.is_none_or(|until| run.started < until)
-    }
-
-    /// Whether the runs have to be ordered or chosen by their figures.
-    pub fn needs_ranking(&self) -> bool {
-        self.only_idle || self.order != RunOrder::Start
-    }
 }

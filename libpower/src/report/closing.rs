@@ -11,9 +11,9 @@ use super::{GpuReport, RunReport, RunState, Saved};
 use crate::hostlist::fold;
 use crate::job::JobName;
 use crate::span::Span;
+use crate::tariff::with_currency;
 use crate::text::{count, figure};
 use crate::units::{JobId, Joules, Timestamp};
-use crate::usage::with_currency;
 
 /// A running job's figures are partial if they were read longer ago than this. Clocks may be a second apart.
 const FRESH: Duration = Duration::from_secs(2);

@@ -1,10 +1,10 @@
-//! The searches of all jobs that have one, fed from their nodes' reports.
+//! The searches for a clock ceiling of all jobs that have one, fed from their nodes' reports.
 
 use std::collections::BTreeMap;
 
-use super::{Sample, Search, Setting};
 use crate::allocation::NodeAllocation;
 use crate::protocol::sync::GpuState;
+use crate::saving::{Sample, Search, Setting};
 use crate::slowdown::Slowdown;
 use crate::units::{Milliwatts, Watts};
 

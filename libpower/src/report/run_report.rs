@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{GpuReport, GroupId, Run, Saved, Slowed};
+use super::{GpuReport, Saved, Slowed};
 use crate::allocation::{NodeAllocation, summary};
 use crate::dps::{DpsOutcome, DpsResult};
 use crate::hostlist::{fold, natural_cmp};
 use crate::job::JobName;
 use crate::request::Request;
+use crate::run::{GroupId, Run};
 use crate::text::count;
 use crate::units::{Amount, JobId, Priority, StepId, Timestamp};
 use crate::usage::{Bill, BillTerms, Findings, HOUR_S, Interval, Tariffs};

@@ -5,9 +5,10 @@ use std::collections::hash_map::Entry;
 
 use serde::Serialize;
 
-use super::{Run, RunReport, RunState};
+use super::{RunReport, RunState};
 use crate::hostlist::{expand, fold};
 use crate::job::JobName;
+use crate::run::Run;
 use crate::units::JobId;
 
 /// Picks the runs of the newest job of this name. `runs` are newest first, and may have older jobs that had the same id.

@@ -1,4 +1,4 @@
-# docs/testing.md describes these targets.
+# tests/README.md describes these targets.
 
 PYTEST_ARGS ?= -n 4
 BENCH ?= $(basename $(notdir $(wildcard tests/bench/*.py)))
@@ -21,7 +21,7 @@ test: debug $(VENV)
 demo: debug $(VENV)
 	@$(RIG) .venv/bin/python tests/demo.py $(if $(KEEP),--keep)
 
-bench: $(VENV) $(if $(filter hook_overhead scale,$(BENCH)),target/0.1.0/built)
+bench: $(VENV) $(if $(filter history hook_overhead scale,$(BENCH)),target/0.1.0/built)
 	cargo build --locked --workspace --release --lib --bins --examples
 	@for name in $(BENCH); do \
 		$(RIG) GPUPOWER_BINARIES=target/release GPUPOWER_TRACES="$(TRACES)" \
@@ -32,7 +32,7 @@ bench: $(VENV) $(if $(filter hook_overhead scale,$(BENCH)),target/0.1.0/built)
 target/0.1.0/built:
 	mkdir -p $(@D)
 	git archive 53147fc | tar -x -C $(@D)
-	cd $(@D) && cargo build --locked --workspace --release
+	cd $(@D) && cargo build --locked --workspace --release --lib --bins --examples
 	touch $@
 
 lint: check-bindings lint-web lint-fuzz lint-licences $(VENV)

@@ -1,4 +1,4 @@
-# The fault campaign. docs/testing.md describes it.
+# The fault campaign. tests/README.md describes it.
 
 # Each seed plays 2,000 steps.
 SOAK_SEEDS ?= 0..5000

@@ -22,6 +22,9 @@ from rig.paths import REPOSITORY, built
 # These need whole machines. packaging/test_install.py and test_beside_slurm.py run them.
 RUN_ELSEWHERE = {"install.md", "upgrading.md", "slurm.md"}
 WRITTEN = [page for page in PAGES if page.name != "cli.md"]
+FOR_DEVELOPERS = [
+    REPOSITORY / name for name in ("tests/README.md", "crates/dps/README.md")
+]
 # Whatever a page says, root must write only in the cluster's folder, which is $0.
 READ_ONLY_HOST = """
 mount --bind "$0" "$0"
@@ -89,6 +92,7 @@ def accounted_job(start_cluster):
 SCENES = {
     "README.md": lambda start_cluster: start_cluster(agents=True),
     "budgets.md": unbudgeted_cluster,
+    "first-node.md": lambda start_cluster: start_cluster(nodes=uniform_nodes(1), server=False),
     "gres.md": misspelled_gres,
     "simulate.md": accounted_job,
 }
@@ -175,7 +179,7 @@ def code_of(page):
     return spans + [line.strip() for code in steps for line in code.splitlines()]
 
 
-@by_name(WRITTEN)
+@by_name([*WRITTEN, *FOR_DEVELOPERS])
 def test_the_commands_flags_and_targets_that_are_named_exist(page):
     makefiles = (REPOSITORY / "Makefile").read_text()
     for included in " ".join(re.findall(r"(?m)^include (.*)", makefiles)).split():
@@ -227,7 +231,7 @@ def test_the_architecture_names_only_files_and_types_that_exist():
     assert types - set(defined) == {"MaxQ"}
 
 
-@by_name([*PAGES, REPOSITORY / "tests/README.md", REPOSITORY / "CHANGELOG.md"])
+@by_name([*PAGES, *FOR_DEVELOPERS, REPOSITORY / "CHANGELOG.md"])
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page

@@ -11,7 +11,7 @@ STRICT_MAX_Q = ("--gpu-power-profile=max-q", "--gpu-power-strict")
 HELD = {("n1", minor): (850, "MAX_Q") for minor in range(8)}
 SLOW = Timing(call_s=0.1)
 # The agent's own rounds would count too.
-NO_TELEMETRY = 'agent.interval = "1h"\nserver.silent_after = "2h"'
+NO_TELEMETRY = 'agent.interval = "1h"'
 
 
 def rack(start_cluster, limit_w, toml=""):

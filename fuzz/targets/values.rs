@@ -13,6 +13,7 @@ use libpower::job::JobName;
 use libpower::profile::{ProfileSet, parse_dps_id};
 use libpower::protocol::gpu_filter::GpuStatus;
 use libpower::request::parse_pool;
+use libpower::slowdown::Slowdown;
 use libpower::span::Span;
 use libpower::units::{Amount, parse_power};
 use slurm::version::SlurmVersion;
@@ -28,6 +29,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     survives_printing::<JobName>(text);
     survives_printing::<ProfileSet>(text);
     survives_printing::<SlurmVersion>(text);
+    survives_printing::<Slowdown>(text);
     let capitals = text.to_ascii_uppercase();
     assert_eq!(sound(parse_power(text)), parse_power(&capitals).ok());
     // A lone `M` is refused, since it could mean months.

@@ -34,7 +34,7 @@ impl Deref for LiveConfig {
 pub fn timing_of(config: &Config) -> Timing {
     Timing {
         lower_deadline: config.server.lower_deadline.0,
-        silent_after: config.server.silent_after.0,
+        silent_after: config.silent_after(),
         steering_step: config.steering.enabled.then_some(config.agent.interval.0),
     }
 }

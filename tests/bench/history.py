@@ -2,6 +2,7 @@
 
 The jobs are made up, and all lie in one month. They are stored by the server's own code, in about
 3 GB for a million. Each time is a whole command's, with the database in the page cache.
+Release 0.1.0 (commit 53147fc) makes the report by account beside this build, on the same jobs.
 """
 
 import argparse
@@ -15,7 +16,7 @@ from pathlib import Path
 
 from rig import Cluster, Setup, uniform_nodes
 from rig.measure import verdict
-from rig.paths import built
+from rig.paths import BINARIES, FIRST_RELEASE, built
 
 MONTH = "2026-11"
 EDGES = [datetime(2026, 11, 1, tzinfo=UTC), datetime(2026, 12, 1, tzinfo=UTC)]
@@ -23,13 +24,13 @@ JOB_TARGET_S = 0.05
 REPORT_TARGET_S = 2.0
 
 
-def fill(cluster: Cluster, jobs: int) -> None:
+def fill(cluster: Cluster, jobs: int, binaries: Path) -> None:
     cluster.server.stop()
     for file in cluster.state.glob("gpupowerd.*"):
         file.unlink()
     edges_ms = [str(int(edge.timestamp() * 1000)) for edge in EDGES]
     subprocess.run(
-        [built("examples/fill_history"), cluster.state, str(jobs), *edges_ms], check=True
+        [built("examples/fill_history", binaries), cluster.state, str(jobs), *edges_ms], check=True
     )
     cluster.server.start()
 
@@ -57,6 +58,21 @@ def measure(cluster: Cluster, title: str, commands: list[str], at_most: float | 
     return output
 
 
+def beside_first_release(cluster: Cluster, jobs: int, rounds: int) -> None:
+    command = f"gpupower report --month {MONTH} --by account --json".split()
+    with Cluster(Setup(nodes=uniform_nodes(1), binaries=FIRST_RELEASE)) as first:
+        fill(first, jobs, FIRST_RELEASE)
+        seconds: dict[Cluster, list[float]] = {first: [], cluster: []}
+        for _ in range(rounds):
+            for each, times in seconds.items():
+                start = time.perf_counter()
+                output = each.run(*command, env={"TZ": "UTC"}, timeout_s=600).stdout
+                times.append(time.perf_counter() - start)
+                assert json.loads(output)["total"]["jobs"] == jobs
+    old, new = map(statistics.median, seconds.values())
+    print(f"The report by account takes {new:.2f} s, and {old:.2f} s on 0.1.0: {new / old:.2f}x")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=1_000_000)
@@ -65,7 +81,8 @@ def main() -> None:
     jobs, rounds = arguments.jobs, arguments.rounds
     print(__doc__, flush=True)
     with Cluster(Setup(nodes=uniform_nodes(1))) as cluster:
-        fill(cluster, jobs)
+        fill(cluster, jobs, BINARIES)
+        beside_first_release(cluster, jobs, rounds)
         print("Median (range)")
         ids = [1 + (jobs - 1) * step // 20 for step in range(21)]
         job = measure(cluster, "job ID", [f"job {it}" for it in ids], JOB_TARGET_S)

@@ -1,4 +1,4 @@
-# Checks on machines that this one is not. docs/testing.md describes them.
+# Checks on machines that this one is not. tests/README.md describes them.
 
 # What they download.
 EMULATED ?= target/emulated

@@ -1,4 +1,4 @@
-"""Two gpupowerd on one MariaDB database, set up as docs/standby.md says."""
+"""Two gpupowerd on one MariaDB database, set up as docs/database.md says."""
 
 import secrets
 import signal

@@ -11,6 +11,7 @@ mod server;
 use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use libpower::policy::{BundleSpec, Policy, Priorities, SiteDefaults};
 use libpower::span::Span;
@@ -267,6 +268,14 @@ impl Config {
         Config::load_ignoring_environment(path).map(Config::with_own_token)
     }
 
+    /// How long a node may go without a report. By default a few lost reports do not make it silent, at any interval.
+    pub fn silent_after(&self) -> Duration {
+        match self.server.silent_after {
+            Some(span) => span.0,
+            None => Duration::from_secs(20).max(self.agent.interval.0.saturating_mul(4)),
+        }
+    }
+
     fn with_own_token(mut self) -> Config {
         self.server.token_file = named_by("GPUPOWER_TOKEN_FILE").or(self.server.token_file);
         self
@@ -374,6 +383,14 @@ mod tests {
         );
         assert_eq!(config.server.url, ["http://ctl:6840"]);
         assert_eq!(config.nvml.library, Path::new("libnvidia-ml.so.1"));
+    }
+
+    #[test]
+    fn slow_agents_are_not_taken_for_silent() {
+        let seconds = |text| parse(text).unwrap().silent_after().as_secs();
+        assert_eq!(seconds("agent.interval = '1s'"), 20);
+        assert_eq!(seconds("agent.interval = '30s'"), 120);
+        assert_eq!(seconds("server.silent_after = '3s'"), 3);
     }
 
     #[test]

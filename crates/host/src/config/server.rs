@@ -24,7 +24,7 @@ pub struct ServerConfig {
     pub admins: Vec<String>,
     /// How long a node may take to lower a GPU before that GPU counts as fixed load.
     pub lower_deadline: Span,
-    pub silent_after: Span,
+    pub(super) silent_after: Option<Span>,
     pub reconcile_interval: Span,
     /// With both, gpupowerd speaks TLS.
     pub tls_certificate: Option<PathBuf>,
@@ -71,7 +71,7 @@ impl Default for ServerConfig {
             user: None,
             admins: Vec::new(),
             lower_deadline: Span::seconds(5),
-            silent_after: Span::seconds(20),
+            silent_after: None,
             reconcile_interval: Span::seconds(15),
             tls_certificate: None,
             tls_key: None,

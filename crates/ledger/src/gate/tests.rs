@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use libpower::protocol::sync::NodeReport;
 
 use super::*;

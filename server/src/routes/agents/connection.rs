@@ -199,7 +199,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
     }
 
     fn patience(&self) -> Duration {
-        self.server.config.server.silent_after.0
+        self.server.config.silent_after()
     }
 }
 

@@ -33,6 +33,9 @@ def test_unknown_load_comes_off_the_gpus_and_goes_back_slowly(start_cluster):
             cluster.gpus.set("n1", gpu, demand_w=1000)
         budget.settles(n1=1000)
         wait_until(lambda: meter_of(budget)["implied_base_load_w"] == 100, "the base load")
+        # A reading is held against the last few rounds' draw, which was higher before the job.
+        rounds = set()
+        wait_until(lambda: rounds.add(meter_of(budget)["read_ms"]) or len(rounds) > 8, "8 rounds")
         meter.other_w = 800
         budget.settles(n1=700)
         shown = wait_until(

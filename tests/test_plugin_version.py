@@ -97,7 +97,7 @@ def test_a_missing_function_disables_the_plugin_and_stops_no_job(start_cluster):
     cluster = start_cluster(nodes=uniform_nodes(1))
     for name in FUNCTIONS:
         without_function(cluster, name)
-        assert_harmless(cluster, f"lacks {name}()")
+        assert_harmless(cluster, f"lacks {name[:-1]}")
     status, messages = plugin_check(cluster)
     assert (status, "lacks a function" in messages) == ("error", True)
     advised = cluster.run("srun", "--test-only", "--gpu-power-strict", "true")

@@ -215,7 +215,7 @@ def test_faults_and_gres_findings_need_attention(site):
     attention = region(site.open(""), "Needs attention")
     gres_conf = site.cluster.etc / "slurm/gres.conf"
     sound = gres_conf.read_text()
-    gres_conf.write_text(sound.replace("nvidia[0,1]", "nvidia0", 1))
+    gres_conf.write_text(sound.replace("Name=gpu", "Name=gpu Cout=2", 1))
     site.cluster.run("gpupower", "domain", "set", "rack", "--limit", "1000W", check=False)
     try:
         checked = site.cluster.run("gpupower", "gres", "check", "--json", check=False)
@@ -252,7 +252,7 @@ def test_the_grid_searches_and_sets_profiles_on_selected_nodes(site):
     page.get_by_role("button", name="Select all 2 matching nodes").click()
     page.get_by_role("button", name="Set profiles and cap…").click()
     page.get_by_role("checkbox", name="HPC").check()
-    page.get_by_label("Cap").fill("600W")
+    page.get_by_label("Cap", exact=True).fill("600W")
     press(page, "Review")
     expect(page.get_by_role("dialog")).to_contain_text(f"Job {site.running} will lose 250 W")
     assert site.cluster.gpus.on("n1")[held["index"]].limit_w == 850

@@ -1,7 +1,7 @@
 //! A job's loss of speed and its draw against the ceiling, as far as probes have shown them.
 
 use super::ClockEffect;
-use super::level::Level;
+use super::level::{Level, joint_error};
 use crate::units::Megahertz;
 
 /// NVIDIA's GPUs set their clocks in steps of this, or of half of it.
@@ -42,7 +42,7 @@ impl Curve {
                 draw_w: levels.iter().map(|level| level.draw.value).sum(),
                 draw_error_w: levels
                     .iter()
-                    .fold(0.0, |error, level| level.draw.error.hypot(error)),
+                    .fold(0.0, |error, level| joint_error(level.draw.error, error)),
             }
         };
         let mut points = vec![point(0.0, free)];
@@ -89,7 +89,7 @@ impl Curve {
             stretch,
             loss: worst_loss.min(near.loss + part * (far.loss - near.loss)),
             draw_w: near.draw_w + part * (far.draw_w - near.draw_w),
-            draw_error_w: part * far.draw_error_w.hypot(self.points[0].draw_error_w),
+            draw_error_w: part * joint_error(far.draw_error_w, self.points[0].draw_error_w),
         }
     }
 

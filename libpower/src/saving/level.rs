@@ -33,6 +33,11 @@ impl Sample {
     }
 }
 
+/// The error of a sum of two independent values. `f64::hypot` would need glibc 2.35, which RHEL 9 lacks.
+pub(super) fn joint_error(one: f64, other: f64) -> f64 {
+    (one * one + other * other).sqrt()
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Mean {
     pub value: f64,
@@ -65,7 +70,10 @@ impl Mean {
     /// This over `base`, and the error of that.
     fn ratio_to(self, base: Mean) -> (f64, f64) {
         let ratio = self.value / base.value;
-        (ratio, self.error.hypot(ratio * base.error) / base.value)
+        (
+            ratio,
+            joint_error(self.error, ratio * base.error) / base.value,
+        )
     }
 
     fn is_unlike(self, value: f64, noise: f64) -> bool {

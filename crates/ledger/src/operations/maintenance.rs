@@ -5,7 +5,7 @@ use libpower::protocol::operation::OperationStatus;
 use libpower::protocol::sync::Generation;
 use libpower::units::Timestamp;
 
-use super::read_back;
+use super::read_back::{self, Goal};
 use super::tracked::Awaited;
 use crate::Ledger;
 use crate::gpu_ref::gpus_of;
@@ -86,7 +86,7 @@ pub fn end_status(
     now: Timestamp,
 ) -> Option<OperationStatus> {
     let node = &ledger.cluster.nodes[awaited.node];
-    let mut status = read_back::status(ledger, awaited, generation, false, now)?;
+    let mut status = read_back::status(ledger, awaited, generation, Goal::Budget, now)?;
     if status.ok && !node.absent && node.gpus.iter().any(|gpu| gpu.state.is_handed_over) {
         return None;
     }

@@ -17,6 +17,7 @@ use libpower::units::Timestamp;
 use crate::Ledger;
 use crate::groups::{AdminGroup, Phase};
 use crate::propagate::propagate;
+use read_back::Goal;
 use tracked::Tracked;
 
 pub use maintenance::{MAINTENANCE_END, MAINTENANCE_START};
@@ -143,7 +144,7 @@ fn known_statuses(
                 maintenance::start_status(ledger, gpus, *generation, tracked.deadline, now)
             }
             MAINTENANCE_END => maintenance::end_status(ledger, gpus, *generation, now),
-            _ => read_back::status(ledger, gpus, *generation, is_strict, now),
+            _ => read_back::status(ledger, gpus, *generation, goal_of(tracked), now),
         };
         let status = match status {
             Some(status) => status,
@@ -159,6 +160,16 @@ fn known_statuses(
         statuses.push((ledger.cluster.nodes[gpus.node].name.clone(), status));
     }
     statuses
+}
+
+fn goal_of(tracked: &Tracked) -> Goal {
+    match tracked.operation.operation_type.as_str() {
+        _ if tracked.undo.is_some() => Goal::StrictSettings,
+        _ if tracked.group.is_some() => Goal::Settings,
+        "set" | "gpu-policy" => Goal::Settings,
+        "mode" => Goal::Mode,
+        _ => Goal::Budget,
+    }
 }
 
 fn conclude(ledger: &mut Ledger, id: GroupId, undo: Option<AdminGroup>, now: Timestamp) {

@@ -12,14 +12,28 @@ use crate::gpu_ref::{GpuRef, gpus_of};
 use crate::nodes::{GpuEntry, NodeEntry, Nodes};
 use crate::reason::Reason;
 
+/// What a change is judged by, beyond its having been read back.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Goal {
+    /// It sets a mode, so it need not reach any GPU.
+    Mode,
+    /// It changes how the watts are shared, as a cut does, so a job beneath its target is no failing of it.
+    Budget,
+    /// It asks for settings, and falls short if the GPUs do not have them.
+    Settings,
+    /// The same, but it is undone if it falls short.
+    StrictSettings,
+}
+
 /// Absent while the result is not yet known.
 pub fn status(
     ledger: &Ledger,
     awaited: &Awaited,
     generation: Generation,
-    is_strict: bool,
+    goal: Goal,
     now: Timestamp,
 ) -> Option<OperationStatus> {
+    let is_strict = goal == Goal::StrictSettings;
     let node = &ledger.cluster.nodes[awaited.node];
     if node.absent {
         let why = "the node is powered down or forgotten";
@@ -61,6 +75,9 @@ pub fn status(
         return None;
     }
     let mode = ledger.cluster.mode_of(node);
+    if mode != Mode::Enforce && goal == Goal::Mode {
+        return Some(OperationStatus::ok(format!("the node is in {mode} mode")));
+    }
     if mode != Mode::Enforce {
         let why = format!(
             "no GPU was changed, because the node is in {mode} mode; `gpupower mode enforce` applies it"
@@ -71,7 +88,7 @@ pub fn status(
         .iter()
         .filter_map(|gpu| Some((shortcoming_of(gpu)?, gpu.entry.info.index)));
     let shortcomings = summary::by_gpus(shortcomings);
-    if shortcomings.is_empty() {
+    if shortcomings.is_empty() || matches!(goal, Goal::Mode | Goal::Budget) {
         return Some(OperationStatus::ok("applied, and read back from the GPUs"));
     }
     Some(OperationStatus::partial(shortcomings.join("; "), is_strict))

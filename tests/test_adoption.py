@@ -124,3 +124,23 @@ def test_a_prolog_and_its_epilog_that_wait_together_make_one_record(start_cluste
     gate.open()
     shown = wait_until(lambda: (it := report(cluster, job))["gpus"] and it, "the job's record")
     assert (len(shown["gpus"]), shown["partial"]) == (2, False)
+
+
+def test_a_job_that_starts_on_a_full_disk_keeps_its_options_and_stays_one_run(start_either):
+    cluster = with_agent(start_either, gpupower_toml=QUICK)
+    cluster.agents["n1"].stop()
+    folder = cluster.state / "n1"
+    cluster.run("mount", "-t", "tmpfs", "-o", "size=1m,mode=755", "tmpfs", folder)
+    cluster.agents["n1"].start()
+    srun(cluster, "--gpus=1")
+    cluster.wait_idle()
+    cluster.run("cp", "/dev/zero", folder / "filler", check=False)
+    job = cluster.start_job("--gpus=1", MAX_Q)
+    assert cluster.gpus.altered() == {}
+
+    cluster.run("rm", folder / "filler")
+    wait_until(lambda: cluster.gpus.altered() == {GPU: HELD}, "the job's settings")
+    cluster.end_job(job)
+    (run,) = [it for it in cluster.gpupower("jobs")["jobs"] if it["job_id"] == job]
+    assert (run["partial"], run["gpus"][0]["limit_w"]) == (True, 850)
+    assert report(cluster, job)["earlier_runs"] == []

@@ -21,6 +21,7 @@ mod probe;
 mod restore;
 mod submission;
 mod task;
+mod unsaved;
 mod watchdog;
 
 use std::path::PathBuf;

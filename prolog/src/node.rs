@@ -12,6 +12,7 @@ use slurm::node_gres::NodeGres;
 use crate::hidden;
 use crate::mapping::{self, SlurmOrder};
 use crate::nvml::Driver;
+use crate::unsaved::UnsavedAllocations;
 
 /// After a failover, each command first waits for the silent primary: `TCPTimeout`, which is 2 s by default.
 pub const SLURM_TIME_LIMIT: Duration = Duration::from_secs(5);
@@ -27,6 +28,7 @@ pub struct NodeContext {
     pub driver: Option<Driver>,
     /// The GPUs as last listed, or why there are none.
     pub inventory: Result<Inventory, String>,
+    pub unsaved: UnsavedAllocations,
 }
 
 impl NodeContext {
@@ -39,6 +41,7 @@ impl NodeContext {
             is_agent: false,
             driver: None,
             inventory: Err("it has not been started".to_owned()),
+            unsaved: UnsavedAllocations::default(),
         })
     }
 
@@ -54,9 +57,11 @@ impl NodeContext {
         !self.config.server.url.is_empty()
     }
 
-    /// The record as last saved, or an empty one if that cannot be read. Only a step under the lock repairs it.
+    /// The record as the next step will find it, or an empty one if it cannot be read. Only a step under the lock repairs it.
     pub fn record(&self) -> Record {
-        self.files.read_record().unwrap_or_default()
+        let mut record = self.files.read_record().unwrap_or_default();
+        self.unsaved.add_to(&mut record);
+        record
     }
 
     pub fn lock(&self) -> Result<NodeLock, FileError> {

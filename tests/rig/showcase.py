@@ -57,7 +57,6 @@ LOADS = [
     Load("n2", "bob", f"-J finetune {URGENT} --gpu-power-profile=max-q-training", (700, 900)),
     Load("n3", "bob", "-J chat-serving --gpu-power-pool=serving", (330, 760)),
 ]
-IDLE_DEMAND_W = 90
 # A node without a job waits this long for its next.
 PAUSE_S = 25
 SHORT_JOB_S = 70
@@ -74,7 +73,7 @@ class Showcase:
         self.cluster = cluster
         self._began = time.monotonic()
         self._next_job = dict.fromkeys(LOADS, self._began)
-        self._set_demand("n4", IDLE_DEMAND_W)
+        self._set_demand("n4", 0)
         wait_until(lambda: len(cluster.gpupower("gpus")["gpus"]) == 16, "the agents to report")
         for line in COMMANDS.strip().splitlines():
             cluster.gpupower(*shlex.split(line))
@@ -86,7 +85,7 @@ class Showcase:
             low, high = load.demand_w
             swing = (1 + math.sin((now - self._began) / (7 + 4 * number))) / 2
             is_busy = load.node in queue
-            self._set_demand(load.node, round(low + (high - low) * swing) if is_busy else 140)
+            self._set_demand(load.node, round(low + (high - low) * swing) if is_busy else 0)
             if is_busy:
                 self._next_job[load] = now + PAUSE_S
             elif now >= self._next_job[load]:

@@ -47,9 +47,12 @@ def leaked_groups(cluster: Cluster) -> list[str]:
     return [it["group_name"] for it in cluster.gpupower("rg", "list")["resource_groups"]]
 
 
-def unreleased_gpus(cluster: Cluster, topology: str, share_w: int) -> list[str]:
+def unreleased_gpus(cluster: Cluster, topology: str, budget_w: int) -> list[str]:
     """Inside the budget a free GPU is within a tenth of its share, and outside it is as found."""
     inside = {node for node in cluster.nodes if Wiring(topology).above(node)}
+    gpus = [gpu for gpu in cluster.gpus.all() if gpu.node in inside]
+    spare_w = budget_w - sum(gpu.min_w for gpu in gpus)
+    part = spare_w / sum(gpu.default_w - gpu.min_w for gpu in gpus)
     return [
         *cluster.gpus.changes(["requested_profiles", "ceiling_mhz"]),
         *(
@@ -59,8 +62,8 @@ def unreleased_gpus(cluster: Cluster, topology: str, share_w: int) -> list[str]:
         ),
         *(
             f"{gpu.node} GPU {gpu.index} idles at {gpu.limit_w} W"
-            for gpu in cluster.gpus.all()
-            if gpu.node in inside and abs(gpu.limit_w - min(share_w, gpu.default_w)) > share_w / 10
+            for gpu in gpus
+            if abs(gpu.limit_w / (gpu.min_w + part * (gpu.default_w - gpu.min_w)) - 1) > 0.1
         ),
     ]
 

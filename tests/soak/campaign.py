@@ -19,10 +19,10 @@ from rig.paths import REPOSITORY
 from rig.replay import is_raise
 from rig.standby import Pair
 
-# Twelve GPUs share 7,200 W. n4 lies outside the budget, with a limit of the site's on one GPU.
+# n4 lies outside the budget, with a limit of the site's on one GPU.
 TOPOLOGY = one_rack(7500, "n[1-3]")
-# What is left for each idle GPU of n1 and n3, when those of n2 have their defaults.
-SHARE_W = (7200 - 2 * 310 - 2 * 400) // 8
+# What the base loads leave to the twelve GPUs inside it.
+GPUS_BUDGET_W = 7200
 NODES = [
     Node("n1", [Gpu("B200")] * 4),
     Node("n2", [Gpu("A100", 3), Gpu("H100NVL", 0), Gpu("H100NVL", 1), Gpu("A100", 2)]),
@@ -147,7 +147,7 @@ def find_harm(cluster: Cluster) -> dict[str, list[str]]:
     harm = {
         "leaked groups": once_settled(partial(audit.leaked_groups, cluster)),
         "GPUs not restored": once_settled(
-            partial(audit.unreleased_gpus, cluster, TOPOLOGY, SHARE_W)
+            partial(audit.unreleased_gpus, cluster, TOPOLOGY, GPUS_BUDGET_W)
         ),
         "lost records": once_settled(lost_records),
         "raises over a limit": audit.raises_over_a_limit(cluster, TOPOLOGY),
@@ -171,7 +171,7 @@ def campaign(cluster: Cluster, jobs: int, seed: int, has_standby: bool) -> bool:
         daemon.start()
     pair = Pair(cluster) if has_standby else None
     mishaps = Mishaps(cluster, seed, pair)
-    wait_until(lambda: not audit.unreleased_gpus(cluster, TOPOLOGY, SHARE_W), "the idle limits")
+    wait_until(lambda: not audit.unreleased_gpus(cluster, TOPOLOGY, GPUS_BUDGET_W), "the idle limits")
     mishaps.start_killing_hooks()
     started = time.monotonic()
     witnesses = Witnesses(cluster)
@@ -207,7 +207,8 @@ def main() -> int:
                 shutil.rmtree(LOGS, ignore_errors=True)
                 shutil.copytree(cluster.folder / "log", LOGS)
                 cluster.run("cp", "-r", cluster.state, cluster.work, check=False)
-                shutil.copytree(cluster.work, LOGS / "work")
+                sockets = shutil.ignore_patterns("*.sock")
+                shutil.copytree(cluster.work, LOGS / "work", ignore=sockets)
                 print(f"\nFAILED. The logs and gpupower's files are in {LOGS}")
     return 0 if has_passed else 1
 

@@ -17,7 +17,7 @@ use libpower::topology::Topology;
 use libpower::units::{Amount, GpuIndex, JobId, Milliwatts, SlurmIndex, Timestamp, Watts};
 use serde_json::json;
 
-use crate::{Actor, AdminCommand, HistoryLookup, Ledger, Result, Stored, Timing, views};
+use crate::{Actor, AdminCommand, HistoryLookup, Ledger, Result, Stored, Timing, rows, views};
 
 pub const NOW: Timestamp = Timestamp(1_000_000);
 pub const ADMIN: Actor = Actor {
@@ -132,6 +132,20 @@ pub fn idle_site(rack_w: u32) -> Ledger {
     }
     obey(&mut ledger);
     ledger
+}
+
+/// What a restart finds, apart from the operations.
+pub fn stored(ledger: &Ledger) -> Stored {
+    let cluster = &ledger.cluster;
+    let of_jobs = cluster.jobs.iter().map(|it| it.run.id);
+    let groups = of_jobs.chain(cluster.groups.iter().map(|it| it.id));
+    Stored {
+        site: rows::site(ledger),
+        nodes: Vec::from_iter(cluster.nodes.iter().map(|it| rows::node(ledger, it.index))),
+        groups: groups.flat_map(|id| rows::group(ledger, id)).collect(),
+        newest_generation: ledger.gate.newest_generation(),
+        ..Stored::default()
+    }
 }
 
 pub fn take(ledger: &mut Ledger, report: NodeReport) {

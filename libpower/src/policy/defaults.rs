@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::in_any_case;
+use super::priorities::in_any_case;
 use crate::job::Job;
 use crate::profile::{ProfileError, ProfileId, ProfileSet};
 use crate::rules::Rules;

@@ -38,10 +38,6 @@ impl Link {
         lock(&self.connection).clone().filter(|it| it.is_open())
     }
 
-    pub fn is_connected(&self) -> bool {
-        self.open_connection().is_some()
-    }
-
     /// The agent's own report. It connects if need be. The server may hold its answer for `wait` while it has no news.
     pub fn poll(&self, report: &NodeReport, wait: Duration) -> Result<DesiredState, ClientError> {
         let answer = self.poll_leader(report, wait);

@@ -11,7 +11,7 @@ use libpower::units::{Amount, Watts};
 
 use super::*;
 use crate::testing::*;
-use crate::{AdminCommand, Observation, ReconcileSnapshot, Result, Stored, rows, views};
+use crate::{AdminCommand, Observation, ReconcileSnapshot, Result, views};
 
 const N1: NodeIndex = NodeIndex(0);
 const HOUR: Duration = Duration::from_secs(3600);
@@ -83,15 +83,7 @@ fn in_maintenance() -> Ledger {
 }
 
 fn restarted(ledger: &Ledger, time: &NodeTime) -> Ledger {
-    let (nodes, jobs) = (ledger.cluster.nodes.iter(), ledger.cluster.jobs.iter());
-    let stored = Stored {
-        site: rows::site(ledger),
-        nodes: nodes.map(|node| rows::node(ledger, node.index)).collect(),
-        groups: jobs.flat_map(|it| rows::group(ledger, it.run.id)).collect(),
-        newest_generation: ledger.gate.newest_generation(),
-        ..Stored::default()
-    };
-    let mut ledger = Ledger::new(stored, policy(), TIMING, time.wall);
+    let mut ledger = Ledger::new(stored(ledger), policy(), TIMING, time.wall);
     ledger.follow_clock(time);
     ledger
 }

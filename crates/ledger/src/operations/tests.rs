@@ -5,19 +5,14 @@ use libpower::units::{Amount, Priority};
 
 use super::*;
 use crate::testing::*;
-use crate::{AdminCommand, Stored, rows, views};
+use crate::{AdminCommand, Stored, views};
 
 /// A new server, which has loaded all rows and these of the operations.
 fn restarted(ledger: &Ledger, operations: Vec<(u64, Option<OperationRow>)>) -> Ledger {
     let operations = Vec::from_iter(operations.into_iter().filter_map(|(_, row)| row));
-    let (nodes, groups) = (ledger.cluster.nodes.iter(), ledger.cluster.groups.iter());
     let stored = Stored {
-        site: rows::site(ledger),
-        nodes: nodes.map(|node| rows::node(ledger, node.index)).collect(),
-        groups: groups.flat_map(|it| rows::group(ledger, it.id)).collect(),
         operations: serde_json::from_value(serde_json::json!(operations)).unwrap(),
-        newest_generation: ledger.gate.newest_generation(),
-        ..Stored::default()
+        ..stored(ledger)
     };
     Ledger::new(stored, policy(), TIMING, NOW)
 }

@@ -5,18 +5,13 @@ use libpower::units::{JobId, Priority, Watts};
 
 use super::*;
 use crate::testing::{take, *};
-use crate::{HistoryEntry, Stored, rows, views};
+use crate::{HistoryEntry, Stored, views};
 
 /// A new server, whose database was last in use at this time.
 fn restarted(ledger: &Ledger, last_in_use: Timestamp, now: Timestamp) -> Ledger {
-    let (nodes, jobs) = (ledger.cluster.nodes.iter(), ledger.cluster.jobs.iter());
     let stored = Stored {
-        site: rows::site(ledger),
-        nodes: nodes.map(|node| rows::node(ledger, node.index)).collect(),
-        groups: jobs.flat_map(|it| rows::group(ledger, it.run.id)).collect(),
-        newest_generation: ledger.gate.newest_generation(),
         last_in_use,
-        ..Stored::default()
+        ..stored(ledger)
     };
     Ledger::new(stored, ledger.cluster.policy.clone(), TIMING, now)
 }

@@ -16,8 +16,17 @@ use crate::trace;
 
 const HOUR_MS: i64 = 3_600_000;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Fault {
+/// Defines the enum together with the list of its variants, so that no fault goes unplayed.
+macro_rules! faults {
+    ($($(#[$doc:meta])* $name:ident,)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq)]
+        pub enum Fault { $($(#[$doc])* $name,)* }
+
+        pub const FAULTS: &[Fault] = &[$(Fault::$name),*];
+    };
+}
+
+faults! {
     Partition,
     Nvml,
     /// A node is cut off, a job starts, and the node's highest GPU falls off the bus.
@@ -42,32 +51,6 @@ pub enum Fault {
     Stall,
     Lull,
 }
-
-pub const FAULTS: [Fault; 20] = {
-    use Fault::*;
-    [
-        Partition,
-        Nvml,
-        LostBorrower,
-        FullDisk,
-        DamagedRecord,
-        KillBetweenWrites,
-        KillProcesses,
-        Reboot,
-        SilentReboot,
-        OtherWriter,
-        KillServer,
-        Failover,
-        ServerPowerCut,
-        Backup,
-        LostDatabase,
-        FailedCommit,
-        ClockStep,
-        BlindQueue,
-        Stall,
-        Lull,
-    ]
-};
 
 impl Game {
     pub fn strike(&mut self, fault: Fault, node: usize) {

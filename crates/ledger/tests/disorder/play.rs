@@ -39,7 +39,7 @@ impl Game {
         let mut dice = Dice(seed);
         let mut faults = FAULTS.to_vec();
         faults.retain(|_| dice.below(5) < 2);
-        faults.push(dice.pick(&FAULTS));
+        faults.push(dice.pick(FAULTS));
         let mut world = World::new(dice.pick(&BUNDLES));
         world.server.fit_pause = Duration::from_millis(dice.pick(&[0, 0, 200, 600]));
         for (at, node) in world.nodes.iter_mut().enumerate() {

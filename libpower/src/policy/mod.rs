@@ -1,7 +1,9 @@
 //! The site's policy: bundles, and who is important.
 
+mod bundle;
 mod defaults;
 mod digest;
+mod priorities;
 mod spec;
 
 use std::collections::BTreeMap;
@@ -10,146 +12,20 @@ use serde::{Deserialize, Serialize};
 
 use crate::effective::EffectiveRequest;
 use crate::gpu::{Bounds, Gpu};
-use crate::gres::GpuModel;
-use crate::job::Job;
 use crate::profile::{ProfileId, ProfileSet};
 use crate::request::Request;
 use crate::rules::{MAX_P, MAX_Q};
 use crate::slowdown::Slowdown;
 use crate::text::{join, quote};
-use crate::units::{Amount, Priority, Watts};
+use crate::units::{Amount, Watts};
 
+pub use bundle::{Bundle, BundleSpec, Levels, PowerRange};
 pub use defaults::SiteDefaults;
 pub use digest::PolicyDigest;
+pub use priorities::Priorities;
 use spec::PolicySpec;
 
 const MAX_LPS: &str = "MaxLPS";
-
-/// A target and a floor, either of which may be left to a more general entry.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-#[serde(deny_unknown_fields)]
-pub struct Levels {
-    pub target: Option<Amount>,
-    pub floor: Option<Amount>,
-}
-
-/// A bundle as the config gives it. What it omits comes from the built-in bundle of that name, else from MaxP.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-#[serde(deny_unknown_fields, default)]
-pub struct BundleSpec {
-    pub target: Option<Amount>,
-    pub floor: Option<Amount>,
-    pub steered: Option<bool>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    #[cfg_attr(feature = "schema", schemars(with = "Option<String>"))]
-    pub slowdown: Option<Slowdown>,
-    pub models: BTreeMap<String, Levels>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Bundle {
-    pub name: String,
-    /// Whether its limits follow what the GPUs draw.
-    pub steered: bool,
-    slowdown: Option<Slowdown>,
-    target: Amount,
-    floor: Amount,
-    /// The most specific model comes first.
-    models: Vec<(GpuModel, Levels)>,
-}
-
-/// The watts that one GPU should get.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct PowerRange {
-    /// The target before it was clamped to the pool's range and the GPU's.
-    pub asked: Watts,
-    /// The target within the pool's range alone.
-    pub allowed: Watts,
-    pub target: Watts,
-    pub floor: Watts,
-}
-
-impl Bundle {
-    fn built_in(name: &str, target_percent: u32) -> Bundle {
-        Bundle {
-            name: name.to_owned(),
-            steered: name == MAX_LPS,
-            slowdown: None,
-            target: Amount::percent(target_percent),
-            floor: Amount::percent(50),
-            models: Vec::new(),
-        }
-    }
-
-    fn amend(&mut self, spec: BundleSpec) {
-        self.target = spec.target.unwrap_or(self.target);
-        self.floor = spec.floor.unwrap_or(self.floor);
-        self.steered = spec.steered.unwrap_or(self.steered);
-        self.slowdown = spec.slowdown;
-        let models = spec.models.into_iter();
-        self.models = Vec::from_iter(models.map(|(name, it)| (GpuModel::from_spelling(&name), it)));
-        self.models
-            .sort_by_key(|(model, _)| std::cmp::Reverse(model.specificity()));
-    }
-
-    /// Each level comes from the most specific entry for the model that gives it.
-    fn levels_of(&self, model: &str) -> Levels {
-        let mut found = Levels::default();
-        // Most bundles have no entries, and reading a model's name is slow.
-        if self.models.is_empty() {
-            return found;
-        }
-        let device = GpuModel::from_spelling(model);
-        for (_, levels) in self.models.iter().filter(|(name, _)| name.matches(&device)) {
-            found.target = found.target.or(levels.target);
-            found.floor = found.floor.or(levels.floor);
-        }
-        found
-    }
-
-    /// This bundle's watts on one GPU, whatever its ceiling. A cap replaces the target.
-    pub fn power_range(&self, model: &str, bounds: Bounds, cap: Option<Amount>) -> PowerRange {
-        let Bounds { range, full, .. } = bounds;
-        let levels = self.levels_of(model);
-        let asked = cap.or(levels.target).unwrap_or(self.target).of(full);
-        let floor = levels.floor.unwrap_or(self.floor).of(full);
-        let target = range.clamp(asked);
-        PowerRange {
-            asked,
-            allowed: asked,
-            target,
-            floor: range.clamp(floor).min(target),
-        }
-    }
-}
-
-/// Priorities by a job's QOS, else its account, else its partition.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields, default)]
-pub struct Priorities {
-    pub default: Priority,
-    pub qos: BTreeMap<String, Priority>,
-    pub account: BTreeMap<String, Priority>,
-    pub partition: BTreeMap<String, Priority>,
-}
-
-/// Slurm lower-cases accounts and QOS names, but tells partitions apart by case.
-fn in_any_case<'a, T>(table: &'a BTreeMap<String, T>, name: Option<&str>) -> Option<&'a T> {
-    let name = name?;
-    let key = table.keys().find(|key| key.eq_ignore_ascii_case(name))?;
-    table.get(key)
-}
-
-impl Priorities {
-    pub fn of(&self, job: &Job) -> Priority {
-        in_any_case(&self.qos, job.qos.as_deref())
-            .or_else(|| in_any_case(&self.account, job.account.as_deref()))
-            .or_else(|| self.partition.get(job.partition.as_ref()?))
-            .map_or(self.default, |priority| *priority)
-    }
-}
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
@@ -450,29 +326,5 @@ mod tests {
         .unwrap();
         assert_eq!(watts(&policy, &[], H100), (420, 450));
         assert_eq!(watts(&policy, &[], "NVIDIA H200"), (420, 595));
-    }
-
-    #[test]
-    fn qos_outranks_account_and_partition() {
-        let table = |name: &str, priority| BTreeMap::from([(name.to_owned(), Priority(priority))]);
-        let priorities = Priorities {
-            default: Priority(9),
-            qos: table("Urgent", 1),
-            account: table("bio", 2),
-            partition: table("gpu", 3),
-        };
-        let mut job = Job {
-            qos: Some("urgent".into()),
-            account: Some("bio".into()),
-            partition: Some("gpu".into()),
-            ..Job::default()
-        };
-        assert_eq!(priorities.of(&job), Priority(1));
-        job.qos = None;
-        assert_eq!(priorities.of(&job), Priority(2));
-        job.account = None;
-        assert_eq!(priorities.of(&job), Priority(3));
-        job.partition = None;
-        assert_eq!(priorities.of(&job), Priority(9));
     }
 }

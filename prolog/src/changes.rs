@@ -113,7 +113,7 @@ pub fn identification(
 
 /// Where nothing has adopted a job whose Prolog was lost, its Epilog records at least its time and its GPUs.
 fn missed_job(node: &mut NodeContext, job: &Job, devices: &JobDevices) -> Option<NodeAllocation> {
-    if devices.names.is_empty() || !node.files.job_allocations(job.id).ok()?.is_empty() {
+    if !devices.is_of_gpu_job() || !node.files.job_allocations(job.id).ok()?.is_empty() {
         return None;
     }
     let elapsed = node.slurm.show_job(job.id).ok()?.elapsed;

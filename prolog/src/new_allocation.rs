@@ -27,6 +27,9 @@ use crate::{hidden, mapping};
 const LEFT_IDLE: &str = "this node is inside a power budget, so such a GPU stays at its idle limit until \
                          the node's agent has identified it";
 
+const LEFT_WITHOUT: &str = "Slurm has given this job none of the GPUs that it asked for here, as release \
+                            22.05 can just after a restart of slurmctld; run the job again";
+
 /// The job's part of this node, by Slurm's controller.
 pub fn allocated_gres(node: &NodeContext, job: JobId) -> Result<AllocatedGres, SlurmError> {
     let mut parts = node.slurm.allocation(job)?.into_iter();
@@ -39,6 +42,7 @@ pub fn devices_of(allocation: &AllocatedGres) -> JobDevices {
         names: allocation.gpus.iter().map(ToString::to_string).collect(),
         indices: allocation.gpus.clone(),
         is_mps_share: false,
+        is_left_without: allocation.is_left_without,
     }
 }
 
@@ -138,9 +142,12 @@ pub fn of_prolog(node: &mut NodeContext, prolog: &Prolog, began: &Uptime) -> Loc
         has_unknown_gpus: !unmapped.is_empty(),
         notices: [&prolog.notices[..], &unmapped].concat(),
         awaits_job_policy: node.has_server(),
-
         ..NodeAllocation::default()
     };
+    if prolog.devices.is_left_without {
+        (allocation.has_asked, allocation.has_unknown_gpus) = (true, true);
+        allocation.add_notice(LEFT_WITHOUT.to_owned());
+    }
     if node.has_server()
         && job.cluster.is_some()
         && let Some(other) = job.other_cluster(node.slurm.cluster_name().as_deref())
@@ -190,7 +197,7 @@ pub fn adopted(node: &mut NodeContext, prolog: &Prolog, elapsed: Duration) -> Lo
     new.allocation.adopted = true;
     // The job's first task may bring its options.
     new.local.needs_check = prolog.request == Request::NONE;
-    if prolog.devices.names.is_empty() {
+    if !prolog.devices.is_of_gpu_job() {
         let notice = "its GPUs are left untouched: Slurm does not show which ones it shares";
         new.allocation.has_unknown_gpus = true;
         new.allocation.add_notice(notice.to_owned());

@@ -94,7 +94,7 @@ def submit(cluster: Cluster, jobs: int) -> None:
 
 
 def stays(cluster: Cluster) -> set[Stay]:
-    """Just after a restart, Slurm 22.05 starts some jobs without telling anyone their GPUs."""
+    """Just after a restart, Slurm 22.05 starts some jobs with none of their GPUs."""
     lines = (line.split() for line in (cluster.work / "stays.log").read_text().splitlines())
     return {
         Stay(int(job), node, sum(len(it.split(",")) for it in gpus)) for job, node, *gpus in lines

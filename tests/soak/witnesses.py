@@ -11,6 +11,7 @@ from rig.queue import submit
 SHARE_PCT = 90
 OPTIONS = [URGENT, "--gres=gpu:1", "--exclude=n4", f"--gpu-power-cap={SHARE_PCT}%"]
 PATIENCE_S = 60
+TOP = 2**32 - 10
 
 
 class Witnesses:
@@ -20,10 +21,14 @@ class Witnesses:
         self.judged = 0
         self.wronged: list[str] = []
         self._cluster = cluster
-        self._jobs = [submit(cluster, *OPTIONS)]
+        self._jobs: list[int] = []
+        self.call(delay_s=0)
 
     def call(self, delay_s: int) -> None:
-        self._jobs.append(submit(self._cluster, *OPTIONS, f"--begin=now+{delay_s}"))
+        job = submit(self._cluster, *OPTIONS, f"--begin=now+{delay_s}")
+        # It must not wait in Slurm's queue behind the short jobs.
+        self._cluster.run("scontrol", "update", f"JobId={job}", f"Priority={TOP}", check=False)
+        self._jobs.append(job)
 
     def judge(self, fault: str) -> None:
         for job in self._jobs:
@@ -44,6 +49,9 @@ class Witnesses:
         """It goes by Slurm and the GPU itself, and not by what gpupower says."""
         shown = self._cluster.run("scontrol", "-d", "show", "job", str(job)).stdout
         place = re.search(r" Nodes=(\w+) .*IDX:(\d+)", shown)
+        # Just after a restart, Slurm 22.05 starts some jobs with none of their GPUs.
+        if not place and "(IDX:)" in shown:
+            return None
         if "JobState=RUNNING" not in shown or not place:
             return f"has no GPU:\n{shown}"
         gpu = self._cluster.gpus.by_minor(place[1], int(place[2]))

@@ -169,6 +169,7 @@ pub fn is_wrapped() -> bool {
 
 pub fn devices() -> JobDevices {
     JobDevices {
+        is_left_without: false,
         names: device_names(),
         indices: indices("SLURM_JOB_GPUS"),
         is_mps_share: variable("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE")

@@ -39,6 +39,15 @@ pub struct JobDevices {
     pub names: Vec<String>,
     pub indices: Vec<SlurmIndex>,
     pub is_mps_share: bool,
+    /// The job asked for GPUs here, and Slurm named none.
+    #[serde(default)]
+    pub is_left_without: bool,
+}
+
+impl JobDevices {
+    pub fn is_of_gpu_job(&self) -> bool {
+        !self.names.is_empty() || self.is_left_without
+    }
 }
 
 /// What the agent needs to try again, where some of a job's devices could not be identified.

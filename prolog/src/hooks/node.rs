@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use host::config::Config;
 use host::system::node_name;
+use libpower::allocation::JobDevices;
 use libpower::job::Job;
 use libpower::node::Record;
 use slurm::environment;
@@ -33,16 +34,20 @@ fn within_deadline(config: &Config, job: &Job, work: impl FnOnce(NodeContext)) {
     }
 }
 
+/// After a restart of slurmctld, Slurm 22.05 tells a hook of no GPUs although the job has some.
+fn devices(node: &NodeContext, job: &Job) -> JobDevices {
+    let told = environment::devices();
+    if told.is_of_gpu_job() {
+        return told;
+    }
+    new_allocation::devices_of(&new_allocation::allocated_gres(node, job.id).unwrap_or_default())
+}
+
 pub fn prolog(config: &Config, job: Job) {
     let is_wrapped = environment::is_wrapped();
     within_deadline(config, &job, |mut node| {
-        let mut devices = environment::devices();
-        if devices.names.is_empty() {
-            // After a restart of slurmctld, Slurm 22.05 tells Prolog of no GPUs although the job has some.
-            let gres = new_allocation::allocated_gres(&node, job.id).unwrap_or_default();
-            devices = new_allocation::devices_of(&gres);
-        }
-        if devices.names.is_empty() {
+        let devices = devices(&node, &job);
+        if !devices.is_of_gpu_job() {
             return;
         }
         if let Some(launcher) = environment::launcher(config) {
@@ -65,17 +70,17 @@ pub fn prolog(config: &Config, job: Job) {
 
 pub fn epilog(config: &Config, job: Job) {
     within_deadline(config, &job, |mut node| {
-        let devices = environment::devices();
+        let record = node.record();
+        let mut allocations = record.allocations.iter();
+        let has_allocation = allocations.any(|it| Record::is_ended_by_epilog(it, &job));
+        let devices = if has_allocation || record.inventory.gpus.is_empty() {
+            environment::devices()
+        } else {
+            devices(&node, &job)
+        };
         // Epilog also runs for jobs without GPUs, which must never load NVML.
-        if !devices.names.is_empty() || has_allocation(&node, &job) {
+        if has_allocation || devices.is_of_gpu_job() {
             perform(&mut node, job.id, Work::Epilog(job.clone(), devices));
         }
     });
-}
-
-fn has_allocation(node: &NodeContext, job: &Job) -> bool {
-    let allocations = node.record().allocations;
-    allocations
-        .iter()
-        .any(|it| Record::is_ended_by_epilog(it, job))
 }

@@ -14,11 +14,14 @@ pub struct AllocatedGres {
     pub gpus: Vec<SlurmIndex>,
     /// Whether it has shards or an MPS share.
     pub shares: bool,
+    /// It asked for GPUs here, and Slurm named none. 22.05 does that to jobs that it starts just after a restart.
+    pub is_left_without: bool,
 }
 
 impl AllocatedGres {
+    /// Whether the job counts as a GPU job on this node.
     pub fn has_gpus(&self) -> bool {
-        !self.gpus.is_empty() || self.shares
+        !self.gpus.is_empty() || self.shares || self.is_left_without
     }
 }
 
@@ -128,7 +131,9 @@ fn parse_gres_detail(gres: &str) -> Option<AllocatedGres> {
                 each.gpus.push(SlurmIndex(index.parse().ok()?));
             }
         }
+        each.is_left_without |= names.last() == Some(&"gpu") && details == "IDX:)";
     }
+    each.is_left_without &= each.gpus.is_empty() && !each.shares;
     Some(each)
 }
 
@@ -155,7 +160,7 @@ mod tests {
             AllocatedGres {
                 node: "n2".into(),
                 gpus: [0, 3, 5, 6].map(SlurmIndex).into(),
-                shares: false
+                ..AllocatedGres::default()
             }
         );
         assert_eq!(
@@ -163,9 +168,18 @@ mod tests {
             AllocatedGres {
                 node: "n3".into(),
                 gpus: vec![],
-                shares: true
+                shares: true,
+                is_left_without: false
             }
         );
+    }
+
+    #[test]
+    fn a_job_that_was_given_none_of_its_gpus_is_still_a_gpu_job() {
+        let is_left_without = |gres| parse_gres_detail(gres).unwrap().is_left_without;
+        assert!(is_left_without("gpu:a:0(IDX:),gpu:b:0(IDX:)"));
+        assert!(!is_left_without("gpu:a:0(IDX:),gpu:b:1(IDX:2)"));
+        assert!(!is_left_without("nic:0(IDX:)"));
     }
 
     #[test]

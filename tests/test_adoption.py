@@ -146,25 +146,27 @@ def test_a_job_that_starts_on_a_full_disk_keeps_its_options_and_stays_one_run(st
     assert report(cluster, job)["earlier_runs"] == []
 
 
-# Only a race gets this answer from real Slurm, as `make soak-slurm` does.
-NONE_GIVEN = """#!/bin/sh
-[ "$1" != --json ] || exit 1
-/usr/bin/scontrol "$@" |
-    sed 's/OverSubscribe=OK/OverSubscribe=NO/; /^ *Nodes=/s/GRES=.*/GRES=gpu:b200:0(IDX:)/'
-"""
+# Only a race gets this from real Slurm, as `make soak-slurm` does: a request, and no device for it.
+NONE_GIVEN = {
+    "odd/scontrol": """#!/bin/sh
+[ "$1" != --json ] && /usr/bin/scontrol "$@" | sed s/OverSubscribe=OK/OverSubscribe=NO/""",
+    "odd/squeue": """#!/bin/sh
+case $* in *tres-per-node*) /usr/bin/squeue "$@" | sed 's|N/A|gres:gpu:1|'; exit ;; esac
+exec /usr/bin/squeue "$@"
+""",
+}
 
 
 @pytest.mark.parametrize("is_lost", [False, True], ids=["with its Prolog", "without"])
 def test_a_job_that_slurm_gave_none_of_its_gpus_has_a_record_that_says_so(start_cluster, is_lost):
-    setup = {"gpupower_toml": 'slurm.bin_dir = "/etc/odd"', "etc": {"odd/scontrol": NONE_GIVEN}}
-    cluster = with_agent(start_cluster, **setup)
-    (cluster.etc / "odd/scontrol").chmod(0o755)
-    (cluster.etc / "odd/squeue").symlink_to("/usr/bin/squeue")
+    cluster = with_agent(start_cluster, gpupower_toml='slurm.bin_dir = "/etc/odd"', etc=NONE_GIVEN)
+    for name in NONE_GIVEN:
+        (cluster.etc / name).chmod(0o755)
     if is_lost:
         cluster.hooks.lose(Hook.PROLOG)
     ran = srun(cluster, MAX_Q)
     cluster.wait_idle()
-    assert is_lost or "none of the GPUs that it asked for" in ran.told[0]
+    assert is_lost or "none of the GPUs" in ran.told[0]
     (shown,) = cluster.gpupower("jobs")["jobs"]
     assert (shown["nodes"], shown["state"], shown["energy_j"]) == ("n1", "ended", None)
     assert "none of the GPUs" in cluster.run("gpupower", "job", str(ran.job)).stdout

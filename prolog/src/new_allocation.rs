@@ -27,8 +27,8 @@ use crate::{hidden, mapping};
 const LEFT_IDLE: &str = "this node is inside a power budget, so such a GPU stays at its idle limit until \
                          the node's agent has identified it";
 
-const LEFT_WITHOUT: &str = "Slurm has given this job none of the GPUs that it asked for here, as release \
-                            22.05 can just after a restart of slurmctld; run the job again";
+const LEFT_WITHOUT: &str = "Slurm has named none of the GPUs that this job asked for here, so none is set \
+                            or measured; Slurm 22.05 does that just after a restart of slurmctld";
 
 /// The job's part of this node, by Slurm's controller.
 pub fn allocated_gres(node: &NodeContext, job: JobId) -> Result<AllocatedGres, SlurmError> {

@@ -183,13 +183,14 @@ def campaign(cluster: Cluster, jobs: int, seed: int, has_standby: bool) -> bool:
     if pair:
         pair.leader()
     harm = find_harm(cluster) | {"jobs left beneath their due": witnesses.wronged}
-    print(f"A job's due was judged {witnesses.judged} times.")
+    print(f"A job was seen to have its due {witnesses.confirmed} times.")
     for title, count in mishaps.counts().items():
         print(f"  {title:<28}{count:6}{'' if count else '  never struck: run more jobs'}")
     print()
     for title, cases in harm.items():
         print(f"  {title:<28}{len(cases):6}", *cases[:10], sep="\n      ")
-    return jobs_run(cluster) == jobs and all(mishaps.counts().values()) and not any(harm.values())
+    is_enough = all(mishaps.counts().values()) and witnesses.confirmed >= mishaps.struck.total()
+    return jobs_run(cluster) == jobs and is_enough and not any(harm.values())
 
 
 def main() -> int:

@@ -46,8 +46,26 @@ impl Slurm {
             let why = format!("the name of job {job} imitates scontrol's output");
             return Err(SlurmError::Unexpected(why));
         }
-        parse(&answer, job)
+        let mut nodes = parse(&answer, job)?;
+        if nodes.iter().any(|node| !node.has_gpus()) {
+            // Unlike scontrol's text, these fields hold nothing that a user can write freely.
+            let format =
+                "--Format=tres-per-job:200,tres-per-node:200,tres-per-socket:200,tres-per-task:200";
+            let has_asked = asks_for_gpus(&self.job_rows(job, format)?);
+            for node in &mut nodes {
+                node.is_left_without = has_asked && !node.has_gpus();
+            }
+        }
+        Ok(nodes)
     }
+}
+
+/// `requests` has words such as `gres:gpu:a100:2`, `gres/gpu=2` and `N/A`.
+fn asks_for_gpus(requests: &str) -> bool {
+    requests.split([',', ' ', '\n']).any(|request| {
+        let parts = Vec::from_iter(request.split([':', '/', '=']));
+        parts.iter().take(2).any(|part| *part == "gpu") && parts.last() != Some(&"0")
+    })
 }
 
 /// A job gets GPUs by asking for them, or with whole nodes. Text that a user adds can only make this true.
@@ -131,9 +149,7 @@ fn parse_gres_detail(gres: &str) -> Option<AllocatedGres> {
                 each.gpus.push(SlurmIndex(index.parse().ok()?));
             }
         }
-        each.is_left_without |= names.last() == Some(&"gpu") && details == "IDX:)";
     }
-    each.is_left_without &= each.gpus.is_empty() && !each.shares;
     Some(each)
 }
 
@@ -175,11 +191,12 @@ mod tests {
     }
 
     #[test]
-    fn a_job_that_was_given_none_of_its_gpus_is_still_a_gpu_job() {
-        let is_left_without = |gres| parse_gres_detail(gres).unwrap().is_left_without;
-        assert!(is_left_without("gpu:a:0(IDX:),gpu:b:0(IDX:)"));
-        assert!(!is_left_without("gpu:a:0(IDX:),gpu:b:1(IDX:2)"));
-        assert!(!is_left_without("nic:0(IDX:)"));
+    fn a_request_for_no_gpu_or_for_another_resource_is_none() {
+        assert!(asks_for_gpus("N/A   gres:nic:1,gres:gpu:a100:2   N/A"));
+        assert!(asks_for_gpus("gres/gpu"));
+        assert!(!asks_for_gpus(
+            "gres:gpu:0 gres/gpu=0 gres:nic:gpu:1 gres:gpumem:4 N/A"
+        ));
     }
 
     #[test]

@@ -89,6 +89,16 @@ def test_a_node_that_never_reported_is_charged(start_cluster, entry, limit_w):
     assert [it["nodes"] for it in budget.status()["silent"]] == ["n2"]
 
 
+def test_a_node_that_never_reported_is_not_taken_for_a_smaller_neighbour(start_cluster):
+    nodes = [Node("n1", [Gpu("H100")] * 2), Node("n2", [Gpu("B200")] * 2)]
+    budget = Budget(start_cluster(**budget_setup(one_rack(4000), nodes=nodes, agents=False)))
+    budget.cluster.agents["n1"].start()
+    budget.settles(n1=IDLE_W)
+    budget.start_job("n1")
+    # The base loads take 200 W, and each of n2's GPUs counts as the largest on sale.
+    budget.settles(n1=(4000 - 200 - 2 * 1400) // 2)
+
+
 def test_a_node_of_unknown_load_blocks_raises_until_it_is_forgotten(start_cluster):
     ghost = '[[nodes]]\nnames = "ghost"\nparents = ["rack"]'
     budget = Budget(start_cluster(**budget_setup(one_rack(3400, more=ghost), agents=False)))

@@ -22,9 +22,7 @@ from rig.paths import REPOSITORY, built
 # These need whole machines. packaging/test_install.py and test_beside_slurm.py run them.
 RUN_ELSEWHERE = {"install.md", "upgrading.md", "slurm.md"}
 WRITTEN = [page for page in PAGES if page.name != "cli.md"]
-FOR_DEVELOPERS = [
-    REPOSITORY / name for name in ("tests/README.md", "crates/dps/README.md")
-]
+FOR_DEVELOPERS = [REPOSITORY / name for name in ("tests/README.md", "crates/dps/README.md")]
 # Whatever a page says, root must write only in the cluster's folder, which is $0.
 READ_ONLY_HOST = """
 mount --bind "$0" "$0"

@@ -57,7 +57,9 @@ def capture(folder: Path) -> None:
         cluster.server.stop(signal.SIGTERM)
         srun(cluster, "--nodelist=n1", "--gpus=1", "--gpu-power-profile=llm-training")
         cluster.agents["n1"].stop()
-        ignored = shutil.ignore_patterns("*.sock", "launcher.json", "lock", "pruned", "told", "*.new")
+        ignored = shutil.ignore_patterns(
+            "*.sock", "launcher.json", "lock", "pruned", "told", "*.new"
+        )
         shutil.copytree(cluster.state / "n1", folder / "n1", ignore=ignored)
         with closing(sqlite3.connect(cluster.state / DATABASE)) as database:
             (version,) = database.execute("PRAGMA user_version").fetchone()

@@ -138,11 +138,13 @@ def once_settled(find: Callable[[], list[str]]) -> list[str]:
     return find()
 
 
-def find_harm(cluster: Cluster) -> dict[str, list[str]]:
+def find_harm(cluster: Cluster, mishaps: Mishaps) -> dict[str, list[str]]:
     ran = stays(cluster)
+    # With no GPU and neither hook, nothing on the node can tell that a job asked for GPUs.
+    unseen = {it for it in ran if not it.gpus and mishaps.has_lost_both_hooks(it.job, it.node)}
 
     def lost_records() -> list[str]:
-        return [str(stay) for stay in audit.unrecorded(cluster, ran)]
+        return [str(stay) for stay in audit.unrecorded(cluster, ran - unseen)]
 
     harm = {
         "leaked groups": once_settled(partial(audit.leaked_groups, cluster)),
@@ -157,6 +159,7 @@ def find_harm(cluster: Cluster) -> dict[str, list[str]]:
     raises = sum(map(is_raise, cluster.gpus.events()))
     without = len({stay.job for stay in ran if not stay.gpus})
     print(f"{raises} raises were judged. Slurm named no GPU to {without} jobs.")
+    print(f"{len(unseen)} of those also lost both Prolog and Epilog, and need have no record.")
     # This lifts GPUs whatever the budget says, so it comes after the raises are judged.
     cluster.run("gpupower", "restore", "--all", check=False)
     harm["GPUs not restored"] += once_settled(partial(audit.gpus_not_as_found, cluster))
@@ -171,7 +174,9 @@ def campaign(cluster: Cluster, jobs: int, seed: int, has_standby: bool) -> bool:
         daemon.start()
     pair = Pair(cluster) if has_standby else None
     mishaps = Mishaps(cluster, seed, pair)
-    wait_until(lambda: not audit.unreleased_gpus(cluster, TOPOLOGY, GPUS_BUDGET_W), "the idle limits")
+    wait_until(
+        lambda: not audit.unreleased_gpus(cluster, TOPOLOGY, GPUS_BUDGET_W), "the idle limits"
+    )
     mishaps.start_killing_hooks()
     started = time.monotonic()
     witnesses = Witnesses(cluster)
@@ -182,7 +187,7 @@ def campaign(cluster: Cluster, jobs: int, seed: int, has_standby: bool) -> bool:
         print(f"slurmctld hung in {mishaps.hung_shutdowns} of its shutdowns, and was killed.")
     if pair:
         pair.leader()
-    harm = find_harm(cluster) | {"jobs left beneath their due": witnesses.wronged}
+    harm = find_harm(cluster, mishaps) | {"jobs left beneath their due": witnesses.wronged}
     print(f"A job was seen to have its due {witnesses.confirmed} times.")
     for title, count in mishaps.counts().items():
         print(f"  {title:<28}{count:6}{'' if count else '  never struck: run more jobs'}")

@@ -23,7 +23,7 @@ PRELUDE = """
 PATH=/usr/bin:/bin
 dice=$(od -An -N2 -tu2 /dev/urandom)
 delay=$(printf 0.%03d $((dice / 16 % 59 + 1)))
-note() {{ echo "$1" >> {log}; }}
+note() {{ echo "$1 $SLURM_SCRIPT_CONTEXT $SLURM_JOB_ID $SLURMD_NODENAME" >> {log}; }}
 """
 CONTROLLER_HOOK = """
 [ $((dice % 8)) = 0 ] || exec "$HOOK"
@@ -99,6 +99,10 @@ class Mishaps:
         self._kinds[kind](self._dice.choice(self._cluster.nodes))
         self.struck[kind] += 1
         return kind
+
+    def has_lost_both_hooks(self, job: int, node: str) -> bool:
+        kills = self._kills.read_text()
+        return all(f" {hook}_slurmd {job} {node}\n" in kills for hook in ("prolog", "epilog"))
 
     def counts(self) -> dict[str, int]:
         parts = Counter(self._kills.read_text().split())

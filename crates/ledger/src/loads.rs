@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use libpower::topology::NodeId;
+use libpower::topology::{NodeId, SlurmGpus};
 use libpower::units::Watts;
 
 use crate::cluster::Cluster;
 use crate::node_index::{GpuSlot, NodeIndex};
 use crate::nodes::NodeEntry;
+use crate::site::LARGEST_GPU_W;
 
 pub struct NodeLoads {
     /// In the topology's order.
@@ -51,30 +52,50 @@ pub fn loads_with_full_nodes(
             max_w
         } else {
             let fullest = fullest.get_or_insert_with(|| fullest_of_each_kind(cluster, &watts_of));
-            let like_its_peers = fullest.get(&described.entry);
-            if like_its_peers.is_none() {
+            let estimate = like_its_peers(cluster, id, fullest);
+            if estimate.is_none() {
                 loads.unknown.push(id);
             }
-            described.base_w + like_its_peers.unwrap_or(&0.0)
+            described.base_w + estimate.unwrap_or(0.0)
         };
     }
     loads
 }
 
-/// For each kind of node in the topology, the most that the GPUs of one that has reported can draw.
-fn fullest_of_each_kind(
-    cluster: &Cluster,
+/// By entry of the topology and then by GPUs in Slurm, the most that the GPUs of a node that has reported can draw.
+type Fullest<'a> = HashMap<u32, HashMap<Option<&'a str>, f64>>;
+
+fn gpus_in_slurm<'a>(cluster: &'a Cluster, node: &str) -> Option<&'a SlurmGpus> {
+    cluster.site.slurm_nodes()?.with_gpus.get(node)
+}
+
+fn fullest_of_each_kind<'a>(
+    cluster: &'a Cluster,
     watts_of: &impl Fn(GpuSlot) -> Watts,
-) -> HashMap<u32, f64> {
-    let mut fullest = HashMap::new();
+) -> Fullest<'a> {
+    let mut fullest = Fullest::new();
     for node in cluster.nodes.iter().filter(|node| node.driver.is_some()) {
         let Some(id) = node.topology_id else { continue };
         let load = maximums(node, watts_of).sum::<Watts>().as_f64() + unseen_load(node, watts_of);
-        let kind = cluster.site.topology().nodes()[id.index()].entry;
-        let most = fullest.entry(kind).or_insert(0.0);
+        let entry = cluster.site.topology().nodes()[id.index()].entry;
+        let kind = gpus_in_slurm(cluster, &node.name).map(|gpus| gpus.kind.as_str());
+        let most = fullest.entry(entry).or_default().entry(kind).or_insert(0.0);
         *most = load.max(*most);
     }
     fullest
+}
+
+/// What the GPUs of a node that has never reported may draw. One entry may name nodes with different GPUs.
+fn like_its_peers(cluster: &Cluster, id: NodeId, fullest: &Fullest) -> Option<f64> {
+    let described = &cluster.site.topology().nodes()[id.index()];
+    let of_entry = fullest.get(&described.entry)?;
+    let most = of_entry.values().copied().fold(0.0, f64::max);
+    match gpus_in_slurm(cluster, &described.name) {
+        Some(gpus) if !of_entry.contains_key(&Some(gpus.kind.as_str())) => {
+            Some(most.max(f64::from(gpus.count) * LARGEST_GPU_W))
+        }
+        _ => Some(most),
+    }
 }
 
 /// A GPU whose limit cannot be set stays at its present load.

@@ -27,7 +27,7 @@ use crate::nodes::Nodes;
 use crate::shared::Shared;
 use crate::{Refusal, Result};
 
-pub use budget::{Budget, has_gpus};
+pub use budget::{Budget, LARGEST_GPU_W, has_gpus};
 pub use cuts::{CutWindow, Cuts};
 
 /// What is stored of the site. The keys are a released format.

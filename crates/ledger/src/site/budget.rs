@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::nodes::{NodeEntry, Nodes};
 
 /// What a GPU is charged while no node of its kind has reported: the limit of the largest on sale, the GB300.
-const LARGEST_GPU_W: f64 = 1400.0;
+pub const LARGEST_GPU_W: f64 = 1400.0;
 
 /// The keys are a released format.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -150,7 +150,7 @@ $(CARGO_DENY)/bin/cargo-deny:
 test-releases: debug $(VENV) | $(addprefix $(SLURM_ROOTS)/,$(SUITES) trixie forky)
 	@failed=; for suite in $(SUITES); do \
 		echo "== $$suite"; \
-		$(RIG) GRES_SEEDS=400 GPUPOWER_SLURM_ROOT=$(SLURM_ROOTS)/$$suite .venv/bin/pytest $(PYTEST_ARGS) || failed="$$failed $$suite"; \
+		$(RIG) GRES_SEEDS=400 GPUPOWER_SLURM_ROOT=$(SLURM_ROOTS)/$$suite .venv/bin/pytest -m 'not on_host' $(PYTEST_ARGS) || failed="$$failed $$suite"; \
 	done; \
 	$(RIG) SLURM_ROOTS=$(SLURM_ROOTS) .venv/bin/pytest packaging/test_slurm_upgrade.py || failed="$$failed upgrade"; \
 	test -z "$$failed" || { echo "Failed:$$failed" >&2; exit 1; }

@@ -91,6 +91,7 @@ def test_the_main_job_runs_over_tls_with_munge_and_with_tokens_alone(site):
     assert (refused.returncode, "in the clear" in refused.stderr) == (1, True)
 
 
+@pytest.mark.on_host
 def test_the_authority_comes_from_the_named_file_or_else_from_the_system(site):
     def complaint(**env):
         return site.cluster.run("gpupower", "status", env=env, check=False).stderr

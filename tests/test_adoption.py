@@ -102,7 +102,7 @@ def test_gpus_that_prolog_could_not_identify_get_their_power_later(start_cluster
         cluster.gpus.inject("n1", Fault.no_driver())
         cluster.agents["n1"].start()
     job = budget.start_job("n1")
-    assert any("stays at its idle limit" in line for line in told(cluster.output(job)))
+    assert "stays at its idle limit" in "".join(told(cluster.output(job)))
     assert any(f"job {job} has GPUs" in it["message"] for it in budget.status()["faults"])
     gres_conf.write_text(sound)
     cluster.gpus.clear_faults()

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from rig import wait_until
 from rig.budget import Budget, budget_setup, one_rack
 from rig.meters import Meter, with_meter
@@ -78,6 +80,7 @@ def test_a_meter_gives_a_new_budget_its_base_load(start_cluster):
     budget.do("budget unset")
 
 
+@pytest.mark.on_host
 def test_a_pdu_is_read_through_prometheus_and_its_snmp_exporter(start_cluster):
     setup = budget_setup(one_rack(2600))
     section = f'[meters.rack]\nprometheus = "http://{PROMETHEUS}/"\nquery = "pdu_power * 10"\n'

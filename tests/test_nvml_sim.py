@@ -680,6 +680,7 @@ def test_hidden_gpus_are_left_out_and_the_rest_renumbered(gpus, monkeypatch):
 
 
 @pytest.mark.skipif(bool(cgroups.obstacle()), reason=str(cgroups.obstacle()))
+@pytest.mark.on_host
 def test_a_jobs_device_cgroup_hides_the_other_gpus(start_cluster):
     cluster = start_cluster(
         nodes=uniform_nodes(1), constrain_devices=True, server=False, plugin=False, hooks=False

@@ -10,6 +10,7 @@ use libpower::allocation::{
 };
 use libpower::clock::Uptime;
 use libpower::pool::DEFAULT_POOL;
+use libpower::protocol::sync::Generation;
 use libpower::request::Request;
 use libpower::text::quote;
 use libpower::units::{JobId, Timestamp};
@@ -115,11 +116,18 @@ fn apply_site_settings(node: &NodeContext, allocation: &mut NodeAllocation) {
         .apply(&allocation.job, &mut allocation.job_policy.rules);
 }
 
+/// A node that the server has not yet answered goes by its config.
+fn may_be_budgeted(node: &NodeContext) -> bool {
+    let desired = node.record().desired;
+    let is_unanswered = node.has_server() && desired.generation == Generation(0);
+    desired.budgeted || is_unanswered && node.config.server.topology.is_some()
+}
+
 pub fn of_prolog(node: &mut NodeContext, prolog: &Prolog, began: &Uptime) -> LocalAllocation {
     let Prolog { job, request, .. } = prolog;
     let (gpus, mut unmapped) = gpus_of(node, job.id, &prolog.devices);
     unmapped.iter().for_each(log_error);
-    let is_left_idle = !unmapped.is_empty() && node.record().desired.budgeted;
+    let is_left_idle = !unmapped.is_empty() && may_be_budgeted(node);
     if is_left_idle {
         unmapped.push(LEFT_IDLE.to_owned());
     }

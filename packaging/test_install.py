@@ -55,7 +55,7 @@ PLACES = {
 
 # A cluster that has never heard of gpupower.
 SITE = """
-echo 127.0.0.1 localhost ctl n1 > /etc/hosts
+printf '127.0.0.1 localhost ctl\\n127.0.0.3 n1\\n' > /etc/hosts
 useradd --uid 2001 alice
 cp {shared}/*.conf /etc/slurm
 printf '#!/bin/sh\\necho $SLURM_JOB_ID >> {shared}/own-prolog.log\\n' > /etc/slurm/own-prolog
@@ -260,7 +260,7 @@ def test_the_upgrade_from_the_first_release_under_a_budget_and_a_cut(site, order
         return json.loads(site.ctl.run(f"gpupower {command} --json", check=False).stdout)
 
     def stored():
-        views = (f"job {ended} --timeline", "pool bindings list", "rg status --resource-group lab")
+        views = (f"job {ended} --timeline", "pool bindings list", "rg list")
         return [shown(view) for view in (*views, "events")]
 
     topology = one_rack(4100, "n1")

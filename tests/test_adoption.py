@@ -142,7 +142,7 @@ def test_a_job_that_starts_on_a_full_disk_keeps_its_options_and_stays_one_run(st
     wait_until(lambda: cluster.gpus.altered() == {GPU: HELD}, "the job's settings")
     cluster.end_job(job)
     (run,) = [it for it in cluster.gpupower("jobs")["jobs"] if it["job_id"] == job]
-    assert (run["partial"], run["gpus"][0]["limit_w"]) == (True, 850)
+    assert (run["partial"], run["gpus"][0]["limit_w"]) == (False, 850)
     assert report(cluster, job)["earlier_runs"] == []
 
 

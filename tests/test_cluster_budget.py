@@ -40,7 +40,7 @@ def test_one_command_holds_every_node_until_a_file_takes_over(start_cluster):
     budget.do("topology reload")
     budget.wait_status(lambda status: status["healthy"], "the agents")
     assert budget.do("budget show")["budget"]["cut_to_w"] == 3900
-    budget.has(n1=800, n2=800)
+    budget.settles(n1=800, n2=800)
     assert "gpupower budget unset" in budget.refused("topology remove")
 
     file, config = (cluster.etc / f"gpupower/{name}.toml" for name in ("topology", "gpupower"))

@@ -26,15 +26,6 @@ use crate::outcome::log_error;
 impl NodeContext {
     /// Takes the node's lock for one step.
     pub fn converge(&self, step: ConvergeStep) -> Result<NodeReport, FileError> {
-        self.converge_opening(step, &[])
-    }
-
-    /// The same for a step that makes these changes.
-    fn converge_opening(
-        &self,
-        step: ConvergeStep,
-        changes: &[RecordChange],
-    ) -> Result<NodeReport, FileError> {
         let lock = self.lock()?;
         let locked = LockedMachine { node: self, lock };
         let writer = Writer {
@@ -44,32 +35,20 @@ impl NodeContext {
             expects_budget: self.has_server() && self.config.server.topology.is_some(),
             is_agent: self.is_agent,
             disk: &locked,
+            unsaved: &self.unsaved,
             gpus: match &self.inventory {
                 Ok(inventory) => Ok((&locked, inventory)),
                 Err(why) => Err(why),
             },
             system: &locked,
         };
-        let report = writer.converge(ConvergeStep {
-            change: &|record| {
-                self.unsaved.add_to(record);
-                (step.change)(record);
-            },
-            ..step
-        })?;
-        let opened = changes.iter().filter_map(|change| match change {
-            RecordChange::Open(new) => Some(new),
-            _ => None,
-        });
-        let saved = || self.files.read_record().unwrap_or_default();
-        self.unsaved.update(opened, &report, saved);
         Ok(NodeReport {
             config_error: self.config.error.clone(),
             config: Some(NodeConfig {
                 digest: PolicyDigest::of(&self.config.policy),
                 need_restart: self.need_restart.iter().map(ToString::to_string).collect(),
             }),
-            ..report
+            ..writer.converge(step)?
         })
     }
 
@@ -80,7 +59,7 @@ impl NodeContext {
         scope: ReadScope,
     ) -> Result<NodeReport, FileError> {
         let marks = self.marks_for(changes);
-        let step = ConvergeStep {
+        let report = self.converge(ConvergeStep {
             stage,
             scope,
             change: &|record| {
@@ -89,8 +68,7 @@ impl NodeContext {
                     change.apply(record, self.has_server());
                 }
             },
-        };
-        let report = self.converge_opening(step, changes)?;
+        })?;
         for mark in &marks {
             self.files.remove_mark(mark).unwrap_or_else(log_error);
         }

@@ -21,7 +21,6 @@ mod probe;
 mod restore;
 mod submission;
 mod task;
-mod unsaved;
 mod watchdog;
 
 use std::path::PathBuf;

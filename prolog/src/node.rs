@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use host::config::Config;
 use host::node_files::{FileError, NodeFiles, NodeLock};
+use libpower::converge::UnsavedAllocations;
 use libpower::gpu::Inventory;
 use libpower::node::Record;
 use slurm::commands::Slurm;
@@ -12,7 +13,6 @@ use slurm::node_gres::NodeGres;
 use crate::hidden;
 use crate::mapping::{self, SlurmOrder};
 use crate::nvml::Driver;
-use crate::unsaved::UnsavedAllocations;
 
 /// After a failover, each command first waits for the silent primary: `TCPTimeout`, which is 2 s by default.
 pub const SLURM_TIME_LIMIT: Duration = Duration::from_secs(5);
@@ -60,7 +60,7 @@ impl NodeContext {
     /// The record as the next step will find it, or an empty one if it cannot be read. Only a step under the lock repairs it.
     pub fn record(&self) -> Record {
         let mut record = self.files.read_record().unwrap_or_default();
-        self.unsaved.add_to(&mut record);
+        self.unsaved.add_to(&mut record, &host::system::node_time());
         record
     }
 

@@ -255,7 +255,7 @@ impl NodeAllocation {
     pub fn caveats(&self) -> Vec<String> {
         let mut caveats = Vec::new();
         if self.adopted {
-            caveats.push("the record is partial: the job's Prolog was lost, or could not find its GPUs or write to the disk, so its energy was not measured from its start");
+            caveats.push("the record is partial: the job's Prolog was lost or did not find its GPUs, so its energy was not measured from its start");
         }
         caveats.extend(self.ended_by().and_then(EndedBy::caveat));
         let mut modules = self.gpus.iter().filter_map(|gpu| gpu.module);

@@ -6,6 +6,7 @@ mod machine;
 mod original_settings;
 mod plan;
 mod sync;
+mod unsaved;
 
 use std::collections::BTreeSet;
 
@@ -23,6 +24,7 @@ use sync::OUTBOX_BATCH;
 pub use machine::{GpuDriver, Lag, LoadDetail, NodeStorage, System};
 pub use original_settings::OriginalSettings;
 pub use sync::{AGENT_PATIENCE, AgentSyncState, HookSyncState, SyncStage};
+pub use unsaved::UnsavedAllocations;
 
 /// Which GPUs are read, besides those that the step changes.
 #[derive(Clone, Copy)]
@@ -67,6 +69,7 @@ pub struct Writer<'a, D> {
     /// The agent stays a client of the driver, so its settings hold even without persistence mode.
     pub is_agent: bool,
     pub disk: &'a D,
+    pub unsaved: &'a UnsavedAllocations,
     /// The driver and its GPUs, or why there are none.
     pub gpus: Result<(&'a dyn GpuDriver, &'a Inventory), &'a str>,
     pub system: &'a dyn System,
@@ -80,6 +83,7 @@ impl<D: NodeStorage> Writer<'_, D> {
         let published = record.clone();
 
         record.note_boot(&self.system.now());
+        self.unsaved.add_to(&mut record, &self.system.now());
         self.forget_outdated_readings(&mut record);
         let mut newest = self.disk.newest_generation().max(record.desired.generation);
         let freshness = self.take_answer(&mut record, &mut newest, step.stage);
@@ -116,8 +120,12 @@ impl<D: NodeStorage> Writer<'_, D> {
         // A node that cannot write its files still reports, so that the server and its admins learn of it.
         let mut ended = record.allocations.clone();
         ended.retain(|allocation| !allocation.is_open());
-        if let Err(error) = self.write_files(&published, &saved, &mut record) {
-            problem = Some(error);
+        match self.write_files(&published, &saved, &mut record) {
+            Ok(()) => self.unsaved.clear(),
+            Err(error) => {
+                self.unsaved.keep(&record, &saved);
+                problem = Some(error);
+            }
         }
         self.disk.note_lag(match problem {
             Some(_) => self.disk.lag().with_readings(),

@@ -92,7 +92,7 @@ pub fn change_group(dice: &mut Dice, world: &mut World) {
 /// Left to chance, its node nearly always confirms it in time.
 fn let_strict_change_fail(dice: &mut Dice, world: &mut World, node: usize) {
     let was_cut_off = std::mem::replace(&mut world.nodes[node].is_cut_off, true);
-    if world.commit() && dice.one_in(2) {
+    if world.commit() && !dice.one_in(4) {
         world.stop_server(Loss::Killed, 100);
         world.pass(100);
     }

@@ -9,7 +9,7 @@ use libpower::allocation::{AllocationId, LocalAllocation, NodeAllocation};
 use libpower::clock::{ClockStep, NodeTime, Uptime};
 use libpower::converge::LoadDetail;
 use libpower::converge::{
-    ConvergeStep, GpuDriver, Lag, NodeStorage, OriginalSettings, System, Writer,
+    ConvergeStep, GpuDriver, Lag, NodeStorage, OriginalSettings, System, UnsavedAllocations, Writer,
 };
 use libpower::counters::Counters;
 use libpower::gpu::{Gpu, GpuSettings, Inventory, Reading, SlurmDevice};
@@ -81,6 +81,8 @@ pub struct Machine {
     pub set_by_hand: [Vec<Watts>; GPUS],
     pub trouble: Trouble,
     pub files: RefCell<Files>,
+    /// In its agent's memory.
+    pub unsaved: UnsavedAllocations,
     /// How many more writes, to a file or a GPU, the next process lives to make.
     pub fuse: Cell<Option<usize>>,
     /// Since they were last taken.
@@ -146,6 +148,7 @@ impl Machine {
             set_by_hand: Default::default(),
             trouble: Trouble::None,
             files: RefCell::default(),
+            unsaved: UnsavedAllocations::default(),
             fuse: Cell::default(),
             writes: RefCell::default(),
             booted: now - Duration::from_secs(600),
@@ -181,6 +184,7 @@ impl Machine {
             expects_budget: self.is_diskless,
             is_agent,
             disk: &*self,
+            unsaved: &self.unsaved,
             gpus: match self.trouble {
                 Trouble::NoDriver => Err("no driver"),
                 _ => Ok((&*self, &self.inventory)),
@@ -188,12 +192,17 @@ impl Machine {
             system: &*self,
         };
         let report = writer.converge(step).unwrap();
-        (!self.is_killed.take()).then_some(report)
+        if self.is_killed.take() {
+            self.unsaved.clear();
+            return None;
+        }
+        Some(report)
     }
 
     pub fn reboot(&mut self, how: Reboot, now: Timestamp) {
         self.booted = now;
         self.boots += 1;
+        self.unsaved.clear();
         self.uptime_ns.set(0);
         self.settings = [self.as_found; GPUS].map(Cell::new);
         if self.is_diskless {

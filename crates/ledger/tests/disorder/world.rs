@@ -9,7 +9,7 @@ use libpower::converge::NodeStorage;
 use libpower::converge::{AgentSyncState, ConvergeStep, HookSyncState, ReadScope, SyncStage};
 use libpower::job::Job;
 use libpower::node::Record;
-use libpower::protocol::sync::Generation;
+use libpower::protocol::sync::{Generation, Mode};
 use libpower::request::Request;
 use libpower::units::{GpuIndex, Timestamp, Watts};
 
@@ -213,6 +213,7 @@ impl World {
 
     /// Kills a node's hooks and agent. The reports that they have sent travel on.
     pub fn kill_processes(&mut self, node: usize) {
+        self.nodes[node].machine.unsaved.clear();
         let calls = self
             .network
             .iter_mut()
@@ -263,6 +264,10 @@ impl World {
 
     /// An engineer raises the GPUs that the node says are theirs. The server must have made room for that.
     pub fn burn_in(&mut self, node: usize) {
+        // An admin who has also stopped gpupower on the node has taken it out of the budget.
+        if self.orders.modes[node] != Mode::Enforce {
+            return;
+        }
         let Node {
             machine, answers, ..
         } = &mut self.nodes[node];

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use gpupower_fuzz::{Scratch, parts, sound};
 use host::node_files::NodeFiles;
-use libpower::run::{Run};
-use libpower::report::{RunReport};
+use libpower::report::RunReport;
+use libpower::run::Run;
 use libpower::units::Timestamp;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
@@ -23,5 +23,10 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     };
     record.gpu_views("n1");
     host::dcgm::publish(&scratch.0.path().join("dcgm"), &record).expect("a writable folder");
-    RunReport::new(Run::default(), record.allocations, &Default::default(), Timestamp(1 << 41));
+    RunReport::new(
+        Run::default(),
+        record.allocations,
+        &Default::default(),
+        Timestamp(1 << 41),
+    );
 });

@@ -81,7 +81,7 @@ pub struct Machine {
     pub set_by_hand: [Vec<Watts>; GPUS],
     pub trouble: Trouble,
     pub files: RefCell<Files>,
-    /// In its agent's memory.
+    /// In memory. The simulation's hooks share it with each other, as if an agent did their work.
     pub unsaved: UnsavedAllocations,
     /// How many more writes, to a file or a GPU, the next process lives to make.
     pub fuse: Cell<Option<usize>>,

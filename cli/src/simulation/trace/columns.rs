@@ -126,10 +126,11 @@ impl Columns {
     }
 
     pub fn forms(&self) -> Vec<Form> {
-        let figures = [self.submitted, self.start, self.end, self.length, self.gpus];
+        let times = [self.submitted, self.start, self.end];
         let form = |(at, name): (usize, &str)| match Some(at) {
             column if column == self.id => Form::Id,
-            column if figures.contains(&column) => Form::Figure,
+            column if times.contains(&column) => Form::Time,
+            column if [self.length, self.gpus].contains(&column) => Form::Figure,
             column if column == self.resources => Form::Resources,
             _ if FREE_TEXT.contains(&plain(name).as_str()) => Form::FreeText,
             _ => Form::Other,

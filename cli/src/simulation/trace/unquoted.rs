@@ -14,7 +14,9 @@ const MOST_TRIES: usize = 20_000;
 pub enum Form {
     FreeText,
     Id,
-    /// A time or a number.
+    /// A date, or seconds since 1970. A short number in a user's text is neither.
+    Time,
+    /// A length or a count.
     Figure,
     Resources,
     /// Anything without the separator.
@@ -32,7 +34,8 @@ impl Form {
                 && item.starts_with(char::is_alphabetic)
         };
         match self {
-            Form::Id | Form::Figure => {
+            Form::Time if starts_with_digit(cell) && cell.len() < "1/2/2026".len() => false,
+            Form::Id | Form::Time | Form::Figure => {
                 starts_with_digit(cell) && !cell.contains('=')
                     || matches!(cell, "Unknown" | "None" | "INVALID")
             }
@@ -42,7 +45,7 @@ impl Form {
     }
 
     fn is_known(self) -> bool {
-        matches!(self, Form::Id | Form::Figure | Form::Resources)
+        !matches!(self, Form::FreeText | Form::Other)
     }
 }
 
@@ -101,7 +104,18 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// Prefers the reading of the fewest lines, and then the one that leaves the fewest known cells empty.
+    /// Whether the row may go on in the next lines. A text that ends in a separator looks like an empty last cell.
+    fn may_go_on(&self) -> bool {
+        self.best
+            .as_ref()
+            .is_none_or(|(cells, _)| self.ends_empty(cells))
+    }
+
+    fn ends_empty(&self, cells: &[&str]) -> bool {
+        self.forms.last() != Some(&Form::FreeText) && cells.last() == Some(&"")
+    }
+
+    /// Prefers the reading that leaves the fewest known cells empty, then one that leaves no stray cells, and then the shortest.
     fn weigh(&mut self, rest: &'a str) {
         let known = |cells: &[&'a str]| {
             let known = cells
@@ -116,8 +130,10 @@ impl<'a> Search<'a> {
         };
         let rank = |cells: &[&'a str], rest: &str| {
             (
-                rest.len(),
                 known(cells).iter().filter(|it| !it.is_empty()).count(),
+                !self.ends_empty(cells),
+                !rest.contains(self.separator),
+                rest.len(),
             )
         };
         if let Some((best, after)) = &self.best {
@@ -156,11 +172,10 @@ pub fn rows(
         let mut length = line.len();
         let mut search = Search::of(line, forms, separator);
         // Text may go on for lines, but not into one that is a row by itself.
-        if search.best.is_none() && line != lines[0] && line.contains(separator) {
-            for next in lines[at + 1..]
-                .iter()
-                .take_while(|next| **next != lines[0] && !is_row(next))
-            {
+        if search.may_go_on() && line != lines[0] && line.contains(separator) {
+            for next in lines[at + 1..].iter().take_while(|next| {
+                **next != lines[0] && !is_row(next) && !resembles_row(next, forms, separator)
+            }) {
                 length += next.len();
                 if length > LONGEST_ROW {
                     break;

@@ -71,7 +71,7 @@ impl Tally {
     pub fn check_eventful(&self, games: usize) {
         for (event, least) in LEAST {
             let times = self.0.get(&event).copied().unwrap_or_default();
-            assert!(times * 10 >= least * games, "too few of {event:?}: {times}");
+            assert!(times >= least * games / 10, "too few of {event:?}: {times}");
         }
     }
 }

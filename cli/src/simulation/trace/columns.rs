@@ -132,6 +132,7 @@ impl Columns {
             column if times.contains(&column) => Form::Time,
             column if [self.length, self.gpus].contains(&column) => Form::Figure,
             column if column == self.resources => Form::Resources,
+            _ if plain(name) == "state" => Form::State,
             _ if FREE_TEXT.contains(&plain(name).as_str()) => Form::FreeText,
             _ => Form::Other,
         };

@@ -19,6 +19,8 @@ pub enum Form {
     /// A length or a count.
     Figure,
     Resources,
+    /// Such as `CANCELLED by 5`.
+    State,
     /// Anything without the separator.
     Other,
 }
@@ -40,12 +42,16 @@ impl Form {
                     || matches!(cell, "Unknown" | "None" | "INVALID")
             }
             Form::Resources => cell.is_empty() || cell.split(',').all(is_item),
+            Form::State => {
+                let word = cell.split(' ').next().unwrap_or_default();
+                word.len() > 1 && !word.contains(|c: char| c.is_lowercase() || c.is_ascii_digit())
+            }
             Form::FreeText | Form::Other => true,
         }
     }
 
     fn is_known(self) -> bool {
-        !matches!(self, Form::FreeText | Form::Other)
+        !matches!(self, Form::State | Form::FreeText | Form::Other)
     }
 }
 
@@ -115,7 +121,7 @@ impl<'a> Search<'a> {
         self.forms.last() != Some(&Form::FreeText) && cells.last() == Some(&"")
     }
 
-    /// Prefers the reading that leaves the fewest known cells empty, then one that leaves no stray cells, and then the shortest.
+    /// Prefers the reading that leaves the fewest known cells empty, and then the one of the fewest lines.
     fn weigh(&mut self, rest: &'a str) {
         let known = |cells: &[&'a str]| {
             let known = cells
@@ -132,7 +138,6 @@ impl<'a> Search<'a> {
             (
                 known(cells).iter().filter(|it| !it.is_empty()).count(),
                 !self.ends_empty(cells),
-                !rest.contains(self.separator),
                 rest.len(),
             )
         };
@@ -173,9 +178,10 @@ pub fn rows(
         let mut search = Search::of(line, forms, separator);
         // Text may go on for lines, but not into one that is a row by itself.
         if search.may_go_on() && line != lines[0] && line.contains(separator) {
-            for next in lines[at + 1..].iter().take_while(|next| {
-                **next != lines[0] && !is_row(next) && !resembles_row(next, forms, separator)
-            }) {
+            for next in lines[at + 1..]
+                .iter()
+                .take_while(|next| **next != lines[0] && !is_row(next))
+            {
                 length += next.len();
                 if length > LONGEST_ROW {
                     break;

@@ -1,6 +1,7 @@
 # tests/README.md describes these targets.
 
-PYTEST_ARGS ?= -n 4
+# The tests mostly wait, so more workers than cores pay.
+PYTEST_ARGS ?= -n 6
 BENCH ?= $(basename $(notdir $(wildcard tests/bench/*.py)))
 
 VENV := .venv/installed

@@ -32,7 +32,7 @@ impl NodeContext {
             node: &self.files.node,
             policy: &self.config.policy,
             has_server: self.has_server(),
-            expects_budget: self.has_server() && self.config.server.topology.is_some(),
+            expects_budget: self.expects_budget(),
             is_agent: self.is_agent,
             disk: &locked,
             unsaved: &self.unsaved,

@@ -119,8 +119,7 @@ fn apply_site_settings(node: &NodeContext, allocation: &mut NodeAllocation) {
 /// A node that the server has not yet answered goes by its config.
 fn may_be_budgeted(node: &NodeContext) -> bool {
     let desired = node.record().desired;
-    let is_unanswered = node.has_server() && desired.generation == Generation(0);
-    desired.budgeted || is_unanswered && node.config.server.topology.is_some()
+    desired.budgeted || desired.generation == Generation(0) && node.expects_budget()
 }
 
 pub fn of_prolog(node: &mut NodeContext, prolog: &Prolog, began: &Uptime) -> LocalAllocation {

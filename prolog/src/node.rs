@@ -57,6 +57,11 @@ impl NodeContext {
         !self.config.server.url.is_empty()
     }
 
+    /// Whether the config says that the node may lie inside a budget.
+    pub fn expects_budget(&self) -> bool {
+        self.has_server() && self.config.server.topology.is_some()
+    }
+
     /// The record as the next step will find it, or an empty one if it cannot be read. Only a step under the lock repairs it.
     pub fn record(&self) -> Record {
         let mut record = self.files.read_record().unwrap_or_default();

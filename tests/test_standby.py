@@ -1,15 +1,18 @@
 """A leader and a standby on a real MariaDB: failovers, outages of the database, and moves."""
 
+import os
 import signal
 import tomllib
+from contextlib import suppress
 
 import pytest
 import tomli_w
 
-from rig import wait_until
+from rig import mariadb, wait_until
 from rig.budget import Budget, budget_setup
 from rig.jobs import report, srun
 from rig.standby import LEADS, PORTS, STANDS_BY, Pair
+from rig.waiting import TIMEOUT_S
 
 
 @pytest.fixture
@@ -97,6 +100,42 @@ def test_while_the_database_is_away_nothing_rises_and_jobs_start(budget):
     budget.settles(n1=800, n2=800)
     assert report(cluster, job)["state"] == "running"
     assert sorted(map(pair.health, pair.servers)) == [LEADS, STANDS_BY]
+
+
+def ask_to_stop(server):
+    server.process.send_signal(signal.SIGTERM)
+    wait_until(lambda: "gpupowerd: stopping" in server.log.read_text(), "the signal to arrive")
+
+
+def open_if_read(pipe):
+    with suppress(OSError):
+        return os.fdopen(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK), "w")
+
+
+def test_a_standby_that_is_stopped_as_it_takes_over_stops(budget):
+    pair = Pair(budget.cluster)
+    leader, standby = pair.servers
+    # It reads its config again between winning the lead and leading, and a pipe holds it there.
+    config = budget.cluster.etc / "gpupower/standby.toml"
+    kept = config.rename(config.with_suffix(".kept"))
+    os.mkfifo(config)
+    leader.stop()
+    with wait_until(lambda: open_if_read(config), "the standby to take over") as pipe:
+        kept.rename(config)
+        ask_to_stop(standby)
+        pipe.write(config.read_text())
+    assert standby.process.wait(TIMEOUT_S) == 0
+
+
+def test_a_leader_that_loses_its_database_while_it_stops_does_not_stay_as_a_standby(budget):
+    pair = Pair(budget.cluster)
+    leader, standby = pair.servers
+    standby.stop()
+    pair.database.process.send_signal(signal.SIGSTOP)
+    wait_until(lambda: budget.cluster.sandbox.has_unread(mariadb.PORT), "the leader's next query")
+    ask_to_stop(leader)
+    pair.database.kill()
+    assert leader.process.wait(TIMEOUT_S) == 0
 
 
 def test_a_password_that_others_can_read_or_a_wrong_one_stops_the_server(budget):

@@ -16,6 +16,7 @@ mod live_config;
 mod routes;
 mod standby;
 mod step_down;
+mod stop;
 mod store;
 mod tasks;
 mod time_zones;
@@ -33,6 +34,7 @@ use host::config::{Config, ConfigError};
 use host::topology::TopologyError;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::task::JoinHandle;
 use tracing::{error, info, warn};
 
 use auth::{AuthSetupError, Authenticator};
@@ -110,39 +112,29 @@ fn notify_ready() {
     }
 }
 
-fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    Ok(async move {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    })
-}
-
 async fn serve(config: Config, location: Location) -> Result<(), StartError> {
     // Until it is caught, the signal would end the process.
     let hangup = signal(SignalKind::hangup())?;
     if !location.is_shared() {
         let store = Store::open(&config.state_dir)?;
         let listener = Listener::open(&config.server).await?;
-        return lead(config, location, store, listener, hangup).await;
+        return lead(config, location, store, listener, hangup, stop::watch()?).await;
     }
+    let mut stop = stop::watch()?;
     let listener = Listener::open(&config.server).await?;
     notify_ready();
     let shared = location.clone();
     let store = tokio::select! {
         store = blocking::blocking(move || standby::wait_to_lead(&shared)) => store?,
         never = listener.serve(standby::router()) => match never {},
-        () = stop_signal()? => return Ok(()),
+        _ = &mut stop => return Ok(()),
     };
     // It may have stood by for months, while the leader was told to reload the same file.
     let config = match config.read_again() {
         Ok(new) => config.reloaded_by_server(new).0,
         Err(_) => config,
     };
-    lead(config, location, store, listener, hangup).await
+    lead(config, location, store, listener, hangup, stop).await
 }
 
 async fn lead(
@@ -151,8 +143,8 @@ async fn lead(
     store: Store,
     listener: Listener,
     hangup: Signal,
+    stop: JoinHandle<()>,
 ) -> Result<(), StartError> {
-    let stop = stop_signal()?;
     let config = LiveConfig::new(config);
     let engine = Engine::start(store, config)?;
     topology::load_at_start(&engine, config).await?;
@@ -187,7 +179,7 @@ async fn lead(
     let serving = tokio::spawn(async move { listener.serve(router).await });
     tokio::select! {
         Err(panic) = serving => return Err(std::io::Error::from(panic).into()),
-        () = stop => {}
+        _ = stop => {}
     }
     let stopped = server.engine.stop().await;
     tasks::charts::close(&server.config.state_dir);

@@ -13,7 +13,9 @@ OPTIONS = ["--no-defaults", "--user=root", "--innodb-log-file-size=8M", "--debug
 def start_mariadb(cluster: Cluster, sql: str, *more_options: str) -> Daemon:
     """Runs `sql` as root once it has started."""
     data = cluster.folder / "mariadb"
-    options = [*OPTIONS, f"--datadir={data}"]
+    # At its start, MariaDB deletes all temporary tables in its tmpdir, those of other tests too.
+    (scratch := cluster.folder / "mariadb-tmp").mkdir()
+    options = [*OPTIONS, f"--datadir={data}", f"--tmpdir={scratch}"]
     cluster.run("mariadb-install-db", *options, "--skip-test-db")
     options += ["--bind-address=127.0.0.1", "--skip-name-resolve", f"--socket={data}/s"]
     argv = ["mariadbd", *options, "--innodb-doublewrite=0", *more_options]

@@ -128,11 +128,14 @@ def test_a_standby_that_is_stopped_as_it_takes_over_stops(budget):
 
 
 def test_a_leader_that_loses_its_database_while_it_stops_does_not_stay_as_a_standby(budget):
-    pair = Pair(budget.cluster)
+    cluster = budget.cluster
+    pair = Pair(cluster)
     leader, standby = pair.servers
     standby.stop()
-    pair.database.process.send_signal(signal.SIGSTOP)
-    wait_until(lambda: budget.cluster.sandbox.has_unread(mariadb.PORT), "the leader's next query")
+    cluster.spawn(*mariadb.client(cluster, "LOCK TABLES gpupower.lease WRITE; DO sleep(600)"))
+    processes = mariadb.client(cluster, "SELECT state FROM information_schema.processlist")
+    wait_until(lambda: "User sleep" in cluster.run(*processes).stdout, "the lock")
+    wait_until(lambda: "Waiting for table" in cluster.run(*processes).stdout, "the leader to hang")
     ask_to_stop(leader)
     pair.database.kill()
     assert leader.process.wait(TIMEOUT_S) == 0

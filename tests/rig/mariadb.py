@@ -10,6 +10,11 @@ PORT = 3306
 OPTIONS = ["--no-defaults", "--user=root", "--innodb-log-file-size=8M", "--debug-no-sync"]
 
 
+def client(cluster: Cluster, sql: str) -> list[str]:
+    """The command that runs `sql` as root."""
+    return ["mariadb", "--no-defaults", f"--socket={cluster.folder}/mariadb/s", "--execute", sql]
+
+
 def start_mariadb(cluster: Cluster, sql: str, *more_options: str) -> Daemon:
     """Runs `sql` as root once it has started."""
     data = cluster.folder / "mariadb"
@@ -21,5 +26,5 @@ def start_mariadb(cluster: Cluster, sql: str, *more_options: str) -> Daemon:
     argv = ["mariadbd", *options, "--innodb-doublewrite=0", *more_options]
     daemon = cluster.daemon("mariadb", argv, partial(cluster.listens, PORT))
     daemon.start()
-    cluster.run("mariadb", "--no-defaults", f"--socket={data}/s", "--execute", sql)
+    cluster.run(*client(cluster, sql))
     return daemon

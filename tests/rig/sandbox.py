@@ -5,7 +5,6 @@ Closing a sandbox, or the death of its owner, ends everything inside and nothing
 
 import ctypes
 import os
-import re
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -114,11 +113,6 @@ class Sandbox:
     def listens(self, port: int) -> bool:
         # Slurm would log a connection that sends nothing as an error.
         return f":{port:04X} 00000000:0000 0A" in self.path("/proc/1/net/tcp").read_text()
-
-    def has_unread(self, port: int) -> bool:
-        """Whether the server on this port has been sent bytes that it has not yet read."""
-        connection = rf":{port:04X} \S+ 01 \w+:0*[1-9A-F]"
-        return bool(re.search(connection, self.path("/proc/1/net/tcp").read_text()))
 
     def close(self) -> None:
         # The namespace goes only once those of its processes that are our children are reaped.

@@ -50,7 +50,7 @@ pub enum StoreError {
     TooNew { found: u32, known: u32 },
     #[error("a value in the database is damaged: {0}; restore the database from a backup")]
     BadValue(#[from] FromSqlError),
-    #[error("cannot use server.database: {0}")]
+    #[error("cannot use server.database: {}", in_words(.0))]
     MariaDb(#[from] mysql::Error),
     #[error("server.database in gpupower.toml: {0}")]
     Url(#[from] mysql::UrlError),
@@ -81,6 +81,19 @@ pub enum StoreError {
     NotEmpty,
     #[error("{} is not a backup of gpupower: {why}; `gpupower backup FILE` makes one", path.display())]
     NoBackup { path: PathBuf, why: String },
+}
+
+/// The driver's own text wraps each cause in the name of a Rust type.
+fn in_words(error: &mysql::Error) -> String {
+    match error {
+        mysql::Error::CodecError(_) => {
+            "it has closed the connection, or did not answer in time".to_owned()
+        }
+        mysql::Error::IoError(cause) => cause.to_string(),
+        mysql::Error::MySqlError(cause) => cause.to_string(),
+        mysql::Error::DriverError(cause) => cause.to_string(),
+        other => other.to_string(),
+    }
 }
 
 impl From<rusqlite::Error> for StoreError {

@@ -209,7 +209,13 @@ impl RunReport {
 
     pub fn mark_stale(&mut self, silent_nodes: &str) {
         (self.is_stale, self.energy_j, self.cost, self.co2_kg) = (true, None, None, None);
-        self.notices.insert(0, format!("{silent_nodes}: the agent has stopped reporting, so the figures there are as of its last report"));
+        self.notices.insert(
+            0,
+            format!(
+                "{silent_nodes}: the agent has stopped reporting, so the figures there are as of \
+                 its last report"
+            ),
+        );
     }
 
     /// The job as Slurm shows it.

@@ -92,7 +92,8 @@ fn wait_for_name(config: &Config) -> String {
     }
     let host = host::system::node_name();
     warn!(
-        "Slurm shows no single node on this machine, so the agent goes by the host name, {host}; give --node if that is wrong"
+        "Slurm shows no single node on this machine, so the agent goes by the host name, {host}; \
+         give --node if that is wrong"
     );
     host
 }

@@ -90,7 +90,8 @@ pub fn prolog(config: &Config, mut job: Job, began: Instant) -> Status {
     warn!("job {id}: {reason}");
     // Only srun and salloc have a terminal.
     let notice = format!(
-        "gpupower: {reason}\ngpupower: that is why job {id} does not start; ignore any message below about booting nodes"
+        "gpupower: {reason}\ngpupower: that is why job {id} does not start; ignore any message \
+         below about booting nodes"
     );
     slurm.notify(id, &notice).ok();
     if for_good {

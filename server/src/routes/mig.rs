@@ -109,7 +109,11 @@ fn next_steps(slurm: &Slurm, change: &MigChangeView) -> Vec<String> {
     if change.lines.slurm_conf.is_empty() {
         return steps;
     }
-    steps.push("Once the files have these lines, restart slurmctld and the nodes' slurmd, and run `gpupower gres check`.".to_owned());
+    steps.push(
+        "Once the files have these lines, restart slurmctld and the nodes' slurmd, and run \
+         `gpupower gres check`."
+            .to_owned(),
+    );
     let states = slurm.node_states(None);
     let mut done = Vec::from_iter(
         change

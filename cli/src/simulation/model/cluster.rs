@@ -18,7 +18,8 @@ const WHOLE: Watts = Watts(1_000_000);
 #[derive(Debug, thiserror::Error)]
 pub enum ClusterError {
     #[error(
-        "{domain} lacks {missing_w} W even with every GPU at its minimum of {minimum}; raise the limit or take fewer GPUs"
+        "{domain} lacks {missing_w} W even with every GPU at its minimum of {minimum}; raise the \
+         limit or take fewer GPUs"
     )]
     TooTight {
         domain: String,

@@ -165,7 +165,8 @@ fn left_drained<'a>(shown: &ShownNode) -> Option<Lint<'a>> {
     }
     let cause =
         "These nodes are drained for a change of their MIG partitions, so they take no jobs.";
-    let fix = "Once Slurm has the lines that `gpupower mig status` prints, run `scontrol update NodeName=NODES State=RESUME`.";
+    let fix = "Once Slurm has the lines that `gpupower mig status` prints, run `scontrol update \
+               NodeName=NODES State=RESUME`.";
     Some(Lint::warning("left-drained", cause).fix(fix))
 }
 

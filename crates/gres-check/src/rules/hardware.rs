@@ -178,7 +178,10 @@ fn undeclared<'a>(group: &NodeGroup<'a>, system: &[Device]) -> Option<Lint<'a>> 
         "undeclared",
         format!("The driver shows {ignored}"),
     );
-    Some(lint.at(group.place()).fix(format!("Unless they are left out on purpose, add Gres={value} to the NodeName line, and a line with their File= to gres.conf.")))
+    Some(lint.at(group.place()).fix(format!(
+        "Unless they are left out on purpose, add Gres={value} to the NodeName line, and a line \
+         with their File= to gres.conf."
+    )))
 }
 
 /// What AutoDetect will miss or leave over.

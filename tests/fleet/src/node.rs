@@ -9,8 +9,8 @@ use host::system::now;
 use libpower::allocation::{AllocatedGpu, AllocationId, NodeAllocation};
 use libpower::clock::{NodeTime, Uptime};
 use libpower::converge::AgentSyncState;
-use libpower::counters::{CounterTotals, Counters};
-use libpower::gpu::{Gpu, GpuSettings, Inventory, LimitRange, Reading, SlurmDevice};
+use libpower::counters::CounterTotals;
+use libpower::gpu::{Gpu, Inventory, LimitRange, SlurmDevice};
 use libpower::job::Job;
 use libpower::node::{GrantFreshness, Record};
 use libpower::policy::Policy;
@@ -21,6 +21,7 @@ use libpower::units::{GpuIndex, Milliwatts, MinorNumber, Watts};
 use tokio::sync::Notify;
 
 use crate::Failure;
+use crate::board::Board;
 use crate::link::{Link, Server};
 
 pub const GPUS: u32 = 8;
@@ -44,7 +45,7 @@ pub struct Node {
 
 struct State {
     record: Record,
-    settings: [GpuSettings; GPUS as usize],
+    boards: [Board; GPUS as usize],
     reports: u64,
 }
 
@@ -85,36 +86,14 @@ fn time() -> NodeTime {
     }
 }
 
-fn counters() -> Counters {
-    Counters {
-        energy_mj: Some(now().0),
-        throttled_ns: Some(now().0),
-    }
-}
-
-fn read(settings: GpuSettings) -> Reading {
-    let wobble = now().0 as u32 % 50_000;
-    Reading {
-        settings,
-        enforced_limit: settings.limit,
-        draw: settings.limit.map(|limit| Milliwatts(limit.0 - wobble)),
-        ..Reading::default()
-    }
-}
-
 impl Node {
     pub fn new(number: usize, name: &str, policy: &Arc<Policy>) -> Result<Node, Failure> {
-        let as_found = GpuSettings {
-            limit: Some(RANGE.max.into()),
-            profiles: Some(ProfileSet::default()),
-            persistence: Some(true),
-        };
         let state = State {
             record: Record {
                 inventory: inventory(number)?,
                 ..Record::default()
             },
-            settings: [as_found; GPUS as usize],
+            boards: [Board::new(RANGE.max); GPUS as usize],
             reports: 0,
         };
         Ok(Node {
@@ -131,19 +110,19 @@ impl Node {
 
     /// The sum of its GPUs' limits.
     pub fn watts(&self) -> f64 {
-        let limits = self.state().settings.map(|settings| settings.limit);
+        let limits = self.state().boards.map(|board| board.settings.limit);
         let watts = limits.into_iter().flatten().map(Milliwatts::round_up);
         watts.sum::<Watts>().as_f64()
     }
 
     /// Gives a job all of its GPUs.
     pub fn open_allocation(&self, job: Job, request: Request) {
-        let record = &mut self.state().record;
-        let used = |gpu: &Gpu| AllocatedGpu {
+        let State { record, boards, .. } = &mut *self.state();
+        let used = |(gpu, board): (&Gpu, &Board)| AllocatedGpu {
             uuid: gpu.uuid.clone(),
             index: gpu.index,
             model: gpu.model.clone(),
-            totals: CounterTotals::start(counters(), now()),
+            totals: CounterTotals::start(board.counters(), now()),
             ..AllocatedGpu::default()
         };
         let allocation = NodeAllocation {
@@ -151,7 +130,13 @@ impl Node {
             job,
             request,
             started: now(),
-            gpus: record.inventory.gpus.iter().map(used).collect(),
+            gpus: record
+                .inventory
+                .gpus
+                .iter()
+                .zip(&*boards)
+                .map(used)
+                .collect(),
             ..NodeAllocation::default()
         };
         record.open(allocation, &time());
@@ -160,7 +145,7 @@ impl Node {
     fn converge(&self, answer: Option<DesiredState>) -> NodeReport {
         let State {
             record,
-            settings,
+            boards,
             reports,
         } = &mut *self.state();
         let is_fresh = answer.is_some_and(|desired| record.accept(desired, &time()));
@@ -174,24 +159,30 @@ impl Node {
             .iter_mut()
             .flat_map(|allocation| &mut allocation.gpus)
         {
-            gpu.totals.advance(counters(), now());
+            gpu.totals
+                .advance(boards[gpu.index.0 as usize].counters(), now());
             if is_fresh {
                 gpu.timeline.drain(..gpu.timeline.len().saturating_sub(1));
             }
         }
         let (inventory, mut gpus) = (record.inventory.clone(), Vec::new());
-        for (gpu, settings) in inventory.gpus.iter().zip(settings) {
-            let target_settings =
-                record.target_settings(gpu, &read(*settings), &self.policy, contact);
-            if target_settings.settings != *settings {
-                record.found.entry(gpu.uuid.clone()).or_insert(*settings);
-                *settings = target_settings.settings;
+        let is_busy = !record.allocations.is_empty();
+        for (gpu, board) in inventory.gpus.iter().zip(boards) {
+            let signals = board.sample(is_busy);
+            let target_settings = record.target_settings(gpu, &board.read(), &self.policy, contact);
+            if target_settings.settings != board.settings {
+                record
+                    .found
+                    .entry(gpu.uuid.clone())
+                    .or_insert(board.settings);
+                board.settings = target_settings.settings;
                 WRITES.fetch_add(1, Relaxed);
             }
-            record.audit(gpu, &target_settings, &read(*settings), None, &time());
-            let mut state = record.gpu_state(&gpu.uuid, Some(read(*settings)), None);
-            state.energy_mj = counters().energy_mj;
-            state.utilization_pct = Some(if record.allocations.is_empty() { 0 } else { 95 });
+            record.audit(gpu, &target_settings, &board.read(), None, &time());
+            let mut state = record.gpu_state(&gpu.uuid, Some(board.read()), None);
+            state.energy_mj = board.counters().energy_mj;
+            state.utilization_pct = Some(if is_busy { 95 } else { 0 });
+            state.signals = signals;
             gpus.push(state);
         }
         *reports += 1;

@@ -9,7 +9,11 @@ use crate::outcome::{HookError, Status, print};
 
 pub fn run(config: Config, name: Option<String>) -> Result<Status, HookError> {
     if config.dps.is_some() {
-        return Err(HookError::Incomplete("DPS owns these GPUs' settings, so nothing is written; remove [dps] from gpupower.toml first".to_owned()));
+        return Err(HookError::Incomplete(
+            "DPS owns these GPUs' settings, so nothing is written; remove [dps] from \
+             gpupower.toml first"
+                .to_owned(),
+        ));
     }
     let mut node = NodeContext::for_command(config, name)?;
     node.attach_as_hook();

@@ -113,7 +113,8 @@ impl OfflineFiles {
             evidence.add_shown(read(path, shown_nodes)?);
         }
         for file @ NodeFile { nodes, .. } in &self.slurmd_g {
-            let again = "Run `sudo slurmd -G 2>&1` on the node, as root. If that prints nothing too, slurmd finds no GPU.";
+            let again = "Run `sudo slurmd -G 2>&1` on the node, as root. If that prints nothing too, \
+                         slurmd finds no GPU.";
             let Some(listing) = file.read(SlurmdListing::parse, again, &mut notes)? else {
                 continue;
             };
@@ -137,7 +138,10 @@ impl OfflineFiles {
             .filter(|(_, it)| !it.names_its_slices());
         let nodes = hostlist::fold(unnamed.map(|(node, _)| node));
         if !nodes.is_empty() {
-            notes.push(format!("The types of the MIG slices on {nodes} were not checked, because only `nvidia-smi -L` names them."));
+            notes.push(format!(
+                "The types of the MIG slices on {nodes} were not checked, because only \
+                 `nvidia-smi -L` names them."
+            ));
         }
         Ok(Subject {
             files,

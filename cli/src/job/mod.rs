@@ -117,7 +117,8 @@ fn no_record(source: &Source, job: JobName, step: Option<StepId>) -> Failure {
     }
     let why = match step {
         Some(_) => {
-            "it has not started, or its job had no GPUs. Without an agent on its nodes, it is recorded when its job ends"
+            "it has not started, or its job had no GPUs. Without an agent on its nodes, it is \
+             recorded when its job ends"
         }
         None => "it has not started, or it had no GPUs",
     };

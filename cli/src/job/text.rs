@@ -70,7 +70,12 @@ pub fn describe(job: &JobReport, with_timeline: bool) -> String {
             .iter()
             .any(|gpu| gpu.slowed.is_some() || gpu.throttled_s > Some(0.0))
     {
-        notices.push("SLOWED is the time with a limit beneath the target. THROTTLED is the time for which a GPU drew all of a limit that gpupower set, even one that the job asked for".to_owned());
+        notices.push(
+            "SLOWED is the time with a limit beneath the target. THROTTLED is the time for \
+             which a GPU drew all of a limit that gpupower set, even one that the job asked \
+             for"
+            .to_owned(),
+        );
     }
     text + &notes(&notices)
 }

@@ -83,7 +83,11 @@ fn remarks(report: &UsageReport) -> Vec<String> {
         remarks.push(format!("the cost and the CO2 count {includes}"));
     }
     if matches!(report.by, Grouping::Profile | Grouping::Cap) {
-        remarks.push("these rows hold different jobs on different GPUs; `gpupower report --compare` shows what a profile or a cap saves".to_owned());
+        remarks.push(
+            "these rows hold different jobs on different GPUs; `gpupower report --compare` \
+             shows what a profile or a cap saves"
+                .to_owned(),
+        );
     }
     remarks
 }

@@ -16,7 +16,8 @@ use ureq::{Agent, RequestBuilder};
 pub enum TlsError {
     #[error("cannot read the CA file {}: {source}", path.display())]
     Unreadable { path: PathBuf, source: io::Error },
-    #[error("the CA file {} holds no readable certificate; it must be PEM, with a BEGIN CERTIFICATE line", .0.display())]
+    #[error("the CA file {} holds no readable certificate; it must be PEM, with a BEGIN \
+             CERTIFICATE line", .0.display())]
     NoCertificate(PathBuf),
     #[error(
         "this machine has no bundle of trusted certificates; name the CA's file in gpupower.toml"

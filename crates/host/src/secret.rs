@@ -16,7 +16,8 @@ pub enum SecretError {
     Unreadable { path: PathBuf, source: io::Error },
     #[error("{file} is open to others than its owner; run `chmod 600 {file}`", file = .0.display())]
     Exposed(PathBuf),
-    #[error("{} holds no token; write one word of 32 or more letters and digits, as `openssl rand -hex 32` prints", .0.display())]
+    #[error("{} holds no token; write one word of 32 or more letters and digits, as `openssl rand \
+             -hex 32` prints", .0.display())]
     NoToken(PathBuf),
 }
 

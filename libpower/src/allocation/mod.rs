@@ -143,7 +143,8 @@ impl EndedBy {
             }
             EndedBy::Reboot => Some("the node rebooted during the job"),
             EndedBy::LostRecord => Some(
-                "the record is partial: there is no final record of the job from the node, so it ends where it was last known",
+                "the record is partial: there is no final record of the job from the node, so \
+                 it ends where it was last known",
             ),
         }
     }
@@ -255,12 +256,18 @@ impl NodeAllocation {
     pub fn caveats(&self) -> Vec<String> {
         let mut caveats = Vec::new();
         if self.adopted {
-            caveats.push("the record is partial: the job's Prolog was lost or did not find its GPUs, so its energy was not measured from its start");
+            caveats.push(
+                "the record is partial: the job's Prolog was lost or did not find its GPUs, \
+                 so its energy was not measured from its start",
+            );
         }
         caveats.extend(self.ended_by().and_then(EndedBy::caveat));
         let mut modules = self.gpus.iter().filter_map(|gpu| gpu.module);
         if modules.any(|module| module.has_the_counter) {
-            caveats.push("the energy is that of the Grace module, with its CPU and memory, in equal parts for the module's GPUs");
+            caveats.push(
+                "the energy is that of the Grace module, with its CPU and memory, in equal \
+                 parts for the module's GPUs",
+            );
         }
         let mut caveats: Vec<String> = caveats.into_iter().map(str::to_owned).collect();
         if let Some(limit) = self.gpus.iter().filter_map(|gpu| gpu.module_limit).min() {

@@ -149,10 +149,18 @@ impl NodeAllocation {
             ..self.clone()
         };
         if step.is_estimate {
-            part.add_notice("the step's energy is an estimate: no agent read the counters when it started and ended, so it has its share by time".to_owned());
+            part.add_notice(
+                "the step's energy is an estimate: no agent read the counters when it started \
+                 and ended, so it has its share by time"
+                    .to_owned(),
+            );
         }
         if step.has_overlap {
-            part.add_notice("another step ran on the same GPUs meanwhile, and its energy is in these figures too".to_owned());
+            part.add_notice(
+                "another step ran on the same GPUs meanwhile, and its energy is in these \
+                 figures too"
+                    .to_owned(),
+            );
         }
         Some(part)
     }

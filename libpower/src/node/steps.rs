@@ -13,7 +13,11 @@ impl Record {
         };
         allocation.steps.retain(|other| other.id != step.id);
         if allocation.dps.is_some() {
-            step.notices.push("its options are declined: DPS has one group for the whole job, so give them to sbatch or salloc".to_owned());
+            step.notices.push(
+                "its options are declined: DPS has one group for the whole job, so give them \
+                 to sbatch or salloc"
+                    .to_owned(),
+            );
         } else if let Some(why) = allocation.job_policy.rules.forbids(step.request.profiles) {
             step.notices
                 .push(format!("its options are declined: the job's pool {why}"));
@@ -24,7 +28,11 @@ impl Record {
                 }
                 let mut on_gpu = allocation.steps.iter().filter(|it| it.counts_on(&gpu.uuid));
                 if gpu.shared {
-                    step.notices.push(format!("GPU {}: its options are declined, because the job does not hold the whole GPU", gpu.index));
+                    step.notices.push(format!(
+                        "GPU {}: its options are declined, because the job does not hold the \
+                         whole GPU",
+                        gpu.index
+                    ));
                 } else if let Some(earlier) = on_gpu.find(|other| disagree(other, &step)) {
                     step.notices.push(format!(
                         "GPU {}: step {} was first, and keeps its settings ({})",

@@ -108,7 +108,9 @@ impl Pools {
         if let Some((account, pool)) = orphaned.first() {
             if !changed.pools.contains_key(pool) {
                 return refuse(format!(
-                    "pool {pool} is a default pool of account {account}, whose jobs would be refused without it; first change that with `gpupower pool default {account}`"
+                    "pool {pool} is a default pool of account {account}, whose jobs would be \
+                     refused without it; first change that with `gpupower pool default \
+                     {account}`"
                 ));
             }
             return refuse(format!(
@@ -265,7 +267,8 @@ impl Pools {
             String::new()
         } else {
             format!(
-                ". Slurm has no account {unknown} yet, so this counts only once it has; check the spelling with `sacctmgr show account`"
+                ". Slurm has no account {unknown} yet, so this counts only once it has; check \
+                 the spelling with `sacctmgr show account`"
             )
         }
     }

@@ -251,7 +251,8 @@ impl RunReport {
             return;
         }
         if self.gpus.iter().any(|gpu| gpu.shared) {
-            let notice = "the job has no cost of its own here, because it shared a GPU; `gpupower report` divides that among its jobs";
+            let notice = "the job has no cost of its own here, because it shared a GPU; `gpupower \
+                          report` divides that among its jobs";
             return self.notices.push(notice.to_owned());
         }
         let mut bill = Bill::default();

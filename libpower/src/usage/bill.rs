@@ -70,10 +70,18 @@ impl Bill {
     pub fn notices(&self) -> Vec<String> {
         let mut notices = Vec::new();
         if self.lacks_rate() {
-            notices.push("the cost and the CO2 leave out the energy that was used while gpupower.toml gave no rate for them".to_owned());
+            notices.push(
+                "the cost and the CO2 leave out the energy that was used while gpupower.toml \
+                 gave no rate for them"
+                    .to_owned(),
+            );
         }
         if self.lacks_base_load {
-            notices.push("the cost and the CO2 leave out the base load of nodes for which none was known; an admin can set energy.base_load".to_owned());
+            notices.push(
+                "the cost and the CO2 leave out the base load of nodes for which none was \
+                 known; an admin can set energy.base_load"
+                    .to_owned(),
+            );
         }
         notices
     }
@@ -147,7 +155,8 @@ impl Tariffs {
         let mut notice = None;
         if currencies.len() > 1 {
             notice = Some(
-                "energy.currency was changed during this time, so there is no cost; ask for the times before and after the change apart",
+                "energy.currency was changed during this time, so there is no cost; ask for \
+                 the times before and after the change apart",
             );
             for (_, tariff) in &mut tariffs {
                 tariff.price_per_kwh = None;

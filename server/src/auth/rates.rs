@@ -21,7 +21,8 @@ impl RateLimiter {
         let paid_off = users.entry(uid).or_insert(now);
         if paid_off.saturating_duration_since(now) >= SPACING * BURST {
             return Err(ApiError::TooOften(format!(
-                "too many requests: a user may make {BURST} at once and {PER_SECOND} a second after that; wait, and ask less often"
+                "too many requests: a user may make {BURST} at once and {PER_SECOND} a second \
+                 after that; wait, and ask less often"
             )));
         }
         *paid_off = now.max(*paid_off) + SPACING;

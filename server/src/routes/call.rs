@@ -107,7 +107,8 @@ async fn read_call<C: Call>(
     check_signature(method, C::PATH, &body)?;
     if !caller.may_change && !browser::only_looks::<C>() {
         return Err(ApiError::denied(
-            "this login has crossed a network without TLS, so it can only look; log in over TLS, or through a tunnel that ends on the server's machine",
+            "this login has crossed a network without TLS, so it can only look; log in over \
+             TLS, or through a tunnel that ends on the server's machine",
         ));
     }
     if C::ACCESS == Access::Admin {

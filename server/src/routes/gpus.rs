@@ -93,8 +93,15 @@ pub async fn show(server: &Server, caller: Caller, call: ShowGpu) -> Reply<ShowG
         && let Some(state) = slurm_state(server, &node).await
         && state.is_closed()
     {
-        details.notices.push(if state.is_down() { Obstacle::DownInSlurm(state.reason).to_string() } else {
-format!("the node is drained in Slurm ({}), so it takes no jobs until `scontrol update NodeName={node} State=RESUME`", state.reason) });
+        details.notices.push(if state.is_down() {
+            Obstacle::DownInSlurm(state.reason).to_string()
+        } else {
+            format!(
+                "the node is drained in Slurm ({}), so it takes no jobs until `scontrol update \
+                 NodeName={node} State=RESUME`",
+                state.reason
+            )
+        });
     }
     // No hook runs when a job is suspended, so only Slurm knows its state.
     if details.workloads.iter().any(|it| it.job_id.is_some())

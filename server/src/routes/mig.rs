@@ -126,8 +126,13 @@ fn next_steps(slurm: &Slurm, change: &MigChangeView) -> Vec<String> {
         Err(_) => change.keep_drained,
     });
     steps.push(match fold(done.iter().map(|it| &it.node)) {
-        none if none.is_empty() => "Until then Slurm hands out the GPUs by its old lines.".to_owned(),
-        nodes => format!("Then resume the nodes that are left drained, with `scontrol update NodeName={nodes} State=RESUME`."),
+        none if none.is_empty() => {
+            "Until then Slurm hands out the GPUs by its old lines.".to_owned()
+        }
+        nodes => format!(
+            "Then resume the nodes that are left drained, with `scontrol update \
+             NodeName={nodes} State=RESUME`."
+        ),
     });
     steps
 }

@@ -90,10 +90,18 @@ pub async fn report(server: &'static Server, caller: Caller, call: ShowUsage) ->
             history.add_to(&mut usage)?;
             let mut report = usage.finish();
             if counts_modules {
-                report.notices.push("on Grace nodes the energy is the whole module's, with its CPU and memory, counted once".to_owned());
+                report.notices.push(
+                    "on Grace nodes the energy is the whole module's, with its CPU and \
+                     memory, counted once"
+                        .to_owned(),
+                );
             }
             if needs_new_labels && history.has_old_labels()? {
-                report.notices.push("the server is still reading the jobs from before its upgrade, so some lack their names or their waste here; ask again in a few minutes".to_owned());
+                report.notices.push(
+                    "the server is still reading the jobs from before its upgrade, so some \
+                     lack their names or their waste here; ask again in a few minutes"
+                        .to_owned(),
+                );
             }
             Ok(report)
         },
@@ -137,10 +145,17 @@ pub async fn compare(
         None => AccountTree::new(),
     };
     blocking_limited(&USAGE_QUERIES, move || {
-        let (runs, has_more) = server.history.runs_to_compare(&call.filter, caller.visible_uid(), &accounts)?;
+        let (runs, has_more) =
+            server
+                .history
+                .runs_to_compare(&call.filter, caller.visible_uid(), &accounts)?;
         let mut report = ComparisonReport::of(runs);
         if has_more {
-            report.notices.push("only the newest runs were compared; narrow the report with --since, --user or --account".to_owned());
+            report.notices.push(
+                "only the newest runs were compared; narrow the report with --since, --user \
+                 or --account"
+                    .to_owned(),
+            );
         }
         Ok(report)
     })

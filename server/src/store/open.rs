@@ -66,7 +66,10 @@ fn new_store(
     detector: RestoreDetector,
 ) -> Result<Store, StoreError> {
     // The log grows while a backup or a report reads, and the limit shrinks it afterwards.
-    database.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 67108864;")?;
+    database.execute_batch(
+        "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = \
+         67108864;",
+    )?;
     database.set_prepared_statement_cache_capacity(64);
     schema::migrate(&mut database)?;
     let files = SqliteFiles::new(state_dir, detector)?;

@@ -42,9 +42,17 @@ pub async fn run(server: &'static Server) {
             let noted = blocking(move || note(server, comment)).await;
             match &noted {
                 Ok(Noted::Done | Noted::TooEarly) => {}
-                Ok(Noted::InSystemComment) => last_error.warn("sacctmgr would change the quotes or capitals in some jobs' AdminComment, so their energy is in their SystemComment"),
-                Ok(Noted::Impossible) => last_error.warn("some jobs' energy is not in Slurm's accounting, because sacctmgr could not add it without changing what is there"),
-                Err(error) => last_error.warn(format_args!("cannot add a job's energy to its AdminComment, and will try again: {error}")),
+                Ok(Noted::InSystemComment) => last_error.warn(
+                    "sacctmgr would change the quotes or capitals in some jobs' AdminComment, \
+                     so their energy is in their SystemComment",
+                ),
+                Ok(Noted::Impossible) => last_error.warn(
+                    "some jobs' energy is not in Slurm's accounting, because sacctmgr could \
+                     not add it without changing what is there",
+                ),
+                Err(error) => last_error.warn(format_args!(
+                    "cannot add a job's energy to its AdminComment, and will try again: {error}"
+                )),
             }
             let age = now().since(comment.since);
             let is_open = matches!(noted, Ok(Noted::TooEarly) | Err(_)) && age < PATIENCE;

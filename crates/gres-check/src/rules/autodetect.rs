@@ -125,7 +125,10 @@ fn on_cloud_nodes<'a>(group: &NodeGroup<'a>) -> Option<Lint<'a>> {
     );
     let lint = Lint::new(Severity::error_if(stops), "autodetect", cause)
         .slurm_says("Cannot use AutoDetect on cloud/dynamic node")
-        .fix("Give them a gres.conf line with NodeName= and AutoDetect=off, and list any GPUs there with Name=gpu and File=. The controller's gres.conf needs it too.");
+        .fix(
+            "Give them a gres.conf line with NodeName= and AutoDetect=off, and list any GPUs \
+             there with Name=gpu and File=. The controller's gres.conf needs it too.",
+        );
     Some(lint.at(group.autodetect_pair()).related(state))
 }
 

@@ -53,7 +53,10 @@ pub fn check<'a>(group: &NodeGroup<'a>, hardware: &Hardware) -> Option<Lint<'a>>
     let mut kept = paths(pair.value);
     kept.retain(|path| minor_of(path).is_none_or(|minor| present.contains(&minor)));
     if total(&group.wanted_gpus) > present.len() as u64 {
-        return Some(lint.fix("Find out why the GPU is missing (nvidia-smi, dmesg), or remove it from File= and Gres=."));
+        return Some(lint.fix(
+            "Find out why the GPU is missing (nvidia-smi, dmesg), or remove it from File= and \
+             Gres=.",
+        ));
     }
     if kept.is_empty() || line.file.is_none() {
         return Some(lint.fix("Remove this line. Gres= has no use for it."));

@@ -40,7 +40,8 @@ pub fn weigh<'a>(group: &NodeGroup<'a>, of_files: Lints<'a>, lints: &mut Lints<'
         // Before 23.11 a node registers with a type in another case, and its jobs fail.
         if lint.finding.severity == Severity::Error && lint.finding.kind != "type-case" {
             lint.finding.severity = Severity::Warning;
-            lint.finding.message += " These nodes have their GPUs now, so this strikes only once they start with these files.";
+            lint.finding.message += " These nodes have their GPUs now, so this strikes only once they start with \
+                                     these files.";
         }
         lints.add(&group.nodes, lint);
     }

@@ -48,7 +48,8 @@ fn pue<'de, D: Deserializer<'de>>(value: D) -> Result<Option<f64>, D::Error> {
     match f64::deserialize(value) {
         Ok(pue) if (1.0..=10.0).contains(&pue) => Ok(Some(pue)),
         _ => Err(Error::custom(
-            "energy.pue is the facility's energy divided by its computers', so write a number from 1 to 10, such as 1.3",
+            "energy.pue is the facility's energy divided by its computers', so write a number \
+             from 1 to 10, such as 1.3",
         )),
     }
 }

@@ -40,7 +40,8 @@ const DEFAULT_STATE_DIR: &str = "/var/lib/gpupower";
 pub enum ConfigError {
     #[error("cannot read {}: {source}; name the config with --config or GPUPOWER_CONF", path.display())]
     Missing { path: PathBuf, source: io::Error },
-    #[error("{} has been deleted; put it back, or to go back to the defaults on purpose, make it an empty file", path.display())]
+    #[error("{} has been deleted; put it back, or to go back to the defaults on purpose, make it \
+             an empty file", path.display())]
     Deleted { path: PathBuf },
     #[error("cannot read {}: {source}", path.display())]
     Unreadable { path: PathBuf, source: io::Error },

@@ -53,7 +53,8 @@ pub enum FileError {
         path: PathBuf,
         source: serde_json::Error,
     },
-    #[error("{} has format version {version}, and this gpupower reads up to {FORMAT_VERSION}; upgrade gpupower on this node", path.display())]
+    #[error("{} has format version {version}, and this gpupower reads up to {FORMAT_VERSION}; \
+             upgrade gpupower on this node", path.display())]
     TooNew { path: PathBuf, version: u32 },
     #[error("another gpupower process held {} for too long", path.display())]
     Busy { path: PathBuf },

@@ -48,7 +48,8 @@ impl Size {
         }
         if self.links > MOST_LINKS {
             return Err(format!(
-                "these bring the topology over its limit of {MOST_LINKS} links from nodes to parents; put domains between them"
+                "these bring the topology over its limit of {MOST_LINKS} links from nodes to \
+                 parents; put domains between them"
             ));
         }
         let names = list.names().map_err(|error| error.to_string())?;

@@ -77,7 +77,8 @@ fn parse(bytes: &[u8], mut syntax: Syntax) -> Parsed<(Value, Syntax)> {
         return Err((
             1,
             format!(
-                "the file has over {MOST_STRUCTURE} values and lines, which no topology needs; check that it is the right one"
+                "the file has over {MOST_STRUCTURE} values and lines, which no topology \
+                 needs; check that it is the right one"
             ),
         ));
     }

@@ -46,7 +46,8 @@ pub fn set_mode(
 pub fn set_steering(ledger: &mut Ledger, on: bool) -> Result<PendingOperation> {
     if on && ledger.cluster.timing.steering_step.is_none() {
         refuse!(
-            "steering is off in gpupowerd's config; set enabled = true under [steering], and run `gpupower config reload`"
+            "steering is off in gpupowerd's config; set enabled = true under [steering], and \
+             run `gpupower config reload`"
         );
     }
     ledger.cluster.site.set_steering(on);

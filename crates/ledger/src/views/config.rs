@@ -28,7 +28,13 @@ pub fn config_faults(ledger: &Ledger) -> Vec<(&str, String)> {
             && ledger.cluster.site.pools().get(pool).is_none()
         {
             let pool = quote(pool);
-            faults.push((SERVER_NAME, format!("{table} in gpupower.toml names the pool {pool}, which does not exist, so those jobs run in their accounts' pools; make it with `gpupower pool create`")));
+            faults.push((
+                SERVER_NAME,
+                format!(
+                    "{table} in gpupower.toml names the pool {pool}, which does not exist, so \
+                     those jobs run in their accounts' pools; make it with `gpupower pool create`"
+                ),
+            ));
         }
     }
     let in_force = PolicyDigest::of(&ledger.cluster.policy);

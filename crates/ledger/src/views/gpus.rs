@@ -74,7 +74,11 @@ pub fn gpu_view(ledger: &Ledger, gpu: GpuRef, now: Timestamp) -> GpuView {
         view.draw_w = None;
     }
     if view.fault.is_none() && node.unreadable.contains(&entry.info.index) {
-        view.fault = Some("it cannot be opened, and may have fallen off the bus; look for Xid errors in the node's dmesg".to_owned());
+        view.fault = Some(
+            "it cannot be opened, and may have fallen off the bus; look for Xid errors in the \
+             node's dmesg"
+                .to_owned(),
+        );
     }
     let preset = node.preset_of(entry.info.index);
     view.node_setting = preset.has_settings().then(|| preset.to_string());

@@ -46,7 +46,8 @@ const FILTERS: [&str; 5] = ["SACCT_", "SQUEUE_", "SINFO_", "SCONTROL_", "SLURM_C
 
 #[derive(Debug, thiserror::Error)]
 pub enum SlurmError {
-    #[error("cannot run {}: {source}; set slurm.bin_dir in gpupower.toml to the folder of Slurm's commands", program.display())]
+    #[error("cannot run {}: {source}; set slurm.bin_dir in gpupower.toml to the folder of Slurm's \
+             commands", program.display())]
     Spawn { program: PathBuf, source: io::Error },
     #[error("{command} did not answer within {} s; check that slurmctld is up", limit.as_secs_f32())]
     Timeout { command: String, limit: Duration },

@@ -162,6 +162,26 @@ def test_setup_puts_our_hooks_beside_a_site_s_own(start_cluster, arrange):
     cluster.run("scontrol", "update", "nodename=n1", "state=resume")
 
 
+def test_setup_prints_no_patch_that_would_stop_slurm(start_cluster):
+    cluster = start_cluster(nodes=uniform_nodes(1), plugin=False)
+    write_script(cluster, "site", "#!/bin/sh\ntrue # One day, call gpupower-hook here.\n")
+    use_hooks(cluster, "Prolog=/etc/slurm/site\nPartitionName=last Nodes=ALL \\\n")
+    set_up(cluster)
+    assert srun(cluster, *CAPPED).during == {("n1", 0): (500, "")}
+    wait_released(cluster)
+
+    shown = cluster.run("scontrol", "show", "config").stdout
+    plugins = re.search(r"(?m)^PluginDir += (\S+)", shown)[1]
+    copy = f"cp -s {plugins}/* /etc/slurm/plugins; rm /etc/slurm/plugins/job_submit_lua.so"
+    cluster.run("sh", "-ec", f"mkdir /etc/slurm/plugins; {copy}")
+    conf = cluster.etc / "slurm/slurm.conf"
+    conf.write_text(f"{conf.read_text()}\nPluginDir=/etc/slurm/plugins\n")
+    restart_slurm(cluster)
+    refused = cluster.run("gpupower", "setup", "--queue", check=False)
+    assert (refused.returncode, refused.stdout) == (1, "")
+    assert "built with Lua" in refused.stderr
+
+
 def test_setup_passes_on_a_config_that_is_in_another_place(start_cluster):
     cluster = start_cluster(nodes=uniform_nodes(1), plugin=False, server=False)
     use_hooks(cluster, "")

@@ -20,7 +20,8 @@ end
 function slurm_job_modify(request, record, partitions, uid)
   return slurm.SUCCESS
 end
-return slurm.SUCCESS
+return slurm.SUCCESS -- the end
+--[[ Ask us before you change this. ]]
 """
 
 

@@ -129,7 +129,8 @@ def test_each_switch_gives_the_fitted_shares_back(start_cluster):
         wait_limits(cluster, 700, 200)
 
     assert cluster.run("gpupower", "steering", "off", user="alice", check=False).returncode == 1
-    cluster.gpupower("steering", "off")
+    (loss,) = cluster.gpupower("steering", "off")["losses"]
+    assert loss["lost_w"] == loss["gpus"] * (700 - SHARE_W)
     wait_limits(cluster, SHARE_W, SHARE_W)
     assert "turned steering off" in cluster.run("gpupower", "events").stdout
     cluster.server.restart()

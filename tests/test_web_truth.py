@@ -121,6 +121,21 @@ def test_a_form_shows_the_setting_and_changes_only_what_was_edited(budget, tab):
     expect(rows(page, "Limits over time")).to_contain_text(["500 W", "600 W", "850 W"])
 
 
+def test_a_job_s_form_shows_the_profiles_that_it_has_from_its_node(budget, tab):
+    budget.do("set -n n2 --profile max-q,llm-training")
+    job = budget.start_job("n2")
+    page = tab.go(f"jobs/{job}")
+    dialog = page.get_by_role("dialog")
+    click(page, SET)
+    expect(dialog.get_by_role("checkbox", checked=True)).to_have_count(2)
+    dialog.get_by_role("checkbox", name="LLM_TRAINING").uncheck()
+    press(page, "Review")
+    expect(dialog).to_contain_text("has MAX_Q, LLM_TRAINING, with no cap. It will have MAX_Q,")
+    confirm(page, "Change the setting", "Done")
+    assert settings(budget, "n2") == {(850, "MAX_Q")}
+    budget.do("unset -n n2")
+
+
 @pytest.mark.parametrize(
     ("node", "profiles", "cap", "warning"),
     [
@@ -156,7 +171,10 @@ def test_a_change_in_observe_mode_is_not_green(budget, tab):
     budget.do("mode enforce")
 
 
-def test_a_hung_server_is_not_shown_as_healthy(budget, tab):
+def test_a_hung_server_is_not_shown_as_healthy(running_site, budget, tab):
+    jobs = Tab(running_site[1], login_link(budget.cluster))
+    expect(jobs.page.get_by_role("banner")).to_contain_text("root")
+    expect(jobs.go("jobs").get_by_role("searchbox")).to_be_visible()
     page, server = tab.go(""), budget.cluster.server.process
     heading = page.locator(".heading")
     expect(heading).to_contain_text(re.compile("Healthy|Needs attention"))
@@ -164,6 +182,8 @@ def test_a_hung_server_is_not_shown_as_healthy(budget, tab):
     try:
         expect(page.get_by_role("alert").first).to_contain_text("may be out of date")
         expect(heading).to_contain_text("Not known")
+        expect(jobs.page.get_by_role("alert").first).to_contain_text("does not answer")
+        jobs.page.context.close()
         click(page, "Log out")
         expect(page.get_by_role("heading", level=1)).to_have_text("Log in with a link")
     finally:
@@ -283,6 +303,26 @@ def test_cuts_are_made_seen_and_dropped(budget, tab):
     budget.has(n1=700)
 
     click(page, "Make a cut…")
+    dialog.get_by_role("combobox").select_option("rack1")
+    dialog.get_by_label("Limit").fill("30")
+    dialog.get_by_label("Hours").fill("1,000")
+    press(page, "Review")
+    expect(alert(page)).to_contain_text("'1,000' is not a length")
+    dialog.get_by_label("Hours").fill("")
+    press(page, "Review")
+    expect(dialog).to_contain_text(re.compile("cannot be met.*It would be applied"))
+    confirm(page, "Cut the limit", "It is applied as far as it can be")
+    budget.has(n1=200)
+    newest = max(cut["id"] for cut in budget.do("domain list")["cuts"])
+    budget.do(f"domain reset rack1 --cut {newest}")
+
+    page.set_viewport_size({"width": 375, "height": 800})
+    expect(region(page, "Topology")).to_contain_text("cut from")
+    headroom = page.get_by_role("columnheader", name="Headroom")
+    headroom.evaluate("cell => scrollTo(0, scrollY + cell.getBoundingClientRect().top - 100)")
+    expect(headroom).to_be_in_viewport(ratio=1)
+
+    click(page, "Make a cut…")
     dialog.get_by_role("combobox").select_option("row")
     dialog.get_by_label("Limit").fill("70%")
     dialog.get_by_label("Start").fill(
@@ -309,8 +349,19 @@ def test_maintenance_and_meters_are_shown(budget, tab):
     press(page, "Review")
     confirm(page, "Start maintenance", "Done")
     budget.has(n2=1000)
+    page.get_by_role("checkbox", name="Select node n2").first.check()
+    click(page, "Maintenance…")
+    press(page, "Review")
+    expect(page.get_by_role("dialog")).to_contain_text("replaces the maintenance of n2 for root")
+    press(page, "Cancel")
     tab.go("")
     expect(region(page, "Maintenance")).to_contain_text("For root, until it is ended")
+    click(page, "End…")
+    budget.do("maintenance start -n n2 --for 8h")
+    press(page, "End maintenance")
+    expect(alert(page)).to_contain_text("has just changed this maintenance")
+    press(page, "Close")
+    expect(region(page, "Maintenance")).not_to_contain_text("until it is ended")
     click(page, "End…")
     confirm(page, "End maintenance", "Done")
     budget.settles(n2=200)

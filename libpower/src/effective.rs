@@ -1,6 +1,7 @@
 //! What counts on one GPU, out of its job's options, a step's, later changes and the pool's rules.
 
 use crate::allocation::NodeAllocation;
+use crate::profile::ProfileSet;
 use crate::request::Request;
 use crate::rules::{JobPolicy, Rules};
 use crate::units::StepId;
@@ -67,12 +68,23 @@ impl<'a> EffectiveRequest<'a> {
         }
     }
 
-    /// What is left of an admin's standing setting. Its profiles are only a default, and its cap holds for all.
+    /// What of an admin's standing setting bounds the limit. Its profiles are only a default, and its cap holds for all.
     pub fn within(&self, mut preset: Request) -> Request {
         if self.request.has_power_settings() {
             preset.profiles = Request::NONE.profiles;
         }
         preset
+    }
+
+    /// Those of a node's standing profiles that the GPU gets.
+    pub fn inherited(&self, standing: ProfileSet) -> ProfileSet {
+        if !self.request.profiles.is_empty() {
+            ProfileSet::default()
+        } else if self.request.bundle.is_some() {
+            standing.without_bundle_profiles()
+        } else {
+            standing
+        }
     }
 
     /// Whether a GPU outside any budget has to change for it.

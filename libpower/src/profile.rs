@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::text::{nearest, quote};
+use crate::text::{edit_distance, nearest, quote};
 
 /// The names that users type, by NVML id.
 const NAMES: [&str; 25] = [
@@ -105,12 +105,14 @@ pub fn parse_dps_id(text: &str) -> Result<ProfileId, ProfileError> {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ProfileError {
     #[error(
-        "unknown profile {quoted} (nearest: {nearest}). Use max-q to save energy, or max-p for full \
-         speed; `gpupower profiles` lists the others that this cluster's GPUs offer"
+        "unknown profile {quoted}{}. Use max-q to save energy, or max-p for full \
+         speed; `gpupower profiles` lists the others that this cluster's GPUs offer",
+        nearest.map(|name| format!(" (nearest: {name})")).unwrap_or_default()
     )]
     Unknown {
         quoted: String,
-        nearest: &'static str,
+        /// Absent where no name is near.
+        nearest: Option<&'static str>,
     },
     #[error(
         "{0} is not a DPS profile id; these run from 3 to 257 and are NVML's ids plus 3, so MAX_P \
@@ -153,6 +155,11 @@ impl ProfileSet {
 
     pub fn without(self, other: ProfileSet) -> ProfileSet {
         ProfileSet(std::array::from_fn(|word| self.0[word] & !other.0[word]))
+    }
+
+    /// MAX_P and MAX_Q choose a bundle, so a default yields them to one that is named.
+    pub fn without_bundle_profiles(self) -> ProfileSet {
+        self.without(ProfileSet::from_iter([ProfileId::MAX_P, ProfileId::MAX_Q]))
     }
 
     pub fn names(self) -> Vec<String> {
@@ -210,7 +217,8 @@ fn parse_one(typed: &str) -> Result<Vec<ProfileId>, ProfileError> {
     pair.map(|(_, ids)| ids.to_vec())
         .ok_or_else(|| ProfileError::Unknown {
             quoted: quote(typed),
-            nearest: nearest(name, choices()).unwrap_or(NAMES[0]),
+            nearest: nearest(name, choices())
+                .filter(|near| 2 * edit_distance(name, near) <= near.len()),
         })
 }
 
@@ -266,6 +274,8 @@ mod tests {
             "{message}"
         );
         assert!(message.contains("`gpupower profiles`"));
+        let far = "eco".parse::<ProfileSet>().unwrap_err().to_string();
+        assert!(far.starts_with("unknown profile 'eco'. Use max-q"), "{far}");
         for text in [
             "",
             "max-q,",

@@ -77,7 +77,11 @@ fn runs_gpupower(path: &Path) -> bool {
         .is_ok_and(|real| real.ends_with(PROGRAM))
         || read_source(path).is_ok_and(|script| {
             let mut lines = script.text.lines();
-            lines.any(|line| line.contains(PROGRAM) && !line.trim_start().starts_with('#'))
+            lines.any(|line| {
+                let words = line.split_whitespace();
+                let mut code = words.take_while(|word| !word.starts_with('#'));
+                code.any(|word| word.contains(PROGRAM))
+            })
         })
 }
 

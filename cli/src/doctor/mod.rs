@@ -6,6 +6,7 @@ mod dps;
 mod edits;
 mod hook_lines;
 mod hooks;
+mod lua;
 mod nvml;
 mod plugin;
 mod pools;

@@ -15,9 +15,9 @@ use slurm::licence::{
     BACKFILL, LUA_MODULE, LUA_PLUGIN, NeededWord, count_in, table_path, with_count,
 };
 
-use super::CheckResult;
 use super::edits::{absolute, set_key, source, with_edit};
 use super::site::Installation;
+use super::{CheckResult, lua};
 use crate::source::Source;
 
 pub const NAME: &str = "queue";
@@ -185,15 +185,11 @@ fn module_path(site: &Installation) -> PathBuf {
     absolute(site.slurm_conf.with_file_name(MODULE))
 }
 
-fn is_code(line: &str) -> bool {
-    !line.trim().is_empty() && !line.trim_start().starts_with("--")
-}
-
 fn of_script(site: &Installation) -> Vec<Finding> {
     let script = source(&site.slurm_conf.with_file_name("job_submit.lua"));
     let table = lua_path(&absolute(table_path(&site.config.state_dir)));
-    let mut code = line_starts(&script.text).filter(|(_, line)| is_code(line));
-    let loading = code.find_map(|(at, line)| {
+    let code = lua::without_comments(&script.text);
+    let loading = line_starts(&code).find_map(|(at, line)| {
         let path = line.split('"').find(|part| part.ends_with(MODULE))?;
         Some((at, line, PathBuf::from(path)))
     });
@@ -235,25 +231,20 @@ fn not_loaded(site: &Installation, script: &Arc<SourceFile>, load: &str) -> Find
     );
     let path = script.path.display();
     let mut message = format!("{path} does not load {MODULE}, so no job waits for power.");
-    let code = line_starts(&script.text).filter(|(_, line)| is_code(line));
-    let edit = match code.last() {
-        None => TextEdit::append(script, &format!("{EMPTY_SCRIPT}{lines}")),
-        // Lua allows nothing after a script's `return`.
-        Some((at, line))
-            if line.split_whitespace().next() == Some("return") && !line.contains("end") =>
-        {
-            TextEdit::new(script, at..at, &format!("{}\n\n", lines.trim_start()))
-        }
-        Some(_) => TextEdit::append(script, &lines),
+    let is_empty = lua::without_comments(&script.text).trim().is_empty();
+    let edit = match lua::final_return(&script.text) {
+        Some(at) => TextEdit::new(script, at..at, &format!("{}\n\n", lines.trim_start())),
+        None if is_empty => TextEdit::append(script, &format!("{EMPTY_SCRIPT}{lines}")),
+        None => TextEdit::append(script, &lines),
     };
-    if script.text.lines().any(is_code) && !LUA_PLUGIN.is_in(site.value(LUA_PLUGIN.key)) {
+    if !is_empty && !LUA_PLUGIN.is_in(site.value(LUA_PLUGIN.key)) {
         message += " Slurm has not been running that script, so read what else it does.";
     }
     let fix = "Load it at the end of that script, whose own functions still run first.";
     with_edit(Finding::error(NAME, message, fix), Some(edit))
 }
 
-fn of_plugin(site: &Installation) -> Option<Finding> {
+pub fn of_plugin(site: &Installation) -> Option<Finding> {
     let folders = site.running_values("PluginDir")?.concat();
     let folders = Vec::from_iter(folders.split(':').map(Path::new).filter(|it| it.is_dir()));
     let has_plugin = folders

@@ -89,6 +89,20 @@ pub fn run(config: Option<&Path>, args: SetupArgs) -> Result<Outcome, Failure> {
             slurm_conf.display()
         )));
     }
+    // With either of these, the patch would keep slurmctld from starting.
+    if let Some(release) = site.oldest_release()
+        && !release.at_least(22, 5)
+    {
+        return Err(Failure::Refused(format!(
+            "this cluster runs Slurm {release}, and gpupower needs 22.05 or newer; upgrade Slurm first"
+        )));
+    }
+    if with_queue && let Some(missing) = queue::of_plugin(&site) {
+        return Err(Failure::Refused(format!(
+            "{} {}",
+            missing.message, missing.fix
+        )));
+    }
     let mut findings = plugin::check(&site).findings;
     findings.extend(hooks::check(&site).findings);
     if with_queue {

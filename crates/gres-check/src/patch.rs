@@ -40,6 +40,15 @@ impl<'a> FilePatch<'a> {
             if appends_line && !fixed.is_empty() && !fixed.ends_with('\n') {
                 fixed.push('\n');
             }
+            // Slurm would join the new line to a last line that ends in a backslash.
+            if appends_line
+                && fixed
+                    .lines()
+                    .last()
+                    .is_some_and(|line| line.trim_end().ends_with('\\'))
+            {
+                fixed.push('\n');
+            }
             fixed += &edit.text;
             copied = edit.range.end;
         }

@@ -93,6 +93,8 @@ pub struct PresentSetting {
     /// A hostlist, or the job.
     pub of: String,
     pub setting: Request,
+    /// A job has these while `setting` names no profiles. They come from its site, pool or nodes.
+    pub default_profiles: ProfileSet,
     /// It comes from `gpupower set`.
     pub can_be_dropped: bool,
 }

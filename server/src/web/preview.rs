@@ -46,6 +46,10 @@ pub async fn preview(server: &Server, caller: Caller, call: PreviewChange) -> Re
         let (mut after, actor) = (before.snapshot(), Actor { name: "", now });
         let mut doubts = Vec::new();
         let mut operation = match planned {
+            Planned::SteeringOff => {
+                let losses = views::losses_without_steering(&before);
+                return Ok(Preview { losses, doubts });
+            }
             Planned::Assign(share) => after.assign(&share, None, actor)?.operation,
             Planned::Set { subject, change } => {
                 let nodes = match &subject {

@@ -130,6 +130,7 @@ pub enum Planned {
         change: Option<SettingsChange>,
     },
     Assign(AssignmentRequest),
+    SteeringOff,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -36,7 +36,7 @@ pub fn cut_domain(
     let id = cuts.add(cut);
     let mut views = cuts.views(site.topology(), now).into_iter();
     let Some(CutView { cut, .. }) = views.find(|view| view.id == id) else {
-        refuse!("the cut would never start; check --at and --every");
+        refuse!("the cut would never start; check its start and its days");
     };
     let from = cut.from_ms.max(now);
     let mut message = format!("limited {name} to {watts} W{}", times_of(site, &cut, now));
@@ -47,6 +47,7 @@ pub fn cut_domain(
     lower.retain(|old| old.cut.domain == name && old.in_force && old.limit_w < watts);
 
     let mut pending = PendingOperation::new("domain-set", message);
+    pending.operation.dry_run = dry_run;
     let limits = cuts.limits(site.topology(), from);
     let suspended = handover::without_room(ledger, &site.less_unknown_loads(limits.clone()));
     let floors_fit = preview(ledger, &mut pending, limits, domain);
@@ -66,7 +67,6 @@ pub fn cut_domain(
         pending.awaited.clear();
         pending.operation.from_ms = Some(from);
     }
-    pending.operation.dry_run = dry_run;
     if !dry_run {
         pending.operation.cut_id = Some(id);
         ledger.cluster.site.set_cuts(cuts, now);
@@ -79,7 +79,7 @@ fn checked_watts(site: &Site, cut: &Cut, domain: DomainId) -> Result<f64> {
     let rated = site.topology().limits()[domain.index()];
     let watts = cut.watts(rated);
     if watts.is_infinite() {
-        refuse!("{name} has no limit to take a share of; give --limit in watts");
+        refuse!("{name} has no limit to take a share of; give the limit in watts");
     }
     if watts > rated {
         refuse!(
@@ -115,7 +115,7 @@ fn with_checked_times(site: &Site, mut cut: Cut, now: Timestamp) -> Result<Cut> 
     }
     cut.from_ms = cut.from_ms.max(now);
     if cut.until_ms.is_some_and(|until| until <= cut.from_ms) {
-        refuse!("the cut would end before now; check --at and --for");
+        refuse!("the cut would end before now; check its start and its length");
     }
     Ok(cut)
 }
@@ -238,7 +238,11 @@ fn judge(
     if !stuck.is_empty() {
         why += &format!(" (those of {stuck} cannot be lowered; `gpupower status` says why)");
     }
-    why += ". It is applied as far as it can be; power nodes down to save the rest";
+    why += if operation.dry_run {
+        ". It would be applied as far as it can be; power nodes down to save the rest"
+    } else {
+        ". It is applied as far as it can be; power nodes down to save the rest"
+    };
     pending.event += &why;
     operation.status.diag_msg += &why;
     operation.status.ok = false;

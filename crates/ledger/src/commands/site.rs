@@ -53,6 +53,9 @@ pub fn set_steering(ledger: &mut Ledger, on: bool) -> Result<PendingOperation> {
     ledger.cluster.site.set_steering(on);
     let message = format!("turned steering {}", if on { "on" } else { "off" });
     let mut pending = PendingOperation::new("steering", message);
+    if !on {
+        pending.operation.losses = crate::views::losses_without_steering(ledger);
+    }
     for node in ledger.cluster.nodes.iter() {
         let gpus = ledger.plan.on(node.index);
         if !on && gpus.iter().any(|gpu| gpu.steered.is_some()) {

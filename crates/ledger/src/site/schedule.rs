@@ -67,7 +67,9 @@ pub fn check(every: &Recurrence) -> Result<()> {
         refuse!("{} is not a time of day; write 16:00", quote(&every.at));
     }
     if !(1..=LONGEST_MS).contains(&every.length_ms) {
-        refuse!("a recurring cut must last for some time, and for at most 7 days; check --for");
+        refuse!(
+            "a recurring cut must last for some time, and for at most 7 days; check its length"
+        );
     }
     Ok(())
 }

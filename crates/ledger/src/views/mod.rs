@@ -50,7 +50,9 @@ pub use mig_plan::mig_plan;
 pub use mig_progress::{is_partitioning, mig_change, mig_work, partitioned_nodes};
 pub use pilot::{is_observing, pilot_sample};
 pub use pools::pool_views;
-pub use preview::{doubts, job_setting, losses, node_settings, nodes_of_job};
+pub use preview::{
+    doubts, job_setting, losses, losses_without_steering, node_settings, nodes_of_job,
+};
 pub use prices::{Card, NodePrices};
 pub use queue::{JobWatts, QueueSnapshot, queue_snapshot};
 pub use search::{GpuSearch, find_gpus};

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use libpower::effective::EffectiveRequest;
 use libpower::gpu::Gpu;
 use libpower::hostlist::fold;
 use libpower::job::JobName;
@@ -10,6 +11,8 @@ use libpower::profile::ProfileSet;
 use libpower::protocol::operation::Loss;
 use libpower::protocol::settings::{PresentSetting, SettingsChange};
 use libpower::request::Request;
+use libpower::rules::JobPolicy;
+use libpower::run::GroupId;
 use libpower::units::Watts;
 
 use crate::gpu_ref::{GpuRef, all_gpus, gpus_of};
@@ -30,6 +33,7 @@ pub fn node_settings(ledger: &Ledger, names: &[String]) -> Result<Vec<PresentSet
     let settings = alike.into_iter().map(|(setting, names)| PresentSetting {
         of: fold(names),
         setting,
+        default_profiles: ProfileSet::default(),
         can_be_dropped: setting.has_settings(),
     });
     Ok(settings.collect())
@@ -37,17 +41,28 @@ pub fn node_settings(ledger: &Ledger, names: &[String]) -> Result<Vec<PresentSet
 
 /// `owner` is the uid of a caller who is no admin.
 pub fn job_setting(ledger: &Ledger, name: JobName, owner: Option<u32>) -> Result<PresentSetting> {
-    let run = ledger.cluster.jobs.running(name).map(|job| &job.run);
-    let Some(run) = run
-        .ok()
-        .filter(|run| owner.is_none_or(|uid| uid == run.job.uid))
-    else {
+    let job = ledger.cluster.jobs.running(name).ok();
+    let Some(job) = job.filter(|job| owner.is_none_or(|uid| uid == job.run.job.uid)) else {
         refuse!("you have no job {name} that is running on a GPU");
     };
-    let replacement = run.job_policy.replacement;
+    let JobPolicy {
+        replacement, rules, ..
+    } = &job.run.job_policy;
+    let setting = replacement.unwrap_or(job.run.request);
+    let mut default_profiles = rules.default_profiles;
+    if default_profiles.is_empty() {
+        let without_profiles = EffectiveRequest::plain(Request {
+            profiles: ProfileSet::default(),
+            ..setting
+        });
+        let presets = job.nodes.iter().map(|it| ledger.cluster.nodes[*it].preset);
+        let standing = presets.flat_map(|preset| preset.profiles.iter());
+        default_profiles = without_profiles.inherited(standing.collect());
+    }
     Ok(PresentSetting {
         of: format!("job {name}"),
-        setting: replacement.unwrap_or(run.request),
+        setting,
+        default_profiles,
         can_be_dropped: replacement.is_some(),
     })
 }
@@ -114,17 +129,30 @@ pub fn losses(before: &Ledger, after: &Ledger) -> Vec<Loss> {
             gpu.plan.fitted.map_or(demand.target, |it| it.watts),
         ))
     };
+    let pairs = all_gpus(before).map(share).zip(all_gpus(after).map(share));
+    let changes = pairs.filter_map(|(old, new)| {
+        let ((group, old), (same, new)) = old.zip(new)?;
+        (group == same).then_some((group, old, new))
+    });
+    by_group(after, changes)
+}
+
+/// What each group has borrowed from others.
+pub fn losses_without_steering(ledger: &Ledger) -> Vec<Loss> {
+    let changes = all_gpus(ledger).filter_map(|GpuRef { plan, .. }| {
+        Some((plan.demand?.group, plan.steered?.watts, plan.fitted?.watts))
+    });
+    by_group(ledger, changes)
+}
+
+/// Takes each GPU's group, and its limit before and after.
+fn by_group(ledger: &Ledger, changes: impl Iterator<Item = (GroupId, Watts, Watts)>) -> Vec<Loss> {
     let mut lost = BTreeMap::<_, Vec<Watts>>::new();
-    for (old, new) in all_gpus(before).map(share).zip(all_gpus(after).map(share)) {
-        if let (Some((group, old)), Some((same, new))) = (old, new)
-            && group == same
-            && new < old
-        {
-            lost.entry(group).or_default().push(old.above(new));
-        }
+    for (group, old, new) in changes.filter(|(_, old, new)| new < old) {
+        lost.entry(group).or_default().push(old.above(new));
     }
     let loss = |(group, watts): (_, Vec<Watts>)| {
-        let group = after.cluster.group_name(group)?.to_owned();
+        let group = ledger.cluster.group_name(group)?.to_owned();
         Some(Loss {
             group,
             gpus: watts.len(),

@@ -155,7 +155,8 @@ export function input(value, change, props) {
  */
 export function millisecondsOf(text) {
   if (!text.trim()) return null;
-  const hours = Number(text.replace(",", "."));
+  // 1,000 may be one hour or a thousand.
+  const hours = Number(text.replace(/,(?!\d{3})/, "."));
   if (!(hours > 0 && hours < 1e5))
     throw new Error(`'${text}' is not a length; write hours, such as 2 or 0.5`);
   return Math.round(hours * 3_600_000);

@@ -4,7 +4,7 @@ import { call, completion } from "./api.js";
 import { askToChange, field, input, millisecondsOf } from "./change.js";
 import { h } from "./dom.js";
 import { dateTime, duration, watts } from "./format.js";
-import { badge, button, card, checkbox, prose, select } from "./parts.js";
+import { badge, button, card, checkbox, notice, prose, select } from "./parts.js";
 import { consequences, outcomeOf } from "./results.js";
 
 /** @import { Context, Cut, CutView, DomainView } from "./types.js" */
@@ -74,11 +74,11 @@ function makeCut({ refresh }, domains) {
   async function plan() {
     const cut = cutOf(typed);
     const { status, losses, from_ms } = await call("domains/set", { cut, dry_run: true });
-    if (!status.ok) throw new Error(status.diag_msg);
+    const effect = prose(`you will have ${status.diag_msg}`);
     const verb = from_ms === undefined ? "will lose" : "will lose, if it still runs,";
     return {
       summary: [
-        h("p", null, prose(`you will have ${status.diag_msg}`)),
+        status.ok ? h("p", null, effect) : notice("warn", effect),
         consequences({ losses, doubts: [] }, verb),
       ],
       verb: "Cut the limit",

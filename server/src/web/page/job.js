@@ -68,6 +68,24 @@ function withoutTail(stretches, gpus) {
   return last - first < 5000 ? stretches.filter(({ from }) => from < first - 1) : stretches;
 }
 
+/**
+ * A sample stands until the next, but says nothing of the time after a lowering. From there it stays within the limit.
+ * @param {Stretch} sample
+ * @param {Stretch[]} limits
+ * @returns {Stretch[]}
+ */
+function withinLaterLimits(sample, limits) {
+  const parts = [{ ...sample }];
+  for (const { from, value } of limits) {
+    const last = parts.at(-1);
+    if (!last || from <= sample.from || from >= sample.until) continue;
+    if (value === null || last.value === null || value >= last.value) continue;
+    last.until = from;
+    parts.push({ from, until: sample.until, value });
+  }
+  return parts;
+}
+
 /** @param {Period} period */
 function meanDraw({ energy_j, duration_s }) {
   return energy_j === null || duration_s <= 0 ? null : energy_j / duration_s;
@@ -82,10 +100,14 @@ function seriesOf({ gpus, ended_ms, is_stale }, samples) {
     withoutTail(total(gpus, measure), gpus);
   const own = samples.filter((it) => it.from_ms < (ended_ms ?? Infinity));
   const sampled = own.map((it) => ({ from: it.from_ms, until: it.until_ms, value: it.draw_w }));
-  const draw = sampled.length > 1 ? sampled : summed(meanDraw);
+  const limits = summed((period) => period.limit_w);
+  const isSampled = sampled.length > 1;
+  const draw = isSampled
+    ? sampled.flatMap((it) => withinLaterLimits(it, limits))
+    : summed(meanDraw);
   const series = [
-    { label: draw === sampled ? "Draw" : "Mean draw", kind: "draw", filled: true, stretches: draw },
-    { label: "Limit", kind: "limit", stretches: summed((period) => period.limit_w) },
+    { label: isSampled ? "Draw" : "Mean draw", kind: "draw", filled: true, stretches: draw },
+    { label: "Limit", kind: "limit", stretches: limits },
   ];
   return series.map((it) => ({
     ...it,

@@ -94,7 +94,7 @@ function drawPage() {
       "main",
       { key: page, tabindex: -1, class: isStale && "stale" },
       failed && notice("bad", prose(failed.error), isStale && " What follows may be out of date."),
-      !viewer.may_change && viewer.is_admin && notice("info", prose(ONLY_LOOKING)),
+      !viewer.may_change && notice("info", prose(ONLY_LOOKING)),
       page.view(),
     ),
   ]);
@@ -111,8 +111,9 @@ function showPage(viewer) {
   const [route = "", query] = location.hash.replace(/^#\/?/, "").split("?");
   const [name, subject = ""] = route.split("/");
   const [path, title, openPage] = PAGES.find(([path]) => path === name) ?? PAGES[0];
+  // A page's own calls may take minutes, so this quick one tells when the server hangs.
   /** @type {Live<unknown>[]} */
-  const lives = [];
+  const lives = [new Live(() => call("web/viewer", {}), redraw)];
   const page = openPage({
     viewer,
     mayAdminister: viewer.is_admin && viewer.may_change,

@@ -4,11 +4,45 @@ import { call, completion } from "./api.js";
 import { askToChange, field, input, millisecondsOf } from "./change.js";
 import { h } from "./dom.js";
 import { dateTime } from "./format.js";
-import { button, card, nodesLink, prose } from "./parts.js";
+import { button, card, nodesLink, notice, prose } from "./parts.js";
 import { nameOf } from "./profiles.js";
 import { consequences, outcomeOf } from "./results.js";
 
 /** @import { Context, MaintenanceView } from "./types.js" */
+
+/** @param {string} hostlist */
+async function namesIn(hostlist) {
+  const filter = { search: `${hostlist},` };
+  const found = await call("gpus/find", { filter, offset: 0, limit: 0, with_node_names: true });
+  return found.node_names;
+}
+
+/** @param {MaintenanceView} maintenance */
+function terms({ who, until_ms }) {
+  return `${who}, ${until_ms === null ? "until it is ended" : `until ${dateTime(until_ms)}`}`;
+}
+
+/** @param {string[]} nodes */
+async function maintenanceOf(nodes) {
+  const { maintenance } = await call("status", {});
+  const names = await Promise.all(maintenance.map((it) => namesIn(it.nodes)));
+  const wanted = new Set(nodes);
+  return maintenance.filter((_, at) => names[at]?.some((name) => wanted.has(name)));
+}
+
+/**
+ * Throws unless these nodes' maintenance is still the one that was confirmed.
+ * @param {string[]} nodes
+ * @param {MaintenanceView[]} confirmed
+ */
+async function checkUnchanged(nodes, confirmed) {
+  const marks = (/** @type {MaintenanceView[]} */ all) =>
+    [...new Set(all.map((it) => `${it.who} ${it.since_ms} ${it.until_ms}`))].sort().join();
+  if (marks(await maintenanceOf(nodes)) !== marks(confirmed))
+    throw new Error(
+      "someone else has just changed this maintenance, so your change was not made; review it again",
+    );
+}
 
 /**
  * @param {Context} context
@@ -34,11 +68,18 @@ export function startMaintenance({ refresh }, nodes) {
   async function plan() {
     const request = { nodes, length_ms: millisecondsOf(hours) };
     const { losses } = await call("maintenance/start", { ...request, dry_run: true });
+    const present = await maintenanceOf(nodes);
+    const replaced = present.map((it) =>
+      notice("warn", `This replaces the maintenance of ${it.nodes} for ${terms(it)}.`),
+    );
+    async function run() {
+      await checkUnchanged(nodes, present);
+      return outcomeOf(await completion(call("maintenance/start", { ...request, dry_run: false })));
+    }
     return {
-      summary: [what(), consequences({ losses, doubts: [] })],
+      summary: [what(), replaced, consequences({ losses, doubts: [] })],
       verb: "Start maintenance",
-      run: async () =>
-        outcomeOf(await completion(call("maintenance/start", { ...request, dry_run: false }))),
+      run,
     };
   }
   askToChange({ title: "Maintenance", form, plan, after: refresh });
@@ -48,15 +89,12 @@ export function startMaintenance({ refresh }, nodes) {
  * @param {Context} context
  * @param {MaintenanceView} maintenance
  */
-function endMaintenance({ refresh }, { nodes, who }) {
+function endMaintenance({ refresh }, maintenance) {
+  const { nodes, who } = maintenance;
   const request = async () => {
-    const found = await call("gpus/find", {
-      filter: { search: `${nodes},` },
-      offset: 0,
-      limit: 0,
-      with_node_names: true,
-    });
-    return call("maintenance/end", { nodes: found.node_names });
+    const names = await namesIn(nodes);
+    await checkUnchanged(names, [maintenance]);
+    return call("maintenance/end", { nodes: names });
   };
   const plan = () => ({
     summary: h(
@@ -78,12 +116,11 @@ function endMaintenance({ refresh }, { nodes, who }) {
  */
 export function maintenanceCard(context, all) {
   const line = (/** @type {MaintenanceView} */ it) => {
-    const end = it.until_ms === null ? "until it is ended" : `until ${dateTime(it.until_ms)}`;
     const text = [
       nodesLink(it.nodes),
       ": ",
       prose(it.message),
-      h("p.muted", null, `For ${it.who}, ${end}`),
+      h("p.muted", null, `For ${terms(it)}`),
     ];
     return h(
       "li",

@@ -114,6 +114,8 @@ export function partitionGpus({ refresh }, nodes) {
   async function plan() {
     const planned = await call("mig/plan", { request });
     if (planned.refusal !== null) throw new Error(planned.refusal);
+    if (!request.count && planned.nodes.every((it) => !it.obstacle && it.from === it.to))
+      throw new Error("these GPUs are whole already, so there is nothing to change");
     return {
       summary: [
         planLines(planned),

@@ -10,7 +10,7 @@ import { maintenanceCard } from "./maintenance.js";
 import { metersCard } from "./meters.js";
 import { badge, button, card, empty, prose, tile, track } from "./parts.js";
 import { watchPower } from "./power.js";
-import { outcomeOf } from "./results.js";
+import { consequences, outcomeOf } from "./results.js";
 import { TopologyTree } from "./topology.js";
 
 /** @import { Branch, Context, Page, StatusView, Summary } from "./types.js" */
@@ -60,14 +60,17 @@ function steeringCard(
   { steering: { state, gpus, lowered_gpus, lent_w } },
 ) {
   const isOn = state === "on";
-  const plan = () => ({
-    summary: h(
-      "p",
-      null,
-      isOn
-        ? "Every GPU goes back to its fitted share, whatever it draws."
-        : "Watts that steered jobs leave unused go to the GPUs that are held at their limits.",
-    ),
+  const plan = async () => ({
+    summary: isOn
+      ? [
+          h("p", null, "Every GPU goes back to its fitted share, whatever it draws."),
+          consequences(await call("web/preview", { planned: "steering_off" })),
+        ]
+      : h(
+          "p",
+          null,
+          "Watts that steered jobs leave unused go to the GPUs that are held at their limits.",
+        ),
     verb: isOn ? "Turn off" : "Turn on",
     run: async () => outcomeOf(await completion(call("steering", { on: !isOn }))),
   });
@@ -78,7 +81,7 @@ function steeringCard(
   const text = {
     on: gpus
       ? `On for ${count(gpus, "GPU")}. It has taken ${watts(lent_w)} from ${number(lowered_gpus)} of them, for others.`
-      : "On, but no GPU under a budget has a steered bundle, such as MaxLPS.",
+      : "On, but no GPU is steered now. That takes a budget, a running agent, and a steered bundle such as MaxLPS.",
     off: "Off. Every GPU has its fitted share, whatever it draws.",
     off_in_config: "Off in gpupowerd's config.",
   }[state];

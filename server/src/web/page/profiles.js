@@ -25,6 +25,15 @@ const NODES_ASKED = 50;
  */
 
 /**
+ * What is in force: a job that names no profiles has those of its site, pool or node.
+ * @param {PresentSetting} present
+ * @returns {Setting}
+ */
+function inForce(present, setting = present.setting) {
+  return setting.profiles.length ? setting : { ...setting, profiles: present.default_profiles };
+}
+
+/**
  * @param {Viewer} viewer
  * @param {Setting} setting
  */
@@ -37,7 +46,7 @@ function describe(viewer, { profiles, cap }) {
 class Fields {
   /** @param {PresentSetting[]} present */
   constructor(present) {
-    const settings = present.map((it) => it.setting);
+    const settings = present.map((it) => inForce(it));
     const common = (/** @type {keyof Setting} */ key) =>
       settings.every((it) => String(it[key]) === String(settings[0]?.[key]));
     this.present = present;
@@ -52,7 +61,7 @@ class Fields {
     const [cap, profiles] = [this.cap.trim(), [...this.profiles].sort((a, b) => a - b)];
     const differs = (/** @type {keyof Setting} */ key, /** @type {unknown} */ value) =>
       this.edited[key] &&
-      this.present.some((it) => String(it.setting[key] ?? "") !== String(value));
+      this.present.some((it) => String(inForce(it)[key] ?? "") !== String(value));
     return {
       profiles: differs("profiles", profiles) ? { set: profiles } : "keep",
       cap: differs("cap", cap) ? (cap ? { set: cap } : "clear") : "keep",
@@ -131,10 +140,11 @@ function askForSettings({ viewer, refresh }, { name, subject, nodes, effect, whe
       throw new Error("nothing has been edited");
     const preview = await call("web/preview", { planned: { set: { subject, change } } });
     const before = await present();
-    const lines = before.map(({ of, setting }) => {
-      const after = change && h("b", null, describe(viewer, changed(setting, change)));
+    const lines = before.map((it) => {
+      const after =
+        change && h("b", null, describe(viewer, inForce(it, changed(it.setting, change))));
       const text = after ? [" It will have ", after, "."] : ` That is dropped, and ${whenDropped}.`;
-      return h("p", null, h("b", null, of), ` has ${describe(viewer, setting)}.`, text);
+      return h("p", null, h("b", null, it.of), ` has ${describe(viewer, inForce(it))}.`, text);
     });
     async function run() {
       if (JSON.stringify(await present()) !== JSON.stringify(before))

@@ -101,6 +101,7 @@ export interface Setting {
 export interface PresentSetting {
   of: string;
   setting: Setting;
+  default_profiles: number[];
   can_be_dropped: boolean;
 }
 
@@ -112,7 +113,7 @@ export interface SettingsChange {
 export type Subject = { job: string } | { nodes: string[] };
 
 export type Planned =
-  { set: { subject: Subject; change: SettingsChange | null } } | { assign: Share };
+  { set: { subject: Subject; change: SettingsChange | null } } | { assign: Share } | "steering_off";
 
 export interface Preview {
   losses: Loss[];
@@ -201,6 +202,7 @@ export interface MaintenanceView {
   stage: "handed_over" | "making_room" | "suspended";
   message: string;
   who: string;
+  since_ms: number;
   until_ms: number | null;
 }
 export interface StatusView {

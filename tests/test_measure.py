@@ -71,3 +71,11 @@ def test_it_writes_nothing_inside_a_budget_and_tells_of_a_refusal(start_cluster)
     cluster.gpus.inject("n1", Fault.no_permission())
     failed = cluster.run(*MEASURE, "--write", env=ON_N1, check=False)
     assert (failed.returncode, "failed: cannot set the limit" in failed.stdout) == (1, True)
+
+
+def test_it_writes_nothing_under_a_job_that_only_slurm_knows(start_cluster):
+    cluster = start_cluster(nodes=[Node("n1", [Gpu("H100")])], hooks=False, plugin=False)
+    job = cluster.start_job("--gpus=1")
+    refused = cluster.run(*MEASURE, "--write", env=ON_N1, check=False)
+    assert (refused.returncode, f"job {job} runs on this node" in refused.stderr) == (1, True)
+    assert not cluster.gpus.writes()

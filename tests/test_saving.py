@@ -1,7 +1,7 @@
 """`--gpu-power-slowdown` on real Slurm. The GPUs and their work are simulated and made up."""
 
-from rig import uniform_nodes, wait_until
-from rig.jobs import closing, report, told
+from rig import Fault, uniform_nodes, wait_until
+from rig.jobs import closing, report, srun, told
 
 NODES = uniform_nodes(2, gpus=1, model="H100")
 QUICK = '[agent]\ninterval = "300ms"\n'
@@ -88,6 +88,46 @@ def test_freed_watts_go_to_others_and_a_job_s_own_clocks_come_first(start_cluste
     wait_until(lambda: "--gpu-freq" in str(report(cluster, saver)), "the job to be told")
     for job in (hungry, saver):
         cluster.end_job(job)
+
+
+def test_a_ceiling_outlasts_neither_the_cut_that_it_was_found_under_nor_its_agent(start_cluster):
+    rack = '[[domain]]\nname = "rack"\nlimit = 700\n[[nodes]]\nnames = "n1"\nparents = ["rack"]'
+    cluster = start_cluster(nodes=NODES[:1], agents=True, topology=rack, gpupower_toml=QUICK)
+    give_work(cluster, "n1", knee=1.0, demand_w=680)
+    wait_until(lambda: cluster.run("gpupower", "status", check=False).returncode == 0, "the agent")
+    cluster.gpupower("domain", "set", "rack", "--limit", "360W")
+    job = cluster.start_job("--gpus=1", SLOWDOWN)
+    low = settled(cluster, job)
+    cluster.gpupower("domain", "reset", "rack")
+    wait_until(lambda: report(cluster, job)["saving"]["ceiling_mhz"] != low, "a new search")
+    settled(cluster, job)
+    assert cluster.gpus.on("n1")[0].speed >= 0.94
+
+    cluster.agents["n1"].stop()
+    assert ceilings(cluster) == [None]
+    cluster.agents["n1"].start()
+    wait_until(lambda: ceilings(cluster) != [None], "the search to go on")
+    cluster.end_job(job)
+
+
+def test_each_part_s_saving_counts_and_a_ceiling_that_is_stuck_is_told(start_cluster):
+    cluster = start_cluster(nodes=NODES, agents=True, gpupower_toml=QUICK)
+    give_work(cluster, "n2", knee=0.7)
+    script = ["sh", "-c", "until [ -e go ]; do sleep 0.1; done"]
+    parts = ["-wn1", ":", "-wn2", "--gpus=1", SLOWDOWN]
+    running = cluster.spawn("srun", *parts, *script, "--gpu-fraction=0.5", user="alice")
+    wait_until(lambda: any(ceilings(cluster)), "the first probe")
+    ceiling = settled(cluster, 1)
+    cluster.gpus.inject("n2", Fault.error(999).on("ResetGpuLockedClocks"))
+    (cluster.work / "go").touch()
+    running.wait()
+    assert f"held at {ceiling} MHz at most" in running.communicate()[1]
+    cluster.wait_idle()
+
+    assert "failed to lift a ceiling" in str(srun(cluster, "-wn2", "--gpus=1").told)
+    assert srun(cluster, "-wn2", "--gpus=1", "--gpu-power-strict").status != 0
+    cluster.gpus.clear_faults()
+    wait_until(lambda: ceilings(cluster) == [None] * 2, "the ceiling to go")
 
 
 def test_without_an_agent_the_job_is_told_that_the_option_does_nothing(start_cluster):

@@ -11,13 +11,58 @@ use crate::units::{Milliwatts, Watts};
 /// A limit that holds a GPU back has changed its speed if it has moved by this share.
 const MOVED_LIMIT: f64 = 0.02;
 
+/// What a GPU's samples were taken under, besides the ceiling.
+#[derive(Clone, Copy, Debug)]
+struct Conditions {
+    limit: Watts,
+    is_held_back: bool,
+    /// Which of the signals that a GPU may lack it gave.
+    signals: [bool; 3],
+    /// The limit that held it back when it last ran without a ceiling.
+    binding_limit: Option<Watts>,
+}
+
+impl Conditions {
+    fn of(state: &GpuState, last: Option<Conditions>) -> Conditions {
+        let (signals, limit) = (state.signals, state.configured().unwrap_or_default());
+        Conditions {
+            limit,
+            is_held_back: signals.is_held_back,
+            signals: [
+                signals.memory_pct.is_some(),
+                signals.pipes.is_some(),
+                signals.dram.is_some(),
+            ],
+            binding_limit: match signals.ceiling {
+                Some(_) => last.and_then(|last| last.binding_limit),
+                None => signals.is_held_back.then_some(limit),
+            },
+        }
+    }
+
+    /// A ceiling keeps the GPU from showing what the higher limit would let it do.
+    fn hides_a_raise(self) -> bool {
+        self.binding_limit
+            .is_some_and(|low| self.limit > low && has_moved(low, self.limit))
+    }
+
+    fn is_unlike(self, last: Conditions) -> bool {
+        self.signals != last.signals
+            || (self.is_held_back || last.is_held_back) && has_moved(last.limit, self.limit)
+    }
+}
+
+fn has_moved(from: Watts, to: Watts) -> bool {
+    (to.as_f64() - from.as_f64()).abs() > MOVED_LIMIT * from.as_f64()
+}
+
 #[derive(Clone, Debug)]
 struct JobSearch {
     bound: Slowdown,
     /// Their UUIDs, in order.
     gpus: Vec<String>,
-    /// By GPU: its limit at its last sample, and whether that held it back.
-    limits: Vec<Option<(Watts, bool)>>,
+    /// By GPU, at its last sample.
+    conditions: Vec<Option<Conditions>>,
     search: Search,
 }
 
@@ -72,13 +117,13 @@ impl<K: Ord + Clone> Searches<K> {
             .is_none_or(|old| (old.bound, &old.gpus) != (bound, &gpus))
         {
             let search = Search::new(gpus.len(), bound, base_load_w);
-            let limits = vec![None; gpus.len()];
+            let conditions = vec![None; gpus.len()];
             self.0.insert(
                 job,
                 JobSearch {
                     bound,
                     gpus,
-                    limits,
+                    conditions,
                     search,
                 },
             );
@@ -89,7 +134,7 @@ impl<K: Ord + Clone> Searches<K> {
     pub fn observe(&mut self, job: &K, state: &GpuState) {
         let Some(JobSearch {
             gpus,
-            limits,
+            conditions,
             search,
             ..
         }) = self.0.get_mut(job)
@@ -107,11 +152,11 @@ impl<K: Ord + Clone> Searches<K> {
         if signals.has_other_clocks {
             return search.stand_back();
         }
-        let limit = state.configured().unwrap_or_default();
-        if let Some((last, was_held_back)) = limits[at].replace((limit, signals.is_held_back))
-            && (was_held_back || signals.is_held_back)
-            && (limit.as_f64() - last.as_f64()).abs() > MOVED_LIMIT * last.as_f64()
-        {
+        let last = conditions[at];
+        let now = *conditions[at].insert(Conditions::of(state, last));
+        if now.hides_a_raise() {
+            search.forget();
+        } else if last.is_some_and(|last| now.is_unlike(last)) {
             search.disturb();
         } else if let Some(sample) = sample_of(state) {
             search.observe(at, sample);
@@ -134,4 +179,19 @@ fn sample_of(state: &GpuState) -> Option<Sample> {
         dram: percent(signals.dram),
         draw_w: watts(state.mean_draw()?),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sample_that_lacks_a_signal_is_not_compared_with_those_that_have_it() {
+        let mut state = GpuState::default();
+        let without = Conditions::of(&state, None);
+        state.signals.pipes = Some(200);
+        let with = Conditions::of(&state, Some(without));
+        assert!(with.is_unlike(without) && without.is_unlike(with));
+        assert!(!with.is_unlike(with));
+    }
 }

@@ -19,7 +19,11 @@ pub fn pass_on(spank: &Spank) -> Result<(), Refused> {
     if spank::context() == SpankContext::Local {
         pass_to_step(&given);
         // getopt takes any start of an option's name that no other shares.
-        if std::env::args_os().any(|it| it.as_encoded_bytes().starts_with(b"--gpu-f")) {
+        let is_gpu_freq = |word: &str| {
+            let name = word.split_once('=').map_or(word, |(name, _)| name);
+            name.starts_with("--gpu-f") && "--gpu-freq".starts_with(name)
+        };
+        if std::env::args_os().any(|it| is_gpu_freq(&it.to_string_lossy())) {
             set_variable(SETS_CLOCKS, Some("1"));
         }
     }

@@ -174,13 +174,8 @@ impl Comparison {
             printable(&self.binding_domains[..self.binding_domains.len().min(3)].join(", "));
         match self.binding_domains.len() {
             0 => {}
-            1..=3 => text += &format!(", which is all that {names} can carry"),
-            more => {
-                text += &format!(
-                    ", which is all that {names} and {} more can carry",
-                    more - 3
-                )
-            }
+            1..=3 => text += &format!(", held back by the limit of {names}"),
+            more => text += &format!(", held back by the limits of {names} and {} more", more - 3),
         }
         match self.window_s {
             Some(window_s) => {

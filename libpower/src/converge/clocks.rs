@@ -66,7 +66,10 @@ impl<D: NodeStorage> Aligner<'_, D> {
         }
         match self.driver.set_clock_ceiling(gpu, None) {
             // A GPU that cannot be locked cannot be unlocked either.
-            Err(why) if before.is_some() => state.fault = Some(why),
+            Err(why) if before.is_some() => {
+                record.note_stuck_ceiling(uuid);
+                state.fault = Some(why);
+            }
             _ => record.note_ceiling(uuid, None, &writer.system.now()),
         }
     }

@@ -10,11 +10,13 @@ use crate::gpu::Gpu;
 use crate::policy::Policy;
 use crate::protocol::sync::Mode;
 use crate::saving::{GpuLoad, Saving, Setting, Signals};
-use crate::units::{JobId, Megahertz, Milliwatts};
+use crate::units::{GpuIndex, JobId, Megahertz, Milliwatts};
 
 const NO_AGENT: &str = "this node runs no gpupower agent";
 const UNDER_DPS: &str = "DPS owns the GPUs' settings";
 const OWN_CLOCKS: &str = "the job sets its own clocks with --gpu-freq";
+const STUCK: &str = "the driver failed to lift a ceiling on a GPU's clock, so the job may be slow; an admin finds \
+                     more in `gpupower status`";
 /// The energy counter moves in steps of up to 100 ms.
 const SHORTEST_MEAN_NS: u64 = 150_000_000;
 
@@ -22,6 +24,12 @@ impl Record {
     pub(crate) fn ceilings(&self) -> BTreeMap<String, Megahertz> {
         let gpus = self.gpu_records.iter();
         BTreeMap::from_iter(gpus.filter_map(|(uuid, gpu)| Some((uuid.clone(), gpu.ceiling?))))
+    }
+
+    pub fn gpus_with_ceilings(&self) -> Vec<GpuIndex> {
+        let gpus = self.inventory.gpus.iter();
+        let locked = gpus.filter(|gpu| self.gpu_record(&gpu.uuid).ceiling.is_some());
+        locked.map(|gpu| gpu.index).collect()
     }
 
     /// Call it before a step that sets the clocks itself, since lifting a ceiling later would undo them.
@@ -34,6 +42,14 @@ impl Record {
     pub(crate) fn give_up_clocks(&mut self, uuid: &str, why: &str) {
         for allocation in self.open_allocations_mut().filter(|it| it.has_gpu(uuid)) {
             allocation.clock_obstacle = Some(why.to_owned());
+        }
+    }
+
+    /// A ceiling that could not be lifted slows every job on the GPU, whatever it asked for.
+    pub(crate) fn note_stuck_ceiling(&mut self, uuid: &str) {
+        for allocation in self.open_allocations_mut().filter(|it| it.has_gpu(uuid)) {
+            allocation.has_asked = true;
+            allocation.add_notice(STUCK.to_owned());
         }
     }
 

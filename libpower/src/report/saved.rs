@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::RunReport;
 use crate::allocation::NodeAllocation;
 use crate::saving::SearchStage;
 use crate::units::{Megahertz, Timestamp};
@@ -51,6 +52,26 @@ impl Saved {
             estimated_saving_pct: 100.0 * saved_mj / (used_mj + saved_mj).max(1.0),
             estimated_slowdown_pct: 100.0 * slowdown,
             ..saved?
+        })
+    }
+
+    /// For the tasks of an array or the parts of a heterogeneous job, which each have a search of their own.
+    pub(super) fn of_all<'a>(runs: impl Iterator<Item = &'a RunReport>) -> Option<Saved> {
+        let (mut used_j, mut unsaved_j, mut savings) = (0.0, 0.0, Vec::new());
+        for run in runs {
+            let saved_pct = run
+                .saving
+                .as_ref()
+                .map_or(0.0, |it| it.estimated_saving_pct);
+            used_j += run.energy_at_least_j;
+            unsaved_j += run.energy_at_least_j / (1.0 - saved_pct / 100.0);
+            savings.extend(&run.saving);
+        }
+        let slowdowns = savings.iter().map(|it| it.estimated_slowdown_pct);
+        Some(Saved {
+            estimated_saving_pct: 100.0 * (unsaved_j - used_j) / unsaved_j.max(1e-3),
+            estimated_slowdown_pct: slowdowns.fold(0.0, f64::max),
+            ..savings.into_iter().max_by_key(|it| it.ceiling_mhz)?.clone()
         })
     }
 

@@ -5,7 +5,7 @@ use std::collections::hash_map::Entry;
 
 use serde::Serialize;
 
-use super::{RunReport, RunState};
+use super::{RunReport, RunState, Saved};
 use crate::hostlist::{expand, fold};
 use crate::job::JobName;
 use crate::run::Run;
@@ -118,6 +118,7 @@ fn sum(id: JobId, tasks: &mut [RunReport]) -> Option<RunReport> {
         ran.clone()
             .flat_map(|task| expand(&task.nodes).unwrap_or_default()),
     );
+    whole.saving = Saved::of_all(ran.clone());
     whole.starved = ran.clone().any(|task| task.starved);
     whole.partial = ran.clone().any(|task| task.partial);
     whole.energy_j = ran.clone().map(|task| task.energy_j).sum();
@@ -144,8 +145,6 @@ fn sum(id: JobId, tasks: &mut [RunReport]) -> Option<RunReport> {
         .extend(ran.flat_map(|task| task.notices.iter().cloned()));
     whole.notices.sort();
     whole.notices.dedup();
-    // Each task has a search of its own.
-    whole.saving = None;
     whole.sum_up_gpus();
     Some(whole)
 }

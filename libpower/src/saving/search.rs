@@ -17,6 +17,8 @@ const MOST_STRETCH: f64 = 0.5;
 const TOLERANCE: f64 = 0.02;
 /// This many samples in a row that are unlike the held level are a new phase.
 const SAMPLES_OF_A_PHASE: u32 = 3;
+/// A held ceiling is checked against the bound again after each this many samples.
+const SAMPLES_OF_A_CHECK: usize = 12;
 /// The samples after which a search starts again anyway, and the same after one that could judge nothing.
 const LONGEST_HOLD: u32 = 720;
 const LONGEST_DOUBT: u32 = 60;
@@ -105,11 +107,17 @@ impl Search {
         self.hold_none(SearchStage::OtherClocks);
     }
 
-    /// Begins again, because something else than the ceiling has changed a GPU's speed.
+    /// Begins again, because something else than the ceiling has changed a GPU's speed or its signals.
     pub fn disturb(&mut self) {
         if !matches!(self.step, Step::Checking | Step::Holding) {
             self.restart();
         }
+    }
+
+    /// Begins again whatever it has found, because that was measured under a limit that has since risen.
+    pub fn forget(&mut self) {
+        self.known_phases.clear();
+        self.restart();
     }
 
     fn begin(&mut self, step: Step, setting: Setting) {
@@ -162,15 +170,14 @@ impl Search {
                 self.probes.push((ceiling, levels));
                 self.probe_or_confirm();
             }
-            (Step::Checking, _) if is_same_work && self.keeps_bound(&levels) => {
+            (Step::Checking, _)
+                if is_same_work
+                    && (0..levels.len()).all(|gpu| self.keeps_bound(gpu, &levels[gpu])) =>
+            {
                 self.held = levels;
                 self.begin(Step::Holding, self.setting);
             }
-            (Step::Checking, _) => {
-                self.known_phases
-                    .retain(|(free, _)| !are_alike(free, &self.free));
-                self.restart();
-            }
+            (Step::Checking, _) => self.discard_setting(),
             _ => self.restart(),
         }
     }
@@ -260,15 +267,27 @@ impl Search {
         self.begin(Step::Checking, setting);
     }
 
-    fn keeps_bound(&self, levels: &[Level]) -> bool {
-        let mut busy = levels
-            .iter()
-            .zip(&self.free)
-            .filter(|(_, free)| !free.is_idle);
-        busy.all(|(level, free)| {
-            let speed = level.speed_against(free);
-            speed.at_most.max(speed.at_least) * (1.0 + self.bound + TOLERANCE) >= 1.0
-        })
+    fn discard_setting(&mut self) {
+        self.known_phases
+            .retain(|(free, _)| !are_alike(free, &self.free));
+        self.restart();
+    }
+
+    fn keeps_bound(&self, gpu: usize, level: &Level) -> bool {
+        let free = &self.free[gpu];
+        let speed = level.speed_against(free);
+        free.is_idle || speed.at_most.max(speed.at_least) * (1.0 + self.bound + TOLERANCE) >= 1.0
+    }
+
+    /// Work can change by too little for a new phase, and still by enough to break the bound.
+    fn has_left_bound(&mut self, gpu: usize, sample: Sample) -> bool {
+        let samples = &mut self.members[gpu].samples;
+        samples.push(sample);
+        if samples.len() < SAMPLES_OF_A_CHECK {
+            return false;
+        }
+        let level = Level::of(&std::mem::take(samples));
+        level.is_some_and(|level| !level.is_idle && !self.keeps_bound(gpu, &level))
     }
 
     fn watch(&mut self, gpu: usize, sample: Sample) {
@@ -287,10 +306,11 @@ impl Search {
             }
         }
         if member.held_for >= longest {
-            self.known_phases.clear();
-            self.restart();
+            self.forget();
         } else if member.unlike_in_a_row >= SAMPLES_OF_A_PHASE {
             self.restart();
+        } else if self.setting.ceiling.is_some() && self.has_left_bound(gpu, sample) {
+            self.discard_setting();
         }
     }
 }

@@ -113,6 +113,20 @@ fn a_new_phase_is_noticed_and_one_that_comes_back_needs_no_probes() {
 }
 
 #[test]
+fn a_small_change_of_the_work_that_breaks_the_bound_is_noticed() {
+    let mut search = search(1, 0.0);
+    run(&mut search, &[STREAM], 40);
+    let harder = Work {
+        knee_mhz: 1180.0,
+        ..STREAM
+    };
+    assert!(harder.speed(clock_of(&search)) < 0.92);
+    run(&mut search, &[harder], 60);
+    assert_eq!(search.setting().stage, SearchStage::Settled);
+    assert!(harder.speed(clock_of(&search)) >= 1.0 / 1.055);
+}
+
+#[test]
 fn a_phase_that_changes_during_the_probes_is_not_taken_for_their_effect() {
     let mut search = search(1, 0.0);
     run(&mut search, &[COMPUTE], 5);

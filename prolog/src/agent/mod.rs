@@ -10,6 +10,7 @@ mod round;
 mod sampler;
 mod slurm_watch;
 mod start;
+mod stop;
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -35,6 +36,7 @@ enum AgentEvent {
     Answer(Box<Result<AnsweredReport, ClientError>>),
     /// The plugin has marked the start or the end of a step.
     StepMark,
+    Stop,
 }
 
 /// A task whose job waits for a raise.
@@ -56,8 +58,9 @@ struct Agent {
 }
 
 pub fn run(config: Config, name: Option<String>) -> Result<Status, HookError> {
-    let link = Link::of(&config).transpose()?.map(Arc::new);
     let (events, inbox) = mpsc::channel();
+    stop::watch(events.clone());
+    let link = Link::of(&config).transpose()?.map(Arc::new);
     let node = start::take_over_node(config, name, events.clone())?;
     let mut agent = Agent {
         rounds: Rounds::new(&node),
@@ -94,6 +97,7 @@ impl Agent {
                 }
                 AgentEvent::Answer(result) => answer = Some(*result),
                 AgentEvent::StepMark => has_marks = true,
+                AgentEvent::Stop => stop::leave(&mut self.node),
             }
         }
         config::follow(&mut self.node);

@@ -55,7 +55,10 @@ pub fn run(
 ) -> Result<Status, HookError> {
     let mut node = NodeContext::for_command(config, name)?;
     let from = Instant::now();
+    // Any threads that NVML starts inherit this, so that the trial can hold an interrupt back.
+    writes::interrupts().thread_block().ok();
     node.attach_knowing(&Inventory::default());
+    writes::interrupts().thread_unblock().ok();
     let start_ms = milliseconds(from.elapsed());
     let (driver, inventory) = node
         .gpus()

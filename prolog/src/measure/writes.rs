@@ -198,6 +198,15 @@ impl Trial<'_> {
     }
 }
 
+pub fn interrupts() -> SigSet {
+    SigSet::from_iter([
+        Signal::SIGINT,
+        Signal::SIGTERM,
+        Signal::SIGHUP,
+        Signal::SIGQUIT,
+    ])
+}
+
 fn objection(node: &NodeContext, record: &Record, gpu: &Gpu) -> Option<String> {
     if node.config.dps.is_some() {
         return Some("DPS owns this node's settings".to_owned());
@@ -205,6 +214,16 @@ fn objection(node: &NodeContext, record: &Record, gpu: &Gpu) -> Option<String> {
     if record.desired.budgeted {
         // A profile may move the limit up, which no budget has made room for.
         return Some("this node is inside a budget; use one that is not".to_owned());
+    }
+    // Before gpupower's hooks are in Slurm, only Slurm knows the jobs. A first node may have no Slurm either.
+    let queue = node.slurm.queue_for(&node.files.node).unwrap_or_default();
+    for (job, location) in &queue.0 {
+        let is_recorded = record.open_allocations().any(|it| it.job.id == *job);
+        if !is_recorded && location.nodes().contains(&node.files.node) {
+            return Some(format!(
+                "job {job} runs on this node, and may have this GPU; drain the node, and wait for the job to end"
+            ));
+        }
     }
     let mut allocations = record.open_allocations();
     let job = allocations
@@ -237,13 +256,7 @@ pub fn try_writes(node: &NodeContext, driver: &Driver, gpu: &Gpu) -> Result<Writ
         .map_err(|error| refuse(&error.to_string()))?;
 
     // The trial takes some seconds, and an interrupt waits until the GPU is back.
-    let interrupts = SigSet::from_iter([
-        Signal::SIGINT,
-        Signal::SIGTERM,
-        Signal::SIGHUP,
-        Signal::SIGQUIT,
-    ]);
-    interrupts
+    interrupts()
         .thread_block()
         .map_err(|error| refuse(error.desc()))?;
     let trial = Trial {
@@ -260,6 +273,6 @@ pub fn try_writes(node: &NodeContext, driver: &Driver, gpu: &Gpu) -> Result<Writ
     }
     node.files.save(&lock, &record, &original)?;
     lock.note_lag(lag).ok();
-    interrupts.thread_unblock().ok();
+    interrupts().thread_unblock().ok();
     Ok(writes?)
 }

@@ -106,8 +106,14 @@ impl SimCluster {
             target: gpu.range.max,
         }));
         let answer = self.fit(&self.topology.base_loads(), &demands);
-        let full = BTreeSet::from_iter(answer.limited_by.into_iter().flatten());
-        if full.is_empty() || full.contains(&top) {
+        let mut full = BTreeSet::from_iter(answer.limited_by.into_iter().flatten());
+        let is_top_full = full.remove(&top);
+        let domains = self.topology.domains();
+        self.binding_domains = full
+            .iter()
+            .map(|id| domains[id.index()].name.clone())
+            .collect();
+        if full.is_empty() || is_top_full {
             return;
         }
         // The fit rounds each GPU down to whole watts, which leaves a little of each full domain unused.
@@ -122,11 +128,6 @@ impl SimCluster {
             );
         }
         self.budget_w = round_up(loads.load(top));
-        let domains = self.topology.domains();
-        self.binding_domains = full
-            .iter()
-            .map(|id| domains[id.index()].name.clone())
-            .collect();
     }
 
     pub fn gpu_count(&self) -> usize {

@@ -4,7 +4,7 @@ import csv
 
 import pytest
 
-from rig import Gpu, Node, wait_until
+from rig import Gpu, Node, uniform_nodes, wait_until
 from rig.accounting import start_accounting
 from rig.budget import Budget, budget_setup
 from rig.jobs import report, srun
@@ -109,13 +109,13 @@ def test_a_pilot_and_a_comparison_keep_measured_apart_from_estimated(start_clust
         for index in range(2):
             cluster.gpus.set(node, index, demand_w=1000 if node == "n1" else 750)
 
-    def run(name, *options):
-        script = cluster.sbatch("-wn1", f"-J{name}", *options, script="sleep 1")
-        cluster.wait_job(script)
+    def run(name, *options, script="sleep 1"):
+        cluster.wait_job(cluster.sbatch("-wn1", f"-J{name}", *options, script=script))
 
     run("train", "--gres=gpu:1", "--gpu-power-cap=500")
     run("train", "--gres=gpu:2")
     run("other", "--gres=gpu:1")
+    run("train", "--gres=gpu:1", script="sleep 0.2; false")
     (alone,) = budget.do("report --compare")["comparisons"]
     assert (alone["setting"], alone["estimated"]) == ("cap 500W", None)
     assert "There is nothing to compare" in budget.attempt("report --compare").stdout
@@ -126,6 +126,12 @@ def test_a_pilot_and_a_comparison_keep_measured_apart_from_estimated(start_clust
     energies = [compared[side]["energy_kwh"] for side in ("measured_with", "measured_without")]
     saved = compared["estimated"]["energy_saved_pct"]
     assert saved == pytest.approx(100 * (1 - energies[0] / energies[1]))
+
+    budget.do("set -n n1 --cap 400")
+    run("train", "--gres=gpu:1")
+    budget.do("unset -n n1")
+    again, capped = budget.do("report --compare")["comparisons"]
+    assert (again, capped["setting"]) == (compared, "node's limit 400 W")
 
     budget.do("restore --all")
     budget.do("mode observe")
@@ -148,3 +154,49 @@ def test_a_pilot_and_a_comparison_keep_measured_apart_from_estimated(start_clust
     assert [job["job"] for job in estimated["jobs"]] == [str(hungry), str(modest)]
     assert "2 jobs would have been throttled" in budget.attempt("report --pilot").stdout
     assert "it would be 600 W" in srun(cluster, "--gres=gpu:1", "--gpu-power-cap=600").stderr
+
+
+def test_a_pilot_needs_a_budget_for_an_estimate_and_outlasts_a_silent_node(start_cluster):
+    toml = '[agent]\ninterval = "200ms"\n[server]\nsilent_after = "2s"'
+    cluster = start_cluster(nodes=uniform_nodes(2, gpus=2), agents=True, gpupower_toml=toml)
+    cluster.gpupower("mode", "observe")
+    job = cluster.start_job("-wn1", "--gres=gpu:2")
+
+    def pilot():
+        return cluster.gpupower("report", "--pilot")
+
+    wait_until(lambda: pilot()["measured"]["jobs"], "the job's record")
+    assert pilot()["estimated"] is None
+    assert "no budget was set" in cluster.run("gpupower", "report", "--pilot").stdout
+
+    wait_until(lambda: len(cluster.gpupower("gpus")["gpus"]) == 4, "both agents")
+    cluster.agents["n2"].kill()
+    wait_until(lambda: any(it["partial_s"] for it in pilot()["measured"]["peaks"]), "n2's silence")
+    cluster.gpupower("budget", "set", "1500W", "--base-load", "100W")
+    wait_until(lambda: len(pilot()["measured"]["peaks"]) == 2, "the budget's first sample")
+    peak = pilot()["measured"]["peaks"][1]
+    assert peak["peak_w"] == 2100
+    assert peak["over_limit_s"] == peak["partial_s"] == peak["sampled_s"] > 0
+    assert ">=2100 W" in cluster.run("gpupower", "report", "--pilot").stdout
+    cluster.end_job(job)
+
+
+def test_sacct_gets_the_energy_of_a_job_that_shrank_and_marks_that_of_a_shared_gpu(start_cluster):
+    nodes = [Node(name, [Gpu("B200")], gres="gpu:1,shard:2") for name in ("n1", "n2")]
+    gres_conf = "Name=gpu File=/dev/nvidia0\nName=shard Count=2"
+    cluster = start_cluster(
+        nodes=nodes, gres_conf=gres_conf, slurm_conf="GresTypes=gpu,shard", gpupower_toml=SITE
+    )
+    start_accounting(cluster, "add account lab", "add user alice account=lab")
+    shrunk = cluster.start_job("-N2", "--gres=gpu:1")
+    cluster.run("scontrol", "update", f"JobId={shrunk}", "NodeList=n1")
+    cluster.end_job(shrunk)
+    shared = cluster.sbatch("--gres=shard:1", script="sleep 0.3")
+    cluster.wait_job(shared)
+
+    def noted(job):
+        sacct = ["sacct", "-aXnP", f"-j{job}", "--format=AdminComment"]
+        return set(wait_until(lambda: cluster.run(*sacct).stdout.split(), "sacct"))
+
+    for job, key in [(shrunk, "gpu_energy_j"), (shared, "gpu_energy_at_most_j")]:
+        assert noted(job) == {f"{key}={report(cluster, job)['energy_j']:.0f}"}

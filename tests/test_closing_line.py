@@ -59,6 +59,25 @@ def test_every_kind_of_job_ends_with_its_whole_figures(start_cluster):
     assert "this is partial" in closing(cluster.output(job))
 
 
+def test_an_option_of_a_step_or_of_a_later_part_also_brings_the_line(start_cluster):
+    cluster = start_cluster(nodes=NODES, agents=True)
+    job = cluster.sbatch("--gres=gpu:1", script=f"srun {CAP} true")
+    cluster.wait_job(job)
+    assert f"job {job} used" in closing(cluster.output(job))
+    ran = cluster.run("salloc", "-Q", "--gres=gpu:1", "srun", CAP, "true", user="alice")
+    assert "used" in closing(ran.stderr)
+
+    # The first part has no GPU.
+    parts = ["-wn1", ":", "-wn2", "--gres=gpu:2", CAP]
+    job = int(cluster.run("sbatch", "--parsable", "--wrap=true", *parts, user="alice").stdout)
+    cluster.wait_idle()
+    assert f"job {job} used" in closing(cluster.output(job))
+    whole = report(cluster, job)
+    assert (whole["notices"], whole["partial"], len(whole["gpus"])) == ([], False, 2)
+    assert "Requested:  cap 600W" in cluster.run("gpupower", "job", str(job)).stdout
+    assert "used" in closing(cluster.run("srun", *parts, "true", user="alice").stderr)
+
+
 def test_a_job_that_asked_for_nothing_is_told_how_long_and_why_it_was_slowed(start_cluster):
     cluster = start_cluster(**budget_setup())
     budget = Budget(cluster)

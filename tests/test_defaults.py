@@ -76,9 +76,10 @@ def test_a_partition_s_and_a_node_s_defaults_yield_to_the_job(start_cluster):
     rows = budget.do("report --by profile,cap")["rows"]
     assert [(row["name"], row.get("second_name"), row["jobs"]) for row in rows] == [
         ("MAX_P", None, 1),
+        ("MAX_Q", "900W", 1),
         ("MAX_Q", None, 2),
-        (None, "900W", 1),
         (None, None, 1),
     ]
+    assert srun(cluster, ONE, "-wn1", "--gpu-power-bundle=MaxP").told == ["n1: 1 GPU at 1000 W"]
     budget.do("unset -n n1")
     budget.check_raises()

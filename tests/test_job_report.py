@@ -15,7 +15,7 @@ def test_an_array_a_step_and_a_requeued_job_each_have_their_whole_figure(start_c
     cluster = start_cluster(nodes=uniform_nodes(1, gpus=2), agents=True)
     cluster.gpus.set("n1", 0, demand_w=400)
     cluster.gpus.set("n1", 1, demand_w=400)
-    script = "gpupower job --json > own-$SLURM_ARRAY_TASK_ID"
+    script = "srun true; gpupower job --json > own-$SLURM_ARRAY_TASK_ID"
     array = cluster.sbatch("--array=0-2", "--gres=gpu:1", script=script)
     cluster.wait_job(array)
     tasks = [report(cluster, f"{array}_{task}") for task in range(3)]
@@ -23,6 +23,7 @@ def test_an_array_a_step_and_a_requeued_job_each_have_their_whole_figure(start_c
     assert whole["energy_j"] == pytest.approx(sum(task["energy_j"] for task in tasks))
     assert [task["alias"] for task in whole["tasks"]] == [task["alias"] for task in tasks]
     assert len(whole["gpus"]) == 3
+    assert len(report(cluster, f"{array}.0")["tasks"]) == 3
     assert json.loads(cluster.wait_file("own-2"))["alias"] == f"{array}_2"
     assert "add up the 3 tasks" in cluster.run("gpupower", "job", str(array)).stdout
     assert "does not run inside a job" in cluster.run("gpupower", "job", check=False).stderr

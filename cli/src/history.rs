@@ -92,10 +92,9 @@ pub fn runs_of_job(
     let mut reports = Vec::new();
     for (run, allocations) in runs_named(job, runs, |(run, _)| run) {
         match step {
-            Some(step) if run.is_called(job) => {
+            Some(step) => {
                 reports.extend(RunReport::of_step(run, &allocations, step, &tariffs, now()))
             }
-            Some(_) => {}
             None => reports.push(RunReport::new(run, allocations, &tariffs, now())),
         }
     }

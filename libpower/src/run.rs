@@ -49,6 +49,9 @@ pub struct Run {
     /// Slurm showed the job suspended when it was last asked.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_suspended: bool,
+    /// Slurm gave it an exit code other than 0.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_failed: bool,
     /// What PrologSlurmctld told of the run's group in DPS.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dps: Option<DpsOutcome>,
@@ -85,6 +88,10 @@ impl Run {
         effective.request.profiles
     }
 
+    pub fn is_of(&self, job: &Job) -> bool {
+        (self.job.id, self.job.restart_count, self.job.uid) == (job.id, job.restart_count, job.uid)
+    }
+
     /// Whether another node's allocation can be part of this run. Job ids come round again, so time counts too.
     pub fn could_include(&self, allocation: &NodeAllocation) -> bool {
         // Covers clock skew, and a Prolog that is still running when the job is cancelled.
@@ -92,7 +99,7 @@ impl Run {
         let (job, started) = (&allocation.job, allocation.started);
         // A job that runs now is this run's job, whatever any clock has done since.
         let is_running = self.ended.is_none() && (allocation.adopted || allocation.is_open());
-        (self.job.id, self.job.restart_count, self.job.uid) == (job.id, job.restart_count, job.uid)
+        self.is_of(job)
             && (self.request == allocation.request || allocation.adopted)
             && self.refusal.is_none()
             && (self.started.since(started) < SLACK || is_running)

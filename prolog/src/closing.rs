@@ -28,17 +28,12 @@ const POLL: Duration = Duration::from_millis(20);
 
 pub fn run(config: Config) -> Result<Status, HookError> {
     let deadline = Instant::now() + TIME_IN_ALL;
-    let closing = Closing {
+    let mut closing = Closing {
         job_id: JobId(environment::number("SLURM_JOB_ID").ok_or(HookError::NotFromPlugin)?),
         is_wanted: environment::variable("GPUPOWER_IS_WANTED").is_some(),
         has_ended: environment::variable("GPUPOWER_HAS_ENDED").is_some(),
     };
-    let is_held_back = || {
-        local_allocations(&config, closing)
-            .iter()
-            .any(NodeAllocation::was_held_back)
-    };
-    if !closing.has_ended && (closing.is_wanted || is_held_back()) {
+    if !closing.has_ended && closing.consider(&local_allocations(&config, closing)) {
         let read = guard::wait_at_most(TIME_FOR_THIS_NODE, || {
             if let Ok(mut node) = NodeContext::new(config.clone(), &node_name()) {
                 perform(&mut node, closing.job_id, Work::ReadTotals);
@@ -77,9 +72,9 @@ fn local_allocations(config: &Config, closing: Closing) -> Vec<NodeAllocation> {
         .unwrap_or_default()
 }
 
-fn local_line(config: &Config, closing: Closing, deadline: Instant) -> Option<String> {
+fn local_line(config: &Config, mut closing: Closing, deadline: Instant) -> Option<String> {
     let mut allocations = local_allocations(config, closing);
-    if !closing.is_wanted && !allocations.iter().any(NodeAllocation::was_held_back) {
+    if !closing.consider(&allocations) {
         return None;
     }
     while closing.has_ended

@@ -87,14 +87,16 @@ fn tell_from_node(spank: &Spank) {
     let nodes = spank
         .job_variable("SLURM_JOB_NUM_NODES")
         .unwrap_or_default();
-    let has_other_nodes = nodes != "1" || spank.job_variable("SLURM_HET_SIZE").is_some();
-    let Some(allocation) = allocation else {
-        return;
-    };
-    let was_stopped = allocation.job_policy.refusal.is_some()
-        || allocation.request.strict && !allocation.satisfied;
-    let is_wanted = allocation.has_asked || job.closing_line == Some(true);
-    let may_be_due = is_wanted || has_other_nodes || allocation.was_held_back();
+    // A heterogeneous job may have all its GPUs in later parts.
+    let is_heterogeneous = spank.job_variable("SLURM_HET_SIZE").is_some();
+    let mut is_wanted = job.closing_line == Some(true);
+    let (mut may_be_due, mut was_stopped) = (is_heterogeneous, false);
+    if let Some(allocation) = allocation {
+        was_stopped = allocation.job_policy.refusal.is_some()
+            || allocation.request.strict && !allocation.satisfied;
+        is_wanted |= allocation.gave_options();
+        may_be_due |= is_wanted || nodes != "1" || allocation.was_held_back();
+    }
     if may_be_due
         && !was_stopped
         && job.closing_line != Some(false)

@@ -2,7 +2,7 @@
 
 use libpower::pool::DEFAULT_POOL;
 use libpower::report::{JobReport, RunReport, RunState};
-use libpower::text::count;
+use libpower::text::{count, join};
 use libpower::units::Joules;
 
 use super::tables::{self, state};
@@ -80,6 +80,19 @@ pub fn describe(job: &JobReport, with_timeline: bool) -> String {
     text + &notes(&notices)
 }
 
+/// The parts of a heterogeneous job each have their own options.
+fn requested_by_all(job: &JobReport) -> String {
+    let first = requested(&job.latest);
+    if job.tasks.iter().all(|task| requested(task) == first) {
+        return first;
+    }
+    let parts = job.tasks.iter();
+    join(
+        parts.map(|it| format!("{} for {}", requested(it), it.shown_id())),
+        "; ",
+    )
+}
+
 fn title(job: &JobReport) -> String {
     let report = &job.latest;
     let mut text = match report.step {
@@ -94,10 +107,11 @@ fn title(job: &JobReport) -> String {
         text += &format!(", account {account}");
     }
     text += &format!(": {}", state(report));
-    if !job.tasks.is_empty() {
+    let started = job.tasks.iter().filter(|it| it.state != RunState::Refused);
+    if let started @ 1.. = started.count() {
         text += &format!(
             "; these figures add up the {} that started",
-            count(job.tasks.len(), "task")
+            count(started, "task")
         );
     }
     printable(&text) + "\n"
@@ -113,7 +127,7 @@ fn facts(job: &JobReport) -> Vec<(&'static str, String)> {
     if report.ended_ms.is_some() || report.state == RunState::Running {
         started += &format!(", for {}", seconds(report.length_s));
     }
-    facts.extend([("Started", started), ("Requested", requested(report))]);
+    facts.extend([("Started", started), ("Requested", requested_by_all(job))]);
     facts.extend(
         report
             .changed_to

@@ -24,7 +24,7 @@ pub fn run(source: &Source, filter: RunFilter, window: Interval) -> Result<Outco
         text += &estimated(&report.comparisons);
     } else {
         text += "There is nothing to compare. That takes jobs of the same --job-name on the same model and number of GPUs, \
-                 which have ended both with and without a profile or a cap, and which nothing else has slowed.\n";
+                 which have ended well both with and without a profile or a cap, and which nothing else has slowed.\n";
     }
     text += &notes(&report.notices);
     Ok(Outcome::new(&report, text))

@@ -36,21 +36,45 @@ fn measured(report: &PilotReport) -> String {
         ("DOMAIN", |peak| {
             peak.domain.clone().unwrap_or("(all GPUs)".to_owned())
         }),
-        ("PEAK", |peak| watts(Some(peak.peak_w))),
+        ("PEAK", |peak| at_least(peak, watts(Some(peak.peak_w)))),
         ("AT", |peak| local_time(peak.peak_ms)),
         ("LIMIT", |peak| watts(peak.limit_w)),
         ("OVER THE LIMIT", |peak| {
-            or_dash(peak.limit_w.map(|_| seconds(peak.over_limit_s)))
+            or_dash(
+                peak.limit_w
+                    .map(|_| at_least(peak, seconds(peak.over_limit_s))),
+            )
         }),
         ("SAMPLED", |peak| seconds(peak.sampled_s)),
     ];
     text += &table_of(&measured.peaks, columns);
+    let partial_s = measured.peaks.iter().map(|peak| peak.partial_s);
+    let partial_s = partial_s.fold(0.0, f64::max);
+    if partial_s > 0.0 {
+        text += &format!(
+            "For {} some GPUs gave no draw, as when a node is down. The figures with >= leave them out.\n",
+            seconds(partial_s)
+        );
+    }
     text + "A domain's peak is the GPUs' measured draw, plus the base load that an admin has given for its nodes.\n"
 }
 
+fn at_least(peak: &Peak, figure: String) -> String {
+    if peak.partial_s > 0.0 {
+        format!(">={figure}")
+    } else {
+        figure
+    }
+}
+
 fn estimated(report: &PilotReport) -> String {
-    let Some(estimated) = &report.estimated else {
+    if report.measured.jobs == 0 {
         return String::new();
+    }
+    let Some(estimated) = &report.estimated else {
+        return "\nThere is no estimate of throttling, because no budget was set in this time. \
+                Set one with `gpupower budget set`; in observe mode it changes no GPU.\n"
+            .to_owned();
     };
     let mut text = "\nEstimated, if the same jobs had run at the same times\n".to_owned();
     if estimated.throttled_jobs == 0 {

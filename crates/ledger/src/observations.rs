@@ -23,6 +23,8 @@ use crate::plan::Ceiling;
 pub enum Observation<'a> {
     /// EpilogSlurmctld has run.
     JobEnded(Job),
+    /// It was told an exit code other than 0.
+    JobFailed(&'a Job),
     /// One complete answer of squeue. What it shows gone is released, and what it shows suspended is lowered.
     Queue(&'a ReconcileSnapshot, &'a Queue),
     /// squeue has given no such answer. A job that was suspended may be running again.
@@ -107,6 +109,7 @@ impl ReconcileSnapshot {
 pub fn take(ledger: &mut Ledger, observation: Observation, now: Timestamp) {
     let cluster = &mut ledger.cluster;
     match observation {
+        Observation::JobFailed(job) => cluster.jobs.mark_failed(job),
         Observation::JobEnded(job) => cluster.end_job(job.id, job.restart_count, now),
         Observation::Queue(snapshot, queue) => {
             for id in &snapshot.groups {

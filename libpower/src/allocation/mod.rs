@@ -47,6 +47,9 @@ pub struct NodeAllocation {
     pub request: Request,
     /// Whether the job expects an answer: it gave options or a comment, valid or not, or a budget leaves it without power.
     pub has_asked: bool,
+    /// One of its steps has had options of its own.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_step_asked: bool,
     pub started: Timestamp,
     /// The node's uptime at `started`. All later times count on from it, whatever the wall clock does.
     #[serde(rename = "start_stamp", skip_serializing_if = "Option::is_none")]
@@ -80,7 +83,7 @@ pub struct NodeAllocation {
     /// Every step, with or without options. A node drops those that are over once the server has stored them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub step_uses: Vec<StepUse>,
-    /// The node's standing profiles, if the job got them because it asked for nothing.
+    /// The node's standing profiles, if the job got them because it asked for none.
     #[serde(default, skip_serializing_if = "ProfileSet::is_empty")]
     pub node_profiles: ProfileSet,
     /// Each GPU's equal part of the node's base load, where that is known.
@@ -236,6 +239,10 @@ impl NodeAllocation {
         let mut shortfalls = self.gpus.iter().flat_map(|gpu| &gpu.shortfall);
         let mut savings = self.gpus.iter().flat_map(|gpu| &gpu.saving);
         shortfalls.any(Shortfall::has_happened) || savings.any(|saving| saving.so_far().1 > 0)
+    }
+
+    pub fn gave_options(&self) -> bool {
+        self.has_asked || self.has_step_asked
     }
 
     /// Moves all of its times alike, so that it starts at `started`.

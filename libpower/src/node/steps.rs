@@ -47,6 +47,7 @@ impl Record {
             step.notices
                 .push("its options have no effect, because it has no GPUs here".to_owned());
         }
+        allocation.has_step_asked = true;
         allocation.steps.push(step);
     }
 

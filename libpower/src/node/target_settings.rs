@@ -95,7 +95,8 @@ impl Record {
         let target = power_range.map(|range| range.target);
 
         let granted_profiles = grant.map(|grant| grant.profiles).unwrap_or_default();
-        let sources = [request.profiles, granted_profiles, preset.profiles];
+        let node_profiles = effective.inherited(preset.profiles);
+        let sources = [request.profiles, granted_profiles, node_profiles];
         let profiles = choose_profiles(gpu, found, sources);
 
         let (ceiling, ceiling_cause) = self.ceiling(&gpu.uuid, bounds, found, profiles);
@@ -194,7 +195,7 @@ impl Record {
                 || request.bundle.is_some()
                 || request.has_bundle_profile(),
             wanted_limit: target.min(ceiling.map(Milliwatts::round_up)),
-            node_profiles: standing.profiles,
+            node_profiles,
             bundle_objection: policy.named_bundle(effective).err(),
         }
     }

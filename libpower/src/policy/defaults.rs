@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::priorities::in_any_case;
 use crate::job::Job;
-use crate::profile::{ProfileError, ProfileId, ProfileSet};
+use crate::profile::{ProfileError, ProfileSet};
 use crate::rules::Rules;
 
 /// Profiles by name, as one text or as a list.
@@ -51,8 +51,19 @@ pub struct JobDefaults {
 }
 
 impl JobDefaults {
-    fn has_settings(&self) -> bool {
-        self.bundle.is_some() || self.profiles.is_some()
+    /// Takes the place of what `rules` has, as far as they allow it.
+    fn apply(&self, rules: &mut Rules) {
+        if let Some(bundle) = &self.bundle
+            && rules.allows_bundle(bundle)
+        {
+            rules.default_bundle = Some(bundle.clone());
+            rules.default_profiles = rules.default_profiles.without_bundle_profiles();
+        }
+        if let Some(NamedProfiles(profiles)) = self.profiles
+            && rules.forbids(profiles).is_none()
+        {
+            rules.default_profiles = profiles;
+        }
     }
 }
 
@@ -79,7 +90,7 @@ impl SiteDefaults {
         })
     }
 
-    fn of(&self, job: &Job) -> impl Iterator<Item = &JobDefaults> {
+    fn of(&self, job: &Job) -> impl DoubleEndedIterator<Item = &JobDefaults> {
         let of_qos = in_any_case(&self.qos, job.qos.as_deref());
         let of_partition = job.partition.as_ref().and_then(|it| self.partition.get(it));
         of_qos.into_iter().chain(of_partition)
@@ -91,21 +102,33 @@ impl SiteDefaults {
 
     /// Puts the job's defaults in the place of its pool's, as far as the pool allows them.
     pub fn apply(&self, job: &Job, rules: &mut Rules) {
-        let Some(entry) = self.of(job).find(|entry| entry.has_settings()) else {
-            return;
-        };
-        if let Some(bundle) = &entry.bundle
-            && rules.allows_bundle(bundle)
-        {
-            rules.default_bundle = Some(bundle.clone());
-            // These two would choose a bundle of their own.
-            let choosers = ProfileSet::from_iter([ProfileId::MAX_P, ProfileId::MAX_Q]);
-            rules.default_profiles = rules.default_profiles.without(choosers);
+        for entry in self.of(job).rev() {
+            entry.apply(rules);
         }
-        if let Some(NamedProfiles(profiles)) = entry.profiles
-            && rules.forbids(profiles).is_none()
-        {
-            rules.default_profiles = profiles;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_qos_replaces_only_what_it_names_of_a_partition_s_defaults() {
+        let defaults: SiteDefaults = serde_json::from_str(
+            r#"{"qos": {"llm": {"profiles": "llm-training"}, "high": {"bundle": "MaxP"}},
+                "partition": {"night": {"bundle": "Night", "profiles": "max-q,hpc"}}}"#,
+        )
+        .unwrap();
+        for (qos, bundle, profiles) in [("llm", "Night", "LLM_TRAINING"), ("high", "MaxP", "HPC")] {
+            let job = Job {
+                qos: Some(qos.into()),
+                partition: Some("night".into()),
+                ..Job::default()
+            };
+            let mut rules = Rules::default();
+            defaults.apply(&job, &mut rules);
+            assert_eq!(rules.default_bundle.as_deref(), Some(bundle));
+            assert_eq!(rules.default_profiles.to_string(), profiles);
         }
     }
 }

@@ -2,12 +2,10 @@
 
 use std::time::Duration;
 
-/// The counters move in steps of 100 ms, so less may be an error of the measurement.
-const LEAST_THROTTLED_S: f64 = 0.5;
-
 use serde::{Deserialize, Serialize};
 
 use super::{GpuReport, RunReport, RunState, Saved};
+use crate::allocation::NodeAllocation;
 use crate::hostlist::fold;
 use crate::job::JobName;
 use crate::span::Span;
@@ -15,6 +13,8 @@ use crate::tariff::with_currency;
 use crate::text::{count, figure};
 use crate::units::{JobId, Joules, Timestamp};
 
+/// The counters move in steps of 100 ms, so less may be an error of the measurement.
+const LEAST_THROTTLED_S: f64 = 0.5;
 /// A running job's figures are partial if they were read longer ago than this. Clocks may be a second apart.
 const FRESH: Duration = Duration::from_secs(2);
 
@@ -34,6 +34,20 @@ impl Closing {
     pub fn is_about(&self, id: JobId, alias: Option<JobName>) -> bool {
         id == self.job_id
             || matches!(alias, Some(JobName::HetPart(leader, _)) if leader == self.job_id)
+    }
+
+    /// Whether the line may be due for a job with these allocations. Whoever asks knows only the
+    /// options of the job's first part, and not those of its steps.
+    pub fn consider<'a>(
+        &mut self,
+        allocations: impl IntoIterator<Item = &'a NodeAllocation>,
+    ) -> bool {
+        let mut was_held_back = false;
+        for allocation in allocations {
+            self.is_wanted |= allocation.gave_options();
+            was_held_back |= allocation.was_held_back();
+        }
+        self.is_wanted || was_held_back
     }
 
     pub fn is_due(&self, report: &RunReport) -> bool {

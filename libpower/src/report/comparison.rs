@@ -1,6 +1,6 @@
 //! What a profile, a bundle or a cap did, judged by runs of the same name on the same GPUs with and without it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -15,7 +15,7 @@ use crate::usage::{Findings, Label, Tariffs};
 /// Slurm gives these names to jobs that have none, so they say nothing of the work.
 const PLACEHOLDERS: [&str; 5] = ["wrap", "sbatch", "interactive", "no-shell", "bash"];
 
-/// The medians of some runs, so that one that failed early does not count for much.
+/// The medians of some runs, so that one that was cancelled early does not count for much.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct MeasuredRuns {
@@ -120,8 +120,13 @@ fn comparable(run: Run, allocations: Vec<NodeAllocation>) -> Option<(Work, Strin
     let mut labels = Vec::from_iter(allocations.iter().map(|allocation| label.on(allocation)));
     labels.dedup_by_key(|label| (label.model.clone(), label.profiles));
     let [label] = &labels[..] else { return None };
-    let setting = label.setting();
-    if run.job_policy.replacement.is_some()
+    let mut setting = label.setting();
+    for limit in imposed_limits(&run, &allocations) {
+        let comma = if setting.is_empty() { "" } else { ", " };
+        setting += &format!("{comma}{limit}");
+    }
+    if run.has_failed
+        || run.job_policy.replacement.is_some()
         || !allocations.iter().all(|it| is_undisturbed(it, &setting))
     {
         return None;
@@ -148,6 +153,19 @@ fn comparable(run: Run, allocations: Vec<NodeAllocation>) -> Option<(Work, Strin
         setting,
         figures,
     ))
+}
+
+/// The limits that a run had without asking for them. With one, it is no baseline.
+fn imposed_limits(run: &Run, allocations: &[NodeAllocation]) -> BTreeSet<String> {
+    let gpus = allocations.iter().flat_map(|allocation| &allocation.gpus);
+    let periods = gpus.flat_map(|gpu| &gpu.timeline);
+    let of_nodes = periods
+        .filter(|period| period.cause == Cause::Preset)
+        .filter_map(|period| Some(format!("node's limit {}", period.limit?)));
+    let of_pool = run.job_policy.rules.max_cap;
+    of_nodes
+        .chain(of_pool.map(|cap| format!("pool's cap {cap}")))
+        .collect()
 }
 
 fn is_undisturbed(allocation: &NodeAllocation, setting: &str) -> bool {

@@ -28,8 +28,10 @@ impl Findings {
             findings.wasted_s += gpu.wasted_seconds(age_ms);
             if let Some(would_be) = &gpu.would_be {
                 findings.observed_s += age_ms as f64 / 1000.0;
-                findings.beneath_s += would_be.shortfall.seconds(age_ms);
-                findings.over_s += would_be.over_ms as f64 / 1000.0;
+                let beneath_s = would_be.shortfall.seconds(age_ms);
+                findings.beneath_s += beneath_s;
+                // A reading also covers some time before the shortfall began.
+                findings.over_s += beneath_s.min(would_be.over_ms as f64 / 1000.0);
                 findings.over_j += would_be.over_mj as f64 / 1000.0;
             }
         }

@@ -14,13 +14,15 @@ mod sharing;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::accounts::{AccountTree, is_within};
 use crate::allocation::NodeAllocation;
 use crate::run::{GroupId, Run};
+use crate::text::count;
 use crate::units::{GpuIndex, Timestamp};
 pub(crate) use report::HOUR_S;
 use report::Sums;
@@ -35,6 +37,9 @@ pub use pilot::{Peak, Pilot, PilotJob, PilotReport};
 pub use portion::{Portion, SharedGpu, WholeGpus};
 pub use ranking::{Ranking, RunOrder};
 pub use report::{Row, UsageReport};
+
+/// A window that ended less long ago was asked for as "until now".
+const JUST_NOW: Duration = Duration::from_secs(5);
 
 /// A stretch of time that includes its start and not its end.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -108,6 +113,8 @@ pub struct Usage {
     idle: Sums,
     /// The time of all GPUs, whether held or idle.
     installed_s: f64,
+    /// The jobs that began before the window ended, and still run.
+    crossing: HashSet<GroupId>,
 }
 
 impl Usage {
@@ -128,6 +135,7 @@ impl Usage {
             shared_extent: query.window,
             idle: Sums::default(),
             installed_s: 0.0,
+            crossing: HashSet::new(),
             query,
         }
     }
@@ -237,6 +245,14 @@ impl Usage {
         }
         for allocation in allocations {
             let (payer, node) = (self.payer(&label.on(allocation)), &allocation.node);
+            let end = self.query.window.until;
+            if payer.key.is_some()
+                && allocation.is_open()
+                && allocation.started < end
+                && now.since(end) > JUST_NOW
+            {
+                self.crossing.insert(run.id);
+            }
             for portion in Portion::all_of(allocation, now) {
                 self.add_whole(payer, run.id, node, portion.time, &portion.whole);
                 self.add_shares(payer, node, portion.time, &portion.shares);
@@ -279,6 +295,13 @@ impl Usage {
             self.owner.is_none() && query.user.is_none() && query.account.is_none();
         let idle = self.idle.idle_row(self.installed_s - totals.sums.gpu_s);
         self.notices.extend(totals.sums.bill.notices());
+        if !self.crossing.is_empty() {
+            self.notices.push(format!(
+                "these figures are not final, because they have a share by time of {} that \
+                 Slurm still runs",
+                count(self.crossing.len(), "job")
+            ));
+        }
         let mut report = UsageReport {
             by: query.by,
             then_by: query.then_by,

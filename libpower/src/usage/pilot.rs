@@ -27,6 +27,9 @@ pub struct Peak {
     pub over_limit_s: f64,
     /// The time that the samples cover. An inner domain is sampled only while it is over its limit.
     pub sampled_s: f64,
+    /// The part of that time in which some GPUs gave no draw, so that the figures are lower bounds.
+    #[serde(default)]
+    pub partial_s: f64,
 }
 
 impl Peak {
@@ -37,6 +40,7 @@ impl Peak {
         }
         self.over_limit_s += other.over_limit_s;
         self.sampled_s += other.sampled_s;
+        self.partial_s += other.partial_s;
     }
 }
 
@@ -82,7 +86,7 @@ pub struct PilotReport {
     pub since_ms: Timestamp,
     pub until_ms: Timestamp,
     pub measured: PilotMeasured,
-    /// Absent where no job ran in observe mode.
+    /// Absent where no job ran in observe mode, or no budget was set.
     pub estimated: Option<PilotEstimated>,
 }
 
@@ -157,11 +161,12 @@ impl Pilot {
             excess_kwh: Joules(total.over_j).kwh(),
             jobs,
         };
+        let had_budget = !throttled.is_empty() || self.peaks.iter().any(|it| it.domain.is_some());
         self.peaks.sort_by(|a, b| a.domain.cmp(&b.domain));
         Ok(PilotReport {
             since_ms: self.window.from,
             until_ms: self.window.until,
-            estimated: (!self.runs.is_empty()).then_some(estimated),
+            estimated: (had_budget && !self.runs.is_empty()).then_some(estimated),
             measured: PilotMeasured {
                 peaks: self.peaks,
                 jobs: self.runs.len() as u64,

@@ -176,6 +176,15 @@ fn a_run_counts_once_whatever_its_nodes_and_profiles() {
     }
 }
 
+#[test]
+fn a_window_that_a_running_job_crosses_is_not_final() {
+    let notices = |allocation, until| report(&[allocation], seconds(0, until), None).notices;
+    let running = open_allocation((0, 0), (990, 9900));
+    assert!(notices(running.clone(), 100)[0].contains("not final"));
+    assert!(notices(running, 1000).is_empty());
+    assert!(notices(allocation((0, 0), (990, 9900)), 100).is_empty());
+}
+
 proptest! {
     #![proptest_config(Config { rng_seed: RngSeed::Fixed(5), failure_persistence: None, ..Config::default() })]
 

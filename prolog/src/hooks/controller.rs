@@ -192,7 +192,8 @@ pub fn epilog(config: &Config, job: Job, began: Instant) -> Status {
         hook: Hook::EpilogSlurmctld,
         elapsed: began.elapsed(),
     }];
-    let is_server_down = call(config, &EndJob { job }, times).is_none();
+    let has_failed = environment::number("SLURM_JOB_EXIT_CODE").is_some_and(|code| code != 0);
+    let is_server_down = call(config, &EndJob { job, has_failed }, times).is_none();
     if is_server_down && config.queue.licence.is_some() {
         // The job that it is for could not start before its time. Mostly there is none.
         let slurm = Slurm::new(&config.slurm, SLURM_TIME_LIMIT);

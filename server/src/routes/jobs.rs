@@ -64,5 +64,14 @@ pub async fn end(server: &Server, _: Caller, call: EndJob) -> Reply<EndJob> {
         .cluster
         .refuse_another(call.job.cluster.as_deref())?;
     server.queue.notice_change();
-    server.engine.observe(Observation::JobEnded(call.job)).await
+    let ended = server.engine.change(move |state, now| {
+        if call.has_failed {
+            // Its nodes' Epilogs may have come first, and then only the history has the run.
+            state.store.mark_failed(&call.job)?;
+            state.ledger.observe(Observation::JobFailed(&call.job), now);
+        }
+        state.ledger.observe(Observation::JobEnded(call.job), now);
+        Ok(())
+    });
+    ended.await
 }

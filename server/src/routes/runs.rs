@@ -161,11 +161,7 @@ pub async fn list_of_job(
         .await?;
         return reports_of(server, runs, None).await;
     };
-    let load = || {
-        visible_runs(server, caller, job, Detail::Step(step), move |run| {
-            run.is_called(job)
-        })
-    };
+    let load = || visible_runs(server, caller, job, Detail::Step(step), |_| true);
     let mut runs = load().await?;
     // The step may have ended since its nodes last reported.
     if read_now(server, &runs, false).await? {
@@ -182,8 +178,8 @@ pub async fn close(server: &'static Server, caller: Caller, call: CloseJob) -> R
         })
     };
     let runs = load().await?;
-    let mut allocations = runs.iter().flat_map(|(_, allocations)| allocations);
-    if !closing.is_wanted && !allocations.any(NodeAllocation::was_held_back) {
+    let mut closing = closing;
+    if !closing.consider(runs.iter().flat_map(|(_, allocations)| allocations)) {
         return Ok(None);
     }
     let runs = if read_now(server, &runs, closing.has_ended).await? {

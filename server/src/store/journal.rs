@@ -3,6 +3,7 @@
 
 use ledger::{HistoryEntry, HistoryLookup};
 use libpower::allocation::NodeAllocation;
+use libpower::job::Job;
 use libpower::run::{GroupId, Run};
 use libpower::usage::{IdleStretch, Label, Portion};
 use serde_json::to_string;
@@ -42,6 +43,17 @@ impl Store {
                 params![millis(event.at_ms), event.who, event.what],
             ),
         }
+    }
+
+    pub fn mark_failed(&self, job: &Job) -> Result<(), StoreError> {
+        let query = "SELECT json FROM runs WHERE job_id = ?1 ORDER BY started_ms DESC LIMIT 1";
+        for mut run in self.database.select::<Run>(query, params![job.id.0])? {
+            if run.is_of(job) {
+                run.has_failed = true;
+                self.record_run(&run)?;
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn record_run(&self, run: &Run) -> Result<(), StoreError> {

@@ -76,6 +76,8 @@ fn note(server: &Server, comment: DueComment) -> Result<Noted, CommentError> {
     let Some((name, uid)) = runs.first().map(|(run, _)| (run.name(), run.job.uid)) else {
         return Ok(Noted::Done);
     };
+    let allocations = runs.iter().flat_map(|(_, allocations)| allocations);
+    let has_shared = allocations.flat_map(|it| &it.gpus).any(|gpu| gpu.shared);
     let reports = runs
         .into_iter()
         .map(|(run, allocations)| RunReport::new(run, allocations, &Tariffs::default(), now()));
@@ -86,8 +88,10 @@ fn note(server: &Server, comment: DueComment) -> Result<Noted, CommentError> {
         return Ok(Noted::TooEarly);
     }
     let mut figures = match report.latest.energy_j {
+        // The figure is the whole GPU's, so a sum over jobs would count it several times.
+        Some(joules) if has_shared => format!("gpu_energy_at_most_j={joules:.0}"),
         Some(joules) => format!("gpu_energy_j={joules:.0}"),
-        None if report.latest.energy_at_least_j > 0.0 => format!(
+        None if !has_shared && report.latest.energy_at_least_j > 0.0 => format!(
             "gpu_energy_at_least_j={:.0}",
             report.latest.energy_at_least_j
         ),
@@ -95,6 +99,7 @@ fn note(server: &Server, comment: DueComment) -> Result<Noted, CommentError> {
     };
     if let Some(joules) = report.all_runs_energy_j
         && !report.earlier_runs.is_empty()
+        && !has_shared
     {
         figures += &format!(" gpu_energy_all_runs_j={joules:.0}");
     }

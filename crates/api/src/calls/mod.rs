@@ -96,7 +96,7 @@ calls! {
         wait_ms: u64,
     } -> DesiredState;
     Daemon "/v1/jobs/start" StartJob { start: JobStart } -> Admission;
-    Daemon "/v1/jobs/end" EndJob { job: Job } -> ();
+    Daemon "/v1/jobs/end" EndJob { job: Job, #[serde(default)] has_failed: bool } -> ();
 
     /// A job's latest run. Users see only their own.
     Anyone "/v1/jobs/show" ShowJob {

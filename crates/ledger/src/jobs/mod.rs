@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use libpower::allocation::{AllocatedGpu, AllocationId, EndedBy, Ending, NodeAllocation};
 use libpower::counters::Gap;
-use libpower::job::JobName;
+use libpower::job::{Job, JobName};
 use libpower::pool::Pools;
 use libpower::rules::JobPolicy;
 use libpower::run::{GroupId, Run};
@@ -177,6 +177,15 @@ impl Jobs {
         let nodes = job.nodes.clone();
         self.changes.extend(nodes.into_iter().map(Change::Demands));
         self.history.push(HistoryEntry::Run(run));
+    }
+
+    pub fn mark_failed(&mut self, job: &Job) {
+        let runs = self.runs_of(job.id).filter(|live| live.run.is_of(job));
+        for id in Vec::from_iter(runs.map(|live| live.run.id)) {
+            if let Some(live) = self.get_mut(id) {
+                live.run.has_failed = true;
+            }
+        }
     }
 
     pub fn mark_admitted(&mut self, id: GroupId) {

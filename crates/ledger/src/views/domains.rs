@@ -90,7 +90,12 @@ pub fn topology_concerns(cluster: &Cluster) -> Vec<Concern> {
 }
 
 /// Each node's load by measurement. It is infinite where there is none, which carries up to its domains.
-fn node_draws(cluster: &Cluster, now: Timestamp) -> Vec<f64> {
+pub(super) fn node_draws(cluster: &Cluster, now: Timestamp) -> Vec<f64> {
+    node_draws_or(f64::INFINITY, cluster, now)
+}
+
+/// The same, with `unknown` for each silent node and each GPU that tells no draw.
+pub(super) fn node_draws_or(unknown: f64, cluster: &Cluster, now: Timestamp) -> Vec<f64> {
     let mut draws = cluster.site.topology().base_loads();
     for node in cluster.nodes.iter() {
         let Some(id) = node.topology_id else { continue };
@@ -98,10 +103,10 @@ fn node_draws(cluster: &Cluster, now: Timestamp) -> Vec<f64> {
         if node.absent {
             *draw = 0.0;
         } else if cluster.agent_is_alive(node, now) {
-            let measured: Option<f64> = node.gpus.iter().map(GpuEntry::draw).sum();
-            *draw += measured.unwrap_or(f64::INFINITY);
+            let gpus = node.gpus.iter();
+            *draw += gpus.map(|gpu| gpu.draw().unwrap_or(unknown)).sum::<f64>();
         } else {
-            *draw = f64::INFINITY;
+            *draw = unknown;
         }
     }
     draws

@@ -49,9 +49,14 @@ impl Slurm {
         let mut nodes = parse(&answer, job)?;
         if nodes.iter().any(|node| !node.has_gpus()) {
             // Unlike scontrol's text, these fields hold nothing that a user can write freely.
-            let format =
-                "--Format=tres-per-job:200,tres-per-node:200,tres-per-socket:200,tres-per-task:200";
-            let has_asked = asks_for_gpus(&self.job_rows(job, format)?);
+            let format = "--Format=JobID:20,tres-per-job:200,tres-per-node:200,tres-per-socket:200,\
+                 tres-per-task:200";
+            // The first part of a heterogeneous job also brings the other parts' rows.
+            let rows = self.job_rows(job, format)?;
+            let mut own = rows
+                .lines()
+                .filter(|row| row.split(' ').next() == Some(&id));
+            let has_asked = own.any(asks_for_gpus);
             for node in &mut nodes {
                 node.is_left_without = has_asked && !node.has_gpus();
             }

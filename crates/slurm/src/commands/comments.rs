@@ -8,15 +8,13 @@ use crate::version::SlurmVersion;
 
 /// No comment has it, unlike `|` and line breaks.
 const SEPARATOR: char = '\u{1f}';
-const ENERGY_KEY: &str = "gpu_energy_";
-const NOT_OVER: [&str; 6] = [
-    "PENDING",
-    "RUNNING",
-    "SUSPENDED",
-    "COMPLETING",
-    "REQUEUED",
-    "RESIZING",
+const ENERGY_KEYS: [&str; 4] = [
+    "gpu_energy_j",
+    "gpu_energy_at_least_j",
+    "gpu_energy_at_most_j",
+    "gpu_energy_all_runs_j",
 ];
+const NOT_OVER: [&str; 5] = ["PENDING", "RUNNING", "SUSPENDED", "COMPLETING", "REQUEUED"];
 
 #[derive(Debug, PartialEq)]
 pub enum Noted {
@@ -38,7 +36,10 @@ fn with_energy(comment: &str, figures: &str) -> String {
     let mut own = comment;
     loop {
         let (before, last) = own.rsplit_once(' ').unwrap_or(("", own));
-        if !last.starts_with(ENERGY_KEY) {
+        if last
+            .split_once('=')
+            .is_none_or(|(key, _)| !ENERGY_KEYS.contains(&key))
+        {
             return with_word(own, figures);
         }
         own = before;
@@ -76,10 +77,10 @@ impl Slurm {
         self.update_job(name, &format!("AdminComment={}", with_word(comment, text)))
     }
 
-    /// Adds `figures`, whose words all start with `gpu_energy_`, to the accounting record of a job that has ended.
+    /// Adds `figures`, whose words all have one of `ENERGY_KEYS`, to the accounting record of a job that has ended.
     pub fn note_energy(&self, job: JobName, uid: u32, figures: &str) -> Result<Noted, SlurmError> {
         let (jobs, delimiter) = (format!("--jobs={job}"), format!("--delimiter={SEPARATOR}"));
-        let format = "--format=State,UID,AdminComment,SystemComment";
+        let format = "--format=UID,AdminComment,SystemComment,State";
         let query = [
             "--allocations",
             "--allusers",
@@ -90,16 +91,14 @@ impl Slurm {
             &jobs,
         ];
         let answer = self.run("sacct", &query)?;
-        let fields = Vec::from_iter(
-            answer
-                .strip_suffix('\n')
-                .unwrap_or(&answer)
-                .split(SEPARATOR),
-        );
+        // A job that has shrunk has one record more for each earlier size.
+        let resized = format!("{SEPARATOR}RESIZING\n");
+        let answer = answer.rsplit(&resized).next().unwrap_or_default();
+        let fields = Vec::from_iter(answer.strip_suffix('\n').unwrap_or(answer).split(SEPARATOR));
         let (admin_comment, system_comment) = match fields[..] {
             [_] => return Ok(Noted::TooEarly),
-            [state, ..] if NOT_OVER.contains(&state) => return Ok(Noted::TooEarly),
-            [_, owner, admin, system] if owner == uid.to_string() => (admin, system),
+            [.., state] if NOT_OVER.contains(&state) => return Ok(Noted::TooEarly),
+            [owner, admin, system, _] if owner == uid.to_string() => (admin, system),
             // slurmdbd can store a job's end before its start, and the record has no owner until then.
             [_, _, _, _] => return Ok(Noted::TooEarly),
             // The name stands for other jobs too.
@@ -148,6 +147,10 @@ mod tests {
             "x gpu_energy_j=9"
         );
         assert_eq!(with_energy("gpu_energy_at_least_j=1", new), new);
+        assert_eq!(
+            with_energy("a gpu_energy_budget=5", new),
+            "a gpu_energy_budget=5 gpu_energy_j=9"
+        );
     }
 
     #[test]

@@ -39,7 +39,7 @@ fn simulate(trace: &[u8], options: &str) -> (i32, String, String, String) {
 
 fn report(trace: &[u8], options: &str) -> Value {
     let (status, out, errors, _) = simulate(trace, &format!("--json {options}"));
-    assert_eq!(status, 0, "{errors}");
+    assert_eq!(status, 0, "{errors}{}", String::from_utf8_lossy(trace));
     serde_json::from_str(&out).expect("JSON")
 }
 
@@ -253,6 +253,12 @@ fn a_user_s_text_drops_no_job_in_any_order_of_columns() {
         "\"q",
         "7|8",
         "a;b",
+        "a || exit 1\npython x",
+        "resnet|lr=0.1|bs=32",
+        "gpu|bigmem",
+        "cat a |\n  wc",
+        "\"a",
+        "b\"",
     ];
     let mut columns = [
         "JobID",
@@ -263,11 +269,18 @@ fn a_user_s_text_drops_no_job_in_any_order_of_columns() {
         "AllocTRES",
         "State",
         "SubmitLine",
+        "User",
     ];
-    for turn in 0..72 {
+    for turn in 0..144 {
         columns.rotate_left(1);
         columns.swap(turn % 7, turn % 5);
-        let separator = if turn % 9 == 0 { ";" } else { "|" };
+        let separator = if turn % 8 == 0 { ";" } else { "|" };
+        // `sacct -p` ends each row with the separator.
+        let end = if turn % 5 == 0 {
+            format!("{separator}\n")
+        } else {
+            "\n".to_owned()
+        };
         let row = |job: usize| {
             let cells = columns.iter().enumerate().map(|(at, name)| match *name {
                 "JobID" => format!("{job}"),
@@ -275,17 +288,40 @@ fn a_user_s_text_drops_no_job_in_any_order_of_columns() {
                 "End" => "2026-01-01T01:00:00".to_owned(),
                 "AllocTRES" => format!("cpu=2,gres/gpu={job},mem=1G"),
                 "State" => "CANCELLED by 5".to_owned(),
+                "User" => "alice".to_owned(),
                 _ => texts[(turn + job * at) % texts.len()].to_owned(),
             });
-            Vec::from_iter(cells).join(separator) + "\n"
+            Vec::from_iter(cells).join(separator) + &end
         };
         let trace = format!(
-            "{}\n{}",
+            "{}{end}{}",
             columns.join(separator),
             String::from_iter((1..=4).map(row))
         );
         assert_eq!(work_and_notes(&trace), (json!(10.0), json!([])), "{trace}");
     }
+}
+
+#[test]
+fn slices_of_any_spelling_and_the_older_gres_columns_are_read() {
+    let trace = |header: &str, cells: &[&str]| {
+        let rows = cells.iter().enumerate();
+        let rows = rows.map(|(id, cell)| format!("{id}|2026-01-01T00:00:00|01:00:00|{cell}\n"));
+        format!("JobID|Submit|Elapsed|{header}\n{}", String::from_iter(rows))
+    };
+    let kinds = ["a100_1g_10gb", "1g10gb", "a100_3g", "a100-MIG", "v100_32g"];
+    let cells = kinds.map(|kind| format!("gres/gpu:{kind}=1,gres/gpu=1"));
+    let (work, notes) = work_and_notes(&trace("AllocTRES", &cells.each_ref().map(|it| &**it)));
+    assert_eq!(work, json!(1.0));
+    assert!(notes.to_string().contains("4 jobs that had only parts"));
+    let older = trace("AllocTRES|AllocGRES", &["cpu=4|gpu:2", "cpu=4|gpu:v100"]);
+    assert_eq!(work_and_notes(&older), (json!(3.0), json!([])));
+    let per_node = trace("ReqGRES", &["PER_NODE:gpu:2"]);
+    assert!(
+        simulate(per_node.as_bytes(), "--gpus 8 --budget 100%")
+            .2
+            .contains("export AllocTRES")
+    );
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use gres_check::evidence::{Evidence, EvidenceError, Hardware, SlurmdListing};
+use gres_check::evidence::{Evidence, EvidenceError, Hardware, SlurmdListing, no_answer};
 use libpower::hostlist;
 use serde::Deserialize;
 use slurm::files::{SlurmFiles, read_source};
@@ -110,7 +110,21 @@ impl OfflineFiles {
         }
         let mut evidence = Evidence::default();
         for path in &self.scontrol_nodes {
-            evidence.add_shown(read(path, shown_nodes)?);
+            let shown = read(path, |text| {
+                let lines = Vec::from_iter(text.lines().map(str::to_owned));
+                match (shown_nodes(text), no_answer(&lines)) {
+                    (Err(_), Some(why)) if self.slurm_conf.is_some() => Ok(Err(why)),
+                    (shown, _) => shown.map(Ok),
+                }
+            })?;
+            match shown {
+                Ok(nodes) => evidence.add_shown(nodes),
+                Err(why) => notes.push(format!(
+                    "The nodes' states were not checked against {}, because {why}. Run `scontrol -d show node` \
+                     while slurmctld is up.",
+                    path.display()
+                )),
+            }
         }
         for file @ NodeFile { nodes, .. } in &self.slurmd_g {
             let again = "Run `sudo slurmd -G 2>&1` on the node, as root. If that prints nothing too, \

@@ -54,3 +54,14 @@ fn includes_that_multiply_without_a_loop_are_refused() {
     }
     assert_eq!(site.findings(&[])[0]["kind"], "include");
 }
+
+#[test]
+fn of_many_faults_a_hundred_are_listed_and_the_rest_counted() {
+    let site = Site::new("-- slurm.conf\nGresTypes=gpu\nNodeName=g1");
+    let lines = (0..150).map(|n| format!("NodeName=g1 Name=gpu Count=x{n}\n"));
+    site.write("gres.conf", String::from_iter(lines));
+    let report = String::from_utf8(site.check(&[]).stdout).unwrap();
+    assert_eq!(report.matches("\n  Fix: ").count(), 100);
+    let more = site.findings(&[]).len() - 100;
+    assert!(report.contains(&format!("There are {more} more.")));
+}

@@ -140,8 +140,10 @@ impl ShownNode {
             "*",
             "~",
         ];
+        // That flag only asks for it to be powered down later.
+        let state = self.state.replace("+POWER_DOWN", "");
         ["IDLE", "MIXED", "ALLOCATED"].iter().any(|it| self.is(it))
-            && !others.iter().any(|it| self.is(it))
+            && !others.iter().any(|it| state.contains(it))
     }
 
     pub fn is(&self, state: &str) -> bool {

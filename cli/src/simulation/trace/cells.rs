@@ -2,7 +2,6 @@
 
 use jiff::civil::DateTime;
 use jiff::tz::TimeZone;
-use libpower::gres::GpuModel;
 
 use super::{JobOrLeftOut, LeftOut, TraceJob};
 
@@ -158,9 +157,7 @@ impl HeldGpus {
             let count = count as usize;
             match name.split_once(':').unwrap_or((name, "")) {
                 ("gpu", "") => all = Some(count),
-                ("gpu", kind) if GpuModel::from_spelling(kind).mig_profile().is_some() => {
-                    slices += count
-                }
+                ("gpu", kind) if is_slice(kind) => slices += count,
                 ("gpu", _) => typed += count,
                 ("shard" | "mps", _) => shares += count,
                 _ => {}
@@ -184,14 +181,35 @@ impl HeldGpus {
     }
 }
 
+/// Sites write `a100_1g.10gb`, `a100-1g-10gb`, `1g10gb`, `a100_3g` and `a100-mig`.
+fn is_slice(kind: &str) -> bool {
+    let kind = kind.to_ascii_lowercase();
+    let mut words = kind.split(|c: char| !c.is_ascii_alphanumeric());
+    words.any(|word| match word.as_bytes() {
+        [b'1'..=b'7', b'g'] | [b'1'..=b'7', b'g', b'0'..=b'9', ..] => true,
+        _ => word == "mig",
+    })
+}
+
 /// The GPUs in a TRES or GRES list.
 pub fn gpus_among(list: &str) -> Result<HeldGpus, &'static str> {
     let mut gres = Vec::new();
     for item in list.split(',').map(str::trim) {
         let item = item.strip_prefix("gres/").unwrap_or(item);
         let (name, number) = (item.rsplit_once(['=', ':'])).unwrap_or((item, "1"));
+        if name.starts_with("PER_") && name.contains(":gpu") {
+            return Err("does not say how many GPUs the job had in all; export AllocTRES");
+        }
         match number.parse() {
             Ok(count) => gres.push((name, count)),
+            // A request such as `gpu:v100` is for one.
+            Err(_)
+                if name == "gpu"
+                    && !item.contains('=')
+                    && number.starts_with(char::is_alphabetic) =>
+            {
+                gres.push((item, 1))
+            }
             Err(_) if name == "gpu" || name.starts_with("gpu:") => {
                 return Err("has no whole number of GPUs");
             }

@@ -32,6 +32,21 @@ const FREE_TEXT: [&str; 19] = [
     "name",
 ];
 
+const OTHER_FIGURES: [&str; 12] = [
+    "timelimit",
+    "timelimitraw",
+    "elapsed",
+    "cputime",
+    "totalcpu",
+    "ncpus",
+    "nnodes",
+    "alloccpus",
+    "allocnodes",
+    "reqcpus",
+    "reqmem",
+    "exitcode",
+];
+
 /// A line's number, and its cells.
 pub type NumberedRow = (Option<u64>, StringRecord);
 
@@ -45,6 +60,8 @@ pub struct Columns {
     length: Option<usize>,
     gpus: Option<usize>,
     resources: Option<usize>,
+    /// Where a site does not track GPUs as TRES, only this older column has them.
+    gres: Option<usize>,
 
     /// How the cells are written, which is known once all rows have been seen.
     notation: Notation,
@@ -104,6 +121,7 @@ impl Columns {
                 ],
             ),
             resources: find(&header, &["alloctres", "allocgres", "reqtres", "reqgres"]),
+            gres: find(&header, &["allocgres"]),
             header,
             notation: Notation::default(),
         }
@@ -133,6 +151,8 @@ impl Columns {
             column if [self.length, self.gpus].contains(&column) => Form::Figure,
             column if column == self.resources => Form::Resources,
             _ if plain(name) == "state" => Form::State,
+            _ if name.is_empty() && at + 1 == self.header.len() => Form::Empty,
+            _ if OTHER_FIGURES.contains(&plain(name).as_str()) => Form::OtherFigure,
             _ if FREE_TEXT.contains(&plain(name).as_str()) => Form::FreeText,
             _ => Form::Other,
         };
@@ -209,13 +229,16 @@ impl Columns {
             return Ok(Err(LeftOut::Unfinished));
         }
         let duration_s = self.duration_s(row)?;
-        let gpus = match self.gpus {
+        let mut gpus = match self.gpus {
             Some(_) => HeldGpus {
                 whole: self.read(row, self.gpus, |text| self.notation.count(text))? as usize,
                 parts: 0,
             },
             None => self.read(row, self.resources, cells::gpus_among)?,
         };
+        if gpus.whole + gpus.parts == 0 {
+            gpus = self.read(row, self.gres, cells::gpus_among)?;
+        }
         let submitted_s = self.time(row, self.submitted.or(self.start))?;
         Ok(gpus.job(submitted_s, checked_length(duration_s)?))
     }

@@ -13,17 +13,27 @@ fn split(
     columns: &Columns,
 ) -> Result<Vec<NumberedRow>, LineError> {
     let forms = columns.forms();
-    let ends = [format!("\"{}", char::from(delimiter)), "\"\n".to_owned()];
-    let has_quoted_cells =
-        is_quoted(table, delimiter) && ends.iter().any(|end| table.contains(end));
     // sacct's lists of resources hold commas themselves.
-    if columns.is_of_sacct()
-        && forms.contains(&Form::FreeText)
-        && delimiter != b','
-        && !has_quoted_cells
-    {
-        return unquoted::rows(table, lines_before as u64 + 1, &forms, delimiter.into());
+    if !columns.is_of_sacct() || !forms.contains(&Form::FreeText) || delimiter == b',' {
+        return quoted(table, lines_before, delimiter);
     }
+    let unquoted = unquoted::table(table, lines_before as u64 + 1, &forms, delimiter.into());
+    if !is_quoted(table, delimiter) || !table.contains('"') {
+        return Ok(unquoted?.rows);
+    }
+    // The quotes are a spreadsheet's, or part of the jobs' own text. The wrong reading loses rows.
+    let quoted = quoted(table, lines_before, delimiter)?;
+    let whole = quoted
+        .iter()
+        .skip(1)
+        .filter(|(_, row)| row.len() >= forms.len());
+    match unquoted {
+        Ok(unquoted) if unquoted.read >= whole.count().max(1) => Ok(unquoted.rows),
+        _ => Ok(quoted),
+    }
+}
+
+fn quoted(table: &str, lines_before: usize, delimiter: u8) -> Result<Vec<NumberedRow>, LineError> {
     let mut rows = Vec::new();
     for row in reader(table, delimiter).into_records() {
         let row = row.map_err(|error| (None, error.to_string()))?;

@@ -2,9 +2,11 @@
 //!
 //! The columns whose form is known tell where the text ends.
 
-use csv::StringRecord;
+use std::cmp::Reverse;
+use std::ops::Range;
 
 use super::LineError;
+use super::columns::NumberedRow;
 
 /// The longest text of one row that is searched, and the most ways to split it that are tried.
 const LONGEST_ROW: usize = 1 << 17;
@@ -21,6 +23,10 @@ pub enum Form {
     Resources,
     /// Such as `CANCELLED by 5`.
     State,
+    /// What `sacct -p` prints after its last separator.
+    Empty,
+    /// A figure that is not used, and may be a word such as `UNLIMITED`.
+    OtherFigure,
     /// Anything without the separator.
     Other,
 }
@@ -46,12 +52,22 @@ impl Form {
                 let word = cell.split(' ').next().unwrap_or_default();
                 word.len() > 1 && !word.contains(|c: char| c.is_lowercase() || c.is_ascii_digit())
             }
-            Form::FreeText | Form::Other => true,
+            Form::Empty => cell.is_empty(),
+            Form::FreeText | Form::OtherFigure | Form::Other => true,
+        }
+    }
+
+    /// Tells sacct's own cell from a piece of a user's text that also fits.
+    fn is_usual(self, cell: &str) -> bool {
+        match self {
+            Form::Resources => ["cpu=", "gpu=", "gpu:"].iter().any(|it| cell.contains(it)),
+            Form::OtherFigure => starts_with_digit(cell),
+            _ => false,
         }
     }
 
     fn is_known(self) -> bool {
-        !matches!(self, Form::State | Form::FreeText | Form::Other)
+        matches!(self, Form::Id | Form::Time | Form::Figure | Form::Resources)
     }
 }
 
@@ -110,18 +126,15 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// Whether the row may go on in the next lines. A text that ends in a separator looks like an empty last cell.
-    fn may_go_on(&self) -> bool {
-        self.best
-            .as_ref()
-            .is_none_or(|(cells, _)| self.ends_empty(cells))
+    fn fills_known_cells(&self) -> bool {
+        self.best.as_ref().is_some_and(|(cells, _)| {
+            let mut cells = cells.iter().zip(self.forms);
+            cells.all(|(cell, form)| !form.is_known() || !cell.is_empty())
+        })
     }
 
-    fn ends_empty(&self, cells: &[&str]) -> bool {
-        self.forms.last() != Some(&Form::FreeText) && cells.last() == Some(&"")
-    }
-
-    /// Prefers the reading that leaves the fewest known cells empty, and then the one of the fewest lines.
+    /// Prefers the reading that leaves the fewest known cells empty, then the one with the most usual cells, and then
+    /// the one that leaves the least of the text over.
     fn weigh(&mut self, rest: &'a str) {
         let known = |cells: &[&'a str]| {
             let known = cells
@@ -137,8 +150,10 @@ impl<'a> Search<'a> {
         let rank = |cells: &[&'a str], rest: &str| {
             (
                 known(cells).iter().filter(|it| !it.is_empty()).count(),
-                !self.ends_empty(cells),
-                rest.len(),
+                (cells.iter().zip(self.forms))
+                    .filter(|(cell, form)| form.is_usual(cell))
+                    .count(),
+                Reverse(rest.len()),
             )
         };
         if let Some((best, after)) = &self.best {
@@ -161,53 +176,91 @@ fn resembles_row(line: &str, forms: &[Form], separator: char) -> bool {
     cells.len() >= forms.len() && cells.iter().filter(|cell| is_figure(cell)).count() * 2 > known
 }
 
-/// Each row with its line. `text` starts with the header, on `first_line`.
-pub fn rows(
+/// A row that was read.
+struct Row<'a> {
+    span: Range<usize>,
+    line: u64,
+    cells: Vec<&'a str>,
+    fills_known_cells: bool,
+}
+
+pub struct Table {
+    /// With those that could not be read, whose faults the usual checks then name.
+    pub rows: Vec<NumberedRow>,
+    pub read: usize,
+}
+
+/// `text` starts with the header, on `first_line`.
+pub fn table(
     text: &str,
     first_line: u64,
     forms: &[Form],
     separator: char,
-) -> Result<Vec<(Option<u64>, StringRecord)>, LineError> {
+) -> Result<Table, LineError> {
     let lines = Vec::from_iter(text.split_inclusive('\n'));
-    let is_row = |line: &str| Search::of(line, forms, separator).best.is_some();
-    let edges_are_text = forms[0] == Form::FreeText || forms.last() == Some(&Form::FreeText);
-    let (mut rows, mut at, mut offset) = (Vec::new(), 0, 0);
-    while let Some(&line) = lines.get(at) {
-        let number = Some(first_line + at as u64);
-        let mut length = line.len();
-        let mut search = Search::of(line, forms, separator);
-        // Text may go on for lines, but not into one that is a row by itself.
-        if search.may_go_on() && line != lines[0] && line.contains(separator) {
-            for next in lines[at + 1..]
-                .iter()
-                .take_while(|next| **next != lines[0] && !is_row(next))
-            {
-                length += next.len();
-                if length > LONGEST_ROW {
-                    break;
-                }
-            }
-            search = Search::of(&text[offset..offset + length], forms, separator);
+    // The text is read from its end, so that each row is known to end before the next one starts.
+    let mut rows = Vec::<Row>::new();
+    let mut loose = Vec::<(usize, u64, &str)>::new();
+    let (mut offset, mut next_like_row) = (text.len(), text.len());
+    for (at, &line) in lines.iter().enumerate().rev() {
+        offset -= line.len();
+        let number = first_line + at as u64;
+        let read = |end: usize| {
+            let is_open =
+                line != lines[0] && line.contains(separator) && end - offset <= LONGEST_ROW;
+            let end = if is_open { end } else { offset + line.len() };
+            (Search::of(&text[offset..end], forms, separator), end)
+        };
+        // A faulty row must not vanish into the text of the one before it.
+        let (mut search, mut end) = read(next_like_row);
+        let next_row = rows.last().map_or(text.len(), |next| next.span.start);
+        if !search.fills_known_cells() && next_like_row < next_row {
+            (search, end) = read(next_row);
+        }
+        // The end of this row may have passed for one that lacks a cell.
+        if search.best.is_none()
+            && let Some(next) = rows.last().filter(|next| !next.fills_known_cells)
+        {
+            (search, end) = read(next.span.end);
         }
         if search.is_ambiguous {
-            let why = "a job's own text makes this row readable in two ways; leave JobName, Comment and SubmitLine out of \
-                       sacct's -o, or use sacct --json";
-            return Err((number, why.to_owned()));
+            let why = "a job's own text makes this row readable in two ways; leave the columns of free text, such as \
+                       JobName and Constraints, out of sacct's -o, or use sacct --json";
+            return Err((Some(number), why.to_owned()));
         }
-        let end = offset
-            + search
-                .best
-                .as_ref()
-                .map_or(line.len(), |(_, rest)| length - rest.len());
-        match search.best {
-            Some((cells, _)) => rows.push((number, cells.into())),
-            None if edges_are_text && !resembles_row(line, forms, separator) => {}
-            // The usual checks then name its fault.
-            None => rows.push((number, line.split(separator).map(str::trim).collect())),
-        }
-        while offset < end {
-            (offset, at) = (offset + lines[at].len(), at + 1);
-        }
+        let fills_known_cells = search.fills_known_cells();
+        let Some((cells, rest)) = search.best else {
+            loose.push((offset, number, line));
+            if resembles_row(line, forms, separator) {
+                next_like_row = offset;
+            }
+            continue;
+        };
+        let span = offset..end - rest.len();
+        while loose.pop_if(|(start, ..)| span.contains(start)).is_some() {}
+        rows.pop_if(|next| span.contains(&next.span.start));
+        rows.push(Row {
+            span,
+            line: number,
+            cells,
+            fills_known_cells,
+        });
+        next_like_row = offset;
     }
-    Ok(rows)
+
+    // Lines of text that comes before all known cells, or last, belong to no row.
+    let mut before_known = forms.iter().take_while(|form| !form.is_known());
+    if before_known.any(|form| *form == Form::FreeText) || forms.last() == Some(&Form::FreeText) {
+        loose.retain(|(.., line)| resembles_row(line, forms, separator));
+    }
+    let read = rows.len();
+    let mut rows = Vec::from_iter(
+        rows.into_iter()
+            .map(|row| (Some(row.line), row.cells.into())),
+    );
+    for (_, number, line) in loose {
+        rows.push((Some(number), line.split(separator).map(str::trim).collect()));
+    }
+    rows.sort_by_key(|(number, _)| *number);
+    Ok(Table { rows, read })
 }

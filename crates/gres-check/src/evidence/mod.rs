@@ -40,7 +40,7 @@ pub enum EvidenceError {
 }
 
 /// What a shell, sudo, ssh or the program says where the program cannot do its work for this user.
-const OBSTACLES: [&str; 11] = [
+const OBSTACLES: [&str; 14] = [
     "command not found",
     ": not found",
     "not found, but can be installed",
@@ -52,17 +52,43 @@ const OBSTACLES: [&str; 11] = [
     "sudoers",
     "ssh: ",
     "access denied",
+    "unable to contact slurm controller",
+    "invalid option",
+    "unable to determine this slurmd's nodename",
 ];
 
+/// sudo says this, and then runs the command.
+const HARMLESS: &str = "sudo: unable to resolve host";
+
 /// Why output that lists nothing says nothing of the node.
-fn no_answer(lines: &[String]) -> Option<EvidenceError> {
+pub fn no_answer(lines: &[String]) -> Option<EvidenceError> {
     if lines.iter().all(|line| line.trim().is_empty()) {
         return Some(EvidenceError::NoAnswer("it is empty".to_owned()));
     }
-    let is_obstacle = |line: &&String| OBSTACLES.iter().any(|it| line.to_lowercase().contains(it));
+    let is_obstacle = |line: &&String| {
+        let line = line.to_lowercase();
+        OBSTACLES.iter().any(|it| line.contains(it)) && !line.contains(HARMLESS)
+    };
     let line = lines.iter().find(is_obstacle)?;
     Some(EvidenceError::NoAnswer(format!(
         "it holds only an error, \"{}\"",
         line.trim()
     )))
+}
+
+/// A list whose author has left some of it out would count too few GPUs.
+fn check_whole(lines: &[String], lists_a_gpu: impl Fn(&str) -> bool) -> Result<(), EvidenceError> {
+    let is_gap = |line: &str| {
+        let line = line.trim().trim_matches(['[', ']', '(', ')', '<', '>']);
+        ["...", "\u{2026}", "snip"].contains(&line)
+    };
+    if lines
+        .windows(2)
+        .any(|two| lists_a_gpu(&two[0]) && is_gap(&two[1]))
+    {
+        return Err(EvidenceError::NoAnswer(
+            "its list of GPUs has been shortened".to_owned(),
+        ));
+    }
+    Ok(())
 }

@@ -6,7 +6,7 @@ use libpower::gpu::{DetectedGpu, DetectedSlice};
 use libpower::units::{GpuIndex, MinorNumber};
 use slurm::paste;
 
-use super::{EvidenceError, no_answer};
+use super::{EvidenceError, check_whole, no_answer};
 
 const FAILURES: [&str; 8] = [
     "NVIDIA-SMI has failed",
@@ -48,8 +48,14 @@ impl Hardware {
                 .collect();
         }
         let mut hardware = from_query(&lines);
+        let listed = from_list(&lines.join(" "));
+        let uuids = BTreeMap::from_iter(listed.iter().map(|gpu| (gpu.index, &gpu.uuid)));
+        if listed.iter().any(|gpu| *uuids[&gpu.index] != gpu.uuid) {
+            let why = "it lists the GPUs of several nodes";
+            return Err(EvidenceError::NoAnswer(why.to_owned()));
+        }
         hardware.absorb(Hardware {
-            gpus: from_list(&lines.join(" ")),
+            gpus: listed,
             ..Hardware::default()
         });
         hardware.failure = lines
@@ -57,6 +63,10 @@ impl Hardware {
             .find(|line| is_failure(line))
             .map(|line| line.trim().to_owned());
         if !hardware.gpus.is_empty() {
+            if hardware.failure.is_none() {
+                check_whole(&lines, |line| line.contains("(UUID:"))?;
+                check_attached(&lines, hardware.gpus.len())?;
+            }
             return Ok(hardware);
         }
         match no_answer(&lines) {
@@ -90,6 +100,11 @@ impl Hardware {
         self.unnamed_slices.values().all(|count| *count == Some(0))
     }
 
+    pub(crate) fn is_split(&self, gpu: &DetectedGpu) -> bool {
+        let unnamed = self.unnamed_slices.get(&gpu.index);
+        !gpu.slices.is_empty() || unnamed.is_some_and(|count| *count > Some(0))
+    }
+
     pub(crate) fn slice_count(&self) -> Option<usize> {
         let named: usize = self.gpus.iter().map(|gpu| gpu.slices.len()).sum();
         Some(
@@ -113,6 +128,20 @@ impl Hardware {
 
     pub(crate) fn knows_minors(&self) -> bool {
         self.gpus.iter().all(|gpu| gpu.minor.is_some())
+    }
+}
+
+/// `-q` counts all GPUs, also where it is cut short or asked for one.
+fn check_attached(lines: &[String], shown: usize) -> Result<(), EvidenceError> {
+    let attached = lines.iter().find_map(|line| {
+        let (_, count) = line.trim().strip_prefix("Attached GPUs")?.split_once(':')?;
+        count.trim().parse::<usize>().ok()
+    });
+    match attached {
+        Some(attached) if attached > shown => Err(EvidenceError::NoAnswer(format!(
+            "it describes only {shown} of the {attached} attached GPUs"
+        ))),
+        _ => Ok(()),
     }
 }
 
@@ -202,6 +231,7 @@ fn query_line_of(element: &str) -> Option<String> {
     let (tag, text) = element.split_once('>')?;
     let key = match tag {
         "driver_version" => "Driver Version",
+        "attached_gpus" => "Attached GPUs",
         "product_name" => "Product Name",
         "uuid" => "GPU UUID",
         "minor_number" => "Minor Number",

@@ -6,7 +6,7 @@ use slurm::device_order::merge::link_position;
 use slurm::gres::{Wanted, count_types};
 use slurm::paste;
 
-use super::{EvidenceError, no_answer};
+use super::{EvidenceError, check_whole, no_answer};
 use SlurmdError::{BuiltWithoutLibrary, CoresOrLinksDiffer, LibraryUnusable, MigWithoutSlices};
 
 const KEYS: &str = "slurmd Name Type Count Index ID File Cores CoreCnt Links Flags UniqueId rc";
@@ -69,11 +69,19 @@ impl SlurmdListing {
         {
             listing.errors = vec![SlurmdError::Fatal(why.trim().to_owned())];
         }
+        if listing.errors.is_empty() && listing.ignored.is_empty() {
+            check_whole(&lines, |line| line.contains("Name=gpu"))?;
+        }
         let lower = squeezed.to_lowercase();
-        let words = ["slurmd", "gres", "warning:", "error:", "rc="];
-        let familiar = words.iter().any(|word| lower.contains(word));
-        if familiar || !listing.errors.is_empty() {
+        let says = |words: &[&str]| words.iter().any(|word| lower.contains(word));
+        if listing != SlurmdListing::default()
+            || says(&["gres", "gpu/", "gpusystem", "file-lessgpu", "rc="])
+        {
             Ok(listing)
+        } else if says(&["slurmd", "warning:", "error:"]) {
+            Err(EvidenceError::NoAnswer(
+                "it says nothing of GPUs".to_owned(),
+            ))
         } else {
             Err(EvidenceError::NotSlurmd)
         }

@@ -130,10 +130,13 @@ impl<'a> Cards<'a, '_> {
         }
         if self.hardware.knows_minors() {
             let card = self.like_card(device);
-            return card.is_some_and(|card| !card.slices.is_empty());
+            return card.is_some_and(|card| self.hardware.is_split(card));
         }
         let cards = &self.hardware.gpus;
-        let whole = cards.iter().filter(|card| card.slices.is_empty()).count();
+        let whole = cards
+            .iter()
+            .filter(|card| !self.hardware.is_split(card))
+            .count();
         whole < self.devices.len() && whole < cards.len()
     }
 

@@ -389,7 +389,11 @@ impl<'a> ClusterConfig<'a> {
                     &node.name,
                     &wanted(&gres_items(&self.node_lines[line]), "gpu"),
                 );
-            let key = (line, &node.gres_lines, shows_its_gpus);
+            // A node without GPUs shows by running at all that no device file stops its slurmd.
+            let shown = evidence.shown.get(&node.name);
+            let runs_without_gpus =
+                shown.is_some_and(|it| it.is_up() && it.gres.as_deref() == Some(""));
+            let key = (line, &node.gres_lines, shows_its_gpus, runs_without_gpus);
             let position = *positions.entry(key).or_insert(groups.len());
             if position == groups.len() {
                 let lines = NodeLines::new(self.gres_lines_of(id).cloned().collect());

@@ -153,12 +153,20 @@ pub fn check<'a>(group: &NodeGroup<'a>, lints: &mut Lints<'a>) {
         }
         let Pair { key, value, .. } = cores;
         let Some(ranges) = parse(value) else {
-            let cause = format!("{key}={value} is not a list of core numbers.");
-            let lint = Lint::error("cores", cause)
-                .at(cores)
-                .slurm_says("invalid GRES core specification")
-                .fix("Write numbers and rising ranges, as in Cores=0-15, or remove it.");
-            lints.add(&group.nodes, lint);
+            let cause = format!("{key}={value} is not a list of core numbers");
+            let mut numbers = value.trim_matches(['[', ']']).split([',', '-']);
+            // Slurm skips what is no digit, and takes a missing number for 0.
+            let lint = if numbers.all(|it| !it.is_empty() && it.bytes().all(|c| c.is_ascii_digit()))
+            {
+                Lint::error("cores", cause + ".").slurm_says("invalid GRES core specification")
+            } else {
+                Lint::warning(
+                    "cores",
+                    cause + ", so Slurm may take other cores than were meant.",
+                )
+            };
+            let fix = "Write numbers and rising ranges, as in Cores=0-15, or remove it.";
+            lints.add(&group.nodes, lint.at(cores).fix(fix));
             continue;
         };
         let Some(mismatch) = layout.and_then(|layout| layout.judge(&ranges, group.cluster.version))

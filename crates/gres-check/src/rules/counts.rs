@@ -100,6 +100,13 @@ impl<'a> Resource<'a, '_> {
         gres_item(self.name, each.kind.as_deref(), count)
     }
 
+    /// The `Gres=` that has all of gres.conf's lines.
+    fn described(&self) -> String {
+        let (name, records) = (self.name, self.records.iter());
+        let items = Vec::from_iter(records.map(|it| gres_item(name, type_of(it), it.amount())));
+        write_gres(name, &wanted(&parse_gres(&items.join(",")), name))
+    }
+
     /// gres.conf describes a resource that the node's `Gres=` lacks.
     fn undeclared(&self) -> Option<Lint<'a>> {
         let first = self.records.first()?;
@@ -114,9 +121,7 @@ impl<'a> Resource<'a, '_> {
         if name != "gpu" && !types?.value.split(',').any(|it| it == name) {
             return None;
         }
-        let records = self.records.iter();
-        let items = Vec::from_iter(records.map(|it| gres_item(name, type_of(it), it.amount())));
-        let value = write_gres(name, &wanted(&parse_gres(&items.join(",")), name));
+        let value = self.described();
         let cause = format!(
             "gres.conf describes {value} for these nodes, but their line in slurm.conf has no \
              Gres={name}, so none can be scheduled."
@@ -410,7 +415,12 @@ impl<'a> Resource<'a, '_> {
         let cause = format!(
             "Gres= has no type, so Slurm drops gres.conf's Type={kind}. Jobs get the GPUs, but cannot ask for the type."
         );
-        let fix = format!("Put the type in slurm.conf too, as in Gres=gpu:{kind}:{count}.");
+        let value = if self.records.iter().all(|it| has_type(it, kind)) {
+            gres_item("gpu", Some(kind), *count)
+        } else {
+            self.described()
+        };
+        let fix = format!("Put the type in slurm.conf too, as in Gres={value}.");
         let lint = Lint::advice("type-dropped", cause).at(self.group.gres);
         Some(lint.related(written).fix(fix))
     }

@@ -46,7 +46,7 @@ pub fn lines(input: &Input) -> Document {
         text: lines.collect(),
     });
     Document {
-        statements: statements(&file),
+        statements: statements(&file).collect(),
         ..Document::default()
     }
 }

@@ -14,7 +14,7 @@ use super::finding::Severity;
 use super::gres_edits::{declare, recount, respell};
 use super::lint::{Lint, Lints};
 use super::messages::COUNT_TOO_LOW;
-use super::{ConfNodeId, gpus, listed_files};
+use super::{ConfNodeId, gpus, listed_files, registered, slurmd};
 use crate::evidence::{Hardware, SlurmdListing};
 
 pub fn check<'a>(
@@ -26,26 +26,21 @@ pub fn check<'a>(
     let evidence = group.cluster.input.evidence;
     let hardware = evidence.hardware.get(group.cluster.name(node));
     let listing = evidence.slurmd.get(group.cluster.name(node));
-    if let Some(failure) = hardware.and_then(|hardware| hardware.failure.as_ref())
-        && !group.wanted_gpus.is_empty()
-    {
-        let cause = format!("The driver does not show all of the node's GPUs: {failure}");
-        let fix = if failure.contains("mismatch") {
-            "The driver was upgraded while its old module was loaded. Reboot, or reload the module and restart slurmd."
-        } else if failure.contains("libnvidia-ml") {
-            "Install the driver's libnvidia-ml.so, and then restart slurmd."
-        } else {
-            "Look for Xid errors in dmesg, reload the driver or reboot, and then restart slurmd."
-        };
-        let lint = Lint::error("driver", cause).at(group.place());
-        return lints.add(&[node], lint.slurm_says(COUNT_TOO_LOW).fix(fix));
+    if let Some(lint) = hardware.and_then(|it| driver_failure(group, it)) {
+        return lints.add(&[node], lint);
     }
     if !is_described {
         return lints.extend(&[node], hardware.and_then(|it| too_few_cards(group, it)));
     }
     if group.sound && !lints.explains(node) {
         let whole = hardware.filter(|it| it.failure.is_none());
-        lints.extend(&[node], whole.and_then(|it| listed_files::check(group, it)));
+        if let Some(lint) = whole.and_then(|it| listed_files::check(group, it)) {
+            if registered::has_own_copy(group) {
+                lints.add(&[node], registered::not_described(group));
+                return lints.extend(&[node], whole.and_then(|it| too_few_cards(group, it)));
+            }
+            lints.add(&[node], lint);
+        }
     }
     // GPUs that the files already lose would only be counted missing a second time.
     let check_counts = group.sound && !lints.explains(node);
@@ -61,6 +56,10 @@ pub fn check<'a>(
         {
             with_autodetect(group, hardware, detector, check_counts)
         }
+        (Some(hardware), Some(_), None) if check_counts && group.wanted_gpus.is_empty() => {
+            let slices = vec![Device::default(); hardware.device_count().unwrap_or(0)];
+            Vec::from_iter(undeclared(group, &slices))
+        }
         (Some(hardware), Some(_), None) if check_counts => {
             Vec::from_iter(too_few_cards(group, hardware))
         }
@@ -72,6 +71,43 @@ pub fn check<'a>(
         _ => Vec::new(),
     };
     lints.extend(&[node], found);
+    if hardware.is_some_and(|it| it.unnamed_slices.values().any(|count| *count == Some(0)))
+        && !group.wanted_gpus.is_empty()
+        && !lints.explains(node)
+    {
+        lints.add(&[node], slurmd::mig_without_slices(group));
+    }
+}
+
+fn driver_failure<'a>(group: &NodeGroup<'a>, hardware: &Hardware) -> Option<Lint<'a>> {
+    let failure = hardware.failure.as_ref()?;
+    let is_another_maker_s = matches!(group.autodetect.name(), "rsmi" | "oneapi" | "nrt");
+    if group.wanted_gpus.is_empty() || is_another_maker_s {
+        return None;
+    }
+    let cause = format!("The driver does not show all of the node's GPUs: {failure}");
+    let shown = hardware.device_count().unwrap_or(0) as u64;
+    let lint = if shown >= total(&group.wanted_gpus) {
+        Lint::advice("driver", cause).fix(
+            "The others are enough for Gres=. Nothing needs to change, if Slurm is not given that card.",
+        )
+    } else if group.shows_its_gpus && failure.starts_with("No devices") {
+        Lint::warning("driver", cause).fix(
+            "Slurm has the node's GPUs, and a job sees only its own. Run nvidia-smi again outside any job.",
+        )
+    } else {
+        let fix = if failure.contains("mismatch") {
+            "The driver was upgraded while its old module was loaded. Reboot, or reload the module and restart slurmd."
+        } else if failure.contains("libnvidia-ml") {
+            "Install the driver's libnvidia-ml.so, and then restart slurmd."
+        } else {
+            "Look for Xid errors in dmesg, reload the driver or reboot, and then restart slurmd."
+        };
+        Lint::error("driver", cause)
+            .slurm_says(COUNT_TOO_LOW)
+            .fix(fix)
+    };
+    Some(lint.at(group.place()))
 }
 
 /// Compares the counts alone, where the types cannot be compared.
@@ -163,12 +199,15 @@ fn undeclared<'a>(group: &NodeGroup<'a>, system: &[Device]) -> Option<Lint<'a>> 
          be scheduled.",
         gpus(system.len())
     );
-    if group.detects() {
+    // One card on a node without GPU jobs is most likely there to drive the console.
+    let is_for_console = system.len() == 1;
+    let detects_for_others = !group.cluster.owners_of("gpu").is_empty()
+        && !group.cluster.is_named_in_gres_conf(group.nodes[0]);
+    if group.detects() && !(is_for_console && detects_for_others) {
         let lint = Lint::error("undeclared", format!("AutoDetect finds {ignored}"));
         return Some(declare(group, lint, &value));
     }
-    // One card on a node without GPU jobs is most likely there to drive the console.
-    let severity = if system.len() == 1 {
+    let severity = if is_for_console {
         Severity::Advice
     } else {
         Severity::Warning
@@ -178,9 +217,13 @@ fn undeclared<'a>(group: &NodeGroup<'a>, system: &[Device]) -> Option<Lint<'a>> 
         "undeclared",
         format!("The driver shows {ignored}"),
     );
+    let files = if group.detects() {
+        ""
+    } else {
+        ", and a line with their File= to gres.conf"
+    };
     Some(lint.at(group.place()).fix(format!(
-        "Unless they are left out on purpose, add Gres={value} to the NodeName line, and a line \
-         with their File= to gres.conf."
+        "Unless they are left out on purpose, add Gres={value} to the NodeName line{files}."
     )))
 }
 

@@ -62,6 +62,7 @@ fn explain(IncludeFault { statement, problem }: &IncludeFault) -> Lint<'_> {
             .fix("Remove this Include line.")
             .edit(TextEdit::replace_lines(statement, "")),
         IncludeProblem::TooMuch => lint.fix("Include each file once."),
+        IncludeProblem::TooLong => lint.fix("Check that this is the right file."),
         IncludeProblem::Modifier => {
             lint.fix("Put ClusterName= above this line, or write the path in full.")
         }

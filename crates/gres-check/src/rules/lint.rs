@@ -108,10 +108,18 @@ impl<'a> Lint<'a> {
     }
 }
 
+/// A file of nothing but faults must not take all the memory.
+const MOST_BYTES: usize = 128 << 20;
+const BYTES_OF_A_LINT: usize = 1000;
+
 #[derive(Default)]
 pub struct Lints<'a> {
     pub all: Vec<Lint<'a>>,
     failing: HashSet<ConfNodeId>,
+    /// How many were only counted, and about how many bytes the others take.
+    pub dropped: usize,
+    size: usize,
+    has_error: bool,
 }
 
 impl<'a> Lints<'a> {
@@ -127,11 +135,20 @@ impl<'a> Lints<'a> {
             self.failing.extend(nodes);
         }
         lint.nodes = Some(nodes.to_vec());
-        self.all.push(lint);
+        self.size += size_of_val(nodes);
+        self.add_for_all(lint);
     }
 
     pub fn add_for_all(&mut self, lint: Lint<'a>) {
-        self.all.push(lint);
+        self.size += BYTES_OF_A_LINT;
+        // The exit status depends on there being an error.
+        let is_first_error = lint.finding.severity == Severity::Error && !self.has_error;
+        self.has_error |= is_first_error;
+        if self.size < MOST_BYTES || is_first_error {
+            self.all.push(lint);
+        } else {
+            self.dropped += 1;
+        }
     }
 
     /// Adds a lint for the nodes that read a statement, or for all if none does.

@@ -68,6 +68,8 @@ pub struct Input<'a> {
 #[derive(Clone, Debug)]
 pub struct CheckReport {
     pub findings: Vec<Finding>,
+    /// The faults that were only counted, because there were too many.
+    pub dropped: usize,
     pub nodes_checked: usize,
     /// The release whose rules were applied.
     pub version: SlurmVersion,
@@ -132,11 +134,13 @@ fn check_for(input: &Input, version: SlurmVersion) -> CheckReport {
             None => unknown_nodes.push(name.clone()),
         }
     }
+    let dropped = lints.dropped;
     let mut findings = merge::findings(lints, &cluster, &selected);
     findings.iter_mut().for_each(dynamic::reword);
     CheckReport {
         nodes_checked: selected.iter().filter(|selected| **selected).count(),
         findings,
+        dropped,
         version,
         version_assumed: false,
         unknown_nodes,

@@ -7,15 +7,24 @@ use super::finding::Severity;
 use super::lint::{Lint, Lints};
 
 /// Many sites keep one gres.conf for each node, whose lines need not name it.
-fn may_be_another_node_s_copy(group: &NodeGroup) -> bool {
+pub fn has_own_copy(group: &NodeGroup) -> bool {
     let cluster = group.cluster;
     let mut others = cluster
         .node_lines
         .iter()
         .map(|line| wanted(&gres_items(line), "gpu"));
-    !cluster.is_named_in_gres_conf(group.nodes[0])
+    group.shows_its_gpus
+        && !cluster.is_named_in_gres_conf(group.nodes[0])
         && (group.lines.records("gpu").is_empty()
             || others.any(|other| !other.is_empty() && other != group.wanted_gpus))
+}
+
+pub fn not_described<'a>(group: &NodeGroup<'a>) -> Lint<'a> {
+    let cause = "This gres.conf does not describe these nodes. They have their GPUs all the same, so they read a \
+                 gres.conf of their own.";
+    let fix = "Nothing needs to change. To check a node's own file, name it with --gres-conf.";
+    let lint = Lint::advice("not-described", cause);
+    lint.at(group.place()).fix(fix)
 }
 
 /// Adds what the files alone say of the group. Returns whether they describe its nodes.
@@ -24,16 +33,8 @@ pub fn weigh<'a>(group: &NodeGroup<'a>, of_files: Lints<'a>, lints: &mut Lints<'
         lints.extend(&group.nodes, of_files.all);
         return true;
     }
-    if may_be_another_node_s_copy(group) {
-        let cause = "This gres.conf does not describe these nodes. They have their GPUs all the same, so they read a \
-                     gres.conf of their own.";
-        let fix = "Nothing needs to change. To check a node's own file, name it with --gres-conf.";
-        lints.add(
-            &group.nodes,
-            Lint::advice("not-described", cause)
-                .at(group.place())
-                .fix(fix),
-        );
+    if has_own_copy(group) {
+        lints.add(&group.nodes, not_described(group));
         return false;
     }
     for mut lint in of_files.all {

@@ -103,14 +103,7 @@ fn explain<'a>(group: &NodeGroup<'a>, error: &SlurmdError) -> Lint<'a> {
             let lint = Lint::error("cores", cause).at(written.unwrap_or(group.place()));
             lint.slurm_says(said).fix(fix)
         }
-        SlurmdError::MigWithoutSlices => {
-            let cause = "A GPU is in MIG mode but has no slices, so it can run nothing.";
-            let said = "MIG mode is enabled, but no MIG devices were found";
-            let fix = "Create the slices before slurmd starts (nvidia-smi mig -cgi PROFILES -C; \
-                       they do not survive a reboot), or turn MIG off.";
-            let lint = Lint::error("mig", cause).at(group.place());
-            lint.slurm_says(said).fix(fix)
-        }
+        SlurmdError::MigWithoutSlices => mig_without_slices(group),
         SlurmdError::Fatal(why) => {
             let cause = "slurmd stops on this node, for a reason that these files do not show";
             let fix = "Check that the node has the same slurm.conf and gres.conf as these.";
@@ -118,6 +111,15 @@ fn explain<'a>(group: &NodeGroup<'a>, error: &SlurmdError) -> Lint<'a> {
             lint.slurm_says(format!("fatal: {why}")).fix(fix)
         }
     }
+}
+
+pub fn mig_without_slices<'a>(group: &NodeGroup<'a>) -> Lint<'a> {
+    let cause = "A GPU is in MIG mode but has no slices, so it can run nothing.";
+    let said = "MIG mode is enabled, but no MIG devices were found";
+    let fix = "Create the slices before slurmd starts (nvidia-smi mig -cgi PROFILES -C; they do \
+               not survive a reboot), or turn MIG off.";
+    let lint = Lint::error("mig", cause).at(group.place());
+    lint.slurm_says(said).fix(fix)
 }
 
 /// slurmd reports what these files cannot give, so the node reads others.

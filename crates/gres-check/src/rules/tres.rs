@@ -104,7 +104,13 @@ fn check_tracked<'a>(cluster: &'a ClusterConfig<'a>, tracked: &[&str], lints: &m
 fn check_weights<'a>(cluster: &ClusterConfig<'a>, tracked: &[&str], lints: &mut Lints<'a>) {
     let partitions = cluster.lines_of_kind(&["PartitionName"]);
     let billing = partitions.filter_map(|name| name.statement.get("TRESBillingWeights"));
-    for weights in billing.chain(cluster.setting("PriorityWeightTRES")) {
+    // Only the multifactor plugin reads these, and it is the default from 23.11 on.
+    let is_multifactor = match cluster.value("PriorityType") {
+        "" => cluster.version.at_least(23, 11),
+        plugin => plugin.contains("multifactor"),
+    };
+    let priority = cluster.setting("PriorityWeightTRES");
+    for weights in billing.chain(priority.filter(|_| is_multifactor)) {
         let untracked = weights
             .value
             .split(',')

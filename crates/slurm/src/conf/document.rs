@@ -9,6 +9,8 @@ use super::syntax::{SourceFile, Statement, statements};
 const MAX_INCLUDES: usize = 20_000;
 const MAX_DEPTH: usize = 64;
 const MAX_BYTES: usize = 64 << 20;
+/// Enough for a line of its own for each MIG slice of 100,000 GPUs.
+const MAX_STATEMENTS: usize = 1_000_000;
 
 /// Where included files come from.
 pub trait Files {
@@ -37,6 +39,8 @@ pub enum IncludeProblem {
     Loop(PathBuf),
     #[error("the files include too much, or too deeply")]
     TooMuch,
+    #[error("the files have over {MAX_STATEMENTS} lines, and the rest was not read")]
+    TooLong,
     #[error("Include knows only the modifier %c, and only after ClusterName is set")]
     Modifier,
 }
@@ -109,6 +113,13 @@ impl Loader<'_> {
         let file = Arc::new(file);
         self.document.root.get_or_insert_with(|| Arc::clone(&file));
         for statement in statements(&file) {
+            if self.document.statements.len() >= MAX_STATEMENTS {
+                let problem = IncludeProblem::TooLong;
+                self.document
+                    .include_faults
+                    .push(IncludeFault { statement, problem });
+                break;
+            }
             let Some(path) = include_path(&statement.text) else {
                 let first = statement.pairs().next();
                 if let Some(name) = first.filter(|pair| pair.is("ClusterName")) {

@@ -36,11 +36,11 @@ pub struct Pair<'a> {
 }
 
 /// Cuts a file into statements. Blank ones are left out.
-pub fn statements(file: &Arc<SourceFile>) -> Vec<Statement> {
-    let mut statements = Vec::new();
+pub fn statements(file: &Arc<SourceFile>) -> impl Iterator<Item = Statement> {
     let mut open: Option<Statement> = None;
     let mut offset = 0;
-    for (index, line) in file.text.split_inclusive('\n').enumerate() {
+    let lines = file.text.split_inclusive('\n').enumerate();
+    lines.filter_map(move |(index, line)| {
         let mut statement = open.take().unwrap_or_else(|| Statement {
             file: Arc::clone(file),
             line: index + 1,
@@ -53,11 +53,10 @@ pub fn statements(file: &Arc<SourceFile>) -> Vec<Statement> {
         statement.source.end = offset;
         if continues && offset < file.text.len() {
             open = Some(statement);
-        } else if !statement.text.trim_ascii().is_empty() {
-            statements.push(statement);
+            return None;
         }
-    }
-    statements
+        Some(statement).filter(|it| !it.text.trim_ascii().is_empty())
+    })
 }
 
 fn is_space(c: char) -> bool {
@@ -199,6 +198,7 @@ mod tests {
             path: "f".into(),
             text: text.to_owned(),
         }))
+        .collect()
     }
 
     #[test]

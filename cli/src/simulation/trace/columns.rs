@@ -6,7 +6,7 @@ use csv::StringRecord;
 use libpower::text::quote;
 
 use super::cells::{self, HeldGpus, Notation};
-use super::unquoted::Form;
+use super::unquoted::{Form, NumberedRow};
 use super::{JobOrLeftOut, LeftOut, SACCT, checked_length};
 
 /// sacct's columns that hold what a user or an admin has typed.
@@ -46,9 +46,6 @@ const OTHER_FIGURES: [&str; 12] = [
     "reqmem",
     "exitcode",
 ];
-
-/// A line's number, and its cells.
-pub type NumberedRow = (Option<u64>, StringRecord);
 
 /// Where each fact stands in a row.
 pub struct Columns {

@@ -1,8 +1,8 @@
 //! Reads jobs from rows and columns, as sacct prints them or a spreadsheet saves them.
 
-use super::columns::{Columns, NumberedRow};
+use super::columns::Columns;
 use super::header::{self, is_quoted, reader};
-use super::unquoted::{self, Form};
+use super::unquoted::{self, Form, NumberedRow};
 use super::{JobOrLeftOut, LineError};
 
 /// `table` starts with its header, after so many lines.

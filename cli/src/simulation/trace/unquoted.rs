@@ -5,8 +5,12 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
+use csv::StringRecord;
+
 use super::LineError;
-use super::columns::NumberedRow;
+
+/// A line's number, and its cells.
+pub type NumberedRow = (Option<u64>, StringRecord);
 
 /// The longest text of one row that is searched, and the most ways to split it that are tried.
 const LONGEST_ROW: usize = 1 << 17;

@@ -303,6 +303,18 @@ fn a_user_s_text_drops_no_job_in_any_order_of_columns() {
 }
 
 #[test]
+fn a_row_that_is_cut_short_is_not_taken_for_the_text_of_the_one_before() {
+    let trace = "JobID|Submit|Elapsed|AllocTRES|SubmitLine|User\n\
+                 1|2026-01-01T00:00:00|01:00:00|gres/gpu=1|sbatch x|al\n\
+                 2|2026-01-01T00:00:00";
+    let (status, _, errors, _) = simulate(trace.as_bytes(), "--gpus 8 --budget 100%");
+    assert!(
+        status == 2 && errors.contains("trace:3: Elapsed"),
+        "{errors}"
+    );
+}
+
+#[test]
 fn slices_of_any_spelling_and_the_older_gres_columns_are_read() {
     let trace = |header: &str, cells: &[&str]| {
         let rows = cells.iter().enumerate();

@@ -177,7 +177,15 @@ fn resembles_row(line: &str, forms: &[Form], separator: char) -> bool {
     let is_figure =
         |cell: &str| !cell.is_empty() && (Form::Figure.fits(cell) || Form::Resources.fits(cell));
     let known = forms.iter().filter(|form| form.is_known()).count();
-    cells.len() >= forms.len() && cells.iter().filter(|cell| is_figure(cell)).count() * 2 > known
+    let fitting = forms
+        .iter()
+        .zip(&cells)
+        .take_while(|(form, cell)| form.fits(cell));
+    let start = Vec::from_iter(fitting.map(|(form, _)| *form));
+    let is_cut_short = start.contains(&Form::Id) && start.contains(&Form::Time);
+    is_cut_short
+        || cells.len() >= forms.len()
+            && cells.iter().filter(|cell| is_figure(cell)).count() * 2 > known
 }
 
 /// A row that was read.

@@ -47,10 +47,13 @@ def test_the_socket_works_under_a_long_state_dir(start_cluster):
     assert (srun(cluster, "--gpus=1", MAX_Q).during, len(cluster.gpus.loads())) == ({GPU: HELD}, 1)
 
 
-@pytest.mark.parametrize("how", [signal.SIGSTOP, signal.SIGKILL], ids=["stopped", "killed"])
+@pytest.mark.parametrize("how", ["stopped", "killed"])
 def test_hooks_do_the_work_of_an_agent_that_is_gone(start_cluster, how):
     cluster = with_agent(start_cluster)
-    cluster.agents["n1"].process.send_signal(how)
+    if how == "stopped":
+        cluster.freeze_agent("n1")
+    else:
+        cluster.agents["n1"].kill()
     ran = srun(cluster, "--gpus=1", MAX_Q, "--gpu-power-strict")
     assert (ran.during, cluster.gpus.altered()) == ({GPU: HELD}, {})
     cluster.agents["n1"].process.send_signal(signal.SIGCONT)

@@ -181,7 +181,7 @@ def test_a_database_that_is_restored_continues_above_the_nodes(budget):
 
     # The copy has n2 idle, and n2 cannot say otherwise yet.
     cluster.server.kill()
-    cluster.agents["n2"].process.send_signal(signal.SIGSTOP)
+    cluster.freeze_agent("n2")
     copy_database(backup, cluster.state)
     cluster.server.start()
     budget.wait_status(

@@ -151,7 +151,7 @@ def test_nvml_trouble_in_a_step_stops_nothing(start_cluster):
     at(cluster, "job")
     assert cluster.wait_job(job) == "COMPLETED"
     assert "NVML failed" in cluster.output(job)
-    assert cluster.output(job).endswith("ran\n")
+    assert cluster.output(job).splitlines()[-2] == "ran"
 
 
 def test_set_changes_a_running_job_for_its_owner_within_its_pool(start_cluster):

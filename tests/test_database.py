@@ -58,7 +58,7 @@ def test_a_strict_change_is_undone_across_a_crash_and_its_caller_is_told(budget)
     cluster = budget.cluster
     budget.group("lab", "n1,n2", "--policy-bundle MaxQ")
     budget.do("rg remove --resource-group lab --entities n2:1")
-    cluster.agents["n2"].process.send_signal(signal.SIGSTOP)
+    cluster.freeze_agent("n2")
     answers = []
     activate = "rg activate --resource-group lab --strict-policy"
     caller = threading.Thread(target=lambda: answers.append(budget.attempt(activate)))

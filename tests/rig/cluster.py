@@ -1,10 +1,12 @@
 """A private cluster: real MUNGE, Slurm and gpupower over simulated GPUs."""
 
+import fcntl
 import http.client
 import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -195,6 +197,24 @@ class Cluster:
         self.gpus.reboot(node)
         for daemon in daemons:
             daemon.start()
+
+    def freeze_agent(self, node: str) -> None:
+        """Sends SIGSTOP while the agent holds no lock, which would stop others too."""
+        agent = self.agents[node].process
+
+        def has_stopped() -> bool:
+            threads = Path(f"/proc/{agent.pid}/task").glob("*/stat")
+            try:
+                return all(it.read_text().rpartition(") ")[2][0] == "T" for it in threads)
+            except (FileNotFoundError, ProcessLookupError):
+                return False
+
+        with (self.state / node / "lock").open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            with self.gpus.between_calls(node):
+                agent.send_signal(signal.SIGSTOP)
+                wait_until(has_stopped, "the agent to stop")
+            fcntl.flock(lock, fcntl.LOCK_UN)
 
     def check_clean(self, restore_timeout_s: float = 15) -> None:
         """Lifts disturbances and cancels jobs; then no node may be drained, nor a GPU changed."""

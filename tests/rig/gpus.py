@@ -332,6 +332,16 @@ class Gpus:
             finally:
                 fcntl.flock(clients, fcntl.LOCK_UN)
 
+    @contextmanager
+    def between_calls(self, node: str) -> Iterator[None]:
+        """Keeps every process out of the node's driver."""
+        with (self._folder / "nodes" / node / "driver.json").open() as driver:
+            fcntl.flock(driver, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:
+                fcntl.flock(driver, fcntl.LOCK_UN)
+
     def reset_counters(self, node: str, index: int) -> None:
         self._change(node, index, "reset_counters")
 

@@ -40,6 +40,8 @@ lint: check-bindings lint-web lint-fuzz lint-licences $(VENV)
 	cargo fmt --all --check
 	cargo fmt --manifest-path scripts/spank-bindings/Cargo.toml --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
+# Users build without the tests' crates, whose features would hide one that a program lacks.
+	cargo check --locked
 	.venv/bin/ruff format --check
 	.venv/bin/ruff check
 	.venv/bin/mypy

@@ -1,17 +1,17 @@
 """Lost hooks, outages, damaged files and simulated NVML faults cost neither a job nor a node."""
 
-import fcntl
 import json
 import os
 import signal
 import sqlite3
 import subprocess
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import pytest
 
 from rig import Fault, Hook, uniform_nodes, wait_until
 from rig.jobs import enforced, groups, report, srun, told, wait_released
+from rig.locks import locked
 from rig.paths import built
 
 MAX_Q = "--gpu-power-profile=max-q"
@@ -235,17 +235,10 @@ def test_nvml_trouble_at_epilog_is_repaired_by_the_next_prolog(start_cluster, fa
     assert_next_job_repairs(cluster)
 
 
-@contextmanager
-def lock_held(cluster):
-    with (cluster.state / "n1/lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
-
-
 def test_a_held_lock_delays_a_job_and_stops_none(start_either):
     cluster = start_either(gpupower_toml=SHORT_DEADLINE)
     job = cluster.start_job(*ONE)
-    with lock_held(cluster):
+    with locked(cluster.state / "n1/lock"):
         assert cluster.end_job(job) == "COMPLETED"
         writes = cluster.gpus.writes()
         ran = srun(cluster, "-w", "n1", "--gpus=2", "--gpu-power=400")

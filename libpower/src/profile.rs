@@ -157,7 +157,7 @@ impl ProfileSet {
         ProfileSet(std::array::from_fn(|word| self.0[word] & !other.0[word]))
     }
 
-    /// MAX_P and MAX_Q choose a bundle, so a default yields them to one that is named.
+    /// Without MAX_P and MAX_Q, which also choose a bundle.
     pub fn without_bundle_profiles(self) -> ProfileSet {
         self.without(ProfileSet::from_iter([ProfileId::MAX_P, ProfileId::MAX_Q]))
     }

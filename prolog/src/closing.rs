@@ -33,7 +33,9 @@ pub fn run(config: Config) -> Result<Status, HookError> {
         is_wanted: environment::variable("GPUPOWER_IS_WANTED").is_some(),
         has_ended: environment::variable("GPUPOWER_HAS_ENDED").is_some(),
     };
-    if !closing.has_ended && closing.consider(&local_allocations(&config, closing)) {
+    if !closing.has_ended
+        && (closing.is_wanted || closing.consider(&local_allocations(&config, closing)))
+    {
         let read = guard::wait_at_most(TIME_FOR_THIS_NODE, || {
             if let Ok(mut node) = NodeContext::new(config.clone(), &node_name()) {
                 perform(&mut node, closing.job_id, Work::ReadTotals);

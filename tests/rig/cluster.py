@@ -1,6 +1,5 @@
 """A private cluster: real MUNGE, Slurm and gpupower over simulated GPUs."""
 
-import fcntl
 import http.client
 import json
 import os
@@ -19,6 +18,7 @@ from rig import cgroups
 from rig.daemon import Daemon
 from rig.gpus import Gpus
 from rig.hooks import Hook, Hooks
+from rig.locks import locked
 from rig.paths import built
 from rig.sandbox import USERS, Process, Sandbox
 from rig.setup import FIRST_SLURMD_PORT, Setup
@@ -209,12 +209,9 @@ class Cluster:
             except (FileNotFoundError, ProcessLookupError):
                 return False
 
-        with (self.state / node / "lock").open() as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            with self.gpus.between_calls(node):
-                agent.send_signal(signal.SIGSTOP)
-                wait_until(has_stopped, "the agent to stop")
-            fcntl.flock(lock, fcntl.LOCK_UN)
+        with locked(self.state / node / "lock"), self.gpus.between_calls(node):
+            agent.send_signal(signal.SIGSTOP)
+            wait_until(has_stopped, "the agent to stop")
 
     def check_clean(self, restore_timeout_s: float = 15) -> None:
         """Lifts disturbances and cancels jobs; then no node may be drained, nor a GPU changed."""

@@ -6,7 +6,7 @@ import json
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cache
@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rig.layout import Node
+from rig.locks import locked
 from rig.paths import built
 from rig.waiting import wait_until
 
@@ -325,22 +326,12 @@ class Gpus:
     def attach(self, node: str) -> Iterator[None]:
         """Acts as another process that keeps NVML open, as DCGM does."""
         self.on(node)  # Loses the settings that a killed client left.
-        with (self._folder / "nodes" / node / "clients").open() as clients:
-            fcntl.flock(clients, fcntl.LOCK_SH)
-            try:
-                yield
-            finally:
-                fcntl.flock(clients, fcntl.LOCK_UN)
+        with locked(self._folder / "nodes" / node / "clients", fcntl.LOCK_SH):
+            yield
 
-    @contextmanager
-    def between_calls(self, node: str) -> Iterator[None]:
+    def between_calls(self, node: str) -> AbstractContextManager[None]:
         """Keeps every process out of the node's driver."""
-        with (self._folder / "nodes" / node / "driver.json").open() as driver:
-            fcntl.flock(driver, fcntl.LOCK_EX)
-            try:
-                yield
-            finally:
-                fcntl.flock(driver, fcntl.LOCK_UN)
+        return locked(self._folder / "nodes" / node / "driver.json")
 
     def reset_counters(self, node: str, index: int) -> None:
         self._change(node, index, "reset_counters")

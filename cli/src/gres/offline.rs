@@ -111,11 +111,14 @@ impl OfflineFiles {
         let mut evidence = Evidence::default();
         for path in &self.scontrol_nodes {
             let shown = read(path, |text| {
-                let lines = Vec::from_iter(text.lines().map(str::to_owned));
-                match (shown_nodes(text), no_answer(&lines)) {
-                    (Err(_), Some(why)) if self.slurm_conf.is_some() => Ok(Err(why)),
-                    (shown, _) => shown.map(Ok),
+                let shown = shown_nodes(text);
+                if shown.is_err()
+                    && self.slurm_conf.is_some()
+                    && let Some(why) = no_answer(&Vec::from_iter(text.lines().map(str::to_owned)))
+                {
+                    return Ok(Err(why));
                 }
+                shown.map(Ok)
             })?;
             match shown {
                 Ok(nodes) => evidence.add_shown(nodes),

@@ -9,6 +9,7 @@ use libpower::hostlist::fold;
 use libpower::job::Job;
 use libpower::policy::{Bundle, Policy, PowerRange};
 use libpower::pool::PoolId;
+use libpower::protocol::operation::Loss;
 use libpower::protocol::sync::Mode;
 use libpower::rules::JobPolicy;
 use libpower::run::{GroupId, Run};
@@ -131,6 +132,22 @@ impl Cluster {
             Some(job) => Some(&job.name),
             None => Some(&self.groups.get(id)?.name),
         }
+    }
+
+    /// What each group loses, from each GPU's group and its limit before and after.
+    pub fn losses(&self, changes: impl Iterator<Item = (GroupId, Watts, Watts)>) -> Vec<Loss> {
+        let mut lost = BTreeMap::<_, Vec<Watts>>::new();
+        for (group, old, new) in changes.filter(|(_, old, new)| new < old) {
+            lost.entry(group).or_default().push(old.above(new));
+        }
+        let named = lost.into_iter().filter_map(|(id, watts)| {
+            Some(Loss {
+                group: self.group_name(id)?.to_owned(),
+                gpus: watts.len(),
+                lost_w: watts.into_iter().sum(),
+            })
+        });
+        named.collect()
     }
 
     /// A group in words, for people who do not know that each job has one.

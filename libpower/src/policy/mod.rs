@@ -258,7 +258,7 @@ impl Policy {
 /// `max-q` and `max-p` mean their bundle alone.
 pub fn profiles_to_enforce(gpu: &Gpu, requested: ProfileSet) -> ProfileSet {
     if gpu.profiles.is_empty() && !gpu.is_incomplete {
-        requested.without(ProfileSet::from_iter([ProfileId::MAX_P, ProfileId::MAX_Q]))
+        requested.without_bundle_profiles()
     } else {
         requested
     }

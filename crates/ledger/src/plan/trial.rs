@@ -159,11 +159,10 @@ impl<'a> Trial<'a> {
 
     /// What each group, except one, would lose against the last real fit, or else against its present limits.
     pub fn losses(&self, except: Option<GroupId>) -> Vec<Loss> {
-        let mut losses = BTreeMap::<GroupId, Vec<Watts>>::new();
-        for gpu in &self.solution.gpus {
+        let Solver { cluster, gate, .. } = self.solver;
+        let changes = self.solution.gpus.iter().filter_map(|gpu| {
             let plan = self.solver.plan_of(gpu.slot);
-            let Some(demand) = plan.demand else { continue };
-            let Solver { cluster, gate, .. } = self.solver;
+            let demand = plan.demand.filter(|it| Some(it.group) != except)?;
             let before = match plan.fitted {
                 Some(fitted) => fitted.watts,
                 None => gate
@@ -171,20 +170,9 @@ impl<'a> Trial<'a> {
                     .level(&cluster.nodes[gpu.slot])
                     .min(demand.target),
             };
-            if gpu.planned.watts < before && Some(demand.group) != except {
-                let lost = before.above(gpu.planned.watts);
-                losses.entry(demand.group).or_default().push(lost);
-            }
-        }
-        let named = losses.into_iter().filter_map(|(id, watts)| {
-            let group = self.solver.cluster.group_name(id)?.to_owned();
-            Some(Loss {
-                group,
-                gpus: watts.len(),
-                lost_w: watts.into_iter().sum(),
-            })
+            Some((demand.group, before, gpu.planned.watts))
         });
-        named.collect()
+        cluster.losses(changes)
     }
 
     /// Whether a job would get its targets on an idle cluster without cuts.

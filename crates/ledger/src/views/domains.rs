@@ -122,6 +122,6 @@ pub fn default_floor(cluster: &Cluster, gpu: GpuRef) -> Watts {
     range.floor.min(bounds.ceiling)
 }
 
-fn finite(watts: f64) -> Option<f64> {
+pub(super) fn finite(watts: f64) -> Option<f64> {
     if watts.is_finite() { Some(watts) } else { None }
 }

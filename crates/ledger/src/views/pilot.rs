@@ -7,7 +7,7 @@ use libpower::topology::{DomainId, round_up};
 use libpower::units::Timestamp;
 use libpower::usage::Peak;
 
-use super::domains::{node_draws, node_draws_or};
+use super::domains::{finite, node_draws, node_draws_or};
 use super::web::charted;
 use crate::Ledger;
 
@@ -59,7 +59,7 @@ pub fn pilot_sample(ledger: &Ledger, lasting: Duration, now: Timestamp) -> Vec<P
         let peak = sample(
             Some(domain.name.clone()),
             round_up(heard.load(id)),
-            Some(site.limits_in_force()[id.index()]).filter(|limit| limit.is_finite()),
+            finite(site.limits_in_force()[id.index()]),
             whole.load(id).is_finite(),
         );
         if outermost.contains(&id.index()) || peak.over_limit_s > 0.0 {

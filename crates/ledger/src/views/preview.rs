@@ -12,8 +12,6 @@ use libpower::protocol::operation::Loss;
 use libpower::protocol::settings::{PresentSetting, SettingsChange};
 use libpower::request::Request;
 use libpower::rules::JobPolicy;
-use libpower::run::GroupId;
-use libpower::units::Watts;
 
 use crate::gpu_ref::{GpuRef, all_gpus, gpus_of};
 use crate::{Ledger, Result};
@@ -134,7 +132,7 @@ pub fn losses(before: &Ledger, after: &Ledger) -> Vec<Loss> {
         let ((group, old), (same, new)) = old.zip(new)?;
         (group == same).then_some((group, old, new))
     });
-    by_group(after, changes)
+    after.cluster.losses(changes)
 }
 
 /// What each group has borrowed from others.
@@ -142,22 +140,5 @@ pub fn losses_without_steering(ledger: &Ledger) -> Vec<Loss> {
     let changes = all_gpus(ledger).filter_map(|GpuRef { plan, .. }| {
         Some((plan.demand?.group, plan.steered?.watts, plan.fitted?.watts))
     });
-    by_group(ledger, changes)
-}
-
-/// Takes each GPU's group, and its limit before and after.
-fn by_group(ledger: &Ledger, changes: impl Iterator<Item = (GroupId, Watts, Watts)>) -> Vec<Loss> {
-    let mut lost = BTreeMap::<_, Vec<Watts>>::new();
-    for (group, old, new) in changes.filter(|(_, old, new)| new < old) {
-        lost.entry(group).or_default().push(old.above(new));
-    }
-    let loss = |(group, watts): (_, Vec<Watts>)| {
-        let group = ledger.cluster.group_name(group)?.to_owned();
-        Some(Loss {
-            group,
-            gpus: watts.len(),
-            lost_w: watts.into_iter().sum(),
-        })
-    };
-    lost.into_iter().filter_map(loss).collect()
+    ledger.cluster.losses(changes)
 }

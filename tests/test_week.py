@@ -13,8 +13,12 @@ def rack(limit_w):
     return one_rack(limit_w, "n[1-4]")
 
 
+def in_state(cluster, state):
+    return [int(it) for it in cluster.run("squeue", "-h", "-t", state, "-o", "%A").stdout.split()]
+
+
 def running(cluster):
-    return [int(it) for it in cluster.run("squeue", "-h", "-t", "R", "-o", "%A").stdout.split()]
+    return in_state(cluster, "RUNNING")
 
 
 def test_a_site_s_week(start_cluster):
@@ -32,7 +36,7 @@ def test_a_site_s_week(start_cluster):
         for job in old:
             cluster.end_job(job)
         wait_until(lambda: len(running(cluster)) == expected, f"{expected} jobs to run")
-        wait_for_licence(cluster, jobs[-1])
+        wait_for_licence(cluster, min(in_state(cluster, "PENDING")))
         new = running(cluster)
         assert len(new) == expected
         for job in new:
@@ -48,7 +52,8 @@ def test_a_site_s_week(start_cluster):
         # The base loads and the GPUs' minimum take 2000 W, and each job's floors 600 W more.
         budget.do("budget set 3.8kW --base-load 100W")
         set_up_queue(cluster)
-        jobs = [submit(cluster, "--gres=gpu:2", "--time=5") for _ in range(16)]
+        for _ in range(20):
+            submit(cluster, "--gres=gpu:2", "--time=5")
         wait_until(lambda: len(running(cluster)) == 3, "the first jobs")
         turn_over(3)
 

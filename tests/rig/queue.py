@@ -26,13 +26,15 @@ def watts_of(cluster: Cluster, job: int | str) -> int:
 
 
 def wait_for_licence(cluster: Cluster, job: int | str) -> None:
-    """Returns once Slurm has tried the job, and holds it back for power."""
+    """Returns once Slurm has tried the job, and holds it back for power.
+
+    The job must be the first in line. Slurm does not try those behind it, and may give them no reason.
+    """
 
     def is_waiting() -> bool:
         shown = cluster.run("squeue", "-h", "-j", str(job), "-o", "%T %r").stdout
         assert "RUNNING" not in shown, f"job {job} has started"
-        # Slurm gives this reason only to the first in line.
-        return "None" not in shown and "Licenses" in cluster.run("squeue", "-o", "%r").stdout
+        return "Licenses" in shown
 
     wait_until(is_waiting, f"job {job} to wait for the licence")
 

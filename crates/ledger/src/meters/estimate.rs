@@ -23,7 +23,7 @@ pub struct Estimate {
     /// Both have the newest first. Each reading comes with the highest model that it may stem from.
     readings: VecDeque<(f64, f64)>,
     models: VecDeque<f64>,
-    /// How often the newest value has come again, and the model when it first came.
+    /// How often the newest value has come again, and the model once that had caught up with it.
     repeats: usize,
     first_model: f64,
     /// What the latest readings show above the recent draw.
@@ -56,11 +56,16 @@ impl Estimate {
         {
             self.repeats += 1;
         } else {
-            (self.repeats, self.first_model) = (0, model);
+            self.repeats = 0;
         }
+        // Either of the meter and the agents' reports may show a change first.
+        if self.repeats <= LAG {
+            self.first_model = model;
+        }
+        let shown_by_now = self.models.get(LAG + 1).copied().unwrap_or(model);
         let highest = self.highest_model(self.repeats.min(OLDEST) + LAG);
         push(&mut self.readings, (reading, highest), 3);
-        self.repeats >= STUCK_AFTER && (model - self.first_model).abs() > MOVED * reading
+        self.repeats >= STUCK_AFTER && (shown_by_now - self.first_model).abs() > MOVED * reading
     }
 
     /// After a gap, it takes a whole new run of readings before any watts go back.
@@ -192,6 +197,20 @@ mod tests {
             estimate.note_model(if round < 80 { 900.0 } else { 500.0 });
             estimate.note_reading(1000.0)
         });
-        assert_eq!(Vec::from_iter(stuck).iter().position(|it| *it), Some(80));
+        let first = Vec::from_iter(stuck).iter().position(|it| *it);
+        assert_eq!(first, Some(80 + LAG + 1));
+    }
+
+    #[test]
+    fn a_steady_value_has_not_stuck_whether_it_leads_or_follows_the_model() {
+        for meter_moves_at in 80 - LAG..=80 + LAG {
+            let mut estimate = Estimate::default();
+            let load = |round, moves_at| if round < moves_at { 900.0 } else { 500.0 };
+            for round in 0..200 {
+                estimate.note_model(load(round, 80));
+                let has_stuck = estimate.note_reading(load(round, meter_moves_at));
+                assert!(!has_stuck, "moved at {meter_moves_at}, stuck at {round}");
+            }
+        }
     }
 }

@@ -85,7 +85,7 @@ def test_a_hungry_job_gains_the_watts_of_a_quiet_one_and_gives_them_back(start_c
     writes = [w for w in cluster.gpus.writes()[writes_before:] if w.what == "limit_w"]
     assert [(w.node, w.new) for w in writes] == [("n1", SHARE_W), ("n2", SHARE_W)]
 
-    # Back at the same draw within one sample, it would count as bursty and lend nothing.
+    # Awake for less than one sample and back at the same draw, it would count as bursty.
     cluster.gpus.set("n2", 0, demand_w=120)
     wait_limits(cluster, 700, 200)
     # Once nobody is short of power, nobody is held beneath their share.

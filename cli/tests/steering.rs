@@ -76,6 +76,12 @@ fn a_job_with_short_regular_pauses_soon_keeps_its_watts() {
     }
 }
 
+#[test]
+fn a_job_that_woke_and_fell_back_to_its_old_draw_lends_again() {
+    let limits = limits_after([[90.0; 20].as_slice(), &[500.0; 5], &[90.0; 20]].concat());
+    assert_eq!((limits[19], limits[24], limits[44]), (101, 400, 101));
+}
+
 /// The share of its speed that a job loses if it has only what it wants. Its bursts are too short for any mean to show.
 fn loss_of_bursts(burst_w: f32, busy: f32, utilization: f32) -> f32 {
     let (mut estimate, mut work) = (DemandEstimate::default(), 0.0);

@@ -140,6 +140,10 @@ impl DemandEstimate {
         let was_pressed = std::mem::replace(&mut self.was_pressed, sample.pressed);
         if was_pressed && !sample.pressed {
             self.bursty_at = self.lent_at.take().filter(is_same_work).or(self.bursty_at);
+        } else if was_pressed {
+            // A job that stays at its limit and draws much more has woken, whatever it draws later.
+            self.lent_at
+                .take_if(|then| sample.fullest >= *then * SAME_WORK);
         }
         self.bursty_at.as_ref().is_some_and(is_same_work)
     }

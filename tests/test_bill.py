@@ -4,7 +4,7 @@ import csv
 
 import pytest
 
-from rig import Gpu, Node, uniform_nodes, wait_until
+from rig import Gpu, Hook, Node, uniform_nodes, wait_until
 from rig.accounting import start_accounting
 from rig.budget import Budget, budget_setup
 from rig.jobs import report, srun
@@ -116,6 +116,11 @@ def test_a_pilot_and_a_comparison_keep_measured_apart_from_estimated(start_clust
     run("train", "--gres=gpu:2")
     run("other", "--gres=gpu:1")
     run("train", "--gres=gpu:1", script="sleep 0.2; false")
+    run("train", "--gres=gpu:1", script="sleep 0.2; scancel $SLURM_JOB_ID; sleep 60")
+    for restarts in "01":
+        requeued = {"SLURM_JOB_RESTART_COUNT": restarts, "SLURM_JOB_NAME": "train"}
+        for hook in (Hook.PROLOG_SLURMCTLD, Hook.PROLOG, Hook.EPILOG, Hook.EPILOG_SLURMCTLD):
+            cluster.call_hook(hook, 900, env=requeued)
     (alone,) = budget.do("report --compare")["comparisons"]
     assert (alone["setting"], alone["estimated"]) == ("cap 500W", None)
     assert "There is nothing to compare" in budget.attempt("report --compare").stdout

@@ -49,7 +49,7 @@ pub struct Run {
     /// Slurm showed the job suspended when it was last asked.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_suspended: bool,
-    /// Slurm gave it an exit code other than 0.
+    /// Slurm gave it an exit code other than 0, or cut it short.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_failed: bool,
     /// What PrologSlurmctld told of the run's group in DPS.

@@ -93,6 +93,7 @@ pub struct Server {
     gres_check: web::gres::LastGresCheck,
     queue: tasks::queue::QueueTask,
     qos_lookup: tasks::qos::QosLookup,
+    endings: tasks::endings::Endings,
 }
 
 /// Each agent keeps a connection open.
@@ -164,6 +165,7 @@ async fn lead(
         gres_check: Default::default(),
         queue: Default::default(),
         qos_lookup: Default::default(),
+        endings: Default::default(),
         engine,
         config,
     }));

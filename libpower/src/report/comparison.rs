@@ -9,13 +9,13 @@ use crate::allocation::{Cause, NodeAllocation};
 use crate::profile::ProfileId;
 use crate::rules::{MAX_P, MAX_Q};
 use crate::run::Run;
-use crate::units::{Joules, Timestamp};
+use crate::units::{JobId, Joules, Timestamp};
 use crate::usage::{Findings, Label, Tariffs};
 
 /// Slurm gives these names to jobs that have none, so they say nothing of the work.
 const PLACEHOLDERS: [&str; 5] = ["wrap", "sbatch", "interactive", "no-shell", "bash"];
 
-/// The medians of some runs, so that one that was cancelled early does not count for much.
+/// The medians of some runs, so that one odd run does not count for much.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct MeasuredRuns {
@@ -78,8 +78,11 @@ impl ComparisonReport {
     /// The runs' timelines must be whole.
     pub fn of(runs: Vec<(Run, Vec<NodeAllocation>)>) -> ComparisonReport {
         let mut by_work = BTreeMap::<Work, BTreeMap<String, Vec<MeasuredRuns>>>::new();
+        let requeued = requeued_jobs(&runs);
         for (run, allocations) in runs {
-            if let Some((work, setting, figures)) = comparable(run, allocations) {
+            if !requeued.contains(&run.job.id)
+                && let Some((work, setting, figures)) = comparable(run, allocations)
+            {
                 by_work
                     .entry(work)
                     .or_default()
@@ -112,6 +115,19 @@ impl ComparisonReport {
             notices: Vec::new(),
         }
     }
+}
+
+/// The jobs that ran more than once. Each of their runs may have done only a part of the work.
+fn requeued_jobs(runs: &[(Run, Vec<NodeAllocation>)]) -> BTreeSet<JobId> {
+    let mut first_seen = BTreeMap::new();
+    let mut requeued = BTreeSet::new();
+    for (run, _) in runs.iter().filter(|(run, _)| run.refusal.is_none()) {
+        let job = &run.job;
+        if *first_seen.entry(job.id).or_insert(job.restart_count) != job.restart_count {
+            requeued.insert(job.id);
+        }
+    }
+    requeued
 }
 
 /// Only a run that had one setting from start to end, and all the power for it, shows what that setting does.

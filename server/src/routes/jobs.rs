@@ -11,6 +11,7 @@ use super::call::Reply;
 use super::{accounts, reading};
 use crate::Server;
 use crate::auth::Caller;
+use crate::tasks::endings;
 
 pub async fn start(server: &'static Server, _: Caller, call: StartJob) -> Reply<StartJob> {
     let cluster = call.start.job.cluster.as_deref();
@@ -64,14 +65,10 @@ pub async fn end(server: &Server, _: Caller, call: EndJob) -> Reply<EndJob> {
         .cluster
         .refuse_another(call.job.cluster.as_deref())?;
     server.queue.notice_change();
-    let ended = server.engine.change(move |state, now| {
-        if call.has_failed {
-            // Its nodes' Epilogs may have come first, and then only the history has the run.
-            state.store.mark_failed(&call.job)?;
-            state.ledger.observe(Observation::JobFailed(&call.job), now);
-        }
-        state.ledger.observe(Observation::JobEnded(call.job), now);
-        Ok(())
-    });
-    ended.await
+    if call.has_failed {
+        endings::mark_failed(server, call.job.clone()).await?;
+    } else {
+        server.endings.add(call.job.clone());
+    }
+    server.engine.observe(Observation::JobEnded(call.job)).await
 }

@@ -16,7 +16,7 @@ use crate::auth::Caller;
 use crate::blocking::{blocking, blocking_limited};
 use crate::error::ApiError;
 use crate::store::{HistorySnapshot, StoreError};
-use crate::tasks::qos;
+use crate::tasks::{endings, qos};
 
 /// Anyone may ask for a report, and the hooks need the other blocking threads.
 static USAGE_QUERIES: Semaphore = Semaphore::const_new(2);
@@ -140,6 +140,7 @@ pub async fn compare(
     caller: Caller,
     call: CompareRuns,
 ) -> Reply<CompareRuns> {
+    endings::look_up(server).await;
     let accounts = match call.filter.account {
         Some(_) => accounts::tree(server, caller).await?,
         None => AccountTree::new(),

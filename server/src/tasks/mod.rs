@@ -4,6 +4,7 @@ mod admin_comments;
 pub mod charts;
 pub mod config_watch;
 mod dps_sweep;
+pub mod endings;
 mod meters;
 pub mod mig;
 mod pilot;
@@ -30,6 +31,7 @@ pub fn start(server: &'static Server) {
     tokio::spawn(upkeep::label_old_runs(server));
     tokio::spawn(pilot::run(server));
     tokio::spawn(qos::run(server));
+    tokio::spawn(endings::run(server));
     tokio::spawn(admin_comments::run(server));
     if let Some(section) = &server.config.dps {
         std::thread::spawn(move || dps_sweep::run(server.config, section));

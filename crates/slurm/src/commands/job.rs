@@ -92,6 +92,14 @@ impl SlurmError {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// Slurm shows how it went only once every Epilog has run.
+    Completing,
+    /// It was cancelled or preempted, ran out of time or memory, or failed.
+    CutShort,
+}
+
 impl Slurm {
     /// Slurm refuses this for srun and salloc, and for a batch job that may not be requeued.
     pub fn requeue(&self, id: JobId) -> Result<(), SlurmError> {
@@ -128,6 +136,19 @@ impl Slurm {
         Ok(rows
             .filter_map(|(id, qos)| Some((JobId(id.parse().ok()?), named(qos)?)))
             .collect())
+    }
+
+    /// The jobs of the last few minutes that have ended, but for those that have completed.
+    pub fn endings(&self) -> Result<BTreeMap<JobId, Ending>, SlurmError> {
+        let answer = self.squeue(&["--states=CG,CA,F,TO,NF,PR,DL,OOM", "--format=%A|%T"])?;
+        let endings = two_columns(&answer).filter_map(|(id, state)| {
+            let ending = match state {
+                "COMPLETING" => Ending::Completing,
+                _ => Ending::CutShort,
+            };
+            Some((JobId(id.parse().ok()?), ending))
+        });
+        Ok(endings.collect())
     }
 
     pub fn account(&self, id: JobId) -> Result<Option<String>, SlurmError> {

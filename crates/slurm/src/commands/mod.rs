@@ -24,7 +24,7 @@ use libpower::units::JobId;
 
 pub use allocation::{AllocatedGres, parse as parse_allocation};
 pub use comments::Noted;
-pub use job::{ShownJob, parse as parse_shown_job};
+pub use job::{Ending, ShownJob, parse as parse_shown_job};
 pub use licences::{QueuedJob, Reservation, Stage, YEAR};
 pub use node_kinds::NodeKind;
 pub use node_power::parse as parse_node_power;

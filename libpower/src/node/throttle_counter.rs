@@ -20,6 +20,9 @@ pub struct ThrottleCounter {
     read_at_ns: u64,
     /// The uptime when the limit was last written.
     pub written_at_ns: u64,
+    /// The limit that held up to the last reading.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    limit: Option<Milliwatts>,
 }
 
 impl ThrottleCounter {
@@ -30,6 +33,7 @@ impl ThrottleCounter {
             energy_mj,
             read_at_ns,
             written_at_ns: 0,
+            limit: None,
         }
     }
 
@@ -47,6 +51,7 @@ impl ThrottleCounter {
         self.capped_ns = capped_ns;
         self.energy_mj = energy_mj;
         self.read_at_ns = now_ns;
+        self.limit = limit;
         let (Some(capped_ns), Some(spent_mj)) = (
             capped_ns.checked_sub(last.capped_ns),
             energy_mj.checked_sub(last.energy_mj),
@@ -66,7 +71,13 @@ impl ThrottleCounter {
         };
         // How long the energy would have lasted at the limit.
         let paid_for_ns = spent_mj / (f64::from(limit.0) * NEAR_THE_LIMIT) * 1e9;
-        if paid_for_ns >= held_ns as f64 {
+        // Before a write, a GPU that is held back drew at least the lower of the two limits.
+        let mut needed_ns = held_ns as f64;
+        if sampled_draw.is_none() {
+            let before = last.limit.unwrap_or(limit).min(limit);
+            needed_ns += (elapsed_ns - held_ns) as f64 * f64::from(before.0) / f64::from(limit.0);
+        }
+        if paid_for_ns >= needed_ns {
             self.total_ns += capped_ns.min(held_ns);
         } else if elapsed_ns > LONGEST_JUDGED_NS && capped_ns > 0 && paid_for_ns >= capped_ns as f64
         {
@@ -96,6 +107,20 @@ mod tests {
         assert_eq!(counted(5, 663, 5, Some(700)), Some(5));
         assert_eq!(counted(15, 99, 9, Some(250)), Some(0));
         assert_eq!(counted(5, 700, 5, None), Some(0));
+    }
+
+    #[test]
+    fn energy_from_before_a_write_does_not_count_for_the_time_after_it() {
+        // The limit was 300 W for eight seconds, and 500 W for two. The driver's counter ran throughout.
+        let counted = |before_w: u64, after_w: u64| {
+            let mut counter = ThrottleCounter::new(0, 0, 0, 0);
+            counter.advance(0, 0, 0, Some(Milliwatts(300_000)), None);
+            counter.written_at_ns = 8 * SECOND_NS;
+            let (spent_mj, now_ns) = ((8 * before_w + 2 * after_w) * 1000, 10 * SECOND_NS);
+            counter.advance(now_ns, spent_mj, now_ns, Some(Milliwatts(500_000)), None)
+        };
+        assert_eq!(counted(290, 490), Some(2 * SECOND_NS));
+        assert_eq!(counted(200, 200), Some(0));
     }
 
     #[test]

@@ -242,6 +242,22 @@ fn dps_s_entities_and_topology_may_be_two_files() {
             whole
         );
     }
+    let with_empty_halves = [
+        (
+            "entities.json",
+            &*entities.replacen('{', "{\"Topology\": {},", 1),
+        ),
+        (
+            "topology.json",
+            &topology.replacen('{', "{\"Entities\": [],", 1),
+        ),
+    ];
+    for (name, _) in with_empty_halves {
+        assert_eq!(
+            with_files(&format!("topology show {name}"), &with_empty_halves),
+            whole
+        );
+    }
     let files = [
         ("entities.json", &*entities.replace("7,", "-7,")),
         ("topology.json", &topology),

@@ -57,10 +57,20 @@ struct DpsEntity<'a> {
     parents: Vec<(&'a str, usize)>,
 }
 
+/// A file that has one half of the whole may keep the other half's key, with nothing in it.
+fn is_filled(field: &Field) -> bool {
+    match &field.value.kind {
+        Kind::List(items) => !items.is_empty(),
+        Kind::Table(pairs) => !pairs.is_empty(),
+        _ => true,
+    }
+}
+
 /// The file beside `path` that has what it lacks, if DPS's entities and topology are kept apart.
 pub(super) fn other_half(path: &Path, root: &Value) -> Option<PathBuf> {
     let file = Reader::default().table(Field::file(root), FILE)?;
-    let (own, other) = match (file.get("Entities"), file.get("Topology")) {
+    let filled = |key| file.get(key).filter(is_filled);
+    let (own, other) = match (filled("Entities"), filled("Topology")) {
         (None, Some(_)) => ("topology", "entities"),
         (Some(_), None) => ("entities", "topology"),
         _ => return None,
@@ -87,7 +97,11 @@ pub(super) fn draft(reader: &mut Reader, roots: &[Value], devices: &DeviceSpecs)
             entities.add_entity(reader, &table);
         }
     }
-    let topology = match Vec::from_iter(files.iter().filter_map(|file| file.get("Topology")))[..] {
+    let mut topologies = Vec::from_iter(files.iter().filter_map(|file| file.get("Topology")));
+    if topologies.len() > 1 {
+        topologies.retain(is_filled);
+    }
+    let topology = match topologies[..] {
         [topology] => reader.table(topology, TOPOLOGY),
         [_, second, ..] => reader.expected(second, "in only one of the two files"),
         [] if files.is_empty() => None,

@@ -356,10 +356,10 @@ fn sacct_s_json_other_tools_columns_and_slices_are_read() {
         "had not ended",
     ]
     .map(|why| format!("left out 1 job that {why}"));
-    assert_eq!(
-        work_and_notes(&history.to_string()),
-        (json!(3.0), json!(notes))
-    );
+    for above in ["", "[ops@login ~]$ sacct -a --json\n"] {
+        let trace = format!("{above}{history:#}");
+        assert_eq!(work_and_notes(&trace), (json!(3.0), json!(notes)));
+    }
     for trace in [
         "gpu_num,start_time,end_time\n2,2026-02-01 00:00:00,2026-02-01 01:00:00",
         "timestamp,run_time,gpus_req\n2026-02-01 00:00:00,3600.0,2",
@@ -380,6 +380,10 @@ fn other_forms_of_sacct_are_named_with_the_command_that_works() {
         (with("^"), "--delimiter"),
         (with(","), "--delimiter"),
         (row.to_owned(), "as -n prints it"),
+        (
+            "%YAML 1.1\n---\njobs:\n- account: lab\n".to_owned(),
+            "--yaml",
+        ),
         (
             "JobID    Start  AllocTRES\n------ ------- ---------\n".to_owned(),
             "without -P",

@@ -38,7 +38,12 @@ fn other_form(text: &str, cells: &StringRecord) -> String {
     let is_of_sacct =
         start.contains("jobid") && (start.contains("tres") || start.contains("elapsed"));
     let has_id = cells.iter().any(|cell| cell.eq_ignore_ascii_case("jobid"));
-    let form = if start.contains("--- ---") {
+    let is_yaml = start
+        .lines()
+        .any(|line| ["%yaml 1.1", "meta:", "jobs:"].contains(&line.trim_end()));
+    let form = if is_yaml {
+        "the output of sacct --yaml"
+    } else if start.contains("--- ---") {
         "sacct's output without -P, which cuts its cells short"
     } else if is_of_sacct && (!has_id || has_longer_separator(cells)) {
         "sacct's output with a --delimiter"
@@ -52,6 +57,17 @@ fn other_form(text: &str, cells: &StringRecord) -> String {
         );
     };
     format!("this looks like {form}; give the output of {SACCT}")
+}
+
+/// The text from its opening brace on, if it is JSON. The command that printed it may stand above.
+pub fn json_in(text: &str) -> Option<&str> {
+    let lines = text.split_inclusive('\n').take(HEADER_WITHIN);
+    let above = lines.take_while(|line| !line.trim_start().starts_with('{'));
+    let (above, rest) = text.split_at(above.map(str::len).sum());
+    // A table's row may start with a brace too.
+    let is_json =
+        rest.trim_start().starts_with('{') && !above.contains(['|', '\t']) && find(above).is_err();
+    is_json.then_some(rest)
 }
 
 /// The header's line, counted from 0, with its delimiter.

@@ -64,8 +64,8 @@ pub fn read(path: &Path, gpu_count: usize) -> Result<Trace, TraceError> {
 fn parse(bytes: &[u8], gpu_count: usize) -> Result<Trace, LineError> {
     let text = input::decode(bytes);
     let mut notes = Vec::new();
-    let entries = if text.trim_start().starts_with('{') {
-        json::entries(&text, &mut notes)?
+    let entries = if let Some(json) = header::json_in(&text) {
+        json::entries(json, &mut notes)?
     } else {
         sheet::entries(&text, &mut notes)?
     };

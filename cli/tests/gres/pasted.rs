@@ -78,3 +78,14 @@ fn quoting_prompts_and_wrapping_change_nothing() {
         }
     }
 }
+
+#[test]
+fn a_mail_s_text_is_not_joined_to_the_one_long_line() {
+    let site = Site::new(SITE);
+    site.write("tray2.slurmd", "slurmd: fatal: Invalid GRES record for gpu, count does not match File value\nThanks for any help\n");
+    let report = String::from_utf8(site.check(&[]).stdout).unwrap();
+    assert!(
+        report.contains("does not match File value") && !report.contains("Thanks"),
+        "{report}"
+    );
+}

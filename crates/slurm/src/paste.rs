@@ -17,6 +17,9 @@ pub fn lines(text: &str, starts_anew: impl Fn(&str) -> bool) -> Vec<String> {
     // The mail around the output may be wider than the terminal was.
     let of_output = lines.iter().filter(|line| is_slurm_output(line));
     let width = of_output.map(|line| line.len()).max().unwrap_or(0);
+    // Some line is always the longest, so one alone does not show that the text was wrapped.
+    let is_wrapped = lines.iter().filter(|line| line.len() == width).count() > 1;
+    let starts_anew = |line| starts_anew(line) || !is_wrapped && is_prose(line);
     let mut joined: Vec<String> = Vec::new();
     let mut was_full = false;
     for line in lines {
@@ -31,6 +34,14 @@ pub fn lines(text: &str, starts_anew: impl Fn(&str) -> bool) -> Vec<String> {
 
 fn is_slurm_output(line: &str) -> bool {
     line.contains('=') || line.contains("UUID") || line.contains("slurmd:")
+}
+
+/// A line such as "Thanks for any help" or "Regards,".
+fn is_prose(line: &str) -> bool {
+    let mut letters = line.chars();
+    letters.next().is_some_and(char::is_uppercase)
+        && letters.all(|c| c.is_alphabetic() || " ,.?!'".contains(c))
+        && line.contains(char::is_lowercase)
 }
 
 fn unquoted(mut line: &str) -> &str {

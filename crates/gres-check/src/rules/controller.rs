@@ -110,7 +110,11 @@ pub fn check<'a>(cluster: &ClusterConfig<'a>, lints: &mut Lints<'a>) {
 
 /// The controller took the node out over its GRES.
 fn is_refused(shown: &ShownNode) -> bool {
-    (shown.is("DRAIN") || shown.is("INVAL") || shown.is("DOWN")) && shown.reason_says("gres/")
+    if shown.is("INVAL") {
+        return shown.reason_says("gres/");
+    }
+    // Slurm's own reason starts so, and an admin's may merely mention GRES.
+    (shown.is("DRAIN") || shown.is("DOWN")) && shown.reason.starts_with("gres/")
 }
 
 fn refusal<'a>(cluster: &ClusterConfig, node: ConfNodeId, shown: &ShownNode) -> Lint<'a> {

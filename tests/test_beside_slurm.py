@@ -182,6 +182,17 @@ def test_setup_prints_no_patch_that_would_stop_slurm(start_cluster):
     assert "built with Lua" in refused.stderr
 
 
+def test_setup_offers_no_patch_to_a_slurm_that_is_too_old(start_cluster):
+    old = 'slurm.bin_dir = "/etc/slurm/old"'
+    cluster = start_cluster(nodes=uniform_nodes(1), plugin=False, server=False, gpupower_toml=old)
+    for name in ("scontrol", "sinfo"):
+        script = f'#!/bin/sh\n/usr/bin/{name} "$@" | sed s/{cluster.slurm_version}/21.08/'
+        write_script(cluster, f"old/{name}", script)
+    refused = cluster.run("gpupower", "setup", check=False)
+    assert (refused.returncode, refused.stdout) == (1, "")
+    assert "needs 22.05 or newer" in refused.stderr
+
+
 def test_setup_passes_on_a_config_that_is_in_another_place(start_cluster):
     cluster = start_cluster(nodes=uniform_nodes(1), plugin=False, server=False)
     use_hooks(cluster, "")

@@ -201,6 +201,7 @@ def test_the_overview_shows_the_cluster_and_switches_steering(site):
 
     switch = page.get_by_role("switch", name="Steering")
     switch.click()
+    expect(page.get_by_role("dialog")).to_contain_text("No job or group loses power")
     press(page, "Cancel")
     assert site.steering() == "on"
     for verb, state in (("Turn off", "off"), ("Turn on", "on")):
@@ -351,6 +352,10 @@ def test_partitioning_shows_its_plan_its_refusal_and_slurm_s_lines(site):
     press(page, "Show the plan")
     confirm(page, "Turn MIG off", "The GPUs are changed")
     expect(pane).not_to_contain_text("3g.40gb")
+    pane.get_by_role("button", name="Partition…").click()
+    dialog.get_by_role("combobox").select_option("0")
+    press(page, "Show the plan")
+    expect(dialog.get_by_role("alert")).to_contain_text("whole already")
 
 
 def test_jobs_are_found_and_their_names_stay_text(site):

@@ -270,6 +270,11 @@ def test_every_run_of_a_requeued_job_opens(budget, tab):
 
 
 def test_a_login_over_a_network_without_tls_only_looks(running_site, budget):
+    alice = Tab(
+        running_site[1], login_link(budget.cluster, "alice", "--url", f"http://{AFAR}:6840")
+    )
+    expect(alice.page.get_by_role("main")).to_contain_text("look but not change")
+    alice.page.context.close()
     link = login_link(budget.cluster, "root", "--url", f"http://{AFAR}:6840")
     page = Tab(running_site[1], link).page
     expect(page.get_by_role("main")).to_contain_text(re.compile("look but not change.*ssh -L"))
@@ -386,5 +391,7 @@ def test_the_reports_page_agrees_with_the_command(budget, tab):
     shown = re.search(r"([\d.]+) EUR", physics.inner_text())[1]
     assert float(shown) == pytest.approx(row["cost"], abs=0.06)
     expect(region(page, "Wasted GPU-hours")).to_contain_text("that jobs held")
+    page.set_viewport_size({"width": 360, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
     page.get_by_label("Group by").select_option("User")
     expect(rows(page, "Usage")).to_contain_text(["alice"])

@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import secrets
+import socket
 
 import pytest
 
@@ -132,18 +133,22 @@ def test_a_token_does_what_its_user_may_within_the_limits(site):
     code, body = cluster.http(*LIST[:2], padded + b" ", site.bearer("alice"))
     assert (code, b"at most 2097152 bytes" in body) == (400, True)
 
-    connection = http.client.HTTPConnection("127.0.0.1", SERVER_PORT)
+    # One call at a time may come no faster than the steady rate, on a busy machine.
+    (bearer,) = site.bearer("alice").values()
+    call = f"POST {LIST[0]} HTTP/1.1\r\nHost: localhost\r\nAuthorization: {bearer}\r\n\r\n"
     with cluster.sandbox.network():
-        connection.connect()
-
-    def ask():
-        connection.request("POST", LIST[0], b"", site.bearer("alice"))
-        reply = connection.getresponse()
-        reply.read()
-        return reply.status
-
-    assert next(count for count in range(100_000) if ask() == 429) > 1900
-    connection.close()
+        connection = socket.create_connection(("127.0.0.1", SERVER_PORT), timeout=60)
+    with connection:
+        replies = b""
+        while b"HTTP/1.1 429" not in replies:
+            expected = replies.count(b"HTTP/1.1 ") + 200
+            assert expected < 20_000
+            connection.sendall(call.encode() * 200)
+            while replies.count(b"HTTP/1.1 ") < expected:
+                more = connection.recv(1 << 20)
+                assert more
+                replies += more
+    assert replies.partition(b"HTTP/1.1 429")[0].count(b"HTTP/1.1 ") > 1900
     assert status(LIST, "root") == 200
 
 

@@ -54,20 +54,25 @@ def test_a_lost_database_stops_the_server_and_lifts_no_cut(budget):
     budget.settles(n1=1000)
 
 
-def test_a_strict_change_is_undone_across_a_crash_and_its_caller_is_told(budget):
-    cluster = budget.cluster
+def test_a_strict_change_is_undone_across_a_crash_and_its_caller_is_told(start_cluster):
+    setup = budget_setup()
+    setup["gpupower_toml"] += '[log]\nlevel = "debug"\n'
+    budget = Budget(cluster := start_cluster(**setup))
     budget.group("lab", "n1,n2", "--policy-bundle MaxQ")
     budget.do("rg remove --resource-group lab --entities n2:1")
     cluster.freeze_agent("n2")
     answers = []
     activate = "rg activate --resource-group lab --strict-policy"
     caller = threading.Thread(target=lambda: answers.append(budget.attempt(activate)))
+    logged = len(cluster.server.log.read_text())
     caller.start()
-    wait_until(lambda: budget.groups()["lab"]["activation_status"] == "activating", "the change")
+    # The change shows a moment before the caller has the reply that names it.
+    wait_until(lambda: "/v1/groups/change" in cluster.server.log.read_text()[logged:], "the reply")
+    assert budget.groups()["lab"]["activation_status"] == "activating"
     cluster.server.restart()
     caller.join()
     cluster.agents["n2"].process.send_signal(signal.SIGCONT)
-    assert (answers[0].returncode, "was undone" in answers[0].stdout) == (1, True)
+    assert (answers[0].returncode, "was undone" in answers[0].stdout) == (1, True), answers
     assert budget.groups()["lab"]["activation_status"] == "inactive"
 
 

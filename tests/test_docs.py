@@ -111,8 +111,8 @@ def run(cluster, step):
     if step.code.startswith("#!") and "#SBATCH" in step.code:
         return cluster.run("sbatch", "--wait", stdin=step.code, user="alice", check=False)
     kept = f"{cluster.work}/.exported-{step.user}"
-    # A debug build takes minutes to simulate a cluster of the manual's size.
-    code = step.code.replace("--gpus 512", "--gpus 4")
+    # A debug build takes minutes to simulate days of a cluster of the manual's size.
+    code = step.code.replace("--gpus 512", "--gpus 4 --saturate --window 1h")
     script = f"exec 2>&1; [ ! -e {kept} ] || . {kept}\ntrap 'export -p > {kept}' EXIT\n{code}"
     confine = ["unshare", "--mount", "--propagation=unchanged", "sh", "-ec", READ_ONLY_HOST]
     become = ["setpriv", f"--reuid={step.user}", f"--regid={step.user}", "--clear-groups"]

@@ -1,6 +1,7 @@
 """Meters on domains: a command, and real Prometheus. The GPUs and the PDU are simulated."""
 
 import json
+import re
 
 import pytest
 
@@ -21,6 +22,11 @@ def draw(cluster, watts):
             cluster.gpus.set(node, gpu.index, demand_w=watts)
 
 
+def is_near(watts, expected):
+    """The meter and the agent read at different moments, so their figures differ a little."""
+    return watts is not None and abs(watts - expected) <= 13
+
+
 def wait_fault(budget, words):
     wait_until(lambda: words in (meter_of(budget).get("fault") or ""), f"the fault '{words}'")
 
@@ -29,26 +35,36 @@ def test_unknown_load_comes_off_the_gpus_and_goes_back_slowly(start_cluster):
     setup = budget_setup(one_rack(2600), interval="500ms")
     budget = Budget(cluster := start_cluster(**with_meter(setup, "rack", 400)))
     meter = Meter(cluster, "rack")
+
+    def is_lowered():
+        return all(is_near(limit, 700) for limit in budget.limits("n1"))
+
+    def shown_base_load(command):
+        return int(re.search(r"a base load of (\d+) W a node", budget.attempt(command).stdout)[1])
+
     with meter.following(200):
         job = budget.start_job("n1")
         for gpu in (0, 1):
             cluster.gpus.set("n1", gpu, demand_w=1000)
         budget.settles(n1=1000)
-        wait_until(lambda: meter_of(budget)["implied_base_load_w"] == 100, "the base load")
+        wait_until(lambda: is_near(meter_of(budget)["implied_base_load_w"], 100), "the base load")
         # A reading is held against the last few rounds' draw, which was higher before the job.
         rounds = set()
         wait_until(lambda: rounds.add(meter_of(budget)["read_ms"]) or len(rounds) > 8, "8 rounds")
         meter.other_w = 800
-        budget.settles(n1=700)
+        wait_until(is_lowered, "the GPUs to make room")
+        budget.check_raises()
+        # The meter shows the lower draw first, and the agent's mean follows.
+        wait_until(lambda: meter_of(budget)["reading_w"] <= 2600, "the lower reading")
         shown = wait_until(
-            lambda: (it := meter_of(budget))["implied_base_load_w"] == 400 and it, "it"
+            lambda: is_near((it := meter_of(budget))["reading_w"] - it["model_w"], 600) and it, "it"
         )
-        assert shown["reading_w"] - shown["model_w"] == shown["unknown_load_w"] == 600
+        assert is_near(shown["unknown_load_w"], 600)
         for command in ("status", "topology show"):
-            assert "a base load of 400 W a node" in budget.attempt(command).stdout
-        assert (
-            b'gpupower_meter_unknown_load_watts{domain="rack"} 600' in cluster.http("/metrics")[1]
-        )
+            wait_until(lambda it=command: is_near(shown_base_load(it), 400), "the new base load")
+        metrics = cluster.http("/metrics")[1].decode()
+        (metric,) = re.findall(r'gpupower_meter_unknown_load_watts{domain="rack"} (\d+)', metrics)
+        assert is_near(int(metric), 600)
     assert "over the limit of 2600 W" in budget.attempt("events").stdout
 
     cluster.server.restart()
@@ -56,13 +72,14 @@ def test_unknown_load_comes_off_the_gpus_and_goes_back_slowly(start_cluster):
         meter.set(reading)
         wait_fault(budget, words)
         assert "secret" not in budget.refused("status") + budget.refused("doctor")
-        budget.has(n1=700)
+        assert is_lowered()
 
     with meter.following(200):
         wait_until(lambda: budget.limits("n1") == [1000, 1000], "the watts to come back")
     limits = [limit for limit, _ in budget.timeline(job)]
-    back = limits[limits.index(700) :]
-    assert min(limits[1:]) == 700
+    lowest = min(limits[1:])
+    back = limits[limits.index(lowest) :]
+    assert is_near(lowest, 700)
     assert back == sorted(back)
     assert len(back) > 10
 

@@ -28,7 +28,7 @@ def watts_of(cluster: Cluster, job: int | str) -> int:
 def wait_for_licence(cluster: Cluster, job: int | str) -> None:
     """Returns once Slurm has tried the job, and holds it back for power.
 
-    The job must be the first in line. Slurm does not try those behind it, and may give them no reason.
+    The job must be the first in line, since Slurm may give those behind it no reason.
     """
 
     def is_waiting() -> bool:

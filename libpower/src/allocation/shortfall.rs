@@ -68,6 +68,9 @@ impl Shortfall {
     }
 }
 
+/// An energy counter's value is assumed to be up to this old, so a short time can seem to hold more energy than it did.
+const COUNTER_LAG_MS: f64 = 100.0;
+
 /// What would have happened to a GPU in observe mode, had its limits been set.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
@@ -81,9 +84,25 @@ pub struct WouldBe {
 impl WouldBe {
     pub(crate) fn note_energy(&mut self, limit: Watts, joules: f64, elapsed_ms: u64) {
         let over_mj = joules * 1000.0 - limit.as_f64() * elapsed_ms as f64;
-        if self.shortfall.since_ms.is_some() && over_mj > 0.0 {
+        if self.shortfall.since_ms.is_some() && over_mj > limit.as_f64() * COUNTER_LAG_MS {
             self.over_ms += elapsed_ms;
             self.over_mj += over_mj as u64;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_counter_s_lag_is_no_draw_above_the_limit() {
+        let mut would_be = WouldBe::default();
+        would_be.shortfall.since_ms = Some(0);
+        // At 750 W, this is the energy of 150 ms.
+        would_be.note_energy(Watts(800), 112.5, 60);
+        assert_eq!((would_be.over_ms, would_be.over_mj), (0, 0));
+        would_be.note_energy(Watts(800), 4500.0, 5000);
+        assert_eq!((would_be.over_ms, would_be.over_mj), (5000, 500_000));
     }
 }

@@ -49,6 +49,7 @@ def test_every_kind_of_job_ends_with_its_whole_figures(start_cluster):
     cluster.run("scancel", cluster.wait_file("id").strip())
     running.wait()
     assert "used" in closing(running.communicate()[1])
+    cluster.wait_idle()
 
     assert cluster.run("srun", "--gres=gpu:1", "true", user="alice").stderr == ""
 

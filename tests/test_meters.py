@@ -73,6 +73,7 @@ def test_unknown_load_comes_off_the_gpus_and_goes_back_slowly(start_cluster):
         wait_fault(budget, words)
         assert "secret" not in budget.refused("status") + budget.refused("doctor")
         assert is_lowered()
+        budget.check_raises()
 
     with meter.following(200):
         wait_until(lambda: budget.limits("n1") == [1000, 1000], "the watts to come back")
